@@ -1,0 +1,54 @@
+"""The errors that a user can cause. The command line prints these without a traceback."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class LeRobotRLError(Exception):
+    """Base of every error that comes from input, settings or the machine rather than from a bug."""
+
+
+class ConfigError(LeRobotRLError, ValueError):
+    """An argument or option is unknown, impossible, or does not fit another one."""
+
+
+class SchemaError(LeRobotRLError, ValueError):
+    """Steps do not have the keys, shapes, dtypes or values that are needed."""
+
+
+class DatasetError(LeRobotRLError):
+    """A dataset cannot be found, read, understood or exported."""
+
+
+class StorageError(LeRobotRLError):
+    """A buffer or checkpoint is damaged, too new, locked, read-only or out of disk."""
+
+
+class EmptyBufferError(LeRobotRLError):
+    """There is nothing to sample yet."""
+
+
+class RenderingError(LeRobotRLError):
+    """Frames cannot be rendered on this machine or by this env."""
+
+
+class VideoError(LeRobotRLError):
+    """A video cannot be encoded or decoded."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known word nearest to a mistyped one, or else lists them all."""
+    known = sorted(known)
+    if close := difflib.get_close_matches(word, known, n=1):
+        return f"Did you mean '{close[0]}'?"
+    return f"Choose from: {', '.join(known)}."
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ConfigError(f"This needs {module}: install the '{extra}' extra, lerobot_rl[{extra}].") from error

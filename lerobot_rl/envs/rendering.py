@@ -85,13 +85,15 @@ class Renderer:
         # A context sizes its buffers from the model when it is made, and does not look again.
         model.vis.global_.offwidth, model.vis.global_.offheight = width, height
         try:
-            self._gl = _context_class()(width, height)
-            self._gl.make_current()
+            gl = _context_class()(width, height)
+            gl.make_current()
             self._context = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_50)
         except Exception as error:  # every backend has its own error types
             raise RenderingError(f"OpenGL could not set up a {width}x{height} image: {error}") from error
         mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)
-        self._free = weakref.finalize(self, _free, self._gl, self._context)
+        # Only the finalizer owns `gl`: an OSMesa context that lives until Python shuts down prints a traceback.
+        self._gl = weakref.proxy(gl)
+        self._free = weakref.finalize(self, _free, gl, self._context)
         # Exit handlers run last first, so this one precedes the one with which MuJoCo has just arranged to end EGL.
         atexit.register(self._free)
 

@@ -124,10 +124,12 @@ def test_it_renders_headless_unconfigured_and_exits_quietly_unclosed(opengl, pre
 @linux_only
 def test_gymnasiums_own_envs_render_with_the_chosen_backend(opengl):
     script = """
-    import gymnasium
+    import gc, gymnasium
     with gymnasium.make("InvertedPendulum-v5", render_mode="rgb_array", width=32, height=32) as env:
         env.reset()
         print(env.render().any())
+    del env
+    gc.collect()
     """
     assert run(CHOOSE + script) == "True"
 

@@ -94,6 +94,7 @@ class Renderer:
         # Only the finalizer owns `gl`: an OSMesa context that lives until Python shuts down prints a traceback.
         self._gl = weakref.proxy(gl)
         self._free = weakref.finalize(self, _free, gl, self._context)
+        del gl  # PyOpenGL's first import can keep this frame alive
         # Exit handlers run last first, so this one precedes the one with which MuJoCo has just arranged to end EGL.
         atexit.register(self._free)
 

@@ -124,12 +124,11 @@ def test_it_renders_headless_unconfigured_and_exits_quietly_unclosed(opengl, pre
 @linux_only
 def test_gymnasiums_own_envs_render_with_the_chosen_backend(opengl):
     script = """
-    import gc, gymnasium
+    import gymnasium
     with gymnasium.make("InvertedPendulum-v5", render_mode="rgb_array", width=32, height=32) as env:
         env.reset()
-        print(env.render().any())
-    del env
-    gc.collect()
+        print(env.render().any(), flush=True)
+    os._exit(0)  # on OSMesa, Gymnasium's own renderer complains at shutdown
     """
     assert run(CHOOSE + script) == "True"
 

@@ -1,0 +1,74 @@
+"""Crash-safe, memmapped experience replay for robot learning. The names here are the whole public interface."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from lerobot_rl.errors import LeRobotRLError
+
+if TYPE_CHECKING:
+    from lerobot_rl.agents.registry import make_agent
+    from lerobot_rl.collect.rollout import rollout
+    from lerobot_rl.data.dataset import load_dataset
+    from lerobot_rl.data.export import convert
+    from lerobot_rl.data.formats import register_reader
+    from lerobot_rl.data.simxarm import SimxarmExperienceReplay
+    from lerobot_rl.envs.registry import make_env, make_expert
+    from lerobot_rl.evaluation.scores import eval_policy
+    from lerobot_rl.replay.buffer import ExperienceReplay
+    from lerobot_rl.replay.mix import Mix
+    from lerobot_rl.replay.prioritized import PrioritizedSampler
+    from lerobot_rl.replay.samplers import EpochSampler, UniformSampler, WindowSampler
+    from lerobot_rl.replay.transforms import RandomShift
+    from lerobot_rl.training.checkpoints import load_agent
+
+# Imported on first use, so that `import lerobot_rl` and the command's help do not wait for torch.
+_MODULES = {
+    "EpochSampler": "replay.samplers",
+    "ExperienceReplay": "replay.buffer",
+    "Mix": "replay.mix",
+    "PrioritizedSampler": "replay.prioritized",
+    "RandomShift": "replay.transforms",
+    "SimxarmExperienceReplay": "data.simxarm",
+    "UniformSampler": "replay.samplers",
+    "WindowSampler": "replay.samplers",
+    "convert": "data.export",
+    "eval_policy": "evaluation.scores",
+    "load_agent": "training.checkpoints",
+    "load_dataset": "data.dataset",
+    "make_agent": "agents.registry",
+    "make_env": "envs.registry",
+    "make_expert": "envs.registry",
+    "register_reader": "data.formats",
+    "rollout": "collect.rollout",
+}
+
+__all__ = [
+    "EpochSampler",
+    "ExperienceReplay",
+    "LeRobotRLError",
+    "Mix",
+    "PrioritizedSampler",
+    "RandomShift",
+    "SimxarmExperienceReplay",
+    "UniformSampler",
+    "WindowSampler",
+    "convert",
+    "eval_policy",
+    "load_agent",
+    "load_dataset",
+    "make_agent",
+    "make_env",
+    "make_expert",
+    "register_reader",
+    "rollout",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'lerobot_rl' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"lerobot_rl.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

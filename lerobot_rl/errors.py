@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import numbers
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -36,6 +37,12 @@ class RenderingError(LeRobotRLError):
 
 class VideoError(LeRobotRLError):
     """A video cannot be encoded or decoded."""
+
+
+def check_count(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | numbers.Integral) or int(value) < 1:
+        raise ConfigError(f"{name} must be a whole number from 1 up, not {value!r}.")
+    return int(value)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

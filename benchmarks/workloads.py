@@ -1,0 +1,79 @@
+"""The three replay workloads, and how contenders are timed."""
+
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from tensordict import TensorDict
+
+
+class Workload(NamedTuple):
+    steps: int
+    episode_length: int
+    state: int
+    cameras: tuple[str, ...] = ()
+    image_size: int = 0
+
+    @property
+    def frame_bytes(self) -> int:
+        return len(self.cameras) * 3 * self.image_size**2
+
+    def episode(self) -> TensorDict:
+        length = self.episode_length
+        observations = TensorDict({"state": torch.randn(length + 1, self.state)}, [length + 1])
+        for camera in self.cameras:
+            observations[camera] = torch.randint(256, (length + 1, 3, *[self.image_size] * 2), dtype=torch.uint8)
+        never, last = torch.zeros(length, 1, dtype=torch.bool), (torch.arange(length) == length - 1)[:, None]
+        outcome = {"reward": torch.rand(length, 1), "terminated": never, "truncated": last, "done": last}
+        return TensorDict(
+            {
+                "observation": observations[:-1],
+                "action": torch.rand(length, 4),
+                "intervention": never,
+                "next": {"observation": observations[1:], "success": never, **outcome},
+            },
+            [length],
+        )
+
+    def episodes(self) -> Iterator[TensorDict]:
+        return (self.episode() for _ in range(self.steps // self.episode_length))
+
+
+WORKLOADS = {
+    "state": Workload(1_000_000, 200, 39),
+    "pixels": Workload(20_000, 25, 4, ("image",), 84),
+    "cameras": Workload(20_000, 100, 18, ("front", "wrist"), 128),
+}
+
+
+def interleaved(
+    contenders: dict[str, Callable[[], object]], rounds: int = 7, seconds: float = 0.15
+) -> dict[str, float]:
+    """Median milliseconds per call. Contenders take turns, so that a noisy moment hits them all."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, call in contenders.items():
+            call()
+            deadline = time.perf_counter() + seconds
+            while (start := time.perf_counter()) < deadline:
+                call()
+                times[name].append(time.perf_counter() - start)
+    return {name: 1000 * statistics.median(values) for name, values in times.items()}
+
+
+def bytes_on_disk(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def anonymous_megabytes() -> float:
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status["RssAnon"].split()[0]) * 1024 / 1e6
+
+
+def machine() -> str:
+    return f"{platform.machine()}, {os.cpu_count()} cores, torch {torch.__version__}"

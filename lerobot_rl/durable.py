@@ -1,0 +1,97 @@
+"""Files and folders that appear whole or not at all, even across a power loss."""
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+import sys
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from lerobot_rl.errors import StorageError
+
+PathLike = str | os.PathLike[str]
+
+
+@contextlib.contextmanager
+def disk_errors(action: str) -> Iterator[None]:
+    """Report a full disk, a missing permission and the like as "Cannot <action>: <cause>"."""
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"Cannot {action}: {error.strerror or error}.") from error
+
+
+def sync(descriptor: int) -> None:
+    """Return once the file's contents are on the medium."""
+    if sys.platform == "darwin":
+        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # there, fsync stops at the drive's cache
+    else:
+        os.fdatasync(descriptor)
+
+
+def sync_path(path: Path) -> None:
+    """Sync a file, or a folder's list of names."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        sync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def atomic_path(destination: Path) -> Iterator[Path]:
+    """Yield a hidden path at which to build a file or folder, then sync it and rename it to `destination`.
+
+    A file is replaced; a folder that holds anything is not. After an error nothing is left behind.
+    """
+    draft = destination.with_name(f".{destination.stem}.{uuid.uuid4().hex[:8]}.draft{destination.suffix}")
+    try:
+        with disk_errors(f"write {destination}"):
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            yield draft
+            for path in [*draft.rglob("*"), draft]:
+                sync_path(path)
+            draft.replace(destination)
+            sync_path(destination.parent)
+    finally:
+        with contextlib.suppress(OSError):
+            shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
+
+
+@contextlib.contextmanager
+def exclusive(path: Path) -> Iterator[None]:
+    """Wait for, and hold, a lock file that other processes respect. A killed holder releases it."""
+    with disk_errors(f"lock {path}"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("a")
+    with file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def write_json(path: Path, value: Any) -> None:
+    with atomic_path(path) as draft:
+        draft.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path) -> Any:
+    with disk_errors(f"read {path}"):
+        content = path.read_bytes()
+    try:
+        return json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise StorageError(f"{path} is damaged: {error}.") from error
+
+
+def check_version(stamp: Any, kind: str, supported: int, path: PathLike) -> None:
+    """Refuse a document that is not stamped as `kind`, or whose format is newer than `supported`."""
+    if not isinstance(stamp, dict) or stamp.get("format") != kind or not isinstance(stamp.get("version"), int):
+        raise StorageError(f"{path} is damaged, or is not a {kind}.")
+    if stamp["version"] > supported:
+        raise StorageError(
+            f"{path} has format version {stamp['version']}, but this lerobot_rl reads up to {supported}. Upgrade it."
+        )

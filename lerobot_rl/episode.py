@@ -1,0 +1,94 @@
+"""The episode layout: its key names, and the schema that describes one step."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+Key = tuple[str, ...]
+Columns = dict[Key, np.ndarray]
+"""Arrays that share a leading time dimension, by nested key."""
+
+STATE: Key = ("observation", "state")
+ENVIRONMENT_STATE: Key = ("observation", "environment_state")
+ACTION: Key = ("action",)
+REWARD: Key = ("next", "reward")
+TERMINATED: Key = ("next", "terminated")
+TRUNCATED: Key = ("next", "truncated")
+DONE: Key = ("next", "done")
+SUCCESS: Key = ("next", "success")
+INTERVENTION: Key = ("intervention",)
+EPISODE: Key = ("episode",)
+FRAME_ID: Key = ("frame_id",)
+
+FLAGS = (TERMINATED, TRUNCATED, DONE, SUCCESS, INTERVENTION)
+STAMPS = (EPISODE, FRAME_ID)
+
+
+class Field(NamedTuple):
+    """The shape and dtype of one key at one step."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @classmethod
+    def of(cls, column: np.ndarray) -> "Field":
+        return cls(column.shape[1:], column.dtype)
+
+    @property
+    def is_image(self) -> bool:
+        return self.dtype == np.uint8 and len(self.shape) == 3 and self.shape[0] == 3
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {list(self.shape)}"
+
+
+Schema = dict[Key, Field]
+"""The fields of a step. An observation is listed once; its twin under `next` is implied."""
+
+
+def is_observation(key: Key) -> bool:
+    """Whether a key is (part of) the observation. `pixels` is where stock TorchRL envs put frames."""
+    return key[0] in ("observation", "pixels")
+
+
+def as_key(key: str | Key) -> Key:
+    return (key,) if isinstance(key, str) else tuple(key)
+
+
+def key_name(key: Key) -> str:
+    return ".".join(key)
+
+
+def first_difference(ours: Mapping[Key, Field], theirs: Mapping[Key, Field], names: tuple[str, str]) -> str | None:
+    """A sentence on the first key in which two schemas differ, or None if they are equal."""
+    for key in sorted(ours.keys() | theirs.keys()):
+        if ours.get(key) != theirs.get(key):
+            here, there = (str(schema.get(key, "missing")) for schema in (ours, theirs))
+            return f"'{key_name(key)}' is {here} in {names[0]} but {there} in {names[1]}"
+    return None
+
+
+def first_non_finite(column: np.ndarray) -> int | None:
+    """The first row that holds a NaN or an infinity."""
+    if column.dtype.kind != "f":
+        return None
+    finite = np.isfinite(column)
+    if np.count_nonzero(finite) == finite.size:
+        return None
+    return int(np.argmin(finite.reshape(len(column), -1).all(axis=1)))
+
+
+def rows_differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """For each row, whether two columns of one field differ in any bit. Bool `[T]`."""
+    if first.__array_interface__ == second.__array_interface__:  # two views of one array of T + 1 observations
+        return np.zeros(len(first), bool)
+    size = Field.of(first).nbytes
+    word = next(word for word in (8, 4, 2, 1) if size % word == 0)  # wide words compare faster
+    first, second = (np.ascontiguousarray(c).reshape(len(c), size // c.itemsize) for c in (first, second))
+    return (first.view(f"u{word}") != second.view(f"u{word}")).any(axis=1)

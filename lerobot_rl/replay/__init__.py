@@ -1,0 +1,1 @@
+"""Replay: the folder on disk, the one write path, and every way to sample."""

@@ -1,0 +1,324 @@
+"""`ExperienceReplay`: a folder of episodes behind TorchRL's replay buffer interface."""
+
+import copy
+import logging
+import threading
+import weakref
+from collections.abc import Hashable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self, Unpack
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torchrl.data import replay_buffers as stock
+from torchrl.envs import Transform
+
+from lerobot_rl.durable import PathLike
+from lerobot_rl.episode import EPISODE, INTERVENTION, REWARD, SUCCESS, Key, Schema, as_key
+from lerobot_rl.errors import ConfigError, SchemaError, StorageError, check_count, suggestion
+from lerobot_rl.replay import checkpoint, commit, derived
+from lerobot_rl.replay.feed import Feed
+from lerobot_rl.replay.gather import MASK
+from lerobot_rl.replay.options import SampleOptions, check_options, reach_of
+from lerobot_rl.replay.prioritized import PrioritizedSampler
+from lerobot_rl.replay.samplers import StepSampler, UniformSampler
+from lerobot_rl.replay.statistics import statistics
+from lerobot_rl.replay.storage import Episodes, EpisodeStorage, Filter
+from lerobot_rl.replay.store import MANIFEST, Store
+from lerobot_rl.replay.transforms import apply_transforms, fresh_seed
+from lerobot_rl.replay.upstream import BufferBase
+from lerobot_rl.replay.verify import damaged_episodes
+from lerobot_rl.replay.writer import EpisodeWriter
+
+log = logging.getLogger(__name__)
+
+_NAMED_FILTERS: dict[str, Filter] = {
+    "intervention": lambda episode: episode[INTERVENTION],
+    "success": lambda episode: episode[SUCCESS].any(),
+}
+
+
+class ExperienceReplay(BufferBase):
+    """Episodes in a memmapped folder that survives any crash, with each observation stored once.
+
+    With a `capacity` in steps, the folder is created if need be and its write lock is taken at once. Without one, an
+    existing folder is opened, and the lock is taken only by a first write; so any process can watch a running one.
+    """
+
+    def __init__(
+        self, root: PathLike, capacity: int | None = None, *, read_only: bool = False, **options: Unpack[SampleOptions]
+    ) -> None:
+        check_options(options)
+        root = Path(root).expanduser().absolute()
+        lock = None  # held until the writer has it too
+        if capacity is not None:
+            check_count("capacity", capacity)
+            lock = None if read_only else commit.create(root, int(capacity))
+        if not (root / MANIFEST).exists():
+            raise StorageError(f"{root} has no {MANIFEST}, so it is not a buffer. Pass a capacity to create one.")
+        store = Store(root)
+        if capacity not in (None, store.capacity):
+            raise ConfigError(f"{root} has a capacity of {store.capacity:,}, not {capacity:,}. Leave the capacity out.")
+        writer = EpisodeWriter(store, refusal="it was opened read-only" if read_only else None)
+        if lock:
+            writer.committer()
+        self._assemble(EpisodeStorage(store), writer, options)
+        weakref.finalize(self, _close_quietly, writer)
+
+    def _assemble(self, storage: EpisodeStorage, writer: EpisodeWriter, options: SampleOptions) -> None:
+        self._options = options
+        self._steps, self._episode_writer = storage, writer
+        seed = fresh_seed() if options.get("seed") is None else options["seed"]
+        sampler = options.get("sampler") or UniformSampler()
+        transform = options.get("transform")
+        super().__init__(
+            storage=storage,
+            writer=writer,
+            sampler=sampler.bind(storage.runs, seed) if isinstance(sampler, StepSampler) else sampler,
+            batch_size=options.get("batch_size"),
+            collate_fn=options.get("collate_fn"),
+            # A transform belongs to one parent, and the caller may give this one to an env as well.
+            transform=transform.clone() if isinstance(transform, Transform) else transform,
+            generator=(generator := torch.Generator().manual_seed(seed)),
+        )
+        self._stock_generator = generator
+        self._feed = Feed(storage, reach_of(options), options.get("prefetch") or 0)
+        self._device = options.get("device")
+        self._pin = bool(options.get("pin_memory")) and torch.cuda.is_available()
+
+    @property
+    def root(self) -> Path:
+        return self._steps.store.root
+
+    @property
+    def capacity(self) -> int:
+        return self._steps.store.capacity
+
+    @property
+    def schema(self) -> Schema:
+        """The shape and dtype of each recorded key. Empty until the first episode has ended."""
+        self._steps.store.refresh()
+        return dict(self._steps.store.schema)
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What is known about the data as a whole, such as its `fps` and the report of its import."""
+        return self._steps.store.metadata
+
+    @property
+    def has_rewards(self) -> bool:
+        return REWARD in self.schema or REWARD in self._steps.derived
+
+    @property
+    def num_episodes(self) -> int:
+        return len(self._steps.episode_numbers())
+
+    def episodes(self) -> Sequence[TensorDict]:
+        """The episodes, oldest first, untransformed, each read when asked for. The oldest may have lost its start."""
+        return Episodes(self._steps, self._steps.episode_numbers())
+
+    def statistics(self, keys: Sequence[str | Key] | None = None) -> TensorDict:
+        """The exact `mean`, `std`, `min` and `max` over the steps, under each key; for images, per channel."""
+        return statistics(self._steps, None if keys is None else [as_key(key) for key in keys])
+
+    def verify(self) -> list[int]:
+        """The numbers of the episodes whose bytes do not match their checksums."""
+        return damaged_episodes(self._steps.store)
+
+    def add(self, data: TensorDictBase, *, stream: Hashable = None) -> torch.Tensor:
+        """Stage one step, or one step per env. Its episode becomes durable and visible with the step that is `done`."""
+        return self._episode_writer.add(self._untransformed(data), stream)
+
+    def extend(
+        self,
+        tensordicts: TensorDictBase,
+        *,
+        stream: Hashable = None,
+        origin: commit.Origin | None = None,
+        update_priority: bool | None = None,  # part of TorchRL's signature; new steps always get the top priority
+    ) -> torch.Tensor:
+        """Write `[T]` or `[envs, T]` steps. Episodes that end are durable on return; the rest is staged per `stream`.
+
+        Returns the numbers of the committed steps: none if this `origin`, a `(sender, sequence)`, was stored before.
+        """
+        return self._episode_writer.extend(self._untransformed(tensordicts), stream, origin)
+
+    def flush(self) -> None:
+        """Commit every unfinished episode as truncated."""
+        self._episode_writer.flush()
+
+    def close(self) -> None:
+        """Commit unfinished episodes as truncated and give up the write lock. Reading still works."""
+        self._episode_writer.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def sample(
+        self,
+        batch_size: int | None = None,
+        return_info: bool = False,
+        *,
+        wait: bool = False,
+        timeout: float | None = None,
+        cancel_event: threading.Event | None = None,
+    ) -> Any:
+        """A batch of `[batch_size]` steps, or `[batch_size, length]` with a window sampler, that the caller owns."""
+        count = self._count(batch_size)
+        # Given an event, TorchRL polls, which notices other processes' writes too.
+        if wait and not self.wait_until_sampleable(count, timeout, cancel_event or threading.Event()):
+            raise TimeoutError(f"{self.root} still has nothing to sample.")
+        batch, order = self._feed.next(self.sampler, count, self._finish, ahead=count == self.batch_size)
+        self.count_sample(len(order.pick.starts))
+        if return_info:
+            info = [("index",), *order.info]
+            return batch, {key[0] if len(key) == 1 else key: batch.get(key, None) for key in info}
+        return batch
+
+    def __iter__(self) -> Iterator[Any]:
+        """Batches up to the end of the sampler's epoch, or for ever if it has none."""
+        while True:
+            batch, order = self._feed.next(self.sampler, self._count(None), self._finish, ahead=True)
+            yield batch
+            if order.ends_epoch:
+                return
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, str) or (isinstance(index, tuple) and all(isinstance(part, str) for part in index)):
+            return self[:][index]
+        return self._finish(self._steps.read_at(index), collate=False)
+
+    def update_priority(self, index: Any, priority: Any) -> None:
+        """Set priorities by a batch's `index`. A window takes the highest of its steps' priorities."""
+        if isinstance(self.sampler, PrioritizedSampler):
+            index, priority = torch.as_tensor(index), torch.as_tensor(priority)
+            if index.ndim == 2 and self.sampler.length:
+                index = index[:, 0]
+            if index.ndim == 1 and priority.ndim > 1 and len(priority) == len(index):
+                priority = priority.flatten(1).amax(1)
+            self.sampler.update_priority(index, priority)
+
+    def update_tensordict_priority(self, data: TensorDictBase) -> None:
+        """Take priorities from the `td_error` that TorchRL's losses write into a batch."""
+        if isinstance(self.sampler, PrioritizedSampler):
+            self.update_priority(data["index"], _masked_priority(data, self.priority_key))
+
+    def view(self, where: str | Filter | None = None, **options: Unpack[SampleOptions]) -> "ExperienceReplay":
+        """A read-only buffer over the same files that follows later writes. Options default to this buffer's.
+
+        `where` is "intervention", "success", or a function from an episode without its frames to one bool, or one
+        per step. Windows, chunks and n-step returns stay within consecutive selected steps.
+        """
+        if isinstance(where, str):
+            if where not in _NAMED_FILTERS:
+                raise ConfigError(f"There is no filter '{where}'. {suggestion(where, _NAMED_FILTERS)}")
+            where = _NAMED_FILTERS[where]
+        inherited = self._options | {"seed": int(torch.randint(2**62, (), generator=self._stock_generator))}
+        if not isinstance(inherited.get("sampler"), StepSampler | None):
+            inherited["sampler"] = copy.deepcopy(self.sampler)
+        options = inherited | options
+        check_options(options)
+        filters = (*self._steps.filters, where) if where else self._steps.filters
+        view = object.__new__(ExperienceReplay)
+        storage = EpisodeStorage(self._steps.store, filters, self._steps.derived)
+        view._assemble(storage, EpisodeWriter(storage.store, refusal="this is a view of it"), options)
+        return view
+
+    def split(self, validation: float, *, seed: int = 0) -> tuple["ExperienceReplay", "ExperienceReplay"]:
+        """Training and validation views that share no episode. An episode stays on its side as the buffer grows."""
+        if not 0 < validation < 1:
+            raise ConfigError(f"validation must be a share between 0 and 1, not {validation!r}.")
+        phase = np.random.default_rng(seed).random()
+
+        def held_out(episode: TensorDict) -> bool:
+            # Evenly spaced, so that the share holds to within one episode at every size.
+            return (int(episode[EPISODE][0]) * validation + phase) % 1 + validation >= 1
+
+        return self.view(lambda episode: not held_out(episode)), self.view(held_out)
+
+    def derive(self, key: str | Key, compute: derived.Compute | None = None, *, producer: str) -> None:
+        """Serve a column that is computed once, kept on disk under `producer`, and extended as episodes arrive.
+
+        For a key under "observation", `compute` gets an episode's `[T + 1]` observations, and batches get the result
+        on both sides. For any other key it gets the `[T]` episode. A recorded key is shadowed, never changed.
+        """
+        column = derived.DerivedColumn(self._steps.store, as_key(key), producer, compute)
+        with self._steps.store.lock:
+            self._steps.store.refresh()
+            column.catch_up()
+            self._steps.derived[column.key] = column
+
+    def delete_derived(self, key: str | Key, *, producer: str) -> None:
+        with self._steps.store.lock:
+            if (column := self._steps.derived.get(as_key(key))) and column.producer == producer:
+                del self._steps.derived[column.key]
+            derived.delete(self._steps.store, as_key(key), producer)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The sampling state and a reference to the folder. No step is copied: the folder is already durable."""
+        return checkpoint.capture(self, self._feed, self._stock_generator)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restore sampling, keeping any later episodes. A new, empty buffer first copies the steps referred to."""
+        checkpoint.restore(self, self._feed, self._stock_generator, state_dict)
+
+    def dumps(self, path: PathLike) -> None:
+        checkpoint.write(Path(path), self.state_dict())
+
+    def loads(self, path: PathLike) -> None:
+        self.load_state_dict(checkpoint.read(Path(path)))
+
+    def set_sampler(self, sampler: stock.Sampler) -> stock.Sampler:
+        check_options({"sampler": sampler})
+        self._feed.load_state_dict([])
+        self._options = self._options | {"sampler": sampler}
+        bound = sampler.bind(self._steps.runs, fresh_seed()) if isinstance(sampler, StepSampler) else sampler
+        return super().set_sampler(bound)
+
+    def __getstate__(self) -> Any:
+        raise ConfigError(f"A buffer is not copied or pickled. Open its folder, {self.root}, in the other process.")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self.root)!r}, {len(self):,} steps in {self.num_episodes:,} episodes)"
+
+    def _count(self, batch_size: int | None) -> int:
+        count = self.batch_size if batch_size is None else batch_size
+        if count is None:
+            raise ConfigError("Pass a batch_size, to `sample` or when opening the buffer.")
+        check_count("batch_size", count)
+        return count
+
+    def _untransformed(self, data: TensorDictBase) -> TensorDictBase:
+        transform = self.transform
+        return transform.inv(data.copy()) if len(transform) and isinstance(data, TensorDictBase) else data
+
+    def _finish(self, batch: TensorDict, collate: bool = True) -> Any:
+        if collate:
+            batch = self.collate_fn(batch)
+        if len(transform := self.transform):
+            batch = apply_transforms(transform, batch)
+        if self._pin:
+            batch = batch.pin_memory()
+        return batch if self._device is None else batch.to(self._device, non_blocking=self._pin)
+
+
+def _masked_priority(batch: TensorDictBase, key: str) -> torch.Tensor:
+    """A batch's priorities, with zero where a window is padding."""
+    if (priority := batch.get(key, None)) is None:
+        raise SchemaError(f"The batch has no '{key}' to take priorities from.")
+    mask = batch.get(MASK, None)
+    if mask is None or priority.shape[:2] != mask.shape:
+        return priority
+    return torch.where(mask[..., None], priority.reshape(*mask.shape, -1), 0)
+
+
+def _close_quietly(writer: EpisodeWriter) -> None:
+    """At exit, or when a buffer is dropped, keep its unfinished episodes. There is nobody left to raise to."""
+    try:
+        writer.close()
+    except StorageError as error:
+        log.error("Unfinished episodes were lost: %s", error)

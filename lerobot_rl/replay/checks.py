@@ -1,0 +1,109 @@
+"""What the writer demands of steps before it changes anything."""
+
+import numpy as np
+
+from lerobot_rl.episode import (
+    ACTION,
+    DONE,
+    ENVIRONMENT_STATE,
+    FLAGS,
+    INTERVENTION,
+    REWARD,
+    STAMPS,
+    STATE,
+    SUCCESS,
+    TERMINATED,
+    TRUNCATED,
+    Columns,
+    Field,
+    Key,
+    Schema,
+    first_difference,
+    first_non_finite,
+    is_observation,
+    key_name,
+)
+from lerobot_rl.errors import SchemaError
+
+# What TorchRL's envs, collectors and losses add, and what our own samplers and writer stamp. None of it is stored.
+_BOOKKEEPING_ANYWHERE = frozenset({"_reset", "_step", "info", "is_init", "step_count"})
+BOOKKEEPING: dict[Key, frozenset[str]] = {
+    ("next",): _BOOKKEEPING_ANYWHERE,
+    (): _BOOKKEEPING_ANYWHERE
+    | {"done", "terminated", "truncated", "reward", "success", "collector"}
+    | {"episode", "frame_id", "index", "member", "priority_weight", "td_error"},
+}
+
+_FLAG = Field((1,), np.dtype(bool))
+_FIXED = {REWARD: Field((1,), np.dtype(np.float32)), **dict.fromkeys(FLAGS, _FLAG)}
+
+
+def complete_flags(columns: Columns, length: int) -> None:
+    """Add the flags that are missing. As in TorchRL, a `done` that is not marked as truncated is terminal."""
+    for key in _FIXED:
+        if key in columns and columns[key].ndim == 1:
+            columns[key] = columns[key][:, None]
+    missing = [key for key in FLAGS if key not in columns]
+    if not missing:
+        return
+    if {DONE, TERMINATED, TRUNCATED} <= set(missing):
+        raise SchemaError(f"'{key_name(DONE)}' is missing, so nothing says where an episode ends.")
+    _check_fixed({key: Field.of(columns[key]) for key in FLAGS if key in columns})
+    never = np.zeros((length, 1), bool)
+    columns.setdefault(SUCCESS, never)
+    columns.setdefault(INTERVENTION, never)
+    done = columns.setdefault(DONE, columns.get(TERMINATED, never) | columns.get(TRUNCATED, never))
+    terminated = columns.setdefault(TERMINATED, done & ~columns.get(TRUNCATED, never))
+    columns.setdefault(TRUNCATED, done & ~terminated)
+
+
+def infer_schema(columns: Columns) -> Schema:
+    """The schema that a buffer's first steps give it."""
+    schema = {key: Field.of(column) for key, column in columns.items() if not _is_next_observation(key)}
+    observations = {key: field for key, field in schema.items() if is_observation(key)}
+    if not observations or ACTION not in schema:
+        raise SchemaError(f"'{'action' if observations else 'observation'}' is missing.")
+    _check_fixed(schema)
+    for key, field in schema.items():
+        if not field.nbytes:
+            raise SchemaError(f"'{key_name(key)}' is {field}, which holds no value.")
+        if key in (STATE, ENVIRONMENT_STATE) and (field.dtype != np.float32 or len(field.shape) != 1):
+            raise SchemaError(f"'{key_name(key)}' is {field} but must be float32 [D].")
+        looks_like_image = len(field.shape) == 3 and 3 in (field.shape[0], field.shape[2])
+        if key[0] == "observation" and len(key) > 1 and looks_like_image and not field.is_image:
+            raise SchemaError(f"'{key_name(key)}' is {field} but images must be uint8 [3, H, W].")
+    return schema | dict.fromkeys(STAMPS, Field((), np.dtype(np.int64)))
+
+
+class StepCheck:
+    """Refuses columns that do not fit a schema, naming the key."""
+
+    def __init__(self, schema: Schema) -> None:
+        self.schema = schema
+        self.observations = {key: ("next", *key) for key in schema if is_observation(key)}
+        self.stored = [key for key in schema if key not in STAMPS]
+        self._expected = {key: schema[key] for key in self.stored}
+        self._expected |= {twin: schema[key] for key, twin in self.observations.items()}
+        self._floats = [key for key, field in self._expected.items() if field.dtype.kind == "f"]
+
+    def __call__(self, columns: Columns) -> None:
+        if {key: (column.shape[1:], column.dtype) for key, column in columns.items()} != self._expected:
+            found = {key: Field.of(column) for key, column in columns.items()}
+            raise SchemaError(f"{first_difference(found, self._expected, ('these steps', 'the buffer'))}.")
+        for key in self._floats:
+            if (step := first_non_finite(columns[key])) is not None:
+                raise SchemaError(f"'{key_name(key)}' is not finite at step {step}.")
+        ended = columns[TERMINATED] | columns[TRUNCATED]
+        if ended.tobytes() != columns[DONE].tobytes():
+            step = int(np.argmax(ended != columns[DONE]))
+            raise SchemaError(f"'{key_name(DONE)}' must equal terminated or truncated, but differs at step {step}.")
+
+
+def _check_fixed(schema: Schema) -> None:
+    for key, field in _FIXED.items():
+        if schema.get(key, field) != field:
+            raise SchemaError(f"'{key_name(key)}' is {schema[key]} but must be {field}.")
+
+
+def _is_next_observation(key: Key) -> bool:
+    return len(key) > 1 and key[0] == "next" and is_observation(key[1:])

@@ -1,0 +1,150 @@
+"""Batches with exact shares from several buffers."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torchrl.data import TensorDictReplayBuffer
+
+from lerobot_rl.episode import Field, Key, as_key, first_difference, is_observation
+from lerobot_rl.errors import ConfigError, EmptyBufferError, SchemaError, check_count
+from lerobot_rl.replay import pool
+from lerobot_rl.replay.gather import ACTION_CHUNK, MASK, STEPS_TO_NEXT
+
+# What a member means by leaving a key out. Dropping these from the other members' samples would corrupt the loss.
+_IMPLIED: dict[Key, int] = {("priority_weight",): 1, STEPS_TO_NEXT: 1, MASK: True}
+
+
+class Mix:
+    """Samples `members` in the proportions `shares`, which may be assigned at any time.
+
+    A batch holds the members' samples in order, with the keys they all have and `member`, the position of each
+    sample's buffer. A member with nothing to sample yields its share to the others.
+    """
+
+    def __init__(
+        self,
+        members: Sequence[TensorDictReplayBuffer],
+        shares: Sequence[float] | None = None,
+        *,
+        batch_size: int | None = None,
+    ) -> None:
+        if not len(members):
+            raise ConfigError("A Mix needs at least one member.")
+        self.members = tuple(members)
+        self.batch_size = batch_size
+        self.shares = [1.0] * len(members) if shares is None else shares
+        _check_alike({number: _leaves(member[:1]) for number, member in enumerate(members) if len(member)})
+
+    @property
+    def shares(self) -> Sequence[float]:
+        return tuple(self._shares.tolist())
+
+    @shares.setter
+    def shares(self, shares: Sequence[float]) -> None:
+        if len(shares) != len(self.members) or not all(0 <= share < math.inf for share in shares) or not sum(shares):
+            raise ConfigError(f"shares must be {len(self.members)} numbers from 0 up, not all 0; got {list(shares)}.")
+        self._shares = np.array(shares, float) / sum(shares)
+        if not hasattr(self, "_owed"):
+            self._owed = np.zeros(len(shares))
+
+    def __len__(self) -> int:
+        return sum(map(len, self.members))
+
+    def __iter__(self) -> Iterator[TensorDictBase]:
+        while True:
+            yield self.sample()
+
+    def sample(self, batch_size: int | None = None) -> TensorDictBase:
+        total = self.batch_size if batch_size is None else batch_size
+        check_count("batch_size", total)
+        assert total
+        parts: list[tuple[int, TensorDictBase]] = []
+        for number, count in enumerate(self._counts(total)):
+            while count > 0:  # the last batch of an epoch may be short
+                parts.append((number, self.members[number].sample(count)))
+                count -= len(parts[-1][1])
+        if len(shapes := {part.shape[1:] for _, part in parts}) > 1:
+            raise SchemaError(f"The members sample windows of different shapes: {sorted(map(list, shapes))}.")
+        leaves = [_leaves(part) for _, part in parts]
+        _check_alike({number: part for (number, _), part in zip(parts, leaves, strict=True)})
+        for (number, part), values in zip(parts, leaves, strict=True):
+            values[("member",)] = torch.full(part.shape, number, device=part["action"].device)
+        _fill_implied(leaves)
+        shared = [key for key in leaves[0] if len({_field(values.get(key)) for values in leaves}) == 1]
+        joined = {key: _join([values[key] for values in leaves]) for key in shared}
+        return type(parts[0][1])(joined, batch_size=(total, *shapes.pop()), device=parts[0][1].device)
+
+    def update_tensordict_priority(self, batch: TensorDictBase) -> None:
+        """Send each sample's `td_error` to the buffer that it came from."""
+        origins = batch["member"].reshape(len(batch), -1)[:, 0]
+        for number, member in enumerate(self.members):
+            if (own := origins == number).any():
+                member.update_tensordict_priority(batch.select("index", member.priority_key, MASK, strict=False)[own])
+
+    def state_dict(self) -> dict[str, Any]:
+        members = [member.state_dict() for member in self.members]
+        return {"shares": self._shares.tolist(), "owed": self._owed.tolist(), "members": members}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if len(state_dict["members"]) != len(self.members):
+            raise ConfigError(f"This state has {len(state_dict['members'])} members, not {len(self.members)}.")
+        for member, state in zip(self.members, state_dict["members"], strict=True):
+            member.load_state_dict(state)
+        self._shares, self._owed = np.array(state_dict["shares"]), np.array(state_dict["owed"])
+
+    def _counts(self, total: int) -> list[int]:
+        """Each share rounded down or up. What rounding takes is owed to the member, so shares are exact over time."""
+        shares = self._shares * [member.can_sample(1) for member in self.members]
+        if not shares.any():
+            raise EmptyBufferError("No member with a share has anything to sample yet.")
+        exact = total * shares / shares.sum()
+        counts = np.floor(exact + 1e-9).astype(int)
+        self._owed += exact - counts
+        claims = np.where(exact - counts > 1e-9, self._owed, -np.inf)
+        rounded_up = np.argsort(-claims, kind="stable")[: total - counts.sum()]
+        counts[rounded_up] += 1
+        self._owed[rounded_up] -= 1
+        return counts.tolist()
+
+
+Leaves = dict[Key, torch.Tensor]
+
+
+def _leaves(batch: TensorDictBase) -> Leaves:
+    return {as_key(key): value for key, value in batch.items(include_nested=True, leaves_only=True)}
+
+
+def _field(value: torch.Tensor | None) -> Field | None:
+    return None if value is None else Field(tuple(value.shape[1:]), value.dtype)  # type: ignore[arg-type]
+
+
+def _check_alike(members: dict[int, Leaves]) -> None:
+    schemas = {
+        number: {
+            key: _field(v) for key, v in leaves.items() if is_observation(key) or key in (("action",), ACTION_CHUNK)
+        }
+        for number, leaves in members.items()
+    }
+    first = next(iter(schemas), 0)
+    for number, schema in schemas.items():
+        if difference := first_difference(schemas[first], schema, (f"member {first}", f"member {number}")):  # type: ignore[arg-type]
+            raise SchemaError(f"These buffers cannot be mixed: {difference.replace('torch.', '')}.")
+
+
+def _fill_implied(parts: list[Leaves]) -> None:
+    for key, value in _IMPLIED.items():
+        if (example := next((part[key] for part in parts if key in part), None)) is not None:
+            for part in parts:
+                part.setdefault(key, example.new_full((len(part[("member",)]), *example.shape[1:]), value))
+
+
+def _join(tensors: list[torch.Tensor]) -> torch.Tensor:
+    first = tensors[0]
+    if first.dtype != torch.uint8 or not first.is_cpu:
+        return torch.cat(tensors)
+    frames = pool.empty((sum(map(len, tensors)), *first.shape[1:]), np.dtype(np.uint8))
+    return torch.from_numpy(np.concatenate([tensor.numpy() for tensor in tensors], out=frames))

@@ -1,0 +1,100 @@
+"""Prioritized replay of steps or windows, without TorchRL's C++ extension."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from lerobot_rl.errors import ConfigError, SchemaError
+from lerobot_rl.replay.samplers import Draw, StepSampler
+from lerobot_rl.replay.sum_tree import SumTree
+
+
+class PrioritizedSampler(StepSampler):
+    """Draws a step, or with `length` the window that starts at it, in proportion to `(priority + eps) ** alpha`.
+
+    New steps get the highest priority seen so far. Batches carry the importance weight `(P / min P) ** -beta` as
+    `priority_weight`, which TorchRL's losses apply. `beta` may be changed at any time.
+    """
+
+    def __init__(
+        self, alpha: float = 0.6, beta: float = 0.4, *, length: int | None = None, pad: bool = False, eps: float = 1e-8
+    ) -> None:
+        super().__init__(length, pad)
+        if not (0 <= alpha < math.inf and 0 <= beta < math.inf and 0 < eps < math.inf):
+            raise ConfigError(f"alpha and beta must be at least 0 and eps above it, not {alpha}, {beta} and {eps}.")
+        self._alpha = alpha
+        self._eps = eps
+        self.beta = beta
+
+    def update_priority(self, index: Any, priority: Any, *, storage: Any = None) -> None:
+        """Set the priorities of steps by their numbers. Steps that have since been evicted are ignored."""
+        steps = _to_array(index).astype(np.int64, copy=False).reshape(-1)
+        priorities = _to_array(priority).astype(np.float64).reshape(-1)
+        if len(priorities) not in (1, len(steps)):
+            raise SchemaError(f"Got {len(priorities)} priorities for {len(steps)} steps.")
+        if not len(steps):
+            return
+        if not (priorities.min() >= 0 and priorities.max() < math.inf):
+            raise SchemaError("Priorities must be finite and not negative.")
+        store = self._starts.store
+        with store.lock:
+            self._catch_up()
+            weights = np.broadcast_to((priorities + self._eps) ** self._alpha, steps.shape)
+            slots = steps % store.capacity
+            live = (steps >= self._start) & (steps < self._stop)
+            live &= self._tree.weights.take(slots, mode="clip") > 0  # a step that starts no window stays at zero
+            if not live.all():
+                slots, weights = slots[live], weights[live]
+            self._tree.set(slots, weights)
+            self._heaviest = float(weights.max(initial=self._heaviest))
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {
+            "weights": torch.tensor(self._tree.weights),
+            "span": [self._start, self._stop],
+            "heaviest": self._heaviest,
+            "beta": self.beta,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._tree = SumTree(state_dict["weights"].numpy())
+        self._start, self._stop = state_dict["span"]
+        self._heaviest, self.beta = state_dict["heaviest"], state_dict["beta"]
+
+    def _reset(self) -> None:
+        self._tree = SumTree(np.zeros(1))
+        self._start = self._stop = 0  # the steps that the tree knows
+        self._heaviest = 1.0
+
+    def _draw(self, count: int) -> Draw:
+        self._catch_up()
+        slots = self._tree.draw(self._generator, count)
+        importance = (self._tree.weights[slots] / self._tree.lightest) ** -self.beta
+        steps = self._start + (slots - self._start) % self._starts.store.capacity
+        return steps, {"priority_weight": importance.astype(np.float32)}
+
+    def _catch_up(self) -> None:
+        store = self._starts.store
+        head, capacity = store.head, store.capacity
+        if head.start == self._start and head.stop == self._stop:
+            return
+        evicted = np.arange(self._start, min(head.start, self._stop)) % capacity
+        added = self._starts.update().members(self._stop) % capacity
+        if min(head.stop, capacity) > len(self._tree.weights):
+            weights = np.zeros(min(2 * head.stop, capacity))
+            weights[: len(self._tree.weights)] = self._tree.weights
+            weights[evicted], weights[added] = 0, self._heaviest
+            self._tree = SumTree(weights)
+        else:
+            self._tree.weights[evicted] = 0
+            self._tree.weights[added] = self._heaviest
+            changed = np.concatenate([evicted, added])
+            self._tree.set(changed, self._tree.weights[changed])
+        self._start, self._stop = head.start, head.stop
+
+
+def _to_array(values: Any) -> np.ndarray:
+    return values.numpy(force=True) if isinstance(values, torch.Tensor) else np.asarray(values)

@@ -1,0 +1,82 @@
+"""Exact statistics of stored columns, in bounded memory."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from lerobot_rl.episode import ACTION, REWARD, Field, Key, is_observation, key_name
+from lerobot_rl.errors import EmptyBufferError, SchemaError
+from lerobot_rl.replay.storage import EpisodeStorage
+
+_CHUNK_BYTES = 1 << 23
+
+
+class Moments:
+    """The mean, population standard deviation, minimum and maximum of rows seen so far; per channel for images."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def add(self, rows: np.ndarray) -> None:
+        if not len(rows):
+            return
+        count, mean, squares, low, high = _image_moments(rows) if Field.of(rows).is_image else _moments(rows)
+        if self.count:  # Chan's update, which stays accurate however large the mean is
+            delta, total = mean - self.mean, self.count + count
+            squares = self._squares + squares + delta**2 * (self.count * count / total)
+            mean = self.mean + delta * (count / total)
+            low, high = np.minimum(self.min, low), np.maximum(self.max, high)
+        self.count += count
+        self.mean: np.ndarray = mean
+        self.min: np.ndarray = low
+        self.max: np.ndarray = high
+        self._squares: np.ndarray = squares
+
+    def result(self) -> dict[str, np.ndarray]:
+        return {"mean": self.mean, "std": np.sqrt(self._squares / self.count), "min": self.min, "max": self.max}
+
+
+def statistics(storage: EpisodeStorage, keys: Sequence[Key] | None) -> TensorDict:
+    result = TensorDict()
+    with storage.store.lock:
+        if not len(storage.refresh()):
+            raise EmptyBufferError(f"{storage.store.root} has no steps to compute statistics of.")
+        source = storage.source()
+        for key in keys or [key for key in source if is_observation(key) or key in (ACTION, REWARD)]:
+            if key not in source:
+                raise SchemaError(f"'{key_name(key)}' is not in {storage.store.root}.")
+            moments = Moments()
+            column = source[key]
+            for steps in _chunks(storage, max(_CHUNK_BYTES // column.field.nbytes, 1)):
+                moments.add(column.take(steps % storage.store.capacity))
+            for name, value in moments.result().items():
+                result[(*key, name)] = torch.as_tensor(value, dtype=torch.float32)
+    return result
+
+
+def _chunks(storage: EpisodeStorage, size: int) -> Iterator[np.ndarray]:
+    runs = storage.runs
+    return (runs.steps(np.arange(rank, min(rank + size, runs.end))) for rank in range(runs.first, runs.end, size))
+
+
+_Sums = tuple[int, np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+
+
+def _moments(rows: np.ndarray) -> _Sums:
+    rows = rows.astype(np.float64)
+    mean = rows.mean(axis=0)
+    return len(rows), mean, ((rows - mean) ** 2).sum(axis=0), rows.min(axis=0), rows.max(axis=0)
+
+
+def _image_moments(images: np.ndarray) -> _Sums:
+    # A histogram is exact and needs no float copy of the frames.
+    channels: Iterable[torch.Tensor] = (torch.from_numpy(images[:, channel].flatten()) for channel in range(3))
+    counts = np.stack([torch.bincount(channel, minlength=256).numpy() for channel in channels])
+    levels, count = np.arange(256.0), images[:, 0].size
+    mean = counts @ levels / count
+    squares = (counts * (levels - mean[:, None]) ** 2).sum(axis=1)
+    low, high = (counts > 0).argmax(axis=1), 255 - (counts[:, ::-1] > 0).argmax(axis=1)
+    mean, squares, low, high = (value.astype(np.float64).reshape(3, 1, 1) for value in (mean, squares, low, high))
+    return count, mean, squares, low, high

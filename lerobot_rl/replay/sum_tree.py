@@ -1,0 +1,75 @@
+"""Draw slots in proportion to their weights, in NumPy alone."""
+
+import numpy as np
+
+_FAN = 16
+_TOP = 4096
+
+# One matrix product gives every row's running sums, several times faster than `cumsum` along so short an axis.
+_SUMS_BEFORE = np.triu(np.ones((_FAN, _FAN)), 1)
+_ONES = np.ones(_FAN)
+
+
+class SumTree:
+    """A wide, shallow tree: a batch costs a few array operations per level, and a million slots need three levels.
+
+    A parent is always summed afresh from its children, so rounding errors do not build up.
+    """
+
+    def __init__(self, weights: np.ndarray) -> None:
+        depth = 0
+        while len(weights) > _TOP * _FAN**depth:
+            depth += 1
+        self.weights = np.zeros(-(-len(weights) // _FAN**depth) * _FAN**depth)
+        self.weights[: len(weights)] = weights
+        self._levels = [self.weights]
+        for _ in range(depth):
+            self._levels.append(self._levels[-1].reshape(-1, _FAN) @ _ONES)
+        self._lightest: tuple[int, float] | None = None
+
+    def set(self, slots: np.ndarray, weights: np.ndarray | float) -> None:
+        if not len(slots):
+            return
+        self.weights[slots] = weights
+        self._track_lightest(slots)
+        for children, parents in zip(self._levels, self._levels[1:], strict=False):
+            slots = slots // _FAN
+            parents[slots] = children.reshape(-1, _FAN).take(slots, axis=0) @ _ONES
+
+    def draw(self, generator: np.random.Generator, count: int) -> np.ndarray:
+        """`count` independent slots. Some weight must be positive; a slot of weight zero is never returned."""
+        top = self._levels[-1]
+        running = top.cumsum()
+        mass = generator.random(count) * running[-1]
+        slots = np.minimum(running.searchsorted(mass, "right"), len(top) - 1)
+        mass -= running[slots] - top[slots]
+        row_starts = np.arange(0, count * _FAN, _FAN)
+        for level in self._levels[-2::-1]:
+            before = level.reshape(-1, _FAN).take(slots, axis=0) @ _SUMS_BEFORE
+            child = np.maximum((before <= mass[:, None]).astype(np.float64) @ _ONES - 1, 0).astype(np.int64)
+            mass -= before.take(row_starts + child)
+            slots = slots * _FAN + child
+        if not (weights := self.weights[slots]).all():  # rounding can overshoot into an empty slot
+            slots[weights == 0] = self.draw(generator, np.count_nonzero(weights == 0))
+        return slots
+
+    @property
+    def lightest(self) -> float:
+        """The least positive weight. It is searched for only after its slot has become heavier, which is rare."""
+        if self._lightest is None:
+            positive = np.where(self.weights > 0, self.weights, np.inf)
+            slot = int(positive.argmin())
+            self._lightest = slot, float(positive[slot])
+        return self._lightest[1]
+
+    def _track_lightest(self, changed: np.ndarray) -> None:
+        if self._lightest is None:
+            return
+        slot, least = self._lightest
+        weights = self.weights[changed]
+        weights[weights == 0] = np.inf
+        best = weights.argmin()
+        if weights[best] <= least:
+            self._lightest = int(changed[best]), float(weights[best])
+        elif self.weights[slot] != least:
+            self._lightest = None

@@ -1,0 +1,154 @@
+"""Every use of a private TorchRL or TensorDict name. tests/replay/test_upstream.py fails if one moves."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torchrl.data.replay_buffers import Sampler, TensorDictReplayBuffer, TensorStorage, Writer
+
+from lerobot_rl.episode import Columns, Key, key_name
+from lerobot_rl.errors import SchemaError, StorageError
+
+
+def to_tensordict(columns: Columns, batch_size: tuple[int, ...]) -> TensorDict:
+    """Wrap arrays without copying them, and without the constructor's checks, which cost more than sampling state."""
+    branches, leaves = _tree(tuple(columns))
+    size = torch.Size(batch_size)
+    nodes = [TensorDict._new_unsafe(batch_size=size) for _ in range(len(branches) + 1)]
+    entries = [node._tensordict for node in nodes]
+    for (parent, name), node in zip(branches, nodes[1:], strict=True):
+        entries[parent][name] = node
+    for (parent, name), tensor in zip(leaves, map(torch.from_numpy, columns.values()), strict=True):
+        entries[parent][name] = tensor
+    return nodes[0]
+
+
+@functools.lru_cache(maxsize=64)
+def _tree(keys: tuple[Key, ...]) -> tuple[list[tuple[int, str]], list[tuple[int, str]]]:
+    """The parent's number and the name of each branch below the root, and of each leaf."""
+    paths = list(dict.fromkeys([(), *(key[:depth] for key in keys for depth in range(1, len(key)))]))
+    branches, leaves = ([(paths.index(key[:-1]), key[-1]) for key in group] for group in (paths[1:], keys))
+    return branches, leaves
+
+
+def to_columns(
+    data: TensorDictBase, skip: Mapping[Key, frozenset[str]] | None = None, *, add_time: bool = False
+) -> Columns:
+    """The leaves as arrays, sharing memory where they are on the CPU. `skip` lists names to leave out, by parent."""
+    columns: Columns = {}
+    pending: list[tuple[Key, TensorDictBase]] = [((), data)]
+    for path, node in pending:
+        skipped = skip.get(path, ()) if skip else ()
+        for name, value in node._tensordict.items() if type(node) is TensorDict else node.items():
+            if name in skipped:
+                continue
+            if type(value) is TensorDict:
+                pending.append(((*path, name), value))
+            elif isinstance(value, torch.Tensor):
+                try:
+                    array = value.numpy()
+                except (TypeError, RuntimeError):
+                    array = _to_cpu(value, (*path, name))
+                columns[(*path, name)] = array[None] if add_time else array
+            elif isinstance(value, TensorDictBase) and all(
+                isinstance(v, torch.Tensor) for v in value.values(True, True)
+            ):
+                pending.append(((*path, name), value))
+            else:
+                raise SchemaError(f"'{key_name((*path, name))}' is not a tensor.")
+    return columns
+
+
+def _to_cpu(tensor: torch.Tensor, key: Key) -> np.ndarray:
+    try:
+        return tensor.numpy(force=True)
+    except TypeError as error:
+        raise SchemaError(f"'{key_name(key)}' is {tensor.dtype}, which cannot be stored; use float32.") from error
+
+
+def refuse_edit(*args: Any, **kwargs: Any) -> Any:
+    raise StorageError("Stored steps cannot be edited in place. Write with extend or add; relabel with derive.")
+
+
+class StorageBase(TensorStorage):
+    """Gives stock samplers the ring's shape, seam and revision, all of which follow from `span`."""
+
+    supports_conditional_update = False
+    set = refuse_edit
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__(None, capacity)
+
+    def attach(self, buffer: Any) -> None:
+        """TorchRL keeps a storage's buffers alive to tell them of writes. Ours follow the folder instead."""
+
+    def span(self) -> tuple[int, int]:
+        """How many steps were ever evicted, and how many were ever stored."""
+        raise NotImplementedError
+
+    @property
+    def _is_full(self) -> bool:
+        return self.span()[0] > 0  # to a stock sampler, "full" means that an episode may wrap around
+
+    @property
+    def _last_cursor_index(self) -> int | None:
+        start, stop = self.span()
+        return (stop - 1) % (stop - start) if stop > start else None
+
+    @property
+    def _mutation_revision(self) -> int:
+        return sum(self.span())
+
+    def _empty(self) -> None:
+        """The writer has already evicted everything."""
+
+
+class WriterBase(Writer):
+    """A writer whose whole state is in the buffer's folder."""
+
+    def steps_written(self) -> int:
+        raise NotImplementedError
+
+    def clear(self) -> None:
+        raise NotImplementedError
+
+    @property
+    def _write_count(self) -> int:
+        return self.steps_written()
+
+    def _empty(self, empty_write_count: bool = True) -> None:
+        self.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: Any) -> None:
+        """There is nothing to save or restore."""
+
+    dumps = loads = load_state_dict
+
+
+class SamplerBase(Sampler):
+    def _empty(self) -> None:
+        """Our samplers notice evictions by themselves."""
+
+
+class BufferBase(TensorDictReplayBuffer):
+    """Names the parts of TorchRL's buffer that our own `sample` has to use."""
+
+    __setitem__ = set_ = set_at_ = update_ = refuse_edit
+
+    @property
+    def collate_fn(self) -> Callable[[TensorDictBase], Any]:
+        return self._collate_fn
+
+    def count_sample(self, steps: int) -> None:
+        """Keep the counters that `stats` reports."""
+        self._sample_call_count_value += 1
+        self._sampled_item_count_value += steps
+
+    def restore_batch_size(self, batch_size: int | None) -> None:
+        self._batch_size = batch_size

@@ -1,0 +1,267 @@
+import errno
+import itertools
+import json
+import os
+import resource
+import shutil
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torchrl.data import SliceSampler
+
+import lerobot_rl as lr
+from lerobot_rl import durable
+from tests.crashing import CAPACITY, assert_recovered, kill_repeatedly, length_of, processes, start_writer
+from tests.fakes import assert_same, assert_untorn, make_episode
+
+
+def filled(folder, episodes=8):
+    replay = lr.ExperienceReplay(folder, capacity=CAPACITY)
+    for tag in range(episodes):
+        replay.extend(make_episode(tag, length_of(tag)))
+    return replay
+
+
+def test_kills_at_random_instants_lose_and_tear_nothing(tmp_path):
+    kill_repeatedly(tmp_path, kills=12)
+    assert lr.ExperienceReplay(tmp_path).write_count > CAPACITY
+
+
+class Faults:
+    """Fails the nth write or sync. A failing write first stores half of its bytes, as on a full disk."""
+
+    def __init__(self, monkeypatch, nth):
+        self.countdown = nth
+        self.pwrite, self.sync = os.pwrite, durable.sync
+        monkeypatch.setattr(os, "pwrite", self.faulty_pwrite)
+        monkeypatch.setattr(durable, "sync", self.faulty_sync)
+
+    def faulty_pwrite(self, descriptor, data, offset):
+        self.countdown -= 1
+        if self.countdown == -1:
+            if os.fstat(descriptor).st_size != len(data):  # the head is within a sector, and is never half-written
+                self.pwrite(descriptor, data[: len(data) // 2], offset)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return self.pwrite(descriptor, data, offset)
+
+    def faulty_sync(self, descriptor):
+        self.countdown -= 1
+        if self.countdown == -1:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        self.sync(descriptor)
+
+
+@pytest.mark.parametrize("before", [0, 2, 8], ids=["first episode", "growing", "overwriting"])
+def test_a_failure_at_each_write_and_sync_leaves_the_buffer_usable(tmp_path, before):
+    episode = make_episode(before, length_of(before))
+    for nth in itertools.count():
+        replay = filled(tmp_path / str(nth), before)
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            Faults(monkeypatch, nth)
+            try:
+                replay.extend(episode, origin=("arm", 0))
+                break
+            except lr.LeRobotRLError as error:
+                assert "No space left" in str(error) or "Input/output" in str(error)
+        if before:
+            assert_recovered(replay.root, before - 1)
+        replay.extend(episode, origin=("arm", 0))
+        assert not assert_recovered(replay.root, before)
+        assert replay.episodes()[-1]["episode"][0] == before
+    assert nth >= 10
+
+
+def test_staged_steps_outlive_a_failed_commit(tmp_path, monkeypatch):
+    replay, episode = filled(tmp_path, 1), make_episode(1, 5)
+    replay.extend(episode[:4])
+    Faults(monkeypatch, 1)
+    with pytest.raises(lr.LeRobotRLError):
+        replay.add(episode[4])
+    replay.add(episode[4])
+    assert_same(replay.episodes()[1], episode)
+
+
+def test_power_loss_at_each_write_and_sync_loses_and_tears_nothing(tmp_path, monkeypatch):
+    """A model disk keeps, for each file, what was synced and a random subset of the writes since."""
+    replay = filled(tmp_path / "live", 6)
+    names = {path.stat().st_ino: path.name for path in replay.root.iterdir()}
+    synced = {name: (replay.root / name).read_bytes() for name in names.values()}
+    unsynced = {name: [] for name in synced}
+    random, cuts, pwrite, acknowledged = np.random.default_rng(0), [], os.pwrite, 5
+
+    def cut_power():
+        for _ in range(3):
+            disk = {name: bytearray(content) for name, content in synced.items()}
+            for name, writes in unsynced.items():
+                for offset, data in writes:
+                    if random.random() < 0.5:
+                        disk[name] = disk[name].ljust(offset, b"\0")
+                        disk[name][offset : offset + len(data)] = data
+            cuts.append((disk, acknowledged))
+
+    def record_write(descriptor, data, offset):
+        unsynced[names[os.fstat(descriptor).st_ino]].append((offset, bytes(data)))
+        cut_power()
+        return pwrite(descriptor, data, offset)
+
+    def record_sync(descriptor):
+        name = names[os.fstat(descriptor).st_ino]
+        synced[name], unsynced[name] = (replay.root / name).read_bytes(), []
+
+    monkeypatch.setattr(os, "pwrite", record_write)
+    monkeypatch.setattr(durable, "sync", record_sync)
+    for tag in range(6, 11):
+        replay.extend(make_episode(tag, length_of(tag)))
+        acknowledged = tag
+        cut_power()
+    monkeypatch.undo()
+
+    assert len(cuts) > 100
+    for number, (disk, last) in enumerate(cuts):
+        (folder := tmp_path / str(number)).mkdir()
+        for name, content in disk.items():
+            (folder / name).write_bytes(content)
+        assert_recovered(folder, last)
+
+
+def fill_until_the_disk_refuses(folder, report):
+    replay = lr.ExperienceReplay(folder, capacity=10**6)
+    soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, hard))
+    try:
+        for tag in range(1000):
+            replay.extend(make_episode(tag, 10))
+    except lr.LeRobotRLError as error:
+        stored = len(replay)
+        assert_untorn(replay.sample(100))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
+        replay.extend(make_episode(tag, 10))
+        report.put((str(error), stored, tag, len(replay)))
+
+
+def test_a_disk_that_refuses_to_grow_is_an_error_and_not_a_signal(tmp_path):
+    report = processes.SimpleQueue()
+    child = processes.Process(target=fill_until_the_disk_refuses, args=(tmp_path, report))
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+    assert not report.empty()
+    message, stored, tag, afterwards = report.get()
+    assert str(tmp_path) in message
+    assert (stored, afterwards) == (10 * tag, 10 * tag + 10)
+
+
+@pytest.fixture
+def busy_folder(tmp_path):
+    writer, reports = start_writer(tmp_path)
+
+    def drain():
+        with pytest.raises(EOFError):
+            while True:
+                reports.recv()
+
+    drainer = threading.Thread(target=drain)
+    drainer.start()
+    yield tmp_path, writer
+    writer.kill()
+    drainer.join()
+
+
+def test_a_second_writer_is_refused_by_name(busy_folder):
+    folder, writer = busy_folder
+    with pytest.raises(lr.LeRobotRLError, match=f"already has a writer: process {writer.pid}"):
+        lr.ExperienceReplay(folder, capacity=CAPACITY)
+    with pytest.raises(lr.LeRobotRLError, match=f"already has a writer: process {writer.pid}"):
+        lr.ExperienceReplay(folder).extend(make_episode(0, 1))
+
+
+@pytest.mark.parametrize("sampler", [lr.UniformSampler(), lr.WindowSampler(2, pad=True), lr.PrioritizedSampler()])
+def test_another_process_reads_whole_steps_while_the_ring_turns(busy_folder, sampler):
+    replay = lr.ExperienceReplay(busy_folder[0], sampler=sampler)
+    start = replay.write_count
+    while replay.write_count < start + 20 * CAPACITY:
+        batch = replay.sample(500)
+        assert len(batch) == 500
+        assert_untorn(batch[batch["collector", "mask"]] if sampler.pad else batch)
+        for episode in replay.episodes():
+            assert_untorn(episode)
+        assert replay.verify() == []
+
+
+@pytest.mark.parametrize("options", [{}, {"prefetch": 3}, {"sampler": SliceSampler(slice_len=2, truncated_key=None)}])
+def test_sampling_while_a_thread_writes_never_sees_half_a_row(tmp_path, options):
+    replay = lr.ExperienceReplay(tmp_path, capacity=CAPACITY, batch_size=128, **options)
+    replay.extend(make_episode(0, 9))
+    writer = threading.Thread(target=lambda: [replay.extend(make_episode(tag, 9)) for tag in range(1, 100)])
+    writer.start()
+    while writer.is_alive():
+        assert_untorn(replay.sample())
+    assert replay.write_count == 900
+
+
+@pytest.mark.parametrize("name", ["rows.bin", "f9.bin", "finals.bin", "episodes.bin", "head", "schema.json"])
+@pytest.mark.parametrize("harm", ["cut", "missing"])
+def test_a_cut_or_missing_file_is_named(tmp_path, name, harm):
+    filled(tmp_path).close()
+    path = tmp_path / name
+    os.truncate(path, path.stat().st_size // 2) if harm == "cut" else path.unlink()
+    with pytest.raises(lr.LeRobotRLError, match=name):
+        lr.ExperienceReplay(tmp_path)
+
+
+def flip_bit(path, offset):
+    content = bytearray(path.read_bytes())
+    content[offset] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize("name", ["episodes.bin", "head"])
+def test_a_damaged_index_is_refused(tmp_path, name):
+    filled(tmp_path).close()
+    flip_bit(tmp_path / name, 9)
+    with pytest.raises(lr.LeRobotRLError, match=f"{name}.* checksum"):
+        lr.ExperienceReplay(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["rows.bin", "f9.bin", "finals.bin"])
+def test_verify_finds_the_episode_of_any_flipped_bit(tmp_path, name):
+    replay = lr.ExperienceReplay(tmp_path / "sound", capacity=12)
+    replay.extend(torch.cat([make_episode(tag, 4) for tag in range(3)]))
+    size = (replay.root / name).stat().st_size
+    for offset in np.random.default_rng(0).choice(size, 12, replace=False):
+        copy = shutil.copytree(replay.root, tmp_path / str(offset))
+        flip_bit(copy / name, offset)
+        assert lr.ExperienceReplay(copy).verify() == [offset * 3 // size]
+
+
+@pytest.mark.parametrize(("edit", "message"), [({"version": 2}, "version 2.*Upgrade"), ({"capacity": 50}, "checksum")])
+def test_a_newer_or_edited_manifest_is_refused(tmp_path, edit, message):
+    filled(tmp_path).close()
+    manifest = tmp_path / "buffer.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | edit))
+    with pytest.raises(lr.LeRobotRLError, match=message):
+        lr.ExperienceReplay(tmp_path)
+
+
+def test_a_buffer_that_lost_its_manifest_is_not_overwritten(tmp_path):
+    filled(tmp_path).close()
+    (tmp_path / "buffer.json").unlink()
+    with pytest.raises(lr.LeRobotRLError, match="no buffer.json"):
+        lr.ExperienceReplay(tmp_path, capacity=CAPACITY)
+
+
+def test_format_version_1_opens_whole(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "fixtures/buffer_v1", tmp_path / "buffer")
+    replay = lr.ExperienceReplay(folder, sampler=lr.PrioritizedSampler())
+    assert_same(torch.cat(list(replay.episodes())), torch.cat([make_episode(tag, 4) for tag in range(3)])[-10:])
+    assert replay.verify() == []
+    replay.derive(("observation", "twice"), producer="twice")
+    replay.loads(folder.parent / "buffer/state")
+    batch = replay.sample(50)
+    assert set(batch["index"].tolist()) == {5}
+    assert torch.equal(batch["next", "observation", "twice"], 2 * batch["next", "observation", "state"])
+    assert len(replay.extend(make_episode(0, 4), origin=("arm", 0))) == 0
+    assert len(replay.extend(make_episode(3, 4))) == 4

@@ -1,0 +1,36 @@
+"""The private TorchRL and TensorDict names that we use, and the rule that one file uses them."""
+
+import inspect
+
+import numpy as np
+import pytest
+import torch
+from tensordict import TensorDict
+from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
+
+from lerobot_rl.replay import upstream
+
+
+@pytest.mark.parametrize(
+    ("part", "name"),
+    [
+        *[("storage", name) for name in ("_is_full", "_last_cursor_index", "_mutation_revision", "_empty")],
+        *[("writer", name) for name in ("_write_count", "_empty")],
+        ("sampler", "_empty"),
+        *[(None, name) for name in ("_collate_fn", "_batch_size", "_sample_call_count_value")],
+        (None, "_sampled_item_count_value"),
+    ],
+)
+def test_stock_parts_still_have_the_names_that_we_override(part, name):
+    stock = TensorDictReplayBuffer(storage=LazyTensorStorage(4))
+    assert hasattr(getattr(stock, part) if part else stock, name)
+    assert name in inspect.getsource(upstream)
+
+
+def test_the_unchecked_constructor_builds_what_the_public_one_does():
+    columns = {("a",): np.zeros((2, 3)), ("b", "c", "d"): np.ones(2), ("b", "e"): np.arange(2)}
+    ours = upstream.to_tensordict(columns, (2,))
+    public = TensorDict({key: torch.from_numpy(value) for key, value in columns.items()}, [2])
+    assert repr(ours) == repr(public)
+    assert (torch.stack([ours, ours])[1] == public).all()
+    assert upstream.to_columns(public).keys() == columns.keys()

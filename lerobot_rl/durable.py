@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import glob
 import json
 import os
 import shutil
@@ -43,23 +44,40 @@ def sync_path(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def atomic_path(destination: Path) -> Iterator[Path]:
+def atomic_path(destination: Path, *, replace: bool = False) -> Iterator[Path]:
     """Yield a hidden path at which to build a file or folder, then sync it and rename it to `destination`.
 
-    A file is replaced; a folder that holds anything is not. After an error nothing is left behind.
+    A file is replaced; a folder that holds anything only with `replace`. After an error nothing is left behind.
     """
-    draft = destination.with_name(f".{destination.stem}.{uuid.uuid4().hex[:8]}.draft{destination.suffix}")
+    draft, old = _draft_of(destination), _draft_of(destination)
     try:
         with disk_errors(f"write {destination}"):
             destination.parent.mkdir(parents=True, exist_ok=True)
             yield draft
             for path in [*draft.rglob("*"), draft]:
                 sync_path(path)
+            if replace and destination.exists():
+                destination.rename(old)
             draft.replace(destination)
             sync_path(destination.parent)
     finally:
-        with contextlib.suppress(OSError):
-            shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
+        _remove(draft)
+        _remove(old)
+
+
+def remove_drafts(destination: Path) -> None:
+    """Remove what killed attempts at `destination` left. The caller must know that no attempt is running."""
+    for draft in destination.parent.glob(f".{glob.escape(destination.name)}.????????.draft"):
+        _remove(draft)
+
+
+def _draft_of(destination: Path) -> Path:
+    return destination.with_name(f".{destination.name}.{uuid.uuid4().hex[:8]}.draft")
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 @contextlib.contextmanager
@@ -75,7 +93,7 @@ def exclusive(path: Path) -> Iterator[None]:
 
 def write_json(path: Path, value: Any) -> None:
     with atomic_path(path) as draft:
-        draft.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+        draft.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
 
 
 def read_json(path: Path) -> Any:

@@ -31,6 +31,10 @@ class EmptyBufferError(LeRobotRLError):
     """There is nothing to sample yet."""
 
 
+class TrainingError(LeRobotRLError):
+    """Learning has diverged."""
+
+
 class RenderingError(LeRobotRLError):
     """Frames cannot be rendered on this machine or by this env."""
 

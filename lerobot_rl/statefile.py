@@ -15,19 +15,19 @@ from lerobot_rl.errors import StorageError
 
 
 def save_state(path: Path, state: Mapping[Any, Any]) -> None:
-    """Atomically write dicts, lists, tuples, tensors and JSON scalars."""
+    """Atomically write dicts, lists, tuples, tensors and JSON scalars. Tensors are named by their keys."""
     tensors: dict[str, torch.Tensor] = {}
 
-    def encode(value: Any) -> Any:
+    def encode(value: Any, place: str = "") -> Any:
         if isinstance(value, torch.Tensor):
-            name = str(len(tensors))
+            name = place.lstrip(".") + f"#{len(tensors)}" * (place.lstrip(".") in tensors)
             tensors[name] = value.detach().cpu().clone(memory_format=torch.contiguous_format)
             return {"tensor": name}
         if isinstance(value, Mapping):
-            return {"dict": [[encode(key), encode(item)] for key, item in value.items()]}
+            return {"dict": [[encode(key), encode(item, f"{place}.{key}")] for key, item in value.items()]}
         if isinstance(value, tuple):
-            return {"tuple": [encode(item) for item in value]}
-        return [encode(item) for item in value] if isinstance(value, list) else value
+            return {"tuple": [encode(item, place) for item in value]}
+        return [encode(item, place) for item in value] if isinstance(value, list) else value
 
     tree = json.dumps(encode(state))
     with atomic_path(path) as draft:

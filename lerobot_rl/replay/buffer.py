@@ -27,9 +27,9 @@ from lerobot_rl.replay.statistics import statistics
 from lerobot_rl.replay.storage import Episodes, EpisodeStorage, Filter
 from lerobot_rl.replay.store import MANIFEST, Store
 from lerobot_rl.replay.transforms import apply_transforms, fresh_seed
-from lerobot_rl.replay.upstream import BufferBase
 from lerobot_rl.replay.verify import damaged_episodes
 from lerobot_rl.replay.writer import EpisodeWriter
+from lerobot_rl.upstream import BufferBase
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +69,8 @@ class ExperienceReplay(BufferBase):
     def _assemble(self, storage: EpisodeStorage, writer: EpisodeWriter, options: SampleOptions) -> None:
         self._options = options
         self._steps, self._episode_writer = storage, writer
-        seed = fresh_seed() if options.get("seed") is None else options["seed"]
+        seed = options.get("seed")
+        seed = fresh_seed() if seed is None else seed
         sampler = options.get("sampler") or UniformSampler()
         transform = options.get("transform")
         super().__init__(

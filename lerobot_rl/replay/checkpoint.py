@@ -12,8 +12,8 @@ from lerobot_rl.errors import ConfigError, StorageError
 from lerobot_rl.replay.feed import Feed
 from lerobot_rl.replay.layout import Head
 from lerobot_rl.replay.store import Store
-from lerobot_rl.replay.upstream import BufferBase
 from lerobot_rl.statefile import load_state, save_state
+from lerobot_rl.upstream import BufferBase
 
 FORMAT = "lerobot_rl replay state"
 VERSION = 1

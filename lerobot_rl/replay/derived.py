@@ -18,7 +18,7 @@ from lerobot_rl.replay.gather import Pick, Reach, gather
 from lerobot_rl.replay.layout import UNLIMITED, schema_from_json, schema_to_json
 from lerobot_rl.replay.records import RecordFile
 from lerobot_rl.replay.store import Store
-from lerobot_rl.replay.upstream import to_tensordict
+from lerobot_rl.upstream import to_tensordict
 
 FORMAT = "lerobot_rl derived column"
 VERSION = 1

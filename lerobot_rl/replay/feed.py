@@ -15,7 +15,7 @@ from lerobot_rl.errors import EmptyBufferError
 from lerobot_rl.replay.gather import Pick, Reach
 from lerobot_rl.replay.samplers import StepSampler
 from lerobot_rl.replay.storage import EpisodeStorage
-from lerobot_rl.replay.upstream import to_tensordict
+from lerobot_rl.upstream import to_tensordict
 
 
 class Order(NamedTuple):
@@ -76,7 +76,7 @@ class Feed:
         wait([future for _, future in self._queue if future])
         self._queue.clear()
         for order in orders:
-            pick = Pick(*(part.numpy() if isinstance(part, torch.Tensor) else part for part in order["pick"]))
+            pick = Pick._make(part.numpy() if isinstance(part, torch.Tensor) else part for part in order["pick"])
             info = {key: value.numpy() for key, value in order["info"].items()}
             self._queue.append((Order(pick, info, *order["rest"]), None))
 
@@ -85,7 +85,7 @@ class Feed:
         runs = storage.refresh()
         if isinstance(sampler, StepSampler):
             steps, values = sampler.draw(count)
-            info = {(name,): value for name, value in values.items()}
+            info = {as_key(name): value for name, value in values.items()}
             length, pad = sampler.length, sampler.pad
         else:
             if not len(runs):

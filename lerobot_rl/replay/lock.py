@@ -7,6 +7,7 @@ import sys
 import threading
 import weakref
 from pathlib import Path
+from typing import ClassVar
 
 from lerobot_rl.durable import disk_errors
 from lerobot_rl.errors import StorageError
@@ -19,7 +20,7 @@ class WriteLock:
     Buffer objects of one process share the lock and take turns on `mutex`, so that re-running a notebook cell works.
     """
 
-    _held: "weakref.WeakValueDictionary[tuple[int, int, int], WriteLock]" = weakref.WeakValueDictionary()
+    _held: ClassVar[weakref.WeakValueDictionary] = weakref.WeakValueDictionary()
     _registry_mutex = threading.RLock()
 
     def __init__(self, path: Path) -> None:

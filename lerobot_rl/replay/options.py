@@ -50,5 +50,5 @@ def check_options(options: SampleOptions) -> None:
 
 
 def reach_of(options: SampleOptions) -> Reach:
-    get = options.get
-    return Reach(get("n_step", 1), get("gamma", 0.99), get("frame_stack"), get("action_chunk"))
+    given: dict[str, Any] = {name: value for name, value in options.items() if name in Reach.__annotations__}
+    return Reach(**given)

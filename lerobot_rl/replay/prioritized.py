@@ -18,6 +18,8 @@ class PrioritizedSampler(StepSampler):
     `priority_weight`, which TorchRL's losses apply. `beta` may be changed at any time.
     """
 
+    _heaviest: float
+
     def __init__(
         self, alpha: float = 0.6, beta: float = 0.4, *, length: int | None = None, pad: bool = False, eps: float = 1e-8
     ) -> None:

@@ -10,8 +10,8 @@ import torch
 from lerobot_rl.errors import ConfigError, EmptyBufferError, check_count
 from lerobot_rl.replay.runs import Runs
 from lerobot_rl.replay.storage import EpisodeStorage
-from lerobot_rl.replay.upstream import SamplerBase
 from lerobot_rl.statefile import load_state, save_state
+from lerobot_rl.upstream import SamplerBase
 
 Draw = tuple[np.ndarray, dict[str, np.ndarray]]
 """The step numbers that were drawn, and values to add to the batch for each."""

@@ -44,7 +44,7 @@ def statistics(storage: EpisodeStorage, keys: Sequence[Key] | None) -> TensorDic
         if not len(storage.refresh()):
             raise EmptyBufferError(f"{storage.store.root} has no steps to compute statistics of.")
         source = storage.source()
-        for key in keys or [key for key in source if is_observation(key) or key in (ACTION, REWARD)]:
+        for key in [key for key in source if is_observation(key) or key in (ACTION, REWARD)] if keys is None else keys:
             if key not in source:
                 raise SchemaError(f"'{key_name(key)}' is not in {storage.store.root}.")
             moments = Moments()

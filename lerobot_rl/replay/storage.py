@@ -14,7 +14,7 @@ from lerobot_rl.replay.derived import DerivedColumn
 from lerobot_rl.replay.gather import Pick, Reach, gather
 from lerobot_rl.replay.runs import Bounds, Runs
 from lerobot_rl.replay.store import Store
-from lerobot_rl.replay.upstream import StorageBase, to_tensordict
+from lerobot_rl.upstream import StorageBase, to_tensordict
 
 Filter = Callable[[TensorDict], Any]
 """From an episode without its frames to one bool for all of it, or one for each step."""

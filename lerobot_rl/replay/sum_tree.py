@@ -50,7 +50,7 @@ class SumTree:
             mass -= before.take(row_starts + child)
             slots = slots * _FAN + child
         if not (weights := self.weights[slots]).all():  # rounding can overshoot into an empty slot
-            slots[weights == 0] = self.draw(generator, np.count_nonzero(weights == 0))
+            slots[weights == 0] = self.draw(generator, int((weights == 0).sum()))
         return slots
 
     @property

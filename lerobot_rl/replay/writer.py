@@ -15,7 +15,7 @@ from lerobot_rl.errors import SchemaError, StorageError
 from lerobot_rl.replay.checks import BOOKKEEPING, StepCheck, complete_flags, infer_schema
 from lerobot_rl.replay.commit import Committer, Finished, Origin
 from lerobot_rl.replay.store import Store
-from lerobot_rl.replay.upstream import WriterBase, to_columns
+from lerobot_rl.upstream import WriterBase, to_columns
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""Every use of a private TorchRL or TensorDict name. tests/replay/test_upstream.py fails if one moves."""
+"""Every use of a private TorchRL or TensorDict name. tests/test_upstream.py fails if one moves."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
+from torchrl._utils import seed_generator
 from torchrl.data.replay_buffers import Sampler, TensorDictReplayBuffer, TensorStorage, Writer
 
 from lerobot_rl.episode import Columns, Key, key_name
@@ -67,6 +68,11 @@ def _to_cpu(tensor: torch.Tensor, key: Key) -> np.ndarray:
         return tensor.numpy(force=True)
     except TypeError as error:
         raise SchemaError(f"'{key_name(key)}' is {tensor.dtype}, which cannot be stored; use float32.") from error
+
+
+def next_seed(seed: int) -> int:
+    """The seed that TorchRL gives the next member of a batch of envs."""
+    return seed_generator(seed)
 
 
 def refuse_edit(*args: Any, **kwargs: Any) -> Any:

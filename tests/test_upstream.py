@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
-from lerobot_rl.replay import upstream
+from lerobot_rl import upstream
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint dataset
+
+demo: .venv/installed
+	$(BIN)/lerobot-rl train
+
+test: .venv/installed
+	$(BIN)/pytest -q
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Remakes the bundled demonstrations.
+dataset: .venv/installed
+	rm -rf build/demonstrations build/so101_lift.pkl
+	$(BIN)/lerobot-rl record episodes=100 seed=1000 output_dir=build/demonstrations
+	$(BIN)/lerobot-rl convert build/demonstrations build/so101_lift.pkl
+	mv build/so101_lift.pkl datasets/so101_lift.pkl
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@

@@ -1,0 +1,1 @@
+"""Hydra's config files. The package installs this folder as `lerobot_rl.configs`."""

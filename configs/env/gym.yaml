@@ -1,0 +1,1 @@
+id: ???                  # any Gymnasium id; +env.NAME=VALUE goes to its constructor

@@ -1,0 +1,1 @@
+id: null                 # train without evaluating

@@ -1,0 +1,3 @@
+id: so101_lift
+cameras: false           # observe the front and wrist cameras instead of the cube's position
+image_size: 64

@@ -1,0 +1,10 @@
+defaults:
+  - env: so101_lift
+  - _self_
+
+episodes: 20
+policy: expert           # the env's scripted expert, or random
+checkpoint: null         # a trained policy instead; it brings its own env
+seed: 1000               # apart from evaluation's default, so that its starts stay unseen
+device: auto
+output_dir: null         # a new folder under runs/

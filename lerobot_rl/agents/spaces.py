@@ -1,0 +1,61 @@
+"""What an agent observes and how it acts: all that it needs to know of an env."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+from torchrl.data import Bounded, Categorical
+from torchrl.envs import EnvBase
+
+from lerobot_rl.episode import ACTION, Field, Schema, as_key, first_difference, is_observation
+from lerobot_rl.errors import ConfigError, SchemaError
+from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.layout import schema_from_json, schema_to_json
+
+
+@dataclasses.dataclass(frozen=True)
+class Spaces:
+    schema: Schema  # the observations and the action
+    bounds: tuple[list[float], list[float]] | None = None  # of a continuous action
+    choices: int | None = None  # of a discrete one
+
+    @classmethod
+    def of_env(cls, env: EnvBase) -> "Spaces":
+        specs = {as_key(key): spec for key, spec in env.observation_spec_unbatched.items(True, True)}
+        specs = {key: spec for key, spec in specs.items() if is_observation(key)}
+        specs[ACTION] = action = env.action_spec_unbatched
+        schema = {key: Field.of(torch.zeros(0, *spec.shape, dtype=spec.dtype).numpy()) for key, spec in specs.items()}
+        if type(action) is Categorical and not action.shape:
+            return cls(schema, choices=action.space.n)
+        if not action.dtype.is_floating_point or len(action.shape) != 1:
+            raise ConfigError("Agents act with a vector of floats or with one choice, which this env does not take.")
+        return cls(schema, (action.low.tolist(), action.high.tolist()) if isinstance(action, Bounded) else None)
+
+    @classmethod
+    def of_dataset(cls, dataset: ExperienceReplay) -> "Spaces":
+        """As its batches have them, after any transform."""
+        example = {as_key(key): value for key, value in dataset.view(seed=0)[:1].cpu().items(True, True)}
+        schema = {
+            key: Field.of(value.numpy()) for key, value in example.items() if is_observation(key) or key == ACTION
+        }
+        discrete = ACTION in schema and schema[ACTION] == Field((), np.dtype(np.int64))
+        return cls(schema, choices=int(dataset.statistics([ACTION])["action", "max"]) + 1 if discrete else None)
+
+    @property
+    def observations(self) -> Schema:
+        return {key: field for key, field in sorted(self.schema.items()) if key != ACTION}
+
+    def check_fits(self, other: "Spaces", names: tuple[str, str], advice: str) -> None:
+        difference = first_difference(self.schema, other.schema, names)
+        if not difference and self.choices and other.choices and self.choices > other.choices:
+            difference = f"'action' has {self.choices} choices in {names[0]} but {other.choices} in {names[1]}"
+        if difference:
+            raise SchemaError(f"{names[0].capitalize()} does not fit {names[1]}: {difference}. {advice}")
+
+    def to_json(self) -> dict[str, Any]:
+        return {"schema": schema_to_json(self.schema), "bounds": self.bounds, "choices": self.choices}
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> "Spaces":
+        return cls(schema_from_json(record["schema"]), record["bounds"] and tuple(record["bounds"]), record["choices"])

@@ -1,0 +1,1 @@
+"""The `lerobot-rl` command. Only this package knows Hydra or a config."""

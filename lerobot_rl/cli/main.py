@@ -1,0 +1,45 @@
+"""`lerobot-rl COMMAND …`: finds the command, and prints a user's error without a traceback."""
+
+import importlib
+import logging
+import sys
+from collections.abc import Sequence
+
+from lerobot_rl.errors import ConfigError, LeRobotRLError, suggestion
+
+COMMANDS = {
+    "train": "train a policy on a dataset, then score and film it",
+    "eval": "score and film a checkpoint, or a random policy",
+    "record": "record episodes of a scripted expert or a policy into a buffer",
+    "inspect": "show what is in a dataset, and what is wrong with it",
+    "convert": "turn datasets into a buffer, an xArm pickle or a LeRobotDataset",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if name in ("-h", "--help"):
+        listing = "\n".join(f"  {command:<9}{summary}" for command, summary in COMMANDS.items())
+        print(f"usage: lerobot-rl COMMAND [PATH …] [option=value …]\n\n{listing}\n\nCOMMAND --help lists its options.")
+        return 0
+    handler = logging.StreamHandler()
+    logging.getLogger("lerobot_rl").addHandler(handler)
+    try:
+        if name not in COMMANDS:
+            raise ConfigError(f"There is no command '{name}'. {suggestion(name, COMMANDS)}")
+        command = importlib.import_module(f"lerobot_rl.cli.{name}")
+        if {"-h", "--help"} & set(rest):
+            from lerobot_rl.cli.options import describe
+
+            print(f"{command.__doc__}\n{describe(name)}")
+        else:
+            command.run(rest)
+    except LeRobotRLError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    finally:
+        logging.getLogger("lerobot_rl").removeHandler(handler)
+    return 0

@@ -1,0 +1,88 @@
+"""What `train`, `eval` and `record` share: making the env, claiming a folder, and scoring a policy into it."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import yaml
+from torchrl.envs import EnvBase
+
+from lerobot_rl import durable
+from lerobot_rl.agents.spaces import Spaces
+from lerobot_rl.collect.rollout import Policy
+from lerobot_rl.envs.registry import make_env
+from lerobot_rl.errors import ConfigError, check_count
+from lerobot_rl.evaluation.scores import eval_policy
+from lerobot_rl.training.checkpoints import Checkpoint
+
+
+def open_env(recipe: dict[str, Any], **batching: Any) -> EnvBase:
+    options = dict(recipe)
+    if not (name := options.pop("id", None)):
+        raise ConfigError("This needs an env: pass env=so101_lift, or env=gym env.id=NAME.")
+    return make_env(name, **batching, **options)
+
+
+def open_eval_env(config: dict[str, Any]) -> EnvBase:
+    settings = config["eval"]
+    check_count("eval.episodes", settings["episodes"])
+    if settings["max_steps"] is not None:
+        check_count("eval.max_steps", settings["max_steps"])
+    batch = check_count("eval.num_envs", settings["num_envs"])
+    return open_env(config["env"], num_envs=batch if batch > 1 else None, parallel=settings["parallel"])
+
+
+def load_policy(checkpoint: Checkpoint, env: EnvBase, device: str) -> Policy:
+    checkpoint.spaces.check_fits(Spaces.of_env(env), ("the checkpoint", "the env"), "Use the env it was trained for.")
+    return checkpoint.load_agent(device).policy
+
+
+def check_seed(config: dict[str, Any]) -> int:
+    if not 0 <= config["seed"] < 2**32:
+        raise ConfigError(f"seed must be from 0 to {2**32 - 1}, not {config['seed']}.")
+    return config["seed"]
+
+
+def new_folder(config: dict[str, Any], command: str) -> Path:
+    """The run's folder, not yet created. It must be new or empty, so that no run overwrites another."""
+    if config["output_dir"] is None:
+        stem = Path("runs", f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{command}")
+        return next(path for n in range(1000) if not (path := Path(f"{stem}_{n}" if n else stem)).exists())
+    folder = Path(config["output_dir"]).expanduser()
+    if folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
+        raise ConfigError(f"{folder} already holds something, and a run never overwrites. Choose a new output_dir.")
+    return folder
+
+
+def save_config(config: dict[str, Any], folder: Path) -> None:
+    with durable.atomic_path(folder / "config.yaml") as draft:
+        draft.write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), encoding="utf-8")
+
+
+def score(
+    env: EnvBase, policy: Policy | None, checkpoint: Checkpoint | None, config: dict[str, Any], folder: Path
+) -> dict[str, float]:
+    """Evaluate, write `eval.json` and the videos, print the outcome, and return the headline figures."""
+    settings = config["eval"]
+    result = eval_policy(
+        env,
+        policy,
+        settings["episodes"],
+        settings["max_steps"],
+        save_video=True,
+        video_dir=folder / "videos",
+        seed=config["seed"],
+        max_videos=settings["videos"],
+    )
+    origin = {"checkpoint": checkpoint and checkpoint.identity(), "env": config["env"], "seed": config["seed"]}
+    durable.write_json(folder / "eval.json", origin | result)
+    low, high = result["pc_success_ci"]
+    print(f"Policy:  {checkpoint.path if checkpoint else 'random'}")
+    print(
+        f"Success: {result['pc_success']:.0f}% of {settings['episodes']} episodes (95% interval {low:.0f}–{high:.0f}%)"
+    )
+    print(f"Return:  {result['avg_sum_reward']:.2f} on average")
+    print(f"Scores:  {folder / 'eval.json'}")
+    if result["episodes"][0]["video"]:
+        print(f"Videos:  {folder / 'videos'}")
+    return {name: result[name] for name in ("avg_sum_reward", "pc_success")}

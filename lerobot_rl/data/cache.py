@@ -1,0 +1,97 @@
+"""Convert a dataset into a buffer once, and know when that buffer is still right."""
+
+import dataclasses
+import json
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from tqdm.auto import tqdm
+
+from lerobot_rl import durable
+from lerobot_rl.data.formats import read_episodes, registered_reader
+from lerobot_rl.data.importer import Importer
+from lerobot_rl.data.options import ImportOptions
+from lerobot_rl.episode import ACTION, Columns
+from lerobot_rl.errors import DatasetError, StorageError
+from lerobot_rl.replay import commit
+from lerobot_rl.replay.layout import UNLIMITED
+from lerobot_rl.replay.store import Store
+from lerobot_rl.replay.writer import EpisodeWriter
+
+RULES_VERSION = 1
+"""Raise this when a change to the import's rules would give other episodes, so that caches are rebuilt."""
+
+
+def cached_buffer(parts: Sequence[Path], options: ImportOptions, root: Path) -> Path:
+    """The folder under `root` that holds these parts, converted now unless an exact conversion is there."""
+    recipe = [[str(part) for part in parts], list(map(registered_reader, parts)), dataclasses.asdict(options)]
+    label = (parts[0] if len(parts) == 1 else parts[0].parent).stem[:40].lstrip(".")
+    folder = root / f"{label}-{_digest(recipe)[:12]}"
+    stamp = _fingerprint(parts, root)
+    if _is_current(folder, stamp):
+        return folder
+    with durable.exclusive(root / f".{folder.name}.lock"):
+        if _is_current(folder, stamp):  # another process converted it while this one waited
+            return folder
+        durable.remove_drafts(folder)
+        with durable.atomic_path(folder, replace=True) as draft:
+            write_buffer(read_episodes(parts, options), draft, label, {"source": stamp})
+            if _fingerprint(parts, root) != stamp:
+                raise DatasetError(f"{parts[0]} changed while it was being read. Try again once it is complete.")
+    return folder
+
+
+def write_buffer(importer: Importer, draft: Path, label: str, metadata: dict[str, Any]) -> None:
+    """Send the episodes through the one writer, without syncs: the caller makes the finished draft durable."""
+    lock = commit.create(draft, UNLIMITED)
+    writer = EpisodeWriter(Store(draft), sync=False)
+    with lock.mutex:
+        for columns in with_progress(importer, label):
+            writer.write([(None, columns)])
+    writer.close()
+    report = importer.report
+    durable.write_json(draft / "metadata.json", metadata | report.facts | {"import": report.lines()})
+
+
+def with_progress(importer: Importer, label: str) -> Iterator[Columns]:
+    """The episodes, under a progress bar that gives way to the import's report."""
+    episodes = steps = 0
+    with tqdm(desc=f"Converting {label}", unit=" steps", leave=False) as progress:
+        for _, columns in importer:
+            episodes, steps = episodes + 1, steps + len(columns[ACTION])
+            progress.update(len(columns[ACTION]))
+            yield columns
+            del columns  # before the next episode is read
+    if not steps:
+        raise DatasetError(
+            f"{label} has no steps to import ({'; '.join(importer.report.lines()[1:]) or 'it is empty'})."
+        )
+    print(f"{label}: {steps:,} steps in {episodes:,} episodes", *importer.report.lines(), sep="\n  ", file=sys.stderr)
+
+
+def _fingerprint(parts: Sequence[Path], cache: Path) -> str:
+    """The change time is included because no program can set it back, as `cp -p` does the modification time."""
+    files = [file for part in parts for file in (sorted(part.rglob("*")) if part.is_dir() else [part])]
+    if any(cache.is_relative_to(part) for part in parts):  # the cache is inside the dataset's own folder
+        files = [file for file in files if not _in_cache(file, cache)]
+    states = [(str(file), (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files if file.is_file()]
+    return _digest([RULES_VERSION, states])
+
+
+def _in_cache(file: Path, cache: Path) -> bool:
+    return file.is_relative_to(cache) and bool(re.search(r"-[0-9a-f]{12}\b", str(file.relative_to(cache))))
+
+
+def _is_current(folder: Path, stamp: str) -> bool:
+    try:
+        return Store(folder).metadata.get("source") == stamp
+    except StorageError:  # missing or damaged; either way it is made again
+        return False
+
+
+def _digest(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())

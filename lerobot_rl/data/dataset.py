@@ -1,0 +1,39 @@
+"""`load_dataset`: any dataset as a read-only buffer."""
+
+import logging
+from pathlib import Path
+from typing import Any, cast
+
+from lerobot_rl.data.cache import cached_buffer
+from lerobot_rl.data.formats import is_buffer
+from lerobot_rl.data.options import IMPORT_OPTIONS, ImportOptions
+from lerobot_rl.data.remote import cache_root, locate
+from lerobot_rl.durable import PathLike
+from lerobot_rl.errors import ConfigError, suggestion
+from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.options import SampleOptions, check_options
+
+log = logging.getLogger(__name__)
+
+
+def load_dataset(
+    path: PathLike, root: PathLike | None = None, *, sha256: str | None = None, **options: Any
+) -> ExperienceReplay:
+    """Open a file, folder, glob, URL (with `sha256`) or Hub id, in any format that docs/datasets.md lists.
+
+    It is converted once, into a cache under `root`; one of our own buffers is opened where it is.
+    `options` are those of the import (`keys`, `cameras`, `episodes`, …) and of sampling (`batch_size`, `sampler`, …).
+    """
+    known = IMPORT_OPTIONS | SampleOptions.__annotations__.keys()
+    for name in options.keys() - known:
+        raise ConfigError(f"There is no option '{name}'. {suggestion(name, known)}")
+    sampling = cast(SampleOptions, {name: value for name, value in options.items() if name not in IMPORT_OPTIONS})
+    check_options(sampling)
+    importing = ImportOptions.of(**{name: value for name, value in options.items() if name in IMPORT_OPTIONS})
+    parts = locate(path, root, sha256)
+    in_place = len(parts) == 1 and is_buffer(parts[0]) and importing == ImportOptions()
+    folder: Path = parts[0] if in_place else cached_buffer(parts, importing, cache_root(root))
+    dataset = ExperienceReplay(folder, read_only=True, **sampling)
+    if len(dataset) and not dataset.has_rewards:
+        log.warning("%s has no rewards, so it serves imitation only. final_reward=1 rewards each last step.", path)
+    return dataset

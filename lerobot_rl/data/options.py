@@ -1,0 +1,139 @@
+"""What a user can say about an import, and what the import says back."""
+
+import bisect
+import collections
+import dataclasses
+import math
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from lerobot_rl.errors import ConfigError, suggestion
+
+
+@dataclasses.dataclass(frozen=True)
+class ImportOptions:
+    """docs/datasets.md describes each. They are part of the cache's key."""
+
+    keys: Mapping[str, str | None] | None = None
+    cameras: Sequence[str] | None = None
+    episodes: Sequence[int] | None = None
+    drop: Sequence[int] | None = None
+    partial: bool = False
+    crop: Sequence[int] | Mapping[str, Sequence[int]] | None = None
+    resize: Sequence[int] | None = None
+    image_max: float | None = None
+    ends: str | None = None
+    final_reward: float | None = None
+
+    @classmethod
+    def of(cls, **options: Any) -> "ImportOptions":
+        """Check the options and bring them to one spelling."""
+        for name in options.keys() - IMPORT_OPTIONS:
+            raise ConfigError(f"There is no option '{name}'. {suggestion(name, IMPORT_OPTIONS)}")
+        given = {name: value for name, value in options.items() if value is not None}
+        return cls(**{name: _CHECKS[name](name, value) for name, value in given.items()})
+
+    def wants(self, episode: int) -> bool:
+        return (self.episodes is None or _holds(self.episodes, episode)) and not _holds(self.drop or (), episode)
+
+
+IMPORT_OPTIONS = {field.name for field in dataclasses.fields(ImportOptions)}
+
+
+class Report:
+    """The layouts that an import found, and how often it took each decision."""
+
+    def __init__(self) -> None:
+        self.layouts: dict[str, None] = {}
+        self.ignored: dict[str, None] = {}
+        self.counts: collections.Counter[str] = collections.Counter()
+        self.unread: set[int] = set()  # episodes that a reader skipped by itself
+        self.facts: dict[str, Any] = {}  # stored in the buffer's metadata
+
+    def count(self, decision: str, times: int = 1) -> None:
+        if times:
+            self.counts[decision] += int(times)
+
+    def lines(self) -> list[str]:
+        lines = [f"layout: {', '.join(self.layouts)}", *(f"{what}: {count:,}" for what, count in self.counts.items())]
+        if ignored := list(self.ignored):
+            lines.append(f"keys left out: {', '.join(ignored[:12])}{', …' * (len(ignored) > 12)}")
+        return lines
+
+
+def number_ranges(values: Iterable[int]) -> str:
+    """As in "0–28, 31–99", shortened if there are many."""
+    runs: list[list[int]] = []
+    for value in sorted(values):
+        if runs and runs[-1][1] == value - 1:
+            runs[-1][1] = value
+        else:
+            runs.append([value, value])
+    return ", ".join(str(a) if a == b else f"{a}–{b}" for a, b in runs[:20]) + ", …" * (len(runs) > 20)
+
+
+def _holds(ascending: Sequence[int], value: int) -> bool:
+    return bisect.bisect_left(ascending, value) < bisect.bisect_right(ascending, value)
+
+
+def _whole_numbers(name: str, value: Any, form: str = "", length: int | None = None, least: int = 0) -> list[int]:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    values = list(value) if isinstance(value, Iterable) else [value]
+    if not all(isinstance(v, numbers.Integral) and int(v) >= least for v in values) or length not in (
+        None,
+        len(values),
+    ):
+        raise ConfigError(f"{name} must be {form or 'a list of episode numbers'}, not {value!r}.")
+    return [int(v) for v in values]
+
+
+def _crop(name: str, value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(camera): _crop(name, box) for camera, box in value.items()}
+    return _whole_numbers(name, value, "[top, left, height, width]", 4)
+
+
+def _resize(name: str, value: Any) -> list[int]:
+    size = _whole_numbers(name, [value] * 2 if isinstance(value, int) else value, "[height, width]", 2, least=1)
+    if max(size) > 8192:
+        raise ConfigError(f"resize is limited to 8192 pixels a side, not {value!r}.")
+    return size
+
+
+def _keys(name: str, value: Any) -> dict[str, str | None]:
+    def dotted(key: Any) -> str:
+        return ".".join(key) if isinstance(key, tuple) else str(key)
+
+    if not isinstance(value, Mapping):
+        raise ConfigError(f"keys must map the file's names to ours, as in {{'u': 'action'}}, not {value!r}.")
+    return {dotted(source): None if target is None else dotted(target) for source, target in value.items()}
+
+
+def _one_of(*choices: Any) -> Any:
+    def check(name: str, value: Any) -> Any:
+        if value not in choices:
+            raise ConfigError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
+        return value
+
+    return check
+
+
+def _finite(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise ConfigError(f"{name} must be a number, not {value!r}.")
+    return float(value)
+
+
+_CHECKS: dict[str, Any] = {
+    "keys": _keys,
+    "cameras": lambda name, value: sorted(map(str, value if isinstance(value, list | tuple | set) else [value])),
+    "episodes": lambda name, value: sorted(set(_whole_numbers(name, value))),
+    "drop": lambda name, value: sorted(set(_whole_numbers(name, value))),
+    "partial": _one_of(True, False),
+    "crop": _crop,
+    "resize": _resize,
+    "image_max": _one_of(1, 255),
+    "ends": _one_of("terminated", "truncated"),
+    "final_reward": _finite,
+}

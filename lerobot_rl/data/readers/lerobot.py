@@ -1,0 +1,190 @@
+"""LeRobotDataset v2.x (a file per episode) and v3.0 (many episodes per file), without the `lerobot` package."""
+
+import functools
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lerobot_rl.data.importer import naming
+from lerobot_rl.data.keys import DROPPED, role_of, wants_camera
+from lerobot_rl.data.limits import check_size, size_limit
+from lerobot_rl.data.options import ImportOptions, Report, number_ranges
+from lerobot_rl.data.recording import Recording, StepList, check_is_data
+from lerobot_rl.durable import read_json
+from lerobot_rl.errors import DatasetError, import_extra
+from lerobot_rl.video import read_frames, video_size
+
+
+class _Episode(NamedTuple):
+    number: int
+    length: int
+    data: Path
+    videos: dict[str, tuple[Path, float]]  # the file, and the second at which the episode begins in it
+
+
+def read(root: Path, options: ImportOptions, report: Report) -> Iterator[Recording]:
+    with naming(str(root)):
+        try:
+            info = read_json(root / "meta/info.json")
+            version, fps = str(info["codebase_version"]), float(info["fps"])
+            if not re.fullmatch(r"v[23]\.\d+", version) or not fps > 0:
+                raise DatasetError(f"it is a LeRobotDataset {version} at {fps:g} fps; v2.x and v3.x are read.")
+            episodes = _present(root, info, _list_episodes(root, info, options), options, report)
+        except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+            raise DatasetError(f"its meta folder is damaged ({error!r:.80}).") from error
+    size_of = functools.cache(_video_size)
+    for path, group in itertools.groupby(episodes, lambda episode: episode.data):
+        with naming(str(path)):
+            table = _read_parquet(path)
+            if "episode_index" not in table.column_names:
+                raise DatasetError("it has no 'episode_index'.")
+            numbers = table["episode_index"].to_numpy()
+        for episode in group:
+            source = f"{root}, episode {episode.number}"
+            with naming(source):
+                rows = table.take(np.flatnonzero(numbers == episode.number))
+                if len(rows) != episode.length:
+                    raise DatasetError(f"{path.name} has {len(rows)} rows for it, but its length is {episode.length}.")
+                columns = {name: _column(name, rows[name]) for name in rows.column_names}
+            for key, (video, start) in episode.videos.items():
+                columns[key] = _Video(video, size_of(video), episode.length, start, fps)
+            yield Recording(source, f"LeRobotDataset {version}", columns, True, episode.number, fps)
+
+
+def _list_episodes(root: Path, info: dict[str, Any], options: ImportOptions) -> list[_Episode]:
+    videos = [key for key, feature in info["features"].items() if feature["dtype"] == "video"]
+    cameras = [key for key in videos if (role := role_of(key, options)) and wants_camera(role[1], options)]
+    cameras = [key for key in cameras if role_of(key, options) != DROPPED]
+
+    def file(template: str, **fields: Any) -> Path:
+        if re.search(r"\{[^}]*(\d{3}|[.\[])", info[template]):
+            raise DatasetError(f"'{template}' in info.json is not a plain pattern.")
+        relative = Path(info[template].format(**fields))
+        if relative.is_absolute() or ".." in relative.parts:
+            raise DatasetError(f"'{template}' in info.json points outside the dataset.")
+        return root / relative
+
+    episodes = []
+    for row in _episode_rows(root, info):
+        number = int(row["episode_index"])
+        if info["codebase_version"].startswith("v2"):
+            fields = {"episode_index": number, "episode_chunk": number // info.get("chunks_size", 1000)}
+            data = file("data_path", **fields)
+            clips = {key: (file("video_path", video_key=key, **fields), 0.0) for key in cameras}
+        else:
+            data = file("data_path", **_file_fields(row, "data"))
+            clips = {
+                key: (
+                    file("video_path", video_key=key, **_file_fields(row, f"videos/{key}")),
+                    float(row[f"videos/{key}/from_timestamp"]),
+                )
+                for key in cameras
+            }
+        episodes.append(_Episode(number, int(row["length"]), data, clips))
+    return sorted(episodes, key=lambda episode: episode.number)
+
+
+def _file_fields(row: dict[str, Any], prefix: str) -> dict[str, int]:
+    return {name: row[f"{prefix}/{name}"] for name in ("chunk_index", "file_index")}
+
+
+def _episode_rows(root: Path, info: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    if info["codebase_version"].startswith("v2"):
+        if not (listing := root / "meta/episodes.jsonl").exists():
+            raise DatasetError("meta/episodes.jsonl is missing.")
+        yield from (json.loads(line) for line in listing.read_bytes().splitlines() if line.strip())
+    for path in sorted(root.glob("meta/episodes/*/*.parquet")):
+        with naming(path.name):
+            table = _read_parquet(path)
+        yield from table.select([name for name in table.column_names if not name.startswith("stats/")]).to_pylist()
+
+
+def _present(
+    root: Path, info: dict[str, Any], episodes: list[_Episode], options: ImportOptions, report: Report
+) -> list[_Episode]:
+    """The wanted episodes, all of whose files must be there unless `partial` is set."""
+    total = int(info.get("total_episodes", 0))
+    check_size("its list of episodes", total, 10**7)
+    absent = {
+        e.number: path for e in episodes for path in (*(v for v, _ in e.videos.values()), e.data) if not path.exists()
+    }
+    if len(episodes) < total:
+        absent |= dict.fromkeys(set(range(total)) - {e.number for e in episodes}, root / "meta/episodes")
+    present = [episode for episode in episodes if episode.number not in absent]
+    report.unread |= absent.keys()
+    if missing := [number for number in absent if options.wants(number)]:
+        if not options.partial or not present:
+            here = f"Episodes {number_ranges(e.number for e in present)} are here; partial=True loads those."
+            raise DatasetError(
+                f"episodes {number_ranges(missing)} are missing, beginning with the file "
+                f"{absent[min(missing)].relative_to(root)}. {here if present else 'No episode is whole.'}"
+            )
+        report.count(f"missing episodes ({number_ranges(missing)})", len(missing))
+    return present
+
+
+def _read_parquet(path: Path) -> Any:
+    arrow, parquet = import_extra("pyarrow", "lerobot"), import_extra("pyarrow.parquet", "lerobot")
+    check_is_data(path)
+    try:
+        with parquet.ParquetFile(path) as file:
+            groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
+            values = sum(group.column(n).num_values for group in groups for n in range(group.num_columns))
+            claimed = max(sum(group.total_byte_size for group in groups), 4 * values)
+            check_size("its contents", claimed, size_limit(path.stat().st_size))
+            return file.read()
+    except arrow.ArrowException as error:
+        raise DatasetError(f"it is cut off or damaged ({error!s:.80}).") from error
+
+
+def _column(name: str, column: Any) -> Any:
+    types, compute = import_extra("pyarrow.types", "lerobot"), import_extra("pyarrow.compute", "lerobot")
+    values = column.combine_chunks()
+    if types.is_struct(values.type) and values.type.get_field_index("bytes") >= 0:
+        return StepList(name, values.field("bytes").to_pylist())
+    shape = [len(values)]
+    while not values.null_count and hasattr(values.type, "value_type") and not types.is_dictionary(values.type):
+        if len(sizes := compute.list_value_length(values).unique()) != 1:
+            break
+        shape.append(sizes[0].as_py())
+        values = values.flatten()
+    if values.null_count or not types.is_primitive(values.type):
+        return column.to_pylist()  # slow, but the rules can then name the step that is ragged or missing
+    return values.to_numpy(zero_copy_only=False).reshape(shape)
+
+
+def _video_size(path: Path) -> tuple[int, int]:
+    with naming(str(path)):
+        check_is_data(path)
+    return video_size(path)
+
+
+class _Video:
+    """An episode's frames. Consecutive slices share one decoder, so each frame is decoded once."""
+
+    dtype = np.dtype(np.uint8)
+
+    def __init__(self, path: Path, size: tuple[int, int], length: int, start: float, fps: float) -> None:
+        self.shape: tuple[int, ...] = (length, *size, 3)
+        self._path, self._size, self._start, self._fps = path, size, start, fps
+        self._frames: Iterator[np.ndarray] = iter(())
+        self._position = -1
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        first, stop, _ = rows.indices(self.shape[0])
+        if first != self._position:
+            # Half a frame early, so that rounding in the timestamps cannot skip one.
+            seconds = self._start + (first - 0.5) / self._fps
+            self._frames = read_frames(self._path, self._size, self.shape[0] - first, seconds)
+        frames = np.empty((stop - first, *self.shape[1:]), np.uint8)
+        for step in range(first, stop):
+            if (frame := next(self._frames, None)) is None:
+                raise DatasetError(f"{self._path} ends at step {step} of {self.shape[0]}.")
+            frames[step - first] = frame
+        self._position = stop
+        return frames

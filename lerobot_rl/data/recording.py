@@ -1,0 +1,129 @@
+"""What readers yield: rows in time order under the file's own keys, read only when they are needed."""
+
+import dataclasses
+import io
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import PIL.Image
+
+from lerobot_rl.data.limits import check_nesting
+from lerobot_rl.errors import DatasetError
+
+
+class Array(Protocol):
+    """A NumPy array, or anything else that gives one for a slice of rows."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype: ...
+    def __getitem__(self, rows: slice, /) -> np.ndarray: ...
+
+
+@dataclasses.dataclass
+class Recording:
+    source: str  # for messages, as in "demos.pkl, trajectory 3"
+    layout: str
+    columns: dict[str, Any]  # by dotted key: an `Array`, or a list with an entry (or None) for each step
+    whole: bool = False  # it is one episode, rather than a stretch of a longer log
+    number: int | None = None  # of that episode, if the source numbers them
+    fps: float | None = None
+    per_step: bool = False  # it was a list of step dicts, in which SERL's habits apply
+    keep_all: bool = False  # it is one of our own episodes, whose further tensors are kept
+
+
+def check_is_data(path: Path) -> bytes:
+    """Refuse what failed downloads leave behind, and return the file's first bytes."""
+    with path.open("rb") as file:
+        start = file.read(64)
+    if not start:
+        raise DatasetError("the file is empty.")
+    if start.startswith(b"version https://git-lfs"):
+        raise DatasetError("it is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    if start.lstrip().lower().startswith((b"<!doctype", b"<html")):
+        raise DatasetError("it is a web page, not the data. Download it again.")
+    return start
+
+
+def flatten(value: Any, prefix: str = "", depth: int = 0) -> dict[str, Any]:
+    """Nested dicts as dotted keys. A list of dicts becomes a list per key, with None where a step lacks the key."""
+    check_nesting(depth)
+    value = plain(value)
+    if isinstance(value, list) and any(is_mapping(item) for item in value[:1] + value[-1:]):
+        steps: list[Any] = [step if is_mapping(step) else {} for step in value]
+        names = dict.fromkeys(name for step in steps for name in step.keys())  # noqa: SIM118 (TensorDicts too)
+        if len(names) > 1000:
+            raise DatasetError(f"its steps have {len(names):,} different keys, over the limit of 1,000.")
+        value = {name: [step.get(name, None) for step in steps] for name in names}
+    if not is_mapping(value):
+        return {prefix: value}
+    columns: dict[str, Any] = {}
+    for name, item in value.items():
+        name = name.decode(errors="replace") if isinstance(name, bytes) else name
+        columns |= flatten(item, f"{prefix}.{name}" if prefix else str(name), depth + 1)
+    return columns
+
+
+def plain(value: Any) -> Any:
+    """Tuples and object arrays as lists, and tensors as arrays."""
+    if isinstance(value, np.ndarray) and value.dtype.hasobject:
+        value = value.tolist()
+    elif hasattr(value, "detach") and not is_mapping(value):
+        value = value.numpy(force=True)
+    return list(value) if isinstance(value, tuple) else value
+
+
+def is_mapping(value: Any) -> bool:
+    return isinstance(value, Mapping)
+
+
+def natural_order(name: object) -> list[tuple[int, str]]:
+    """A sort key that puts "transitions_2" before "transitions_10"."""
+    return [
+        (len(part.lstrip("0")), part.lstrip("0")) if part.isdigit() else (0, part)
+        for part in re.split(r"(\d+)", str(name))
+    ]
+
+
+class StepList:
+    """A sequence with one value (or encoded image) per step, as an `Array`. Its first step sets the shape."""
+
+    def __init__(self, name: str, steps: Any) -> None:
+        self._name = name
+        self._steps = steps
+        first = self._step(0) if len(steps) else np.empty(())
+        self.shape: tuple[int, ...] = (len(steps), *first.shape)
+        self.dtype = first.dtype
+        if first.ndim < 2 and first.dtype.kind != "f":  # a list of numbers may well begin with 0 and go on with 0.5
+            self.dtype = np.result_type(*{self._step(step).dtype for step in range(len(steps))})
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        steps = range(len(self._steps))[rows]
+        values = [self._step(step) for step in steps]
+        for step, value in zip(steps, values, strict=True):
+            if value.shape != self.shape[1:] and value.squeeze().shape != tuple(n for n in self.shape[1:] if n != 1):
+                raise DatasetError(
+                    f"'{self._name}' has shape {list(value.shape)} at step {step} but {list(self.shape[1:])} at step 0."
+                )
+        return np.array([value.reshape(self.shape[1:]) for value in values]).reshape(len(steps), *self.shape[1:])
+
+    def _step(self, step: int) -> np.ndarray:
+        value = self._steps[step]
+        if value is None:
+            raise DatasetError(f"'{self._name}' is missing at step {step}.")
+        try:
+            array = _decode_image(value) if isinstance(value, bytes) else np.asarray(plain(value))
+        except (ValueError, OSError, OverflowError, PIL.Image.DecompressionBombError) as error:
+            raise DatasetError(f"'{self._name}' is ragged or unreadable at step {step}.") from error
+        if array.dtype.kind not in "biuf":
+            raise DatasetError(f"'{self._name}' is not numeric at step {step}.")
+        return array
+
+
+def _decode_image(data: bytes) -> np.ndarray:
+    with PIL.Image.open(io.BytesIO(data), formats=["PNG", "JPEG"]) as image:
+        return np.asarray(image.convert("RGB") if image.mode in ("RGBA", "P") else image)

@@ -1,0 +1,72 @@
+"""Datasets that are named by a URL or a Hub id."""
+
+import hashlib
+import http.client
+import os
+import re
+import urllib.parse
+import urllib.request
+from pathlib import Path
+
+from tqdm.auto import tqdm
+
+from lerobot_rl import durable
+from lerobot_rl.data.formats import SUFFIXES, find_parts
+from lerobot_rl.data.limits import MAX_DOWNLOAD_BYTES
+from lerobot_rl.errors import ConfigError, DatasetError, import_extra
+
+
+def cache_root(root: durable.PathLike | None) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lerobot_rl")
+    return Path(default if root is None else root).expanduser().absolute()
+
+
+def locate(source: durable.PathLike, root: durable.PathLike | None = None, sha256: str | None = None) -> list[Path]:
+    """The local parts of a dataset, downloading it first if need be."""
+    if isinstance(source, str) and re.match("https?://", source, re.IGNORECASE):
+        return [download(source, sha256, cache_root(root) / "downloads")]
+    if sha256:
+        raise ConfigError(f"sha256 is the checksum of a download, but {source} is not a URL.")
+    return find_parts(_from_hub(source) if isinstance(source, str) and _is_hub_id(source) else source)
+
+
+def download(url: str, sha256: str | None, folder: Path) -> Path:
+    if not re.fullmatch("[0-9a-f]{64}", sha256 := (sha256 or "").strip().lower()):
+        raise ConfigError(f"To load {url}, pass the file's checksum as sha256= (64 hex digits).")
+    path = folder / sha256 / (Path(urllib.parse.unquote(urllib.parse.urlsplit(url).path)).name.lstrip(".") or "data")
+    if path.exists():
+        return path
+    # Spaces and accents, as a browser's address bar shows them, are not valid in a request.
+    address = urllib.parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]")
+    with durable.atomic_path(path) as draft, draft.open("wb") as file:
+        digest = hashlib.sha256()
+        try:
+            with (
+                urllib.request.urlopen(address, timeout=60) as reply,
+                tqdm(total=reply.length, desc=f"Downloading {path.name}", unit="B", unit_scale=True) as progress,
+            ):
+                while block := reply.read(1 << 20):
+                    if file.tell() + (reply.length or 0) > MAX_DOWNLOAD_BYTES:
+                        raise DatasetError(f"{url} is over the limit of {MAX_DOWNLOAD_BYTES:,} bytes.")
+                    digest.update(block)
+                    progress.update(file.write(block))
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise DatasetError(f"Cannot download {url}: {error}") from error
+        if digest.hexdigest() != sha256:
+            raise DatasetError(f"{url} has the checksum {digest.hexdigest()}, not {sha256}. It was not kept.")
+    return path
+
+
+def _is_hub_id(source: str) -> bool:
+    """ "owner/name", unless a local folder is called "owner" or the name is a data file's."""
+    looks_right = re.fullmatch(r"[A-Za-z0-9][\w.-]*/[\w.-]+", source, re.ASCII)
+    return bool(looks_right) and not Path(source).parent.exists() and Path(source).suffix.lower() not in SUFFIXES
+
+
+def _from_hub(repository: str) -> Path:
+    hub = import_extra("huggingface_hub", "lerobot")
+    try:
+        return Path(hub.snapshot_download(repository, repo_type="dataset"))
+    except Exception as error:  # its errors come from several HTTP libraries, depending on its version
+        reason = str(error).strip().partition("\n")[0]
+        raise DatasetError(f"'{repository}' is not a local path, and the Hub did not provide it: {reason}") from error

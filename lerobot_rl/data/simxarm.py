@@ -1,0 +1,96 @@
+"""The four xArm datasets of "Finetuning Offline World Models in the Real World" (FOWM)."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torchrl.data import ImmutableDatasetWriter, RoundRobinWriter
+from torchrl.data.replay_buffers import Sampler, Writer
+from torchrl.envs import Transform
+
+from lerobot_rl import durable
+from lerobot_rl.data.cache import cached_buffer, write_buffer
+from lerobot_rl.data.formats import read_episodes
+from lerobot_rl.data.options import ImportOptions
+from lerobot_rl.data.remote import cache_root
+from lerobot_rl.errors import ConfigError, DatasetError, StorageError, suggestion
+from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.options import SampleOptions, check_options
+from lerobot_rl.replay.samplers import EpochSampler
+from lerobot_rl.replay.store import Store
+
+_OPTIONS = ImportOptions(ends="truncated")  # these envs never terminate, which matters where `masks` is absent
+
+
+class SimxarmExperienceReplay(ExperienceReplay):
+    """`root/dataset_id/buffer.pkl` (by default under "data") as a buffer, cached beside that file.
+
+    It samples uniformly or, with `shuffle=False`, goes through the steps in order. A round-robin `writer` makes it
+    writable: episodes are then added to a copy beside the cache, which is kept and reopened.
+    """
+
+    available_datasets: ClassVar[list[str]] = [
+        "xarm_lift_medium",
+        "xarm_lift_medium_replay",
+        "xarm_push_medium",
+        "xarm_push_medium_replay",
+    ]
+
+    def __init__(
+        self,
+        dataset_id: str,
+        batch_size: int | None = None,
+        *,
+        shuffle: bool = True,
+        root: durable.PathLike | None = None,
+        pin_memory: bool = False,
+        prefetch: int | None = None,
+        sampler: Sampler | None = None,
+        collate_fn: Callable[[Any], Any] | None = None,
+        writer: Writer | None = None,
+        transform: Transform | None = None,
+    ) -> None:
+        if dataset_id not in self.available_datasets:
+            raise ConfigError(f"There is no dataset '{dataset_id}'. {suggestion(dataset_id, self.available_datasets)}")
+        if sampler is not None and not shuffle:
+            raise ConfigError("shuffle=False chooses a sampler, so it cannot be combined with one.")
+        if not isinstance(writer, RoundRobinWriter | ImmutableDatasetWriter | None):
+            raise ConfigError(f"Episodes are stored in order, so pass a RoundRobinWriter, not {writer!r}.")
+        if sampler is None and not shuffle:
+            sampler = EpochSampler(shuffle=False)
+        options = SampleOptions(
+            batch_size=batch_size,
+            sampler=sampler,
+            pin_memory=pin_memory,
+            prefetch=prefetch,
+            collate_fn=collate_fn,
+            transform=transform,
+        )
+        check_options(options)
+        source = Path("data" if root is None else root, dataset_id, "buffer.pkl").expanduser().absolute()
+        if not source.is_file():
+            raise DatasetError(
+                f"Expected {source}. The xArm datasets are published by the FOWM project "
+                "(https://github.com/fyhMer/fowm); download them and put buffer.pkl there."
+            )
+        self.dataset_id = dataset_id
+        folder = cached_buffer([source], _OPTIONS, _cache_for(source))
+        writable = isinstance(writer, RoundRobinWriter)
+        super().__init__(_writable_copy(folder) if writable else folder, read_only=not writable, **options)
+
+
+def _cache_for(source: Path) -> Path:
+    """Beside the file, unless its folder is read-only."""
+    folder = source.parent
+    return folder / "cache" if os.access(folder, os.W_OK) and folder.stat().st_mode & 0o222 else cache_root(None)
+
+
+def _writable_copy(cache: Path) -> Path:
+    folder, stamp = cache.with_name(f"{cache.name}-writable"), Store(cache).metadata["source"]
+    if not folder.exists():
+        with durable.atomic_path(folder) as draft:
+            write_buffer(read_episodes([cache], ImportOptions()), draft, folder.name, {"source": stamp})
+    if Store(folder).metadata.get("source") != stamp:
+        raise StorageError(f"buffer.pkl has changed since {folder} was made from it. Move that folder away first.")
+    return folder

@@ -1,0 +1,183 @@
+"""A Gymnasium env as a TorchRL env whose steps are already in the episode layout."""
+
+import atexit
+import math
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium import spaces
+from tensordict import TensorDict, TensorDictBase
+from torchrl.data import Binary, Bounded, Categorical, Composite, MultiCategorical, TensorSpec, Unbounded
+from torchrl.envs import EnvBase
+
+from lerobot_rl.envs.rendering import require_opengl
+from lerobot_rl.episode import Columns, Field, Key
+from lerobot_rl.errors import ConfigError, RenderingError
+from lerobot_rl.observations import observation_name, spell, standard_field, standardise
+from lerobot_rl.upstream import to_tensordict
+
+_SUCCESS_NAMES = ("success", "is_success", "succeed")
+_FLAG = Field((1,), np.dtype(bool))
+
+
+class GymnasiumEnv(EnvBase):
+    """Beside `observation`, steps carry `step_count`, `success` and the numeric entries of `info`.
+
+    TorchRL must know every key in advance, so with `info` the env is reset and given one neutral action here.
+    """
+
+    def __init__(self, env: gymnasium.Env, *, info: bool = True) -> None:
+        super().__init__(device="cpu")
+        self.gymnasium_env = env
+        self.fps: float | None = env.metadata.get("render_fps")
+        self._release = weakref.finalize(self, _close, env)
+        self._next_seed: int | None = None
+        self._steps = 0
+        self._has_rendered = False
+        self._observed: dict[str, tuple[Key, spaces.Space, float]] = {}
+        fields: dict[Key, Field] = {}
+        for path, space in _leaves(env.observation_space):
+            source = _field_of(space)
+            name = observation_name([part for key in path for part in spell(key)], source.shape)
+            if name in self._observed:
+                raise ConfigError(f"Two of the env's observations would both be called '{name}'. Rename one.")
+            white = 1 if isinstance(space, spaces.Box) and space.high.max() <= 1 else 255
+            self._observed[name] = path, space, white
+            fields["observation", name] = standard_field(name, source)
+        self.action_spec = _action_spec(env.action_space)
+        self._info = _probe_info(env) if info else {}
+        fields |= {("info", name): field for name, field in self._info.items()}
+        fields |= {("step_count",): Field((1,), np.dtype(np.int64)), ("success",): _FLAG}
+        self.observation_spec = Composite({key: _spec(field) for key, field in fields.items()})
+        self.done_spec = Composite({name: _spec(_FLAG) for name in ("done", "terminated", "truncated")})
+        self.reward_spec = Unbounded((1,))
+
+    def render(self) -> np.ndarray:
+        """The current uint8 `[H, W, 3]` frame."""
+        if hasattr(self.gymnasium_env.unwrapped, "mujoco_renderer"):
+            require_opengl()
+        try:
+            frame = self.gymnasium_env.render() if self.gymnasium_env.render_mode == "rgb_array" else None
+        except gymnasium.error.DependencyNotInstalled as error:
+            raise RenderingError(str(error)) from error
+        if not self._has_rendered:
+            # Exit handlers run last first, and this one must precede the one with which MuJoCo ends EGL.
+            atexit.register(self._release)
+            self._has_rendered = True
+        if frame is None:
+            raise RenderingError("This env does not render frames.")
+        return np.hstack(frame) if isinstance(frame, list) else np.asarray(frame)
+
+    def try_render(self) -> np.ndarray | str:
+        """The frame, or why there is none. An exception would end the worker of a `ParallelEnv`."""
+        try:
+            return self.render()
+        except RenderingError as error:
+            return str(error)
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        self._release()
+        self.is_closed = True
+
+    def _set_seed(self, seed: int | None) -> None:
+        self._next_seed = seed
+
+    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDict:
+        seed, self._next_seed = self._next_seed, None
+        self._steps = 0
+        observation, info = self.gymnasium_env.reset(seed=seed, **kwargs)
+        return self._pack(observation, info, {}, False, False)
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDict:
+        space = self.gymnasium_env.action_space
+        action = tensordict["action"].numpy(force=True).astype(space.dtype).reshape(space.shape or ())
+        action = action + getattr(space, "start", 0) if action.dtype.kind != "f" else action
+        observation, reward, terminated, truncated, info = self.gymnasium_env.step(
+            int(action) if isinstance(space, spaces.Discrete) else action
+        )
+        self._steps += 1
+        return self._pack(observation, info, {("reward",): np.array(reward, "f4").reshape(1)}, terminated, truncated)
+
+    def _pack(
+        self, observation: Any, info: Mapping[str, Any], step: Columns, terminated: bool, truncated: bool
+    ) -> TensorDict:
+        for name, (path, space, white) in self._observed.items():
+            value = observation
+            for key in path:
+                value = value[key]
+            value = np.hstack([np.ravel(part) for part in value]) if isinstance(space, spaces.Tuple) else value
+            # Copied, because some envs reuse their arrays.
+            step["observation", name] = np.array(standardise(name, np.asarray(value)[None], white)[0], order="C")
+        for name, field in self._info.items():
+            value = np.array(info.get(name, 0))
+            fits = value.shape == field.shape and value.dtype.kind in "biuf"
+            step["info", name] = value.astype(field.dtype) if fits else np.zeros(*field)
+        flags = {"terminated": terminated, "truncated": truncated, "done": terminated or truncated}
+        flags["success"] = any(info.get(name) for name in _SUCCESS_NAMES)
+        step |= {(name,): np.array([flag], bool) for name, flag in flags.items()}
+        step[("step_count",)] = np.array([self._steps])
+        return to_tensordict(step, ())
+
+
+def _leaves(space: spaces.Space, path: Key = ()) -> Iterator[tuple[Key, spaces.Space]]:
+    if isinstance(space, spaces.Dict):
+        for name, child in space.items():
+            yield from _leaves(child, (*path, name))
+    elif isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary | spaces.Tuple):
+        yield path, space
+    elif not path:
+        raise ConfigError(f"An observation space of {space} is not supported. Wrap the env to give it arrays.")
+
+
+def _field_of(space: spaces.Space) -> Field:
+    if isinstance(space, spaces.Tuple):  # its parts are joined into one vector
+        return Field((sum(math.prod(part.shape or ()) for part in space),), np.dtype(np.float32))
+    return Field(space.shape or (), np.dtype(space.dtype))
+
+
+def _action_spec(space: spaces.Space) -> TensorSpec:
+    if isinstance(space, spaces.Box):
+        low, high = (torch.tensor(bound, dtype=torch.float32).reshape(-1) for bound in (space.low, space.high))
+        return Bounded(low, high) if low.isfinite().all() and high.isfinite().all() else Unbounded(low.shape)
+    if isinstance(space, spaces.Discrete):
+        return Categorical(int(space.n))
+    if isinstance(space, spaces.MultiDiscrete):
+        return MultiCategorical(space.nvec.tolist())
+    if isinstance(space, spaces.MultiBinary):
+        return Binary(shape=space.shape)
+    raise ConfigError(f"An action space of {space} is not supported. Wrap the env to take one array.")
+
+
+def _probe_info(env: gymnasium.Env) -> dict[str, Field]:
+    space = env.action_space
+    neutral: Any = np.zeros(space.shape or (), space.dtype) + getattr(space, "start", 0)
+    neutral = neutral.clip(space.low, space.high) if isinstance(space, spaces.Box) else neutral
+    info = env.reset()[1] | env.step(int(neutral) if isinstance(space, spaces.Discrete) else neutral)[4]
+    fields = {}
+    for name, value in info.items():
+        if (
+            isinstance(value, int | float | np.generic | np.ndarray)
+            and (array := np.asarray(value)).dtype.kind in "biuf"
+        ):
+            # An entry that is 0 now may be 0.5 later.
+            widen = array.dtype.kind == "f" or (array.dtype.kind != "b" and not array.ndim)
+            fields[str(name)] = Field(array.shape, np.dtype(np.float32) if widen else array.dtype)
+    return fields
+
+
+def _spec(field: Field) -> TensorSpec:
+    dtype = torch.from_numpy(np.zeros(0, field.dtype)).dtype
+    return Categorical(2, field.shape, dtype=dtype) if dtype == torch.bool else Unbounded(field.shape, dtype=dtype)
+
+
+def _close(env: gymnasium.Env) -> None:
+    # Gymnasium frees a MuJoCo env's buffers in whichever OpenGL context is current, which blanks another env's frames.
+    viewer: Any = getattr(getattr(env.unwrapped, "mujoco_renderer", None), "viewer", None)
+    if hasattr(viewer, "opengl_context"):
+        viewer.make_context_current()
+        viewer.con.free()
+    env.close()

@@ -1,0 +1,111 @@
+"""`make_env` and `make_expert`."""
+
+import functools
+import importlib
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from tensordict.nn import TensorDictModule
+from torchrl.envs import Compose, EnvBase, ParallelEnv, SerialEnv, Transform, TransformedEnv
+
+from lerobot_rl.envs.adapter import GymnasiumEnv
+from lerobot_rl.envs.rendering import choose_backend
+from lerobot_rl.episode import STATE, as_key
+from lerobot_rl.errors import ConfigError, LeRobotRLError, check_count, suggestion
+
+# Imported late, because MuJoCo fixes its rendering backend on import.
+_OWN_ENVS = {"so101_lift": ("lerobot_rl.envs.so101_lift", "SO101Lift")}
+_RENDERED: dict[str, Any] = {"render_mode": "rgb_array"}
+
+
+def make_env(
+    env: str | gymnasium.Env | Callable[[], gymnasium.Env] = "so101_lift",
+    *,
+    num_envs: int | None = None,
+    parallel: bool = False,
+    transform: Transform | None = None,
+    info: bool = True,
+    **options: Any,
+) -> EnvBase:
+    """A TorchRL env for "so101_lift", a Gymnasium id, a Gymnasium env, or a function that makes one.
+
+    `options` go to the env's constructor. `num_envs` gives a batch, in processes of their own if `parallel`.
+    To learn the keys of `info`, the env is reset and given one neutral action; on hardware, pass `info=False`.
+    """
+    choose_backend()
+    single = functools.partial(_make_single, env, info, options)
+    if num_envs is None:
+        made = single()
+    elif isinstance(env, gymnasium.Env):
+        raise ConfigError("A batch needs an id or a function that makes an env, not an env.")
+    elif parallel:
+        made = ParallelEnv(check_count("num_envs", num_envs), single, mp_start_method="spawn")  # forks can hang in EGL
+    else:
+        made = SerialEnv(check_count("num_envs", num_envs), single)
+    return made if transform is None else TransformedEnv(made, _for_env(transform))
+
+
+def make_expert(env: str = "so101_lift") -> TensorDictModule:
+    """The scripted policy that solves one of our own envs, single or batched."""
+    if env not in _OWN_ENVS:
+        raise ConfigError(f"'{env}' has no scripted expert. {suggestion(env, _OWN_ENVS)}")
+    choose_backend()
+    from lerobot_rl.envs.so101_expert import expert_action
+
+    batched = np.vectorize(expert_action, signature="(s),(c)->(a)")
+
+    def act(state: torch.Tensor, cube_position: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(batched(state.numpy(), cube_position.numpy()))
+
+    return TensorDictModule(act, in_keys=[STATE, ("info", "cube_position")], out_keys=["action"])
+
+
+def _make_single(env: Any, info: bool, options: dict[str, Any]) -> GymnasiumEnv:
+    if isinstance(env, str):
+        env = _make_own(env, options) if env in _OWN_ENVS else _make_registered(env, options)
+    elif not isinstance(env, gymnasium.Env):
+        env = env(**options)
+    return GymnasiumEnv(env, info=info)
+
+
+def _make_own(name: str, options: dict[str, Any]) -> gymnasium.Env:
+    module, attribute = _OWN_ENVS[name]
+    kind = getattr(importlib.import_module(module), attribute)
+    known = inspect.signature(kind).parameters
+    for option in options.keys() - known.keys():
+        raise ConfigError(f"{name} has no option '{option}'. {suggestion(option, known)}")
+    return kind(**options)
+
+
+def _make_registered(name: str, options: dict[str, Any]) -> gymnasium.Env:
+    try:
+        with warnings.catch_warnings():
+            # A dataset fixes the env's version, and not every env renders.
+            warnings.filterwarnings("ignore", ".*(is out of date|render_mode)")
+            try:
+                return gymnasium.make(name, **(_RENDERED | options))
+            except (TypeError, gymnasium.error.Error) as error:
+                if "render_mode" in options or "argument 'render_mode'" not in str(error) + str(error.__cause__):
+                    raise
+                return gymnasium.make(name, **options)
+    except LeRobotRLError:
+        raise
+    except (gymnasium.error.Error, ImportError, TypeError) as error:
+        hint = f" Our own envs: {', '.join(_OWN_ENVS)}." if isinstance(error, gymnasium.error.NameNotFound) else ""
+        raise ConfigError(f"Cannot make the env '{name}': {str(error).split(' was raised from')[0]}{hint}") from error
+
+
+def _for_env(transform: Transform) -> Transform:
+    """A copy that the env can own. Keys under `next` are for buffers: in an env, the same transform covers them."""
+    transform = transform.clone()
+    for part in transform if isinstance(transform, Compose) else [transform]:
+        if part.in_keys and len(part.in_keys) == len(part.out_keys):
+            pairs = [pair for pair in zip(part.in_keys, part.out_keys, strict=True) if as_key(pair[0])[0] != "next"]
+            if 0 < len(pairs) < len(part.in_keys):
+                part.in_keys, part.out_keys = map(list, zip(*pairs, strict=True))
+    return transform

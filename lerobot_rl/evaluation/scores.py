@@ -1,0 +1,107 @@
+"""`eval_policy`: scores, and videos, over a fixed set of episodes."""
+
+import contextlib
+import math
+import statistics
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torchrl.data import ReplayBuffer
+from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
+from tqdm.auto import tqdm
+
+from lerobot_rl.collect.rollout import Policy, episode_seeds, rollout
+from lerobot_rl.durable import PathLike
+from lerobot_rl.episode import REWARD, SUCCESS
+from lerobot_rl.errors import ConfigError, check_count
+from lerobot_rl.evaluation.videos import Filming
+
+_Z_95 = statistics.NormalDist().inv_cdf(0.975)
+
+
+def eval_policy(
+    env: EnvBase,
+    policy: Policy | None,
+    num_episodes: int = 10,
+    max_steps: int | None = None,
+    save_video: bool = False,
+    video_dir: PathLike | None = None,
+    fps: float | None = None,
+    return_first_video: bool = False,
+    *,
+    seed: int = 0,
+    max_videos: int | None = None,
+    replay: ReplayBuffer | None = None,
+) -> Any:
+    """Score a policy's deterministic actions, or random ones if it is None, over exactly `num_episodes` episodes.
+
+    Returns a dict of `avg_sum_reward`, `avg_max_reward`, `pc_success` (in percent), its 95% Wilson interval
+    `pc_success_ci`, the seconds `eval_s` and `eval_ep_s`, and the figures of each of the `episodes`.
+    With `return_first_video`, it returns that and the first episode as a uint8 `[T + 1, 3, H, W]` tensor.
+    Videos go to `video_dir/eval_episode_N.mp4`, for the first `max_videos` episodes. Episodes go to `replay`.
+    """
+    check_count("num_episodes", num_episodes)
+    if fps is not None and not fps > 0:
+        raise ConfigError(f"fps must be above 0, not {fps!r}.")
+    start = time.perf_counter()
+    videos = (num_episodes if max_videos is None else max_videos) if save_video else 0
+    filming = Filming(env, Path(video_dir or "videos").expanduser(), videos, fps, keep_first=return_first_video)
+    episodes = rollout(env, policy, num_episodes, seed=seed, max_steps=max_steps, watch=filming)
+    rows: list[dict[str, Any]] = []
+    with contextlib.ExitStack() as stack:
+        stack.callback(filming.cancel)
+        stack.enter_context(_deterministic(policy))
+        progress = stack.enter_context(tqdm(episodes, "Evaluating", num_episodes, leave=False, disable=None))
+        for number, (episode, episode_seed) in enumerate(zip(progress, episode_seeds(seed), strict=False)):
+            if replay is not None:
+                replay.extend(episode)
+            rewards, video = episode[REWARD].double(), filming.finish(number)
+            rows.append(
+                {
+                    "episode": number,
+                    "seed": episode_seed,
+                    "steps": len(episode),
+                    "sum_reward": rewards.sum().item(),
+                    "max_reward": rewards.max().item(),
+                    "success": bool(episode[SUCCESS].any()),
+                    "video": video and str(video),
+                }
+            )
+    seconds, successes = time.perf_counter() - start, sum(row["success"] for row in rows)
+    result = {
+        "avg_sum_reward": statistics.fmean(row["sum_reward"] for row in rows),
+        "avg_max_reward": statistics.fmean(row["max_reward"] for row in rows),
+        "pc_success": 100 * successes / num_episodes,
+        "pc_success_ci": wilson_interval(successes, num_episodes),
+        "eval_s": seconds,
+        "eval_ep_s": seconds / num_episodes,
+        "episodes": rows,
+    }
+    if filming.first is None:
+        return result
+    return result, torch.from_numpy(np.stack(filming.first)).permute(0, 3, 1, 2).contiguous()
+
+
+def wilson_interval(successes: int, trials: int) -> list[float]:
+    """In percent. Unlike the normal approximation, it stays honest at 0 and 100%."""
+    centre = successes + _Z_95**2 / 2
+    radius = _Z_95 * math.sqrt(successes * (trials - successes) / trials + _Z_95**2 / 4)
+    return [round(100 * (centre + sign * radius) / (trials + _Z_95**2), 6) + 0.0 for sign in (-1, 1)]
+
+
+@contextlib.contextmanager
+def _deterministic(policy: Policy | None) -> Iterator[None]:
+    modules = list(policy.modules()) if isinstance(policy, torch.nn.Module) else []
+    modes = [module.training for module in modules]
+    try:
+        for module in modules:
+            module.training = False
+        with set_exploration_type(ExplorationType.DETERMINISTIC):
+            yield
+    finally:
+        for module, mode in zip(modules, modes, strict=True):
+            module.training = mode

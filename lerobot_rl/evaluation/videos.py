@@ -1,0 +1,80 @@
+"""Films episodes as a rollout runs them."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+from torchrl.envs import EnvBase
+
+from lerobot_rl.errors import RenderingError
+from lerobot_rl.video import VideoWriter
+
+log = logging.getLogger(__name__)
+
+_DEFAULT_FPS = 30
+
+
+class Filming:
+    """A rollout's `watch`. Writes the first `count` episodes to `folder`, and keeps episode 0's frames if asked.
+
+    Where nothing can be rendered, it says so once and writes no videos, so that the scores still come.
+    """
+
+    def __init__(self, env: EnvBase, folder: Path, count: int, fps: float | None, *, keep_first: bool) -> None:
+        self._env = env
+        self._folder = folder
+        self._count = count
+        self._fps = fps or (count and _env_fps(env)) or _DEFAULT_FPS
+        self._writers: dict[int, VideoWriter] = {}
+        self.first: list[np.ndarray] | None = [] if keep_first else None
+
+    def __call__(self, running: dict[int, int]) -> None:
+        wanted = {m: n for m, n in running.items() if n < self._count or (n == 0 and self.first is not None)}
+        if not wanted:
+            return
+        try:
+            frames = self._render()
+        except RenderingError as error:
+            if self.first is not None or self._writers:
+                raise
+            log.warning("No videos are saved. %s", error)
+            self._count = 0
+            return
+        for member, number in wanted.items():
+            if number == 0 and self.first is not None:
+                self.first.append(frames[member].copy())
+            if number < self._count:
+                if number not in self._writers:
+                    self._writers[number] = VideoWriter(self._folder / f"eval_episode_{number}.mp4", self._fps)
+                self._writers[number].write(frames[member])
+
+    def finish(self, number: int) -> Path | None:
+        """Wait for an episode's video, if it has one."""
+        if writer := self._writers.pop(number, None):
+            writer.close()
+            return writer.path
+        return None
+
+    def cancel(self) -> None:
+        for writer in self._writers.values():
+            writer.cancel()
+
+    def _render(self) -> list[np.ndarray]:
+        # Ours reports a failure as a value, because an exception would end a ParallelEnv's worker.
+        render = getattr(self._env, "try_render" if _has(self._env, "try_render") else "render", None)
+        frames = render() if render else None
+        frames = list(frames) if self._env.ndim and frames is not None else [frames]
+        for frame in frames:
+            if frame is None or isinstance(frame, str):
+                raise RenderingError(frame or "This env does not render frames.")
+        return [np.asarray(frame) for frame in frames]
+
+
+def _has(env: EnvBase, name: str) -> bool:
+    return name in dir(getattr(env, "base_env", env))
+
+
+def _env_fps(env: EnvBase) -> float | None:
+    if not _has(env, "fps"):
+        return None
+    return next(iter(env.fps)) if env.ndim else env.fps

@@ -1,0 +1,68 @@
+"""Faults in recorded data that ruin training without raising an error."""
+
+import collections
+from collections.abc import Iterator
+
+import numpy as np
+
+from lerobot_rl.data.options import number_ranges
+from lerobot_rl.episode import ACTION, Columns, Field, Key, first_non_finite, is_observation, key_name, rows_differ
+
+_BLACK = 8  # a frame with no brighter pixel shows nothing
+_FROZEN_STEPS = 10  # a real sensor's noise changes some pixel in every frame
+
+
+class Checks:
+    """Looks at one episode at a time, and keeps only ranges and episode numbers."""
+
+    def __init__(self, action_bound: float) -> None:
+        self._bound = action_bound
+        self.ranges: dict[Key, tuple[np.ndarray, np.ndarray]] = {}
+        self._non_finite: dict[Key, dict[int, int]] = collections.defaultdict(dict)
+        self._cameras: dict[tuple[Key, str], list[int]] = collections.defaultdict(list)
+        self._out_of_bounds = self._steps = 0
+
+    def add(self, number: int, episode: Columns) -> None:
+        self._steps += len(episode[ACTION])
+        if episode[ACTION].dtype.kind == "f":
+            self._out_of_bounds += int((np.abs(episode[ACTION]) > self._bound * 1.001).any(axis=1).sum())
+        for key, column in episode.items():
+            is_twin = key[0] == "next" and is_observation(key[1:])
+            if (step := first_non_finite(column)) is not None and not (is_twin and step < len(column) - 1):
+                self._non_finite[key][number] = step
+            if is_twin:
+                continue
+            if Field.of(column).is_image:
+                self._look_at(key, number, column)
+            elif column.dtype.kind != "b":
+                values = np.where(np.isfinite(column), column, np.nan).reshape(len(column), -1)
+                low, high = self.ranges.get(key, (np.nan, np.nan))
+                self.ranges[key] = np.fmin(low, np.fmin.reduce(values)), np.fmax(high, np.fmax.reduce(values))
+
+    def warnings(self) -> Iterator[str]:
+        for key, places in self._non_finite.items():
+            number, step = next(iter(places.items()))
+            yield (
+                f"'{key_name(key)}' is NaN or infinite in episodes {number_ranges(places)}, first at step {step} "
+                f"of episode {number}; they must be dropped (drop=) before the data can be loaded"
+            )
+        if self._out_of_bounds:
+            low, high = self.ranges[ACTION]
+            yield (
+                f"actions are out of bounds (±{self._bound:g}, see action_bound=) at "
+                f"{self._out_of_bounds / self._steps:.1%} of steps: "
+                f"they run from {np.nanmin(low):.3g} to {np.nanmax(high):.3g}"
+            )
+        for (key, fault), episodes in self._cameras.items():
+            yield f"camera '{key[-1]}' is {fault} in episodes {number_ranges(episodes)}"
+        for key, (low, high) in self.ranges.items():
+            if self._steps > 1 and (constant := np.flatnonzero(low == high).tolist()):
+                yield f"'{key_name(key)}' is constant" + f" in dimensions {number_ranges(constant)}" * (len(low) > 1)
+
+    def _look_at(self, key: Key, number: int, frames: np.ndarray) -> None:
+        lit = frames.reshape(len(frames), -1).max(axis=1) >= _BLACK
+        if not lit.all():
+            self._cameras[key, "black" if not lit.any() else "black at times"].append(number)
+        changes = np.flatnonzero(np.r_[True, rows_differ(frames[:-1], frames[1:]) | ~lit[1:], True])
+        if np.diff(changes).max() >= min(_FROZEN_STEPS, max(len(frames), 3)):
+            self._cameras[key, "frozen" if len(changes) == 2 else "frozen at times"].append(number)

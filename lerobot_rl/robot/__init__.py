@@ -1,0 +1,1 @@
+"""The SO-101 arm: its model and kinematics."""

@@ -1,0 +1,1 @@
+"""The learner loop, with its checkpoints and metrics."""

@@ -4,7 +4,7 @@ device: auto             # or cpu, cuda, cuda:1
 output_dir: null         # a new folder under runs/
 eval:
   episodes: 50
-  videos: 4              # of the first episodes
+  videos: 3              # of the first episodes
   max_steps: null        # cut episodes short of the env's own limit
   num_envs: 1
   parallel: false        # run those envs in processes of their own

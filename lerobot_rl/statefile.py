@@ -31,7 +31,8 @@ def save_state(path: Path, state: Mapping[Any, Any]) -> None:
 
     tree = json.dumps(encode(state))
     with atomic_path(path) as draft:
-        draft.write_bytes(safetensors.torch.save(tensors, {"tree": tree, "checksum": _checksum(tree, tensors)}))
+        # One entry, because several are written in random order, and equal states should give equal files.
+        draft.write_bytes(safetensors.torch.save(tensors, {"state": f"{_checksum(tree, tensors)} {tree}"}))
 
 
 def load_state(path: Path) -> dict[Any, Any]:
@@ -39,7 +40,7 @@ def load_state(path: Path) -> dict[Any, Any]:
     try:
         with safetensors.safe_open(path, framework="pt") as file:
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (not a dict)
-            tree, checksum = file.metadata()["tree"], file.metadata()["checksum"]
+            checksum, _, tree = file.metadata()["state"].partition(" ")
     except (OSError, KeyError, TypeError, safetensors.SafetensorError) as error:
         raise StorageError(f"{path} is missing or damaged: {error}") from error
     if checksum != _checksum(tree, tensors):

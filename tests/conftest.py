@@ -3,6 +3,9 @@ from pathlib import Path
 
 import pytest
 
+# The networks here are tiny, and threads that spin while they wait make the tests crawl on a busy machine.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 
 @pytest.fixture(scope="session")
 def real_data():
@@ -11,3 +14,10 @@ def real_data():
     if not folder:
         pytest.skip("LEROBOT_RL_TEST_DATA is not set")
     return Path(folder)
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path_factory, monkeypatch):
+    """Keeps tests out of the user's cache, and off the Hub."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")

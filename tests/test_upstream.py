@@ -1,4 +1,4 @@
-"""The private TorchRL and TensorDict names that we use, and the rule that one file uses them."""
+"""The private TorchRL and TensorDict names that we use."""
 
 import inspect
 
@@ -7,6 +7,7 @@ import pytest
 import torch
 from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
+from torchrl.envs import GymEnv
 
 from lerobot_rl import upstream
 
@@ -34,3 +35,7 @@ def test_the_unchecked_constructor_builds_what_the_public_one_does():
     assert repr(ours) == repr(public)
     assert (torch.stack([ours, ours])[1] == public).all()
     assert upstream.to_columns(public).keys() == columns.keys()
+
+
+def test_the_seed_chain_is_the_one_that_envs_use():
+    assert upstream.next_seed(7) == GymEnv("Pendulum-v1").set_seed(7)

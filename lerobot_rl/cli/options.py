@@ -84,7 +84,7 @@ def _assign(config: DictConfig, key: str, text: str) -> None:
     within_a_mapping = key.rpartition(".")[2] not in ("keys", "crop") and {"keys", "crop"} & set(key.split("."))
     if key not in known and not within_a_mapping and not (adding and key.startswith("env.")):
         extra = f" To pass it to the env anyway, write +{key}=…" if key.startswith("env.") else ""
-        near = [name for name in known if name.endswith(f".{key}")]
+        near = sorted((name for name in known if name.endswith(f".{key}")), key=len)
         raise ConfigError(f"There is no option '{key}'. {suggestion(near[0] if near else key, known)}{extra}")
     if key.rpartition(".")[2] in _TEXT and text != "null":
         quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""  # as Hydra's own grammar wants it

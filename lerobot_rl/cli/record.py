@@ -43,8 +43,8 @@ def run(arguments: Sequence[str]) -> None:
             policy = make_expert(config["env"]["id"]) if config["policy"] == "expert" else None
         # A capacity takes the write lock before anything moves.
         with ExperienceReplay(folder, ExperienceReplay(folder).capacity if continuing else UNLIMITED) as replay:
-            if not continuing and env.fps:
-                durable.write_json(replay.root / "metadata.json", {"fps": env.fps})
+            if not continuing and (fps := env.metadata.get("render_fps")):
+                durable.write_json(replay.root / "metadata.json", {"fps": fps})
             seed = next(itertools.islice(seeds, replay.storage.store.head.episodes, None))
             successes = 0
             for episode in tqdm(rollout(env, policy, count, seed=seed), "Recording", count, leave=False, disable=None):

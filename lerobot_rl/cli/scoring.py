@@ -10,6 +10,7 @@ from torchrl.envs import EnvBase
 from lerobot_rl import durable
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.collect.rollout import Policy
+from lerobot_rl.envs.adapter import SUCCESS_NAMES
 from lerobot_rl.envs.registry import make_env
 from lerobot_rl.errors import ConfigError, check_count
 from lerobot_rl.evaluation.scores import eval_policy
@@ -78,9 +79,11 @@ def score(
     durable.write_json(folder / "eval.json", origin | result)
     low, high = result["pc_success_ci"]
     print(f"Policy:  {checkpoint.path if checkpoint else 'random'}")
-    print(
-        f"Success: {result['pc_success']:.0f}% of {settings['episodes']} episodes (95% interval {low:.0f}–{high:.0f}%)"
-    )
+    if result["pc_success"] or any(key[-1] in SUCCESS_NAMES for key in env.observation_keys if key[0] == "info"):
+        interval = f"95% interval {low:.0f}–{high:.0f}%"
+        print(f"Success: {result['pc_success']:.0f}% of {settings['episodes']} episodes ({interval})")
+    else:
+        print(f"Success: not reported by this env in {settings['episodes']} episodes")
     print(f"Return:  {result['avg_sum_reward']:.2f} on average")
     print(f"Scores:  {folder / 'eval.json'}")
     if result["episodes"][0]["video"]:

@@ -56,7 +56,9 @@ class SimxarmExperienceReplay(ExperienceReplay):
         if sampler is not None and not shuffle:
             raise ConfigError("shuffle=False chooses a sampler, so it cannot be combined with one.")
         if not isinstance(writer, RoundRobinWriter | ImmutableDatasetWriter | None):
-            raise ConfigError(f"Episodes are stored in order, so pass a RoundRobinWriter, not {writer!r}.")
+            raise ConfigError(
+                f"Episodes are stored in order, so pass a RoundRobinWriter, not a {type(writer).__name__}."
+            )
         if sampler is None and not shuffle:
             sampler = EpochSampler(shuffle=False)
         options = SampleOptions(

@@ -255,12 +255,20 @@ def _scalar(dtype: _DType, data: bytes | str = b"") -> Any:
 
 
 def _tensor(storage: _Storage, offset: int, shape: Any, strides: Any, *ignored: Any) -> np.ndarray:
-    values = storage.values
+    return _view(storage.values, offset, shape, strides)
+
+
+def _view(values: np.ndarray, offset: int, shape: Any, strides: Any) -> np.ndarray:
     _count((offset, *strides))
     if not _count(shape):
         return np.empty(shape, values.dtype)
     # Given a buffer, the constructor checks that the strides stay within it.
     return np.ndarray(shape, values.dtype, values, offset * values.itemsize, [s * values.itemsize for s in strides])
+
+
+def _untyped_tensor(storage: _Storage, offset: int, shape: Any, strides: Any, *more: Any) -> np.ndarray:
+    """Dtypes that came to torch later, such as uint64, are saved as bytes with the dtype beside them."""
+    return _view(storage.values.view(np.dtype(_text(more[2]))), offset, shape, strides)
 
 
 def _jax_array(new_array: Any, arguments: Any, state: Any, *ignored: Any) -> np.ndarray:
@@ -289,6 +297,9 @@ _STAND_INS: dict[str, Any] = {
     "numpy.core.numeric._frombuffer": _from_buffer,
     "jax._src.array._reconstruct_array": _jax_array,
     "torch._utils._rebuild_tensor_v2": _tensor,
+    "torch._utils._rebuild_tensor_v3": _untyped_tensor,
+    "torch.storage.UntypedStorage": "Byte",
+    **{f"torch.uint{bits}": f"<u{bits // 8}" for bits in (16, 32, 64)},
     "torch._utils._rebuild_parameter": lambda data, *ignored: data,
     "collections.OrderedDict": _mapping,
     "collections.defaultdict": lambda *factory: {},

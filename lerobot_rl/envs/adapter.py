@@ -1,8 +1,6 @@
 """A Gymnasium env as a TorchRL env whose steps are already in the episode layout."""
 
-import atexit
 import math
-import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,13 +12,13 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl.data import Binary, Bounded, Categorical, Composite, MultiCategorical, TensorSpec, Unbounded
 from torchrl.envs import EnvBase
 
-from lerobot_rl.envs.rendering import require_opengl
+from lerobot_rl.envs.display import Display
 from lerobot_rl.episode import Columns, Field, Key
 from lerobot_rl.errors import ConfigError, RenderingError
 from lerobot_rl.observations import observation_name, spell, standard_field, standardise
 from lerobot_rl.upstream import to_tensordict
 
-_SUCCESS_NAMES = ("success", "is_success", "succeed")
+SUCCESS_NAMES = ("success", "is_success", "succeed")
 _FLAG = Field((1,), np.dtype(bool))
 
 
@@ -30,14 +28,14 @@ class GymnasiumEnv(EnvBase):
     TorchRL must know every key in advance, so with `info` the env is reset and given one neutral action here.
     """
 
-    def __init__(self, env: gymnasium.Env, *, info: bool = True) -> None:
+    def __init__(self, env: gymnasium.Env, *, info: bool = True, in_worker: bool = False) -> None:
         super().__init__(device="cpu")
         self.gymnasium_env = env
-        self.fps: float | None = env.metadata.get("render_fps")
-        self._release = weakref.finalize(self, _close, env)
+        self.metadata = env.metadata
+        self._display = Display(env)
+        self._in_worker = in_worker
         self._next_seed: int | None = None
         self._steps = 0
-        self._has_rendered = False
         self._observed: dict[str, tuple[Key, spaces.Space, float]] = {}
         fields: dict[Key, Field] = {}
         for path, space in _leaves(env.observation_space):
@@ -56,31 +54,17 @@ class GymnasiumEnv(EnvBase):
         self.done_spec = Composite({name: _spec(_FLAG) for name in ("done", "terminated", "truncated")})
         self.reward_spec = Unbounded((1,))
 
-    def render(self) -> np.ndarray:
-        """The current uint8 `[H, W, 3]` frame."""
-        if hasattr(self.gymnasium_env.unwrapped, "mujoco_renderer"):
-            require_opengl()
+    def render(self) -> np.ndarray | RenderingError:
+        """The current uint8 `[H, W, 3]` frame. A worker returns its error, because raising would end the process."""
         try:
-            frame = self.gymnasium_env.render() if self.gymnasium_env.render_mode == "rgb_array" else None
-        except gymnasium.error.DependencyNotInstalled as error:
-            raise RenderingError(str(error)) from error
-        if not self._has_rendered:
-            # Exit handlers run last first, and this one must precede the one with which MuJoCo ends EGL.
-            atexit.register(self._release)
-            self._has_rendered = True
-        if frame is None:
-            raise RenderingError("This env does not render frames.")
-        return np.hstack(frame) if isinstance(frame, list) else np.asarray(frame)
-
-    def try_render(self) -> np.ndarray | str:
-        """The frame, or why there is none. An exception would end the worker of a `ParallelEnv`."""
-        try:
-            return self.render()
+            return self._display.render()
         except RenderingError as error:
-            return str(error)
+            if self._in_worker:
+                return error
+            raise
 
     def close(self, *, raise_if_closed: bool = True) -> None:
-        self._release()
+        self._display.close()
         self.is_closed = True
 
     def _set_seed(self, seed: int | None) -> None:
@@ -89,6 +73,7 @@ class GymnasiumEnv(EnvBase):
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDict:
         seed, self._next_seed = self._next_seed, None
         self._steps = 0
+        self._display.activate()
         observation, info = self.gymnasium_env.reset(seed=seed, **kwargs)
         return self._pack(observation, info, {}, False, False)
 
@@ -96,6 +81,7 @@ class GymnasiumEnv(EnvBase):
         space = self.gymnasium_env.action_space
         action = tensordict["action"].numpy(force=True).astype(space.dtype).reshape(space.shape or ())
         action = action + getattr(space, "start", 0) if action.dtype.kind != "f" else action
+        self._display.activate()
         observation, reward, terminated, truncated, info = self.gymnasium_env.step(
             int(action) if isinstance(space, spaces.Discrete) else action
         )
@@ -117,7 +103,7 @@ class GymnasiumEnv(EnvBase):
             fits = value.shape == field.shape and value.dtype.kind in "biuf"
             step["info", name] = value.astype(field.dtype) if fits else np.zeros(*field)
         flags = {"terminated": terminated, "truncated": truncated, "done": terminated or truncated}
-        flags["success"] = any(info.get(name) for name in _SUCCESS_NAMES)
+        flags["success"] = any(info.get(name) for name in SUCCESS_NAMES)
         step |= {(name,): np.array([flag], bool) for name, flag in flags.items()}
         step[("step_count",)] = np.array([self._steps])
         return to_tensordict(step, ())
@@ -172,12 +158,3 @@ def _probe_info(env: gymnasium.Env) -> dict[str, Field]:
 def _spec(field: Field) -> TensorSpec:
     dtype = torch.from_numpy(np.zeros(0, field.dtype)).dtype
     return Categorical(2, field.shape, dtype=dtype) if dtype == torch.bool else Unbounded(field.shape, dtype=dtype)
-
-
-def _close(env: gymnasium.Env) -> None:
-    # Gymnasium frees a MuJoCo env's buffers in whichever OpenGL context is current, which blanks another env's frames.
-    viewer: Any = getattr(getattr(env.unwrapped, "mujoco_renderer", None), "viewer", None)
-    if hasattr(viewer, "opengl_context"):
-        viewer.make_context_current()
-        viewer.con.free()
-    env.close()

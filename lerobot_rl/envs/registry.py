@@ -38,7 +38,7 @@ def make_env(
     To learn the keys of `info`, the env is reset and given one neutral action; on hardware, pass `info=False`.
     """
     choose_backend()
-    single = functools.partial(_make_single, env, info, options)
+    single = functools.partial(_make_single, env, options, info=info, in_worker=parallel and num_envs is not None)
     if num_envs is None:
         made = single()
     elif isinstance(env, gymnasium.Env):
@@ -65,12 +65,12 @@ def make_expert(env: str = "so101_lift") -> TensorDictModule:
     return TensorDictModule(act, in_keys=[STATE, ("info", "cube_position")], out_keys=["action"])
 
 
-def _make_single(env: Any, info: bool, options: dict[str, Any]) -> GymnasiumEnv:
+def _make_single(env: Any, options: dict[str, Any], *, info: bool, in_worker: bool) -> GymnasiumEnv:
     if isinstance(env, str):
         env = _make_own(env, options) if env in _OWN_ENVS else _make_registered(env, options)
     elif not isinstance(env, gymnasium.Env):
         env = env(**options)
-    return GymnasiumEnv(env, info=info)
+    return GymnasiumEnv(env, info=info, in_worker=in_worker)
 
 
 def _make_own(name: str, options: dict[str, Any]) -> gymnasium.Env:

@@ -2,6 +2,7 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torchrl.envs import EnvBase
@@ -24,7 +25,7 @@ class Filming:
         self._env = env
         self._folder = folder
         self._count = count
-        self._fps = fps or (count and _env_fps(env)) or _DEFAULT_FPS
+        self._fps = fps or 0.0
         self._writers: dict[int, VideoWriter] = {}
         self.first: list[np.ndarray] | None = [] if keep_first else None
 
@@ -60,21 +61,14 @@ class Filming:
             writer.cancel()
 
     def _render(self) -> list[np.ndarray]:
-        # Ours reports a failure as a value, because an exception would end a ParallelEnv's worker.
-        render = getattr(self._env, "try_render" if _has(self._env, "try_render") else "render", None)
-        frames = render() if render else None
-        frames = list(frames) if self._env.ndim and frames is not None else [frames]
+        frames = self._for_each_member(self._env.render() if hasattr(self._env, "render") else None)
         for frame in frames:
-            if frame is None or isinstance(frame, str):
-                raise RenderingError(frame or "This env does not render frames.")
+            if frame is None or isinstance(frame, RenderingError):
+                raise frame or RenderingError("This env does not render frames.")
+        if not self._fps:
+            metadata = self._for_each_member(getattr(self._env, "metadata", None))[0]
+            self._fps = (metadata or {}).get("render_fps") or _DEFAULT_FPS
         return [np.asarray(frame) for frame in frames]
 
-
-def _has(env: EnvBase, name: str) -> bool:
-    return name in dir(getattr(env, "base_env", env))
-
-
-def _env_fps(env: EnvBase) -> float | None:
-    if not _has(env, "fps"):
-        return None
-    return next(iter(env.fps)) if env.ndim else env.fps
+    def _for_each_member(self, answer: Any) -> list[Any]:
+        return list(answer) if self._env.ndim and answer is not None else [answer]

@@ -1,0 +1,58 @@
+"""Frames from a Gymnasium env, with the pitfalls of its MuJoCo renderer removed."""
+
+import atexit
+import weakref
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from lerobot_rl.envs.rendering import require_opengl
+from lerobot_rl.errors import RenderingError
+
+
+class Display:
+    """Renders an env, and closes it at the latest when Python exits."""
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        self._env = env
+        self._renderer: Any = getattr(env.unwrapped, "mujoco_renderer", None)
+        self._has_rendered = False
+        self.close = weakref.finalize(self, _close, env, self._renderer)
+
+    def activate(self) -> None:
+        """Gymnasium draws in whichever OpenGL context is current, which with two envs may be the other's."""
+        _activate(self._renderer)
+
+    def render(self) -> np.ndarray:
+        if self._renderer:
+            require_opengl()
+            if self._renderer.viewer is None:  # so these frames are for videos only, not observations
+                # In software OpenGL this is three times faster, and looks the same.
+                self._renderer.model.vis.quality.offsamples = 0
+                self._renderer.model.vis.quality.shadowsize = 1024
+        self.activate()
+        try:
+            frame: Any = self._env.render() if self._env.render_mode == "rgb_array" else None
+        except gymnasium.error.DependencyNotInstalled as error:
+            raise RenderingError(str(error)) from error
+        if frame is None:
+            raise RenderingError("This env does not render frames.")
+        if not self._has_rendered:
+            # Exit handlers run last first, so this one now precedes the one with which MuJoCo ends EGL.
+            atexit.register(self.close)
+            self._has_rendered = True
+        return np.hstack(frame) if isinstance(frame, list) else np.asarray(frame)
+
+
+def _activate(renderer: Any) -> bool:
+    if offscreen := hasattr(getattr(renderer, "viewer", None), "opengl_context"):
+        renderer.viewer.make_context_current()
+    return offscreen
+
+
+def _close(env: gymnasium.Env, renderer: Any) -> None:
+    # Left to the garbage collector, its buffers would be freed in another env's context, and blank that one's frames.
+    if _activate(renderer):
+        renderer.viewer.con.free()
+    env.close()

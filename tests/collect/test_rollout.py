@@ -1,0 +1,52 @@
+import pytest
+import torch
+from torchrl.envs import GymEnv, SerialEnv
+
+import lerobot_rl as lr
+from tests.fakes import assert_same
+from tests.toy_env import countdown, scripted
+
+
+def test_an_episode_ends_with_its_true_last_observation():
+    for episode in lr.rollout(countdown(), scripted, 5, seed=0):
+        length = len(episode)
+        assert episode["next", "observation", "state"].tolist() == [[length, t + 1] for t in range(length)]
+        assert episode["next", "terminated"][:, 0].tolist() == [False] * (length - 1) + [True]
+        assert episode["next", "success"].any() == (length % 2 == 0)
+        assert not episode["next", "truncated"].any()
+
+
+def test_a_cut_is_truncated_and_never_terminated():
+    episode = next(lr.rollout(countdown(), scripted, max_steps=1))
+    assert [episode["next", flag].item() for flag in ("done", "truncated", "terminated")] == [True, True, False]
+
+
+def test_the_env_does_not_run_ahead():
+    env = countdown(info=False)
+    episodes = lr.rollout(env, num_episodes=None)
+    assert env.gymnasium_env.resets == 0
+    next(episodes), next(episodes)
+    assert env.gymnasium_env.resets == 2
+
+
+def test_a_seed_repeats_random_actions_and_leaves_the_global_state_alone():
+    env, before = countdown(), torch.get_rng_state()
+    first, second = (torch.cat(list(lr.rollout(env, None, 3, seed=1))) for _ in range(2))
+    assert_same(first, second)
+    assert len(first["action"].unique()) == len(first)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_stock_envs_start_the_same_at_any_batch_size(tmp_path):
+    replay = lr.ExperienceReplay(tmp_path, capacity=1000)
+    envs = GymEnv("CartPole-v1"), SerialEnv(2, lambda: GymEnv("CartPole-v1"))
+    single, batched = (list(lr.rollout(env, None, 5, seed=2)) for env in envs)
+    for one, other in zip(single, batched, strict=True):
+        assert torch.equal(one["observation"][0], other["observation"][0])
+        replay.extend(other)
+    assert replay.num_episodes == 5
+
+
+def test_impossible_counts_are_refused_at_once():
+    with pytest.raises(lr.LeRobotRLError, match="max_steps"):
+        lr.rollout(countdown(), max_steps=0)

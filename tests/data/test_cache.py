@@ -1,0 +1,193 @@
+import contextlib
+import functools
+import hashlib
+import http.server
+import json
+import os
+import shutil
+import signal
+import threading
+import urllib.parse
+
+import numpy as np
+import pytest
+import torch
+from torchrl.data import ImmutableDatasetWriter, SliceSampler, TensorDictMaxValueWriter, TensorDictRoundRobinWriter
+from torchrl.envs import RewardScaling
+
+import lerobot_rl as lr
+from tests import layouts
+from tests.crashing import processes
+from tests.fakes import assert_same, make_episode
+from tests.layouts import flat, save
+
+
+def test_a_dataset_is_converted_once_and_is_read_only(tmp_path, capsys):
+    path = save(tmp_path / "data.pkl", flat())
+    first = lr.load_dataset(path, root=tmp_path)
+    assert "Converting" in capsys.readouterr().err
+    again = lr.load_dataset(str(path), root=tmp_path, batch_size=4)
+    assert capsys.readouterr().err == ""
+    assert (again.root, again.sample().shape) == (first.root, (4,))
+    with pytest.raises(lr.LeRobotRLError, match="read-only"):
+        again.extend(again.episodes()[0])
+
+
+def test_a_source_that_changed_but_kept_its_size_and_date_is_converted_again(tmp_path):
+    path = save(tmp_path / "data.pkl", flat())
+    old, status = lr.load_dataset(path), path.stat()
+    save(path, flat(rewards=np.zeros(6)))
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert path.stat().st_size == status.st_size
+    assert not lr.load_dataset(path)[:]["next", "reward"].any()
+    assert old[:]["next", "reward"].all()
+
+
+def test_a_damaged_cache_is_converted_again(tmp_path):
+    path = save(tmp_path / "data.pkl", flat())
+    (lr.load_dataset(path).root / "rows.bin").unlink()
+    assert len(lr.load_dataset(path)) == 6
+
+
+def die_while_converting(path, root):
+    from lerobot_rl.replay.writer import EpisodeWriter
+
+    write = EpisodeWriter.write
+    EpisodeWriter.write = lambda *arguments: (write(*arguments), os.kill(os.getpid(), signal.SIGKILL))
+    lr.load_dataset(path, root)
+
+
+def test_a_killed_conversion_is_not_mistaken_for_a_cache(tmp_path):
+    path, root = save(tmp_path / "data.pkl", [flat(), flat()]), tmp_path / "cache"
+    child = processes.Process(target=die_while_converting, args=(path, root))
+    child.start()
+    child.join()
+    assert child.exitcode == -signal.SIGKILL
+    dataset = lr.load_dataset(path, root)
+    assert len(dataset) == 12
+    assert [folder for folder in root.iterdir() if folder.is_dir()] == [dataset.root]
+
+
+def test_our_own_buffer_opens_in_place(tmp_path):
+    lr.ExperienceReplay(tmp_path, capacity=9).extend(make_episode(0, 4))
+    assert lr.load_dataset(tmp_path).root == tmp_path
+
+
+def test_missing_and_unclear_paths_are_explained(tmp_path):
+    for name in ("buffer", "demo_buffer"):
+        save(tmp_path / name / "transitions_1.pkl", flat())
+    for path, message in (("nope.pkl", "does not exist"), ("*.h5", "Nothing matches"), ("", "buffer, demo_buffer")):
+        with pytest.raises(lr.LeRobotRLError, match=message):
+            lr.load_dataset(tmp_path / path)
+
+
+@contextlib.contextmanager
+def serving(handler):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_a_url_is_downloaded_once_and_checked(tmp_path):
+    checksum = hashlib.sha256(save(tmp_path / "site/my démos.pkl", flat()).read_bytes()).hexdigest()
+    with serving(functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path / "site")) as site:
+        url = f"{site}/my démos.pkl"
+        for address, sha256, message in (
+            (url, None, "pass the file's"),
+            (url, "0" * 64, checksum),
+            (url + "x", checksum, "404"),
+        ):
+            with pytest.raises(lr.LeRobotRLError, match=message):
+                lr.load_dataset(address, tmp_path / "cache", sha256=sha256)
+        assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
+        assert len(lr.load_dataset(url, tmp_path / "cache", sha256=checksum.upper())) == 6
+    assert len(lr.load_dataset(url, tmp_path / "cache", sha256=checksum)) == 6
+
+
+def load_from_hub(site, home, report):
+    os.environ.update(HF_ENDPOINT=site, HF_HOME=str(home), HF_HUB_OFFLINE="0", HF_HUB_DISABLE_TELEMETRY="1")
+    import huggingface_hub.constants
+
+    assert site == huggingface_hub.constants.ENDPOINT
+    report.put(len(lr.load_dataset("lab/lift", home)))
+
+
+def test_a_hub_id_is_fetched_from_a_stand_in_for_the_hub(tmp_path):
+    random = np.random.default_rng(0)
+    data = layouts.random_dataset(random)
+    folder = layouts.lerobot_v2_without_next(tmp_path / "repository", data, layouts.Habits(random))
+    files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.*")}
+    commit = "a" * 40
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            path = urllib.parse.urlsplit(self.path).path
+            if "/tree/" in path:
+                listing = [
+                    {"type": "file", "path": n, "size": len(c), "oid": hashlib.sha1(c).hexdigest()}
+                    for n, c in files.items()
+                ]
+                body = json.dumps(listing).encode()
+            elif path.startswith("/api/"):
+                body = json.dumps(
+                    {"id": "lab/lift", "sha": commit, "siblings": [{"rfilename": n} for n in files]}
+                ).encode()
+            else:
+                body = files[path.removeprefix(f"/datasets/lab/lift/resolve/{commit}/")]
+            self.send_response(200)
+            for header in (
+                ("Content-Length", len(body)),
+                ("ETag", hashlib.sha1(body).hexdigest()),
+                ("X-Repo-Commit", commit),
+            ):
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        do_HEAD = do_GET
+
+    report = processes.SimpleQueue()
+    with serving(Hub) as site:
+        child = processes.Process(target=load_from_hub, args=(site, tmp_path / "home", report))
+        child.start()
+        child.join()
+    assert child.exitcode == 0
+    assert report.get() == len(layouts.expected_steps(data, finals=False))
+
+
+class TestSimxarm:
+    @pytest.fixture
+    def open_xarm(self, tmp_path):
+        save(tmp_path / "xarm_push_medium/buffer.pkl", flat(10))
+        return functools.partial(lr.SimxarmExperienceReplay, "xarm_push_medium", root=tmp_path)
+
+    def test_it_samples_at_random_or_in_order(self, open_xarm):
+        assert len(set(open_xarm(300).sample()["frame_id"].tolist())) == 10
+        batches = list(open_xarm(4, shuffle=False, prefetch=2))
+        assert [batch["frame_id"].tolist() for batch in batches] == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
+        assert not torch.cat(batches)["next", "terminated"].any()
+
+    def test_it_honours_a_sampler_a_collate_function_and_a_transform(self, open_xarm):
+        options = {"collate_fn": lambda batch: batch.reshape(-1, 2), "transform": RewardScaling(0, 3)}
+        batch = open_xarm(8, sampler=SliceSampler(slice_len=2), pin_memory=True, **options).sample()
+        assert batch["frame_id"].diff().tolist() == [[1]] * 4
+        assert (batch["next", "reward"] == 3).all()
+
+    def test_a_writer_makes_a_lasting_writable_copy(self, open_xarm):
+        writable = open_xarm(writer=TensorDictRoundRobinWriter())
+        writable.extend(writable.episodes()[0])
+        assert_same(writable.episodes()[0], open_xarm().episodes()[0])
+        assert (len(open_xarm()), len(open_xarm(writer=TensorDictRoundRobinWriter()))) == (10, 20)
+        for read_only in (open_xarm(), open_xarm(writer=ImmutableDatasetWriter())):
+            with pytest.raises(lr.LeRobotRLError, match="read-only"):
+                read_only.extend(writable.episodes()[0])
+        with pytest.raises(lr.LeRobotRLError, match="RoundRobinWriter"):
+            open_xarm(writer=TensorDictMaxValueWriter(rank_key="action"))
+
+    def test_a_missing_file_or_unknown_name_says_what_to_do(self, open_xarm, tmp_path):
+        shutil.rmtree(tmp_path / "xarm_push_medium")
+        with pytest.raises(lr.LeRobotRLError, match=f"Expected {tmp_path}/xarm_push_medium/buffer.pkl.*FOWM"):
+            open_xarm()
+        with pytest.raises(lr.LeRobotRLError, match="Did you mean 'xarm_lift_medium'"):
+            lr.SimxarmExperienceReplay("xarm_lift_mediun")

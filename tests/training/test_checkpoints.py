@@ -1,0 +1,90 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from tensordict import TensorDict
+
+import lerobot_rl as lr
+from lerobot_rl.training.checkpoints import Recipe
+from lerobot_rl.training.learner import learn
+from tests.fakes import make_episode
+
+SETTINGS = {"hidden": [8], "chunk": 2}
+
+
+@pytest.fixture
+def run(tmp_path):
+    replay = lr.ExperienceReplay(tmp_path / "data", capacity=50)
+    replay.extend(make_episode(3, 9))
+    agent = lr.make_agent("bc", dataset=replay, **SETTINGS)
+
+    def start(steps=10):
+        data, recipe = replay.view(**agent.sampling, batch_size=4), Recipe({"name": "bc", **SETTINGS}, None)
+        return learn(agent, data, recipe, tmp_path / "run", steps=steps, log_every=3, checkpoint_every=5)
+
+    return agent, replay, start, tmp_path / "run"
+
+
+def test_the_latest_checkpoint_acts_and_learns_as_the_agent_did(run):
+    agent, replay, start, folder = run
+    start()
+    assert sorted(os.listdir(folder / "checkpoints")) == ["step_00000005", "step_00000010"]
+    loaded, batch = lr.load_agent(folder), replay.view(**agent.sampling).sample(5)
+    for _ in range(2):
+        assert torch.equal(loaded.policy(replay[:])["action"], agent.policy(replay[:])["action"])
+        loaded.update(batch), agent.update(batch)
+    assert [line.split(",")[0] for line in (folder / "metrics.csv").read_text().split()] == [
+        "step",
+        "3",
+        "5",
+        "6",
+        "9",
+        "10",
+    ]
+
+
+def test_a_diverged_run_stops_before_it_is_saved(run):
+    agent, _, start, folder = run
+    next(agent.policy.parameters()).data.fill_(torch.nan)
+    with pytest.raises(lr.LeRobotRLError, match="'loss' stopped being finite"):
+        start()
+    assert not (folder / "checkpoints").exists()
+
+
+def test_a_failed_save_leaves_no_checkpoint(run, monkeypatch):
+    _, _, start, folder = run
+
+    def full_disk(*arguments, **options):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_text", full_disk)
+    with pytest.raises(lr.LeRobotRLError, match="No space left"):
+        start()
+    assert os.listdir(folder / "checkpoints") == []
+
+
+@pytest.mark.parametrize(
+    ("name", "harm", "message"),
+    [
+        ("policy.safetensors", lambda content: content[:-9], "policy.safetensors is missing or damaged"),
+        ("policy.safetensors", lambda content: content[:-1] + bytes([content[-1] ^ 1]), "checksum"),
+        ("checkpoint.json", lambda content: json.dumps(json.loads(content) | {"version": 2}).encode(), "Upgrade"),
+        ("checkpoint.json", lambda content: content.replace(b'"chunk": 2', b'"chunk": 3'), "do not fit"),
+    ],
+)
+def test_a_damaged_or_newer_checkpoint_is_refused(run, name, harm, message):
+    path = run[2](5).path / name
+    path.write_bytes(harm(path.read_bytes()))
+    with pytest.raises(lr.LeRobotRLError, match=message):
+        lr.load_agent(path.parent)
+
+
+def test_format_version_1_opens_whole():
+    folder = Path(__file__).parents[1] / "fixtures/checkpoint_v1"
+    step = TensorDict(observation=make_episode(3, 9)["observation"], batch_size=[9])
+    agent = lr.load_agent(folder)
+    expected = torch.tensor(json.loads((folder / "expected_actions.json").read_text()))
+    torch.testing.assert_close(agent.policy(step)["action"], expected, atol=1e-4, rtol=0)
+    assert agent.state_dict()["updates"] == 10

@@ -87,6 +87,8 @@ def time_sampling(peers: Peers) -> Results:
     windows, prioritized = ours.view(sampler=lr.WindowSampler(WINDOW)), ours.view(sampler=lr.PrioritizedSampler())
     slices = SliceSampler(slice_len=WINDOW, traj_key="episode", cache_values=True, truncated_key=None)
     stock_windows = TensorDictReplayBuffer(storage=stock.storage, sampler=slices)
+    marking = SliceSampler(slice_len=WINDOW, traj_key="episode", cache_values=True)
+    stock_marked_windows = TensorDictReplayBuffer(storage=stock.storage, sampler=marking)
     priorities = itertools.cycle(torch.rand(64, BATCH) + 0.01)
 
     def ours_prioritized() -> None:
@@ -108,6 +110,7 @@ def time_sampling(peers: Peers) -> Results:
         ("256 transitions", "bare gather"): bare_gather(ours),
         ("256 windows of 5", "ours"): lambda: windows.sample(BATCH),
         ("256 windows of 5", "stock"): lambda: stock_windows.sample(BATCH * WINDOW),
+        ("256 windows of 5", "stock, default truncated_key"): lambda: stock_marked_windows.sample(BATCH * WINDOW),
         ("prioritized sample and update", "ours"): ours_prioritized,
         ("prioritized sample and update", "cpprb"): cpprb_prioritized,
     }

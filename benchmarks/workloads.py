@@ -3,6 +3,7 @@
 import os
 import platform
 import statistics
+import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -70,9 +71,32 @@ def bytes_on_disk(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def anonymous_megabytes() -> float:
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return int(status["RssAnon"].split()[0]) * 1024 / 1e6
+def seconds(action: Callable[..., object], *arguments: object) -> float:
+    start = time.perf_counter()
+    action(*arguments)
+    return time.perf_counter() - start
+
+
+class PeakMemory:
+    """The most anonymous memory that this process held beyond what it had at the start, polled every 2 ms (Linux)."""
+
+    def __enter__(self) -> "PeakMemory":
+        self._start, self.megabytes, self._stopped = self._read(), 0.0, threading.Event()
+        self._thread = threading.Thread(target=self._poll)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stopped.set()
+        self._thread.join()
+
+    def _poll(self) -> None:
+        while not self._stopped.wait(0.002):
+            self.megabytes = max(self.megabytes, self._read() - self._start)
+
+    @staticmethod
+    def _read() -> float:
+        return int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0]) * 1024 / 1e6
 
 
 def machine() -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
+from tensordict.utils import is_non_tensor
 from torchrl._utils import seed_generator
 from torchrl.data.replay_buffers import Sampler, TensorDictReplayBuffer, TensorStorage, Writer
 
@@ -46,20 +47,18 @@ def to_columns(
         for name, value in node._tensordict.items() if type(node) is TensorDict else node.items():
             if name in skipped:
                 continue
+            key = path + (name,)  # noqa: RUF005 (twice as fast as unpacking, and this runs for every key of every step)
             if type(value) is TensorDict:
-                pending.append(((*path, name), value))
+                pending.append((key, value))
             elif isinstance(value, torch.Tensor):
                 try:
-                    array = value.numpy()
+                    columns[key] = value.numpy()[None] if add_time else value.numpy()
                 except (TypeError, RuntimeError):
-                    array = _to_cpu(value, (*path, name))
-                columns[(*path, name)] = array[None] if add_time else array
-            elif isinstance(value, TensorDictBase) and all(
-                isinstance(v, torch.Tensor) for v in value.values(True, True)
-            ):
-                pending.append(((*path, name), value))
+                    columns[key] = _to_cpu(value[None] if add_time else value, key)
+            elif isinstance(value, TensorDictBase) and not is_non_tensor(value):
+                pending.append((key, value))
             else:
-                raise SchemaError(f"'{key_name((*path, name))}' is not a tensor.")
+                raise SchemaError(f"'{key_name(key)}' is not a tensor.")
     return columns
 
 

@@ -90,13 +90,19 @@ class StepCheck:
         if {key: (column.shape[1:], column.dtype) for key, column in columns.items()} != self._expected:
             found = {key: Field.of(column) for key, column in columns.items()}
             raise SchemaError(f"{first_difference(found, self._expected, ('these steps', 'the buffer'))}.")
-        for key in self._floats:
-            if (step := first_non_finite(columns[key])) is not None:
-                raise SchemaError(f"'{key_name(key)}' is not finite at step {step}.")
+        # For a single step, one pass over all its floats is quicker than a pass over each key.
+        if len(columns[DONE]) > 1 or not self._all_finite(columns):
+            for key in self._floats:
+                if (step := first_non_finite(columns[key])) is not None:
+                    raise SchemaError(f"'{key_name(key)}' is not finite at step {step}.")
         ended = columns[TERMINATED] | columns[TRUNCATED]
         if ended.tobytes() != columns[DONE].tobytes():
             step = int(np.argmax(ended != columns[DONE]))
             raise SchemaError(f"'{key_name(DONE)}' must equal terminated or truncated, but differs at step {step}.")
+
+    def _all_finite(self, columns: Columns) -> bool:
+        floats = [columns[key] for key in self._floats]
+        return not floats or b"\0" not in np.isfinite(np.concatenate(floats, axis=None)).tobytes()
 
 
 def _check_fixed(schema: Schema) -> None:

@@ -7,29 +7,31 @@ from lerobot_rl.replay import pool
 
 
 class Column:
-    """`steps` holds a value per ring slot. For an observation, `finals` holds those that follow an episode's end."""
+    """`records` has an entry per ring slot: the value itself, or a packed row in which the value is called `name`.
 
-    def __init__(self, steps: np.ndarray, finals: np.ndarray | None = None) -> None:
-        self.field = Field.of(steps)
-        self.is_observation = finals is not None
-        self._steps = steps
-        # NumPy indexes a 1-D array of opaque items several times faster than the rows of a strided 2-D one.
-        self._items = None if steps.flags.c_contiguous else _as_items(steps, self.field)
-        self._finals = None if finals is None else _as_items(finals, self.field)
+    For an observation, `finals` holds the values that follow an episode's end, by final slot.
+    """
+
+    def __init__(self, records: np.ndarray, name: str | None = None, finals: np.ndarray | None = None) -> None:
+        self.records = records
+        self.name = name
+        self.finals = finals
+        self.field = Field.of(records[name] if name else records)
+        self.is_image = self.field.is_image
+        # NumPy copies one opaque item per row several times faster than it copies a short row of numbers.
+        self._item = np.dtype(f"V{self.field.nbytes}") if self.field.nbytes > self.field.dtype.itemsize else None
 
     def take(self, slots: np.ndarray) -> np.ndarray:
-        shape, dtype = self.field
-        if self._items is not None:  # a field of the packed rows, all of which `take` would copy first
-            return np.ndarray(slots.shape + shape, dtype, self._items[slots])
+        """Slots may overshoot the ring by a lap."""
+        if self.name:
+            return self.unpack(self.records.take(slots, mode="wrap"))
         # For frames `take` is many times faster than indexing, but only outside its default mode, which buffers `out`.
-        return self._steps.take(slots, axis=0, out=pool.empty(slots.shape + shape, dtype), mode="clip")
+        values = pool.empty(slots.shape + self.field.shape, self.field.dtype)
+        return self.records.take(slots, axis=0, out=values, mode="wrap")
 
-    def take_finals(self, slots: np.ndarray) -> np.ndarray:
-        assert self._finals is not None
-        return np.ndarray(slots.shape + self.field.shape, self.field.dtype, self._finals[slots])
-
-
-def _as_items(values: np.ndarray, field: Field) -> np.ndarray:
-    size = field.nbytes
-    item = f"u{size}" if size in (1, 2, 4, 8) else f"V{size}"
-    return values.reshape(len(values), size // field.dtype.itemsize).view(item)[:, 0]
+    def unpack(self, rows: np.ndarray) -> np.ndarray:
+        """This field of rows that have already been taken, as a contiguous array."""
+        values = rows[self.name]
+        if self._item is None or len(self.field.shape) > 1:
+            return values.copy()
+        return values.view(self._item).copy().view(self.field.dtype)

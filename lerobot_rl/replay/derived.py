@@ -58,7 +58,7 @@ class DerivedColumn:
 
     def column(self) -> Column:
         assert self.files
-        return Column(self.files[0].array, self.files[1].array if is_observation(self.key) else None)
+        return Column(self.files[0].array, None, self.files[1].array if is_observation(self.key) else None)
 
     def catch_up(self) -> None:
         """Compute what no process has computed yet, up to the head that the store last read."""

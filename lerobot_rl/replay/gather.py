@@ -47,63 +47,65 @@ def gather(store: Store, source: dict[Key, Column], pick: Pick, reach: Reach) ->
 
     Overwritten steps give nonsense but no exception, so callers can check for evictions afterwards.
     """
-    capacity, steps = store.capacity, pick.starts
-    slots = steps % capacity
+    lap, steps = store.lap, pick.starts
+    here = _Place(steps - lap)
     # Clipped, because an overwritten row may name an episode that this process has not seen committed.
-    episodes = store.table.take(store.columns[EPISODE].take(slots), mode="clip")
+    episodes = store.table.take(here.read(store.columns[EPISODE]), mode="clip")
     limits = episodes["stop"] if pick.limits is None else np.minimum(pick.limits, episodes["stop"])
     batch: Columns = {}
     if pick.length:
         limits = limits[:, None]
-        span = np.minimum(steps[:, None] + np.arange(pick.length + 1), limits)
+        steps = steps[:, None] + np.arange(pick.length)
         if pick.pad:
-            batch[MASK] = span[:, :-1] < limits
-        steps = span[:, 1:] - 1
-        slots = steps % capacity
+            batch[MASK], steps = steps < limits, np.minimum(steps, limits - 1)
+        here = _Place(steps - lap)
 
-    # L steps in a row have L + 1 observations, so a window's are gathered once and viewed twice.
-    shared = _locate(span, episodes, store, reach) if pick.length and reach.n_step == 1 else None
-    if not shared:
-        ahead = np.minimum(steps + reach.n_step, limits)
-        now = _locate(steps, episodes, store, reach) if reach.frame_stack else _Place(slots)
-        later = _locate(ahead, episodes, store, reach)
-    outcome_slots = slots if reach.n_step == 1 else (ahead - 1) % capacity
+    ahead = steps + 1 if reach.n_step == 1 else np.minimum(steps + reach.n_step, limits)
+    outcome = here if reach.n_step == 1 else _Place(ahead - (lap + 1))
+    now = _locate(steps, episodes, store, reach) if reach.frame_stack else here
+    later, both = _locate(ahead, episodes, store, reach), None
     for key, column in source.items():
-        if not column.is_observation:
-            batch[key] = column.take(outcome_slots if key[0] == "next" else slots)
-        elif not shared:
-            batch[key], batch[("next", *key)] = now.read(column), later.read(column)
+        if column.finals is None:
+            batch[key] = (outcome if key[0] == "next" else here).read(column)
+        elif pick.length and reach.n_step == 1 and column.is_image:
+            # L steps in a row have L + 1 frames, so a window's are gathered once and viewed twice.
+            both = both or _locate(np.concatenate([steps[:, :1], ahead], axis=1), episodes, store, reach)
+            frames = both.read(column)
+            batch[key], batch[("next", *key)] = frames[:, :-1], frames[:, 1:]
         else:
-            observations = shared.read(column)
-            sides = observations[:, :-1], observations[:, 1:]
-            # Anything but frames is small, and often edited in place.
-            batch[key], batch[("next", *key)] = sides if column.field.is_image else map(np.copy, sides)
+            batch[key], batch[("next", *key)] = now.read(column), later.read(column)
 
     if reach.n_step > 1:
         batch[STEPS_TO_NEXT] = (ahead - steps)[..., None]
         if REWARD in source:
-            rewards, past_end = _following(source[REWARD], steps, limits, reach.n_step, capacity)
+            rewards, past_end = _following(source[REWARD], steps, limits, reach.n_step, lap)
             discounts = np.where(past_end, 0.0, reach.gamma ** np.arange(reach.n_step))
             batch[REWARD] = (rewards[..., 0] * discounts).sum(-1, keepdims=True).astype(rewards.dtype)
     if reach.action_chunk:
         batch[ACTION_CHUNK], batch[ACTION_IS_PAD] = _following(
-            source[ACTION], steps, limits, reach.action_chunk, capacity
+            source[ACTION], steps, limits, reach.action_chunk, lap
         )
     batch[("index",)] = steps
     return batch
 
 
-class _Place(NamedTuple):
-    """Where observations are: in the ring, except for those that follow an episode's last step."""
+class _Place:
+    """Where values are: in the ring's `slots`, except for the observations that follow an episode's last step."""
 
-    slots: np.ndarray
-    finals: np.ndarray | None = None  # flat positions among `slots`
-    final_slots: np.ndarray | None = None
+    def __init__(self, slots: np.ndarray, finals: tuple[np.ndarray, np.ndarray] | None = None) -> None:
+        self._slots = slots
+        self._finals = finals  # flat positions among the slots, and the final slots to read instead
+        self._rows: np.ndarray | None = None
 
     def read(self, column: Column) -> np.ndarray:
-        values = column.take(self.slots)
-        if self.final_slots is not None:
-            values.reshape(-1, *column.field.shape)[self.finals] = column.take_finals(self.final_slots)
+        if not column.name:
+            values = column.take(self._slots)
+        else:
+            if self._rows is None:  # taken once for all small fields: cache misses are most of their cost
+                self._rows = column.records.take(self._slots, mode="wrap")
+            values = column.unpack(self._rows)
+        if self._finals and column.finals is not None:
+            values.reshape(-1, *column.field.shape)[self._finals[0]] = column.finals[self._finals[1]]
         return values
 
 
@@ -116,18 +118,18 @@ def _locate(positions: np.ndarray, episodes: np.ndarray, store: Store, reach: Re
     if reach.frame_stack:
         oldest = np.maximum(episodes["start"], store.head.start).reshape(per_sample)
         positions = np.minimum(np.maximum(positions, oldest), stops)
-    is_final = positions == stops
-    finals = is_final.reshape(-1).nonzero()[0]
+    slots = positions - store.lap
+    finals = (positions == stops).ravel().nonzero()[0]
     if not len(finals):
-        return _Place(positions % store.capacity)
-    owners = finals // (positions.size // len(episodes))
-    return _Place((positions - is_final) % store.capacity, finals, episodes["final_slot"][owners])
+        return _Place(slots)
+    slots.ravel()[finals] -= 1  # the slot after an episode may lie past the end of the files
+    return _Place(slots, (finals, episodes["final_slot"][finals // (slots.size // len(episodes))]))
 
 
 def _following(
-    column: Column, steps: np.ndarray, limits: np.ndarray, count: int, capacity: int
+    column: Column, steps: np.ndarray, limits: np.ndarray, count: int, lap: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """`count` values from each step on, repeating the last before the limit; and which of them are repeats."""
     positions = steps[..., None] + np.arange(count)
     last = limits[..., None] - 1
-    return column.take(np.minimum(positions, last) % capacity), positions > last
+    return column.take(np.minimum(positions, last) - lap), positions > last

@@ -89,8 +89,8 @@ class UniformSampler(StepSampler):
 class WindowSampler(StepSampler):
     """Batches of `[B, length]` consecutive steps of one episode, uniform over the valid starts.
 
-    With `pad`, every step is a valid start. Positions past the episode's end repeat its last step with the final
-    observation on both sides, and are false in `("collector", "mask")`.
+    With `pad`, every step is a valid start. Positions past the episode's end are filled from its last step, and are
+    false in `("collector", "mask")`.
     """
 
     def __init__(self, length: int, *, pad: bool = False) -> None:

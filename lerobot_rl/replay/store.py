@@ -2,7 +2,6 @@
 
 import bisect
 import json
-import os
 import threading
 import time
 from pathlib import Path
@@ -17,7 +16,7 @@ from lerobot_rl.errors import StorageError
 from lerobot_rl.replay import layout as formats
 from lerobot_rl.replay.column import Column
 from lerobot_rl.replay.layout import EMPTY_HEAD, EPISODE_RECORD, HEAD_BYTES, UNLIMITED, Head, Layout
-from lerobot_rl.replay.records import RecordFile, close_with
+from lerobot_rl.replay.records import RecordFile
 
 MANIFEST = "buffer.json"
 
@@ -45,7 +44,7 @@ class Files:
         layout = self.layout
         return {
             key: Column(
-                self.large[key].array if key in self.large else self.rows.array[name],
+                *((self.large[key].array, None) if key in self.large else (self.rows.array, name)),
                 self.finals.array[name] if key in layout.observations else None,
             )
             for key, name in layout.names.items()
@@ -69,15 +68,16 @@ class Store:
         self.id: str = manifest.get("id")
         if not isinstance(self.capacity, int) or self.capacity < 1 or not isinstance(self.id, str):
             raise StorageError(f"{root / MANIFEST} is damaged: it has no valid capacity and id.")
-        with durable.disk_errors(f"read {root / 'head'}"):
-            self._head_descriptor = os.open(root / "head", os.O_RDONLY)
-        close_with(self, self._head_descriptor)
+        head = RecordFile(root / "head", np.dtype(f"V{HEAD_BYTES}"), 1)
+        head.cover(1)
+        self._read_head = head.array.tobytes  # through a map, since a system call would slow every sample
         self._raw_head: bytes | None = None
         self.head = EMPTY_HEAD
         self.files: Files | None = None
         self.columns: dict[Key, Column] = {}
         self.table = np.empty(0, EPISODE_RECORD)  # row i is episode i, evicted or not
         self.first_episode = 0  # the oldest that still has a step
+        self.lap = 0  # the step at which the oldest one's lap of the ring began; subtracting is cheaper than `%`
         self.refresh()
 
     @property
@@ -93,7 +93,7 @@ class Store:
     def refresh(self) -> Head:
         """Catch up with the last commit. `head` stays the same object while nothing has changed."""
         with self.lock:
-            raw = os.pread(self._head_descriptor, HEAD_BYTES, 0)
+            raw = self._read_head()
             if raw != self._raw_head:
                 self._adopt(raw)
             return self.head
@@ -113,7 +113,7 @@ class Store:
             if head := Head.unpack(raw):
                 break
             time.sleep(0.002)
-            raw = os.pread(self._head_descriptor, HEAD_BYTES, 0)
+            raw = self._read_head()
         else:
             raise StorageError(f"{self.root / 'head'} is damaged: its checksum does not match.")
         if head.episodes:
@@ -133,6 +133,7 @@ class Store:
         files.digest, files.digested = digest, head.episodes
         self.files, self.columns, self.table = files, files.columns(), files.episodes.array[: head.episodes]
         self.first_episode = self.episode_at(head.start)
+        self.lap = head.start - head.start % self.capacity
 
     def _read_schema(self) -> Schema:
         path = self.root / "schema.json"

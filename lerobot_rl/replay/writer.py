@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from lerobot_rl.episode import DONE, TRUNCATED, Columns, rows_differ
+from lerobot_rl.episode import DONE, TRUNCATED, Columns, Key, rows_differ
 from lerobot_rl.errors import SchemaError, StorageError
 from lerobot_rl.replay.checks import BOOKKEEPING, StepCheck, complete_flags, infer_schema
 from lerobot_rl.replay.commit import Committer, Finished, Origin
@@ -21,12 +21,14 @@ log = logging.getLogger(__name__)
 
 
 class Staged(NamedTuple):
-    """An unfinished episode, as a chain of pieces. It is immutable, so a refused write cannot disturb it."""
+    """An unfinished episode. It is immutable, so a refused write cannot disturb it.
 
-    earlier: "Staged | None"
-    steps: Columns
-    final: Columns  # the observation after the last step
-    length: int  # of the whole chain
+    Values are held as bytes, which are the cheapest copy to make and to compare; the caller may reuse its tensors.
+    """
+
+    pieces: tuple[Any, ...]  # a chain of (earlier pieces, the bytes of each stored key), ending in ()
+    final: list[bytes]  # of the observation after the last step
+    length: int
 
 
 class EpisodeWriter(WriterBase):
@@ -88,8 +90,8 @@ class EpisodeWriter(WriterBase):
     def flush(self) -> None:
         """Commit every unfinished episode as truncated."""
         with self._mutex:
-            if self._staged:
-                finished = [_finish(staged) for staged in self._staged.values()]
+            if self._staged and self._check:
+                finished = [_finish(staged, self._check) for staged in self._staged.values()]
                 self._commit(self.committer(), finished, dict.fromkeys(self._staged), None)
 
     def close(self) -> None:
@@ -114,24 +116,23 @@ class EpisodeWriter(WriterBase):
         self, staged: Staged | None, columns: Columns, check: StepCheck, finished: list[Finished]
     ) -> Staged | None:
         """Append one stream's steps to `staged`; add what ends to `finished`, and return what does not."""
-        done = columns[DONE]
-        if staged and any(columns[key][0].tobytes() != staged.final[key].tobytes() for key in check.observations):
+        if staged and staged.final != [columns[key][:1].tobytes() for key in check.observations]:
             log.warning("An unfinished episode does not lead to the next step written, so it is kept as truncated.")
-            finished.append(_finish(staged))
+            finished.append(_finish(staged, check))
             staged = None
-        for start, stop in _pieces(columns, check):
-            length = stop - start + (staged.length if staged else 0)
+        for piece, ends in _pieces(columns, check):
+            length = len(piece[DONE]) + (staged.length if staged else 0)
             if length > self._store.capacity:
                 raise SchemaError(f"An episode of {length:,} steps exceeds the capacity of {self._store.capacity:,}.")
-            if stop < len(done) or done[-1, 0]:
-                steps = {key: columns[key][start:stop] for key in check.stored}
-                final = {key: columns[twin][stop - 1 : stop] for key, twin in check.observations.items()}
-                finished.append(_finish(Staged(staged, steps, final, length)))
+            if ends and not staged:  # a whole episode goes to disk without a copy
+                final = {key: piece[twin][-1:] for key, twin in check.observations.items()}
+                finished.append(_ended({key: piece[key] for key in check.stored}, final))
+                continue
+            pieces = staged.pieces if staged else (), [piece[key].tobytes() for key in check.stored]
+            staged = Staged(pieces, [piece[twin][-1:].tobytes() for twin in check.observations.values()], length)
+            if ends:
+                finished.append(_finish(staged, check))
                 staged = None
-            else:  # copied, because the caller may reuse its tensors
-                steps = {key: columns[key][start:].copy() for key in check.stored}
-                final = {key: columns[twin][-1:].copy() for key, twin in check.observations.items()}
-                staged = Staged(staged and staged._replace(final={}), steps, final, length)
         return staged
 
     def _commit(
@@ -189,32 +190,41 @@ def _by_stream(data: TensorDictBase, stream: Hashable) -> Iterator[tuple[Hashabl
             yield (stream, "trajectory", trajectory), {key: column[steps] for key, column in columns.items()}
 
 
-def _pieces(columns: Columns, check: StepCheck) -> Iterable[tuple[int, int]]:
-    """Bounds of the runs of steps that end with `done`, before a jump in the observations, or with the data."""
+def _pieces(columns: Columns, check: StepCheck) -> list[tuple[Columns, bool]]:
+    """Split after each `done` and before each jump in the observations; and say which pieces end an episode."""
+    if len(columns[DONE]) == 1:
+        return [(columns, columns[DONE].item())]
     done = columns[DONE][:, 0]
-    if len(done) == 1:
-        return ((0, 1),)
     jumps = np.zeros(len(done) - 1, bool)
     for key, twin in check.observations.items():
         jumps |= rows_differ(columns[twin][:-1], columns[key][1:])
     if cuts := np.count_nonzero(jumps & ~done[:-1]):
         log.warning("%d next observations differ from the following observation; the episode is cut at each.", cuts)
-    return itertools.pairwise([0, *(np.flatnonzero(jumps | done[:-1]) + 1).tolist(), len(done)])
+    return [
+        ({key: column[start:stop] for key, column in columns.items()}, stop < len(done) or done[-1])
+        for start, stop in itertools.pairwise([0, *(np.flatnonzero(jumps | done[:-1]) + 1).tolist(), len(done)])
+    ]
 
 
-def _finish(staged: Staged) -> Finished:
-    """Join the pieces, and mark the last step as truncated unless it already ends the episode."""
-    pieces: list[Columns] = []
-    link: Staged | None = staged
-    while link:
-        pieces.append(link.steps)
-        link = link.earlier
-    steps = dict(pieces[0])
-    if len(pieces) > 1:
-        steps = {key: np.concatenate([piece[key] for piece in reversed(pieces)]) for key in steps}
+def _finish(staged: Staged, check: StepCheck) -> Finished:
+    def array(key: Key, data: bytes) -> np.ndarray:
+        return np.frombuffer(data, check.schema[key].dtype).reshape(-1, *check.schema[key].shape)
+
+    pieces, chain = [], staged.pieces
+    while chain:
+        chain, piece = chain
+        pieces.append(piece)
+    by_key = zip(check.stored, zip(*reversed(pieces), strict=True), strict=True)
+    final = {key: array(key, data) for key, data in zip(check.observations, staged.final, strict=True)}
+    return _ended({key: array(key, b"".join(parts)) for key, parts in by_key}, final)
+
+
+def _ended(steps: Columns, final: Columns) -> Finished:
+    """Mark the last step as truncated, unless it already ends the episode."""
+    length = len(steps[DONE])
     if not steps[DONE][-1, 0]:
-        steps[DONE] = steps[TRUNCATED] = (np.arange(staged.length) == staged.length - 1)[:, None]
-    return Finished(steps, staged.final, staged.length)
+        steps[DONE] = steps[TRUNCATED] = (np.arange(length) == length - 1)[:, None]
+    return Finished(steps, final, length)
 
 
 def _groups(episodes: list[Finished], capacity: int) -> Iterator[list[Finished]]:

@@ -17,23 +17,20 @@ from lerobot_rl.errors import SchemaError, StorageError
 
 def to_tensordict(columns: Columns, batch_size: tuple[int, ...]) -> TensorDict:
     """Wrap arrays without copying them, and without the constructor's checks, which cost more than sampling state."""
-    branches, leaves = _tree(tuple(columns))
+    places = _tree(tuple(columns))
     size = torch.Size(batch_size)
-    nodes = [TensorDict._new_unsafe(batch_size=size) for _ in range(len(branches) + 1)]
+    nodes = [TensorDict._new_unsafe(batch_size=size) for _ in range(len(places) - len(columns) + 1)]
     entries = [node._tensordict for node in nodes]
-    for (parent, name), node in zip(branches, nodes[1:], strict=True):
-        entries[parent][name] = node
-    for (parent, name), tensor in zip(leaves, map(torch.from_numpy, columns.values()), strict=True):
-        entries[parent][name] = tensor
+    for (parent, name), value in zip(places, [*nodes[1:], *map(torch.from_numpy, columns.values())], strict=True):
+        entries[parent][name] = value
     return nodes[0]
 
 
 @functools.lru_cache(maxsize=64)
-def _tree(keys: tuple[Key, ...]) -> tuple[list[tuple[int, str]], list[tuple[int, str]]]:
-    """The parent's number and the name of each branch below the root, and of each leaf."""
+def _tree(keys: tuple[Key, ...]) -> list[tuple[int, str]]:
+    """The parent's number and the name of each branch below the root, and then of each leaf."""
     paths = list(dict.fromkeys([(), *(key[:depth] for key in keys for depth in range(1, len(key)))]))
-    branches, leaves = ([(paths.index(key[:-1]), key[-1]) for key in group] for group in (paths[1:], keys))
-    return branches, leaves
+    return [(paths.index(key[:-1]), key[-1]) for key in (*paths[1:], *keys)]
 
 
 def to_columns(
@@ -149,6 +146,10 @@ class BufferBase(TensorDictReplayBuffer):
     @property
     def collate_fn(self) -> Callable[[TensorDictBase], Any]:
         return self._collate_fn
+
+    @property
+    def has_transforms(self) -> bool:
+        return bool(self._transform._modules["transforms"]._modules)  # `len(self.transform)` takes ten times as long
 
     def count_sample(self, steps: int) -> None:
         """Keep the counters that `stats` reports."""

@@ -37,5 +37,11 @@ def test_the_unchecked_constructor_builds_what_the_public_one_does():
     assert upstream.to_columns(public).keys() == columns.keys()
 
 
+def test_transforms_are_seen_as_soon_as_they_are_added():
+    buffer = upstream.BufferBase()
+    assert not buffer.has_transforms
+    assert buffer.append_transform(lambda batch: batch).has_transforms
+
+
 def test_the_seed_chain_is_the_one_that_envs_use():
     assert upstream.next_seed(7) == GymEnv("Pendulum-v1").set_seed(7)

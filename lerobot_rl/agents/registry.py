@@ -90,4 +90,4 @@ def choose_device(device: str | torch.device) -> torch.device:
 def _untransformed_keys(dataset: ExperienceReplay, spaces: Spaces) -> list[Any]:
     """Statistics are of the stored values, so they do not apply to what a transform has written."""
     written = {as_key(key) for transform in dataset.transform for key in transform.out_keys or ()}
-    return [key for key in spaces.schema if key in dataset.storage.source() and key not in written]
+    return [key for key in spaces.schema if key in dataset.storage.columns() and key not in written]

@@ -294,14 +294,13 @@ class ExperienceReplay(BufferBase):
         return count
 
     def _untransformed(self, data: TensorDictBase) -> TensorDictBase:
-        transform = self.transform
-        return transform.inv(data.copy()) if len(transform) and isinstance(data, TensorDictBase) else data
+        return self.transform.inv(data.copy()) if self.has_transforms and isinstance(data, TensorDictBase) else data
 
     def _finish(self, batch: TensorDict, collate: bool = True) -> Any:
         if collate:
             batch = self.collate_fn(batch)
-        if len(transform := self.transform):
-            batch = apply_transforms(transform, batch)
+        if self.has_transforms:
+            batch = apply_transforms(self.transform, batch)
         if self._pin:
             batch = batch.pin_memory()
         return batch if self._device is None else batch.to(self._device, non_blocking=self._pin)

@@ -40,13 +40,15 @@ _FIXED = {REWARD: Field((1,), np.dtype(np.float32)), **dict.fromkeys(FLAGS, _FLA
 
 def complete_flags(columns: Columns, length: int) -> None:
     """Add the flags that are missing. As in TorchRL, a `done` that is not marked as truncated is terminal."""
+    missing = set()
     for key in _FIXED:
-        if key in columns and columns[key].ndim == 1:
-            columns[key] = columns[key][:, None]
-    missing = [key for key in FLAGS if key not in columns]
-    if not missing:
+        if (column := columns.get(key)) is None:
+            missing.add(key)
+        elif column.ndim == 1:
+            columns[key] = column[:, None]
+    if missing <= {REWARD}:
         return
-    if {DONE, TERMINATED, TRUNCATED} <= set(missing):
+    if {DONE, TERMINATED, TRUNCATED} <= missing:
         raise SchemaError(f"'{key_name(DONE)}' is missing, so nothing says where an episode ends.")
     _check_fixed({key: Field.of(columns[key]) for key in FLAGS if key in columns})
     never = np.zeros((length, 1), bool)

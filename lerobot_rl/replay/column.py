@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lerobot_rl.episode import Field
+from lerobot_rl.episode import Field, Key
 from lerobot_rl.replay import pool
 
 
@@ -17,7 +17,6 @@ class Column:
         self.name = name
         self.finals = finals
         self.field = Field.of(records[name] if name else records)
-        self.is_image = self.field.is_image
         # NumPy copies one opaque item per row several times faster than it copies a short row of numbers.
         self._item = np.dtype(f"V{self.field.nbytes}") if self.field.nbytes > self.field.dtype.itemsize else None
 
@@ -35,3 +34,21 @@ class Column:
         if self._item is None or len(self.field.shape) > 1:
             return values.copy()
         return values.view(self._item).copy().view(self.field.dtype)
+
+
+Entries = list[tuple[Key, Column]]
+
+
+class Source:
+    """The columns of a batch, sorted in advance by which step each is read at."""
+
+    def __init__(self, columns: dict[Key, Column]) -> None:
+        self.columns = columns
+        plain = [(key, column) for key, column in columns.items() if column.finals is None]
+        seen = [(key, column) for key, column in columns.items() if column.finals is not None]
+        self.inputs: Entries = [(key, column) for key, column in plain if key[0] != "next"]
+        self.outcomes: Entries = [(key, column) for key, column in plain if key[0] == "next"]
+        self.vectors: Entries = [(key, column) for key, column in seen if not column.field.is_image]
+        self.frames: Entries = [(key, column) for key, column in seen if column.field.is_image]
+        self.next_vectors: Entries = [(("next", *key), column) for key, column in self.vectors]
+        self.next_frames: Entries = [(("next", *key), column) for key, column in self.frames]

@@ -84,8 +84,7 @@ class Feed:
         storage = self._storage
         runs = storage.refresh()
         if isinstance(sampler, StepSampler):
-            steps, values = sampler.draw(count)
-            info = {as_key(name): value for name, value in values.items()}
+            steps, info = sampler.draw(count)
             length, pad = sampler.length, sampler.pad
         else:
             if not len(runs):

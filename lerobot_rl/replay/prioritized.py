@@ -76,7 +76,7 @@ class PrioritizedSampler(StepSampler):
         slots = self._tree.draw(self._generator, count)
         importance = (self._tree.weights[slots] / self._tree.lightest) ** -self.beta
         steps = self._start + (slots - self._start) % self._starts.store.capacity
-        return steps, {"priority_weight": importance.astype(np.float32)}
+        return steps, {("priority_weight",): importance.astype(np.float32)}
 
     def _catch_up(self) -> None:
         store = self._starts.store

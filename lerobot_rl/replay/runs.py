@@ -67,6 +67,11 @@ class Runs:
         run = self._end_ranks.searchsorted(ranks, "right")
         return ranks + (self._stops[run] - self._end_ranks[run])
 
+    def draw(self, fractions: np.ndarray) -> np.ndarray:
+        """The members at these fractions of the way through. This is several times quicker than drawing integers."""
+        positions = (fractions * float(self.end - self.first)).astype(np.int64)
+        return self.steps(positions + self.first) if self._offset is None else positions + (self.first + self._offset)
+
     def stops(self, steps: np.ndarray) -> np.ndarray:
         """Where the run of each of these members stops."""
         return self._stops[self._stops.searchsorted(steps, "right")]

@@ -7,13 +7,14 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from lerobot_rl.episode import Columns
 from lerobot_rl.errors import ConfigError, EmptyBufferError, check_count
 from lerobot_rl.replay.runs import Runs
 from lerobot_rl.replay.storage import EpisodeStorage
 from lerobot_rl.statefile import load_state, save_state
 from lerobot_rl.upstream import SamplerBase
 
-Draw = tuple[np.ndarray, dict[str, np.ndarray]]
+Draw = tuple[np.ndarray, Columns]
 """The step numbers that were drawn, and values to add to the batch for each."""
 
 
@@ -51,7 +52,7 @@ class StepSampler(SamplerBase):
         with storage.store.lock:
             storage.refresh()
             steps, info = self.draw(batch_size)
-        return torch.from_numpy(steps), {key: torch.from_numpy(value) for key, value in info.items()}
+        return torch.from_numpy(steps), {name: torch.from_numpy(value) for (name,), value in info.items()}
 
     def can_sample(self, storage: EpisodeStorage, batch_size: int) -> bool:
         with storage.store.lock:
@@ -74,9 +75,7 @@ class StepSampler(SamplerBase):
         """Forget whatever was learned about a buffer."""
 
     def _draw(self, count: int) -> Draw:
-        # Scaling floats is several times quicker than `Generator.integers`, and even to one part in 2**53 / len.
-        ranks = (self._generator.random(count) * len(self._starts)).astype(np.int64)
-        return self._starts.steps(ranks + self._starts.first), {}
+        return self._starts.draw(self._generator.random(count)), {}
 
 
 class UniformSampler(StepSampler):

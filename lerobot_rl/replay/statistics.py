@@ -43,7 +43,7 @@ def statistics(storage: EpisodeStorage, keys: Sequence[Key] | None) -> TensorDic
     with storage.store.lock:
         if not len(storage.refresh()):
             raise EmptyBufferError(f"{storage.store.root} has no steps to compute statistics of.")
-        source = storage.source()
+        source = storage.columns()
         for key in [key for key in source if is_observation(key) or key in (ACTION, REWARD)] if keys is None else keys:
             if key not in source:
                 raise SchemaError(f"'{key_name(key)}' is not in {storage.store.root}.")

@@ -9,7 +9,7 @@ from tensordict import TensorDict
 
 from lerobot_rl.episode import Columns, Key, as_key
 from lerobot_rl.errors import ConfigError, StorageError
-from lerobot_rl.replay.column import Column
+from lerobot_rl.replay.column import Column, Source
 from lerobot_rl.replay.derived import DerivedColumn
 from lerobot_rl.replay.gather import Pick, Reach, gather
 from lerobot_rl.replay.runs import Bounds, Runs
@@ -37,6 +37,7 @@ class EpisodeStorage(StorageBase):
         self.derived = {} if derived is None else derived  # shared with views
         self.runs = Runs(store, self._find_selected) if filters else Runs.of_episodes(store)
         self.pinned = False  # set, under the store's lock, while a sampler must see one commit throughout
+        self._source = Source({})
         self._whole: AllSteps | None = None
 
     def refresh(self) -> Runs:
@@ -59,11 +60,11 @@ class EpisodeStorage(StorageBase):
     def shape(self) -> torch.Size:
         return torch.Size([len(self)])
 
-    def source(self) -> dict[Key, Column]:
+    def columns(self) -> dict[Key, Column]:
         """The columns that batches are made of: the recorded ones, with derived ones added or in their place."""
         if not self.derived:
             return self.store.columns
-        return self.store.columns | {key: column.column() for key, column in self.derived.items() if column.files}
+        return self.store.columns | {key: derived.column for key, derived in self.derived.items() if derived.column}
 
     def steps_at(self, index: Any) -> np.ndarray:
         """The step numbers at an int, a slice, a mask or an array of positions."""
@@ -87,8 +88,13 @@ class EpisodeStorage(StorageBase):
         return runs.steps(runs.first + (positions - runs.first) % max(count, 1))
 
     def read(self, pick: Pick, reach: Reach = _ONE_STEP, keys: Sequence[Key] | None = None) -> Columns:
-        source = self.source()
-        return gather(self.store, source if keys is None else {key: source[key] for key in keys}, pick, reach)
+        columns = self.columns()
+        if keys is not None:
+            return gather(self.store, Source({key: columns[key] for key in keys}), pick, reach)
+        source = self._source
+        if source.columns is not columns and source.columns != columns:
+            source = self._source = Source(columns)
+        return gather(self.store, source, pick, reach)
 
     def read_at(self, index: Any, keys: Sequence[Key] | None = None) -> TensorDict:
         """A copy of the steps at `index`, read again if another process evicted one of them meanwhile."""
@@ -142,7 +148,7 @@ class EpisodeStorage(StorageBase):
     def _find_selected(self, step: int) -> Bounds:
         store = self.store
         edges = [np.empty(0, np.int64)]
-        keys = [key for key in self.source() if store.files and key not in store.files.large]
+        keys = [key for key in self.columns() if store.files and key not in store.files.large]
         for number in range(store.episode_at(step), store.head.episodes):
             steps = store.steps_of(number)
             episode = to_tensordict(self.read(Pick(steps), keys=keys), steps.shape)
@@ -174,7 +180,7 @@ class AllSteps:
     def __getitem__(self, key: str | Key) -> torch.Tensor:
         key = as_key(key)
         if key not in self._read:
-            stored = key[1:] if key[0] == "next" and key not in self._storage.source() else key
+            stored = key[1:] if key[0] == "next" and key not in self._storage.columns() else key
             self._read[key] = self._storage.read_at(slice(None), keys=[stored])[key]
         return self._read[key]
 

@@ -103,6 +103,10 @@ class Store:
         # np.searchsorted would first copy the whole strided column.
         return bisect.bisect_right(self.table["stop"], step, lo=self.first_episode)
 
+    def episodes_numbered(self, numbers: np.ndarray) -> np.ndarray:
+        """Their records. Clipped, because an overwritten row may name one that this process has not seen committed."""
+        return self.table.take(numbers, mode="clip")
+
     def steps_of(self, episode: int) -> np.ndarray:
         """The numbers of an episode's steps that are still stored."""
         record = self.table[episode]

@@ -195,13 +195,12 @@ class ExperienceReplay(BufferBase):
 
     def update_priority(self, index: Any, priority: Any) -> None:
         """Set priorities by a batch's `index`. A window takes the highest of its steps' priorities."""
-        if isinstance(self.sampler, PrioritizedSampler):
-            index, priority = torch.as_tensor(index), torch.as_tensor(priority)
-            if index.ndim == 2 and self.sampler.length:
+        if isinstance(sampler := self.sampler, PrioritizedSampler):
+            if getattr(index, "ndim", 1) == 2 and sampler.length:
                 index = index[:, 0]
-            if index.ndim == 1 and priority.ndim > 1 and len(priority) == len(index):
-                priority = priority.flatten(1).amax(1)
-            self.sampler.update_priority(index, priority)
+            if getattr(priority, "ndim", 1) > 1 and np.ndim(index) == 1 and len(priority) == len(index):
+                priority = torch.as_tensor(priority).flatten(1).amax(1)
+            sampler.update_priority(index, priority)
 
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
         """Take priorities from the `td_error` that TorchRL's losses write into a batch."""

@@ -32,25 +32,25 @@ class PrioritizedSampler(StepSampler):
 
     def update_priority(self, index: Any, priority: Any, *, storage: Any = None) -> None:
         """Set the priorities of steps by their numbers. Steps that have since been evicted are ignored."""
-        steps = _to_array(index).astype(np.int64, copy=False).reshape(-1)
-        priorities = _to_array(priority).astype(np.float64).reshape(-1)
-        if len(priorities) not in (1, len(steps)):
-            raise SchemaError(f"Got {len(priorities)} priorities for {len(steps)} steps.")
-        if not len(steps):
-            return
-        if not (priorities.min() >= 0 and priorities.max() < math.inf):
+        steps, priorities = _to_array(index, np.int64), _to_array(priority, np.float64)
+        if len(priorities) != len(steps):
+            if len(priorities) != 1:
+                raise SchemaError(f"Got {len(priorities)} priorities for {len(steps)} steps.")
+            priorities = priorities.repeat(len(steps))
+        if not ((priorities >= 0) & (priorities < math.inf)).all():
             raise SchemaError("Priorities must be finite and not negative.")
         store = self._starts.store
         with store.lock:
             self._catch_up()
-            weights = np.broadcast_to((priorities + self._eps) ** self._alpha, steps.shape)
-            slots = steps % store.capacity
+            weights, slots = (priorities + self._eps) ** self._alpha, steps % store.capacity
             live = (steps >= self._start) & (steps < self._stop)
-            live &= self._tree.weights.take(slots, mode="clip") > 0  # a step that starts no window stays at zero
+            if self.length:  # a step that starts no window stays at zero
+                live &= self._tree.weights.take(slots, mode="clip") > 0
             if not live.all():
                 slots, weights = slots[live], weights[live]
-            self._tree.set(slots, weights)
-            self._heaviest = float(weights.max(initial=self._heaviest))
+            if len(slots):
+                self._tree.set(slots, weights)
+                self._heaviest = max(self._heaviest, float(weights[weights.argmax()]))
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {
@@ -75,7 +75,7 @@ class PrioritizedSampler(StepSampler):
         self._catch_up()
         slots = self._tree.draw(self._generator, count)
         importance = (self._tree.weights[slots] / self._tree.lightest) ** -self.beta
-        steps = self._start + (slots - self._start) % self._starts.store.capacity
+        steps = (slots - self._start) % self._starts.store.capacity + self._start
         return steps, {("priority_weight",): importance.astype(np.float32)}
 
     def _catch_up(self) -> None:
@@ -98,5 +98,7 @@ class PrioritizedSampler(StepSampler):
         self._start, self._stop = head.start, head.stop
 
 
-def _to_array(values: Any) -> np.ndarray:
-    return values.numpy(force=True) if isinstance(values, torch.Tensor) else np.asarray(values)
+def _to_array(values: Any, dtype: type) -> np.ndarray:
+    if isinstance(values, torch.Tensor):
+        values = values.numpy() if values.is_cpu and not values.requires_grad else values.numpy(force=True)
+    return np.asarray(values, dtype).ravel()

@@ -44,7 +44,8 @@ class Files:
         layout = self.layout
         return {
             key: Column(
-                *((self.large[key].array, None) if key in self.large else (self.rows.array, name)),
+                self.large[key].array if key in self.large else self.rows.array,
+                None if key in self.large else name,
                 self.finals.array[name] if key in layout.observations else None,
             )
             for key, name in layout.names.items()

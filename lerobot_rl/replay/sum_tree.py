@@ -6,7 +6,7 @@ _FAN = 16
 _TOP = 4096
 
 # One matrix product gives every row's running sums, several times faster than `cumsum` along so short an axis.
-_SUMS_BEFORE = np.triu(np.ones((_FAN, _FAN)), 1)
+_RUNNING_SUMS = np.triu(np.ones((_FAN, _FAN)))
 _ONES = np.ones(_FAN)
 
 
@@ -38,18 +38,18 @@ class SumTree:
 
     def draw(self, generator: np.random.Generator, count: int) -> np.ndarray:
         """`count` independent slots. Some weight must be positive; a slot of weight zero is never returned."""
-        top = self._levels[-1]
-        running = top.cumsum()
+        running = self._levels[-1].cumsum()
         mass = generator.random(count) * running[-1]
-        slots = np.minimum(running.searchsorted(mass, "right"), len(top) - 1)
-        mass -= running[slots] - top[slots]
-        row_starts = np.arange(0, count * _FAN, _FAN)
+        slots = running[:-1].searchsorted(mass, "right")
+        before = running[slots] - self._levels[-1][slots]
         for level in self._levels[-2::-1]:
-            before = level.reshape(-1, _FAN).take(slots, axis=0) @ _SUMS_BEFORE
-            child = np.maximum((before <= mass[:, None]).astype(np.float64) @ _ONES - 1, 0).astype(np.int64)
-            mass -= before.take(row_starts + child)
+            mass -= before
+            sums = level.reshape(-1, _FAN).take(slots, axis=0) @ _RUNNING_SUMS
+            child = (sums > mass[:, None]).argmax(axis=1)
             slots = slots * _FAN + child
-        if not (weights := self.weights[slots]).all():  # rounding can overshoot into an empty slot
+            if level is not self.weights:
+                before = sums[np.arange(count), child] - level[slots]
+        if not (weights := self.weights[slots]).all():  # rounding can stray into an empty slot
             slots[weights == 0] = self.draw(generator, int((weights == 0).sum()))
         return slots
 
@@ -67,8 +67,9 @@ class SumTree:
             return
         slot, least = self._lightest
         weights = self.weights[changed]
-        weights[weights == 0] = np.inf
-        best = weights.argmin()
+        if not weights[best := weights.argmin()]:
+            weights[weights == 0] = np.inf
+            best = weights.argmin()
         if weights[best] <= least:
             self._lightest = int(changed[best]), float(weights[best])
         elif self.weights[slot] != least:

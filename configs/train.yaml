@@ -10,5 +10,6 @@ offline_steps: 5000      # gradient updates
 batch_size: 256
 log_every: 50            # updates per row of metrics.csv
 checkpoint_every: 5000
-# dataset.path=FILE trains on your own data; dataset.* takes every option of `lerobot-rl convert --help`'s import.
-# agent.chunk, agent.lr, agent.hidden and agent.shift set up behaviour cloning.
+# dataset.path=FILE      your own data; dataset.cameras and the like are the import options that `inspect --help` lists
+# agent.chunk=4          also agent.lr, agent.hidden and agent.shift
+# env.cameras=true       for so101_lift; any Gymnasium id is env=gym env.id=NAME

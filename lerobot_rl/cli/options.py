@@ -62,12 +62,12 @@ def compose(command: str, arguments: Sequence[str], **defaults: Any) -> dict[str
 
 
 def describe(command: str) -> str:
-    """The command's own config file, whose comments are the reference, and the choices in each of its groups."""
-    lines = (CONFIGS / f"{command}.yaml").read_text().partition("- _self_\n")[2].strip()
+    """The command's config files, whose comments are the reference, and the choices in each of its groups."""
+    files = [command, *(name for name in _defaults(command) if name in ("import", "scoring"))]
+    lines = [line for name in files for line in (CONFIGS / f"{name}.yaml").read_text().splitlines()]
+    options = [line for line in lines if line and not line.startswith(("defaults:", "  - ", "# @package"))]
     choices = [f"{g}={'|'.join(sorted(p.stem for p in (CONFIGS / g).glob('*.yaml')))}" for g in _groups(command)]
-    shared = [(CONFIGS / f"{name}.yaml").read_text() for name in _defaults(command) if name in ("import", "scoring")]
-    body = "\n".join([lines, *(re.sub(r"(?m)^# @package.*\n", "", text).strip() for text in shared)])
-    return "\n".join(["Options, with their defaults:", "", body, "", *choices]).strip()
+    return "\n".join(["Options, with their defaults:", "", *options, "", *choices]).strip()
 
 
 def _defaults(command: str) -> list[Any]:

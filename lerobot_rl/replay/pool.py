@@ -1,15 +1,17 @@
 """Memory for batches of frames, reused once the caller has let go of it."""
 
 import collections
+import contextlib
 import math
 import weakref
 
 import numpy as np
 
-POOLED_BYTES = 1 << 18
+_POOLED_BYTES = range(1 << 18, 1 << 29)
+_MOST_FREE_BYTES = 1 << 29
 _ALIGNMENT = 64  # copies into a misaligned array are several times slower
 
-# The most recently released blocks. Appending to and popping from a deque are atomic, so no lock is needed.
+# The most recently released blocks. Each operation on a deque is atomic, so no lock is needed.
 _free: collections.deque[memoryview] = collections.deque(maxlen=12)
 
 
@@ -19,13 +21,20 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     A block returns to the pool only when the last array or tensor that views it is gone.
     """
     size = math.prod(shape) * dtype.itemsize
-    if size < POOLED_BYTES:
+    if size not in _POOLED_BYTES:
         return np.empty(shape, dtype)
     block = _reuse(size) or _allocate(size)
     # Its base is not an array, so NumPy makes every later view refer to `lease` itself.
     lease = np.frombuffer(block, np.uint8)
-    weakref.finalize(lease, _free.append, block).atexit = False
+    weakref.finalize(lease, _release, block).atexit = False
     return lease[:size].view(dtype).reshape(shape)
+
+
+def _release(block: memoryview) -> None:
+    _free.append(block)
+    with contextlib.suppress(IndexError):  # another thread emptied it
+        while sum(map(len, _free.copy())) > _MOST_FREE_BYTES:
+            _free.popleft()
 
 
 def _reuse(size: int) -> memoryview | None:

@@ -1,11 +1,11 @@
 """`make_env` and `make_expert`."""
 
 import functools
-import importlib
 import inspect
+import pkgutil
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -18,8 +18,19 @@ from lerobot_rl.envs.rendering import choose_backend
 from lerobot_rl.episode import STATE, as_key
 from lerobot_rl.errors import ConfigError, LeRobotRLError, check_count, suggestion
 
-# Imported late, because MuJoCo fixes its rendering backend on import.
-_OWN_ENVS = {"so101_lift": ("lerobot_rl.envs.so101_lift", "SO101Lift")}
+
+class _Task(NamedTuple):
+    """Where an env and its expert are. They are imported late, because MuJoCo fixes its rendering backend on import."""
+
+    env: str
+    expert: str
+    privileged: tuple[str, ...] = ("cube_position",)  # what the expert reads from `info`
+
+
+_OWN_ENVS = {
+    "so101_lift": _Task("so101_lift:SO101Lift", "so101_expert:expert_action"),
+    "xarm_lift": _Task("xarm_tasks:XArmLift", "xarm_expert:lift_action"),
+}
 _RENDERED: dict[str, Any] = {"render_mode": "rgb_array"}
 
 
@@ -32,7 +43,7 @@ def make_env(
     info: bool = True,
     **options: Any,
 ) -> EnvBase:
-    """A TorchRL env for "so101_lift", a Gymnasium id, a Gymnasium env, or a function that makes one.
+    """A TorchRL env for one of our own names, a Gymnasium id, a Gymnasium env, or a function that makes one.
 
     `options` go to the env's constructor. `num_envs` gives a batch, in processes of their own if `parallel`.
     To learn the keys of `info`, the env is reset and given one neutral action; on hardware, pass `info=False`.
@@ -55,14 +66,19 @@ def make_expert(env: str = "so101_lift") -> TensorDictModule:
     if env not in _OWN_ENVS:
         raise ConfigError(f"'{env}' has no scripted expert. {suggestion(env, _OWN_ENVS)}")
     choose_backend()
-    from lerobot_rl.envs.so101_expert import expert_action
+    task = _OWN_ENVS[env]
+    in_keys = [STATE, *(("info", name) for name in task.privileged)]
+    signature = ",".join(f"({key[-1]})" for key in in_keys) + "->(action)"
+    batched = np.vectorize(_load(task.expert), signature=signature)
 
-    batched = np.vectorize(expert_action, signature="(s),(c)->(a)")
+    def act(*inputs: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(batched(*(value.numpy() for value in inputs)))
 
-    def act(state: torch.Tensor, cube_position: torch.Tensor) -> torch.Tensor:
-        return torch.from_numpy(batched(state.numpy(), cube_position.numpy()))
+    return TensorDictModule(act, in_keys=in_keys, out_keys=["action"])
 
-    return TensorDictModule(act, in_keys=[STATE, ("info", "cube_position")], out_keys=["action"])
+
+def _load(name: str) -> Any:
+    return pkgutil.resolve_name(f"lerobot_rl.envs.{name}")
 
 
 def _make_single(env: Any, options: dict[str, Any], *, info: bool, in_worker: bool) -> GymnasiumEnv:
@@ -74,8 +90,7 @@ def _make_single(env: Any, options: dict[str, Any], *, info: bool, in_worker: bo
 
 
 def _make_own(name: str, options: dict[str, Any]) -> gymnasium.Env:
-    module, attribute = _OWN_ENVS[name]
-    kind = getattr(importlib.import_module(module), attribute)
+    kind = _load(_OWN_ENVS[name].env)
     known = inspect.signature(kind).parameters
     for option in options.keys() - known.keys():
         raise ConfigError(f"{name} has no option '{option}'. {suggestion(option, known)}")

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from lerobot_rl.envs.ramp import ramp
 from lerobot_rl.envs.so101_lift import CUBE_SIZE, GRIPPER_OPEN, STEP_SIZE
 
 # The hand's shape, from so101.xml.
@@ -35,15 +36,15 @@ def expert_action(state: np.ndarray, cube_position: np.ndarray) -> np.ndarray:
 
     # Each condition is a degree from 0 to 1. Low down and beside the cube, the hand rises before it travels, or it
     # would sweep the cube away.
-    empty = _ramp(gripper, _PINCH - 0.06, _PINCH - 0.12)
-    around = _ramp(aside, 0.018, 0.012) * _ramp(above, 0.018, 0.008) * (1 - empty)
-    holding = around * _ramp(gripper, _PINCH + 0.3, _PINCH + 0.2)  # wide enough for a cube caught by its corners
-    fits = max(around, _ramp(gripper, 0.35, 0.55))
-    may_descend = _ramp(aside, 0.03, 0.006) * fits
-    may_travel = max(_ramp(above, 0.015, 0.029), _ramp(aside, 0.02, 0.012), _ramp(aside, 0.06, 0.08))
+    empty = ramp(gripper, _PINCH - 0.06, _PINCH - 0.12)
+    around = ramp(aside, 0.018, 0.012) * ramp(above, 0.018, 0.008) * (1 - empty)
+    holding = around * ramp(gripper, _PINCH + 0.3, _PINCH + 0.2)  # wide enough for a cube caught by its corners
+    fits = max(around, ramp(gripper, 0.35, 0.55))
+    may_descend = ramp(aside, 0.03, 0.006) * fits
+    may_travel = max(ramp(above, 0.015, 0.029), ramp(aside, 0.02, 0.012), ramp(aside, 0.06, 0.08))
 
     # Until the jaw is seen to have stopped on the cube, or the cube to have come along, the lift is only a try.
-    sure = max(_ramp(gripper, _PINCH + 0.15, _PINCH + 0.03), _ramp(cube_position[2] - CUBE_SIZE / 2, 0.002, 0.01))
+    sure = max(ramp(gripper, _PINCH + 0.15, _PINCH + 0.03), ramp(cube_position[2] - CUBE_SIZE / 2, 0.002, 0.01))
     lift = _SPEED * (0.3 + 0.7 * sure)
 
     error[2] += _HOVER * (1 - may_descend)
@@ -51,8 +52,3 @@ def expert_action(state: np.ndarray, cube_position: np.ndarray) -> np.ndarray:
     move[:2] *= may_travel / max(1.0, float(np.abs(move[:2]).max()) / _SPEED)
     move[2] = (1 - holding) * np.clip(move[2], -_SPEED, _SPEED) + holding * lift
     return np.array([*move, 2 * around - 1], dtype=np.float32)
-
-
-def _ramp(value: float, zero: float, one: float) -> float:
-    """0 at `zero`, 1 at `one`, linear between them and flat beyond."""
-    return min(max((value - zero) / (one - zero), 0.0), 1.0)

@@ -1,0 +1,90 @@
+"""What the xArm and Panda simulators share: their options, cameras, videos and checks."""
+
+from typing import Any
+
+import gymnasium
+import mujoco
+import numpy as np
+from gymnasium import spaces
+
+from lerobot_rl.envs.rendering import Renderer
+from lerobot_rl.errors import ConfigError, SchemaError, check_count
+
+Observation = dict[str, np.ndarray]
+Step = tuple[Observation, float, bool, bool, dict[str, Any]]
+
+
+class Simulator(gymnasium.Env):
+    """A MuJoCo scene, observed as `state` with either images or `environment_state`.
+
+    OpenGL is first needed when a frame is. A subclass sets `model` and `data`, and counts `steps` from each reset.
+    """
+
+    camera_names: dict[str, str]
+    """The model's camera for each image in the observation. Videos are seen through the first."""
+    video_size = 320
+
+    model: mujoco.MjModel
+    data: mujoco.MjData
+    action_space: spaces.Box
+
+    def __init__(
+        self, *, state_size: int, environment_size: int, cameras: bool, image_size: int, render_mode: str | None
+    ) -> None:
+        if render_mode not in (None, "rgb_array"):
+            raise ConfigError(f"render_mode must be 'rgb_array' or None, not {render_mode!r}.")
+        self.render_mode = render_mode
+        self.steps: int | None = None
+        self._cameras = check_flag("cameras", cameras)
+        self._image_size = size = check_count("image_size", image_size)
+        self._renderers: dict[bool, Renderer] = {}
+
+        observed: dict[str, spaces.Space] = {"state": spaces.Box(-np.inf, np.inf, (state_size,), np.float32)}
+        if cameras:
+            observed |= {name: spaces.Box(0, 255, (size, size, 3), np.uint8) for name in self.camera_names}
+        else:
+            observed["environment_state"] = spaces.Box(-np.inf, np.inf, (environment_size,), np.float32)
+        self.observation_space = spaces.Dict(list(observed.items()))  # a list keeps its order; a dict is sorted
+
+    def render(self) -> np.ndarray | None:
+        """A uint8 `[video_size, video_size, 3]` frame. Raises `RenderingError` where there is no OpenGL."""
+        if self.render_mode is None:
+            return None
+        if self.steps is None:
+            raise gymnasium.error.ResetNeeded("Call reset before render.")
+        return self._draw(next(iter(self.camera_names.values())), video=True)
+
+    def close(self) -> None:
+        """Free the renderers. They are made again if the env is used afterwards."""
+        while self._renderers:
+            self._renderers.popitem()[1].close()
+
+    def _make_renderer(self, size: int, *, video: bool) -> Renderer:
+        return Renderer(self.model, width=size, height=size, shadows=False)
+
+    def _draw(self, camera: str, *, video: bool) -> np.ndarray:
+        if video not in self._renderers:
+            self._renderers[video] = self._make_renderer(self.video_size if video else self._image_size, video=video)
+        return self._renderers[video].render(self.data, camera)
+
+    def _observation(self, state: np.ndarray, environment_state: np.ndarray) -> Observation:
+        observation = {"state": state.astype(np.float32)}
+        if self._cameras:
+            return observation | {name: self._draw(camera, video=False) for name, camera in self.camera_names.items()}
+        return observation | {"environment_state": environment_state.astype(np.float32)}
+
+    def _accept(self, action: np.ndarray) -> tuple[np.ndarray, int]:
+        """Count a step, and return its clipped action and its number. A refused action changes nothing."""
+        if self.steps is None:
+            raise gymnasium.error.ResetNeeded("Call reset before step.")
+        action, space = np.asarray(action, dtype=np.float64), self.action_space
+        if action.shape != space.shape or not np.isfinite(action).all():
+            raise SchemaError(f"An action must be {space.shape[0]} finite numbers, not {action.tolist()}.")
+        self.steps += 1
+        return action.clip(space.low, space.high), self.steps
+
+
+def check_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ConfigError(f"{name} must be true or false, not {value!r}.")
+    return value

@@ -13,13 +13,18 @@ from torchrl.data import Binary, Bounded, Categorical, Composite, MultiCategoric
 from torchrl.envs import EnvBase
 
 from lerobot_rl.envs.display import Display
-from lerobot_rl.episode import Columns, Field, Key
+from lerobot_rl.envs.info import SUCCESS_NAMES as SUCCESS_NAMES
+from lerobot_rl.envs.info import info_columns, info_fields, reports_success
+from lerobot_rl.episode import Columns, Field, Key, Schema
 from lerobot_rl.errors import ConfigError, RenderingError
 from lerobot_rl.observations import observation_name, spell, standard_field, standardise
 from lerobot_rl.upstream import to_tensordict
 
-SUCCESS_NAMES = ("success", "is_success", "succeed")
 _FLAG = Field((1,), np.dtype(bool))
+_NO_BOUND = 1e9  # some envs write the largest float in place of infinity
+
+_Shades = tuple[np.ndarray, np.ndarray]
+"""An image's value for black, and the factor that then takes white to 255."""
 
 
 class GymnasiumEnv(EnvBase):
@@ -36,19 +41,18 @@ class GymnasiumEnv(EnvBase):
         self._in_worker = in_worker
         self._next_seed: int | None = None
         self._steps = 0
-        self._observed: dict[str, tuple[Key, spaces.Space, float]] = {}
+        self._observed: dict[str, tuple[Key, spaces.Space, _Shades | None]] = {}
         fields: dict[Key, Field] = {}
         for path, space in _leaves(env.observation_space):
             source = _field_of(space)
             name = observation_name([part for key in path for part in spell(key)], source.shape)
             if name in self._observed:
                 raise ConfigError(f"Two of the env's observations would both be called '{name}'. Rename one.")
-            white = 1 if isinstance(space, spaces.Box) and space.high.max() <= 1 else 255
-            self._observed[name] = path, space, white
-            fields["observation", name] = standard_field(name, source)
+            field = fields["observation", name] = standard_field(name, source)
+            self._observed[name] = path, space, _shades(name, space) if field.is_image else None
         self.action_spec = _action_spec(env.action_space)
         self._info = _probe_info(env) if info else {}
-        fields |= {("info", name): field for name, field in self._info.items()}
+        fields |= self._info
         fields |= {("step_count",): Field((1,), np.dtype(np.int64)), ("success",): _FLAG}
         self.observation_spec = Composite({key: _spec(field) for key, field in fields.items()})
         self.done_spec = Composite({name: _spec(_FLAG) for name in ("done", "terminated", "truncated")})
@@ -78,32 +82,27 @@ class GymnasiumEnv(EnvBase):
         return self._pack(observation, info, {}, False, False)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDict:
-        space = self.gymnasium_env.action_space
-        action = tensordict["action"].numpy(force=True).astype(space.dtype).reshape(space.shape or ())
-        action = action + getattr(space, "start", 0) if action.dtype.kind != "f" else action
+        action = _for_space(tensordict["action"].numpy(force=True), self.gymnasium_env.action_space)
         self._display.activate()
-        observation, reward, terminated, truncated, info = self.gymnasium_env.step(
-            int(action) if isinstance(space, spaces.Discrete) else action
-        )
+        observation, reward, terminated, truncated, info = self.gymnasium_env.step(action)
         self._steps += 1
         return self._pack(observation, info, {("reward",): np.array(reward, "f4").reshape(1)}, terminated, truncated)
 
     def _pack(
         self, observation: Any, info: Mapping[str, Any], step: Columns, terminated: bool, truncated: bool
     ) -> TensorDict:
-        for name, (path, space, white) in self._observed.items():
+        for name, (path, space, shades) in self._observed.items():
             value = observation
             for key in path:
                 value = value[key]
             value = np.hstack([np.ravel(part) for part in value]) if isinstance(space, spaces.Tuple) else value
+            if shades:
+                value = np.rint((value - shades[0]) * shades[1]).clip(0, 255).astype(np.uint8)
             # Copied, because some envs reuse their arrays.
-            step["observation", name] = np.array(standardise(name, np.asarray(value)[None], white)[0], order="C")
-        for name, field in self._info.items():
-            value = np.array(info.get(name, 0))
-            fits = value.shape == field.shape and value.dtype.kind in "biuf"
-            step["info", name] = value.astype(field.dtype) if fits else np.zeros(*field)
+            step["observation", name] = np.array(standardise(name, np.asarray(value)[None])[0], order="C")
+        step |= info_columns(info, self._info)
         flags = {"terminated": terminated, "truncated": truncated, "done": terminated or truncated}
-        flags["success"] = any(info.get(name) for name in SUCCESS_NAMES)
+        flags["success"] = reports_success(info)
         step |= {(name,): np.array([flag], bool) for name, flag in flags.items()}
         step[("step_count",)] = np.array([self._steps])
         return to_tensordict(step, ())
@@ -125,6 +124,21 @@ def _field_of(space: spaces.Space) -> Field:
     return Field(space.shape or (), np.dtype(space.dtype))
 
 
+def _shades(name: str, space: spaces.Space) -> _Shades | None:
+    """How to bring an image to 0-255 from its bounds, or None to take its values as they are."""
+    if not isinstance(space, spaces.Box) or space.dtype == np.uint8:
+        return None
+    low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+    if max(-low.min(), high.max()) < _NO_BOUND:
+        return low, 255 / np.where(high > low, high - low, 1)
+    if space.low.dtype.kind != "f":
+        return None
+    raise ConfigError(
+        f"The env's '{name}' is a float image {list(space.shape)} without bounds, so it cannot be scaled to uint8. "
+        "Give its Box the values of black and white as low and high, or flatten it if it is not an image."
+    )
+
+
 def _action_spec(space: spaces.Space) -> TensorSpec:
     if isinstance(space, spaces.Box):
         low, high = (torch.tensor(bound, dtype=torch.float32).reshape(-1) for bound in (space.low, space.high))
@@ -138,21 +152,22 @@ def _action_spec(space: spaces.Space) -> TensorSpec:
     raise ConfigError(f"An action space of {space} is not supported. Wrap the env to take one array.")
 
 
-def _probe_info(env: gymnasium.Env) -> dict[str, Field]:
+def _for_space(action: np.ndarray, space: spaces.Space) -> Any:
+    """A copy of one of our actions, as the env takes it. Where that is in whole numbers, the nearest allowed ones."""
+    action = action.reshape(space.shape or ())
+    if np.dtype(space.dtype).kind == "f":
+        return action.astype(space.dtype)
+    whole = np.rint(action.astype(np.float64)) + getattr(space, "start", 0)
+    if isinstance(space, spaces.Discrete):
+        return int(whole)
+    return np.array(whole.clip(space.low, space.high) if isinstance(space, spaces.Box) else whole, space.dtype)
+
+
+def _probe_info(env: gymnasium.Env) -> Schema:
     space = env.action_space
-    neutral: Any = np.zeros(space.shape or (), space.dtype) + getattr(space, "start", 0)
-    neutral = neutral.clip(space.low, space.high) if isinstance(space, spaces.Box) else neutral
-    info = env.reset()[1] | env.step(int(neutral) if isinstance(space, spaces.Discrete) else neutral)[4]
-    fields = {}
-    for name, value in info.items():
-        if (
-            isinstance(value, int | float | np.generic | np.ndarray)
-            and (array := np.asarray(value)).dtype.kind in "biuf"
-        ):
-            # An entry that is 0 now may be 0.5 later.
-            widen = array.dtype.kind == "f" or (array.dtype.kind != "b" and not array.ndim)
-            fields[str(name)] = Field(array.shape, np.dtype(np.float32) if widen else array.dtype)
-    return fields
+    neutral = np.zeros(space.shape or ())
+    neutral = np.asarray(neutral.clip(space.low, space.high)) if isinstance(space, spaces.Box) else neutral
+    return info_fields(env.reset()[1], env.step(_for_space(neutral, space))[4])
 
 
 def _spec(field: Field) -> TensorSpec:

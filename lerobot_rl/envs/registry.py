@@ -30,6 +30,8 @@ class _Task(NamedTuple):
 _OWN_ENVS = {
     "so101_lift": _Task("so101_lift:SO101Lift", "so101_expert:expert_action"),
     "xarm_lift": _Task("xarm_tasks:XArmLift", "xarm_expert:lift_action"),
+    "xarm_push": _Task("xarm_tasks:XArmPush", "xarm_expert:push_action", ("cube_position", "goal_position")),
+    "panda_pick": _Task("panda_pick:PandaPick", "panda_expert:expert_action"),
 }
 _RENDERED: dict[str, Any] = {"render_mode": "rgb_array"}
 
@@ -82,11 +84,33 @@ def _load(name: str) -> Any:
 
 
 def _make_single(env: Any, options: dict[str, Any], *, info: bool, in_worker: bool) -> GymnasiumEnv:
-    if isinstance(env, str):
-        env = _make_own(env, options) if env in _OWN_ENVS else _make_registered(env, options)
-    elif not isinstance(env, gymnasium.Env):
-        env = env(**options)
+    if isinstance(env, str) or (callable(env) and not isinstance(env, gymnasium.Env)):
+        env = _construct(env, options)
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        raise ConfigError(
+            "A Gymnasium vector env is not supported. Pass the id, or a function that makes one env, "
+            f"with num_envs={env.num_envs}; parallel=True gives each its own process."
+        )
+    if not isinstance(env, gymnasium.Env):
+        raise ConfigError(f"Expected a Gymnasium env, its id, or a function that makes one, not {type(env).__name__}.")
     return GymnasiumEnv(env, info=info, in_worker=in_worker)
+
+
+def _construct(env: str | Callable[..., Any], options: dict[str, Any]) -> Any:
+    try:
+        if not isinstance(env, str):
+            return env(**options)
+        return _make_own(env, options) if env in _OWN_ENVS else _make_registered(env, options)
+    except LeRobotRLError:
+        raise
+    except (gymnasium.error.Error, AssertionError, ImportError, KeyError, TypeError, ValueError) as error:
+        name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
+        reason = str(error).split(" was raised from")[0]
+        if isinstance(error, gymnasium.error.NameNotFound):
+            reason += f" Our own envs: {', '.join(_OWN_ENVS)}."
+        elif isinstance(error, AssertionError | KeyError | ValueError):
+            reason = f"it raised {error!r}. Check its id and options" + (f": {options}." if options else ".")
+        raise ConfigError(f"Cannot make the env '{name}': {reason}") from error
 
 
 def _make_own(name: str, options: dict[str, Any]) -> gymnasium.Env:
@@ -98,21 +122,15 @@ def _make_own(name: str, options: dict[str, Any]) -> gymnasium.Env:
 
 
 def _make_registered(name: str, options: dict[str, Any]) -> gymnasium.Env:
-    try:
-        with warnings.catch_warnings():
-            # A dataset fixes the env's version, and not every env renders.
-            warnings.filterwarnings("ignore", ".*(is out of date|render_mode)")
-            try:
-                return gymnasium.make(name, **(_RENDERED | options))
-            except (TypeError, gymnasium.error.Error) as error:
-                if "render_mode" in options or "argument 'render_mode'" not in str(error) + str(error.__cause__):
-                    raise
-                return gymnasium.make(name, **options)
-    except LeRobotRLError:
-        raise
-    except (gymnasium.error.Error, ImportError, TypeError) as error:
-        hint = f" Our own envs: {', '.join(_OWN_ENVS)}." if isinstance(error, gymnasium.error.NameNotFound) else ""
-        raise ConfigError(f"Cannot make the env '{name}': {str(error).split(' was raised from')[0]}{hint}") from error
+    with warnings.catch_warnings():
+        # A dataset fixes the env's version, and not every env renders.
+        warnings.filterwarnings("ignore", ".*(is out of date|render_mode)")
+        try:
+            return gymnasium.make(name, **(_RENDERED | options))
+        except (TypeError, gymnasium.error.Error) as error:
+            if "render_mode" in options or "argument 'render_mode'" not in str(error) + str(error.__cause__):
+                raise
+            return gymnasium.make(name, **options)
 
 
 def _for_env(transform: Transform) -> Transform:

@@ -7,6 +7,7 @@ import mujoco
 import numpy as np
 from gymnasium import spaces
 
+from lerobot_rl.envs.meshes import coarsened
 from lerobot_rl.envs.rendering import Renderer
 from lerobot_rl.errors import ConfigError, SchemaError, check_count
 
@@ -22,7 +23,10 @@ class Simulator(gymnasium.Env):
 
     camera_names: dict[str, str]
     """The model's camera for each image in the observation. Videos are seen through the first."""
+    view_width: float
+    """About how many metres an image spans at the robot's distance."""
     video_size = 320
+    shadows = False
 
     model: mujoco.MjModel
     data: mujoco.MjData
@@ -59,12 +63,11 @@ class Simulator(gymnasium.Env):
         while self._renderers:
             self._renderers.popitem()[1].close()
 
-    def _make_renderer(self, size: int, *, video: bool) -> Renderer:
-        return Renderer(self.model, width=size, height=size, shadows=False)
-
     def _draw(self, camera: str, *, video: bool) -> np.ndarray:
         if video not in self._renderers:
-            self._renderers[video] = self._make_renderer(self.video_size if video else self._image_size, video=video)
+            size = self.video_size if video else self._image_size
+            model = coarsened(self.model, self.view_width / size / 3)  # detail under a third of a pixel
+            self._renderers[video] = Renderer(model, width=size, height=size, shadows=self.shadows)
         return self._renderers[video].render(self.data, camera)
 
     def _observation(self, state: np.ndarray, environment_state: np.ndarray) -> Observation:

@@ -13,6 +13,7 @@ MAX_STEPS = 25
 REPEATS = 2
 HAND_START = np.array([[1.23, 0.245, 0.525], [1.33, 0.345, 0.625]])
 LIFT_HEIGHT = 0.15
+GOAL_RADIUS = 0.05
 
 _CUBE_START_Z = 0.56625  # heights are measured from here, though the lift task's cube comes to rest 11 mm higher
 
@@ -33,6 +34,7 @@ class XArmTask(Simulator):
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 6.25}  # noqa: RUF012 (Gymnasium's own declaration)
     camera_names = {"image": "camera0"}  # noqa: RUF012
+    view_width = 1.0
 
     scene: str
     action_size: int
@@ -127,3 +129,35 @@ class XArmLift(XArmTask):
 
     def _succeeds(self) -> bool:
         return bool(self._arm.cube[2] >= _CUBE_START_Z + LIFT_HEIGHT)
+
+
+class XArmPush(XArmTask):
+    """Push a 4.8 cm cube to within `GOAL_RADIUS` of a red disc, with the gripper shut.
+
+    Action, `[3]`, clipped to ±1: the hand's move along x, y and z. `info` holds `success`, `cube_position` and
+    `goal_position`.
+    """
+
+    scene = "push"
+    action_size = 3
+    starts = {  # noqa: RUF012
+        "hand": HAND_START,
+        "cube": np.array([[1.325, 0.22, _CUBE_START_Z], [1.485, 0.38, _CUBE_START_Z]]),
+        "goal": np.array([[1.5, 0.1, 0.545], [1.7, 0.3, 0.545]]),
+    }
+
+    def _place(self, start: dict[str, np.ndarray]) -> None:
+        self.model.site("target0").pos[:] = start["goal"]
+        super()._place(start)
+
+    def _positions(self) -> dict[str, np.ndarray]:
+        return {"cube": self._arm.cube, "goal": self.model.site("target0").pos}
+
+    def _reward(self, action: np.ndarray) -> float:
+        return -self._distance() - 0.15 * float(action @ action)
+
+    def _succeeds(self) -> bool:
+        return self._distance() <= GOAL_RADIUS
+
+    def _distance(self) -> float:
+        return float(np.linalg.norm(self._arm.cube - self.model.site("target0").pos))

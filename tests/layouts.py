@@ -322,6 +322,23 @@ def flat(length=6, **changes):
     return {key: value for key, value in (table | changes).items() if value is not None}
 
 
+def unpaired(length=6, **changes):
+    """The same without next observations."""
+    return flat(length, next_observations=None, **changes)
+
+
+def rows(*marked, length=6):
+    return np.isin(np.arange(length), marked)
+
+
+def outline(dataset):
+    return [(len(e), "terminated" if e["next", "terminated"][-1] else "truncated") for e in dataset.episodes()]
+
+
+def report(dataset):
+    return "\n".join(dataset.metadata["import"])
+
+
 class Calls:
     """Pickles as a call of any function."""
 

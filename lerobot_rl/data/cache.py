@@ -22,7 +22,7 @@ from lerobot_rl.replay.layout import UNLIMITED
 from lerobot_rl.replay.store import Store
 from lerobot_rl.replay.writer import EpisodeWriter
 
-RULES_VERSION = 1
+RULES_VERSION = 2
 """Raise this when a change to the import's rules would give other episodes, so that caches are rebuilt."""
 
 

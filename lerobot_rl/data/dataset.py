@@ -1,6 +1,7 @@
 """`load_dataset`: any dataset as a read-only buffer."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,11 +18,11 @@ log = logging.getLogger(__name__)
 
 
 def load_dataset(
-    path: PathLike, root: PathLike | None = None, *, sha256: str | None = None, **options: Any
+    path: PathLike | Sequence[PathLike], root: PathLike | None = None, *, sha256: str | None = None, **options: Any
 ) -> ExperienceReplay:
     """Open a file, folder, glob, URL (with `sha256`) or Hub id, in any format that docs/datasets.md lists.
 
-    It is converted once, into a cache under `root`; one of our own buffers is opened where it is.
+    It is converted once, into a cache under `root`; one of our own buffers is opened where it is. A list is merged.
     `options` are those of the import (`keys`, `cameras`, `episodes`, …) and of sampling (`batch_size`, `sampler`, …).
     """
     known = IMPORT_OPTIONS | SampleOptions.__annotations__.keys()

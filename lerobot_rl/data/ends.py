@@ -1,17 +1,23 @@
 """Where episodes end, and whether by a true terminal or a time limit."""
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from lerobot_rl.data.keys import Source, Table
+from lerobot_rl.data.keys import END_FLAGS
+from lerobot_rl.data.options import Report
+from lerobot_rl.data.recording import Source
+from lerobot_rl.data.table import Table
 from lerobot_rl.episode import Field, rows_differ
 from lerobot_rl.errors import DatasetError
 from lerobot_rl.observations import is_rgb, standard_field, standardise
 
 CHUNK_BYTES = 1 << 24
+
+EverSet = Callable[[Table, Sequence[str]], bool]
+"""Whether a table has one of these flags, and it is raised there or anywhere else in the dataset."""
 
 
 class End(enum.Enum):
@@ -32,9 +38,9 @@ class Span(NamedTuple):
     end: End
 
 
-def spans(table: Table) -> Iterator[Span]:
+def spans(table: Table, ever_set: EverSet, report: Report) -> Iterator[Span]:
     """The table's rows, split at end flags, changes of episode and jumps in the observations."""
-    flagged, terminal = _flags(table)
+    flagged, terminal = _flags(table, ever_set)
     boundary = np.zeros(table.length, bool)
     boundary[-1] = table.recording.whole
     if "episode" in table.roles:
@@ -42,17 +48,30 @@ def spans(table: Table) -> Iterator[Span]:
     if (first := table.flag("first")) is not None:
         boundary[:-1] |= first[1:]
     jump = _jumps(table)
-    success = table.flag("success")
+    inside = _inside_episodes(table, flagged, boundary, jump)
+    report.count("end flags before an episode's last step, ignored", inside.sum())
+    flagged &= ~inside
+    stops = [*np.flatnonzero((flagged | boundary | jump)[:-1]).tolist(), table.length - 1]
+    _note_one_step_episodes(table, np.array(stops), boundary | jump, report)
     start = 0
-    for row in [*np.flatnonzero((flagged | boundary | jump)[:-1]).tolist(), table.length - 1]:
+    for row in stops:
         if flagged[row]:
             end = End.BARE if terminal is None else End.TERMINAL if terminal[row] else End.TIME_LIMIT
-        elif boundary[row]:
-            end = End.TERMINAL if _only_success(table, success, row) else End.UNMARKED
         else:
-            end = End.JUMP if jump[row] else End.UNFINISHED
+            end = End.UNMARKED if boundary[row] else End.JUMP if jump[row] else End.UNFINISHED
         yield Span(table, start, row + 1, end)
         start = row + 1
+
+
+def final_end(span: Span, ever_set: EverSet) -> End:
+    """How an episode ends, once no shard continues it. Without end flags, none is more unfinished than another."""
+    if span.end not in (End.UNMARKED, End.UNFINISHED):
+        return span.end
+    success = span.table.flag("success")
+    succeeded = success is not None and success[span.stop - 1]
+    if (succeeded or span.end is End.UNFINISHED) and not ever_set(span.table, END_FLAGS):
+        return End.TERMINAL if succeeded else End.UNMARKED
+    return span.end
 
 
 def continues(earlier: Span, later: Span) -> bool:
@@ -69,13 +88,38 @@ def continues(earlier: Span, later: Span) -> bool:
     )
 
 
-def _only_success(table: Table, success: np.ndarray | None, row: int) -> bool:
-    """Whether success is the file's only word on how episodes end, and this one ends in it."""
-    other_words = {"done", "terminal", "terminated", "truncated", "mask"} & table.roles.keys()
-    return not other_words and success is not None and bool(success[row])
+def _inside_episodes(table: Table, flagged: np.ndarray, boundary: np.ndarray, jump: np.ndarray) -> np.ndarray:
+    """The flags that end nothing, such as a `done` that is set for as long as the task is solved."""
+    stop = boundary | jump
+    stop[-1] |= bool(table.next_observations or {"episode", "first"} & table.roles.keys())
+    inside = flagged & ~stop
+    if table.recording.numbered or boundary[:-1].any() or not inside.any():
+        return inside
+    # Some files give the next episode's first observation as the one after a terminal, so that a flag without a jump
+    # is a true end. Jumps are trusted to show every reset only where flags and jumps mostly go together.
+    limit = table.flag("truncated")
+    other = np.ones(table.length, bool) if limit is None else ~limit
+    if resets := np.count_nonzero(jump & other):
+        trusted = bool(2 * np.count_nonzero(jump & other & flagged) > resets)
+    else:
+        trusted = table.recording.whole and bool(table.next_observations)
+    # A run of flags that reaches a stop is one end in any case.
+    breaks = np.flatnonzero(np.append(~inside, True))
+    rows = np.flatnonzero(inside)
+    inside[rows] = np.append(flagged, False)[breaks[np.searchsorted(breaks, rows)]] | (trusted & other[rows])
+    return inside
 
 
-def _flags(table: Table) -> tuple[np.ndarray, np.ndarray | None]:
+def _note_one_step_episodes(table: Table, stops: np.ndarray, certain: np.ndarray, report: Report) -> None:
+    """D4RL's antmaze flags every step at the goal, and has nothing else to show that the episode goes on."""
+    rows = stops[(np.diff(stops, prepend=-1) == 1) & ~certain[stops]]
+    if len(rows) >= max(len(stops) / 4, 5):
+        roles = [role for role in END_FLAGS if table.sets(role, rows) and role != "truncated"] or ["truncated"]
+        keys = dict.fromkeys(table.roles[role].name for role in roles)
+        report.count(f"one-step episodes (if the flag means success, keys={keys} leaves it out)", len(rows))
+
+
+def _flags(table: Table, ever_set: EverSet) -> tuple[np.ndarray, np.ndarray | None]:
     """Which rows are flagged as ends, and which of them are terminals if the file has evidence of that."""
     done, loose, terminated, truncated = map(table.flag, ("done", "terminal", "terminated", "truncated"))
     if (counting := table.flag("countdown")) is not None:
@@ -91,15 +135,13 @@ def _flags(table: Table) -> tuple[np.ndarray, np.ndarray | None]:
     if mask is not None and not serl:
         flagged |= ~mask
         terminated = ~mask if terminated is None else terminated
-    if table.recording.whole and flagged[-1]:  # robomimic flags every step from the task's completion on
-        flagged[np.flatnonzero(np.r_[True, ~flagged])[-1] : -1] = False
 
     if terminated is not None:
         return flagged, terminated
     if truncated is not None:
         return flagged, ~truncated
-    if (success := table.flag("success")) is not None:
-        return flagged, success
+    if flagged.any() and ever_set(table, ("success",)):
+        return flagged, table.scalars("success")
     if serl and "reward" in table.roles and np.isin(rewards := table.scalars("reward"), (0, 1)).all():
         return flagged, rewards == 1
     return flagged, None

@@ -1,6 +1,5 @@
 """`convert`: any datasets into one buffer, xArm pickle or LeRobotDataset."""
 
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,12 +9,13 @@ from lerobot_rl import durable
 from lerobot_rl.data.cache import with_progress, write_buffer
 from lerobot_rl.data.export_lerobot import write_lerobot
 from lerobot_rl.data.export_xarm import write_xarm
-from lerobot_rl.data.formats import read_episodes
+from lerobot_rl.data.formats import SUFFIXES, read_episodes
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.remote import locate
 from lerobot_rl.errors import ConfigError, suggestion
 
 FORMATS = ("buffer", "xarm", "lerobot")
+_FILE_SUFFIXES = SUFFIXES | {".arrow", ".csv", ".json", ".mp4", ".parquet", ".safetensors", ".tar", ".zarr", ".zip"}
 
 
 def convert(
@@ -35,15 +35,14 @@ def convert(
     A LeRobotDataset needs `fps` if the source has none, and holds frames as H.264 or, with `video=False`, as PNG.
     """
     destination = Path(destination).expanduser().absolute()
-    format = format or ("xarm" if destination.suffix.lower() in (".pkl", ".pickle") else "buffer")
+    format = format or _format_of(destination)
     if format not in FORMATS:
         raise ConfigError(f"There is no format '{format}'. {suggestion(format, FORMATS)}")
     if fps is not None and not 0 < fps <= 1000:
         raise ConfigError(f"fps must be above 0 and at most 1000, not {fps!r}.")
     if destination.is_file() or (destination.is_dir() and any(destination.iterdir())):
         raise ConfigError(f"{destination} already exists, and nothing is ever overwritten. Choose a new path.")
-    sources = [source] if isinstance(source, str | os.PathLike) else source
-    importer = read_episodes([part for s in sources for part in locate(s, sha256=sha256)], ImportOptions.of(**options))
+    importer = read_episodes(locate(source, sha256=sha256), ImportOptions.of(**options))
     if fps:
         importer.report.facts["fps"] = fps
     with durable.atomic_path(destination) as draft:
@@ -58,3 +57,15 @@ def convert(
     for loss in losses:
         print(f"  not kept: {loss}", file=sys.stderr)
     return losses
+
+
+def _format_of(destination: Path) -> str:
+    suffix = destination.suffix.lower()
+    if suffix in (".pkl", ".pickle"):
+        return "xarm"
+    if suffix in _FILE_SUFFIXES:
+        raise ConfigError(
+            f"{destination.name} is named as a {suffix} file, which is not written. Name a folder for a buffer, "
+            f"or a .pkl for the xArm layout, or choose with format= ({', '.join(FORMATS)})."
+        )
+    return "buffer"

@@ -26,7 +26,7 @@ def register_reader(name: str, matches: str | Callable[[Path], bool], read: Read
     """Teach `load_dataset` a format. `matches` is a suffix such as ".csv", or a test of a file or folder.
 
     `read(path)` yields one dict of arrays per episode, in any spelling that a pickle could have, and may be called
-    twice. The name is part of the cache's key: change it when the reader changes.
+    more than once. The name is part of the cache's key: change it when the reader changes.
     """
     _registered.pop(name, None)
     test = (lambda path: path.name.lower().endswith(matches.lower())) if isinstance(matches, str) else matches
@@ -63,6 +63,11 @@ def _expand(path: Path, depth: int) -> list[Path]:
         return [path]
     if (path / "data_dict.pth").is_file():  # its neighbours hold statistics
         return [path / "data_dict.pth"]
+    if (path / "metadata.json").is_file() and (any(path.glob("*/*.arrow")) or any(path.glob("*/*.parquet"))):
+        raise DatasetError(
+            f"{path} is a Minari dataset in the arrow or parquet format, which is not read. "
+            "Save it again from minari with data_format='hdf5'."
+        )
     with naming(str(path)):
         children = sorted((child for child in path.iterdir() if not child.name.startswith(".")), key=natural_order)
     files = [c for c in children if c.is_file() and (c.suffix.lower() in SUFFIXES or registered_reader(c))]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
+from lerobot_rl.data.keys import camera_name
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.errors import DatasetError
 from lerobot_rl.observations import standardise
@@ -15,11 +16,13 @@ class FrameImport:
 
     def __init__(self, options: ImportOptions) -> None:
         self._options = options
+        crop = options.crop
+        self._crop = {camera_name(name): box for name, box in crop.items()} if isinstance(crop, Mapping) else crop
         self.white: dict[str, float] = {}
 
     def __call__(self, camera: str, name: str, frames: np.ndarray) -> np.ndarray:
         frames = standardise(camera, frames, 255 if frames.dtype == np.uint8 else self._white(camera, name, frames))
-        crop, size = self._options.crop, self._options.resize
+        crop, size = self._crop, self._options.resize
         if box := crop.get(camera) if isinstance(crop, Mapping) else crop:
             top, left, height, width = box
             if not (0 < height <= frames.shape[2] - top and 0 < width <= frames.shape[3] - left):

@@ -1,18 +1,18 @@
-"""From any reader's recordings to episodes. With keys.py and ends.py, this is the only home of the import's rules."""
+"""From any reader's recordings to episodes. The import's rules are applied here, whatever the reader."""
 
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from lerobot_rl.data.ends import End, Span, chunks, continues, spans
+from lerobot_rl.data.ends import End, Span, chunks, continues, final_end, spans
 from lerobot_rl.data.images import FrameImport
-from lerobot_rl.data.keys import Source, Table, make_table
 from lerobot_rl.data.options import ImportOptions, Report, number_ranges
-from lerobot_rl.data.recording import Recording, StepList
+from lerobot_rl.data.recording import Recording, Source, StepList
+from lerobot_rl.data.table import Table, make_table
 from lerobot_rl.episode import (
     ACTION,
     DONE,
@@ -27,13 +27,13 @@ from lerobot_rl.episode import (
     first_difference,
     first_non_finite,
 )
-from lerobot_rl.errors import DatasetError
-from lerobot_rl.observations import is_rgb, standardise
+from lerobot_rl.errors import DatasetError, suggestion
+from lerobot_rl.observations import is_rgb, spell, standardise
 
 NO_REWARDS = "episodes without rewards, usable for imitation only (final_reward=1 rewards each last step)"
 
 Recordings = Callable[[], Iterable[Recording]]
-"""Called a second time if the lengths of all episodes are needed to tell terminals from time limits."""
+"""Called again for what only the whole dataset can tell, such as its greatest episode length."""
 
 
 class Imported(NamedTuple):
@@ -68,17 +68,21 @@ class Importer:
         self._lenient = lenient
         self._frames = FrameImport(options)
         self._schema: Schema = {}
+        self._set_anywhere: dict[Sequence[str], bool] = {}
         self.report = report
 
     def __iter__(self) -> Iterator[Imported]:
         seen = set()
         for position, parts in enumerate(self._episodes(self.report)):
             recording = parts[0].table.recording
+            if position == 0:
+                self._check_mapped_keys(recording)
             number = position if recording.number is None else recording.number
             seen.add(number)
             if not self._options.wants(number):
                 self.report.count("episodes left out as asked")
                 continue
+            parts[-1] = parts[-1]._replace(end=final_end(parts[-1], self._ever_set))
             terminal = self._is_terminal(parts)
             with naming(parts[-1].table.recording.source):
                 if columns := self._load(parts, terminal):
@@ -90,13 +94,9 @@ class Importer:
     def _episodes(self, report: Report) -> Iterator[list[Span]]:
         """Each episode's rows: one span, or several where it runs across shards."""
         parts: list[Span] = []
-        for recording in self._recordings():
-            report.layouts[recording.layout] = None
-            if recording.fps and report.facts.setdefault("fps", recording.fps) != recording.fps:
-                raise DatasetError(f"{recording.source} has {recording.fps:g} fps, not {report.facts['fps']:g}.")
-            with naming(recording.source):
-                table = make_table(recording, self._options, report)
-                found = list(spans(table)) if table.length else []
+        for table in self._tables(report):
+            with naming(table.recording.source):
+                found = list(spans(table, self._ever_set, report))
             for span in found:
                 if parts and not continues(parts[-1], span):
                     yield parts
@@ -107,6 +107,37 @@ class Importer:
                     parts = []
         if parts:
             yield parts
+
+    def _tables(self, report: Report) -> Iterator[Table]:
+        for recording in self._recordings():
+            report.layouts[recording.layout] = None
+            if recording.fps and report.facts.setdefault("fps", recording.fps) != recording.fps:
+                raise DatasetError(f"{recording.source} has {recording.fps:g} fps, not {report.facts['fps']:g}.")
+            with naming(recording.source):
+                table = make_table(recording, self._options, report)
+            if table.length:
+                yield table
+
+    def _check_mapped_keys(self, first: Recording) -> None:
+        """Each must be in some recording. The others are read for this only if the first lacks one."""
+        if not (unmatched := _unmatched(self._options.keys or (), first)):
+            return
+        for recording in self._recordings():
+            if not (unmatched := _unmatched(unmatched, recording)):
+                return
+        hint = suggestion(unmatched[0], [*first.columns, *first.unread])
+        raise DatasetError(f"{first.source}: it has no key '{unmatched[0]}', which keys= names. {hint}")
+
+    def _ever_set(self, table: Table, roles: Sequence[str]) -> bool:
+        def sets_any(other: Table) -> bool:
+            with naming(other.recording.source):
+                return any(map(other.sets, roles))
+
+        if table.roles.keys().isdisjoint(roles):
+            return False
+        if roles not in self._set_anywhere:
+            self._set_anywhere[roles] = sets_any(table) or any(map(sets_any, self._tables(Report())))
+        return self._set_anywhere[roles]
 
     @functools.cached_property
     def _time_limit(self) -> int | None:
@@ -150,25 +181,44 @@ class Importer:
 
     def _load_span(self, span: Span, terminal: bool) -> Columns:
         table, start, stop, _ = span
+        if table.lag:
+            self.report.count(
+                "episodes shifted by a row, since each row's action led to its observation (DrQ, Dreamer)"
+            )
+            stop -= 1
         columns: Columns = {}
         if table.next_observations:
             for key, source in table.observations.items():
                 columns["observation", key] = self._observations(key, source, start, stop)
                 columns["next", "observation", key] = self._observations(key, table.next_observations[key], start, stop)
         else:
-            has_final = stop == table.length and next(iter(table.observations.values())).values.shape[0] > stop
+            spare = stop == table.length and next(iter(table.observations.values())).values.shape[0] > stop
+            has_final = spare or table.lag
             repeat = terminal and not has_final
             if not has_final:
                 what = "terminal steps that repeat their own observation" if terminal else "last steps dropped"
                 self.report.count(f"{what}, since the next observation was not saved")
-                stop -= not terminal
+                if not terminal:
+                    self._note_dropped(span)
+                    stop -= 1
             if stop == start:
                 self.report.count("episodes with no step left")
                 return {}
             for key, source in table.observations.items():
                 values = self._observations(key, source, start, stop + (not repeat), repeat_last=repeat)
                 columns["observation", key], columns["next", "observation", key] = values[:-1], values[1:]
-        return columns | self._step_columns(table, start, stop)
+        columns |= self._step_columns(table, start + table.lag, stop + table.lag)
+        for name, extra in table.extras.items():
+            values = np.asarray(extra.values[start:stop])
+            columns[name] = self._check_finite(extra, values.astype(values.dtype.newbyteorder("=")), start)
+        return columns
+
+    def _note_dropped(self, span: Span) -> None:
+        """In a task with a sparse reward, the last step may be the only one that has any."""
+        table = span.table
+        if any(table.scalars(role)[span.stop - 1] for role in ("reward", "success") if role in table.roles):
+            hint = " (ends=terminated keeps them)" if span.end in (End.BARE, End.UNMARKED) else ""
+            self.report.count(f"dropped last steps that carried a reward or success{hint}")
 
     def _observations(
         self, key: str, source: Source, start: int, stop: int, *, repeat_last: bool = False
@@ -211,9 +261,6 @@ class Importer:
         if "reward" in table.roles:
             rewards = standardise("reward", table.scalars("reward")[start:stop])
             columns[REWARD] = self._check_finite(table.roles["reward"], rewards, start)
-        for key, extra in table.extras.items():
-            values = np.asarray(extra.values[start:stop])
-            columns[key] = self._check_finite(extra, values.astype(values.dtype.newbyteorder("=")), start)
         return columns
 
     def _check_finite(self, source: Source, values: np.ndarray, start: int) -> np.ndarray:
@@ -223,7 +270,12 @@ class Importer:
 
 
 def _length(parts: list[Span]) -> int:
-    return sum(span.stop - span.start for span in parts)
+    return sum(span.stop - span.start - span.table.lag for span in parts)
+
+
+def _unmatched(keys: Iterable[str], recording: Recording) -> list[str]:
+    paths = [spell(name) for name in (*recording.columns, *recording.unread)]
+    return [key for key in keys if all(path[: len(spell(key))] != spell(key) for path in paths)]
 
 
 def _standard_actions(name: str, actions: np.ndarray) -> np.ndarray:

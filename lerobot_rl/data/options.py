@@ -8,6 +8,7 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from lerobot_rl.data.recording import flatten
 from lerobot_rl.errors import ConfigError, suggestion
 
 
@@ -90,7 +91,7 @@ def _whole_numbers(name: str, value: Any, form: str = "", length: int | None = N
 
 def _crop(name: str, value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {str(camera): _crop(name, box) for camera, box in value.items()}
+        return {camera: _crop(name, box) for camera, box in flatten(value).items()}
     return _whole_numbers(name, value, "[top, left, height, width]", 4)
 
 

@@ -34,6 +34,27 @@ class Recording:
     fps: float | None = None
     per_step: bool = False  # it was a list of step dicts, in which SERL's habits apply
     keep_all: bool = False  # it is one of our own episodes, whose further tensors are kept
+    numbered: bool = False  # the source lists it as an episode, so a flag inside it ends nothing
+    unread: tuple[str, ...] = ()  # keys that it lists but has no column for, such as unwanted videos
+
+
+@dataclasses.dataclass
+class Source:
+    """One of the file's columns."""
+
+    name: str
+    values: Array
+
+    @classmethod
+    def of(cls, name: str, values: Any) -> "Source":
+        values = StepList(name, values) if isinstance(values, list) else values
+        if not getattr(values, "shape", ()) or values.dtype.kind not in "biuf":
+            raise DatasetError(
+                f"'{name}' is not an array of numbers with a row for each step. keys={{'{name}': None}} leaves it out."
+            )
+        if 0 in values.shape[1:]:
+            raise DatasetError(f"'{name}' has shape {list(values.shape)}, which holds no value.")
+        return cls(name, values)
 
 
 def check_is_data(path: Path) -> bytes:
@@ -79,6 +100,13 @@ def plain(value: Any) -> Any:
 
 def is_mapping(value: Any) -> bool:
     return isinstance(value, Mapping)
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    """Judged by first elements, so that ragged lists have one too."""
+    if isinstance(value, list | tuple):
+        return (len(value), *(shape_of(value[0]) if value else ()))
+    return tuple(getattr(value, "shape", ()))
 
 
 def natural_order(name: object) -> list[tuple[int, str]]:

@@ -4,8 +4,10 @@ import hashlib
 import http.client
 import os
 import re
+import reprlib
 import urllib.parse
 import urllib.request
+from collections.abc import Sequence
 from pathlib import Path
 
 from tqdm.auto import tqdm
@@ -21,8 +23,22 @@ def cache_root(root: durable.PathLike | None) -> Path:
     return Path(default if root is None else root).expanduser().absolute()
 
 
-def locate(source: durable.PathLike, root: durable.PathLike | None = None, sha256: str | None = None) -> list[Path]:
-    """The local parts of a dataset, downloading it first if need be."""
+def locate(
+    source: durable.PathLike | Sequence[durable.PathLike],
+    root: durable.PathLike | None = None,
+    sha256: str | None = None,
+) -> list[Path]:
+    """The local parts of one or several datasets, downloading them first if need be."""
+    sources = list(source) if isinstance(source, Sequence) and not isinstance(source, str) else [source]
+    if not sources or not all(isinstance(one, str | os.PathLike) for one in sources):
+        raise ConfigError(
+            f"A dataset is named by a path or a list of paths, not {reprlib.repr(source)}. "
+            "Save data that is in memory to a file first, as a pickle for instance."
+        )
+    return [part for one in sources for part in _locate(one, root, sha256)]
+
+
+def _locate(source: durable.PathLike, root: durable.PathLike | None, sha256: str | None) -> list[Path]:
     if isinstance(source, str) and re.match("https?://", source, re.IGNORECASE):
         return [download(source, sha256, cache_root(root) / "downloads")]
     if sha256:

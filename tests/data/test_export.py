@@ -118,3 +118,30 @@ def test_metadata_cannot_point_outside_the_dataset(filmed):
     (filmed / "meta/info.json").write_text(json.dumps(info | {"data_path": "../data.pkl"}))
     with pytest.raises(lr.LeRobotRLError, match="points outside"):
         lr.load_dataset(filmed)
+
+
+@pytest.mark.parametrize("name", ["out.hdf5", "out.npz", "out.pkl.gz", "out.parquet"])
+def test_a_destination_named_for_a_format_that_is_not_written_is_refused(source, tmp_path, name):
+    with pytest.raises(lr.LeRobotRLError, match=f"{name}.*format="):
+        lr.convert(source.root, tmp_path / name)
+    assert not (tmp_path / name).exists()
+    lr.convert(source.root, tmp_path / name, format="buffer")
+    lr.convert(source.root, tmp_path / "demos_v1.2")
+
+
+@pytest.mark.parametrize("value", [float("inf"), float("nan"), None, "n/a"])
+@pytest.mark.parametrize("key", ["fps", "total_episodes"])
+def test_a_bad_number_in_the_metadata_is_named(filmed, key, value):
+    info = json.loads((filmed / "meta/info.json").read_text())
+    (filmed / "meta/info.json").write_text(json.dumps(info | {key: value}))
+    with pytest.raises(lr.LeRobotRLError, match=f"'{key}' in meta/info.json is {value}, but must be a number"):
+        lr.load_dataset(filmed)
+
+
+def test_a_listed_camera_is_not_lost_to_a_mistyped_dtype(filmed):
+    info = json.loads((filmed / "meta/info.json").read_text())
+    info["features"]["observation.images.wrist"]["dtype"] = "Video"
+    (filmed / "meta/info.json").write_text(json.dumps(info))
+    with pytest.raises(lr.LeRobotRLError, match="no 'observation.images.wrist'.*'Video' rather than 'video'"):
+        lr.load_dataset(filmed)
+    assert len(lr.load_dataset(filmed, keys={"observation.images.wrist": None}, episodes=[0])) == 10

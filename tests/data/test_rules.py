@@ -3,21 +3,7 @@ import pytest
 import torch
 
 import lerobot_rl as lr
-from tests.layouts import flat, save, save_hdf5
-
-
-@pytest.fixture
-def load(tmp_path):
-    return lambda value, name="data.pkl", **options: lr.load_dataset(save(tmp_path / name, value), **options)
-
-
-def outline(dataset):
-    return [(len(e), "terminated" if e["next", "terminated"][-1] else "truncated") for e in dataset.episodes()]
-
-
-def rows(*marked, length=6):
-    return np.isin(np.arange(length), marked)
-
+from tests.layouts import flat, outline, rows, save_hdf5
 
 TERMINAL, LIMIT = (3, "terminated"), (3, "truncated")
 

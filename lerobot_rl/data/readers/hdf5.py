@@ -55,7 +55,7 @@ class _Rows:
         self.dtype: np.dtype = dataset.dtype
         self._file, self._name = dataset.file, dataset.name
 
-    def __getitem__(self, rows: slice) -> np.ndarray:
+    def __getitem__(self, rows: slice | tuple[int, slice]) -> np.ndarray:
         return self._file[self._name][rows]
 
 

@@ -1,8 +1,10 @@
 """LeRobotDataset v2.x (a file per episode) and v3.0 (many episodes per file), without the `lerobot` package."""
 
+import contextlib
 import functools
 import itertools
 import json
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lerobot_rl.data.importer import naming
-from lerobot_rl.data.keys import DROPPED, role_of, wants_camera
+from lerobot_rl.data.keys import role_of, wants_camera
 from lerobot_rl.data.limits import check_size, size_limit
 from lerobot_rl.data.options import ImportOptions, Report, number_ranges
 from lerobot_rl.data.recording import Recording, StepList, check_is_data
@@ -31,11 +33,15 @@ def read(root: Path, options: ImportOptions, report: Report) -> Iterator[Recordi
     with naming(str(root)):
         try:
             info = read_json(root / "meta/info.json")
-            version, fps = str(info["codebase_version"]), float(info["fps"])
+            version, fps = str(info["codebase_version"]), _number(info, "fps")
             if not re.fullmatch(r"v[23]\.\d+", version) or not fps > 0:
                 raise DatasetError(f"it is a LeRobotDataset {version} at {fps:g} fps; v2.x and v3.x are read.")
-            episodes = _present(root, info, _list_episodes(root, info, options), options, report)
-        except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+            videos = [key for key, feature in info["features"].items() if feature.get("dtype") == "video"]
+            cameras = [key for key in videos if _is_wanted(key, options)]
+            episodes = _present(root, info, _list_episodes(root, info, cameras), options, report)
+        except KeyError as error:
+            raise DatasetError(f"its meta folder is damaged: {error!s:.80} is missing.") from error
+        except (ArithmeticError, AttributeError, IndexError, TypeError, ValueError) as error:
             raise DatasetError(f"its meta folder is damaged ({error!r:.80}).") from error
     size_of = functools.cache(_video_size)
     for path, group in itertools.groupby(episodes, lambda episode: episode.data):
@@ -44,6 +50,7 @@ def read(root: Path, options: ImportOptions, report: Report) -> Iterator[Recordi
             if "episode_index" not in table.column_names:
                 raise DatasetError("it has no 'episode_index'.")
             numbers = table["episode_index"].to_numpy()
+            unread = _unread(info["features"], {*table.column_names, *cameras}, options)
         for episode in group:
             source = f"{root}, episode {episode.number}"
             with naming(source):
@@ -53,14 +60,35 @@ def read(root: Path, options: ImportOptions, report: Report) -> Iterator[Recordi
                 columns = {name: _column(name, rows[name]) for name in rows.column_names}
             for key, (video, start) in episode.videos.items():
                 columns[key] = _Video(video, size_of(video), episode.length, start, fps)
-            yield Recording(source, f"LeRobotDataset {version}", columns, True, episode.number, fps)
+            layout = f"LeRobotDataset {version}"
+            yield Recording(source, layout, columns, True, episode.number, fps, numbered=True, unread=unread)
 
 
-def _list_episodes(root: Path, info: dict[str, Any], options: ImportOptions) -> list[_Episode]:
-    videos = [key for key, feature in info["features"].items() if feature["dtype"] == "video"]
-    cameras = [key for key in videos if (role := role_of(key, options)) and wants_camera(role[1], options)]
-    cameras = [key for key in cameras if role_of(key, options) != DROPPED]
+def _is_wanted(key: str, options: ImportOptions) -> bool:
+    role, path = role_of(key, options)
+    return role != "dropped" and wants_camera(".".join(path), options)
 
+
+def _unread(features: dict[str, Any], read: set[str], options: ImportOptions) -> tuple[str, ...]:
+    """The listed features that are not read, none of which may be a wanted observation."""
+    unread = tuple(key for key in features if key not in read)
+    for key in unread:
+        if role_of(key, options)[0] in ("now", "loose now") and _is_wanted(key, options):
+            raise DatasetError(
+                f"it has no '{key}', whose dtype in meta/info.json is {features[key].get('dtype')!r:.40} "
+                f"rather than 'video'. Correct that, or pass keys={{'{key}': None}}."
+            )
+    return unread
+
+
+def _number(info: dict[str, Any], key: str, default: float = math.nan) -> float:
+    with contextlib.suppress(TypeError, ValueError):
+        if math.isfinite(number := float(info.get(key, default))):
+            return number
+    raise DatasetError(f"'{key}' in meta/info.json is {info.get(key, 'missing')!s:.40}, but must be a number.")
+
+
+def _list_episodes(root: Path, info: dict[str, Any], cameras: list[str]) -> list[_Episode]:
     def file(template: str, **fields: Any) -> Path:
         if re.search(r"\{[^}]*(\d{3}|[.\[])", info[template]):
             raise DatasetError(f"'{template}' in info.json is not a plain pattern.")
@@ -73,7 +101,7 @@ def _list_episodes(root: Path, info: dict[str, Any], options: ImportOptions) -> 
     for row in _episode_rows(root, info):
         number = int(row["episode_index"])
         if info["codebase_version"].startswith("v2"):
-            fields = {"episode_index": number, "episode_chunk": number // info.get("chunks_size", 1000)}
+            fields = {"episode_index": number, "episode_chunk": number // int(_number(info, "chunks_size", 1000))}
             data = file("data_path", **fields)
             clips = {key: (file("video_path", video_key=key, **fields), 0.0) for key in cameras}
         else:
@@ -108,7 +136,7 @@ def _present(
     root: Path, info: dict[str, Any], episodes: list[_Episode], options: ImportOptions, report: Report
 ) -> list[_Episode]:
     """The wanted episodes, all of whose files must be there unless `partial` is set."""
-    total = int(info.get("total_episodes", 0))
+    total = int(_number(info, "total_episodes", 0))
     check_size("its list of episodes", total, 10**7)
     absent = {
         e.number: path for e in episodes for path in (*(v for v, _ in e.videos.values()), e.data) if not path.exists()

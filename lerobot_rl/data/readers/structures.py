@@ -1,5 +1,7 @@
 """Find the recordings in nested dicts and lists, whichever container they came from."""
 
+import functools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,8 +9,11 @@ from lerobot_rl.data.importer import naming
 from lerobot_rl.data.keys import role_of
 from lerobot_rl.data.limits import check_nesting
 from lerobot_rl.data.options import ImportOptions
-from lerobot_rl.data.recording import Recording, flatten, is_mapping, natural_order, plain
+from lerobot_rl.data.readers.batches import split_batch
+from lerobot_rl.data.recording import Recording, flatten, is_mapping, natural_order, plain, shape_of
 from lerobot_rl.errors import DatasetError
+
+_NUMBERED = re.compile(r"(demo|ep|episode|traj|trajectory)[_-]?\d+", re.IGNORECASE)
 
 
 def recordings_in(value: Any, source: str, container: str, options: ImportOptions) -> list[Recording]:
@@ -21,6 +26,7 @@ class _Search:
         self._source = source
         self._container = container
         self._options = options
+        self._role = functools.cache(lambda name: role_of(name, options)[0].removeprefix("next "))
 
     def visit(self, value: Any, place: str, depth: int) -> Iterator[Recording]:
         """`place` is empty unless the value is one of several episodes."""
@@ -34,6 +40,11 @@ class _Search:
             if (odd := next((step for step, item in enumerate(value) if not is_mapping(item)), None)) is not None:
                 raise DatasetError(f"step {odd} is a {type(value[odd]).__name__}, not a dict.")
             yield self._recording("list of steps", flatten(value), place, per_step=True)
+        elif not all(is_mapping(item) or isinstance(plain(item), list) for item in value):
+            raise DatasetError(
+                "it holds tuples or lists of unnamed values, so nothing says which is the action. Save each step or "
+                "episode as a dict, as in {'obs': …, 'action': …, 'reward': …}, or read it with register_reader."
+            )
         else:
             for number, item in enumerate(value):
                 yield from self.visit(item, f"trajectory {number}", depth + 1)
@@ -42,34 +53,30 @@ class _Search:
         children = {name: plain(child) for name, child in value.items() if _holds_dicts(plain(child))}
         columns = {} if children and not self._names_an_action(value) else flatten(value)
         if columns or not children:
-            action = self._find(columns, "action")
-            if isinstance(action, list) and any(
-                len(shape := _shape(item)) == 2 and shape[0] > 1 for item in action[:99]
-            ):
-                for number in range(len(action)):  # a list of arrays per key, with an array for each episode
-                    episode = {
-                        n: c[number] for n, c in columns.items() if isinstance(c, list) and len(c) == len(action)
-                    }
-                    yield self._recording("list of trajectories", flatten(episode), f"trajectory {number}")
+            if episodes := split_batch(columns, self._role):
+                for number, episode in enumerate(episodes):
+                    yield self._recording("an episode per row of each key", episode, f"trajectory {number}")
             else:
                 yield self._recording("list of trajectories" if place else "flat arrays", columns, place)
             return
         holders = {name: child for name, child in children.items() if self._holds_actions(child, depth)}
         if not holders:
             yield self._recording("flat arrays", flatten(value), place)  # whose missing action is reported later
+        ends = children["meta"].get("episode_ends") if is_mapping(children.get("meta")) else None
+        if ends is not None and is_mapping(holders.get("data")):  # Diffusion Policy's layout
+            holders["data"] = {**holders["data"], "episode_ends": ends}
         for name in sorted(holders, key=natural_order):
             is_episode = len(holders) > 1 or any(character.isdigit() for character in str(name))
             yield from self.visit(holders[name], str(name) if is_episode else place, depth + 1)
 
     def _recording(self, layout: str, columns: dict[str, Any], place: str, *, per_step: bool = False) -> Recording:
         source = f"{self._source}, {place}" if place else self._source
-        return Recording(source, f"{layout} ({self._container})", columns, whole=bool(place), per_step=per_step)
+        layout, numbered = f"{layout} ({self._container})", bool(_NUMBERED.fullmatch(place))
+        return Recording(source, layout, columns, whole=bool(place), per_step=per_step, numbered=numbered)
 
     def _find(self, columns: dict[str, Any], *roles: str) -> Any:
-        for name, column in columns.items():
-            if (role := role_of(name, self._options)) and role[0].removeprefix("next ") in roles:
-                return column
-        return None
+        """A column with the first of these roles that there is."""
+        return next((column for role in roles for name, column in columns.items() if self._role(name) == role), None)
 
     def _names_an_action(self, value: Any) -> bool:
         """Directly, or through a key mapping that reaches into a nested dict."""
@@ -90,12 +97,16 @@ class _Search:
             action, outcome = self._find(columns, "action"), self._find(columns, "reward", "done", "terminal")
             if action is None:
                 return False
-            if not _shape(action) or (outcome is not None and not _shape(outcome)):
+            shape = shape_of(action)
+            if len(shape) > 1:
+                if shape[0] > 1 or shape_of(outcome) or outcome is None:
+                    return False
+            elif not shape or (outcome is not None and not shape_of(outcome)):
                 return True
-            # One value per step, or one action vector: only the other columns can tell.
-            other = _shape(self._find(columns, "now", "loose now"))[:-1] if outcome is None else _shape(outcome)
-            if len(_shape(action)) > 1 or (_shape(action)[0] > 1 and other[:1] in (_shape(action), (len(action) + 1,))):
-                return False
+            else:  # one value per step, or one action vector: only the other columns can tell
+                other = shape_of(self._find(columns, "now", "loose now"))[:-1] if outcome is None else shape_of(outcome)
+                if shape[0] > 1 and other[:1] in (shape, (shape[0] + 1,)):
+                    return False
         return True
 
 
@@ -103,10 +114,3 @@ def _holds_dicts(value: Any) -> bool:
     for _ in range(2):
         value = plain(value[0]) if isinstance(value, list) and value else value
     return is_mapping(value)
-
-
-def _shape(value: Any) -> tuple[int, ...]:
-    """Judged by first elements, so that ragged lists have one too."""
-    if isinstance(value, list | tuple):
-        return (len(value), *(_shape(value[0]) if value else ()))
-    return tuple(getattr(value, "shape", ()))

@@ -1,0 +1,39 @@
+"""Columns that mark episodes in some files and mean something else in others, so that their values must decide."""
+
+from typing import Any
+
+import numpy as np
+
+from lerobot_rl.data.recording import shape_of
+from lerobot_rl.errors import DatasetError
+
+
+def numbers(column: Any, length: int) -> np.ndarray | None:
+    """The column as `[length]`, if it holds just so many finite numbers."""
+    if shape_of(column) not in ((length,), (length, 1)):
+        return None
+    try:
+        return np.asarray_chkfinite(column[:], np.float64).reshape(length)
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def counter_starts(column: Any, length: int) -> np.ndarray | None:
+    """The rows at which a step counter is 0. A ROS frame name, or a camera's count that repeats, is no such counter."""
+    counter = numbers(column, length)
+    if counter is None or not counter.any() or not ((np.diff(counter) > 0) | (counter[1:] == 0)).all():
+        return None
+    return counter == 0
+
+
+def episode_ends(name: str, column: Any, length: int) -> tuple[str, np.ndarray]:
+    """A role and its values, from a flag per step or from Diffusion Policy's list of where each episode stops."""
+    if (flags := numbers(column, length)) is not None and np.isin(flags, (0, 1)).all():
+        return "done", flags
+    stops = numbers(column, (shape_of(column) or (0,))[0])
+    if stops is None or not len(stops) or stops[-1] != length or (np.diff(stops) < 0).any():
+        raise DatasetError(
+            f"'{name}' should rise to the number of steps, {length}, or be a flag for each step. "
+            f"keys={{'{name}': None}} leaves it out."
+        )
+    return "episode", np.searchsorted(stops, np.arange(length), side="right")

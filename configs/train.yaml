@@ -6,10 +6,20 @@ defaults:
   - _self_
   - experiment: null
 
-offline_steps: 5000      # gradient updates
+offline_steps: 5000      # updates on the dataset alone, if there is one
+online_steps: 0          # env steps to collect afterwards
+warmup_steps: 0          # how many of those are random, and earn no updates
+replay_ratio: 1.0        # updates for each of the others
+prior_share: 0.5         # of each online batch, from the dataset
+capacity: 1000000        # steps in replay/
 batch_size: 256
 log_every: 50            # updates per row of metrics.csv
-checkpoint_every: 5000
+checkpoint_every: 5000   # updates
+eval:
+  every: null            # updates between evaluations; by default there is one, at the end
+logger: null             # tensorboard or wandb
+compile: false           # torch.compile the losses
+resume: false            # continue the run in output_dir
 # dataset.path=FILE      your own data; dataset.cameras and the like are the import options that `inspect --help` lists
-# agent.chunk=4          also agent.lr, agent.hidden and agent.shift
-# env.cameras=true       for so101_lift; any Gymnasium id is env=gym env.id=NAME
+# agent.backbone=true    a frozen ResNet-18 for the cameras; configs/agent lists each agent's settings
+# env.cameras=true       for our own envs; any Gymnasium id is env=gym env.id=NAME

@@ -91,6 +91,21 @@ def exclusive(path: Path) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def occupy(folder: Path) -> Iterator[None]:
+    """Hold a folder, or refuse at once if another process does. A killed holder releases it."""
+    with disk_errors(f"open {folder}"):
+        descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise StorageError(f"Another run is using {folder}.") from error
+        yield
+    finally:
+        os.close(descriptor)
+
+
 def write_json(path: Path, value: Any) -> None:
     with atomic_path(path) as draft:
         draft.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")

@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import math
 import numbers
 from collections.abc import Iterable
 from types import ModuleType
@@ -43,10 +44,27 @@ class VideoError(LeRobotRLError):
     """A video cannot be encoded or decoded."""
 
 
-def check_count(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | numbers.Integral) or int(value) < 1:
-        raise ConfigError(f"{name} must be a whole number from 1 up, not {value!r}.")
+def check_count(name: str, value: object, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | numbers.Integral) or int(value) < least:
+        raise ConfigError(f"{name} must be a whole number from {least} up, not {value!r}.")
     return int(value)
+
+
+def check_number(
+    name: str, value: object, *, above: float = -math.inf, least: float = -math.inf, most: float = math.inf
+) -> float:
+    number = float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
+    if not (math.isfinite(number) and above < number and least <= number <= most):
+        limits = {"above": above, "at least": least, "at most": most}
+        wanted = " and".join(f" {word} {limit:g}" for word, limit in limits.items() if math.isfinite(limit))
+        raise ConfigError(f"{name} must be a finite number{',' * bool(wanted)}{wanted}, not {value!r}.")
+    return number
+
+
+def check_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ConfigError(f"{name} must be true or false, not {value!r}.")
+    return value
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

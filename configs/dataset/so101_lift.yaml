@@ -2,5 +2,6 @@ defaults:
   - /import@_here_
   - _self_
 
-path: null               # the bundled demonstrations
+name: so101_lift         # the bundled demonstrations, unless there is a path or the env is another
+path: null
 root: null               # the cache; by default ~/.cache/lerobot_rl

@@ -1,15 +1,21 @@
 """Building blocks that agents share."""
 
+import copy
 import math
 from collections.abc import Sequence
+from typing import TypeVar
 
 import torch
 from tensordict import TensorDictBase
 from torch import nn
 
-from lerobot_rl.episode import Field, Schema
+from lerobot_rl.agents.spaces import Spaces
+from lerobot_rl.episode import ACTION
+from lerobot_rl.errors import ConfigError
 
-_IMAGE_FEATURES = 64
+Module = TypeVar("Module", bound=nn.Module)
+
+_LOG_2, _LOG_SQRT_2_PI = math.log(2), math.log(2 * math.pi) / 2
 
 
 class Normaliser(nn.Module):
@@ -18,73 +24,85 @@ class Normaliser(nn.Module):
     mean: torch.Tensor
     std: torch.Tensor
 
-    def __init__(self, shape: Sequence[int]) -> None:
+    def __init__(self, shape: Sequence[int], mean: float = 0.0, std: float = 1.0) -> None:
         super().__init__()
-        self.register_buffer("mean", torch.zeros(shape))
-        self.register_buffer("std", torch.ones(shape))
+        self.register_buffer("mean", torch.full(shape, mean))
+        self.register_buffer("std", torch.full(shape, std))
 
-    def fit(self, statistics: TensorDictBase) -> None:
-        self.mean.copy_(statistics["mean"])
-        self.std.copy_(torch.where(statistics["std"] > 1e-6, statistics["std"], 1))  # a constant is only centred
+    def fit(self, mean: torch.Tensor, std: torch.Tensor) -> None:
+        self.mean.copy_(mean)
+        self.std.copy_(torch.where(std > 1e-6, std, 1))  # a constant is only centred
 
     def forward(self, values: torch.Tensor) -> torch.Tensor:
-        return (values.float() - self.mean) / self.std
+        return (values.float() - self.mean).div_(self.std)
 
     def inverse(self, values: torch.Tensor) -> torch.Tensor:
         return values * self.std + self.mean
 
 
-class Encoder(nn.Module):
-    """All observations as one vector: a small CNN for each camera, beside the normalised state."""
+class ActionScale(nn.Module):
+    """Between the env's actions and ±1. The range is the env's bounds or, where it has none, the dataset's."""
 
-    def __init__(self, observations: Schema) -> None:
+    low: torch.Tensor
+    high: torch.Tensor
+
+    def __init__(self, spaces: Spaces) -> None:
         super().__init__()
-        self.keys = list(observations)
-        fields = list(observations.values())
-        self.normalisers = nn.ModuleList(Normaliser((3, 1, 1) if _is_frame(f) else f.shape) for f in fields)
-        self.networks = nn.ModuleList(_cnn(f.shape) if _is_frame(f) else nn.Identity() for f in fields)
-        self.size = sum(_IMAGE_FEATURES if _is_frame(field) else math.prod(field.shape) for field in fields)
-        self._shapes = [field.shape for field in fields]
-        for normaliser, field in zip(self.normalisers, fields, strict=True):
-            if field.is_image:
-                normaliser.fit({"mean": torch.tensor(127.5), "std": torch.tensor(64.0)})  # type: ignore[operator]
+        field = spaces.schema[ACTION]
+        if field.dtype.kind != "f" or len(field.shape) != 1:
+            raise ConfigError(f"This agent acts with a vector of floats, not with {field}. 'bc' can make a choice.")
+        (self.size,) = field.shape
+        self._bounded = spaces.bounds is not None
+        low, high = spaces.bounds or ([-1.0] * self.size, [1.0] * self.size)
+        self.register_buffer("low", torch.tensor(low, dtype=torch.float32))
+        self.register_buffer("high", torch.tensor(high, dtype=torch.float32))
 
     def fit(self, statistics: TensorDictBase) -> None:
-        for key, normaliser in zip(self.keys, self.normalisers, strict=True):
-            if key in statistics.keys(include_nested=True):
-                normaliser.fit(statistics[key])  # type: ignore[operator]
+        if not self._bounded:
+            self.low.copy_(statistics["min"])
+            self.high.copy_(statistics["max"])
 
-    def forward(self, step: TensorDictBase) -> torch.Tensor:
-        """`[*step.shape, size]`, on this module's device."""
-        device = next(self.buffers()).device
-        features = [
-            network(normaliser(step[key].to(device).reshape(-1, *shape))).reshape(step.numel(), -1)
-            for key, shape, normaliser, network in zip(
-                self.keys, self._shapes, self.normalisers, self.networks, strict=True
-            )
-        ]
-        return torch.cat(features, dim=1).reshape(*step.shape, self.size)
+    def forward(self, actions: torch.Tensor) -> torch.Tensor:
+        """Recorded actions beyond the bounds are clipped, as the env clipped them."""
+        return (2 * (actions.float() - self.low) / (self.high - self.low).clamp_min(1e-12) - 1).clamp(-1, 1)
+
+    def inverse(self, actions: torch.Tensor) -> torch.Tensor:
+        return torch.lerp(self.low, self.high, (actions + 1) / 2).clamp(self.low, self.high)
 
 
-def mlp(inputs: int, hidden: Sequence[int], outputs: int) -> nn.Sequential:
+def mlp(inputs: int, hidden: Sequence[int], outputs: int, *, layer_norm: bool = False) -> nn.Sequential:
     layers: list[nn.Module] = []
     for size in hidden:
-        layers += [nn.Linear(inputs, size), nn.ReLU()]
+        layers += [nn.Linear(inputs, size), *[nn.LayerNorm(size)] * layer_norm, nn.ReLU(inplace=True)]
         inputs = size
     return nn.Sequential(*layers, nn.Linear(inputs, outputs))
 
 
-def _is_frame(field: Field) -> bool:
-    """An image, whether or not a transform has turned it into floats."""
-    return len(field.shape) == 3 and field.shape[0] == 3
+def squashed_sample(outputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """From `[..., 2A]` means and raw scales, a differentiable sample within ±1 and its `[..., 1]` log density."""
+    mean, log_std = gaussian_of(outputs)
+    noise = torch.randn_like(mean)
+    sample = mean + noise * log_std.exp()
+    log_slope = 2 * (_LOG_2 - sample - nn.functional.softplus(-2 * sample))  # of tanh, exact also where it saturates
+    return sample.tanh(), (log_density(noise, log_std) - log_slope).sum(-1, keepdim=True)
 
 
-def _cnn(shape: tuple[int, ...]) -> nn.Sequential:
-    """Strided throughout, which is what makes it affordable on a CPU. Larger frames get more layers."""
-    layers: list[nn.Module] = [nn.Conv2d(3, 16, 5, stride=4, padding=2), nn.ReLU()]
-    channels, height, width = 16, math.ceil(shape[1] / 4), math.ceil(shape[2] / 4)
-    while max(height, width) > 6:
-        layers += [nn.Conv2d(channels, 32, 3, stride=2, padding=1), nn.ReLU()]
-        channels, height, width = 32, math.ceil(height / 2), math.ceil(width / 2)
-    head = nn.Linear(channels * height * width, _IMAGE_FEATURES)
-    return nn.Sequential(*layers, nn.Flatten(), head, nn.LayerNorm(_IMAGE_FEATURES), nn.Tanh())
+def gaussian_of(outputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    mean, log_std = outputs.chunk(2, -1)
+    return mean, log_std.clamp(-10, 2)
+
+
+def log_density(noise: torch.Tensor, log_std: torch.Tensor) -> torch.Tensor:
+    """Of a normal distribution, at `noise` standard deviations from its mean."""
+    return -noise.square() / 2 - log_std - _LOG_SQRT_2_PI
+
+
+def target_of(network: Module) -> Module:
+    return copy.deepcopy(network).requires_grad_(False)
+
+
+@torch.no_grad()
+def follow(target: nn.Module, network: nn.Module, tau: float) -> None:
+    """Move a target network's weights the share `tau` of the way."""
+    for slow, fast in zip(target.parameters(), network.parameters(), strict=True):
+        slow.lerp_(fast, tau)

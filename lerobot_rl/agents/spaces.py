@@ -8,10 +8,12 @@ import torch
 from torchrl.data import Bounded, Categorical
 from torchrl.envs import EnvBase
 
-from lerobot_rl.episode import ACTION, Field, Schema, as_key, first_difference, is_observation
+from lerobot_rl.episode import ACTION, Field, Key, Schema, as_key, first_difference, is_observation
 from lerobot_rl.errors import ConfigError, SchemaError
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.layout import schema_from_json, schema_to_json
+
+FEATURES: Key = ("observation", "cached_features")  # where a frozen backbone's features are in a batch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,9 +38,8 @@ class Spaces:
     def of_dataset(cls, dataset: ExperienceReplay) -> "Spaces":
         """As its batches have them, after any transform."""
         example = {as_key(key): value for key, value in dataset.view(seed=0)[:1].cpu().items(True, True)}
-        schema = {
-            key: Field.of(value.numpy()) for key, value in example.items() if is_observation(key) or key == ACTION
-        }
+        keys = [key for key in example if (is_observation(key) and key[:2] != FEATURES) or key == ACTION]
+        schema = {key: Field.of(example[key].numpy()) for key in keys}
         discrete = ACTION in schema and schema[ACTION] == Field((), np.dtype(np.int64))
         return cls(schema, choices=int(dataset.statistics([ACTION])["action", "max"]) + 1 if discrete else None)
 
@@ -59,3 +60,9 @@ class Spaces:
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "Spaces":
         return cls(schema_from_json(record["schema"]), record["bounds"] and tuple(record["bounds"]), record["choices"])
+
+
+def stored_keys(replay: ExperienceReplay) -> set[Key]:
+    """The keys that batches have as they are stored. Statistics and features do not apply to what a transform wrote."""
+    written = {as_key(key) for transform in replay.transform for key in transform.out_keys or ()}
+    return replay.storage.columns().keys() - written

@@ -12,11 +12,11 @@ from lerobot_rl.cli.policies import compose_with_checkpoint
 def run(arguments: Sequence[str]) -> None:
     config, checkpoint = compose_with_checkpoint("eval", arguments)
 
-    from lerobot_rl.cli import scoring
+    from lerobot_rl.cli import runs, scoring
 
     scoring.check_seed(config)
-    folder = scoring.new_folder(config, "eval")
+    runs.check_new(config)
     with contextlib.closing(scoring.open_eval_env(config)) as env:
         policy = scoring.load_policy(checkpoint, env, config["device"]) if checkpoint else None
-        scoring.save_config(config, folder)
-        scoring.score(env, policy, checkpoint, config, folder)
+        with runs.claim(config, "eval") as folder:
+            scoring.score(env, policy, checkpoint, config, folder)

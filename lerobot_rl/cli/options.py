@@ -48,6 +48,8 @@ def compose(command: str, arguments: Sequence[str], **defaults: Any) -> dict[str
         with hydra.initialize_config_dir(str(CONFIGS), version_base=None):
             config = hydra.compose(command, [f"{group}={name}" for group, name in groups.items()])
         OmegaConf.set_struct(config, False)
+        if "experiment" in _groups(command):
+            config.experiment = groups.get("experiment")
         for key, value in defaults.items():
             if key not in groups:
                 config[key] = value
@@ -59,6 +61,11 @@ def compose(command: str, arguments: Sequence[str], **defaults: Any) -> dict[str
         raise ConfigError(f"{error.full_key}= is required.") from error
     except (HydraException, OmegaConfBaseException) as error:
         raise ConfigError(str(error).partition("\n")[0]) from error
+
+
+def named_groups(command: str, arguments: Sequence[str]) -> list[str]:
+    """The arguments that choose within a group, such as `agent=sac`."""
+    return [argument for argument in arguments if argument.lstrip("+").partition("=")[0] in _groups(command)]
 
 
 def describe(command: str) -> str:
@@ -80,7 +87,7 @@ def _groups(command: str) -> list[str]:
 
 def _assign(config: DictConfig, key: str, text: str) -> None:
     adding, key = key.startswith("+"), key.lstrip("+")
-    known = dict(_leaves(_plain(config)))
+    known = dict(leaves(_plain(config)))
     within_a_mapping = key.rpartition(".")[2] not in ("keys", "crop") and {"keys", "crop"} & set(key.split("."))
     if key not in known and not within_a_mapping and not (adding and key.startswith("env.")):
         extra = f" To pass it to the env anyway, write +{key}=…" if key.startswith("env.") else ""
@@ -102,6 +109,15 @@ def literal(text: str) -> str:
     return re.sub(r"(\\*)\$\{", lambda match: 2 * match[1] + r"\${", text)
 
 
+def as_literals(value: Any) -> Any:
+    """Saved options, to be used as they are."""
+    if isinstance(value, dict):
+        return {key: as_literals(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(as_literals, value))
+    return literal(value) if isinstance(value, str) else value
+
+
 def _parse(key: str, text: str, default: Any) -> Any:
     spaced = re.sub(r":(?! )", ": ", text) if text.startswith("{") else text  # Hydra's users write {a:b}
     try:
@@ -121,9 +137,9 @@ def _plain(config: DictConfig, **how: bool) -> Any:
     return OmegaConf.to_container(config, **how)  # type: ignore[arg-type]
 
 
-def _leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in tree.items():
         if isinstance(value, dict) and name not in ("keys", "crop"):
-            yield from _leaves(value, f"{prefix}{name}.")
+            yield from leaves(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value

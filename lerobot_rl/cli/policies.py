@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from lerobot_rl.cli.options import compose, literal
+from lerobot_rl.cli.options import as_literals, compose
 from lerobot_rl.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -19,19 +19,7 @@ def compose_with_checkpoint(command: str, arguments: Sequence[str]) -> "tuple[di
 
     checkpoint = Checkpoint.find(path)
     recipe = checkpoint.recipe.env or {"id": None}
-    config = compose(command, arguments, env=_as_literals(recipe))
+    config = compose(command, arguments, env=as_literals(recipe))
     if ":" in (name := config["env"]["id"] or "") and not any(a.startswith("env.id=") for a in arguments):
         raise ConfigError(f"Making the checkpoint's env would import a module. If you trust it, pass env.id={name}.")
     return config, checkpoint
-
-
-def _as_literals(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _as_literals(item) for key, item in value.items()}
-    return (
-        list(map(_as_literals, value))
-        if isinstance(value, list)
-        else literal(value)
-        if isinstance(value, str)
-        else value
-    )

@@ -5,7 +5,6 @@ lerobot-rl record checkpoint=RUN output_dir=DIR
 """
 
 import contextlib
-import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -21,33 +20,30 @@ def run(arguments: Sequence[str]) -> None:
     if config["policy"] not in _POLICIES:
         raise ConfigError(f"There is no policy '{config['policy']}'. {suggestion(str(config['policy']), _POLICIES)}")
 
-    from tqdm.auto import tqdm
-
-    from lerobot_rl import durable
-    from lerobot_rl.cli import scoring
-    from lerobot_rl.collect.rollout import Policy, episode_seeds, rollout
+    from lerobot_rl.cli import runs, scoring
+    from lerobot_rl.collect.recording import ScriptedOperator, record
+    from lerobot_rl.collect.rollout import Policy
     from lerobot_rl.data.formats import is_buffer
-    from lerobot_rl.envs.registry import make_expert
-    from lerobot_rl.episode import SUCCESS
     from lerobot_rl.replay.buffer import ExperienceReplay
     from lerobot_rl.replay.layout import UNLIMITED
+    from lerobot_rl.signals import StopRequest
 
-    seeds = episode_seeds(scoring.check_seed(config))
+    seed = scoring.check_seed(config)
     continuing = config["output_dir"] and is_buffer(Path(config["output_dir"]).expanduser())
-    folder = Path(config["output_dir"]) if continuing else scoring.new_folder(config, "record")
+    if not continuing:
+        runs.check_new(config)
     with contextlib.closing(scoring.open_env(config["env"])) as env:
-        policy: Policy | None
+        policy: Policy | None = None
         if checkpoint:
             policy = scoring.load_policy(checkpoint, env, config["device"])
-        else:
-            policy = make_expert(config["env"]["id"]) if config["policy"] == "expert" else None
+        elif config["policy"] == "expert":
+            policy = ScriptedOperator(config["env"]["id"], env, noise=config["noise"], misjudge=config["misjudge"])
+        folder = runs.new_folder(config, "record")
         # A capacity takes the write lock before anything moves.
-        with ExperienceReplay(folder, ExperienceReplay(folder).capacity if continuing else UNLIMITED) as replay:
-            if not continuing and (fps := env.metadata.get("render_fps")):
-                durable.write_json(replay.root / "metadata.json", {"fps": fps})
-            seed = next(itertools.islice(seeds, replay.storage.store.head.episodes, None))
-            successes = 0
-            for episode in tqdm(rollout(env, policy, count, seed=seed), "Recording", count, leave=False, disable=None):
-                replay.extend(episode)
-                successes += bool(episode[SUCCESS].any())
-            print(f"Recorded {count} episodes, {successes} of them successful. {folder} holds {len(replay):,} steps.")
+        capacity = ExperienceReplay(folder).capacity if continuing else UNLIMITED
+        with ExperienceReplay(folder, capacity) as replay, StopRequest() as stop:
+            successes = record(env, policy, replay, count, seed, stop)
+    print(f"Recorded {len(successes)} episodes, {sum(successes)} of them successful.")
+    print(f"{folder} holds {len(replay):,} steps.")
+    if stop:
+        raise KeyboardInterrupt

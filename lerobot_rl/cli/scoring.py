@@ -1,11 +1,10 @@
-"""What `train`, `eval` and `record` share: making the env, claiming a folder, and scoring a policy into it."""
+"""What `train`, `eval` and `record` share: making the env, and scoring a policy in it."""
 
-import time
 from pathlib import Path
 from typing import Any
 
-import yaml
 from torchrl.envs import EnvBase
+from tqdm.auto import tqdm
 
 from lerobot_rl import durable
 from lerobot_rl.agents.spaces import Spaces
@@ -35,7 +34,7 @@ def open_eval_env(config: dict[str, Any]) -> EnvBase:
 
 def load_policy(checkpoint: Checkpoint, env: EnvBase, device: str) -> Policy:
     checkpoint.spaces.check_fits(Spaces.of_env(env), ("the checkpoint", "the env"), "Use the env it was trained for.")
-    return checkpoint.load_agent(device).policy
+    return checkpoint.load_agent(device).policy.eval()
 
 
 def check_seed(config: dict[str, Any]) -> int:
@@ -44,26 +43,20 @@ def check_seed(config: dict[str, Any]) -> int:
     return config["seed"]
 
 
-def new_folder(config: dict[str, Any], command: str) -> Path:
-    """The run's folder, not yet created. It must be new or empty, so that no run overwrites another."""
-    if config["output_dir"] is None:
-        stem = Path("runs", f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{command}")
-        return next(path for n in range(1000) if not (path := Path(f"{stem}_{n}" if n else stem)).exists())
-    folder = Path(config["output_dir"]).expanduser()
-    if folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
-        raise ConfigError(f"{folder} already holds something, and a run never overwrites. Choose a new output_dir.")
-    return folder
-
-
-def save_config(config: dict[str, Any], folder: Path) -> None:
-    with durable.atomic_path(folder / "config.yaml") as draft:
-        draft.write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), encoding="utf-8")
-
-
 def score(
-    env: EnvBase, policy: Policy | None, checkpoint: Checkpoint | None, config: dict[str, Any], folder: Path
+    env: EnvBase,
+    policy: Policy | None,
+    checkpoint: Checkpoint | None,
+    config: dict[str, Any],
+    folder: Path,
+    *,
+    last: bool = True,
 ) -> dict[str, float]:
-    """Evaluate, write `eval.json` and the videos, print the outcome, and return the headline figures."""
+    """Evaluate, write `eval.json` and the videos, print the outcome, and return the headline figures.
+
+    An evaluation that is not the `last` of its run prints one line, and has a video folder of its own.
+    """
+    videos = folder / "videos" / (checkpoint.path.name if checkpoint and not last else "")
     settings = config["eval"]
     result = eval_policy(
         env,
@@ -71,12 +64,18 @@ def score(
         settings["episodes"],
         settings["max_steps"],
         save_video=True,
-        video_dir=folder / "videos",
+        video_dir=videos,
         seed=config["seed"],
         max_videos=settings["videos"],
     )
     origin = {"checkpoint": checkpoint and checkpoint.identity(), "env": config["env"], "seed": config["seed"]}
     durable.write_json(folder / "eval.json", origin | result)
+    figures = {name: result[name] for name in ("pc_success", "avg_sum_reward")}
+    if checkpoint and not last:
+        tqdm.write(
+            f"Update {checkpoint.step:,}: {result['pc_success']:.0f}% success, return {result['avg_sum_reward']:.2f}"
+        )
+        return figures
     low, high = result["pc_success_ci"]
     print(f"Policy:  {checkpoint.path if checkpoint else 'random'}")
     if result["pc_success"] or any(key[-1] in SUCCESS_NAMES for key in env.observation_keys if key[0] == "info"):
@@ -87,5 +86,5 @@ def score(
     print(f"Return:  {result['avg_sum_reward']:.2f} on average")
     print(f"Scores:  {folder / 'eval.json'}")
     if result["episodes"][0]["video"]:
-        print(f"Videos:  {folder / 'videos'}")
-    return {name: result[name] for name in ("avg_sum_reward", "pc_success")}
+        print(f"Videos:  {videos}")
+    return figures

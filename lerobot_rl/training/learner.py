@@ -1,74 +1,170 @@
 """The one learner loop."""
 
-import collections
-import time
+import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from tqdm.auto import tqdm
 
-from lerobot_rl.agents.registry import Agent
-from lerobot_rl.errors import TrainingError
+from lerobot_rl.agents.base import Agent
+from lerobot_rl.collect.source import Source
+from lerobot_rl.episode import REWARD, SUCCESS
+from lerobot_rl.errors import StorageError, TrainingError
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.mix import Mix
+from lerobot_rl.signals import StopRequest
 from lerobot_rl.training.checkpoints import Checkpoint, Recipe
 from lerobot_rl.training.metrics import Metrics
+from lerobot_rl.training.schedule import Schedule
 
-Evaluate = Callable[[Checkpoint], dict[str, float]]
+Evaluate = Callable[[Checkpoint, bool], dict[str, float]]
+"""Scores a checkpoint, and is told whether it is the run's last. The scores are in order of importance."""
 
-_TABLE_SECONDS = 5.0
 
+class Learner:
+    """Updates an agent on `prior` data, and then on that and the episodes that `source` adds to `replay`.
 
-def learn(
-    agent: Agent,
-    data: ExperienceReplay | Mix,
-    recipe: Recipe,
-    folder: Path,
-    *,
-    steps: int,
-    log_every: int,
-    checkpoint_every: int,
-    evaluate: Evaluate | None = None,
-) -> Checkpoint:
-    """Update `steps` times, logging means over each `log_every`. Returns the last checkpoint, which is evaluated."""
-    metrics = Metrics(folder)
-    recent: dict[str, list[torch.Tensor]] = collections.defaultdict(list)
-    logged_at = written_at = time.monotonic()
-    with tqdm(range(1, steps + 1), "Training", unit=" updates", mininterval=0.5) as progress:
-        for step in progress:
-            batch = data.sample()
-            for name, value in agent.update(batch).items():
-                recent[name].append(value)
+    The buffer is the record of what was collected. So a run that resumes from an older checkpoint loses no episode,
+    and makes up the updates that those episodes have earned before it collects again.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        recipe: Recipe,
+        schedule: Schedule,
+        metrics: Metrics,
+        folder: Path,
+        *,
+        prior: ExperienceReplay | None = None,
+        replay: ExperienceReplay | None = None,
+        source: Source | None = None,
+        evaluate: Evaluate | None = None,
+    ) -> None:
+        self._agent, self._recipe, self._schedule, self._metrics, self._folder = (
+            agent,
+            recipe,
+            schedule,
+            metrics,
+            folder,
+        )
+        self._replay, self._source, self._evaluate = replay, source, evaluate
+        self._data: dict[str, ExperienceReplay | Mix] = {
+            phase: agent.view(buffer, batch_size=schedule.batch_size)
+            for phase, buffer in (("offline", prior), ("online", replay))
+            if buffer is not None
+        }
+        if len(self._data) == 2:
+            shares = [schedule.prior_share, 1 - schedule.prior_share]
+            self._data["online"] = Mix(list(self._data.values()), shares, batch_size=schedule.batch_size)
+        self._checkpoint: Checkpoint | None = None
+        self.step = 0  # updates so far
+
+    @property
+    def env_steps(self) -> int:
+        return 0 if self._replay is None else self._replay.storage.store.head.stop
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Everything or nothing: whatever is missing raises, and the learner must then not be run."""
+        loop = checkpoint.restore(self._agent)
+        try:
+            for phase, state in loop["data"].items():
+                self._data[phase].load_state_dict(state)
+            self._metrics.load_state_dict(loop["metrics"])
+            torch.set_rng_state(loop["random"])
+            if self._agent.device.type == "cuda" and loop["cuda_random"] is not None:
+                torch.cuda.set_rng_state(loop["cuda_random"], self._agent.device)
+        except KeyError as error:
+            raise StorageError(
+                f"{checkpoint.path} cannot be resumed: {error} is missing from it or from this run."
+            ) from error
+        self._checkpoint, self.step = checkpoint, checkpoint.step
+
+    def run(self, stop: StopRequest) -> Checkpoint:
+        """Until the schedule ends or `stop` is true. Returns the last checkpoint, which is evaluated unless stopped."""
+        schedule = self._schedule
+        self._save_and_score(stop)  # a resumed run may have been cut off in this very evaluation
+        interval = 0.5 if sys.stderr.isatty() else 30  # seconds; in a log file, each refresh stays
+        with tqdm(desc="Training", total=schedule.updates, initial=self.step, mininterval=interval) as bar:
+            while not stop:
+                idle = self.step >= schedule.updates_allowed(self.env_steps)
+                if self.step >= schedule.offline_steps and self.env_steps < schedule.online_steps:
+                    self._collect(idle)
+                elif idle:
+                    break
+                if idle:
+                    continue
+                self._update()
+                bar.update()
+                if self.step % schedule.log_every == 0:
+                    bar.set_postfix(self._log(), refresh=False)
+                if self.step % schedule.checkpoint_every == 0 or schedule.evaluates_at(self.step):
+                    self._save_and_score(stop)
+        return self._save_and_score(stop, last=True)
+
+    def _update(self) -> None:
+        data = self._data["offline" if self.step < self._schedule.offline_steps else "online"]
+        batch = data.sample()
+        self._metrics.add(self._agent.update(batch))
+        self.step += 1
+        if (errors := batch.get("td_error", None)) is not None:
+            if not errors.isfinite().all():
+                raise self._diverged("td_error")
             data.update_tensordict_priority(batch)
 
-            saving = step % checkpoint_every == 0 or step == steps
-            if saving or step % log_every == 0:
-                means, now = _finite_means(recent, step), time.monotonic()
-                metrics.log(step, means | {"updates_per_s": len(next(iter(recent.values()))) / (now - logged_at)})
-                progress.set_postfix(means, refresh=False)
-                recent.clear()
-                logged_at = now
-                if saving or now - written_at > _TABLE_SECONDS:
-                    metrics.write_table()
-                    written_at = now
-            if saving:
-                if not all(weights.isfinite().all() for weights in agent.policy.parameters()):
-                    raise TrainingError(f"The policy's weights are not finite after update {step}. Lower the lr.")
-                loop = {"step": step, "random": torch.get_rng_state(), "data": data.state_dict()}
-                checkpoint = Checkpoint.save(folder, step, recipe, agent, loop)
-                metrics.draw_curves()
-    if evaluate:
-        metrics.log(steps, evaluate(checkpoint))
-        metrics.write_table()
-        metrics.draw_curves()
-    return checkpoint
+    def _collect(self, idle: bool) -> None:
+        assert self._source and self._replay is not None
+        if idle and self.env_steps >= self._schedule.warmup_steps:
+            self._check_finite(self._agent.policy.state_dict())
+            self._source.publish(self._agent.policy, self.step)
+        for episode in self._source.poll(idle):
+            self._replay.extend(episode)
+            self._metrics.add(
+                {"episode_return": episode[REWARD].sum(), "episode_success": 100.0 * episode[SUCCESS].any()}
+            )
+
+    def _log(self) -> dict[str, float]:
+        self._check_finite({})
+        return self._metrics.log(self.step, {"env_steps": self.env_steps} if self._source else {})
+
+    def _save_and_score(self, stop: StopRequest, last: bool = False) -> Checkpoint:
+        if self._checkpoint is None or self._checkpoint.step != self.step:
+            self._log()
+            self._check_finite(self._agent.state_dict())
+            on_cuda = self._agent.device.type == "cuda"
+            loop = {
+                "random": torch.get_rng_state(),
+                "cuda_random": torch.cuda.get_rng_state(self._agent.device) if on_cuda else None,
+                "data": {phase: data.state_dict() for phase, data in self._data.items()},
+                "metrics": self._metrics.state_dict(),
+            }
+            self._checkpoint = Checkpoint.save(self._folder, self.step, self.env_steps, self._recipe, self._agent, loop)
+        if self._evaluate and not stop and (last or self._schedule.evaluates_at(self.step)):
+            self._metrics.write()
+            # Its own random state, so that how often a run is evaluated does not change what it learns.
+            with stop.at_once(), torch.random.fork_rng():
+                scores = self._evaluate(self._checkpoint, last)
+            self._checkpoint.keep_if_best(list(scores.values()))
+            self._metrics.log(self.step, scores)
+        self._metrics.write()
+        return self._checkpoint
+
+    def _check_finite(self, state: dict[str, Any]) -> None:
+        """Of the metrics since the last row, and of `state`. Checking each update would make it wait for the device."""
+        if name := _first_not_finite(self._metrics.means()) or _first_not_finite(state):
+            raise self._diverged(name)
+
+    def _diverged(self, name: str) -> TrainingError:
+        kept = f"The last sound checkpoint is {self._checkpoint.path}" if self._checkpoint else "Nothing was saved"
+        return TrainingError(f"'{name}' stopped being finite by update {self.step}. {kept}. Try a lower lr.")
 
 
-def _finite_means(recent: dict[str, list[torch.Tensor]], step: int) -> dict[str, float]:
-    """Values stay on their device until now, so that an update never waits for one."""
-    means = {name: torch.stack(values).mean() for name, values in recent.items()}
-    for name, mean in means.items():
-        if not mean.isfinite():
-            raise TrainingError(f"'{name}' stopped being finite by update {step}, so nothing was saved. Lower the lr.")
-    return {name: mean.item() for name, mean in means.items()}
+def _first_not_finite(state: dict[Any, Any]) -> str | None:
+    for key, value in state.items():
+        if isinstance(value, dict) and (name := _first_not_finite(value)):
+            return f"{key}.{name}"
+        if isinstance(value, torch.Tensor) and not value.isfinite().all():
+            return str(key)
+    return None

@@ -1,0 +1,2 @@
+name: none               # learn online from scratch
+path: null

@@ -1,0 +1,15 @@
+# @package _global_
+# SAC from state and a sparse reward, with 20 of the bundled demonstrations as half of each batch.
+defaults:
+  - override /agent: sac
+
+dataset:
+  episodes: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19]
+agent:
+  n_step: 3
+offline_steps: 0
+online_steps: 19900      # the last episode may run 99 steps over
+log_every: 250
+eval:
+  every: 2500
+  videos: 1

@@ -1,0 +1,119 @@
+"""Pretrained vision models, and the features of a frozen one."""
+
+import collections
+import contextlib
+import inspect
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+
+import torch
+import xxhash
+from torch import nn
+
+from lerobot_rl.errors import ConfigError, import_extra
+
+DEFAULT_BACKBONE = "microsoft/resnet-18"
+
+_GRID = 4  # cells a side, at most; control needs to know where things are, so the map is not pooled to one
+_FRAMES_AT_ONCE = 64
+_REMEMBERED_FRAMES = 4096
+
+
+class Backbone(nn.Module):
+    """A `transformers` vision model, from `[N, 3, H, W]` frames in 0–255 to its last feature map, flattened."""
+
+    mean: torch.Tensor
+    std: torch.Tensor
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        transformers = import_extra("transformers", "vision")
+        try:
+            with _quiet(transformers):
+                self.model = transformers.AutoModel.from_pretrained(
+                    Path(name).expanduser() if name.startswith("~") else name,
+                    use_safetensors=True,
+                    trust_remote_code=False,
+                    dtype=torch.float32,
+                )
+        except (OSError, ValueError, ImportError) as error:
+            raise ConfigError(f"Cannot load the backbone '{name}': {str(error).splitlines()[0]}") from error
+        if self.model.main_input_name != "pixel_values":
+            raise ConfigError(f"The backbone '{name}' is not a vision model.")
+        resizes = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
+        self._options = {"interpolate_pos_encoding": True} if resizes else {}
+        # ImageNet's colour statistics, with which nearly every backbone is trained.
+        self.register_buffer("mean", 255 * torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1), persistent=False)
+        self.register_buffer("std", 255 * torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1), persistent=False)
+
+    def forward(self, frames: torch.Tensor) -> torch.Tensor:
+        self.model.eval()  # a replay batch must not move the batch norm's statistics, even in fine-tuning
+        pixels = (frames.to(self.mean.device).float() - self.mean) / self.std
+        cells = self.model(pixel_values=pixels, **self._options).last_hidden_state
+        if cells.ndim == 3:  # a transformer's patches follow its class and register tokens
+            patch = self.model.config.patch_size
+            grid = [side // patch for side in frames.shape[-2:]]
+            cells = cells[:, -math.prod(grid) :].unflatten(1, grid).movedim(-1, 1)
+        return nn.functional.adaptive_avg_pool2d(
+            cells, (min(cells.shape[2], _GRID), min(cells.shape[3], _GRID))
+        ).flatten(1)
+
+    def size_for(self, shape: tuple[int, ...]) -> int:
+        try:
+            with torch.no_grad():
+                return self(torch.zeros(1, *shape)).shape[1]
+        except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+            raise ConfigError(f"The backbone gives no feature map for {list(shape)} frames: {error}") from error
+
+
+class FrozenBackbone:
+    """Computes float16 features. It is not a module, so no checkpoint or optimiser holds it; `digest` identifies it."""
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        self.name = name
+        self.network = Backbone(name).requires_grad_(False)
+        # Without the tensors' names, which differ between versions of transformers.
+        weights = [value for value in self.network.state_dict().values() if value.is_floating_point()]
+        self.digest = xxhash.xxh3_64_hexdigest(b"".join(sorted(map(_digest, weights))))
+        self.network.to(device)
+        self._remembered: collections.OrderedDict[bytes, torch.Tensor] = collections.OrderedDict()
+
+    @torch.no_grad()
+    def __call__(self, frames: torch.Tensor) -> torch.Tensor:
+        return torch.cat([self.network(part) for part in frames.split(_FRAMES_AT_ONCE)]).half()
+
+    def remember(self, frames: torch.Tensor) -> torch.Tensor:
+        """The features of frames that a policy acts on. They are kept for when its episode reaches a buffer."""
+        features = self(frames)
+        self._remembered.update(zip(map(_digest, frames), features.cpu(), strict=True))
+        while len(self._remembered) > _REMEMBERED_FRAMES:
+            self._remembered.popitem(last=False)
+        return features
+
+    def recall(self, frames: torch.Tensor) -> torch.Tensor:
+        """The features of frames, on the CPU, computing only those that are not remembered."""
+        known = [self._remembered.get(_digest(frame)) for frame in frames]
+        missing = [number for number, features in enumerate(known) if features is None]
+        computed = iter(self(frames[missing]).cpu() if missing else ())
+        return torch.stack([next(computed) if features is None else features for features in known])
+
+
+def _digest(values: torch.Tensor) -> bytes:
+    return xxhash.xxh3_128_digest(values.contiguous().numpy(force=True).data)
+
+
+@contextlib.contextmanager
+def _quiet(transformers: ModuleType) -> Iterator[None]:
+    """Loading would draw a progress bar and report the classifier head, which is dropped on purpose."""
+    logging = transformers.logging
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()

@@ -1,0 +1,97 @@
+"""Implicit Q-learning, which never asks for the value of an action that is not in the data."""
+
+import dataclasses
+
+import torch
+from tensordict import TensorDictBase
+from torch import nn
+
+from lerobot_rl.agents.base import Agent, Metrics, Policy, adam, descend
+from lerobot_rl.agents.networks import ActionScale, follow, log_density, target_of
+from lerobot_rl.agents.perception import Perception, Seen, head
+from lerobot_rl.agents.spaces import Spaces
+from lerobot_rl.agents.values import Critics, Outcomes, ValueSettings, report_errors
+from lerobot_rl.errors import check_count, check_number
+
+_MAX_WEIGHT = 100.0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class IQLSettings(ValueSettings):
+    n_step: int = 1
+    expectile: float = 0.7
+    beta: float = 3.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("n_step", self.n_step)
+        check_number("expectile", self.expectile, above=0, most=1)
+        check_number("beta", self.beta, least=0)
+
+
+class GaussianActor(nn.Module):
+    """Only the mean is squashed, so that a recorded action on a bound has a finite density."""
+
+    def __init__(self, perception: Perception, spaces: Spaces, settings: IQLSettings) -> None:
+        super().__init__()
+        self.perception = perception
+        self.actions = ActionScale(spaces)
+        self.head = head(perception, settings.hidden, self.actions.size)
+        self.log_std = nn.Parameter(torch.full([self.actions.size], -1.0))
+
+    def forward(self, seen: Seen) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.head(seen).tanh(), self.log_std.clamp(-5, 2)
+
+    def act(self, seen: Seen, explore: bool) -> torch.Tensor:
+        mean, log_std = self(seen)
+        return mean + torch.randn_like(mean) * log_std.exp() if explore else mean
+
+
+class IQL(Agent):
+    """Its three losses share one pass through the cameras. The tests compare them with TorchRL's `IQLLoss`."""
+
+    SETTINGS = IQLSettings
+    _LOSSES = ("_losses",)
+
+    def __init__(self, spaces: Spaces, device: torch.device, settings: IQLSettings) -> None:
+        super().__init__(spaces, device, settings)
+        self._settings = settings
+        self._actor = GaussianActor(self._perception, spaces, settings).to(device)
+        self.policy = Policy(self._actor)
+        self._critics = Critics(self._perception, self._actor.actions.size, settings, layer_norm=True).to(device)
+        self._targets = target_of(self._critics)
+        self._value = head(self._perception, settings.hidden, 1, layer_norm=True).to(device)
+        self._optimiser = adam(settings.lr, self._actor, self._critics, self._value)
+        self._parts = {
+            "critics": self._critics,
+            "targets": self._targets,
+            "value": self._value,
+            "optimiser": self._optimiser,
+        }
+        self.sampling |= {"n_step": settings.n_step, "gamma": settings.discount}
+
+    def _update(self, batch: TensorDictBase) -> Metrics:
+        outcomes = Outcomes.of(batch, self._actor.actions, self._settings.discount)
+        with torch.no_grad():
+            target = outcomes.reward + outcomes.discount * self._value(self._perception(batch["next"]))
+        losses, values = self._losses(self._perception(batch), outcomes, target)
+        report_errors(batch, values - target)
+        descend(self._optimiser, torch.stack(list(losses.values())).sum())
+        follow(self._targets, self._critics, self._settings.tau)
+        return losses | {"value": values.mean()}
+
+    def _losses(self, seen: Seen, outcomes: Outcomes, target: torch.Tensor) -> tuple[Metrics, torch.Tensor]:
+        with torch.no_grad():
+            worth = self._targets(seen, outcomes.action).amin(0)
+        advantage = worth - self._value(seen)
+        side = torch.where(advantage > 0, self._settings.expectile, 1 - self._settings.expectile)
+        weight = (self._settings.beta * advantage.detach()).exp().clamp_max(_MAX_WEIGHT)
+        mean, log_std = self._actor(seen)
+        likelihood = log_density((outcomes.action - mean) / log_std.exp(), log_std).sum(1, keepdim=True)
+        values = self._critics(seen, outcomes.action)
+        losses = {
+            "critic_loss": outcomes.mean((values - target).square()),
+            "value_loss": outcomes.mean(side * advantage.square()),
+            "actor_loss": outcomes.mean(-weight * likelihood),
+        }
+        return losses, values

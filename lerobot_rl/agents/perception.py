@@ -1,0 +1,157 @@
+"""From observations to vectors: a trunk that an agent's networks share, and a projection that each has of its own."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from tensordict import TensorDictBase
+from torch import nn
+from tqdm.auto import tqdm
+
+from lerobot_rl.agents.backbone import Backbone, FrozenBackbone
+from lerobot_rl.agents.networks import Normaliser, mlp
+from lerobot_rl.agents.spaces import FEATURES, stored_keys
+from lerobot_rl.episode import Field, Key, Schema, key_name
+from lerobot_rl.errors import ConfigError, SchemaError, StorageError
+from lerobot_rl.replay.buffer import ExperienceReplay
+
+Seen = list[torch.Tensor]
+"""One `[N, size]` tensor for each observation, in the order of `Perception.keys`."""
+
+_PER_CAMERA = 64  # features after the projection
+
+
+class Perception(nn.Module):
+    """Normalises vectors, and passes each camera through a small CNN of its own or through one shared backbone."""
+
+    def __init__(self, observations: Schema, backbone: str | None, freeze: bool, device: torch.device) -> None:
+        super().__init__()
+        self.fields = observations
+        self.keys = list(observations)
+        self.cameras = [key for key, field in observations.items() if len(field.shape) == 3 and field.shape[0] == 3]
+        if backbone and not (self.cameras and all(observations[key].is_image for key in self.cameras)):
+            raise ConfigError("A backbone needs cameras, as uint8 images. Leave it out, or observe cameras.")
+        self.frozen = FrozenBackbone(backbone, device) if backbone and freeze else None
+        self.backbone = Backbone(backbone) if backbone and not freeze else None
+        sizes, normalisers, trunks = zip(
+            *(self._parts_for(key, field) for key, field in observations.items()), strict=True
+        )
+        self.sizes: tuple[int, ...] = sizes
+        self.normalisers, self.trunks = nn.ModuleList(normalisers), nn.ModuleList(trunks)
+
+    def forward(self, steps: TensorDictBase, *, acting: bool = False) -> Seen:
+        """On this module's device. A frozen backbone runs only if `steps` do not carry its features."""
+        device, seen = next(self.buffers()).device, []
+        parts = zip(self.keys, self.normalisers, self.trunks, strict=True)
+        for key, normaliser, trunk in parts:
+            frozen = self.frozen if key in self.cameras else None
+            if frozen and (values := steps.get(self._features_key(key), None)) is not None:
+                values = values.flatten(0, -2)
+            else:
+                values = self._read(steps, key)
+                if frozen:
+                    values = frozen.remember(values) if acting else frozen(values)
+            values = trunk(normaliser(values.to(device)))
+            seen.append(self.backbone(values) if self.backbone and key in self.cameras else values.flatten(1))
+        return seen
+
+    def fit(self, dataset: ExperienceReplay) -> None:
+        """Normalise by a dataset's exact statistics."""
+        self.serve_features(dataset := dataset.view(seed=0))
+        stored = stored_keys(dataset)
+        for key, normaliser in zip(self.keys, self.normalisers, strict=True):
+            assert isinstance(normaliser, Normaliser)
+            if key not in stored or (key in self.cameras and self.backbone):
+                continue
+            features = key in self.cameras and self.frozen
+            source = self._features_key(key) if features else key
+            statistics = dataset.statistics([source])[source]
+            mean, std = statistics["mean"], statistics["std"]
+            # Many features hardly vary in a few demonstrations, and would explode on the first new scene.
+            normaliser.fit(mean, std + std.mean() if features else std)
+
+    def serve_features(self, replay: ExperienceReplay) -> None:
+        """Have a buffer compute a frozen backbone's features once per frame, keep them, and add them to its batches."""
+        if not (frozen := self.frozen):
+            return
+        transformed = replay.schema.keys() - stored_keys(replay)
+        for camera in self.cameras:
+            if camera in transformed:  # what the policy sees is not what is stored
+                continue
+            with tqdm(desc=f"Encoding {camera[-1]}", unit=" frames", delay=2, leave=False, disable=None) as progress:
+
+                def encode(seen: TensorDictBase, camera: Key = camera, progress: tqdm = progress) -> torch.Tensor:
+                    progress.update(len(seen))
+                    return frozen.recall(seen[camera])
+
+                replay.derive(self._features_key(camera), encode, producer=f"backbone {frozen.digest}, v1")
+
+    def get_extra_state(self) -> torch.Tensor:
+        return torch.tensor(list(bytes.fromhex(self.frozen.digest if self.frozen else "")), dtype=torch.uint8)
+
+    def set_extra_state(self, state: torch.Tensor) -> None:
+        if self.frozen and not torch.equal(state.cpu(), self.get_extra_state()):
+            raise StorageError(f"The backbone '{self.frozen.name}' has other weights than this agent was trained on.")
+
+    def _features_key(self, camera: Key) -> Key:
+        """It names the weights, so that no batch can offer one backbone's features to another's agent."""
+        assert self.frozen
+        return (*FEATURES, f"{camera[-1]}_{self.frozen.digest}")
+
+    def _read(self, steps: TensorDictBase, key: Key) -> torch.Tensor:
+        field, values = self.fields[key], steps.get(key, None)
+        if (
+            values is None
+            or values.shape[steps.ndim :] != field.shape
+            or (values.dtype == torch.uint8) < field.is_image
+        ):
+            found = "missing" if values is None else f"{values.dtype} {list(values.shape[steps.ndim :])}"
+            raise SchemaError(
+                f"The agent needs '{key_name(key)}' as {field}, but it is {found.removeprefix('torch.')}."
+            )
+        return values.reshape(-1, *field.shape)
+
+    def _parts_for(self, key: Key, field: Field) -> tuple[int, Normaliser, nn.Module]:
+        if key not in self.cameras:
+            return math.prod(field.shape), Normaliser(field.shape), nn.Identity()
+        if self.frozen:
+            size = self.frozen.network.size_for(field.shape)
+            return size, Normaliser([size]), nn.Identity()
+        if self.backbone:
+            return self.backbone.size_for(field.shape), Normaliser([]), nn.Identity()
+        size, cnn = _cnn(field.shape)
+        return size, Normaliser((3, 1, 1), *((127.5, 64.0) if field.is_image else ())), cnn
+
+
+class Projection(nn.Module):
+    """What was seen as one `[N, size]` vector, in which no camera drowns the state."""
+
+    def __init__(self, perception: Perception) -> None:
+        super().__init__()
+        parts = [(size, key in perception.cameras) for key, size in zip(perception.keys, perception.sizes, strict=True)]
+        self.size = sum(_PER_CAMERA if camera else size for size, camera in parts)
+        self.parts = nn.ModuleList(
+            nn.Sequential(nn.Linear(size, _PER_CAMERA), nn.LayerNorm(_PER_CAMERA), nn.Tanh())
+            if camera
+            else nn.Identity()
+            for size, camera in parts
+        )
+
+    def forward(self, seen: Seen) -> torch.Tensor:
+        return torch.cat([part(values) for part, values in zip(self.parts, seen, strict=True)], 1)
+
+
+def head(perception: Perception, hidden: Sequence[int], outputs: int, *, layer_norm: bool = False) -> nn.Sequential:
+    """A network from what was seen to `[N, outputs]`."""
+    projection = Projection(perception)
+    return nn.Sequential(projection, *mlp(projection.size, hidden, outputs, layer_norm=layer_norm))
+
+
+def _cnn(shape: tuple[int, ...]) -> tuple[int, nn.Sequential]:
+    """Strided throughout, which is what makes it affordable on a CPU. Larger frames get more layers."""
+    layers: list[nn.Module] = [nn.Conv2d(3, 16, 5, stride=4, padding=2), nn.ReLU()]
+    channels, height, width = 16, math.ceil(shape[1] / 4), math.ceil(shape[2] / 4)
+    while max(height, width) > 6:
+        layers += [nn.Conv2d(channels, 32, 3, stride=2, padding=1), nn.ReLU()]
+        channels, height, width = 32, math.ceil(height / 2), math.ceil(width / 2)
+    return channels * height * width, nn.Sequential(*layers)

@@ -1,0 +1,84 @@
+"""What agents that learn action values share: their settings, their view of a batch, and their critics."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from tensordict import TensorDictBase
+from torch import nn
+
+from lerobot_rl.agents.base import Settings
+from lerobot_rl.agents.networks import ActionScale, mlp
+from lerobot_rl.agents.perception import Perception, Projection, Seen
+from lerobot_rl.episode import ACTION, REWARD, TERMINATED, Key
+from lerobot_rl.errors import SchemaError, check_count, check_number
+from lerobot_rl.replay.gather import MASK, STEPS_TO_NEXT
+
+PRIORITY_WEIGHT: Key = ("priority_weight",)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ValueSettings(Settings):
+    discount: float = 0.97
+    tau: float = 0.005
+    critics: int = 2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("discount", self.discount, least=0, most=1)
+        check_number("tau", self.tau, above=0, most=1)
+        check_count("critics", self.critics)
+
+
+class Outcomes(NamedTuple):
+    """What a batch says besides its observations, as floats on the agent's device, each `[N, ...]`."""
+
+    action: torch.Tensor  # within ±1
+    reward: torch.Tensor
+    discount: torch.Tensor  # of the next observation's value: zero after a termination, but not after a time limit
+    weight: torch.Tensor  # in a mean over the batch: the importance weight, and zero for padding
+
+    @classmethod
+    def of(cls, batch: TensorDictBase, actions: ActionScale, discount: float) -> "Outcomes":
+        count, device = batch.numel(), actions.low.device
+
+        def column(key: Key) -> torch.Tensor | None:
+            return None if (values := batch.get(key, None)) is None else values.reshape(count, -1).to(device).float()
+
+        action, reward, terminated = column(ACTION), column(REWARD), column(TERMINATED)
+        if action is None or reward is None or terminated is None:
+            raise SchemaError("This agent needs actions, rewards and terminations. Load a dataset with final_reward=1.")
+        steps, real, weight = column(STEPS_TO_NEXT), column(MASK), column(PRIORITY_WEIGHT)
+        weight = torch.ones_like(reward) if weight is None else weight
+        weight = weight / count if real is None else weight * real / real.sum()
+        return cls(actions(action), reward, (1 - terminated) * (discount if steps is None else discount**steps), weight)
+
+    def mean(self, losses: torch.Tensor) -> torch.Tensor:
+        """Of `[N, 1]` losses. Those of an ensemble, `[members, N, 1]`, are summed over its members."""
+        return (losses * self.weight).sum()
+
+
+def report_errors(batch: TensorDictBase, errors: torch.Tensor) -> None:
+    """Give a prioritized batch the size of its `[members, N, 1]` errors, as the next priorities."""
+    if batch.get(PRIORITY_WEIGHT, None) is not None:
+        batch.set("td_error", errors.detach().abs().mean(0).reshape(batch.shape))
+
+
+class Critics(nn.Module):
+    """An ensemble of action values over one projection."""
+
+    def __init__(self, perception: Perception, actions: int, settings: ValueSettings, layer_norm: bool) -> None:
+        super().__init__()
+        self.projection = Projection(perception)
+        self.members = nn.ModuleList(
+            mlp(self.projection.size + actions, settings.hidden, 1, layer_norm=layer_norm)
+            for _ in range(settings.critics)
+        )
+
+    def forward(self, seen: Seen, action: torch.Tensor, members: Iterable[int] | None = None) -> torch.Tensor:
+        """`[members, N, 1]`. Members that are not asked for cost nothing."""
+        inputs = torch.cat([self.projection(seen), action], 1)
+        return torch.stack(
+            [self.members[n](inputs) for n in (range(len(self.members)) if members is None else members)]
+        )

@@ -1,0 +1,157 @@
+"""Puts a training run together from its options."""
+
+import contextlib
+import dataclasses
+import shlex
+from pathlib import Path
+from typing import Any
+
+import torch
+from torchrl.envs import EnvBase
+
+from lerobot_rl.agents.registry import make_agent
+from lerobot_rl.cli import runs, scoring
+from lerobot_rl.cli.options import BUNDLED_DATASET
+from lerobot_rl.collect.recording import ScriptedOperator, record
+from lerobot_rl.collect.source import LocalSource
+from lerobot_rl.data.dataset import load_dataset
+from lerobot_rl.data.options import IMPORT_OPTIONS
+from lerobot_rl.errors import ConfigError, StorageError, check_count
+from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.layout import UNLIMITED
+from lerobot_rl.signals import StopRequest
+from lerobot_rl.training.checkpoints import Checkpoint, Recipe
+from lerobot_rl.training.learner import Learner
+from lerobot_rl.training.loggers import check_logger, open_logger
+from lerobot_rl.training.metrics import Metrics
+from lerobot_rl.training.schedule import Schedule
+
+_COLLECTION_SEEDS = 2**31  # added to the run's seed, so that evaluation's starts stay unseen
+
+
+def train(config: dict[str, Any]) -> None:
+    torch.manual_seed(seed := scoring.check_seed(config))
+    check_logger(config["logger"])
+    origin = _origin_of_data(config)
+    schedule = _schedule(config, has_data=origin is not None)
+    prior = _load(origin, config) if origin and origin != "scripted" else None
+    with contextlib.ExitStack() as stack:
+        needs_env = config["env"]["id"] or schedule.online_steps or origin == "scripted"
+        env = stack.enter_context(contextlib.closing(scoring.open_eval_env(config))) if needs_env else None
+        settings = dict(config["agent"])
+        agent = make_agent(
+            settings.pop("name"), env, prior, device=config["device"], compile=config["compile"], **settings
+        )
+        if schedule.online_steps and not agent.needs_rewards:
+            raise ConfigError(f"'{config['agent']['name']}' only imitates, so it cannot learn online. Try agent=sac.")
+        playing = None
+        if schedule.online_steps or origin == "scripted":
+            playing = stack.enter_context(contextlib.closing(scoring.open_env(config["env"])))
+        operator = _operator(config, playing) if origin == "scripted" else None
+
+        # Only now that everything has been checked is anything written.
+        folder = stack.enter_context(runs.claim(config, "train"))
+        resumed = Checkpoint.find(folder) if _has_begun(folder) else None
+        stop = StopRequest()
+        if operator:
+            prior = _demonstrate(playing, operator, config, folder / "demonstrations")
+            agent.normalise_by(prior)
+        replay = source = None
+        if schedule.online_steps:
+            replay = stack.enter_context(_open_replay(folder / "replay", config["capacity"], resumed))
+            source = LocalSource(playing, (seed + _COLLECTION_SEEDS) % 2**32, replay.storage.store.head.episodes, stop)
+
+        def evaluate(checkpoint: Checkpoint, last: bool) -> dict[str, float]:
+            # The weights are read back, so the score is that of the file.
+            policy = scoring.load_policy(checkpoint, env, config["device"])
+            return scoring.score(env, policy, checkpoint, config, folder, last=last)
+
+        learner = Learner(
+            agent,
+            Recipe(config["agent"], None if env is None else config["env"]),
+            schedule,
+            Metrics(folder, stack.enter_context(open_logger(config["logger"], folder, config))),
+            folder,
+            prior=prior,
+            replay=replay,
+            source=source,
+            evaluate=None if env is None else evaluate,
+        )
+        if resumed:
+            learner.restore(resumed)
+        _announce(config, schedule, prior, learner)
+        try:
+            with stop:
+                checkpoint = learner.run(stop)
+        finally:
+            if stop:
+                print(f"To continue: lerobot-rl train {shlex.quote(f'output_dir={folder}')} resume=true")
+    if stop:
+        raise KeyboardInterrupt
+    if env is None:
+        print(f"Policy:  {checkpoint.path}")
+
+
+def _origin_of_data(config: dict[str, Any]) -> str | Path | None:
+    """A path or address, "scripted", or None. A local path is made absolute, so that the run resumes from anywhere."""
+    dataset = config["dataset"]
+    if dataset["path"]:
+        if (path := Path(dataset["path"]).expanduser()).exists():
+            dataset["path"] = str(path.absolute())
+            return path
+        return dataset["path"]
+    if dataset["name"] == "so101_lift":
+        elsewhere = config["env"]["id"] not in ("so101_lift", None) or config["env"].get("cameras")
+        if elsewhere and not config["online_steps"]:
+            raise ConfigError(
+                "The bundled dataset is for so101_lift without cameras. For this env, pass dataset.path=FILE, "
+                "dataset=scripted, or online_steps=N with agent=sac."
+            )
+        return None if elsewhere else BUNDLED_DATASET
+    return "scripted" if dataset["name"] == "scripted" else None
+
+
+def _schedule(config: dict[str, Any], has_data: bool) -> Schedule:
+    check_count("capacity", config["capacity"])
+    given = {field.name: config[field.name] for field in dataclasses.fields(Schedule) if field.name in config}
+    return Schedule(**(given if has_data else given | {"offline_steps": 0}), eval_every=config["eval"]["every"])
+
+
+def _load(path: str | Path, config: dict[str, Any]) -> ExperienceReplay:
+    known = IMPORT_OPTIONS | {"root", "sha256"}
+    return load_dataset(path, **{name: value for name, value in config["dataset"].items() if name in known})
+
+
+def _operator(config: dict[str, Any], env: EnvBase) -> ScriptedOperator:
+    dataset = config["dataset"]
+    check_count("dataset.count", dataset["count"])
+    check_count("dataset.seed", dataset["seed"], least=0)
+    return ScriptedOperator(config["env"]["id"], env, noise=dataset["noise"], misjudge=dataset["misjudge"])
+
+
+def _demonstrate(env: EnvBase, operator: ScriptedOperator, config: dict[str, Any], folder: Path) -> ExperienceReplay:
+    dataset = config["dataset"]
+    with ExperienceReplay(folder, UNLIMITED) as replay:
+        # An interrupted episode is dropped, so that a resumed run records it whole.
+        record(env, operator, replay, dataset["count"] - replay.num_episodes, dataset["seed"], StopRequest())
+    return _load(folder, config)
+
+
+def _has_begun(folder: Path) -> bool:
+    """A run's first checkpoint precedes its first metric and its first collected step."""
+    return (folder / "metrics.csv").exists() or any(folder.glob("checkpoints/step_*"))
+
+
+def _open_replay(folder: Path, capacity: int, resumed: Checkpoint | None) -> ExperienceReplay:
+    if resumed and resumed.env_steps and not folder.exists():
+        raise StorageError(f"{folder} is missing, so the run cannot resume with what it had collected.")
+    return ExperienceReplay(folder, capacity)
+
+
+def _announce(config: dict[str, Any], schedule: Schedule, prior: ExperienceReplay | None, learner: Learner) -> None:
+    parts = [] if prior is None else [f"{len(prior):,} steps in {prior.num_episodes:,} episodes"]
+    if schedule.online_steps:
+        parts.append(f"{schedule.online_steps:,} online steps, at {schedule.replay_ratio:g} updates each")
+    print(f"Training {config['agent']['name']} on {' and '.join(parts)}.", flush=True)
+    if learner.step or learner.env_steps:
+        print(f"Resuming after {learner.step:,} updates and {learner.env_steps:,} online steps.", flush=True)

@@ -1,0 +1,54 @@
+"""Recording demonstrations, by a scripted operator that may be made as poor as a person."""
+
+import itertools
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
+from tqdm.auto import tqdm
+
+from lerobot_rl import durable
+from lerobot_rl.collect.rollout import Policy, episode_seeds, rollout
+from lerobot_rl.envs.registry import make_expert
+from lerobot_rl.episode import SUCCESS
+from lerobot_rl.errors import check_number
+from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.signals import StopRequest
+
+_CUBE = ("info", "cube_position")
+
+
+class ScriptedOperator:
+    """The expert of one of our own envs, for a single env.
+
+    `noise` is the standard deviation that is added to each action. `misjudge` is that of the operator's error about
+    where on the table the cube is, in metres, which lasts for an episode.
+    """
+
+    def __init__(self, name: str, env: EnvBase, *, noise: float = 0.0, misjudge: float = 0.0) -> None:
+        self._expert = make_expert(name)
+        self._actions = env.action_spec
+        self._noise = check_number("noise", noise, least=0)
+        self._misjudge = check_number("misjudge", misjudge, least=0)
+        self._error = torch.zeros(3)
+
+    def __call__(self, step: TensorDictBase) -> TensorDictBase:
+        if not step["step_count"].any():
+            self._error[:2] = self._misjudge * torch.randn(2)
+        action = self._expert(step.copy().set(_CUBE, step[_CUBE] + self._error))["action"]
+        return step.set("action", self._actions.project(action + self._noise * torch.randn_like(action)))
+
+
+def record(
+    env: EnvBase, policy: Policy | None, replay: ExperienceReplay, count: int, seed: int, stop: StopRequest
+) -> list[bool]:
+    """Add `count` episodes with starts that the buffer has not had, each as it ends. Returns which succeeded."""
+    so_far = replay.storage.store.head.episodes
+    if not so_far and (fps := env.metadata.get("render_fps")):
+        durable.write_json(replay.root / "metadata.json", {"fps": fps})
+    seed = next(itertools.islice(episode_seeds(seed), so_far, None))
+    episodes, successes = rollout(env, policy, count, seed=seed, stop=lambda: bool(stop)), []
+    for episode in tqdm(episodes, "Recording", count, leave=False, disable=None):
+        replay.extend(episode)
+        successes.append(bool(episode[SUCCESS].any()))
+    return successes

@@ -1,0 +1,46 @@
+"""Stopping at a safe point when a signal comes."""
+
+import contextlib
+import signal
+from collections.abc import Iterator
+from types import FrameType
+from typing import Self
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
+
+class StopRequest:
+    """Within `with`, on the main thread, a first signal only makes this true. A second raises `KeyboardInterrupt`."""
+
+    def __init__(self) -> None:
+        self._requested = self._at_once = False
+
+    def __bool__(self) -> bool:
+        return self._requested
+
+    def set(self) -> None:
+        self._requested = True
+
+    def __enter__(self) -> Self:
+        # A hang-up stays ignored under nohup.
+        handled = [n for n in _SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
+        self._previous = {number: signal.signal(number, self._handle) for number in handled}
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    @contextlib.contextmanager
+    def at_once(self) -> Iterator[None]:
+        """For long work that has nothing to lose: even a first signal raises."""
+        self._at_once = True
+        try:
+            yield
+        finally:
+            self._at_once = False
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        urgent, self._requested = self._requested or self._at_once, True
+        if urgent:
+            raise KeyboardInterrupt

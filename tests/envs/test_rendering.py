@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import os
 import subprocess
 import sys
@@ -7,10 +8,9 @@ import textwrap
 import numpy as np
 import pytest
 
-from lerobot_rl.envs.rendering import NO_OPENGL, require_opengl
+from lerobot_rl.envs.rendering import NO_OPENGL
 from lerobot_rl.envs.so101_expert import expert_action
 from lerobot_rl.envs.so101_lift import SO101Lift
-from lerobot_rl.errors import RenderingError
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a backend to choose")
 
@@ -30,14 +30,6 @@ RENDER = """
     except RenderingError as error:
         print(error)
 """
-
-
-@pytest.fixture
-def opengl():
-    try:
-        require_opengl()
-    except RenderingError as error:
-        pytest.skip(str(error))
 
 
 @pytest.fixture
@@ -148,3 +140,23 @@ def test_without_opengl_it_still_steps_and_rendering_says_what_to_install(unload
 def test_an_egl_without_a_driver_is_not_chosen():
     script = CHOOSE + "    import mujoco\n    print(os.environ['MUJOCO_GL'])"
     assert run(script, __EGL_VENDOR_LIBRARY_FILENAMES=os.devnull) in ("osmesa", "disable")
+
+
+@linux_only
+@pytest.mark.skipif(not all(map(importlib.util.find_spec, ("gym_hil", "gym_xarm"))), reason="needs both packages")
+@pytest.mark.parametrize("cameras", [False, True], ids=["without OpenGL", "with cameras, unclosed"])
+def test_the_xarm_and_the_panda_run_and_exit_quietly(request, unloadable_libraries, cameras):
+    if cameras:
+        request.getfixturevalue("opengl")
+    script = f"""
+    import sys
+    from lerobot_rl.envs.panda_pick import PandaPick
+    from lerobot_rl.envs.xarm_tasks import XArmLift
+    envs = [kind(cameras={cameras}, image_size=16) for kind in (XArmLift, PandaPick)]
+    for env in envs:
+        env.reset(seed=0)
+        print(*env.step([0, 0, 0, 1])[0])
+    assert "gym_xarm" not in sys.modules
+    """
+    expected = ["state image", "state front wrist"] if cameras else ["state environment_state"] * 2
+    assert run(CHOOSE + script, **({} if cameras else unloadable_libraries)).splitlines() == expected

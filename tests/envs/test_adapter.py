@@ -1,0 +1,104 @@
+"""Spaces, `info` entries and failures that other people's Gymnasium envs bring."""
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
+from torchrl.envs import check_env_specs
+
+import lerobot_rl as lr
+from lerobot_rl.errors import ConfigError
+
+VECTOR = spaces.Box(-1, 1, (1,))
+
+
+class Fixed(gymnasium.Env):
+    """Always sees the same, reports `report(step)`, and keeps its last action."""
+
+    def __init__(self, space=VECTOR, seen=0, action_space=VECTOR, report=lambda step: {}):
+        self.observation_space, self.action_space = space, action_space
+        self.seen, self.report = np.full(space.shape, seen, space.dtype), report
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return self.seen, self.report(0)
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        self.time, self.action = self.time + 1, action
+        return self.seen, 0.0, self.time == 3, False, self.report(self.time)
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "dtype"),
+    [(-1, 1, "f4"), (0, 1, "f4"), (0, 255, "f8"), (-0.5, 0.5, "f2"), (2, 12, "f4"), (0, 65535, "u2")],
+)
+def test_images_are_scaled_from_their_bounds(low, high, dtype):
+    shades = [low, low + (high - low) / 5, high]
+    env = lr.make_env(Fixed(spaces.Box(low, high, (4, 5, 3), np.dtype(dtype)), shades))
+    assert env.reset()["observation", "image"][:, 0, 0].tolist() == [0, 51, 255]
+
+
+@pytest.mark.parametrize("high", [np.inf, np.finfo("f4").max])
+def test_a_float_image_without_bounds_is_refused(high):
+    with pytest.raises(ConfigError, match="'image' is a float image .* without bounds.* low and high"):
+        lr.make_env(Fixed(spaces.Box(0, high, (4, 5, 3))))
+
+
+@pytest.mark.parametrize("num_envs", [None, 2])
+def test_nested_and_listed_info_is_carried(num_envs):
+    def report(step):
+        arm = {"force": [step / 2 or 0, 1], "hand": {7: step, "name": "left"}}
+        return {"arm": arm, "ragged": [[1], [1, 2]], "none": [], "contacts": [1] * (step or 1), "flags": (True, False)}
+
+    env = lr.make_env(Fixed, report=report, num_envs=num_envs)
+    check_env_specs(env)
+    info = next(lr.rollout(env))["next", "info"]
+    assert set(info.keys(True, True)) == {("arm", "force"), ("arm", "hand", "7"), "contacts", "flags"}
+    assert info["arm", "force"].tolist() == [[0.5, 1], [1, 1], [1.5, 1]]
+    assert info["arm", "hand", "7"].tolist() == [1, 2, 3]
+    assert info["contacts"].tolist() == [[1], [0], [0]]
+
+
+def test_an_info_entry_that_becomes_a_dict_is_carried_as_one():
+    env = lr.make_env(Fixed(report=lambda step: {"cost": {"force": step} if step else 0}))
+    assert next(lr.rollout(env))["next", "info", "cost", "force"].tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("kind", [np.array, list])
+def test_an_array_of_successes_counts_when_all_are_true(kind):
+    env = lr.make_env(Fixed(report=lambda step: {"success": kind([step > 1, step > 2])}))
+    assert next(lr.rollout(env))["next", "success"][:, 0].tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize(("low", "dtype", "taken"), [(-3, "i8", [1, -2, 2, 3]), (0, "u1", [1, 0, 2, 3])])
+def test_integer_actions_are_rounded_and_kept_in_bounds(low, dtype, taken):
+    task = Fixed(action_space=spaces.Box(low, 3, (2, 2), np.dtype(dtype)))
+    env = lr.make_env(task)
+    check_env_specs(env)
+    env.step(env.reset().set("action", torch.tensor([0.9, -1.6, 2.4, 300])))
+    assert task.action.ravel().tolist() == taken
+
+
+@pytest.mark.parametrize("error", [KeyError("7x7"), ValueError("7x7"), AssertionError("7x7")], ids=repr)
+@pytest.mark.parametrize("registered", [False, True])
+def test_a_constructors_refusal_is_a_config_error(monkeypatch, error, registered):
+    def picky(**options):
+        raise error
+
+    monkeypatch.setitem(gymnasium.registry, "Picky-v0", EnvSpec("Picky-v0", picky))
+    with pytest.raises(ConfigError, match=f"(?i)picky.*{type(error).__name__}.*'size': '7x7'"):
+        lr.make_env("Picky-v0" if registered else picky, size="7x7")
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, lambda env: lambda: env], ids=["itself", "from a function"])
+def test_a_vector_env_is_refused_with_the_way_forward(wrap):
+    with pytest.raises(ConfigError, match="vector env .* num_envs=3"):
+        lr.make_env(wrap(gymnasium.make_vec("CartPole-v1", 3)))
+
+
+def test_what_is_not_an_env_is_refused():
+    with pytest.raises(ConfigError, match="Expected a Gymnasium env.* not NoneType"):
+        lr.make_env(lambda: None)

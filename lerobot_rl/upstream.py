@@ -1,5 +1,6 @@
 """Every use of a private TorchRL or TensorDict name. tests/test_upstream.py fails if one moves."""
 
+import copy
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,7 +13,7 @@ from torchrl._utils import seed_generator
 from torchrl.data.replay_buffers import Sampler, TensorDictReplayBuffer, TensorStorage, Writer
 
 from lerobot_rl.episode import Columns, Key, key_name
-from lerobot_rl.errors import SchemaError, StorageError
+from lerobot_rl.errors import ConfigError, SchemaError, StorageError
 
 
 def to_tensordict(columns: Columns, batch_size: tuple[int, ...]) -> TensorDict:
@@ -71,6 +72,13 @@ def next_seed(seed: int) -> int:
     return seed_generator(seed)
 
 
+def unused_copy(sampler: Sampler) -> Sampler:
+    """A stock sampler with the same settings, and no epoch under way."""
+    sampler = copy.deepcopy(sampler)
+    sampler._empty()
+    return sampler
+
+
 def refuse_edit(*args: Any, **kwargs: Any) -> Any:
     raise StorageError("Stored steps cannot be edited in place. Write with extend or add; relabel with derive.")
 
@@ -80,6 +88,7 @@ class StorageBase(TensorStorage):
 
     supports_conditional_update = False
     set = refuse_edit
+    revision = 0  # counts the changes that `span` does not show
 
     def __init__(self, capacity: int) -> None:
         super().__init__(None, capacity)
@@ -102,7 +111,7 @@ class StorageBase(TensorStorage):
 
     @property
     def _mutation_revision(self) -> int:
-        return sum(self.span())
+        return sum(self.span()) + (self.revision << 48)
 
     def _empty(self) -> None:
         """The writer has already evicted everything."""
@@ -142,6 +151,14 @@ class BufferBase(TensorDictReplayBuffer):
     """Names the parts of TorchRL's buffer that our own `sample` has to use."""
 
     __setitem__ = set_ = set_at_ = update_ = refuse_edit
+
+    def set_storage(self, *args: Any, **kwargs: Any) -> Any:
+        raise ConfigError("A buffer's storage and writer are its folder, and cannot be replaced. Open another buffer.")
+
+    set_writer = set_storage
+
+    def query(self, *args: Any, **kwargs: Any) -> Any:
+        raise ConfigError("query would read every frame. Use view(function).episodes(), which reads those it returns.")
 
     @property
     def collate_fn(self) -> Callable[[TensorDictBase], Any]:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
-from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
+from torchrl.data import LazyTensorStorage, SamplerWithoutReplacement, TensorDictReplayBuffer
 from torchrl.envs import GymEnv
 
 from lerobot_rl import upstream
@@ -45,3 +45,11 @@ def test_transforms_are_seen_as_soon_as_they_are_added():
 
 def test_the_seed_chain_is_the_one_that_envs_use():
     assert upstream.next_seed(7) == GymEnv("Pendulum-v1").set_seed(7)
+
+
+def test_an_unused_copy_of_a_sampler_starts_a_new_epoch():
+    sampler, storage = SamplerWithoutReplacement(shuffle=False), LazyTensorStorage(4)
+    storage.set(torch.arange(4), torch.arange(4))
+    sampler.sample(storage, 2)
+    assert upstream.unused_copy(sampler).sample(storage, 2)[0].tolist() == [0, 1]
+    assert sampler.sample(storage, 2)[0].tolist() == [2, 3]

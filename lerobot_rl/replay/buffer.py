@@ -1,7 +1,7 @@
 """`ExperienceReplay`: a folder of episodes behind TorchRL's replay buffer interface."""
 
-import copy
 import logging
+import numbers
 import threading
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
@@ -20,18 +20,21 @@ from lerobot_rl.errors import ConfigError, SchemaError, StorageError, check_coun
 from lerobot_rl.replay import checkpoint, commit, derived
 from lerobot_rl.replay.feed import Feed
 from lerobot_rl.replay.gather import MASK
+from lerobot_rl.replay.lock import after_write
 from lerobot_rl.replay.options import SampleOptions, check_options, reach_of
 from lerobot_rl.replay.prioritized import PrioritizedSampler
 from lerobot_rl.replay.samplers import StepSampler, UniformSampler
 from lerobot_rl.replay.statistics import statistics
 from lerobot_rl.replay.storage import Episodes, EpisodeStorage, Filter
 from lerobot_rl.replay.store import MANIFEST, Store
-from lerobot_rl.replay.transforms import apply_transforms, fresh_seed
+from lerobot_rl.replay.transforms import apply_transforms, check_seed, check_transform, fresh_seed
 from lerobot_rl.replay.verify import damaged_episodes
 from lerobot_rl.replay.writer import EpisodeWriter
-from lerobot_rl.upstream import BufferBase
+from lerobot_rl.upstream import BufferBase, unused_copy
 
 log = logging.getLogger(__name__)
+
+_INDEX: Key = ("index",)
 
 _NAMED_FILTERS: dict[str, Filter] = {
     "intervention": lambda episode: episode[INTERVENTION],
@@ -64,20 +67,20 @@ class ExperienceReplay(BufferBase):
         if lock:
             writer.committer()
         self._assemble(EpisodeStorage(store), writer, options)
-        weakref.finalize(self, _close_quietly, writer)
+        weakref.finalize(self, after_write, _close_quietly, writer)
 
     def _assemble(self, storage: EpisodeStorage, writer: EpisodeWriter, options: SampleOptions) -> None:
         self._options = options
         self._steps, self._episode_writer = storage, writer
         seed = options.get("seed")
-        seed = fresh_seed() if seed is None else seed
+        seed = fresh_seed() if seed is None else int(seed)
         sampler = options.get("sampler") or UniformSampler()
-        transform = options.get("transform")
+        transform, batch_size = options.get("transform"), options.get("batch_size")
         super().__init__(
             storage=storage,
             writer=writer,
             sampler=sampler.bind(storage.runs, seed) if isinstance(sampler, StepSampler) else sampler,
-            batch_size=options.get("batch_size"),
+            batch_size=batch_size and int(batch_size),
             collate_fn=options.get("collate_fn"),
             # A transform belongs to one parent, and the caller may give this one to an env as well.
             transform=transform.clone() if isinstance(transform, Transform) else transform,
@@ -99,7 +102,6 @@ class ExperienceReplay(BufferBase):
     @property
     def schema(self) -> Schema:
         """The shape and dtype of each recorded key. Empty until the first episode has ended."""
-        self._steps.store.refresh()
         return dict(self._steps.store.schema)
 
     @property
@@ -110,6 +112,12 @@ class ExperienceReplay(BufferBase):
     @property
     def has_rewards(self) -> bool:
         return REWARD in self.schema or REWARD in self._steps.derived
+
+    def __len__(self) -> int:
+        if self._steps.filters:
+            return len(self._steps)
+        head = self._steps.store.settled().head  # a writing thread that asks must not wait for a derived column
+        return head.stop - head.start
 
     @property
     def num_episodes(self) -> int:
@@ -163,6 +171,7 @@ class ExperienceReplay(BufferBase):
         self,
         batch_size: int | None = None,
         return_info: bool = False,
+        include_info: bool | None = None,
         *,
         wait: bool = False,
         timeout: float | None = None,
@@ -173,25 +182,32 @@ class ExperienceReplay(BufferBase):
         # Given an event, TorchRL polls, which notices other processes' writes too.
         if wait and not self.wait_until_sampleable(count, timeout, cancel_event or threading.Event()):
             raise TimeoutError(f"{self.root} still has nothing to sample.")
-        batch, order = self._feed.next(self.sampler, count, self._finish, ahead=count == self.batch_size)
-        self.count_sample(len(order.pick.starts))
+        columns = None
+        while columns is None:
+            batch, columns, order = self._feed.next(self.sampler, count, self._finish, ahead=count == self.batch_size)
+        self.count_sample(len(columns[_INDEX]))
+        if include_info is False and isinstance(batch, TensorDictBase):
+            batch = batch.exclude(_INDEX, *(key for key in order.info if key[0] != "next"))
         if return_info:
-            info = [("index",), *order.info]
-            return batch, {key[0] if len(key) == 1 else key: batch.get(key, None) for key in info}
+            info = {key: torch.as_tensor(columns[key], device=self._device) for key in (_INDEX, *order.info)}
+            return batch, {key[0] if len(key) == 1 else key: value for key, value in info.items()}
         return batch
 
     def __iter__(self) -> Iterator[Any]:
         """Batches up to the end of the sampler's epoch, or for ever if it has none."""
+        begun = False
         while True:
-            batch, order = self._feed.next(self.sampler, self._count(None), self._finish, ahead=True)
-            yield batch
-            if order.ends_epoch:
+            batch, columns, order = self._feed.next(self.sampler, self._count(None), self._finish, ahead=True)
+            if columns:
+                begun = True
+                yield batch
+            if begun and order.ends_epoch:
                 return
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, str) or (isinstance(index, tuple) and all(isinstance(part, str) for part in index)):
             return self[:][index]
-        return self._finish(self._steps.read_at(index), collate=False)
+        return self._finish(self._steps.read_at(index, numbered=True), collate=False)
 
     def update_priority(self, index: Any, priority: Any) -> None:
         """Set priorities by a batch's `index`. A window takes the highest of its steps' priorities."""
@@ -217,9 +233,12 @@ class ExperienceReplay(BufferBase):
             if where not in _NAMED_FILTERS:
                 raise ConfigError(f"There is no filter '{where}'. {suggestion(where, _NAMED_FILTERS)}")
             where = _NAMED_FILTERS[where]
+        if not (where is None or callable(where)):
+            raise ConfigError(f"A view takes a filter's name or a function of an episode, not {where!r}.")
         inherited = self._options | {"seed": int(torch.randint(2**62, (), generator=self._stock_generator))}
         if not isinstance(inherited.get("sampler"), StepSampler | None):
-            inherited["sampler"] = copy.deepcopy(self.sampler)
+            inherited["sampler"] = unused_copy(self.sampler)
+        inherited["transform"] = self.transform if self.has_transforms else None
         options = inherited | options
         check_options(options)
         filters = (*self._steps.filters, where) if where else self._steps.filters
@@ -230,9 +249,9 @@ class ExperienceReplay(BufferBase):
 
     def split(self, validation: float, *, seed: int = 0) -> tuple["ExperienceReplay", "ExperienceReplay"]:
         """Training and validation views that share no episode. An episode stays on its side as the buffer grows."""
-        if not 0 < validation < 1:
+        if not (isinstance(validation, numbers.Real) and 0 < validation < 1):
             raise ConfigError(f"validation must be a share between 0 and 1, not {validation!r}.")
-        phase = np.random.default_rng(seed).random()
+        phase = np.random.default_rng(check_seed(seed)).random()
 
         def held_out(episode: TensorDict) -> bool:
             # Evenly spaced, so that the share holds to within one episode at every size.
@@ -249,14 +268,13 @@ class ExperienceReplay(BufferBase):
         column = derived.DerivedColumn(self._steps.store, as_key(key), producer, compute)
         with self._steps.store.lock:
             self._steps.store.refresh()
-            column.catch_up()
-            self._steps.derived[column.key] = column
+            column.serve_in(self._steps.derived)
 
     def delete_derived(self, key: str | Key, *, producer: str) -> None:
         with self._steps.store.lock:
+            derived.delete(self._steps.store, as_key(key), producer)
             if (column := self._steps.derived.get(as_key(key))) and column.producer == producer:
                 del self._steps.derived[column.key]
-            derived.delete(self._steps.store, as_key(key), producer)
 
     def state_dict(self) -> dict[str, Any]:
         """The sampling state and a reference to the folder. No step is copied: the folder is already durable."""
@@ -273,11 +291,21 @@ class ExperienceReplay(BufferBase):
         self.load_state_dict(checkpoint.read(Path(path)))
 
     def set_sampler(self, sampler: stock.Sampler) -> stock.Sampler:
-        check_options({"sampler": sampler})
+        check_options({"sampler": sampler, "batch_size": self.batch_size})
         self._feed.load_state_dict([])
         self._options = self._options | {"sampler": sampler}
         bound = sampler.bind(self._steps.runs, fresh_seed()) if isinstance(sampler, StepSampler) else sampler
-        return super().set_sampler(bound)
+        previous = super().set_sampler(bound)
+        self.set_rng(self._stock_generator)
+        return previous
+
+    def append_transform(self, transform: Transform, *, invert: bool = False) -> Self:
+        self._admit(transform)
+        return super().append_transform(transform, invert=invert)
+
+    def insert_transform(self, index: int, transform: Transform, *, invert: bool = False) -> Self:
+        self._admit(transform)
+        return super().insert_transform(index, transform, invert=invert)
 
     def __getstate__(self) -> Any:
         raise ConfigError(f"A buffer is not copied or pickled. Open its folder, {self.root}, in the other process.")
@@ -289,8 +317,12 @@ class ExperienceReplay(BufferBase):
         count = self.batch_size if batch_size is None else batch_size
         if count is None:
             raise ConfigError("Pass a batch_size, to `sample` or when opening the buffer.")
-        check_count("batch_size", count)
-        return count
+        return check_count("batch_size", count)
+
+    def _admit(self, transform: Transform) -> None:
+        check_transform(transform, reach_of(self._options).n_step)
+        self._feed.wait()
+        self._feed.reread()
 
     def _untransformed(self, data: TensorDictBase) -> TensorDictBase:
         return self.transform.inv(data.copy()) if self.has_transforms and isinstance(data, TensorDictBase) else data

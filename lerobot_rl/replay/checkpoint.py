@@ -4,6 +4,7 @@ import copy
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torchrl.data.replay_buffers import Sampler
 
@@ -11,6 +12,8 @@ from lerobot_rl import durable
 from lerobot_rl.errors import ConfigError, StorageError
 from lerobot_rl.replay.feed import Feed
 from lerobot_rl.replay.layout import Head
+from lerobot_rl.replay.runs import Bounds
+from lerobot_rl.replay.storage import EpisodeStorage
 from lerobot_rl.replay.store import Store
 from lerobot_rl.statefile import load_state, save_state
 from lerobot_rl.upstream import BufferBase
@@ -24,12 +27,14 @@ def capture(buffer: BufferBase, feed: Feed, generator: torch.Generator) -> dict[
     store: Store = buffer.storage.store
     queue = feed.state_dict()
     with store.lock:
+        selection = buffer.storage.refresh().bounds() if buffer.storage.filters else None
         return {
             "format": FORMAT,
             "version": VERSION,
             "root": str(store.root),
             "id": store.id,
-            "head": list(store.refresh()),
+            "head": list(store.snapshot.head if selection else store.refresh()),
+            "selection": selection and [torch.tensor(edges) for edges in selection],
             "batch_size": buffer.batch_size,
             "sampler_kind": _kind(buffer.sampler),
             "sampler": copy.deepcopy(buffer.sampler.state_dict()),
@@ -43,20 +48,28 @@ def restore(buffer: BufferBase, feed: Feed, generator: torch.Generator, state: d
     durable.check_version(state, FORMAT, VERSION, "This state")
     if state["sampler_kind"] != _kind(buffer.sampler):
         raise ConfigError(f"This state is of a {state['sampler_kind']}, but the buffer has a {_kind(buffer.sampler)}.")
+    if differing := state["transform"].keys() ^ buffer.transform.state_dict().keys():
+        raise _other_transform(f"only one of them has '{min(differing)}'")
     store: Store = buffer.storage.store
     saved = Head(*state["head"])
-    if store.id != state["id"] and store.refresh() != saved:
+    if store.id != state["id"] and not store.latest().continues(saved):
         source = Store(Path(state["root"]))
         if source.id != state["id"]:
             raise StorageError(f"{source.root} has been replaced by another buffer since this state was saved.")
         _check_holds(source, saved)
-        buffer.writer.committer().clone(source, saved)
+        buffer.writer.clone(source, saved)
     _check_holds(store, saved)
+    if "selection" in state:
+        _check_selection(buffer.storage, state["selection"], saved)
+    feed.wait()
+    try:
+        buffer.transform.load_state_dict(state["transform"])
+    except RuntimeError as error:
+        raise _other_transform(" ".join(str(error).split())) from error
     feed.load_state_dict(state["queue"])
     with store.lock:
         buffer.restore_batch_size(state["batch_size"])
         buffer.sampler.load_state_dict(state["sampler"])
-        buffer.transform.load_state_dict(state["transform"])
         generator.set_state(state["generator"])
 
 
@@ -69,9 +82,34 @@ def read(folder: Path) -> dict[str, Any]:
 
 
 def _check_holds(store: Store, saved: Head) -> None:
-    head = store.refresh()
+    head = store.head
     if head.stop < saved.stop or head.start < saved.start:
         raise StorageError(f"{store.root} is older than this state: it ends at step {head.stop:,}, not {saved.stop:,}.")
+
+
+def _check_selection(storage: EpisodeStorage, selection: list[torch.Tensor] | None, saved: Head) -> None:
+    """Compare what a state and a buffer select, over the episodes that both hold whole."""
+    if not (selection or storage.filters):
+        return
+    with storage.store.lock:
+        ours, snapshot = storage.refresh().bounds(), storage.store.snapshot
+    # A filter may judge the rest of a partly evicted episode differently.
+    whole = snapshot.table["start"][snapshot.first_episode : saved.episodes]
+    whole = whole[whole >= snapshot.head.start]
+    if not len(whole):
+        return
+    theirs = (selection[0].numpy(), selection[1].numpy()) if selection else (whole, np.append(whole[1:], saved.stop))
+    if not np.array_equal(_between(ours, whole[0], saved.stop), _between(theirs, whole[0], saved.stop)):
+        raise ConfigError(f"This state is of another view of {storage.store.root}. Load it into the same filter.")
+
+
+def _between(bounds: Bounds, start: int, stop: int) -> np.ndarray:
+    runs = np.stack(bounds)
+    return runs[:, (runs[0] >= start) & (runs[0] < stop)]
+
+
+def _other_transform(difference: str) -> ConfigError:
+    return ConfigError(f"This state's transform is not the buffer's: {difference}. Open it with the same transform.")
 
 
 def _kind(sampler: Sampler) -> str:

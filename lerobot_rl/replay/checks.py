@@ -35,13 +35,13 @@ BOOKKEEPING: dict[Key, frozenset[str]] = {
 }
 
 _FLAG = Field((1,), np.dtype(bool))
-_FIXED = {REWARD: Field((1,), np.dtype(np.float32)), **dict.fromkeys(FLAGS, _FLAG)}
+FIXED = {REWARD: Field((1,), np.dtype(np.float32)), **dict.fromkeys(FLAGS, _FLAG)}
 
 
 def complete_flags(columns: Columns, length: int) -> None:
     """Add the flags that are missing. As in TorchRL, a `done` that is not marked as truncated is terminal."""
     missing = set()
-    for key in _FIXED:
+    for key in FIXED:
         if (column := columns.get(key)) is None:
             missing.add(key)
         elif column.ndim == 1:
@@ -108,7 +108,7 @@ class StepCheck:
 
 
 def _check_fixed(schema: Schema) -> None:
-    for key, field in _FIXED.items():
+    for key, field in FIXED.items():
         if schema.get(key, field) != field:
             raise SchemaError(f"'{key_name(key)}' is {schema[key]} but must be {field}.")
 

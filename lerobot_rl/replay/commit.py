@@ -8,8 +8,7 @@
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,7 +21,7 @@ from lerobot_rl.replay import layout as formats
 from lerobot_rl.replay.layout import EMPTY_HEAD, EPISODE_RECORD, Head
 from lerobot_rl.replay.lock import WriteLock
 from lerobot_rl.replay.records import close_with
-from lerobot_rl.replay.store import MANIFEST, Files, Store
+from lerobot_rl.replay.store import MANIFEST, Files, Snapshot, Store
 
 Origin = tuple[str, int]
 """Who sent an episode, and the sender's sequence number for it."""
@@ -34,6 +33,7 @@ class Finished(NamedTuple):
     steps: Columns
     final: Columns
     length: int
+    stream: Hashable
 
 
 def create(root: Path, capacity: int) -> WriteLock:
@@ -59,32 +59,24 @@ class Committer:
     def __init__(self, store: Store, *, sync: bool = True) -> None:
         self._store = store
         self._sync = sync
-        self._lock = WriteLock.acquire(store.root)
-        with durable.disk_errors(f"write to {store.root}"):
+        self.lock = WriteLock.acquire(store.root)
+        self._action = f"write to {store.root}"
+        with durable.disk_errors(self._action):
             self._head_descriptor = os.open(store.root / "head", os.O_WRONLY)
         close_with(self, self._head_descriptor)
         self._synced_start = 0  # evictions up to here are known to be on the medium
         self._origins: set[tuple[bytes, int]] = set()
         self._origins_read = 0
 
-    @contextmanager
-    def turn(self) -> Iterator[Head]:
-        """Keep this process's other threads out, and yield the current head."""
-        if self._lock.pid != os.getpid():
-            raise StorageError(f"{self._store.root} already has a writer: process {self._lock.pid}, forked into this.")
-        with self._lock.mutex, self._store.lock, durable.disk_errors(f"write to {self._store.root}"):
-            try:
-                yield self._store.refresh()
-            finally:
-                self._store.refresh()
-
     def append(self, episodes: Sequence[Finished], schema: Schema, origin: Origin | None = None) -> None:
         """Commit episodes, together no longer than the capacity, all or none. A known origin stores nothing."""
         store = self._store
-        with self.turn() as head:
-            if origin and self._knows(origin, head):
+        with self.lock.mutex, durable.disk_errors(self._action):
+            snapshot = store.latest()
+            head = snapshot.head
+            if origin and self._knows(origin, snapshot):
                 return
-            files = store.files or self._fix_schema(schema)
+            files = snapshot.files or self._fix_schema(schema)
             if files.layout.schema != schema:
                 raise StorageError(f"{store.root} was given another schema while these steps were staged.")
             stop = head.stop + sum(episode.length for episode in episodes)
@@ -92,7 +84,7 @@ class Committer:
             if head.start > self._synced_start:
                 self._publish(head)
 
-            records = self._write(files, episodes, head)
+            records = self._write(files, episodes, head, _free_final_slots(snapshot, head.start, len(episodes)))
             if origin:
                 records["sender"], records["sequence"] = formats.sender_digest(origin[0]), origin[1]
             files.episodes.write(head.episodes, records)
@@ -100,37 +92,37 @@ class Committer:
                 for file in files.all:
                     file.sync()
 
-            digest = files.digest.copy()
+            digest = (snapshot.digest if snapshot.files else files.first_digest).copy()
             digest.update(records.view(np.uint8).data)
             final_slots = max(head.final_slots, int(records["final_slot"].max()) + 1)
             self._publish(Head(head.start, stop, head.episodes + len(episodes), final_slots, digest.intdigest()))
 
     def evict_all(self) -> None:
-        with self.turn() as head:
+        with self.lock.mutex, durable.disk_errors(self._action):
+            head = self._store.head
             self._publish(head._replace(start=head.stop))
 
     def clone(self, source: Store, head: Head) -> None:
         """Make this buffer, which was never written to, a copy of `source` as it was at `head`."""
         root = self._store.root
-        with self.turn() as own:
-            if own.episodes or source.capacity != self._store.capacity:
+        with self.lock.mutex, durable.disk_errors(self._action):
+            if self._store.head.episodes or source.capacity != self._store.capacity:
                 raise StorageError(
                     f"A checkpoint of {source.root} loads into that buffer, or into a new one of capacity "
                     f"{source.capacity:,}; {root} is neither."
                 )
+            _check_unevicted(source, head)
             for path in [*source.root.glob("*.bin"), *source.root.glob("*.json")]:
                 if path.name != MANIFEST:
                     with durable.atomic_path(root / path.name) as draft:
                         shutil.copyfile(path, draft)
-            if source.refresh().start > head.start:
-                raise StorageError(f"{source.root} has since evicted steps that this checkpoint refers to.")
+            _check_unevicted(source, head)  # its writer may have moved on during the copy
             self._publish(head)
 
-    def _write(self, files: Files, episodes: Sequence[Finished], head: Head) -> np.ndarray:
+    def _write(self, files: Files, episodes: Sequence[Finished], head: Head, slots: list[int]) -> np.ndarray:
         """Write steps and final observations after `head`, and return their episode records."""
         records = np.zeros(len(episodes), EPISODE_RECORD)
         start = head.stop
-        slots = self._free_final_slots(head, len(episodes))
         for number, (record, episode, slot) in enumerate(zip(records, episodes, slots, strict=True), head.episodes):
             stamps = {EPISODE: np.full(episode.length, number), FRAME_ID: np.arange(episode.length)}
             files.rows.write(start, files.layout.pack_rows(episode.steps | stamps, start))
@@ -143,17 +135,8 @@ class Committer:
             start += episode.length
         return records
 
-    def _free_final_slots(self, head: Head, count: int) -> list[int]:
-        """Slots of wholly evicted episodes first, then new ones."""
-        in_use = self._store.table["final_slot"][self._store.episode_at(head.start) :]
-        if len(in_use) == head.final_slots:
-            return list(range(head.final_slots, head.final_slots + count))
-        free = np.ones(head.final_slots + count, bool)
-        free[in_use] = False
-        return np.flatnonzero(free)[:count].tolist()
-
-    def _knows(self, origin: Origin, head: Head) -> bool:
-        unread = self._store.table[self._origins_read :]
+    def _knows(self, origin: Origin, snapshot: Snapshot) -> bool:
+        head, unread = snapshot.head, snapshot.table[self._origins_read :]
         self._origins.update(zip(unread["sender"].tolist(), unread["sequence"].tolist(), strict=True))
         self._origins_read = head.episodes
         known = (formats.sender_digest(origin[0]), origin[1]) in self._origins
@@ -170,3 +153,18 @@ class Committer:
         if self._sync:
             durable.sync(self._head_descriptor)
         self._synced_start = head.start
+
+
+def _free_final_slots(snapshot: Snapshot, oldest: int, count: int) -> list[int]:
+    """Slots of the episodes that end before the step `oldest` first, then new ones."""
+    in_use, allocated = snapshot.table["final_slot"][snapshot.episode_at(oldest) :], snapshot.head.final_slots
+    if len(in_use) == allocated:
+        return list(range(allocated, allocated + count))
+    free = np.ones(allocated + count, bool)
+    free[in_use] = False
+    return np.flatnonzero(free)[:count].tolist()
+
+
+def _check_unevicted(source: Store, head: Head) -> None:
+    if source.head.start > head.start:
+        raise StorageError(f"{source.root} has since evicted steps that this checkpoint refers to.")

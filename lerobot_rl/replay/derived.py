@@ -2,6 +2,9 @@
 
 import json
 import shutil
+import threading
+import uuid
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,13 +14,14 @@ import xxhash
 from tensordict import TensorDict
 
 from lerobot_rl import durable
-from lerobot_rl.episode import FLAGS, STAMPS, Field, Key, first_non_finite, is_observation, key_name
+from lerobot_rl.episode import FLAGS, STAMPS, Columns, Field, Key, first_non_finite, is_observation, key_name
 from lerobot_rl.errors import ConfigError, SchemaError, StorageError
+from lerobot_rl.replay.checks import FIXED
 from lerobot_rl.replay.column import Column, Source
-from lerobot_rl.replay.gather import Pick, Reach, gather
-from lerobot_rl.replay.layout import UNLIMITED, schema_from_json, schema_to_json
+from lerobot_rl.replay.gather import gather_episode
+from lerobot_rl.replay.layout import UNLIMITED, Head, schema_from_json, schema_to_json
 from lerobot_rl.replay.records import RecordFile
-from lerobot_rl.replay.store import Store
+from lerobot_rl.replay.store import Snapshot, Store
 from lerobot_rl.upstream import to_tensordict
 
 FORMAT = "lerobot_rl derived column"
@@ -27,17 +31,39 @@ Compute = Callable[[TensorDict], torch.Tensor]
 
 _STEPS_PER_COMMIT = 10_000
 
+_served: "weakref.WeakSet[DerivedColumn]" = weakref.WeakSet()
+
+
+class _Thread(threading.local):
+    computing: tuple[Path, ...] = ()  # the buffers whose compute functions are running
+
+
+_thread = _Thread()
+
 
 def folder_of(store: Store, key: Key, producer: str) -> Path:
     return store.root / "derived" / xxhash.xxh3_128_hexdigest(json.dumps([key, producer]).encode())
 
 
 def delete(store: Store, key: Key, producer: str) -> None:
+    _refuse_nesting(store)
     folder = folder_of(store, key, producer)
     if folder.exists():
         with durable.exclusive(folder.with_suffix(".lock")), durable.disk_errors(f"delete {folder}"):
             (folder / "column.json").unlink(missing_ok=True)  # first, so that a half-deleted column counts as absent
             shutil.rmtree(folder)
+    for column in list(_served):  # other processes notice the new build with their next episode
+        if column.folder.name == folder.name:
+            column.covered = 0
+
+
+def _refuse_nesting(store: Store) -> None:
+    """It would wait for ever for the column's lock, which this thread holds."""
+    if store.root.resolve() in _thread.computing:
+        raise ConfigError(
+            f"A compute function cannot derive from or read {store.root}, whose column it is computing. "
+            "Fetch what it needs, such as statistics, before calling derive."
+        )
 
 
 class DerivedColumn:
@@ -46,90 +72,123 @@ class DerivedColumn:
     def __init__(self, store: Store, key: Key, producer: str, compute: Compute | None) -> None:
         if key in FLAGS[:3] or key in STAMPS or (key[0] == "next" and len(key) > 1 and is_observation(key[1:])):
             raise ConfigError(f"'{key_name(key)}' follows from how the episodes were stored, and cannot be derived.")
+        if not (isinstance(producer, str) and (compute is None or callable(compute))):
+            raise ConfigError(
+                f"derive takes a function and the name of its producer, not {compute!r} and {producer!r}."
+            )
         self.key = key
         self.producer = producer
         self._files: tuple[RecordFile, RecordFile] | None = None  # of the steps and of the final observations
         self.column: Column | None = None  # once there is a step to derive it from
         self._store = store
         self._compute = compute
-        self._folder = folder_of(store, key, producer)
+        self.folder = folder_of(store, key, producer)
         self._field: Field | None = None
         self._done = 0  # episodes
-        self._covered = 0
+        self.covered = 0  # episodes in `column`
+        self.build = ""  # tells these files from those of an earlier or later build in the same folder
+        _served.add(self)
+
+    def serve_in(self, columns: dict[Key, "DerivedColumn"]) -> None:
+        """Catch up and join a buffer's `columns`, or leave them as they were."""
+        _refuse_nesting(self._store)
+        before = dict(columns)
+        columns[self.key] = self  # first, so that a compute function that reads the buffer is refused from the start
+        try:
+            self.catch_up()
+        except BaseException:
+            columns.clear()
+            columns.update(before)
+            raise
 
     def catch_up(self) -> None:
-        """Compute what no process has computed yet, up to the head that the store last read."""
-        head = self._store.head
-        if self._covered == head.episodes or head.start == head.stop:
+        """Compute what no process has computed yet, up to the store's snapshot. The caller holds the store's lock."""
+        snapshot = self._store.snapshot
+        head = snapshot.head
+        if self.covered == head.episodes or head.start == head.stop:
             return
+        _refuse_nesting(self._store)
         self._read_progress()
         if self._done < head.episodes:
-            with durable.exclusive(self._folder.with_suffix(".lock")), durable.disk_errors(f"write {self._folder}"):
+            with durable.exclusive(self.folder.with_suffix(".lock")), durable.disk_errors(f"write {self.folder}"):
                 self._read_progress()
-                self._fill(range(max(self._done, self._store.first_episode), head.episodes))
-        assert self._files
-        # Slots of episodes that were evicted before their turn stay unwritten, and `_commit` sizes the files past them.
-        self._files[0].cover(min(head.stop, self._store.capacity))
-        self._files[1].cover(head.final_slots if is_observation(self.key) else 0)
-        self.column = Column(self._files[0].array, None, self._files[1].array if is_observation(self.key) else None)
-        self._covered = head.episodes
+                self._fill(snapshot)
+        if self._files:  # else everything was evicted before its turn
+            # Cut to size, because a map may reach past its file's end, and overwritten rows lead reads astray.
+            steps, finals = (file.cover(size)[:size] for file, size in zip(self._files, self._sizes(head), strict=True))
+            self.column = Column(steps, None, finals if is_observation(self.key) else None)
+            self.covered = head.episodes
 
-    def _fill(self, episodes: range) -> None:
-        uncommitted = 0
+    def _sizes(self, head: Head) -> tuple[int, int]:
+        """Of both files. Slots of episodes that were evicted before their turn stay unwritten."""
+        return min(head.stop, self._store.capacity), head.final_slots if is_observation(self.key) else 0
+
+    def _fill(self, snapshot: Snapshot) -> None:
+        source, uncommitted = Source(snapshot.columns), 0
+        episodes = range(max(self._done, snapshot.first_episode), snapshot.head.episodes)
         for number in episodes:
-            steps = self._store.steps_of(number)
-            values = self._values(number, steps)
-            assert self._files
-            self._files[0].write(int(steps[0]), values[: len(steps)])
-            if is_observation(self.key):
-                self._files[1].write(int(self._store.table["final_slot"][number]), values[-1:])
-            uncommitted += len(steps)
-            if uncommitted >= _STEPS_PER_COMMIT or number == episodes[-1]:
-                self._commit(number + 1)
+            if columns := gather_episode(self._store, snapshot, source, number):
+                start, length = int(columns[("index",)][0]), len(columns[("index",)])
+                values = self._values(number, columns, length)
+                assert self._files
+                self._files[0].write(start, values[:length])
+                if is_observation(self.key):
+                    self._files[1].write(int(snapshot.table["final_slot"][number]), values[-1:])
+                uncommitted += length
+            if self._files and (uncommitted >= _STEPS_PER_COMMIT or number == episodes[-1]):
+                self._commit(number + 1, snapshot.head)
                 uncommitted = 0
 
-    def _values(self, number: int, steps: np.ndarray) -> np.ndarray:
+    def _values(self, number: int, columns: Columns, length: int) -> np.ndarray:
         name = key_name(self.key)
         if self._compute is None:
             raise ConfigError(f"'{name}' of '{self.producer}' is not stored for episode {number}; pass `compute`.")
-        columns = gather(self._store, Source(self._store.columns), Pick(steps), Reach())
         if is_observation(self.key):
             columns = {
                 key: np.concatenate([column, columns[("next", *key)][-1:]])
                 for key, column in columns.items()
                 if is_observation(key)
             }
-        count = len(steps) + is_observation(self.key)
-        with torch.no_grad():
-            values = torch.as_tensor(self._compute(to_tensordict(columns, (count,)))).numpy(force=True)
+        count, outer = length + is_observation(self.key), _thread.computing
+        try:
+            _thread.computing = (*outer, self._store.root.resolve())
+            with torch.no_grad():
+                result = self._compute(to_tensordict(columns, (count,)))
+        finally:
+            _thread.computing = outer
+        try:
+            values = torch.as_tensor(result).numpy(force=True)
+        except (TypeError, ValueError, RuntimeError) as error:
+            found = getattr(result, "dtype", None) or type(result).__name__
+            raise SchemaError(f"'{name}' cannot be stored as {found}; return a tensor, such as of float32.") from error
+        if not values.size:
+            raise SchemaError(f"'{name}' has shape {list(values.shape)} in episode {number}, which holds no value.")
         if values.shape[:1] != (count,):
             raise SchemaError(f"'{name}' needs {count} rows for episode {number}, but got shape {list(values.shape)}.")
-        field = self._field or self._store.schema.get(self.key) or Field.of(values)
+        field = self._field or self._store.schema.get(self.key) or FIXED.get(self.key) or Field.of(values)
         if Field.of(values) != field:
             raise SchemaError(f"'{name}' is {Field.of(values)} in episode {number}, but must be {field}.")
         if (step := first_non_finite(values)) is not None:
             raise SchemaError(f"'{name}' is not finite at step {step} of episode {number}.")
         if not self._files:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            self._open(field)
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._open(field, uuid.uuid4().hex)
         return values
 
-    def _commit(self, done: int) -> None:
+    def _commit(self, done: int, head: Head) -> None:
         assert self._files and self._field
-        head = self._store.head
-        sizes = min(head.stop, self._store.capacity), head.final_slots if is_observation(self.key) else 0
-        for file, size in zip(self._files, sizes, strict=True):
+        for file, size in zip(self._files, self._sizes(head), strict=True):
             file.lengthen(size)
             file.sync()
-        stamp = {"format": FORMAT, "version": VERSION, "producer": self.producer}
+        stamp = {"format": FORMAT, "version": VERSION, "producer": self.producer, "build": self.build}
         progress = {"field": schema_to_json({self.key: self._field}), "episodes": done}
-        durable.write_json(self._folder / "column.json", stamp | progress)
+        durable.write_json(self.folder / "column.json", stamp | progress)
         self._done = done
 
     def _read_progress(self) -> None:
-        path = self._folder / "column.json"
+        path = self.folder / "column.json"
         if not path.exists():
-            self._files, self._done = None, 0
+            self._files, self._field, self._done = None, None, 0
             return
         record = durable.read_json(path)
         durable.check_version(record, FORMAT, VERSION, path)
@@ -137,13 +196,14 @@ class DerivedColumn:
             self._done, field = int(record["episodes"]), schema_from_json(record["field"])[self.key]
         except (KeyError, TypeError, ValueError) as error:
             raise StorageError(f"{path} is damaged; delete its folder to have it rebuilt.") from error
-        if not self._files:
-            self._open(field)
+        build = record.get("build", "")
+        if not self._files or build != self.build:
+            self._open(field, build)
 
-    def _open(self, field: Field) -> None:
+    def _open(self, field: Field, build: str) -> None:
         dtype = np.dtype((field.dtype, field.shape))
-        self._field = field
+        self._field, self.build = field, build
         self._files = (
-            RecordFile(self._folder / "steps.bin", dtype, self._store.capacity),
-            RecordFile(self._folder / "finals.bin", dtype, UNLIMITED),
+            RecordFile(self.folder / "steps.bin", dtype, self._store.capacity),
+            RecordFile(self.folder / "finals.bin", dtype, UNLIMITED),
         )

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from tensordict import TensorDict
-from torchrl.data.replay_buffers import Sampler
+from torchrl.data.replay_buffers import Sampler, SliceSampler
 
-from lerobot_rl.episode import Key, as_key
-from lerobot_rl.errors import EmptyBufferError
+from lerobot_rl.episode import Columns, Key, as_key
+from lerobot_rl.errors import ConfigError, EmptyBufferError
+from lerobot_rl.replay import forks
 from lerobot_rl.replay.gather import Pick, Reach
-from lerobot_rl.replay.samplers import StepSampler
+from lerobot_rl.replay.samplers import EpochSampler, StepSampler
 from lerobot_rl.replay.storage import EpisodeStorage
 from lerobot_rl.upstream import to_tensordict
 
@@ -27,6 +28,12 @@ class Order(NamedTuple):
     oldest: int  # the first stored step when it was drawn
 
 
+Finish = Callable[[TensorDict], Any]
+
+Served = tuple[Any, Columns | None, Order]
+"""A finished batch, the columns that it was made of, and its order. No columns: evictions left nothing of it."""
+
+
 class Feed:
     """Draws happen on the caller's thread, so prefetching does not change which batches a seed gives."""
 
@@ -34,35 +41,53 @@ class Feed:
         self._storage = storage
         self._reach = reach
         self._prefetch = prefetch
-        self._worker = ThreadPoolExecutor(1, "lerobot_rl-prefetch") if prefetch else None
-        self._queue: collections.deque[tuple[Order, Future[Any] | None]] = collections.deque()
+        self._queue: collections.deque[tuple[Order, Future[Served] | None]] = collections.deque()
+        self._revision = storage.revision  # that the queue was drawn and read at
+        self.after_fork()
+        forks.watch(self)
 
-    def next(
-        self, sampler: Sampler, count: int, finish: Callable[[TensorDict], Any], *, ahead: bool
-    ) -> tuple[Any, Order]:
-        """A finished batch and its order. With `ahead`, it comes from the queue, which is topped up."""
-        lock = self._storage.store.lock
-        if not (ahead and self._worker):
-            with lock:
-                order = self._draw(sampler, count)
-                batch = self._read(sampler, order)
-            return finish(batch), order
+    def after_fork(self) -> None:
+        self._worker = ThreadPoolExecutor(1, "lerobot_rl-prefetch") if self._prefetch else None
+        self.reread()
 
-        def prepare(order: Order) -> Any:
-            return finish(self._read(sampler, order))
+    def next(self, sampler: Sampler, count: int, finish: Finish, *, ahead: bool) -> Served:
+        """With `ahead`, the batch comes from the queue, which is topped up if there is a worker."""
+        storage = self._storage
+        if not (ahead and (self._worker or self._queue)):
+            with storage.store.lock:
+                columns, order = self._read(sampler, self._draw(sampler, count))
+            return _serve(columns, order, finish)
 
-        with lock:
+        def prepare(order: Order) -> Served:
+            return _serve(*self._read(sampler, order), finish)
+
+        with storage.store.lock:
+            storage.refresh()
+            if self._revision != storage.revision:
+                self._queue = collections.deque((order, None) for order, _ in self._queue if self._is_selected(order))
+                self._revision = storage.revision
             while len(self._queue) <= self._prefetch:
                 self._queue.append((self._draw(sampler, count), None))
-            for position, (order, future) in enumerate(list(self._queue)):
-                self._queue[position] = order, future or self._worker.submit(prepare, order)
+            if self._worker:
+                for position, (order, future) in enumerate(list(self._queue)):
+                    self._queue[position] = order, future or self._worker.submit(prepare, order)
             order, future = self._queue.popleft()
-        assert future
-        return future.result(), order
+            oldest = storage.store.snapshot.head.start
+        if oldest > order.oldest and (order.pick.starts < oldest).all():  # as after `empty`
+            future = None
+        return future.result() if future else prepare(order)
+
+    def reread(self) -> None:
+        """Keep the queued orders, but forget the batches that were made of them."""
+        self._queue = collections.deque((order, None) for order, _ in self._queue)
+
+    def wait(self) -> None:
+        """Until the worker is idle. The caller must not hold the store's lock."""
+        wait([future for _, future in self._queue if future])
 
     def state_dict(self) -> list[dict[str, Any]]:
         """The orders in the queue. Their frames are not saved but read again."""
-        wait([future for _, future in self._queue if future])
+        self.wait()
         return [
             {
                 "pick": [torch.tensor(part) if isinstance(part, np.ndarray) else part for part in order.pick],
@@ -73,12 +98,19 @@ class Feed:
         ]
 
     def load_state_dict(self, orders: list[dict[str, Any]]) -> None:
-        wait([future for _, future in self._queue if future])
+        self.wait()
         self._queue.clear()
+        self._revision = self._storage.revision
         for order in orders:
             pick = Pick._make(part.numpy() if isinstance(part, torch.Tensor) else part for part in order["pick"])
             info = {key: value.numpy() for key, value in order["info"].items()}
             self._queue.append((Order(pick, info, *order["rest"]), None))
+
+    def _is_selected(self, order: Order) -> bool:
+        runs, pick = self._storage.runs, order.pick
+        return pick.limits is None or (
+            bool(runs.holds(pick.starts).all()) and np.array_equal(runs.stops(pick.starts), pick.limits)
+        )
 
     def _draw(self, sampler: Sampler, count: int) -> Order:
         storage = self._storage
@@ -89,6 +121,11 @@ class Feed:
         else:
             if not len(runs):
                 raise EmptyBufferError(f"{storage.store.root} has no finished episode with steps to sample.")
+            if storage.splits_episodes and isinstance(sampler, SliceSampler):
+                raise ConfigError(
+                    "This view keeps parts of episodes, which TorchRL's SliceSampler would join. "
+                    "Use lerobot_rl.WindowSampler."
+                )
             storage.pinned = True
             try:
                 index, tensors = sampler.sample(storage, count)
@@ -97,32 +134,45 @@ class Feed:
             steps, length, pad = storage.steps_at(index), None, False
             info = {as_key(key): torch.as_tensor(value).numpy() for key, value in tensors.items()}
         limits = runs.stops(steps) if storage.filters else None
-        return Order(Pick(steps, length, pad, limits), info, sampler.ran_out, storage.store.head.start)
+        return Order(Pick(steps, length, pad, limits), info, sampler.ran_out, storage.store.snapshot.head.start)
 
-    def _read(self, sampler: Sampler, order: Order) -> TensorDict:
-        """Gather an order, and replace the samples that a writer evicted before or while they were copied."""
-        store = self._storage.store
-        batch, sound = self._gather(order)
+    def _read(self, sampler: Sampler, order: Order) -> tuple[Columns | None, Order]:
+        """Gather an order, and make up for the samples that the writer evicted before or while they were copied."""
+        if not len(order.pick.starts):
+            return None, order
+        columns, sound = self._gather(order)
         if sound is None:
-            return batch
-        with store.lock:
-            count, parts = len(batch), []
+            return columns, order
+        if isinstance(sampler, EpochSampler):  # replacements would come from a later batch, or a later epoch
+            usable = sound.any() and not sampler.drops_short_batches
+            return _rows(columns, sound) if usable else None, order
+        with self._storage.store.lock:
+            count, parts = len(sound), []
             while sound is not None:
-                if isinstance(sampler, StepSampler):  # a stock sampler's samples may belong together
-                    parts.append(batch[torch.from_numpy(sound)])
-                    count = len(batch) - len(parts[-1])
-                batch, sound = self._gather(self._draw(sampler, count))
-            return torch.cat([*parts, batch])
+                if isinstance(sampler, StepSampler) and sound.any():  # a stock sampler's samples may belong together
+                    parts.append(_rows(columns, sound))
+                    count -= int(sound.sum())
+                redrawn = self._draw(sampler, count)
+                order = order._replace(ends_epoch=order.ends_epoch or redrawn.ends_epoch)
+                columns, sound = self._gather(redrawn)
+        return {key: np.concatenate([part[key] for part in (*parts, columns)]) for key in columns}, order
 
-    def _gather(self, order: Order) -> tuple[TensorDict, np.ndarray | None]:
+    def _gather(self, order: Order) -> tuple[Columns, np.ndarray | None]:
         """The batch, and which of its samples are sound unless all are."""
         columns = self._storage.read(order.pick, self._reach)
         shape = columns[("index",)].shape
         for key, value in order.info.items():
             columns[key] = np.repeat(value[:, None], shape[1], axis=1) if value.ndim < len(shape) else value
-        batch = to_tensordict(columns, shape)
-        oldest = self._storage.store.refresh().start
+        oldest = self._storage.store.latest().head.start
         if oldest == order.oldest:
-            return batch, None
+            return columns, None
         sound = order.pick.starts - ((self._reach.frame_stack or 1) - 1) >= oldest
-        return batch, None if sound.all() else sound
+        return columns, None if sound.all() else sound
+
+
+def _serve(columns: Columns | None, order: Order, finish: Finish) -> Served:
+    return finish(to_tensordict(columns, columns[("index",)].shape)) if columns else None, columns, order
+
+
+def _rows(columns: Columns, chosen: np.ndarray) -> Columns:
+    return {key: column[chosen] for key, column in columns.items()}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDictBase
-from torchrl.data import TensorDictReplayBuffer
+from torchrl.data import ReplayBuffer, SliceSampler, TensorDictReplayBuffer
 
 from lerobot_rl.episode import Field, Key, as_key, first_difference, is_observation
 from lerobot_rl.errors import ConfigError, EmptyBufferError, SchemaError, check_count
@@ -32,6 +32,8 @@ class Mix:
         *,
         batch_size: int | None = None,
     ) -> None:
+        if not isinstance(members, Sequence) or not all(isinstance(member, ReplayBuffer) for member in members):
+            raise ConfigError(f"A Mix takes a list of replay buffers, not {members!r}.")
         if not len(members):
             raise ConfigError("A Mix needs at least one member.")
         self.members = tuple(members)
@@ -45,9 +47,13 @@ class Mix:
 
     @shares.setter
     def shares(self, shares: Sequence[float]) -> None:
-        if len(shares) != len(self.members) or not all(0 <= share < math.inf for share in shares) or not sum(shares):
-            raise ConfigError(f"shares must be {len(self.members)} numbers from 0 up, not all 0; got {list(shares)}.")
-        self._shares = np.array(shares, float) / sum(shares)
+        try:
+            values = np.array([float(share) for share in shares])
+        except (TypeError, ValueError):
+            values = np.empty(0)
+        if len(values) != len(self.members) or not ((values >= 0) & (values < math.inf)).all() or not values.any():
+            raise ConfigError(f"shares must be {len(self.members)} numbers from 0 up, not all 0; got {shares!r}.")
+        self._shares = values / values.sum()
         if not hasattr(self, "_owed"):
             self._owed = np.zeros(len(shares))
 
@@ -64,6 +70,11 @@ class Mix:
         assert total
         parts: list[tuple[int, TensorDictBase]] = []
         for number, count in enumerate(self._counts(total)):
+            if count % (unit := _unit(self.members[number])):
+                raise ConfigError(
+                    f"Member {number} has a SliceSampler, so it needs a multiple of {unit} samples, but its share of "
+                    f"{total} is {count}. Change the batch size or the shares, or use lerobot_rl.WindowSampler."
+                )
             while count > 0:  # the last batch of an epoch may be short
                 parts.append((number, self.members[number].sample(count)))
                 count -= len(parts[-1][1])
@@ -98,10 +109,7 @@ class Mix:
 
     def _counts(self, total: int) -> list[int]:
         """Each share rounded down or up. What rounding takes is owed to the member, so shares are exact over time."""
-        shares = self._shares * [member.can_sample(1) for member in self.members]
-        if not shares.any():
-            raise EmptyBufferError("No member with a share has anything to sample yet.")
-        exact = total * shares / shares.sum()
+        exact = self._portions(total, self._shares)
         counts = np.floor(exact + 1e-9).astype(int)
         self._owed += exact - counts
         claims = np.where(exact - counts > 1e-9, self._owed, -np.inf)
@@ -109,6 +117,27 @@ class Mix:
         counts[rounded_up] += 1
         self._owed[rounded_up] -= 1
         return counts.tolist()
+
+    def _portions(self, total: int, shares: np.ndarray) -> np.ndarray:
+        """`total` divided among the members that can supply their part, which grows when another drops out."""
+        if not shares.any():
+            raise EmptyBufferError("No member with a share has anything to sample yet.")
+        exact = total * shares / shares.sum()
+        ready = [
+            not part or _can_supply(member, part) for member, part in zip(self.members, exact.tolist(), strict=True)
+        ]
+        return exact if all(ready) else self._portions(total, shares * ready)
+
+
+def _unit(member: ReplayBuffer) -> int:
+    """What the size of a member's batch must be a multiple of."""
+    sampler = member.sampler
+    return (sampler.slice_len or sampler.num_slices) if isinstance(sampler, SliceSampler) else 1
+
+
+def _can_supply(member: ReplayBuffer, part: float) -> bool:
+    unit = _unit(member)
+    return member.can_sample(unit * max(math.ceil(part / unit - 1e-9), 1))
 
 
 Leaves = dict[Key, torch.Tensor]

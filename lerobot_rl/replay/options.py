@@ -11,6 +11,7 @@ from torchrl.envs import Transform
 
 from lerobot_rl.errors import ConfigError, check_count, suggestion
 from lerobot_rl.replay.gather import Reach
+from lerobot_rl.replay.transforms import check_seed, check_transform
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +37,17 @@ def check_options(options: SampleOptions) -> None:
     """Refuse impossible options before anything is created or converted."""
     for name in options.keys() - SampleOptions.__annotations__.keys():
         raise ConfigError(f"There is no option '{name}'. {suggestion(name, SampleOptions.__annotations__)}")
-    reach_of(options)
-    if options.get("batch_size") is not None or options.get("prefetch"):
+    reach = reach_of(options)
+    if options.get("seed") is not None:
+        check_seed(options["seed"])
+    if options.get("transform") is not None:
+        check_transform(options["transform"], reach.n_step)
+    if options.get("collate_fn") is not None and not callable(options["collate_fn"]):
+        raise ConfigError(f"collate_fn must be a function, not {options['collate_fn']!r}.")
+    if options.get("device") is not None:
+        _check_device(options["device"])
+    drops_last = getattr(options.get("sampler"), "drop_last", False)
+    if options.get("batch_size") is not None or options.get("prefetch") or drops_last:
         check_count("batch_size", options.get("batch_size"))
     if options.get("prefetch"):
         check_count("prefetch", options["prefetch"])
@@ -52,3 +62,10 @@ def check_options(options: SampleOptions) -> None:
 def reach_of(options: SampleOptions) -> Reach:
     given: dict[str, Any] = {name: value for name, value in options.items() if name in Reach.__annotations__}
     return Reach(**given)
+
+
+def _check_device(device: Any) -> None:
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, TypeError, AssertionError, ImportError) as error:  # each backend fails in its own way
+        raise ConfigError(f"device {device!r} cannot be used: {str(error).splitlines()[0]}") from error

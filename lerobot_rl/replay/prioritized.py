@@ -41,10 +41,11 @@ class PrioritizedSampler(StepSampler):
             raise SchemaError("Priorities must be finite and not negative.")
         store = self._starts.store
         with store.lock:
+            store.refresh()
             self._catch_up()
             weights, slots = (priorities + self._eps) ** self._alpha, steps % store.capacity
             live = (steps >= self._start) & (steps < self._stop)
-            if self.length:  # a step that starts no window stays at zero
+            if self._has_gaps:  # a step that starts no window, or is outside a view, stays at zero
                 live &= self._tree.weights.take(slots, mode="clip") > 0
             if not live.all():
                 slots, weights = slots[live], weights[live]
@@ -57,7 +58,7 @@ class PrioritizedSampler(StepSampler):
             "weights": torch.tensor(self._tree.weights),
             "span": [self._start, self._stop],
             "heaviest": self._heaviest,
-            "beta": self.beta,
+            "beta": float(self.beta),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -70,6 +71,7 @@ class PrioritizedSampler(StepSampler):
         self._tree = SumTree(np.zeros(1))
         self._start = self._stop = 0  # the steps that the tree knows
         self._heaviest = 1.0
+        self._has_gaps = False
 
     def _draw(self, count: int) -> Draw:
         self._catch_up()
@@ -80,22 +82,31 @@ class PrioritizedSampler(StepSampler):
 
     def _catch_up(self) -> None:
         store = self._starts.store
-        head, capacity = store.head, store.capacity
-        if head.start == self._start and head.stop == self._stop:
+        head, capacity = store.snapshot.head, store.capacity
+        if head.start == self._start and head.stop == self._stop and self._checked:
             return
-        evicted = np.arange(self._start, min(head.start, self._stop)) % capacity
-        added = self._starts.update().members(self._stop) % capacity
-        if min(head.stop, capacity) > len(self._tree.weights):
-            weights = np.zeros(min(2 * head.stop, capacity))
-            weights[: len(self._tree.weights)] = self._tree.weights
-            weights[evicted], weights[added] = 0, self._heaviest
-            self._tree = SumTree(weights)
-        else:
+        starts = self._starts.update()
+        if self._checked and min(head.stop, capacity) <= len(self._tree.weights):
+            evicted = np.arange(self._start, min(head.start, self._stop)) % capacity
+            added = starts.members(self._stop) % capacity
             self._tree.weights[evicted] = 0
             self._tree.weights[added] = self._heaviest
             changed = np.concatenate([evicted, added])
             self._tree.set(changed, self._tree.weights[changed])
-        self._start, self._stop = head.start, head.stop
+        else:
+            self._rebuild(starts.members(), capacity, head.stop)
+        self._start, self._stop, self._checked = head.start, head.stop, True
+        self._has_gaps = len(starts) < head.stop - head.start
+
+    def _rebuild(self, members: np.ndarray, capacity: int, stop: int) -> None:
+        """A tree of exactly these steps, with room to grow. Those that have a priority keep it."""
+        old = self._tree.weights
+        weights = np.zeros(len(old) if min(stop, capacity) <= len(old) else min(2 * stop, capacity))
+        weights[members % capacity] = self._heaviest
+        known = members[slice(*members.searchsorted([self._start, self._stop]))] % capacity
+        kept = old.take(known, mode="clip")
+        weights[known] = np.where(kept > 0, kept, self._heaviest)
+        self._tree = SumTree(weights)
 
 
 def _to_array(values: Any, dtype: type) -> np.ndarray:

@@ -24,20 +24,20 @@ class RecordFile:
         self.array = np.empty(0, dtype)
         self._descriptor: int | None = None
 
-    def cover(self, count: int) -> None:
-        """Make the first `count` records readable."""
-        if count <= len(self.array):
-            return
+    def cover(self, count: int) -> np.ndarray:
+        """A map of at least the first `count` records. Use the result, since other threads replace `array`."""
+        if count <= len(array := self.array):
+            return array
         needed = count * self.dtype.itemsize
         with durable.disk_errors(f"read {self.path}"), self.path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
             if size < needed:
                 raise StorageError(f"{self.path} is cut short: it has {size:,} of {needed:,} bytes.")
-            self._map(file.fileno(), count)
+            return self._map(file.fileno(), count)
 
     def read(self, slots: np.ndarray) -> np.ndarray:
         """A copy of records, byte for byte: indexing `array` would not keep the padding between fields."""
-        raw = self.array.reshape(-1).view(np.uint8).reshape(-1, self.dtype.itemsize)
+        raw = self.cover(int(slots.max()) + 1).reshape(-1).view(np.uint8).reshape(-1, self.dtype.itemsize)
         return np.frombuffer(raw.take(slots, axis=0), self.dtype)
 
     def write(self, position: int, records: np.ndarray) -> None:
@@ -76,9 +76,10 @@ class RecordFile:
         finally:
             os.ftruncate(descriptor, size)
 
-    def _map(self, descriptor: int, count: int) -> None:
+    def _map(self, descriptor: int, count: int) -> np.ndarray:
         memory = mmap.mmap(descriptor, count * self.dtype.itemsize, access=mmap.ACCESS_READ)
-        self.array = np.frombuffer(memory, self.dtype)
+        self.array = array = np.frombuffer(memory, self.dtype)
+        return array
 
     def _writable(self) -> int:
         if self._descriptor is None:

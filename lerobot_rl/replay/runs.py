@@ -1,6 +1,8 @@
 """Sets of stored steps, kept as runs of consecutive step numbers so that their upkeep is flat in the buffer's size."""
 
+import weakref
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -14,12 +16,20 @@ Bounds = tuple[np.ndarray, np.ndarray]
 class Runs:
     """Follows a store: `find(step)` is asked once for the runs among the steps committed from `step` on.
 
-    Members are ranked in order. Ranks from `first` up to `end` are stored, and a member's rank never changes.
+    Members are ranked in order. Ranks from `first` up to `end` are stored, and a member's rank never changes
+    short of a `restart`.
     """
 
     def __init__(self, store: Store, find: Callable[[int], Bounds]) -> None:
         self.store = store
         self._find = find
+        self.followers: weakref.WeakSet[Any] = weakref.WeakSet()  # whatever must `restart` along with these
+        self.restart()
+
+    def restart(self) -> None:
+        """Forget the runs, because `find` would now answer differently."""
+        for follower in self.followers:
+            follower.restart()
         self._head: Head | None = None
         self._table = np.empty((3, 0), np.int64)  # starts, stops and the rank after each run; with room to grow
         self._low = self._high = 0
@@ -32,7 +42,7 @@ class Runs:
         """Every step, one run per episode. Here a step's rank is its number."""
 
         def find(step: int) -> Bounds:
-            episodes = store.table[store.episode_at(step) :]
+            episodes = store.snapshot.table[store.snapshot.episode_at(step) :]
             return np.maximum(episodes["start"], step), episodes["stop"]
 
         return cls(store, find)
@@ -44,14 +54,18 @@ class Runs:
             starts, stops = self.update().bounds(step)
             return starts, stops - (length - 1)
 
-        return self if length == 1 else Runs(self.store, find)
+        if length == 1:
+            return self
+        starts = Runs(self.store, find)
+        self.followers.add(starts)
+        return starts
 
     def __len__(self) -> int:
         return self.end - self.first
 
     def update(self) -> "Runs":
-        """Catch up with the head that the store last read. The caller holds the store's lock."""
-        head = self.store.head
+        """Catch up with the store's snapshot. The caller holds the store's lock."""
+        head = self.store.snapshot.head
         if head is not self._head:
             seen = self._head.stop if self._head else 0
             starts, stops = self._find(max(seen, head.start))
@@ -72,13 +86,18 @@ class Runs:
         positions = (fractions * float(self.end - self.first)).astype(np.int64)
         return self.steps(positions + self.first) if self._offset is None else positions + (self.first + self._offset)
 
+    def holds(self, steps: np.ndarray) -> np.ndarray:
+        """Which of these steps are stored members."""
+        starts, stops = self.bounds()
+        return starts.searchsorted(steps, "right") > stops.searchsorted(steps, "right")
+
     def stops(self, steps: np.ndarray) -> np.ndarray:
         """Where the run of each of these members stops."""
         return self._stops[self._stops.searchsorted(steps, "right")]
 
     def bounds(self, step: int = 0) -> Bounds:
         """The stored runs from `step` on."""
-        step = max(step, self.store.head.start)
+        step = max(step, self.store.snapshot.head.start)
         run = self._stops.searchsorted(step, "right")
         return np.maximum(self._starts[run:], step), self._stops[run:]
 

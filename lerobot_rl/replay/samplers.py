@@ -22,11 +22,10 @@ class StepSampler(SamplerBase):
     """Draws step numbers from the valid starts of one buffer. Subclasses choose the distribution."""
 
     def __init__(self, length: int | None = None, pad: bool = False) -> None:
-        if length is not None:
-            check_count("length", length)
-        self.length = length
-        self.pad = pad
+        self.length = None if length is None else check_count("length", length)
+        self.pad = bool(pad)
         self._bound = False
+        self._checked = True
 
     def bind(self, runs: Runs, seed: int) -> Self:
         """Attach to a buffer's steps. If this sampler already serves a buffer, a fresh copy is returned instead."""
@@ -35,12 +34,21 @@ class StepSampler(SamplerBase):
         sampler._starts = runs.window_starts(1 if self.pad else self.length or 1)
         sampler._generator = np.random.default_rng(seed)
         sampler._reset()
+        runs.followers.add(sampler)
         return sampler
 
+    def restart(self) -> None:
+        """The valid starts may have changed: check what is remembered of them before the next draw."""
+        self._checked = False
+
     def draw(self, count: int) -> Draw:
-        """The caller holds the store's lock and has refreshed it."""
+        """The caller holds the store's lock and has refreshed it. A draw of nothing only marks an epoch's end."""
         if not len(self._starts.update()):
-            if self._starts.store.head.stop == self._starts.store.head.start or self.pad or not self.length:
+            if (
+                self._starts.store.snapshot.head.stop == self._starts.store.snapshot.head.start
+                or self.pad
+                or not self.length
+            ):
                 raise EmptyBufferError(f"{self._starts.store.root} has no finished episode with steps to sample.")
             raise EmptyBufferError(f"No {self.length} steps in a row are stored. Use a shorter window, or pad=True.")
         return self._draw(count)
@@ -52,18 +60,21 @@ class StepSampler(SamplerBase):
         with storage.store.lock:
             storage.refresh()
             steps, info = self.draw(batch_size)
+            if not len(steps):
+                steps, info = self.draw(batch_size)
         return torch.from_numpy(steps), {name: torch.from_numpy(value) for (name,), value in info.items()}
 
     def can_sample(self, storage: EpisodeStorage, batch_size: int) -> bool:
         with storage.store.lock:
             storage.refresh()
-            return len(self._starts.update()) > 0
+            return len(self._starts.update()) >= self._needed(batch_size)
 
     def state_dict(self) -> dict[str, Any]:
         return {"generator": self._generator.bit_generator.state}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._generator.bit_generator.state = state_dict["generator"]
+        self.restart()
 
     def dumps(self, path: str | Path) -> None:
         save_state(Path(path), self.state_dict())
@@ -73,6 +84,10 @@ class StepSampler(SamplerBase):
 
     def _reset(self) -> None:
         """Forget whatever was learned about a buffer."""
+
+    def _needed(self, count: int) -> int:
+        """How many valid starts a draw of `count` takes."""
+        return 1
 
     def _draw(self, count: int) -> Draw:
         return self._starts.draw(self._generator.random(count)), {}
@@ -116,6 +131,10 @@ class EpochSampler(StepSampler):
         """Whether the last draw ended an epoch."""
         return self._ran_out
 
+    @property
+    def drops_short_batches(self) -> bool:
+        return self._drop_last
+
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"remaining": torch.tensor(self._remaining)}
 
@@ -128,12 +147,21 @@ class EpochSampler(StepSampler):
         self._oldest = 0  # no remaining step is below this
         self._ran_out = False
 
+    def _needed(self, count: int) -> int:
+        return count if self._drop_last else 1
+
     def _draw(self, count: int) -> Draw:
-        needed = count if self._drop_last else 1
-        start = self._starts.store.head.start
+        needed = self._needed(count)
+        under_way = len(self._remaining) >= needed
+        if not self._checked:
+            self._remaining, self._checked = self._remaining[self._starts.holds(self._remaining)], True
+        start = self._starts.store.snapshot.head.start
         if start > self._oldest:
             self._remaining, self._oldest = self._remaining[self._remaining >= start], start
         if len(self._remaining) < needed:
+            if under_way:  # the rest of the epoch has gone, and the next must not begin unannounced
+                self._ran_out = True
+                return self._remaining[:0], {}
             if len(self._starts) < needed:
                 raise EmptyBufferError(f"With drop_last, {len(self._starts)} steps cannot fill a batch of {count}.")
             self._remaining = self._starts.members()

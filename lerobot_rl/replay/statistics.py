@@ -42,18 +42,30 @@ def statistics(storage: EpisodeStorage, keys: Sequence[Key] | None) -> TensorDic
     result = TensorDict()
     with storage.store.lock:
         if not len(storage.refresh()):
-            raise EmptyBufferError(f"{storage.store.root} has no steps to compute statistics of.")
-        source = storage.columns()
-        for key in [key for key in source if is_observation(key) or key in (ACTION, REWARD)] if keys is None else keys:
-            if key not in source:
-                raise SchemaError(f"'{key_name(key)}' is not in {storage.store.root}.")
-            moments = Moments()
-            column = source[key]
-            for steps in _chunks(storage, max(_CHUNK_BYTES // column.field.nbytes, 1)):
-                moments.add(column.take(steps % storage.store.capacity))
-            for name, value in moments.result().items():
+            raise _no_steps(storage)
+        stored = [key for key in storage.columns() if is_observation(key) or key in (ACTION, REWARD)]
+        for key in stored if keys is None else keys:
+            for name, value in _moments_of(storage, key).result().items():
                 result[(*key, name)] = torch.as_tensor(value, dtype=torch.float32)
     return result
+
+
+def _moments_of(storage: EpisodeStorage, key: Key) -> Moments:
+    """Over the stored steps, less any that the writer evicts before they are read."""
+    store, moments = storage.store, Moments()
+    while not moments.count:
+        if not len(storage.refresh()):
+            raise _no_steps(storage)
+        if (column := storage.columns().get(key)) is None:
+            raise SchemaError(f"'{key_name(key)}' is not in {store.root}.")
+        for steps in _chunks(storage, max(_CHUNK_BYTES // column.field.nbytes, 1)):
+            values = column.take(steps % store.capacity)
+            moments.add(values[steps.searchsorted(store.head.start) :])
+    return moments
+
+
+def _no_steps(storage: EpisodeStorage) -> EmptyBufferError:
+    return EmptyBufferError(f"{storage.store.root} has no steps to compute statistics of.")
 
 
 def _chunks(storage: EpisodeStorage, size: int) -> Iterator[np.ndarray]:

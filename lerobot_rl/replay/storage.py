@@ -11,15 +11,13 @@ from lerobot_rl.episode import Columns, Key, as_key
 from lerobot_rl.errors import ConfigError, StorageError
 from lerobot_rl.replay.column import Column, Source
 from lerobot_rl.replay.derived import DerivedColumn
-from lerobot_rl.replay.gather import Pick, Reach, gather
+from lerobot_rl.replay.gather import ONE_STEP, Pick, Reach, gather, gather_episode
 from lerobot_rl.replay.runs import Bounds, Runs
 from lerobot_rl.replay.store import Store
 from lerobot_rl.upstream import StorageBase, to_tensordict
 
 Filter = Callable[[TensorDict], Any]
 """From an episode without its frames to one bool for all of it, or one for each step."""
-
-_ONE_STEP = Reach()
 
 
 class EpisodeStorage(StorageBase):
@@ -37,7 +35,9 @@ class EpisodeStorage(StorageBase):
         self.derived = {} if derived is None else derived  # shared with views
         self.runs = Runs(store, self._find_selected) if filters else Runs.of_episodes(store)
         self.pinned = False  # set, under the store's lock, while a sampler must see one commit throughout
-        self._source = Source({})
+        self.splits_episodes = False  # whether the filters have kept only part of some episode
+        self._reading = store.snapshot, Source(store.snapshot.columns)  # one value, as the prefetch thread has no lock
+        self._builds: dict[Key, tuple[str, str]] = {}  # of the derived columns in `_reading`
         self._whole: AllSteps | None = None
 
     def refresh(self) -> Runs:
@@ -46,8 +46,8 @@ class EpisodeStorage(StorageBase):
             if self.pinned:
                 return self.runs
             self.store.refresh()
-            for column in self.derived.values():
-                column.catch_up()
+            if self._reading[0] is not self.store.snapshot or self.derived or self._builds:
+                self._follow_columns()
             return self.runs.update()
 
     def span(self) -> tuple[int, int]:
@@ -61,10 +61,13 @@ class EpisodeStorage(StorageBase):
         return torch.Size([len(self)])
 
     def columns(self) -> dict[Key, Column]:
-        """The columns that batches are made of: the recorded ones, with derived ones added or in their place."""
-        if not self.derived:
-            return self.store.columns
-        return self.store.columns | {key: derived.column for key, derived in self.derived.items() if derived.column}
+        """The recorded columns, with derived ones added or in their place, as of the store's snapshot."""
+        columns = self.store.snapshot.columns
+        for key, derived in self.derived.items():
+            derived.catch_up()
+            if derived.column:
+                columns = columns | {key: derived.column}
+        return columns
 
     def steps_at(self, index: Any) -> np.ndarray:
         """The step numbers at an int, a slice, a mask or an array of positions."""
@@ -87,27 +90,46 @@ class EpisodeStorage(StorageBase):
                 raise IndexError(f"Index {positions[~valid].flat[0]} is not among the {count} stored steps.")
         return runs.steps(runs.first + (positions - runs.first) % max(count, 1))
 
-    def read(self, pick: Pick, reach: Reach = _ONE_STEP, keys: Sequence[Key] | None = None) -> Columns:
-        columns = self.columns()
-        if keys is not None:
-            return gather(self.store, Source({key: columns[key] for key in keys}), pick, reach)
-        source = self._source
-        if source.columns is not columns and source.columns != columns:
-            source = self._source = Source(columns)
-        return gather(self.store, source, pick, reach)
+    def steps_numbered(self, index: Any) -> np.ndarray:
+        """Like `steps_at`, but an array of whole numbers is a batch's `index`, even with a filter."""
+        if isinstance(index, tuple) and len(index) == 1:
+            index = index[0]
+        if not (self.filters and isinstance(index, torch.Tensor | np.ndarray | list)):
+            return self.steps_at(index)
+        steps = np.asarray(index.cpu() if isinstance(index, torch.Tensor) else index)
+        if steps.dtype.kind not in "iu":
+            return self.steps_at(index)
+        if not (held := self.runs.holds(steps)).all():
+            raise IndexError(f"Step {steps[~held].flat[0]} is not in this view, which takes arrays as step numbers.")
+        return steps.astype(np.int64)
 
-    def read_at(self, index: Any, keys: Sequence[Key] | None = None) -> TensorDict:
-        """A copy of the steps at `index`, read again if another process evicted one of them meanwhile."""
+    def read(self, pick: Pick, reach: Reach = ONE_STEP, keys: Sequence[Key] | None = None) -> Columns:
+        """Copy steps that were stored at the last `refresh` or earlier. This needs no lock."""
+        snapshot, source = self._reading
+        if keys is not None:
+            source = Source({key: source.columns[key] for key in keys})
+        return gather(snapshot, source, pick, reach)
+
+    def read_at(self, index: Any, keys: Sequence[Key] | None = None, *, numbered: bool = False) -> TensorDict:
+        """A copy of the steps at `index`. Where the writer evicts one meanwhile, its successor is read."""
         with self.store.lock:
+            copied = None
             while True:
                 self.refresh()
-                steps = self.steps_at(index)
-                if not steps.size and not self.store.files:
+                steps = self.steps_numbered(index) if numbered else self.steps_at(index)
+                if not steps.size and not self.store.snapshot.files:
                     return TensorDict(batch_size=steps.shape)
-                columns = self.read(Pick(steps.reshape(-1)), keys=keys)
-                if self.pinned or not steps.size or self.store.refresh().start <= steps.min():
+                wanted = steps.reshape(-1)
+                if copied is None or len(copied) != len(wanted):
+                    columns = self.read(Pick(wanted), keys=keys)
+                else:  # copying everything again might never outrun the writer
+                    changed = wanted != copied
+                    for key, values in self.read(Pick(wanted[changed]), keys=keys).items():
+                        columns[key][changed] = values
+                if self.pinned or not steps.size or self.store.head.start <= steps.min():
                     shaped = {key: c.reshape(steps.shape + c.shape[1:]) for key, c in columns.items()}
                     return to_tensordict(shaped, steps.shape)
+                copied = wanted
 
     def get(self, index: Any) -> "TensorDict | AllSteps":
         """`storage[:]` is lazy, because stock slice samplers evaluate it for every batch."""
@@ -118,26 +140,20 @@ class EpisodeStorage(StorageBase):
             self._whole = AllSteps(self)
         return self._whole
 
-    def episode(self, number: int, keys: Sequence[Key] | None = None) -> TensorDict | None:
+    def episode(self, number: int) -> TensorDict | None:
         """A copy of what is stored of an episode, or None if it has been evicted."""
         with self.store.lock:
-            while True:
-                self.refresh()
-                steps = self.store.steps_of(number)
-                if not len(steps):
-                    return None
-                columns = self.read(Pick(steps), keys=keys)
-                if self.store.refresh().start <= steps[0]:
-                    del columns[("index",)]
-                    return to_tensordict(columns, steps.shape)
+            self.refresh()
+            columns = gather_episode(self.store, *self._reading, number)
+        return to_tensordict(columns, columns.pop(("index",)).shape) if columns else None
 
     def episode_numbers(self) -> Sequence[int]:
         """The episodes that have a selected step, oldest first."""
         with self.store.lock:
             runs = self.refresh()
             if not self.filters:
-                return range(self.store.first_episode, self.store.head.episodes)
-            return list(dict.fromkeys(map(self.store.episode_at, runs.bounds()[0].tolist())))
+                return range(self.store.snapshot.first_episode, self.store.snapshot.head.episodes)
+            return list(dict.fromkeys(map(self.store.snapshot.episode_at, runs.bounds()[0].tolist())))
 
     def contains(self, item: Any) -> bool:
         return bool(np.all((np.asarray(item) >= 0) & (np.asarray(item) < len(self))))
@@ -145,25 +161,51 @@ class EpisodeStorage(StorageBase):
     def state_dict(self) -> dict[str, Any]:
         raise StorageError("The steps live in the buffer's folder. Use the buffer's own state_dict or dumps.")
 
+    def _follow_columns(self) -> None:
+        snapshot, columns = self.store.snapshot, self.columns()
+        if snapshot is self._reading[0] and columns == self._reading[1].columns:
+            return
+        builds = {key: (derived.producer, derived.build) for key, derived in self.derived.items()}
+        if builds != self._builds:
+            self._builds, self._whole, self.splits_episodes = builds, None, False
+            self.revision += 1
+            if self.filters:
+                self.runs.restart()
+        self._reading = snapshot, Source(columns)
+
     def _find_selected(self, step: int) -> Bounds:
-        store = self.store
+        snapshot = self.store.snapshot
         edges = [np.empty(0, np.int64)]
-        keys = [key for key in self.columns() if store.files and key not in store.files.large]
-        for number in range(store.episode_at(step), store.head.episodes):
-            steps = store.steps_of(number)
-            episode = to_tensordict(self.read(Pick(steps), keys=keys), steps.shape)
+        large = snapshot.files.large if snapshot.files else {}
+        source = Source({key: column for key, column in self.columns().items() if key not in large})
+        for number in range(snapshot.episode_at(step), snapshot.head.episodes):
+            if not (columns := gather_episode(self.store, snapshot, source, number)):
+                continue
+            steps = columns[("index",)]
+            episode = to_tensordict(columns, steps.shape)
             selected = np.ones(len(steps), bool)
             for where in self.filters:
-                verdict = np.asarray(where(episode)).reshape(-1)
-                if verdict.dtype != bool or len(verdict) not in (1, len(steps)):
-                    raise ConfigError(
-                        f"A filter must return one bool, or one for each of the episode's {len(steps)} steps; "
-                        f"this one returned {len(verdict)} of {verdict.dtype}."
-                    )
-                selected &= verdict
+                selected &= _verdict(where, episode)
+            self.splits_episodes |= bool(selected.any() and not selected.all())
             edges.append(steps[0] + np.flatnonzero(np.diff(selected, prepend=False, append=False)))
         bounds = np.concatenate(edges)
         return bounds[0::2], bounds[1::2]
+
+
+def _verdict(where: Filter, episode: TensorDict) -> np.ndarray:
+    try:
+        verdict = np.asarray(where(episode)).reshape(-1)
+    except KeyError as error:
+        raise ConfigError(
+            "A filter asked for a key that it is not given. It sees no images or other large fields: "
+            f"derive a column from them, and filter on that. The error was: {error}"
+        ) from error
+    if verdict.dtype != bool or len(verdict) not in (1, len(episode)):
+        raise ConfigError(
+            f"A filter must return one bool, or one for each of the episode's {len(episode)} steps; "
+            f"this one returned {len(verdict)} of {verdict.dtype}."
+        )
+    return verdict
 
 
 class AllSteps:
@@ -180,7 +222,8 @@ class AllSteps:
     def __getitem__(self, key: str | Key) -> torch.Tensor:
         key = as_key(key)
         if key not in self._read:
-            stored = key[1:] if key[0] == "next" and key not in self._storage.columns() else key
+            with self._storage.store.lock:
+                stored = key[1:] if key[0] == "next" and key not in self._storage.columns() else key
             self._read[key] = self._storage.read_at(slice(None), keys=[stored])[key]
         return self._read[key]
 

@@ -5,7 +5,7 @@ import json
 import threading
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -13,6 +13,7 @@ import xxhash
 from lerobot_rl import durable
 from lerobot_rl.episode import Key, Schema
 from lerobot_rl.errors import StorageError
+from lerobot_rl.replay import forks
 from lerobot_rl.replay import layout as formats
 from lerobot_rl.replay.column import Column
 from lerobot_rl.replay.layout import EMPTY_HEAD, EPISODE_RECORD, HEAD_BYTES, UNLIMITED, Head, Layout
@@ -36,68 +37,33 @@ class Files:
         self.finals = RecordFile(root / "finals.bin", layout.final, UNLIMITED)
         self.episodes = RecordFile(root / "episodes.bin", EPISODE_RECORD, UNLIMITED)
         self.all = [self.rows, *self.large.values(), self.finals, self.episodes]
-        # Of everything that the head commits apart from the steps; `digested` episode records are in it.
-        self.digest = xxhash.xxh3_64(json.dumps([capacity, formats.schema_to_json(schema)]).encode())
-        self.digested = 0
+        self.first_digest = xxhash.xxh3_64(json.dumps([capacity, formats.schema_to_json(schema)]).encode())
 
-    def columns(self) -> dict[Key, Column]:
-        layout = self.layout
+    def columns(self, head: Head) -> dict[Key, Column]:
+        """Maps that reach at least as far as `head`."""
+        layout, slots = self.layout, min(head.stop, self.rows.limit)
+        rows, finals = self.rows.cover(slots), self.finals.cover(head.final_slots)
         return {
             key: Column(
-                self.large[key].array if key in self.large else self.rows.array,
+                self.large[key].cover(slots) if key in self.large else rows,
                 None if key in self.large else name,
-                self.finals.array[name] if key in layout.observations else None,
+                finals[name] if key in layout.observations else None,
             )
             for key, name in layout.names.items()
         }
 
 
-class Store:
-    """Follows the commits of whichever process writes. It changes nothing on disk.
+class Snapshot(NamedTuple):
+    """One commit. It never changes, so any thread may use it without a lock."""
 
-    Reading takes no file lock, so a reader can never hold up a robot. Instead a writer commits an eviction before it
-    overwrites anything: what a reader copied is sound if `refresh().start` has not passed it afterwards.
-    `lock` orders the threads of this process.
-    """
-
-    def __init__(self, root: Path) -> None:
-        self.root = root
-        self.lock = threading.RLock()
-        manifest = durable.read_json(root / MANIFEST)
-        durable.check_version(manifest, formats.FORMAT, formats.VERSION, root / MANIFEST)
-        self.capacity: int = manifest.get("capacity")
-        self.id: str = manifest.get("id")
-        if not isinstance(self.capacity, int) or self.capacity < 1 or not isinstance(self.id, str):
-            raise StorageError(f"{root / MANIFEST} is damaged: it has no valid capacity and id.")
-        head = RecordFile(root / "head", np.dtype(f"V{HEAD_BYTES}"), 1)
-        head.cover(1)
-        self._read_head = head.array.tobytes  # through a map, since a system call would slow every sample
-        self._raw_head: bytes | None = None
-        self.head = EMPTY_HEAD
-        self.files: Files | None = None
-        self.columns: dict[Key, Column] = {}
-        self.table = np.empty(0, EPISODE_RECORD)  # row i is episode i, evicted or not
-        self.first_episode = 0  # the oldest that still has a step
-        self.lap = 0  # the step at which the oldest one's lap of the ring began; subtracting is cheaper than `%`
-        self.refresh()
-
-    @property
-    def schema(self) -> Schema:
-        """Empty until the first episode is committed."""
-        return self.files.layout.schema if self.files else {}
-
-    @property
-    def metadata(self) -> dict[str, Any]:
-        path = self.root / "metadata.json"
-        return durable.read_json(path) if path.exists() else {}
-
-    def refresh(self) -> Head:
-        """Catch up with the last commit. `head` stays the same object while nothing has changed."""
-        with self.lock:
-            raw = self._read_head()
-            if raw != self._raw_head:
-                self._adopt(raw)
-            return self.head
+    raw: bytes  # the head as it is on disk
+    head: Head
+    files: Files | None  # once an episode is committed
+    columns: dict[Key, Column]
+    table: np.ndarray  # row i is episode i, evicted or not
+    digest: Any  # the running hash behind `head.digest`, to be copied and extended
+    first_episode: int  # the oldest that still has a step
+    lap: int  # the step at which the oldest one's lap of the ring began; subtracting is cheaper than `%`
 
     def episode_at(self, step: int) -> int:
         """The number of the episode that holds a step, or the next episode's if none does yet."""
@@ -105,7 +71,7 @@ class Store:
         return bisect.bisect_right(self.table["stop"], step, lo=self.first_episode)
 
     def episodes_numbered(self, numbers: np.ndarray) -> np.ndarray:
-        """Their records. Clipped, because an overwritten row may name one that this process has not seen committed."""
+        """Their records. Clipped, because an overwritten row may name one that was committed later."""
         return self.table.take(numbers, mode="clip")
 
     def steps_of(self, episode: int) -> np.ndarray:
@@ -113,7 +79,85 @@ class Store:
         record = self.table[episode]
         return np.arange(max(record["start"], self.head.start), record["stop"])
 
-    def _adopt(self, raw: bytes) -> None:
+    def continues(self, earlier: Head) -> bool:
+        """Whether the first episodes are those that `earlier` committed, in this folder or in another."""
+        if not (self.files and earlier.episodes):
+            return not earlier.episodes
+        digest = self.files.first_digest.copy()
+        digest.update(self.table[: earlier.episodes].view(np.uint8).data)
+        return digest.intdigest() == earlier.digest
+
+
+_NOTHING = Snapshot(b"", EMPTY_HEAD, None, {}, np.empty(0, EPISODE_RECORD), None, 0, 0)
+
+
+class Store:
+    """Follows the commits of whichever process writes. It changes nothing on disk.
+
+    A writer waits for no reader, in this process or another, so reading can never hold up a robot. Instead it commits
+    an eviction before it overwrites anything: what a reader copied is sound if `head.start` has not passed it since.
+
+    Readers share `snapshot`, which stays put while one of them holds `lock`. A writer holds `writing`.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.after_fork()
+        forks.watch(self)
+        manifest = durable.read_json(root / MANIFEST)
+        durable.check_version(manifest, formats.FORMAT, formats.VERSION, root / MANIFEST)
+        self.capacity: int = manifest.get("capacity")
+        self.id: str = manifest.get("id")
+        if not isinstance(self.capacity, int) or self.capacity < 1 or not isinstance(self.id, str):
+            raise StorageError(f"{root / MANIFEST} is damaged: it has no valid capacity and id.")
+        head = RecordFile(root / "head", np.dtype(f"V{HEAD_BYTES}"), 1).cover(1)
+        self._read_head = head.tobytes  # through a map, since a system call would slow every sample
+        self.snapshot = self._latest = _NOTHING
+        self.refresh()
+
+    def after_fork(self) -> None:
+        self.lock = threading.RLock()
+        self.writing = threading.RLock()
+
+    @property
+    def head(self) -> Head:
+        return self.latest().head
+
+    @property
+    def files(self) -> Files | None:
+        return self.latest().files
+
+    @property
+    def schema(self) -> Schema:
+        """Empty until the first episode is committed."""
+        return files.layout.schema if (files := self.files) else {}
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        path = self.root / "metadata.json"
+        return durable.read_json(path) if path.exists() else {}
+
+    def latest(self) -> Snapshot:
+        """The last commit, without waiting for anything."""
+        known = self._latest  # taken before the head is read, so it is never the newer of the two
+        raw = self._read_head()
+        if raw != known.raw:
+            known = self._latest = self._follow(known, raw)
+        return known
+
+    def settled(self) -> Snapshot:
+        """The last commit, once a write on another thread has replaced the steps that it has evicted."""
+        with self.writing:
+            return self.latest()
+
+    def refresh(self) -> Head:
+        """Move `snapshot` to the last commit. Its head stays the same object while nothing has changed."""
+        with self.lock:
+            if self._read_head() != self.snapshot.raw:
+                self.snapshot = self.settled()
+            return self.snapshot.head
+
+    def _follow(self, known: Snapshot, raw: bytes) -> Snapshot:
         for _ in range(5):  # a read can overlap the writer's update
             if head := Head.unpack(raw):
                 break
@@ -121,24 +165,17 @@ class Store:
             raw = self._read_head()
         else:
             raise StorageError(f"{self.root / 'head'} is damaged: its checksum does not match.")
-        if head.episodes:
-            self._map(head)
-        self.head, self._raw_head = head, raw
-
-    def _map(self, head: Head) -> None:
-        files = self.files or Files(self.root, self.capacity, self._read_schema())
-        files.episodes.cover(head.episodes)
-        digest = files.digest.copy()
-        digest.update(files.episodes.array[files.digested : head.episodes].view(np.uint8).data)
+        if not head.episodes:
+            return _NOTHING._replace(raw=raw, head=head)
+        files = known.files or Files(self.root, self.capacity, self._read_schema())
+        table = files.episodes.cover(head.episodes)[: head.episodes]
+        digest = (known.digest if known.files else files.first_digest).copy()
+        digest.update(table[known.head.episodes :].view(np.uint8).data)
         if digest.intdigest() != head.digest:
             raise StorageError(f"{self.root} is damaged: {MANIFEST}, schema.json or episodes.bin fails its checksum.")
-        for file in (files.rows, *files.large.values()):
-            file.cover(min(head.stop, self.capacity))
-        files.finals.cover(head.final_slots)
-        files.digest, files.digested = digest, head.episodes
-        self.files, self.columns, self.table = files, files.columns(), files.episodes.array[: head.episodes]
-        self.first_episode = self.episode_at(head.start)
-        self.lap = head.start - head.start % self.capacity
+        first_episode = bisect.bisect_right(table["stop"], head.start, lo=known.first_episode)
+        lap = head.start - head.start % self.capacity
+        return Snapshot(raw, head, files, files.columns(head), table, digest, first_episode, lap)
 
     def _read_schema(self) -> Schema:
         path = self.root / "schema.json"

@@ -1,33 +1,79 @@
 """Transforms at sample time."""
 
-from collections.abc import Sequence
+import numbers
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
-from torchrl.envs import Compose, Transform
+from torchrl.data import MultiStep
+from torchrl.envs import CatFrames, Compose, MultiStepTransform, RewardScaling, Transform
 
-from lerobot_rl.episode import Key, as_key, is_observation, key_name
-from lerobot_rl.errors import SchemaError, check_count
+from lerobot_rl.episode import REWARD, Key, as_key, is_observation, key_name
+from lerobot_rl.errors import ConfigError, SchemaError, check_count
+
+
+def check_transform(transform: Any, n_step: int) -> None:
+    """Refuse transforms that would give wrong batches without a word."""
+    if not callable(transform):
+        raise ConfigError(f"transform must be a Transform or a function, not {transform!r}. Join several with Compose.")
+    for part in transform.modules() if isinstance(transform, torch.nn.Module) else ():
+        name = type(part).__name__
+        if isinstance(part, MultiStepTransform | MultiStep):
+            raise ConfigError(f"{name} does not work on this buffer. Use the options n_step and gamma.")
+        keys = _in_keys(part) if isinstance(part, Transform) else []
+        if isinstance(part, CatFrames) and any(is_observation(key) and ("next", *key) not in keys for key in keys):
+            raise ConfigError("CatFrames cannot see the frames before a sampled step. Use the option frame_stack.")
+        only_scales = isinstance(part, RewardScaling) and not part.loc.any()
+        if n_step > 1 and {REWARD, REWARD[1:]} & set(keys) and not only_scales:
+            raise ConfigError(
+                f"With n_step, {name} would act on the sum of several rewards. Relabel each one with derive instead."
+            )
 
 
 def apply_transforms(transforms: Compose, batch: TensorDictBase) -> TensorDictBase:
     """Run transforms so that one written for an env gives a batch what it gives the env.
 
     In an env a transform sees every observation and the reward, whereas in a stock buffer it sees only the keys it
-    names. So unless a transform names a key's twin under `next`, the key's transforms are run on `next` as well.
+    names. So each key's twin under `next` is transformed too, unless that has been provided for.
     """
-    named = {as_key(key) for transform in transforms for key in transform.in_keys or ()}
-    for transform in transforms:
-        keys = [as_key(key) for key in transform.in_keys or ()]
-        twins = [("next", *key) for key in keys]
-        if keys and all(twin not in named and batch.get(twin, None) is not None for twin in twins):
-            batch.set("next", transform(batch.get("next")))
-            if any(batch.get(key, None) is None for key in keys):
+    chain = [(transform, _in_keys(transform)) for transform in _flatten(transforms)]
+    # Stock recipes either give one transform both keys, or give the twin to a second transform of the same class.
+    partners = {
+        (type(part), key[1:]) for part, keys in chain for key in keys if key[0] == "next" and key[1:] not in keys
+    }
+    for transform, keys in chain:
+        twinned = [key for key in keys if ("next", *key) not in keys and batch.get(("next", *key), None) is not None]
+        only_next = [key for key in twinned if batch.get(key, None) is None]  # as the reward is
+        twinned = [key for key in twinned if key in only_next or (type(transform), key) not in partners]
+        # A transform that merges its keys, as CatTensors does, needs all of them on a side.
+        if twinned and (twinned == keys or len(transform.out_keys) == len(keys)):
+            batch.set("next", _narrowed(transform, keys, twinned)(batch.get("next")))
+            if only_next == keys or (only_next and len(transform.out_keys) != len(keys)):
                 continue
+            transform = _narrowed(transform, keys, [key for key in keys if key not in only_next])
         batch = transform(batch)
     return batch
+
+
+def _in_keys(transform: Transform) -> list[Key]:
+    return [as_key(key) for key in transform.in_keys or ()]
+
+
+def _flatten(transforms: Compose) -> Iterator[Transform]:
+    for transform in transforms:
+        yield from _flatten(transform) if type(transform).forward is Compose.forward else [transform]
+
+
+def _narrowed(transform: Transform, keys: list[Key], kept: list[Key]) -> Transform:
+    """A transform of some of its keys, with the same parameters."""
+    if kept == keys:
+        return transform
+    pairs = zip(keys, transform.in_keys, transform.out_keys, strict=True)
+    narrow = transform.clone()
+    narrow.in_keys, narrow.out_keys = map(list, zip(*(pair for key, *pair in pairs if key in kept), strict=True))
+    return narrow
 
 
 class RandomShift(Transform):
@@ -42,7 +88,7 @@ class RandomShift(Transform):
         check_count("pixels", pixels)
         self.pixels = pixels
         self._keys = None if keys is None else [as_key(key) for key in keys]
-        self._generator = np.random.default_rng(fresh_seed() if seed is None else seed)
+        self._generator = np.random.default_rng(fresh_seed() if seed is None else check_seed(seed))
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         keys = self._keys or [
@@ -80,3 +126,9 @@ class RandomShift(Transform):
 def fresh_seed() -> int:
     """A seed from torch's global generator, so that `torch.manual_seed` makes a whole program repeatable."""
     return int(torch.randint(2**62, ()))
+
+
+def check_seed(seed: object) -> int:
+    if not isinstance(seed, numbers.Integral) or not 0 <= int(seed) < 2**64:
+        raise ConfigError(f"seed must be a whole number from 0 to 2**64 - 1, not {seed!r}.")
+    return int(seed)

@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import threading
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,14 +9,20 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from lerobot_rl.episode import DONE, TRUNCATED, Columns, Key, rows_differ
+from lerobot_rl.episode import DONE, TRUNCATED, Columns, Key, is_observation, rows_differ
 from lerobot_rl.errors import SchemaError, StorageError
+from lerobot_rl.replay import forks
 from lerobot_rl.replay.checks import BOOKKEEPING, StepCheck, complete_flags, infer_schema
 from lerobot_rl.replay.commit import Committer, Finished, Origin
+from lerobot_rl.replay.layout import Head
+from lerobot_rl.replay.lock import after_write, undisturbed
 from lerobot_rl.replay.store import Store
 from lerobot_rl.upstream import WriterBase, to_columns
 
 log = logging.getLogger(__name__)
+
+_TRAJECTORY = ("collector", "traj_ids")
+_MOST_STAGED_PER_STREAM_WRITTEN = 64  # leaves room for that many asynchronous workers
 
 
 class Staged(NamedTuple):
@@ -42,10 +47,15 @@ class EpisodeWriter(WriterBase):
         self._store = store
         self._refusal = refusal
         self._sync = sync
-        self._mutex = threading.RLock()
         self._committer: Committer | None = None
         self._check: StepCheck | None = None
         self._staged: dict[Hashable, Staged] = {}
+        self._warned: set[str] = set()
+        forks.watch(self)
+
+    def after_fork(self) -> None:
+        """The lock and the staged steps are the parent's."""
+        self._committer, self._staged = None, {}
 
     def committer(self) -> Committer:
         if self._refusal:
@@ -55,103 +65,145 @@ class EpisodeWriter(WriterBase):
         return self._committer
 
     def steps_written(self) -> int:
-        return self._store.refresh().stop + sum(staged.length for staged in list(self._staged.values()))
+        return self._store.head.stop + sum(staged.length for staged in list(self._staged.values()))
 
     def add(self, data: TensorDictBase, stream: Hashable = None) -> torch.Tensor:
         """Write one step, or one step of each env in a batch."""
         if _checked(data).batch_size or "collector" in data.keys():  # noqa: SIM118 (`in data` is slower)
+            if (stream, "env", 0) not in self._staged and _is_episode(data):
+                raise SchemaError(f"add takes one step, or one per env, but got {len(data)} in a row. Use extend.")
             return self.extend(data.unsqueeze(-1), stream)
-        return self.write([(stream, to_columns(data, BOOKKEEPING, add_time=True))])
+        return undisturbed(self._store, self._write, [(stream, to_columns(data, BOOKKEEPING, add_time=True))], None)
 
     def extend(self, data: TensorDictBase, stream: Hashable = None, origin: Origin | None = None) -> torch.Tensor:
         """Write steps whose last batch dimension is time. Returns the numbers of the steps that were committed."""
         if not _checked(data).batch_size:
             raise SchemaError("extend takes steps with a batch size of [T] or [envs, T]; use add for one step.")
-        return self.write(_by_stream(data, stream), origin)
+        streams = list(_by_stream(data, stream))
+        if data.get(_TRAJECTORY, None) is not None:
+            self._allow_for_collector(streams)
+        return self.write(streams, origin)
 
     def write(self, streams: Iterable[tuple[Hashable, Columns]], origin: Origin | None = None) -> torch.Tensor:
         """Check everything, then commit the episodes that ended and stage the rest."""
-        with self._mutex:
-            committer, check = self.committer(), self._schema_check()
-            changes: dict[Hashable, Staged | None] = {}
-            finished: list[Finished] = []
-            for stream, columns in streams:
-                complete_flags(columns, len(next(iter(columns.values()), ())))
-                check = check or StepCheck(infer_schema(columns))
-                check(columns)
-                staged = None if origin else changes.get(stream, self._staged.get(stream))
-                changes[stream] = self._continue(staged, columns, check, finished)
-            if origin:
-                _check_origin(origin, finished, unfinished=any(changes.values()), capacity=self._store.capacity)
-                changes = {}
-            self._check = check
-            return self._commit(committer, finished, changes, origin)
+        return undisturbed(self._store, self._write, streams, origin)
 
     def flush(self) -> None:
         """Commit every unfinished episode as truncated."""
-        with self._mutex:
-            if self._staged and self._check:
-                finished = [_finish(staged, self._check) for staged in self._staged.values()]
-                self._commit(self.committer(), finished, dict.fromkeys(self._staged), None)
+        after_write(undisturbed, self._store, self._flush)
 
     def close(self) -> None:
-        with self._mutex:
-            self.flush()
-            self._committer, self._refusal = None, "it is closed"
+        after_write(undisturbed, self._store, self._close)
 
     def clear(self) -> None:
-        with self._mutex:
-            self.committer().evict_all()
-            self._staged.clear()
+        undisturbed(self._store, self._clear)
+
+    def clone(self, source: Store, head: Head) -> None:
+        undisturbed(self._store, self.committer().clone, source, head)
+
+    def _write(self, streams: Iterable[tuple[Hashable, Columns]], origin: Origin | None) -> torch.Tensor:
+        committer, check = self._committer or self.committer(), self._schema_check()
+        changes: dict[Hashable, Staged | None] = {}
+        finished: list[Finished] = []
+        for stream, columns in streams:
+            complete_flags(columns, len(next(iter(columns.values()), ())))
+            check = check or StepCheck(infer_schema(columns))
+            check(columns)
+            staged = None if origin else changes.get(stream, self._staged.get(stream))
+            changes[stream] = self._continue(stream, staged, columns, check, finished)
+        if origin:
+            _check_origin(origin, finished, unfinished=any(changes.values()), capacity=self._store.capacity)
+            changes = {}
+        self._check = check
+        if not finished:
+            self._stage(changes)
+            return _NO_STEPS
+        return self._commit(committer, finished, changes, origin)
+
+    def _flush(self) -> None:
+        if self._staged and self._check:
+            finished = [_finish(stream, staged, self._check) for stream, staged in self._staged.items()]
+            self._commit(self.committer(), finished, dict.fromkeys(self._staged), None)
+
+    def _close(self) -> None:
+        self._flush()
+        self._committer, self._refusal = None, "it is closed"
+
+    def _clear(self) -> None:
+        self.committer().evict_all()
+        self._staged.clear()
+
+    def _allow_for_collector(self, streams: list[tuple[Hashable, Columns]]) -> None:
+        """A stock collector has no policy outputs in its random frames, and does not say when it drops a trajectory."""
+        if schema := self._check.schema if self._staged and self._check else self._store.schema:
+            for _, columns in streams:
+                for key in [key for key in columns if key not in schema and key[0] != "next"]:
+                    if not is_observation(key):
+                        self._warn_once(f"The collector's '{key[0]}' is not stored, as the first steps lacked it.")
+                        del columns[key]
+        if streams and len(self._staged) > _MOST_STAGED_PER_STREAM_WRITTEN * len(streams):
+            self._warn_once(
+                "Unfinished trajectories are piling up, and cannot be sampled. "
+                "Give a collector that has reset_at_each_iter=True set_truncated=True as well, or call flush."
+            )
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning(message)
 
     def _schema_check(self) -> StepCheck | None:
         if not self._staged:  # until a step is staged or stored, the schema is open
-            self._store.refresh()
             schema = self._store.schema
             if self._check is None or self._check.schema != schema:
                 self._check = StepCheck(schema) if schema else None
         return self._check
 
     def _continue(
-        self, staged: Staged | None, columns: Columns, check: StepCheck, finished: list[Finished]
+        self, stream: Hashable, staged: Staged | None, columns: Columns, check: StepCheck, finished: list[Finished]
     ) -> Staged | None:
         """Append one stream's steps to `staged`; add what ends to `finished`, and return what does not."""
         if staged and staged.final != [columns[key][:1].tobytes() for key in check.observations]:
             log.warning("An unfinished episode does not lead to the next step written, so it is kept as truncated.")
-            finished.append(_finish(staged, check))
+            finished.append(_finish(stream, staged, check))
             staged = None
         for piece, ends in _pieces(columns, check):
             length = len(piece[DONE]) + (staged.length if staged else 0)
             if length > self._store.capacity:
-                raise SchemaError(f"An episode of {length:,} steps exceeds the capacity of {self._store.capacity:,}.")
+                # Its staged start must go too, or the next write would commit it in place of the whole buffer.
+                dropped = " Its staged steps are dropped." if staged and self._staged.pop(stream, None) else ""
+                raise SchemaError(
+                    f"An episode of {length:,} steps exceeds the capacity of {self._store.capacity:,}.{dropped}"
+                )
             if ends and not staged:  # a whole episode goes to disk without a copy
                 final = {key: piece[twin][-1:] for key, twin in check.observations.items()}
-                finished.append(_ended({key: piece[key] for key in check.stored}, final))
+                finished.append(_ended(stream, {key: piece[key] for key in check.stored}, final))
                 continue
             pieces = staged.pieces if staged else (), [piece[key].tobytes() for key in check.stored]
             staged = Staged(pieces, [piece[twin][-1:].tobytes() for twin in check.observations.values()], length)
             if ends:
-                finished.append(_finish(staged, check))
+                finished.append(_finish(stream, staged, check))
                 staged = None
         return staged
 
     def _commit(
         self, committer: Committer, finished: list[Finished], changes: dict[Any, Any], origin: Origin | None
     ) -> torch.Tensor:
-        if not finished:
-            self._stage(changes)
-            return _NO_STEPS
         assert self._check is not None
-        with committer.turn() as before:
+        with committer.lock.mutex:
+            before = self._store.head
             try:
                 for group in _groups(finished, self._store.capacity):
                     committer.append(group, self._check.schema, origin)
-            finally:
-                # After a disk error the staged steps stay for a retry, unless the commit did get through.
-                after = self._store.refresh()
-                if after.episodes == before.episodes + len(finished):
-                    self._stage(changes)
-        return torch.arange(before.stop, after.stop)
+                self._stage(changes)
+            except BaseException:
+                # After a disk error or an interrupt, staged steps stay for a retry unless their commit got through.
+                stored = finished[: self._store.head.episodes - before.episodes]
+                if len(stored) < len(finished):
+                    changes = {episode.stream: None for episode in stored if episode.stream in changes}
+                self._stage(changes)
+                raise
+            return torch.arange(before.stop, self._store.head.stop)
 
     def _stage(self, changes: dict[Hashable, Staged | None]) -> None:
         for stream, staged in changes.items():
@@ -170,6 +222,20 @@ def _checked(data: Any) -> TensorDictBase:
     return data
 
 
+def _is_episode(data: TensorDictBase) -> bool:
+    """Whether rows that should be envs are steps in a row: so named, or leading from one to the next to a `done`."""
+    if data.ndim != 1 or len(data) < 2:
+        return False
+    if data.names == ["time"]:
+        return True
+    if "collector" in data.keys() or (done := data.get(DONE, None)) is None or not done[-1].all():  # noqa: SIM118
+        return False
+    columns = to_columns(data, BOOKKEEPING)
+    sides = [(now, columns.get(("next", *key))) for key, now in columns.items() if is_observation(key)]
+    chained = all(later is not None and np.array_equal(later[:-1], now[1:]) for now, later in sides)
+    return chained and any((now[1:] != now[0]).any() for now, _ in sides)  # envs in lockstep may all stand still
+
+
 def _by_stream(data: TensorDictBase, stream: Hashable) -> Iterator[tuple[Hashable, Columns]]:
     """Split steps by the env they came from: a collector's trajectory id if there is one, else the batch row."""
     if not data.numel() or not data.batch_size[-1]:
@@ -179,7 +245,7 @@ def _by_stream(data: TensorDictBase, stream: Hashable) -> Iterator[tuple[Hashabl
         if (real := row.get(("collector", "mask"), None)) is not None:
             row = row[real.reshape(-1)]
         columns = to_columns(row, BOOKKEEPING)
-        trajectories = row.get(("collector", "traj_ids"), None)
+        trajectories = row.get(_TRAJECTORY, None)
         if trajectories is None:
             if len(row):
                 yield (stream if data.ndim == 1 else (stream, "env", number)), columns
@@ -206,7 +272,7 @@ def _pieces(columns: Columns, check: StepCheck) -> list[tuple[Columns, bool]]:
     ]
 
 
-def _finish(staged: Staged, check: StepCheck) -> Finished:
+def _finish(stream: Hashable, staged: Staged, check: StepCheck) -> Finished:
     def array(key: Key, data: bytes) -> np.ndarray:
         return np.frombuffer(data, check.schema[key].dtype).reshape(-1, *check.schema[key].shape)
 
@@ -216,15 +282,15 @@ def _finish(staged: Staged, check: StepCheck) -> Finished:
         pieces.append(piece)
     by_key = zip(check.stored, zip(*reversed(pieces), strict=True), strict=True)
     final = {key: array(key, data) for key, data in zip(check.observations, staged.final, strict=True)}
-    return _ended({key: array(key, b"".join(parts)) for key, parts in by_key}, final)
+    return _ended(stream, {key: array(key, b"".join(parts)) for key, parts in by_key}, final)
 
 
-def _ended(steps: Columns, final: Columns) -> Finished:
+def _ended(stream: Hashable, steps: Columns, final: Columns) -> Finished:
     """Mark the last step as truncated, unless it already ends the episode."""
     length = len(steps[DONE])
     if not steps[DONE][-1, 0]:
         steps[DONE] = steps[TRUNCATED] = (np.arange(length) == length - 1)[:, None]
-    return Finished(steps, final, length)
+    return Finished(steps, final, length, stream)
 
 
 def _groups(episodes: list[Finished], capacity: int) -> Iterator[list[Finished]]:

@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import itertools
 import json
@@ -16,6 +17,7 @@ import lerobot_rl as lr
 from lerobot_rl import durable
 from tests.crashing import CAPACITY, assert_recovered, kill_repeatedly, length_of, processes, start_writer
 from tests.fakes import assert_same, assert_untorn, make_episode
+from tests.replay.interrupts import interrupted
 
 
 def filled(folder, episodes=8):
@@ -82,6 +84,20 @@ def test_staged_steps_outlive_a_failed_commit(tmp_path, monkeypatch):
         replay.add(episode[4])
     replay.add(episode[4])
     assert_same(replay.episodes()[1], episode)
+
+
+def test_a_failure_between_the_commits_of_one_call_stores_no_staged_step_twice(tmp_path):
+    episode = make_episode(0, 5)
+    for nth in itertools.count():
+        replay = lr.ExperienceReplay(tmp_path / str(nth), capacity=10)
+        replay.extend(episode[:4])
+        with pytest.MonkeyPatch.context() as monkeypatch, contextlib.suppress(lr.LeRobotRLError):
+            Faults(monkeypatch, nth)
+            replay.extend(torch.cat([episode[4:], make_episode(1, 8)]))
+            break
+        replay.close()
+        assert replay.write_count in (4, 5, 13)
+    assert nth > 20
 
 
 def test_power_loss_at_each_write_and_sync_loses_and_tears_nothing(tmp_path, monkeypatch):
@@ -200,6 +216,33 @@ def test_sampling_while_a_thread_writes_never_sees_half_a_row(tmp_path, options)
     while writer.is_alive():
         assert_untorn(replay.sample())
     assert replay.write_count == 900
+
+
+@pytest.mark.parametrize("options", [{}, {"frame_stack": 2, "n_step": 2}], ids=str)
+def test_a_commit_at_any_point_of_a_read_tears_nothing(tmp_path, monkeypatch, options):
+    """As when the ring starts a new lap under the prefetch thread."""
+    monkeypatch.setattr(durable, "sync", lambda _: None)  # for speed
+    for nth in itertools.count(0, 3):
+        replay = lr.ExperienceReplay(tmp_path / str(nth), capacity=10, seed=0, **options)
+        replay.extend(torch.cat([make_episode(tag, 6) for tag in range(3)]))
+        with interrupted(nth, lambda: replay.extend(make_episode(3, 4))) as calls:  # noqa: B023
+            batch = replay.sample(40)
+        if not calls:
+            break
+        expected = torch.cat([make_episode(tag, 6) for tag in range(4)])[batch["index"]]
+        assert torch.equal(batch["action"], expected["action"])
+        for key in (("observation", "state"), ("observation", "image")):
+            assert torch.equal(batch[key][:, -1] if options else batch[key], expected[key])
+        assert (batch["next", "observation", "state"][..., 0].reshape(40, -1) == batch["episode"][:, None]).all()
+
+
+def test_reading_everything_keeps_up_with_a_writer(tmp_path):
+    replay, tags = filled(tmp_path), itertools.count(8)
+    for nth in range(0, 120, 4):
+        with interrupted(nth, lambda: replay.extend(make_episode(next(tags), 3))):
+            steps = replay[:]
+        assert_untorn(steps)
+        assert len(steps["index"].unique()) == CAPACITY
 
 
 @pytest.mark.parametrize("name", ["rows.bin", "f9.bin", "finals.bin", "episodes.bin", "head", "schema.json"])

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torchrl.data import SliceSampler
 from torchrl.envs import ToTensorImage
 
 import lerobot_rl as lr
@@ -77,7 +78,7 @@ def test_members_whose_observations_differ_are_refused(make, tmp_path):
         mix.sample(4)
 
 
-@pytest.mark.parametrize("shares", [[1], [0, 0], [-1, 2], [1, float("nan")]])
+@pytest.mark.parametrize("shares", [[1], [0, 0], [-1, 2], [1, float("nan")], 0.5, ["a", "b"], [[1], [1]]])
 def test_impossible_shares_are_refused(make, shares):
     with pytest.raises(lr.LeRobotRLError, match="shares must be"):
         lr.Mix([make(0), make(1)], shares)
@@ -89,3 +90,24 @@ def test_its_state_round_trips(make):
     state, expected = mix.state_dict(), torch.cat([mix.sample() for _ in range(4)])
     mix.load_state_dict(state)
     assert_same(torch.cat([mix.sample() for _ in range(4)]), expected)
+
+
+def test_members_must_be_a_list_of_buffers(make):
+    for members in (make(0), [make(1), "runs/online"], None):
+        with pytest.raises(lr.LeRobotRLError, match="list of replay buffers"):
+            lr.Mix(members)
+
+
+def test_a_slice_sampler_supplies_whole_slices(make):
+    mix = lr.Mix([make(0), make(1, sampler=SliceSampler(slice_len=3))])
+    batch = mix.sample(12)
+    assert counts(batch) == [6, 6]
+    assert (batch["frame_id"][6:].reshape(2, 3).diff() == 1).all()
+    with pytest.raises(lr.LeRobotRLError, match="multiple of 3"):
+        mix.sample(8)
+
+
+def test_a_member_that_cannot_fill_its_share_with_drop_last_yields_it(make):
+    mix = lr.Mix([make(0), make(1, sampler=lr.EpochSampler(drop_last=True))])
+    assert counts(mix.sample(20)) == [10, 10]
+    assert counts(mix.sample(22)) == [22, 0]

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -6,6 +8,7 @@ from torchrl.data import RandomSampler, SamplerWithoutReplacement, SliceSampler
 import lerobot_rl as lr
 from lerobot_rl.replay.sum_tree import SumTree
 from tests.fakes import assert_same, assert_untorn, make_episode
+from tests.replay.interrupts import interrupted
 
 LENGTHS = [1, 3, 12, 6]
 
@@ -100,6 +103,49 @@ def test_an_epoch_skips_steps_that_are_evicted_before_their_turn(replay):
     assert view.sample()["index"].tolist() == [0, 1]
     replay.extend(make_episode(9, 6))
     assert torch.cat(list(view))["index"].tolist() == list(range(6, 22))
+
+
+@pytest.mark.parametrize("prefetch", [None, 2])
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_an_epoch_ends_when_the_rest_of_it_is_evicted(replay, prefetch, drop_last):
+    view = replay.view(sampler=lr.EpochSampler(drop_last=drop_last), batch_size=4, prefetch=prefetch)
+    for tag, _ in enumerate(view, 10):
+        replay.extend(make_episode(tag, 22))
+        assert tag < 20
+    assert len(torch.cat(list(view))["index"].unique()) >= 20
+
+
+@pytest.mark.parametrize("sampler", [lr.EpochSampler, SamplerWithoutReplacement])
+def test_an_epoch_ends_though_its_last_batch_is_overwritten_as_it_is_read(replay, sampler):
+    view = replay.view(sampler=sampler(), batch_size=22)
+    for nth in range(0, 200, 5):
+        with interrupted(nth, lambda: replay.extend(make_episode(9, 3))):
+            batches = list(itertools.islice(view, 2))
+        assert len(batches) == 1
+        assert len(batches[0]["index"].unique()) == len(batches[0])
+
+
+def test_can_sample_knows_of_drop_last(replay):
+    view = replay.view(sampler=lr.EpochSampler(drop_last=True))
+    assert (view.can_sample(22), view.can_sample(23)) == (True, False)
+
+
+@pytest.mark.parametrize("sampler", [lr.UniformSampler(), lr.EpochSampler()])
+def test_prefetched_batches_do_not_outlive_empty(replay, sampler):
+    view = replay.view(sampler=sampler, batch_size=8, prefetch=3)
+    view.sample()
+    view.state_dict()  # waits for the prefetched batches
+    replay.empty()
+    replay.extend(make_episode(9, 3))
+    assert set(next(iter(view))["episode"].tolist()) == {4}
+
+
+@pytest.mark.parametrize("options", [{}, {"n_step": 2}, {"frame_stack": 2}], ids=str)
+def test_padding_takes_images_and_state_from_the_same_moment(replay, options):
+    batch = replay.view(sampler=lr.WindowSampler(5, pad=True), **options).sample(100)
+    for side in (batch["observation"], batch["next", "observation"]):
+        tag, time = side["state"].long().unbind(-1)
+        assert torch.equal(side["image"][..., 0, 0, 0].long(), (31 * tag + 7 * time) % 256)
 
 
 SAMPLERS = {

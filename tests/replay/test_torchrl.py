@@ -144,3 +144,39 @@ def test_stock_losses_train_on_its_batches(tmp_path, kind):
         errors.append(batch["td_error"].mean().item())
     assert sum(errors[-10:]) / 10 < errors[0] / 3
     assert replay.sample(100)["priority_weight"].std() > 0
+
+
+def test_a_collector_may_start_with_random_frames(tmp_path, caplog):
+    replay, env = lr.ExperienceReplay(tmp_path, capacity=1000), pendulum()
+    policy = TensorDictModule(lambda seen: (seen[:1].tanh(), seen[:1]), ["observation"], ["action", "loc"])
+    for _ in Collector(env, policy, frames_per_batch=14, total_frames=42, init_random_frames=14, replay_buffer=replay):
+        pass
+    assert len(replay) == 42
+    assert caplog.text.count("'loc' is not stored") == 1
+
+
+@pytest.mark.parametrize("set_truncated", [True, False])
+def test_a_collector_that_resets_each_batch_is_told_to_truncate(tmp_path, set_truncated, caplog):
+    replay, env = lr.ExperienceReplay(tmp_path, capacity=1000), pendulum()
+    options = {"reset_at_each_iter": True, "set_truncated": set_truncated, "replay_buffer": replay}
+    for _ in Collector(env, env.rand_action, frames_per_batch=2, total_frames=140, **options):
+        pass
+    assert (len(replay), caplog.text.count("set_truncated=True")) == ((140, 0) if set_truncated else (0, 1))
+
+
+def test_info_is_returned_whatever_becomes_of_the_batch(replay):
+    view = replay.view(sampler=lr.PrioritizedSampler(), collate_fn=lambda batch: batch["action"])
+    actions, info = view.sample(5, return_info=True)
+    assert info.keys() == {"index", "priority_weight"}
+    assert torch.equal(actions, replay[info["index"]]["action"])
+    assert "index" in replay.sample(5, include_info=True)
+    assert "index" not in replay.sample(5, include_info=False)
+
+
+@pytest.mark.parametrize(
+    ("method", "message"),
+    [("set_storage", "cannot be replaced"), ("set_writer", "cannot be replaced"), ("query", "view")],
+)
+def test_methods_that_would_bypass_the_folder_are_refused(replay, method, message):
+    with pytest.raises(lr.LeRobotRLError, match=message):
+        getattr(replay, method)(None)

@@ -194,3 +194,26 @@ def test_two_objects_in_one_process_take_turns(replay):
     for tag, episode in enumerate(episodes):
         (replay, again)[tag % 2].extend(episode)
     assert_same(torch.cat(list(replay.episodes())), torch.cat(episodes)[-20:])
+
+
+@pytest.mark.parametrize("steps", [make_episode(1, 4), make_episode(1, 4)[:3].refine_names("time")])
+def test_add_refuses_an_episode(replay, steps):
+    with pytest.raises(lr.LeRobotRLError, match="Use extend"):
+        replay.add(steps)
+    replay.flush()
+    assert replay.num_episodes == 1
+
+
+def test_add_takes_envs_that_end_in_lockstep(replay):
+    assert len(replay.add(torch.cat([make_episode(1, 1)] * 3))) == 3
+
+
+def test_an_episode_that_outgrows_the_capacity_step_by_step_evicts_nothing(replay):
+    episode = make_episode(1, 22)
+    for step in episode[:20]:
+        replay.add(step)
+    with pytest.raises(lr.LeRobotRLError, match="exceeds the capacity of 20. Its staged steps are dropped"):
+        replay.add(episode[20])
+    replay.extend(make_episode(2, 3))
+    replay.close()
+    assert [len(episode) for episode in replay.episodes()] == [4, 3]

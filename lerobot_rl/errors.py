@@ -44,6 +44,10 @@ class VideoError(LeRobotRLError):
     """A video cannot be encoded or decoded."""
 
 
+class RobotError(LeRobotRLError):
+    """An arm, a camera or a teleoperator cannot be reached, is not set up, or reports a fault."""
+
+
 def check_count(name: str, value: object, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, int | numbers.Integral) or int(value) < least:
         raise ConfigError(f"{name} must be a whole number from {least} up, not {value!r}.")

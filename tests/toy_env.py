@@ -2,6 +2,7 @@
 
 import gymnasium
 import numpy as np
+import torch
 from gymnasium import spaces
 
 import lerobot_rl as lr
@@ -47,3 +48,42 @@ def countdown(**options):
 
 def scripted(step):
     return step.set("action", step["observation", "state"][..., :1] / 8)
+
+
+class Reach(gymnasium.Env):
+    """Three steps in which to move a point from ±1 to 0, with actions from 0 to 4, of which 2 stands still.
+
+    With `camera`, the point is seen only as a bright bar. With `gripper`, a last action of 4 earns 1 while the point is
+    on the right, and does nothing on the left.
+    """
+
+    def __init__(self, camera=False, gripper=False):
+        self.camera, self.gripper = camera, gripper
+        self.observation_space = spaces.Box(0, 255, (32, 32, 3), np.uint8) if camera else spaces.Box(-9, 9, (1,))
+        self.action_space = spaces.Box(0, 4, (1 + gripper,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.time = self.np_random.choice([-1, 1]) * self.np_random.uniform(0.5, 1), 0
+        return self.observe(), {}
+
+    def step(self, action):
+        bonus = float(self.gripper and action[-1] > 3 and self.place > 0)
+        self.place, self.time = float(np.clip(self.place + (action[0] - 2) / 2, -1, 1)), self.time + 1
+        return self.observe(), bonus - abs(self.place), False, self.time == 3, {}
+
+    def observe(self):
+        if not self.camera:
+            return np.array([self.place], np.float32)
+        frame = np.zeros((32, 32, 3), np.uint8)
+        frame[:, round(12 + 12 * self.place) :][:, :8] = 255
+        return frame
+
+
+def random_play(folder, env, episodes):
+    replay = lr.ExperienceReplay(folder, capacity=10_000)
+    replay.extend(torch.cat(list(lr.rollout(env, None, episodes, seed=0))))
+    return replay
+
+
+gymnasium.register("Reach-v0", Reach)

@@ -8,8 +8,8 @@ dataset:
 agent:
   n_step: 3
 offline_steps: 0
-online_steps: 19900      # the last episode may run 99 steps over
+online_steps: 8000
 log_every: 250
 eval:
-  every: 2500
+  every: 1000
   videos: 1

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
 import torch
 import xxhash
@@ -21,14 +22,20 @@ _FRAMES_AT_ONCE = 64
 _REMEMBERED_FRAMES = 4096
 
 
+class Pretrained(NamedTuple):
+    name: str  # on the Hub, or a folder
+    stages: int | None = None  # how many of a convolutional model's to keep
+
+
 class Backbone(nn.Module):
     """A `transformers` vision model, from `[N, 3, H, W]` frames in 0–255 to its last feature map, flattened."""
 
     mean: torch.Tensor
     std: torch.Tensor
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, pretrained: Pretrained) -> None:
         super().__init__()
+        name, stages = pretrained
         transformers = import_extra("transformers", "vision")
         try:
             with _quiet(transformers):
@@ -42,6 +49,11 @@ class Backbone(nn.Module):
             raise ConfigError(f"Cannot load the backbone '{name}': {str(error).splitlines()[0]}") from error
         if self.model.main_input_name != "pixel_values":
             raise ConfigError(f"The backbone '{name}' is not a vision model.")
+        if stages is not None:
+            available = getattr(getattr(self.model, "encoder", None), "stages", [])
+            if stages > len(available):
+                raise ConfigError(f"stages is {stages}, but the backbone '{name}' has {len(available)}.")
+            del available[stages:]
         resizes = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
         self._options = {"interpolate_pos_encoding": True} if resizes else {}
         # ImageNet's colour statistics, with which nearly every backbone is trained.
@@ -71,9 +83,9 @@ class Backbone(nn.Module):
 class FrozenBackbone:
     """Computes float16 features. It is not a module, so no checkpoint or optimiser holds it; `digest` identifies it."""
 
-    def __init__(self, name: str, device: torch.device) -> None:
-        self.name = name
-        self.network = Backbone(name).requires_grad_(False)
+    def __init__(self, pretrained: Pretrained, device: torch.device) -> None:
+        self.name = pretrained.name
+        self.network = Backbone(pretrained).requires_grad_(False)
         # Without the tensors' names, which differ between versions of transformers.
         weights = [value for value in self.network.state_dict().values() if value.is_floating_point()]
         self.digest = xxhash.xxh3_64_hexdigest(b"".join(sorted(map(_digest, weights))))

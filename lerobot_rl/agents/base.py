@@ -11,7 +11,7 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 from torchrl.envs import ExplorationType, exploration_type
 
-from lerobot_rl.agents.backbone import DEFAULT_BACKBONE
+from lerobot_rl.agents.backbone import DEFAULT_BACKBONE, Pretrained
 from lerobot_rl.agents.perception import Perception
 from lerobot_rl.agents.spaces import Spaces, stored_keys
 from lerobot_rl.episode import ACTION
@@ -30,6 +30,7 @@ class Settings:
     hidden: Sequence[int] = (256, 256)
     lr: float = 3e-4
     backbone: str | bool | None = None
+    stages: int | None = None
     freeze: bool = True
     shift: int = 4
 
@@ -40,6 +41,8 @@ class Settings:
             check_count("hidden", size)
         check_number("lr", self.lr, above=0)
         check_count("shift", self.shift, least=0)
+        if self.stages is not None:
+            check_count("stages", self.stages)
         if not isinstance(self.backbone, str | bool | None):
             raise ConfigError(f"backbone must be a Hub name, a folder, or true for {DEFAULT_BACKBONE}.")
         for field in dataclasses.fields(self):
@@ -80,7 +83,8 @@ class Agent(abc.ABC):
     def __init__(self, spaces: Spaces, device: torch.device, settings: Settings) -> None:
         self.spaces = spaces
         self.device = device
-        backbone = DEFAULT_BACKBONE if settings.backbone is True else settings.backbone or None
+        name = DEFAULT_BACKBONE if settings.backbone is True else settings.backbone
+        backbone = Pretrained(name, settings.stages) if name else None
         self._perception = Perception(spaces.observations, backbone, settings.freeze, device).to(device)
         self._updates = 0
         self._parts: dict[str, nn.Module | torch.optim.Optimizer] = {}  # what is saved beside the policy

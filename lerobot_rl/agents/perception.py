@@ -1,5 +1,6 @@
 """From observations to vectors: a trunk that an agent's networks share, and a projection that each has of its own."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -8,7 +9,7 @@ from tensordict import TensorDictBase
 from torch import nn
 from tqdm.auto import tqdm
 
-from lerobot_rl.agents.backbone import Backbone, FrozenBackbone
+from lerobot_rl.agents.backbone import Backbone, FrozenBackbone, Pretrained
 from lerobot_rl.agents.networks import Normaliser, mlp
 from lerobot_rl.agents.spaces import FEATURES, stored_keys
 from lerobot_rl.episode import Field, Key, Schema, key_name
@@ -24,7 +25,7 @@ _PER_CAMERA = 64  # features after the projection
 class Perception(nn.Module):
     """Normalises vectors, and passes each camera through a small CNN of its own or through one shared backbone."""
 
-    def __init__(self, observations: Schema, backbone: str | None, freeze: bool, device: torch.device) -> None:
+    def __init__(self, observations: Schema, backbone: Pretrained | None, freeze: bool, device: torch.device) -> None:
         super().__init__()
         self.fields = observations
         self.keys = list(observations)
@@ -42,16 +43,9 @@ class Perception(nn.Module):
     def forward(self, steps: TensorDictBase, *, acting: bool = False) -> Seen:
         """On this module's device. A frozen backbone runs only if `steps` do not carry its features."""
         device, seen = next(self.buffers()).device, []
-        parts = zip(self.keys, self.normalisers, self.trunks, strict=True)
-        for key, normaliser, trunk in parts:
-            frozen = self.frozen if key in self.cameras else None
-            if frozen and (values := steps.get(self._features_key(key), None)) is not None:
-                values = values.flatten(0, -2)
-            else:
-                values = self._read(steps, key)
-                if frozen:
-                    values = frozen.remember(values) if acting else frozen(values)
-            values = trunk(normaliser(values.to(device)))
+        features = self._features(steps, self.frozen, acting) if self.frozen else {}
+        for key, normaliser, trunk in zip(self.keys, self.normalisers, self.trunks, strict=True):
+            values = trunk(normaliser((features[key] if key in features else self._read(steps, key)).to(device)))
             seen.append(self.backbone(values) if self.backbone and key in self.cameras else values.flatten(1))
         return seen
 
@@ -71,7 +65,7 @@ class Perception(nn.Module):
             normaliser.fit(mean, std + std.mean() if features else std)
 
     def serve_features(self, replay: ExperienceReplay) -> None:
-        """Have a buffer compute a frozen backbone's features once per frame, keep them, and add them to its batches."""
+        """Have a view compute a frozen backbone's features once per frame, keep them, and sample them for the frames."""
         if not (frozen := self.frozen):
             return
         transformed = replay.schema.keys() - stored_keys(replay)
@@ -85,6 +79,8 @@ class Perception(nn.Module):
                     return frozen.recall(seen[camera])
 
                 replay.derive(self._features_key(camera), encode, producer=f"backbone {frozen.digest}, v1")
+            if not replay.has_transforms:
+                replay.storage.unsampled.add(camera)
 
     def get_extra_state(self) -> torch.Tensor:
         return torch.tensor(list(bytes.fromhex(self.frozen.digest if self.frozen else "")), dtype=torch.uint8)
@@ -92,6 +88,18 @@ class Perception(nn.Module):
     def set_extra_state(self, state: torch.Tensor) -> None:
         if self.frozen and not torch.equal(state.cpu(), self.get_extra_state()):
             raise StorageError(f"The backbone '{self.frozen.name}' has other weights than this agent was trained on.")
+
+    def _features(self, steps: TensorDictBase, frozen: FrozenBackbone, acting: bool) -> dict[Key, torch.Tensor]:
+        cached = {camera: steps.get(self._features_key(camera), None) for camera in self.cameras}
+        features = {camera: values.flatten(0, -2) for camera, values in cached.items() if values is not None}
+        # Cameras of one size go through together: two frames cost hardly more than one.
+        for _, group in itertools.groupby([c for c in self.cameras if c not in features], self.fields.get):
+            cameras = list(group)
+            frames = torch.cat([self._read(steps, camera) for camera in cameras])
+            features.update(
+                zip(cameras, (frozen.remember if acting else frozen)(frames).chunk(len(cameras)), strict=True)
+            )
+        return features
 
     def _features_key(self, camera: Key) -> Key:
         """It names the weights, so that no batch can offer one backbone's features to another's agent."""

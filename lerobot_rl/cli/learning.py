@@ -79,6 +79,7 @@ def train(config: dict[str, Any]) -> None:
         )
         if resumed:
             learner.restore(resumed)
+        runs.save_config(config, folder)  # as a resume may have changed it
         _announce(config, schedule, prior, learner)
         try:
             with stop:

@@ -42,14 +42,18 @@ def new_folder(config: dict[str, Any], command: str) -> Path:
 
 @contextlib.contextmanager
 def claim(config: dict[str, Any], command: str) -> Iterator[Path]:
-    """Hold the run's folder against other processes, and save the options in it."""
+    """Hold the run's folder against other processes. A new run's options are saved in it."""
     folder = new_folder(config, command)
     with durable.occupy(folder):
         if not config.get("resume"):
             check_new(config)
-        with durable.atomic_path(folder / _CONFIG) as draft:
-            draft.write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), encoding="utf-8")
+            save_config(config, folder)
         yield folder
+
+
+def save_config(config: dict[str, Any], folder: Path) -> None:
+    with durable.atomic_path(folder / _CONFIG) as draft:
+        draft.write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), encoding="utf-8")
 
 
 def compose_resumable(command: str, arguments: Sequence[str]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 from lerobot_rl import durable
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.collect.rollout import Policy
-from lerobot_rl.envs.adapter import SUCCESS_NAMES
+from lerobot_rl.envs.info import SUCCESS_NAMES
 from lerobot_rl.envs.registry import make_env
 from lerobot_rl.errors import ConfigError, check_count
 from lerobot_rl.evaluation.scores import eval_policy

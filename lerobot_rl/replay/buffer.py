@@ -268,13 +268,14 @@ class ExperienceReplay(BufferBase):
         column = derived.DerivedColumn(self._steps.store, as_key(key), producer, compute)
         with self._steps.store.lock:
             self._steps.store.refresh()
-            column.serve_in(self._steps.derived)
+            column.serve_in(self._steps.derived.maps[0])
 
     def delete_derived(self, key: str | Key, *, producer: str) -> None:
         with self._steps.store.lock:
             derived.delete(self._steps.store, as_key(key), producer)
-            if (column := self._steps.derived.get(as_key(key))) and column.producer == producer:
-                del self._steps.derived[column.key]
+            for served in self._steps.derived.maps:
+                if (column := served.get(as_key(key))) and column.producer == producer:
+                    del served[column.key]
 
     def state_dict(self) -> dict[str, Any]:
         """The sampling state and a reference to the folder. No step is copied: the folder is already durable."""

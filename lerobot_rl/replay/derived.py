@@ -5,7 +5,7 @@ import shutil
 import threading
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from pathlib import Path
 
 import numpy as np
@@ -89,7 +89,7 @@ class DerivedColumn:
         self.build = ""  # tells these files from those of an earlier or later build in the same folder
         _served.add(self)
 
-    def serve_in(self, columns: dict[Key, "DerivedColumn"]) -> None:
+    def serve_in(self, columns: MutableMapping[Key, "DerivedColumn"]) -> None:
         """Catch up and join a buffer's `columns`, or leave them as they were."""
         _refuse_nesting(self._store)
         before = dict(columns)

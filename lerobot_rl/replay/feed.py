@@ -159,7 +159,7 @@ class Feed:
 
     def _gather(self, order: Order) -> tuple[Columns, np.ndarray | None]:
         """The batch, and which of its samples are sound unless all are."""
-        columns = self._storage.read(order.pick, self._reach)
+        columns = self._storage.read_batch(order.pick, self._reach)
         shape = columns[("index",)].shape
         for key, value in order.info.items():
             columns[key] = np.repeat(value[:, None], shape[1], axis=1) if value.ndim < len(shape) else value

@@ -1,5 +1,6 @@
 """The steps of a store, or a selection of them, as a TorchRL storage."""
 
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, overload
 
@@ -27,12 +28,13 @@ class EpisodeStorage(StorageBase):
     """
 
     def __init__(
-        self, store: Store, filters: Sequence[Filter] = (), derived: dict[Key, DerivedColumn] | None = None
+        self, store: Store, filters: Sequence[Filter] = (), derived: ChainMap[Key, DerivedColumn] | None = None
     ) -> None:
         super().__init__(store.capacity)
         self.store = store
         self.filters = tuple(filters)
-        self.derived = {} if derived is None else derived  # shared with views
+        self.derived = ChainMap() if derived is None else derived.new_child()  # a view's own, then those of its buffer
+        self.unsampled: set[Key] = set()  # frames that batches leave out, because features stand for them
         self.runs = Runs(store, self._find_selected) if filters else Runs.of_episodes(store)
         self.pinned = False  # set, under the store's lock, while a sampler must see one commit throughout
         self.splits_episodes = False  # whether the filters have kept only part of some episode
@@ -109,6 +111,10 @@ class EpisodeStorage(StorageBase):
         if keys is not None:
             source = Source({key: source.columns[key] for key in keys})
         return gather(snapshot, source, pick, reach)
+
+    def read_batch(self, pick: Pick, reach: Reach) -> Columns:
+        keys = [key for key in self._reading[1].columns if key not in self.unsampled] if self.unsampled else None
+        return self.read(pick, reach, keys)
 
     def read_at(self, index: Any, keys: Sequence[Key] | None = None, *, numbered: bool = False) -> TensorDict:
         """A copy of the steps at `index`. Where the writer evicts one meanwhile, its successor is read."""

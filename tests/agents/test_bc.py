@@ -5,8 +5,6 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 
 import lerobot_rl as lr
-from lerobot_rl.agents.bc import BehaviourCloning
-from lerobot_rl.agents.registry import AGENTS
 from tests.layouts import flat, save
 from tests.toy_env import countdown
 
@@ -14,14 +12,9 @@ STATE = ("observation", "state")
 
 
 def train(agent, dataset, updates):
-    batches = dataset.view(**agent.sampling, batch_size=64)
+    batches = agent.view(dataset, batch_size=64)
     for _ in range(updates):
         agent.update(batches.sample())
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 @pytest.fixture
@@ -57,7 +50,7 @@ def test_each_envs_queue_is_played_in_order_and_cleared_on_its_reset():
 
 
 def test_chunks_must_be_sampled(ramp):
-    with pytest.raises(lr.LeRobotRLError, match="agent.sampling"):
+    with pytest.raises(lr.LeRobotRLError, match="agent.view"):
         lr.make_agent("bc", dataset=ramp, chunk=2).update(ramp.sample(4))
 
 
@@ -80,24 +73,3 @@ def test_inputs_far_from_zero_are_normalised_and_actions_stay_in_bounds(tmp_path
     agent = lr.make_agent("bc", countdown(), dataset, hidden=[64], lr=1e-2, decay_steps=600)
     train(agent, dataset, 600)
     assert (agent.policy(dataset[:])["action"] - dataset[:]["action"].clamp(-1, 1)).abs().max() < 0.1
-
-
-def test_an_agent_that_needs_rewards_refuses_a_dataset_without_them(tmp_path, monkeypatch):
-    monkeypatch.setitem(AGENTS, "rl", type("Learner", (BehaviourCloning,), {"needs_rewards": True}))
-    path = save(tmp_path / "data.pkl", flat(rewards=None))
-    with pytest.raises(lr.LeRobotRLError, match="final_reward"):
-        lr.make_agent("rl", dataset=lr.load_dataset(path))
-    assert lr.make_agent("rl", dataset=lr.load_dataset(path, final_reward=1)).needs_rewards
-
-
-@pytest.mark.parametrize(
-    ("name", "settings", "message"),
-    [
-        ("cb", {}, "no agent 'cb'"),
-        ("bc", {"chunks": 2}, "Did you mean 'chunk'"),
-        ("bc", {"device": "gpu"}, "device=auto"),
-    ],
-)
-def test_mistakes_are_explained(name, settings, message):
-    with pytest.raises(lr.LeRobotRLError, match=message):
-        lr.make_agent(name, countdown(), **settings)

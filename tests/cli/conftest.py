@@ -12,6 +12,6 @@ def cli(capsys, tmp_path, monkeypatch):
         capsys.readouterr()
         actual, printed = main(list(map(str, arguments))), capsys.readouterr()
         assert actual == status, printed.err
-        return printed.err[printed.err.rindex("error: ") :] if status else printed.out
+        return printed.err[printed.err.rindex("error: ") :] if status == 1 else printed.out
 
     return run

@@ -124,7 +124,16 @@ def test_a_checkpoint_cannot_make_eval_import_a_module(cli):
         (["episodes=5"], "Did you mean 'eval.episodes'?"),
         (["agent.chunks=5"], "Did you mean 'agent.chunk'?"),
         (["offline_steps=many"], "offline_steps must be a whole number"),
-        (["offline_steps=0"], "from 1 up"),
+        (["offline_steps=0"], "nothing to do"),
+        (["offline_steps=-1"], "from 0 up"),
+        (["online_steps=5"], "only imitates"),
+        (["agent=sac", "online_steps=5", "env=none"], "needs an env"),
+        (["agent=sac", "online_steps=5", "prior_share=2"], "prior_share must be"),
+        (["env.cameras=true"], "dataset=scripted"),
+        (["dataset=scripted", "env=gym", "env.id=Pendulum-v1"], "no scripted expert"),
+        (["logger=tensorbord"], "Did you mean 'tensorboard'"),
+        (["resume=true"], "output_dir=DIR"),
+        (["resume=true", "output_dir=typo"], "no run to resume"),
         (["eval.episodes=0"], "eval.episodes must be"),
         (["agent.lr=-1"], "lr must be"),
         (["agent=bcc"], "Did you mean 'bc'?"),
@@ -149,5 +158,5 @@ def test_mistakes_get_a_short_error_and_leave_nothing(cli, arguments, message):
 def test_help_lists_commands_and_options(cli):
     assert "inspect" in cli("--help")
     assert "Did you mean 'train'" in cli("trian", status=1)
-    assert all(word in cli("train", "--help") for word in ("offline_steps", "episodes: 50", "env=gym|none|so101_lift"))
+    assert all(word in cli("train", "--help") for word in ("offline_steps", "episodes: 50", "agent=bc|iql|sac|tdmpc2"))
     assert "final_reward" in cli("convert", "-h")

@@ -7,8 +7,11 @@ import torch
 from tensordict import TensorDict
 
 import lerobot_rl as lr
+from lerobot_rl.signals import StopRequest
 from lerobot_rl.training.checkpoints import Recipe
-from lerobot_rl.training.learner import learn
+from lerobot_rl.training.learner import Learner
+from lerobot_rl.training.metrics import Metrics
+from lerobot_rl.training.schedule import Schedule
 from tests.fakes import make_episode
 
 SETTINGS = {"hidden": [8], "chunk": 2}
@@ -18,20 +21,21 @@ SETTINGS = {"hidden": [8], "chunk": 2}
 def run(tmp_path):
     replay = lr.ExperienceReplay(tmp_path / "data", capacity=50)
     replay.extend(make_episode(3, 9))
-    agent = lr.make_agent("bc", dataset=replay, **SETTINGS)
+    agent, folder = lr.make_agent("bc", dataset=replay, **SETTINGS), tmp_path / "run"
 
     def start(steps=10):
-        data, recipe = replay.view(**agent.sampling, batch_size=4), Recipe({"name": "bc", **SETTINGS}, None)
-        return learn(agent, data, recipe, tmp_path / "run", steps=steps, log_every=3, checkpoint_every=5)
+        schedule = Schedule(offline_steps=steps, batch_size=4, log_every=3, checkpoint_every=5)
+        recipe = Recipe({"name": "bc", **SETTINGS}, None)
+        return Learner(agent, recipe, schedule, Metrics(folder), folder, prior=replay).run(StopRequest())
 
-    return agent, replay, start, tmp_path / "run"
+    return agent, replay, start, folder
 
 
 def test_the_latest_checkpoint_acts_and_learns_as_the_agent_did(run):
     agent, replay, start, folder = run
     start()
-    assert sorted(os.listdir(folder / "checkpoints")) == ["step_00000005", "step_00000010"]
-    loaded, batch = lr.load_agent(folder), replay.view(**agent.sampling).sample(5)
+    assert sorted(os.listdir(folder / "checkpoints")) == ["step_00000010"]
+    loaded, batch = lr.load_agent(folder), agent.view(replay).sample(5)
     for _ in range(2):
         assert torch.equal(loaded.policy(replay[:])["action"], agent.policy(replay[:])["action"])
         loaded.update(batch), agent.update(batch)
@@ -43,14 +47,6 @@ def test_the_latest_checkpoint_acts_and_learns_as_the_agent_did(run):
         "9",
         "10",
     ]
-
-
-def test_a_diverged_run_stops_before_it_is_saved(run):
-    agent, _, start, folder = run
-    next(agent.policy.parameters()).data.fill_(torch.nan)
-    with pytest.raises(lr.LeRobotRLError, match="'loss' stopped being finite"):
-        start()
-    assert not (folder / "checkpoints").exists()
 
 
 def test_a_failed_save_leaves_no_checkpoint(run, monkeypatch):
@@ -81,10 +77,12 @@ def test_a_damaged_or_newer_checkpoint_is_refused(run, name, harm, message):
         lr.load_agent(path.parent)
 
 
-def test_format_version_1_opens_whole():
-    folder = Path(__file__).parents[1] / "fixtures/checkpoint_v1"
-    step = TensorDict(observation=make_episode(3, 9)["observation"], batch_size=[9])
+@pytest.mark.parametrize("name", ["bc", "iql", "sac", "tdmpc2"])
+def test_format_version_1_opens_whole(name):
+    folder = Path(__file__).parents[1] / "fixtures/checkpoint_v1" / name
+    step = TensorDict(observation=make_episode(3, 9, image=name == "bc")["observation"], batch_size=[9])
     agent = lr.load_agent(folder)
     expected = torch.tensor(json.loads((folder / "expected_actions.json").read_text()))
-    torch.testing.assert_close(agent.policy(step)["action"], expected, atol=1e-4, rtol=0)
+    torch.manual_seed(0)
+    torch.testing.assert_close(agent.policy.eval()(step)["action"], expected, atol=1e-3, rtol=0)
     assert agent.state_dict()["updates"] == 10

@@ -1,0 +1,124 @@
+import pytest
+import torch
+import transformers
+
+import lerobot_rl as lr
+from lerobot_rl.agents.backbone import Backbone
+from tests.toy_env import Reach, random_play
+
+SMALL = {"hidden": [32], "lr": 3e-3}
+
+
+def save_resnet(folder, seed):
+    torch.manual_seed(seed)
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1], layer_type="basic")
+    transformers.ResNetForImageClassification(config).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def backbone(tmp_path):
+    return save_resnet(tmp_path / "backbone", seed=0)
+
+
+@pytest.fixture
+def env():
+    return lr.make_env(Reach, camera=True)
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """How many frames have been through any backbone, apart from the blank one that tells its size."""
+    counts, forward = [], Backbone.forward
+    monkeypatch.setattr(
+        Backbone, "forward", lambda self, x: (counts.append(len(x) * bool(x.any())), forward(self, x))[1]
+    )
+    return lambda: sum(counts)
+
+
+def test_a_frozen_backbone_sees_each_frame_once_and_no_update_runs_it(env, backbone, encoded, tmp_path):
+    random_play(tmp_path / "data", env, 60).close()
+    dataset = lr.load_dataset(tmp_path / "data")
+    agent = lr.make_agent("sac", env, dataset, backbone=backbone, discount=0.5, tau=0.1, **SMALL)
+    assert encoded() == 60 * 4
+    batches = agent.view(dataset, batch_size=64)
+    for _ in range(250):
+        agent.update(batch := batches.sample())
+    lr.make_agent("iql", env, lr.load_dataset(tmp_path / "data"), backbone=backbone)
+    assert encoded() == 60 * 4
+    assert list(batch["observation"].keys()) == ["cached_features"]
+    assert batches[batch["index"]]["observation", "image"].shape == (64, 3, 32, 32)
+    assert list(dataset.sample(1)["observation"].keys()) == ["image"]
+    assert lr.eval_policy(env, agent.policy, 20)["avg_sum_reward"] > -1.0
+
+
+def test_frames_that_the_policy_acted_on_are_not_encoded_again(env, backbone, encoded, tmp_path):
+    agent = lr.make_agent("sac", env, backbone=backbone, **SMALL)
+    replay = lr.ExperienceReplay(tmp_path / "online", capacity=50)
+    batches = agent.view(replay)
+    for episode in lr.rollout(env, agent.policy, 5, seed=0):
+        replay.extend(episode)
+        agent.update(batches.sample(4))
+    assert 5 * 3 <= encoded() <= 5 * 4
+
+
+@pytest.mark.parametrize("name", ["bc", "sac", "iql", "tdmpc2"])
+def test_cached_features_give_the_update_that_running_the_backbone_gives(name, env, backbone, tmp_path):
+    replay, results = random_play(tmp_path / "data", env, 5), []
+    for cached in (True, False):
+        torch.manual_seed(0)
+        agent = lr.make_agent(name, env, replay, backbone=backbone, **SMALL)
+        view = agent.view(replay, seed=0) if cached else replay.view(**agent.sampling, seed=0)
+        results.append(agent.update(view.sample(8)))
+    torch.testing.assert_close(*results, rtol=1e-2, atol=1e-3)
+
+
+def test_features_of_other_weights_under_the_same_name_are_never_used(env, backbone, encoded, tmp_path):
+    replay = random_play(tmp_path / "data", env, 5)
+    old = lr.make_agent("bc", env, replay, backbone=backbone)
+    save_resnet(backbone, seed=1)
+    new = lr.make_agent("bc", env, replay, backbone=backbone)
+    assert encoded() == 2 * 20
+    new.update(old.view(replay)[:3])
+    assert encoded() == 2 * 20 + 3
+    with pytest.raises(lr.LeRobotRLError, match="has other weights"):
+        new.load_state_dict(old.state_dict())
+
+
+@pytest.mark.parametrize("freeze", [True, False])
+def test_only_an_unfrozen_backbone_is_trained_shifted_and_saved(env, backbone, freeze, tmp_path):
+    replay = random_play(tmp_path / "data", env, 5)
+    agent = lr.make_agent("sac", env, replay, backbone=backbone, freeze=freeze, **SMALL)
+    before = {name: value.clone() for name, value in agent.policy.state_dict().items() if ".backbone." in name}
+    agent.update(batch := agent.view(replay).sample(8))
+    changed = {name for name, value in before.items() if not torch.equal(value, agent.policy.state_dict()[name])}
+    stored = replay[batch["index"]]["observation", "image"]
+    shifted = not torch.equal(batch.get(("observation", "image"), stored), stored)
+    assert (bool(before), bool(changed), shifted) == (not freeze,) * 3
+    assert not any("running_" in name for name in changed)
+
+
+def test_fewer_stages_give_features_of_their_own(env, backbone, encoded, tmp_path):
+    replay = random_play(tmp_path / "data", env, 5)
+    for stages in (None, 2, 1):
+        lr.make_agent("bc", env, replay, backbone=backbone, stages=stages)
+    assert encoded() == 2 * 20
+    with pytest.raises(lr.LeRobotRLError, match="has 2"):
+        lr.make_agent("bc", env, backbone=backbone, stages=3)
+
+
+def test_a_vision_transformer_works_at_another_size_than_its_own(env, tmp_path):
+    config = transformers.ViTConfig(
+        hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8, image_size=16, patch_size=4
+    )
+    transformers.ViTModel(config).save_pretrained(tmp_path / "vit")
+    agent = lr.make_agent("bc", env, backbone=str(tmp_path / "vit"))
+    (features,) = agent.view(random_play(tmp_path / "data", env, 1))[:]["observation", "cached_features"].values()
+    assert features.shape == (3, 8 * 4 * 4)
+
+
+def test_a_missing_or_pickled_backbone_is_refused(env, backbone, tmp_path):
+    (tmp_path / "backbone/model.safetensors").rename(tmp_path / "backbone/pytorch_model.bin")
+    for name in (backbone, str(tmp_path / "nowhere")):
+        with pytest.raises(lr.LeRobotRLError, match="Cannot load the backbone"):
+            lr.make_agent("bc", env, backbone=name)

@@ -1,0 +1,185 @@
+"""One table of cases for every agent that learns from rewards."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+from torchrl.envs import ExplorationType, set_exploration_type
+
+import lerobot_rl as lr
+from lerobot_rl.statefile import load_state, save_state
+from tests.fakes import make_episode
+from tests.layouts import flat, save
+from tests.toy_env import Reach, countdown, random_play
+
+SMALL = {"hidden": [32, 32], "lr": 3e-3, "discount": 0.5, "tau": 0.1}
+AGENTS = {
+    "sac": SMALL | {"critics": 3, "n_step": 1},
+    "iql": SMALL | {"beta": 10},
+    "tdmpc2": SMALL | {"critics": 2, "latent": 16, "horizon": 2, "samples": 32, "iterations": 2},
+}
+every_agent = pytest.mark.parametrize("name", AGENTS)
+
+
+def train(agent, replay, updates):
+    batches = agent.view(replay, batch_size=64)
+    for _ in range(updates):
+        metrics = agent.update(batch := batches.sample())
+        batches.update_tensordict_priority(batch)
+    return metrics
+
+
+@pytest.fixture(scope="module")
+def play(tmp_path_factory):
+    return random_play(tmp_path_factory.mktemp("play"), lr.make_env(Reach), 150)
+
+
+@every_agent
+def test_it_learns_a_tiny_task_from_random_play(name, play):
+    env = lr.make_env(Reach)
+    agent = lr.make_agent(name, env, **AGENTS[name])
+    assert lr.eval_policy(env, None, 20)["avg_sum_reward"] < -1.7
+    train(agent, play, 250)
+    assert lr.eval_policy(env, agent.policy, 20)["avg_sum_reward"] > -0.7
+
+
+@every_agent
+def test_it_learns_from_pixels_alone(name, tmp_path):
+    env = lr.make_env(Reach, camera=True)
+    replay = random_play(tmp_path, env, 100)
+    agent = lr.make_agent(name, env, replay, **(AGENTS[name] | {"shift": 1}))
+    train(agent, replay, 450 if name == "tdmpc2" else 250)
+    assert lr.eval_policy(env, agent.policy, 20)["avg_sum_reward"] > -1.2
+
+
+@every_agent
+def test_a_saved_agent_goes_on_exactly_as_the_original(name, play, tmp_path):
+    agent, other = (lr.make_agent(name, dataset=play, **AGENTS[name]) for _ in range(2))
+    train(agent, play, 3)
+    save_state(tmp_path / "state", agent.state_dict())
+    other.load_state_dict(load_state(tmp_path / "state"))
+    batch, actions = agent.view(play).sample(16), []
+    for each in (agent, other):
+        torch.manual_seed(1)
+        for _ in range(3):
+            each.update(batch.clone())
+        actions.append(each.policy(play[:5])["action"])
+    assert torch.equal(*actions)
+
+
+@pytest.mark.parametrize("name", ["sac", "iql"])
+def test_it_explores_within_bounds_and_is_deterministic_when_asked(name, play):
+    policy, steps = lr.make_agent(name, lr.make_env(Reach), **AGENTS[name]).policy, play[:]
+
+    def repeats():
+        first, second = (policy(steps.clone())["action"] for _ in range(2))
+        assert 0 <= first.min() <= first.max() <= 4
+        return torch.equal(first, second)
+
+    assert not repeats()
+    with set_exploration_type(ExplorationType.DETERMINISTIC):
+        assert repeats()
+    policy.eval()
+    assert repeats()
+
+
+@pytest.mark.parametrize("n_step", [1, 3])
+@pytest.mark.parametrize("name", ["sac", "iql"])
+@pytest.mark.parametrize(("ending", "value"), [("timeouts", 2.0), ("terminals", 1.0)])
+def test_values_go_on_through_a_time_limit_but_not_a_termination(name, n_step, ending, value, tmp_path):
+    """A reward of 1 for ever is worth 2 at a discount of a half. Every step here is the last of its episode."""
+    episode = make_episode(0, 1, image=False, terminal=ending == "terminals")
+    episode["next", "observation"], episode["next", "reward"] = episode["observation"], torch.ones(1, 1)
+    replay = lr.ExperienceReplay(tmp_path, capacity=9)
+    replay.extend(episode)
+    agent = lr.make_agent(name, dataset=replay, **(AGENTS[name] | {"n_step": n_step, "lr": 1e-2}))
+    assert train(agent, replay, 200)["value"].item() == pytest.approx(value, abs=0.25)
+
+
+def test_the_gripper_is_used_where_it_pays_and_its_penalty_stops_it_elsewhere(tmp_path):
+    env = lr.make_env(Reach, gripper=True)
+    replay = random_play(tmp_path, env, 200)
+    agent = lr.make_agent("sac", env, **(SMALL | {"discount": 0.0, "discrete_gripper": True, "gripper_penalty": -0.5}))
+    train(agent, replay, 300)
+    steps = agent.policy.eval()(replay[:])
+    place, command = steps["observation", "state"][:, 0], steps["action"][:, 1]
+    assert set(command[place > 0.4].tolist()) == {4.0}
+    assert set(command[place < -0.4].tolist()) == {2.0}
+
+
+def test_the_target_is_the_minimum_of_a_random_subset(play):
+    agent = lr.make_agent("sac", dataset=play, hidden=[4], critics=5, discount=1.0, lr=1e-12, tau=1e-12)
+    for number, critic in enumerate(agent._targets[0].members):
+        torch.nn.init.zeros_(critic[-1].weight)
+        torch.nn.init.constant_(critic[-1].bias, 100.0 * number)
+    batch = play.sample(4).set("priority_weight", torch.ones(4))
+    targets = [round(agent.update(batch) and batch["td_error"].mean().item() / 100) for _ in range(200)]
+    np.testing.assert_allclose(np.bincount(targets, minlength=5) / 200, [0.4, 0.3, 0.2, 0.1, 0], atol=0.1)
+
+
+@every_agent
+def test_nothing_is_left_on_the_cpu_when_the_agent_is_elsewhere(name, tmp_path, monkeypatch):
+    """The meta device stands in for a GPU: like one, it refuses to meet a CPU tensor."""
+    monkeypatch.setattr(torch.optim, "Adam", functools.partial(lambda adam, *a, fused: adam(*a), torch.optim.Adam))
+    env = lr.make_env(Reach, camera=True, gripper=True)
+    replay = random_play(tmp_path, env, 3)
+    settings = AGENTS[name] | ({"discrete_gripper": True, "entropy_backup": True} if name == "sac" else {})
+    agent = lr.make_agent(name, env, replay, device="meta", **settings)
+    assert all(value.is_meta for value in agent.update(agent.view(replay).sample(4)).values())
+    if name != "tdmpc2":  # its planner reads values, of which this device has none
+        assert agent.policy.act(replay[:1], True).is_meta
+
+
+@pytest.mark.parametrize("name", ["bc", *AGENTS])
+def test_compiling_changes_no_result(name, play, monkeypatch):
+    """Traced whole, as `torch.compile` needs, but without the slow code generation."""
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager", fullgraph=True))
+    results = []
+    for compiled in (False, True):
+        torch.manual_seed(0)
+        agent = lr.make_agent(name, dataset=play, compile=compiled, **AGENTS.get(name, {}))
+        results.append(agent.update(agent.view(play, seed=0).sample(8)))
+    torch.testing.assert_close(*results)
+
+
+@every_agent
+def test_a_dataset_without_rewards_is_refused(name, tmp_path):
+    path = save(tmp_path / "data.pkl", flat(rewards=None))
+    with pytest.raises(lr.LeRobotRLError, match="final_reward"):
+        lr.make_agent(name, dataset=lr.load_dataset(path))
+    assert lr.make_agent(name, dataset=lr.load_dataset(path, final_reward=1)).needs_rewards
+
+
+def test_frames_from_0_to_1_are_not_taken_for_bytes(tmp_path):
+    env = lr.make_env(Reach, camera=True)
+    batch = random_play(tmp_path, env, 1).sample(2)
+    batch["observation", "image"] = batch["observation", "image"] / 255
+    with pytest.raises(lr.LeRobotRLError, match="as uint8 .* but it is float32"):
+        lr.make_agent("sac", env).update(batch)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("cb", {}, "no agent 'cb'"),
+        ("bc", {"chunks": 2}, "Did you mean 'chunk'"),
+        ("bc", {"device": "gpu"}, "device=auto"),
+        ("sac", {"critics": 1}, "from only 1 critics"),
+        ("sac", {"discount": 1.5}, "at least 0 and at most 1"),
+        ("sac", {"layer_norm": "no"}, "true or false"),
+        ("sac", {"discrete_gripper": True}, "there is no other"),
+        ("iql", {"backbone": True}, "needs cameras"),
+        ("tdmpc2", {"latent": 20}, "multiple of 8"),
+    ],
+)
+def test_mistakes_are_explained(name, settings, message):
+    with pytest.raises(lr.LeRobotRLError, match=message):
+        lr.make_agent(name, countdown(), **settings)
+
+
+def test_a_discrete_env_and_unsuitable_batches_are_explained(play):
+    with pytest.raises(lr.LeRobotRLError, match="vector of floats"):
+        lr.make_agent("sac", lr.make_env("CartPole-v1"))
+    with pytest.raises(lr.LeRobotRLError, match=r"windows of 3: sample from agent.view"):
+        lr.make_agent("tdmpc2", dataset=play).update(play.sample(4))

@@ -7,3 +7,6 @@ dataset:
   count: 100
   noise: 0.2
   misjudge: 0.018
+eval:
+  every: 2500
+  videos: 1

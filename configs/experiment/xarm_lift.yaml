@@ -6,3 +6,6 @@ defaults:
 dataset:
   path: data/xarm_lift_medium/buffer.pkl
 batch_size: 128
+offline_steps: 3000
+eval:
+  every: 1000

@@ -13,7 +13,7 @@ from torchrl.envs import ExplorationType, exploration_type
 
 from lerobot_rl.agents.backbone import DEFAULT_BACKBONE, Pretrained
 from lerobot_rl.agents.perception import Perception
-from lerobot_rl.agents.spaces import Spaces, stored_keys
+from lerobot_rl.agents.spaces import Spaces, transformed_keys
 from lerobot_rl.episode import ACTION
 from lerobot_rl.errors import ConfigError, check_count, check_flag, check_number
 from lerobot_rl.replay.buffer import ExperienceReplay
@@ -111,7 +111,7 @@ class Agent(abc.ABC):
 
     def normalise_by(self, dataset: ExperienceReplay) -> None:
         self._perception.fit(dataset)
-        if ACTION in stored_keys(dataset) and not self.spaces.choices:
+        if ACTION not in transformed_keys(dataset) and not self.spaces.choices:
             self._fit_actions(dataset.statistics([ACTION])[ACTION])
 
     def compile(self) -> None:

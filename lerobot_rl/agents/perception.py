@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from lerobot_rl.agents.backbone import Backbone, FrozenBackbone, Pretrained
 from lerobot_rl.agents.networks import Normaliser, mlp
-from lerobot_rl.agents.spaces import FEATURES, stored_keys
+from lerobot_rl.agents.spaces import FEATURES, transformed_keys
 from lerobot_rl.episode import Field, Key, Schema, key_name
 from lerobot_rl.errors import ConfigError, SchemaError, StorageError
 from lerobot_rl.replay.buffer import ExperienceReplay
@@ -52,7 +52,7 @@ class Perception(nn.Module):
     def fit(self, dataset: ExperienceReplay) -> None:
         """Normalise by a dataset's exact statistics."""
         self.serve_features(dataset := dataset.view(seed=0))
-        stored = stored_keys(dataset)
+        stored = (dataset.schema.keys() | dataset.storage.derived.keys()) - transformed_keys(dataset)
         for key, normaliser in zip(self.keys, self.normalisers, strict=True):
             assert isinstance(normaliser, Normaliser)
             if key not in stored or (key in self.cameras and self.backbone):
@@ -68,9 +68,8 @@ class Perception(nn.Module):
         """Have a view compute a frozen backbone's features once per frame, keep them, and sample them for the frames."""
         if not (frozen := self.frozen):
             return
-        transformed = replay.schema.keys() - stored_keys(replay)
         for camera in self.cameras:
-            if camera in transformed:  # what the policy sees is not what is stored
+            if camera in transformed_keys(replay):  # what the policy sees is not what is stored
                 continue
             with tqdm(desc=f"Encoding {camera[-1]}", unit=" frames", delay=2, leave=False, disable=None) as progress:
 

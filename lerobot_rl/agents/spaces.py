@@ -62,7 +62,6 @@ class Spaces:
         return cls(schema_from_json(record["schema"]), record["bounds"] and tuple(record["bounds"]), record["choices"])
 
 
-def stored_keys(replay: ExperienceReplay) -> set[Key]:
-    """The keys that batches have as they are stored. Statistics and features do not apply to what a transform wrote."""
-    written = {as_key(key) for transform in replay.transform for key in transform.out_keys or ()}
-    return replay.storage.columns().keys() - written
+def transformed_keys(replay: ExperienceReplay) -> set[Key]:
+    """The keys that a buffer's transforms write. Statistics and features of what is stored do not apply to them."""
+    return {as_key(key) for transform in replay.transform for key in transform.out_keys or ()}

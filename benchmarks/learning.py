@@ -1,0 +1,85 @@
+"""Run the shipped experiments through the command line, and print each seed's scores and wall time.
+
+    python benchmarks/learning.py [NAME …] [--folder runs/benchmarks] [--chart docs/images/learning.png]
+
+Each run has one thread, so two can share two cores. Runs that the folder already holds are only reported.
+"""
+
+import argparse
+import csv
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+COMMAND = Path(sys.executable).with_name("lerobot-rl")
+SEEDS = {
+    "so101_rlpd": (0, 1, 2),
+    "so101_iql": (0, 1, 2),
+    "so101_mediocre_bc": (0, 1, 2),
+    "so101_cameras": (0,),
+    "xarm_lift": (0,),
+    "pendulum_tdmpc2": (0, 1, 2),
+}
+
+
+def command(*arguments: object) -> None:
+    subprocess.run([COMMAND, *map(str, arguments)], check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+
+
+def xarm_pickle(folder: Path) -> Path:
+    """100 scripted episodes in the layout of xarm_lift_medium."""
+    if not (path := folder / "xarm/buffer.pkl").exists():
+        command("record", "env=xarm_lift", "episodes=100", "noise=0.1", f"output_dir={path.parent / 'recorded'}")
+        command("convert", path.parent / "recorded", path)
+    return path
+
+
+def run(name: str, seed: int, folder: Path) -> tuple[list[dict[str, float]], float]:
+    """The rows of the run's evaluations, and its wall time with them."""
+    output, timing = folder / f"{name}_{seed}", folder / f"{name}_{seed}.seconds"
+    if not timing.exists():
+        data = [f"dataset.path={xarm_pickle(folder)}"] if name == "xarm_lift" else []
+        start = time.perf_counter()
+        command("train", f"experiment={name}", f"seed={seed}", *data, f"output_dir={output}")
+        timing.write_text(str(time.perf_counter() - start))
+    rows = csv.DictReader((output / "metrics.csv").read_text().splitlines())
+    scores = [{key: float(value) for key, value in row.items() if value} for row in rows if row["pc_success"]]
+    return scores, float(timing.read_text())
+
+
+def metric_of(name: str) -> str:
+    return "avg_sum_reward" if name.startswith("pendulum") else "pc_success"
+
+
+def draw(results: dict[str, dict[int, list[dict[str, float]]]], path: Path) -> None:
+    figure = Figure(figsize=(11, 2.7 * -(-len(results) // 3)), layout="constrained")
+    for number, (name, seeds) in enumerate(results.items(), 1):
+        success = metric_of(name) == "pc_success"
+        label = "success, %" if success else "return"
+        axes = figure.add_subplot(-(-len(results) // 3), 3, number, title=name, xlabel="updates", ylabel=label)
+        for seed, rows in seeds.items():
+            axes.plot([r["step"] for r in rows], [r[metric_of(name)] for r in rows], ".-", label=f"seed {seed}")
+        axes.set(xlim=(0, None), ylim=(-3, 103) if success else None)
+        axes.grid(alpha=0.3)
+        axes.legend(loc="lower right", frameon=False)
+    figure.savefig(path, dpi=80)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(SEEDS))
+    parser.add_argument("--folder", type=Path, default=Path("runs/benchmarks"))
+    parser.add_argument("--chart", type=Path)
+    arguments = parser.parse_args()
+    runs = {name: {seed: run(name, seed, arguments.folder) for seed in SEEDS[name]} for name in arguments.names}
+    print("| Experiment | Seed | Env steps | Score at each evaluation | Minutes |\n|---|---|---|---|---|")
+    for name, seeds in runs.items():
+        for seed, (rows, seconds) in seeds.items():
+            curve = ", ".join(f"{row[metric_of(name)]:.0f}" for row in rows)
+            print(f"| `{name}` | {seed} | {rows[-1].get('env_steps', 0):,.0f} | {curve} | {seconds / 60:.1f} |")
+    if arguments.chart:
+        draw({name: {seed: rows for seed, (rows, _) in seeds.items()} for name, seeds in runs.items()}, arguments.chart)

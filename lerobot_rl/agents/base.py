@@ -142,8 +142,9 @@ def adam(lr: float, *parts: nn.Module) -> torch.optim.Adam:
 def descend(optimiser: torch.optim.Optimizer, loss: torch.Tensor, max_norm: float | None = None) -> None:
     """One step. Only the optimiser's own weights get gradients, which spares the critics' in an actor's loss."""
     weights = optimiser.param_groups[0]["params"]
-    optimiser.zero_grad()
-    loss.backward(inputs=weights)
+    for weight, gradient in zip(weights, torch.autograd.grad(loss, weights, allow_unused=True), strict=True):
+        # Fused Adam reads memory in order, so a gradient must be laid out as its weight is.
+        weight.grad = None if gradient is None else gradient.contiguous()
     if max_norm:
         nn.utils.clip_grad_norm_(weights, max_norm)
     optimiser.step()

@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from torch import nn
 
 from lerobot_rl.agents.base import Agent, Metrics, Policy, adam, descend
-from lerobot_rl.agents.networks import ActionScale, follow, log_density, target_of
+from lerobot_rl.agents.networks import ActionScale, Target, log_density
 from lerobot_rl.agents.perception import Perception, Seen, head
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.agents.values import Critics, Outcomes, ValueSettings, report_errors
@@ -59,12 +59,12 @@ class IQL(Agent):
         self._actor = GaussianActor(self._perception, spaces, settings).to(device)
         self.policy = Policy(self._actor)
         self._critics = Critics(self._perception, self._actor.actions.size, settings, layer_norm=True).to(device)
-        self._targets = target_of(self._critics)
+        self._targets = Target(self._critics, settings.tau)
         self._value = head(self._perception, settings.hidden, 1, layer_norm=True).to(device)
         self._optimiser = adam(settings.lr, self._actor, self._critics, self._value)
         self._parts = {
             "critics": self._critics,
-            "targets": self._targets,
+            "targets": self._targets.network,
             "value": self._value,
             "optimiser": self._optimiser,
         }
@@ -77,12 +77,12 @@ class IQL(Agent):
         losses, values = self._losses(self._perception(batch), outcomes, target)
         report_errors(batch, values - target)
         descend(self._optimiser, torch.stack(list(losses.values())).sum())
-        follow(self._targets, self._critics, self._settings.tau)
+        self._targets.follow()
         return losses | {"value": values.mean()}
 
     def _losses(self, seen: Seen, outcomes: Outcomes, target: torch.Tensor) -> tuple[Metrics, torch.Tensor]:
         with torch.no_grad():
-            worth = self._targets(seen, outcomes.action).amin(0)
+            worth = self._targets.network(seen, outcomes.action).amin(0)
         advantage = worth - self._value(seen)
         side = torch.where(advantage > 0, self._settings.expectile, 1 - self._settings.expectile)
         weight = (self._settings.beta * advantage.detach()).exp().clamp_max(_MAX_WEIGHT)

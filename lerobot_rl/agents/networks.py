@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 import torch
 from tensordict import TensorDictBase
@@ -97,12 +97,13 @@ def log_density(noise: torch.Tensor, log_std: torch.Tensor) -> torch.Tensor:
     return -noise.square() / 2 - log_std - _LOG_SQRT_2_PI
 
 
-def target_of(network: Module) -> Module:
-    return copy.deepcopy(network).requires_grad_(False)
+class Target(Generic[Module]):
+    """A copy of a network that follows it slowly."""
 
+    def __init__(self, network: Module, tau: float) -> None:
+        self.network = copy.deepcopy(network).requires_grad_(False)
+        self._weights = list(self.network.parameters()), list(network.parameters())
+        self._average = torch.optim.swa_utils.get_ema_multi_avg_fn(1 - tau)
 
-@torch.no_grad()
-def follow(target: nn.Module, network: nn.Module, tau: float) -> None:
-    """Move a target network's weights the share `tau` of the way."""
-    for slow, fast in zip(target.parameters(), network.parameters(), strict=True):
-        slow.lerp_(fast, tau)
+    def follow(self) -> None:
+        self._average(*self._weights, None)

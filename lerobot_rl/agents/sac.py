@@ -8,7 +8,7 @@ from tensordict import TensorDictBase
 from torch import nn
 
 from lerobot_rl.agents.base import Agent, Metrics, Policy, adam, descend
-from lerobot_rl.agents.networks import ActionScale, follow, gaussian_of, squashed_sample, target_of
+from lerobot_rl.agents.networks import ActionScale, Target, gaussian_of, squashed_sample
 from lerobot_rl.agents.perception import Perception, Seen, head
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.agents.values import Critics, Outcomes, ValueSettings, report_errors
@@ -81,14 +81,14 @@ class SAC(Agent):
         self.policy = Policy(actor)
         self._critics = Critics(self._perception, actor.size, settings, settings.layer_norm).to(device)
         self._values = nn.ModuleList([self._critics, *filter(None, [actor.gripper])])
-        self._targets = target_of(self._values)
+        self._targets = Target(self._values, settings.tau)
         self._log_temperature = nn.ParameterList([torch.tensor(math.log(settings.temperature), device=device)])
         self._target_entropy = -actor.size / 2 if settings.target_entropy is None else settings.target_entropy
         self._critic_optimiser = adam(settings.lr, self._values, self._perception)
         self._actor_optimiser = adam(settings.lr, actor.head, self._log_temperature)
         self._parts = {
             "critics": self._critics,
-            "targets": self._targets,
+            "targets": self._targets.network,
             "log_temperature": self._log_temperature,
             "critic_optimiser": self._critic_optimiser,
             "actor_optimiser": self._actor_optimiser,
@@ -108,7 +108,7 @@ class SAC(Agent):
             loss = loss + metrics["gripper_loss"]
         report_errors(batch, values - target)
         descend(self._critic_optimiser, loss)
-        follow(self._targets, self._values, self._settings.tau)
+        self._targets.follow()
         if self._updates % self._settings.actor_every == 0:
             actor_loss, temperature_loss, entropy = self._actor_losses([part.detach() for part in seen], outcomes)
             descend(self._actor_optimiser, actor_loss + temperature_loss)
@@ -119,7 +119,7 @@ class SAC(Agent):
         settings = self._settings
         action, log_density = squashed_sample(self._actor.head(later))
         subset = torch.randperm(settings.critics)[: settings.target_critics].tolist()
-        value = self._targets[0](later, action, subset).amin(0)
+        value = self._targets.network[0](later, action, subset).amin(0)
         if settings.entropy_backup:
             value = value - self._log_temperature[0].exp() * log_density
         return outcomes.reward + outcomes.discount * value
@@ -144,5 +144,5 @@ class SAC(Agent):
         with torch.no_grad():
             best = self._actor.gripper(later).argmax(1, keepdim=True)
             reward = outcomes.reward + self._settings.gripper_penalty * command.abs()
-            target = reward + outcomes.discount * self._targets[1](later).gather(1, best)
+            target = reward + outcomes.discount * self._targets.network[1](later).gather(1, best)
         return outcomes.mean((self._actor.gripper(seen).gather(1, command.long() + 1) - target).square())

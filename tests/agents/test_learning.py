@@ -110,7 +110,7 @@ def test_the_gripper_is_used_where_it_pays_and_its_penalty_stops_it_elsewhere(tm
 
 def test_the_target_is_the_minimum_of_a_random_subset(play):
     agent = lr.make_agent("sac", dataset=play, hidden=[4], critics=5, discount=1.0, lr=1e-12, tau=1e-12)
-    for number, critic in enumerate(agent._targets[0].members):
+    for number, critic in enumerate(agent._targets.network[0].members):
         torch.nn.init.zeros_(critic[-1].weight)
         torch.nn.init.constant_(critic[-1].bias, 100.0 * number)
     batch = play.sample(4).set("priority_weight", torch.ones(4))

@@ -10,6 +10,10 @@ agent:
   backbone: true
   stages: 2
   n_step: 3
+  imitation: 0.2
+  lr: 1.0e-3
+  hidden: [128, 128]
+batch_size: 128
 offline_steps: 0
 online_steps: 20000
 log_every: 250

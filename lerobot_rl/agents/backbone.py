@@ -96,20 +96,23 @@ class FrozenBackbone:
     def __call__(self, frames: torch.Tensor) -> torch.Tensor:
         return torch.cat([self.network(part) for part in frames.split(_FRAMES_AT_ONCE)]).half()
 
-    def remember(self, frames: torch.Tensor) -> torch.Tensor:
-        """The features of frames that a policy acts on. They are kept for when its episode reaches a buffer."""
-        features = self(frames)
-        self._remembered.update(zip(map(_digest, frames), features.cpu(), strict=True))
+    def recall(self, frames: torch.Tensor) -> torch.Tensor:
+        """Features on the CPU, computed only for frames that it has not seen lately.
+
+        So the policy, a reward classifier and the buffer share one pass over each frame.
+        """
+        digests = list(map(_digest, frames))
+        known = {digest: self._remembered[digest] for digest in digests if digest in self._remembered}
+        if missing := [number for number, digest in enumerate(digests) if digest not in known]:
+            computed = self(frames[missing]).cpu()
+            known.update(zip((digests[number] for number in missing), computed, strict=True))
+            self.keep(frames[missing], computed)
+        return torch.stack([known[digest] for digest in digests])
+
+    def keep(self, frames: torch.Tensor, features: torch.Tensor) -> None:
+        self._remembered.update(zip(map(_digest, frames), features.clone(), strict=True))
         while len(self._remembered) > _REMEMBERED_FRAMES:
             self._remembered.popitem(last=False)
-        return features
-
-    def recall(self, frames: torch.Tensor) -> torch.Tensor:
-        """The features of frames, on the CPU, computing only those that are not remembered."""
-        known = [self._remembered.get(_digest(frame)) for frame in frames]
-        missing = [number for number, features in enumerate(known) if features is None]
-        computed = iter(self(frames[missing]).cpu() if missing else ())
-        return torch.stack([next(computed) if features is None else features for features in known])
 
 
 def _digest(values: torch.Tensor) -> bytes:

@@ -66,6 +66,14 @@ class Policy(TensorDictModule):
         actions = self.act(step.reshape(-1), self.training if kind is None else kind is ExplorationType.RANDOM)
         return step.set("action", actions.reshape(step.shape + actions.shape[1:]).to(step[self.in_keys[0]].device))
 
+    def add_features(self, episode: TensorDictBase) -> TensorDictBase:
+        """An episode that it has just played, with its frozen backbone's features, to send to another process."""
+        return self.module.perception.add_features(episode)
+
+    def take_features(self, episode: TensorDictBase) -> TensorDictBase:
+        """The episode without them. They are remembered, so that a buffer need not compute them again."""
+        return self.module.perception.take_features(episode)
+
     def act(self, steps: TensorDictBase, explore: bool) -> torch.Tensor:
         """The env's action for each of `[N]` steps."""
         return self.module.actions.inverse(self.module.act(self.module.perception(steps, acting=True), explore))

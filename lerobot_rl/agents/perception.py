@@ -81,6 +81,26 @@ class Perception(nn.Module):
             if not replay.has_transforms:
                 replay.storage.unsampled.add(camera)
 
+    def add_features(self, episode: TensorDictBase) -> TensorDictBase:
+        episode = episode.copy()
+        for camera in self.cameras if self.frozen else ():
+            assert self.frozen
+            features = self.frozen.recall(torch.cat([episode[camera], episode["next", *camera][-1:]]))
+            episode.update(
+                {self._features_key(camera): features[:-1], ("next", *self._features_key(camera)): features[1:]}
+            )
+        return episode
+
+    def take_features(self, episode: TensorDictBase) -> TensorDictBase:
+        for camera in self.cameras if self.frozen else ():
+            assert self.frozen
+            size = self.sizes[self.keys.index(camera)]
+            for side in (episode, episode["next"][-1:]):
+                features = side.get(self._features_key(camera), None)
+                if features is not None and features.shape[1:] == (size,) and features.half().isfinite().all():
+                    self.frozen.keep(side[camera], features.half())
+        return episode.exclude(FEATURES, ("next", *FEATURES))
+
     def get_extra_state(self) -> torch.Tensor:
         return torch.tensor(list(bytes.fromhex(self.frozen.digest if self.frozen else "")), dtype=torch.uint8)
 
@@ -96,7 +116,7 @@ class Perception(nn.Module):
             cameras = list(group)
             frames = torch.cat([self._read(steps, camera) for camera in cameras])
             features.update(
-                zip(cameras, (frozen.remember if acting else frozen)(frames).chunk(len(cameras)), strict=True)
+                zip(cameras, (frozen.recall if acting else frozen)(frames).chunk(len(cameras)), strict=True)
             )
         return features
 

@@ -26,6 +26,7 @@ class SACSettings(ValueSettings):
     temperature: float = 0.01
     target_entropy: float | None = None
     entropy_backup: bool = False
+    imitation: float = 0.0
     discrete_gripper: bool = False
     gripper_penalty: float = -0.02
 
@@ -37,6 +38,7 @@ class SACSettings(ValueSettings):
             raise ConfigError(f"target_critics, {self.target_critics}, are drawn from only {self.critics} critics.")
         check_number("temperature", self.temperature, above=0)
         check_number("target_entropy", self.target_entropy or 0)
+        check_number("imitation", self.imitation, least=0)
         check_number("gripper_penalty", self.gripper_penalty, most=0)
 
 
@@ -129,11 +131,15 @@ class SAC(Agent):
         return outcomes.mean((values - target).square()), values
 
     def _actor_losses(self, seen: Seen, outcomes: Outcomes) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        action, log_density = squashed_sample(self._actor.head(seen))
+        outputs = self._actor.head(seen)
+        action, log_density = squashed_sample(outputs)
         values, log_temperature = self._critics(seen, action), self._log_temperature[0]
         # The minimum of a large ensemble would be far too gloomy.
         value = values.amin(0) if len(values) == self._settings.target_critics else values.mean(0)
         actor_loss = outcomes.mean(log_temperature.detach().exp() * log_density - value)
+        if self._settings.imitation and outcomes.shown is not None:
+            misses = (gaussian_of(outputs)[0].tanh() - outcomes.action[:, : self._actor.size]).square()
+            actor_loss = actor_loss + self._settings.imitation * outcomes.mean(misses * outcomes.shown)
         temperature_loss = outcomes.mean(-log_temperature * (log_density.detach() + self._target_entropy))
         return actor_loss, temperature_loss, -log_density.mean()
 

@@ -152,7 +152,7 @@ class TDMPC2(Agent):
     def _model_losses(self, batch: TensorDictBase) -> tuple[Metrics, torch.Tensor]:
         """Also the `[B, horizon + 1, latent]` imagined latents."""
         outcomes = Outcomes.of(batch, self._model.actions, self._settings.discount)
-        action, reward, discount, _ = (part.unflatten(0, batch.shape) for part in outcomes)
+        action, reward, discount = (part.unflatten(0, batch.shape) for part in outcomes[:3])
         with torch.no_grad():
             later = TensorDict(latent=self._encode(batch["next"]).unflatten(0, batch.shape), batch_size=batch.shape)
             self._critics.reduce(self._prior(later), reduction="min", source="target")

@@ -16,6 +16,7 @@ from lerobot_rl.errors import SchemaError, check_count, check_number
 from lerobot_rl.replay.gather import MASK, STEPS_TO_NEXT
 
 PRIORITY_WEIGHT: Key = ("priority_weight",)
+DEMONSTRATION: Key = ("demonstration",)  # which of a batch's steps are worth imitating
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,6 +39,7 @@ class Outcomes(NamedTuple):
     reward: torch.Tensor
     discount: torch.Tensor  # of the next observation's value: zero after a termination, but not after a time limit
     weight: torch.Tensor  # in a mean over the batch: the importance weight, and zero for padding
+    shown: torch.Tensor | None  # 1 for a demonstration
 
     @classmethod
     def of(cls, batch: TensorDictBase, actions: ActionScale, discount: float) -> "Outcomes":
@@ -52,7 +54,8 @@ class Outcomes(NamedTuple):
         steps, real, weight = column(STEPS_TO_NEXT), column(MASK), column(PRIORITY_WEIGHT)
         weight = torch.ones_like(reward) if weight is None else weight
         weight = weight / count if real is None else weight * real / real.sum()
-        return cls(actions(action), reward, (1 - terminated) * (discount if steps is None else discount**steps), weight)
+        discounts = (1 - terminated) * (discount if steps is None else discount**steps)
+        return cls(actions(action), reward, discounts, weight, column(DEMONSTRATION))
 
     def mean(self, losses: torch.Tensor) -> torch.Tensor:
         """Of `[N, 1]` losses. Those of an ensemble, `[members, N, 1]`, are summed over its members."""

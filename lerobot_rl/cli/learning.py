@@ -3,17 +3,17 @@
 import contextlib
 import dataclasses
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torchrl.envs import EnvBase
 
+from lerobot_rl.agents.base import Agent
 from lerobot_rl.agents.registry import make_agent
-from lerobot_rl.cli import runs, scoring
+from lerobot_rl.cli import runs, scoring, sources
 from lerobot_rl.cli.options import BUNDLED_DATASET
 from lerobot_rl.collect.recording import ScriptedOperator, record
-from lerobot_rl.collect.source import LocalSource
 from lerobot_rl.data.dataset import load_dataset
 from lerobot_rl.data.options import IMPORT_OPTIONS
 from lerobot_rl.errors import ConfigError, StorageError, check_count
@@ -26,40 +26,35 @@ from lerobot_rl.training.loggers import check_logger, open_logger
 from lerobot_rl.training.metrics import Metrics
 from lerobot_rl.training.schedule import Schedule
 
-_COLLECTION_SEEDS = 2**31  # added to the run's seed, so that evaluation's starts stay unseen
+Prepare = Callable[[dict[str, Any], Agent, StopRequest, contextlib.ExitStack], sources.Start]
 
 
-def train(config: dict[str, Any]) -> None:
-    torch.manual_seed(seed := scoring.check_seed(config))
+def train(config: dict[str, Any], command: str = "train", prepare: Prepare = sources.prepare_source) -> None:
+    torch.manual_seed(scoring.check_seed(config))
     check_logger(config["logger"])
     origin = _origin_of_data(config)
     schedule = _schedule(config, has_data=origin is not None)
     prior = _load(origin, config) if origin and origin != "scripted" else None
     with contextlib.ExitStack() as stack:
-        needs_env = config["env"]["id"] or schedule.online_steps or origin == "scripted"
-        env = stack.enter_context(contextlib.closing(scoring.open_eval_env(config))) if needs_env else None
+        env = stack.enter_context(contextlib.closing(scoring.open_eval_env(config))) if config["env"]["id"] else None
         settings = dict(config["agent"])
-        agent = make_agent(
-            settings.pop("name"), env, prior, device=config["device"], compile=config["compile"], **settings
-        )
+        name = settings.pop("name")
+        agent = make_agent(name, env, prior, device=config["device"], compile=config["compile"], **settings)
         if schedule.online_steps and not agent.needs_rewards:
-            raise ConfigError(f"'{config['agent']['name']}' only imitates, so it cannot learn online. Try agent=sac.")
-        playing = None
-        if schedule.online_steps or origin == "scripted":
-            playing = stack.enter_context(contextlib.closing(scoring.open_env(config["env"])))
-        operator = _operator(config, playing) if origin == "scripted" else None
+            raise ConfigError(f"'{name}' only imitates, so it cannot learn online. Try agent=sac.")
+        demonstrate = _prepare_demonstrations(config, stack) if origin == "scripted" else None
+        stop = StopRequest()
+        start_source = prepare(config, agent, stop, stack) if schedule.online_steps else None
 
         # Only now that everything has been checked is anything written.
-        folder = stack.enter_context(runs.claim(config, "train"))
+        folder = stack.enter_context(runs.claim(config, command))
         resumed = Checkpoint.find(folder) if _has_begun(folder) else None
-        stop = StopRequest()
-        if operator:
-            prior = _demonstrate(playing, operator, config, folder / "demonstrations")
-            agent.normalise_by(prior)
+        if demonstrate:
+            agent.normalise_by(prior := demonstrate(folder / "demonstrations"))
         replay = source = None
-        if schedule.online_steps:
+        if start_source:
             replay = stack.enter_context(_open_replay(folder / "replay", config["capacity"], resumed))
-            source = LocalSource(playing, (seed + _COLLECTION_SEEDS) % 2**32, replay.storage.store.head.episodes, stop)
+            source = start_source(replay)
 
         def evaluate(checkpoint: Checkpoint, last: bool) -> dict[str, float]:
             # The weights are read back, so the score is that of the file.
@@ -86,7 +81,7 @@ def train(config: dict[str, Any]) -> None:
                 checkpoint = learner.run(stop)
         finally:
             if stop:
-                print(f"To continue: lerobot-rl train {shlex.quote(f'output_dir={folder}')} resume=true")
+                print(f"To continue: lerobot-rl {command} {shlex.quote(f'output_dir={folder}')} resume=true")
     if stop:
         raise KeyboardInterrupt
     if env is None:
@@ -123,19 +118,18 @@ def _load(path: str | Path, config: dict[str, Any]) -> ExperienceReplay:
     return load_dataset(path, **{name: value for name, value in config["dataset"].items() if name in known})
 
 
-def _operator(config: dict[str, Any], env: EnvBase) -> ScriptedOperator:
+def _prepare_demonstrations(config: dict[str, Any], stack: contextlib.ExitStack) -> Callable[[Path], ExperienceReplay]:
     dataset = config["dataset"]
-    check_count("dataset.count", dataset["count"])
-    check_count("dataset.seed", dataset["seed"], least=0)
-    return ScriptedOperator(config["env"]["id"], env, noise=dataset["noise"], misjudge=dataset["misjudge"])
+    count, seed = check_count("dataset.count", dataset["count"]), check_count("dataset.seed", dataset["seed"], least=0)
+    env = stack.enter_context(contextlib.closing(scoring.open_env(config["env"])))
+    operator = ScriptedOperator(config["env"]["id"], env, noise=dataset["noise"], misjudge=dataset["misjudge"])
 
+    def demonstrate(folder: Path) -> ExperienceReplay:
+        with ExperienceReplay(folder, UNLIMITED) as replay:
+            record(env, operator, replay, count - replay.num_episodes, seed, StopRequest())
+        return _load(folder, config)
 
-def _demonstrate(env: EnvBase, operator: ScriptedOperator, config: dict[str, Any], folder: Path) -> ExperienceReplay:
-    dataset = config["dataset"]
-    with ExperienceReplay(folder, UNLIMITED) as replay:
-        # An interrupted episode is dropped, so that a resumed run records it whole.
-        record(env, operator, replay, dataset["count"] - replay.num_episodes, dataset["seed"], StopRequest())
-    return _load(folder, config)
+    return demonstrate
 
 
 def _has_begun(folder: Path) -> bool:

@@ -16,6 +16,7 @@ from lerobot_rl.errors import ConfigError, StorageError
 _CONFIG = "config.yaml"
 # What a resumed run may change: its length, how it is watched, and where it runs.
 _CHANGEABLE = {"offline_steps", "online_steps", "log_every", "checkpoint_every", "logger", "device", "compile", "eval"}
+_CHANGEABLE |= {"source", "link", "teleop", "fps", "env.port", "reward"}
 _CHANGEABLE |= {"resume", "output_dir", "dataset.path", "dataset.root", "agent.decay_steps"}
 
 
@@ -68,12 +69,13 @@ def compose_resumable(command: str, arguments: Sequence[str]) -> dict[str, Any]:
     # Options that are newer than the run take their defaults.
     saved = where | _read_config(Path(where["output_dir"]).expanduser() / _CONFIG)
     groups = named_groups(command, arguments)
-    config = compose(command, [a for a in arguments if a not in groups], **as_literals(saved))
+    fixed = [a for a in groups if a.lstrip("+").partition("=")[0] not in _CHANGEABLE]
+    config = compose(command, [a for a in arguments if a not in fixed], **as_literals(saved))
     if saved["agent"].get("decay_steps") == config["agent"].get("decay_steps") == saved["offline_steps"]:
         config["agent"]["decay_steps"] = config["offline_steps"]
 
     before, asked = dict(leaves(saved)), dict(leaves(config))
-    for argument in groups:
+    for argument in fixed:
         group, name = argument.lstrip("+").split("=", 1)
         if group != "env" or name != "gym":  # whose id is an argument of its own
             key = {"experiment": "experiment", "env": "env.id"}.get(group, f"{group}.name")

@@ -6,21 +6,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tensordict import TensorDictBase
 from tqdm.auto import tqdm
 
 from lerobot_rl.agents.base import Agent
-from lerobot_rl.collect.source import Source
-from lerobot_rl.episode import REWARD, SUCCESS
+from lerobot_rl.collect.source import WARM_UP, Source
+from lerobot_rl.episode import INTERVENTION, REWARD, SUCCESS
 from lerobot_rl.errors import StorageError, TrainingError
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.mix import Mix
+from lerobot_rl.replay.commit import Origin
 from lerobot_rl.signals import StopRequest
+from lerobot_rl.training.batches import Batches
 from lerobot_rl.training.checkpoints import Checkpoint, Recipe
 from lerobot_rl.training.metrics import Metrics
 from lerobot_rl.training.schedule import Schedule
 
 Evaluate = Callable[[Checkpoint, bool], dict[str, float]]
 """Scores a checkpoint, and is told whether it is the run's last. The scores are in order of importance."""
+
+_SHOWN = {"loss", "value", "env_steps", "episode_return", "episode_success", "takeover_rate", "actors", "backlog"}
 
 
 class Learner:
@@ -43,22 +47,10 @@ class Learner:
         source: Source | None = None,
         evaluate: Evaluate | None = None,
     ) -> None:
-        self._agent, self._recipe, self._schedule, self._metrics, self._folder = (
-            agent,
-            recipe,
-            schedule,
-            metrics,
-            folder,
-        )
-        self._replay, self._source, self._evaluate = replay, source, evaluate
-        self._data: dict[str, ExperienceReplay | Mix] = {
-            phase: agent.view(buffer, batch_size=schedule.batch_size)
-            for phase, buffer in (("offline", prior), ("online", replay))
-            if buffer is not None
-        }
-        if len(self._data) == 2:
-            shares = [schedule.prior_share, 1 - schedule.prior_share]
-            self._data["online"] = Mix(list(self._data.values()), shares, batch_size=schedule.batch_size)
+        self._agent, self._recipe, self._schedule = agent, recipe, schedule
+        self._metrics, self._folder, self._evaluate = metrics, folder, evaluate
+        self._replay, self._source = replay, source
+        self._batches = Batches(agent, prior, replay, schedule.batch_size, schedule.prior_share)
         self._checkpoint: Checkpoint | None = None
         self.step = 0  # updates so far
 
@@ -70,8 +62,7 @@ class Learner:
         """Everything or nothing: whatever is missing raises, and the learner must then not be run."""
         loop = checkpoint.restore(self._agent)
         try:
-            for phase, state in loop["data"].items():
-                self._data[phase].load_state_dict(state)
+            self._batches.load_state_dict(loop["batches"])
             self._metrics.load_state_dict(loop["metrics"])
             torch.set_rng_state(loop["random"])
             if self._agent.device.type == "cuda" and loop["cuda_random"] is not None:
@@ -85,49 +76,67 @@ class Learner:
     def run(self, stop: StopRequest) -> Checkpoint:
         """Until the schedule ends or `stop` is true. Returns the last checkpoint, which is evaluated unless stopped."""
         schedule = self._schedule
+        self._batches.follow()
         self._save_and_score(stop)  # a resumed run may have been cut off in this very evaluation
+        shown: dict[str, float] = {}
         interval = 0.5 if sys.stderr.isatty() else 30  # seconds; in a log file, each refresh stays
         with tqdm(desc="Training", total=schedule.updates, initial=self.step, mininterval=interval) as bar:
             while not stop:
                 idle = self.step >= schedule.updates_allowed(self.env_steps)
-                if self.step >= schedule.offline_steps and self.env_steps < schedule.online_steps:
-                    self._collect(idle)
-                elif idle:
+                if not self._collect(idle) and idle:
                     break
                 if idle:
                     continue
                 self._update()
                 bar.update()
                 if self.step % schedule.log_every == 0:
-                    bar.set_postfix(self._log(), refresh=False)
+                    shown |= {name: value for name, value in self._log().items() if name in _SHOWN}
+                    bar.set_postfix(shown, refresh=False)
                 if self.step % schedule.checkpoint_every == 0 or schedule.evaluates_at(self.step):
                     self._save_and_score(stop)
         return self._save_and_score(stop, last=True)
 
     def _update(self) -> None:
-        data = self._data["offline" if self.step < self._schedule.offline_steps else "online"]
-        batch = data.sample()
+        batch = self._batches.sample(online=self.step >= self._schedule.offline_steps)
         self._metrics.add(self._agent.update(batch))
         self.step += 1
         if (errors := batch.get("td_error", None)) is not None:
             if not errors.isfinite().all():
                 raise self._diverged("td_error")
-            data.update_tensordict_priority(batch)
+            self._batches.update_priorities(batch)
 
-    def _collect(self, idle: bool) -> None:
-        assert self._source and self._replay is not None
-        if idle and self.env_steps >= self._schedule.warmup_steps:
-            self._check_finite(self._agent.policy.state_dict())
-            self._source.publish(self._agent.policy, self.step)
-        for episode in self._source.poll(idle):
-            self._replay.extend(episode)
-            self._metrics.add(
-                {"episode_return": episode[REWARD].sum(), "episode_success": 100.0 * episode[SUCCESS].any()}
-            )
+    def _collect(self, idle: bool) -> bool:
+        """Returns whether more episodes may come."""
+        source, schedule = self._source, self._schedule
+        if source is None:
+            return False
+        if self.env_steps >= schedule.online_steps:
+            if source.finish():
+                return False
+        elif self.step >= schedule.offline_steps and source.wants_policy(idle):
+            if self.env_steps < schedule.warmup_steps:
+                source.publish(None, WARM_UP)
+            else:
+                self._check_finite(self._agent.policy.state_dict())
+                source.publish(self._agent.policy, self.step)
+        source.poll(self._write, idle)
+        return True
+
+    def _write(self, episode: TensorDictBase, origin: Origin | None) -> None:
+        assert self._replay is not None
+        if len(self._replay.extend(self._agent.policy.take_features(episode), origin=origin)):
+            self._batches.follow()
+            figures = {
+                "episode_return": episode[REWARD].sum(),
+                "episode_success": 100.0 * episode[SUCCESS].any(),
+                "takeover_rate": 100 * episode[INTERVENTION].float().mean(),
+            }
+            self._metrics.add(figures)
 
     def _log(self) -> dict[str, float]:
         self._check_finite({})
-        return self._metrics.log(self.step, {"env_steps": self.env_steps} if self._source else {})
+        figures = {"env_steps": self.env_steps, **self._source.figures()} if self._source else {}
+        return self._metrics.log(self.step, figures)
 
     def _save_and_score(self, stop: StopRequest, last: bool = False) -> Checkpoint:
         if self._checkpoint is None or self._checkpoint.step != self.step:
@@ -137,7 +146,7 @@ class Learner:
             loop = {
                 "random": torch.get_rng_state(),
                 "cuda_random": torch.cuda.get_rng_state(self._agent.device) if on_cuda else None,
-                "data": {phase: data.state_dict() for phase, data in self._data.items()},
+                "batches": self._batches.state_dict(),
                 "metrics": self._metrics.state_dict(),
             }
             self._checkpoint = Checkpoint.save(self._folder, self.step, self.env_steps, self._recipe, self._agent, loop)

@@ -1,0 +1,1 @@
+name: local              # this process takes turns at collecting and learning

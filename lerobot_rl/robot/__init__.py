@@ -1,1 +1,1 @@
-"""The SO-101 arm: its model and kinematics."""
+"""Serial arms: buses, calibration, kinematics, cameras, input devices, and servos in software."""

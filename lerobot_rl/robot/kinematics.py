@@ -1,4 +1,4 @@
-"""Forward and inverse kinematics of an arm's tool point, from its MJCF model."""
+"""Forward and inverse kinematics of an arm's tool point, from its MJCF or URDF model."""
 
 from pathlib import Path
 
@@ -19,7 +19,7 @@ _MAX_ITERATIONS = 100
 
 
 class Kinematics:
-    """Converts between joint positions and the pose of the site named `tool`, in the model's world frame.
+    """Converts between joint positions and the pose of the site or link named `tool`, in the model's world frame.
 
     Only the joints that carry the site count, so the SO-101 has five and its gripper is not among them. Results depend
     on the arguments alone, but an instance has scratch memory: give each thread its own.
@@ -29,18 +29,13 @@ class Kinematics:
         limits: `[N, 2]`, each joint's lowest and highest position in radians; infinite where it has none.
     """
 
-    def __init__(self, path: str | Path = SO101_MODEL) -> None:
-        try:
-            model = mujoco.MjModel.from_xml_path(str(path))
-        except ValueError as error:
-            raise ConfigError(f"{path} is not a model that MuJoCo can load: {error}") from error
-        self._site = mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_SITE, "tool")
-        if self._site < 0:
-            raise ConfigError(f"{path} has no site named 'tool': add one at the point that the arm should control.")
+    def __init__(self, path: str | Path = SO101_MODEL, tool: str = "tool") -> None:
+        model = _load(Path(path).expanduser(), tool)
+        self._site = model.site(tool).id
         joints = _joints_that_carry(model, model.site_bodyid[self._site])
         single_axis = [int(mujoco.mjtJoint.mjJNT_HINGE), int(mujoco.mjtJoint.mjJNT_SLIDE)]
         if not joints or not np.isin(model.jnt_type[joints], single_axis).all():
-            raise ConfigError(f"{path}: the 'tool' site must hang from the world by hinge or slide joints only.")
+            raise ConfigError(f"{path}: the '{tool}' site must hang from the world by hinge or slide joints only.")
 
         self.joint_names = tuple(model.joint(joint).name for joint in joints)
         self.limits = np.where(model.jnt_limited[joints, None], model.jnt_range[joints], [-np.inf, np.inf])
@@ -53,6 +48,13 @@ class Kinematics:
         """The tool point, `[3]` in metres, for `[N]` joint positions."""
         self._place(_vector("joints", joints, len(self.joint_names)))
         return self._data.site_xpos[self._site].copy()
+
+    def orientation(self, joints: ArrayLike) -> np.ndarray:
+        """The tool's quaternion (w, x, y, z) for `[N]` joint positions."""
+        self._place(_vector("joints", joints, len(self.joint_names)))
+        quaternion = np.empty(4)
+        mujoco.mju_mat2Quat(quaternion, self._data.site_xmat[self._site])
+        return quaternion
 
     def inverse(self, position: ArrayLike, start: ArrayLike, orientation: ArrayLike | None = None) -> np.ndarray:
         """`[N]` joint positions, always within the limits, that put the tool point at `position`.
@@ -103,6 +105,29 @@ class Kinematics:
             error[3:] = _ORIENTATION_WEIGHT * (rotation.reshape(3, 3) @ error[3:])  # from the site's frame
             jacobian[3:] *= _ORIENTATION_WEIGHT
         return error, jacobian[:, self._columns]
+
+
+def _load(path: Path, tool: str) -> mujoco.MjModel:
+    """The model, with a site named `tool`. A URDF has no sites, so there the origin of that link becomes one."""
+    try:
+        spec = mujoco.MjSpec.from_file(str(path))
+        if spec.site(tool) is None:
+            if spec.body(tool) is None:
+                raise ConfigError(
+                    f"{path} has no site named '{tool}', and no such link: add one at the point that the arm should "
+                    "control, or set `tool` to the name of one."
+                )
+            spec.body(tool).add_site(name=tool)
+        if path.suffix.lower() == ".urdf":  # only its joints matter, and its meshes are seldom where it says
+            for shape in [*spec.geoms, *spec.meshes]:
+                spec.delete(shape)
+            spec.compiler.fusestatic = False
+            spec.compiler.boundmass = spec.compiler.boundinertia = 1e-6
+        return spec.compile()
+    except ConfigError:
+        raise
+    except ValueError as error:
+        raise ConfigError(f"{path} is not a model that MuJoCo can load: {error}") from error
 
 
 def _damped_step(error: np.ndarray, jacobian: np.ndarray) -> np.ndarray:

@@ -1,0 +1,39 @@
+"""A fixed control rate, with an honest record of how well it was kept."""
+
+import time
+from typing import Any
+
+from lerobot_rl.errors import check_number
+
+_TOLERANCE = 0.1  # of a period
+
+
+class Metronome:
+    """Beats `fps` times a second without drifting. After a late beat it starts afresh, and never hurries to catch up.
+
+    Attributes:
+        steps, late_steps: Counted over its whole life. A late one ends over a tenth of a period after it was due.
+    """
+
+    def __init__(self, fps: float) -> None:
+        self.period = 1 / check_number("fps", fps, above=0)
+        self.steps = self.late_steps = 0
+        self.start()
+
+    def start(self) -> None:
+        self._start = self._due = self._beat = time.monotonic()
+        self._late = False
+
+    def wait(self) -> None:
+        self._due += self.period
+        time.sleep(max(0.0, self._due - time.monotonic()))
+        self._beat = time.monotonic()
+        self._late = self._beat - self._due > _TOLERANCE * self.period
+        self.steps += 1
+        if self._late:
+            self.late_steps += 1
+            self._due = self._beat
+
+    def report(self) -> dict[str, Any]:
+        """For an env's `info`: the measured seconds from the start to the last beat, and whether that was late."""
+        return {"pace": {"timestamp": self._beat - self._start, "late": self._late}}

@@ -5,21 +5,28 @@ import logging
 import sys
 from collections.abc import Sequence
 
+from lerobot_rl.cli import consent
 from lerobot_rl.errors import ConfigError, LeRobotRLError, suggestion
 
 COMMANDS = {
     "train": "train a policy on a dataset, then score and film it",
     "eval": "score and film a checkpoint, or a random policy",
-    "record": "record episodes of a scripted expert or a policy into a buffer",
+    "record": "record episodes of an operator, a scripted expert or a policy into a buffer",
     "inspect": "show what is in a dataset, and what is wrong with it",
     "convert": "turn datasets into a buffer, an xArm pickle or a LeRobotDataset",
+    "scan": "list the serial ports, or the servos on one",
+    "calibrate": "calibrate an arm by moving it by hand",
+    "workspace": "record the box in which an arm's gripper may move",
+    "preview": "save a picture of what the cameras see, with their crops",
+    "replay": "play a recorded episode again on an arm",
+    "emulate": "serve an emulated arm, for when you have none",
 }
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if name in ("-h", "--help"):
-        listing = "\n".join(f"  {command:<9}{summary}" for command, summary in COMMANDS.items())
+        listing = "\n".join(f"  {command:<11}{summary}" for command, summary in COMMANDS.items())
         print(f"usage: lerobot-rl COMMAND [PATH …] [option=value …]\n\n{listing}\n\nCOMMAND --help lists its options.")
         return 0
     handler = logging.StreamHandler()
@@ -33,7 +40,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
             print(f"{command.__doc__}\n{describe(name)}")
         else:
-            command.run(rest)
+            with consent.given_by(rest):
+                command.run(rest)
     except LeRobotRLError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

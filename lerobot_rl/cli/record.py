@@ -2,16 +2,19 @@
 
 lerobot-rl record episodes=20 output_dir=DIR
 lerobot-rl record checkpoint=RUN output_dir=DIR
+lerobot-rl record teleop=keyboard env=robot env.port=PORT env.cameras.front=/dev/video0 output_dir=DIR
 """
 
 import contextlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from lerobot_rl.cli.policies import compose_with_checkpoint
 from lerobot_rl.errors import ConfigError, check_count, suggestion
 
 _POLICIES = ("expert", "random")
+_WATCHABLE_FPS = 10
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -32,11 +35,12 @@ def run(arguments: Sequence[str]) -> None:
     continuing = config["output_dir"] and is_buffer(Path(config["output_dir"]).expanduser())
     if not continuing:
         runs.check_new(config)
-    with contextlib.closing(scoring.open_env(config["env"])) as env:
+    demonstrating = config["policy"] == "expert" and not checkpoint
+    with contextlib.closing(scoring.open_env(config["env"], **_wrappers(config, demonstrating))) as env:
         policy: Policy | None = None
         if checkpoint:
             policy = scoring.load_policy(checkpoint, env, config["device"])
-        elif config["policy"] == "expert":
+        elif demonstrating and config["teleop"]["name"] == "none":
             policy = ScriptedOperator(config["env"]["id"], env, noise=config["noise"], misjudge=config["misjudge"])
         folder = runs.new_folder(config, "record")
         # A capacity takes the write lock before anything moves.
@@ -47,3 +51,12 @@ def run(arguments: Sequence[str]) -> None:
     print(f"{folder} holds {len(replay):,} steps.")
     if stop:
         raise KeyboardInterrupt
+
+
+def _wrappers(config: dict[str, Any], demonstrating: bool) -> dict[str, Any]:
+    """The teleoperator, who drives unless there is a policy to take over from, and the pace."""
+    teleop, fps = config["teleop"], config["fps"]
+    wrappers = {} if teleop["name"] == "none" else {"teleop": teleop | {"drive": demonstrating}}
+    if fps is None and teleop["name"] not in ("none", "scripted"):
+        fps = config["env"].get("fps") or _WATCHABLE_FPS
+    return wrappers if fps is None else wrappers | {"fps": fps}

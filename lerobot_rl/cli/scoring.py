@@ -8,6 +8,7 @@ from tqdm.auto import tqdm
 
 from lerobot_rl import durable
 from lerobot_rl.agents.spaces import Spaces
+from lerobot_rl.cli import consent
 from lerobot_rl.collect.rollout import Policy
 from lerobot_rl.envs.info import SUCCESS_NAMES
 from lerobot_rl.envs.registry import make_env
@@ -20,7 +21,8 @@ def open_env(recipe: dict[str, Any], **batching: Any) -> EnvBase:
     options = dict(recipe)
     if not (name := options.pop("id", None)):
         raise ConfigError("This needs an env: pass env=so101_lift, or env=gym env.id=NAME.")
-    return make_env(name, **batching, **options)
+    consent.check(recipe)
+    return make_env(name, **options | batching)
 
 
 def open_eval_env(config: dict[str, Any]) -> EnvBase:

@@ -1,6 +1,7 @@
-"""Recording demonstrations, by a scripted operator that may be made as poor as a person."""
+"""Recording episodes into a buffer, and a scripted operator that may be made as poor as a person."""
 
 import itertools
+import logging
 
 import torch
 from tensordict import TensorDictBase
@@ -8,12 +9,14 @@ from torchrl.envs import EnvBase
 from tqdm.auto import tqdm
 
 from lerobot_rl import durable
-from lerobot_rl.collect.rollout import Policy, episode_seeds, rollout
+from lerobot_rl.collect.rollout import Policy, episode_seeds, late_steps, rollout
 from lerobot_rl.envs.registry import make_expert
 from lerobot_rl.episode import SUCCESS
-from lerobot_rl.errors import check_number
+from lerobot_rl.errors import ConfigError, check_number
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.signals import StopRequest
+
+log = logging.getLogger(__name__)
 
 _CUBE = ("info", "cube_position")
 
@@ -27,6 +30,8 @@ class ScriptedOperator:
 
     def __init__(self, name: str, env: EnvBase, *, noise: float = 0.0, misjudge: float = 0.0) -> None:
         self._expert = make_expert(name)
+        if _CUBE not in env.observation_keys:
+            raise ConfigError("The scripted expert cannot see a real cube. Pass teleop=keyboard, gamepad or leader.")
         self._actions = env.action_spec
         self._noise = check_number("noise", noise, least=0)
         self._misjudge = check_number("misjudge", misjudge, least=0)
@@ -51,4 +56,6 @@ def record(
     for episode in tqdm(episodes, "Recording", count, leave=False, disable=None):
         replay.extend(episode)
         successes.append(bool(episode[SUCCESS].any()))
+        if late := late_steps(episode):
+            log.warning("%d of that episode's %d steps were late. Its timestamps say when.", late, len(episode))
     return successes

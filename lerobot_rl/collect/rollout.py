@@ -1,19 +1,33 @@
 """The one rollout loop. Collection, recording and evaluation all get their episodes from it."""
 
 import itertools
+import logging
 from collections.abc import Callable, Iterator
 
 import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from lerobot_rl.episode import DONE, INTERVENTION, SUCCESS, TERMINATED, TRUNCATED
+from lerobot_rl.episode import ACTION, DONE, INTERVENTION, SUCCESS, TERMINATED, TRUNCATED, Key
 from lerobot_rl.errors import ConfigError, check_count
 from lerobot_rl.upstream import next_seed
 
+log = logging.getLogger(__name__)
+
+# What the env's wrappers report after a step. A buffer stores nothing under "info".
+_TAKEN_OVER = ("next", "info", "is_intervention")
+_EXECUTED = ("next", "info", "teleop_action")
+_RERECORD = ("next", "info", "rerecord_episode")
+_STOP = ("next", "info", "stop_requested")
+_TIMESTAMP = ("info", "pace", "timestamp")
+_LATE = ("next", "info", "pace", "late")
+
 Policy = Callable[[TensorDictBase], TensorDictBase]
 Watcher = Callable[[dict[int, int]], None]
-"""Called after each reset and step with the episodes that it concerned, as {position in the env's batch: number}."""
+"""Called after each reset and step with the episodes that it concerned, as {position in the env's batch: number}.
+
+If it has a method `discard`, that is called with the number of an episode that is about to be run again.
+"""
 
 
 def rollout(
@@ -31,6 +45,10 @@ def rollout(
     The env is never reset or stepped ahead of what has been asked for. With a `seed`, episode i starts the same way
     at any batch size, and torch's global random state is left as it was. `max_steps` cuts episodes as truncated.
     Once `stop()` is true, so are the episodes under way, and no other begins.
+
+    Where an operator takes over, the stored action is theirs, and `intervention` is set. An episode that they discard
+    is run again, and never yielded; their stop key acts as `stop` does. If anything raises in mid-episode, the steps
+    so far are yielded as truncated, and the error comes with the request for the next episode.
     """
     if not isinstance(env, EnvBase):
         raise ConfigError(f"Expected a TorchRL env, not {type(env).__name__}. make_env wraps a Gymnasium env.")
@@ -49,12 +67,23 @@ def rollout(
     def episodes(seed: int | None) -> Iterator[TensorDictBase]:
         numbers = itertools.count() if num_episodes is None else iter(range(num_episodes))
         while not stopped() and (wave := dict(enumerate(itertools.islice(numbers, env.batch_size.numel())))):
-            with torch.random.fork_rng(enabled=seed is not None), torch.no_grad():
-                if seed is not None:
-                    first, seed = seed, env.set_seed(seed)
-                    torch.manual_seed(first)
-                finished = _run_together(env, policy or env.rand_action, wave, max_steps, watch, stopped)
-            yield from finished
+            first = seed
+            while True:
+                with torch.random.fork_rng(enabled=first is not None), torch.no_grad():
+                    if first is not None:
+                        seed = env.set_seed(first)
+                        torch.manual_seed(first)
+                    finished, error = _run_together(env, policy or env.rand_action, wave, max_steps, watch, stopped)
+                # Only a single env has an operator.
+                if env.ndim or not (finished and _reported(finished[0], _RERECORD)):
+                    break
+                finished = []
+                getattr(watch, "discard", lambda number: None)(wave[0])
+                if error or stopped():
+                    break
+            yield from _then_raise(finished, error)
+            if any(map(operator_stopped, finished)):
+                return
 
     return episodes(seed)
 
@@ -66,6 +95,33 @@ def episode_seeds(seed: int) -> Iterator[int]:
         seed = next_seed(seed)
 
 
+def operator_stopped(episode: TensorDictBase) -> bool:
+    """Whether this episode, fresh from `rollout`, ended with the operator's stop key."""
+    return _reported(episode, _STOP)
+
+
+def late_steps(episode: TensorDictBase) -> int | None:
+    """How many steps of an episode, fresh from `rollout`, missed their beat. None if the env is not paced."""
+    late = episode.get(_LATE, None)
+    return None if late is None else int(late.sum())
+
+
+def _reported(episode: TensorDictBase, key: Key) -> bool:
+    flags = episode.get(key, None)
+    return flags is not None and bool(flags.any())
+
+
+def _then_raise(episodes: list[TensorDictBase], error: BaseException | None) -> Iterator[TensorDictBase]:
+    try:
+        yield from episodes
+    except GeneratorExit:
+        if error:  # nobody will ask again, so this is the only word of it
+            log.warning("The last episode was cut short by %r.", error)
+        raise
+    if error:
+        raise error
+
+
 def _run_together(
     env: EnvBase,
     policy: Policy,
@@ -73,34 +129,39 @@ def _run_together(
     max_steps: int | None,
     watch: Watcher | None,
     stopped: Callable[[], bool],
-) -> list[TensorDictBase]:
-    """One episode in each of the `running` members of the env's batch."""
-    lengths = dict.fromkeys(running, 0)
+) -> tuple[list[TensorDictBase], BaseException | None]:
+    """One episode in each of the `running` members of the env's batch, and the error that cut them short, if any."""
+    members = list(running)
     kept = [*env.observation_keys, *env.action_keys, INTERVENTION, "next"]
     counts_steps = "step_count" in env.observation_keys
-    steps: list[TensorDictBase] = []
-    now = env.reset()
-    if watch:
-        watch(running)
-    while running:
-        if not counts_steps:
-            now["step_count"] = torch.full((*env.batch_size, 1), len(steps))
-        now = policy(now)
-        if not isinstance(now, TensorDictBase) or any(now.get(key, None) is None for key in env.action_keys):
-            raise ConfigError(f"A policy must return its step's TensorDict, with {env.action_keys} set in it.")
-        if len(running) < env.batch_size.numel():  # an env whose episode is over is left alone
-            now["_step"] = torch.tensor([member in running for member in range(len(now))])
-        step = env.step(now)
-        steps.append(step.select(*kept, strict=False))
+    steps: list[tuple[TensorDictBase, dict[int, int]]] = []  # each with the members that took it
+    now, error = env.reset(), None
+    try:
         if watch:
             watch(running)
-        lengths |= dict.fromkeys(running, len(steps))
-        done = step[DONE].reshape(-1).tolist()
-        cut = len(steps) == max_steps or stopped()
-        running = {member: n for member, n in running.items() if not (done[member] or cut)}
-        now = env.step_mdp(step)
-    record = torch.stack(steps, -1).cpu()
-    return [_finish((record[member] if env.ndim else record)[:length]) for member, length in lengths.items()]
+        while running:
+            if not counts_steps:
+                now["step_count"] = torch.full((*env.batch_size, 1), len(steps))
+            now = policy(now)
+            if not isinstance(now, TensorDictBase) or any(now.get(key, None) is None for key in env.action_keys):
+                raise ConfigError(f"A policy must return its step's TensorDict, with {env.action_keys} set in it.")
+            if len(running) < env.batch_size.numel():  # an env whose episode is over is left alone
+                now["_step"] = torch.tensor([member in running for member in range(len(now))])
+            step = env.step(now)
+            steps.append((step.select(*kept, strict=False), running))
+            if watch:
+                watch(running)
+            done = step[DONE].reshape(-1).tolist()
+            cut = len(steps) == max_steps or stopped()
+            running = {member: n for member, n in running.items() if not (done[member] or cut)}
+            now = env.step_mdp(step)
+    except BaseException as caught:
+        if not steps:
+            raise
+        error = caught
+    record = torch.stack([step for step, _ in steps], -1).cpu()
+    lengths = {member: sum(member in took for _, took in steps) for member in members}
+    return [_finish((record[member] if env.ndim else record)[:length]) for member, length in lengths.items()], error
 
 
 def _finish(episode: TensorDictBase) -> TensorDictBase:
@@ -108,6 +169,12 @@ def _finish(episode: TensorDictBase) -> TensorDictBase:
     never = torch.zeros(len(episode), 1, dtype=torch.bool)
     episode.setdefault(TRUNCATED, never.clone())
     episode.setdefault(INTERVENTION, never.clone())
+    if _reported(episode, _TAKEN_OVER):
+        taken, action = episode[_TAKEN_OVER].reshape(-1).bool(), episode[ACTION]
+        action[taken] = episode.get(_EXECUTED, action).reshape(action.shape).to(action.dtype)[taken]
+        episode[INTERVENTION] |= taken[:, None]
+    if (timestamps := episode.get(_TIMESTAMP, None)) is not None:
+        episode["timestamp"] = timestamps.reshape(-1, 1)
     success = episode.get(SUCCESS, episode.get(("next", "is_success"), never))
     episode[SUCCESS] = success.reshape(-1, 1).bool()
     episode[DONE][-1] = True

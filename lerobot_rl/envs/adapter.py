@@ -15,6 +15,7 @@ from torchrl.envs import EnvBase
 from lerobot_rl.envs.display import Display
 from lerobot_rl.envs.info import SUCCESS_NAMES as SUCCESS_NAMES
 from lerobot_rl.envs.info import info_columns, info_fields, reports_success
+from lerobot_rl.envs.takeover import Takeover
 from lerobot_rl.episode import Columns, Field, Key, Schema
 from lerobot_rl.errors import ConfigError, RenderingError
 from lerobot_rl.observations import observation_name, spell, standard_field, standardise
@@ -30,7 +31,8 @@ _Shades = tuple[np.ndarray, np.ndarray]
 class GymnasiumEnv(EnvBase):
     """Beside `observation`, steps carry `step_count`, `success` and the numeric entries of `info`.
 
-    TorchRL must know every key in advance, so with `info` the env is reset and given one neutral action here.
+    TorchRL must know every key in advance, so with `info` the env is reset and given one neutral action here. That is
+    never done to an env that `is_hardware`. An env or wrapper can also declare its keys, as an `example_info`.
     """
 
     def __init__(self, env: gymnasium.Env, *, info: bool = True, in_worker: bool = False) -> None:
@@ -51,7 +53,7 @@ class GymnasiumEnv(EnvBase):
             field = fields["observation", name] = standard_field(name, source)
             self._observed[name] = path, space, _shades(name, space) if field.is_image else None
         self.action_spec = _action_spec(env.action_space)
-        self._info = _probe_info(env) if info else {}
+        self._info = _declared_info(env) | (_probe_info(env) if info else {})
         fields |= self._info
         fields |= {("step_count",): Field((1,), np.dtype(np.int64)), ("success",): _FLAG}
         self.observation_spec = Composite({key: _spec(field) for key, field in fields.items()})
@@ -86,6 +88,8 @@ class GymnasiumEnv(EnvBase):
         self._display.activate()
         observation, reward, terminated, truncated, info = self.gymnasium_env.step(action)
         self._steps += 1
+        if truncated and "is_intervention" in info and not reports_success(info):
+            terminated = False  # gym-hil's input wrapper calls a time limit both
         return self._pack(observation, info, {("reward",): np.array(reward, "f4").reshape(1)}, terminated, truncated)
 
     def _pack(
@@ -163,7 +167,18 @@ def _for_space(action: np.ndarray, space: spaces.Space) -> Any:
     return np.array(whole.clip(space.low, space.high) if isinstance(space, spaces.Box) else whole, space.dtype)
 
 
+def _declared_info(env: gymnasium.Env) -> Schema:
+    fields = info_fields(vars(env).get("example_info", {}))
+    if type(env).__name__ == "InputsControlWrapper":  # gym-hil's, whose reports count even without `info`
+        action = np.zeros(env.action_space.shape or ())
+        fields |= info_fields({"is_intervention": False, "teleop_action": action, "rerecord_episode": False})
+    return fields | (_declared_info(env.env) if isinstance(env, gymnasium.Wrapper) else {})
+
+
 def _probe_info(env: gymnasium.Env) -> Schema:
+    if getattr(env.unwrapped, "is_hardware", False):
+        return {}
+    env = env.env if isinstance(env, Takeover) else env  # the operator is not there yet
     space = env.action_space
     neutral = np.zeros(space.shape or ())
     neutral = np.asarray(neutral.clip(space.low, space.high)) if isinstance(space, spaces.Box) else neutral

@@ -7,7 +7,7 @@ import numpy as np
 
 from lerobot_rl.episode import Columns, Field, Key, Schema
 
-SUCCESS_NAMES = ("success", "is_success", "succeed")
+SUCCESS_NAMES = ("success", "is_success", "succeed", "next.success")  # the last is gym-hil's success key
 
 
 def info_fields(*infos: Mapping[Any, Any]) -> Schema:

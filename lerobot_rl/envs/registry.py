@@ -1,10 +1,10 @@
-"""`make_env` and `make_expert`."""
+"""`make_env`, `make_expert` and `make_teleop`."""
 
 import functools
 import inspect
 import pkgutil
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -14,7 +14,9 @@ from tensordict.nn import TensorDictModule
 from torchrl.envs import Compose, EnvBase, ParallelEnv, SerialEnv, Transform, TransformedEnv
 
 from lerobot_rl.envs.adapter import GymnasiumEnv
+from lerobot_rl.envs.pacing import Paced
 from lerobot_rl.envs.rendering import choose_backend
+from lerobot_rl.envs.takeover import Takeover, Teleoperator
 from lerobot_rl.episode import STATE, as_key
 from lerobot_rl.errors import ConfigError, LeRobotRLError, check_count, suggestion
 
@@ -32,6 +34,13 @@ _OWN_ENVS = {
     "xarm_lift": _Task("xarm_tasks:XArmLift", "xarm_expert:lift_action"),
     "xarm_push": _Task("xarm_tasks:XArmPush", "xarm_expert:push_action", ("cube_position", "goal_position")),
     "panda_pick": _Task("panda_pick:PandaPick", "panda_expert:expert_action"),
+    "robot": _Task("robot:RobotEnv", "so101_expert:expert_action"),
+}
+_TELEOPERATORS = {
+    "keyboard": "teleop:KeyboardTeleop",
+    "gamepad": "teleop:GamepadTeleop",
+    "leader": "teleop:LeaderTeleop",
+    "scripted": "scripted_teleop:ScriptedTeleop",
 }
 _RENDERED: dict[str, Any] = {"render_mode": "rgb_array"}
 
@@ -43,15 +52,27 @@ def make_env(
     parallel: bool = False,
     transform: Transform | None = None,
     info: bool = True,
+    fps: float | None = None,
+    wrap: Callable[[gymnasium.Env], gymnasium.Env] | None = None,
+    teleop: str | Mapping[str, Any] | Teleoperator | None = None,
     **options: Any,
 ) -> EnvBase:
     """A TorchRL env for one of our own names, a Gymnasium id, a Gymnasium env, or a function that makes one.
 
     `options` go to the env's constructor. `num_envs` gives a batch, in processes of their own if `parallel`.
-    To learn the keys of `info`, the env is reset and given one neutral action; on hardware, pass `info=False`.
+    To learn the keys of `info`, the env is reset and given one neutral action; on hardware of your own, pass
+    `info=False`. Our "robot" is never moved by being made.
+
+    Around the env go, from the inside out: pacing at `fps` steps a second; whatever `wrap` adds, such as a learned
+    reward; and takeover by `teleop`, which is a teleoperator or what `make_teleop` takes, and is closed with the env.
     """
     choose_backend()
-    single = functools.partial(_make_single, env, options, info=info, in_worker=parallel and num_envs is not None)
+    if num_envs is not None and (env == "robot" or teleop is not None):
+        raise ConfigError("A robot, or an env with a teleoperator, cannot be batched. Leave out num_envs.")
+    if env == "robot" and fps is not None:  # it keeps its own time, because it must wait between acting and sensing
+        options, fps = options | {"fps": fps}, None
+    in_worker = parallel and num_envs is not None
+    single = functools.partial(_make_single, env, options, fps, wrap, teleop, info=info, in_worker=in_worker)
     if num_envs is None:
         made = single()
     elif isinstance(env, gymnasium.Env):
@@ -79,11 +100,24 @@ def make_expert(env: str = "so101_lift") -> TensorDictModule:
     return TensorDictModule(act, in_keys=in_keys, out_keys=["action"])
 
 
+def make_teleop(settings: str | Mapping[str, Any]) -> Teleoperator | None:
+    """A teleoperator from its name, or from a mapping of `name` and its options. The name "none" gives None."""
+    options = {"name": settings} if isinstance(settings, str) else dict(settings)
+    if (name := options.pop("name", None)) == "none":
+        return None
+    if name not in _TELEOPERATORS:
+        raise ConfigError(f"There is no teleoperator '{name}'. {suggestion(str(name), _TELEOPERATORS)}")
+    choose_backend()
+    return _build(name, _TELEOPERATORS[name], options)
+
+
 def _load(name: str) -> Any:
     return pkgutil.resolve_name(f"lerobot_rl.envs.{name}")
 
 
-def _make_single(env: Any, options: dict[str, Any], *, info: bool, in_worker: bool) -> GymnasiumEnv:
+def _make_single(
+    env: Any, options: dict[str, Any], fps: float | None, wrap: Any, teleop: Any, *, info: bool, in_worker: bool
+) -> GymnasiumEnv:
     if isinstance(env, str) or (callable(env) and not isinstance(env, gymnasium.Env)):
         env = _construct(env, options)
     if isinstance(env, gymnasium.vector.VectorEnv):
@@ -93,14 +127,17 @@ def _make_single(env: Any, options: dict[str, Any], *, info: bool, in_worker: bo
         )
     if not isinstance(env, gymnasium.Env):
         raise ConfigError(f"Expected a Gymnasium env, its id, or a function that makes one, not {type(env).__name__}.")
-    return GymnasiumEnv(env, info=info, in_worker=in_worker)
+    env = env if fps is None else Paced(env, fps)
+    env = env if wrap is None else wrap(env)
+    teleop = make_teleop(teleop) if isinstance(teleop, str | Mapping) else teleop
+    return GymnasiumEnv(env if teleop is None else Takeover(env, teleop), info=info, in_worker=in_worker)
 
 
 def _construct(env: str | Callable[..., Any], options: dict[str, Any]) -> Any:
     try:
         if not isinstance(env, str):
             return env(**options)
-        return _make_own(env, options) if env in _OWN_ENVS else _make_registered(env, options)
+        return _build(env, _OWN_ENVS[env].env, options) if env in _OWN_ENVS else _make_registered(env, options)
     except LeRobotRLError:
         raise
     except (gymnasium.error.Error, AssertionError, ImportError, KeyError, TypeError, ValueError) as error:
@@ -113,11 +150,14 @@ def _construct(env: str | Callable[..., Any], options: dict[str, Any]) -> Any:
         raise ConfigError(f"Cannot make the env '{name}': {reason}") from error
 
 
-def _make_own(name: str, options: dict[str, Any]) -> gymnasium.Env:
-    kind = _load(_OWN_ENVS[name].env)
+def _build(name: str, location: str, options: dict[str, Any]) -> Any:
+    kind = _load(location)
     known = inspect.signature(kind).parameters
     for option in options.keys() - known.keys():
         raise ConfigError(f"{name} has no option '{option}'. {suggestion(option, known)}")
+    for option, parameter in known.items():
+        if parameter.default is parameter.empty and option not in options:
+            raise ConfigError(f"{name} needs the option '{option}'.")
     return kind(**options)
 
 

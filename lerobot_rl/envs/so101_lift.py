@@ -27,8 +27,8 @@ LIFT_HEIGHT = 0.05
 GRIPPER_OPEN, GRIPPER_CLOSED = 0.7, -0.175  # radians; open leaves 6.7 cm between the fingertips
 
 # Fingers down, with the moving one on the -y side, so that they stay square to the cube wherever the arm turns.
-_HAND_DOWN = np.array([0.5, 0.5, 0.5, -0.5])
-_ELBOW_UP = np.array([0.0, 0.0, 0.0, 1.5, -1.5])
+HAND_DOWN = np.array([0.5, 0.5, 0.5, -0.5])
+ELBOW_UP = np.array([0.0, 0.0, 0.0, 1.5, -1.5])
 _MAX_TURN = 0.15  # radians a step
 _MAX_SLIP = 0.05  # m/s between a held cube and the hand
 
@@ -95,7 +95,7 @@ class SO101Lift(gymnasium.Env):
         super().reset(seed=seed)
         mujoco.mj_resetData(self._model, self._data)
         self._cube[:2] = self.np_random.uniform(*CUBE_PATCH)
-        self._joints[:5] = self._kinematics.inverse(self.np_random.uniform(*TOOL_START), _ELBOW_UP, _HAND_DOWN)
+        self._joints[:5] = self._kinematics.inverse(self.np_random.uniform(*TOOL_START), ELBOW_UP, HAND_DOWN)
         self._joints[5] = self.np_random.uniform(GRIPPER_CLOSED, GRIPPER_OPEN)
         self._data.ctrl[:] = self._joints
         mujoco.mj_forward(self._model, self._data)
@@ -112,7 +112,7 @@ class SO101Lift(gymnasium.Env):
         action = action.clip(-1.0, 1.0)
 
         target = (self._tool + STEP_SIZE * action[:3]).clip(*WORKSPACE)
-        turn = self._kinematics.inverse(target, self._joints[:5], _HAND_DOWN) - self._joints[:5]
+        turn = self._kinematics.inverse(target, self._joints[:5], HAND_DOWN) - self._joints[:5]
         # Near full reach a move can be more than a servo makes in time. Slowing all alike keeps its direction.
         self._data.ctrl[:5] = self._joints[:5] + turn / max(1.0, np.abs(turn).max() / _MAX_TURN)
         self._data.ctrl[5] = GRIPPER_OPEN + (GRIPPER_CLOSED - GRIPPER_OPEN) * (action[3] + 1) / 2

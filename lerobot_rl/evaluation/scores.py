@@ -14,7 +14,7 @@ from torchrl.data import ReplayBuffer
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 from tqdm.auto import tqdm
 
-from lerobot_rl.collect.rollout import Policy, episode_seeds, rollout
+from lerobot_rl.collect.rollout import Policy, episode_seeds, late_steps, rollout
 from lerobot_rl.durable import PathLike
 from lerobot_rl.episode import REWARD, SUCCESS
 from lerobot_rl.errors import ConfigError, check_count
@@ -43,6 +43,7 @@ def eval_policy(
     `pc_success_ci`, the seconds `eval_s` and `eval_ep_s`, and the figures of each of the `episodes`.
     With `return_first_video`, it returns that and the first episode as a uint8 `[T + 1, 3, H, W]` tensor.
     Videos go to `video_dir/eval_episode_N.mp4`, for the first `max_videos` episodes. Episodes go to `replay`.
+    An operator's stop key ends it early, with the scores so far.
     """
     check_count("num_episodes", num_episodes)
     if fps is not None and not fps > 0:
@@ -71,14 +72,16 @@ def eval_policy(
                     "video": video and str(video),
                 }
             )
+            if (late := late_steps(episode)) is not None:
+                rows[-1]["late_steps"] = late
     seconds, successes = time.perf_counter() - start, sum(row["success"] for row in rows)
     result = {
         "avg_sum_reward": statistics.fmean(row["sum_reward"] for row in rows),
         "avg_max_reward": statistics.fmean(row["max_reward"] for row in rows),
-        "pc_success": 100 * successes / num_episodes,
-        "pc_success_ci": wilson_interval(successes, num_episodes),
+        "pc_success": 100 * successes / len(rows),
+        "pc_success_ci": wilson_interval(successes, len(rows)),
         "eval_s": seconds,
-        "eval_ep_s": seconds / num_episodes,
+        "eval_ep_s": seconds / len(rows),
         "episodes": rows,
     }
     if filming.first is None:

@@ -56,6 +56,12 @@ class Filming:
             return writer.path
         return None
 
+    def discard(self, number: int) -> None:
+        if writer := self._writers.pop(number, None):
+            writer.cancel()
+        if number == 0 and self.first:
+            self.first.clear()
+
     def cancel(self) -> None:
         for writer in self._writers.values():
             writer.cancel()

@@ -1,0 +1,5 @@
+defaults:
+  - env: robot
+  - _self_
+
+episode: 0

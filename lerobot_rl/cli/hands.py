@@ -1,0 +1,26 @@
+"""Set-up steps in which somebody moves the limp arm by hand. On the emulator, a scripted hand does."""
+
+import os
+import select
+import sys
+from collections.abc import Iterable, Iterator
+
+from lerobot_rl.errors import RobotError
+
+_POLL = 0.02  # seconds
+
+
+def until_enter(request: str, scripted: Iterable[None] | None = None) -> Iterator[None]:
+    """Ask, and then yield at a steady rate until Enter is pressed."""
+    print(f"{request} Then press Enter.", flush=True)
+    if scripted is not None:
+        yield from scripted
+        print("  (The emulator's scripted hand has done so.)", flush=True)
+    while True:
+        yield
+        if select.select([sys.stdin], [], [], _POLL)[0]:
+            key = os.read(sys.stdin.fileno(), 1)  # unbuffered, so that `select` sees the rest
+            if key == b"\n":
+                return
+            if not key:
+                raise RobotError("The input ended before Enter was pressed, so nothing was saved.")

@@ -1,0 +1,78 @@
+"""Letting an operator take over from a policy, and judge episodes, in any Gymnasium env."""
+
+from typing import Any, Protocol
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Box
+
+from lerobot_rl.envs.info import SUCCESS_NAMES
+from lerobot_rl.robot.inputs import Verdict
+
+
+class Teleoperator(Protocol):
+    def attach(self, env: gymnasium.Env) -> None:
+        """Learn what actions the env takes, or raise `ConfigError`. Called once, before the rest."""
+
+    def begin(self) -> None:
+        """An episode has just been reset."""
+
+    def act(self, observation: Any, info: dict[str, Any]) -> np.ndarray | None:
+        """The action to take in place of the policy's, if any. It must not wait.
+
+        After an episode's first step, `info["teleop_action"]` is the action that was executed last, by anyone.
+        """
+
+    def verdict(self, ended: bool) -> Verdict | None:
+        """Asked after every step. It may wait a moment if the env has `ended` the episode by itself."""
+
+    def close(self) -> None: ...
+
+
+class Takeover(gymnasium.Wrapper):
+    """Reports as gym-hil does: `is_intervention`, `teleop_action` (the one executed) and `rerecord_episode`.
+
+    Success and failure terminate the episode, and replace the reward (by 1 or 0) and the success that the env inside
+    reported, so a learned reward belongs inside. Re-record and `stop_requested` truncate it.
+    """
+
+    def __init__(self, env: gymnasium.Env, teleoperator: Teleoperator) -> None:
+        super().__init__(env)
+        self.teleoperator = teleoperator
+        self.example_info = _report(False, np.zeros(env.action_space.shape or (), np.float32), None)
+        self._seen: tuple[Any, dict[str, Any]] = None, {}
+        teleoperator.attach(env)
+
+    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        self._seen = observation, info = self.env.reset(**kwargs)
+        self.teleoperator.begin()
+        return observation, info | self.example_info
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        theirs, space = self.teleoperator.act(*self._seen), self.action_space
+        if theirs is not None:
+            action = np.clip(theirs, space.low, space.high).astype(space.dtype) if isinstance(space, Box) else theirs
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        verdict = self.teleoperator.verdict(bool(terminated or truncated))
+        info = info | _report(theirs is not None, action, verdict)
+        self._seen = observation, info
+        if verdict in (Verdict.SUCCESS, Verdict.FAILURE):
+            success = verdict == Verdict.SUCCESS
+            info |= {name: success for name in SUCCESS_NAMES if name in info or name == "success"}
+            return observation, float(success), True, False, info
+        return observation, reward, terminated, truncated or (verdict is not None and not terminated), info
+
+    def close(self) -> None:
+        try:
+            self.env.close()
+        finally:
+            self.teleoperator.close()
+
+
+def _report(intervened: bool, action: Any, verdict: Verdict | None) -> dict[str, Any]:
+    return {
+        "is_intervention": intervened,
+        "teleop_action": action,
+        "rerecord_episode": verdict == Verdict.RERECORD,
+        "stop_requested": verdict == Verdict.STOP,
+    }

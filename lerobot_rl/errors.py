@@ -36,6 +36,10 @@ class TrainingError(LeRobotRLError):
     """Learning has diverged."""
 
 
+class LinkError(LeRobotRLError):
+    """An actor and a learner cannot work together."""
+
+
 class RenderingError(LeRobotRLError):
     """Frames cannot be rendered on this machine or by this env."""
 

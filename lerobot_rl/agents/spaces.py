@@ -5,13 +5,28 @@ from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDictBase
 from torchrl.data import Bounded, Categorical
 from torchrl.envs import EnvBase
 
-from lerobot_rl.episode import ACTION, Field, Key, Schema, as_key, first_difference, is_observation
+from lerobot_rl.episode import (
+    ACTION,
+    INTERVENTION,
+    REWARD,
+    SUCCESS,
+    Field,
+    Key,
+    Schema,
+    as_key,
+    first_difference,
+    is_observation,
+    key_name,
+)
 from lerobot_rl.errors import ConfigError, SchemaError
 from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.checks import BOOKKEEPING
 from lerobot_rl.replay.layout import schema_from_json, schema_to_json
+from lerobot_rl.upstream import to_columns
 
 FEATURES: Key = ("observation", "cached_features")  # where a frozen backbone's features are in a batch
 
@@ -38,8 +53,7 @@ class Spaces:
     def of_dataset(cls, dataset: ExperienceReplay) -> "Spaces":
         """As its batches have them, after any transform."""
         example = {as_key(key): value for key, value in dataset.view(seed=0)[:1].cpu().items(True, True)}
-        keys = [key for key in example if (is_observation(key) and key[:2] != FEATURES) or key == ACTION]
-        schema = {key: Field.of(example[key].numpy()) for key in keys}
+        schema = {key: Field.of(value.numpy()) for key, value in example.items() if _concerns_an_agent(key)}
         discrete = ACTION in schema and schema[ACTION] == Field((), np.dtype(np.int64))
         return cls(schema, choices=int(dataset.statistics([ACTION])["action", "max"]) + 1 if discrete else None)
 
@@ -54,12 +68,26 @@ class Spaces:
         if difference:
             raise SchemaError(f"{names[0].capitalize()} does not fit {names[1]}: {difference}. {advice}")
 
+    def check_episode(self, episode: TensorDictBase) -> None:
+        """A buffer takes its schema from its first episode, so that one must be right too."""
+        columns = to_columns(episode, BOOKKEEPING)
+        for key in [REWARD, SUCCESS, INTERVENTION, *(("next", *key) for key in self.observations)]:
+            if key not in columns:
+                raise SchemaError(f"'{key_name(key)}' is missing.")
+        found = {key: Field.of(column) for key, column in columns.items() if _concerns_an_agent(key)}
+        if difference := first_difference(found, self.schema, ("the episode", "the agent")):
+            raise SchemaError(f"{difference}.")
+
     def to_json(self) -> dict[str, Any]:
         return {"schema": schema_to_json(self.schema), "bounds": self.bounds, "choices": self.choices}
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "Spaces":
         return cls(schema_from_json(record["schema"]), record["bounds"] and tuple(record["bounds"]), record["choices"])
+
+
+def _concerns_an_agent(key: Key) -> bool:
+    return key == ACTION or (is_observation(key) and key[:2] != FEATURES)
 
 
 def transformed_keys(replay: ExperienceReplay) -> set[Key]:

@@ -112,6 +112,7 @@ class Learner:
             return False
         if self.env_steps >= schedule.online_steps:
             if source.finish():
+                source.poll(self._write, False)  # an actor may come back with more
                 return False
         elif self.step >= schedule.offline_steps and source.wants_policy(idle):
             if self.env_steps < schedule.warmup_steps:
@@ -124,6 +125,7 @@ class Learner:
 
     def _write(self, episode: TensorDictBase, origin: Origin | None) -> None:
         assert self._replay is not None
+        self._agent.spaces.check_episode(episode)
         if len(self._replay.extend(self._agent.policy.take_features(episode), origin=origin)):
             self._batches.follow()
             figures = {

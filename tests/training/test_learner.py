@@ -59,7 +59,7 @@ def test_updates_keep_to_the_replay_ratio_and_the_prior_share(tmp_path):
     run()
     assert [steps for steps, _ in run.batches] == [0, 0, 0, 0, 9, 12, 12, 15]
     assert all("member" not in batch for _, batch in run.batches[:4])
-    assert all(batch["member"].bincount().tolist() == [16, 48] for _, batch in run.batches[4:])
+    assert all(batch["member"].bincount().tolist() == [16, 0, 48] for _, batch in run.batches[4:])
     assert run.published == [-1, -1, 4, 5, 7]
     assert [episode["policy_version"].unique().item() for episode in run.replay.episodes()] == run.published
 

@@ -25,7 +25,7 @@ class ScriptedTeleop:
     Args:
         stray: Metres that the policy may lose, from the best that it had reached.
         patience: Steps that it may go without progress.
-        steps: How long a takeover lasts.
+        steps: How long an episode's first takeover lasts. Each further one lasts that much longer than the last.
         drive: Be in control from start to end.
     """
 
@@ -47,7 +47,8 @@ class ScriptedTeleop:
         self._expert = (panda_expert if isinstance(task, PandaPick) else so101_expert).expert_action
 
     def begin(self) -> None:
-        self._best, self._stalled, self._helping = math.inf, 0, 0
+        self._best = math.inf
+        self._stalled = self._helping = self._takeovers = 0
 
     def act(self, observation: Any, info: dict[str, Any]) -> np.ndarray | None:
         state, cube = observation["state"], info["cube_position"]
@@ -57,7 +58,8 @@ class ScriptedTeleop:
         else:
             self._stalled += 1
         if not self._helping and (self._stalled >= self._patience or remaining > self._best + self._stray):
-            self._helping = self._steps
+            self._takeovers += 1
+            self._helping = self._steps * self._takeovers
         if not (self._helping or self._drive):
             return None
         self._best, self._helping = math.inf, max(0, self._helping - 1)  # the policy starts afresh afterwards

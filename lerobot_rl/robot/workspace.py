@@ -34,8 +34,10 @@ def check_workspace(corners: Any, origin: str = "workspace") -> np.ndarray:
 
 def read_workspace(path: durable.PathLike) -> np.ndarray:
     path = Path(path).expanduser()
-    entries = lower_keys(durable.read_json(path))
-    durable.check_version({"format": _FORMAT, "version": _VERSION} | entries, _FORMAT, _VERSION, path)
+    entries = {"format": _FORMAT, "version": _VERSION} | lower_keys(durable.read_json(path))
+    if type(entries["version"]) is not int:
+        raise ConfigError(f"{path} needs a plain whole number for 'version', not {entries['version']!r}.")
+    durable.check_version(entries, _FORMAT, _VERSION, path)
     return check_workspace([entries.get("low"), entries.get("high")], str(path))
 
 

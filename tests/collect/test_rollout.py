@@ -4,7 +4,7 @@ from torchrl.envs import GymEnv, SerialEnv
 
 import lerobot_rl as lr
 from tests.fakes import assert_same
-from tests.toy_env import countdown, scripted
+from tests.toy_env import Countdown, countdown, scripted
 
 
 def test_an_episode_ends_with_its_true_last_observation():
@@ -50,3 +50,27 @@ def test_stock_envs_start_the_same_at_any_batch_size(tmp_path):
 def test_impossible_counts_are_refused_at_once():
     with pytest.raises(lr.LeRobotRLError, match="max_steps"):
         lr.rollout(countdown(), max_steps=0)
+
+
+@pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
+@pytest.mark.parametrize("num_envs", [None, 2])
+def test_the_steps_so_far_arrive_as_truncated_before_an_error(error, num_envs):
+    class Failing(Countdown):
+        def step(self, action):
+            if self.time == 1:
+                raise error
+            return super().step(action)
+
+    episodes = lr.rollout(lr.make_env(Failing, num_envs=num_envs), scripted, 5)
+    for _ in range(num_envs or 1):
+        episode = next(episodes)
+        assert [episode["next", flag].item() for flag in ("done", "truncated", "terminated")] == [True, True, False]
+    with pytest.raises(error):
+        next(episodes)
+
+
+def test_an_error_that_nobody_comes_back_for_is_logged(caplog):
+    episodes = lr.rollout(countdown(), lambda step: 1 / 0 if step["step_count"] else scripted(step))
+    assert len(next(episodes)) == 1
+    episodes.close()
+    assert "ZeroDivisionError" in caplog.text

@@ -1,0 +1,56 @@
+import contextlib
+import os
+import select
+import sys
+from pathlib import Path
+
+import pytest
+
+import lerobot_rl as lr
+from lerobot_rl.envs.emulator import Emulator
+
+
+@pytest.fixture(autouse=True)
+def private_calibrations(tmp_path, monkeypatch):
+    monkeypatch.delenv("HF_LEROBOT_CALIBRATION", raising=False)
+    monkeypatch.setenv("HF_LEROBOT_HOME", str(tmp_path / "lerobot"))
+
+
+@pytest.fixture
+def closing():
+    """Closes what it is given when the test ends, last first."""
+    with contextlib.ExitStack() as stack:
+        yield lambda thing: stack.enter_context(contextlib.closing(thing))
+
+
+@pytest.fixture
+def rig(closing, tmp_path):
+    """Makes a calibrated emulator, and returns it with the options that reach it."""
+
+    def make(arm="so101", scene=False):
+        emulator = closing(Emulator(arm, scene=scene, image_size=32))
+        calibration = emulator.calibrate(tmp_path / f"{Path(emulator.port).name}.json")
+        return emulator, {"port": emulator.port, "arm": arm, "calibration": calibration, "timeout": 0.2}
+
+    return make
+
+
+@pytest.fixture
+def robot(rig, closing):
+    """Makes an emulator, and a quick env on it."""
+
+    def make(arm="so101", scene=False, **options):
+        emulator, reach = rig(arm, scene)
+        quick = {"fps": 50, "max_speed": 7.5, "reset_speed": 20, "reset_pause": 0, "max_frame_age": 60}
+        return emulator, closing(lr.make_env("robot", **reach | quick | options))
+
+    return make
+
+
+@pytest.fixture
+def type_keys(monkeypatch):
+    """Makes a pseudo-terminal the input, and returns a function that types into it and waits for the keys to land."""
+    ours, theirs = os.openpty()
+    with os.fdopen(theirs) as terminal, os.fdopen(ours, "wb", buffering=0) as keys:
+        monkeypatch.setattr(sys, "stdin", terminal)
+        yield lambda text: text and keys.write(text.encode()) and select.select([terminal], [], [], 30)

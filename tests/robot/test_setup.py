@@ -1,0 +1,176 @@
+import json
+import queue
+import shutil
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from lerobot_rl.cli.main import main
+from lerobot_rl.envs.emulator import Emulator
+from lerobot_rl.envs.steering import Steering
+from lerobot_rl.errors import ConfigError, LeRobotRLError, RobotError
+from lerobot_rl.robot.arm import Arm
+from lerobot_rl.robot.bus import Bus
+from lerobot_rl.robot.calibrating import measure
+from lerobot_rl.robot.calibration import Scale, calibration_path, read_calibration, write_calibration
+from lerobot_rl.robot.cameras import Camera, Cameras
+from lerobot_rl.robot.kinds import ARMS
+from lerobot_rl.robot.workspace import read_workspace, write_workspace
+from lerobot_rl.video import VideoWriter
+
+SO101 = ARMS["so101"]
+
+
+@pytest.mark.parametrize("arm", ["so101", "koch"])
+def test_a_calibrated_arm_reads_true_angles_though_its_encoders_wrap(rig, arm):
+    emulator, reach = rig(arm)
+    with Arm(**reach) as calibrated:
+        for angle in (-1.5, -0.1, 0.7, 1.5):
+            emulator.mechanism.angles[:] = angle
+            assert calibrated.read() == pytest.approx([angle] * 6, abs=0.004)
+
+
+def test_a_joint_that_was_not_moved_is_refused_and_nothing_is_stored(closing):
+    emulator = closing(Emulator(scene=False))
+    with pytest.raises(RobotError, match="motor 1 moved through 0°"):
+        measure(closing(Bus(emulator.port, SO101.protocol, timeout=0.2)), SO101, [], range(3))
+    assert not any(servo["homing_offset"] for servo in emulator.servos.values())
+
+
+@pytest.mark.parametrize(("name", "leader"), [("so101_follower", False), ("so101_leader", True)])
+def test_lerobots_files_are_found_read_and_written_back_the_same(real_data, tmp_path, name, leader):
+    original = real_data / "calibration" / f"{name}.json"
+    folder = tmp_path / "lerobot/calibration" / ("teleoperators" if leader else "robots") / name
+    folder.mkdir(parents=True)
+    shutil.copy(original, folder / "mine.json")
+    assert calibration_path(None, SO101, leader=leader) == calibration_path("mine", SO101, leader=leader)
+    calibration = read_calibration(calibration_path(None, SO101, leader=leader))
+    write_calibration(tmp_path / "copy.json", calibration)
+    assert json.loads((tmp_path / "copy.json").read_text()) == json.loads(original.read_text())
+    pan = calibration["shoulder_pan"]
+    degrees = np.degrees(Scale(calibration, SO101).to_radians(np.full(6, 3000))[0])
+    assert degrees == pytest.approx((3000 - (pan.range_min + pan.range_max) / 2) * 360 / 4095)
+    shutil.copy(original, folder / "other.json")
+    with pytest.raises(ConfigError, match="one of: mine, other"):
+        calibration_path(None, SO101, leader=leader)
+
+
+@pytest.mark.parametrize("name", ["legacy_so100_follower", "legacy_koch_follower"])
+def test_the_legacy_form_is_refused_with_the_way_forward(real_data, name):
+    with pytest.raises(ConfigError, match="legacy form.*lerobot-rl calibrate"):
+        read_calibration(real_data / "calibration" / f"{name}.json")
+
+
+def test_a_calibration_saved_on_windows_reads_the_same(rig, tmp_path):
+    path, copy = Path(rig()[1]["calibration"]), tmp_path / "bras gauche é.JSON"
+    copy.write_text(path.read_text().upper(), encoding="utf-8-sig", newline="\r\n")
+    assert read_calibration(calibration_path(copy, SO101)) == read_calibration(path)
+
+
+def test_another_arms_calibration_is_refused_until_it_is_restored(rig, closing):
+    _, reach = rig()
+    fresh = closing(Emulator(scene=False))
+    with pytest.raises(RobotError, match="shoulder_pan.* has homing_offset 0, but .*restore=true"):
+        Arm(**reach | {"port": fresh.port})
+    arguments = ["calibrate", f"port={fresh.port}", f"calibration={reach['calibration']}", "timeout=0.2"]
+    assert main(arguments) == 1  # it would overwrite the file
+    assert main([*arguments, "restore=true"]) == 0
+    assert closing(Arm(**reach | {"port": fresh.port})).position == pytest.approx(np.zeros(6), abs=0.004)
+
+
+def test_scan_tells_the_kind_of_servos(closing, capsys):
+    port = closing(Emulator("koch")).port
+    assert main(["scan", f"port={port}", "max_id=1", "baud_rates=[1000000]", "timeout=0.2"]) == 0
+    assert capsys.readouterr().out == f"{port}: Dynamixel servos at 1000000 baud\n  id 1: XL430-W250\n"
+
+
+def test_the_first_workspace_format_still_opens():
+    box = read_workspace(Path(__file__).parents[1] / "fixtures/workspace_v1/workspace.json")
+    assert box == pytest.approx(np.array([[0.11, -0.1, 0.006], [0.29, 0.1, 0.11]]), abs=0.001)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ({"low": [0.1, 0, 0], "high": [0.3, 0.001, 0.1]}, "spans 1 mm along y"),
+        ({"low": [110, -100, 6], "high": [290, 100, 110]}, "must be the metre"),
+        ({"low": [0.1, 0], "high": [0.3, 0.1, 0.1]}, "a low and a high corner"),
+        ({"version": 2}, "format version 2"),
+    ],
+)
+def test_a_bad_workspace_is_refused(tmp_path, content, cause):
+    (tmp_path / "box.json").write_text(json.dumps(content))
+    with pytest.raises(LeRobotRLError, match=f"box.json.*{cause}"):
+        read_workspace(tmp_path / "box.json")
+
+
+def test_a_degenerate_workspace_is_not_saved_and_an_unreachable_one_not_used(tmp_path):
+    with pytest.raises(ConfigError, match="along x"):
+        write_workspace(tmp_path / "box.json", np.zeros((2, 3)))
+    assert not (tmp_path / "box.json").exists()
+    with pytest.raises(ConfigError, match="outside the workspace"):
+        Steering("tool", "so101", None, "tool", [[1, 1, 1], [1.2, 1.2, 1.2]], None)
+
+
+def test_a_urdf_steers_by_one_of_its_links_without_its_meshes(tmp_path):
+    turning = '<axis xyz="0 0 1"/><limit lower="-2" upper="2" effort="1" velocity="1"/>'
+    (tmp_path / "arm.urdf").write_text(f"""<robot name="arm">
+      <link name="base"><collision><geometry><mesh filename="package://gone.stl"/></geometry></collision></link>
+      <link name="upper"/><link name="tip"/>
+      <joint name="pan" type="revolute"><parent link="base"/><child link="upper"/>{turning}</joint>
+      <joint name="end" type="fixed"><parent link="upper"/><child link="tip"/><origin xyz="0.2 0 0.1"/></joint>
+    </robot>""")
+    steering = Steering("joints", "koch", tmp_path / "arm.urdf", "tip", None, None)
+    assert steering.tool(np.array([np.pi / 2, 0, 0, 0, 0, 0])) == pytest.approx([0, 0.2, 0.1])
+
+
+@pytest.fixture
+def clip(tmp_path):
+    """Red on the left, and blue on the right."""
+    with VideoWriter(tmp_path / "vidéo 1.mp4", 30) as video:
+        for _ in range(3):
+            video.write(np.tile(np.uint8([[255, 0, 0], [0, 0, 255]]).repeat(64, axis=0), (96, 1, 1)))
+    return video.path
+
+
+def test_the_preview_shows_the_crop_that_a_policy_sees(clip, tmp_path):
+    options = [f"env.cameras.front={clip}", "env.crop.front=[8,72,48,48]", "env.max_frame_age=60"]
+    assert main(["preview", *options, f"path={tmp_path}/p.png"]) == 0
+    picture = np.asarray(Image.open(tmp_path / "p.png"))
+    assert np.abs(picture[:, -360:].astype(int) - (0, 0, 255)).max() < 10
+    assert picture[200, 50, 0] > 245
+    assert picture[120, 272, 1] > 200  # the outline
+
+
+@pytest.mark.parametrize(
+    ("name", "crop", "cause"),
+    [("gone.mp4", None, "no camera or video"), ("text", None, "not a video"), (None, [0, 0, 97, 8], "96 high")],
+)
+def test_a_camera_that_cannot_work_says_why(clip, tmp_path, name, crop, cause):
+    (tmp_path / "text").write_text("hello")
+    cameras = Cameras({"front": tmp_path / name if name else clip}, 16, {"front": crop}, 60)
+    with pytest.raises(RobotError, match=cause):
+        cameras.start("")
+        cameras.read()
+    cameras.stop()
+
+
+def test_a_stalled_camera_is_an_error(closing):
+    class Stalling:
+        frames = queue.Queue()
+
+        def grab(self):
+            return self.frames.get().copy()
+
+        def close(self):
+            self.frames.put(None)
+
+    Stalling.frames.put(Image.new("RGB", (8, 8)))
+    camera = closing(Camera("wrist", Stalling(), 4, max_age=0.01))
+    with pytest.raises(RobotError, match="'wrist' is stale"):
+        for _ in range(2):
+            camera.read()
+            time.sleep(0.02)

@@ -74,8 +74,16 @@ def eval_policy(
             )
             if (late := late_steps(episode)) is not None:
                 rows[-1]["late_steps"] = late
-    seconds, successes = time.perf_counter() - start, sum(row["success"] for row in rows)
-    result = {
+    result = summarise(rows, time.perf_counter() - start)
+    if filming.first is None:
+        return result
+    return result, torch.from_numpy(np.stack(filming.first)).permute(0, 3, 1, 2).contiguous()
+
+
+def summarise(rows: list[dict[str, Any]], seconds: float) -> dict[str, Any]:
+    """What `eval_policy` returns, from the figures of its episodes."""
+    successes = sum(row["success"] for row in rows)
+    return {
         "avg_sum_reward": statistics.fmean(row["sum_reward"] for row in rows),
         "avg_max_reward": statistics.fmean(row["max_reward"] for row in rows),
         "pc_success": 100 * successes / len(rows),
@@ -84,9 +92,6 @@ def eval_policy(
         "eval_ep_s": seconds / len(rows),
         "episodes": rows,
     }
-    if filming.first is None:
-        return result
-    return result, torch.from_numpy(np.stack(filming.first)).permute(0, 3, 1, 2).contiguous()
 
 
 def wilson_interval(successes: int, trials: int) -> list[float]:

@@ -15,6 +15,10 @@ log = logging.getLogger(__name__)
 _DEFAULT_FPS = 30
 
 
+def video_path(folder: Path, number: int) -> Path:
+    return folder / f"eval_episode_{number}.mp4"
+
+
 class Filming:
     """A rollout's `watch`. Writes the first `count` episodes to `folder`, and keeps episode 0's frames if asked.
 
@@ -46,7 +50,7 @@ class Filming:
                 self.first.append(frames[member].copy())
             if number < self._count:
                 if number not in self._writers:
-                    self._writers[number] = VideoWriter(self._folder / f"eval_episode_{number}.mp4", self._fps)
+                    self._writers[number] = VideoWriter(video_path(self._folder, number), self._fps)
                 self._writers[number].write(frames[member])
 
     def finish(self, number: int) -> Path | None:

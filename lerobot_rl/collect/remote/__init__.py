@@ -1,0 +1,1 @@
+"""Playing episodes on Ray workers. Nothing here starts Ray until `Workers` are made."""

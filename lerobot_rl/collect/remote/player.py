@@ -4,6 +4,7 @@ import functools
 import io
 import math
 import os
+import pickle
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -24,21 +25,24 @@ Job = Callable[["Player"], Any]
 class Player:
     """The env and the policy are made by the first job that needs them, so that their errors are that job's."""
 
-    def __init__(self, open_env: OpenEnv, policy: bytes, cpus: float, gpus: float) -> None:
-        self._open_env, self._packed = open_env, policy
-        self._device = "cuda" if gpus else "cpu"
+    def __init__(self, packed: bytes, cpus: float, gpus: float) -> None:
+        self._packed, self._device = packed, "cuda" if gpus else "cpu"
         # Ray holds torch to a worker's CPUs, but software OpenGL would take every core. With 0 it adds no thread.
         os.environ.setdefault("LP_NUM_THREADS", str(math.floor(cpus) if cpus >= 2 else 0))
 
     @functools.cached_property
-    def env(self) -> EnvBase:
-        return self._open_env()
+    def _unpacked(self) -> tuple[OpenEnv, Policy | None]:
+        choose_backend()  # unpacking may import MuJoCo
+        # Code comes as a pickle, as does every call that Ray carries, from the process that this worker serves.
+        return torch.load(io.BytesIO(self._packed), map_location=self._device, weights_only=False)
 
     @functools.cached_property
+    def env(self) -> EnvBase:
+        return self._unpacked[0]()
+
+    @property
     def policy(self) -> Policy | None:
-        choose_backend()  # a scripted expert imports MuJoCo
-        # Its code is a pickle, as is every call that Ray carries, from the process that this worker exists to serve.
-        return torch.load(io.BytesIO(self._packed), map_location=self._device, weights_only=False)
+        return self._unpacked[1]
 
     def ping(self) -> None:
         """Answers once the worker has its resources and has started."""
@@ -54,7 +58,6 @@ class Player:
             raise
 
     def close(self) -> None:
-        vars(self).pop("policy", None)
         if (env := vars(self).pop("env", None)) is not None:
             env.close()
 
@@ -75,10 +78,16 @@ def check_unattended(env_id: object, teleop: object) -> None:
         raise ConfigError(f"Ray workers run simulators only, not {what}. Use source=local, or `lerobot-rl actor`.")
 
 
-def pack(policy: Policy | None) -> bytes:
-    """The policy as it is now, for any device. It brings its frozen backbone, so that a worker downloads nothing."""
+def pack(open_env: OpenEnv, policy: Policy | None) -> bytes:
+    """What a `Player` is made from, on any device, with no disk to share and nothing to download.
+
+    The two go together so that a learned reward in the env and the policy still share their frozen backbone.
+    """
     if policy is not None and not callable(policy):
         raise ConfigError(f"A policy must be callable, unlike {type(policy).__name__}. An agent's is agent.policy.")
     packed = io.BytesIO()
-    torch.save(policy, packed, pickle_module=import_extra("ray.cloudpickle", "ray"))
+    try:
+        torch.save((open_env, policy), packed, pickle_module=import_extra("ray.cloudpickle", "ray"))
+    except (TypeError, ValueError, pickle.PicklingError) as error:
+        raise ConfigError(f"The env's recipe or the policy cannot be sent to a worker: {error}.") from error
     return packed.getvalue()

@@ -46,6 +46,7 @@ class RaySource(Source):
             job = functools.partial(play, seed=next(self._seeds), random=policy is None, features=True)
             self._workers.submit(job, self._weights)
             self._versions.append(version)
+        self._lag = 0 if self._versions[0] == WARM_UP else version - self._versions[0]
 
     def poll(self, write: Write, idle: bool) -> None:
         self._write = write
@@ -59,7 +60,6 @@ class RaySource(Source):
             return False
         episode, version, number = self._workers.take(), self._versions.popleft(), self.next_episode
         self.next_episode += 1
-        self._lag = 0 if version == WARM_UP else self._version - version
         write(stamp(wire.decode_episode(episode), version), (self._sender, number))
         return True
 

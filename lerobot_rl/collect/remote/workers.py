@@ -4,7 +4,6 @@ import collections
 import contextlib
 import dataclasses
 import logging
-import pickle
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -13,7 +12,7 @@ from lerobot_rl.collect.remote.cluster import ClusterError, Connection
 from lerobot_rl.collect.remote.options import WorkerOptions, describe
 from lerobot_rl.collect.remote.player import Job, OpenEnv, Player, pack
 from lerobot_rl.collect.rollout import Policy
-from lerobot_rl.errors import ConfigError, LeRobotRLError
+from lerobot_rl.errors import LeRobotRLError
 
 log = logging.getLogger(__name__)
 
@@ -60,16 +59,14 @@ class Workers:
         self._tasks: collections.deque[_Task] = collections.deque()  # submitted and not yet taken, oldest first
         self._workers: list[_Worker] = []
         self._warned = False
+        packed = pack(open_env, policy)
         self._connection = Connection(options.address)
         try:
             options.check_fit(node["Resources"] for node in self._connection.ray.nodes() if node["Alive"])
-            self._recipes = self.share(open_env), self.share(pack(policy))
+            self._packed = self.share(packed)
             self._workers = [self._start() for _ in range(options.workers)]
-        except BaseException as error:
+        except BaseException:
             self.close()
-            if isinstance(error, TypeError | pickle.PicklingError):
-                problem = str(error).splitlines()[0]
-                raise ConfigError(f"The env's recipe or the policy cannot be sent to a worker: {problem}") from error
             raise
 
     def __len__(self) -> int:
@@ -143,7 +140,7 @@ class Workers:
     def _start(self, failed_starts: int = 0) -> _Worker:
         cpus, gpus = self.options.cpus, self.options.gpus
         kind = self._connection.ray.remote(num_cpus=cpus, num_gpus=gpus, scheduling_strategy="SPREAD")(Player)
-        worker = _Worker(kind.remote(*self._recipes, cpus, gpus), failed_starts=failed_starts)
+        worker = _Worker(kind.remote(self._packed, cpus, gpus), failed_starts=failed_starts)
         worker.begin(worker.actor.ping.remote())
         return worker
 
@@ -165,7 +162,7 @@ class Workers:
                 self._replace(worker, f"was lost ({_gist(error)})")
                 return
             worker.call = worker.task = worker.weights = None
-            error.cause.add_note(f"It was raised on a Ray worker:\n{error.traceback_str}")
+            error.cause.add_note(f"It was raised on a Ray worker:\n{error}")
             task.failures += 1
             if task.failures >= _ATTEMPTS or isinstance(error.cause, LeRobotRLError):
                 raise error.cause from None

@@ -21,6 +21,7 @@ def given_by(arguments: Sequence[str]) -> Iterator[None]:
 
 def check(recipe: dict[str, Any]) -> None:
     if recipe.get("id") == "robot" and "env.port" not in _typed.get():
-        raise ConfigError(f"This would move an arm. To do so, name its port yourself: env.port={recipe.get('port')}")
+        port = recipe.get("port") or "PORT"
+        raise ConfigError(f"This would move an arm. To do so, name its port yourself: env.port={port}")
     if recipe.get("teleop") and "env.teleop" not in _typed.get():
         raise ConfigError("The saved env has a teleoperator. Name it yourself, or leave it out with env.teleop=null.")

@@ -54,8 +54,19 @@ def record(
     seed = next(itertools.islice(episode_seeds(seed), so_far, None))
     episodes, successes = rollout(env, policy, count, seed=seed, stop=lambda: bool(stop)), []
     for episode in tqdm(episodes, "Recording", count, leave=False, disable=None):
-        replay.extend(episode)
+        _store(episode, replay)
         successes.append(bool(episode[SUCCESS].any()))
         if late := late_steps(episode):
             log.warning("%d of that episode's %d steps were late. Its timestamps say when.", late, len(episode))
     return successes
+
+
+def _store(episode: TensorDictBase, replay: ExperienceReplay) -> None:
+    """Exactly once, even if a second signal comes in the middle."""
+    before = replay.storage.store.head.episodes
+    try:
+        replay.extend(episode)
+    except KeyboardInterrupt:
+        if replay.storage.store.head.episodes == before:
+            replay.extend(episode)
+        raise

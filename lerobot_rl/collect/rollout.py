@@ -131,7 +131,6 @@ def _run_together(
     stopped: Callable[[], bool],
 ) -> tuple[list[TensorDictBase], BaseException | None]:
     """One episode in each of the `running` members of the env's batch, and the error that cut them short, if any."""
-    members = list(running)
     kept = [*env.observation_keys, *env.action_keys, INTERVENTION, "next"]
     counts_steps = "step_count" in env.observation_keys
     steps: list[tuple[TensorDictBase, dict[int, int]]] = []  # each with the members that took it
@@ -159,9 +158,16 @@ def _run_together(
         if not steps:
             raise
         error = caught
+    try:
+        return _episodes_of(steps), error
+    except KeyboardInterrupt as interrupt:  # a second signal tends to come just after the first has ended the episode
+        return _episodes_of(steps), interrupt
+
+
+def _episodes_of(steps: list[tuple[TensorDictBase, dict[int, int]]]) -> list[TensorDictBase]:
     record = torch.stack([step for step, _ in steps], -1).cpu()
-    lengths = {member: sum(member in took for _, took in steps) for member in members}
-    return [_finish((record[member] if env.ndim else record)[:length]) for member, length in lengths.items()], error
+    lengths = {member: sum(member in took for _, took in steps) for member in steps[0][1]}
+    return [_finish((record[member] if record.ndim > 1 else record)[:length]) for member, length in lengths.items()]
 
 
 def _finish(episode: TensorDictBase) -> TensorDictBase:

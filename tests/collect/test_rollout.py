@@ -3,6 +3,8 @@ import torch
 from torchrl.envs import GymEnv, SerialEnv
 
 import lerobot_rl as lr
+from lerobot_rl.collect.recording import record
+from lerobot_rl.signals import StopRequest
 from tests.fakes import assert_same
 from tests.toy_env import Countdown, countdown, scripted
 
@@ -74,3 +76,22 @@ def test_an_error_that_nobody_comes_back_for_is_logged(caplog):
     assert len(next(episodes)) == 1
     episodes.close()
     assert "ZeroDivisionError" in caplog.text
+
+
+@pytest.mark.parametrize("moment", ["stacking", "before the write", "after the write"])
+def test_a_second_signal_just_after_an_episode_neither_loses_nor_repeats_it(tmp_path, monkeypatch, moment):
+    replay = lr.ExperienceReplay(tmp_path, capacity=100)
+    owner, name = (torch, "stack") if moment == "stacking" else (replay, "extend")
+    original = getattr(owner, name)
+
+    def interrupted(*arguments):
+        monkeypatch.undo()
+        if moment == "after the write":
+            original(*arguments)
+        raise KeyboardInterrupt
+
+    env = countdown()
+    monkeypatch.setattr(owner, name, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        record(env, scripted, replay, 3, 0, StopRequest())
+    assert replay.num_episodes == 1

@@ -1,5 +1,7 @@
 """Cameras that are read, cropped and resized in the background, so that a control loop only picks up the result."""
 
+import contextlib
+import fcntl
 import subprocess
 import sys
 import tempfile
@@ -53,6 +55,8 @@ class Capture:
             stderr=self._messages,
             start_new_session=True,
         )
+        with contextlib.suppress(AttributeError, OSError):  # on Linux, a frame then crosses in one piece, not fifteen
+            fcntl.fcntl(self._process.stdout, fcntl.F_SETPIPE_SZ, 1 << 20)  # type: ignore[arg-type]
 
     def grab(self) -> Image.Image:
         stream = self._process.stdout

@@ -1,5 +1,7 @@
 """A fixed control rate, with an honest record of how well it was kept."""
 
+import functools
+import gc
 import time
 from typing import Any
 
@@ -18,6 +20,7 @@ class Metronome:
     def __init__(self, fps: float) -> None:
         self.period = 1 / check_number("fps", fps, above=0)
         self.steps = self.late_steps = 0
+        _shorten_collections()
         self.start()
 
     def start(self) -> None:
@@ -37,3 +40,10 @@ class Metronome:
     def report(self) -> dict[str, Any]:
         """For an env's `info`: the measured seconds from the start to the last beat, and whether that was late."""
         return {"pace": {"timestamp": self._beat - self._start, "late": self._late}}
+
+
+@functools.cache
+def _shorten_collections() -> None:
+    """A full garbage collection walks all that torch has imported, which takes several periods. Exempt it, once."""
+    gc.collect()
+    gc.freeze()

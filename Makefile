@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint dataset
+.PHONY: demo test lint dataset proto
 
 demo: .venv/installed
 	$(BIN)/lerobot-rl train
@@ -21,6 +21,9 @@ dataset: .venv/installed
 	$(BIN)/lerobot-rl record episodes=100 seed=1000 output_dir=build/demonstrations
 	$(BIN)/lerobot-rl convert build/demonstrations build/so101_lift.pkl
 	mv build/so101_lift.pkl datasets/so101_lift.pkl
+
+proto: .venv/installed
+	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. --grpc_python_out=. lerobot_rl/collect/link/link.proto
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

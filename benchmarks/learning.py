@@ -38,17 +38,21 @@ def xarm_pickle(folder: Path) -> Path:
     return path
 
 
-def run(name: str, seed: int, folder: Path) -> tuple[list[dict[str, float]], float]:
-    """The rows of the run's evaluations, and its wall time with them."""
-    output, timing = folder / f"{name}_{seed}", folder / f"{name}_{seed}.seconds"
+def run_once(output: Path, *arguments: object) -> tuple[list[dict[str, float]], float]:
+    """The rows of a run's evaluations, and its wall time with them."""
+    timing = output.with_name(f"{output.name}.seconds")
     if not timing.exists():
-        data = [f"dataset.path={xarm_pickle(folder)}"] if name == "xarm_lift" else []
         start = time.perf_counter()
-        command("train", f"experiment={name}", f"seed={seed}", *data, f"output_dir={output}")
+        command(*arguments, f"output_dir={output}")
         timing.write_text(str(time.perf_counter() - start))
     rows = csv.DictReader((output / "metrics.csv").read_text().splitlines())
     scores = [{key: float(value) for key, value in row.items() if value} for row in rows if row["pc_success"]]
     return scores, float(timing.read_text())
+
+
+def run(name: str, seed: int, folder: Path) -> tuple[list[dict[str, float]], float]:
+    data = [f"dataset.path={xarm_pickle(folder)}"] if name == "xarm_lift" else []
+    return run_once(folder / f"{name}_{seed}", "train", f"experiment={name}", f"seed={seed}", *data)
 
 
 def metric_of(name: str) -> str:

@@ -1,6 +1,6 @@
 """The time of one update: our SAC beside TorchRL's `SACLoss`, and cached features beside running the backbone.
 
-    python benchmarks/updates.py
+python benchmarks/updates.py
 """
 
 import tempfile

@@ -2,6 +2,7 @@
 seed: 0
 device: auto             # or cpu, cuda, cuda:1
 output_dir: null         # a new folder under runs/
+classifier: null         # a reward classifier's folder; in training, a simulator's evaluations keep its own reward
 eval:
   episodes: 50
   videos: 3              # of the first episodes

@@ -7,6 +7,7 @@ from lerobot_rl.errors import LeRobotRLError
 
 if TYPE_CHECKING:
     from lerobot_rl.agents.registry import make_agent
+    from lerobot_rl.collect.remote.sampler import RemoteSampler
     from lerobot_rl.collect.rollout import rollout
     from lerobot_rl.data.dataset import load_dataset
     from lerobot_rl.data.export import convert
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from lerobot_rl.replay.samplers import EpochSampler, UniformSampler, WindowSampler
     from lerobot_rl.replay.transforms import RandomShift
     from lerobot_rl.training.checkpoints import load_agent
+    from lerobot_rl.training.reward import load_classifier
+    from lerobot_rl.training.reward_training import train_classifier
 
 # Imported on first use, so that `import lerobot_rl` and the command's help do not wait for torch.
 _MODULES = {
@@ -28,12 +31,15 @@ _MODULES = {
     "Mix": "replay.mix",
     "PrioritizedSampler": "replay.prioritized",
     "RandomShift": "replay.transforms",
+    "RemoteSampler": "collect.remote.sampler",
     "SimxarmExperienceReplay": "data.simxarm",
     "UniformSampler": "replay.samplers",
     "WindowSampler": "replay.samplers",
     "convert": "data.export",
     "eval_policy": "evaluation.scores",
     "load_agent": "training.checkpoints",
+    "load_classifier": "training.reward",
+    "train_classifier": "training.reward_training",
     "load_dataset": "data.dataset",
     "make_agent": "agents.registry",
     "make_env": "envs.registry",
@@ -49,18 +55,21 @@ __all__ = [
     "Mix",
     "PrioritizedSampler",
     "RandomShift",
+    "RemoteSampler",
     "SimxarmExperienceReplay",
     "UniformSampler",
     "WindowSampler",
     "convert",
     "eval_policy",
     "load_agent",
+    "load_classifier",
     "load_dataset",
     "make_agent",
     "make_env",
     "make_expert",
     "register_reader",
     "rollout",
+    "train_classifier",
 ]
 
 

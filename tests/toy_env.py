@@ -77,6 +77,7 @@ class Reach(gymnasium.Env):
             return np.array([self.place], np.float32)
         frame = np.zeros((32, 32, 3), np.uint8)
         frame[:, round(12 + 12 * self.place) :][:, :8] = 255
+        frame[0, 0] = self.np_random.integers(256, size=3)  # so that no two are the same
         return frame
 
 

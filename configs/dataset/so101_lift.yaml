@@ -4,4 +4,5 @@ defaults:
 
 name: so101_lift         # the bundled demonstrations, unless there is a path or the env is another
 path: null
+relabel: null            # a reward classifier's folder, whose rewards then replace the recorded ones
 root: null               # the cache; by default ~/.cache/lerobot_rl

@@ -1,5 +1,5 @@
 id: robot                # a real arm, or the emulator; docs/robot.md has more
-port: ???                # `lerobot-rl scan` lists them
+port: null               # `lerobot-rl scan` lists them
 arm: so101               # or so100, koch
 calibration: null        # an id in LeRobot's folders, or a JSON file; by default the only one there is
 cameras:                 # a device, a video file, or emulator; +env.cameras.NAME=… adds another

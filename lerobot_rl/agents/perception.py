@@ -65,7 +65,7 @@ class Perception(nn.Module):
             normaliser.fit(mean, std + std.mean() if features else std)
 
     def serve_features(self, replay: ExperienceReplay) -> None:
-        """Have a view compute a frozen backbone's features once per frame, keep them, and sample them for the frames."""
+        """Have a view compute a frozen backbone's features once per frame, keep them, and sample them instead."""
         if not (frozen := self.frozen):
             return
         for camera in self.cameras:

@@ -8,6 +8,7 @@ from torchrl.envs import EnvBase
 
 from lerobot_rl.agents.base import Agent
 from lerobot_rl.agents.bc import BehaviourCloning
+from lerobot_rl.agents.classifier import Classifier
 from lerobot_rl.agents.iql import IQL
 from lerobot_rl.agents.sac import SAC
 from lerobot_rl.agents.spaces import Spaces
@@ -16,11 +17,12 @@ from lerobot_rl.errors import ConfigError, DatasetError, suggestion
 from lerobot_rl.replay.buffer import ExperienceReplay
 
 AGENTS: dict[str, type[Agent]] = {"bc": BehaviourCloning, "iql": IQL, "sac": SAC, "tdmpc2": TDMPC2}
+_IN_CHECKPOINTS = AGENTS | {"classifier": Classifier}
 
 
 def make_agent(
     name: str,
-    env: EnvBase | None = None,
+    env: EnvBase | Spaces | None = None,
     dataset: ExperienceReplay | None = None,
     *,
     device: str | torch.device = "auto",
@@ -31,12 +33,12 @@ def make_agent(
 
     The dataset's exact statistics normalise the agent's inputs; the env's bounds limit its actions.
     """
-    if not isinstance(env, EnvBase | None) or not isinstance(dataset, ExperienceReplay | None):
+    if not isinstance(env, EnvBase | Spaces | None) or not isinstance(dataset, ExperienceReplay | None):
         raise ConfigError("make_agent takes an env from make_env, and then a dataset from load_dataset.")
     if dataset is not None and not len(dataset):
         raise DatasetError(f"{dataset.root} has no steps to learn from.")
     recorded = None if dataset is None else Spaces.of_dataset(dataset)
-    spaces = recorded if env is None else Spaces.of_env(env)
+    spaces = Spaces.of_env(env) if isinstance(env, EnvBase) else env or recorded
     if spaces is None:
         raise ConfigError("make_agent needs an env or a dataset to take the observations and actions from.")
     if recorded:
@@ -54,9 +56,9 @@ def make_agent(
 
 
 def build_agent(name: str, spaces: Spaces, device: str | torch.device, settings: dict[str, Any]) -> Agent:
-    if name not in AGENTS:
+    if name not in _IN_CHECKPOINTS:
         raise ConfigError(f"There is no agent '{name}'. {suggestion(name, AGENTS)}")
-    kind = AGENTS[name]
+    kind = _IN_CHECKPOINTS[name]
     known = [field.name for field in dataclasses.fields(kind.SETTINGS)]
     for setting in settings.keys() - set(known):
         raise ConfigError(f"The agent '{name}' has no setting '{setting}'. {suggestion(setting, known)}")

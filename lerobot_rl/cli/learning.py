@@ -11,11 +11,13 @@ import torch
 
 from lerobot_rl.agents.base import Agent
 from lerobot_rl.agents.registry import make_agent
-from lerobot_rl.cli import runs, scoring, sources
+from lerobot_rl.agents.spaces import Spaces
+from lerobot_rl.cli import runs, scoring, sources, wrappers
 from lerobot_rl.cli.options import BUNDLED_DATASET
 from lerobot_rl.collect.recording import ScriptedOperator, record
 from lerobot_rl.data.dataset import load_dataset
 from lerobot_rl.data.options import IMPORT_OPTIONS
+from lerobot_rl.episode import ACTION
 from lerobot_rl.errors import ConfigError, StorageError, check_count
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.layout import UNLIMITED
@@ -24,6 +26,7 @@ from lerobot_rl.training.checkpoints import Checkpoint, Recipe
 from lerobot_rl.training.learner import Learner
 from lerobot_rl.training.loggers import check_logger, open_logger
 from lerobot_rl.training.metrics import Metrics
+from lerobot_rl.training.reward import load_classifier
 from lerobot_rl.training.schedule import Schedule
 
 Prepare = Callable[[dict[str, Any], Agent, StopRequest, contextlib.ExitStack], sources.Start]
@@ -36,10 +39,15 @@ def train(config: dict[str, Any], command: str = "train", prepare: Prepare = sou
     schedule = _schedule(config, has_data=origin is not None)
     prior = _load(origin, config) if origin and origin != "scripted" else None
     with contextlib.ExitStack() as stack:
-        env = stack.enter_context(contextlib.closing(scoring.open_eval_env(config))) if config["env"]["id"] else None
+        env = spaces = None
+        if command == "learner" and config["env"]["id"] == "robot":
+            spaces = _spaces_of_absent_arm(prior)
+        elif config["env"]["id"]:
+            learned = wrappers.rewarded_by(wrappers.load_reward(config)) if config["env"]["id"] == "robot" else {}
+            env = spaces = stack.enter_context(contextlib.closing(scoring.open_eval_env(config, **learned)))
         settings = dict(config["agent"])
         name = settings.pop("name")
-        agent = make_agent(name, env, prior, device=config["device"], compile=config["compile"], **settings)
+        agent = make_agent(name, spaces, prior, device=config["device"], compile=config["compile"], **settings)
         if schedule.online_steps and not agent.needs_rewards:
             raise ConfigError(f"'{name}' only imitates, so it cannot learn online. Try agent=sac.")
         demonstrate = _prepare_demonstrations(config, stack) if origin == "scripted" else None
@@ -63,9 +71,9 @@ def train(config: dict[str, Any], command: str = "train", prepare: Prepare = sou
 
         learner = Learner(
             agent,
-            Recipe(config["agent"], None if env is None else config["env"]),
+            Recipe(config["agent"], None if spaces is None else config["env"]),
             schedule,
-            Metrics(folder, stack.enter_context(open_logger(config["logger"], folder, config))),
+            Metrics(folder, stack.enter_context(open_logger(config["logger"], folder, runs.without_secrets(config)))),
             folder,
             prior=prior,
             replay=replay,
@@ -81,7 +89,7 @@ def train(config: dict[str, Any], command: str = "train", prepare: Prepare = sou
                 checkpoint = learner.run(stop)
         finally:
             if stop:
-                print(f"To continue: lerobot-rl {command} {shlex.quote(f'output_dir={folder}')} resume=true")
+                print(f"To continue, run the command with {shlex.quote(f'output_dir={folder}')} resume=true")
     if stop:
         raise KeyboardInterrupt
     if env is None:
@@ -115,7 +123,19 @@ def _schedule(config: dict[str, Any], has_data: bool) -> Schedule:
 
 def _load(path: str | Path, config: dict[str, Any]) -> ExperienceReplay:
     known = IMPORT_OPTIONS | {"root", "sha256"}
-    return load_dataset(path, **{name: value for name, value in config["dataset"].items() if name in known})
+    dataset = load_dataset(path, **{name: value for name, value in config["dataset"].items() if name in known})
+    if classifier := config["dataset"].get("relabel"):
+        load_classifier(classifier, device=config["device"]).relabel(dataset)
+    return dataset
+
+
+def _spaces_of_absent_arm(prior: ExperienceReplay | None) -> Spaces:
+    """The arm is the actor's, so a learner goes by the demonstrations. An arm's actions are always within ±1."""
+    if prior is None or not len(prior):
+        raise ConfigError("A learner for env=robot needs demonstrations, as dataset.path=FOLDER.")
+    spaces = Spaces.of_dataset(prior)
+    (size,) = spaces.schema[ACTION].shape
+    return dataclasses.replace(spaces, bounds=([-1.0] * size, [1.0] * size))
 
 
 def _prepare_demonstrations(config: dict[str, Any], stack: contextlib.ExitStack) -> Callable[[Path], ExperienceReplay]:

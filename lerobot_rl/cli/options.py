@@ -20,6 +20,8 @@ BUNDLED_DATASET = CONFIGS.parent / "datasets" / "so101_lift.pkl"
 
 # Taken as typed, so that a path needs no quoting for its spaces, commas or digits.
 _TEXT = {"path", "root", "output_dir", "checkpoint", "html", "id", "device", "task", "sha256"}
+_TEXT |= {"host", "token", "certificate", "key", "classifier", "relabel"}
+_LIKE_TRAIN = ("learner", "actor", "hil")  # so that one experiment serves them all
 _OPTION = re.compile(r"\+{0,2}[A-Za-z_][\w.-]*=", re.ASCII)
 
 
@@ -46,7 +48,7 @@ def compose(command: str, arguments: Sequence[str], **defaults: Any) -> dict[str
             raise ConfigError(f"There is no {group} '{name}'. {suggestion(name, known)}{advice}")
     try:
         with hydra.initialize_config_dir(str(CONFIGS), version_base=None):
-            config = hydra.compose(command, [f"{group}={name}" for group, name in groups.items()])
+            config = hydra.compose(_file(command), [f"{group}={name}" for group, name in groups.items()])
         OmegaConf.set_struct(config, False)
         if "experiment" in _groups(command):
             config.experiment = groups.get("experiment")
@@ -70,15 +72,20 @@ def named_groups(command: str, arguments: Sequence[str]) -> list[str]:
 
 def describe(command: str) -> str:
     """The command's config files, whose comments are the reference, and the choices in each of its groups."""
-    files = [command, *(name for name in _defaults(command) if name in ("import", "scoring"))]
+    shared = ("import", "scoring", "link") if command in _LIKE_TRAIN else ("import", "scoring")
+    files = [_file(command), *(name for name in _defaults(command) if name in shared)]
     lines = [line for name in files for line in (CONFIGS / f"{name}.yaml").read_text().splitlines()]
     options = [line for line in lines if line and not line.startswith(("defaults:", "  - ", "# @package"))]
     choices = [f"{g}={'|'.join(sorted(p.stem for p in (CONFIGS / g).glob('*.yaml')))}" for g in _groups(command)]
     return "\n".join(["Options, with their defaults:", "", *options, "", *choices]).strip()
 
 
+def _file(command: str) -> str:
+    return "train" if command in _LIKE_TRAIN else command
+
+
 def _defaults(command: str) -> list[Any]:
-    return yaml.safe_load((CONFIGS / f"{command}.yaml").read_text())["defaults"]
+    return yaml.safe_load((CONFIGS / f"{_file(command)}.yaml").read_text())["defaults"]
 
 
 def _groups(command: str) -> list[str]:
@@ -127,7 +134,7 @@ def _parse(key: str, text: str, default: Any) -> Any:
     if type(default) is int and isinstance(value, float) and value.is_integer():
         return int(value)
     kinds = {bool: (bool,), int: (int,), float: (int, float), list: (list,)}.get(type(default))
-    if kinds and type(value) not in kinds:
+    if kinds and type(value) not in kinds and not key.endswith("backbone"):  # which is true, a name or null
         wanted = {bool: "true or false", int: "a whole number", float: "a number", list: "a list, as in [1, 2]"}
         raise ConfigError(f"{key} must be {wanted[type(default)]}, not '{text}'.")
     return value

@@ -8,13 +8,11 @@ lerobot-rl record teleop=keyboard env=robot env.port=PORT env.cameras.front=/dev
 import contextlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from lerobot_rl.cli.policies import compose_with_checkpoint
 from lerobot_rl.errors import ConfigError, check_count, suggestion
 
 _POLICIES = ("expert", "random")
-_WATCHABLE_FPS = 10
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -23,7 +21,7 @@ def run(arguments: Sequence[str]) -> None:
     if config["policy"] not in _POLICIES:
         raise ConfigError(f"There is no policy '{config['policy']}'. {suggestion(str(config['policy']), _POLICIES)}")
 
-    from lerobot_rl.cli import runs, scoring
+    from lerobot_rl.cli import runs, scoring, wrappers
     from lerobot_rl.collect.recording import ScriptedOperator, record
     from lerobot_rl.collect.rollout import Policy
     from lerobot_rl.data.formats import is_buffer
@@ -36,7 +34,8 @@ def run(arguments: Sequence[str]) -> None:
     if not continuing:
         runs.check_new(config)
     demonstrating = config["policy"] == "expert" and not checkpoint
-    with contextlib.closing(scoring.open_env(config["env"], **_wrappers(config, demonstrating))) as env:
+    classifier = wrappers.load_reward(config)
+    with contextlib.closing(wrappers.open_collecting_env(config, classifier, drive=demonstrating)) as env:
         policy: Policy | None = None
         if checkpoint:
             policy = scoring.load_policy(checkpoint, env, config["device"])
@@ -51,12 +50,3 @@ def run(arguments: Sequence[str]) -> None:
     print(f"{folder} holds {len(replay):,} steps.")
     if stop:
         raise KeyboardInterrupt
-
-
-def _wrappers(config: dict[str, Any], demonstrating: bool) -> dict[str, Any]:
-    """The teleoperator, who drives unless there is a policy to take over from, and the pace."""
-    teleop, fps = config["teleop"], config["fps"]
-    wrappers = {} if teleop["name"] == "none" else {"teleop": teleop | {"drive": demonstrating}}
-    if fps is None and teleop["name"] not in ("none", "scripted"):
-        fps = config["env"].get("fps") or _WATCHABLE_FPS
-    return wrappers if fps is None else wrappers | {"fps": fps}

@@ -14,16 +14,19 @@ from lerobot_rl.cli.options import as_literals, compose, leaves, named_groups
 from lerobot_rl.errors import ConfigError, StorageError
 
 _CONFIG = "config.yaml"
+SPOOL = "spool"  # an actor's, which may share its learner's folder
 # What a resumed run may change: its length, how it is watched, and where it runs.
 _CHANGEABLE = {"offline_steps", "online_steps", "log_every", "checkpoint_every", "logger", "device", "compile", "eval"}
-_CHANGEABLE |= {"source", "link", "teleop", "fps", "env.port", "reward"}
+_CHANGEABLE |= {"source", "link", "teleop", "fps", "env.port", "classifier"}
 _CHANGEABLE |= {"resume", "output_dir", "dataset.path", "dataset.root", "agent.decay_steps"}
 
 
 def check_new(config: dict[str, Any], advice: str = "") -> None:
     """`output_dir` must be new or empty, so that no run overwrites another."""
     folder = Path(config["output_dir"] or "").expanduser()
-    if config["output_dir"] and (folder.is_file() or (folder.is_dir() and any(folder.iterdir()))):
+    if config["output_dir"] and (
+        folder.is_file() or (folder.is_dir() and any(path.name != SPOOL for path in folder.iterdir()))
+    ):
         raise ConfigError(
             f"{folder} already holds something, and a run never overwrites. Choose a new output_dir{advice}."
         )
@@ -54,7 +57,11 @@ def claim(config: dict[str, Any], command: str) -> Iterator[Path]:
 
 def save_config(config: dict[str, Any], folder: Path) -> None:
     with durable.atomic_path(folder / _CONFIG) as draft:
-        draft.write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), encoding="utf-8")
+        draft.write_text(yaml.safe_dump(without_secrets(config), sort_keys=False, allow_unicode=True), encoding="utf-8")
+
+
+def without_secrets(config: dict[str, Any]) -> dict[str, Any]:
+    return config | {"link": config["link"] | {"token": None}} if "link" in config else config
 
 
 def compose_resumable(command: str, arguments: Sequence[str]) -> dict[str, Any]:

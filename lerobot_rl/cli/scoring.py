@@ -1,5 +1,7 @@
 """What `train`, `eval` and `record` share: making the env, and scoring a policy in it."""
 
+import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +27,13 @@ def open_env(recipe: dict[str, Any], **batching: Any) -> EnvBase:
     return make_env(name, **options | batching)
 
 
-def open_eval_env(config: dict[str, Any]) -> EnvBase:
+def open_eval_env(config: dict[str, Any], **options: Any) -> EnvBase:
     settings = config["eval"]
     check_count("eval.episodes", settings["episodes"])
     if settings["max_steps"] is not None:
         check_count("eval.max_steps", settings["max_steps"])
     batch = check_count("eval.num_envs", settings["num_envs"])
-    return open_env(config["env"], num_envs=batch if batch > 1 else None, parallel=settings["parallel"])
+    return open_env(config["env"], num_envs=batch if batch > 1 else None, parallel=settings["parallel"], **options)
 
 
 def load_policy(checkpoint: Checkpoint, env: EnvBase, device: str) -> Policy:
@@ -53,19 +55,19 @@ def score(
     folder: Path,
     *,
     last: bool = True,
+    elsewhere: Callable[..., dict[str, Any]] | None = None,
 ) -> dict[str, float]:
     """Evaluate, write `eval.json` and the videos, print the outcome, and return the headline figures.
 
-    An evaluation that is not the `last` of its run prints one line, and has a video folder of its own.
+    An evaluation that is not the `last` of its run prints one line, and has a video folder of its own. `elsewhere`
+    stands in for `eval_policy`, with an env and a policy of its own.
     """
     videos = folder / "videos" / (checkpoint.path.name if checkpoint and not last else "")
     settings = config["eval"]
-    result = eval_policy(
-        env,
-        policy,
+    evaluate = elsewhere or functools.partial(eval_policy, env, policy, save_video=True)
+    result = evaluate(
         settings["episodes"],
         settings["max_steps"],
-        save_video=True,
         video_dir=videos,
         seed=config["seed"],
         max_videos=settings["videos"],

@@ -33,7 +33,7 @@ class ScriptedTeleop:
         self._stray = check_number("stray", stray, above=0)
         self._patience = check_count("patience", patience)
         self._steps = check_count("steps", steps)
-        self._drive = check_flag("drive", drive)
+        self.drive = check_flag("drive", drive)
         self.begin()
 
     def attach(self, env: gymnasium.Env) -> None:
@@ -60,7 +60,7 @@ class ScriptedTeleop:
         if not self._helping and (self._stalled >= self._patience or remaining > self._best + self._stray):
             self._takeovers += 1
             self._helping = self._steps * self._takeovers
-        if not (self._helping or self._drive):
+        if not (self._helping or self.drive):
             return None
         self._best, self._helping = math.inf, max(0, self._helping - 1)  # the policy starts afresh afterwards
         return self._expert(state, cube)

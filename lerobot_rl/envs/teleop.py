@@ -30,7 +30,7 @@ class _Person:
 
     def __init__(self, device: Keyboard | Gamepad, usage: str, drive: bool, grace: float) -> None:
         self._device, self._usage = device, usage
-        self._drive, self._grace = check_flag("drive", drive), check_number("grace", grace, least=0)
+        self.drive, self._grace = check_flag("drive", drive), check_number("grace", grace, least=0)
         self._intent = Intent()
         self._episodes = 0
 
@@ -55,7 +55,7 @@ class _Person:
 
     def _in_control(self) -> bool:
         self._device.update(self._intent)
-        return self._drive or self._intent.engaged
+        return self.drive or self._intent.engaged
 
 
 class _Nudging(_Person):
@@ -147,7 +147,7 @@ class LeaderTeleop(_Person):
             leader, follower = joints[:5], state[:5]
         if self._gap is None:
             self._gap, self._grip_at_takeover = follower - leader, float(joints[5])
-        elif self._drive and not self._kinematics:
+        elif self.drive and not self._kinematics:
             self._gap -= self._gap.clip(-_CATCH_UP * self._period, _CATCH_UP * self._period)
 
         if self._kinematics:

@@ -4,6 +4,7 @@ import transformers
 
 import lerobot_rl as lr
 from lerobot_rl.agents.backbone import Backbone
+from lerobot_rl.collect.wire import decode_episode, encode_episode, encode_weights, load_weights
 from tests.toy_env import Reach, random_play
 
 SMALL = {"hidden": [32], "lr": 3e-3}
@@ -59,7 +60,22 @@ def test_frames_that_the_policy_acted_on_are_not_encoded_again(env, backbone, en
     for episode in lr.rollout(env, agent.policy, 5, seed=0):
         replay.extend(episode)
         agent.update(batches.sample(4))
-    assert 5 * 3 <= encoded() <= 5 * 4
+    assert 0 < encoded() <= 5 * 4
+
+
+@pytest.mark.parametrize("freeze", [True, False])
+def test_an_actors_features_spare_the_learner_and_only_trained_weights_are_sent(
+    env, backbone, encoded, freeze, tmp_path
+):
+    learner, actor = (lr.make_agent("sac", env, backbone=backbone, freeze=freeze, **SMALL) for _ in range(2))
+    load_weights(actor.policy, weights := encode_weights(learner.policy))
+    assert (b"backbone.model" in weights) != freeze
+    payload = encode_episode(actor.policy.add_features(next(lr.rollout(env, actor.policy, seed=0))))
+    replay, before = lr.ExperienceReplay(tmp_path / "online", capacity=50), encoded()
+    replay.extend(learner.policy.take_features(decode_episode(payload)))
+    learner.update(learner.view(replay).sample(4))
+    assert (encoded() == before) == freeze
+    assert ("observation", "image") in replay.schema and len(replay[:]["observation"].keys()) == 1
 
 
 @pytest.mark.parametrize("name", ["bc", "sac", "iql", "tdmpc2"])

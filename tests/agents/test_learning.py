@@ -108,6 +108,15 @@ def test_the_gripper_is_used_where_it_pays_and_its_penalty_stops_it_elsewhere(tm
     assert set(command[place < -0.4].tolist()) == {2.0}
 
 
+def test_imitation_pulls_the_actor_toward_demonstrations_only(play):
+    agent, batch = lr.make_agent("sac", lr.make_env(Reach), **SMALL, imitation=100), play.sample(64)
+    batch["demonstration"] = torch.arange(64) < 32
+    batch["action"] = torch.where(batch["demonstration"], 3.0, 0.0)[:, None]
+    for _ in range(150):
+        agent.update(batch)
+    torch.testing.assert_close(agent.policy.eval()(batch)["action"], torch.full((64, 1), 3.0), atol=0.1, rtol=0)
+
+
 def test_the_target_is_the_minimum_of_a_random_subset(play):
     agent = lr.make_agent("sac", dataset=play, hidden=[4], critics=5, discount=1.0, lr=1e-12, tau=1e-12)
     for number, critic in enumerate(agent._targets.network[0].members):

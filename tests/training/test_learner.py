@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import lerobot_rl as lr
-from lerobot_rl.collect.source import LocalSource
+from lerobot_rl.collect.source import LocalSource, stamp
 from lerobot_rl.signals import StopRequest
 from lerobot_rl.training.checkpoints import Checkpoint, Recipe
 from lerobot_rl.training.learner import Learner
@@ -62,6 +62,18 @@ def test_updates_keep_to_the_replay_ratio_and_the_prior_share(tmp_path):
     assert all(batch["member"].bincount().tolist() == [16, 0, 48] for _, batch in run.batches[4:])
     assert run.published == [-1, -1, 4, 5, 7]
     assert [episode["policy_version"].unique().item() for episode in run.replay.episodes()] == run.published
+
+
+def test_takeovers_share_the_demonstrations_part_of_a_batch(tmp_path):
+    run = Run(tmp_path, prior=True, online_steps=18, batch_size=400)
+    for episode in lr.rollout(lr.make_env(Reach), None, 5, seed=3):
+        episode["intervention"][0] = True
+        run.replay.extend(stamp(episode, 0))
+    run()
+    batch = run.batches[0][1]
+    assert batch["member"].bincount().tolist() == [150, 50, 200]  # 15 prior steps, and 5 takeovers
+    assert batch["intervention"][150:200].all()
+    assert batch["demonstration"].tolist() == [True] * 200 + [False] * 200
 
 
 @pytest.mark.parametrize("part", ["policy", "critics"])

@@ -1,0 +1,53 @@
+"""Learns to tell success from camera frames. It is an agent so that the one learner loop can train it."""
+
+import torch
+from tensordict import TensorDictBase
+from torch import nn
+
+from lerobot_rl.agents.base import Agent, Metrics, Policy, Settings, adam, descend
+from lerobot_rl.agents.perception import Perception, Seen, head
+from lerobot_rl.agents.spaces import Spaces
+from lerobot_rl.episode import SUCCESS
+from lerobot_rl.replay.prioritized import PrioritizedSampler
+
+_LEAST_PRIORITY = 0.01
+
+
+class SuccessNetwork(nn.Module):
+    def __init__(self, perception: Perception, settings: Settings) -> None:
+        super().__init__()
+        self.perception = perception
+        self.head = head(perception, settings.hidden, 1, layer_norm=True)
+
+    @torch.no_grad()
+    def forward(self, steps: TensorDictBase) -> torch.Tensor:
+        """The `[N]` log odds that each step's observation shows success."""
+        return self.head(self.perception(steps, acting=True))[:, 0].cpu()
+
+
+class Classifier(Agent):
+    """Successes are rare and near misses rarer, so steps are drawn in proportion to how wrong it was about them."""
+
+    SETTINGS = Settings
+    needs_rewards = False
+    _LOSSES = ("_logits",)
+
+    def __init__(self, spaces: Spaces, device: torch.device, settings: Settings) -> None:
+        super().__init__(spaces, device, settings)
+        self._network = SuccessNetwork(self._perception, settings).to(device)
+        self.policy = Policy(self._network)
+        self._parts["optimiser"] = self._optimiser = adam(settings.lr, self._network)
+        self.sampling["sampler"] = PrioritizedSampler(alpha=1, beta=0, eps=_LEAST_PRIORITY)
+
+    def _update(self, batch: TensorDictBase) -> Metrics:
+        logits, labels = self._logits(self._perception(batch["next"])), batch[SUCCESS].to(self.device).float()
+        loss = nn.functional.binary_cross_entropy_with_logits(logits, labels)
+        batch.set("td_error", (logits.detach().sigmoid() - labels).abs())
+        descend(self._optimiser, loss)
+        return {"loss": loss}
+
+    def _logits(self, seen: Seen) -> torch.Tensor:
+        return self._network.head(seen)
+
+    def _fit_actions(self, statistics: TensorDictBase) -> None:
+        """It takes none."""

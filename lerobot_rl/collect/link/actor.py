@@ -1,0 +1,154 @@
+"""An actor: the rollout loop, between a learner's weights and a spool."""
+
+import collections
+import logging
+import secrets
+import statistics
+import sys
+import time
+from collections.abc import Callable
+
+import numpy as np
+from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
+from tqdm.auto import tqdm
+
+from lerobot_rl.agents.base import Policy
+from lerobot_rl.collect.link import link_pb2 as messages
+from lerobot_rl.collect.link.client import Connection, Weights
+from lerobot_rl.collect.link.protocol import Link
+from lerobot_rl.collect.link.spool import Spool
+from lerobot_rl.collect.rollout import late_steps, operator_stopped, rollout
+from lerobot_rl.collect.source import WARM_UP, stamp
+from lerobot_rl.collect.wire import encode_episode, load_weights
+from lerobot_rl.episode import INTERVENTION, REWARD, SUCCESS
+from lerobot_rl.errors import LinkError
+from lerobot_rl.signals import StopRequest
+
+log = logging.getLogger(__name__)
+
+_RECENT_EPISODES = 20
+_PATIENCE_IF_STOPPED, _PATIENCE_IF_FINISHED = 2.0, 300.0  # seconds in which to send what is left
+
+
+class Actor:
+    """`policy` is only a vessel: it is never run until the learner's weights are in it.
+
+    `fps` is the control rate that the policy should keep up with.
+    `warming_up` is told, before each episode, whether it belongs to the warm-up.
+    """
+
+    def __init__(
+        self,
+        env: EnvBase,
+        policy: Policy,
+        spool: Spool,
+        link: Link,
+        *,
+        fps: float | None = None,
+        warming_up: Callable[[bool], None] = lambda now: None,
+    ) -> None:
+        self._env, self._policy, self._spool, self._link = env, policy, spool, link
+        self._fps, self._warming_up = fps, warming_up
+        self._weights: Weights | None = None
+        self._policy_seconds: list[float] = []  # in this episode
+        self._timing: dict[str, float] = {}  # of the last one
+        self._recent: collections.deque[tuple[float, float, float]] = collections.deque(maxlen=_RECENT_EPISODES)
+        self._too_slow = False
+        self.episodes = 0
+
+    def run(self, description: dict[str, str], stop: StopRequest) -> None:
+        """Until the learner has enough, or `stop`. However it ends, the env is closed before any wait for the link."""
+        connection = Connection(self._link, description, self._spool, self._status)
+
+        def halted() -> bool:
+            return bool(stop or connection.error or connection.news.phase == messages.News.FINISHED)
+
+        interval = 0.5 if sys.stderr.isatty() else 30
+        try:
+            with tqdm(bar_format="{desc}", mininterval=interval, miniters=0) as line:
+
+                def show(*_: object) -> None:
+                    line.set_description_str(self._status_line(connection), refresh=False)
+                    line.update(0)
+
+                while not halted():
+                    if self._play(connection, show, halted):
+                        stop.set()
+        finally:
+            try:
+                self._env.close()
+            finally:
+                finished = connection.news.phase == messages.News.FINISHED and not stop
+                with stop.at_once():
+                    connection.close(_PATIENCE_IF_FINISHED if finished else _PATIENCE_IF_STOPPED)
+        if connection.error:
+            raise connection.error
+
+    def _play(self, connection: Connection, show: Callable[..., None], halted: Callable[[], bool]) -> bool:
+        """One episode, or a short wait if it is not yet time for one. Returns whether the operator asked to stop."""
+        if (newest := connection.weights) is not self._weights and newest:
+            load_weights(self._policy, newest.payload)
+            self._weights = newest
+        full = self._spool.megabytes >= self._link.spool_mb
+        if full and self.episodes:
+            raise LinkError(
+                f"{self._spool.folder} holds {len(self._spool):,} unsent episodes, which is its cap of "
+                f"link.spool_mb={self._link.spool_mb:g}. They are safe, and are sent when this actor is started again."
+            )
+        if full or not (self._weights or connection.news.phase == messages.News.WARM_UP):
+            show()
+            time.sleep(0.05)
+            return False
+        self._warming_up(not self._weights)
+        # Starts are drawn afresh, so that neither a restart nor a second actor repeats them.
+        policy, seed, asked = self._timed if self._weights else None, secrets.randbits(32), False
+        for episode in rollout(self._env, policy, seed=seed, watch=show, stop=halted):
+            stamp(episode, self._weights.version if self._weights else WARM_UP)
+            self._spool.put(encode_episode(self._policy.add_features(episode)))
+            self._review(episode)
+            asked = operator_stopped(episode)
+        return asked
+
+    def _timed(self, step: TensorDictBase) -> TensorDictBase:
+        start = time.perf_counter()
+        step = self._policy(step)
+        self._policy_seconds.append(time.perf_counter() - start)
+        return step
+
+    def _review(self, episode: TensorDictBase) -> None:
+        self.episodes += 1
+        figures = episode[REWARD].sum(), episode[SUCCESS].any(), episode[INTERVENTION].float().mean()
+        self._recent.append((float(figures[0]), float(figures[1]), float(figures[2])))
+        timing = {} if (late := late_steps(episode)) is None else {"late_rate": 100 * late / len(episode)}
+        if seconds := self._policy_seconds:
+            slow_hz = 1 / float(np.quantile(seconds, 0.9))
+            timing |= {"policy_hz": 1 / statistics.fmean(seconds), "policy_slow_hz": slow_hz}
+            too_slow = bool(self._fps and slow_hz < self._fps)
+            if too_slow and not self._too_slow:
+                log.warning(
+                    "The policy's slowest tenth of steps ran at %.1f Hz, below the control rate of %g Hz.",
+                    slow_hz,
+                    self._fps,
+                )
+            self._too_slow, self._policy_seconds = too_slow, []
+        self._timing = timing
+
+    def _status(self) -> messages.ActorStatus:
+        weights = self._weights
+        age = time.monotonic() - weights.arrived_at if weights else None
+        return messages.ActorStatus(backlog=len(self._spool), weight_age=age, **self._timing)
+
+    def _status_line(self, connection: Connection) -> str:
+        status, parts = self._status(), [f"episode {self.episodes + 1}"]
+        if self._recent:
+            reward, success, takeover = (sum(values) / len(values) for values in zip(*self._recent, strict=True))
+            parts += [f"return {reward:.2f}", f"success {success:.0%}", f"takeover {takeover:.0%}"]
+        if status.HasField("policy_hz"):
+            parts.append(f"policy {status.policy_hz:.0f} Hz (slow {status.policy_slow_hz:.0f})")
+        if self._weights:
+            parts.append(f"weights {status.weight_age:.0f} s old")
+        else:
+            parts.append("warming up" if connection.news.phase == messages.News.WARM_UP else "waiting for weights")
+        link = f"{connection.news.updates_per_s:.0f} updates/s" if connection.connected.is_set() else "NO LINK"
+        return ", ".join([*parts, f"backlog {status.backlog}", link])

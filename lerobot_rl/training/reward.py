@@ -1,0 +1,73 @@
+"""A trained success classifier, as a reward."""
+
+import dataclasses
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+
+from lerobot_rl import durable
+from lerobot_rl.agents.base import Agent
+from lerobot_rl.envs.learned_reward import LearnedReward
+from lerobot_rl.episode import REWARD, SUCCESS, TERMINATED
+from lerobot_rl.errors import StorageError, check_count, check_number
+from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.training.checkpoints import Checkpoint
+
+FORMAT = "lerobot_rl reward classifier"
+VERSION = 1
+RECORD = "classifier.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class RewardClassifier:
+    """Success is `frames` frames in a row whose log odds are above `threshold`."""
+
+    _agent: Agent = dataclasses.field(repr=False)
+    _weights: str = dataclasses.field(repr=False)  # their SHA-256
+    threshold: float
+    frames: int
+
+    def wrap(self, env: gymnasium.Env) -> gymnasium.Env:
+        """For `make_env(..., wrap=classifier.wrap)`."""
+        return LearnedReward(env, self._judge, self.frames)
+
+    def relabel(self, replay: ExperienceReplay) -> None:
+        """Have a buffer serve this classifier's reward and success as derived columns. What was recorded stays."""
+        producer = f"classifier {self._weights}, {self.frames} frames above {self.threshold!r}, v1"
+        replay.derive(REWARD, lambda episode: self._successes(episode).float(), producer=producer)
+        replay.derive(SUCCESS, self._successes, producer=producer)
+
+    def share_backbone(self, agent: Agent) -> None:
+        """If an agent has the same frozen backbone, each frame then goes through it once for both."""
+        ours, theirs = (each.policy.module.perception for each in (self._agent, agent))
+        if ours.frozen and theirs.frozen and ours.frozen.digest == theirs.frozen.digest:
+            ours.frozen = theirs.frozen
+
+    def _judge(self, frames: dict[str, np.ndarray]) -> bool:
+        return bool(self._agent.policy.module(TensorDict({"observation": frames}, [1])) > self.threshold)
+
+    def _successes(self, episode: TensorDictBase) -> torch.Tensor:
+        return (confidence(self._agent, episode, self.frames) > self.threshold)[:, None]
+
+
+def confidence(agent: Agent, episode: TensorDictBase, frames: int) -> torch.Tensor:
+    """For each step, the threshold below which `LearnedReward` would call it a success."""
+    odds = torch.cat([agent.policy.module(part) for part in episode["next"].split(1024)])
+    least = torch.nn.functional.pad(odds, (frames - 1, 0), value=-torch.inf).unfold(0, frames, 1).amin(1)
+    return torch.where(episode[TERMINATED][:, 0], odds, least)
+
+
+def load_classifier(path: durable.PathLike, *, device: str | torch.device = "auto") -> RewardClassifier:
+    """The reward classifier in a folder that `train_classifier` or `lerobot-rl classifier` wrote."""
+    record_path = Path(path).expanduser() / RECORD
+    if not record_path.exists():
+        raise StorageError(f"{path} is not a finished reward classifier: it has no {RECORD}.")
+    record = durable.read_json(record_path)
+    durable.check_version(record, FORMAT, VERSION, record_path)
+    threshold = check_number(f"{record_path}: threshold", record.get("threshold"))
+    frames = check_count(f"{record_path}: frames", record.get("frames"))
+    checkpoint = Checkpoint.find(path)
+    return RewardClassifier(checkpoint.load_agent(device), checkpoint.identity()["sha256"], threshold, frames)

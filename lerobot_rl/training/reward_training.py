@@ -1,0 +1,171 @@
+"""`train_classifier`: learn from some episodes, set the threshold on others, and report on the rest."""
+
+import dataclasses
+import logging
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from tensordict import TensorDictBase
+
+from lerobot_rl import durable
+from lerobot_rl.agents.base import Agent
+from lerobot_rl.agents.registry import build_agent
+from lerobot_rl.agents.spaces import Spaces
+from lerobot_rl.episode import ACTION, EPISODE, SUCCESS
+from lerobot_rl.errors import ConfigError, DatasetError, check_count, check_number
+from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.signals import StopRequest
+from lerobot_rl.training import reward
+from lerobot_rl.training.checkpoints import Recipe
+from lerobot_rl.training.learner import Learner
+from lerobot_rl.training.metrics import Metrics
+from lerobot_rl.training.schedule import Schedule
+
+log = logging.getLogger(__name__)
+
+_ROLES = ("test", "threshold", "learn", "learn")  # dealt out in turn
+_PICTURED = 6
+
+
+class _Verdict(NamedTuple):
+    """The step at which a stretch of an episode looks most like success."""
+
+    episode: int
+    step: int
+    confidence: float
+    frames: np.ndarray  # its cameras, side by side
+
+
+def train_classifier(
+    dataset: ExperienceReplay,
+    folder: durable.PathLike,
+    *,
+    false_positives: float = 0.01,
+    frames: int = 3,
+    doubt: int = 3,
+    steps: int = 2000,
+    seed: int = 0,
+    device: str | torch.device = "auto",
+    backbone: str | bool | None = True,
+    stages: int | None = None,
+) -> dict[str, Any]:
+    """Train on a dataset's cameras and `success` flags, write the classifier to a new folder, and return its report.
+
+    The threshold lets through the share `false_positives` of failed episodes. The `doubt` frames before an episode's
+    first success count as neither, since nobody flags the very first.
+    """
+    folder = Path(folder).expanduser()
+    if folder.is_file() or (folder.exists() and any(folder.iterdir())):
+        raise ConfigError(f"{folder} already holds something. Choose a new folder for the classifier.")
+    check_number("false_positives", false_positives, above=0, most=1)
+    check_count("frames", frames)
+    check_count("doubt", doubt, least=0)
+    schedule = Schedule(offline_steps=check_count("steps", steps), checkpoint_every=steps, batch_size=128)
+    roles = _deal(dataset, seed)
+    spaces = Spaces.of_dataset(dataset)
+    if not (cameras := {key: field for key, field in spaces.observations.items() if field.is_image}):
+        raise DatasetError(f"A reward classifier looks at cameras, and {dataset.root} has none.")
+
+    def to_learn_from(episode: TensorDictBase) -> torch.Tensor:
+        return ~_doubtful(episode, doubt) & (roles.get(int(episode[EPISODE][0])) == "learn")
+
+    settings = {"hidden": [64], "lr": 1e-3, "backbone": backbone, "stages": stages}
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        spaces = dataclasses.replace(spaces, schema=cameras | {ACTION: spaces.schema[ACTION]})
+        agent, lessons = build_agent("classifier", spaces, device, settings), dataset.view(to_learn_from, seed=seed)
+        agent.normalise_by(lessons)
+        recipe = Recipe({"name": "classifier", **settings}, None)
+        Learner(agent, recipe, schedule, Metrics(folder), folder, prior=lessons).run(StopRequest())
+
+    failed, *_ = _judge(agent, dataset, roles, "threshold", frames, doubt)
+    threshold = _threshold([verdict.confidence for verdict in failed], false_positives)
+    failed, successful, too_early = _judge(agent, dataset, roles, "test", frames, doubt)
+    mistakes = {
+        "false_successes": [verdict for verdict in failed if verdict.confidence > threshold],
+        "missed_successes": [verdict for verdict in successful if verdict.confidence <= threshold],
+        "early_successes": [verdict for verdict in too_early if verdict.confidence > threshold],
+    }
+    report: dict[str, Any] = {
+        "threshold": threshold,
+        "frames": frames,
+        "failed_episodes": len(failed),
+        "successful_episodes": len(successful),
+    }
+    report |= {name: [verdict.episode for verdict in verdicts] for name, verdicts in mistakes.items()}
+    _draw(failed, successful, too_early, threshold, folder / "mistakes.png")
+    durable.write_json(folder / reward.RECORD, {"format": reward.FORMAT, "version": reward.VERSION} | report)
+    return report
+
+
+def _deal(dataset: ExperienceReplay, seed: int) -> dict[int, str]:
+    """Each episode's role, with successes and failures shared out alike."""
+    successful, every = (set(view.storage.episode_numbers()) for view in (dataset.view("success"), dataset))
+    if min(len(successful), len(every - successful)) < len(_ROLES):
+        raise DatasetError(
+            f"A reward classifier needs at least {len(_ROLES)} successful and {len(_ROLES)} failed episodes, and "
+            f"{dataset.root} has {len(successful)} and {len(every - successful)}."
+        )
+    generator = np.random.default_rng(seed)
+    kinds = (generator.permutation(sorted(numbers)).tolist() for numbers in (successful, every - successful))
+    return {number: _ROLES[turn % len(_ROLES)] for numbers in kinds for turn, number in enumerate(numbers)}
+
+
+def _doubtful(episode: TensorDictBase, doubt: int) -> torch.Tensor:
+    flags, steps = episode[SUCCESS][:, 0], torch.arange(len(episode))
+    first = int(flags.int().argmax())  # 0 if there is none
+    return (steps < first) & (steps >= first - doubt)
+
+
+def _judge(
+    agent: Agent, dataset: ExperienceReplay, roles: dict[int, str], role: str, frames: int, doubt: int
+) -> tuple[list[_Verdict], list[_Verdict], list[_Verdict]]:
+    """Of failed episodes; of successful ones from when success is possible; and of those before then."""
+    failed: list[_Verdict] = []
+    successful: list[_Verdict] = []
+    too_early: list[_Verdict] = []
+    for episode in agent.view(dataset.view(lambda steps: roles.get(int(steps[EPISODE][0])) == role)).episodes():
+        confidence, flags = reward.confidence(agent, episode, frames), episode[SUCCESS][:, 0]
+        possible = (flags | _doubtful(episode, doubt)).cummax(0).values
+        for verdicts, stretch in ((successful, possible), (too_early if flags.any() else failed, ~possible)):
+            if stretch.any():
+                step = int(stretch.nonzero()[confidence[stretch].argmax()])
+                seen = [episode["next", *key][step].permute(1, 2, 0).numpy() for key in agent.spaces.observations]
+                height = max(map(len, seen))
+                picture = np.hstack([np.pad(frame, ((0, height - len(frame)), (0, 0), (0, 0))) for frame in seen])
+                verdicts.append(_Verdict(int(episode[EPISODE][0]), step, float(confidence[step]), picture))
+    return failed, successful, too_early
+
+
+def _threshold(failed: list[float], false_positives: float) -> float:
+    """A new failed episode passes the k-th highest of n with probability k / (n + 1). Never below even odds."""
+    rank = math.floor(false_positives * (len(failed) + 1))
+    if not rank:
+        needed = len(_ROLES) * math.ceil(1 / false_positives - 1)
+        log.warning("It takes about %d failed episodes to vouch for false_positives=%g.", needed, false_positives)
+    return max(sorted(failed, reverse=True)[min(max(rank, 1), len(failed)) - 1], 0.0)
+
+
+def _draw(
+    failed: list[_Verdict], successful: list[_Verdict], too_early: list[_Verdict], threshold: float, path: Path
+) -> None:
+    """The worst of each kind: mistakes in red, and then the closest calls."""
+    figure = Figure(figsize=(2.4 * _PICTURED, 5.4), layout="constrained")
+    kinds = {"Failed episodes": (failed, True), "Successes": (successful, False), "Before a success": (too_early, True)}
+    grid = figure.add_gridspec(len(kinds))
+    for number, (title, (verdicts, should_be_low)) in enumerate(kinds.items()):
+        row = figure.add_subfigure(grid[number])
+        row.suptitle(f"{title}; the threshold is {threshold:.1f}")
+        worst = sorted(verdicts, key=lambda verdict: verdict.confidence, reverse=should_be_low)[:_PICTURED]
+        for place, verdict in enumerate(worst, 1):
+            axes, wrong = row.add_subplot(1, _PICTURED, place), (verdict.confidence > threshold) == should_be_low
+            label = f"episode {verdict.episode}, step {verdict.step}: {verdict.confidence:.1f}"
+            axes.set_title(label, fontsize=9, color="red" if wrong else "black")
+            axes.imshow(verdict.frames)
+            axes.set_axis_off()
+    with durable.atomic_path(path) as draft:
+        figure.savefig(draft, format="png", dpi=80)

@@ -1,5 +1,6 @@
 defaults:
   - env: so101_lift
+  - source: local
   - scoring
   - _self_
 

@@ -1,5 +1,6 @@
 defaults:
   - env: so101_lift
+  - source: local
   - teleop: none
   - _self_
 

@@ -6,6 +6,7 @@ lerobot-rl record teleop=keyboard env=robot env.port=PORT env.cameras.front=/dev
 """
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -21,8 +22,8 @@ def run(arguments: Sequence[str]) -> None:
     if config["policy"] not in _POLICIES:
         raise ConfigError(f"There is no policy '{config['policy']}'. {suggestion(str(config['policy']), _POLICIES)}")
 
-    from lerobot_rl.cli import runs, scoring, wrappers
-    from lerobot_rl.collect.recording import ScriptedOperator, record
+    from lerobot_rl.cli import runs, scoring, workers, wrappers
+    from lerobot_rl.collect.recording import ScriptedOperator
     from lerobot_rl.collect.rollout import Policy
     from lerobot_rl.data.formats import is_buffer
     from lerobot_rl.replay.buffer import ExperienceReplay
@@ -34,18 +35,21 @@ def run(arguments: Sequence[str]) -> None:
     if not continuing:
         runs.check_new(config)
     demonstrating = config["policy"] == "expert" and not checkpoint
+    workers.check(config)
     classifier = wrappers.load_reward(config)
-    with contextlib.closing(wrappers.open_collecting_env(config, classifier, drive=demonstrating)) as env:
+    open_env = functools.partial(wrappers.open_collecting_env, config, classifier, drive=demonstrating)
+    with contextlib.closing(open_env()) as env, contextlib.ExitStack() as stack:
         policy: Policy | None = None
         if checkpoint:
             policy = scoring.load_policy(checkpoint, env, config["device"])
         elif demonstrating and config["teleop"]["name"] == "none":
             policy = ScriptedOperator(config["env"]["id"], env, noise=config["noise"], misjudge=config["misjudge"])
+        record = stack.enter_context(workers.recording(config, env, open_env, policy))
         folder = runs.new_folder(config, "record")
         # A capacity takes the write lock before anything moves.
         capacity = ExperienceReplay(folder).capacity if continuing else UNLIMITED
         with ExperienceReplay(folder, capacity) as replay, StopRequest() as stop:
-            successes = record(env, policy, replay, count, seed, stop)
+            successes = record(replay, count, seed, stop)
     print(f"Recorded {len(successes)} episodes, {sum(successes)} of them successful.")
     print(f"{folder} holds {len(replay):,} steps.")
     if stop:

@@ -1,0 +1,144 @@
+"""The servo buses and the robot env against the emulator. Without arguments, every part runs.
+
+PYTHONPATH=. python benchmarks/robot.py [faults] [takeovers] [cycle] [rate]
+"""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import dynamixel_sdk
+import imageio_ffmpeg
+import numpy as np
+import scservo_sdk
+import torch
+
+import lerobot_rl as lr
+from lerobot_rl.errors import RobotError
+from lerobot_rl.robot.bus import Bus
+from lerobot_rl.robot.kinds import ARMS, IDS
+from lerobot_rl.robot.metronome import Metronome
+from lerobot_rl.robot.virtual_bus import Faults, VirtualBus
+from tests.robot.lines import count_wrong_readings
+
+COMMAND = [sys.executable, "-c", "import sys; from lerobot_rl.cli.main import main; sys.exit(main())"]
+ABSENT = 9  # no motor has this id
+
+
+@contextlib.contextmanager
+def emulator(*options):
+    """In a process of its own, so that it does not share the interpreter with what is timed."""
+    with subprocess.Popen([*COMMAND, "emulate", *options], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process.stdout.readline().split()[-1]
+        finally:
+            process.terminate()
+
+
+def faults(cycles=10_000):
+    for arm in ("so101", "koch"):
+        spoiled = Faults(drop=0.0125, corrupt=0.0125, echo=0.0125, late=0.0125)
+        with VirtualBus(arm, faults=spoiled) as line, Bus(line.port, ARMS[arm].protocol) as bus:
+            wrong = count_wrong_readings(line, bus, cycles)  # a read that gave up would raise
+        print(f"{bus.protocol.name}: {wrong} wrong in {cycles:,} cycles, {bus.retries:,} retries, {dict(line.mishaps)}")
+
+
+def takeovers(episodes=20):
+    for task in ("so101_lift", "panda_pick"):
+        env, expert = lr.make_env(task, teleop="scripted"), lr.make_expert(task)
+
+        def noisy(step, expert=expert):
+            return step.set("action", expert(step)["action"] + 0.6 * torch.randn(4))
+
+        for name, policy in {"random": None, "noisy expert": noisy, "expert": expert}.items():
+            steps = torch.cat(list(lr.rollout(env, policy, episodes, seed=0)))
+            share, successes = steps["intervention"].float().mean(), steps["next", "success"].sum()
+            print(f"{task}, {name}: {share:.0%} of steps taken over, {successes} of {episodes} succeed")
+
+
+def our_cycle(arm, port, stack):
+    bus = stack.enter_context(Bus(port, ARMS[arm].protocol))
+
+    def silence():
+        with contextlib.suppress(RobotError):
+            bus.read(ABSENT, "position")
+
+    return lambda: bus.sync_write("goal", dict(zip(IDS, bus.sync_read(IDS, "position"), strict=True))), silence
+
+
+def their_cycle(arm, port, stack):
+    sdk = scservo_sdk if arm == "so101" else dynamixel_sdk
+    handler = sdk.PortHandler(port)
+    handler.setBaudRate(1_000_000)
+    stack.callback(handler.closePort)
+    peer = (sdk.sms_sts(handler),) if arm == "so101" else (handler, sdk.PacketHandler(2.0))
+    position, goal = (ARMS[arm].protocol.registers[name][:2] for name in ("position", "goal"))
+    reader, writer = sdk.GroupSyncRead(*peer, *position), sdk.GroupSyncWrite(*peer, *goal)
+    for motor in IDS:
+        reader.addParam(motor)
+
+    def once():
+        reader.txRxPacket()
+        writer.clearParam()
+        for motor in IDS:
+            writer.addParam(motor, list(reader.getData(motor, *position).to_bytes(goal[1], "little")))
+        writer.txPacket()
+
+    return once, lambda: peer[-1].ping(*peer[:-1], ABSENT)
+
+
+def timed(action):
+    wall, cpu = time.perf_counter(), time.thread_time()
+    action()
+    return time.perf_counter() - wall, time.thread_time() - cpu
+
+
+def cycle(cycles=2000):
+    """Read six positions and write six goals. A pseudo-terminal has no baud rate, so this is software's share."""
+    for arm in ("so101", "koch"):
+        with emulator(f"arm={arm}", "scene=false") as port:
+            for name, make in {"ours": our_cycle, "maker's SDK": their_cycle}.items():
+                with contextlib.ExitStack() as stack:
+                    once, silence = make(arm, port, stack)
+                    wall, cpu = 1000 * np.array([timed(once) for _ in range(cycles)]).T
+                    waited, spent = timed(silence)
+                print(
+                    f"{ARMS[arm].protocol.name}, {name}: median {np.median(wall):.2f} ms, 99th percentile "
+                    f"{np.percentile(wall, 99):.2f} ms, CPU {cpu.mean():.2f} ms; {spent / waited:.1%} CPU in a timeout"
+                )
+
+
+def rate(episodes=6, steps=300):
+    """The whole loop at 30 Hz: two videos, six motors, kinematics, a policy with a CNN, and a buffer on disk."""
+    with tempfile.TemporaryDirectory() as scratch, emulator() as port:
+        video, calibration = Path(scratch, "clip.mp4"), f"{scratch}/arm.json"
+        pattern = ["-f", "lavfi", "-i", "testsrc2=size=640x480:rate=30:duration=10", "-pix_fmt", "yuv420p"]
+        subprocess.run([imageio_ffmpeg.get_ffmpeg_exe(), "-loglevel", "error", *pattern, video], check=True)
+        calibrate = [*COMMAND, "calibrate", f"port={port}", f"calibration={calibration}"]
+        subprocess.run(calibrate, input=b"\n\n", stdout=subprocess.DEVNULL, check=True)
+        cameras = dict.fromkeys(("front", "wrist"), str(video))
+        env = lr.make_env("robot", port=port, calibration=calibration, cameras=cameras, fps=30, max_steps=steps)
+        with contextlib.closing(env), lr.ExperienceReplay(f"{scratch}/buffer", episodes * steps) as replay:
+            for episode in lr.rollout(env, lr.make_agent("bc", env).policy, episodes, seed=0):
+                replay.extend(episode)
+            periods = 1000 * torch.cat([episode["timestamp"].diff(dim=0) for episode in replay.episodes()])
+        clock, idle = env.gymnasium_env.metronome, Metronome(30)
+    for _ in range(2 * steps):
+        idle.wait()
+    print(f"A loop that only sleeps, for comparison: {idle.late_steps / idle.steps:.2%} late")
+    print(
+        f"30 Hz: {clock.late_steps} of {clock.steps:,} steps late ({clock.late_steps / clock.steps:.2%}); period "
+        f"{periods.mean():.2f} ms on average, 99th percentile {periods.quantile(0.99):.1f}, longest {periods.max():.1f}"
+    )
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    parts = {part.__name__: part for part in (faults, takeovers, cycle, rate)}
+    for name in sys.argv[1:] or parts:
+        print(f"{name} (load {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores)", flush=True)
+        parts[name]()

@@ -17,7 +17,7 @@ import lerobot_rl as lr
 
 
 def classifier(folder):
-    """Mostly failures of an operator who misjudges where the cube is, and so grasps beside it, nudges it or drops it."""
+    """Mostly failures of an operator who misjudges the cube's place, and so misses, nudges or drops it."""
     recording = "record", "env.cameras=true", "noise=0.3", f"output_dir={folder / 'judged'}"
     command(*recording, "episodes=480", "misjudge=0.03")
     command(*recording, "episodes=120")
@@ -46,9 +46,8 @@ def arm(folder):
         steps = torch.cat(part)
         rate = steps["intervention"].float().mean()
         print(f"The {name} 20 episodes: {steps['next', 'success'].sum()} rewarded, {rate:.0%} of steps taken over")
-    print(
-        f"Unaided, by the emulator's own judgement: {json.loads((folder / 'eval/eval.json').read_text())['pc_success']}%"
-    )
+    scores = json.loads((folder / "eval/eval.json").read_text())
+    print(f"Unaided, by the emulator's own judgement: {scores['pc_success']:.0f}%")
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ SEEDS = {
     "so101_mediocre_bc": (0, 1, 2),
     "so101_cameras": (0,),
     "xarm_lift": (0,),
-    "pendulum_tdmpc2": (0, 1, 2),
+    "pendulum_tdmpc2": (0,),
 }
 
 

@@ -98,7 +98,7 @@ def actors(count=8, minutes=2):
             kilobytes = int(Path(f"/proc/{learner.pid}/status").read_text().partition("RssAnon:")[2].split()[0])
             waiting = len(list(Path(folder).glob("*/spool/*.safetensors")))
             print(
-                f"{second} s: {len(replay):,} steps stored, {waiting} episodes waiting, learner {kilobytes / 1e3:.0f} MB"
+                f"{second} s: {len(replay):,} steps stored, {waiting} episodes wait, learner {kilobytes / 1e3:.0f} MB"
             )
 
 

@@ -71,7 +71,7 @@ def loopback_only(home: Path) -> Iterator[None]:
     Left to itself, Ray listens on the outside address, asks the cloud providers' metadata addresses where it is
     running even when usage statistics are off, and may report that they are off.
     """
-    constants = import_extra("ray._private.ray_constants", "ray")
+    constants: Any = import_extra("ray._private.ray_constants", "ray")
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")  # so that it need not ask
     settings = {
         "HOME": str(home),

@@ -205,5 +205,5 @@ class Workers:
 
 
 def _gist(error: Exception) -> str:
-    """Ray's messages run to many lines. The last has the cause."""
-    return str(error).strip().rpartition("\n")[2][:200]
+    """Ray's messages run to many lines. The last begins with the cause."""
+    return str(error).strip().rpartition("\n")[2].partition(". ")[0].rstrip(".")

@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/lerobot-rl train
 
 test: .venv/installed
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check .

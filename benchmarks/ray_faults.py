@@ -50,7 +50,7 @@ def report(name: str, folder: Path, seed: int) -> str:
         in_place += bool((env.reset()["observation"] == episode["observation"][0]).all())
     curve = ", ".join(f"{float(row['pc_success']):.0f}" for row in rows if row["pc_success"])
     lag = max(float(row.get("policy_lag") or 0) for row in rows)
-    return f"| {name} | {curve} | {rows[-1].get('workers_replaced', 0)} | {in_place} of {len(episodes)} | {lag:.0f} |"
+    return f"| {name} | {curve} | {rows[-1].get('workers_replaced', 0)} | {lag:.0f} | {in_place} of {len(episodes)} |"
 
 
 if __name__ == "__main__":
@@ -65,5 +65,5 @@ if __name__ == "__main__":
             busy_worker(cluster, remote, there, steps // 4)[0].kill()
             cluster.remove_node(busy_worker(cluster, remote, there, steps // 2)[1], allow_graceful=False)
         assert local.returncode == remote.returncode == 0
-        print("| Collection | Success every 1,000 updates, % | Workers replaced | Starts as seeded | Largest lag |")
+        print("| Collection | Success every 1,000 updates, % | Workers replaced | Largest lag | Starts as seeded |")
         print("|---|---|---|---|---|", report("Local", here, seed), report("Ray", there, seed), sep="\n")

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -30,7 +31,7 @@ def cluster_of(*cpus, **head):
     with tempfile.TemporaryDirectory(prefix="ray") as name:
         folder = Path(name)
         with mock.patch.dict(os.environ, guarded(folder)), loopback_only(folder):
-            cluster = Cluster(shutdown_at_exit=False)
+            cluster, on_sigterm = Cluster(), signal.getsignal(signal.SIGTERM)
             try:
                 cluster.add_node(num_cpus=0, include_dashboard=False, **head)
                 for count in cpus:
@@ -38,6 +39,7 @@ def cluster_of(*cpus, **head):
                 yield cluster
             finally:
                 cluster.shutdown()
+                signal.signal(signal.SIGTERM, on_sigterm)
         assert not refusals(folder)
 
 

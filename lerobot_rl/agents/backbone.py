@@ -2,12 +2,13 @@
 
 import collections
 import contextlib
+import copy
 import inspect
 import math
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
@@ -91,6 +92,10 @@ class FrozenBackbone:
         self.digest = xxhash.xxh3_64_hexdigest(b"".join(sorted(map(_digest, weights))))
         self.network.to(device)
         self._remembered: collections.OrderedDict[bytes, torch.Tensor] = collections.OrderedDict()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is for another process, which may have no GPU, and has seen other frames."""
+        return vars(self) | {"network": copy.deepcopy(self.network).cpu(), "_remembered": collections.OrderedDict()}
 
     @torch.no_grad()
     def __call__(self, frames: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,7 @@ import torch
 from lerobot_rl.agents.base import Agent
 from lerobot_rl.agents.registry import make_agent
 from lerobot_rl.agents.spaces import Spaces
-from lerobot_rl.cli import runs, scoring, sources, wrappers
+from lerobot_rl.cli import runs, scoring, sources, workers, wrappers
 from lerobot_rl.cli.options import BUNDLED_DATASET
 from lerobot_rl.collect.recording import ScriptedOperator, record
 from lerobot_rl.data.dataset import load_dataset
@@ -35,6 +35,7 @@ Prepare = Callable[[dict[str, Any], Agent, StopRequest, contextlib.ExitStack], s
 def train(config: dict[str, Any], command: str = "train", prepare: Prepare = sources.prepare_source) -> None:
     torch.manual_seed(scoring.check_seed(config))
     check_logger(config["logger"])
+    workers.check(config)
     origin = _origin_of_data(config)
     schedule = _schedule(config, has_data=origin is not None)
     prior = _load(origin, config) if origin and origin != "scripted" else None

@@ -7,18 +7,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchrl.envs import EnvBase
-from tqdm.auto import tqdm
 
-from lerobot_rl import durable
 from lerobot_rl.collect import wire
-from lerobot_rl.collect.recording import record
+from lerobot_rl.collect.recording import record, store_all, unused_seeds
 from lerobot_rl.collect.remote.options import WorkerOptions
 from lerobot_rl.collect.remote.player import OpenEnv, check_unattended, play
 from lerobot_rl.collect.remote.source import RaySource
 from lerobot_rl.collect.remote.workers import Workers
-from lerobot_rl.collect.rollout import Policy, episode_seeds
+from lerobot_rl.collect.rollout import Policy
 from lerobot_rl.collect.source import Source
-from lerobot_rl.episode import SUCCESS
 from lerobot_rl.evaluation.remote import eval_on_workers
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.signals import StopRequest
@@ -84,11 +81,5 @@ def _start(config: dict[str, Any], open_env: OpenEnv, policy: Policy | None) -> 
 def _record_on_workers(
     workers: Workers, fps: float | None, replay: ExperienceReplay, count: int, seed: int, stop: StopRequest
 ) -> list[bool]:
-    so_far, successes = replay.storage.store.head.episodes, []
-    if not so_far and fps:
-        durable.write_json(replay.root / "metadata.json", {"fps": fps})
-    jobs = (functools.partial(play, seed=s) for s in itertools.islice(episode_seeds(seed), so_far, so_far + count))
-    for payload in tqdm(workers.map(jobs, lambda: bool(stop)), "Recording", count, leave=False, disable=None):
-        replay.extend(episode := wire.decode_episode(payload))
-        successes.append(bool(episode[SUCCESS].any()))
-    return successes
+    jobs = (functools.partial(play, seed=each) for each in itertools.islice(unused_seeds(replay, seed), count))
+    return store_all(map(wire.decode_episode, workers.map(jobs, lambda: bool(stop))), count, replay, fps)

@@ -17,7 +17,8 @@ def pace_of(config: dict[str, Any]) -> float | None:
 
 
 def load_reward(config: dict[str, Any]) -> RewardClassifier | None:
-    return load_classifier(config["classifier"], device=config["device"]) if config["classifier"] else None
+    device = config["device"] if config["source"]["name"] == "local" else "cpu"  # a worker may have no GPU
+    return load_classifier(config["classifier"], device=device) if config["classifier"] else None
 
 
 def rewarded_by(classifier: RewardClassifier | None) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from collections.abc import Iterable, Iterator
 
 import torch
 from tensordict import TensorDictBase
@@ -48,11 +49,20 @@ def record(
     env: EnvBase, policy: Policy | None, replay: ExperienceReplay, count: int, seed: int, stop: StopRequest
 ) -> list[bool]:
     """Add `count` episodes with starts that the buffer has not had, each as it ends. Returns which succeeded."""
-    so_far = replay.storage.store.head.episodes
-    if not so_far and (fps := env.metadata.get("render_fps")):
+    episodes = rollout(env, policy, count, seed=next(unused_seeds(replay, seed)), stop=lambda: bool(stop))
+    return store_all(episodes, count, replay, env.metadata.get("render_fps"))
+
+
+def unused_seeds(replay: ExperienceReplay, seed: int) -> Iterator[int]:
+    return itertools.islice(episode_seeds(seed), replay.storage.store.head.episodes, None)
+
+
+def store_all(
+    episodes: Iterable[TensorDictBase], count: int, replay: ExperienceReplay, fps: float | None
+) -> list[bool]:
+    if fps and not replay.storage.store.head.episodes:
         durable.write_json(replay.root / "metadata.json", {"fps": fps})
-    seed = next(itertools.islice(episode_seeds(seed), so_far, None))
-    episodes, successes = rollout(env, policy, count, seed=seed, stop=lambda: bool(stop)), []
+    successes = []
     for episode in tqdm(episodes, "Recording", count, leave=False, disable=None):
         _store(episode, replay)
         successes.append(bool(episode[SUCCESS].any()))

@@ -1,5 +1,6 @@
 """One table of cases for every agent that learns from rewards."""
 
+import copy
 import functools
 
 import numpy as np
@@ -192,3 +193,16 @@ def test_a_discrete_env_and_unsuitable_batches_are_explained(play):
         lr.make_agent("sac", lr.make_env("CartPole-v1"))
     with pytest.raises(lr.LeRobotRLError, match=r"windows of 3: sample from agent.view"):
         lr.make_agent("tdmpc2", dataset=play).update(play.sample(4))
+
+
+@every_agent
+def test_a_copy_of_a_policy_acts_as_it_does_and_shares_no_weights(name, play):
+    """Ray workers are made from such a copy."""
+    agent, actions = lr.make_agent(name, dataset=play, **AGENTS[name]), []
+    train(agent, play, 1)
+    twin = copy.deepcopy(agent.policy)
+    for policy in (agent.policy, twin):
+        torch.manual_seed(0)
+        actions.append(policy(play[:2])["action"])
+        train(agent, play, 1)
+    assert torch.equal(*actions)

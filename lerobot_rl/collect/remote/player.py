@@ -1,7 +1,7 @@
 """What runs on a worker: an env and a policy of its own, and the jobs that are done with them."""
 
+import copy
 import functools
-import io
 import math
 import os
 import pickle
@@ -25,24 +25,29 @@ Job = Callable[["Player"], Any]
 class Player:
     """The env and the policy are made by the first job that needs them, so that their errors are that job's."""
 
-    def __init__(self, packed: bytes, cpus: float, gpus: float) -> None:
-        self._packed, self._device = packed, "cuda" if gpus else "cpu"
+    def __init__(self, parts: list[Any], cpus: float, gpus: float) -> None:
+        """`parts` holds a reference to what `portable` gave. In a list, Ray leaves it for us to fetch."""
+        self._parts, self._device = parts[0], "cuda" if gpus else "cpu"
         # Ray holds torch to a worker's CPUs, but software OpenGL would take every core. With 0 it adds no thread.
         os.environ.setdefault("LP_NUM_THREADS", str(math.floor(cpus) if cpus >= 2 else 0))
 
     @functools.cached_property
-    def _unpacked(self) -> tuple[OpenEnv, Policy | None]:
-        choose_backend()  # unpacking may import MuJoCo
-        # Code comes as a pickle, as does every call that Ray carries, from the process that this worker serves.
-        return torch.load(io.BytesIO(self._packed), map_location=self._device, weights_only=False)
+    def _fetched(self) -> tuple[OpenEnv, Policy | None]:
+        choose_backend()  # fetching may import MuJoCo
+        open_env, policy = import_extra("ray", "ray").get(self._parts)
+        if isinstance(policy, torch.nn.Module):
+            policy.to(self._device)
+        if isinstance(policy, AgentPolicy) and (frozen := policy.module.perception.frozen):
+            frozen.network.to(self._device)
+        return open_env, policy
 
     @functools.cached_property
     def env(self) -> EnvBase:
-        return self._unpacked[0]()
+        return self._fetched[0]()
 
     @property
     def policy(self) -> Policy | None:
-        return self._unpacked[1]
+        return self._fetched[1]
 
     def ping(self) -> None:
         """Answers once the worker has its resources and has started."""
@@ -78,16 +83,17 @@ def check_unattended(env_id: object, teleop: object) -> None:
         raise ConfigError(f"Ray workers run simulators only, not {what}. Use source=local, or `lerobot-rl actor`.")
 
 
-def pack(open_env: OpenEnv, policy: Policy | None) -> bytes:
-    """What a `Player` is made from, on any device, with no disk to share and nothing to download.
+def portable(open_env: OpenEnv, policy: Policy | None) -> tuple[OpenEnv, Policy | None]:
+    """What a `Player` is made from: copies on the CPU, which need no disk to share and nothing to download.
 
     The two go together so that a learned reward in the env and the policy still share their frozen backbone.
     """
     if policy is not None and not callable(policy):
         raise ConfigError(f"A policy must be callable, unlike {type(policy).__name__}. An agent's is agent.policy.")
-    packed = io.BytesIO()
     try:
-        torch.save((open_env, policy), packed, pickle_module=import_extra("ray.cloudpickle", "ray"))
-    except (TypeError, ValueError, pickle.PicklingError) as error:
+        open_env, policy = copy.deepcopy((open_env, policy))
+        parts = open_env, policy.cpu() if isinstance(policy, torch.nn.Module) else policy
+        import_extra("ray.cloudpickle", "ray").dumps(parts)  # as Ray will, once it has been started
+    except (RuntimeError, TypeError, ValueError, pickle.PicklingError) as error:
         raise ConfigError(f"The env's recipe or the policy cannot be sent to a worker: {error}.") from error
-    return packed.getvalue()
+    return parts

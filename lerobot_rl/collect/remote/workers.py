@@ -10,7 +10,7 @@ from typing import Any
 
 from lerobot_rl.collect.remote.cluster import ClusterError, Connection
 from lerobot_rl.collect.remote.options import WorkerOptions, describe
-from lerobot_rl.collect.remote.player import Job, OpenEnv, Player, pack
+from lerobot_rl.collect.remote.player import Job, OpenEnv, Player, portable
 from lerobot_rl.collect.rollout import Policy
 from lerobot_rl.errors import LeRobotRLError
 
@@ -59,11 +59,11 @@ class Workers:
         self._tasks: collections.deque[_Task] = collections.deque()  # submitted and not yet taken, oldest first
         self._workers: list[_Worker] = []
         self._warned = False
-        packed = pack(open_env, policy)
+        parts = portable(open_env, policy)
         self._connection = Connection(options.address)
         try:
             options.check_fit(node["Resources"] for node in self._connection.ray.nodes() if node["Alive"])
-            self._packed = self.share(packed)
+            self._parts = self.share(parts)
             self._workers = [self._start() for _ in range(options.workers)]
         except BaseException:
             self.close()
@@ -140,7 +140,7 @@ class Workers:
     def _start(self, failed_starts: int = 0) -> _Worker:
         cpus, gpus = self.options.cpus, self.options.gpus
         kind = self._connection.ray.remote(num_cpus=cpus, num_gpus=gpus, scheduling_strategy="SPREAD")(Player)
-        worker = _Worker(kind.remote(self._packed, cpus, gpus), failed_starts=failed_starts)
+        worker = _Worker(kind.remote([self._parts], cpus, gpus), failed_starts=failed_starts)
         worker.begin(worker.actor.ping.remote())
         return worker
 

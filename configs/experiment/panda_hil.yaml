@@ -10,9 +10,9 @@ agent:
   n_step: 3
   imitation: 0.2
 offline_steps: 0
-online_steps: 8000
-fps: 40
+online_steps: 6000
+fps: 30
 log_every: 250
 eval:
-  every: 2000
+  every: 1500
   videos: 1

@@ -13,7 +13,7 @@ agent:
   imitation: 1.0
 batch_size: 128
 offline_steps: 1000      # so that the arm's first moves are not random
-online_steps: 3000
+online_steps: 2000
 replay_ratio: 2.0
 checkpoint_every: 1000
 log_every: 100

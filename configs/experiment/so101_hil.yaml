@@ -4,4 +4,5 @@ defaults:
   - so101_rlpd
   - override /teleop: scripted
 
+online_steps: 6000
 fps: 40                  # four times real time, which a learner on one core keeps up with

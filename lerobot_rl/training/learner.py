@@ -159,7 +159,7 @@ class Learner:
                 scores = self._evaluate(self._checkpoint, last)
             self._checkpoint.keep_if_best(list(scores.values()))
             self._metrics.log(self.step, scores)
-        self._metrics.write()
+        self._metrics.write(last)
         return self._checkpoint
 
     def _check_finite(self, state: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ from torchrl.record.loggers import Logger
 
 from lerobot_rl.durable import atomic_path
 
-_TABLE_SECONDS = 5.0
+_TABLE_SECONDS, _CURVES_SECONDS = 5.0, 60.0
 
 
 class Metrics:
@@ -23,7 +23,7 @@ class Metrics:
         self._logger = logger
         self._rows: dict[int, dict[str, float]] = {}
         self._recent: dict[str, list[torch.Tensor]] = collections.defaultdict(list)
-        self._started = self._logged_at = self._written_at = time.monotonic()
+        self._started = self._logged_at = self._written_at = self._drawn_at = time.monotonic()
 
     def add(self, values: dict[str, torch.Tensor]) -> None:
         """Values for the next row's means. They stay on their device until then."""
@@ -50,10 +50,12 @@ class Metrics:
             self._write_table()
         return values
 
-    def write(self) -> None:
+    def write(self, last: bool = False) -> None:
+        """Drawing takes a second, so unless this is the `last` time, the curves may be left a minute behind."""
         self._write_table()
-        if self._rows:
+        if self._rows and (last or time.monotonic() - self._drawn_at > _CURVES_SECONDS):
             self._draw_curves()
+            self._drawn_at = time.monotonic()
 
     def state_dict(self) -> dict[str, Any]:
         return {"rows": self._rows, "seconds": time.monotonic() - self._started}

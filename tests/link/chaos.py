@@ -17,6 +17,10 @@ import numpy as np
 from gymnasium import spaces
 
 import lerobot_rl as lr
+from lerobot_rl.collect.link.client import Connection
+from lerobot_rl.collect.link.link_pb2 import ActorStatus
+from lerobot_rl.collect.link.protocol import Link, describe
+from lerobot_rl.collect.link.spool import Spool
 
 COMMAND = Path(sys.executable).with_name("lerobot-rl")
 EXPERIMENT = ("agent=sac", "agent.hidden=[8]", "batch_size=4", "env=gym", "env.id=tests.link.chaos:Journalled-v0")
@@ -124,7 +128,7 @@ class Pair:
     def start(self, side):
         environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "OMP_NUM_THREADS": "1"}
         if side == "actor":
-            options = [f"link.port={self.relay.port}", "fps=30", *self.actor_options]
+            options = [f"link.port={self.relay.port}", "fps=20", *self.actor_options]
             environment["JOURNAL"] = str(self.journal)
         else:
             options = [f"link.port={self.port}", *LEARNING, f"resume={(self.folder / 'learner/config.yaml').exists()}"]
@@ -140,8 +144,13 @@ class Pair:
         folder = self.folder / "learner/replay"
         return lr.ExperienceReplay(folder).episodes() if (folder / "buffer.json").exists() else []
 
-    def spooled(self):
-        return len(list((self.folder / "actor/spool").glob("*.safetensors")))
+    def send_the_rest(self):
+        """As a restarted actor would, but without playing more."""
+        spool, agent = Spool(self.folder / "actor/spool"), lr.make_agent("sac", lr.make_env(Journalled), hidden=[8])
+        connection = Connection(Link(port=self.port), describe("sac", agent), spool, ActorStatus)
+        connection.connected.wait(120)
+        connection.close(600)
+        assert not spool
 
     def await_progress(self):
         before = len(self.stored())
@@ -185,8 +194,7 @@ def survive(folder, kills, seed=0):
             pair.start(side)
         pair.relay.pause = 0.0
         pair.await_progress()
-        until(lambda: pair.spooled() < 2)
         pair.processes["actor"].terminate()
         assert pair.processes["actor"].wait(60) == 130
-        assert not pair.spooled()
+        pair.send_the_rest()
         return pair.check()

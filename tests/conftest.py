@@ -1,10 +1,15 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
 
 # The networks here are tiny, and threads that spin while they wait make the tests crawl on a busy machine.
 os.environ["OMP_NUM_THREADS"] = "1"
+
+# Under nohup, the commands that the tests start would inherit deafness to SIGHUP. A handler is not inherited.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *arguments: None)
 
 
 @pytest.fixture(scope="session")

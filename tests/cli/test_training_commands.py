@@ -139,7 +139,7 @@ def test_a_checkpoint_cannot_make_eval_import_a_module(cli):
         (["agent=bcc"], "Did you mean 'bc'?"),
         (["env=Hopper-v4"], "env=gym env.id=Hopper-v4"),
         (["env=gym"], "env.id= is required"),
-        (["env=gym", "env.id=Hoper-v4"], "Hopper"),
+        (["env=gym", "env.id=Hoper-v4", "dataset.path=other.pkl"], "Hopper"),
         (["device=gpu"], "device=auto"),
         (["--seed=1"], "without dashes"),
         (["output_dir=."], "never overwrites"),

@@ -9,7 +9,7 @@ import torch
 import lerobot_rl as lr
 from lerobot_rl.agents.backbone import Backbone
 from lerobot_rl.collect import wire
-from lerobot_rl.collect.remote.player import Player, pack, play
+from lerobot_rl.collect.remote.player import Player, play, portable
 from tests.agents.test_backbone import save_resnet
 from tests.toy_env import Reach, random_play
 
@@ -27,7 +27,7 @@ def test_a_copy_with_new_weights_plays_as_the_policy_does(name, tmp_path):
     old, new = (lr.make_agent(name, open_env(), dataset).policy for _ in range(2))
     for weight in new.parameters():
         weight.data += 0.1 * torch.randn_like(weight)
-    player, job = Player(pack(open_env, old), cpus=1, gpus=0), functools.partial(play, seed=1)
+    player, job = Player(lambda: portable(open_env, old), cpus=1, gpus=0), functools.partial(play, seed=1)
     before, after = (wire.decode_episode(player.run(job, weights)) for weights in (None, wire.encode_weights(new)))
     assert torch.equal(after["action"], next(lr.rollout(open_env(), new, seed=1))["action"])
     assert not torch.equal(after["action"], before["action"])
@@ -37,7 +37,7 @@ def test_a_backbone_needs_no_shared_disk_and_the_learner_need_not_run_it_again(t
     open_env = functools.partial(lr.make_env, Reach, camera=True)
     agent = lr.make_agent("sac", open_env(), backbone=save_resnet(tmp_path / "backbone", seed=0))
     shutil.rmtree(tmp_path / "backbone")
-    payload = play(Player(pack(open_env, agent.policy), cpus=1, gpus=0), seed=0, features=True)
+    payload = play(Player(lambda: portable(open_env, agent.policy), cpus=1, gpus=0), seed=0, features=True)
     monkeypatch.setattr(Backbone, "forward", lambda *arguments: pytest.fail("a frame was encoded again"))
     replay = lr.ExperienceReplay(tmp_path / "replay", 100)
     replay.extend(agent.policy.take_features(wire.decode_episode(payload)))

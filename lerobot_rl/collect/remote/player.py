@@ -25,16 +25,16 @@ Job = Callable[["Player"], Any]
 class Player:
     """The env and the policy are made by the first job that needs them, so that their errors are that job's."""
 
-    def __init__(self, parts: list[Any], cpus: float, gpus: float) -> None:
-        """`parts` holds a reference to what `portable` gave. In a list, Ray leaves it for us to fetch."""
-        self._parts, self._device = parts[0], "cuda" if gpus else "cpu"
+    def __init__(self, fetch: Callable[[], tuple[OpenEnv, Policy | None]], cpus: float, gpus: float) -> None:
+        """`fetch` returns what `portable` gave."""
+        self._fetch, self._device = fetch, "cuda" if gpus else "cpu"
         # Ray holds torch to a worker's CPUs, but software OpenGL would take every core. With 0 it adds no thread.
         os.environ.setdefault("LP_NUM_THREADS", str(math.floor(cpus) if cpus >= 2 else 0))
 
     @functools.cached_property
     def _fetched(self) -> tuple[OpenEnv, Policy | None]:
         choose_backend()  # fetching may import MuJoCo
-        open_env, policy = import_extra("ray", "ray").get(self._parts)
+        open_env, policy = self._fetch()
         if isinstance(policy, torch.nn.Module):
             policy.to(self._device)
         if isinstance(policy, AgentPolicy) and (frozen := policy.module.perception.frozen):

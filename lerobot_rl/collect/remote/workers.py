@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -12,7 +13,7 @@ from lerobot_rl.collect.remote.cluster import ClusterError, Connection
 from lerobot_rl.collect.remote.options import WorkerOptions, describe
 from lerobot_rl.collect.remote.player import Job, OpenEnv, Player, portable
 from lerobot_rl.collect.rollout import Policy
-from lerobot_rl.errors import LeRobotRLError
+from lerobot_rl.errors import LeRobotRLError, import_extra
 
 log = logging.getLogger(__name__)
 
@@ -140,7 +141,7 @@ class Workers:
     def _start(self, failed_starts: int = 0) -> _Worker:
         cpus, gpus = self.options.cpus, self.options.gpus
         kind = self._connection.ray.remote(num_cpus=cpus, num_gpus=gpus, scheduling_strategy="SPREAD")(Player)
-        worker = _Worker(kind.remote([self._parts], cpus, gpus), failed_starts=failed_starts)
+        worker = _Worker(kind.remote(functools.partial(_fetch, self._parts), cpus, gpus), failed_starts=failed_starts)
         worker.begin(worker.actor.ping.remote())
         return worker
 
@@ -207,3 +208,8 @@ class Workers:
 def _gist(error: Exception) -> str:
     """Ray's messages run to many lines. The last begins with the cause."""
     return str(error).strip().rpartition("\n")[2].partition(". ")[0].rstrip(".")
+
+
+def _fetch(reference: Any) -> Any:
+    """On a worker, from the object store."""
+    return import_extra("ray", "ray").get(reference)

@@ -28,7 +28,8 @@ def arm(folder):
     with subprocess.Popen([COMMAND, "emulate"], stdout=subprocess.PIPE, text=True) as emulator:
         try:
             port, calibration = emulator.stdout.readline().split()[-1], folder / "arm.json"
-            command("calibrate", f"port={port}", f"calibration={calibration}")
+            calibrating = [COMMAND, "calibrate", f"port={port}", f"calibration={calibration}"]
+            subprocess.run(calibrating, input=b"\n\n", check=True)
             robot = [f"env.port={port}", f"env.calibration={calibration}"]
             cameras = ["env.cameras.front=emulator", "env.cameras.wrist=emulator"]
             command("record", "env=robot", *robot, *cameras, "noise=0.1", f"output_dir={folder / 'demonstrations'}")

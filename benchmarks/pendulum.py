@@ -12,9 +12,12 @@ import tempfile
 import time
 from pathlib import Path
 
+import gymnasium
 import torch
 from matplotlib.figure import Figure
 from stable_baselines3 import SAC
+from tensordict import TensorDict
+from torchrl.envs import ExplorationType, set_exploration_type
 from workloads import machine
 
 import lerobot_rl as lr
@@ -76,17 +79,29 @@ class Baselines:
         return step.set("action", torch.from_numpy(action))
 
 
+def score(policy, episodes=50):
+    """All at once, which keeps the benchmark short."""
+    envs, returns = gymnasium.make_vec("Pendulum-v1", episodes), 0
+    state, _ = envs.reset(seed=10_000)
+    with set_exploration_type(ExplorationType.DETERMINISTIC):
+        for _ in range(200):
+            step = TensorDict({("observation", "state"): torch.from_numpy(state)}, [episodes])
+            state, reward, *_ = envs.step(policy(step)["action"].numpy())
+            returns += reward
+    return returns.mean()
+
+
 def race(seed, folder):
     """For each contender, (steps, seconds, return) after each turn, until it reaches the goal."""
     contenders = {"ours": Ours(seed, folder), "Stable-Baselines3": Baselines(seed, folder)}
-    env, curves = lr.make_env("Pendulum-v1"), {name: [] for name in contenders}
+    curves = {name: [] for name in contenders}
     for steps in range(TURN, 20 * TURN, TURN):
         for name, contender in contenders.items():
             if not (curve := curves[name]) or curve[-1][2] < GOAL:
                 start = time.perf_counter()
                 contender.train_until(steps)
                 seconds = time.perf_counter() - start + (curve[-1][1] if curve else 0)
-                curve.append((steps, seconds, lr.eval_policy(env, contender.policy, 50)["avg_sum_reward"]))
+                curve.append((steps, seconds, score(contender.policy)))
     return curves
 
 

@@ -25,8 +25,8 @@ class Critic(nn.Sequential):
         return super().forward(torch.cat([state, action], -1))
 
 
-def stock_update(env, batch):
-    """The same networks, with one backward pass and one fused optimiser, which is the fastest way to use it."""
+def stock_update(env, batch, fused=True):
+    """The same networks, with one backward pass and one optimiser. Fused, it is the fastest way to use it."""
     network = nn.Sequential(mlp(3, [256, 256], 2), NormalParamExtractor())
     actor = ProbabilisticActor(
         TensorDictModule(network, [STATE], ["loc", "scale"]),
@@ -37,7 +37,7 @@ def stock_update(env, batch):
         default_interaction_type=InteractionType.RANDOM,
     )
     loss = SACLoss(actor, ValueOperator(Critic(*mlp(4, [256, 256], 1)), in_keys=[STATE, "action"]), loss_function="l2")
-    targets, optimiser = SoftUpdate(loss, tau=0.005), torch.optim.Adam(loss.parameters(), 1e-3, fused=True)
+    targets, optimiser = SoftUpdate(loss, tau=0.005), torch.optim.Adam(loss.parameters(), 1e-3, fused=fused)
 
     def update():
         losses = loss(batch.copy())
@@ -58,8 +58,8 @@ def set_up(experiment, policy, episodes, folder):
 
 
 def report(title, times):
-    ours, other = times.values()
-    print(f"{title}: {', '.join(f'{name} {ms:,.1f} ms' for name, ms in times.items())}; {other / ours:.2f}×")
+    ours = next(iter(times.values()))
+    print(f"{title}: {', '.join(f'{name} {ms:,.1f} ms ({ms / ours:.2f}×)' for name, ms in times.items())}", flush=True)
 
 
 if __name__ == "__main__":
@@ -68,7 +68,8 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         env, replay, agent = set_up("pendulum_sac", None, 5, Path(scratch, "state"))
         batch = replay.sample(256)
-        report("SAC", interleaved({"ours": lambda: agent.update(batch), "SACLoss": stock_update(env, batch)}))
+        stock = {"SACLoss": stock_update(env, batch), "with Adam's defaults": stock_update(env, batch, fused=None)}
+        report("SAC", interleaved({"ours": lambda: agent.update(batch)} | stock, rounds=25))
 
         env, replay, agent = set_up("so101_cameras", lr.make_expert(), 20, Path(scratch, "cameras"))
         cached, frames = agent.view(replay), replay.view(**agent.sampling)

@@ -102,7 +102,7 @@ if __name__ == "__main__":
     print(f"{os.cpu_count()} cores, with a load of {os.getloadavg()[0]:.1f} at the start.\n")
     with contextlib.closing(Connection(None)):  # one local Ray for them all
         print("| Env | One worker, steps/s | Workers | Steps/s | Speed-up |\n|---|---|---|---|---|")
-        compare("Two 64 px cameras", PIXELS, many=2, rounds=5)
+        compare("Two 64 px cameras", PIXELS, many=2, rounds=20)
         compare("State, paced at 10 steps/s", PACED, many=8, rounds=1, cpus=0.1)
         print("\n| Env | One worker, steps/s | Ingest, steps/s | Ingest, MB/s | SAC updates/s |\n|---|---|---|---|---|")
         ceiling("State", STATE, rounds=20)

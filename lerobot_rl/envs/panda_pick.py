@@ -7,8 +7,8 @@ from unittest import mock
 import mujoco
 import numpy as np
 
-from lerobot_rl.envs.simulator import Observation, Simulator, Step, check_flag
-from lerobot_rl.errors import import_extra
+from lerobot_rl.envs.simulator import Observation, Simulator, Step
+from lerobot_rl.errors import check_flag, import_extra
 
 MAX_STEPS = 100
 STEP_SIZE = 0.025  # metres

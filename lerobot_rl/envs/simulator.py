@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from lerobot_rl.envs.meshes import coarsened
 from lerobot_rl.envs.rendering import Renderer
-from lerobot_rl.errors import ConfigError, SchemaError, check_count
+from lerobot_rl.errors import ConfigError, SchemaError, check_count, check_flag
 
 Observation = dict[str, np.ndarray]
 Step = tuple[Observation, float, bool, bool, dict[str, Any]]
@@ -85,9 +85,3 @@ class Simulator(gymnasium.Env):
             raise SchemaError(f"An action must be {space.shape[0]} finite numbers, not {action.tolist()}.")
         self.steps += 1
         return action.clip(space.low, space.high), self.steps
-
-
-def check_flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise ConfigError(f"{name} must be true or false, not {value!r}.")
-    return value

@@ -13,7 +13,6 @@ from torchrl.data import Binary, Bounded, Categorical, Composite, MultiCategoric
 from torchrl.envs import EnvBase
 
 from lerobot_rl.envs.display import Display
-from lerobot_rl.envs.info import SUCCESS_NAMES as SUCCESS_NAMES
 from lerobot_rl.envs.info import info_columns, info_fields, reports_success
 from lerobot_rl.envs.takeover import Takeover
 from lerobot_rl.episode import Columns, Field, Key, Schema

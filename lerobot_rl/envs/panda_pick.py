@@ -43,6 +43,7 @@ class PandaPick(Simulator):
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012 (Gymnasium's own declaration)
     camera_names = {"front": "front", "wrist": "handcam_rgb"}  # noqa: RUF012
+    video_camera = "front"
     view_width = 1.5
 
     def __init__(

@@ -13,13 +13,12 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from lerobot_rl.envs.simulator import Observation, Step
+from lerobot_rl.envs.simulator import Observation, Step, checked_action
 from lerobot_rl.envs.steering import Steering
 from lerobot_rl.errors import (
     ConfigError,
     RenderingError,
     RobotError,
-    SchemaError,
     check_count,
     check_flag,
     check_number,
@@ -54,6 +53,7 @@ class RobotEnv(gymnasium.Env):
     """
 
     is_hardware = True
+    action_space: spaces.Box
 
     def __init__(
         self,
@@ -133,10 +133,8 @@ class RobotEnv(gymnasium.Env):
         if (arm := self._arm) is None:
             raise gymnasium.error.ResetNeeded("Call reset before step.")
         with self._released_on_error():
-            action = np.asarray(action, dtype=np.float64)
-            if action.shape != self.action_space.shape or not np.isfinite(action).all():
-                raise SchemaError(f"An action must be {self.steering.size} finite numbers, not {action.tolist()}.")
-            arm.move(self.steering.goal(action.clip(-1, 1), arm, self._max_step), self._max_step)
+            goal = self.steering.goal(checked_action(action, self.action_space), arm, self._max_step)
+            arm.move(goal, self._max_step)
             if self._steps % math.ceil(1 / self.metronome.period) == 0:
                 arm.check_temperature()
             self.metronome.wait()

@@ -1,4 +1,4 @@
-"""What the xArm and Panda simulators share: their options, cameras, videos and checks."""
+"""What our simulators share: their options, cameras, videos and checks."""
 
 from typing import Any
 
@@ -22,7 +22,8 @@ class Simulator(gymnasium.Env):
     """
 
     camera_names: dict[str, str]
-    """The model's camera for each image in the observation. Videos are seen through the first."""
+    """The model's camera for each image in the observation."""
+    video_camera: str
     view_width: float
     """About how many metres an image spans at the robot's distance."""
     video_size = 320
@@ -51,37 +52,47 @@ class Simulator(gymnasium.Env):
         self.observation_space = spaces.Dict(list(observed.items()))  # a list keeps its order; a dict is sorted
 
     def render(self) -> np.ndarray | None:
-        """A uint8 `[video_size, video_size, 3]` frame. Raises `RenderingError` where there is no OpenGL."""
+        """A uint8 `[H, W, 3]` frame. Raises `RenderingError` where there is no OpenGL."""
         if self.render_mode is None:
             return None
         if self.steps is None:
             raise gymnasium.error.ResetNeeded("Call reset before render.")
-        return self._draw(next(iter(self.camera_names.values())), video=True)
+        return self._renderer(video=True).render(self.data, self.video_camera)
 
     def close(self) -> None:
         """Free the renderers. They are made again if the env is used afterwards."""
         while self._renderers:
             self._renderers.popitem()[1].close()
 
-    def _draw(self, camera: str, *, video: bool) -> np.ndarray:
+    def _renderer(self, *, video: bool) -> Renderer:
         if video not in self._renderers:
-            size = self.video_size if video else self._image_size
-            model = coarsened(self.model, self.view_width / size / 3)  # detail under a third of a pixel
-            self._renderers[video] = Renderer(model, width=size, height=size, shadows=self.shadows)
-        return self._renderers[video].render(self.data, camera)
+            self._renderers[video] = self._open_renderer(video=video)
+        return self._renderers[video]
+
+    def _open_renderer(self, *, video: bool) -> Renderer:
+        size = self.video_size if video else self._image_size
+        model = coarsened(self.model, self.view_width / size / 3)  # detail under a third of a pixel
+        return Renderer(model, width=size, height=size, shadows=self.shadows)
 
     def _observation(self, state: np.ndarray, environment_state: np.ndarray) -> Observation:
         observation = {"state": state.astype(np.float32)}
         if self._cameras:
-            return observation | {name: self._draw(camera, video=False) for name, camera in self.camera_names.items()}
+            draw = self._renderer(video=False).render
+            return observation | {name: draw(self.data, camera) for name, camera in self.camera_names.items()}
         return observation | {"environment_state": environment_state.astype(np.float32)}
 
     def _accept(self, action: np.ndarray) -> tuple[np.ndarray, int]:
         """Count a step, and return its clipped action and its number. A refused action changes nothing."""
         if self.steps is None:
             raise gymnasium.error.ResetNeeded("Call reset before step.")
-        action, space = np.asarray(action, dtype=np.float64), self.action_space
-        if action.shape != space.shape or not np.isfinite(action).all():
-            raise SchemaError(f"An action must be {space.shape[0]} finite numbers, not {action.tolist()}.")
+        action = checked_action(action, self.action_space)
         self.steps += 1
-        return action.clip(space.low, space.high), self.steps
+        return action, self.steps
+
+
+def checked_action(action: np.ndarray, space: spaces.Box) -> np.ndarray:
+    """As float64, within the bounds."""
+    action = np.asarray(action, dtype=np.float64)
+    if action.shape != space.shape or not np.isfinite(action).all():
+        raise SchemaError(f"An action must be {space.shape[0]} finite numbers, not {action.tolist()}.")
+    return action.clip(space.low, space.high)

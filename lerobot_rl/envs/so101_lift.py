@@ -3,19 +3,17 @@
 from pathlib import Path
 from typing import Any
 
-import gymnasium
 import mujoco
 import numpy as np
 from gymnasium import spaces
 
 from lerobot_rl.envs.rendering import Renderer
-from lerobot_rl.errors import ConfigError, SchemaError
+from lerobot_rl.envs.simulator import Observation, Simulator, Step
 from lerobot_rl.robot.kinematics import Kinematics
 
 SCENE = Path(__file__).with_name("so101_lift.xml")
 FPS = 10
 MAX_STEPS = 100
-CAMERAS = ("front", "wrist")
 
 # Lengths are in metres in the base's frame: x ahead, y to the arm's left, z up from the table. Boxes are [low, high].
 STEP_SIZE = 0.01
@@ -33,7 +31,7 @@ _MAX_TURN = 0.15  # radians a step
 _MAX_SLIP = 0.05  # m/s between a held cube and the hand
 
 
-class SO101Lift(gymnasium.Env):
+class SO101Lift(Simulator):
     """Pinch a 3 cm cube that lies anywhere in a 12 × 12 cm patch, and lift it by 5 cm, at 10 Hz.
 
     Observation, a dict:
@@ -57,106 +55,65 @@ class SO101Lift(gymnasium.Env):
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": FPS}  # noqa: RUF012 (Gymnasium's own declaration)
+    camera_names = {"front": "front", "wrist": "wrist"}  # noqa: RUF012
+    video_camera = "video"
 
     def __init__(self, *, cameras: bool = False, image_size: int = 64, render_mode: str | None = "rgb_array") -> None:
-        if not isinstance(cameras, bool):
-            raise ConfigError(f"cameras must be true or false, not {cameras!r}.")
-        if not isinstance(image_size, int | np.integer) or image_size < 1:
-            raise ConfigError(f"image_size must be a positive number of pixels, not {image_size!r}.")
-        if render_mode not in (None, "rgb_array"):
-            raise ConfigError(f"render_mode must be 'rgb_array' or None, not {render_mode!r}.")
-        self.render_mode = render_mode
-        self._cameras = cameras
-        self._image_size = int(image_size)
-        self._camera_renderer: Renderer | None = None
-        self._video_renderer: Renderer | None = None
-
-        self._kinematics = Kinematics()
-        self._model = mujoco.MjModel.from_xml_path(str(SCENE))
-        self._data = mujoco.MjData(self._model)
-        self._substeps = round(1 / (FPS * self._model.opt.timestep))
-        self._joints = self._data.qpos[:6]  # these three are views, which follow the simulation
-        self._tool = self._data.site("tool").xpos
-        self._cube = self._data.joint("cube").qpos[:3]
-        self._steps: int | None = None
-
-        observed: dict[str, spaces.Space] = {"state": spaces.Box(-np.inf, np.inf, (9,), np.float32)}
-        if cameras:
-            observed |= {name: spaces.Box(0, 255, (image_size, image_size, 3), np.uint8) for name in CAMERAS}
-        else:
-            observed["environment_state"] = spaces.Box(-np.inf, np.inf, (3,), np.float32)
-        self.observation_space = spaces.Dict(list(observed.items()))  # a list keeps its order; a dict is sorted
+        super().__init__(
+            state_size=9, environment_size=3, cameras=cameras, image_size=image_size, render_mode=render_mode
+        )
         self.action_space = spaces.Box(-1.0, 1.0, (4,), np.float32)
+        self._kinematics = Kinematics()
+        self.model = mujoco.MjModel.from_xml_path(str(SCENE))
+        self.data = mujoco.MjData(self.model)
+        self._substeps = round(1 / (FPS * self.model.opt.timestep))
+        self._joints = self.data.qpos[:6]  # these three are views, which follow the simulation
+        self._tool = self.data.site("tool").xpos
+        self._cube = self.data.joint("cube").qpos[:3]
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    ) -> tuple[Observation, dict[str, Any]]:
         """Start an episode. The same seed and actions give the same episode, bit for bit, whatever ran before."""
         super().reset(seed=seed)
-        mujoco.mj_resetData(self._model, self._data)
+        mujoco.mj_resetData(self.model, self.data)
         self._cube[:2] = self.np_random.uniform(*CUBE_PATCH)
         self._joints[:5] = self._kinematics.inverse(self.np_random.uniform(*TOOL_START), ELBOW_UP, HAND_DOWN)
         self._joints[5] = self.np_random.uniform(GRIPPER_CLOSED, GRIPPER_OPEN)
-        self._data.ctrl[:] = self._joints
-        mujoco.mj_forward(self._model, self._data)
-        self._steps = 0
-        return self._observe(), self._info(success=False)
+        self.data.ctrl[:] = self._joints
+        mujoco.mj_forward(self.model, self.data)
+        self.steps = 0
+        return self._observe(success=False)
 
-    def step(self, action: np.ndarray) -> tuple[dict[str, np.ndarray], float, bool, bool, dict[str, Any]]:
+    def step(self, action: np.ndarray) -> Step:
         """Run a tenth of a second. A misshapen or non-finite action raises `SchemaError` and changes nothing."""
-        if self._steps is None:
-            raise gymnasium.error.ResetNeeded("Call reset before step.")
-        action = np.asarray(action, dtype=np.float64)
-        if action.shape != (4,) or not np.isfinite(action).all():
-            raise SchemaError(f"An action must be 4 finite numbers (x, y, z, gripper), not {action.tolist()}.")
-        action = action.clip(-1.0, 1.0)
-
+        action, steps = self._accept(action)
         target = (self._tool + STEP_SIZE * action[:3]).clip(*WORKSPACE)
         turn = self._kinematics.inverse(target, self._joints[:5], HAND_DOWN) - self._joints[:5]
         # Near full reach a move can be more than a servo makes in time. Slowing all alike keeps its direction.
-        self._data.ctrl[:5] = self._joints[:5] + turn / max(1.0, np.abs(turn).max() / _MAX_TURN)
-        self._data.ctrl[5] = GRIPPER_OPEN + (GRIPPER_CLOSED - GRIPPER_OPEN) * (action[3] + 1) / 2
-        mujoco.mj_step(self._model, self._data, nstep=self._substeps)
-        mujoco.mj_forward(self._model, self._data)  # stepping leaves sites and contacts one substep behind the joints
-        self._steps += 1
+        self.data.ctrl[:5] = self._joints[:5] + turn / max(1.0, np.abs(turn).max() / _MAX_TURN)
+        self.data.ctrl[5] = GRIPPER_OPEN + (GRIPPER_CLOSED - GRIPPER_OPEN) * (action[3] + 1) / 2
+        mujoco.mj_step(self.model, self.data, nstep=self._substeps)
+        mujoco.mj_forward(self.model, self.data)  # stepping leaves sites and contacts one substep behind the joints
+        success = self._is_lifted()
+        observation, info = self._observe(success=success)
+        return observation, float(success), success, not success and steps >= MAX_STEPS, info
 
-        success = bool(self._cube[2] >= CUBE_SIZE / 2 + LIFT_HEIGHT) and self._is_held()
-        truncated = not success and self._steps >= MAX_STEPS
-        return self._observe(), float(success), success, truncated, self._info(success=success)
+    def _open_renderer(self, *, video: bool) -> Renderer:
+        """In an observation, shadows would cost more than all the rest of a step."""
+        width, height = (320, 240) if video else (self._image_size, self._image_size)
+        return Renderer(self.model, width=width, height=height, shadows=video)
 
-    def render(self) -> np.ndarray | None:
-        """A uint8 `[240, 320, 3]` view of the whole arm. Raises `RenderingError` where there is no OpenGL."""
-        if self.render_mode is None:
-            return None
-        if self._steps is None:
-            raise gymnasium.error.ResetNeeded("Call reset before render.")
-        if self._video_renderer is None:
-            self._video_renderer = Renderer(self._model, width=320, height=240, shadows=True)
-        return self._video_renderer.render(self._data, "video")
+    def _observe(self, *, success: bool) -> tuple[Observation, dict[str, Any]]:
+        info = {"success": success, "cube_position": self._cube.astype(np.float32)}
+        return self._observation(np.concatenate([self._joints, self._tool]), self._cube), info
 
-    def close(self) -> None:
-        """Free the renderers. They are made again if the env is used afterwards."""
-        for renderer in (self._camera_renderer, self._video_renderer):
-            if renderer is not None:
-                renderer.close()
-        self._camera_renderer = self._video_renderer = None
-
-    def _observe(self) -> dict[str, np.ndarray]:
-        state = np.concatenate([self._joints, self._tool], dtype=np.float32)
-        if not self._cameras:
-            return {"state": state, "environment_state": self._cube.astype(np.float32)}
-        if self._camera_renderer is None:
-            # Shadows would cost more than all the rest of a step.
-            size = self._image_size
-            self._camera_renderer = Renderer(self._model, width=size, height=size, shadows=False)
-        return {"state": state} | {name: self._camera_renderer.render(self._data, name) for name in CAMERAS}
-
-    def _info(self, *, success: bool) -> dict[str, Any]:
-        return {"success": success, "cube_position": self._cube.astype(np.float32)}
+    def _is_lifted(self) -> bool:
+        return bool(self._cube[2] >= CUBE_SIZE / 2 + LIFT_HEIGHT) and self._is_held()
 
     def _is_held(self) -> bool:
         """Whether the cube is between the jaws and travels with them, which a flung or slipping one does not."""
-        model, data = self._model, self._data
+        model, data = self.model, self.data
         cube = model.body("cube").id
         pairs = model.geom_bodyid[data.contact.geom]
         touching = set(pairs[(pairs == cube).any(axis=1)].flat)

@@ -7,14 +7,11 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from lerobot_rl.envs.rendering import Renderer
 from lerobot_rl.envs.so101_lift import (
-    CAMERAS,
     CUBE_PATCH,
     CUBE_SIZE,
     ELBOW_UP,
     HAND_DOWN,
-    LIFT_HEIGHT,
     WORKSPACE,
     SO101Lift,
 )
@@ -28,45 +25,41 @@ class LiveScene(SO101Lift):
     def __init__(self, image_size: int) -> None:
         super().__init__(image_size=image_size)
         self.angles = self._joints
-        self.limits = self._model.jnt_range[:6]
+        self.limits = self.model.jnt_range[:6]
         self._behind = 0.0  # seconds not yet simulated
-        self._still = mujoco.MjData(self._model)  # for drawing, which the physics does not wait for
+        self._still = mujoco.MjData(self.model)  # for drawing, which the physics does not wait for
         self._frames: dict[str, tuple[bytes, np.ndarray]] = {}
         self.place_cube(0)
 
     def advance(self, targets: Sequence[float | None], seconds: float) -> None:
-        substeps, self._behind = divmod(self._behind + seconds, self._model.opt.timestep)
+        substeps, self._behind = divmod(self._behind + seconds, self.model.opt.timestep)
         if all(target is None for target in targets):
-            self._data.qvel[:6] = 0
+            self.data.qvel[:6] = 0
         elif substeps:
-            self._data.ctrl[:] = [now if to is None else to for now, to in zip(self.angles, targets, strict=True)]
-            mujoco.mj_step(self._model, self._data, nstep=int(substeps))
+            self.data.ctrl[:] = [now if to is None else to for now, to in zip(self.angles, targets, strict=True)]
+            mujoco.mj_step(self.model, self.data, nstep=int(substeps))
 
     def place_cube(self, seed: int) -> None:
-        cube = self._data.joint("cube")
+        cube = self.data.joint("cube")
         cube.qpos[:] = *np.random.default_rng(seed).uniform(*CUBE_PATCH), CUBE_SIZE / 2, 1, 0, 0, 0
         cube.qvel[:] = 0
 
     def report(self) -> dict[str, Any]:
         """Where the cube is, and whether `so101_lift` would call that a success."""
-        mujoco.mj_forward(self._model, self._data)
-        lifted = bool(self._cube[2] >= CUBE_SIZE / 2 + LIFT_HEIGHT) and self._is_held()
-        return {"cube_position": self._cube.tolist(), "lifted": lifted}
+        mujoco.mj_forward(self.model, self.data)
+        return {"cube_position": self._cube.tolist(), "lifted": self._is_lifted()}
 
     def moment(self) -> np.ndarray:
         """Rounded, so that a scene at rest is not drawn again."""
-        return self._data.qpos.round(4) + 0.0
+        return self.data.qpos.round(4) + 0.0
 
     def photograph(self, camera: str, moment: np.ndarray) -> np.ndarray:
-        if camera not in CAMERAS:
-            raise ConfigError(f"The emulator has no camera '{camera}'. {suggestion(camera, CAMERAS)}")
+        if camera not in self.camera_names:
+            raise ConfigError(f"The emulator has no camera '{camera}'. {suggestion(camera, self.camera_names)}")
         if camera not in self._frames or self._frames[camera][0] != moment.tobytes():
-            if self._camera_renderer is None:
-                size = self._image_size
-                self._camera_renderer = Renderer(self._model, width=size, height=size, shadows=False)
             self._still.qpos[:] = moment
-            mujoco.mj_fwdPosition(self._model, self._still)
-            self._frames[camera] = moment.tobytes(), self._camera_renderer.render(self._still, camera)
+            mujoco.mj_fwdPosition(self.model, self._still)
+            self._frames[camera] = moment.tobytes(), self._renderer(video=False).render(self._still, camera)
         return self._frames[camera][1]
 
 

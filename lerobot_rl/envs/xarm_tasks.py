@@ -34,6 +34,7 @@ class XArmTask(Simulator):
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 6.25}  # noqa: RUF012 (Gymnasium's own declaration)
     camera_names = {"image": "camera0"}  # noqa: RUF012
+    video_camera = "camera0"
     view_width = 1.0
 
     scene: str

@@ -91,8 +91,8 @@ def test_the_time_limit_truncates_and_an_idle_arm_does_not_drift(env):
 
 def test_a_cube_in_flight_is_not_a_success(env):
     env.reset(seed=0)
-    env._data.joint("cube").qpos[:2] = 0.2, 0.15
-    env._data.joint("cube").qvel[2] = 1.5
+    env.data.joint("cube").qpos[:2] = 0.2, 0.15
+    env.data.joint("cube").qvel[2] = 1.5
     _, reward, _, _, info = env.step(np.zeros(4))
     assert info["cube_position"][2] > CUBE_SIZE / 2 + LIFT_HEIGHT
     assert reward == 0
@@ -115,7 +115,7 @@ def test_one_step_makes_the_whole_move(env, move):
 @pytest.mark.parametrize("corner", list(itertools.product([0, 1], repeat=3)))
 def test_the_tool_stops_in_each_corner_of_the_workspace_and_leaves_at_once(env, corner):
     env.reset(seed=0)
-    env._data.joint("cube").qpos[1] = 0.25
+    env.data.joint("cube").qpos[1] = 0.25
     outward = 2.0 * np.array(corner) - 1
     tool = hold(env, [*outward, 1], 30)[6:]
     np.testing.assert_allclose(tool, WORKSPACE[corner, range(3)], atol=2e-3)

@@ -24,6 +24,4 @@ eval:
 logger: null             # tensorboard or wandb
 compile: false           # torch.compile the losses
 resume: false            # continue the run in output_dir
-# dataset.path=FILE      your own data; dataset.cameras and the like are the import options that `inspect --help` lists
-# agent.backbone=true    a frozen ResNet-18 for the cameras; configs/agent lists each agent's settings
-# env.cameras=true       for our own envs; any Gymnasium id is env=gym env.id=NAME
+config_dir: null         # a folder of your own experiments; experiment= also takes a .yaml file

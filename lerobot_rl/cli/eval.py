@@ -8,7 +8,7 @@ import contextlib
 import functools
 from collections.abc import Sequence
 
-from lerobot_rl.cli.policies import compose_with_checkpoint
+from lerobot_rl.cli.recipes import compose_with_checkpoint
 
 
 def run(arguments: Sequence[str]) -> None:

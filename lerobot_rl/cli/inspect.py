@@ -24,8 +24,8 @@ def run(arguments: Sequence[str]) -> None:
     if html and Path(html).suffix.lower() not in (".html", ".htm"):
         raise ConfigError(f"html= names the page to write, which must end in .html, not '{html}'.")
 
+    from lerobot_rl.data.locate import locate
     from lerobot_rl.data.options import ImportOptions
-    from lerobot_rl.data.remote import locate
     from lerobot_rl.inspection.page import Page
     from lerobot_rl.inspection.summary import summarise
 

@@ -13,9 +13,9 @@ from lerobot_rl.agents.base import Agent
 from lerobot_rl.agents.registry import make_agent
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.cli import runs, scoring, sources, workers, wrappers
-from lerobot_rl.cli.options import BUNDLED_DATASET
 from lerobot_rl.collect.recording import ScriptedOperator, record
 from lerobot_rl.data.dataset import load_dataset
+from lerobot_rl.data.locate import BUNDLED
 from lerobot_rl.data.options import IMPORT_OPTIONS
 from lerobot_rl.episode import ACTION
 from lerobot_rl.errors import ConfigError, StorageError, check_count
@@ -112,7 +112,7 @@ def _origin_of_data(config: dict[str, Any]) -> str | Path | None:
                 "The bundled dataset is for so101_lift without cameras. For this env, pass dataset.path=FILE, "
                 "dataset=scripted, or online_steps=N with agent=sac."
             )
-        return None if elsewhere else BUNDLED_DATASET
+        return None if elsewhere else BUNDLED["so101_lift"]
     return "scripted" if dataset["name"] == "scripted" else None
 
 

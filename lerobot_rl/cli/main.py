@@ -1,6 +1,6 @@
 """`lerobot-rl COMMAND …`: finds the command, and prints a user's error without a traceback."""
 
-import importlib
+import importlib.metadata
 import logging
 import sys
 from collections.abc import Sequence
@@ -24,6 +24,7 @@ COMMANDS = {
     "preview": "save a picture of what the cameras see, with their crops",
     "replay": "play a recorded episode again on an arm",
     "emulate": "serve an emulated arm, for when you have none",
+    "doctor": "check rendering, video, extras, devices and serial ports",
 }
 
 
@@ -33,19 +34,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
         listing = "\n".join(f"  {command:<11}{summary}" for command, summary in COMMANDS.items())
         print(f"usage: lerobot-rl COMMAND [PATH …] [option=value …]\n\n{listing}\n\nCOMMAND --help lists its options.")
         return 0
+    if name == "--version":
+        print(importlib.metadata.version("lerobot_rl"))
+        return 0
     handler = logging.StreamHandler()
     logging.getLogger("lerobot_rl").addHandler(handler)
     try:
         if name not in COMMANDS:
             raise ConfigError(f"There is no command '{name}'. {suggestion(name, COMMANDS)}")
         command = importlib.import_module(f"lerobot_rl.cli.{name}")
-        if {"-h", "--help"} & set(rest):
-            from lerobot_rl.cli.options import describe
+        from lerobot_rl.cli import experiments, help, options
 
-            print(f"{command.__doc__}\n{describe(name)}")
+        if {"-h", "--help"} & set(rest):
+            print(f"{command.__doc__}\n{help.describe(name, rest)}")
         else:
             with consent.given_by(rest):
-                command.run(rest)
+                command.run(experiments.expand(rest) if name in options.LIKE_TRAIN else rest)
     except LeRobotRLError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

@@ -1,10 +1,12 @@
 """A command's options: Hydra composes the groups, and `key=value` arguments are then checked and applied."""
 
+import contextlib
 import importlib.resources
+import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import hydra
 import yaml
@@ -14,23 +16,37 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from lerobot_rl.errors import ConfigError, suggestion
 
-# These two folders are siblings both in a checkout and in an installed wheel.
 CONFIGS = Path(str(importlib.resources.files("lerobot_rl.configs")))
-BUNDLED_DATASET = CONFIGS.parent / "datasets" / "so101_lift.pkl"
+LIKE_TRAIN = ("train", "learner", "actor", "hil")  # so that one experiment serves them all
+MAPPINGS = ("keys", "crop")  # whose own keys are the user's, and may hold dots
 
 # Taken as typed, so that a path needs no quoting for its spaces, commas or digits.
-_TEXT = {"path", "root", "output_dir", "checkpoint", "html", "id", "device", "task", "sha256"}
-_TEXT |= {"host", "token", "certificate", "key", "classifier", "relabel"}
-_LIKE_TRAIN = ("learner", "actor", "hil")  # so that one experiment serves them all
+TEXT = {"path", "root", "output_dir", "config_dir", "checkpoint", "html", "id", "device", "task", "sha256"}
+TEXT |= {"host", "token", "certificate", "key", "classifier", "relabel", "calibration"}
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", list: "a list, as in [1, 2]"}
 _OPTION = re.compile(r"\+{0,2}[A-Za-z_][\w.-]*=", re.ASCII)
+
+
+class Setting(str):
+    """A `key=value` argument that comes from a file. Its errors name the line, and its `${…}` are interpolations."""
+
+    origin: str
+
+    @classmethod
+    def at(cls, origin: str, key: str, text: str) -> Self:
+        setting = cls(f"{key}={text}")
+        setting.origin = origin
+        return setting
 
 
 def split_paths(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     """The positional paths, and the options."""
     for argument in arguments:
         if argument.startswith("--"):
-            raise ConfigError(f"Options are written as name=value, without dashes: '{argument}'.")
-    options = [argument for argument in arguments if _OPTION.match(argument) and not Path(argument).exists()]
+            key, _, text = argument.lstrip("-").partition("=")
+            raise ConfigError(f"Options are written without dashes, as in {spelled(key)}={text or '…'}")
+    # Unlike `Path.exists`, this does not raise at a long list.
+    options = [a for a in arguments if _OPTION.match(a) and not os.path.exists(a)]  # noqa: PTH110
     return [argument for argument in arguments if argument not in options], options
 
 
@@ -39,25 +55,25 @@ def compose(command: str, arguments: Sequence[str], **defaults: Any) -> dict[str
     stray, arguments = split_paths(arguments)
     if stray:
         raise ConfigError(f"'{stray[0]}' is not an option. Options are written as name=value.")
-    pairs = [tuple(argument.split("=", 1)) for argument in arguments]
-    groups = {key.lstrip("+"): value for key, value in pairs if key.lstrip("+") in _groups(command)}
-    for group, name in groups.items():
-        if name not in (known := [path.stem for path in (CONFIGS / group).glob("*.yaml")]):
-            advice = f" For a file, write dataset.path={name}." if group == "dataset" else ""
-            advice = f" For a Gymnasium id, write env=gym env.id={name}." if group == "env" else advice
-            raise ConfigError(f"There is no {group} '{name}'. {suggestion(name, known)}{advice}")
+    choosing = named_groups(command, arguments)
+    groups = dict(map(choice_of, choosing))
     try:
         with hydra.initialize_config_dir(str(CONFIGS), version_base=None):
-            config = hydra.compose(_file(command), [f"{group}={name}" for group, name in groups.items()])
+            config = hydra.compose(file_of(command), [f"{group}={name}" for group, name in groups.items()])
         OmegaConf.set_struct(config, False)
-        if "experiment" in _groups(command):
+        if "experiment" in groups_of(command):
             config.experiment = groups.get("experiment")
         for key, value in defaults.items():
             if key not in groups:
                 config[key] = value
-        for key, text in pairs:
-            if key.lstrip("+") not in groups:
-                _assign(config, key, text)
+        known, assigned = dict(leaves(_plain(config))), {}
+        for argument in arguments:
+            if argument not in choosing:
+                with _naming_origin(argument):
+                    assigned[_assign(config, argument, known)] = argument
+        for key in assigned.keys() & known.keys():  # only now do interpolations have their values
+            with _naming_origin(assigned[key]):
+                _check_kind(config, key, assigned[key], known[key])
         return _plain(config, resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
         raise ConfigError(f"{error.full_key}= is required.") from error
@@ -67,48 +83,105 @@ def compose(command: str, arguments: Sequence[str], **defaults: Any) -> dict[str
 
 def named_groups(command: str, arguments: Sequence[str]) -> list[str]:
     """The arguments that choose within a group, such as `agent=sac`."""
-    return [argument for argument in arguments if argument.lstrip("+").partition("=")[0] in _groups(command)]
+    groups = groups_of(command)
+    return [argument for argument in arguments if spelled(argument.lstrip("+").partition("=")[0]) in groups]
 
 
-def describe(command: str) -> str:
-    """The command's config files, whose comments are the reference, and the choices in each of its groups."""
-    shared = ("import", "scoring", "link") if command in _LIKE_TRAIN else ("import", "scoring")
-    files = [_file(command), *(name for name in _defaults(command) if name in shared)]
-    lines = [line for name in files for line in (CONFIGS / f"{name}.yaml").read_text().splitlines()]
-    options = [line for line in lines if line and not line.startswith(("defaults:", "  - ", "# @package"))]
-    choices = [f"{g}={'|'.join(sorted(p.stem for p in (CONFIGS / g).glob('*.yaml')))}" for g in _groups(command)]
-    return "\n".join(["Options, with their defaults:", "", *options, "", *choices]).strip()
+def choice_of(argument: str) -> tuple[str, str]:
+    """The group that one of `named_groups` names, and its choice."""
+    key, _, text = argument.lstrip("+").partition("=")
+    group, name = spelled(key), "none" if text == "null" else spelled(unquoted(text))
+    if name not in choices(group):
+        advice = {
+            "dataset": f" For a file, write dataset.path={text}.",
+            "env": f" For a Gymnasium id, write env=gym env.id={text}.",
+        }
+        with _naming_origin(argument):
+            hint = suggestion(name, choices(group)) + advice.get(group, "")
+            raise ConfigError(f"There is no {group} '{text}'. {hint}")
+    return group, name
 
 
-def _file(command: str) -> str:
-    return "train" if command in _LIKE_TRAIN else command
+def file_of(command: str) -> str:
+    return "train" if command in LIKE_TRAIN else command
 
 
-def _defaults(command: str) -> list[Any]:
-    return yaml.safe_load((CONFIGS / f"{_file(command)}.yaml").read_text())["defaults"]
+def defaults_of(name: str) -> list[Any]:
+    """The list of what a config file builds on."""
+    return yaml.safe_load((CONFIGS / f"{name}.yaml").read_bytes()).get("defaults", [])
 
 
-def _groups(command: str) -> list[str]:
-    return [name for entry in _defaults(command) if isinstance(entry, dict) for name in entry]
+def groups_of(command: str) -> dict[str, str]:
+    """Each group, with its default choice."""
+    entries = [entry for entry in defaults_of(file_of(command)) if isinstance(entry, dict)]
+    return {group: name for entry in entries for group, name in entry.items()}
 
 
-def _assign(config: DictConfig, key: str, text: str) -> None:
-    adding, key = key.startswith("+"), key.lstrip("+")
-    known = dict(leaves(_plain(config)))
-    within_a_mapping = key.rpartition(".")[2] not in ("keys", "crop") and {"keys", "crop"} & set(key.split("."))
-    if key not in known and not within_a_mapping and not (adding and key.startswith("env.")):
+def choices(group: str) -> list[str]:
+    return sorted(path.stem for path in (CONFIGS / group).glob("*.yaml"))
+
+
+def spelled(name: str) -> str:
+    """As we write it: "Batch-Size" and "batchSize" are "batch_size"."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[\s-]+", "_", name.strip()).lower()
+
+
+def unquoted(text: str) -> str:
+    """Without the quotes that Hydra's own grammar wants around a path."""
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
+
+
+@contextlib.contextmanager
+def _naming_origin(argument: str) -> Iterator[None]:
+    try:
+        yield
+    except (ConfigError, OmegaConfBaseException) as error:
+        raise ConfigError(getattr(argument, "origin", "") + str(error).partition("\n")[0]) from error
+
+
+def _assign(config: DictConfig, argument: str, known: dict[str, Any]) -> str:
+    """Returns the key, as we spell it."""
+    key, _, text = argument.lstrip("+").partition("=")
+    key = spelled(key) if spelled(key) in known else key
+    within = re.fullmatch(rf"((?:.*?\.)?(?:{'|'.join(MAPPINGS)}))\.(.+)", key)
+    if (within[1] if within else key) not in known and not argument.startswith(("+env.", "++env.")):
         extra = f" To pass it to the env anyway, write +{key}=…" if key.startswith("env.") else ""
-        near = sorted((name for name in known if name.endswith(f".{key}")), key=len)
+        near = sorted((name for name in known if name.endswith(f".{key}") or name.startswith(f"{key}.")), key=len)
         raise ConfigError(f"There is no option '{key}'. {suggestion(near[0] if near else key, known)}{extra}")
-    if key.rpartition(".")[2] in _TEXT and text != "null":
-        quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""  # as Hydra's own grammar wants it
-        value: Any = literal(text[1:-1] if quoted else text)
+    if key.rpartition(".")[2] in TEXT and text != "null":
+        value: Any = text if isinstance(argument, Setting) else literal(unquoted(text))
     else:
-        value = _parse(key, text, known.get(key))
-    if within_a_mapping:  # a file's key may hold dots, which are not further levels
-        owner, name = re.split(r"(?:(?<=keys)|(?<=crop))\.", key, maxsplit=1)
-        key, value = owner, dict(OmegaConf.select(config, owner) or {}) | {name: value}
+        value = _parse(key, text)
+    if within:
+        key, value = within[1], dict(OmegaConf.select(config, within[1]) or {}) | {within[2]: value}
     OmegaConf.update(config, key, value, merge=False)
+    return key
+
+
+def _parse(key: str, text: str) -> Any:
+    if re.fullmatch(r"[+-]?\d{1,99}", text):  # YAML takes 010 for 8,
+        return int(text)
+    if re.fullmatch(r"[\d.]+(:[\d.]+)+", text):  # and 1:30 for 90
+        return text
+    spaced = re.sub(r":(?! )", ": ", text) if text.startswith("{") else text  # Hydra's users write {a:b}
+    try:
+        return _plain(OmegaConf.from_dotlist([f"value={spaced}"]))["value"]
+    except (yaml.YAMLError, OmegaConfBaseException, RecursionError, ValueError) as error:
+        raise ConfigError(f"Cannot read the value of {key}: '{text:.200}'.") from error
+
+
+def _check_kind(config: DictConfig, key: str, argument: str, default: Any) -> None:
+    """An option has the type of its default. Where that is null, whatever takes the option checks it."""
+    value, kind = OmegaConf.select(config, key, throw_on_missing=True), type(default)
+    text = argument.partition("=")[2]
+    if kind is int and re.fullmatch(r"[1-9]\d{0,2}\.000", text):
+        raise ConfigError(f"{key}={text} could mean {text[:-4]} or {text[:-4]}000. Write it without the point.")
+    if kind in (int, type(None)) and isinstance(value, float) and value.is_integer():
+        OmegaConf.update(config, key, int(value))
+    elif kind in _KINDS and not key.endswith("backbone"):  # which is true, a name or null
+        found = list if OmegaConf.is_list(value) else type(value)
+        if found is not kind and (kind, found) != (float, int):
+            raise ConfigError(f"{key} must be {_KINDS[kind]}, not '{text:.200}'.")
 
 
 def literal(text: str) -> str:
@@ -125,28 +198,13 @@ def as_literals(value: Any) -> Any:
     return literal(value) if isinstance(value, str) else value
 
 
-def _parse(key: str, text: str, default: Any) -> Any:
-    spaced = re.sub(r":(?! )", ": ", text) if text.startswith("{") else text  # Hydra's users write {a:b}
-    try:
-        value = _plain(OmegaConf.from_dotlist([f"value={spaced}"]))["value"]
-    except (yaml.YAMLError, OmegaConfBaseException) as error:
-        raise ConfigError(f"Cannot read the value of {key}: '{text}'.") from error
-    if type(default) is int and isinstance(value, float) and value.is_integer():
-        return int(value)
-    kinds = {bool: (bool,), int: (int,), float: (int, float), list: (list,)}.get(type(default))
-    if kinds and type(value) not in kinds and not key.endswith("backbone"):  # which is true, a name or null
-        wanted = {bool: "true or false", int: "a whole number", float: "a number", list: "a list, as in [1, 2]"}
-        raise ConfigError(f"{key} must be {wanted[type(default)]}, not '{text}'.")
-    return value
-
-
 def _plain(config: DictConfig, **how: bool) -> Any:
     return OmegaConf.to_container(config, **how)  # type: ignore[arg-type]
 
 
 def leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in tree.items():
-        if isinstance(value, dict) and name not in ("keys", "crop"):
+        if isinstance(value, dict) and name not in MAPPINGS:
             yield from leaves(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value

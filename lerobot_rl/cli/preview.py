@@ -1,6 +1,8 @@
 """Save a picture of each camera's frame, with its crop outlined, beside what a policy would see. No arm is needed.
 
 lerobot-rl preview env.cameras.front=/dev/video0 env.crop.front=[0,80,480,480]
+
+Of the arm's options it uses the cameras, their crops and image_size, and the port only for the emulator's cameras.
 """
 
 from collections.abc import Sequence

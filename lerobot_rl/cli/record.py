@@ -10,7 +10,7 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
-from lerobot_rl.cli.policies import compose_with_checkpoint
+from lerobot_rl.cli.recipes import compose_with_checkpoint
 from lerobot_rl.errors import ConfigError, check_count, suggestion
 
 _POLICIES = ("expert", "random")

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from lerobot_rl import durable
-from lerobot_rl.cli.options import as_literals, compose, leaves, named_groups
+from lerobot_rl.cli.options import Setting, as_literals, choice_of, compose, leaves, named_groups, spelled
 from lerobot_rl.errors import ConfigError, StorageError
 
 _CONFIG = "config.yaml"
@@ -18,7 +18,7 @@ SPOOL = "spool"  # an actor's, which may share its learner's folder
 # What a resumed run may change: its length, how it is watched, and where it runs.
 _CHANGEABLE = {"offline_steps", "online_steps", "log_every", "checkpoint_every", "logger", "device", "compile", "eval"}
 _CHANGEABLE |= {"source", "link", "teleop", "fps", "env.port", "classifier"}
-_CHANGEABLE |= {"resume", "output_dir", "dataset.path", "dataset.root", "agent.decay_steps"}
+_CHANGEABLE |= {"resume", "output_dir", "config_dir", "dataset.path", "dataset.root", "agent.decay_steps"}
 
 
 def check_new(config: dict[str, Any], advice: str = "") -> None:
@@ -66,24 +66,26 @@ def without_secrets(config: dict[str, Any]) -> dict[str, Any]:
 
 def compose_resumable(command: str, arguments: Sequence[str]) -> dict[str, Any]:
     """With `resume=true`, the run's saved options are the defaults, and the arguments may not contradict them."""
-    where = compose(command, [a for a in arguments if a.startswith(("resume=", "output_dir="))])
-    if not where["resume"]:
+    if not compose(command, [a for a in arguments if spelled(a).startswith("resume=")])["resume"]:
         config = compose(command, arguments)
         check_new(config, ", or continue that run with resume=true")
         return config
+    folder = [a for a in arguments if spelled(a).startswith("output_dir=")][-1:]
+    interpolated = any("${" in a for a in folder if isinstance(a, Setting))
+    where = compose(command, arguments if interpolated else [*folder, "resume=true"])
     if not where["output_dir"]:
         raise ConfigError("resume=true needs the run's folder, as output_dir=DIR.")
     # Options that are newer than the run take their defaults.
     saved = where | _read_config(Path(where["output_dir"]).expanduser() / _CONFIG)
     groups = named_groups(command, arguments)
-    fixed = [a for a in groups if a.lstrip("+").partition("=")[0] not in _CHANGEABLE]
+    fixed = [a for a in groups if choice_of(a)[0] not in _CHANGEABLE]
     config = compose(command, [a for a in arguments if a not in fixed], **as_literals(saved))
     if saved["agent"].get("decay_steps") == config["agent"].get("decay_steps") == saved["offline_steps"]:
         config["agent"]["decay_steps"] = config["offline_steps"]
 
     before, asked = dict(leaves(saved)), dict(leaves(config))
     for argument in fixed:
-        group, name = argument.lstrip("+").split("=", 1)
+        group, name = choice_of(argument)
         if group != "env" or name != "gym":  # whose id is an argument of its own
             key = {"experiment": "experiment", "env": "env.id"}.get(group, f"{group}.name")
             asked[key] = dict(leaves(compose(command, [argument])))[key]

@@ -25,4 +25,4 @@ def prepare_source(config: dict[str, Any], agent: Agent, stop: StopRequest, stac
     if workers.wanted(config):
         return workers.prepare_source(config, open_env, agent.policy, seed, stop, stack)
     env = stack.enter_context(contextlib.closing(open_env()))
-    return lambda replay: LocalSource(env, seed, replay.storage.store.head.episodes, stop)
+    return lambda replay: LocalSource(env, seed, replay.episodes_written, stop)

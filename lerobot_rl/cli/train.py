@@ -3,6 +3,7 @@
 lerobot-rl train
 lerobot-rl train dataset.path=FILE env=gym env.id=Hopper-v4 agent=bc seed=0 output_dir=DIR
 lerobot-rl train experiment=so101_rlpd output_dir=DIR
+lerobot-rl train experiment=mine config_dir=FOLDER
 lerobot-rl train output_dir=DIR resume=true
 """
 

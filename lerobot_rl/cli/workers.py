@@ -46,7 +46,7 @@ def prepare_source(
     workers = stack.enter_context(_start(config, open_env, policy))
 
     def start(replay: ExperienceReplay) -> Source:
-        source = RaySource(workers, seed, replay.storage.store.head.episodes, stop)
+        source = RaySource(workers, seed, replay.episodes_written, stop)
         return stack.enter_context(contextlib.closing(source))  # before the buffer is, since it may still write
 
     return start

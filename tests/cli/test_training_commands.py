@@ -12,7 +12,6 @@ import torch
 import yaml
 
 import lerobot_rl as lr
-from lerobot_rl.cli.options import BUNDLED_DATASET
 from tests.layouts import Calls, flat, save
 
 COMMAND = Path(sys.executable).with_name("lerobot-rl")
@@ -91,7 +90,7 @@ def test_real_xarm_frames_train_an_image_policy(cli, real_data):
 def test_recording_continues_with_new_starts_and_matches_the_bundled_data(cli):
     cli("record", "episodes=2", "output_dir=demos")
     assert "1 of them successful" in cli("record", "episodes=1", "output_dir=demos")
-    recorded, bundled = lr.load_dataset("demos"), lr.load_dataset(BUNDLED_DATASET)
+    recorded, bundled = lr.load_dataset("demos"), lr.load_dataset("so101_lift")
     assert (recorded.num_episodes, recorded.metadata["fps"], recorded.schema) == (3, 10, bundled.schema)
     for ours, theirs in zip(recorded.episodes(), bundled.episodes(), strict=False):
         torch.testing.assert_close(ours[0]["observation"], theirs[0]["observation"])

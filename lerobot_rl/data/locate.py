@@ -1,7 +1,8 @@
-"""Datasets that are named by a URL or a Hub id."""
+"""From a dataset's name (a path, a URL, a Hub id or that of a bundled one) to local files."""
 
 import hashlib
 import http.client
+import importlib.resources
 import os
 import re
 import reprlib
@@ -16,6 +17,9 @@ from lerobot_rl import durable
 from lerobot_rl.data.formats import SUFFIXES, find_parts
 from lerobot_rl.data.limits import MAX_DOWNLOAD_BYTES
 from lerobot_rl.errors import ConfigError, DatasetError, import_extra
+
+# `datasets` has no `__init__.py`, but is the sibling of `configs` both in a checkout and in an installed wheel.
+BUNDLED = {"so101_lift": Path(str(importlib.resources.files("lerobot_rl.configs"))).parent / "datasets/so101_lift.pkl"}
 
 
 def cache_root(root: durable.PathLike | None) -> Path:
@@ -43,6 +47,8 @@ def _locate(source: durable.PathLike, root: durable.PathLike | None, sha256: str
         return [download(source, sha256, cache_root(root) / "downloads")]
     if sha256:
         raise ConfigError(f"sha256 is the checksum of a download, but {source} is not a URL.")
+    if isinstance(source, str) and source in BUNDLED and not Path(source).exists():
+        return [BUNDLED[source]]
     return find_parts(_from_hub(source) if isinstance(source, str) and _is_hub_id(source) else source)
 
 

@@ -1,0 +1,141 @@
+"""A user's own experiment files."""
+
+from pathlib import Path
+
+import pytest
+import yaml
+
+from lerobot_rl.cli.experiments import expand
+from lerobot_rl.cli.options import compose
+from lerobot_rl.errors import LeRobotRLError
+
+MINE = """\
+# Café runs
+defaults:
+  - so101_rlpd
+  - override /teleop: scripted
+  - _self_
+agent:
+  lr: 1e-3
+  hidden: [64, 64]
+batch_size: 128
+output_dir: runs/${agent.name} 007
+"""
+SAME = "experiment=so101_rlpd", "teleop=scripted", "agent.lr=0.001", "agent.hidden=[64,64]", "batch_size=128"
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def options_of(content, *arguments):
+    Path("mine.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return compose("train", expand(["experiment=mine.yaml", *arguments]))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        MINE,
+        f"# @package _global_\n---\n{MINE}",
+        MINE.replace("\n", "\r\n").encode("utf-8-sig"),
+        MINE.encode("utf-16"),
+        MINE.replace("batch_size: 128", 'Batch-Size: "128"').replace("agent:\n  lr", "Agent:\n  LR"),
+        MINE.replace("batch_size: 128", "batchSize: 128.0").replace("scripted", "Scripted"),
+        MINE.replace("hidden: [64, 64]", "hidden:\n    - 64  # first\n    - 64"),
+        MINE.replace("hidden: [64, 64]", "hidden: [\n    64,\n    64,\n  ]"),
+        MINE.replace("agent:\n  lr: 1e-3\n  hidden", "agent.lr: 0.001\nagent.hidden"),
+        "experiment: so101_rlpd\nteleop: scripted\n" + MINE.partition("_self_\n")[2],
+        MINE + "eval:\n  # every: 10\ndataset:\n",
+        MINE + "log_every: 0250\n",
+    ],
+)
+def test_a_file_means_what_the_same_arguments_do_however_it_is_saved(content):
+    assert options_of(content) == compose("train", [*SAME, "output_dir=runs/sac 007"])
+
+
+def test_arguments_override_the_file_which_overrides_what_it_builds_on():
+    Path("base.yml").write_text("seed: 5\nlog_every: 7\nagent: iql\n")
+    config = options_of("defaults: [base]\nseed: 6\nbatch_size: 8\n", "batch_size=9")
+    assert (config["log_every"], config["seed"], config["batch_size"], config["agent"]["beta"]) == (7, 6, 9, 3.0)
+
+
+@pytest.mark.parametrize("place", ["mes réglages", "mes réglages/experiment"])
+def test_a_config_folder_is_searched_first_and_may_build_on_a_name_that_it_hides(place):
+    Path(place).mkdir(parents=True)
+    Path(place, "so101_rlpd.yaml").write_text("defaults: [so101_rlpd]\nseed: 3\n")
+    config = compose("train", expand(["experiment=so101_rlpd", "config_dir=mes réglages"]))
+    assert (config["seed"], config["online_steps"]) == (3, 8000)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["experiment=so101_hil", "dataset.keys={a.b: action, c: null}", "dataset.crop.front=[0,0,8,8]"],
+        ["env=gym", "env.id=Pendulum-v1", "+env.g=9.0", "agent=tdmpc2", "dataset=none", "source=ray"],
+        ["env=none", "output_dir=1e3"],
+        ["experiment=robot_hil", "+env.cameras.side=/dev/video4", "env.calibration=007"],
+    ],
+)
+def test_a_runs_saved_options_are_an_experiment(arguments):
+    config = compose("train", arguments)
+    assert options_of(yaml.safe_dump(config)) == config
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("seed: 1\nbatch_sise: 8\n", "mine.yaml, line 2: There is no option 'batch_sise'. Did you mean 'batch_size'"),
+        ("agent:\nlr: 0.1\n", "line 2: There is no option 'lr'. Did you mean 'agent.lr'"),
+        ("agent:\n  n_step: 3\n", "line 2: There is no option 'agent.n_step'"),
+        ("agent: sacc\n", "line 1: There is no agent 'sacc'. Did you mean 'sac'"),
+        ("seed: 1\nSeed: 2\n", "line 2: seed was already set in line 1"),
+        ("online_steps: 8,000\n", "line 1: online_steps must be a whole number, not '8,000'"),
+        ("agent:\n  lr: 0,001\n", "line 2: agent.lr must be a number"),
+        ("seed:\n", "line 1: seed must be a whole number"),
+        ("online_steps: 1:30\n", "line 1: online_steps must be a whole number"),
+        ("online_steps: 8.000\n", "line 1: .*8000"),
+        ("output_dir: [a, b]\n", "line 1: output_dir must be text"),
+        ("seed: ${sed}\n", "line 1: .*'sed' not found"),
+        ("agent:\n\tlr: 1\n", "line 2: This is not YAML"),
+        ("seed: 1\n---\nseed: 2\n", "line 2: This is not YAML"),
+        ("seed=1\n", "such as 'batch_size: 128'"),
+        ("", "such as 'batch_size: 128'"),
+        (MINE.encode("cp1252"), "not UTF-8"),
+        ("resume: true\n", "belongs on the command line"),
+        ("defaults: [so101_rlp]\n", "line 1: There is no experiment 'so101_rlp'. Did you mean 'so101_rlpd'"),
+        ("defaults: [so101_rlpd, so101_iql]\n", "not on both"),
+        ("defaults: [_self_, so101_iql]\n", "put _self_ last"),
+        ("defaults: [mine]\n", "included already"),
+        ("dataset:\n  episodes: &a [*a]\n", "line 2: Cannot read the value"),
+        ("a: &a {b: *a}\n", "contains itself"),
+        ("a: &a [0]\nb: [" + "*a, " * 20 + "]\n", "over the limit"),
+        ("a: " + "[" * 5000, "over the limit"),
+        ("#" * 200_000, "over the limit"),
+        ("seed: !!python/object/apply:os.getpid []\n", "line 1: Cannot read the value of seed"),
+    ],
+    ids=lambda value: ascii(value)[:30],
+)
+def test_what_is_wrong_with_a_file_is_named(content, message):
+    with pytest.raises(LeRobotRLError, match=message):
+        options_of(content)
+
+
+def test_a_run_resumes_with_its_edited_file_unless_that_contradicts_it(cli):
+    settings = "env: none\noutput_dir: run\nbatch_size: 8\nagent: {hidden: [8]}\n"
+    Path("mine.yaml").write_text(f"{settings}offline_steps: 2\n")
+    cli("train", "experiment=mine.yaml")
+    Path("mine.yaml").write_text(f"{settings}offline_steps: 4\n")
+    assert "step_00000004" in cli("train", "experiment=mine.yaml", "resume=true")
+    Path("mine.yaml").write_text(f"{settings}seed: 1\n")
+    assert "cannot resume with seed=1" in cli("train", "experiment=mine.yaml", "resume=true", status=1)
+
+
+def test_a_file_alone_never_drives_an_arm(cli):
+    Path("mine.yaml").write_text("agent: sac\nonline_steps: 5\nenv: {id: robot, port: not-a-port}\n")
+    assert "name its port yourself: env.port=not-a-port" in cli("train", "experiment=mine.yaml", status=1)
+
+
+def test_an_argument_may_be_longer_than_a_files_name():
+    assert compose("inspect", [f"episodes={list(range(200))}"])["episodes"] == list(range(200))

@@ -1,0 +1,53 @@
+import importlib.metadata
+import re
+import subprocess
+import sys
+
+import pytest
+
+from lerobot_rl.cli import doctor, options
+from lerobot_rl.cli.main import COMMANDS, main
+
+
+def test_no_help_loads_torch():
+    code = "import sys, lerobot_rl.cli.main as m; [m.main([c, '--help']) for c in m.COMMANDS]; m.main(['--version'])"
+    printed = subprocess.check_output([sys.executable, "-c", f"{code}; print('torch' in sys.modules)"], text=True)
+    assert printed.splitlines()[-2:] == [importlib.metadata.version("lerobot_rl"), "False"]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_an_example_and_every_option_with_a_default_that_can_be_typed(cli, command):
+    text = cli(command, "--help")
+    assert f"\nlerobot-rl {command}" in text
+    listed = re.findall(r"^ *([\w.]+=[^\s|]+)(?: |$)", text.partition("Options, with")[2], re.MULTILINE)
+    required = [argument.replace("???", "x") for argument in listed if "???" in argument]
+    defaults = options.compose(command, required)
+    assert {argument.partition("=")[0] for argument in listed} == dict(options.leaves(defaults)).keys() - {"experiment"}
+    assert options.compose(command, [argument.replace("???", "x") for argument in listed]) == defaults
+
+
+def test_help_follows_the_choice_in_a_group(cli):
+    assert "agent.expectile=0.7" in cli("train", "agent=iql", "--help")
+
+
+def test_dashes_get_the_spelling_that_works(cli):
+    assert "as in config_dir=here" in cli("train", "--config-dir=here", status=1)
+
+
+def test_doctor_renders_and_encodes(cli, monkeypatch):
+    monkeypatch.setattr(doctor, "_access", lambda path, *rest: (doctor.OK, path))  # whatever is plugged in here
+    report = cli("doctor")
+    assert all(line in report for line in ("ok     drew a frame", "ok     wrote an MP4", "ok     hdf5: h5py"))
+
+
+def test_doctor_reports_each_fault_and_goes_on(capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("MUJOCO_GL", "disable")
+    monkeypatch.setenv("IMAGEIO_FFMPEG_EXE", "/bin/false")
+    monkeypatch.setattr("lerobot_rl.robot.ports.usb_ports", lambda: {str(tmp_path / "ttyACM0"): "USB serial"})
+    real = doctor._version
+    monkeypatch.setattr(doctor, "_version", lambda name: {"h5py": None, "grpcio": "1.0"}.get(name, real(name)))
+    assert main(["doctor"]) == 1
+    report, error = capsys.readouterr()
+    for expected in ("libegl1", "Cannot encode", "-      hdf5: needs h5py", "grpcio is 1.0, but must be >=", "dialout"):
+        assert expected in report
+    assert "Rendering and Video and Extras" in error

@@ -1,6 +1,7 @@
 """Crash-safe, memmapped experience replay for robot learning. The names here are the whole public interface."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from lerobot_rl.errors import LeRobotRLError
@@ -39,13 +40,13 @@ _MODULES = {
     "eval_policy": "evaluation.scores",
     "load_agent": "training.checkpoints",
     "load_classifier": "training.reward",
-    "train_classifier": "training.reward_training",
     "load_dataset": "data.dataset",
     "make_agent": "agents.registry",
     "make_env": "envs.registry",
     "make_expert": "envs.registry",
     "register_reader": "data.formats",
     "rollout": "collect.rollout",
+    "train_classifier": "training.reward_training",
 }
 
 __all__ = [
@@ -76,6 +77,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'lerobot_rl' has no attribute '{name}'")
+    if "IPython" in sys.modules:
+        importlib.import_module("lerobot_rl.notebook").show_episodes()
     return getattr(importlib.import_module(f"lerobot_rl.{_MODULES[name]}"), name)
 
 

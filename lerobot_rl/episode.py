@@ -57,6 +57,11 @@ def is_observation(key: Key) -> bool:
     return key[0] in ("observation", "pixels")
 
 
+def is_twin(key: Key) -> bool:
+    """Whether a key is an observation's under `next`."""
+    return len(key) > 1 and key[0] == "next" and is_observation(key[1:])
+
+
 def as_key(key: str | Key) -> Key:
     return (key,) if isinstance(key, str) else tuple(key)
 

@@ -40,6 +40,10 @@ class LinkError(LeRobotRLError):
     """An actor and a learner cannot work together."""
 
 
+class ClusterError(LeRobotRLError):
+    """A Ray cluster cannot be reached, or its workers cannot start or keep running."""
+
+
 class RenderingError(LeRobotRLError):
     """Frames cannot be rendered on this machine or by this env."""
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -142,15 +143,31 @@ class WriterBase(Writer):
     dumps = loads = load_state_dict
 
 
-class SamplerBase(Sampler):
+class _OwnSignature:
+    """TorchRL's metaclasses would show `*args, **kwargs` in `help` and in a notebook's tooltips."""
+
+    __signature__: inspect.Signature
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.__signature__ = inspect.signature(functools.partial(cls.__init__, None))
+
+
+class SamplerBase(_OwnSignature, Sampler):
     def _empty(self) -> None:
         """Our samplers notice evictions by themselves."""
 
 
-class BufferBase(TensorDictReplayBuffer):
+class BufferBase(_OwnSignature, TensorDictReplayBuffer):
     """Names the parts of TorchRL's buffer that our own `sample` has to use."""
 
     __setitem__ = set_ = set_at_ = update_ = refuse_edit
+    _service_backend_resolved = True  # so that a backend that was set for stock buffers passes ours by
+
+    @classmethod
+    def _ServiceClass(cls, *args: Any, **kwargs: Any) -> Any:
+        """TorchRL would start a Ray with Ray's own defaults, which reach beyond this machine."""
+        raise ConfigError("This buffer is a folder, and takes no service_backend. RemoteSampler fills it from Ray.")
 
     def set_storage(self, *args: Any, **kwargs: Any) -> Any:
         raise ConfigError("A buffer's storage and writer are its folder, and cannot be replaced. Open another buffer.")

@@ -5,10 +5,12 @@ import inspect
 import numpy as np
 import pytest
 import torch
+import torchrl
 from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, SamplerWithoutReplacement, TensorDictReplayBuffer
 from torchrl.envs import GymEnv
 
+import lerobot_rl as lr
 from lerobot_rl import upstream
 
 
@@ -53,3 +55,11 @@ def test_an_unused_copy_of_a_sampler_starts_a_new_epoch():
     sampler.sample(storage, 2)
     assert upstream.unused_copy(sampler).sample(storage, 2)[0].tolist() == [0, 1]
     assert sampler.sample(storage, 2)[0].tolist() == [2, 3]
+
+
+def test_no_service_backend_makes_a_buffer_start_ray(tmp_path, monkeypatch):
+    monkeypatch.setattr("ray.init", lambda *arguments, **options: pytest.fail("Ray was started"))
+    with pytest.raises(lr.LeRobotRLError, match="takes no service_backend"):
+        lr.ExperienceReplay(tmp_path, 10, service_backend="ray")
+    with torchrl.service_backend("ray"):
+        assert type(lr.ExperienceReplay(tmp_path, 10)) is lr.ExperienceReplay

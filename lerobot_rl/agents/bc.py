@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import nn
 
-from lerobot_rl.agents.base import Agent, Metrics, Policy, Settings, adam, descend
+from lerobot_rl.agents.base import Agent, Figures, Policy, Settings, adam, descend
 from lerobot_rl.agents.networks import Normaliser
 from lerobot_rl.agents.perception import Perception, Seen, head
 from lerobot_rl.agents.spaces import Spaces
@@ -91,7 +91,7 @@ class BehaviourCloning(Agent):
         if settings.chunk > 1:
             self.sampling["action_chunk"] = settings.chunk
 
-    def _update(self, batch: TensorDictBase) -> Metrics:
+    def _update(self, batch: TensorDictBase) -> Figures:
         targets, real = (value.flatten(0, batch.ndim - 1).to(self.device) for value in self._targets(batch))
         loss = self._loss(self._perception(batch), targets, real)
         decay = self._settings.decay_steps

@@ -4,7 +4,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import nn
 
-from lerobot_rl.agents.base import Agent, Metrics, Policy, Settings, adam, descend
+from lerobot_rl.agents.base import Agent, Figures, Policy, Settings, adam, descend
 from lerobot_rl.agents.perception import Perception, Seen, head
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.episode import SUCCESS
@@ -39,7 +39,7 @@ class Classifier(Agent):
         self._parts["optimiser"] = self._optimiser = adam(settings.lr, self._network)
         self.sampling["sampler"] = PrioritizedSampler(alpha=1, beta=0, eps=_LEAST_PRIORITY)
 
-    def _update(self, batch: TensorDictBase) -> Metrics:
+    def _update(self, batch: TensorDictBase) -> Figures:
         logits, labels = self._logits(self._perception(batch["next"])), batch[SUCCESS].to(self.device).float()
         loss = nn.functional.binary_cross_entropy_with_logits(logits, labels)
         batch.set("td_error", (logits.detach().sigmoid() - labels).abs())

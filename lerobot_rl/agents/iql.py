@@ -6,7 +6,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import nn
 
-from lerobot_rl.agents.base import Agent, Metrics, Policy, adam, descend
+from lerobot_rl.agents.base import Agent, Figures, Policy, adam, descend
 from lerobot_rl.agents.networks import ActionScale, Target, log_density
 from lerobot_rl.agents.perception import Perception, Seen, head
 from lerobot_rl.agents.spaces import Spaces
@@ -70,7 +70,7 @@ class IQL(Agent):
         }
         self.sampling |= {"n_step": settings.n_step, "gamma": settings.discount}
 
-    def _update(self, batch: TensorDictBase) -> Metrics:
+    def _update(self, batch: TensorDictBase) -> Figures:
         outcomes = Outcomes.of(batch, self._actor.actions, self._settings.discount)
         with torch.no_grad():
             target = outcomes.reward + outcomes.discount * self._value(self._perception(batch["next"]))
@@ -80,7 +80,7 @@ class IQL(Agent):
         self._targets.follow()
         return losses | {"value": values.mean()}
 
-    def _losses(self, seen: Seen, outcomes: Outcomes, target: torch.Tensor) -> tuple[Metrics, torch.Tensor]:
+    def _losses(self, seen: Seen, outcomes: Outcomes, target: torch.Tensor) -> tuple[Figures, torch.Tensor]:
         with torch.no_grad():
             worth = self._targets.network(seen, outcomes.action).amin(0)
         advantage = worth - self._value(seen)

@@ -15,6 +15,7 @@ from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.agents.tdmpc2 import TDMPC2
 from lerobot_rl.errors import ConfigError, DatasetError, suggestion
 from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.options import check_device
 
 AGENTS: dict[str, type[Agent]] = {"bc": BehaviourCloning, "iql": IQL, "sac": SAC, "tdmpc2": TDMPC2}
 _IN_CHECKPOINTS = AGENTS | {"classifier": Classifier}
@@ -62,15 +63,6 @@ def build_agent(name: str, spaces: Spaces, device: str | torch.device, settings:
     known = [field.name for field in dataclasses.fields(kind.SETTINGS)]
     for setting in settings.keys() - set(known):
         raise ConfigError(f"The agent '{name}' has no setting '{setting}'. {suggestion(setting, known)}")
-    return kind(spaces, choose_device(device), kind.SETTINGS(**settings))
-
-
-def choose_device(device: str | torch.device) -> torch.device:
-    """ "auto" is CUDA where there is one. The networks are too small to gain from other accelerators."""
-    if device == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        return torch.empty(0, device=device).device
-    except (AssertionError, ImportError, RuntimeError) as error:
-        reason = str(error).partition("\n")[0][:120]
-        raise ConfigError(f"The device '{device}' cannot be used ({reason}). Try device=auto.") from error
+    if device == "auto":  # the networks are too small to gain from other accelerators than CUDA's
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    return kind(spaces, check_device(device), kind.SETTINGS(**settings))

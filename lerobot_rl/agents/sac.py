@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import nn
 
-from lerobot_rl.agents.base import Agent, Metrics, Policy, adam, descend
+from lerobot_rl.agents.base import Agent, Figures, Policy, adam, descend
 from lerobot_rl.agents.networks import ActionScale, Target, gaussian_of, squashed_sample
 from lerobot_rl.agents.perception import Perception, Seen, head
 from lerobot_rl.agents.spaces import Spaces
@@ -97,7 +97,7 @@ class SAC(Agent):
         }
         self.sampling |= {"n_step": settings.n_step, "gamma": settings.discount}
 
-    def _update(self, batch: TensorDictBase) -> Metrics:
+    def _update(self, batch: TensorDictBase) -> Figures:
         outcomes = Outcomes.of(batch, self._actor.actions, self._settings.discount)
         with torch.no_grad():
             later = self._perception(batch["next"])

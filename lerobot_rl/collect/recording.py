@@ -54,13 +54,13 @@ def record(
 
 
 def unused_seeds(replay: ExperienceReplay, seed: int) -> Iterator[int]:
-    return itertools.islice(episode_seeds(seed), replay.storage.store.head.episodes, None)
+    return itertools.islice(episode_seeds(seed), replay.episodes_written, None)
 
 
 def store_all(
     episodes: Iterable[TensorDictBase], count: int, replay: ExperienceReplay, fps: float | None
 ) -> list[bool]:
-    if fps and not replay.storage.store.head.episodes:
+    if fps and not replay.episodes_written:
         durable.write_json(replay.root / "metadata.json", {"fps": fps})
     successes = []
     for episode in tqdm(episodes, "Recording", count, leave=False, disable=None):
@@ -73,10 +73,10 @@ def store_all(
 
 def _store(episode: TensorDictBase, replay: ExperienceReplay) -> None:
     """Exactly once, even if a second signal comes in the middle."""
-    before = replay.storage.store.head.episodes
+    before = replay.episodes_written
     try:
         replay.extend(episode)
     except KeyboardInterrupt:
-        if replay.storage.store.head.episodes == before:
+        if replay.episodes_written == before:
             replay.extend(episode)
         raise

@@ -7,8 +7,8 @@ from typing import Any, cast
 
 from lerobot_rl.data.cache import cached_buffer
 from lerobot_rl.data.formats import is_buffer
+from lerobot_rl.data.locate import cache_root, locate
 from lerobot_rl.data.options import IMPORT_OPTIONS, ImportOptions
-from lerobot_rl.data.remote import cache_root, locate
 from lerobot_rl.durable import PathLike
 from lerobot_rl.errors import ConfigError, suggestion
 from lerobot_rl.replay.buffer import ExperienceReplay
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 def load_dataset(
     path: PathLike | Sequence[PathLike], root: PathLike | None = None, *, sha256: str | None = None, **options: Any
 ) -> ExperienceReplay:
-    """Open a file, folder, glob, URL (with `sha256`) or Hub id, in any format that docs/datasets.md lists.
+    """Open a file, folder, glob, URL (with `sha256`), Hub id or "so101_lift", in a format of docs/datasets.md.
 
     It is converted once, into a cache under `root`; one of our own buffers is opened where it is. A list is merged.
     `options` are those of the import (`keys`, `cameras`, `episodes`, …) and of sampling (`batch_size`, `sampler`, …).

@@ -8,7 +8,7 @@ import numpy as np
 
 from lerobot_rl.data.keys import END_FLAGS
 from lerobot_rl.data.options import Report
-from lerobot_rl.data.recording import Source
+from lerobot_rl.data.recording import FileColumn
 from lerobot_rl.data.table import Table
 from lerobot_rl.episode import Field, rows_differ
 from lerobot_rl.errors import DatasetError
@@ -167,7 +167,7 @@ def _comparable(key: str, values: np.ndarray) -> np.ndarray:
     return standardise(key, values, white=1 if values.dtype.kind == "f" and values.max() <= 1 else 255)
 
 
-def chunks(source: Source, start: int, stop: int) -> Iterator[tuple[int, int]]:
+def chunks(source: FileColumn, start: int, stop: int) -> Iterator[tuple[int, int]]:
     """Bounds of pieces that are small enough to read at once."""
     rows = max(CHUNK_BYTES // Field(source.values.shape[1:], source.values.dtype).nbytes, 1)
     return ((first, min(first + rows, stop)) for first in range(start, stop, rows))

@@ -10,8 +10,8 @@ from lerobot_rl.data.cache import with_progress, write_buffer
 from lerobot_rl.data.export_lerobot import write_lerobot
 from lerobot_rl.data.export_xarm import write_xarm
 from lerobot_rl.data.formats import SUFFIXES, read_episodes
+from lerobot_rl.data.locate import locate
 from lerobot_rl.data.options import ImportOptions
-from lerobot_rl.data.remote import locate
 from lerobot_rl.errors import ConfigError, suggestion
 
 FORMATS = ("buffer", "xarm", "lerobot")

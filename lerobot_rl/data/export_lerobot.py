@@ -13,7 +13,7 @@ import numpy as np
 import PIL.Image
 
 from lerobot_rl.durable import write_json
-from lerobot_rl.episode import ACTION, TRUNCATED, Columns, Field, is_observation, key_name
+from lerobot_rl.episode import ACTION, TRUNCATED, Columns, Field, is_observation, is_twin, key_name
 from lerobot_rl.errors import ConfigError, import_extra
 from lerobot_rl.replay.statistics import Moments
 from lerobot_rl.video import VideoWriter
@@ -68,9 +68,7 @@ class _Export:
         file, seconds, size = 0, 0.0, 0
         for number, episode in enumerate(episodes):
             frames = np.arange(len(episode[ACTION]))
-            rows = {
-                _name(key, c): c for key, c in episode.items() if not (key[0] == "next" and is_observation(key[1:]))
-            }
+            rows = {_name(key, c): c for key, c in episode.items() if not is_twin(key)}
             rows["timestamp"] = (frames / self._fps).astype(np.float32)
             rows |= {"frame_index": frames, "episode_index": np.full_like(frames, number)}
             rows |= {"index": self._frames + frames, "task_index": np.zeros_like(frames)}

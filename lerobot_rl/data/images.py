@@ -30,7 +30,7 @@ class FrameImport:
                     f"crop={box} does not fit in '{name}', which is {frames.shape[2]}×{frames.shape[3]}."
                 )
             frames = frames[:, :, top : top + height, left : left + width]
-        return frames if size is None else resize(frames, (size[0], size[1]))
+        return frames if size is None else _resize(frames, (size[0], size[1]))
 
     def _white(self, camera: str, name: str, frames: np.ndarray) -> float:
         low, high = frames.min(), frames.max()
@@ -47,7 +47,7 @@ class FrameImport:
         return white
 
 
-def resize(frames: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+def _resize(frames: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """uint8 `[T, 3, H, W]`, antialiased."""
     if frames.shape[2:] == size:
         return frames

@@ -11,7 +11,7 @@ import numpy as np
 from lerobot_rl.data.ends import End, Span, chunks, continues, final_end, spans
 from lerobot_rl.data.images import FrameImport
 from lerobot_rl.data.options import ImportOptions, Report, number_ranges
-from lerobot_rl.data.recording import Recording, Source, StepList
+from lerobot_rl.data.recording import FileColumn, Recording, StepList
 from lerobot_rl.data.table import Table, make_table
 from lerobot_rl.episode import (
     ACTION,
@@ -221,7 +221,7 @@ class Importer:
             self.report.count(f"dropped last steps that carried a reward or success{hint}")
 
     def _observations(
-        self, key: str, source: Source, start: int, stop: int, *, repeat_last: bool = False
+        self, key: str, source: FileColumn, start: int, stop: int, *, repeat_last: bool = False
     ) -> np.ndarray:
         """Read in chunks, so that frames are never all in memory at the file's size and dtype."""
         result = None
@@ -263,7 +263,7 @@ class Importer:
             columns[REWARD] = self._check_finite(table.roles["reward"], rewards, start)
         return columns
 
-    def _check_finite(self, source: Source, values: np.ndarray, start: int) -> np.ndarray:
+    def _check_finite(self, source: FileColumn, values: np.ndarray, start: int) -> np.ndarray:
         if not self._lenient and (step := first_non_finite(values)) is not None:
             raise DatasetError(f"'{source.name}' is not finite at step {start + step}. drop= leaves episodes out.")
         return values

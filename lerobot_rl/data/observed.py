@@ -7,7 +7,7 @@ import numpy as np
 
 from lerobot_rl.data.keys import camera_name, clash, is_info, role_of, wants_camera
 from lerobot_rl.data.options import ImportOptions
-from lerobot_rl.data.recording import Array, Recording, Source, shape_of
+from lerobot_rl.data.recording import Array, FileColumn, Recording, shape_of
 from lerobot_rl.errors import DatasetError, suggestion
 from lerobot_rl.observations import is_rgb, observation_name
 
@@ -18,8 +18,8 @@ _NO_OPTIONS = ImportOptions()
 
 
 class Observed(NamedTuple):
-    now: dict[str, Source]
-    later: dict[str, Source]
+    now: dict[str, FileColumn]
+    later: dict[str, FileColumn]
     stacked: int  # how many frames each step held, of which only the newest is kept
 
 
@@ -27,8 +27,8 @@ def find_observations(recording: Recording, found: dict[str, Names], options: Im
     """The keys that most plainly name an observation, and any beside them that fit. Empty if there are none."""
     # Beside the file's own `obs`, only frames are taken: robomimic's `states` is the simulator's.
     has_own = any(role_of(name, _NO_OPTIONS)[0] == "now" for name in found.get("now", {}).values())
-    now: dict[str, Source] = {}
-    later: dict[str, Source] = {}
+    now: dict[str, FileColumn] = {}
+    later: dict[str, FileColumn] = {}
     stacked = 1
     for kind in (kind for kind in ("", "loose ", "other ") if f"{kind}now" in found):
         sides = [found.get(kind + side, {}) for side in ("now", "next")]
@@ -60,15 +60,15 @@ def _is_footage(path: tuple[str, ...], column: Any) -> bool:
     return all(step is not None for step in steps) and bool(named or getattr(steps[0], "dtype", None) == np.uint8)
 
 
-def _sources(recording: Recording, names: Names) -> tuple[dict[str, Source], int]:
+def _sources(recording: Recording, names: Names) -> tuple[dict[str, FileColumn], int]:
     """The columns under our names, and the depth of the frame stacks that were among them."""
     columns = {path: (name, recording.columns[name]) for path, name in names.items()}
     # Text, such as a language instruction, is left out.
     found = {
-        path: Source.of(name, column) for path, (name, column) in columns.items() if not (path and _is_text(column))
+        path: FileColumn.of(name, column) for path, (name, column) in columns.items() if not (path and _is_text(column))
     }
     depth = max((source.values.shape[1] for source in found.values() if _is_stack(source, recording)), default=1)
-    sources: dict[str, Source] = {}
+    sources: dict[str, FileColumn] = {}
     for path, source in found.items():
         step = source.values.shape[1:]
         if depth > 1 and len(step) > 1 and step[0] == depth and not is_rgb(step):  # SERL stacks the state too
@@ -79,7 +79,7 @@ def _sources(recording: Recording, names: Names) -> tuple[dict[str, Source], int
     return sources, depth
 
 
-def _is_stack(source: Source, recording: Recording) -> bool:
+def _is_stack(source: FileColumn, recording: Recording) -> bool:
     pixels = source.values.dtype == np.uint8 or recording.per_step
     return pixels and not recording.keep_all and is_rgb(source.values.shape[2:])
 
@@ -96,7 +96,7 @@ class _Newest:
         return self._stacks[rows][:, -1]
 
 
-def _unwanted_cameras(sources: dict[str, Source], recording: Recording, options: ImportOptions) -> set[str]:
+def _unwanted_cameras(sources: dict[str, FileColumn], recording: Recording, options: ImportOptions) -> set[str]:
     """Also refuses options that would do nothing."""
     cameras = {key for key, source in sources.items() if is_rgb(source.values.shape[1:])}
     known = cameras | set(map(camera_name, recording.unread))

@@ -39,14 +39,14 @@ class Recording:
 
 
 @dataclasses.dataclass
-class Source:
+class FileColumn:
     """One of the file's columns."""
 
     name: str
     values: Array
 
     @classmethod
-    def of(cls, name: str, values: Any) -> "Source":
+    def of(cls, name: str, values: Any) -> "FileColumn":
         values = StepList(name, values) if isinstance(values, list) else values
         if not getattr(values, "shape", ()) or values.dtype.kind not in "biuf":
             raise DatasetError(

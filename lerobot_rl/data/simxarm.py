@@ -12,8 +12,8 @@ from torchrl.envs import Transform
 from lerobot_rl import durable
 from lerobot_rl.data.cache import cached_buffer, write_buffer
 from lerobot_rl.data.formats import read_episodes
+from lerobot_rl.data.locate import cache_root
 from lerobot_rl.data.options import ImportOptions
-from lerobot_rl.data.remote import cache_root
 from lerobot_rl.errors import ConfigError, DatasetError, StorageError, suggestion
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.options import SampleOptions, check_options

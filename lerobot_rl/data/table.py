@@ -9,7 +9,7 @@ from lerobot_rl.data import markers
 from lerobot_rl.data.keys import END_FLAGS, FROM_INFO, SPELLINGS, clash, mapped, role_of
 from lerobot_rl.data.observed import Names, find_observations
 from lerobot_rl.data.options import ImportOptions, Report
-from lerobot_rl.data.recording import Recording, Source, shape_of
+from lerobot_rl.data.recording import FileColumn, Recording, shape_of
 from lerobot_rl.episode import Key
 from lerobot_rl.errors import DatasetError
 from lerobot_rl.observations import spell
@@ -23,10 +23,10 @@ class Table:
 
     recording: Recording
     length: int
-    roles: dict[str, Source]
-    observations: dict[str, Source]
-    next_observations: dict[str, Source]
-    extras: dict[Key, Source]
+    roles: dict[str, FileColumn]
+    observations: dict[str, FileColumn]
+    next_observations: dict[str, FileColumn]
+    extras: dict[Key, FileColumn]
     human_actions: list[Any] | None  # for each step, the action during a takeover or None
     lag: int = 0  # 1 if a row holds the action and reward that led to its observation
     _read: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
@@ -71,10 +71,12 @@ def make_table(recording: Recording, options: ImportOptions, report: Report) -> 
         raise _lacks("observation", recording)
 
     human_actions = recording.columns[names.pop("human_action")] if "human_action" in names else None
-    roles = {"action": Source.of(names["action"], recording.columns[names.pop("action")])}
+    roles = {"action": FileColumn.of(names["action"], recording.columns[names.pop("action")])}
     length = roles["action"].values.shape[0]
     roles |= {role: source for role, name in names.items() if (source := _step_source(recording, role, name, length))}
-    extras = {p: Source.of(name, recording.columns[name]) for p, name in choose("extra").items() if p not in _STAMPS}
+    extras = {
+        p: FileColumn.of(name, recording.columns[name]) for p, name in choose("extra").items() if p not in _STAMPS
+    }
     table = Table(recording, length, roles, now, later, extras, human_actions)
     _check_rows(table)
     _read_markers(table, options)
@@ -106,7 +108,7 @@ def _lacks(what: str, recording: Recording) -> DatasetError:
     )
 
 
-def _step_source(recording: Recording, role: str, name: str, length: int) -> Source | None:
+def _step_source(recording: Recording, role: str, name: str, length: int) -> FileColumn | None:
     """A reward or flag for each step. A single flag for a whole episode describes its end."""
     values = recording.columns[name]
     if isinstance(values, list) and role in FROM_INFO:
@@ -115,10 +117,10 @@ def _step_source(recording: Recording, role: str, name: str, length: int) -> Sou
     if single and role == "episode":
         return None
     if single and role in (*END_FLAGS, "success", "intervention"):
-        value = Source.of(name, values if shape_of(values) else [values]).values[:][0]
+        value = FileColumn.of(name, values if shape_of(values) else [values]).values[:][0]
         last = np.arange(length) == length - 1
         values = np.where(last | (role == "intervention"), value, role in ("mask", "countdown"))
-    return Source.of(name, values)
+    return FileColumn.of(name, values)
 
 
 def _read_markers(table: Table, options: ImportOptions) -> None:
@@ -127,14 +129,14 @@ def _read_markers(table: Table, options: ImportOptions) -> None:
     roles, length = table.roles, table.length
     for counter in filter(None, (columns.get(("frame_id",)), columns.get(("frame_index",)))):
         if "first" not in roles and (starts := markers.counter_starts(counter[1], length)) is not None:
-            roles["first"] = Source(counter[0], starts)
+            roles["first"] = FileColumn(counter[0], starts)
     if ends := columns.get(("episode_ends",)):
         role, values = markers.episode_ends(*ends, length)
-        roles.setdefault(role, Source(ends[0], values))
+        roles.setdefault(role, FileColumn(ends[0], values))
     discount = columns.get(("discount",))
     if discount and _starts_with_a_dummy(table) and (mask := markers.numbers(discount[1], length)) is not None:
         table.lag = 1
-        roles.setdefault("mask", Source(discount[0], mask))
+        roles.setdefault("mask", FileColumn(discount[0], mask))
 
 
 def _starts_with_a_dummy(table: Table) -> bool:
@@ -166,6 +168,6 @@ def _check_rows(table: Table) -> None:
         table.human_actions = None  # a dense column cannot say when a takeover was on
 
 
-def _check_count(source: Source, expected: int, reference: Source) -> None:
+def _check_count(source: FileColumn, expected: int, reference: FileColumn) -> None:
     if (rows := source.values.shape[0]) != expected:
         raise DatasetError(f"'{source.name}' has {rows} rows but '{reference.name}' has {reference.values.shape[0]}.")

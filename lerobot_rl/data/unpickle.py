@@ -63,7 +63,7 @@ class _Budget:
             check_size("it is damaged or too large: it", self.spent, self.limit)
 
 
-class _Source:
+class _Stream:
     """The stream, with each read charged before it is made."""
 
     def __init__(self, file: IO[bytes], budget: _Budget) -> None:
@@ -119,8 +119,8 @@ class _Unpickler(pickle._Unpickler):
     read: Callable[[int], bytes]
 
     def __init__(self, file: IO[bytes], budget: _Budget, read_storage: Callable[[str], bytes] | None = None) -> None:
-        self._source = _Source(file, budget)
-        super().__init__(self._source, encoding="latin1")  # Python 2 stored arrays as text
+        self._stream = _Stream(file, budget)
+        super().__init__(self._stream, encoding="latin1")  # Python 2 stored arrays as text
         self._budget = budget
         self._read_storage = read_storage
         self._storages: dict[str, _Storage] = {}
@@ -132,9 +132,9 @@ class _Unpickler(pickle._Unpickler):
             _version, _system, value, order = (self._next() for _ in range(4))
             for key in order:
                 storage = self._storages[key]
-                storage.fill(self._source.read(8 + len(storage.values) * storage.stored.itemsize)[8:])
+                storage.fill(self._stream.read(8 + len(storage.values) * storage.stored.itemsize)[8:])
             return [value]
-        while not self._source.at_end():
+        while not self._stream.at_end():
             values.append(self._next())
         return values
 

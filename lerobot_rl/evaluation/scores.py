@@ -14,6 +14,7 @@ from torchrl.data import ReplayBuffer
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 from tqdm.auto import tqdm
 
+from lerobot_rl import notebook
 from lerobot_rl.collect.rollout import Policy, episode_seeds, late_steps, rollout
 from lerobot_rl.durable import PathLike
 from lerobot_rl.episode import REWARD, SUCCESS
@@ -21,6 +22,12 @@ from lerobot_rl.errors import ConfigError, check_count
 from lerobot_rl.evaluation.videos import Filming
 
 _Z_95 = statistics.NormalDist().inv_cdf(0.975)
+
+
+class Scores(dict[str, Any]):
+    """A dict that Jupyter shows with its videos."""
+
+    _repr_html_ = notebook.scores_html
 
 
 def eval_policy(
@@ -74,7 +81,7 @@ def eval_policy(
             )
             if (late := late_steps(episode)) is not None:
                 rows[-1]["late_steps"] = late
-    result = summarise(rows, time.perf_counter() - start)
+    result = Scores(summarise(rows, time.perf_counter() - start))
     if filming.first is None:
         return result
     return result, torch.from_numpy(np.stack(filming.first)).permute(0, 3, 1, 2).contiguous()

@@ -6,7 +6,16 @@ from collections.abc import Iterator
 import numpy as np
 
 from lerobot_rl.data.options import number_ranges
-from lerobot_rl.episode import ACTION, Columns, Field, Key, first_non_finite, is_observation, key_name, rows_differ
+from lerobot_rl.episode import (
+    ACTION,
+    Columns,
+    Field,
+    Key,
+    first_non_finite,
+    is_twin,
+    key_name,
+    rows_differ,
+)
 
 _BLACK = 8  # a frame with no brighter pixel shows nothing
 _FROZEN_STEPS = 10  # a real sensor's noise changes some pixel in every frame
@@ -27,10 +36,9 @@ class Checks:
         if episode[ACTION].dtype.kind == "f":
             self._out_of_bounds += int((np.abs(episode[ACTION]) > self._bound * 1.001).any(axis=1).sum())
         for key, column in episode.items():
-            is_twin = key[0] == "next" and is_observation(key[1:])
-            if (step := first_non_finite(column)) is not None and not (is_twin and step < len(column) - 1):
+            if (step := first_non_finite(column)) is not None and not (is_twin(key) and step < len(column) - 1):
                 self._non_finite[key][number] = step
-            if is_twin:
+            if is_twin(key):
                 continue
             if Field.of(column).is_image:
                 self._look_at(key, number, column)

@@ -10,7 +10,16 @@ from tqdm.auto import tqdm
 
 from lerobot_rl.data.formats import is_buffer, read_episodes
 from lerobot_rl.data.options import ImportOptions, number_ranges
-from lerobot_rl.episode import INTERVENTION, REWARD, SUCCESS, TERMINATED, Columns, Field, is_observation, key_name
+from lerobot_rl.episode import (
+    INTERVENTION,
+    REWARD,
+    SUCCESS,
+    TERMINATED,
+    Columns,
+    Field,
+    is_twin,
+    key_name,
+)
 from lerobot_rl.inspection.checks import Checks
 from lerobot_rl.replay.store import Store
 from lerobot_rl.replay.verify import damaged_episodes
@@ -50,7 +59,7 @@ def summarise(
     importer, checks = read_episodes(parts, options, lenient=True), Checks(action_bound)
     episodes, fields = [], {}
     for number, episode in tqdm(importer, "Reading", unit=" episodes", leave=False, disable=None):
-        fields = {key: Field.of(c) for key, c in episode.items() if not (key[0] == "next" and is_observation(key[1:]))}
+        fields = {key: Field.of(c) for key, c in episode.items() if not is_twin(key)}
         total = float(episode[REWARD].sum(dtype=np.float64)) if REWARD in episode else None
         outcome = bool(episode[SUCCESS].any()), bool(episode[TERMINATED][-1, 0]), int(episode[INTERVENTION].sum())
         episodes.append(EpisodeFigures(number, len(episode[SUCCESS]), total, *outcome))

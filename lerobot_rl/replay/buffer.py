@@ -123,6 +123,11 @@ class ExperienceReplay(BufferBase):
     def num_episodes(self) -> int:
         return len(self._steps.episode_numbers())
 
+    @property
+    def episodes_written(self) -> int:
+        """Ever, the evicted ones too. So it is the number that the next episode gets."""
+        return self._steps.store.head.episodes
+
     def episodes(self) -> Sequence[TensorDict]:
         """The episodes, oldest first, untransformed, each read when asked for. The oldest may have lost its start."""
         return Episodes(self._steps, self._steps.episode_numbers())
@@ -313,6 +318,9 @@ class ExperienceReplay(BufferBase):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self.root)!r}, {len(self):,} steps in {self.num_episodes:,} episodes)"
+
+    def _repr_html_(self) -> str:
+        return self._steps.html(repr(self))
 
     def _count(self, batch_size: int | None) -> int:
         count = self.batch_size if batch_size is None else batch_size

@@ -21,6 +21,7 @@ from lerobot_rl.episode import (
     first_difference,
     first_non_finite,
     is_observation,
+    is_twin,
     key_name,
 )
 from lerobot_rl.errors import SchemaError
@@ -61,7 +62,7 @@ def complete_flags(columns: Columns, length: int) -> None:
 
 def infer_schema(columns: Columns) -> Schema:
     """The schema that a buffer's first steps give it."""
-    schema = {key: Field.of(column) for key, column in columns.items() if not _is_next_observation(key)}
+    schema = {key: Field.of(column) for key, column in columns.items() if not is_twin(key)}
     observations = {key: field for key, field in schema.items() if is_observation(key)}
     if not observations or ACTION not in schema:
         raise SchemaError(f"'{'action' if observations else 'observation'}' is missing.")
@@ -111,7 +112,3 @@ def _check_fixed(schema: Schema) -> None:
     for key, field in FIXED.items():
         if schema.get(key, field) != field:
             raise SchemaError(f"'{key_name(key)}' is {schema[key]} but must be {field}.")
-
-
-def _is_next_observation(key: Key) -> bool:
-    return len(key) > 1 and key[0] == "next" and is_observation(key[1:])

@@ -39,7 +39,7 @@ class Column:
 Entries = list[tuple[Key, Column]]
 
 
-class Source:
+class BatchColumns:
     """The columns of a batch, sorted in advance by which step each is read at."""
 
     def __init__(self, columns: dict[Key, Column]) -> None:

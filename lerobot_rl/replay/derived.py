@@ -14,10 +14,10 @@ import xxhash
 from tensordict import TensorDict
 
 from lerobot_rl import durable
-from lerobot_rl.episode import FLAGS, STAMPS, Columns, Field, Key, first_non_finite, is_observation, key_name
+from lerobot_rl.episode import FLAGS, STAMPS, Columns, Field, Key, first_non_finite, is_observation, is_twin, key_name
 from lerobot_rl.errors import ConfigError, SchemaError, StorageError
 from lerobot_rl.replay.checks import FIXED
-from lerobot_rl.replay.column import Column, Source
+from lerobot_rl.replay.column import BatchColumns, Column
 from lerobot_rl.replay.gather import gather_episode
 from lerobot_rl.replay.layout import UNLIMITED, Head, schema_from_json, schema_to_json
 from lerobot_rl.replay.records import RecordFile
@@ -70,7 +70,7 @@ class DerivedColumn:
     """Values sit in the same slots as the steps they come from. `column.json` says how many episodes are done."""
 
     def __init__(self, store: Store, key: Key, producer: str, compute: Compute | None) -> None:
-        if key in FLAGS[:3] or key in STAMPS or (key[0] == "next" and len(key) > 1 and is_observation(key[1:])):
+        if key in FLAGS[:3] or key in STAMPS or is_twin(key):
             raise ConfigError(f"'{key_name(key)}' follows from how the episodes were stored, and cannot be derived.")
         if not (isinstance(producer, str) and (compute is None or callable(compute))):
             raise ConfigError(
@@ -124,7 +124,7 @@ class DerivedColumn:
         return min(head.stop, self._store.capacity), head.final_slots if is_observation(self.key) else 0
 
     def _fill(self, snapshot: Snapshot) -> None:
-        source, uncommitted = Source(snapshot.columns), 0
+        source, uncommitted = BatchColumns(snapshot.columns), 0
         episodes = range(max(self._done, snapshot.first_episode), snapshot.head.episodes)
         for number in episodes:
             if columns := gather_episode(self._store, snapshot, source, number):

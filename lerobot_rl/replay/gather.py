@@ -9,7 +9,7 @@ import numpy as np
 
 from lerobot_rl.episode import ACTION, EPISODE, REWARD, Columns, Key
 from lerobot_rl.errors import ConfigError, check_count
-from lerobot_rl.replay.column import Column, Source
+from lerobot_rl.replay.column import BatchColumns, Column
 from lerobot_rl.replay.place import Place
 from lerobot_rl.replay.store import Snapshot, Store
 
@@ -53,7 +53,7 @@ class Pick(NamedTuple):
     limits: np.ndarray | None = None  # where reading must stop, if before the episode's end
 
 
-def gather(snapshot: Snapshot, source: Source, pick: Pick, reach: Reach) -> Columns:
+def gather(snapshot: Snapshot, source: BatchColumns, pick: Pick, reach: Reach) -> Columns:
     """Copy the picked steps out of `source`, with their step numbers under `index`.
 
     Overwritten steps give nonsense but no exception, so callers can check for evictions afterwards.
@@ -104,7 +104,7 @@ def gather(snapshot: Snapshot, source: Source, pick: Pick, reach: Reach) -> Colu
     return batch
 
 
-def gather_episode(store: Store, snapshot: Snapshot, source: Source, number: int) -> Columns | None:
+def gather_episode(store: Store, snapshot: Snapshot, source: BatchColumns, number: int) -> Columns | None:
     """Copy the steps of an episode that the writer has not evicted, if there are any."""
     steps = snapshot.steps_of(number)
     if not len(steps):

@@ -64,6 +64,9 @@ class Mix:
         while True:
             yield self.sample()
 
+    def __repr__(self) -> str:
+        return f"Mix({list(self.members)}, shares={[round(share, 4) for share in self.shares]})"
+
     def sample(self, batch_size: int | None = None) -> TensorDictBase:
         total = self.batch_size if batch_size is None else batch_size
         check_count("batch_size", total)

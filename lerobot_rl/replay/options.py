@@ -45,7 +45,7 @@ def check_options(options: SampleOptions) -> None:
     if options.get("collate_fn") is not None and not callable(options["collate_fn"]):
         raise ConfigError(f"collate_fn must be a function, not {options['collate_fn']!r}.")
     if options.get("device") is not None:
-        _check_device(options["device"])
+        check_device(options["device"])
     drops_last = getattr(options.get("sampler"), "drop_last", False)
     if options.get("batch_size") is not None or options.get("prefetch") or drops_last:
         check_count("batch_size", options.get("batch_size"))
@@ -64,8 +64,9 @@ def reach_of(options: SampleOptions) -> Reach:
     return Reach(**given)
 
 
-def _check_device(device: Any) -> None:
+def check_device(device: Any) -> torch.device:
     try:
-        torch.empty(0, device=device)
+        return torch.empty(0, device=device).device
     except (RuntimeError, TypeError, AssertionError, ImportError) as error:  # each backend fails in its own way
-        raise ConfigError(f"device {device!r} cannot be used: {str(error).splitlines()[0]}") from error
+        reason = str(error).partition("\n")[0][:120]
+        raise ConfigError(f"The device {device!r} cannot be used ({reason}). Try device=cpu.") from error

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from lerobot_rl.episode import Columns, Key, as_key
+from lerobot_rl import notebook, pictures
+from lerobot_rl.episode import EPISODE, Columns, Key, as_key
 from lerobot_rl.errors import ConfigError, StorageError
-from lerobot_rl.replay.column import Column, Source
+from lerobot_rl.replay.column import BatchColumns, Column
 from lerobot_rl.replay.derived import DerivedColumn
 from lerobot_rl.replay.gather import ONE_STEP, Pick, Reach, gather, gather_episode
 from lerobot_rl.replay.runs import Bounds, Runs
@@ -38,7 +39,8 @@ class EpisodeStorage(StorageBase):
         self.runs = Runs(store, self._find_selected) if filters else Runs.of_episodes(store)
         self.pinned = False  # set, under the store's lock, while a sampler must see one commit throughout
         self.splits_episodes = False  # whether the filters have kept only part of some episode
-        self._reading = store.snapshot, Source(store.snapshot.columns)  # one value, as the prefetch thread has no lock
+        # One value, as the prefetch thread has no lock.
+        self._reading = store.snapshot, BatchColumns(store.snapshot.columns)
         self._builds: dict[Key, tuple[str, str]] = {}  # of the derived columns in `_reading`
         self._whole: AllSteps | None = None
 
@@ -109,7 +111,7 @@ class EpisodeStorage(StorageBase):
         """Copy steps that were stored at the last `refresh` or earlier. This needs no lock."""
         snapshot, source = self._reading
         if keys is not None:
-            source = Source({key: source.columns[key] for key in keys})
+            source = BatchColumns({key: source.columns[key] for key in keys})
         return gather(snapshot, source, pick, reach)
 
     def read_batch(self, pick: Pick, reach: Reach) -> Columns:
@@ -161,6 +163,18 @@ class EpisodeStorage(StorageBase):
                 return range(self.store.snapshot.first_episode, self.store.snapshot.head.episodes)
             return list(dict.fromkeys(map(self.store.snapshot.episode_at, runs.bounds()[0].tolist())))
 
+    def html(self, title: str) -> str:
+        """A summary of the newest steps, of which only a few frames are read."""
+        with self.store.lock:
+            if not len(runs := self.refresh()):
+                return notebook.buffer_html(title, {}, {}, {})
+            columns = self.columns()
+            steps = runs.steps(np.arange(max(runs.first, runs.end - notebook.SUMMARISED_STEPS), runs.end))
+            outcomes = self.read(Pick(steps), keys=[key for key in notebook.OUTCOMES if key in columns])
+            newest = steps[outcomes[EPISODE] == outcomes[EPISODE][-1]]
+            glimpses = self.read(Pick(newest[pictures.spread(len(newest), notebook.STRIP_FRAMES)]))
+        return notebook.buffer_html(title, {key: column.field for key, column in columns.items()}, outcomes, glimpses)
+
     def contains(self, item: Any) -> bool:
         return bool(np.all((np.asarray(item) >= 0) & (np.asarray(item) < len(self))))
 
@@ -177,13 +191,13 @@ class EpisodeStorage(StorageBase):
             self.revision += 1
             if self.filters:
                 self.runs.restart()
-        self._reading = snapshot, Source(columns)
+        self._reading = snapshot, BatchColumns(columns)
 
     def _find_selected(self, step: int) -> Bounds:
         snapshot = self.store.snapshot
         edges = [np.empty(0, np.int64)]
         large = snapshot.files.large if snapshot.files else {}
-        source = Source({key: column for key, column in self.columns().items() if key not in large})
+        source = BatchColumns({key: column for key, column in self.columns().items() if key not in large})
         for number in range(snapshot.episode_at(step), snapshot.head.episodes):
             if not (columns := gather_episode(self.store, snapshot, source, number)):
                 continue

@@ -56,7 +56,7 @@ class Learner:
 
     @property
     def env_steps(self) -> int:
-        return 0 if self._replay is None else self._replay.storage.store.head.stop
+        return 0 if self._replay is None else self._replay.write_count
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Everything or nothing: whatever is missing raises, and the learner must then not be run."""

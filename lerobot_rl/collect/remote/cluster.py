@@ -14,14 +14,10 @@ from types import ModuleType
 from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
-from lerobot_rl.errors import ConfigError, LeRobotRLError, import_extra
+from lerobot_rl.errors import ClusterError, ConfigError, import_extra
 
 _LOCAL = "local"  # Ray's word for a new instance, whatever RAY_ADDRESS says
 _REACH_SECONDS = 10
-
-
-class ClusterError(LeRobotRLError):
-    """A Ray cluster cannot be reached, or its workers cannot start or keep running."""
 
 
 class Connection:

@@ -135,7 +135,7 @@ class RemoteSampler:
     def _start(self) -> tuple[Workers, RaySource, weakref.finalize]:
         state = self._state
         # The buffer may have outlived the last saved state, and its episodes' seeds must not be used again.
-        state["next_episode"] = max(state["next_episode"], self._replay.storage.store.head.episodes)
+        state["next_episode"] = max(state["next_episode"], self._replay.episodes_written)
         workers = Workers(functools.partial(_open, self._env), self._policy, self._options)
         source = RaySource(workers, state["seed"], state["next_episode"], StopRequest())
         self._running = workers, source, weakref.finalize(self, source.close)

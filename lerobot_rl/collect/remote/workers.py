@@ -9,11 +9,11 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from lerobot_rl.collect.remote.cluster import ClusterError, Connection
+from lerobot_rl.collect.remote.cluster import Connection
 from lerobot_rl.collect.remote.options import WorkerOptions, describe
 from lerobot_rl.collect.remote.player import Job, OpenEnv, Player, portable
 from lerobot_rl.collect.rollout import Policy
-from lerobot_rl.errors import LeRobotRLError, import_extra
+from lerobot_rl.errors import ClusterError, LeRobotRLError, import_extra
 
 log = logging.getLogger(__name__)
 

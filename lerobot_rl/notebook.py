@@ -1,0 +1,135 @@
+"""How buffers, episodes and scores look in Jupyter. However large they are, the work and the HTML are bounded."""
+
+import html
+import math
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tensordict import TensorDict
+
+from lerobot_rl import pictures
+from lerobot_rl.episode import (
+    ACTION,
+    DONE,
+    EPISODE,
+    INTERVENTION,
+    REWARD,
+    SUCCESS,
+    TERMINATED,
+    Columns,
+    Field,
+    Schema,
+    is_twin,
+    key_name,
+)
+from lerobot_rl.errors import SchemaError
+from lerobot_rl.upstream import to_columns
+
+SUMMARISED_STEPS = 100_000  # the newest of a buffer
+STRIP_FRAMES = 8
+OUTCOMES = (EPISODE, REWARD, SUCCESS, INTERVENTION)
+
+_MOST_VIDEO_FRAMES, _MOST_VIDEOS, _MOST_VIDEO_BYTES, _MOST_ROWS = 600, 4, 20_000_000, 100
+_STYLE = "text-align: left; padding: 0.1em 1em 0.1em 0"
+
+
+def buffer_html(title: str, schema: Schema, outcomes: Columns, glimpses: Columns) -> str:
+    """`outcomes` are of the newest steps, in order, and `glimpses` are a few steps of the newest episode."""
+    if not outcomes:
+        return _heading(title)
+    numbers, starts = np.unique(outcomes[EPISODE], return_index=True)
+    figures = {"steps": np.diff(starts, append=len(outcomes[EPISODE]))}
+    if REWARD in outcomes:
+        figures["return"] = np.add.reduceat(outcomes[REWARD][:, 0], starts, dtype=np.float64)
+    rows = [(name, f"mean {v.mean():.4g}, from {v.min():.4g} to {v.max():.4g}") for name, v in figures.items()]
+    rows += [("success", f"{np.logical_or.reduceat(outcomes[SUCCESS][:, 0], starts).mean():.0%} of episodes")]
+    rows += [("takeovers", f"{outcomes[INTERVENTION].mean():.0%} of steps")]
+    if len(outcomes[EPISODE]) == SUMMARISED_STEPS:
+        rows.insert(0, ("of", f"the newest {SUMMARISED_STEPS:,} steps"))
+    parts = [_heading(title), _table(rows), _image(pictures.plot(figures, "episode", numbers))]
+    return "".join([*parts, *_strips(glimpses, " in the newest episode"), _keys(schema)])
+
+
+def episode_html(steps: TensorDict) -> str | None:
+    """None, so that it is shown as any other TensorDict is, unless it is one whole episode."""
+    if not (episode := _as_episode(steps)):
+        return None
+    length, facts = len(steps), [f"{len(steps):,} steps"]
+    if REWARD in episode:
+        facts.append(f"return {episode[REWARD].sum():.4g}")
+    facts += ["terminated" if episode[TERMINATED][-1] else "truncated", *["success"] * bool(episode[SUCCESS].any())]
+    if taken := int(episode[INTERVENTION].sum()):
+        facts.append(f"{taken:,} steps taken over (shaded)")
+    parts = [_heading(f"Episode{f' {episode[EPISODE][0]}' if EPISODE in episode else ''}: {', '.join(facts)}")]
+    if cameras := pictures.cameras_of(episode):
+        parts.append(_video(pictures.film(episode, pictures.DEFAULT_FPS, math.ceil(length / _MOST_VIDEO_FRAMES))))
+        parts += _strips({key: episode[key][pictures.spread(length, STRIP_FRAMES)] for key in cameras})
+    lines = {key_name(key): episode[key] for key in pictures.plottable(episode)}
+    if lines:
+        parts.append(_image(pictures.plot(lines, "step", np.arange(length), pictures.stretches(episode[INTERVENTION]))))
+    return "".join([*parts, _keys({key: Field.of(column) for key, column in episode.items() if not is_twin(key)})])
+
+
+def scores_html(scores: Mapping[str, Any]) -> str:
+    episodes, (low, high) = scores["episodes"], scores["pc_success_ci"]
+    success = f"{scores['pc_success']:.0f}% success (95% interval {low:.0f}–{high:.0f}%)"
+    parts = [_heading(f"{success} and a mean return of {scores['avg_sum_reward']:.4g} in {len(episodes):,} episodes")]
+    room = _MOST_VIDEO_BYTES
+    for path in [Path(row["video"]) for row in episodes if row["video"]][:_MOST_VIDEOS]:
+        if path.is_file() and (room := room - path.stat().st_size) >= 0:
+            parts.append(_video(pictures.data_uri("video/mp4", path.read_bytes())))
+    figures = {"steps": "steps", "return": "sum_reward"}
+    lines = {title: np.array([row[name] for row in episodes]) for title, name in figures.items()}
+    rows = [episodes[0].keys(), *(row.values() for row in episodes[:_MOST_ROWS])]
+    plot = _image(pictures.plot(lines, "episode", np.arange(len(episodes))))
+    return "".join([*parts, plot, _folded("Episodes", _table(rows))])
+
+
+def show_episodes() -> None:
+    """An episode is a plain TensorDict, so IPython has to be told how to show one. A user's own way stays."""
+    if (ipython := sys.modules.get("IPython")) and (shell := ipython.get_ipython()):
+        shell.display_formatter.formatters["text/html"].type_printers.setdefault(TensorDict, episode_html)
+
+
+def _as_episode(steps: TensorDict) -> Columns | None:
+    done = steps.get(DONE, None) if steps.ndim == 1 and len(steps) else None
+    if done is None or done.shape != (len(steps), 1) or done[:-1].any() or not done[-1] or "index" in steps:
+        return None
+    try:
+        episode = to_columns(steps)
+    except SchemaError:
+        return None
+    return episode if {ACTION, TERMINATED, SUCCESS, INTERVENTION} <= episode.keys() else None
+
+
+def _strips(steps: Columns, where: str = "") -> list[str]:
+    strips = {key[-1]: pictures.strip(steps[key]) for key in pictures.cameras_of(steps)}
+    return [f"<div>{html.escape(camera)}{where}</div>{_image(uri)}" for camera, uri in strips.items()]
+
+
+def _keys(schema: Schema) -> str:
+    return _folded("Keys", _table((key_name(key), field) for key, field in sorted(schema.items())))
+
+
+def _heading(text: str) -> str:
+    return f"<p><b>{html.escape(text)}</b></p>"
+
+
+def _table(rows: Iterable[Iterable[object]]) -> str:
+    lines = ("".join(f'<td style="{_STYLE}">{html.escape(str(cell))}</td>' for cell in row) for row in rows)
+    return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
+
+
+def _folded(title: str, content: str) -> str:
+    return f"<details><summary>{title}</summary>{content}</details>"
+
+
+def _image(uri: str) -> str:
+    return f'<div><img src="{uri}" style="max-width: 100%"></div>'
+
+
+def _video(uri: str) -> str:
+    return f'<video src="{uri}" controls loop muted style="max-width: 100%; margin-right: 0.3em"></video>'

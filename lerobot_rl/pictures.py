@@ -1,0 +1,83 @@
+"""Steps as videos, strips of frames and plots, each a `data:` URI that a page can hold."""
+
+import base64
+import io
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+
+from lerobot_rl.episode import ACTION, REWARD, Columns, Field, Key, is_observation
+from lerobot_rl.video import VideoWriter
+
+DEFAULT_FPS = 10
+MOST_POINTS, MOST_LINES = 1000, 32  # in a plot
+
+_VIDEO_HEIGHT, _STRIP_HEIGHT = 240, 96
+
+
+def cameras_of(steps: Columns) -> list[Key]:
+    return [key for key in sorted(steps) if is_observation(key) and Field.of(steps[key]).is_image]
+
+
+def plottable(steps: Columns) -> list[Key]:
+    keys = [*filter(is_observation, sorted(steps)), ACTION, REWARD]
+    return [key for key in keys if key in steps and steps[key].ndim <= 2]
+
+
+def spread(length: int, most: int) -> np.ndarray:
+    """Up to `most` evenly spaced positions, from the first to the last."""
+    return np.linspace(0, length - 1, min(length, most)).round().astype(int)
+
+
+def stretches(flags: np.ndarray) -> list[list[int]]:
+    """The start and stop of each run of true values."""
+    return np.flatnonzero(np.diff(flags.reshape(-1), prepend=False, append=False)).reshape(-1, 2).tolist()
+
+
+def data_uri(kind: str, content: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def film(episode: Columns, fps: float, every: int = 1) -> str:
+    """The cameras side by side, from the first observation to the final one."""
+    cameras = cameras_of(episode)
+    with tempfile.TemporaryDirectory() as folder:
+        with VideoWriter(Path(folder, "episode.mp4"), fps, crf=26, keyframes=30) as video:
+            for step in range(0, len(episode[ACTION]), every):
+                video.write(_side_by_side((episode[key][step] for key in cameras), _VIDEO_HEIGHT))
+            finals = (episode.get(("next", *key), episode[key])[-1] for key in cameras)
+            video.write(_side_by_side(finals, _VIDEO_HEIGHT))
+        return data_uri("video/mp4", video.path.read_bytes())
+
+
+def strip(frames: np.ndarray) -> str:
+    PIL.Image.fromarray(_side_by_side(frames, _STRIP_HEIGHT)).save(file := io.BytesIO(), "JPEG", quality=90)
+    return data_uri("image/jpeg", file.getvalue())
+
+
+def plot(lines: Mapping[str, np.ndarray], along: str, x: np.ndarray, shaded: Sequence[Sequence[int]] = ()) -> str:
+    """A panel for each `[N]` or `[N, D]` array, against `x`."""
+    from matplotlib.figure import Figure  # it takes longer to import than a buffer takes to open
+
+    rows, columns, shown = -(-len(lines) // 4), min(len(lines), 4), spread(len(x), MOST_POINTS)
+    figure = Figure(figsize=(2.9 * columns, 2.1 * rows), layout="constrained")
+    for number, (title, values) in enumerate(lines.items(), 1):
+        axes = figure.add_subplot(rows, columns, number, xlabel=along)
+        axes.set_title(title, fontsize=10, parse_math=False)
+        axes.plot(x[shown], values.reshape(len(x), -1)[shown, :MOST_LINES], ".-" if len(x) < 15 else "-", linewidth=1)
+        axes.locator_params(axis="x", integer=True, nbins=5)
+        for start, stop in shaded[:MOST_POINTS]:
+            axes.axvspan(start, stop, color="orange", alpha=0.25, linewidth=0)
+    figure.savefig(file := io.BytesIO(), format="png", dpi=80)
+    return data_uri("image/png", file.getvalue())
+
+
+def _side_by_side(frames: Iterable[np.ndarray], height: int) -> np.ndarray:
+    """From `[3, H, W]` frames to one `[height, W, 3]`. Widths are even, as H.264 in a browser needs."""
+    images = (PIL.Image.fromarray(frame.transpose(1, 2, 0)) for frame in frames)
+    sized = ((image, 2 * min(max(round(height * image.width / image.height / 2), 1), 2 * height)) for image in images)
+    tiles = (image.resize((width, height), PIL.Image.Resampling.BILINEAR) for image, width in sized)
+    return np.hstack(list(map(np.asarray, tiles)))

@@ -1,0 +1,83 @@
+"""What programs may rely on, against its record. `python -m tests.test_public_surface` writes the record anew.
+
+A line may gain an optional argument or an option, and lines may be added. Any other change breaks somebody's program.
+"""
+
+import dataclasses
+import inspect
+import pkgutil
+from pathlib import Path
+
+import yaml
+
+import lerobot_rl as lr
+from lerobot_rl.agents.registry import AGENTS
+from lerobot_rl.cli import options
+from lerobot_rl.cli.main import COMMANDS
+from lerobot_rl.collect.link import link_pb2
+from lerobot_rl.data.options import IMPORT_OPTIONS
+from lerobot_rl.envs import registry
+from lerobot_rl.replay.options import SampleOptions
+
+RECORD = Path(__file__).with_name("public_surface.txt")
+SAMPLER = "bind restart draw sample can_sample state_dict load_state_dict dumps loads ran_out drops_short_batches"
+INTERNAL = {name: SAMPLER.split() for name in ("EpochSampler", "PrioritizedSampler", "UniformSampler", "WindowSampler")}
+INTERNAL |= {"RandomShift": ["forward", "get_extra_state", "set_extra_state"]}
+RETURNED = {
+    "agents.base:Agent": ["update", "view", "state_dict", "load_state_dict"],
+    "training.reward:RewardClassifier": ["wrap", "relabel"],
+}
+
+
+def signature(name, member):
+    if isinstance(member, property):
+        return name
+    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(member).parameters.values()]
+    return f"{name}{inspect.Signature([p for p in parameters if p.name != 'self'])}"
+
+
+def library():
+    for name in sorted(set(lr.__all__) - {"LeRobotRLError"}):
+        yield signature(name, value := getattr(lr, name))
+        for method, member in sorted(vars(value).items()) if inspect.isclass(value) else ():
+            hidden = method.startswith("_") or method in INTERNAL.get(name, ())
+            if not hidden and (callable(member) or isinstance(member, property)):
+                yield signature(f"{name}.{method}", member)
+    for place, methods in RETURNED.items():
+        kind = pkgutil.resolve_name(f"lerobot_rl.{place}")
+        yield from (signature(f"{kind.__name__}.{method}", getattr(kind, method)) for method in methods)
+    yield f"sampling options: {' '.join(sorted(SampleOptions.__annotations__))}"
+    yield f"import options: {' '.join(sorted(IMPORT_OPTIONS))}"
+    for name, agent in AGENTS.items():
+        yield f"agent {name}: {' '.join(sorted(field.name for field in dataclasses.fields(agent.SETTINGS)))}"
+    registry.choose_backend()
+    yield from (signature(f"env {name}", registry._load(task.env)) for name, task in registry._OWN_ENVS.items())
+    yield from (signature(f"teleop {name}", registry._load(place)) for name, place in registry._TELEOPERATORS.items())
+
+
+def command_line():
+    yield f"commands: {' '.join(sorted(COMMANDS))}"
+    for path in sorted(options.CONFIGS.rglob("*.yaml")):
+        settings = {} if path.parent.name == "experiment" else dict(options.leaves(yaml.safe_load(path.read_bytes())))
+        built_on = [next(iter(entry)) if isinstance(entry, dict) else entry for entry in settings.pop("defaults", [])]
+        names = [*sorted(settings), *(f"<{entry}>" for entry in built_on if entry != "_self_")]
+        yield f"config {path.relative_to(options.CONFIGS).with_suffix('')}: {' '.join(names)}".strip()
+
+
+def link():
+    for service in link_pb2.DESCRIPTOR.services_by_name.values():
+        yield from (f"route {m.full_name}({m.input_type.name}) {m.output_type.name}" for m in service.methods)
+    for name, message in sorted(link_pb2.DESCRIPTOR.message_types_by_name.items()):
+        yield f"message {name}: {' '.join(f'{field.name}={field.number}' for field in message.fields)}".strip()
+
+
+def surface():
+    return [*library(), *command_line(), *link()]
+
+
+def test_the_public_surface_is_as_recorded():
+    assert surface() == RECORD.read_text().splitlines()
+
+
+if __name__ == "__main__":
+    RECORD.write_text("\n".join(surface()) + "\n")

@@ -117,7 +117,7 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(content)
     except (ValueError, RecursionError) as error:
-        raise StorageError(f"{path} is damaged: {error}.") from error
+        raise StorageError(f"{path} is damaged, or is not JSON: {error}.") from error
 
 
 def check_version(stamp: Any, kind: str, supported: int, path: PathLike) -> None:

@@ -86,18 +86,22 @@ def _parse(path: Path) -> yaml.MappingNode:
     if len(content) > _MAX_BYTES:
         raise ConfigError(f"{path} is over the limit of {_MAX_BYTES:,} bytes for an experiment.")
     try:
+        text = yaml.reader.Reader(content).buffer.rstrip("\0")
+        # Text that is pasted from a web page may have no-break spaces in its layout.
+        text = re.sub(r"^[ \xa0]+|(?<=[:-])\xa0", lambda gap: " " * len(gap[0]), text, flags=re.MULTILINE)
         depth = aliases = 0
-        for event in yaml.parse(content, yaml.SafeLoader):
+        for event in yaml.parse(text, yaml.SafeLoader):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             aliases += isinstance(event, yaml.AliasEvent)
             if depth > _MAX_DEPTH or aliases > _MAX_ALIASES:
                 raise ConfigError(f"{path} is over the limit of {_MAX_DEPTH} levels or {_MAX_ALIASES} aliases.")
-        root = yaml.compose(content, yaml.SafeLoader)
+        root = yaml.compose(text, yaml.SafeLoader)
     except yaml.reader.ReaderError as error:
         raise ConfigError(f"{path} is not UTF-8 text, at byte {error.position}. Save it as UTF-8.") from error
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ConfigError(f"{path}, line {line}: This is not YAML: {error.problem}.") from error
+        advice = " Indent with spaces, not tabs." * ("\\t" in str(error.problem))
+        raise ConfigError(f"{path}, line {line}: This is not YAML: {error.problem}.{advice}") from error
     if not isinstance(root, yaml.MappingNode):
         raise ConfigError(f"{path} must hold lines such as 'batch_size: 128', with a space after each colon.")
     return root

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from types import NoneType
 from typing import Any, Self
 
 import hydra
@@ -58,8 +59,9 @@ def compose(command: str, arguments: Sequence[str], **defaults: Any) -> dict[str
     choosing = named_groups(command, arguments)
     groups = dict(map(choice_of, choosing))
     try:
-        with hydra.initialize_config_dir(str(CONFIGS), version_base=None):
-            config = hydra.compose(file_of(command), [f"{group}={name}" for group, name in groups.items()])
+        config = _composed(command, groups)
+        plain = _composed(command, groups | {"experiment": ""}) if "experiment" in groups else config
+        kinds = {key: type(value) for key, value in leaves(_plain(plain))}  # before an experiment fills in a null
         OmegaConf.set_struct(config, False)
         if "experiment" in groups_of(command):
             config.experiment = groups.get("experiment")
@@ -71,9 +73,9 @@ def compose(command: str, arguments: Sequence[str], **defaults: Any) -> dict[str
             if argument not in choosing:
                 with _naming_origin(argument):
                     assigned[_assign(config, argument, known)] = argument
-        for key in assigned.keys() & known.keys():  # only now do interpolations have their values
+        for key in filter(known.__contains__, assigned):  # only now do interpolations have their values
             with _naming_origin(assigned[key]):
-                _check_kind(config, key, assigned[key], known[key])
+                _check_kind(config, key, assigned[key], kinds.get(key, NoneType))
         return _plain(config, resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
         raise ConfigError(f"{error.full_key}= is required.") from error
@@ -131,6 +133,11 @@ def unquoted(text: str) -> str:
     return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
 
 
+def _composed(command: str, groups: dict[str, str]) -> DictConfig:
+    with hydra.initialize_config_dir(str(CONFIGS), version_base=None):
+        return hydra.compose(file_of(command), [f"{group}={name}" for group, name in groups.items() if name])
+
+
 @contextlib.contextmanager
 def _naming_origin(argument: str) -> Iterator[None]:
     try:
@@ -170,15 +177,15 @@ def _parse(key: str, text: str) -> Any:
         raise ConfigError(f"Cannot read the value of {key}: '{text:.200}'.") from error
 
 
-def _check_kind(config: DictConfig, key: str, argument: str, default: Any) -> None:
+def _check_kind(config: DictConfig, key: str, argument: str, kind: type) -> None:
     """An option has the type of its default. Where that is null, whatever takes the option checks it."""
-    value, kind = OmegaConf.select(config, key, throw_on_missing=True), type(default)
+    value = OmegaConf.select(config, key, throw_on_missing=True)
     text = argument.partition("=")[2]
     if kind is int and re.fullmatch(r"[1-9]\d{0,2}\.000", text):
         raise ConfigError(f"{key}={text} could mean {text[:-4]} or {text[:-4]}000. Write it without the point.")
-    if kind in (int, type(None)) and isinstance(value, float) and value.is_integer():
+    if kind in (int, NoneType) and isinstance(value, float) and value.is_integer():
         OmegaConf.update(config, key, int(value))
-    elif kind in _KINDS and not key.endswith("backbone"):  # which is true, a name or null
+    elif kind in _KINDS:
         found = list if OmegaConf.is_list(value) else type(value)
         if found is not kind and (kind, found) != (float, int):
             raise ConfigError(f"{key} must be {_KINDS[kind]}, not '{text:.200}'.")

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -100,11 +101,12 @@ def lower_keys(entries: Any) -> dict[str, Any]:
 
 
 def _joint(entry: dict[str, Any], where: str) -> JointCalibration:
+    numbers = []
     for field in JointCalibration._fields:
-        value = entry.get(field)
-        if type(value) not in (int, float) or not (abs(entry[field]) < 2**31 and entry[field] % 1 == 0):
-            raise ConfigError(f"{where} needs a whole number for '{field}', not {value!r}.")
-    joint = JointCalibration(*(int(entry[field]) for field in JointCalibration._fields))
+        if not (whole := re.fullmatch(r"\s*([+-]?\d{1,9})(\.0*)?\s*", str(entry.get(field)))):
+            raise ConfigError(f"{where} needs a whole number for '{field}', not {entry.get(field)!r}.")
+        numbers.append(int(whole[1]))
+    joint = JointCalibration(*numbers)
     if not 0 <= joint.id <= 252 or joint.drive_mode not in (0, 1):
         raise ConfigError(f"{where} needs an id from 0 to 252, and a drive_mode of 0 or 1.")
     if not 0 <= joint.range_min <= joint.range_max - LEAST_TRAVEL < TICKS - LEAST_TRAVEL:

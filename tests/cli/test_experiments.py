@@ -41,6 +41,7 @@ def options_of(content, *arguments):
         f"# @package _global_\n---\n{MINE}",
         MINE.replace("\n", "\r\n").encode("utf-8-sig"),
         MINE.encode("utf-16"),
+        MINE.replace(": ", ":\xa0").replace("\n  ", "\n\xa0\xa0"),
         MINE.replace("batch_size: 128", 'Batch-Size: "128"').replace("agent:\n  lr", "Agent:\n  LR"),
         MINE.replace("batch_size: 128", "batchSize: 128.0").replace("scripted", "Scripted"),
         MINE.replace("hidden: [64, 64]", "hidden:\n    - 64  # first\n    - 64"),
@@ -98,7 +99,7 @@ def test_a_runs_saved_options_are_an_experiment(arguments):
         ("online_steps: 8.000\n", "line 1: .*8000"),
         ("output_dir: [a, b]\n", "line 1: output_dir must be text"),
         ("seed: ${sed}\n", "line 1: .*'sed' not found"),
-        ("agent:\n\tlr: 1\n", "line 2: This is not YAML"),
+        ("agent:\n\tlr: 1\n", "line 2: This is not YAML.*not tabs"),
         ("seed: 1\n---\nseed: 2\n", "line 2: This is not YAML"),
         ("seed=1\n", "such as 'batch_size: 128'"),
         ("", "such as 'batch_size: 128'"),
@@ -139,3 +140,8 @@ def test_a_file_alone_never_drives_an_arm(cli):
 
 def test_an_argument_may_be_longer_than_a_files_name():
     assert compose("inspect", [f"episodes={list(range(200))}"])["episodes"] == list(range(200))
+
+
+def test_what_an_experiment_fills_in_keeps_its_own_type():
+    config = compose("train", ["experiment=so101_hil", "eval.every=null", "fps=12.5", "dataset.episodes=null"])
+    assert (config["eval"]["every"], config["fps"], config["dataset"]["episodes"]) == (None, 12.5, None)

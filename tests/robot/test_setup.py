@@ -1,5 +1,6 @@
 import json
 import queue
+import re
 import shutil
 import time
 from pathlib import Path
@@ -68,6 +69,8 @@ def test_a_calibration_saved_on_windows_reads_the_same(rig, tmp_path):
     path, copy = Path(rig()[1]["calibration"]), tmp_path / "bras gauche é.JSON"
     copy.write_text(path.read_text().upper(), encoding="utf-8-sig", newline="\r\n")
     assert read_calibration(calibration_path(copy, SO101)) == read_calibration(path)
+    copy.write_text(re.sub(r": (-?\d+)", r': "\1.0"', path.read_text()))  # numbers as text
+    assert read_calibration(copy) == read_calibration(path)
 
 
 def test_another_arms_calibration_is_refused_until_it_is_restored(rig, closing):

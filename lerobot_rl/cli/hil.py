@@ -34,7 +34,7 @@ def run(arguments: Sequence[str]) -> None:
         from lerobot_rl.cli.linking import act
 
         _once_ended(learner, stop.set)
-        act(config, stop)
+        act(config, stop, learner_is_starting=True)
         with stop:
             while not stop:
                 learner.join(0.1)

@@ -34,7 +34,7 @@ def serve(config: dict[str, Any]) -> None:
     learning.train(config, "learner", prepare)
 
 
-def act(config: dict[str, Any], stop: StopRequest) -> None:
+def act(config: dict[str, Any], stop: StopRequest, *, learner_is_starting: bool = False) -> None:
     link, settings = _link(config), dict(config["agent"])
     if link.warmup == "operator" and config["teleop"]["name"] == "none":
         raise ConfigError("link.warmup=operator needs an operator: pass teleop=keyboard, gamepad, leader or scripted.")
@@ -57,7 +57,7 @@ def act(config: dict[str, Any], stop: StopRequest) -> None:
             spool, fps = Spool(folder), wrappers.pace_of(config)
             actor = Actor(env, agent.policy, spool, link, fps=fps, warming_up=warming_up)
             try:
-                actor.run(describe(name, agent), stop)
+                actor.run(describe(name, agent), stop, learner_is_starting=learner_is_starting)
             finally:
                 print(f"Played {actor.episodes:,} episodes. {len(spool):,} wait in {folder}.", flush=True)
 

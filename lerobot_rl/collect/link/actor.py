@@ -57,9 +57,9 @@ class Actor:
         self._too_slow = False
         self.episodes = 0
 
-    def run(self, description: dict[str, str], stop: StopRequest) -> None:
+    def run(self, description: dict[str, str], stop: StopRequest, *, learner_is_starting: bool = False) -> None:
         """Until the learner has enough, or `stop`. However it ends, the env is closed before any wait for the link."""
-        connection = Connection(self._link, description, self._spool, self._status)
+        connection = Connection(self._link, description, self._spool, self._status, quiet=learner_is_starting)
 
         def halted() -> bool:
             return bool(stop or connection.error or connection.news.phase == messages.News.FINISHED)

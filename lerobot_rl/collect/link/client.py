@@ -38,14 +38,21 @@ class Connection:
     """
 
     def __init__(
-        self, link: Link, description: dict[str, str], spool: Spool, status: Callable[[], messages.ActorStatus]
+        self,
+        link: Link,
+        description: dict[str, str],
+        spool: Spool,
+        status: Callable[[], messages.ActorStatus],
+        *,
+        quiet: bool = False,
     ) -> None:
+        """If `quiet`, it does not complain of a learner that it has yet to reach."""
         self._link, self._description, self._spool, self._status = link, description, spool, status
         self.news = messages.News()
         self.weights: Weights | None = None
         self.error: BaseException | None = None
         self.connected = threading.Event()  # the last handshake passed
-        self._closing, self._complained = threading.Event(), False
+        self._closing, self._complained = threading.Event(), quiet
         self._metadata = (protocol.VERSION_KEY, protocol.VERSION), (protocol.TOKEN_KEY, link.secret)
         options = [*protocol.KEEPALIVE, ("grpc.enable_http_proxy", 0), ("grpc.initial_reconnect_backoff_ms", 100)]
         options += [("grpc.max_reconnect_backoff_ms", int(1000 * _LONGEST_PAUSE))]

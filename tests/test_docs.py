@@ -1,27 +1,65 @@
-"""The Python examples in the README and docs/ run as they are written."""
+"""The examples in the README and docs/ run as they are written, and their links lead somewhere."""
 
 import re
-import shutil
+import shlex
+import string
 from pathlib import Path
 
 import pytest
 
+import lerobot_rl as lr
+from lerobot_rl.cli import experiments, options
+from lerobot_rl.cli.main import COMMANDS
 from tests.layouts import flat, save
 
 ROOT = Path(__file__).parents[1]
-EXAMPLES = {
-    page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-}
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 
 
-@pytest.mark.parametrize("page", sorted(name for name, blocks in EXAMPLES.items() if blocks))
-def test_the_examples_run(page, tmp_path, monkeypatch):
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page].read_text(), re.S)
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_the_python_examples_run(page, monkeypatch):
     monkeypatch.setattr("lerobot_rl.data.formats._registered", {})
-    shutil.copytree(ROOT / "datasets", "datasets")
     for name in ("buffer.pkl", "data/xarm_lift_medium/buffer.pkl"):
         save(Path(name), flat())
     names = {}
-    exec("\n".join(EXAMPLES[page]), names)
+    exec("\n".join(blocks(page, "python")), names)
     assert len(names.get("replay", names.get("demos"))) > 0
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if "lerobot-rl " in "".join(blocks(page, "sh"))])
+def test_the_commands_have_valid_options(page):
+    """Most take minutes, or an arm. The tests of each command run short forms of them."""
+    Path("recipes").mkdir()
+    Path("recipes/small.yaml").write_text(*blocks("training.md", "yaml"))
+    variables, commands = {}, []
+    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+        match shlex.split(string.Template(line).safe_substitute(variables), comments=True):
+            case ["lerobot-rl", command, *arguments]:
+                arguments = experiments.expand(arguments) if command in options.LIKE_TRAIN else arguments
+                commands.append(options.compose(command, options.split_paths(arguments)[1]))
+            case [assignment] if "=" in assignment:
+                variables.update([assignment.split("=", 1)])
+    assert commands
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_to_a_file_and_a_heading(page):
+    for target, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
+        path = PAGES[page].parent / (target or page)
+        assert path.exists()
+        if heading:
+            titles = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+def test_the_api_page_has_every_name_and_command():
+    assert {*lr.__all__, *COMMANDS} <= set(re.findall(r"`(\w+)", PAGES["api.md"].read_text()))

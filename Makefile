@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/lerobot-rl train
 
 test: .venv/installed
-	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/installed
 	$(BIN)/ruff check .

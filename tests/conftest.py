@@ -12,6 +12,25 @@ if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *arguments: None)
 
 
+# Few tests and many seconds. Were they to start last, one process would finish long after the other.
+SLOW = ("tests/remote/", "tests/link/", "tests/test_examples.py", "tests/cli/", "tests/agents/", "tests/robot/")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.nodeid.startswith(SLOW))
+
+
+def seed_torch():
+    import torch  # only now, so that it sees OMP_NUM_THREADS
+
+    torch.manual_seed(0)
+
+
+# Which files a process has run before differs from run to run, and must not reach a test or its module's fixtures.
+seeded_module = pytest.fixture(seed_torch, scope="module", autouse=True, name="seeded_module")
+seeded = pytest.fixture(seed_torch, autouse=True, name="seeded")
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """The folder of real files from other projects, which is not part of the repository."""

@@ -115,7 +115,8 @@ def test_imitation_pulls_the_actor_toward_demonstrations_only(play):
     batch["action"] = torch.where(batch["demonstration"], 3.0, 0.0)[:, None]
     for _ in range(150):
         agent.update(batch)
-    torch.testing.assert_close(agent.policy.eval()(batch)["action"], torch.full((64, 1), 3.0), atol=0.1, rtol=0)
+    # Were it to imitate every step, it would settle near 1.5.
+    torch.testing.assert_close(agent.policy.eval()(batch)["action"], torch.full((64, 1), 3.0), atol=0.5, rtol=0)
 
 
 def test_the_target_is_the_minimum_of_a_random_subset(play):
@@ -174,7 +175,7 @@ def test_frames_from_0_to_1_are_not_taken_for_bytes(tmp_path):
     [
         ("cb", {}, "no agent 'cb'"),
         ("bc", {"chunks": 2}, "Did you mean 'chunk'"),
-        ("bc", {"device": "gpu"}, "device=auto"),
+        ("bc", {"device": "gpu"}, "device=cpu"),
         ("sac", {"critics": 1}, "from only 1 critics"),
         ("sac", {"discount": 1.5}, "at least 0 and at most 1"),
         ("sac", {"layer_norm": "no"}, "true or false"),

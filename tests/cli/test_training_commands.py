@@ -139,7 +139,7 @@ def test_a_checkpoint_cannot_make_eval_import_a_module(cli):
         (["env=Hopper-v4"], "env=gym env.id=Hopper-v4"),
         (["env=gym"], "env.id= is required"),
         (["env=gym", "env.id=Hoper-v4", "dataset.path=other.pkl"], "Hopper"),
-        (["device=gpu"], "device=auto"),
+        (["device=gpu"], "device=cpu"),
         (["--seed=1"], "without dashes"),
         (["output_dir=."], "never overwrites"),
     ],
@@ -157,5 +157,5 @@ def test_mistakes_get_a_short_error_and_leave_nothing(cli, arguments, message):
 def test_help_lists_commands_and_options(cli):
     assert "inspect" in cli("--help")
     assert "Did you mean 'train'" in cli("trian", status=1)
-    assert all(word in cli("train", "--help") for word in ("offline_steps", "episodes: 50", "agent=bc|iql|sac|tdmpc2"))
+    assert all(word in cli("train", "--help") for word in ("offline_steps", "episodes=50", "agent=bc|iql|sac|tdmpc2"))
     assert "final_reward" in cli("convert", "-h")

@@ -15,12 +15,15 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+import lerobot_rl as lr
+
 COMMAND = Path(sys.executable).with_name("lerobot-rl")
 SEEDS = {
     "so101_rlpd": (0, 1, 2),
     "so101_iql": (0, 1, 2),
     "so101_mediocre_bc": (0, 1, 2),
     "so101_cameras": (0,),
+    "so101_cameras dataset.count=20 agent.imitation=0": (0,),
     "xarm_lift": (0,),
     "pendulum_tdmpc2": (0,),
 }
@@ -52,7 +55,7 @@ def run_once(output: Path, *arguments: object) -> tuple[list[dict[str, float]], 
 
 def run(name: str, seed: int, folder: Path) -> tuple[list[dict[str, float]], float]:
     data = [f"dataset.path={xarm_pickle(folder)}"] if name == "xarm_lift" else []
-    return run_once(folder / f"{name}_{seed}", "train", f"experiment={name}", f"seed={seed}", *data)
+    return run_once(folder / f"{name}_{seed}", "train", *f"experiment={name}".split(), f"seed={seed}", *data)
 
 
 def metric_of(name: str) -> str:
@@ -60,11 +63,12 @@ def metric_of(name: str) -> str:
 
 
 def draw(results: dict[str, dict[int, list[dict[str, float]]]], path: Path) -> None:
-    figure = Figure(figsize=(11, 2.7 * -(-len(results) // 3)), layout="constrained")
+    figure = Figure(figsize=(13, 2.7 * -(-len(results) // 4)), layout="constrained")
     for number, (name, seeds) in enumerate(results.items(), 1):
         success = metric_of(name) == "pc_success"
         label = "success, %" if success else "return"
-        axes = figure.add_subplot(-(-len(results) // 3), 3, number, title=name, xlabel="updates", ylabel=label)
+        axes = figure.add_subplot(-(-len(results) // 4), 4, number, xlabel="updates", ylabel=label)
+        axes.set_title(name.replace(" ", "\n", 1), fontsize=10)
         for seed, rows in seeds.items():
             axes.plot([r["step"] for r in rows], [r[metric_of(name)] for r in rows], ".-", label=f"seed {seed}")
         axes.set(xlim=(0, None), ylim=(-3, 103) if success else None)
@@ -85,5 +89,9 @@ if __name__ == "__main__":
         for seed, (rows, seconds) in seeds.items():
             curve = ", ".join(f"{row[metric_of(name)]:.0f}" for row in rows)
             print(f"| `{name}` | {seed} | {rows[-1].get('env_steps', 0):,.0f} | {curve} | {seconds / 60:.1f} |")
+    for path in map(arguments.folder.joinpath, ("so101_iql_0/demonstrations", "xarm/recorded")):
+        if path.exists():
+            data = lr.load_dataset(path)
+            print(f"{path}: {data.view('success').num_episodes} of {data.num_episodes} episodes succeed")
     if arguments.chart:
         draw({name: {seed: rows for seed, (rows, _) in seeds.items()} for name, seeds in runs.items()}, arguments.chart)

@@ -1,9 +1,10 @@
 """The servo buses and the robot env against the emulator. Without arguments, every part runs.
 
-PYTHONPATH=. python benchmarks/robot.py [faults] [takeovers] [cycle] [rate]
+PYTHONPATH=. python benchmarks/robot.py [faults] [takeovers] [cycle] [rate] [sequence]
 """
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
@@ -136,9 +137,28 @@ def rate(episodes=6, steps=300):
     )
 
 
+def sequence():
+    """The commands at the top of docs/robot.md, in real time."""
+    with tempfile.TemporaryDirectory() as scratch, emulator() as port:
+        arm = f"env=robot env.port={port} env.workspace=workspace.json"
+        arm += " env.cameras.front=emulator env.cameras.wrist=emulator"
+        for line in (
+            f"calibrate port={port}",
+            f"workspace port={port}",
+            f"record {arm} episodes=60 noise=0.15 output_dir=demos",
+            "train dataset.path=demos env=none batch_size=64 output_dir=run",
+            f"eval {arm} checkpoint=run output_dir=scores",
+        ):
+            start, environment = time.perf_counter(), os.environ | {"HF_LEROBOT_CALIBRATION": scratch}
+            subprocess.run([*COMMAND, *line.split()], input=b"\n\n", cwd=scratch, env=environment, check=True)
+            print(f"{line.split()[0]} took {(time.perf_counter() - start) / 60:.1f} minutes", flush=True)
+        rows = json.loads(Path(scratch, "scores/eval.json").read_text())["episodes"]
+    print(f"{sum(row['late_steps'] for row in rows)} of {sum(row['steps'] for row in rows):,} steps were late")
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    parts = {part.__name__: part for part in (faults, takeovers, cycle, rate)}
+    parts = {part.__name__: part for part in (faults, takeovers, cycle, rate, sequence)}
     for name in sys.argv[1:] or parts:
         print(f"{name} (load {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores)", flush=True)
         parts[name]()

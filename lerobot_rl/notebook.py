@@ -45,7 +45,8 @@ def buffer_html(title: str, schema: Schema, outcomes: Columns, glimpses: Columns
     if REWARD in outcomes:
         figures["return"] = np.add.reduceat(outcomes[REWARD][:, 0], starts, dtype=np.float64)
     rows = [(name, f"mean {v.mean():.4g}, from {v.min():.4g} to {v.max():.4g}") for name, v in figures.items()]
-    rows += [("success", f"{np.logical_or.reduceat(outcomes[SUCCESS][:, 0], starts).mean():.0%} of episodes")]
+    succeeded = np.logical_or.reduceat(outcomes[SUCCESS][:, 0], starts).mean()
+    rows += [("success", f"{succeeded:.0%} of episodes" if succeeded else "no episode is marked as one")]
     rows += [("takeovers", f"{outcomes[INTERVENTION].mean():.0%} of steps")]
     if len(outcomes[EPISODE]) == SUMMARISED_STEPS:
         rows.insert(0, ("of", f"the newest {SUMMARISED_STEPS:,} steps"))

@@ -1,6 +1,7 @@
 """A user's own experiment file. It is read as the arguments that it stands for, so it gets every check that they do."""
 
 import itertools
+import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,11 +9,23 @@ from pathlib import Path
 import yaml
 
 from lerobot_rl import durable
-from lerobot_rl.cli.options import MAPPINGS, TEXT, Setting, choices, groups_of, spelled, unquoted
+from lerobot_rl.cli.options import (
+    MAPPINGS,
+    TEXT,
+    Setting,
+    choice_of,
+    choices,
+    content_of,
+    groups_of,
+    named_groups,
+    spelled,
+    unquoted,
+)
 from lerobot_rl.errors import ConfigError, suggestion
 
 _SUFFIXES = (".yaml", ".yml")
 _MAX_BYTES, _MAX_DEPTH, _MAX_ALIASES, _MAX_FILES = 100_000, 16, 16, 32
+_IDENTITIES = {"env.id": "env"} | {f"{group}.name": group for group in ("agent", "dataset", "source", "teleop")}
 _NULL = "tag:yaml.org,2002:null"
 
 
@@ -25,7 +38,15 @@ def expand(arguments: Sequence[str]) -> list[str]:
     if "experiment" not in given:
         return list(arguments)
     rest = [argument for argument in arguments if spelled(argument.lstrip("+").partition("=")[0]) != "experiment"]
-    return [*_Library([folder] if folder else []).arguments_of(given["experiment"]), *rest]
+    expanded = [*_Library([folder] if folder else []).arguments_of(given["experiment"]), *rest]
+    return [argument for place, argument in enumerate(expanded, 1) if not _is_overruled(argument, expanded[place:])]
+
+
+def _is_overruled(argument: str, later: list[str]) -> bool:
+    """Whether it is a file's `name` or `id` in a group in which something else is chosen afterwards."""
+    group = _IDENTITIES.get(argument.lstrip("+").partition("=")[0]) if isinstance(argument, Setting) else None
+    chosen = dict(map(choice_of, named_groups("train", later))) if group else {}
+    return group in chosen and chosen[group] != "gym"
 
 
 class _Library:
@@ -63,14 +84,17 @@ class _Library:
         said = {setting.partition("=")[0].lstrip("+"): setting for setting in settings}
         for setting in settings:
             key, _, text = setting.partition("=")
-            if key == "experiment":
-                yield from self.arguments_of(text, setting.origin) if text != "null" else ()
+            if key == "experiment" and text != "null":
+                yield from self.arguments_of(text, setting.origin)
             elif key == "resume" and text.lower() != "false":
                 raise ConfigError(f"{setting.origin}resume belongs on the command line.")
-        for group in set(groups_of("train")) - {"experiment"} - said.keys():
-            if named := said.get("env.id" if group == "env" else f"{group}.name"):
-                yield _choice(group, named)
-        yield from (setting for setting in settings if not setting.startswith("experiment="))
+        said.pop("experiment", None)
+        for key, group in _IDENTITIES.items():
+            if group in said or key in said:
+                yield said.pop(group) if group in said else _choice(group, said[key])
+        # A run's config.yaml has the number, where the default follows offline_steps.
+        decay, offline = (said.get(key, "").partition("=")[2] for key in ("agent.decay_steps", "offline_steps"))
+        yield from (setting for key, setting in said.items() if key != "agent.decay_steps" or decay != offline)
 
 
 def _choice(group: str, named: Setting) -> Setting:
@@ -121,12 +145,20 @@ def _settings(root: yaml.MappingNode, path: Path) -> Iterator[Setting]:
             raise ConfigError(f"{origin}There is no option '{key}'.")
         if isinstance(node, yaml.ScalarNode):
             text = "null" if node.tag == _NULL else node.value.strip()
+            if node.style and _is_passed_on(key):  # nothing says what type it should have, so its quotes do
+                text = json.dumps(node.value, ensure_ascii=False)
         elif key.rpartition(".")[2] in TEXT:
             raise ConfigError(f"{origin}{key} must be text. Put it in quotes.")
         else:
             text = yaml.serialize(node)
         if text != "???":  # Hydra's mark for what the command line must give
             yield Setting.at(origin, f"+{key}" if key.startswith("env.") else key, text)
+
+
+def _is_passed_on(key: str) -> bool:
+    group, _, name = key.partition(".")
+    ours = {option for choice in choices("env") for option in content_of(f"env/{choice}")}
+    return group == "env" and name not in ours and name.rpartition(".")[2] not in TEXT
 
 
 def _leaves(mapping: yaml.MappingNode, path: Path, prefix: str = "") -> Iterator[tuple[str, yaml.Node]]:
@@ -137,7 +169,7 @@ def _leaves(mapping: yaml.MappingNode, path: Path, prefix: str = "") -> Iterator
         key = prefix + (name if prefix.startswith("env.") else spelled(name))  # an env's own options keep their case
         if key == "defaults":
             yield from _defaults(node, path)
-        elif isinstance(node, yaml.MappingNode) and spelled(name) not in MAPPINGS:
+        elif isinstance(node, yaml.MappingNode) and spelled(name) not in MAPPINGS and (node.value or not prefix):
             yield from _leaves(node, path, f"{key}.")
         else:
             yield key, node

@@ -2,23 +2,31 @@
 
 from collections.abc import Iterator, Sequence
 
-from lerobot_rl.cli.options import CONFIGS, choices, defaults_of, file_of, groups_of, spelled
+from lerobot_rl.cli.options import CONFIGS, choice_of, choices, content_of, file_of, groups_of, named_groups
 
 
 def describe(command: str, arguments: Sequence[str]) -> str:
     """The command's options, and those of the choice that it or `arguments` makes in each group."""
     groups = groups_of(command)
-    chosen = groups | {key: spelled(text) for key, _, text in (argument.partition("=") for argument in arguments)}
+    named = dict(map(choice_of, named_groups(command, arguments)))
+    chosen = groups | _choices_of(named.get("experiment")) | named
     sections = ["\n".join(_lines(file_of(command), ""))]
     for group in groups:
         lines = [f"{group}={'|'.join(choices(group))}"]
-        if group != "experiment" and chosen[group] in choices(group):
+        if group != "experiment":
             lines += [f"  With {group}={chosen[group]}:", *_lines(f"{group}/{chosen[group]}", f"  {group}.")]
         sections.append("\n".join(lines))
     if not any(sections):
         return "It has no options."
     hint = ["For the options of another choice, name it before --help."] * bool(groups)
     return "\n\n".join(["Options, with their defaults:", *filter(None, sections), *hint])
+
+
+def _choices_of(experiment: str | None) -> dict[str, str]:
+    chosen: dict[str, str] = {}
+    for entry in content_of(f"experiment/{experiment}").get("defaults", []) if experiment else ():
+        chosen |= _choices_of(entry) if isinstance(entry, str) else {k.split("/")[-1]: v for k, v in entry.items()}
+    return chosen
 
 
 def _lines(name: str, prefix: str) -> Iterator[str]:
@@ -34,7 +42,7 @@ def _lines(name: str, prefix: str) -> Iterator[str]:
         option = f"{parent * line.startswith(' ')}{key}={value.replace(' ', '')}" if value else f"{parent}*"
         if value or comment:
             yield f"{prefix + option:<32}  {comment}".rstrip()
-    for entry in defaults_of(name):
+    for entry in content_of(name).get("defaults", []):
         if isinstance(entry, str) and entry != "_self_":
             included, _, package = entry.partition("@")
             folder = "" if included.startswith("/") else name.rpartition("/")[0]

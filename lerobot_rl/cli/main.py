@@ -45,11 +45,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command = importlib.import_module(f"lerobot_rl.cli.{name}")
         from lerobot_rl.cli import experiments, help, options
 
+        expanded = experiments.expand(rest) if name in options.LIKE_TRAIN else rest
         if {"-h", "--help"} & set(rest):
-            print(f"{command.__doc__}\n{help.describe(name, rest)}")
+            print(f"{command.__doc__}\n{help.describe(name, expanded)}")
         else:
             with consent.given_by(rest):
-                command.run(experiments.expand(rest) if name in options.LIKE_TRAIN else rest)
+                command.run(expanded)
     except LeRobotRLError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

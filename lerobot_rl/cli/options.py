@@ -48,7 +48,7 @@ def split_paths(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
             raise ConfigError(f"Options are written without dashes, as in {spelled(key)}={text or '…'}")
     # Unlike `Path.exists`, this does not raise at a long list.
     options = [a for a in arguments if _OPTION.match(a) and not os.path.exists(a)]  # noqa: PTH110
-    return [argument for argument in arguments if argument not in options], options
+    return [_check_home(argument) for argument in arguments if argument not in options], options
 
 
 def compose(command: str, arguments: Sequence[str], **defaults: Any) -> dict[str, Any]:
@@ -108,14 +108,14 @@ def file_of(command: str) -> str:
     return "train" if command in LIKE_TRAIN else command
 
 
-def defaults_of(name: str) -> list[Any]:
-    """The list of what a config file builds on."""
-    return yaml.safe_load((CONFIGS / f"{name}.yaml").read_bytes()).get("defaults", [])
+def content_of(name: str) -> dict[str, Any]:
+    """One of our config files. Its `defaults` list what it builds on."""
+    return yaml.safe_load((CONFIGS / f"{name}.yaml").read_bytes())
 
 
 def groups_of(command: str) -> dict[str, str]:
     """Each group, with its default choice."""
-    entries = [entry for entry in defaults_of(file_of(command)) if isinstance(entry, dict)]
+    entries = [entry for entry in content_of(file_of(command))["defaults"] if isinstance(entry, dict)]
     return {group: name for entry in entries for group, name in entry.items()}
 
 
@@ -155,14 +155,27 @@ def _assign(config: DictConfig, argument: str, known: dict[str, Any]) -> str:
         extra = f" To pass it to the env anyway, write +{key}=…" if key.startswith("env.") else ""
         near = sorted((name for name in known if name.endswith(f".{key}") or name.startswith(f"{key}.")), key=len)
         raise ConfigError(f"There is no option '{key}'. {suggestion(near[0] if near else key, known)}{extra}")
+    if text == "None" and key in known:
+        raise ConfigError(f"For no value, write {key}=null, not None.")
     if key.rpartition(".")[2] in TEXT and text != "null":
+        if key.rpartition(".")[2] not in ("token", "task"):
+            _check_home(text)
         value: Any = text if isinstance(argument, Setting) else literal(unquoted(text))
     else:
-        value = _parse(key, text)
+        typed_mapping = text.startswith("{") and not isinstance(argument, Setting)
+        value = _parse(key, re.sub(r":(?! )", ": ", text) if typed_mapping else text)  # Hydra's users write {a:b}
     if within:
         key, value = within[1], dict(OmegaConf.select(config, within[1]) or {}) | {within[2]: value}
     OmegaConf.update(config, key, value, merge=False)
     return key
+
+
+def _check_home(text: str) -> str:
+    try:
+        Path(text).expanduser()
+    except RuntimeError as error:
+        raise ConfigError(f"'{text}' starts with no user's home folder. Write ~/{text[1:]} or ./{text}.") from error
+    return text
 
 
 def _parse(key: str, text: str) -> Any:
@@ -170,10 +183,9 @@ def _parse(key: str, text: str) -> Any:
         return int(text)
     if re.fullmatch(r"[\d.]+(:[\d.]+)+", text):  # and 1:30 for 90
         return text
-    spaced = re.sub(r":(?! )", ": ", text) if text.startswith("{") else text  # Hydra's users write {a:b}
     try:
-        return _plain(OmegaConf.from_dotlist([f"value={spaced}"]))["value"]
-    except (yaml.YAMLError, OmegaConfBaseException, RecursionError, ValueError) as error:
+        return _plain(OmegaConf.from_dotlist([f"value={text}"]))["value"]
+    except Exception as error:  # YAML's constructors raise whatever their conversions do
         raise ConfigError(f"Cannot read the value of {key}: '{text:.200}'.") from error
 
 
@@ -181,7 +193,7 @@ def _check_kind(config: DictConfig, key: str, argument: str, kind: type) -> None
     """An option has the type of its default. Where that is null, whatever takes the option checks it."""
     value = OmegaConf.select(config, key, throw_on_missing=True)
     text = argument.partition("=")[2]
-    if kind is int and re.fullmatch(r"[1-9]\d{0,2}\.000", text):
+    if kind in (int, NoneType) and re.fullmatch(r"[1-9]\d{0,2}\.000", text):
         raise ConfigError(f"{key}={text} could mean {text[:-4]} or {text[:-4]}000. Write it without the point.")
     if kind in (int, NoneType) and isinstance(value, float) and value.is_integer():
         OmegaConf.update(config, key, int(value))

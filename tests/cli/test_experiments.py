@@ -104,6 +104,10 @@ def test_a_runs_saved_options_are_an_experiment(arguments):
         ("seed=1\n", "such as 'batch_size: 128'"),
         ("", "such as 'batch_size: 128'"),
         (MINE.encode("cp1252"), "not UTF-8"),
+        ("eval: {every: 5.000}\n", "could mean 5 or 5000"),
+        ("output_dir: None\n", "write output_dir=null"),
+        ("output_dir: ~runs/a\n", "Write ~/runs/a"),
+        ("agent: {hidden: [!!bool x]}\n", "Cannot read the value"),
         ("resume: true\n", "belongs on the command line"),
         ("defaults: [so101_rlp]\n", "line 1: There is no experiment 'so101_rlp'. Did you mean 'so101_rlpd'"),
         ("defaults: [so101_rlpd, so101_iql]\n", "not on both"),
@@ -145,3 +149,23 @@ def test_an_argument_may_be_longer_than_a_files_name():
 def test_what_an_experiment_fills_in_keeps_its_own_type():
     config = compose("train", ["experiment=so101_hil", "eval.every=null", "fps=12.5", "dataset.episodes=null"])
     assert (config["eval"]["every"], config["fps"], config["dataset"]["episodes"]) == (None, 12.5, None)
+
+
+def test_a_later_choice_overrules_a_files_name_or_id():
+    saved = yaml.safe_dump(compose("train", ["env=gym", "env.id=Hopper-v4", "teleop=keyboard", "source=ray"]))
+    assert options_of(saved, "env=gym")["env"]["id"] == "Hopper-v4"
+    config = options_of(saved, "env=xarm_push", "dataset=scripted")
+    assert (config["env"]["id"], config["dataset"]["name"]) == ("xarm_push", "scripted")
+    Path("base.yaml").write_text("agent: {name: sac}\n")
+    assert options_of("agent: {lr: 0.1}\ndefaults: [base, override /agent: iql]\n")["agent"]["name"] == "iql"
+
+
+def test_a_saved_run_with_more_steps_does_not_spend_them_at_a_rate_of_zero():
+    assert options_of(yaml.safe_dump(compose("train", [])), "offline_steps=9000")["agent"]["decay_steps"] == 9000
+    assert options_of("agent: {decay_steps: 10}\n")["agent"]["decay_steps"] == 10
+
+
+def test_an_envs_own_options_arrive_as_they_were_written():
+    own = {"id": "Mine-v0", "Mode": "off", "code": "007", "tint": "red #1", "note": "", "extras": {}, "g": 9.8}
+    assert options_of(yaml.safe_dump({"env": own}))["env"] == own
+    assert options_of("dataset:\n  keys: {a: 'x:y'}\nenv: {image_size: '32'}\n")["dataset"]["keys"] == {"a": "x:y"}

@@ -28,6 +28,7 @@ def test_help_has_an_example_and_every_option_with_a_default_that_can_be_typed(c
 
 def test_help_follows_the_choice_in_a_group(cli):
     assert "agent.expectile=0.7" in cli("train", "agent=iql", "--help")
+    assert all(part in cli("hil", "experiment=so101_hil", "-h") for part in ("With agent=sac", "With teleop=scripted"))
 
 
 def test_dashes_get_the_spelling_that_works(cli):

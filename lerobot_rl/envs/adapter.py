@@ -40,6 +40,7 @@ class GymnasiumEnv(EnvBase):
         self.metadata = env.metadata
         self._display = Display(env)
         self._in_worker = in_worker
+        self._from_gym_hil = any(map(_is_gym_hil_input, _layers(env)))
         self._next_seed: int | None = None
         self._steps = 0
         self._observed: dict[str, tuple[Key, spaces.Space, _Shades | None]] = {}
@@ -87,7 +88,7 @@ class GymnasiumEnv(EnvBase):
         self._display.activate()
         observation, reward, terminated, truncated, info = self.gymnasium_env.step(action)
         self._steps += 1
-        if truncated and "is_intervention" in info and not reports_success(info):
+        if truncated and self._from_gym_hil and not reports_success(info):
             terminated = False  # gym-hil's input wrapper calls a time limit both
         return self._pack(observation, info, {("reward",): np.array(reward, "f4").reshape(1)}, terminated, truncated)
 
@@ -123,6 +124,8 @@ def _leaves(space: spaces.Space, path: Key = ()) -> Iterator[tuple[Key, spaces.S
 
 def _field_of(space: spaces.Space) -> Field:
     if isinstance(space, spaces.Tuple):  # its parts are joined into one vector
+        if any(part.shape is None for part in space):
+            raise ConfigError(f"An observation of {space} is nested. Wrap the env in gymnasium's FlattenObservation.")
         return Field((sum(math.prod(part.shape or ()) for part in space),), np.dtype(np.float32))
     return Field(space.shape or (), np.dtype(space.dtype))
 
@@ -145,7 +148,7 @@ def _shades(name: str, space: spaces.Space) -> _Shades | None:
 def _action_spec(space: spaces.Space) -> TensorSpec:
     if isinstance(space, spaces.Box):
         low, high = (torch.tensor(bound, dtype=torch.float32).reshape(-1) for bound in (space.low, space.high))
-        return Bounded(low, high) if low.isfinite().all() and high.isfinite().all() else Unbounded(low.shape)
+        return Bounded(low, high) if max(-low.min(), high.max()) < _NO_BOUND else Unbounded(low.shape)
     if isinstance(space, spaces.Discrete):
         return Categorical(int(space.n))
     if isinstance(space, spaces.MultiDiscrete):
@@ -159,6 +162,8 @@ def _for_space(action: np.ndarray, space: spaces.Space) -> Any:
     """A copy of one of our actions, as the env takes it. Where that is in whole numbers, the nearest allowed ones."""
     action = action.reshape(space.shape or ())
     if np.dtype(space.dtype).kind == "f":
+        if isinstance(space, spaces.Box) and not space.is_bounded():  # its spec then lacks even the bounds it has
+            action = action.clip(space.low, space.high)
         return action.astype(space.dtype)
     whole = np.rint(action.astype(np.float64)) + getattr(space, "start", 0)
     if isinstance(space, spaces.Discrete):
@@ -166,12 +171,22 @@ def _for_space(action: np.ndarray, space: spaces.Space) -> Any:
     return np.array(whole.clip(space.low, space.high) if isinstance(space, spaces.Box) else whole, space.dtype)
 
 
+def _layers(env: gymnasium.Env) -> list[gymnasium.Env]:
+    return [env, *(_layers(env.env) if isinstance(env, gymnasium.Wrapper) else ())]
+
+
+def _is_gym_hil_input(layer: gymnasium.Env) -> bool:
+    return type(layer).__name__ == "InputsControlWrapper"
+
+
 def _declared_info(env: gymnasium.Env) -> Schema:
-    fields = info_fields(vars(env).get("example_info", {}))
-    if type(env).__name__ == "InputsControlWrapper":  # gym-hil's, whose reports count even without `info`
-        action = np.zeros(env.action_space.shape or ())
-        fields |= info_fields({"is_intervention": False, "teleop_action": action, "rerecord_episode": False})
-    return fields | (_declared_info(env.env) if isinstance(env, gymnasium.Wrapper) else {})
+    fields: Schema = {}
+    for layer in _layers(env):
+        fields |= info_fields(vars(layer).get("example_info", {}))
+        if _is_gym_hil_input(layer):  # whose reports count even without `info`
+            action = np.zeros(layer.action_space.shape or ())
+            fields |= info_fields({"is_intervention": False, "teleop_action": action, "rerecord_episode": False})
+    return fields
 
 
 def _probe_info(env: gymnasium.Env) -> Schema:

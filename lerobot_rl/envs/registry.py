@@ -167,8 +167,8 @@ def _make_registered(name: str, options: dict[str, Any]) -> gymnasium.Env:
         warnings.filterwarnings("ignore", ".*(is out of date|render_mode)")
         try:
             return gymnasium.make(name, **(_RENDERED | options))
-        except (TypeError, gymnasium.error.Error) as error:
-            if "render_mode" in options or "argument 'render_mode'" not in str(error) + str(error.__cause__):
+        except (AssertionError, TypeError, ValueError, gymnasium.error.Error):  # each env refuses a mode in its own way
+            if "render_mode" in options:
                 raise
             return gymnasium.make(name, **options)
 

@@ -102,3 +102,33 @@ def test_a_vector_env_is_refused_with_the_way_forward(wrap):
 def test_what_is_not_an_env_is_refused():
     with pytest.raises(ConfigError, match="Expected a Gymnasium env.* not NoneType"):
         lr.make_env(lambda: None)
+
+
+def test_the_largest_float_is_no_bound_and_a_lone_bound_is_kept():
+    huge = np.finfo("f4").max
+    env = lr.make_env(Fixed(action_space=spaces.Box(-huge, huge, (2,))))
+    assert next(lr.rollout(env, seed=0))["action"].abs().max() < 10
+    env = lr.make_env(Fixed(action_space=spaces.Box(0, np.inf, (1,))))
+    next(lr.rollout(env, lambda step: step.set("action", -torch.ones(1))))
+    assert env.gymnasium_env.action == 0
+
+
+def test_an_env_that_asserts_its_render_modes_is_made_without_one(monkeypatch):
+    def make(render_mode=None):
+        assert render_mode is None
+        return Fixed()
+
+    monkeypatch.setitem(gymnasium.registry, "Strict-v0", EnvSpec("Strict-v0", make, disable_env_checker=True))
+    assert len(next(lr.rollout(lr.make_env("Strict-v0")))) == 3
+
+
+def test_a_termination_at_the_time_limit_stays_one_when_takeovers_are_reported():
+    env = gymnasium.wrappers.TimeLimit(Fixed(report=lambda step: {"is_intervention": False}), 3)
+    assert next(lr.rollout(lr.make_env(env)))["next", "terminated"][-1]
+
+
+def test_nested_tuples_are_refused_with_the_way_out():
+    env = Fixed()
+    env.observation_space = spaces.Tuple([spaces.Tuple([VECTOR, VECTOR]), VECTOR])
+    with pytest.raises(ConfigError, match="FlattenObservation"):
+        lr.make_env(env)

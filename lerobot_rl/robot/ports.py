@@ -26,13 +26,13 @@ def usb_ports() -> dict[str, str]:
 
 
 class Port:
-    """A serial line that this process alone holds. Waiting on it costs no CPU."""
+    """A serial line, under a lock that only programs which ask for it respect. Waiting on it costs no CPU."""
 
     def __init__(self, path: str, baud_rate: int) -> None:
         self.path, self.baud_rate = path, check_count("baud_rate", baud_rate)
         try:
             self._serial = serial.Serial(str(Path(path).expanduser()), baud_rate, write_timeout=1, exclusive=True)
-        except (OSError, ValueError, termios.error) as error:
+        except (OSError, OverflowError, ValueError, termios.error) as error:
             other = f"it is not a serial port that runs at {baud_rate} baud ({error})."
             raise RobotError(f"Cannot open {path}: {_CAUSES.get(getattr(error, 'errno', 0), other)}") from error
 

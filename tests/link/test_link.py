@@ -195,14 +195,15 @@ def test_a_port_in_use_and_an_open_address_without_a_token_are_refused(ends):
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
-def test_tls(ends, tmp_path, caplog):
+@pytest.mark.parametrize(("kind", "host"), [("IP", "127.0.0.1"), ("DNS", "localhost")])
+def test_tls(ends, tmp_path, caplog, kind, host):
     for name in ("ours", "other"):
-        request = ["-newkey", "rsa:2048", "-nodes", "-subj", "/CN=learner", "-addext", "subjectAltName=IP:127.0.0.1"]
+        request = ["-newkey", "rsa:2048", "-nodes", "-subj", "/CN=learner", "-addext", f"subjectAltName={kind}:{host}"]
         files = ["-keyout", tmp_path / f"{name}.key", "-out", tmp_path / f"{name}.pem"]
         subprocess.run(["openssl", "req", "-x509", *request, *files], check=True, capture_output=True)
     with pytest.raises(lr.LeRobotRLError, match="not the unencrypted key"):
         ends(certificate=str(tmp_path / "ours.pem"), key=str(tmp_path / "other.key"))
-    ends = ends(certificate=str(tmp_path / "ours.pem"), key=str(tmp_path / "ours.key"))
+    ends = ends(host=host, certificate=str(tmp_path / "ours.pem"), key=str(tmp_path / "ours.key"))
     _, spool = ends.connect(make_episode(1, 3), certificate=str(tmp_path / "other.pem"))
     until(lambda: "CERTIFICATE_VERIFY_FAILED" in caplog.text)
     assert ends.still_works() and len(spool) == 1

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _HOPELESS = (StatusCode.UNAUTHENTICATED, StatusCode.FAILED_PRECONDITION, StatusCode.UNIMPLEMENTED)
 _UNFIT = (StatusCode.INVALID_ARGUMENT, StatusCode.OUT_OF_RANGE)
+_START_SECONDS = 60.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 3.0  # seconds between attempts
 
 
@@ -46,18 +47,24 @@ class Connection:
         *,
         quiet: bool = False,
     ) -> None:
-        """If `quiet`, it does not complain of a learner that it has yet to reach."""
+        """If `quiet`, the learner is given a minute to start before the lack of a link is reported."""
         self._link, self._description, self._spool, self._status = link, description, spool, status
         self.news = messages.News()
         self.weights: Weights | None = None
         self.error: BaseException | None = None
         self.connected = threading.Event()  # the last handshake passed
-        self._closing, self._complained = threading.Event(), quiet
+        self._closing, self._complained = threading.Event(), False
+        self._quiet_until = time.monotonic() + _START_SECONDS * quiet
         self._metadata = (protocol.VERSION_KEY, protocol.VERSION), (protocol.TOKEN_KEY, link.secret)
-        options = [*protocol.KEEPALIVE, ("grpc.enable_http_proxy", 0), ("grpc.initial_reconnect_backoff_ms", 100)]
+        options: list[tuple[str, int | str]] = [
+            *protocol.KEEPALIVE,
+            ("grpc.enable_http_proxy", 0),
+            ("grpc.initial_reconnect_backoff_ms", 100),
+        ]
         options += [("grpc.max_reconnect_backoff_ms", int(1000 * _LONGEST_PAUSE))]
         if link.certificate:
             credentials = grpc.ssl_channel_credentials(protocol.read_pem(link.certificate))
+            options += [("grpc.ssl_target_name_override", link.host)] * (link.host == "localhost")  # see `address`
             self._channel = grpc.secure_channel(link.address, credentials, options)
         else:
             self._channel = grpc.insecure_channel(link.address, options)
@@ -100,7 +107,7 @@ class Connection:
 
     def _lost(self, reason: str) -> None:
         self.connected.clear()
-        if not (self._complained or self._closing.is_set()):
+        if not (self._complained or self._closing.is_set() or time.monotonic() < self._quiet_until):
             self._complained = True
             log.warning("No link to %s; trying until there is. %s", self._link.address, reason)
 
@@ -117,7 +124,7 @@ class Connection:
         answers = self._learner.Sync(self._hello(), metadata=self._metadata)
         news = next(answers, messages.Answer()).news
         self.connected.set()
-        self._complained = False
+        self._complained, self._quiet_until = False, 0.0
         if news.HasField("weights"):
             self._link.check_size(news.weights.size, "A policy")
             if (payload := protocol.join_chunks(news.weights, (answer.chunk for answer in answers))) is None:

@@ -15,6 +15,7 @@ from lerobot_rl.episode import (
     ACTION,
     DONE,
     EPISODE,
+    FRAME_ID,
     INTERVENTION,
     REWARD,
     SUCCESS,
@@ -30,27 +31,32 @@ from lerobot_rl.upstream import to_columns
 
 SUMMARISED_STEPS = 100_000  # the newest of a buffer
 STRIP_FRAMES = 8
-OUTCOMES = (EPISODE, REWARD, SUCCESS, INTERVENTION)
+OUTCOMES = (EPISODE, FRAME_ID, REWARD, SUCCESS, INTERVENTION)
 
 _MOST_VIDEO_FRAMES, _MOST_VIDEOS, _MOST_VIDEO_BYTES, _MOST_ROWS = 600, 4, 20_000_000, 100
 _STYLE = "text-align: left; padding: 0.1em 1em 0.1em 0"
 
 
-def buffer_html(title: str, schema: Schema, outcomes: Columns, glimpses: Columns) -> str:
-    """`outcomes` are of the newest steps, in order, and `glimpses` are a few steps of the newest episode."""
+def buffer_html(title: str, schema: Schema, outcomes: Columns, glimpses: Columns, *, in_parts: bool = False) -> str:
+    """`outcomes` are of the newest steps, in order, and `glimpses` are a few steps of the newest episode.
+
+    Of a view that holds episodes `in_parts`, returns and successes would mislead.
+    """
     if not outcomes:
         return _heading(title)
+    scope = [("of", f"the newest {SUMMARISED_STEPS:,} steps")] * (len(outcomes[EPISODE]) == SUMMARISED_STEPS)
+    if not in_parts and outcomes[FRAME_ID][0] and (later := outcomes[EPISODE] > outcomes[EPISODE][0]).any():
+        outcomes = {key: column[later] for key, column in outcomes.items()}  # the first has lost its start
     numbers, starts = np.unique(outcomes[EPISODE], return_index=True)
     figures = {"steps": np.diff(starts, append=len(outcomes[EPISODE]))}
-    if REWARD in outcomes:
+    if REWARD in outcomes and not in_parts:
         figures["return"] = np.add.reduceat(outcomes[REWARD][:, 0], starts, dtype=np.float64)
     rows = [(name, f"mean {v.mean():.4g}, from {v.min():.4g} to {v.max():.4g}") for name, v in figures.items()]
-    succeeded = np.logical_or.reduceat(outcomes[SUCCESS][:, 0], starts).mean()
-    rows += [("success", f"{succeeded:.0%} of episodes" if succeeded else "no episode is marked as one")]
+    if not in_parts:
+        succeeded = np.logical_or.reduceat(outcomes[SUCCESS][:, 0], starts).mean()
+        rows += [("success", f"{succeeded:.0%} of episodes" if succeeded else "no episode is marked as one")]
     rows += [("takeovers", f"{outcomes[INTERVENTION].mean():.0%} of steps")]
-    if len(outcomes[EPISODE]) == SUMMARISED_STEPS:
-        rows.insert(0, ("of", f"the newest {SUMMARISED_STEPS:,} steps"))
-    parts = [_heading(title), _table(rows), _image(pictures.plot(figures, "episode", numbers))]
+    parts = [_heading(title), _table(scope + rows), _image(pictures.plot(figures, "episode", numbers))]
     return "".join([*parts, *_strips(glimpses, " in the newest episode"), _keys(schema)])
 
 

@@ -13,8 +13,8 @@ from lerobot_rl.episode import ACTION, REWARD, Columns, Field, Key, is_observati
 from lerobot_rl.video import VideoWriter
 
 DEFAULT_FPS = 10
-MOST_POINTS, MOST_LINES = 1000, 32  # in a plot
 
+_MOST_POINTS, _MOST_LINES = 1000, 32  # in a plot
 _VIDEO_HEIGHT, _STRIP_HEIGHT = 240, 96
 
 
@@ -30,6 +30,16 @@ def plottable(steps: Columns) -> list[Key]:
 def spread(length: int, most: int) -> np.ndarray:
     """Up to `most` evenly spaced positions, from the first to the last."""
     return np.linspace(0, length - 1, min(length, most)).round().astype(int)
+
+
+def thinned(column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Positions, and `[N, D]` values to plot there. Each stretch keeps its extremes, so no sparse reward vanishes."""
+    values = column.reshape(len(column), -1)[:, :_MOST_LINES]
+    if len(values) <= _MOST_POINTS:
+        return np.arange(len(values)), values
+    edges = spread(len(values) + 1, _MOST_POINTS // 2 + 1)
+    extremes = np.stack([extreme.reduceat(values, edges[:-1]) for extreme in (np.fmin, np.fmax)], 1)
+    return np.stack([edges[:-1], edges[1:] - 1], 1).reshape(-1), extremes.reshape(-1, values.shape[1])
 
 
 def stretches(flags: np.ndarray) -> list[list[int]]:
@@ -62,14 +72,15 @@ def plot(lines: Mapping[str, np.ndarray], along: str, x: np.ndarray, shaded: Seq
     """A panel for each `[N]` or `[N, D]` array, against `x`."""
     from matplotlib.figure import Figure  # it takes longer to import than a buffer takes to open
 
-    rows, columns, shown = -(-len(lines) // 4), min(len(lines), 4), spread(len(x), MOST_POINTS)
+    rows, columns = -(-len(lines) // 4), min(len(lines), 4)
     figure = Figure(figsize=(2.9 * columns, 2.1 * rows), layout="constrained")
     for number, (title, values) in enumerate(lines.items(), 1):
         axes = figure.add_subplot(rows, columns, number, xlabel=along)
         axes.set_title(title, fontsize=10, parse_math=False)
-        axes.plot(x[shown], values.reshape(len(x), -1)[shown, :MOST_LINES], ".-" if len(x) < 15 else "-", linewidth=1)
+        shown, points = thinned(values)
+        axes.plot(x[shown], points, ".-" if len(x) < 15 else "-", linewidth=1)
         axes.locator_params(axis="x", integer=True, nbins=5)
-        for start, stop in shaded[:MOST_POINTS]:
+        for start, stop in shaded[:_MOST_POINTS]:
             axes.axvspan(start, stop, color="orange", alpha=0.25, linewidth=0)
     figure.savefig(file := io.BytesIO(), format="png", dpi=80)
     return data_uri("image/png", file.getvalue())

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import lerobot_rl as lr
-from lerobot_rl import notebook
+from lerobot_rl import notebook, pictures
 from lerobot_rl.video import read_frames, video_size
 from tests.fakes import make_episode
 
@@ -24,9 +24,10 @@ def test_a_buffer_summarises_what_is_stored_after_the_ring_has_wrapped(tmp_path)
     for tag, length in enumerate([8, 4, 6]):
         replay.extend(make_episode(tag, length, success=tag == 2, takeover=[0, 1, 2] * (tag == 1)))
     html = replay._repr_html_()
-    assert "mean 4, from 2 to 6" in html  # steps
-    assert "from 1.625 to 13.88" in html  # returns
-    assert "33% of episodes" in html and "25% of steps" in html
+    assert "mean 5, from 4 to 6" in html  # steps, without the episode that has lost its start
+    assert "from 4.75 to 13.88" in html  # returns
+    assert "50% of episodes" in html and "30% of steps" in html
+    assert ">return<" in html and ">return<" not in replay.view("intervention")._repr_html_()
     assert html.count("<img") == 2 and "uint8 [3, 5, 7]" in html
     assert "&lt;b&gt;" in html
     assert "mean 6, from 6 to 6" in replay.view("success")._repr_html_()
@@ -67,3 +68,8 @@ def test_scores_are_still_a_dict_and_outlive_their_videos(tmp_path):
     assert frames_in(scores._repr_html_(), tmp_path) == 4
     (tmp_path / "eval_episode_0.mp4").unlink()
     assert "<video" not in scores._repr_html_()
+
+
+def test_a_long_plot_keeps_a_sparse_reward_near_its_step():
+    steps, values = pictures.thinned((torch.arange(30_000) == 1501).float().numpy())
+    assert len(steps) == 1000 and abs(steps[values.argmax()] - 1501) < 60 and values.max() == 1

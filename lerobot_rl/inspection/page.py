@@ -46,10 +46,9 @@ class Page:
 
 
 def _plot(name: str, column: np.ndarray) -> dict[str, Any]:
-    values = column.reshape(len(column), -1)
-    steps = pictures.spread(len(values), pictures.MOST_POINTS)
-    lines = [list(map(_number, line)) for line in values[steps, : pictures.MOST_LINES].T.tolist()]
-    return {"name": name, "dimensions": values.shape[1], "steps": steps.tolist(), "lines": lines}
+    steps, values = pictures.thinned(column)
+    lines = [list(map(_number, line)) for line in values.T.tolist()]
+    return {"name": name, "dimensions": column[0].size, "steps": steps.tolist(), "lines": lines}
 
 
 def _number(value: float | None) -> float | None:

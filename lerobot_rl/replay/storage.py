@@ -173,7 +173,8 @@ class EpisodeStorage(StorageBase):
             outcomes = self.read(Pick(steps), keys=[key for key in notebook.OUTCOMES if key in columns])
             newest = steps[outcomes[EPISODE] == outcomes[EPISODE][-1]]
             glimpses = self.read(Pick(newest[pictures.spread(len(newest), notebook.STRIP_FRAMES)]))
-        return notebook.buffer_html(title, {key: column.field for key, column in columns.items()}, outcomes, glimpses)
+        schema = {key: column.field for key, column in columns.items()}
+        return notebook.buffer_html(title, schema, outcomes, glimpses, in_parts=self.splits_episodes)
 
     def contains(self, item: Any) -> bool:
         return bool(np.all((np.asarray(item) >= 0) & (np.asarray(item) < len(self))))

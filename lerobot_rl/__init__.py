@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from lerobot_rl.errors import LeRobotRLError
@@ -78,6 +79,7 @@ def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'lerobot_rl' has no attribute '{name}'")
     if "IPython" in sys.modules:
+        warnings.filterwarnings("ignore", "IProgress not found")  # progress bars are then text, which will do
         importlib.import_module("lerobot_rl.notebook").show_episodes()
     return getattr(importlib.import_module(f"lerobot_rl.{_MODULES[name]}"), name)
 

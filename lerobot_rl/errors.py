@@ -92,4 +92,6 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise ConfigError(f"This needs {module}: install the '{extra}' extra, lerobot_rl[{extra}].") from error
+        raise ConfigError(
+            f"This needs {module.partition('.')[0]}: install the '{extra}' extra, lerobot_rl[{extra}]."
+        ) from error

@@ -4,7 +4,7 @@ defaults:
   - override /agent: sac
 
 dataset:
-  episodes: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19]
+  count: 20
 agent:
   n_step: 3
 offline_steps: 0

@@ -124,7 +124,10 @@ def _schedule(config: dict[str, Any], has_data: bool) -> Schedule:
 
 def _load(path: str | Path, config: dict[str, Any]) -> ExperienceReplay:
     known = IMPORT_OPTIONS | {"root", "sha256"}
-    dataset = load_dataset(path, **{name: value for name, value in config["dataset"].items() if name in known})
+    options = {name: value for name, value in config["dataset"].items() if name in known}
+    if path is BUNDLED["so101_lift"] and config["dataset"]["count"] is not None and options["episodes"] is None:
+        options["episodes"] = range(check_count("dataset.count", config["dataset"]["count"]))
+    dataset = load_dataset(path, **options)
     if classifier := config["dataset"].get("relabel"):
         load_classifier(classifier, device=config["device"]).relabel(dataset)
     return dataset
@@ -167,7 +170,7 @@ def _open_replay(folder: Path, capacity: int, resumed: Checkpoint | None) -> Exp
 def _announce(config: dict[str, Any], schedule: Schedule, prior: ExperienceReplay | None, learner: Learner) -> None:
     parts = [] if prior is None else [f"{len(prior):,} steps in {prior.num_episodes:,} episodes"]
     if schedule.online_steps:
-        parts.append(f"{schedule.online_steps:,} online steps, at {schedule.replay_ratio:g} updates each")
+        parts.append(f"{schedule.online_steps:,} online steps, at a replay ratio of {schedule.replay_ratio:g}")
     print(f"Training {config['agent']['name']} on {' and '.join(parts)}.", flush=True)
     if learner.step or learner.env_steps:
         print(f"Resuming after {learner.step:,} updates and {learner.env_steps:,} online steps.", flush=True)

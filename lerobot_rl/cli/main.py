@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import logging
+import os
 import sys
 from collections.abc import Sequence
 
@@ -45,12 +46,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command = importlib.import_module(f"lerobot_rl.cli.{name}")
         from lerobot_rl.cli import experiments, help, options
 
+        options.refuse_dashes(rest)
         expanded = experiments.expand(rest) if name in options.LIKE_TRAIN else rest
         if {"-h", "--help"} & set(rest):
             print(f"{command.__doc__}\n{help.describe(name, expanded)}")
         else:
             with consent.given_by(rest):
                 command.run(expanded)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as under `head`; Python would otherwise fail again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except LeRobotRLError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

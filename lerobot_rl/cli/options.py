@@ -24,6 +24,7 @@ MAPPINGS = ("keys", "crop")  # whose own keys are the user's, and may hold dots
 # Taken as typed, so that a path needs no quoting for its spaces, commas or digits.
 TEXT = {"path", "root", "output_dir", "config_dir", "checkpoint", "html", "id", "device", "task", "sha256"}
 TEXT |= {"host", "token", "certificate", "key", "classifier", "relabel", "calibration"}
+_ELSEWHERE = {"learning_rate": "lr", "gamma": "discount", "utd_ratio": "replay_ratio"}  # other tools' names for ours
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", list: "a list, as in [1, 2]"}
 _OPTION = re.compile(r"\+{0,2}[A-Za-z_][\w.-]*=", re.ASCII)
 
@@ -40,12 +41,16 @@ class Setting(str):
         return setting
 
 
+def refuse_dashes(arguments: Sequence[str]) -> None:
+    for argument in arguments:
+        if argument == "-m" or (argument.startswith("--") and argument != "--help"):
+            advice = "There is no multirun; use a loop in the shell." if argument in ("-m", "--multirun") else ""
+            advice = advice or "Options are written without dashes, as in seed=1 or config_dir=FOLDER."
+            raise ConfigError(f"'{argument}' is not understood. {advice}")
+
+
 def split_paths(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     """The positional paths, and the options."""
-    for argument in arguments:
-        if argument.startswith("--"):
-            key, _, text = argument.lstrip("-").partition("=")
-            raise ConfigError(f"Options are written without dashes, as in {spelled(key)}={text or '…'}")
     # Unlike `Path.exists`, this does not raise at a long list.
     options = [a for a in arguments if _OPTION.match(a) and not os.path.exists(a)]  # noqa: PTH110
     return [_check_home(argument) for argument in arguments if argument not in options], options
@@ -153,8 +158,7 @@ def _assign(config: DictConfig, argument: str, known: dict[str, Any]) -> str:
     within = re.fullmatch(rf"((?:.*?\.)?(?:{'|'.join(MAPPINGS)}))\.(.+)", key)
     if (within[1] if within else key) not in known and not argument.startswith(("+env.", "++env.")):
         extra = f" To pass it to the env anyway, write +{key}=…" if key.startswith("env.") else ""
-        near = sorted((name for name in known if name.endswith(f".{key}") or name.startswith(f"{key}.")), key=len)
-        raise ConfigError(f"There is no option '{key}'. {suggestion(near[0] if near else key, known)}{extra}")
+        raise ConfigError(f"There is no option '{key}'. {_hint(key, known)}{extra}")
     if text == "None" and key in known:
         raise ConfigError(f"For no value, write {key}=null, not None.")
     if key.rpartition(".")[2] in TEXT and text != "null":
@@ -168,6 +172,13 @@ def _assign(config: DictConfig, argument: str, known: dict[str, Any]) -> str:
         key, value = within[1], dict(OmegaConf.select(config, within[1]) or {}) | {within[2]: value}
     OmegaConf.update(config, key, value, merge=False)
     return key
+
+
+def _hint(key: str, known: dict[str, Any]) -> str:
+    meant = "output_dir" if key.startswith("hydra.") else _ELSEWHERE.get(key.rpartition(".")[2], key)
+    near = sorted((name for name in known if name.endswith(f".{meant}") or name.startswith(f"{meant}.")), key=len)
+    hint = suggestion(near[0] if near and meant not in known else meant, known)
+    return hint if len(hint) < 200 else "--help lists them."
 
 
 def _check_home(text: str) -> str:

@@ -20,6 +20,8 @@ def run(arguments: Sequence[str]) -> None:
     cameras = Cameras(env["cameras"], env["image_size"], env["crop"], env["max_frame_age"])
     if not cameras.sources:
         raise ConfigError("Name a camera, as in env.cameras.front=/dev/video0.")
+    if "emulator" in cameras.sources.values() and not env["port"]:
+        raise ConfigError("The emulator's cameras need its port, as env.port=PORT.")
     try:
         cameras.start(str(env["port"]))
         picture = cameras.preview()

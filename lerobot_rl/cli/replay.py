@@ -43,7 +43,7 @@ def run(arguments: Sequence[str]) -> None:
             print(f"Played {len(played)} of {len(actions)} steps.")
             ours, theirs = played[("next", *STATE)], recorded.get(("next", *STATE), None)
             if theirs is not None and theirs.shape[1:] == ours.shape[1:]:
-                gap = (ours - theirs[: len(ours)]).abs().max()
-                print(f"The state was within {gap:.3f} of the recorded one.")
+                gap, entry = (ours - theirs[: len(ours)]).abs().amax(0).max(0)
+                print(f"The state was within {gap:.3f} of the recorded one; entry {entry} differed most.")
     if stop:
         raise KeyboardInterrupt

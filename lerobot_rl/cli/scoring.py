@@ -86,7 +86,7 @@ def score(
         interval = f"95% interval {low:.0f}–{high:.0f}%"
         print(f"Success: {result['pc_success']:.0f}% of {settings['episodes']} episodes ({interval})")
     else:
-        print(f"Success: not reported by this env in {settings['episodes']} episodes")
+        print("Success: not reported by this env")
     print(f"Return:  {result['avg_sum_reward']:.2f} on average")
     print(f"Scores:  {folder / 'eval.json'}")
     if result["episodes"][0]["video"]:

@@ -12,7 +12,7 @@ from lerobot_rl.data.export_xarm import write_xarm
 from lerobot_rl.data.formats import SUFFIXES, read_episodes
 from lerobot_rl.data.locate import locate
 from lerobot_rl.data.options import ImportOptions
-from lerobot_rl.errors import ConfigError, suggestion
+from lerobot_rl.errors import ConfigError, import_extra, suggestion
 
 FORMATS = ("buffer", "xarm", "lerobot")
 _FILE_SUFFIXES = SUFFIXES | {".arrow", ".csv", ".json", ".mp4", ".parquet", ".safetensors", ".tar", ".zarr", ".zip"}
@@ -42,6 +42,8 @@ def convert(
         raise ConfigError(f"fps must be above 0 and at most 1000, not {fps!r}.")
     if destination.is_file() or (destination.is_dir() and any(destination.iterdir())):
         raise ConfigError(f"{destination} already exists, and nothing is ever overwritten. Choose a new path.")
+    if format == "lerobot":
+        import_extra("pyarrow", "lerobot")
     importer = read_episodes(locate(source, sha256=sha256), ImportOptions.of(**options))
     if fps:
         importer.report.facts["fps"] = fps

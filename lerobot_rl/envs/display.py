@@ -28,9 +28,8 @@ class Display:
         if self._renderer:
             require_opengl()
             if self._renderer.viewer is None:  # so these frames are for videos only, not observations
-                # In software OpenGL this is three times faster, and looks the same.
-                self._renderer.model.vis.quality.offsamples = 0
-                self._renderer.model.vis.quality.shadowsize = 1024
+                model = self._renderer.model  # in software OpenGL, these three are most of a frame's time
+                model.vis.quality.offsamples = model.light_castshadow[:] = model.mat_reflectance[:] = 0
         self.activate()
         try:
             frame: Any = self._env.render() if self._env.render_mode == "rgb_array" else None

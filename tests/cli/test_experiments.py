@@ -7,6 +7,7 @@ import yaml
 
 from lerobot_rl.cli.experiments import expand
 from lerobot_rl.cli.options import compose
+from lerobot_rl.data.locate import BUNDLED
 from lerobot_rl.errors import LeRobotRLError
 
 MINE = """\
@@ -108,6 +109,8 @@ def test_a_runs_saved_options_are_an_experiment(arguments):
         ("output_dir: None\n", "write output_dir=null"),
         ("output_dir: ~runs/a\n", "Write ~/runs/a"),
         ("agent: {hidden: [!!bool x]}\n", "Cannot read the value"),
+        ("agent: {learning_rate: 1}\n", "Did you mean 'agent.lr'"),
+        ("hydra: {run: {dir: x}}\n", "Did you mean 'output_dir'"),
         ("resume: true\n", "belongs on the command line"),
         ("defaults: [so101_rlp]\n", "line 1: There is no experiment 'so101_rlp'. Did you mean 'so101_rlpd'"),
         ("defaults: [so101_rlpd, so101_iql]\n", "not on both"),
@@ -169,3 +172,9 @@ def test_an_envs_own_options_arrive_as_they_were_written():
     own = {"id": "Mine-v0", "Mode": "off", "code": "007", "tint": "red #1", "note": "", "extras": {}, "g": 9.8}
     assert options_of(yaml.safe_dump({"env": own}))["env"] == own
     assert options_of("dataset:\n  keys: {a: 'x:y'}\nenv: {image_size: '32'}\n")["dataset"]["keys"] == {"a": "x:y"}
+
+
+def test_an_experiments_count_of_demonstrations_never_cuts_the_users_own(cli):
+    short = "experiment=so101_rlpd", "offline_steps=1", "online_steps=0", "env=none"
+    assert "in 20 episodes" in cli("train", *short)
+    assert "in 100 episodes" in cli("train", *short, f"dataset.path={BUNDLED['so101_lift']}")

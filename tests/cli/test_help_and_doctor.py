@@ -32,7 +32,17 @@ def test_help_follows_the_choice_in_a_group(cli):
 
 
 def test_dashes_get_the_spelling_that_works(cli):
-    assert "as in config_dir=here" in cli("train", "--config-dir=here", status=1)
+    assert "config_dir=FOLDER" in cli("train", "--config-dir", "here", "experiment=mine", status=1)
+    assert "no multirun" in cli("train", "-m", "seed=0,1", status=1)
+
+
+def test_a_reader_that_leaves_early_gets_no_traceback():
+    code = "import sys, lerobot_rl.cli.main as m; sys.stdin.read(); sys.exit(m.main(['train', '--help']))"
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", code], **pipes) as process:
+        process.stdout.close()
+        process.stdin.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)
 
 
 def test_doctor_renders_and_encodes(cli, monkeypatch):

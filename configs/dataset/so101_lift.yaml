@@ -3,7 +3,7 @@ defaults:
   - _self_
 
 name: so101_lift         # the bundled demonstrations, unless there is a path or the env is another
-count: null              # use only so many of those
+count: 100               # how many of those
 path: null               # a file, folder, glob, URL or Hub id
 relabel: null            # a reward classifier's folder, whose rewards then replace the recorded ones
 root: null               # the cache; by default ~/.cache/lerobot_rl

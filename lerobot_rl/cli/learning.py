@@ -125,7 +125,7 @@ def _schedule(config: dict[str, Any], has_data: bool) -> Schedule:
 def _load(path: str | Path, config: dict[str, Any]) -> ExperienceReplay:
     known = IMPORT_OPTIONS | {"root", "sha256"}
     options = {name: value for name, value in config["dataset"].items() if name in known}
-    if path is BUNDLED["so101_lift"] and config["dataset"]["count"] is not None and options["episodes"] is None:
+    if path is BUNDLED["so101_lift"] and options["episodes"] is None:
         options["episodes"] = range(check_count("dataset.count", config["dataset"]["count"]))
     dataset = load_dataset(path, **options)
     if classifier := config["dataset"].get("relabel"):

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import itertools
 import os
+import statistics
 import tempfile
 import time
 from collections.abc import Iterator
@@ -82,11 +83,13 @@ def update_rate(agent: Agent, replay: lr.ExperienceReplay) -> float:
     return updates / seconds
 
 
-def compare(name: str, options: dict, many: int, rounds: int, cpus: float = 1.0) -> None:
-    rates = []
-    for count in (1, many):
+def compare(name: str, options: dict, many: int, rounds: int, cpus: float = 1.0, turns: int = 1) -> None:
+    """The median of `turns`, which alternate so that a drift in the machine's speed hits both."""
+    measured: dict[int, list[float]] = {1: [], many: []}
+    for count in [1, many] * turns:
         with started(options, count, cpus) as pool:
-            rates.append(collection_rate(*pool, rounds))
+            measured[count].append(collection_rate(*pool, rounds))
+    rates = [statistics.median(each) for each in measured.values()]
     print(f"| {name} | {rates[0]:,.1f} | {many} | {rates[1]:,.1f} | {rates[1] / rates[0]:.2f}× |", flush=True)
 
 
@@ -102,7 +105,7 @@ if __name__ == "__main__":
     print(f"{os.cpu_count()} cores, with a load of {os.getloadavg()[0]:.1f} at the start.\n")
     with contextlib.closing(Connection(None)):  # one local Ray for them all
         print("| Env | One worker, steps/s | Workers | Steps/s | Speed-up |\n|---|---|---|---|---|")
-        compare("Two 64 px cameras", PIXELS, many=2, rounds=20)
+        compare("Two 64 px cameras", PIXELS, many=2, rounds=15, turns=3)
         compare("State, paced at 10 steps/s", PACED, many=8, rounds=1, cpus=0.1)
         print("\n| Env | One worker, steps/s | Ingest, steps/s | Ingest, MB/s | SAC updates/s |\n|---|---|---|---|---|")
         ceiling("State", STATE, rounds=20)

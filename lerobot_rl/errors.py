@@ -4,6 +4,7 @@ import difflib
 import importlib
 import math
 import numbers
+import re
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -77,6 +78,11 @@ def check_flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise ConfigError(f"{name} must be true or false, not {value!r}.")
     return value
+
+
+def spelled(name: str) -> str:
+    """As we write it: "Batch-Size" and "batchSize" are "batch_size"."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[\s-]+", "_", name.strip()).lower()
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

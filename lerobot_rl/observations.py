@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lerobot_rl.episode import Field
+from lerobot_rl.errors import spelled
 
 _STATE_NAMES = {"", "state", "states", "agent_pos", "observation", "observations", "obs", "proprio"}
 _ENVIRONMENT_NAMES = {"env_state", "environment_state"}
@@ -15,8 +16,7 @@ _IMAGE_NAMES = {"", "image", "images", "img", "pixels", "rgb"}
 def spell(name: object) -> tuple[str, ...]:
     """The parts of a key in one spelling: "nextObservations.Front-Cam" is ("next_observations", "front_cam")."""
     text = name.decode(errors="replace") if isinstance(name, bytes) else str(name)
-    text = re.sub(r"(?<=[a-z])(?=[A-Z])|[\s-]+", "_", text.strip()).lower()
-    return tuple(part for part in re.split(r"[./]", text) if part)
+    return tuple(part for part in re.split(r"[./]", spelled(text)) if part)
 
 
 def observation_name(path: Sequence[str], shape: tuple[int, ...]) -> str:

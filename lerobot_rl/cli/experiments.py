@@ -17,11 +17,11 @@ from lerobot_rl.cli.options import (
     choices,
     content_of,
     groups_of,
+    key_of,
     named_groups,
-    spelled,
     unquoted,
 )
-from lerobot_rl.errors import ConfigError, suggestion
+from lerobot_rl.errors import ConfigError, spelled, suggestion
 
 _SUFFIXES = (".yaml", ".yml")
 _MAX_BYTES, _MAX_DEPTH, _MAX_ALIASES, _MAX_FILES = 100_000, 16, 16, 32
@@ -37,14 +37,14 @@ def expand(arguments: Sequence[str]) -> list[str]:
         raise ConfigError(f"config_dir={folder} is not a folder.")
     if "experiment" not in given:
         return list(arguments)
-    rest = [argument for argument in arguments if spelled(argument.lstrip("+").partition("=")[0]) != "experiment"]
+    rest = [argument for argument in arguments if spelled(key_of(argument)) != "experiment"]
     expanded = [*_Library([folder] if folder else []).arguments_of(given["experiment"]), *rest]
     return [argument for place, argument in enumerate(expanded, 1) if not _is_overruled(argument, expanded[place:])]
 
 
 def _is_overruled(argument: str, later: list[str]) -> bool:
     """Whether it is a file's `name` or `id` in a group in which something else is chosen afterwards."""
-    group = _IDENTITIES.get(argument.lstrip("+").partition("=")[0]) if isinstance(argument, Setting) else None
+    group = _IDENTITIES.get(key_of(argument)) if isinstance(argument, Setting) else None
     chosen = dict(map(choice_of, named_groups("train", later))) if group else {}
     return group in chosen and chosen[group] != "gym"
 
@@ -81,7 +81,7 @@ class _Library:
             raise ConfigError(f"{path}: An experiment is limited to {_MAX_FILES} files.")
         self._folders.append(path.parent)
         settings = list(_settings(_parse(path), path))
-        said = {setting.partition("=")[0].lstrip("+"): setting for setting in settings}
+        said = {key_of(setting): setting for setting in settings}
         for setting in settings:
             key, _, text = setting.partition("=")
             if key == "experiment" and text != "null":
@@ -157,8 +157,9 @@ def _settings(root: yaml.MappingNode, path: Path) -> Iterator[Setting]:
 
 def _is_passed_on(key: str) -> bool:
     group, _, name = key.partition(".")
-    ours = {option for choice in choices("env") for option in content_of(f"env/{choice}")}
-    return group == "env" and name not in ours and name.rpartition(".")[2] not in TEXT
+    if group != "env" or name.rpartition(".")[2] in TEXT:
+        return False
+    return not any(name in content_of(f"env/{choice}") for choice in choices("env"))
 
 
 def _leaves(mapping: yaml.MappingNode, path: Path, prefix: str = "") -> Iterator[tuple[str, yaml.Node]]:

@@ -15,7 +15,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from lerobot_rl.errors import ConfigError, suggestion
+from lerobot_rl.errors import ConfigError, spelled, suggestion
 
 CONFIGS = Path(str(importlib.resources.files("lerobot_rl.configs")))
 LIKE_TRAIN = ("train", "learner", "actor", "hil")  # so that one experiment serves them all
@@ -91,7 +91,7 @@ def compose(command: str, arguments: Sequence[str], **defaults: Any) -> dict[str
 def named_groups(command: str, arguments: Sequence[str]) -> list[str]:
     """The arguments that choose within a group, such as `agent=sac`."""
     groups = groups_of(command)
-    return [argument for argument in arguments if spelled(argument.lstrip("+").partition("=")[0]) in groups]
+    return [argument for argument in arguments if spelled(key_of(argument)) in groups]
 
 
 def choice_of(argument: str) -> tuple[str, str]:
@@ -128,9 +128,8 @@ def choices(group: str) -> list[str]:
     return sorted(path.stem for path in (CONFIGS / group).glob("*.yaml"))
 
 
-def spelled(name: str) -> str:
-    """As we write it: "Batch-Size" and "batchSize" are "batch_size"."""
-    return re.sub(r"(?<=[a-z])(?=[A-Z])|[\s-]+", "_", name.strip()).lower()
+def key_of(argument: str) -> str:
+    return argument.lstrip("+").partition("=")[0]
 
 
 def unquoted(text: str) -> str:

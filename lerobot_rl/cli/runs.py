@@ -10,8 +10,8 @@ from typing import Any
 import yaml
 
 from lerobot_rl import durable
-from lerobot_rl.cli.options import Setting, as_literals, choice_of, compose, leaves, named_groups, spelled
-from lerobot_rl.errors import ConfigError, StorageError
+from lerobot_rl.cli.options import Setting, as_literals, choice_of, compose, leaves, named_groups
+from lerobot_rl.errors import ConfigError, StorageError, spelled
 
 _CONFIG = "config.yaml"
 SPOOL = "spool"  # an actor's, which may share its learner's folder

@@ -25,7 +25,7 @@ def info_fields(*infos: Mapping[Any, Any]) -> Schema:
 
 
 def info_columns(info: Mapping[Any, Any], fields: Schema) -> Columns:
-    """A new array for each of `fields`. It is zero where the entry is missing or no longer fits."""
+    """A new array for each of `fields`. It is zero where the entry is missing or has another shape."""
     values = dict(_leaves(info, ("info",))) if fields else {}
     columns = {}
     for key, field in fields.items():

@@ -69,7 +69,7 @@ class Committer:
         self._origins_read = 0
 
     def append(self, episodes: Sequence[Finished], schema: Schema, origin: Origin | None = None) -> None:
-        """Commit episodes, together no longer than the capacity, all or none. A known origin stores nothing."""
+        """Commit episodes, which together fit in the capacity, all or none. A known origin stores nothing."""
         store = self._store
         with self.lock.mutex, durable.disk_errors(self._action):
             snapshot = store.latest()

@@ -21,7 +21,7 @@ from workloads import PeakMemory, machine, seconds
 
 from lerobot_rl import convert, load_dataset
 from lerobot_rl.data.limits import size_limit
-from lerobot_rl.data.unpickle import unpickle
+from lerobot_rl.data.readers.unpickle import unpickle
 
 EPISODE = 25
 

@@ -21,7 +21,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from workloads import machine
 
 import lerobot_rl as lr
-from lerobot_rl.cli.options import compose
+from lerobot_rl.cli.config.options import compose
 from lerobot_rl.collect.source import LocalSource
 from lerobot_rl.signals import StopRequest
 from lerobot_rl.training.checkpoints import Recipe

@@ -17,11 +17,11 @@ from collections.abc import Iterator
 import lerobot_rl as lr
 from lerobot_rl.agents.base import Agent
 from lerobot_rl.collect import wire
-from lerobot_rl.collect.remote.cluster import Connection
-from lerobot_rl.collect.remote.options import WorkerOptions
-from lerobot_rl.collect.remote.player import Player, play
-from lerobot_rl.collect.remote.source import RaySource
-from lerobot_rl.collect.remote.workers import MOMENT, Workers
+from lerobot_rl.collect.ray.cluster import Connection
+from lerobot_rl.collect.ray.options import WorkerOptions
+from lerobot_rl.collect.ray.player import Player, play
+from lerobot_rl.collect.ray.source import RaySource
+from lerobot_rl.collect.ray.workers import MOMENT, Workers
 from lerobot_rl.collect.source import stamp
 from lerobot_rl.signals import StopRequest
 

@@ -19,11 +19,11 @@ import scservo_sdk
 import torch
 
 import lerobot_rl as lr
+from lerobot_rl.emulator.bus import Faults, VirtualBus
 from lerobot_rl.errors import RobotError
-from lerobot_rl.robot.bus import Bus
 from lerobot_rl.robot.kinds import ARMS, IDS
 from lerobot_rl.robot.metronome import Metronome
-from lerobot_rl.robot.virtual_bus import Faults, VirtualBus
+from lerobot_rl.robot.servos.bus import Bus
 from tests.robot.lines import count_wrong_readings
 
 COMMAND = [sys.executable, "-c", "import sys; from lerobot_rl.cli.main import main; sys.exit(main())"]

@@ -15,7 +15,7 @@ from workloads import interleaved, machine
 
 import lerobot_rl as lr
 from lerobot_rl.agents.networks import mlp
-from lerobot_rl.cli.options import compose
+from lerobot_rl.cli.config.options import compose
 
 STATE = ("observation", "state")
 

@@ -9,35 +9,35 @@ from lerobot_rl.errors import LeRobotRLError
 
 if TYPE_CHECKING:
     from lerobot_rl.agents.registry import make_agent
-    from lerobot_rl.collect.remote.sampler import RemoteSampler
+    from lerobot_rl.collect.ray.sampler import RemoteSampler
     from lerobot_rl.collect.rollout import rollout
+    from lerobot_rl.data.convert import convert
     from lerobot_rl.data.dataset import load_dataset
-    from lerobot_rl.data.export import convert
     from lerobot_rl.data.formats import register_reader
     from lerobot_rl.data.simxarm import SimxarmExperienceReplay
     from lerobot_rl.envs.registry import make_env, make_expert
     from lerobot_rl.evaluation.scores import eval_policy
     from lerobot_rl.replay.buffer import ExperienceReplay
     from lerobot_rl.replay.mix import Mix
-    from lerobot_rl.replay.prioritized import PrioritizedSampler
-    from lerobot_rl.replay.samplers import EpochSampler, UniformSampler, WindowSampler
-    from lerobot_rl.replay.transforms import RandomShift
+    from lerobot_rl.replay.sampling.prioritized import PrioritizedSampler
+    from lerobot_rl.replay.sampling.samplers import EpochSampler, UniformSampler, WindowSampler
+    from lerobot_rl.replay.sampling.transforms import RandomShift
     from lerobot_rl.training.checkpoints import load_agent
     from lerobot_rl.training.reward import load_classifier
     from lerobot_rl.training.reward_training import train_classifier
 
 # Imported on first use, so that `import lerobot_rl` and the command's help do not wait for torch.
 _MODULES = {
-    "EpochSampler": "replay.samplers",
+    "EpochSampler": "replay.sampling.samplers",
     "ExperienceReplay": "replay.buffer",
     "Mix": "replay.mix",
-    "PrioritizedSampler": "replay.prioritized",
-    "RandomShift": "replay.transforms",
-    "RemoteSampler": "collect.remote.sampler",
+    "PrioritizedSampler": "replay.sampling.prioritized",
+    "RandomShift": "replay.sampling.transforms",
+    "RemoteSampler": "collect.ray.sampler",
     "SimxarmExperienceReplay": "data.simxarm",
-    "UniformSampler": "replay.samplers",
-    "WindowSampler": "replay.samplers",
-    "convert": "data.export",
+    "UniformSampler": "replay.sampling.samplers",
+    "WindowSampler": "replay.sampling.samplers",
+    "convert": "data.convert",
     "eval_policy": "evaluation.scores",
     "load_agent": "training.checkpoints",
     "load_classifier": "training.reward",

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import lerobot_rl as lr
-from lerobot_rl.cli import experiments, options
+from lerobot_rl.cli.config import experiments, options
 from lerobot_rl.cli.main import COMMANDS
 from tests.layouts import flat, save
 

@@ -12,12 +12,12 @@ import yaml
 
 import lerobot_rl as lr
 from lerobot_rl.agents.registry import AGENTS
-from lerobot_rl.cli import options
+from lerobot_rl.cli.config import options
 from lerobot_rl.cli.main import COMMANDS
 from lerobot_rl.collect.link import link_pb2
 from lerobot_rl.data.options import IMPORT_OPTIONS
 from lerobot_rl.envs import registry
-from lerobot_rl.replay.options import SampleOptions
+from lerobot_rl.replay.sampling.options import SampleOptions
 
 RECORD = Path(__file__).with_name("public_surface.txt")
 SAMPLER = "bind restart draw sample can_sample state_dict load_state_dict dumps loads ran_out drops_short_batches"

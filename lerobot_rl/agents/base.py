@@ -17,8 +17,8 @@ from lerobot_rl.agents.spaces import Spaces, transformed_keys
 from lerobot_rl.episode import ACTION
 from lerobot_rl.errors import ConfigError, check_count, check_flag, check_number
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.options import SampleOptions
-from lerobot_rl.replay.transforms import RandomShift
+from lerobot_rl.replay.sampling.options import SampleOptions
+from lerobot_rl.replay.sampling.transforms import RandomShift
 
 Figures = dict[str, torch.Tensor]
 

@@ -13,7 +13,7 @@ from lerobot_rl.agents.perception import Perception, Seen, head
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.episode import ACTION
 from lerobot_rl.errors import SchemaError, check_count
-from lerobot_rl.replay.gather import ACTION_CHUNK, ACTION_IS_PAD, MASK
+from lerobot_rl.replay.sampling.gather import ACTION_CHUNK, ACTION_IS_PAD, MASK
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

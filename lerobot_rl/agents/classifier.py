@@ -8,7 +8,7 @@ from lerobot_rl.agents.base import Agent, Figures, Policy, Settings, adam, desce
 from lerobot_rl.agents.perception import Perception, Seen, head
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.episode import SUCCESS
-from lerobot_rl.replay.prioritized import PrioritizedSampler
+from lerobot_rl.replay.sampling.prioritized import PrioritizedSampler
 
 _LEAST_PRIORITY = 0.01
 

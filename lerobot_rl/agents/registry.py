@@ -15,7 +15,7 @@ from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.agents.tdmpc2 import TDMPC2
 from lerobot_rl.errors import ConfigError, DatasetError, suggestion
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.options import check_device
+from lerobot_rl.replay.sampling.options import check_device
 
 AGENTS: dict[str, type[Agent]] = {"bc": BehaviourCloning, "iql": IQL, "sac": SAC, "tdmpc2": TDMPC2}
 _IN_CHECKPOINTS = AGENTS | {"classifier": Classifier}

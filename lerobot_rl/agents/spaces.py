@@ -25,7 +25,7 @@ from lerobot_rl.episode import (
 from lerobot_rl.errors import ConfigError, SchemaError
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.checks import BOOKKEEPING
-from lerobot_rl.replay.layout import schema_from_json, schema_to_json
+from lerobot_rl.replay.disk.layout import schema_from_json, schema_to_json
 from lerobot_rl.upstream import to_columns
 
 FEATURES: Key = ("observation", "cached_features")  # where a frozen backbone's features are in a batch

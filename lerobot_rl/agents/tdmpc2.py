@@ -19,8 +19,8 @@ from lerobot_rl.agents.perception import Perception, Projection
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.agents.values import PRIORITY_WEIGHT, Outcomes, ValueSettings, report_errors
 from lerobot_rl.errors import ConfigError, SchemaError, check_count, check_number
-from lerobot_rl.replay.gather import MASK
-from lerobot_rl.replay.prioritized import PrioritizedSampler
+from lerobot_rl.replay.sampling.gather import MASK
+from lerobot_rl.replay.sampling.prioritized import PrioritizedSampler
 
 _BINS = -10.0, 10.0, 101  # rewards and values are classified over these, in symlog space
 _SIMPLEX = 8

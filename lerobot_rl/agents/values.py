@@ -13,7 +13,7 @@ from lerobot_rl.agents.networks import ActionScale, mlp
 from lerobot_rl.agents.perception import Perception, Projection, Seen
 from lerobot_rl.episode import ACTION, REWARD, TERMINATED, Key
 from lerobot_rl.errors import SchemaError, check_count, check_number
-from lerobot_rl.replay.gather import MASK, STEPS_TO_NEXT
+from lerobot_rl.replay.sampling.gather import MASK, STEPS_TO_NEXT
 
 PRIORITY_WEIGHT: Key = ("priority_weight",)
 DEMONSTRATION: Key = ("demonstration",)  # which of a batch's steps are worth imitating

@@ -13,14 +13,14 @@ from lerobot_rl.agents.base import Agent
 from lerobot_rl.agents.registry import make_agent
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.cli import runs, scoring, sources, workers, wrappers
-from lerobot_rl.collect.recording import ScriptedOperator, record
+from lerobot_rl.collect.demonstrations import ScriptedOperator, record
 from lerobot_rl.data.dataset import load_dataset
 from lerobot_rl.data.locate import BUNDLED
 from lerobot_rl.data.options import IMPORT_OPTIONS
 from lerobot_rl.episode import ACTION
 from lerobot_rl.errors import ConfigError, StorageError, check_count
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.layout import UNLIMITED
+from lerobot_rl.replay.disk.layout import UNLIMITED
 from lerobot_rl.signals import StopRequest
 from lerobot_rl.training.checkpoints import Checkpoint, Recipe
 from lerobot_rl.training.learner import Learner

@@ -43,8 +43,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if name not in COMMANDS:
             raise ConfigError(f"There is no command '{name}'. {suggestion(name, COMMANDS)}")
-        command = importlib.import_module(f"lerobot_rl.cli.{name}")
-        from lerobot_rl.cli import experiments, help, options
+        command = importlib.import_module(f"lerobot_rl.cli.commands.{name}")
+        from lerobot_rl.cli.config import experiments, help, options
 
         options.refuse_dashes(rest)
         expanded = experiments.expand(rest) if name in options.LIKE_TRAIN else rest

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from lerobot_rl import durable
-from lerobot_rl.cli.options import Setting, as_literals, choice_of, compose, leaves, named_groups
+from lerobot_rl.cli.config.options import Setting, as_literals, choice_of, compose, leaves, named_groups
 from lerobot_rl.errors import ConfigError, StorageError, spelled
 
 _CONFIG = "config.yaml"

@@ -9,14 +9,14 @@ from typing import Any
 from torchrl.envs import EnvBase
 
 from lerobot_rl.collect import wire
-from lerobot_rl.collect.recording import record, store_all, unused_seeds
-from lerobot_rl.collect.remote.options import WorkerOptions
-from lerobot_rl.collect.remote.player import OpenEnv, check_unattended, play
-from lerobot_rl.collect.remote.source import RaySource
-from lerobot_rl.collect.remote.workers import Workers
+from lerobot_rl.collect.demonstrations import record, store_all, unused_seeds
+from lerobot_rl.collect.ray.options import WorkerOptions
+from lerobot_rl.collect.ray.player import OpenEnv, check_unattended, play
+from lerobot_rl.collect.ray.source import RaySource
+from lerobot_rl.collect.ray.workers import Workers
 from lerobot_rl.collect.rollout import Policy
 from lerobot_rl.collect.source import Source
-from lerobot_rl.evaluation.remote import eval_on_workers
+from lerobot_rl.evaluation.on_workers import eval_on_workers
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.signals import StopRequest
 

@@ -10,7 +10,7 @@ from torchrl.envs import EnvBase
 
 from lerobot_rl.agents.base import Policy
 from lerobot_rl.collect.rollout import episode_seeds, operator_stopped, rollout
-from lerobot_rl.replay.commit import Origin
+from lerobot_rl.replay.disk.commit import Origin
 from lerobot_rl.signals import StopRequest
 
 POLICY_VERSION = "policy_version"  # the number of updates behind the weights that a step was taken with

@@ -13,13 +13,13 @@ from tqdm.auto import tqdm
 
 from lerobot_rl import durable
 from lerobot_rl.data.formats import read_episodes, registered_reader
-from lerobot_rl.data.importer import Importer
 from lerobot_rl.data.options import ImportOptions
+from lerobot_rl.data.rules.importer import Importer
 from lerobot_rl.episode import ACTION, Columns
 from lerobot_rl.errors import DatasetError, StorageError
-from lerobot_rl.replay import commit
-from lerobot_rl.replay.layout import UNLIMITED
-from lerobot_rl.replay.store import Store
+from lerobot_rl.replay.disk import commit
+from lerobot_rl.replay.disk.folder import Store
+from lerobot_rl.replay.disk.layout import UNLIMITED
 from lerobot_rl.replay.writer import EpisodeWriter
 
 RULES_VERSION = 2

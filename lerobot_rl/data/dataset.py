@@ -12,7 +12,7 @@ from lerobot_rl.data.options import IMPORT_OPTIONS, ImportOptions
 from lerobot_rl.durable import PathLike
 from lerobot_rl.errors import ConfigError, suggestion
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.options import SampleOptions, check_options
+from lerobot_rl.replay.sampling.options import SampleOptions, check_options
 
 log = logging.getLogger(__name__)
 

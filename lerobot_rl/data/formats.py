@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lerobot_rl.data.importer import Importer, naming
 from lerobot_rl.data.limits import MAX_NESTING
 from lerobot_rl.data.options import ImportOptions, Report
 from lerobot_rl.data.readers import buffers, hdf5, lerobot, memmap, pickles
 from lerobot_rl.data.recording import Recording, check_is_data, flatten, natural_order
+from lerobot_rl.data.rules.importer import Importer, naming
 from lerobot_rl.errors import DatasetError
-from lerobot_rl.replay.store import MANIFEST
+from lerobot_rl.replay.disk.folder import MANIFEST
 
 SUFFIXES = {".pkl", ".pickle", ".p", ".gz", ".pt", ".pth", ".npz", ".npy", ".h5", ".hdf5", ".hdf"}
 

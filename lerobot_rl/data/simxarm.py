@@ -16,9 +16,9 @@ from lerobot_rl.data.locate import cache_root
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.errors import ConfigError, DatasetError, StorageError, suggestion
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.options import SampleOptions, check_options
-from lerobot_rl.replay.samplers import EpochSampler
-from lerobot_rl.replay.store import Store
+from lerobot_rl.replay.disk.folder import Store
+from lerobot_rl.replay.sampling.options import SampleOptions, check_options
+from lerobot_rl.replay.sampling.samplers import EpochSampler
 
 _OPTIONS = ImportOptions(ends="truncated")  # these envs never terminate, which matters where `masks` is absent
 

@@ -14,7 +14,7 @@ from torchrl.envs import EnvBase
 
 from lerobot_rl.envs.display import Display
 from lerobot_rl.envs.info import info_columns, info_fields, reports_success
-from lerobot_rl.envs.takeover import Takeover
+from lerobot_rl.envs.wrappers.takeover import Takeover
 from lerobot_rl.episode import Columns, Field, Key, Schema
 from lerobot_rl.errors import ConfigError, RenderingError
 from lerobot_rl.observations import observation_name, spell, standard_field, standardise

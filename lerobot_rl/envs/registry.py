@@ -14,9 +14,9 @@ from tensordict.nn import TensorDictModule
 from torchrl.envs import Compose, EnvBase, ParallelEnv, SerialEnv, Transform, TransformedEnv
 
 from lerobot_rl.envs.adapter import GymnasiumEnv
-from lerobot_rl.envs.pacing import Paced
 from lerobot_rl.envs.rendering import choose_backend
-from lerobot_rl.envs.takeover import Takeover, Teleoperator
+from lerobot_rl.envs.wrappers.pacing import Paced
+from lerobot_rl.envs.wrappers.takeover import Takeover, Teleoperator
 from lerobot_rl.episode import STATE, as_key
 from lerobot_rl.errors import ConfigError, LeRobotRLError, check_count, suggestion
 
@@ -30,17 +30,17 @@ class _Task(NamedTuple):
 
 
 _OWN_ENVS = {
-    "so101_lift": _Task("so101_lift:SO101Lift", "so101_expert:expert_action"),
-    "xarm_lift": _Task("xarm_tasks:XArmLift", "xarm_expert:lift_action"),
-    "xarm_push": _Task("xarm_tasks:XArmPush", "xarm_expert:push_action", ("cube_position", "goal_position")),
-    "panda_pick": _Task("panda_pick:PandaPick", "panda_expert:expert_action"),
-    "robot": _Task("robot:RobotEnv", "so101_expert:expert_action"),
+    "so101_lift": _Task("sim.so101.lift:SO101Lift", "sim.so101.expert:expert_action"),
+    "xarm_lift": _Task("sim.xarm.tasks:XArmLift", "sim.xarm.expert:lift_action"),
+    "xarm_push": _Task("sim.xarm.tasks:XArmPush", "sim.xarm.expert:push_action", ("cube_position", "goal_position")),
+    "panda_pick": _Task("sim.panda.pick:PandaPick", "sim.panda.expert:expert_action"),
+    "robot": _Task("real.env:RobotEnv", "sim.so101.expert:expert_action"),
 }
 _TELEOPERATORS = {
-    "keyboard": "teleop:KeyboardTeleop",
-    "gamepad": "teleop:GamepadTeleop",
-    "leader": "teleop:LeaderTeleop",
-    "scripted": "scripted_teleop:ScriptedTeleop",
+    "keyboard": "teleop.devices:KeyboardTeleop",
+    "gamepad": "teleop.devices:GamepadTeleop",
+    "leader": "teleop.devices:LeaderTeleop",
+    "scripted": "teleop.scripted:ScriptedTeleop",
 }
 _RENDERED: dict[str, Any] = {"render_mode": "rgb_array"}
 

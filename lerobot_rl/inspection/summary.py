@@ -21,8 +21,8 @@ from lerobot_rl.episode import (
     key_name,
 )
 from lerobot_rl.inspection.checks import Checks
-from lerobot_rl.replay.store import Store
-from lerobot_rl.replay.verify import damaged_episodes
+from lerobot_rl.replay.disk.folder import Store
+from lerobot_rl.replay.disk.verify import damaged_episodes
 
 
 class EpisodeFigures(NamedTuple):

@@ -17,18 +17,20 @@ from torchrl.envs import Transform
 from lerobot_rl.durable import PathLike
 from lerobot_rl.episode import EPISODE, INTERVENTION, REWARD, SUCCESS, Key, Schema, as_key
 from lerobot_rl.errors import ConfigError, SchemaError, StorageError, check_count, suggestion
-from lerobot_rl.replay import checkpoint, commit, derived
-from lerobot_rl.replay.feed import Feed
-from lerobot_rl.replay.gather import MASK
-from lerobot_rl.replay.lock import after_write
-from lerobot_rl.replay.options import SampleOptions, check_options, reach_of
-from lerobot_rl.replay.prioritized import PrioritizedSampler
-from lerobot_rl.replay.samplers import StepSampler, UniformSampler
+from lerobot_rl.replay import derived
+from lerobot_rl.replay.disk import commit
+from lerobot_rl.replay.disk.folder import MANIFEST, Store
+from lerobot_rl.replay.disk.lock import after_write
+from lerobot_rl.replay.disk.verify import damaged_episodes
+from lerobot_rl.replay.sampling import sampler_state
+from lerobot_rl.replay.sampling.gather import MASK
+from lerobot_rl.replay.sampling.options import SampleOptions, check_options, reach_of
+from lerobot_rl.replay.sampling.pipeline import Feed
+from lerobot_rl.replay.sampling.prioritized import PrioritizedSampler
+from lerobot_rl.replay.sampling.samplers import StepSampler, UniformSampler
+from lerobot_rl.replay.sampling.transforms import apply_transforms, check_seed, check_transform, fresh_seed
 from lerobot_rl.replay.statistics import statistics
 from lerobot_rl.replay.storage import Episodes, EpisodeStorage, Filter
-from lerobot_rl.replay.store import MANIFEST, Store
-from lerobot_rl.replay.transforms import apply_transforms, check_seed, check_transform, fresh_seed
-from lerobot_rl.replay.verify import damaged_episodes
 from lerobot_rl.replay.writer import EpisodeWriter
 from lerobot_rl.upstream import BufferBase, unused_copy
 
@@ -284,17 +286,17 @@ class ExperienceReplay(BufferBase):
 
     def state_dict(self) -> dict[str, Any]:
         """The sampling state and a reference to the folder. No step is copied: the folder is already durable."""
-        return checkpoint.capture(self, self._feed, self._stock_generator)
+        return sampler_state.capture(self, self._feed, self._stock_generator)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore sampling, keeping any later episodes. A new, empty buffer first copies the steps referred to."""
-        checkpoint.restore(self, self._feed, self._stock_generator, state_dict)
+        sampler_state.restore(self, self._feed, self._stock_generator, state_dict)
 
     def dumps(self, path: PathLike) -> None:
-        checkpoint.write(Path(path), self.state_dict())
+        sampler_state.write(Path(path), self.state_dict())
 
     def loads(self, path: PathLike) -> None:
-        self.load_state_dict(checkpoint.read(Path(path)))
+        self.load_state_dict(sampler_state.read(Path(path)))
 
     def set_sampler(self, sampler: stock.Sampler) -> stock.Sampler:
         check_options({"sampler": sampler, "batch_size": self.batch_size})

@@ -17,11 +17,11 @@ from lerobot_rl import durable
 from lerobot_rl.episode import FLAGS, STAMPS, Columns, Field, Key, first_non_finite, is_observation, is_twin, key_name
 from lerobot_rl.errors import ConfigError, SchemaError, StorageError
 from lerobot_rl.replay.checks import FIXED
-from lerobot_rl.replay.column import BatchColumns, Column
-from lerobot_rl.replay.gather import gather_episode
-from lerobot_rl.replay.layout import UNLIMITED, Head, schema_from_json, schema_to_json
-from lerobot_rl.replay.records import RecordFile
-from lerobot_rl.replay.store import Snapshot, Store
+from lerobot_rl.replay.disk.column import BatchColumns, Column
+from lerobot_rl.replay.disk.folder import Snapshot, Store
+from lerobot_rl.replay.disk.layout import UNLIMITED, Head, schema_from_json, schema_to_json
+from lerobot_rl.replay.disk.record_file import RecordFile
+from lerobot_rl.replay.sampling.gather import gather_episode
 from lerobot_rl.upstream import to_tensordict
 
 FORMAT = "lerobot_rl derived column"

@@ -11,8 +11,8 @@ from torchrl.data import ReplayBuffer, SliceSampler, TensorDictReplayBuffer
 
 from lerobot_rl.episode import Field, Key, as_key, first_difference, is_observation
 from lerobot_rl.errors import ConfigError, EmptyBufferError, SchemaError, check_count
-from lerobot_rl.replay import pool
-from lerobot_rl.replay.gather import ACTION_CHUNK, MASK, STEPS_TO_NEXT
+from lerobot_rl.replay.sampling import pool
+from lerobot_rl.replay.sampling.gather import ACTION_CHUNK, MASK, STEPS_TO_NEXT
 
 # What a member means by leaving a key out. Dropping these from the other members' samples would corrupt the loss.
 _IMPLIED: dict[Key, int] = {("priority_weight",): 1, STEPS_TO_NEXT: 1, MASK: True}

@@ -11,11 +11,11 @@ from tensordict import TensorDict
 from lerobot_rl import notebook, pictures
 from lerobot_rl.episode import EPISODE, Columns, Key, as_key
 from lerobot_rl.errors import ConfigError, StorageError
-from lerobot_rl.replay.column import BatchColumns, Column
 from lerobot_rl.replay.derived import DerivedColumn
-from lerobot_rl.replay.gather import ONE_STEP, Pick, Reach, gather, gather_episode
-from lerobot_rl.replay.runs import Bounds, Runs
-from lerobot_rl.replay.store import Store
+from lerobot_rl.replay.disk.column import BatchColumns, Column
+from lerobot_rl.replay.disk.folder import Store
+from lerobot_rl.replay.sampling.gather import ONE_STEP, Pick, Reach, gather, gather_episode
+from lerobot_rl.replay.sampling.ranges import Bounds, Runs
 from lerobot_rl.upstream import StorageBase, to_tensordict
 
 Filter = Callable[[TensorDict], Any]

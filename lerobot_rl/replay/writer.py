@@ -11,12 +11,12 @@ from tensordict import TensorDictBase
 
 from lerobot_rl.episode import DONE, TRUNCATED, Columns, Key, is_observation, rows_differ
 from lerobot_rl.errors import SchemaError, StorageError
-from lerobot_rl.replay import forks
 from lerobot_rl.replay.checks import BOOKKEEPING, StepCheck, complete_flags, infer_schema
-from lerobot_rl.replay.commit import Committer, Finished, Origin
-from lerobot_rl.replay.layout import Head
-from lerobot_rl.replay.lock import after_write, undisturbed
-from lerobot_rl.replay.store import Store
+from lerobot_rl.replay.disk import forks
+from lerobot_rl.replay.disk.commit import Committer, Finished, Origin
+from lerobot_rl.replay.disk.folder import Store
+from lerobot_rl.replay.disk.layout import Head
+from lerobot_rl.replay.disk.lock import after_write, undisturbed
 from lerobot_rl.upstream import WriterBase, to_columns
 
 log = logging.getLogger(__name__)

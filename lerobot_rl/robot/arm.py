@@ -10,12 +10,12 @@ import numpy as np
 
 from lerobot_rl.durable import PathLike
 from lerobot_rl.errors import RobotError, SchemaError, check_number
-from lerobot_rl.robot.bus import BAUD_RATE, TIMEOUT, Bus, MotorAlarm
-from lerobot_rl.robot.calibrating import stored_settings
 from lerobot_rl.robot.calibration import Scale, calibration_path, read_calibration
-from lerobot_rl.robot.dynamixel import MULTI_TURN_MODES
+from lerobot_rl.robot.homing import stored_settings
 from lerobot_rl.robot.kinds import JOINTS, arm_kind
-from lerobot_rl.robot.packets import TICKS
+from lerobot_rl.robot.servos.bus import BAUD_RATE, TIMEOUT, Bus, MotorAlarm
+from lerobot_rl.robot.servos.dynamixel import MULTI_TURN_MODES
+from lerobot_rl.robot.servos.packets import TICKS
 
 log = logging.getLogger(__name__)
 

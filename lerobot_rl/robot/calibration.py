@@ -11,7 +11,7 @@ import numpy as np
 from lerobot_rl import durable
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.robot.kinds import JOINTS, ArmKind
-from lerobot_rl.robot.packets import TICKS
+from lerobot_rl.robot.servos.packets import TICKS
 
 RADIANS_PER_TICK = math.tau / (TICKS - 1)  # as LeRobot has it
 SHUT = -0.175  # the gripper's angle when its jaws meet, as in the SO-101's model

@@ -16,7 +16,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from lerobot_rl.errors import ConfigError, LeRobotRLError, RobotError, check_count, check_number, suggestion
-from lerobot_rl.robot.stagehand import EmulatedCapture
+from lerobot_rl.robot.emulator_client import EmulatedCapture
 
 _STARTUP = 30.0  # seconds to wait for a first frame
 _PREVIEW = 360  # pixels

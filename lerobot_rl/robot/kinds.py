@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from lerobot_rl.errors import ConfigError, suggestion
-from lerobot_rl.robot.dynamixel import DYNAMIXEL
-from lerobot_rl.robot.feetech import FEETECH
-from lerobot_rl.robot.packets import Protocol
+from lerobot_rl.robot.servos.dynamixel import DYNAMIXEL
+from lerobot_rl.robot.servos.feetech import FEETECH
+from lerobot_rl.robot.servos.packets import Protocol
 
 JOINTS = ("shoulder_pan", "shoulder_lift", "elbow_flex", "wrist_flex", "wrist_roll", "gripper")
 IDS = (1, 2, 3, 4, 5, 6)

@@ -14,7 +14,7 @@ from lerobot_rl.collect.source import WARM_UP, Source
 from lerobot_rl.episode import INTERVENTION, REWARD, SUCCESS
 from lerobot_rl.errors import StorageError, TrainingError
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.commit import Origin
+from lerobot_rl.replay.disk.commit import Origin
 from lerobot_rl.signals import StopRequest
 from lerobot_rl.training.batches import Batches
 from lerobot_rl.training.checkpoints import Checkpoint, Recipe

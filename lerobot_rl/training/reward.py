@@ -10,7 +10,7 @@ from tensordict import TensorDict, TensorDictBase
 
 from lerobot_rl import durable
 from lerobot_rl.agents.base import Agent
-from lerobot_rl.envs.learned_reward import LearnedReward
+from lerobot_rl.envs.wrappers.learned_reward import LearnedReward
 from lerobot_rl.episode import REWARD, SUCCESS, TERMINATED
 from lerobot_rl.errors import StorageError, check_count, check_number
 from lerobot_rl.replay.buffer import ExperienceReplay

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from lerobot_rl.cli.experiments import expand
-from lerobot_rl.cli.options import compose
+from lerobot_rl.cli.config.experiments import expand
+from lerobot_rl.cli.config.options import compose
 from lerobot_rl.data.locate import BUNDLED
 from lerobot_rl.errors import LeRobotRLError
 

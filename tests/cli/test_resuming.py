@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import lerobot_rl as lr
 from lerobot_rl import durable
 from lerobot_rl.agents.base import Agent
-from lerobot_rl.cli.options import CONFIGS, compose
+from lerobot_rl.cli.config.options import CONFIGS, compose
 from lerobot_rl.training.checkpoints import Checkpoint
 from tests.fakes import assert_same
 from tests.toy_env import Reach, random_play

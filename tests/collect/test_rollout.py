@@ -3,7 +3,7 @@ import torch
 from torchrl.envs import GymEnv, SerialEnv
 
 import lerobot_rl as lr
-from lerobot_rl.collect.recording import record
+from lerobot_rl.collect.demonstrations import record
 from lerobot_rl.signals import StopRequest
 from tests.fakes import assert_same
 from tests.toy_env import Countdown, countdown, scripted

@@ -10,7 +10,7 @@ from tests.layouts import LAYOUTS, Habits, expected_steps, random_dataset
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: layout.__name__)
 def test_every_layout_and_spelling_gives_the_same_buffer(tmp_path, layout, monkeypatch):
-    monkeypatch.setattr("lerobot_rl.data.ends.CHUNK_BYTES", 500)  # so that episodes span several chunks
+    monkeypatch.setattr("lerobot_rl.data.rules.ends.CHUNK_BYTES", 500)  # so that episodes span several chunks
     for seed in range(10):
         random = np.random.default_rng([seed, LAYOUTS.index(layout)])
         dataset = random_dataset(random)

@@ -19,7 +19,7 @@ import torch
 import lerobot_rl as lr
 from lerobot_rl.data.formats import read_episodes
 from lerobot_rl.data.options import ImportOptions
-from lerobot_rl.data.unpickle import unpickle
+from lerobot_rl.data.readers.unpickle import unpickle
 from tests import layouts
 from tests.layouts import Calls, flat
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import lerobot_rl as lr
-from lerobot_rl.envs.panda_expert import expert_action
-from lerobot_rl.envs.panda_pick import CLOSE, GRIPPER_PENALTY, STAY, PandaPick
+from lerobot_rl.envs.sim.panda.expert import expert_action
+from lerobot_rl.envs.sim.panda.pick import CLOSE, GRIPPER_PENALTY, STAY, PandaPick
 from lerobot_rl.errors import ConfigError
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("gym_hil"), reason="gym-hil is not installed")
@@ -52,7 +52,7 @@ def test_the_cube_follows_the_seed_at_any_batch_size_and_numpy_is_left_alone(env
 
 
 def test_the_time_limit_truncates(env, monkeypatch):
-    monkeypatch.setattr("lerobot_rl.envs.panda_pick.MAX_STEPS", 3)
+    monkeypatch.setattr("lerobot_rl.envs.sim.panda.pick.MAX_STEPS", 3)
     episode = next(lr.rollout(env, lambda step: step.set("action", torch.tensor([0, 0, 0, STAY])), seed=0))
     assert (len(episode), episode["next", "truncated"][-1], episode["next", "terminated"].any()) == (3, True, False)
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from lerobot_rl.envs.rendering import NO_OPENGL
-from lerobot_rl.envs.so101_expert import expert_action
-from lerobot_rl.envs.so101_lift import SO101Lift
+from lerobot_rl.envs.sim.so101.expert import expert_action
+from lerobot_rl.envs.sim.so101.lift import SO101Lift
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a backend to choose")
 
@@ -20,7 +20,7 @@ CHOOSE = """
     choose_backend()
 """
 RENDER = """
-    from lerobot_rl.envs.so101_lift import SO101Lift
+    from lerobot_rl.envs.sim.so101.lift import SO101Lift
     from lerobot_rl.errors import RenderingError
     env = SO101Lift()
     env.reset(seed=0)
@@ -150,8 +150,8 @@ def test_the_xarm_and_the_panda_run_and_exit_quietly(request, unloadable_librari
         request.getfixturevalue("opengl")
     script = f"""
     import sys
-    from lerobot_rl.envs.panda_pick import PandaPick
-    from lerobot_rl.envs.xarm_tasks import XArmLift
+    from lerobot_rl.envs.sim.panda.pick import PandaPick
+    from lerobot_rl.envs.sim.xarm.tasks import XArmLift
     envs = [kind(cameras={cameras}, image_size=16) for kind in (XArmLift, PandaPick)]
     for env in envs:
         env.reset(seed=0)

@@ -8,9 +8,9 @@ import torch
 import lerobot_rl as lr
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.envs.rendering import Renderer
-from lerobot_rl.envs.xarm import WORKSPACE
-from lerobot_rl.envs.xarm_expert import lift_action
-from lerobot_rl.envs.xarm_tasks import XArmLift
+from lerobot_rl.envs.sim.xarm.expert import lift_action
+from lerobot_rl.envs.sim.xarm.model import WORKSPACE
+from lerobot_rl.envs.sim.xarm.tasks import XArmLift
 from lerobot_rl.errors import ConfigError, SchemaError
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("gym_xarm"), reason="gym-xarm is not installed")

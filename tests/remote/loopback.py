@@ -10,7 +10,7 @@ from unittest import mock
 import psutil
 from ray.cluster_utils import Cluster
 
-from lerobot_rl.collect.remote.cluster import loopback_only
+from lerobot_rl.collect.ray.cluster import loopback_only
 
 ROOT = Path(__file__).parents[2]
 

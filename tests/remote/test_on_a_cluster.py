@@ -18,9 +18,9 @@ from tensordict.nn import TensorDictModule
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import lerobot_rl as lr
-from lerobot_rl.collect.remote.options import WorkerOptions
-from lerobot_rl.collect.remote.source import RaySource
-from lerobot_rl.collect.remote.workers import Workers
+from lerobot_rl.collect.ray.options import WorkerOptions
+from lerobot_rl.collect.ray.source import RaySource
+from lerobot_rl.collect.ray.workers import Workers
 from lerobot_rl.collect.source import WARM_UP
 from lerobot_rl.signals import StopRequest
 from tests.remote.loopback import ROOT, workers_of
@@ -154,7 +154,7 @@ class TestOnePool:
         workers._tasks.clear()
 
     def test_a_job_that_keeps_killing_workers_is_given_up(self, workers, monkeypatch):
-        monkeypatch.setattr("lerobot_rl.collect.remote.workers._ATTEMPTS", 1)
+        monkeypatch.setattr("lerobot_rl.collect.ray.workers._ATTEMPTS", 1)
         with pytest.raises(lr.LeRobotRLError, match="failed to play the same episode. The last was lost"):
             list(workers.map([lambda player: os._exit(1)]))
 
@@ -212,7 +212,7 @@ def test_more_than_the_cluster_has_is_reported_before_a_run_begins(cli, on_ray):
 
 
 def test_resources_that_others_hold_are_not_waited_on_for_ever(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr("lerobot_rl.collect.remote.workers._START_SECONDS", 0.5)
+    monkeypatch.setattr("lerobot_rl.collect.ray.workers._START_SECONDS", 0.5)
     with ray.init(cluster.address):
         everything = ray.util.placement_group([{"CPU": 1}] * len(cluster.worker_nodes))
         assert everything.wait(600)

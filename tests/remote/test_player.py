@@ -9,7 +9,7 @@ import torch
 import lerobot_rl as lr
 from lerobot_rl.agents.backbone import Backbone
 from lerobot_rl.collect import wire
-from lerobot_rl.collect.remote.player import Player, play, portable
+from lerobot_rl.collect.ray.player import Player, play, portable
 from tests.agents.test_backbone import save_resnet
 from tests.toy_env import Reach, random_play
 

@@ -11,7 +11,7 @@ import pytest
 import ray
 
 import lerobot_rl as lr
-from lerobot_rl.collect.remote.options import WorkerOptions
+from lerobot_rl.collect.ray.options import WorkerOptions
 from tests.toy_env import countdown
 
 STATE = json.loads((Path(__file__).parents[1] / "fixtures/remote_sampler_v1/state.json").read_text())

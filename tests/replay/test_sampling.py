@@ -6,7 +6,7 @@ import torch
 from torchrl.data import RandomSampler, SamplerWithoutReplacement, SliceSampler
 
 import lerobot_rl as lr
-from lerobot_rl.replay.sum_tree import SumTree
+from lerobot_rl.replay.sampling.sum_tree import SumTree
 from tests.fakes import assert_same, assert_untorn, make_episode
 from tests.replay.interrupts import interrupted
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import lerobot_rl as lr
-from lerobot_rl.envs.emulator import Emulator
+from lerobot_rl.emulator.server import Emulator
 
 
 @pytest.fixture(autouse=True)

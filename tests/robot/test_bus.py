@@ -3,14 +3,14 @@ import time
 
 import pytest
 
+from lerobot_rl.emulator.bus import Faults, VirtualBus
+from lerobot_rl.emulator.servo import VirtualServo
 from lerobot_rl.errors import ConfigError, RobotError
-from lerobot_rl.robot.bus import Bus, MotorAlarm
-from lerobot_rl.robot.dynamixel import DYNAMIXEL
-from lerobot_rl.robot.feetech import FEETECH
 from lerobot_rl.robot.kinds import ARMS, IDS, JOINTS
-from lerobot_rl.robot.packets import Packet
-from lerobot_rl.robot.virtual_bus import Faults, VirtualBus
-from lerobot_rl.robot.virtual_servo import VirtualServo
+from lerobot_rl.robot.servos.bus import Bus, MotorAlarm
+from lerobot_rl.robot.servos.dynamixel import DYNAMIXEL
+from lerobot_rl.robot.servos.feetech import FEETECH
+from lerobot_rl.robot.servos.packets import Packet
 from tests.robot.lines import count_wrong_readings
 
 both = pytest.mark.parametrize("arm", ["so101", "koch"])

@@ -6,9 +6,9 @@ import dynamixel_sdk
 import pytest
 import scservo_sdk
 
-from lerobot_rl.robot.bus import Bus
+from lerobot_rl.emulator.bus import VirtualBus
 from lerobot_rl.robot.kinds import ARMS, IDS
-from lerobot_rl.robot.virtual_bus import VirtualBus
+from lerobot_rl.robot.servos.bus import Bus
 
 GOALS = dict(zip(IDS, (0, 255, 1023, 2047, 3000, 4095), strict=True))
 

@@ -10,11 +10,11 @@ import torch
 
 import lerobot_rl as lr
 from lerobot_rl.cli.main import main
-from lerobot_rl.envs.so101_lift import WORKSPACE
+from lerobot_rl.emulator.bus import Faults
+from lerobot_rl.envs.sim.so101.lift import WORKSPACE
 from lerobot_rl.errors import RobotError, SchemaError
 from lerobot_rl.robot.arm import Arm
-from lerobot_rl.robot.packets import Instruction
-from lerobot_rl.robot.virtual_bus import Faults
+from lerobot_rl.robot.servos.packets import Instruction
 
 CAMERAS = {"front": "emulator", "wrist": "emulator"}
 

@@ -10,15 +10,15 @@ import pytest
 from PIL import Image
 
 from lerobot_rl.cli.main import main
-from lerobot_rl.envs.emulator import Emulator
-from lerobot_rl.envs.steering import Steering
+from lerobot_rl.emulator.server import Emulator
+from lerobot_rl.envs.real.controller import Steering
 from lerobot_rl.errors import ConfigError, LeRobotRLError, RobotError
 from lerobot_rl.robot.arm import Arm
-from lerobot_rl.robot.bus import Bus
-from lerobot_rl.robot.calibrating import measure
 from lerobot_rl.robot.calibration import Scale, calibration_path, read_calibration, write_calibration
 from lerobot_rl.robot.cameras import Camera, Cameras
+from lerobot_rl.robot.homing import measure
 from lerobot_rl.robot.kinds import ARMS
+from lerobot_rl.robot.servos.bus import Bus
 from lerobot_rl.robot.workspace import read_workspace, write_workspace
 from lerobot_rl.video import VideoWriter
 

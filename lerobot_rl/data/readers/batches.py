@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from lerobot_rl.data.keys import END_FLAGS
 from lerobot_rl.data.recording import flatten, shape_of
+from lerobot_rl.data.rules.keys import END_FLAGS
 from lerobot_rl.errors import DatasetError
 from lerobot_rl.observations import is_rgb
 

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lerobot_rl.data.importer import naming
-from lerobot_rl.data.keys import role_of, wants_camera
 from lerobot_rl.data.limits import check_size, size_limit
 from lerobot_rl.data.options import ImportOptions, Report, number_ranges
 from lerobot_rl.data.recording import Recording, StepList, check_is_data
+from lerobot_rl.data.rules.importer import naming
+from lerobot_rl.data.rules.keys import role_of, wants_camera
 from lerobot_rl.durable import read_json
 from lerobot_rl.errors import DatasetError, import_extra
 from lerobot_rl.video import read_frames, video_size

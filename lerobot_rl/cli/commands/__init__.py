@@ -1,0 +1,1 @@
+"""One module for each command, which calls the library with its options."""

@@ -1,0 +1,55 @@
+"""Calibrate an arm by moving it by hand, and save the result in its servos and in LeRobot's form. Torque stays off.
+
+lerobot-rl calibrate port=/dev/ttyACM0
+lerobot-rl calibrate port=/dev/ttyACM1 leader=true
+lerobot-rl calibrate port=/dev/ttyACM0 calibration=my_arm restore=true
+"""
+
+import contextlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from lerobot_rl.cli.config.options import compose
+from lerobot_rl.errors import ConfigError
+from lerobot_rl.robot.calibration import calibration_path, read_calibration, write_calibration
+from lerobot_rl.robot.emulator_client import Stagehand
+from lerobot_rl.robot.homing import measure, store
+from lerobot_rl.robot.kinds import IDS, JOINTS, arm_kind
+from lerobot_rl.robot.prompts import until_enter
+from lerobot_rl.robot.servos.bus import Bus
+from lerobot_rl.robot.servos.packets import TICKS
+
+
+def run(arguments: Sequence[str]) -> None:
+    config = compose("calibrate", arguments)
+    port, kind = str(config["port"]), arm_kind(config["arm"])
+    path = calibration_path(config["calibration"], kind, leader=config["leader"])
+    saved = read_calibration(path) if config["restore"] else None
+    if not saved and path.exists() and not config["overwrite"]:
+        raise ConfigError(f"{path} exists. Pass calibration=NAME for another arm, or overwrite=true.")
+    names = dict(zip(IDS, JOINTS, strict=True))
+    with contextlib.ExitStack() as stack:
+        bus = Bus(port, kind.protocol, baud_rate=config["baud_rate"], names=names, timeout=config["timeout"])
+        stack.enter_context(bus)
+        if saved:
+            store(bus, kind, saved)
+            print(f"The servos on {port} now have the calibration in {path}.")
+            return
+        bus.sync_read(IDS, "position")  # so that one error names every missing motor
+        if hand := Stagehand.at(port):
+            stack.callback(hand.close)
+        centring = until_enter(
+            "Hold the arm with every joint in the middle of its range, and the gripper's jaws one above the other.",
+            hand.guide([np.zeros(len(JOINTS))]) if hand else None,
+        )
+        sweeping = until_enter(
+            f"Move each joint but {' and '.join(kind.full_turn)} from one end stop to the other.",
+            hand.sweep() if hand else None,
+        )
+        calibration = measure(bus, kind, centring, sweeping, leader=config["leader"])
+        write_calibration(path, calibration)
+        store(bus, kind, calibration)
+    for name, joint in calibration.items():
+        print(f"  {name:<14}{(joint.range_max - joint.range_min) * 360 / TICKS:4.0f}°")
+    print(f"Saved {path}")

@@ -1,0 +1,35 @@
+"""Save a picture of each camera's frame, with its crop outlined, beside what a policy would see. No arm is needed.
+
+lerobot-rl preview env.cameras.front=/dev/video0 env.crop.front=[0,80,480,480]
+
+Of the arm's options it uses the cameras, their crops and image_size, and the port only for the emulator's cameras.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from lerobot_rl import durable
+from lerobot_rl.cli.config.options import compose
+from lerobot_rl.errors import ConfigError
+from lerobot_rl.robot.cameras import Cameras
+
+
+def run(arguments: Sequence[str]) -> None:
+    config = compose("preview", arguments)
+    env, path = config["env"], Path(config["path"]).expanduser()
+    cameras = Cameras(env["cameras"], env["image_size"], env["crop"], env["max_frame_age"])
+    if not cameras.sources:
+        raise ConfigError("Name a camera, as in env.cameras.front=/dev/video0.")
+    if "emulator" in cameras.sources.values() and not env["port"]:
+        raise ConfigError("The emulator's cameras need its port, as env.port=PORT.")
+    try:
+        cameras.start(str(env["port"]))
+        picture = cameras.preview()
+        for name, camera in cameras.running.items():
+            width, height = camera.read_whole().size
+            print(f"{name}: {height} high and {width} wide, cropped to {cameras.crops.get(name, 'the whole frame')}")
+    finally:
+        cameras.stop()
+    with durable.atomic_path(path) as draft:
+        picture.save(draft, "PNG")
+    print(f"Saved {path}")

@@ -1,0 +1,1 @@
+"""From arguments and experiment files to typed options. Nothing else knows Hydra."""

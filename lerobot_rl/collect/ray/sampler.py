@@ -1,0 +1,182 @@
+"""`RemoteSampler`: Ray workers that fill a buffer, for a training loop of your own."""
+
+import copy
+import functools
+import math
+import time
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+import xxhash
+from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
+
+from lerobot_rl import durable
+from lerobot_rl.agents.base import Policy as AgentPolicy
+from lerobot_rl.collect import wire
+from lerobot_rl.collect.ray.options import WorkerOptions
+from lerobot_rl.collect.ray.player import check_unattended
+from lerobot_rl.collect.ray.source import RaySource
+from lerobot_rl.collect.ray.workers import MOMENT, Workers
+from lerobot_rl.collect.rollout import Policy
+from lerobot_rl.collect.source import WARM_UP
+from lerobot_rl.envs.registry import make_env
+from lerobot_rl.episode import REWARD
+from lerobot_rl.errors import ConfigError, StorageError, check_count, check_number
+from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.disk.commit import Origin
+from lerobot_rl.signals import StopRequest
+
+FORMAT = "lerobot_rl remote sampler"
+VERSION = 1
+
+EnvRecipe = str | Mapping[str, Any] | Callable[[], Any]
+
+
+class RemoteSampler:
+    """Plays `policy`, as it is when each episode is asked for, on Ray workers, and writes the episodes to `replay`.
+
+    `env` is an id, a mapping of `id` and the options of `make_env`, or a function that makes an env. Without a policy,
+    actions are random. `min_steps` is enough to train on; by default, the buffer's batch size. Ray and the workers
+    start with the first `sample`, and again with the first after `close` or `load_state_dict`.
+    """
+
+    def __init__(
+        self,
+        env: EnvRecipe,
+        policy: Policy | None,
+        replay: ExperienceReplay,
+        *,
+        min_steps: int | None = None,
+        seed: int = 0,
+        workers: int = 2,
+        address: str | None = None,
+        cpus: float = 1.0,
+        gpus: float = 0.0,
+        ahead: int | None = None,
+        episode_timeout: float = 300.0,
+    ) -> None:
+        if not isinstance(replay, ExperienceReplay):
+            raise ConfigError(f"RemoteSampler writes to an ExperienceReplay, not to {type(replay).__name__}.")
+        self._env, self._policy, self._replay = _checked(env), policy, replay
+        self._min_steps = check_count("min_steps", (replay.batch_size or 1) if min_steps is None else min_steps, 0)
+        if self._min_steps > replay.capacity:
+            raise ConfigError(f"min_steps is {self._min_steps:,}, but the buffer holds at most {replay.capacity:,}.")
+        self._options = WorkerOptions(
+            workers=workers, address=address, cpus=cpus, gpus=gpus, ahead=ahead, episode_timeout=episode_timeout
+        )
+        self._state: dict[str, Any] = {
+            "seed": check_count("seed", seed, least=0),
+            "next_episode": 0,
+            "policy_version": WARM_UP,
+            "weights_digest": None,
+            "best_return": None,
+            "last_return": None,
+            "episodes": 0,
+            "total_steps": 0,
+        }
+        self._running: tuple[Workers, RaySource, weakref.finalize] | None = None
+
+    def sample(self, timeout: float | None = 0) -> int:
+        """Write the episodes that have ended, in the order of their seeds, and ask for as many more.
+
+        If none has, it waits up to `timeout` seconds for one, or with None for as long as it takes. Whatever the
+        timeout, it waits while the buffer has fewer than `min_steps`. Returns the number of episodes written.
+        """
+        deadline = time.monotonic() + (math.inf if timeout is None else check_number("timeout", timeout, least=0))
+        workers, source, _ = self._running or self._start()
+        before, wait = self._state["episodes"], 0.0
+        while True:
+            workers.tend(wait)
+            while source.write_next(self._write):
+                pass
+            if workers.has_room:
+                source.publish(self._policy, self._policy_version())
+                workers.tend()
+            written, left = self._state["episodes"] - before, deadline - time.monotonic()
+            enough = len(self._replay) >= self._min_steps
+            if enough and (written or left <= 0):
+                return written
+            wait = min(left, MOMENT) if enough else MOMENT
+
+    def get_diagnostics(self) -> dict[str, float | None]:
+        """`best_return` and `last_return` (None at first), `episodes`, `total_steps`, and `buffer_size` in steps."""
+        names = ("best_return", "last_return", "episodes", "total_steps")
+        return {name: self._state[name] for name in names} | {"buffer_size": len(self._replay)}
+
+    def state_dict(self) -> dict[str, Any]:
+        """The counters and the place in the chain of seeds, as JSON. The policy and the buffer save their own."""
+        return {"format": FORMAT, "version": VERSION} | self._state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        durable.check_version(state, FORMAT, VERSION, "The sampler's state")
+        if missing := self._state.keys() - state.keys():
+            raise StorageError(f"The sampler's state is damaged: it has no {', '.join(sorted(missing))}.")
+        self.close()
+        self._state = {name: state[name] for name in self._state}
+
+    def close(self) -> None:
+        """End the workers, and a Ray that was started for them. Episodes not yet written are played again later."""
+        if running := self._running:
+            self._running = None
+            running[2]()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> Any:
+        raise ConfigError("A RemoteSampler is not copied or pickled. Save its state_dict().")
+
+    def _start(self) -> tuple[Workers, RaySource, weakref.finalize]:
+        state = self._state
+        # The buffer may have outlived the last saved state, and its episodes' seeds must not be used again.
+        state["next_episode"] = max(state["next_episode"], self._replay.episodes_written)
+        workers = Workers(functools.partial(_open, self._env), self._policy, self._options)
+        source = RaySource(workers, state["seed"], state["next_episode"], StopRequest())
+        self._running = workers, source, weakref.finalize(self, source.close)
+        return self._running
+
+    def _policy_version(self) -> int:
+        """It counts the changes of the weights, since nothing here sees the updates."""
+        if self._policy is not None:
+            weights = wire.encode_weights(self._policy) if isinstance(self._policy, torch.nn.Module) else b""
+            if (digest := xxhash.xxh3_64_hexdigest(weights)) != self._state["weights_digest"]:
+                self._state["weights_digest"] = digest
+                self._state["policy_version"] += 1
+        return WARM_UP if self._policy is None else self._state["policy_version"]
+
+    def _write(self, episode: TensorDictBase, origin: Origin | None) -> None:
+        assert origin
+        if isinstance(self._policy, AgentPolicy):
+            episode = self._policy.take_features(episode)
+        self._replay.extend(episode, origin=origin)
+        state, earned = self._state, episode[REWARD].sum().item()
+        state["best_return"] = earned if state["best_return"] is None else max(earned, state["best_return"])
+        state["last_return"], state["next_episode"] = earned, origin[1] + 1
+        state["episodes"] += 1
+        state["total_steps"] += len(episode)
+
+
+def _checked(env: EnvRecipe) -> dict[str, Any] | Callable[[], Any]:
+    recipe = {"id": env} if isinstance(env, str) else env
+    if isinstance(recipe, Mapping) and recipe.get("id"):
+        check_unattended(recipe["id"], recipe.get("teleop"))
+        return copy.deepcopy(dict(recipe))
+    if isinstance(recipe, EnvBase) or not callable(recipe):
+        raise ConfigError(
+            "Each worker makes its own env, so pass an id, a mapping of 'id' and options, or a function that makes "
+            f"one, not {type(env).__name__}."
+        )
+    return recipe
+
+
+def _open(recipe: dict[str, Any] | Callable[[], Any]) -> EnvBase:
+    if isinstance(recipe, dict):
+        return make_env(recipe["id"], **{name: value for name, value in recipe.items() if name != "id"})
+    env = recipe()
+    return env if isinstance(env, EnvBase) else make_env(env)

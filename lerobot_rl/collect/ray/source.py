@@ -1,0 +1,78 @@
+"""Ray workers as a learner's source of episodes."""
+
+import collections
+import functools
+import itertools
+import uuid
+from typing import Any
+
+import torch
+
+from lerobot_rl.collect import wire
+from lerobot_rl.collect.ray.player import play
+from lerobot_rl.collect.ray.workers import MOMENT, Workers
+from lerobot_rl.collect.rollout import Policy, episode_seeds
+from lerobot_rl.collect.source import WARM_UP, Source, Write, stamp
+from lerobot_rl.signals import StopRequest
+
+
+class RaySource(Source):
+    """`LocalSource`, with the next few episodes already under way. Episode i has the i-th seed after `seed`.
+
+    Each time that the learner runs out of updates, one more episode is asked for, with the weights of that moment, and
+    the oldest is written. So collection is at most the workers' `window` ahead, and an episode's policy lags by only
+    the updates that the others in the window earn. Neither bound drops an episode. And since no choice depends on
+    timing, a run is the same whichever workers play it, or die in it.
+    """
+
+    def __init__(self, workers: Workers, seed: int, episodes_so_far: int, stop: StopRequest) -> None:
+        self._workers, self._stop = workers, stop
+        self._seeds = itertools.islice(episode_seeds(seed), episodes_so_far, None)
+        self._sender = f"ray {uuid.uuid4()}"
+        self.next_episode = episodes_so_far  # the number of the next one to be written
+        self._versions: collections.deque[int] = collections.deque()  # of the episodes under way
+        self._version, self._lag = WARM_UP, 0
+        self._weights: Any = None
+        self._write: Write | None = None
+
+    def wants_policy(self, idle: bool) -> bool:
+        return idle and self._workers.has_room
+
+    def publish(self, policy: Policy | None, version: int) -> None:
+        if version != self._version and isinstance(policy, torch.nn.Module):
+            self._weights = self._workers.share(wire.encode_weights(policy))
+        self._version = version
+        while self._workers.has_room:
+            job = functools.partial(play, seed=next(self._seeds), random=policy is None, features=True)
+            self._workers.submit(job, self._weights)
+            self._versions.append(version)
+        self._lag = 0 if self._versions[0] == WARM_UP else version - self._versions[0]
+
+    def poll(self, write: Write, idle: bool) -> None:
+        self._write = write
+        self._workers.tend(MOMENT if idle else 0)
+        if idle:
+            self.write_next(write)
+
+    def write_next(self, write: Write) -> bool:
+        """Write the oldest episode under way, if it has ended."""
+        if not self._workers.has_result:
+            return False
+        episode, version, number = self._workers.take(), self._versions.popleft(), self.next_episode
+        self.next_episode += 1
+        write(stamp(wire.decode_episode(episode), version), (self._sender, number))
+        return True
+
+    def finish(self) -> bool:
+        return not len(self._workers)
+
+    def figures(self) -> dict[str, float]:
+        return {"workers": self._workers.running, "workers_replaced": self._workers.replaced, "policy_lag": self._lag}
+
+    def close(self) -> None:
+        """A run that was asked to stop keeps the episodes that were waiting for their turn."""
+        try:
+            while self._stop and self._write and self.write_next(self._write):
+                pass
+        finally:
+            self._workers.close()

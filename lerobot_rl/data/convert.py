@@ -1,0 +1,73 @@
+"""`convert`: any datasets into one buffer, xArm pickle or LeRobotDataset."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from lerobot_rl import durable
+from lerobot_rl.data.cache import with_progress, write_buffer
+from lerobot_rl.data.exporters.lerobot import write_lerobot
+from lerobot_rl.data.exporters.xarm import write_xarm
+from lerobot_rl.data.formats import SUFFIXES, read_episodes
+from lerobot_rl.data.locate import locate
+from lerobot_rl.data.options import ImportOptions
+from lerobot_rl.errors import ConfigError, import_extra, suggestion
+
+FORMATS = ("buffer", "xarm", "lerobot")
+_FILE_SUFFIXES = SUFFIXES | {".arrow", ".csv", ".json", ".mp4", ".parquet", ".safetensors", ".tar", ".zarr", ".zip"}
+
+
+def convert(
+    source: durable.PathLike | Sequence[durable.PathLike],
+    destination: durable.PathLike,
+    *,
+    format: str | None = None,
+    fps: float | None = None,
+    task: str = "",
+    video: bool = True,
+    sha256: str | None = None,
+    **options: Any,
+) -> list[str]:
+    """Write one or several datasets, merged in order, to a new path. Returns, and prints, what could not be kept.
+
+    `format` is "buffer", "xarm" (the default for a ".pkl" name) or "lerobot"; `options` are those of the import.
+    A LeRobotDataset needs `fps` if the source has none, and holds frames as H.264 or, with `video=False`, as PNG.
+    """
+    destination = Path(destination).expanduser().absolute()
+    format = format or _format_of(destination)
+    if format not in FORMATS:
+        raise ConfigError(f"There is no format '{format}'. {suggestion(format, FORMATS)}")
+    if fps is not None and not 0 < fps <= 1000:
+        raise ConfigError(f"fps must be above 0 and at most 1000, not {fps!r}.")
+    if destination.is_file() or (destination.is_dir() and any(destination.iterdir())):
+        raise ConfigError(f"{destination} already exists, and nothing is ever overwritten. Choose a new path.")
+    if format == "lerobot":
+        import_extra("pyarrow", "lerobot")
+    importer = read_episodes(locate(source, sha256=sha256), ImportOptions.of(**options))
+    if fps:
+        importer.report.facts["fps"] = fps
+    with durable.atomic_path(destination) as draft:
+        if format == "buffer":
+            write_buffer(importer, draft, destination.name, {})
+            losses = []
+        elif format == "xarm":
+            losses = write_xarm(with_progress(importer, destination.name), draft, importer.report.facts)
+        else:
+            episodes = with_progress(importer, destination.name)
+            losses = write_lerobot(episodes, draft, importer.report.facts, task=task, video=video)
+    for loss in losses:
+        print(f"  not kept: {loss}", file=sys.stderr)
+    return losses
+
+
+def _format_of(destination: Path) -> str:
+    suffix = destination.suffix.lower()
+    if suffix in (".pkl", ".pickle"):
+        return "xarm"
+    if suffix in _FILE_SUFFIXES:
+        raise ConfigError(
+            f"{destination.name} is named as a {suffix} file, which is not written. Name a folder for a buffer, "
+            f"or a .pkl for the xArm layout, or choose with format= ({', '.join(FORMATS)})."
+        )
+    return "buffer"

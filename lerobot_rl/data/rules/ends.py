@@ -1,0 +1,173 @@
+"""Where episodes end, and whether by a true terminal or a time limit."""
+
+import enum
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lerobot_rl.data.options import Report
+from lerobot_rl.data.recording import FileColumn
+from lerobot_rl.data.rules.keys import END_FLAGS
+from lerobot_rl.data.rules.table import Table
+from lerobot_rl.episode import Field, rows_differ
+from lerobot_rl.errors import DatasetError
+from lerobot_rl.observations import is_rgb, standard_field, standardise
+
+CHUNK_BYTES = 1 << 24
+
+EverSet = Callable[[Table, Sequence[str]], bool]
+"""Whether a table has one of these flags, and it is raised there or anywhere else in the dataset."""
+
+
+class End(enum.Enum):
+    """The value is what the import's report says of it."""
+
+    TERMINAL = "episodes ended by a terminal, as the file says"
+    TIME_LIMIT = "episodes ended by a time limit, as the file says"
+    BARE = "a flag that does not say why"
+    UNMARKED = "episodes with no end flag, kept as truncated"
+    UNFINISHED = "unfinished episodes, kept as truncated"
+    JUMP = "episodes cut, as truncated, where the observations jump"
+
+
+class Span(NamedTuple):
+    table: Table
+    start: int
+    stop: int
+    end: End
+
+
+def spans(table: Table, ever_set: EverSet, report: Report) -> Iterator[Span]:
+    """The table's rows, split at end flags, changes of episode and jumps in the observations."""
+    flagged, terminal = _flags(table, ever_set)
+    boundary = np.zeros(table.length, bool)
+    boundary[-1] = table.recording.whole
+    if "episode" in table.roles:
+        boundary[:-1] |= np.diff(table.scalars("episode")) != 0
+    if (first := table.flag("first")) is not None:
+        boundary[:-1] |= first[1:]
+    jump = _jumps(table)
+    inside = _inside_episodes(table, flagged, boundary, jump)
+    report.count("end flags before an episode's last step, ignored", inside.sum())
+    flagged &= ~inside
+    stops = [*np.flatnonzero((flagged | boundary | jump)[:-1]).tolist(), table.length - 1]
+    _note_one_step_episodes(table, np.array(stops), boundary | jump, report)
+    start = 0
+    for row in stops:
+        if flagged[row]:
+            end = End.BARE if terminal is None else End.TERMINAL if terminal[row] else End.TIME_LIMIT
+        else:
+            end = End.UNMARKED if boundary[row] else End.JUMP if jump[row] else End.UNFINISHED
+        yield Span(table, start, row + 1, end)
+        start = row + 1
+
+
+def final_end(span: Span, ever_set: EverSet) -> End:
+    """How an episode ends, once no shard continues it. Without end flags, none is more unfinished than another."""
+    if span.end not in (End.UNMARKED, End.UNFINISHED):
+        return span.end
+    success = span.table.flag("success")
+    succeeded = success is not None and success[span.stop - 1]
+    if (succeeded or span.end is End.UNFINISHED) and not ever_set(span.table, END_FLAGS):
+        return End.TERMINAL if succeeded else End.UNMARKED
+    return span.end
+
+
+def continues(earlier: Span, later: Span) -> bool:
+    """Whether a shard picks up the episode that the one before it left unfinished."""
+    before, after = earlier.table.next_observations, later.table.observations
+    return (
+        earlier.end is End.UNFINISHED
+        and not later.table.recording.whole
+        and before.keys() == after.keys() == later.table.next_observations.keys()
+        and all(
+            np.array_equal(source.values[earlier.stop - 1 : earlier.stop], after[key].values[:1])
+            for key, source in before.items()
+        )
+    )
+
+
+def _inside_episodes(table: Table, flagged: np.ndarray, boundary: np.ndarray, jump: np.ndarray) -> np.ndarray:
+    """The flags that end nothing, such as a `done` that is set for as long as the task is solved."""
+    stop = boundary | jump
+    stop[-1] |= bool(table.next_observations or {"episode", "first"} & table.roles.keys())
+    inside = flagged & ~stop
+    if table.recording.numbered or boundary[:-1].any() or not inside.any():
+        return inside
+    # Some files give the next episode's first observation as the one after a terminal, so that a flag without a jump
+    # is a true end. Jumps are trusted to show every reset only where flags and jumps mostly go together.
+    limit = table.flag("truncated")
+    other = np.ones(table.length, bool) if limit is None else ~limit
+    if resets := np.count_nonzero(jump & other):
+        trusted = bool(2 * np.count_nonzero(jump & other & flagged) > resets)
+    else:
+        trusted = table.recording.whole and bool(table.next_observations)
+    # A run of flags that reaches a stop is one end in any case.
+    breaks = np.flatnonzero(np.append(~inside, True))
+    rows = np.flatnonzero(inside)
+    inside[rows] = np.append(flagged, False)[breaks[np.searchsorted(breaks, rows)]] | (trusted & other[rows])
+    return inside
+
+
+def _note_one_step_episodes(table: Table, stops: np.ndarray, certain: np.ndarray, report: Report) -> None:
+    """D4RL's antmaze flags every step at the goal, and has nothing else to show that the episode goes on."""
+    rows = stops[(np.diff(stops, prepend=-1) == 1) & ~certain[stops]]
+    if len(rows) >= max(len(stops) / 4, 5):
+        roles = [role for role in END_FLAGS if table.sets(role, rows) and role != "truncated"] or ["truncated"]
+        keys = dict.fromkeys(table.roles[role].name for role in roles)
+        report.count(f"one-step episodes (if the flag means success, keys={keys} leaves it out)", len(rows))
+
+
+def _flags(table: Table, ever_set: EverSet) -> tuple[np.ndarray, np.ndarray | None]:
+    """Which rows are flagged as ends, and which of them are terminals if the file has evidence of that."""
+    done, loose, terminated, truncated = map(table.flag, ("done", "terminal", "terminated", "truncated"))
+    if (counting := table.flag("countdown")) is not None:
+        done = ~counting if done is None else done | ~counting
+    if terminated is None and (done is not None or truncated is not None):
+        terminated = loose  # beside another end flag, `terminals` means what it says
+    mask = table.flag("mask")
+    flagged = np.zeros(table.length, bool)
+    for flag in (done, loose, terminated, truncated):
+        flagged |= False if flag is None else flag
+    # SERL writes 1 - done as the mask, which says nothing.
+    serl = table.recording.per_step and mask is not None and np.array_equal(mask, ~flagged)
+    if mask is not None and not serl:
+        flagged |= ~mask
+        terminated = ~mask if terminated is None else terminated
+
+    if terminated is not None:
+        return flagged, terminated
+    if truncated is not None:
+        return flagged, ~truncated
+    if flagged.any() and ever_set(table, ("success",)):
+        return flagged, table.scalars("success")
+    if serl and "reward" in table.roles and np.isin(rewards := table.scalars("reward"), (0, 1)).all():
+        return flagged, rewards == 1
+    return flagged, None
+
+
+def _jumps(table: Table) -> np.ndarray:
+    """The rows whose next observation is not the following row's observation."""
+    jump = np.zeros(table.length, bool)
+    for key, later in table.next_observations.items():
+        now = table.observations[key]
+        fields = [standard_field(key, Field(source.values.shape[1:], source.values.dtype)) for source in (now, later)]
+        if fields[0] != fields[1]:
+            raise DatasetError(f"'{now.name}' is {fields[0]} but '{later.name}' is {fields[1]}.")
+        for start, stop in chunks(later, 0, table.length - 1):
+            sides = np.asarray(later.values[start:stop]), np.asarray(now.values[start + 1 : stop + 1])
+            if not is_rgb(sides[0].shape[1:]) or Field.of(sides[0]) != Field.of(sides[1]):
+                sides = _comparable(key, sides[0]), _comparable(key, sides[1])
+            jump[start:stop] |= rows_differ(*sides)
+    return jump
+
+
+def _comparable(key: str, values: np.ndarray) -> np.ndarray:
+    return standardise(key, values, white=1 if values.dtype.kind == "f" and values.max() <= 1 else 255)
+
+
+def chunks(source: FileColumn, start: int, stop: int) -> Iterator[tuple[int, int]]:
+    """Bounds of pieces that are small enough to read at once."""
+    rows = max(CHUNK_BYTES // Field(source.values.shape[1:], source.values.dtype).nbytes, 1)
+    return ((first, min(first + rows, stop)) for first in range(start, stop, rows))

@@ -1,0 +1,1 @@
+"""A real arm as an env."""

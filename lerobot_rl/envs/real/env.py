@@ -1,0 +1,212 @@
+"""A real arm and its cameras, as a plain Gymnasium env."""
+
+import contextlib
+import functools
+import math
+import os
+import time
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from lerobot_rl.envs.real.controller import Steering
+from lerobot_rl.envs.sim.simulator import Observation, Step, checked_action
+from lerobot_rl.errors import (
+    ConfigError,
+    RenderingError,
+    RobotError,
+    check_count,
+    check_flag,
+    check_number,
+)
+from lerobot_rl.robot.arm import Arm
+from lerobot_rl.robot.cameras import Cameras
+from lerobot_rl.robot.emulator_client import Stagehand
+from lerobot_rl.robot.kinds import JOINTS
+from lerobot_rl.robot.metronome import Metronome
+from lerobot_rl.robot.servos.bus import BAUD_RATE, TIMEOUT
+
+_PACE = np.array([1, 1, 1, 1, 1, 6])  # of each joint, relative to a speed limit; a grasp must not take seconds
+_GLIDE_FPS = 30
+_ARRIVED = 0.1  # radians from home
+_SETTLING = 3.0  # seconds that the arm may take to get there after its goal has
+
+_holders: "weakref.WeakValueDictionary[str, RobotEnv]" = weakref.WeakValueDictionary()
+"""The env that has each port. A run may make two for one arm, to collect and to evaluate, and they take turns."""
+
+
+class RobotEnv(gymnasium.Env):
+    """An SO-100, SO-101 or Koch arm. docs/robot.md explains each option.
+
+    Making it only checks that the arm and the cameras answer. `reset` turns the torque on, and glides home. An
+    exception in `reset` or `step` turns the torque off before it goes on, and so does `close`, unless `hold`.
+
+    Observation: `state`, the six joints in radians and then, given a model, the tool point in metres; and a uint8
+    image for each camera. Action: see `Steering`. An episode is truncated after `max_steps`.
+
+    The reward is 0: it is for an operator or a wrapper to say more. Only an emulator sees its own scene. It adds
+    `cube_position` and `lifted` to `info` and, with `emulator_reward`, ends a lift with success and a reward of 1.
+    """
+
+    is_hardware = True
+    action_space: spaces.Box
+
+    def __init__(
+        self,
+        *,
+        port: str | None = None,
+        arm: str = "so101",
+        calibration: str | None = None,
+        cameras: Mapping[str, str | int | None] | None = None,
+        crop: Mapping[str, list[int]] | None = None,
+        image_size: int = 64,
+        control: str = "tool",
+        model: str | None = None,
+        tool: str = "tool",
+        workspace: str | list[list[float]] | None = None,
+        home: list[float] | None = None,
+        fps: float = 10,
+        max_steps: int = 100,
+        max_speed: float = 1.5,
+        reset_speed: float = 0.8,
+        reset_pause: float = 3.0,
+        max_temperature: float = 65,
+        max_frame_age: float = 0.5,
+        hold: bool = False,
+        baud_rate: int = BAUD_RATE,
+        timeout: float = TIMEOUT,
+        emulator_reward: bool = True,
+    ) -> None:
+        if not port:
+            raise ConfigError("A robot needs its `port`. `lerobot-rl scan` lists them.")
+        self._port = str(port)
+        self._open_arm = functools.partial(
+            Arm, self._port, arm, calibration, baud_rate=baud_rate, timeout=timeout, max_temperature=max_temperature
+        )
+        self.steering = Steering(control, arm, model, tool, workspace, home)
+        self.metronome = Metronome(fps)
+        self._cameras = Cameras(cameras, image_size, crop, max_frame_age)
+        self._max_steps = check_count("max_steps", max_steps)
+        self._max_step = _PACE * check_number("max_speed", max_speed, above=0) / fps
+        self._reset_speed = _PACE * check_number("reset_speed", reset_speed, above=0)
+        self._reset_pause = check_number("reset_pause", reset_pause, least=0)
+        self._hold = check_flag("hold", hold)
+        self._emulator_reward = check_flag("emulator_reward", emulator_reward)
+        self._arm: Arm | None = None
+        self._stagehand: Stagehand | None = None
+        self._steps = 0
+
+        self.render_mode = "rgb_array"
+        self.metadata = {"render_modes": ["rgb_array"], "render_fps": fps}
+        state = spaces.Box(-np.inf, np.inf, (len(JOINTS) + 3 * bool(self.steering.kinematics),), np.float32)
+        images = [(name, spaces.Box(0, 255, (image_size, image_size, 3), np.uint8)) for name in self._cameras.sources]
+        self.observation_space = spaces.Dict([("state", state), *images])
+        self.action_space = spaces.Box(-1.0, 1.0, (self.steering.size,), np.float32)
+        try:
+            self.limits = self._connect(hold=False).limits
+            self.example_info = self._observe()[1]
+        finally:
+            self._disconnect()  # training may come first, and takes long
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Observation, dict[str, Any]]:
+        super().reset(seed=seed)
+        with self._released_on_error():
+            arm = self._arm or self._connect(hold=True)
+            self._cameras.read()  # nothing moves unless they work
+            arm.power_on()
+            self._glide_home(arm)
+            if self._stagehand:
+                self._stagehand.ask("place_cube", seed=int(self.np_random.integers(2**32)))
+            time.sleep(0.2 if self._stagehand else self._reset_pause)  # the emulator only needs fresh frames
+            self._steps = 0
+            self.metronome.start()
+            return self._observe()
+
+    def step(self, action: np.ndarray) -> Step:
+        """Send a goal, wait for the next beat, and observe."""
+        if (arm := self._arm) is None:
+            raise gymnasium.error.ResetNeeded("Call reset before step.")
+        with self._released_on_error():
+            goal = self.steering.goal(checked_action(action, self.action_space), arm, self._max_step)
+            arm.move(goal, self._max_step)
+            if self._steps % math.ceil(1 / self.metronome.period) == 0:
+                arm.check_temperature()
+            self.metronome.wait()
+            self._steps += 1
+            observation, info = self._observe()
+        success = info.get("success", False)
+        return observation, float(success), success, not success and self._steps >= self._max_steps, info
+
+    def render(self) -> np.ndarray:
+        """What the policy sees, side by side."""
+        if not self._cameras.running:
+            raise RenderingError("This arm has no cameras.")
+        return np.hstack(list(self._cameras.read().values()))
+
+    def close(self) -> None:
+        self._disconnect(hold=self._hold)
+
+    def _connect(self, *, hold: bool) -> Arm:
+        """With `hold`, an arm that is taken from another env does not drop in between."""
+        device = os.path.realpath(self._port)
+        if other := _holders.get(device):
+            other._disconnect(hold=hold)
+        self._arm = self._open_arm()
+        _holders[device] = self
+        self._stagehand = Stagehand.at(self._port)
+        self._cameras.start(self._port)
+        return self._arm
+
+    def _disconnect(self, *, hold: bool = False) -> None:
+        arm, stagehand, self._arm, self._stagehand = self._arm, self._stagehand, None, None
+        with contextlib.ExitStack() as stack:  # each is closed whatever the others do, and the arm first
+            stack.callback(self._cameras.stop)
+            if stagehand:
+                stack.callback(stagehand.close)
+            if arm:
+                arm.close(hold=hold)
+
+    @contextlib.contextmanager
+    def _released_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            if self._arm:
+                self._arm.release()
+            self._disconnect()
+            raise
+
+    def _glide_home(self, arm: Arm) -> None:
+        home, step = self.steering.home.clip(*arm.limits.T), self._reset_speed / _GLIDE_FPS
+        arm.read()
+        start = arm.goal.clip(arm.position - self._max_step, arm.position + self._max_step)
+        clock = Metronome(_GLIDE_FPS)
+        path = np.linspace(start, home, math.ceil(np.abs((home - start) / step).max()) + 1)
+        for number, goal in enumerate([*path, *[home] * int(_SETTLING * _GLIDE_FPS)]):
+            # A joint that something holds back is not driven harder than in an episode, and does not leap when freed.
+            arm.move(goal.clip(arm.goal - step, arm.goal + step), np.maximum(self._max_step, _ARRIVED))
+            clock.wait()
+            error = np.abs(arm.read() - home)
+            if number >= len(path) and error.max() < _ARRIVED and np.allclose(arm.goal, home):
+                return
+        raise RobotError(
+            f"{self._port}: {JOINTS[error.argmax()]} stopped {np.degrees(error.max()):.0f}° short of its home pose. "
+            "Clear what is in its way."
+        )
+
+    def _observe(self) -> tuple[Observation, dict[str, Any]]:
+        assert self._arm
+        joints = self._arm.read()
+        state = np.concatenate([joints, self.steering.tool(joints)], dtype=np.float32)
+        info = self.metronome.report()
+        if self._stagehand and "lifted" in (scene := self._stagehand.ask("report")):
+            info |= {"cube_position": np.array(scene["cube_position"], np.float32), "lifted": scene["lifted"]}
+            if self._emulator_reward:
+                info["success"] = scene["lifted"]
+        return {"state": state} | self._cameras.read(), info

@@ -1,0 +1,1 @@
+"""Simulators, each with its scripted expert."""

@@ -1,0 +1,1 @@
+"""gym-hil's Franka Panda."""

@@ -1,0 +1,1 @@
+"""The xArm of the simxarm datasets."""

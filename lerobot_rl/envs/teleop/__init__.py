@@ -1,0 +1,1 @@
+"""Teleoperators: a person's devices, and a scripted operator."""

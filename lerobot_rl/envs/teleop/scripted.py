@@ -1,0 +1,73 @@
+"""A scripted operator who watches a policy lift the cube, and helps when it gets nowhere."""
+
+import math
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from lerobot_rl.envs.real.env import RobotEnv
+from lerobot_rl.envs.sim.panda import expert as panda_expert
+from lerobot_rl.envs.sim.panda.pick import PandaPick
+from lerobot_rl.envs.sim.so101 import expert as so101_expert
+from lerobot_rl.envs.sim.so101.lift import SO101Lift
+from lerobot_rl.errors import ConfigError, check_count, check_flag, check_number
+from lerobot_rl.robot.inputs import Verdict
+
+_PROGRESS = 0.003  # metres
+
+
+class ScriptedTeleop:
+    """It judges the outcome and not the actions, so a policy that succeeds in a way of its own is left alone.
+
+    What remains to be done is the tool's distance from the cube, less the cube's height. The env's scripted expert
+    takes over when that has grown or has stopped shrinking.
+
+    Args:
+        stray: Metres that the policy may lose, from the best that it had reached.
+        patience: Steps that it may go without progress.
+        steps: How long an episode's first takeover lasts. Each further one lasts that much longer than the last.
+        drive: Be in control from start to end.
+    """
+
+    def __init__(self, *, stray: float = 0.03, patience: int = 8, steps: int = 5, drive: bool = False) -> None:
+        self._stray = check_number("stray", stray, above=0)
+        self._patience = check_count("patience", patience)
+        self._steps = check_count("steps", steps)
+        self.drive = check_flag("drive", drive)
+        self.begin()
+
+    def attach(self, env: gymnasium.Env) -> None:
+        task = env.unwrapped
+        emulated = isinstance(task, RobotEnv) and task.steering.by_tool and "cube_position" in task.example_info
+        if not (emulated or isinstance(task, SO101Lift | PandaPick)):
+            raise ConfigError(
+                "The scripted operator has to see the cube, which it can in so101_lift, panda_pick, and the emulator "
+                "under tool control. Elsewhere use teleop=keyboard, gamepad or leader."
+            )
+        self._expert = (panda_expert if isinstance(task, PandaPick) else so101_expert).expert_action
+
+    def begin(self) -> None:
+        self._best = math.inf
+        self._stalled = self._helping = self._takeovers = 0
+
+    def act(self, observation: Any, info: dict[str, Any]) -> np.ndarray | None:
+        state, cube = observation["state"], info["cube_position"]
+        remaining = float(np.linalg.norm(state[-3:] - cube) - cube[2])
+        if remaining < self._best - _PROGRESS:
+            self._best, self._stalled = remaining, 0
+        else:
+            self._stalled += 1
+        if not self._helping and (self._stalled >= self._patience or remaining > self._best + self._stray):
+            self._takeovers += 1
+            self._helping = self._steps * self._takeovers
+        if not (self._helping or self.drive):
+            return None
+        self._best, self._helping = math.inf, max(0, self._helping - 1)  # the policy starts afresh afterwards
+        return self._expert(state, cube)
+
+    def verdict(self, ended: bool) -> Verdict | None:
+        return None
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,1 @@
+"""A buffer's folder: its bytes, its commits and its locks."""

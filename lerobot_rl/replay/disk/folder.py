@@ -1,0 +1,185 @@
+"""A buffer's folder as its readers see it: the last commit, and maps of the files it describes."""
+
+import bisect
+import json
+import threading
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from lerobot_rl import durable
+from lerobot_rl.episode import Key, Schema
+from lerobot_rl.errors import StorageError
+from lerobot_rl.replay.disk import forks
+from lerobot_rl.replay.disk import layout as formats
+from lerobot_rl.replay.disk.column import Column
+from lerobot_rl.replay.disk.layout import EMPTY_HEAD, EPISODE_RECORD, HEAD_BYTES, UNLIMITED, Head, Layout
+from lerobot_rl.replay.disk.record_file import RecordFile
+
+MANIFEST = "buffer.json"
+
+
+class Files:
+    """The record files that hold a schema."""
+
+    def __init__(self, root: Path, capacity: int, schema: Schema) -> None:
+        self.layout = layout = Layout(schema)
+        self.rows = RecordFile(root / "rows.bin", layout.row, capacity)
+        self.large = {
+            key: RecordFile(
+                root / f"{layout.names[key]}.bin", np.dtype((schema[key].dtype, schema[key].shape)), capacity
+            )
+            for key in layout.large
+        }
+        self.finals = RecordFile(root / "finals.bin", layout.final, UNLIMITED)
+        self.episodes = RecordFile(root / "episodes.bin", EPISODE_RECORD, UNLIMITED)
+        self.all = [self.rows, *self.large.values(), self.finals, self.episodes]
+        self.first_digest = xxhash.xxh3_64(json.dumps([capacity, formats.schema_to_json(schema)]).encode())
+
+    def columns(self, head: Head) -> dict[Key, Column]:
+        """Maps that reach at least as far as `head`."""
+        layout, slots = self.layout, min(head.stop, self.rows.limit)
+        rows, finals = self.rows.cover(slots), self.finals.cover(head.final_slots)
+        return {
+            key: Column(
+                self.large[key].cover(slots) if key in self.large else rows,
+                None if key in self.large else name,
+                finals[name] if key in layout.observations else None,
+            )
+            for key, name in layout.names.items()
+        }
+
+
+class Snapshot(NamedTuple):
+    """One commit. It never changes, so any thread may use it without a lock."""
+
+    raw: bytes  # the head as it is on disk
+    head: Head
+    files: Files | None  # once an episode is committed
+    columns: dict[Key, Column]
+    table: np.ndarray  # row i is episode i, evicted or not
+    digest: Any  # the running hash behind `head.digest`, to be copied and extended
+    first_episode: int  # the oldest that still has a step
+    lap: int  # the step at which the oldest one's lap of the ring began; subtracting is cheaper than `%`
+
+    def episode_at(self, step: int) -> int:
+        """The number of the episode that holds a step, or the next episode's if none does yet."""
+        # np.searchsorted would first copy the whole strided column.
+        return bisect.bisect_right(self.table["stop"], step, lo=self.first_episode)
+
+    def episodes_numbered(self, numbers: np.ndarray) -> np.ndarray:
+        """Their records. Clipped, because an overwritten row may name one that was committed later."""
+        return self.table.take(numbers, mode="clip")
+
+    def steps_of(self, episode: int) -> np.ndarray:
+        """The numbers of an episode's steps that are still stored."""
+        record = self.table[episode]
+        return np.arange(max(record["start"], self.head.start), record["stop"])
+
+    def continues(self, earlier: Head) -> bool:
+        """Whether the first episodes are those that `earlier` committed, in this folder or in another."""
+        if not (self.files and earlier.episodes):
+            return not earlier.episodes
+        digest = self.files.first_digest.copy()
+        digest.update(self.table[: earlier.episodes].view(np.uint8).data)
+        return digest.intdigest() == earlier.digest
+
+
+_NOTHING = Snapshot(b"", EMPTY_HEAD, None, {}, np.empty(0, EPISODE_RECORD), None, 0, 0)
+
+
+class Store:
+    """Follows the commits of whichever process writes. It changes nothing on disk.
+
+    A writer waits for no reader, in this process or another, so reading can never hold up a robot. Instead it commits
+    an eviction before it overwrites anything: what a reader copied is sound if `head.start` has not passed it since.
+
+    Readers share `snapshot`, which stays put while one of them holds `lock`. A writer holds `writing`.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.after_fork()
+        forks.watch(self)
+        manifest = durable.read_json(root / MANIFEST)
+        durable.check_version(manifest, formats.FORMAT, formats.VERSION, root / MANIFEST)
+        self.capacity: int = manifest.get("capacity")
+        self.id: str = manifest.get("id")
+        if not isinstance(self.capacity, int) or self.capacity < 1 or not isinstance(self.id, str):
+            raise StorageError(f"{root / MANIFEST} is damaged: it has no valid capacity and id.")
+        head = RecordFile(root / "head", np.dtype(f"V{HEAD_BYTES}"), 1).cover(1)
+        self._read_head = head.tobytes  # through a map, since a system call would slow every sample
+        self.snapshot = self._latest = _NOTHING
+        self.refresh()
+
+    def after_fork(self) -> None:
+        self.lock = threading.RLock()
+        self.writing = threading.RLock()
+
+    @property
+    def head(self) -> Head:
+        return self.latest().head
+
+    @property
+    def files(self) -> Files | None:
+        return self.latest().files
+
+    @property
+    def schema(self) -> Schema:
+        """Empty until the first episode is committed."""
+        return files.layout.schema if (files := self.files) else {}
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        path = self.root / "metadata.json"
+        return durable.read_json(path) if path.exists() else {}
+
+    def latest(self) -> Snapshot:
+        """The last commit, without waiting for anything."""
+        known = self._latest  # taken before the head is read, so it is never the newer of the two
+        raw = self._read_head()
+        if raw != known.raw:
+            known = self._latest = self._follow(known, raw)
+        return known
+
+    def settled(self) -> Snapshot:
+        """The last commit, once a write on another thread has replaced the steps that it has evicted."""
+        with self.writing:
+            return self.latest()
+
+    def refresh(self) -> Head:
+        """Move `snapshot` to the last commit. Its head stays the same object while nothing has changed."""
+        with self.lock:
+            if self._read_head() != self.snapshot.raw:
+                self.snapshot = self.settled()
+            return self.snapshot.head
+
+    def _follow(self, known: Snapshot, raw: bytes) -> Snapshot:
+        for _ in range(5):  # a read can overlap the writer's update
+            if head := Head.unpack(raw):
+                break
+            time.sleep(0.002)
+            raw = self._read_head()
+        else:
+            raise StorageError(f"{self.root / 'head'} is damaged: its checksum does not match.")
+        if not head.episodes:
+            return _NOTHING._replace(raw=raw, head=head)
+        files = known.files or Files(self.root, self.capacity, self._read_schema())
+        table = files.episodes.cover(head.episodes)[: head.episodes]
+        digest = (known.digest if known.files else files.first_digest).copy()
+        digest.update(table[known.head.episodes :].view(np.uint8).data)
+        if digest.intdigest() != head.digest:
+            raise StorageError(f"{self.root} is damaged: {MANIFEST}, schema.json or episodes.bin fails its checksum.")
+        first_episode = bisect.bisect_right(table["stop"], head.start, lo=known.first_episode)
+        lap = head.start - head.start % self.capacity
+        return Snapshot(raw, head, files, files.columns(head), table, digest, first_episode, lap)
+
+    def _read_schema(self) -> Schema:
+        path = self.root / "schema.json"
+        try:
+            return formats.schema_from_json(durable.read_json(path))
+        except (KeyError, TypeError, ValueError) as error:
+            raise StorageError(f"{path} is damaged: {error!r}.") from error

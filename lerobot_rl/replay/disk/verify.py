@@ -1,0 +1,26 @@
+"""Find damaged episodes by their checksums."""
+
+import numpy as np
+
+from lerobot_rl.replay.disk.folder import Store
+from lerobot_rl.replay.disk.layout import final_checksum
+
+
+def damaged_episodes(store: Store) -> list[int]:
+    """Reads every stored byte, one episode at a time."""
+    snapshot = store.latest()
+    return [number for number in range(snapshot.first_episode, snapshot.head.episodes) if not _is_sound(store, number)]
+
+
+def _is_sound(store: Store, number: int) -> bool:
+    while len(steps := (snapshot := store.latest()).steps_of(number)):
+        files, record, slots = snapshot.files, snapshot.table[number], steps % store.capacity
+        assert files
+        rows = files.rows.read(slots)
+        large = {key: file.read(slots) for key, file in files.large.items()}
+        final = files.finals.read(np.array([record["final_slot"]]))
+        if store.head.start <= steps[0]:  # else the writer was overwriting them
+            return final_checksum(final, number) == record["final_checksum"] and np.array_equal(
+                files.layout.step_checksums(rows, large, int(steps[0])), rows["checksum"]
+            )
+    return True

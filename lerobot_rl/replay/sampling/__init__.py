@@ -1,0 +1,1 @@
+"""From stored steps to batches: samplers, gathering, transforms and prefetching."""

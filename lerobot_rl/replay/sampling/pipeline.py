@@ -1,0 +1,178 @@
+"""From a sampler to finished batches: drawing, gathering, surviving evictions, and working ahead."""
+
+import collections
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torchrl.data.replay_buffers import Sampler, SliceSampler
+
+from lerobot_rl.episode import Columns, Key, as_key
+from lerobot_rl.errors import ConfigError, EmptyBufferError
+from lerobot_rl.replay.disk import forks
+from lerobot_rl.replay.sampling.gather import Pick, Reach
+from lerobot_rl.replay.sampling.samplers import EpochSampler, StepSampler
+from lerobot_rl.replay.storage import EpisodeStorage
+from lerobot_rl.upstream import to_tensordict
+
+
+class Order(NamedTuple):
+    """One draw of a sampler, not yet read."""
+
+    pick: Pick
+    info: dict[Key, np.ndarray]  # added to the batch
+    ends_epoch: bool
+    oldest: int  # the first stored step when it was drawn
+
+
+Finish = Callable[[TensorDict], Any]
+
+Served = tuple[Any, Columns | None, Order]
+"""A finished batch, the columns that it was made of, and its order. No columns: evictions left nothing of it."""
+
+
+class Feed:
+    """Draws happen on the caller's thread, so prefetching does not change which batches a seed gives."""
+
+    def __init__(self, storage: EpisodeStorage, reach: Reach, prefetch: int) -> None:
+        self._storage = storage
+        self._reach = reach
+        self._prefetch = prefetch
+        self._queue: collections.deque[tuple[Order, Future[Served] | None]] = collections.deque()
+        self._revision = storage.revision  # that the queue was drawn and read at
+        self.after_fork()
+        forks.watch(self)
+
+    def after_fork(self) -> None:
+        self._worker = ThreadPoolExecutor(1, "lerobot_rl-prefetch") if self._prefetch else None
+        self.reread()
+
+    def next(self, sampler: Sampler, count: int, finish: Finish, *, ahead: bool) -> Served:
+        """With `ahead`, the batch comes from the queue, which is topped up if there is a worker."""
+        storage = self._storage
+        if not (ahead and (self._worker or self._queue)):
+            with storage.store.lock:
+                columns, order = self._read(sampler, self._draw(sampler, count))
+            return _serve(columns, order, finish)
+
+        def prepare(order: Order) -> Served:
+            return _serve(*self._read(sampler, order), finish)
+
+        with storage.store.lock:
+            storage.refresh()
+            if self._revision != storage.revision:
+                self._queue = collections.deque((order, None) for order, _ in self._queue if self._is_selected(order))
+                self._revision = storage.revision
+            while len(self._queue) <= self._prefetch:
+                self._queue.append((self._draw(sampler, count), None))
+            if self._worker:
+                for position, (order, future) in enumerate(list(self._queue)):
+                    self._queue[position] = order, future or self._worker.submit(prepare, order)
+            order, future = self._queue.popleft()
+            oldest = storage.store.snapshot.head.start
+        if oldest > order.oldest and (order.pick.starts < oldest).all():  # as after `empty`
+            future = None
+        return future.result() if future else prepare(order)
+
+    def reread(self) -> None:
+        """Keep the queued orders, but forget the batches that were made of them."""
+        self._queue = collections.deque((order, None) for order, _ in self._queue)
+
+    def wait(self) -> None:
+        """Until the worker is idle. The caller must not hold the store's lock."""
+        wait([future for _, future in self._queue if future])
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        """The orders in the queue. Their frames are not saved but read again."""
+        self.wait()
+        return [
+            {
+                "pick": [torch.tensor(part) if isinstance(part, np.ndarray) else part for part in order.pick],
+                "info": {key: torch.tensor(value) for key, value in order.info.items()},
+                "rest": [order.ends_epoch, order.oldest],
+            }
+            for order, _ in self._queue
+        ]
+
+    def load_state_dict(self, orders: list[dict[str, Any]]) -> None:
+        self.wait()
+        self._queue.clear()
+        self._revision = self._storage.revision
+        for order in orders:
+            pick = Pick._make(part.numpy() if isinstance(part, torch.Tensor) else part for part in order["pick"])
+            info = {key: value.numpy() for key, value in order["info"].items()}
+            self._queue.append((Order(pick, info, *order["rest"]), None))
+
+    def _is_selected(self, order: Order) -> bool:
+        runs, pick = self._storage.runs, order.pick
+        return pick.limits is None or (
+            bool(runs.holds(pick.starts).all()) and np.array_equal(runs.stops(pick.starts), pick.limits)
+        )
+
+    def _draw(self, sampler: Sampler, count: int) -> Order:
+        storage = self._storage
+        runs = storage.refresh()
+        if isinstance(sampler, StepSampler):
+            steps, info = sampler.draw(count)
+            length, pad = sampler.length, sampler.pad
+        else:
+            if not len(runs):
+                raise EmptyBufferError(f"{storage.store.root} has no finished episode with steps to sample.")
+            if storage.splits_episodes and isinstance(sampler, SliceSampler):
+                raise ConfigError(
+                    "This view keeps parts of episodes, which TorchRL's SliceSampler would join. "
+                    "Use lerobot_rl.WindowSampler."
+                )
+            storage.pinned = True
+            try:
+                index, tensors = sampler.sample(storage, count)
+            finally:
+                storage.pinned = False
+            steps, length, pad = storage.steps_at(index), None, False
+            info = {as_key(key): torch.as_tensor(value).numpy() for key, value in tensors.items()}
+        limits = runs.stops(steps) if storage.filters else None
+        return Order(Pick(steps, length, pad, limits), info, sampler.ran_out, storage.store.snapshot.head.start)
+
+    def _read(self, sampler: Sampler, order: Order) -> tuple[Columns | None, Order]:
+        """Gather an order, and make up for the samples that the writer evicted before or while they were copied."""
+        if not len(order.pick.starts):
+            return None, order
+        columns, sound = self._gather(order)
+        if sound is None:
+            return columns, order
+        if isinstance(sampler, EpochSampler):  # replacements would come from a later batch, or a later epoch
+            usable = sound.any() and not sampler.drops_short_batches
+            return _rows(columns, sound) if usable else None, order
+        with self._storage.store.lock:
+            count, parts = len(sound), []
+            while sound is not None:
+                if isinstance(sampler, StepSampler) and sound.any():  # a stock sampler's samples may belong together
+                    parts.append(_rows(columns, sound))
+                    count -= int(sound.sum())
+                redrawn = self._draw(sampler, count)
+                order = order._replace(ends_epoch=order.ends_epoch or redrawn.ends_epoch)
+                columns, sound = self._gather(redrawn)
+        return {key: np.concatenate([part[key] for part in (*parts, columns)]) for key in columns}, order
+
+    def _gather(self, order: Order) -> tuple[Columns, np.ndarray | None]:
+        """The batch, and which of its samples are sound unless all are."""
+        columns = self._storage.read_batch(order.pick, self._reach)
+        shape = columns[("index",)].shape
+        for key, value in order.info.items():
+            columns[key] = np.repeat(value[:, None], shape[1], axis=1) if value.ndim < len(shape) else value
+        oldest = self._storage.store.latest().head.start
+        if oldest == order.oldest:
+            return columns, None
+        sound = order.pick.starts - ((self._reach.frame_stack or 1) - 1) >= oldest
+        return columns, None if sound.all() else sound
+
+
+def _serve(columns: Columns | None, order: Order, finish: Finish) -> Served:
+    return finish(to_tensordict(columns, columns[("index",)].shape)) if columns else None, columns, order
+
+
+def _rows(columns: Columns, chosen: np.ndarray) -> Columns:
+    return {key: column[chosen] for key, column in columns.items()}

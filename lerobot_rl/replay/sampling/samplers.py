@@ -1,0 +1,172 @@
+"""Which steps a batch starts from. A transition is a window without a length, so all samplers share one path."""
+
+import copy
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from lerobot_rl.episode import Columns
+from lerobot_rl.errors import ConfigError, EmptyBufferError, check_count
+from lerobot_rl.replay.sampling.ranges import Runs
+from lerobot_rl.replay.storage import EpisodeStorage
+from lerobot_rl.statefile import load_state, save_state
+from lerobot_rl.upstream import SamplerBase
+
+Draw = tuple[np.ndarray, Columns]
+"""The step numbers that were drawn, and values to add to the batch for each."""
+
+
+class StepSampler(SamplerBase):
+    """Draws step numbers from the valid starts of one buffer. Subclasses choose the distribution."""
+
+    def __init__(self, length: int | None = None, pad: bool = False) -> None:
+        self.length = None if length is None else check_count("length", length)
+        self.pad = bool(pad)
+        self._bound = False
+        self._checked = True
+
+    def bind(self, runs: Runs, seed: int) -> Self:
+        """Attach to a buffer's steps. If this sampler already serves a buffer, a fresh copy is returned instead."""
+        sampler = copy.copy(self) if self._bound else self
+        sampler._bound = True
+        sampler._starts = runs.window_starts(1 if self.pad else self.length or 1)
+        sampler._generator = np.random.default_rng(seed)
+        sampler._reset()
+        runs.followers.add(sampler)
+        return sampler
+
+    def restart(self) -> None:
+        """The valid starts may have changed: check what is remembered of them before the next draw."""
+        self._checked = False
+
+    def draw(self, count: int) -> Draw:
+        """The caller holds the store's lock and has refreshed it. A draw of nothing only marks an epoch's end."""
+        if not len(self._starts.update()):
+            if (
+                self._starts.store.snapshot.head.stop == self._starts.store.snapshot.head.start
+                or self.pad
+                or not self.length
+            ):
+                raise EmptyBufferError(f"{self._starts.store.root} has no finished episode with steps to sample.")
+            raise EmptyBufferError(f"No {self.length} steps in a row are stored. Use a shorter window, or pad=True.")
+        return self._draw(count)
+
+    def sample(self, storage: EpisodeStorage, batch_size: int) -> tuple[torch.Tensor, dict[str, Any]]:
+        """TorchRL's interface: the numbers of the first steps."""
+        if not self._bound:
+            raise ConfigError(f"{type(self).__name__} works with lerobot_rl's buffers only.")
+        with storage.store.lock:
+            storage.refresh()
+            steps, info = self.draw(batch_size)
+            if not len(steps):
+                steps, info = self.draw(batch_size)
+        return torch.from_numpy(steps), {name: torch.from_numpy(value) for (name,), value in info.items()}
+
+    def can_sample(self, storage: EpisodeStorage, batch_size: int) -> bool:
+        with storage.store.lock:
+            storage.refresh()
+            return len(self._starts.update()) >= self._needed(batch_size)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"generator": self._generator.bit_generator.state}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._generator.bit_generator.state = state_dict["generator"]
+        self.restart()
+
+    def dumps(self, path: str | Path) -> None:
+        save_state(Path(path), self.state_dict())
+
+    def loads(self, path: str | Path) -> None:
+        self.load_state_dict(load_state(Path(path)))
+
+    def _reset(self) -> None:
+        """Forget whatever was learned about a buffer."""
+
+    def _needed(self, count: int) -> int:
+        """How many valid starts a draw of `count` takes."""
+        return 1
+
+    def _draw(self, count: int) -> Draw:
+        return self._starts.draw(self._generator.random(count)), {}
+
+
+class UniformSampler(StepSampler):
+    """Every stored step is equally likely, with replacement. This is the default."""
+
+    def __init__(self) -> None:
+        super().__init__()
+
+
+class WindowSampler(StepSampler):
+    """Batches of `[B, length]` consecutive steps of one episode, uniform over the valid starts.
+
+    With `pad`, every step is a valid start. Positions past the episode's end are filled from its last step, and are
+    false in `("collector", "mask")`.
+    """
+
+    def __init__(self, length: int, *, pad: bool = False) -> None:
+        check_count("length", length)
+        super().__init__(length, pad)
+
+
+class EpochSampler(StepSampler):
+    """Every step (or window) once per epoch. Iterating over the buffer goes through one epoch.
+
+    An epoch covers the steps stored when it began, less any that are evicted before their turn.
+    Its last batch is short, or with `drop_last` left out.
+    """
+
+    def __init__(
+        self, *, shuffle: bool = True, drop_last: bool = False, length: int | None = None, pad: bool = False
+    ) -> None:
+        super().__init__(length, pad)
+        self.shuffle = shuffle
+        self._drop_last = drop_last
+
+    @property
+    def ran_out(self) -> bool:
+        """Whether the last draw ended an epoch."""
+        return self._ran_out
+
+    @property
+    def drops_short_batches(self) -> bool:
+        return self._drop_last
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"remaining": torch.tensor(self._remaining)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._remaining, self._oldest = state_dict["remaining"].numpy().copy(), 0
+
+    def _reset(self) -> None:
+        self._remaining = np.empty(0, np.int64)
+        self._oldest = 0  # no remaining step is below this
+        self._ran_out = False
+
+    def _needed(self, count: int) -> int:
+        return count if self._drop_last else 1
+
+    def _draw(self, count: int) -> Draw:
+        needed = self._needed(count)
+        under_way = len(self._remaining) >= needed
+        if not self._checked:
+            self._remaining, self._checked = self._remaining[self._starts.holds(self._remaining)], True
+        start = self._starts.store.snapshot.head.start
+        if start > self._oldest:
+            self._remaining, self._oldest = self._remaining[self._remaining >= start], start
+        if len(self._remaining) < needed:
+            if under_way:  # the rest of the epoch has gone, and the next must not begin unannounced
+                self._ran_out = True
+                return self._remaining[:0], {}
+            if len(self._starts) < needed:
+                raise EmptyBufferError(f"With drop_last, {len(self._starts)} steps cannot fill a batch of {count}.")
+            self._remaining = self._starts.members()
+            if self.shuffle:
+                self._generator.shuffle(self._remaining)
+        steps, self._remaining = self._remaining[:count].copy(), self._remaining[count:]
+        self._ran_out = len(self._remaining) < needed
+        return steps, {}

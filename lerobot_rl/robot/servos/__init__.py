@@ -1,0 +1,1 @@
+"""The serial bus, and the protocols of Feetech and Dynamixel servos."""

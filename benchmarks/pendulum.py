@@ -26,7 +26,7 @@ from lerobot_rl.collect.source import LocalSource
 from lerobot_rl.signals import StopRequest
 from lerobot_rl.training.checkpoints import Recipe
 from lerobot_rl.training.learner import Learner
-from lerobot_rl.training.metrics import Metrics
+from lerobot_rl.training.metrics import MetricsLog
 from lerobot_rl.training.schedule import Schedule
 
 TURN, GOAL, SEEDS = 1000, -200, (0, 1, 2)
@@ -45,7 +45,7 @@ class Ours:
 
     def train_until(self, steps):
         schedule = Schedule(online_steps=steps, log_every=CONFIG["log_every"], checkpoint_every=steps)
-        recipe, metrics = Recipe(CONFIG["agent"], None), Metrics(self.folder)
+        recipe, metrics = Recipe(CONFIG["agent"], None), MetricsLog(self.folder)
         learner = Learner(self.agent, recipe, schedule, metrics, self.folder, replay=self.replay, source=self.source)
         if self.checkpoint:
             learner.restore(self.checkpoint)

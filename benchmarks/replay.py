@@ -68,7 +68,7 @@ def make_sb3(workload: Workload, fields: dict[str, np.ndarray]) -> ReplayBuffer:
 
 def bare_gather(replay: lr.ExperienceReplay):
     """The limit: copy the same bytes, steps and their successors, from the same files into reused arrays."""
-    files = replay.storage.store.files
+    files = replay.storage.folder.files
     sources = [file.array.reshape(-1).view(np.uint8).reshape(len(file.array), -1) for file in files.all[:-2]]
     outputs = [[torch.empty(BATCH, s.shape[1], dtype=torch.uint8).numpy() for _ in range(2)] for s in sources]
     generator = np.random.default_rng(0)

@@ -80,7 +80,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'lerobot_rl' has no attribute '{name}'")
     if "IPython" in sys.modules:
         warnings.filterwarnings("ignore", "IProgress not found")  # progress bars are then text, which will do
-        importlib.import_module("lerobot_rl.notebook").show_episodes()
+        importlib.import_module("lerobot_rl.inspection.notebook").show_episodes()
     return getattr(importlib.import_module(f"lerobot_rl.{_MODULES[name]}"), name)
 
 

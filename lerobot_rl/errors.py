@@ -5,7 +5,7 @@ import importlib
 import math
 import numbers
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from types import ModuleType
 
 
@@ -70,7 +70,8 @@ def check_number(
     if not (math.isfinite(number) and above < number and least <= number <= most):
         limits = {"above": above, "at least": least, "at most": most}
         wanted = " and".join(f" {word} {limit:g}" for word, limit in limits.items() if math.isfinite(limit))
-        raise ConfigError(f"{name} must be a finite number{',' * bool(wanted)}{wanted}, not {value!r}.")
+        kind = f"a finite number,{wanted}" if wanted else "a finite number"
+        raise ConfigError(f"{name} must be {kind}, not {value!r}.")
     return number
 
 
@@ -91,6 +92,12 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     if close := difflib.get_close_matches(word, known, n=1):
         return f"Did you mean '{close[0]}'?"
     return f"Choose from: {', '.join(known)}."
+
+
+def check_known(names: Iterable[str], known: Collection[str], lack: str = "There is no option") -> None:
+    """Refuse the first of `names` that is not `known`, as in "There is no option 'sed'. Did you mean 'seed'?"."""
+    if unknown := [str(name) for name in names if name not in known]:
+        raise ConfigError(f"{lack} '{unknown[0]}'. {suggestion(unknown[0], known)}")
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -20,7 +20,9 @@ def save_state(path: Path, state: Mapping[Any, Any]) -> None:
 
     def encode(value: Any, place: str = "") -> Any:
         if isinstance(value, torch.Tensor):
-            name = place.lstrip(".") + f"#{len(tensors)}" * (place.lstrip(".") in tensors)
+            name = place.lstrip(".")
+            if name in tensors:  # as the items of a list are
+                name += f"#{len(tensors)}"
             tensors[name] = value.detach().cpu().clone(memory_format=torch.contiguous_format)
             return {"tensor": name}
         if isinstance(value, Mapping):

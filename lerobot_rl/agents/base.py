@@ -20,7 +20,7 @@ from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.sampling.options import SampleOptions
 from lerobot_rl.replay.sampling.transforms import RandomShift
 
-Figures = dict[str, torch.Tensor]
+Metrics = dict[str, torch.Tensor]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -101,7 +101,7 @@ class Agent(abc.ABC):
         if settings.shift and not self._perception.frozen and any(f.is_image for f in spaces.observations.values()):
             self.sampling["transform"] = RandomShift(settings.shift)
 
-    def update(self, batch: TensorDictBase) -> Figures:
+    def update(self, batch: TensorDictBase) -> Metrics:
         """One gradient step. The metrics stay on the device. A prioritized batch is given its `td_error`."""
         metrics = self._update(batch)
         self._updates += 1
@@ -136,7 +136,7 @@ class Agent(abc.ABC):
         self._updates = state["updates"]
 
     @abc.abstractmethod
-    def _update(self, batch: TensorDictBase) -> Figures: ...
+    def _update(self, batch: TensorDictBase) -> Metrics: ...
 
     def _fit_actions(self, statistics: TensorDictBase) -> None:
         self.policy.module.actions.fit(statistics)

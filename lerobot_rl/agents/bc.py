@@ -7,9 +7,9 @@ import torch
 from tensordict import TensorDictBase
 from torch import nn
 
-from lerobot_rl.agents.base import Agent, Figures, Policy, Settings, adam, descend
+from lerobot_rl.agents.base import Agent, Metrics, Policy, Settings, adam, descend
 from lerobot_rl.agents.networks import Normaliser
-from lerobot_rl.agents.perception import Perception, Seen, head
+from lerobot_rl.agents.perception import Features, Perception, head
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.episode import ACTION
 from lerobot_rl.errors import SchemaError, check_count
@@ -29,7 +29,7 @@ class CloningSettings(Settings):
 
 
 class ChunkNetwork(nn.Module):
-    """From what was seen to the next `chunk` actions: normalised if continuous, as logits if discrete."""
+    """From the features to the next `chunk` actions: normalised if continuous, as logits if discrete."""
 
     def __init__(self, perception: Perception, spaces: Spaces, settings: CloningSettings) -> None:
         super().__init__()
@@ -39,8 +39,8 @@ class ChunkNetwork(nn.Module):
         self.head = head(perception, settings.hidden, math.prod(self.shape))
         self.actions = Normaliser(self.shape[1:])
 
-    def forward(self, seen: Seen) -> torch.Tensor:
-        return self.head(seen).unflatten(-1, self.shape)
+    def forward(self, features: Features) -> torch.Tensor:
+        return self.head(features).unflatten(-1, self.shape)
 
     def plan(self, steps: TensorDictBase) -> torch.Tensor:
         """`[N, chunk, ...]` actions that the env accepts."""
@@ -91,7 +91,7 @@ class BehaviourCloning(Agent):
         if settings.chunk > 1:
             self.sampling["action_chunk"] = settings.chunk
 
-    def _update(self, batch: TensorDictBase) -> Figures:
+    def _update(self, batch: TensorDictBase) -> Metrics:
         targets, real = (value.flatten(0, batch.ndim - 1).to(self.device) for value in self._targets(batch))
         loss = self._loss(self._perception(batch), targets, real)
         decay = self._settings.decay_steps
@@ -100,8 +100,8 @@ class BehaviourCloning(Agent):
         descend(self._optimiser, loss)
         return {"loss": loss}
 
-    def _loss(self, seen: Seen, targets: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
-        predicted = self._network(seen)
+    def _loss(self, features: Features, targets: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
+        predicted = self._network(features)
         if self.spaces.choices:
             errors = -predicted.log_softmax(-1).gather(-1, targets[..., None])[..., 0]
         else:

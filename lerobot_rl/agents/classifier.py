@@ -4,8 +4,8 @@ import torch
 from tensordict import TensorDictBase
 from torch import nn
 
-from lerobot_rl.agents.base import Agent, Figures, Policy, Settings, adam, descend
-from lerobot_rl.agents.perception import Perception, Seen, head
+from lerobot_rl.agents.base import Agent, Metrics, Policy, Settings, adam, descend
+from lerobot_rl.agents.perception import Features, Perception, head
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.episode import SUCCESS
 from lerobot_rl.replay.sampling.prioritized import PrioritizedSampler
@@ -39,15 +39,15 @@ class Classifier(Agent):
         self._parts["optimiser"] = self._optimiser = adam(settings.lr, self._network)
         self.sampling["sampler"] = PrioritizedSampler(alpha=1, beta=0, eps=_LEAST_PRIORITY)
 
-    def _update(self, batch: TensorDictBase) -> Figures:
+    def _update(self, batch: TensorDictBase) -> Metrics:
         logits, labels = self._logits(self._perception(batch["next"])), batch[SUCCESS].to(self.device).float()
         loss = nn.functional.binary_cross_entropy_with_logits(logits, labels)
         batch.set("td_error", (logits.detach().sigmoid() - labels).abs())
         descend(self._optimiser, loss)
         return {"loss": loss}
 
-    def _logits(self, seen: Seen) -> torch.Tensor:
-        return self._network.head(seen)
+    def _logits(self, features: Features) -> torch.Tensor:
+        return self._network.head(features)
 
     def _fit_actions(self, statistics: TensorDictBase) -> None:
-        """It takes none."""
+        """A classifier takes no actions."""

@@ -6,9 +6,9 @@ import torch
 from tensordict import TensorDictBase
 from torch import nn
 
-from lerobot_rl.agents.base import Agent, Figures, Policy, adam, descend
+from lerobot_rl.agents.base import Agent, Metrics, Policy, adam, descend
 from lerobot_rl.agents.networks import ActionScale, Target, log_density
-from lerobot_rl.agents.perception import Perception, Seen, head
+from lerobot_rl.agents.perception import Features, Perception, head
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.agents.values import Critics, Outcomes, ValueSettings, report_errors
 from lerobot_rl.errors import check_count, check_number
@@ -39,16 +39,16 @@ class GaussianActor(nn.Module):
         self.head = head(perception, settings.hidden, self.actions.size)
         self.log_std = nn.Parameter(torch.full([self.actions.size], -1.0))
 
-    def forward(self, seen: Seen) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.head(seen).tanh(), self.log_std.clamp(-5, 2)
+    def forward(self, features: Features) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.head(features).tanh(), self.log_std.clamp(-5, 2)
 
-    def act(self, seen: Seen, explore: bool) -> torch.Tensor:
-        mean, log_std = self(seen)
+    def act(self, features: Features, explore: bool) -> torch.Tensor:
+        mean, log_std = self(features)
         return mean + torch.randn_like(mean) * log_std.exp() if explore else mean
 
 
 class IQL(Agent):
-    """Its three losses share one pass through the cameras. The tests compare them with TorchRL's `IQLLoss`."""
+    """The three losses share one pass through the cameras. The tests compare them with TorchRL's `IQLLoss`."""
 
     SETTINGS = IQLSettings
     _LOSSES = ("_losses",)
@@ -70,7 +70,7 @@ class IQL(Agent):
         }
         self.sampling |= {"n_step": settings.n_step, "gamma": settings.discount}
 
-    def _update(self, batch: TensorDictBase) -> Figures:
+    def _update(self, batch: TensorDictBase) -> Metrics:
         outcomes = Outcomes.of(batch, self._actor.actions, self._settings.discount)
         with torch.no_grad():
             target = outcomes.reward + outcomes.discount * self._value(self._perception(batch["next"]))
@@ -80,15 +80,15 @@ class IQL(Agent):
         self._targets.follow()
         return losses | {"value": values.mean()}
 
-    def _losses(self, seen: Seen, outcomes: Outcomes, target: torch.Tensor) -> tuple[Figures, torch.Tensor]:
+    def _losses(self, features: Features, outcomes: Outcomes, target: torch.Tensor) -> tuple[Metrics, torch.Tensor]:
         with torch.no_grad():
-            worth = self._targets.network(seen, outcomes.action).amin(0)
-        advantage = worth - self._value(seen)
+            worth = self._targets.network(features, outcomes.action).amin(0)
+        advantage = worth - self._value(features)
         side = torch.where(advantage > 0, self._settings.expectile, 1 - self._settings.expectile)
         weight = (self._settings.beta * advantage.detach()).exp().clamp_max(_MAX_WEIGHT)
-        mean, log_std = self._actor(seen)
+        mean, log_std = self._actor(features)
         likelihood = log_density((outcomes.action - mean) / log_std.exp(), log_std).sum(1, keepdim=True)
-        values = self._critics(seen, outcomes.action)
+        values = self._critics(features, outcomes.action)
         losses = {
             "critic_loss": outcomes.mean((values - target).square()),
             "value_loss": outcomes.mean(side * advantage.square()),

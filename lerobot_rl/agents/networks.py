@@ -73,7 +73,10 @@ class ActionScale(nn.Module):
 def mlp(inputs: int, hidden: Sequence[int], outputs: int, *, layer_norm: bool = False) -> nn.Sequential:
     layers: list[nn.Module] = []
     for size in hidden:
-        layers += [nn.Linear(inputs, size), *[nn.LayerNorm(size)] * layer_norm, nn.ReLU(inplace=True)]
+        layers.append(nn.Linear(inputs, size))
+        if layer_norm:
+            layers.append(nn.LayerNorm(size))
+        layers.append(nn.ReLU(inplace=True))
         inputs = size
     return nn.Sequential(*layers, nn.Linear(inputs, outputs))
 

@@ -16,7 +16,7 @@ from lerobot_rl.episode import Field, Key, Schema, key_name
 from lerobot_rl.errors import ConfigError, SchemaError, StorageError
 from lerobot_rl.replay.buffer import ExperienceReplay
 
-Seen = list[torch.Tensor]
+Features = list[torch.Tensor]
 """One `[N, size]` tensor for each observation, in the order of `Perception.keys`."""
 
 _PER_CAMERA = 64  # features after the projection
@@ -40,14 +40,15 @@ class Perception(nn.Module):
         self.sizes: tuple[int, ...] = sizes
         self.normalisers, self.trunks = nn.ModuleList(normalisers), nn.ModuleList(trunks)
 
-    def forward(self, steps: TensorDictBase, *, acting: bool = False) -> Seen:
+    def forward(self, steps: TensorDictBase, *, acting: bool = False) -> Features:
         """On this module's device. A frozen backbone runs only if `steps` do not carry its features."""
-        device, seen = next(self.buffers()).device, []
-        features = self._features(steps, self.frozen, acting) if self.frozen else {}
+        device, features = next(self.buffers()).device, []
+        frozen_features = self._features(steps, self.frozen, acting) if self.frozen else {}
         for key, normaliser, trunk in zip(self.keys, self.normalisers, self.trunks, strict=True):
-            values = trunk(normaliser((features[key] if key in features else self._read(steps, key)).to(device)))
-            seen.append(self.backbone(values) if self.backbone and key in self.cameras else values.flatten(1))
-        return seen
+            inputs = frozen_features[key] if key in frozen_features else self._read(steps, key)
+            values = trunk(normaliser(inputs.to(device)))
+            features.append(self.backbone(values) if self.backbone and key in self.cameras else values.flatten(1))
+        return features
 
     def fit(self, dataset: ExperienceReplay) -> None:
         """Normalise by a dataset's exact statistics."""
@@ -73,9 +74,9 @@ class Perception(nn.Module):
                 continue
             with tqdm(desc=f"Encoding {camera[-1]}", unit=" frames", delay=2, leave=False, disable=None) as progress:
 
-                def encode(seen: TensorDictBase, camera: Key = camera, progress: tqdm = progress) -> torch.Tensor:
-                    progress.update(len(seen))
-                    return frozen.recall(seen[camera])
+                def encode(steps: TensorDictBase, camera: Key = camera, progress: tqdm = progress) -> torch.Tensor:
+                    progress.update(len(steps))
+                    return frozen.recall(steps[camera])
 
                 replay.derive(self._features_key(camera), encode, producer=f"backbone {frozen.digest}, v1")
             if not replay.has_transforms:
@@ -121,17 +122,14 @@ class Perception(nn.Module):
         return features
 
     def _features_key(self, camera: Key) -> Key:
-        """It names the weights, so that no batch can offer one backbone's features to another's agent."""
+        """The key names the weights, so that no batch can offer one backbone's features to another's agent."""
         assert self.frozen
         return (*FEATURES, f"{camera[-1]}_{self.frozen.digest}")
 
     def _read(self, steps: TensorDictBase, key: Key) -> torch.Tensor:
         field, values = self.fields[key], steps.get(key, None)
-        if (
-            values is None
-            or values.shape[steps.ndim :] != field.shape
-            or (values.dtype == torch.uint8) < field.is_image
-        ):
+        fits = values is not None and values.shape[steps.ndim :] == field.shape
+        if not fits or (field.is_image and values.dtype != torch.uint8):
             found = "missing" if values is None else f"{values.dtype} {list(values.shape[steps.ndim :])}"
             raise SchemaError(
                 f"The agent needs '{key_name(key)}' as {field}, but it is {found.removeprefix('torch.')}."
@@ -151,7 +149,7 @@ class Perception(nn.Module):
 
 
 class Projection(nn.Module):
-    """What was seen as one `[N, size]` vector, in which no camera drowns the state."""
+    """The features as one `[N, size]` vector, in which no camera drowns the state."""
 
     def __init__(self, perception: Perception) -> None:
         super().__init__()
@@ -164,12 +162,12 @@ class Projection(nn.Module):
             for size, camera in parts
         )
 
-    def forward(self, seen: Seen) -> torch.Tensor:
-        return torch.cat([part(values) for part, values in zip(self.parts, seen, strict=True)], 1)
+    def forward(self, features: Features) -> torch.Tensor:
+        return torch.cat([part(values) for part, values in zip(self.parts, features, strict=True)], 1)
 
 
 def head(perception: Perception, hidden: Sequence[int], outputs: int, *, layer_norm: bool = False) -> nn.Sequential:
-    """A network from what was seen to `[N, outputs]`."""
+    """A network from the features to `[N, outputs]`."""
     projection = Projection(perception)
     return nn.Sequential(projection, *mlp(projection.size, hidden, outputs, layer_norm=layer_norm))
 

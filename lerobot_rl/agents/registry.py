@@ -13,7 +13,7 @@ from lerobot_rl.agents.iql import IQL
 from lerobot_rl.agents.sac import SAC
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.agents.tdmpc2 import TDMPC2
-from lerobot_rl.errors import ConfigError, DatasetError, suggestion
+from lerobot_rl.errors import ConfigError, DatasetError, check_known, suggestion
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.sampling.options import check_device
 
@@ -61,8 +61,7 @@ def build_agent(name: str, spaces: Spaces, device: str | torch.device, settings:
         raise ConfigError(f"There is no agent '{name}'. {suggestion(name, AGENTS)}")
     kind = _IN_CHECKPOINTS[name]
     known = [field.name for field in dataclasses.fields(kind.SETTINGS)]
-    for setting in settings.keys() - set(known):
-        raise ConfigError(f"The agent '{name}' has no setting '{setting}'. {suggestion(setting, known)}")
+    check_known(settings, known, f"The agent '{name}' has no setting")
     if device == "auto":  # the networks are too small to gain from other accelerators than CUDA's
         device = "cuda" if torch.cuda.is_available() else "cpu"
     return kind(spaces, check_device(device), kind.SETTINGS(**settings))

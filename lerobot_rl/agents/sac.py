@@ -7,9 +7,9 @@ import torch
 from tensordict import TensorDictBase
 from torch import nn
 
-from lerobot_rl.agents.base import Agent, Figures, Policy, adam, descend
+from lerobot_rl.agents.base import Agent, Metrics, Policy, adam, descend
 from lerobot_rl.agents.networks import ActionScale, Target, gaussian_of, squashed_sample
-from lerobot_rl.agents.perception import Perception, Seen, head
+from lerobot_rl.agents.perception import Features, Perception, head
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.agents.values import Critics, Outcomes, ValueSettings, report_errors
 from lerobot_rl.errors import ConfigError, check_count, check_number
@@ -49,18 +49,18 @@ class SoftActor(nn.Module):
         super().__init__()
         self.perception = perception
         self.actions = ActionScale(spaces)
-        self.size = self.actions.size - settings.discrete_gripper
+        self.size = self.actions.size - 1 if settings.discrete_gripper else self.actions.size
         if not self.size:
             raise ConfigError("discrete_gripper takes the last action for the gripper, and there is no other.")
         self.head = head(perception, settings.hidden, 2 * self.size)
         self.gripper = head(perception, settings.hidden, 3, layer_norm=True) if settings.discrete_gripper else None
 
-    def act(self, seen: Seen, explore: bool) -> torch.Tensor:
-        mean, log_std = gaussian_of(self.head(seen))
+    def act(self, features: Features, explore: bool) -> torch.Tensor:
+        mean, log_std = gaussian_of(self.head(features))
         action = (mean + torch.randn_like(mean) * log_std.exp() if explore else mean).tanh()
         if self.gripper is None:
             return action
-        command = self.gripper(seen).argmax(1, keepdim=True)
+        command = self.gripper(features).argmax(1, keepdim=True)
         if explore:
             at_random = torch.rand_like(mean[:, :1]) < _GRIPPER_EXPLORATION
             command = torch.where(at_random, torch.randint_like(command, 3), command)
@@ -97,27 +97,27 @@ class SAC(Agent):
         }
         self.sampling |= {"n_step": settings.n_step, "gamma": settings.discount}
 
-    def _update(self, batch: TensorDictBase) -> Figures:
+    def _update(self, batch: TensorDictBase) -> Metrics:
         outcomes = Outcomes.of(batch, self._actor.actions, self._settings.discount)
         with torch.no_grad():
             later = self._perception(batch["next"])
             target = self._target(later, outcomes)
-        seen = self._perception(batch)
-        loss, values = self._critic_loss(seen, outcomes, target)
+        features = self._perception(batch)
+        loss, values = self._critic_loss(features, outcomes, target)
         metrics = {"critic_loss": loss, "value": values.mean()}
         if self._actor.gripper:
-            metrics["gripper_loss"] = self._gripper_loss(seen, later, outcomes)
+            metrics["gripper_loss"] = self._gripper_loss(features, later, outcomes)
             loss = loss + metrics["gripper_loss"]
         report_errors(batch, values - target)
         descend(self._critic_optimiser, loss)
         self._targets.follow()
         if self._updates % self._settings.actor_every == 0:
-            actor_loss, temperature_loss, entropy = self._actor_losses([part.detach() for part in seen], outcomes)
+            actor_loss, temperature_loss, entropy = self._actor_losses([part.detach() for part in features], outcomes)
             descend(self._actor_optimiser, actor_loss + temperature_loss)
             metrics |= {"actor_loss": actor_loss, "entropy": entropy, "temperature": self._log_temperature[0].exp()}
         return metrics
 
-    def _target(self, later: Seen, outcomes: Outcomes) -> torch.Tensor:
+    def _target(self, later: Features, outcomes: Outcomes) -> torch.Tensor:
         settings = self._settings
         action, log_density = squashed_sample(self._actor.head(later))
         subset = torch.randperm(settings.critics)[: settings.target_critics].tolist()
@@ -126,24 +126,26 @@ class SAC(Agent):
             value = value - self._log_temperature[0].exp() * log_density
         return outcomes.reward + outcomes.discount * value
 
-    def _critic_loss(self, seen: Seen, outcomes: Outcomes, target: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        values = self._critics(seen, outcomes.action[:, : self._actor.size])
+    def _critic_loss(
+        self, features: Features, outcomes: Outcomes, target: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        values = self._critics(features, outcomes.action[:, : self._actor.size])
         return outcomes.mean((values - target).square()), values
 
-    def _actor_losses(self, seen: Seen, outcomes: Outcomes) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        outputs = self._actor.head(seen)
+    def _actor_losses(self, features: Features, outcomes: Outcomes) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        outputs = self._actor.head(features)
         action, log_density = squashed_sample(outputs)
-        values, log_temperature = self._critics(seen, action), self._log_temperature[0]
+        values, log_temperature = self._critics(features, action), self._log_temperature[0]
         # The minimum of a large ensemble would be far too gloomy.
         value = values.amin(0) if len(values) == self._settings.target_critics else values.mean(0)
         actor_loss = outcomes.mean(log_temperature.detach().exp() * log_density - value)
-        if self._settings.imitation and outcomes.shown is not None:
+        if self._settings.imitation and outcomes.demonstration is not None:
             misses = (gaussian_of(outputs)[0].tanh() - outcomes.action[:, : self._actor.size]).square()
-            actor_loss = actor_loss + self._settings.imitation * outcomes.mean(misses * outcomes.shown)
+            actor_loss = actor_loss + self._settings.imitation * outcomes.mean(misses * outcomes.demonstration)
         temperature_loss = outcomes.mean(-log_temperature * (log_density.detach() + self._target_entropy))
         return actor_loss, temperature_loss, -log_density.mean()
 
-    def _gripper_loss(self, seen: Seen, later: Seen, outcomes: Outcomes) -> torch.Tensor:
+    def _gripper_loss(self, features: Features, later: Features, outcomes: Outcomes) -> torch.Tensor:
         """Double DQN. The penalty follows from the action alone, so it holds for every source of data."""
         assert self._actor.gripper
         command = outcomes.action[:, -1:].round()
@@ -151,4 +153,4 @@ class SAC(Agent):
             best = self._actor.gripper(later).argmax(1, keepdim=True)
             reward = outcomes.reward + self._settings.gripper_penalty * command.abs()
             target = reward + outcomes.discount * self._targets.network[1](later).gather(1, best)
-        return outcomes.mean((self._actor.gripper(seen).gather(1, command.long() + 1) - target).square())
+        return outcomes.mean((self._actor.gripper(features).gather(1, command.long() + 1) - target).square())

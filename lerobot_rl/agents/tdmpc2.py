@@ -13,7 +13,7 @@ from torchrl.modules.models.tdmpc2 import symlog_two_hot_decode
 from torchrl.objectives import TdMpc2Loss
 from torchrl.objectives.tdmpc2 import symlog_two_hot_cross_entropy
 
-from lerobot_rl.agents.base import Agent, Figures, Policy, adam, descend
+from lerobot_rl.agents.base import Agent, Metrics, Policy, adam, descend
 from lerobot_rl.agents.networks import ActionScale, gaussian_of, mlp, squashed_sample
 from lerobot_rl.agents.perception import Perception, Projection
 from lerobot_rl.agents.spaces import Spaces
@@ -136,7 +136,7 @@ class TDMPC2(Agent):
         }
         self.sampling["sampler"] = PrioritizedSampler(settings.alpha, settings.beta, length=settings.horizon, pad=True)
 
-    def _update(self, batch: TensorDictBase) -> Figures:
+    def _update(self, batch: TensorDictBase) -> Metrics:
         if batch.shape[1:] != (self._settings.horizon,):
             raise SchemaError(f"This agent needs windows of {self._settings.horizon}: sample from agent.view(replay).")
         losses, latents = self._model_losses(batch)
@@ -149,7 +149,7 @@ class TDMPC2(Agent):
         self._critics.soft_update_target(self._settings.tau)
         return losses | {"actor_loss": prior_loss}
 
-    def _model_losses(self, batch: TensorDictBase) -> tuple[Figures, torch.Tensor]:
+    def _model_losses(self, batch: TensorDictBase) -> tuple[Metrics, torch.Tensor]:
         """Also the `[B, horizon + 1, latent]` imagined latents."""
         outcomes = Outcomes.of(batch, self._model.actions, self._settings.discount)
         action, reward, discount = (part.unflatten(0, batch.shape) for part in outcomes[:3])
@@ -191,7 +191,7 @@ def _to_latent(inputs: int, hidden: Sequence[int], latent: int) -> nn.Module:
 
 
 def _to_bins(inputs: int, hidden: Sequence[int]) -> nn.Module:
-    """It starts by predicting zero."""
+    """A network that starts by predicting zero."""
     network = _Joined(*mlp(inputs, hidden, _BINS[2], layer_norm=True))
     for weights in network[-1].parameters():
         nn.init.zeros_(weights)

@@ -10,7 +10,7 @@ from torch import nn
 
 from lerobot_rl.agents.base import Settings
 from lerobot_rl.agents.networks import ActionScale, mlp
-from lerobot_rl.agents.perception import Perception, Projection, Seen
+from lerobot_rl.agents.perception import Features, Perception, Projection
 from lerobot_rl.episode import ACTION, REWARD, TERMINATED, Key
 from lerobot_rl.errors import SchemaError, check_count, check_number
 from lerobot_rl.replay.sampling.gather import MASK, STEPS_TO_NEXT
@@ -39,7 +39,7 @@ class Outcomes(NamedTuple):
     reward: torch.Tensor
     discount: torch.Tensor  # of the next observation's value: zero after a termination, but not after a time limit
     weight: torch.Tensor  # in a mean over the batch: the importance weight, and zero for padding
-    shown: torch.Tensor | None  # 1 for a demonstration
+    demonstration: torch.Tensor | None  # 1 for a demonstration
 
     @classmethod
     def of(cls, batch: TensorDictBase, actions: ActionScale, discount: float) -> "Outcomes":
@@ -79,9 +79,9 @@ class Critics(nn.Module):
             for _ in range(settings.critics)
         )
 
-    def forward(self, seen: Seen, action: torch.Tensor, members: Iterable[int] | None = None) -> torch.Tensor:
+    def forward(self, features: Features, action: torch.Tensor, members: Iterable[int] | None = None) -> torch.Tensor:
         """`[members, N, 1]`. Members that are not asked for cost nothing."""
-        inputs = torch.cat([self.projection(seen), action], 1)
+        inputs = torch.cat([self.projection(features), action], 1)
         return torch.stack(
             [self.members[n](inputs) for n in (range(len(self.members)) if members is None else members)]
         )

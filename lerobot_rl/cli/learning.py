@@ -25,7 +25,7 @@ from lerobot_rl.signals import StopRequest
 from lerobot_rl.training.checkpoints import Checkpoint, Recipe
 from lerobot_rl.training.learner import Learner
 from lerobot_rl.training.loggers import check_logger, open_logger
-from lerobot_rl.training.metrics import Metrics
+from lerobot_rl.training.metrics import MetricsLog
 from lerobot_rl.training.reward import load_classifier
 from lerobot_rl.training.schedule import Schedule
 
@@ -74,7 +74,9 @@ def train(config: dict[str, Any], command: str = "train", prepare: Prepare = sou
             agent,
             Recipe(config["agent"], None if spaces is None else config["env"]),
             schedule,
-            Metrics(folder, stack.enter_context(open_logger(config["logger"], folder, runs.without_secrets(config)))),
+            MetricsLog(
+                folder, stack.enter_context(open_logger(config["logger"], folder, runs.without_secrets(config)))
+            ),
             folder,
             prior=prior,
             replay=replay,

@@ -41,7 +41,7 @@ class Source(abc.ABC):
         """Begin no more episodes. Returns whether all that were begun have been written; until then it is polled."""
         return True
 
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         """For the run's metrics."""
         return {}
 

@@ -18,7 +18,7 @@ from lerobot_rl.data.rules.importer import Importer
 from lerobot_rl.episode import ACTION, Columns
 from lerobot_rl.errors import DatasetError, StorageError
 from lerobot_rl.replay.disk import commit
-from lerobot_rl.replay.disk.folder import Store
+from lerobot_rl.replay.disk.folder import BufferFolder
 from lerobot_rl.replay.disk.layout import UNLIMITED
 from lerobot_rl.replay.writer import EpisodeWriter
 
@@ -48,7 +48,7 @@ def cached_buffer(parts: Sequence[Path], options: ImportOptions, root: Path) -> 
 def write_buffer(importer: Importer, draft: Path, label: str, metadata: dict[str, Any]) -> None:
     """Send the episodes through the one writer, without syncs: the caller makes the finished draft durable."""
     lock = commit.create(draft, UNLIMITED)
-    writer = EpisodeWriter(Store(draft), sync=False)
+    writer = EpisodeWriter(BufferFolder(draft), sync=False)
     with lock.mutex:
         for columns in with_progress(importer, label):
             writer.write([(None, columns)])
@@ -88,7 +88,7 @@ def _in_cache(file: Path, cache: Path) -> bool:
 
 def _is_current(folder: Path, stamp: str) -> bool:
     try:
-        return Store(folder).metadata.get("source") == stamp
+        return BufferFolder(folder).metadata.get("source") == stamp
     except StorageError:  # missing or damaged; either way it is made again
         return False
 

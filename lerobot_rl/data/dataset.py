@@ -10,7 +10,7 @@ from lerobot_rl.data.formats import is_buffer
 from lerobot_rl.data.locate import cache_root, locate
 from lerobot_rl.data.options import IMPORT_OPTIONS, ImportOptions
 from lerobot_rl.durable import PathLike
-from lerobot_rl.errors import ConfigError, suggestion
+from lerobot_rl.errors import check_known
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.sampling.options import SampleOptions, check_options
 
@@ -25,9 +25,7 @@ def load_dataset(
     It is converted once, into a cache under `root`; one of our own buffers is opened where it is. A list is merged.
     `options` are those of the import (`keys`, `cameras`, `episodes`, …) and of sampling (`batch_size`, `sampler`, …).
     """
-    known = IMPORT_OPTIONS | SampleOptions.__annotations__.keys()
-    for name in options.keys() - known:
-        raise ConfigError(f"There is no option '{name}'. {suggestion(name, known)}")
+    check_known(options, IMPORT_OPTIONS | SampleOptions.__annotations__.keys())
     sampling = cast(SampleOptions, {name: value for name, value in options.items() if name not in IMPORT_OPTIONS})
     check_options(sampling)
     importing = ImportOptions.of(**{name: value for name, value in options.items() if name in IMPORT_OPTIONS})

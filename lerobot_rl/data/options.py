@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from lerobot_rl.data.recording import flatten
-from lerobot_rl.errors import ConfigError, suggestion
+from lerobot_rl.errors import ConfigError, check_known
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,8 +30,7 @@ class ImportOptions:
     @classmethod
     def of(cls, **options: Any) -> "ImportOptions":
         """Check the options and bring them to one spelling."""
-        for name in options.keys() - IMPORT_OPTIONS:
-            raise ConfigError(f"There is no option '{name}'. {suggestion(name, IMPORT_OPTIONS)}")
+        check_known(options, IMPORT_OPTIONS)
         given = {name: value for name, value in options.items() if value is not None}
         return cls(**{name: _CHECKS[name](name, value) for name, value in given.items()})
 
@@ -59,7 +58,7 @@ class Report:
     def lines(self) -> list[str]:
         lines = [f"layout: {', '.join(self.layouts)}", *(f"{what}: {count:,}" for what, count in self.counts.items())]
         if ignored := list(self.ignored):
-            lines.append(f"keys left out: {', '.join(ignored[:12])}{', …' * (len(ignored) > 12)}")
+            lines.append(f"keys left out: {_first_of(ignored, 12)}")
         return lines
 
 
@@ -71,7 +70,11 @@ def number_ranges(values: Iterable[int]) -> str:
             runs[-1][1] = value
         else:
             runs.append([value, value])
-    return ", ".join(str(a) if a == b else f"{a}–{b}" for a, b in runs[:20]) + ", …" * (len(runs) > 20)
+    return _first_of([str(a) if a == b else f"{a}–{b}" for a, b in runs], 20)
+
+
+def _first_of(items: list[str], most: int) -> str:
+    return ", ".join(items if len(items) <= most else [*items[:most], "…"])
 
 
 def _holds(ascending: Sequence[int], value: int) -> bool:

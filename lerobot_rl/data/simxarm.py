@@ -16,7 +16,7 @@ from lerobot_rl.data.locate import cache_root
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.errors import ConfigError, DatasetError, StorageError, suggestion
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.disk.folder import Store
+from lerobot_rl.replay.disk.folder import BufferFolder
 from lerobot_rl.replay.sampling.options import SampleOptions, check_options
 from lerobot_rl.replay.sampling.samplers import EpochSampler
 
@@ -89,10 +89,10 @@ def _cache_for(source: Path) -> Path:
 
 
 def _writable_copy(cache: Path) -> Path:
-    folder, stamp = cache.with_name(f"{cache.name}-writable"), Store(cache).metadata["source"]
+    folder, stamp = cache.with_name(f"{cache.name}-writable"), BufferFolder(cache).metadata["source"]
     if not folder.exists():
         with durable.atomic_path(folder) as draft:
             write_buffer(read_episodes([cache], ImportOptions()), draft, folder.name, {"source": stamp})
-    if Store(folder).metadata.get("source") != stamp:
+    if BufferFolder(folder).metadata.get("source") != stamp:
         raise StorageError(f"buffer.pkl has changed since {folder} was made from it. Move that folder away first.")
     return folder

@@ -38,7 +38,7 @@ class Faults:
     echo: float = 0.0
     """The request, or its first bytes, come back first."""
     late: float = 0.0
-    """It comes only after the next request, where it does the most harm."""
+    """A late reply comes only after the next request, where it does the most harm."""
     noise: float = 0.0
     """Stray bytes come first."""
 

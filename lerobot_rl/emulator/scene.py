@@ -7,16 +7,10 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from lerobot_rl.envs.sim.so101.lift import (
-    CUBE_PATCH,
-    CUBE_SIZE,
-    ELBOW_UP,
-    HAND_DOWN,
-    WORKSPACE,
-    SO101Lift,
-)
+from lerobot_rl.envs.sim.so101.lift import CUBE_PATCH, CUBE_SIZE, SO101Lift
 from lerobot_rl.errors import ConfigError, suggestion
 from lerobot_rl.robot.kinematics import Kinematics
+from lerobot_rl.robot.so101 import ELBOW_UP, HAND_DOWN, WORKSPACE
 
 
 class LiveScene(SO101Lift):

@@ -16,7 +16,7 @@ from lerobot_rl.envs.rendering import choose_backend
 from lerobot_rl.errors import LeRobotRLError, RobotError, check_count
 from lerobot_rl.robot import homing
 from lerobot_rl.robot.calibration import write_calibration
-from lerobot_rl.robot.emulator_client import Stagehand, is_private, socket_path
+from lerobot_rl.robot.emulator_client import EmulatorClient, is_private, socket_path
 from lerobot_rl.robot.kinds import arm_kind
 from lerobot_rl.robot.servos.bus import Bus
 from lerobot_rl.robot.servos.feetech import FEETECH
@@ -27,8 +27,8 @@ _END_STOPS = [[-1.9, 1.9], [-1.7, 1.7], [-1.6, 1.6], [-1.6, 1.6], [-2.7, 2.7], [
 class Emulator(VirtualBus):
     """Runs in real time, in threads of this process, from when it is made until it is closed.
 
-    Its servos start as they leave the factory, so it needs calibrating as a real arm does. A `Stagehand` reaches its
-    cameras, moves the limp arm, puts the cube back, and says whether that has been lifted.
+    Its servos start as they leave the factory, so it needs calibrating as a real arm does. An `EmulatorClient` reaches
+    its cameras, moves the limp arm, puts the cube back, and says whether that has been lifted.
 
     Args:
         scene: Put the simulated SO-101, a cube and two cameras behind Feetech servos. Otherwise they turn freely.
@@ -59,15 +59,15 @@ class Emulator(VirtualBus):
                 raise RobotError(f"{self._address.parent} must be a folder that only you can enter. Remove it.")
             self._address.unlink(missing_ok=True)  # of a killed emulator, since the port is ours
             self._listener = socket.create_server(str(self._address), family=socket.AF_UNIX)
-        self._backstage = threading.Thread(target=self._attend, name="lerobot_rl-stagehand", daemon=True)
-        self._backstage.start()
+        self._attendant = threading.Thread(target=self._attend, name="lerobot_rl-emulator-clients", daemon=True)
+        self._attendant.start()
 
     def calibrate(self, path: durable.PathLike) -> str:
         """Do what `lerobot-rl calibrate` does, unattended. Returns the file's path, for `calibration=`."""
-        stagehand = Stagehand.at(self.port)
-        assert stagehand
-        with contextlib.closing(stagehand), Bus(self.port, self._kind.protocol, timeout=0.5) as bus:
-            calibration = homing.measure(bus, self._kind, stagehand.guide([np.zeros(6)]), stagehand.sweep())
+        client = EmulatorClient.at(self.port)
+        assert client
+        with contextlib.closing(client), Bus(self.port, self._kind.protocol, timeout=0.5) as bus:
+            calibration = homing.measure(bus, self._kind, client.guide([np.zeros(6)]), client.sweep())
             homing.store(bus, self._kind, calibration)
         write_calibration(Path(path), calibration)
         return str(path)
@@ -76,10 +76,10 @@ class Emulator(VirtualBus):
         if not self._closing.is_set():
             self._address.unlink(missing_ok=True)
             super().close()
-            self._backstage.join()
+            self._attendant.join()
 
     def _attend(self) -> None:
-        """One thread serves every stagehand, because OpenGL belongs to one."""
+        """One thread serves every client, because OpenGL belongs to one."""
         with selectors.DefaultSelector() as selector:
             selector.register(self._listener, selectors.EVENT_READ)
             while not self._closing.is_set():

@@ -18,7 +18,7 @@ from lerobot_rl.envs.rendering import choose_backend
 from lerobot_rl.envs.wrappers.pacing import Paced
 from lerobot_rl.envs.wrappers.takeover import Takeover, Teleoperator
 from lerobot_rl.episode import STATE, as_key
-from lerobot_rl.errors import ConfigError, LeRobotRLError, check_count, suggestion
+from lerobot_rl.errors import ConfigError, LeRobotRLError, check_count, check_known, suggestion
 
 
 class _Task(NamedTuple):
@@ -153,8 +153,7 @@ def _construct(env: str | Callable[..., Any], options: dict[str, Any]) -> Any:
 def _build(name: str, location: str, options: dict[str, Any]) -> Any:
     kind = _load(location)
     known = inspect.signature(kind).parameters
-    for option in options.keys() - known.keys():
-        raise ConfigError(f"{name} has no option '{option}'. {suggestion(option, known)}")
+    check_known(options, known, f"{name} has no option")
     for option, parameter in known.items():
         if parameter.default is parameter.empty and option not in options:
             raise ConfigError(f"{name} needs the option '{option}'.")

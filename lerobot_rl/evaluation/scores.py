@@ -14,12 +14,12 @@ from torchrl.data import ReplayBuffer
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 from tqdm.auto import tqdm
 
-from lerobot_rl import notebook
 from lerobot_rl.collect.rollout import Policy, episode_seeds, late_steps, rollout
 from lerobot_rl.durable import PathLike
 from lerobot_rl.episode import REWARD, SUCCESS
 from lerobot_rl.errors import ConfigError, check_count
 from lerobot_rl.evaluation.videos import Filming
+from lerobot_rl.inspection import notebook
 
 _Z_95 = statistics.NormalDist().inv_cdf(0.975)
 

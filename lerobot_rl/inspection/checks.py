@@ -65,7 +65,8 @@ class Checks:
             yield f"camera '{key[-1]}' is {fault} in episodes {number_ranges(episodes)}"
         for key, (low, high) in self.ranges.items():
             if self._steps > 1 and (constant := np.flatnonzero(low == high).tolist()):
-                yield f"'{key_name(key)}' is constant" + f" in dimensions {number_ranges(constant)}" * (len(low) > 1)
+                where = f" in dimensions {number_ranges(constant)}" if len(low) > 1 else ""
+                yield f"'{key_name(key)}' is constant{where}"
 
     def _look_at(self, key: Key, number: int, frames: np.ndarray) -> None:
         lit = frames.reshape(len(frames), -1).max(axis=1) >= _BLACK

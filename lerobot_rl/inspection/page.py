@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from lerobot_rl import pictures
 from lerobot_rl.durable import atomic_path
 from lerobot_rl.episode import INTERVENTION, Columns, key_name
+from lerobot_rl.inspection import pictures
 from lerobot_rl.inspection.summary import Summary
 
 
@@ -34,9 +34,9 @@ class Page:
 
     def write(self, path: Path, summary: Summary) -> None:
         episodes = [
-            figures._asdict()
-            | {"total_reward": _number(figures.total_reward), "details": self._details.get(figures.number)}
-            for figures in summary.episodes
+            outcome._asdict()
+            | {"total_reward": _number(outcome.total_reward), "details": self._details.get(outcome.number)}
+            for outcome in summary.episodes
         ]
         data = json.dumps({"name": summary.name, "sections": summary.sections, "episodes": episodes}, allow_nan=False)
         template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")

@@ -21,11 +21,11 @@ from lerobot_rl.episode import (
     key_name,
 )
 from lerobot_rl.inspection.checks import Checks
-from lerobot_rl.replay.disk.folder import Store
+from lerobot_rl.replay.disk.folder import BufferFolder
 from lerobot_rl.replay.disk.verify import damaged_episodes
 
 
-class EpisodeFigures(NamedTuple):
+class EpisodeSummary(NamedTuple):
     number: int
     steps: int
     total_reward: float | None
@@ -37,7 +37,7 @@ class EpisodeFigures(NamedTuple):
 @dataclasses.dataclass
 class Summary:
     name: str
-    episodes: list[EpisodeFigures]
+    episodes: list[EpisodeSummary]
     sections: dict[str, list[str]]
 
     def text(self) -> str:
@@ -62,7 +62,7 @@ def summarise(
         fields = {key: Field.of(c) for key, c in episode.items() if not is_twin(key)}
         total = float(episode[REWARD].sum(dtype=np.float64)) if REWARD in episode else None
         outcome = bool(episode[SUCCESS].any()), bool(episode[TERMINATED][-1, 0]), int(episode[INTERVENTION].sum())
-        episodes.append(EpisodeFigures(number, len(episode[SUCCESS]), total, *outcome))
+        episodes.append(EpisodeSummary(number, len(episode[SUCCESS]), total, *outcome))
         checks.add(number, episode)
         if show:
             show(number, episode, importer.report.facts.get("fps"))
@@ -74,7 +74,7 @@ def summarise(
         span = "" if low is None else f"{np.fmin.reduce(low):.4g} to {np.fmax.reduce(high):.4g}"  # type: ignore[arg-type]
         schema.append(f"{key_name(key):<32}{field!s:<22}{span}".rstrip())
     decisions, warnings = importer.report.lines(), list(checks.warnings())
-    for store in (Store(part) for part in parts if is_buffer(part)):
+    for store in (BufferFolder(part) for part in parts if is_buffer(part)):
         decisions += [f"originally, {line}" for line in store.metadata.get("import", [])]
         if damaged := damaged_episodes(store):
             warnings.insert(0, f"episodes {number_ranges(damaged)} of {store.root} are damaged: their checksums fail")
@@ -85,7 +85,7 @@ def summarise(
     return Summary(name, episodes, sections)
 
 
-def _counts(episodes: list[EpisodeFigures], fps: float | None) -> list[str]:
+def _counts(episodes: list[EpisodeSummary], fps: float | None) -> list[str]:
     if not episodes:
         return ["no episodes"]
     _, lengths, returns, successes, terminals, takeovers = map(np.array, zip(*episodes, strict=True))

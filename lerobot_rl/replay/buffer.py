@@ -19,13 +19,13 @@ from lerobot_rl.episode import EPISODE, INTERVENTION, REWARD, SUCCESS, Key, Sche
 from lerobot_rl.errors import ConfigError, SchemaError, StorageError, check_count, suggestion
 from lerobot_rl.replay import derived
 from lerobot_rl.replay.disk import commit
-from lerobot_rl.replay.disk.folder import MANIFEST, Store
+from lerobot_rl.replay.disk.folder import MANIFEST, BufferFolder
 from lerobot_rl.replay.disk.lock import after_write
 from lerobot_rl.replay.disk.verify import damaged_episodes
 from lerobot_rl.replay.sampling import sampler_state
 from lerobot_rl.replay.sampling.gather import MASK
-from lerobot_rl.replay.sampling.options import SampleOptions, check_options, reach_of
-from lerobot_rl.replay.sampling.pipeline import Feed
+from lerobot_rl.replay.sampling.options import SampleOptions, check_options, gather_options
+from lerobot_rl.replay.sampling.pipeline import Pipeline
 from lerobot_rl.replay.sampling.prioritized import PrioritizedSampler
 from lerobot_rl.replay.sampling.samplers import StepSampler, UniformSampler
 from lerobot_rl.replay.sampling.transforms import apply_transforms, check_seed, check_transform, fresh_seed
@@ -62,13 +62,15 @@ class ExperienceReplay(BufferBase):
             lock = None if read_only else commit.create(root, int(capacity))
         if not (root / MANIFEST).exists():
             raise StorageError(f"{root} has no {MANIFEST}, so it is not a buffer. Pass a capacity to create one.")
-        store = Store(root)
-        if capacity not in (None, store.capacity):
-            raise ConfigError(f"{root} has a capacity of {store.capacity:,}, not {capacity:,}. Leave the capacity out.")
-        writer = EpisodeWriter(store, refusal="it was opened read-only" if read_only else None)
+        folder = BufferFolder(root)
+        if capacity not in (None, folder.capacity):
+            raise ConfigError(
+                f"{root} has a capacity of {folder.capacity:,}, not {capacity:,}. Leave the capacity out."
+            )
+        writer = EpisodeWriter(folder, refusal="it was opened read-only" if read_only else None)
         if lock:
             writer.committer()
-        self._assemble(EpisodeStorage(store), writer, options)
+        self._assemble(EpisodeStorage(folder), writer, options)
         weakref.finalize(self, after_write, _close_quietly, writer)
 
     def _assemble(self, storage: EpisodeStorage, writer: EpisodeWriter, options: SampleOptions) -> None:
@@ -81,7 +83,7 @@ class ExperienceReplay(BufferBase):
         super().__init__(
             storage=storage,
             writer=writer,
-            sampler=sampler.bind(storage.runs, seed) if isinstance(sampler, StepSampler) else sampler,
+            sampler=sampler.bind(storage.ranges, seed) if isinstance(sampler, StepSampler) else sampler,
             batch_size=batch_size and int(batch_size),
             collate_fn=options.get("collate_fn"),
             # A transform belongs to one parent, and the caller may give this one to an env as well.
@@ -89,27 +91,27 @@ class ExperienceReplay(BufferBase):
             generator=(generator := torch.Generator().manual_seed(seed)),
         )
         self._stock_generator = generator
-        self._feed = Feed(storage, reach_of(options), options.get("prefetch") or 0)
+        self._pipeline = Pipeline(storage, gather_options(options), options.get("prefetch") or 0)
         self._device = options.get("device")
         self._pin = bool(options.get("pin_memory")) and torch.cuda.is_available()
 
     @property
     def root(self) -> Path:
-        return self._steps.store.root
+        return self._steps.folder.root
 
     @property
     def capacity(self) -> int:
-        return self._steps.store.capacity
+        return self._steps.folder.capacity
 
     @property
     def schema(self) -> Schema:
         """The shape and dtype of each recorded key. Empty until the first episode has ended."""
-        return dict(self._steps.store.schema)
+        return dict(self._steps.folder.schema)
 
     @property
     def metadata(self) -> dict[str, Any]:
         """What is known about the data as a whole, such as its `fps` and the report of its import."""
-        return self._steps.store.metadata
+        return self._steps.folder.metadata
 
     @property
     def has_rewards(self) -> bool:
@@ -118,7 +120,7 @@ class ExperienceReplay(BufferBase):
     def __len__(self) -> int:
         if self._steps.filters:
             return len(self._steps)
-        head = self._steps.store.settled().head  # a writing thread that asks must not wait for a derived column
+        head = self._steps.folder.settled().head  # a writing thread that asks must not wait for a derived column
         return head.stop - head.start
 
     @property
@@ -128,7 +130,7 @@ class ExperienceReplay(BufferBase):
     @property
     def episodes_written(self) -> int:
         """Ever, the evicted ones too. So it is the number that the next episode gets."""
-        return self._steps.store.head.episodes
+        return self._steps.folder.head.episodes
 
     def episodes(self) -> Sequence[TensorDict]:
         """The episodes, oldest first, untransformed, each read when asked for. The oldest may have lost its start."""
@@ -140,7 +142,7 @@ class ExperienceReplay(BufferBase):
 
     def verify(self) -> list[int]:
         """The numbers of the episodes whose bytes do not match their checksums."""
-        return damaged_episodes(self._steps.store)
+        return damaged_episodes(self._steps.folder)
 
     def add(self, data: TensorDictBase, *, stream: Hashable = None) -> torch.Tensor:
         """Stage one step, or one step per env. Its episode becomes durable and visible with the step that is `done`."""
@@ -191,7 +193,9 @@ class ExperienceReplay(BufferBase):
             raise TimeoutError(f"{self.root} still has nothing to sample.")
         columns = None
         while columns is None:
-            batch, columns, order = self._feed.next(self.sampler, count, self._finish, ahead=count == self.batch_size)
+            batch, columns, order = self._pipeline.next(
+                self.sampler, count, self._finish, ahead=count == self.batch_size
+            )
         self.count_sample(len(columns[_INDEX]))
         if include_info is False and isinstance(batch, TensorDictBase):
             batch = batch.exclude(_INDEX, *(key for key in order.info if key[0] != "next"))
@@ -204,7 +208,7 @@ class ExperienceReplay(BufferBase):
         """Batches up to the end of the sampler's epoch, or for ever if it has none."""
         begun = False
         while True:
-            batch, columns, order = self._feed.next(self.sampler, self._count(None), self._finish, ahead=True)
+            batch, columns, order = self._pipeline.next(self.sampler, self._count(None), self._finish, ahead=True)
             if columns:
                 begun = True
                 yield batch
@@ -250,8 +254,8 @@ class ExperienceReplay(BufferBase):
         check_options(options)
         filters = (*self._steps.filters, where) if where else self._steps.filters
         view = object.__new__(ExperienceReplay)
-        storage = EpisodeStorage(self._steps.store, filters, self._steps.derived)
-        view._assemble(storage, EpisodeWriter(storage.store, refusal="this is a view of it"), options)
+        storage = EpisodeStorage(self._steps.folder, filters, self._steps.derived)
+        view._assemble(storage, EpisodeWriter(storage.folder, refusal="this is a view of it"), options)
         return view
 
     def split(self, validation: float, *, seed: int = 0) -> tuple["ExperienceReplay", "ExperienceReplay"]:
@@ -272,25 +276,25 @@ class ExperienceReplay(BufferBase):
         For a key under "observation", `compute` gets an episode's `[T + 1]` observations, and batches get the result
         on both sides. For any other key it gets the `[T]` episode. A recorded key is shadowed, never changed.
         """
-        column = derived.DerivedColumn(self._steps.store, as_key(key), producer, compute)
-        with self._steps.store.lock:
-            self._steps.store.refresh()
+        column = derived.DerivedColumn(self._steps.folder, as_key(key), producer, compute)
+        with self._steps.folder.lock:
+            self._steps.folder.refresh()
             column.serve_in(self._steps.derived.maps[0])
 
     def delete_derived(self, key: str | Key, *, producer: str) -> None:
-        with self._steps.store.lock:
-            derived.delete(self._steps.store, as_key(key), producer)
+        with self._steps.folder.lock:
+            derived.delete(self._steps.folder, as_key(key), producer)
             for served in self._steps.derived.maps:
                 if (column := served.get(as_key(key))) and column.producer == producer:
                     del served[column.key]
 
     def state_dict(self) -> dict[str, Any]:
         """The sampling state and a reference to the folder. No step is copied: the folder is already durable."""
-        return sampler_state.capture(self, self._feed, self._stock_generator)
+        return sampler_state.capture(self, self._pipeline, self._stock_generator)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore sampling, keeping any later episodes. A new, empty buffer first copies the steps referred to."""
-        sampler_state.restore(self, self._feed, self._stock_generator, state_dict)
+        sampler_state.restore(self, self._pipeline, self._stock_generator, state_dict)
 
     def dumps(self, path: PathLike) -> None:
         sampler_state.write(Path(path), self.state_dict())
@@ -300,9 +304,9 @@ class ExperienceReplay(BufferBase):
 
     def set_sampler(self, sampler: stock.Sampler) -> stock.Sampler:
         check_options({"sampler": sampler, "batch_size": self.batch_size})
-        self._feed.load_state_dict([])
+        self._pipeline.load_state_dict([])
         self._options = self._options | {"sampler": sampler}
-        bound = sampler.bind(self._steps.runs, fresh_seed()) if isinstance(sampler, StepSampler) else sampler
+        bound = sampler.bind(self._steps.ranges, fresh_seed()) if isinstance(sampler, StepSampler) else sampler
         previous = super().set_sampler(bound)
         self.set_rng(self._stock_generator)
         return previous
@@ -322,7 +326,9 @@ class ExperienceReplay(BufferBase):
         return f"{type(self).__name__}({str(self.root)!r}, {len(self):,} steps in {self.num_episodes:,} episodes)"
 
     def _repr_html_(self) -> str:
-        return self._steps.html(repr(self))
+        from lerobot_rl.inspection.notebook import buffer_html  # Jupyter asks the object itself
+
+        return buffer_html(self)
 
     def _count(self, batch_size: int | None) -> int:
         count = self.batch_size if batch_size is None else batch_size
@@ -331,9 +337,9 @@ class ExperienceReplay(BufferBase):
         return check_count("batch_size", count)
 
     def _admit(self, transform: Transform) -> None:
-        check_transform(transform, reach_of(self._options).n_step)
-        self._feed.wait()
-        self._feed.reread()
+        check_transform(transform, gather_options(self._options).n_step)
+        self._pipeline.wait()
+        self._pipeline.reread()
 
     def _untransformed(self, data: TensorDictBase) -> TensorDictBase:
         return self.transform.inv(data.copy()) if self.has_transforms and isinstance(data, TensorDictBase) else data

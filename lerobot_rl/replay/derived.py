@@ -18,7 +18,7 @@ from lerobot_rl.episode import FLAGS, STAMPS, Columns, Field, Key, first_non_fin
 from lerobot_rl.errors import ConfigError, SchemaError, StorageError
 from lerobot_rl.replay.checks import FIXED
 from lerobot_rl.replay.disk.column import BatchColumns, Column
-from lerobot_rl.replay.disk.folder import Snapshot, Store
+from lerobot_rl.replay.disk.folder import BufferFolder, Snapshot
 from lerobot_rl.replay.disk.layout import UNLIMITED, Head, schema_from_json, schema_to_json
 from lerobot_rl.replay.disk.record_file import RecordFile
 from lerobot_rl.replay.sampling.gather import gather_episode
@@ -41,27 +41,27 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def folder_of(store: Store, key: Key, producer: str) -> Path:
-    return store.root / "derived" / xxhash.xxh3_128_hexdigest(json.dumps([key, producer]).encode())
+def path_of(folder: BufferFolder, key: Key, producer: str) -> Path:
+    return folder.root / "derived" / xxhash.xxh3_128_hexdigest(json.dumps([key, producer]).encode())
 
 
-def delete(store: Store, key: Key, producer: str) -> None:
-    _refuse_nesting(store)
-    folder = folder_of(store, key, producer)
-    if folder.exists():
-        with durable.exclusive(folder.with_suffix(".lock")), durable.disk_errors(f"delete {folder}"):
-            (folder / "column.json").unlink(missing_ok=True)  # first, so that a half-deleted column counts as absent
-            shutil.rmtree(folder)
+def delete(folder: BufferFolder, key: Key, producer: str) -> None:
+    _refuse_nesting(folder)
+    path = path_of(folder, key, producer)
+    if path.exists():
+        with durable.exclusive(path.with_suffix(".lock")), durable.disk_errors(f"delete {path}"):
+            (path / "column.json").unlink(missing_ok=True)  # first, so that a half-deleted column counts as absent
+            shutil.rmtree(path)
     for column in list(_served):  # other processes notice the new build with their next episode
-        if column.folder.name == folder.name:
+        if column.path.name == path.name:
             column.covered = 0
 
 
-def _refuse_nesting(store: Store) -> None:
-    """It would wait for ever for the column's lock, which this thread holds."""
-    if store.root.resolve() in _thread.computing:
+def _refuse_nesting(folder: BufferFolder) -> None:
+    """A nested call would wait for ever for the column's lock, which this thread holds."""
+    if folder.root.resolve() in _thread.computing:
         raise ConfigError(
-            f"A compute function cannot derive from or read {store.root}, whose column it is computing. "
+            f"A compute function cannot derive from or read {folder.root}, whose column it is computing. "
             "Fetch what it needs, such as statistics, before calling derive."
         )
 
@@ -69,7 +69,7 @@ def _refuse_nesting(store: Store) -> None:
 class DerivedColumn:
     """Values sit in the same slots as the steps they come from. `column.json` says how many episodes are done."""
 
-    def __init__(self, store: Store, key: Key, producer: str, compute: Compute | None) -> None:
+    def __init__(self, folder: BufferFolder, key: Key, producer: str, compute: Compute | None) -> None:
         if key in FLAGS[:3] or key in STAMPS or is_twin(key):
             raise ConfigError(f"'{key_name(key)}' follows from how the episodes were stored, and cannot be derived.")
         if not (isinstance(producer, str) and (compute is None or callable(compute))):
@@ -80,9 +80,9 @@ class DerivedColumn:
         self.producer = producer
         self._files: tuple[RecordFile, RecordFile] | None = None  # of the steps and of the final observations
         self.column: Column | None = None  # once there is a step to derive it from
-        self._store = store
+        self._folder = folder
         self._compute = compute
-        self.folder = folder_of(store, key, producer)
+        self.path = path_of(folder, key, producer)
         self._field: Field | None = None
         self._done = 0  # episodes
         self.covered = 0  # episodes in `column`
@@ -91,7 +91,7 @@ class DerivedColumn:
 
     def serve_in(self, columns: MutableMapping[Key, "DerivedColumn"]) -> None:
         """Catch up and join a buffer's `columns`, or leave them as they were."""
-        _refuse_nesting(self._store)
+        _refuse_nesting(self._folder)
         before = dict(columns)
         columns[self.key] = self  # first, so that a compute function that reads the buffer is refused from the start
         try:
@@ -102,15 +102,15 @@ class DerivedColumn:
             raise
 
     def catch_up(self) -> None:
-        """Compute what no process has computed yet, up to the store's snapshot. The caller holds the store's lock."""
-        snapshot = self._store.snapshot
+        """Compute what no process has computed yet, up to the folder's snapshot. The caller holds the folder's lock."""
+        snapshot = self._folder.snapshot
         head = snapshot.head
         if self.covered == head.episodes or head.start == head.stop:
             return
-        _refuse_nesting(self._store)
+        _refuse_nesting(self._folder)
         self._read_progress()
         if self._done < head.episodes:
-            with durable.exclusive(self.folder.with_suffix(".lock")), durable.disk_errors(f"write {self.folder}"):
+            with durable.exclusive(self.path.with_suffix(".lock")), durable.disk_errors(f"write {self.path}"):
                 self._read_progress()
                 self._fill(snapshot)
         if self._files:  # else everything was evicted before its turn
@@ -121,13 +121,13 @@ class DerivedColumn:
 
     def _sizes(self, head: Head) -> tuple[int, int]:
         """Of both files. Slots of episodes that were evicted before their turn stay unwritten."""
-        return min(head.stop, self._store.capacity), head.final_slots if is_observation(self.key) else 0
+        return min(head.stop, self._folder.capacity), head.final_slots if is_observation(self.key) else 0
 
     def _fill(self, snapshot: Snapshot) -> None:
         source, uncommitted = BatchColumns(snapshot.columns), 0
         episodes = range(max(self._done, snapshot.first_episode), snapshot.head.episodes)
         for number in episodes:
-            if columns := gather_episode(self._store, snapshot, source, number):
+            if columns := gather_episode(self._folder, snapshot, source, number):
                 start, length = int(columns[("index",)][0]), len(columns[("index",)])
                 values = self._values(number, columns, length)
                 assert self._files
@@ -149,9 +149,10 @@ class DerivedColumn:
                 for key, column in columns.items()
                 if is_observation(key)
             }
-        count, outer = length + is_observation(self.key), _thread.computing
+        count = length + 1 if is_observation(self.key) else length
+        outer = _thread.computing
         try:
-            _thread.computing = (*outer, self._store.root.resolve())
+            _thread.computing = (*outer, self._folder.root.resolve())
             with torch.no_grad():
                 result = self._compute(to_tensordict(columns, (count,)))
         finally:
@@ -165,13 +166,13 @@ class DerivedColumn:
             raise SchemaError(f"'{name}' has shape {list(values.shape)} in episode {number}, which holds no value.")
         if values.shape[:1] != (count,):
             raise SchemaError(f"'{name}' needs {count} rows for episode {number}, but got shape {list(values.shape)}.")
-        field = self._field or self._store.schema.get(self.key) or FIXED.get(self.key) or Field.of(values)
+        field = self._field or self._folder.schema.get(self.key) or FIXED.get(self.key) or Field.of(values)
         if Field.of(values) != field:
             raise SchemaError(f"'{name}' is {Field.of(values)} in episode {number}, but must be {field}.")
         if (step := first_non_finite(values)) is not None:
             raise SchemaError(f"'{name}' is not finite at step {step} of episode {number}.")
         if not self._files:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            self.path.mkdir(parents=True, exist_ok=True)
             self._open(field, uuid.uuid4().hex)
         return values
 
@@ -182,11 +183,11 @@ class DerivedColumn:
             file.sync()
         stamp = {"format": FORMAT, "version": VERSION, "producer": self.producer, "build": self.build}
         progress = {"field": schema_to_json({self.key: self._field}), "episodes": done}
-        durable.write_json(self.folder / "column.json", stamp | progress)
+        durable.write_json(self.path / "column.json", stamp | progress)
         self._done = done
 
     def _read_progress(self) -> None:
-        path = self.folder / "column.json"
+        path = self.path / "column.json"
         if not path.exists():
             self._files, self._field, self._done = None, None, 0
             return
@@ -204,6 +205,6 @@ class DerivedColumn:
         dtype = np.dtype((field.dtype, field.shape))
         self._field, self.build = field, build
         self._files = (
-            RecordFile(self.folder / "steps.bin", dtype, self._store.capacity),
-            RecordFile(self.folder / "finals.bin", dtype, UNLIMITED),
+            RecordFile(self.path / "steps.bin", dtype, self._folder.capacity),
+            RecordFile(self.path / "finals.bin", dtype, UNLIMITED),
         )

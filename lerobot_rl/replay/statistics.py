@@ -40,7 +40,7 @@ class Moments:
 
 def statistics(storage: EpisodeStorage, keys: Sequence[Key] | None) -> TensorDict:
     result = TensorDict()
-    with storage.store.lock:
+    with storage.folder.lock:
         if not len(storage.refresh()):
             raise _no_steps(storage)
         stored = [key for key in storage.columns() if is_observation(key) or key in (ACTION, REWARD)]
@@ -52,25 +52,27 @@ def statistics(storage: EpisodeStorage, keys: Sequence[Key] | None) -> TensorDic
 
 def _moments_of(storage: EpisodeStorage, key: Key) -> Moments:
     """Over the stored steps, less any that the writer evicts before they are read."""
-    store, moments = storage.store, Moments()
+    folder, moments = storage.folder, Moments()
     while not moments.count:
         if not len(storage.refresh()):
             raise _no_steps(storage)
         if (column := storage.columns().get(key)) is None:
-            raise SchemaError(f"'{key_name(key)}' is not in {store.root}.")
+            raise SchemaError(f"'{key_name(key)}' is not in {folder.root}.")
         for steps in _chunks(storage, max(_CHUNK_BYTES // column.field.nbytes, 1)):
-            values = column.take(steps % store.capacity)
-            moments.add(values[steps.searchsorted(store.head.start) :])
+            values = column.take(steps % folder.capacity)
+            moments.add(values[steps.searchsorted(folder.head.start) :])
     return moments
 
 
 def _no_steps(storage: EpisodeStorage) -> EmptyBufferError:
-    return EmptyBufferError(f"{storage.store.root} has no steps to compute statistics of.")
+    return EmptyBufferError(f"{storage.folder.root} has no steps to compute statistics of.")
 
 
 def _chunks(storage: EpisodeStorage, size: int) -> Iterator[np.ndarray]:
-    runs = storage.runs
-    return (runs.steps(np.arange(rank, min(rank + size, runs.end))) for rank in range(runs.first, runs.end, size))
+    ranges = storage.ranges
+    return (
+        ranges.steps(np.arange(rank, min(rank + size, ranges.end))) for rank in range(ranges.first, ranges.end, size)
+    )
 
 
 _Sums = tuple[int, np.ndarray, np.ndarray, np.ndarray, np.ndarray]

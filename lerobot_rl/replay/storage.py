@@ -1,4 +1,4 @@
-"""The steps of a store, or a selection of them, as a TorchRL storage."""
+"""The steps of a buffer's folder, or a selection of them, as a TorchRL storage."""
 
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
@@ -8,14 +8,13 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from lerobot_rl import notebook, pictures
-from lerobot_rl.episode import EPISODE, Columns, Key, as_key
+from lerobot_rl.episode import Columns, Key, as_key
 from lerobot_rl.errors import ConfigError, StorageError
 from lerobot_rl.replay.derived import DerivedColumn
 from lerobot_rl.replay.disk.column import BatchColumns, Column
-from lerobot_rl.replay.disk.folder import Store
-from lerobot_rl.replay.sampling.gather import ONE_STEP, Pick, Reach, gather, gather_episode
-from lerobot_rl.replay.sampling.ranges import Bounds, Runs
+from lerobot_rl.replay.disk.folder import BufferFolder
+from lerobot_rl.replay.sampling.gather import ONE_STEP, GatherOptions, Pick, gather, gather_episode
+from lerobot_rl.replay.sampling.ranges import Bounds, StepRanges
 from lerobot_rl.upstream import StorageBase, to_tensordict
 
 Filter = Callable[[TensorDict], Any]
@@ -25,37 +24,37 @@ Filter = Callable[[TensorDict], Any]
 class EpisodeStorage(StorageBase):
     """Positions `0 .. len - 1` run round the ring as in any TorchRL storage.
 
-    Without a filter a stored step's number, which batches carry as `index`, is a valid position too.
+    Without a filter a buffer's folderd step's number, which batches carry as `index`, is a valid position too.
     """
 
     def __init__(
-        self, store: Store, filters: Sequence[Filter] = (), derived: ChainMap[Key, DerivedColumn] | None = None
+        self, folder: BufferFolder, filters: Sequence[Filter] = (), derived: ChainMap[Key, DerivedColumn] | None = None
     ) -> None:
-        super().__init__(store.capacity)
-        self.store = store
+        super().__init__(folder.capacity)
+        self.folder = folder
         self.filters = tuple(filters)
         self.derived = ChainMap() if derived is None else derived.new_child()  # a view's own, then those of its buffer
         self.unsampled: set[Key] = set()  # frames that batches leave out, because features stand for them
-        self.runs = Runs(store, self._find_selected) if filters else Runs.of_episodes(store)
-        self.pinned = False  # set, under the store's lock, while a sampler must see one commit throughout
+        self.ranges = StepRanges(folder, self._find_selected) if filters else StepRanges.of_episodes(folder)
+        self.pinned = False  # set, under the folder's lock, while a sampler must see one commit throughout
         self.splits_episodes = False  # whether the filters have kept only part of some episode
         # One value, as the prefetch thread has no lock.
-        self._reading = store.snapshot, BatchColumns(store.snapshot.columns)
+        self._reading = folder.snapshot, BatchColumns(folder.snapshot.columns)
         self._builds: dict[Key, tuple[str, str]] = {}  # of the derived columns in `_reading`
         self._whole: AllSteps | None = None
 
-    def refresh(self) -> Runs:
+    def refresh(self) -> StepRanges:
         """Catch up with the last commit, and return the selected steps."""
-        with self.store.lock:
+        with self.folder.lock:
             if self.pinned:
-                return self.runs
-            self.store.refresh()
-            if self._reading[0] is not self.store.snapshot or self.derived or self._builds:
+                return self.ranges
+            self.folder.refresh()
+            if self._reading[0] is not self.folder.snapshot or self.derived or self._builds:
                 self._follow_columns()
-            return self.runs.update()
+            return self.ranges.update()
 
     def span(self) -> tuple[int, int]:
-        return self.runs.first, self.runs.end
+        return self.ranges.first, self.ranges.end
 
     def __len__(self) -> int:
         return len(self.refresh())
@@ -65,8 +64,8 @@ class EpisodeStorage(StorageBase):
         return torch.Size([len(self)])
 
     def columns(self) -> dict[Key, Column]:
-        """The recorded columns, with derived ones added or in their place, as of the store's snapshot."""
-        columns = self.store.snapshot.columns
+        """The recorded columns, with derived ones added or in their place, as of the folder's snapshot."""
+        columns = self.folder.snapshot.columns
         for key, derived in self.derived.items():
             derived.catch_up()
             if derived.column:
@@ -77,7 +76,7 @@ class EpisodeStorage(StorageBase):
         """The step numbers at an int, a slice, a mask or an array of positions."""
         if isinstance(index, tuple) and len(index) == 1:
             index = index[0]
-        runs, count = self.runs, len(self.runs)
+        ranges, count = self.ranges, len(self.ranges)
         if isinstance(index, slice):
             positions = np.arange(*index.indices(count))
         else:
@@ -89,10 +88,10 @@ class EpisodeStorage(StorageBase):
             positions = positions.astype(np.int64)
             valid = (positions >= -count) & (positions < count)
             if not self.filters:
-                valid |= (positions >= runs.first) & (positions < runs.end)
+                valid |= (positions >= ranges.first) & (positions < ranges.end)
             if not valid.all():
                 raise IndexError(f"Index {positions[~valid].flat[0]} is not among the {count} stored steps.")
-        return runs.steps(runs.first + (positions - runs.first) % max(count, 1))
+        return ranges.steps(ranges.first + (positions - ranges.first) % max(count, 1))
 
     def steps_numbered(self, index: Any) -> np.ndarray:
         """Like `steps_at`, but an array of whole numbers is a batch's `index`, even with a filter."""
@@ -103,29 +102,29 @@ class EpisodeStorage(StorageBase):
         steps = np.asarray(index.cpu() if isinstance(index, torch.Tensor) else index)
         if steps.dtype.kind not in "iu":
             return self.steps_at(index)
-        if not (held := self.runs.holds(steps)).all():
+        if not (held := self.ranges.holds(steps)).all():
             raise IndexError(f"Step {steps[~held].flat[0]} is not in this view, which takes arrays as step numbers.")
         return steps.astype(np.int64)
 
-    def read(self, pick: Pick, reach: Reach = ONE_STEP, keys: Sequence[Key] | None = None) -> Columns:
+    def read(self, pick: Pick, gathering: GatherOptions = ONE_STEP, keys: Sequence[Key] | None = None) -> Columns:
         """Copy steps that were stored at the last `refresh` or earlier. This needs no lock."""
         snapshot, source = self._reading
         if keys is not None:
             source = BatchColumns({key: source.columns[key] for key in keys})
-        return gather(snapshot, source, pick, reach)
+        return gather(snapshot, source, pick, gathering)
 
-    def read_batch(self, pick: Pick, reach: Reach) -> Columns:
+    def read_batch(self, pick: Pick, gathering: GatherOptions) -> Columns:
         keys = [key for key in self._reading[1].columns if key not in self.unsampled] if self.unsampled else None
-        return self.read(pick, reach, keys)
+        return self.read(pick, gathering, keys)
 
     def read_at(self, index: Any, keys: Sequence[Key] | None = None, *, numbered: bool = False) -> TensorDict:
         """A copy of the steps at `index`. Where the writer evicts one meanwhile, its successor is read."""
-        with self.store.lock:
+        with self.folder.lock:
             copied = None
             while True:
                 self.refresh()
                 steps = self.steps_numbered(index) if numbered else self.steps_at(index)
-                if not steps.size and not self.store.snapshot.files:
+                if not steps.size and not self.folder.snapshot.files:
                     return TensorDict(batch_size=steps.shape)
                 wanted = steps.reshape(-1)
                 if copied is None or len(copied) != len(wanted):
@@ -134,7 +133,7 @@ class EpisodeStorage(StorageBase):
                     changed = wanted != copied
                     for key, values in self.read(Pick(wanted[changed]), keys=keys).items():
                         columns[key][changed] = values
-                if self.pinned or not steps.size or self.store.head.start <= steps.min():
+                if self.pinned or not steps.size or self.folder.head.start <= steps.min():
                     shaped = {key: c.reshape(steps.shape + c.shape[1:]) for key, c in columns.items()}
                     return to_tensordict(shaped, steps.shape)
                 copied = wanted
@@ -150,31 +149,18 @@ class EpisodeStorage(StorageBase):
 
     def episode(self, number: int) -> TensorDict | None:
         """A copy of what is stored of an episode, or None if it has been evicted."""
-        with self.store.lock:
+        with self.folder.lock:
             self.refresh()
-            columns = gather_episode(self.store, *self._reading, number)
+            columns = gather_episode(self.folder, *self._reading, number)
         return to_tensordict(columns, columns.pop(("index",)).shape) if columns else None
 
     def episode_numbers(self) -> Sequence[int]:
         """The episodes that have a selected step, oldest first."""
-        with self.store.lock:
-            runs = self.refresh()
+        with self.folder.lock:
+            ranges = self.refresh()
             if not self.filters:
-                return range(self.store.snapshot.first_episode, self.store.snapshot.head.episodes)
-            return list(dict.fromkeys(map(self.store.snapshot.episode_at, runs.bounds()[0].tolist())))
-
-    def html(self, title: str) -> str:
-        """A summary of the newest steps, of which only a few frames are read."""
-        with self.store.lock:
-            if not len(runs := self.refresh()):
-                return notebook.buffer_html(title, {}, {}, {})
-            columns = self.columns()
-            steps = runs.steps(np.arange(max(runs.first, runs.end - notebook.SUMMARISED_STEPS), runs.end))
-            outcomes = self.read(Pick(steps), keys=[key for key in notebook.OUTCOMES if key in columns])
-            newest = steps[outcomes[EPISODE] == outcomes[EPISODE][-1]]
-            glimpses = self.read(Pick(newest[pictures.spread(len(newest), notebook.STRIP_FRAMES)]))
-        schema = {key: column.field for key, column in columns.items()}
-        return notebook.buffer_html(title, schema, outcomes, glimpses, in_parts=self.splits_episodes)
+                return range(self.folder.snapshot.first_episode, self.folder.snapshot.head.episodes)
+            return list(dict.fromkeys(map(self.folder.snapshot.episode_at, ranges.bounds()[0].tolist())))
 
     def contains(self, item: Any) -> bool:
         return bool(np.all((np.asarray(item) >= 0) & (np.asarray(item) < len(self))))
@@ -183,7 +169,7 @@ class EpisodeStorage(StorageBase):
         raise StorageError("The steps live in the buffer's folder. Use the buffer's own state_dict or dumps.")
 
     def _follow_columns(self) -> None:
-        snapshot, columns = self.store.snapshot, self.columns()
+        snapshot, columns = self.folder.snapshot, self.columns()
         if snapshot is self._reading[0] and columns == self._reading[1].columns:
             return
         builds = {key: (derived.producer, derived.build) for key, derived in self.derived.items()}
@@ -191,16 +177,16 @@ class EpisodeStorage(StorageBase):
             self._builds, self._whole, self.splits_episodes = builds, None, False
             self.revision += 1
             if self.filters:
-                self.runs.restart()
+                self.ranges.restart()
         self._reading = snapshot, BatchColumns(columns)
 
     def _find_selected(self, step: int) -> Bounds:
-        snapshot = self.store.snapshot
+        snapshot = self.folder.snapshot
         edges = [np.empty(0, np.int64)]
         large = snapshot.files.large if snapshot.files else {}
         source = BatchColumns({key: column for key, column in self.columns().items() if key not in large})
         for number in range(snapshot.episode_at(step), snapshot.head.episodes):
-            if not (columns := gather_episode(self.store, snapshot, source, number)):
+            if not (columns := gather_episode(self.folder, snapshot, source, number)):
                 continue
             steps = columns[("index",)]
             episode = to_tensordict(columns, steps.shape)
@@ -243,7 +229,7 @@ class AllSteps:
     def __getitem__(self, key: str | Key) -> torch.Tensor:
         key = as_key(key)
         if key not in self._read:
-            with self._storage.store.lock:
+            with self._storage.folder.lock:
                 stored = key[1:] if key[0] == "next" and key not in self._storage.columns() else key
             self._read[key] = self._storage.read_at(slice(None), keys=[stored])[key]
         return self._read[key]
@@ -281,4 +267,4 @@ class Episodes(Sequence[TensorDict]):
         return (episode for episode in map(self._storage.episode, self._numbers) if episode is not None)
 
     def __repr__(self) -> str:
-        return f"<{len(self)} episodes of {self._storage.store.root}>"
+        return f"<{len(self)} episodes of {self._storage.folder.root}>"

@@ -14,7 +14,7 @@ from lerobot_rl.errors import SchemaError, StorageError
 from lerobot_rl.replay.checks import BOOKKEEPING, StepCheck, complete_flags, infer_schema
 from lerobot_rl.replay.disk import forks
 from lerobot_rl.replay.disk.commit import Committer, Finished, Origin
-from lerobot_rl.replay.disk.folder import Store
+from lerobot_rl.replay.disk.folder import BufferFolder
 from lerobot_rl.replay.disk.layout import Head
 from lerobot_rl.replay.disk.lock import after_write, undisturbed
 from lerobot_rl.upstream import WriterBase, to_columns
@@ -42,9 +42,9 @@ class EpisodeWriter(WriterBase):
     `refusal` makes the writer read-only and says why. `sync=False` is for a draft folder that is synced as a whole.
     """
 
-    def __init__(self, store: Store, *, refusal: str | None = None, sync: bool = True) -> None:
+    def __init__(self, folder: BufferFolder, *, refusal: str | None = None, sync: bool = True) -> None:
         super().__init__()
-        self._store = store
+        self._folder = folder
         self._refusal = refusal
         self._sync = sync
         self._committer: Committer | None = None
@@ -59,13 +59,13 @@ class EpisodeWriter(WriterBase):
 
     def committer(self) -> Committer:
         if self._refusal:
-            raise StorageError(f"Cannot write to {self._store.root}: {self._refusal}.")
+            raise StorageError(f"Cannot write to {self._folder.root}: {self._refusal}.")
         if self._committer is None:
-            self._committer = Committer(self._store, sync=self._sync)
+            self._committer = Committer(self._folder, sync=self._sync)
         return self._committer
 
     def steps_written(self) -> int:
-        return self._store.head.stop + sum(staged.length for staged in list(self._staged.values()))
+        return self._folder.head.stop + sum(staged.length for staged in list(self._staged.values()))
 
     def add(self, data: TensorDictBase, stream: Hashable = None) -> torch.Tensor:
         """Write one step, or one step of each env in a batch."""
@@ -73,7 +73,7 @@ class EpisodeWriter(WriterBase):
             if (stream, "env", 0) not in self._staged and _is_episode(data):
                 raise SchemaError(f"add takes one step, or one per env, but got {len(data)} in a row. Use extend.")
             return self.extend(data.unsqueeze(-1), stream)
-        return undisturbed(self._store, self._write, [(stream, to_columns(data, BOOKKEEPING, add_time=True))], None)
+        return undisturbed(self._folder, self._write, [(stream, to_columns(data, BOOKKEEPING, add_time=True))], None)
 
     def extend(self, data: TensorDictBase, stream: Hashable = None, origin: Origin | None = None) -> torch.Tensor:
         """Write steps whose last batch dimension is time. Returns the numbers of the steps that were committed."""
@@ -86,20 +86,20 @@ class EpisodeWriter(WriterBase):
 
     def write(self, streams: Iterable[tuple[Hashable, Columns]], origin: Origin | None = None) -> torch.Tensor:
         """Check everything, then commit the episodes that ended and stage the rest."""
-        return undisturbed(self._store, self._write, streams, origin)
+        return undisturbed(self._folder, self._write, streams, origin)
 
     def flush(self) -> None:
         """Commit every unfinished episode as truncated."""
-        after_write(undisturbed, self._store, self._flush)
+        after_write(undisturbed, self._folder, self._flush)
 
     def close(self) -> None:
-        after_write(undisturbed, self._store, self._close)
+        after_write(undisturbed, self._folder, self._close)
 
     def clear(self) -> None:
-        undisturbed(self._store, self._clear)
+        undisturbed(self._folder, self._clear)
 
-    def clone(self, source: Store, head: Head) -> None:
-        undisturbed(self._store, self.committer().clone, source, head)
+    def clone(self, source: BufferFolder, head: Head) -> None:
+        undisturbed(self._folder, self.committer().clone, source, head)
 
     def _write(self, streams: Iterable[tuple[Hashable, Columns]], origin: Origin | None) -> torch.Tensor:
         committer, check = self._committer or self.committer(), self._schema_check()
@@ -112,7 +112,7 @@ class EpisodeWriter(WriterBase):
             staged = None if origin else changes.get(stream, self._staged.get(stream))
             changes[stream] = self._continue(stream, staged, columns, check, finished)
         if origin:
-            _check_origin(origin, finished, unfinished=any(changes.values()), capacity=self._store.capacity)
+            _check_origin(origin, finished, unfinished=any(changes.values()), capacity=self._folder.capacity)
             changes = {}
         self._check = check
         if not finished:
@@ -135,7 +135,7 @@ class EpisodeWriter(WriterBase):
 
     def _allow_for_collector(self, streams: list[tuple[Hashable, Columns]]) -> None:
         """A stock collector has no policy outputs in its random frames, and does not say when it drops a trajectory."""
-        if schema := self._check.schema if self._staged and self._check else self._store.schema:
+        if schema := self._check.schema if self._staged and self._check else self._folder.schema:
             for _, columns in streams:
                 for key in [key for key in columns if key not in schema and key[0] != "next"]:
                     if not is_observation(key):
@@ -154,7 +154,7 @@ class EpisodeWriter(WriterBase):
 
     def _schema_check(self) -> StepCheck | None:
         if not self._staged:  # until a step is staged or stored, the schema is open
-            schema = self._store.schema
+            schema = self._folder.schema
             if self._check is None or self._check.schema != schema:
                 self._check = StepCheck(schema) if schema else None
         return self._check
@@ -169,11 +169,11 @@ class EpisodeWriter(WriterBase):
             staged = None
         for piece, ends in _pieces(columns, check):
             length = len(piece[DONE]) + (staged.length if staged else 0)
-            if length > self._store.capacity:
+            if length > self._folder.capacity:
                 # Its staged start must go too, or the next write would commit it in place of the whole buffer.
                 dropped = " Its staged steps are dropped." if staged and self._staged.pop(stream, None) else ""
                 raise SchemaError(
-                    f"An episode of {length:,} steps exceeds the capacity of {self._store.capacity:,}.{dropped}"
+                    f"An episode of {length:,} steps exceeds the capacity of {self._folder.capacity:,}.{dropped}"
                 )
             if ends and not staged:  # a whole episode goes to disk without a copy
                 final = {key: piece[twin][-1:] for key, twin in check.observations.items()}
@@ -191,19 +191,19 @@ class EpisodeWriter(WriterBase):
     ) -> torch.Tensor:
         assert self._check is not None
         with committer.lock.mutex:
-            before = self._store.head
+            before = self._folder.head
             try:
-                for group in _groups(finished, self._store.capacity):
+                for group in _groups(finished, self._folder.capacity):
                     committer.append(group, self._check.schema, origin)
                 self._stage(changes)
             except BaseException:
                 # After a disk error or an interrupt, staged steps stay for a retry unless their commit got through.
-                stored = finished[: self._store.head.episodes - before.episodes]
+                stored = finished[: self._folder.head.episodes - before.episodes]
                 if len(stored) < len(finished):
                     changes = {episode.stream: None for episode in stored if episode.stream in changes}
                 self._stage(changes)
                 raise
-            return torch.arange(before.stop, self._store.head.stop)
+            return torch.arange(before.stop, self._folder.head.stop)
 
     def _stage(self, changes: dict[Hashable, Staged | None]) -> None:
         for stream, staged in changes.items():

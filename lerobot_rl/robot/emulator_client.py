@@ -29,7 +29,7 @@ def is_private(folder: Path) -> bool:
     return folder.is_dir() and folder.lstat().st_uid == os.getuid() and not folder.lstat().st_mode & 0o077
 
 
-class Stagehand:
+class EmulatorClient:
     """A request is a line of JSON. So is its answer, which `size` bytes of pixels may follow."""
 
     def __init__(self, port: str, connection: socket.socket) -> None:
@@ -84,9 +84,9 @@ class EmulatedCapture:
     """One of an emulator's cameras, as a `FrameSource`."""
 
     def __init__(self, port: str, camera: str, fps: float = 30) -> None:
-        if (stagehand := Stagehand.at(port)) is None:
+        if (emulator := EmulatorClient.at(port)) is None:
             raise RobotError(f"The camera '{camera}' is set to 'emulator', but no emulator serves {port}.")
-        self._stagehand, self._camera, self._period = stagehand, camera, 1 / fps
+        self._emulator, self._camera, self._period = emulator, camera, 1 / fps
         self._due = 0.0
         self._closed = threading.Event()
 
@@ -95,9 +95,9 @@ class EmulatedCapture:
             if self._closed.wait(max(0, self._due - time.monotonic())):
                 raise RobotError("It is closed.")
             self._due = time.monotonic() + self._period
-            answer = self._stagehand.ask("frame", camera=self._camera)
+            answer = self._emulator.ask("frame", camera=self._camera)
         except RobotError:
-            self._stagehand.close()
+            self._emulator.close()
             raise
         return Image.frombytes("RGB", (answer["side"], answer["side"]), answer["pixels"])
 

@@ -18,7 +18,7 @@ from lerobot_rl.replay.disk.commit import Origin
 from lerobot_rl.signals import StopRequest
 from lerobot_rl.training.batches import Batches
 from lerobot_rl.training.checkpoints import Checkpoint, Recipe
-from lerobot_rl.training.metrics import Metrics
+from lerobot_rl.training.metrics import MetricsLog
 from lerobot_rl.training.schedule import Schedule
 
 Evaluate = Callable[[Checkpoint, bool], dict[str, float]]
@@ -39,7 +39,7 @@ class Learner:
         agent: Agent,
         recipe: Recipe,
         schedule: Schedule,
-        metrics: Metrics,
+        metrics: MetricsLog,
         folder: Path,
         *,
         prior: ExperienceReplay | None = None,
@@ -137,7 +137,7 @@ class Learner:
 
     def _log(self) -> dict[str, float]:
         self._check_finite({})
-        figures = {"env_steps": self.env_steps, **self._source.figures()} if self._source else {}
+        figures = {"env_steps": self.env_steps, **self._source.metrics()} if self._source else {}
         return self._metrics.log(self.step, figures)
 
     def _save_and_score(self, stop: StopRequest, last: bool = False) -> Checkpoint:

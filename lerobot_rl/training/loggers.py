@@ -22,7 +22,7 @@ def check_logger(name: str | None) -> None:
 
 @contextlib.contextmanager
 def open_logger(name: str | None, folder: Path, config: dict[str, Any]) -> Iterator[Logger | None]:
-    """Its files go to the run's folder. A resumed run continues the same dashboard."""
+    """A logger whose files go to the run's folder. A resumed run continues the same dashboard."""
     if name is None:
         yield None
     elif name == "tensorboard":

@@ -15,7 +15,7 @@ from lerobot_rl.durable import atomic_path
 _TABLE_SECONDS, _CURVES_SECONDS = 5.0, 60.0
 
 
-class Metrics:
+class MetricsLog:
     """`metrics.csv` has a row for each logged step and a column for each metric, empty where it was not measured."""
 
     def __init__(self, folder: Path, logger: Logger | None = None) -> None:

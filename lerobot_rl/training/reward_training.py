@@ -22,7 +22,7 @@ from lerobot_rl.signals import StopRequest
 from lerobot_rl.training import reward
 from lerobot_rl.training.checkpoints import Recipe
 from lerobot_rl.training.learner import Learner
-from lerobot_rl.training.metrics import Metrics
+from lerobot_rl.training.metrics import MetricsLog
 from lerobot_rl.training.schedule import Schedule
 
 log = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ def train_classifier(
         agent, lessons = build_agent("classifier", spaces, device, settings), dataset.view(to_learn_from, seed=seed)
         agent.normalise_by(lessons)
         recipe = Recipe({"name": "classifier", **settings}, None)
-        Learner(agent, recipe, schedule, Metrics(folder), folder, prior=lessons).run(StopRequest())
+        Learner(agent, recipe, schedule, MetricsLog(folder), folder, prior=lessons).run(StopRequest())
 
     failed, *_ = _judge(agent, dataset, roles, "threshold", frames, doubt)
     threshold = _threshold([verdict.confidence for verdict in failed], false_positives)

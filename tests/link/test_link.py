@@ -282,12 +282,12 @@ def constant_policy(action):
 def test_an_actor_waits_warms_up_swaps_weights_between_episodes_and_finishes(ends, caplog):
     ends = ends()
     acting = Acting(ends, fps=1e9)
-    until(lambda: ends.source.figures()["actors"])
+    until(lambda: ends.source.metrics()["actors"])
     assert not acting.actor.episodes
     for version in (-1, 1, 2):
         ends.source.publish(constant_policy(version) if version > 0 else None, version)
         until(lambda version=version: len(ends.replay) and ends.replay.episodes()[-1]["policy_version"][0] == version)
-    until(lambda: {"policy_hz", "policy_slow_hz", "weight_age", "late_rate"} <= ends.source.figures().keys())
+    until(lambda: {"policy_hz", "policy_slow_hz", "weight_age", "late_rate"} <= ends.source.metrics().keys())
     until(ends.source.finish)
     acting.thread.join()
     assert (acting.error, len(acting.spool), ends.replay.num_episodes) == (None, 0, acting.actor.episodes)

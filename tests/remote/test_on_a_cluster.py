@@ -90,7 +90,7 @@ class TestOnePool:
             source.poll(write, idle=False)
             assert (replay.num_episodes, len(workers), source.wants_policy(idle=False)) == (version, 4, False)
             source.poll(write, idle=True)
-        assert source.figures()["policy_lag"] == 3
+        assert source.metrics()["policy_lag"] == 3
         while not source.finish():
             source.poll(write, idle=True)
         assert [int(episode["policy_version"][0]) for episode in replay.episodes()] == [0, 0, 0, 0, 1, 2, 3, 4, 5]

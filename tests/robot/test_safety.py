@@ -11,10 +11,10 @@ import torch
 import lerobot_rl as lr
 from lerobot_rl.cli.main import main
 from lerobot_rl.emulator.bus import Faults
-from lerobot_rl.envs.sim.so101.lift import WORKSPACE
 from lerobot_rl.errors import RobotError, SchemaError
 from lerobot_rl.robot.arm import Arm
 from lerobot_rl.robot.servos.packets import Instruction
+from lerobot_rl.robot.so101 import WORKSPACE
 
 CAMERAS = {"front": "emulator", "wrist": "emulator"}
 
@@ -83,7 +83,7 @@ def test_no_action_however_wild_sends_a_goal_outside_the_limits(robot, arm, cont
             goal = np.array([servo.target() for servo in servos])
         assert np.abs(goal - before[:6])[:5].max() <= 0.15 + 0.004
         if workspace is not None:
-            point = task.steering.tool(goal)
+            point = task.controller.tool(goal)
             assert np.abs(point - point.clip(*workspace)).max() < 0.002
         visited.append(goal)
     assert np.ptp(visited, axis=0).min() > 0.3

@@ -11,7 +11,7 @@ from PIL import Image
 
 from lerobot_rl.cli.main import main
 from lerobot_rl.emulator.server import Emulator
-from lerobot_rl.envs.real.controller import Steering
+from lerobot_rl.envs.real.controller import Controller
 from lerobot_rl.errors import ConfigError, LeRobotRLError, RobotError
 from lerobot_rl.robot.arm import Arm
 from lerobot_rl.robot.calibration import Scale, calibration_path, read_calibration, write_calibration
@@ -115,7 +115,7 @@ def test_a_degenerate_workspace_is_not_saved_and_an_unreachable_one_not_used(tmp
         write_workspace(tmp_path / "box.json", np.zeros((2, 3)))
     assert not (tmp_path / "box.json").exists()
     with pytest.raises(ConfigError, match="outside the workspace"):
-        Steering("tool", "so101", None, "tool", [[1, 1, 1], [1.2, 1.2, 1.2]], None)
+        Controller("tool", "so101", None, "tool", [[1, 1, 1], [1.2, 1.2, 1.2]], None)
 
 
 def test_a_urdf_steers_by_one_of_its_links_without_its_meshes(tmp_path):
@@ -126,8 +126,8 @@ def test_a_urdf_steers_by_one_of_its_links_without_its_meshes(tmp_path):
       <joint name="pan" type="revolute"><parent link="base"/><child link="upper"/>{turning}</joint>
       <joint name="end" type="fixed"><parent link="upper"/><child link="tip"/><origin xyz="0.2 0 0.1"/></joint>
     </robot>""")
-    steering = Steering("joints", "koch", tmp_path / "arm.urdf", "tip", None, None)
-    assert steering.tool(np.array([np.pi / 2, 0, 0, 0, 0, 0])) == pytest.approx([0, 0.2, 0.1])
+    controller = Controller("joints", "koch", tmp_path / "arm.urdf", "tip", None, None)
+    assert controller.tool(np.array([np.pi / 2, 0, 0, 0, 0, 0])) == pytest.approx([0, 0.2, 0.1])
 
 
 @pytest.fixture

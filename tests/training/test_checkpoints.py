@@ -10,7 +10,7 @@ import lerobot_rl as lr
 from lerobot_rl.signals import StopRequest
 from lerobot_rl.training.checkpoints import Recipe
 from lerobot_rl.training.learner import Learner
-from lerobot_rl.training.metrics import Metrics
+from lerobot_rl.training.metrics import MetricsLog
 from lerobot_rl.training.schedule import Schedule
 from tests.fakes import make_episode
 
@@ -26,7 +26,7 @@ def run(tmp_path):
     def start(steps=10):
         schedule = Schedule(offline_steps=steps, batch_size=4, log_every=3, checkpoint_every=5)
         recipe = Recipe({"name": "bc", **SETTINGS}, None)
-        return Learner(agent, recipe, schedule, Metrics(folder), folder, prior=replay).run(StopRequest())
+        return Learner(agent, recipe, schedule, MetricsLog(folder), folder, prior=replay).run(StopRequest())
 
     return agent, replay, start, folder
 

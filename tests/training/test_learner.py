@@ -9,7 +9,7 @@ from lerobot_rl.collect.source import LocalSource, stamp
 from lerobot_rl.signals import StopRequest
 from lerobot_rl.training.checkpoints import Checkpoint, Recipe
 from lerobot_rl.training.learner import Learner
-from lerobot_rl.training.metrics import Metrics
+from lerobot_rl.training.metrics import MetricsLog
 from lerobot_rl.training.schedule import Schedule
 from tests.toy_env import Reach, random_play
 
@@ -32,7 +32,7 @@ class Run:
             self.agent,
             Recipe({"name": "sac", **SETTINGS}, None),
             Schedule(**({"batch_size": 64} | schedule)),
-            Metrics(folder),
+            MetricsLog(folder),
             folder,
             prior=random_play(folder / "prior", env, 5) if prior else None,
             replay=self.replay,

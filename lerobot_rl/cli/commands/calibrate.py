@@ -13,7 +13,7 @@ import numpy as np
 from lerobot_rl.cli.config.options import compose
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.robot.calibration import calibration_path, read_calibration, write_calibration
-from lerobot_rl.robot.emulator_client import Stagehand
+from lerobot_rl.robot.emulator_client import EmulatorClient
 from lerobot_rl.robot.homing import measure, store
 from lerobot_rl.robot.kinds import IDS, JOINTS, arm_kind
 from lerobot_rl.robot.prompts import until_enter
@@ -37,7 +37,7 @@ def run(arguments: Sequence[str]) -> None:
             print(f"The servos on {port} now have the calibration in {path}.")
             return
         bus.sync_read(IDS, "position")  # so that one error names every missing motor
-        if hand := Stagehand.at(port):
+        if hand := EmulatorClient.at(port):
             stack.callback(hand.close)
         centring = until_enter(
             "Hold the arm with every joint in the middle of its range, and the gripper's jaws one above the other.",

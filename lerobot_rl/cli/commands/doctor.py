@@ -40,7 +40,8 @@ def run(arguments: Sequence[str]) -> None:
             findings = [(BROKEN, str(error) if isinstance(error, LeRobotRLError) else repr(error))]
         for state, finding in findings:
             print(f"  {state:<7}{finding}")
-        broken += [title] * any(state == BROKEN for state, _ in findings)
+        if any(state == BROKEN for state, _ in findings):
+            broken.append(title)
     if broken:
         raise ConfigError(f"Something is broken under {' and '.join(broken)}.")
 

@@ -13,7 +13,7 @@ from lerobot_rl.cli.config.options import compose
 from lerobot_rl.envs.rendering import choose_backend
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.robot.arm import Arm
-from lerobot_rl.robot.emulator_client import Stagehand
+from lerobot_rl.robot.emulator_client import EmulatorClient
 from lerobot_rl.robot.prompts import until_enter
 from lerobot_rl.robot.workspace import write_workspace
 
@@ -34,7 +34,7 @@ def run(arguments: Sequence[str]) -> None:
     with contextlib.ExitStack() as stack:
         arm = Arm(port, config["arm"], config["calibration"], baud_rate=config["baud_rate"], timeout=config["timeout"])
         stack.enter_context(arm).release()
-        if hand := Stagehand.at(port):
+        if hand := EmulatorClient.at(port):
             stack.callback(hand.close)
         tour = workspace_tour()
         # Recording starts only here, or the box would take in the pose in which the arm rests.

@@ -118,8 +118,8 @@ class Actor:
 
     def _review(self, episode: TensorDictBase) -> None:
         self.episodes += 1
-        figures = episode[REWARD].sum(), episode[SUCCESS].any(), episode[INTERVENTION].float().mean()
-        self._recent.append((float(figures[0]), float(figures[1]), float(figures[2])))
+        metrics = episode[REWARD].sum(), episode[SUCCESS].any(), episode[INTERVENTION].float().mean()
+        self._recent.append((float(metrics[0]), float(metrics[1]), float(metrics[2])))
         timing = {} if (late := late_steps(episode)) is None else {"late_rate": 100 * late / len(episode)}
         if seconds := self._policy_seconds:
             slow_hz = 1 / float(np.quantile(seconds, 0.9))

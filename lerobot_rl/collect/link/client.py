@@ -54,7 +54,7 @@ class Connection:
         self.error: BaseException | None = None
         self.connected = threading.Event()  # the last handshake passed
         self._closing, self._complained = threading.Event(), False
-        self._quiet_until = time.monotonic() + _START_SECONDS * quiet
+        self._quiet_until = time.monotonic() + (_START_SECONDS if quiet else 0)
         self._metadata = (protocol.VERSION_KEY, protocol.VERSION), (protocol.TOKEN_KEY, link.secret)
         options: list[tuple[str, int | str]] = [
             *protocol.KEEPALIVE,
@@ -64,7 +64,8 @@ class Connection:
         options += [("grpc.max_reconnect_backoff_ms", int(1000 * _LONGEST_PAUSE))]
         if link.certificate:
             credentials = grpc.ssl_channel_credentials(protocol.read_pem(link.certificate))
-            options += [("grpc.ssl_target_name_override", link.host)] * (link.host == "localhost")  # see `address`
+            if link.host == "localhost":  # which `address` gives as a number
+                options.append(("grpc.ssl_target_name_override", link.host))
             self._channel = grpc.secure_channel(link.address, credentials, options)
         else:
             self._channel = grpc.insecure_channel(link.address, options)

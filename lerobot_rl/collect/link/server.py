@@ -74,7 +74,8 @@ class LinkSource(Source, service.LinkServicer):
         elif (last.phase, last.version) != (messages.News.ACT, version):
             weights = encode_weights(policy)
             self._link.check_size(len(weights), "A policy")
-            rate *= last.phase == messages.News.ACT
+            if last.phase != messages.News.ACT:  # there is no earlier snapshot to measure from
+                rate = 0.0
             envelope = protocol.envelope_of(weights)
             self._announce(
                 messages.News(phase=messages.News.ACT, version=version, weights=envelope, updates_per_s=rate), weights
@@ -84,7 +85,7 @@ class LinkSource(Source, service.LinkServicer):
         for context, progressed_at in list(self._uploads.items()):
             if time.monotonic() - progressed_at > _STALLED:
                 context.cancel()
-        for _ in range(max(self._inbox.qsize(), idle)):
+        for _ in range(self._inbox.qsize() or (1 if idle else 0)):
             try:
                 label, payload, refusal = self._inbox.get(timeout=0.1)
             except queue.Empty:
@@ -103,14 +104,14 @@ class LinkSource(Source, service.LinkServicer):
             self._announce(messages.News(phase=messages.News.FINISHED))
         return not self._statuses() and self._inbox.empty()
 
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         """Of several actors, the worst."""
         statuses = self._statuses()
-        figures: dict[str, float] = {"actors": len(statuses), "backlog": sum(status.backlog for status in statuses)}
+        metrics: dict[str, float] = {"actors": len(statuses), "backlog": sum(status.backlog for status in statuses)}
         for name, worst in (("policy_hz", min), ("policy_slow_hz", min), ("weight_age", max), ("late_rate", max)):
             if values := [getattr(status, name) for status in statuses if status.HasField(name)]:
-                figures[name] = worst(values)
-        return figures
+                metrics[name] = worst(values)
+        return metrics
 
     def close(self) -> None:
         self._server.stop(grace=0.2).wait(5)

@@ -60,7 +60,7 @@ class Spool:
             return sum(self._sizes.values()) / 1e6
 
     def put(self, payload: bytes) -> None:
-        """It is durable on return."""
+        """Add an encoded episode, which is durable on return."""
         self._sequence = max(self._sequence + 1, time.time_ns())
         entry = Entry(self._sequence, self.sender, xxhash.xxh3_64_intdigest(payload))
         with durable.atomic_path(self.folder / entry.name) as draft:
@@ -70,7 +70,7 @@ class Spool:
             self._changed.notify_all()
 
     def oldest(self, timeout: float) -> tuple[Entry, bytes] | None:
-        """It stays until it is removed or set aside."""
+        """The oldest episode, if one comes in time. It stays until it is removed or set aside."""
         with self._changed:
             if not self._changed.wait_for(self.__len__, timeout):
                 return None

@@ -48,7 +48,7 @@ class WorkerOptions:
             has = {name: sum(node.get(name, 0) for node in nodes) for name in self.needs}
             raise ConfigError(
                 f"workers={self.workers} with {describe(self.needs)} each do not fit: Ray has {describe(has)} on "
-                f"{len(nodes)} node{'s' * (len(nodes) != 1)}, which is room for {room}. "
+                f"{len(nodes)} {'node' if len(nodes) == 1 else 'nodes'}, which is room for {room}. "
                 "Lower workers, cpus or gpus, or give the address of a larger cluster."
             )
 

@@ -19,7 +19,7 @@ from lerobot_rl.errors import ConfigError, import_extra
 
 OpenEnv = Callable[[], EnvBase]
 Job = Callable[["Player"], Any]
-"""It must depend on nothing but its own arguments and the weights, so that any worker can do it, or do it again."""
+"""A job depends on nothing but its own arguments and the weights, so that any worker can do it, or do it again."""
 
 
 class Player:

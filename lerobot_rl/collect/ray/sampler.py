@@ -142,7 +142,7 @@ class RemoteSampler:
         return self._running
 
     def _policy_version(self) -> int:
-        """It counts the changes of the weights, since nothing here sees the updates."""
+        """Counts the changes of the weights, since nothing here sees the updates."""
         if self._policy is not None:
             weights = wire.encode_weights(self._policy) if isinstance(self._policy, torch.nn.Module) else b""
             if (digest := xxhash.xxh3_64_hexdigest(weights)) != self._state["weights_digest"]:
@@ -155,9 +155,11 @@ class RemoteSampler:
         if isinstance(self._policy, AgentPolicy):
             episode = self._policy.take_features(episode)
         self._replay.extend(episode, origin=origin)
-        state, earned = self._state, episode[REWARD].sum().item()
-        state["best_return"] = earned if state["best_return"] is None else max(earned, state["best_return"])
-        state["last_return"], state["next_episode"] = earned, origin[1] + 1
+        state, episode_return = self._state, episode[REWARD].sum().item()
+        state["best_return"] = (
+            episode_return if state["best_return"] is None else max(episode_return, state["best_return"])
+        )
+        state["last_return"], state["next_episode"] = episode_return, origin[1] + 1
         state["episodes"] += 1
         state["total_steps"] += len(episode)
 

@@ -21,7 +21,7 @@ class RaySource(Source):
 
     Each time that the learner runs out of updates, one more episode is asked for, with the weights of that moment, and
     the oldest is written. So collection is at most the workers' `window` ahead, and an episode's policy lags by only
-    the updates that the others in the window earn. Neither bound drops an episode. And since no choice depends on
+    the updates that the others in the window allow. Neither bound drops an episode. And since no choice depends on
     timing, a run is the same whichever workers play it, or die in it.
     """
 
@@ -66,7 +66,7 @@ class RaySource(Source):
     def finish(self) -> bool:
         return not len(self._workers)
 
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         return {"workers": self._workers.running, "workers_replaced": self._workers.replaced, "policy_lag": self._lag}
 
     def close(self) -> None:

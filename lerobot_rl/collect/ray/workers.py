@@ -34,7 +34,7 @@ class _Task:
 
 @dataclasses.dataclass(eq=False)
 class _Worker:
-    """It is idle without a `call`, and is being pinged if it has one but no `task`."""
+    """A worker is idle without a `call`, and is being pinged if it has one but no `task`."""
 
     actor: Any
     call: Any = None
@@ -113,7 +113,7 @@ class Workers:
                 yield self.take()
 
     def tend(self, wait: float = 0.0) -> None:
-        """Unless it already `has_result`, it waits up to `wait` seconds for any worker to answer."""
+        """Unless there is a result already, wait up to `wait` seconds for any worker to answer."""
         ray = self._connection.ray
         self._hand_out()
         if not (calls := {worker.call: worker for worker in self._workers if worker.call is not None}):

@@ -104,9 +104,11 @@ def _inside_episodes(table: Table, flagged: np.ndarray, boundary: np.ndarray, ju
     else:
         trusted = table.recording.whole and bool(table.next_observations)
     # A run of flags that reaches a stop is one end in any case.
-    breaks = np.flatnonzero(np.append(~inside, True))
     rows = np.flatnonzero(inside)
-    inside[rows] = np.append(flagged, False)[breaks[np.searchsorted(breaks, rows)]] | (trusted & other[rows])
+    rows_outside = np.append(np.flatnonzero(~inside), table.length)
+    row_after_run = rows_outside[np.searchsorted(rows_outside, rows)]
+    run_reaches_a_stop = np.append(flagged, False)[row_after_run]
+    inside[rows] = run_reaches_a_stop | (trusted & other[rows])
     return inside
 
 

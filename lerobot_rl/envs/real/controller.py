@@ -5,13 +5,12 @@ from typing import Any
 import numpy as np
 
 from lerobot_rl.durable import PathLike
-from lerobot_rl.envs.sim.so101 import lift as so101_lift
-from lerobot_rl.envs.sim.so101.lift import GRIPPER_CLOSED, GRIPPER_OPEN, STEP_SIZE
 from lerobot_rl.errors import ConfigError, suggestion
 from lerobot_rl.robot.arm import Arm
 from lerobot_rl.robot.kinds import JOINTS, arm_kind
 from lerobot_rl.robot.kinematics import SO101_MODEL, Kinematics
 from lerobot_rl.robot.servos.feetech import FEETECH
+from lerobot_rl.robot.so101 import ELBOW_UP, GRIPPER_CLOSED, GRIPPER_OPEN, HAND_DOWN, STEP_SIZE, WORKSPACE
 from lerobot_rl.robot.workspace import check_workspace, read_workspace
 
 _CONTROLS = ("tool", "joints")
@@ -29,7 +28,7 @@ def arm_kinematics(arm: str, model: PathLike | None, tool: str) -> Kinematics | 
     return kinematics
 
 
-class Steering:
+class Controller:
     """With "tool" control an action is that of `so101_lift`. With "joints" it places each joint within its range.
 
     Attributes:
@@ -48,13 +47,13 @@ class Steering:
         if workspace is None and self.by_tool:
             if model is not None:
                 raise ConfigError("Your own model needs its own `workspace`. Record one with `lerobot-rl workspace`.")
-            workspace = so101_lift.WORKSPACE
+            workspace = WORKSPACE
         if isinstance(workspace, str):
             workspace = read_workspace(workspace)
         self._workspace = None if workspace is None else check_workspace(workspace)
         self._chain = slice(len(kinematics.joint_names) if kinematics else 0)
 
-        self._orientation = so101_lift.HAND_DOWN if model is None else None
+        self._orientation = HAND_DOWN if model is None else None
         self.home = self._default_home() if home is None else _pose(home)
         if self._outside(self.home) > _MARGIN:
             raise ConfigError(
@@ -103,7 +102,7 @@ class Steering:
         home = np.append(np.zeros(len(JOINTS) - 1), GRIPPER_OPEN)
         if self.kinematics and self._workspace is not None:
             point = self._workspace[0] + (self._workspace[1] - self._workspace[0]) * (0.5, 0.5, 0.8)
-            start = home[self._chain] if self._orientation is None else so101_lift.ELBOW_UP
+            start = home[self._chain] if self._orientation is None else ELBOW_UP
             home[self._chain] = self.kinematics.inverse(point, start, self._orientation)
         return home
 

@@ -13,8 +13,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from lerobot_rl.envs.real.controller import Steering
-from lerobot_rl.envs.sim.simulator import Observation, Step, checked_action
+from lerobot_rl.envs.real.controller import Controller
+from lerobot_rl.envs.steps import Observation, Step, checked_action
 from lerobot_rl.errors import (
     ConfigError,
     RenderingError,
@@ -25,7 +25,7 @@ from lerobot_rl.errors import (
 )
 from lerobot_rl.robot.arm import Arm
 from lerobot_rl.robot.cameras import Cameras
-from lerobot_rl.robot.emulator_client import Stagehand
+from lerobot_rl.robot.emulator_client import EmulatorClient
 from lerobot_rl.robot.kinds import JOINTS
 from lerobot_rl.robot.metronome import Metronome
 from lerobot_rl.robot.servos.bus import BAUD_RATE, TIMEOUT
@@ -46,7 +46,7 @@ class RobotEnv(gymnasium.Env):
     exception in `reset` or `step` turns the torque off before it goes on, and so does `close`, unless `hold`.
 
     Observation: `state`, the six joints in radians and then, given a model, the tool point in metres; and a uint8
-    image for each camera. Action: see `Steering`. An episode is truncated after `max_steps`.
+    image for each camera. Action: see `Controller`. An episode is truncated after `max_steps`.
 
     The reward is 0: it is for an operator or a wrapper to say more. Only an emulator sees its own scene. It adds
     `cube_position` and `lifted` to `info` and, with `emulator_reward`, ends a lift with success and a reward of 1.
@@ -87,7 +87,7 @@ class RobotEnv(gymnasium.Env):
         self._open_arm = functools.partial(
             Arm, self._port, arm, calibration, baud_rate=baud_rate, timeout=timeout, max_temperature=max_temperature
         )
-        self.steering = Steering(control, arm, model, tool, workspace, home)
+        self.controller = Controller(control, arm, model, tool, workspace, home)
         self.metronome = Metronome(fps)
         self._cameras = Cameras(cameras, image_size, crop, max_frame_age)
         self._max_steps = check_count("max_steps", max_steps)
@@ -97,15 +97,16 @@ class RobotEnv(gymnasium.Env):
         self._hold = check_flag("hold", hold)
         self._emulator_reward = check_flag("emulator_reward", emulator_reward)
         self._arm: Arm | None = None
-        self._stagehand: Stagehand | None = None
+        self._emulator: EmulatorClient | None = None
         self._steps = 0
 
         self.render_mode = "rgb_array"
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": fps}
-        state = spaces.Box(-np.inf, np.inf, (len(JOINTS) + 3 * bool(self.steering.kinematics),), np.float32)
+        state_size = len(JOINTS) + 3 if self.controller.kinematics else len(JOINTS)
+        state = spaces.Box(-np.inf, np.inf, (state_size,), np.float32)
         images = [(name, spaces.Box(0, 255, (image_size, image_size, 3), np.uint8)) for name in self._cameras.sources]
         self.observation_space = spaces.Dict([("state", state), *images])
-        self.action_space = spaces.Box(-1.0, 1.0, (self.steering.size,), np.float32)
+        self.action_space = spaces.Box(-1.0, 1.0, (self.controller.size,), np.float32)
         try:
             self.limits = self._connect(hold=False).limits
             self.example_info = self._observe()[1]
@@ -121,9 +122,9 @@ class RobotEnv(gymnasium.Env):
             self._cameras.read()  # nothing moves unless they work
             arm.power_on()
             self._glide_home(arm)
-            if self._stagehand:
-                self._stagehand.ask("place_cube", seed=int(self.np_random.integers(2**32)))
-            time.sleep(0.2 if self._stagehand else self._reset_pause)  # the emulator only needs fresh frames
+            if self._emulator:
+                self._emulator.ask("place_cube", seed=int(self.np_random.integers(2**32)))
+            time.sleep(0.2 if self._emulator else self._reset_pause)  # the emulator only needs fresh frames
             self._steps = 0
             self.metronome.start()
             return self._observe()
@@ -133,7 +134,7 @@ class RobotEnv(gymnasium.Env):
         if (arm := self._arm) is None:
             raise gymnasium.error.ResetNeeded("Call reset before step.")
         with self._released_on_error():
-            goal = self.steering.goal(checked_action(action, self.action_space), arm, self._max_step)
+            goal = self.controller.goal(checked_action(action, self.action_space), arm, self._max_step)
             arm.move(goal, self._max_step)
             if self._steps % math.ceil(1 / self.metronome.period) == 0:
                 arm.check_temperature()
@@ -159,16 +160,16 @@ class RobotEnv(gymnasium.Env):
             other._disconnect(hold=hold)
         self._arm = self._open_arm()
         _holders[device] = self
-        self._stagehand = Stagehand.at(self._port)
+        self._emulator = EmulatorClient.at(self._port)
         self._cameras.start(self._port)
         return self._arm
 
     def _disconnect(self, *, hold: bool = False) -> None:
-        arm, stagehand, self._arm, self._stagehand = self._arm, self._stagehand, None, None
+        arm, emulator, self._arm, self._emulator = self._arm, self._emulator, None, None
         with contextlib.ExitStack() as stack:  # each is closed whatever the others do, and the arm first
             stack.callback(self._cameras.stop)
-            if stagehand:
-                stack.callback(stagehand.close)
+            if emulator:
+                stack.callback(emulator.close)
             if arm:
                 arm.close(hold=hold)
 
@@ -183,7 +184,7 @@ class RobotEnv(gymnasium.Env):
             raise
 
     def _glide_home(self, arm: Arm) -> None:
-        home, step = self.steering.home.clip(*arm.limits.T), self._reset_speed / _GLIDE_FPS
+        home, step = self.controller.home.clip(*arm.limits.T), self._reset_speed / _GLIDE_FPS
         arm.read()
         start = arm.goal.clip(arm.position - self._max_step, arm.position + self._max_step)
         clock = Metronome(_GLIDE_FPS)
@@ -203,9 +204,9 @@ class RobotEnv(gymnasium.Env):
     def _observe(self) -> tuple[Observation, dict[str, Any]]:
         assert self._arm
         joints = self._arm.read()
-        state = np.concatenate([joints, self.steering.tool(joints)], dtype=np.float32)
+        state = np.concatenate([joints, self.controller.tool(joints)], dtype=np.float32)
         info = self.metronome.report()
-        if self._stagehand and "lifted" in (scene := self._stagehand.ask("report")):
+        if self._emulator and "lifted" in (scene := self._emulator.ask("report")):
             info |= {"cube_position": np.array(scene["cube_position"], np.float32), "lifted": scene["lifted"]}
             if self._emulator_reward:
                 info["success"] = scene["lifted"]

@@ -1,7 +1,5 @@
 """What our simulators share: their options, cameras, videos and checks."""
 
-from typing import Any
-
 import gymnasium
 import mujoco
 import numpy as np
@@ -9,10 +7,8 @@ from gymnasium import spaces
 
 from lerobot_rl.envs.rendering import Renderer
 from lerobot_rl.envs.sim.meshes import coarsened
-from lerobot_rl.errors import ConfigError, SchemaError, check_count, check_flag
-
-Observation = dict[str, np.ndarray]
-Step = tuple[Observation, float, bool, bool, dict[str, Any]]
+from lerobot_rl.envs.steps import Observation, checked_action
+from lerobot_rl.errors import ConfigError, check_count, check_flag
 
 
 class Simulator(gymnasium.Env):
@@ -88,11 +84,3 @@ class Simulator(gymnasium.Env):
         action = checked_action(action, self.action_space)
         self.steps += 1
         return action, self.steps
-
-
-def checked_action(action: np.ndarray, space: spaces.Box) -> np.ndarray:
-    """As float64, within the bounds."""
-    action = np.asarray(action, dtype=np.float64)
-    if action.shape != space.shape or not np.isfinite(action).all():
-        raise SchemaError(f"An action must be {space.shape[0]} finite numbers, not {action.tolist()}.")
-    return action.clip(space.low, space.high)

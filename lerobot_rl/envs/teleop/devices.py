@@ -9,12 +9,13 @@ import numpy as np
 from gymnasium import spaces
 
 from lerobot_rl.envs.real.env import RobotEnv
-from lerobot_rl.envs.sim.so101.lift import GRIPPER_CLOSED, GRIPPER_OPEN, STEP_SIZE, SO101Lift
+from lerobot_rl.envs.sim.so101.lift import SO101Lift
 from lerobot_rl.errors import ConfigError, check_flag, check_number
 from lerobot_rl.robot.arm import Arm
 from lerobot_rl.robot.inputs import Gamepad, Intent, Keyboard, Verdict
 from lerobot_rl.robot.kinematics import Kinematics
 from lerobot_rl.robot.servos.bus import TIMEOUT
+from lerobot_rl.robot.so101 import GRIPPER_CLOSED, GRIPPER_OPEN, STEP_SIZE
 
 _CATCH_UP = 0.3  # radians a second, at which a follower closes the gap to its leader
 _SQUEEZE = 0.1  # radians that a leader's gripper must move before it counts
@@ -39,10 +40,12 @@ class _Person:
         self._device.update(self._intent)
         self._intent = Intent(verdict=Verdict.STOP if self._intent.verdict is Verdict.STOP else None)
         self._episodes += 1
-        print(f"\r{self._usage}\n" * (self._episodes == 1) + f"\rTake {self._episodes}: go.", file=sys.stderr)
+        if self._episodes == 1:
+            print(f"\r{self._usage}", file=sys.stderr)
+        print(f"\rTake {self._episodes}: go.", file=sys.stderr)
 
     def verdict(self, ended: bool) -> Verdict | None:
-        deadline = time.monotonic() + self._grace * ended
+        deadline = time.monotonic() + (self._grace if ended else 0)
         self._device.update(self._intent)
         while self._intent.verdict is None and time.monotonic() < deadline:
             time.sleep(0.02)
@@ -127,8 +130,8 @@ class LeaderTeleop(_Person):
         self._kinematics: Kinematics | None = None
         if isinstance(follower, SO101Lift):
             self._kinematics = Kinematics()
-        elif follower.steering.by_tool:
-            self._kinematics = follower.steering.kinematics
+        elif follower.controller.by_tool:
+            self._kinematics = follower.controller.kinematics
         else:
             self._limits = follower.limits
 

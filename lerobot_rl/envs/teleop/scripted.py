@@ -18,7 +18,7 @@ _PROGRESS = 0.003  # metres
 
 
 class ScriptedTeleop:
-    """It judges the outcome and not the actions, so a policy that succeeds in a way of its own is left alone.
+    """An operator who judges the outcome and not the actions, so a policy that succeeds in its own way is left alone.
 
     What remains to be done is the tool's distance from the cube, less the cube's height. The env's scripted expert
     takes over when that has grown or has stopped shrinking.
@@ -39,7 +39,7 @@ class ScriptedTeleop:
 
     def attach(self, env: gymnasium.Env) -> None:
         task = env.unwrapped
-        emulated = isinstance(task, RobotEnv) and task.steering.by_tool and "cube_position" in task.example_info
+        emulated = isinstance(task, RobotEnv) and task.controller.by_tool and "cube_position" in task.example_info
         if not (emulated or isinstance(task, SO101Lift | PandaPick)):
             raise ConfigError(
                 "The scripted operator has to see the cube, which it can in so101_lift, panda_pick, and the emulator "

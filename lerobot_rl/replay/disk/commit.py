@@ -18,7 +18,7 @@ from lerobot_rl import durable
 from lerobot_rl.episode import EPISODE, FRAME_ID, Columns, Schema
 from lerobot_rl.errors import StorageError
 from lerobot_rl.replay.disk import layout as formats
-from lerobot_rl.replay.disk.folder import MANIFEST, Files, Snapshot, Store
+from lerobot_rl.replay.disk.folder import MANIFEST, BufferFolder, Files, Snapshot
 from lerobot_rl.replay.disk.layout import EMPTY_HEAD, EPISODE_RECORD, Head
 from lerobot_rl.replay.disk.lock import WriteLock
 from lerobot_rl.replay.disk.record_file import close_with
@@ -54,15 +54,15 @@ def create(root: Path, capacity: int) -> WriteLock:
 
 
 class Committer:
-    """Holds the write lock and commits to a store. With `sync=False` the caller syncs the whole folder at the end."""
+    """Holds the write lock and commits to a folder. With `sync=False` the caller syncs all of it at the end."""
 
-    def __init__(self, store: Store, *, sync: bool = True) -> None:
-        self._store = store
+    def __init__(self, folder: BufferFolder, *, sync: bool = True) -> None:
+        self._folder = folder
         self._sync = sync
-        self.lock = WriteLock.acquire(store.root)
-        self._action = f"write to {store.root}"
+        self.lock = WriteLock.acquire(folder.root)
+        self._action = f"write to {folder.root}"
         with durable.disk_errors(self._action):
-            self._head_descriptor = os.open(store.root / "head", os.O_WRONLY)
+            self._head_descriptor = os.open(folder.root / "head", os.O_WRONLY)
         close_with(self, self._head_descriptor)
         self._synced_start = 0  # evictions up to here are known to be on the medium
         self._origins: set[tuple[bytes, int]] = set()
@@ -70,17 +70,17 @@ class Committer:
 
     def append(self, episodes: Sequence[Finished], schema: Schema, origin: Origin | None = None) -> None:
         """Commit episodes, which together fit in the capacity, all or none. A known origin stores nothing."""
-        store = self._store
+        folder = self._folder
         with self.lock.mutex, durable.disk_errors(self._action):
-            snapshot = store.latest()
+            snapshot = folder.latest()
             head = snapshot.head
             if origin and self._knows(origin, snapshot):
                 return
             files = snapshot.files or self._fix_schema(schema)
             if files.layout.schema != schema:
-                raise StorageError(f"{store.root} was given another schema while these steps were staged.")
+                raise StorageError(f"{folder.root} was given another schema while these steps were staged.")
             stop = head.stop + sum(episode.length for episode in episodes)
-            head = head._replace(start=max(head.start, stop - store.capacity))
+            head = head._replace(start=max(head.start, stop - folder.capacity))
             if head.start > self._synced_start:
                 self._publish(head)
 
@@ -99,14 +99,14 @@ class Committer:
 
     def evict_all(self) -> None:
         with self.lock.mutex, durable.disk_errors(self._action):
-            head = self._store.head
+            head = self._folder.head
             self._publish(head._replace(start=head.stop))
 
-    def clone(self, source: Store, head: Head) -> None:
+    def clone(self, source: BufferFolder, head: Head) -> None:
         """Make this buffer, which was never written to, a copy of `source` as it was at `head`."""
-        root = self._store.root
+        root = self._folder.root
         with self.lock.mutex, durable.disk_errors(self._action):
-            if self._store.head.episodes or source.capacity != self._store.capacity:
+            if self._folder.head.episodes or source.capacity != self._folder.capacity:
                 raise StorageError(
                     f"A checkpoint of {source.root} loads into that buffer, or into a new one of capacity "
                     f"{source.capacity:,}; {root} is neither."
@@ -145,8 +145,8 @@ class Committer:
         return known
 
     def _fix_schema(self, schema: Schema) -> Files:
-        durable.write_json(self._store.root / "schema.json", formats.schema_to_json(schema))
-        return Files(self._store.root, self._store.capacity, schema)
+        durable.write_json(self._folder.root / "schema.json", formats.schema_to_json(schema))
+        return Files(self._folder.root, self._folder.capacity, schema)
 
     def _publish(self, head: Head) -> None:
         os.pwrite(self._head_descriptor, head.pack(), 0)
@@ -165,6 +165,6 @@ def _free_final_slots(snapshot: Snapshot, oldest: int, count: int) -> list[int]:
     return np.flatnonzero(free)[:count].tolist()
 
 
-def _check_unevicted(source: Store, head: Head) -> None:
+def _check_unevicted(source: BufferFolder, head: Head) -> None:
     if source.head.start > head.start:
         raise StorageError(f"{source.root} has since evicted steps that this checkpoint refers to.")

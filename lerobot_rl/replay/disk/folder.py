@@ -91,7 +91,7 @@ class Snapshot(NamedTuple):
 _NOTHING = Snapshot(b"", EMPTY_HEAD, None, {}, np.empty(0, EPISODE_RECORD), None, 0, 0)
 
 
-class Store:
+class BufferFolder:
     """Follows the commits of whichever process writes. It changes nothing on disk.
 
     A writer waits for no reader, in this process or another, so reading can never hold up a robot. Instead it commits

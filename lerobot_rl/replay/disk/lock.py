@@ -13,7 +13,7 @@ from typing import Any, ClassVar, TypeVar
 from lerobot_rl.durable import disk_errors
 from lerobot_rl.errors import StorageError
 from lerobot_rl.replay.disk import forks
-from lerobot_rl.replay.disk.folder import Store
+from lerobot_rl.replay.disk.folder import BufferFolder
 
 Result = TypeVar("Result")
 
@@ -77,20 +77,20 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def undisturbed(store: Store, write: Callable[..., Result], *arguments: Any) -> Result:
+def undisturbed(folder: BufferFolder, write: Callable[..., Result], *arguments: Any) -> Result:
     """Run a write with no other in its way, and then whatever `after_write` put off.
 
     This is no context manager because a KeyboardInterrupt can land between one's `yield` and its `with` block.
     """
     if _thread.deferred is not None:
         raise StorageError(
-            f"Cannot write to {store.root} in the middle of another write on this thread. "
+            f"Cannot write to {folder.root} in the middle of another write on this thread. "
             "A signal handler may call flush or close, but must leave other writes to the main program."
         )
     deferred: list[Callable[[], None]] = []
     try:
         _thread.deferred = deferred
-        with store.writing:
+        with folder.writing:
             return write(*arguments)
     finally:
         _thread.deferred = None

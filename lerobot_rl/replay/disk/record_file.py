@@ -14,7 +14,7 @@ from lerobot_rl.errors import StorageError
 class RecordFile:
     """`array` is a read-only map of the records. It may reach past the file's end, so callers index what is committed.
 
-    Writes use `pwrite`, which reports a full disk as an error where a store into the map would raise SIGBUS.
+    Writes use `pwrite`, which reports a full disk as an error where a buffer's folder into the map would raise SIGBUS.
     """
 
     def __init__(self, path: Path, dtype: np.dtype, limit: int) -> None:

@@ -2,24 +2,24 @@
 
 import numpy as np
 
-from lerobot_rl.replay.disk.folder import Store
+from lerobot_rl.replay.disk.folder import BufferFolder
 from lerobot_rl.replay.disk.layout import final_checksum
 
 
-def damaged_episodes(store: Store) -> list[int]:
+def damaged_episodes(folder: BufferFolder) -> list[int]:
     """Reads every stored byte, one episode at a time."""
-    snapshot = store.latest()
-    return [number for number in range(snapshot.first_episode, snapshot.head.episodes) if not _is_sound(store, number)]
+    snapshot = folder.latest()
+    return [number for number in range(snapshot.first_episode, snapshot.head.episodes) if not _is_sound(folder, number)]
 
 
-def _is_sound(store: Store, number: int) -> bool:
-    while len(steps := (snapshot := store.latest()).steps_of(number)):
-        files, record, slots = snapshot.files, snapshot.table[number], steps % store.capacity
+def _is_sound(folder: BufferFolder, number: int) -> bool:
+    while len(steps := (snapshot := folder.latest()).steps_of(number)):
+        files, record, slots = snapshot.files, snapshot.table[number], steps % folder.capacity
         assert files
         rows = files.rows.read(slots)
         large = {key: file.read(slots) for key, file in files.large.items()}
         final = files.finals.read(np.array([record["final_slot"]]))
-        if store.head.start <= steps[0]:  # else the writer was overwriting them
+        if folder.head.start <= steps[0]:  # else the writer was overwriting them
             return final_checksum(final, number) == record["final_checksum"] and np.array_equal(
                 files.layout.step_checksums(rows, large, int(steps[0])), rows["checksum"]
             )

@@ -10,8 +10,8 @@ import numpy as np
 from lerobot_rl.episode import ACTION, EPISODE, REWARD, Columns, Key
 from lerobot_rl.errors import ConfigError, check_count
 from lerobot_rl.replay.disk.column import BatchColumns, Column
-from lerobot_rl.replay.disk.folder import Snapshot, Store
-from lerobot_rl.replay.sampling.slots import Place
+from lerobot_rl.replay.disk.folder import BufferFolder, Snapshot
+from lerobot_rl.replay.sampling.slots import Slots
 
 MASK: Key = ("collector", "mask")  # TorchRL's losses skip the steps where this is false
 ACTION_CHUNK: Key = ("action_chunk",)
@@ -20,7 +20,7 @@ STEPS_TO_NEXT: Key = ("steps_to_next_obs",)  # TorchRL's value estimators raise 
 
 
 @dataclasses.dataclass(frozen=True)
-class Reach:
+class GatherOptions:
     """How far around each sampled step a batch looks."""
 
     n_step: int = 1
@@ -41,7 +41,7 @@ class Reach:
         return bool(self.n_step > 1 or self.frame_stack or self.action_chunk)
 
 
-ONE_STEP = Reach()
+ONE_STEP = GatherOptions()
 
 
 class Pick(NamedTuple):
@@ -53,7 +53,7 @@ class Pick(NamedTuple):
     limits: np.ndarray | None = None  # where reading must stop, if before the episode's end
 
 
-def gather(snapshot: Snapshot, source: BatchColumns, pick: Pick, reach: Reach) -> Columns:
+def gather(snapshot: Snapshot, source: BatchColumns, pick: Pick, gathering: GatherOptions) -> Columns:
     """Copy the picked steps out of `source`, with their step numbers under `index`.
 
     Overwritten steps give nonsense but no exception, so callers can check for evictions afterwards.
@@ -61,23 +61,23 @@ def gather(snapshot: Snapshot, source: BatchColumns, pick: Pick, reach: Reach) -
     """
     batch: Columns = {}
     steps = pick.starts[:, None] + np.arange(pick.length) if pick.length else pick.starts
-    if pick.pad or reach.leaves_the_step:
+    if pick.pad or gathering.leaves_the_step:
         oldest, limits = _bounds(snapshot, pick)
     if pick.pad:
         batch[MASK], steps = steps < limits, np.minimum(steps, limits - 1)
-    here = outcome = Place(snapshot, steps - snapshot.lap)
-    if reach.n_step > 1:
-        last = np.minimum(steps + (reach.n_step - 1), limits - 1)
-        outcome = Place(snapshot, last - snapshot.lap)
+    here = outcome = Slots(snapshot, steps - snapshot.lap)
+    if gathering.n_step > 1:
+        last = np.minimum(steps + (gathering.n_step - 1), limits - 1)
+        outcome = Slots(snapshot, last - snapshot.lap)
     here.read_into(batch, source.inputs)
     outcome.read_into(batch, source.outcomes)
 
     now, later = here, outcome.successors()
-    if reach.frame_stack:
-        now, later = (place.stacked(reach.frame_stack, oldest - snapshot.lap) for place in (now, later))
+    if gathering.frame_stack:
+        now, later = (slots.stacked(gathering.frame_stack, oldest - snapshot.lap) for slots in (now, later))
     now.read_into(batch, source.vectors)
     later.read_into(batch, source.next_vectors)
-    frames_overlap = pick.length and reach.n_step == 1
+    frames_overlap = pick.length and gathering.n_step == 1
     if source.frames and frames_overlap:
         # L steps in a row have L + 1 frames, so a window's are gathered once and viewed twice.
         later.after_first_of(now).read_into(batch, source.frames)
@@ -91,26 +91,26 @@ def gather(snapshot: Snapshot, source: BatchColumns, pick: Pick, reach: Reach) -
         for key, _ in source.vectors:
             batch[key][:, 1:] = batch[("next", *key)][:, :-1]
 
-    if reach.n_step > 1:
+    if gathering.n_step > 1:
         batch[STEPS_TO_NEXT] = (last - steps + 1)[..., None]
         if REWARD in source.columns:
-            rewards, past_end = _following(snapshot, source.columns[REWARD], steps, limits, reach.n_step)
-            discounts = np.where(past_end, 0.0, reach.gamma ** np.arange(reach.n_step))
+            rewards, past_end = _following(snapshot, source.columns[REWARD], steps, limits, gathering.n_step)
+            discounts = np.where(past_end, 0.0, gathering.gamma ** np.arange(gathering.n_step))
             batch[REWARD] = (rewards[..., 0] * discounts).sum(-1, keepdims=True).astype(rewards.dtype)
-    if reach.action_chunk:
-        chunks = _following(snapshot, source.columns[ACTION], steps, limits, reach.action_chunk)
+    if gathering.action_chunk:
+        chunks = _following(snapshot, source.columns[ACTION], steps, limits, gathering.action_chunk)
         batch[ACTION_CHUNK], batch[ACTION_IS_PAD] = chunks
     batch[("index",)] = steps
     return batch
 
 
-def gather_episode(store: Store, snapshot: Snapshot, source: BatchColumns, number: int) -> Columns | None:
+def gather_episode(folder: BufferFolder, snapshot: Snapshot, source: BatchColumns, number: int) -> Columns | None:
     """Copy the steps of an episode that the writer has not evicted, if there are any."""
     steps = snapshot.steps_of(number)
     if not len(steps):
         return None
     columns = gather(snapshot, source, Pick(steps), ONE_STEP)
-    lost = max(store.head.start - int(steps[0]), 0)
+    lost = max(folder.head.start - int(steps[0]), 0)
     return {key: column[lost:] for key, column in columns.items()} if lost < len(steps) else None
 
 

@@ -9,8 +9,8 @@ from tensordict import TensorDictBase
 from torchrl.data import replay_buffers as stock
 from torchrl.envs import Transform
 
-from lerobot_rl.errors import ConfigError, check_count, suggestion
-from lerobot_rl.replay.sampling.gather import Reach
+from lerobot_rl.errors import ConfigError, check_count, check_known
+from lerobot_rl.replay.sampling.gather import GatherOptions
 from lerobot_rl.replay.sampling.transforms import check_seed, check_transform
 
 log = logging.getLogger(__name__)
@@ -35,13 +35,12 @@ class SampleOptions(TypedDict, total=False):
 
 def check_options(options: SampleOptions) -> None:
     """Refuse impossible options before anything is created or converted."""
-    for name in options.keys() - SampleOptions.__annotations__.keys():
-        raise ConfigError(f"There is no option '{name}'. {suggestion(name, SampleOptions.__annotations__)}")
-    reach = reach_of(options)
+    check_known(options, SampleOptions.__annotations__)
+    gathering = gather_options(options)
     if options.get("seed") is not None:
         check_seed(options["seed"])
     if options.get("transform") is not None:
-        check_transform(options["transform"], reach.n_step)
+        check_transform(options["transform"], gathering.n_step)
     if options.get("collate_fn") is not None and not callable(options["collate_fn"]):
         raise ConfigError(f"collate_fn must be a function, not {options['collate_fn']!r}.")
     if options.get("device") is not None:
@@ -59,9 +58,9 @@ def check_options(options: SampleOptions) -> None:
         log.warning("pin_memory has no effect without a CUDA device.")
 
 
-def reach_of(options: SampleOptions) -> Reach:
-    given: dict[str, Any] = {name: value for name, value in options.items() if name in Reach.__annotations__}
-    return Reach(**given)
+def gather_options(options: SampleOptions) -> GatherOptions:
+    given: dict[str, Any] = {name: value for name, value in options.items() if name in GatherOptions.__annotations__}
+    return GatherOptions(**given)
 
 
 def check_device(device: Any) -> torch.device:

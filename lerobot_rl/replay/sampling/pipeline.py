@@ -13,7 +13,7 @@ from torchrl.data.replay_buffers import Sampler, SliceSampler
 from lerobot_rl.episode import Columns, Key, as_key
 from lerobot_rl.errors import ConfigError, EmptyBufferError
 from lerobot_rl.replay.disk import forks
-from lerobot_rl.replay.sampling.gather import Pick, Reach
+from lerobot_rl.replay.sampling.gather import GatherOptions, Pick
 from lerobot_rl.replay.sampling.samplers import EpochSampler, StepSampler
 from lerobot_rl.replay.storage import EpisodeStorage
 from lerobot_rl.upstream import to_tensordict
@@ -34,12 +34,12 @@ Served = tuple[Any, Columns | None, Order]
 """A finished batch, the columns that it was made of, and its order. No columns: evictions left nothing of it."""
 
 
-class Feed:
+class Pipeline:
     """Draws happen on the caller's thread, so prefetching does not change which batches a seed gives."""
 
-    def __init__(self, storage: EpisodeStorage, reach: Reach, prefetch: int) -> None:
+    def __init__(self, storage: EpisodeStorage, gathering: GatherOptions, prefetch: int) -> None:
         self._storage = storage
-        self._reach = reach
+        self._gathering = gathering
         self._prefetch = prefetch
         self._queue: collections.deque[tuple[Order, Future[Served] | None]] = collections.deque()
         self._revision = storage.revision  # that the queue was drawn and read at
@@ -54,14 +54,14 @@ class Feed:
         """With `ahead`, the batch comes from the queue, which is topped up if there is a worker."""
         storage = self._storage
         if not (ahead and (self._worker or self._queue)):
-            with storage.store.lock:
+            with storage.folder.lock:
                 columns, order = self._read(sampler, self._draw(sampler, count))
             return _serve(columns, order, finish)
 
         def prepare(order: Order) -> Served:
             return _serve(*self._read(sampler, order), finish)
 
-        with storage.store.lock:
+        with storage.folder.lock:
             storage.refresh()
             if self._revision != storage.revision:
                 self._queue = collections.deque((order, None) for order, _ in self._queue if self._is_selected(order))
@@ -72,7 +72,7 @@ class Feed:
                 for position, (order, future) in enumerate(list(self._queue)):
                     self._queue[position] = order, future or self._worker.submit(prepare, order)
             order, future = self._queue.popleft()
-            oldest = storage.store.snapshot.head.start
+            oldest = storage.folder.snapshot.head.start
         if oldest > order.oldest and (order.pick.starts < oldest).all():  # as after `empty`
             future = None
         return future.result() if future else prepare(order)
@@ -82,7 +82,7 @@ class Feed:
         self._queue = collections.deque((order, None) for order, _ in self._queue)
 
     def wait(self) -> None:
-        """Until the worker is idle. The caller must not hold the store's lock."""
+        """Until the worker is idle. The caller must not hold the folder's lock."""
         wait([future for _, future in self._queue if future])
 
     def state_dict(self) -> list[dict[str, Any]]:
@@ -107,20 +107,20 @@ class Feed:
             self._queue.append((Order(pick, info, *order["rest"]), None))
 
     def _is_selected(self, order: Order) -> bool:
-        runs, pick = self._storage.runs, order.pick
+        ranges, pick = self._storage.ranges, order.pick
         return pick.limits is None or (
-            bool(runs.holds(pick.starts).all()) and np.array_equal(runs.stops(pick.starts), pick.limits)
+            bool(ranges.holds(pick.starts).all()) and np.array_equal(ranges.stops(pick.starts), pick.limits)
         )
 
     def _draw(self, sampler: Sampler, count: int) -> Order:
         storage = self._storage
-        runs = storage.refresh()
+        ranges = storage.refresh()
         if isinstance(sampler, StepSampler):
             steps, info = sampler.draw(count)
             length, pad = sampler.length, sampler.pad
         else:
-            if not len(runs):
-                raise EmptyBufferError(f"{storage.store.root} has no finished episode with steps to sample.")
+            if not len(ranges):
+                raise EmptyBufferError(f"{storage.folder.root} has no finished episode with steps to sample.")
             if storage.splits_episodes and isinstance(sampler, SliceSampler):
                 raise ConfigError(
                     "This view keeps parts of episodes, which TorchRL's SliceSampler would join. "
@@ -133,8 +133,8 @@ class Feed:
                 storage.pinned = False
             steps, length, pad = storage.steps_at(index), None, False
             info = {as_key(key): torch.as_tensor(value).numpy() for key, value in tensors.items()}
-        limits = runs.stops(steps) if storage.filters else None
-        return Order(Pick(steps, length, pad, limits), info, sampler.ran_out, storage.store.snapshot.head.start)
+        limits = ranges.stops(steps) if storage.filters else None
+        return Order(Pick(steps, length, pad, limits), info, sampler.ran_out, storage.folder.snapshot.head.start)
 
     def _read(self, sampler: Sampler, order: Order) -> tuple[Columns | None, Order]:
         """Gather an order, and make up for the samples that the writer evicted before or while they were copied."""
@@ -146,7 +146,7 @@ class Feed:
         if isinstance(sampler, EpochSampler):  # replacements would come from a later batch, or a later epoch
             usable = sound.any() and not sampler.drops_short_batches
             return _rows(columns, sound) if usable else None, order
-        with self._storage.store.lock:
+        with self._storage.folder.lock:
             count, parts = len(sound), []
             while sound is not None:
                 if isinstance(sampler, StepSampler) and sound.any():  # a stock sampler's samples may belong together
@@ -159,14 +159,14 @@ class Feed:
 
     def _gather(self, order: Order) -> tuple[Columns, np.ndarray | None]:
         """The batch, and which of its samples are sound unless all are."""
-        columns = self._storage.read_batch(order.pick, self._reach)
+        columns = self._storage.read_batch(order.pick, self._gathering)
         shape = columns[("index",)].shape
         for key, value in order.info.items():
             columns[key] = np.repeat(value[:, None], shape[1], axis=1) if value.ndim < len(shape) else value
-        oldest = self._storage.store.latest().head.start
+        oldest = self._storage.folder.latest().head.start
         if oldest == order.oldest:
             return columns, None
-        sound = order.pick.starts - ((self._reach.frame_stack or 1) - 1) >= oldest
+        sound = order.pick.starts - ((self._gathering.frame_stack or 1) - 1) >= oldest
         return columns, None if sound.all() else sound
 
 

@@ -39,11 +39,11 @@ class PrioritizedSampler(StepSampler):
             priorities = priorities.repeat(len(steps))
         if not ((priorities >= 0) & (priorities < math.inf)).all():
             raise SchemaError("Priorities must be finite and not negative.")
-        store = self._starts.store
-        with store.lock:
-            store.refresh()
+        folder = self._starts.folder
+        with folder.lock:
+            folder.refresh()
             self._catch_up()
-            weights, slots = (priorities + self._eps) ** self._alpha, steps % store.capacity
+            weights, slots = (priorities + self._eps) ** self._alpha, steps % folder.capacity
             live = (steps >= self._start) & (steps < self._stop)
             if self._has_gaps:  # a step that starts no window, or is outside a view, stays at zero
                 live &= self._tree.weights.take(slots, mode="clip") > 0
@@ -77,12 +77,12 @@ class PrioritizedSampler(StepSampler):
         self._catch_up()
         slots = self._tree.draw(self._generator, count)
         importance = (self._tree.weights[slots] / self._tree.lightest) ** -self.beta
-        steps = (slots - self._start) % self._starts.store.capacity + self._start
+        steps = (slots - self._start) % self._starts.folder.capacity + self._start
         return steps, {("priority_weight",): importance.astype(np.float32)}
 
     def _catch_up(self) -> None:
-        store = self._starts.store
-        head, capacity = store.snapshot.head, store.capacity
+        folder = self._starts.folder
+        head, capacity = folder.snapshot.head, folder.capacity
         if head.start == self._start and head.stop == self._stop and self._checked:
             return
         starts = self._starts.update()

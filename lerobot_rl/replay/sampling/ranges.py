@@ -1,4 +1,4 @@
-"""Sets of stored steps, kept as runs of consecutive step numbers so that their upkeep is flat in the buffer's size."""
+"""Sets of stored steps, kept as ranges of consecutive step numbers so that upkeep is flat in the buffer's size."""
 
 import weakref
 from collections.abc import Callable
@@ -6,28 +6,28 @@ from typing import Any
 
 import numpy as np
 
-from lerobot_rl.replay.disk.folder import Store
+from lerobot_rl.replay.disk.folder import BufferFolder
 from lerobot_rl.replay.disk.layout import Head
 
 Bounds = tuple[np.ndarray, np.ndarray]
-"""The starts and (exclusive) stops of ascending runs."""
+"""The starts and (exclusive) stops of ascending ranges."""
 
 
-class Runs:
-    """Follows a store: `find(step)` is asked once for the runs among the steps committed from `step` on.
+class StepRanges:
+    """Follows a buffer's folder: `find(step)` is asked once for the ranges among the steps committed from `step` on.
 
     Members are ranked in order. Ranks from `first` up to `end` are stored, and a member's rank never changes
     short of a `restart`.
     """
 
-    def __init__(self, store: Store, find: Callable[[int], Bounds]) -> None:
-        self.store = store
+    def __init__(self, folder: BufferFolder, find: Callable[[int], Bounds]) -> None:
+        self.folder = folder
         self._find = find
         self.followers: weakref.WeakSet[Any] = weakref.WeakSet()  # whatever must `restart` along with these
         self.restart()
 
     def restart(self) -> None:
-        """Forget the runs, because `find` would now answer differently."""
+        """Forget the ranges, because `find` would now answer differently."""
         for follower in self.followers:
             follower.restart()
         self._head: Head | None = None
@@ -38,16 +38,16 @@ class Runs:
         self.first = self.end = 0
 
     @classmethod
-    def of_episodes(cls, store: Store) -> "Runs":
+    def of_episodes(cls, folder: BufferFolder) -> "StepRanges":
         """Every step, one run per episode. Here a step's rank is its number."""
 
         def find(step: int) -> Bounds:
-            episodes = store.snapshot.table[store.snapshot.episode_at(step) :]
+            episodes = folder.snapshot.table[folder.snapshot.episode_at(step) :]
             return np.maximum(episodes["start"], step), episodes["stop"]
 
-        return cls(store, find)
+        return cls(folder, find)
 
-    def window_starts(self, length: int) -> "Runs":
+    def window_starts(self, length: int) -> "StepRanges":
         """The members from which `length` steps stay within one run."""
 
         def find(step: int) -> Bounds:
@@ -56,16 +56,16 @@ class Runs:
 
         if length == 1:
             return self
-        starts = Runs(self.store, find)
+        starts = StepRanges(self.folder, find)
         self.followers.add(starts)
         return starts
 
     def __len__(self) -> int:
         return self.end - self.first
 
-    def update(self) -> "Runs":
-        """Catch up with the store's snapshot. The caller holds the store's lock."""
-        head = self.store.snapshot.head
+    def update(self) -> "StepRanges":
+        """Catch up with the folder's snapshot. The caller holds the folder's lock."""
+        head = self.folder.snapshot.head
         if head is not self._head:
             seen = self._head.stop if self._head else 0
             starts, stops = self._find(max(seen, head.start))
@@ -96,8 +96,8 @@ class Runs:
         return self._stops[self._stops.searchsorted(steps, "right")]
 
     def bounds(self, step: int = 0) -> Bounds:
-        """The stored runs from `step` on."""
-        step = max(step, self.store.snapshot.head.start)
+        """The stored ranges from `step` on."""
+        step = max(step, self.folder.snapshot.head.start)
         run = self._stops.searchsorted(step, "right")
         return np.maximum(self._starts[run:], step), self._stops[run:]
 

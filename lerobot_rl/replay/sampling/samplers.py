@@ -9,7 +9,7 @@ import torch
 
 from lerobot_rl.episode import Columns
 from lerobot_rl.errors import ConfigError, EmptyBufferError, check_count
-from lerobot_rl.replay.sampling.ranges import Runs
+from lerobot_rl.replay.sampling.ranges import StepRanges
 from lerobot_rl.replay.storage import EpisodeStorage
 from lerobot_rl.statefile import load_state, save_state
 from lerobot_rl.upstream import SamplerBase
@@ -27,14 +27,14 @@ class StepSampler(SamplerBase):
         self._bound = False
         self._checked = True
 
-    def bind(self, runs: Runs, seed: int) -> Self:
+    def bind(self, ranges: StepRanges, seed: int) -> Self:
         """Attach to a buffer's steps. If this sampler already serves a buffer, a fresh copy is returned instead."""
         sampler = copy.copy(self) if self._bound else self
         sampler._bound = True
-        sampler._starts = runs.window_starts(1 if self.pad else self.length or 1)
+        sampler._starts = ranges.window_starts(1 if self.pad else self.length or 1)
         sampler._generator = np.random.default_rng(seed)
         sampler._reset()
-        runs.followers.add(sampler)
+        ranges.followers.add(sampler)
         return sampler
 
     def restart(self) -> None:
@@ -42,14 +42,14 @@ class StepSampler(SamplerBase):
         self._checked = False
 
     def draw(self, count: int) -> Draw:
-        """The caller holds the store's lock and has refreshed it. A draw of nothing only marks an epoch's end."""
+        """The caller holds the folder's lock and has refreshed it. A draw of nothing only marks an epoch's end."""
         if not len(self._starts.update()):
             if (
-                self._starts.store.snapshot.head.stop == self._starts.store.snapshot.head.start
+                self._starts.folder.snapshot.head.stop == self._starts.folder.snapshot.head.start
                 or self.pad
                 or not self.length
             ):
-                raise EmptyBufferError(f"{self._starts.store.root} has no finished episode with steps to sample.")
+                raise EmptyBufferError(f"{self._starts.folder.root} has no finished episode with steps to sample.")
             raise EmptyBufferError(f"No {self.length} steps in a row are stored. Use a shorter window, or pad=True.")
         return self._draw(count)
 
@@ -57,7 +57,7 @@ class StepSampler(SamplerBase):
         """TorchRL's interface: the numbers of the first steps."""
         if not self._bound:
             raise ConfigError(f"{type(self).__name__} works with lerobot_rl's buffers only.")
-        with storage.store.lock:
+        with storage.folder.lock:
             storage.refresh()
             steps, info = self.draw(batch_size)
             if not len(steps):
@@ -65,7 +65,7 @@ class StepSampler(SamplerBase):
         return torch.from_numpy(steps), {name: torch.from_numpy(value) for (name,), value in info.items()}
 
     def can_sample(self, storage: EpisodeStorage, batch_size: int) -> bool:
-        with storage.store.lock:
+        with storage.folder.lock:
             storage.refresh()
             return len(self._starts.update()) >= self._needed(batch_size)
 
@@ -155,7 +155,7 @@ class EpochSampler(StepSampler):
         under_way = len(self._remaining) >= needed
         if not self._checked:
             self._remaining, self._checked = self._remaining[self._starts.holds(self._remaining)], True
-        start = self._starts.store.snapshot.head.start
+        start = self._starts.folder.snapshot.head.start
         if start > self._oldest:
             self._remaining, self._oldest = self._remaining[self._remaining >= start], start
         if len(self._remaining) < needed:

@@ -10,7 +10,7 @@ Finals = tuple[tuple[np.ndarray, ...], np.ndarray]
 """Positions in a batch whose observation follows an episode's last step, and the final slots that hold those."""
 
 
-class Place:
+class Slots:
     """Ring `slots` in the shape of a batch. They may overshoot the ring by a lap."""
 
     def __init__(self, snapshot: Snapshot, slots: np.ndarray, finals: Finals | None = None) -> None:
@@ -31,18 +31,18 @@ class Place:
                 values[self._finals[0]] = column.finals[self._finals[1]]  # type: ignore[index]
             batch[key] = values
 
-    def successors(self) -> "Place":
+    def successors(self) -> "Slots":
         """Where the observations after these steps are."""
         snapshot, slots = self._snapshot, self._slots + 1
         rows = self._take_rows() if self._rows is None else self._rows
         ends = rows[snapshot.columns[DONE].name][..., 0].nonzero()
         if not len(ends[0]):
-            return Place(snapshot, slots)
+            return Slots(snapshot, slots)
         slots[ends] = self._slots[ends]  # the slot after an episode may lie past the end of the files
         episodes = snapshot.episodes_numbered(rows[snapshot.columns[EPISODE].name][ends])
-        return Place(snapshot, slots, (ends, episodes["final_slot"]))
+        return Slots(snapshot, slots, (ends, episodes["final_slot"]))
 
-    def stacked(self, depth: int, oldest: np.ndarray) -> "Place":
+    def stacked(self, depth: int, oldest: np.ndarray) -> "Slots":
         """With each observation preceded by the `depth - 1` before it, repeating that of the slot `oldest`."""
         newest = self._slots.copy()
         if self._finals:
@@ -50,17 +50,17 @@ class Place:
         slots = np.maximum(newest[..., None] + np.arange(1 - depth, 1), oldest[..., None])
         slots[..., -1] = self._slots
         if not self._finals:
-            return Place(self._snapshot, slots)
+            return Slots(self._snapshot, slots)
         ends, final_slots = self._finals
-        return Place(self._snapshot, slots, ((*ends, np.full_like(ends[0], depth - 1)), final_slots))
+        return Slots(self._snapshot, slots, ((*ends, np.full_like(ends[0], depth - 1)), final_slots))
 
-    def after_first_of(self, earlier: "Place") -> "Place":
+    def after_first_of(self, earlier: "Slots") -> "Slots":
         """These windows, each preceded by the first position of the same window in `earlier`."""
         slots = np.concatenate([earlier._slots[:, :1], self._slots], axis=1)
         if not self._finals:
-            return Place(self._snapshot, slots)
+            return Slots(self._snapshot, slots)
         (samples, times, *stack), final_slots = self._finals
-        return Place(self._snapshot, slots, ((samples, times + 1, *stack), final_slots))
+        return Slots(self._snapshot, slots, ((samples, times + 1, *stack), final_slots))
 
     def _take_rows(self) -> np.ndarray:
         """Once for all small fields, since cache misses are most of their cost."""

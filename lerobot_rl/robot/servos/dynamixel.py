@@ -65,7 +65,7 @@ class Dynamixel(Protocol):
         return Status(body[2:], bool(body[1] & _ALERT), _REFUSALS.get(number, f"error {number}") if number else "")
 
     def reply(self, data: bytes, alarms: int, refusal: int) -> bytes:
-        return bytes([_STATUS, refusal | _ALERT * bool(alarms)]) + data
+        return bytes([_STATUS, refusal | _ALERT if alarms else refusal]) + data
 
 
 def _remainder(byte: int) -> int:

@@ -7,7 +7,8 @@ from unittest import mock
 import mujoco
 import numpy as np
 
-from lerobot_rl.envs.sim.simulator import Observation, Simulator, Step
+from lerobot_rl.envs.sim.simulator import Simulator
+from lerobot_rl.envs.steps import Observation, Step
 from lerobot_rl.errors import check_flag, import_extra
 
 MAX_STEPS = 100

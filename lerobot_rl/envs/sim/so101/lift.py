@@ -8,25 +8,21 @@ import numpy as np
 from gymnasium import spaces
 
 from lerobot_rl.envs.rendering import Renderer
-from lerobot_rl.envs.sim.simulator import Observation, Simulator, Step
+from lerobot_rl.envs.sim.simulator import Simulator
+from lerobot_rl.envs.steps import Observation, Step
 from lerobot_rl.robot.kinematics import Kinematics
+from lerobot_rl.robot.so101 import ELBOW_UP, GRIPPER_CLOSED, GRIPPER_OPEN, HAND_DOWN, STEP_SIZE, WORKSPACE
 
 SCENE = Path(__file__).with_name("lift.xml")
 FPS = 10
 MAX_STEPS = 100
 
-# Lengths are in metres in the base's frame: x ahead, y to the arm's left, z up from the table. Boxes are [low, high].
-STEP_SIZE = 0.01
-WORKSPACE = np.array([[0.11, -0.1, 0.006], [0.29, 0.1, 0.11]])
+# In metres in the base's frame, as `WORKSPACE` is.
 TOOL_START = np.array([[0.17, -0.03, 0.08], [0.23, 0.03, 0.1]])
 CUBE_PATCH = np.array([[0.14, -0.06], [0.26, 0.06]])
 CUBE_SIZE = 0.03
 LIFT_HEIGHT = 0.05
-GRIPPER_OPEN, GRIPPER_CLOSED = 0.7, -0.175  # radians; open leaves 6.7 cm between the fingertips
 
-# Fingers down, with the moving one on the -y side, so that they stay square to the cube wherever the arm turns.
-HAND_DOWN = np.array([0.5, 0.5, 0.5, -0.5])
-ELBOW_UP = np.array([0.0, 0.0, 0.0, 1.5, -1.5])
 _MAX_TURN = 0.15  # radians a step
 _MAX_SLIP = 0.05  # m/s between a held cube and the hand
 

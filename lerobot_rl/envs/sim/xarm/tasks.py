@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from lerobot_rl.envs.sim.simulator import Observation, Simulator, Step
+from lerobot_rl.envs.sim.simulator import Simulator
 from lerobot_rl.envs.sim.xarm.model import XArm
+from lerobot_rl.envs.steps import Observation, Step
 from lerobot_rl.errors import ConfigError, suggestion
 
 MAX_STEPS = 25

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import lerobot_rl as lr
-from lerobot_rl import notebook, pictures
+from lerobot_rl.inspection import notebook, pictures
 from lerobot_rl.video import read_frames, video_size
 from tests.fakes import make_episode
 

@@ -77,8 +77,8 @@ def plot(lines: Mapping[str, np.ndarray], along: str, x: np.ndarray, shaded: Seq
     for number, (title, values) in enumerate(lines.items(), 1):
         axes = figure.add_subplot(rows, columns, number, xlabel=along)
         axes.set_title(title, fontsize=10, parse_math=False)
-        shown, points = thinned(values)
-        axes.plot(x[shown], points, ".-" if len(x) < 15 else "-", linewidth=1)
+        positions, points = thinned(values)
+        axes.plot(x[positions], points, ".-" if len(x) < 15 else "-", linewidth=1)
         axes.locator_params(axis="x", integer=True, nbins=5)
         for start, stop in shaded[:_MOST_POINTS]:
             axes.axvspan(start, stop, color="orange", alpha=0.25, linewidth=0)

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from tensordict import TensorDict
 
-from lerobot_rl import pictures
 from lerobot_rl.episode import (
     ACTION,
     DONE,
@@ -27,6 +26,9 @@ from lerobot_rl.episode import (
     key_name,
 )
 from lerobot_rl.errors import SchemaError
+from lerobot_rl.inspection import pictures
+from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.sampling.gather import Pick
 from lerobot_rl.upstream import to_columns
 
 SUMMARISED_STEPS = 100_000  # the newest of a buffer
@@ -37,37 +39,44 @@ _MOST_VIDEO_FRAMES, _MOST_VIDEOS, _MOST_VIDEO_BYTES, _MOST_ROWS = 600, 4, 20_000
 _STYLE = "text-align: left; padding: 0.1em 1em 0.1em 0"
 
 
-def buffer_html(title: str, schema: Schema, outcomes: Columns, glimpses: Columns, *, in_parts: bool = False) -> str:
-    """`outcomes` are of the newest steps, in order, and `glimpses` are a few steps of the newest episode.
-
-    Of a view that holds episodes `in_parts`, returns and successes would mislead.
-    """
-    if not outcomes:
-        return _heading(title)
-    scope = [("of", f"the newest {SUMMARISED_STEPS:,} steps")] * (len(outcomes[EPISODE]) == SUMMARISED_STEPS)
+def buffer_html(replay: ExperienceReplay) -> str:
+    """A summary of the newest steps, of which only a few frames are read."""
+    title, storage = repr(replay), replay.storage
+    with storage.folder.lock:
+        if not len(ranges := storage.refresh()):
+            return _heading(title)
+        schema = {key: column.field for key, column in storage.columns().items()}
+        steps = ranges.steps(np.arange(max(ranges.first, ranges.end - SUMMARISED_STEPS), ranges.end))
+        outcomes = storage.read(Pick(steps), keys=[key for key in OUTCOMES if key in schema])
+        newest = steps[outcomes[EPISODE] == outcomes[EPISODE][-1]]
+        glimpses = storage.read(Pick(newest[pictures.spread(len(newest), STRIP_FRAMES)]))
+    in_parts = storage.splits_episodes  # of a view that holds parts of episodes, returns and successes would mislead
+    scope = [("of", f"the newest {SUMMARISED_STEPS:,} steps")] if len(steps) == SUMMARISED_STEPS else []
     if not in_parts and outcomes[FRAME_ID][0] and (later := outcomes[EPISODE] > outcomes[EPISODE][0]).any():
         outcomes = {key: column[later] for key, column in outcomes.items()}  # the first has lost its start
     numbers, starts = np.unique(outcomes[EPISODE], return_index=True)
-    figures = {"steps": np.diff(starts, append=len(outcomes[EPISODE]))}
+    series = {"steps": np.diff(starts, append=len(outcomes[EPISODE]))}
     if REWARD in outcomes and not in_parts:
-        figures["return"] = np.add.reduceat(outcomes[REWARD][:, 0], starts, dtype=np.float64)
-    rows = [(name, f"mean {v.mean():.4g}, from {v.min():.4g} to {v.max():.4g}") for name, v in figures.items()]
+        series["return"] = np.add.reduceat(outcomes[REWARD][:, 0], starts, dtype=np.float64)
+    rows = [(name, f"mean {v.mean():.4g}, from {v.min():.4g} to {v.max():.4g}") for name, v in series.items()]
     if not in_parts:
         succeeded = np.logical_or.reduceat(outcomes[SUCCESS][:, 0], starts).mean()
         rows += [("success", f"{succeeded:.0%} of episodes" if succeeded else "no episode is marked as one")]
     rows += [("takeovers", f"{outcomes[INTERVENTION].mean():.0%} of steps")]
-    parts = [_heading(title), _table(scope + rows), _image(pictures.plot(figures, "episode", numbers))]
+    parts = [_heading(title), _table(scope + rows), _image(pictures.plot(series, "episode", numbers))]
     return "".join([*parts, *_strips(glimpses, " in the newest episode"), _keys(schema)])
 
 
 def episode_html(steps: TensorDict) -> str | None:
-    """None, so that it is shown as any other TensorDict is, unless it is one whole episode."""
+    """The page of one whole episode. Any other TensorDict gives None, and is shown as it always is."""
     if not (episode := _as_episode(steps)):
         return None
     length, facts = len(steps), [f"{len(steps):,} steps"]
     if REWARD in episode:
         facts.append(f"return {episode[REWARD].sum():.4g}")
-    facts += ["terminated" if episode[TERMINATED][-1] else "truncated", *["success"] * bool(episode[SUCCESS].any())]
+    facts.append("terminated" if episode[TERMINATED][-1] else "truncated")
+    if episode[SUCCESS].any():
+        facts.append("success")
     if taken := int(episode[INTERVENTION].sum()):
         facts.append(f"{taken:,} steps taken over (shaded)")
     parts = [_heading(f"Episode{f' {episode[EPISODE][0]}' if EPISODE in episode else ''}: {', '.join(facts)}")]
@@ -88,8 +97,8 @@ def scores_html(scores: Mapping[str, Any]) -> str:
     for path in [Path(row["video"]) for row in episodes if row["video"]][:_MOST_VIDEOS]:
         if path.is_file() and (room := room - path.stat().st_size) >= 0:
             parts.append(_video(pictures.data_uri("video/mp4", path.read_bytes())))
-    figures = {"steps": "steps", "return": "sum_reward"}
-    lines = {title: np.array([row[name] for row in episodes]) for title, name in figures.items()}
+    series = {"steps": "steps", "return": "sum_reward"}
+    lines = {title: np.array([row[name] for row in episodes]) for title, name in series.items()}
     rows = [episodes[0].keys(), *(row.values() for row in episodes[:_MOST_ROWS])]
     plot = _image(pictures.plot(lines, "episode", np.arange(len(episodes))))
     return "".join([*parts, plot, _folded("Episodes", _table(rows))])

@@ -1,0 +1,1 @@
+"""Camera frames: encoding, decoding and resizing them."""

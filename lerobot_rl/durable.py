@@ -5,6 +5,7 @@ import fcntl
 import glob
 import json
 import os
+import shlex
 import shutil
 import sys
 import uuid
@@ -12,9 +13,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lerobot_rl.errors import StorageError
+from lerobot_rl.errors import ConfigError, StorageError
 
 PathLike = str | os.PathLike[str]
+
+_LARGE_JOB_BYTES = 100_000_000
 
 
 @contextlib.contextmanager
@@ -24,6 +27,38 @@ def disk_errors(action: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise StorageError(f"Cannot {action}: {error.strerror or error}.") from error
+
+
+def repair_advice(root: Path) -> str:
+    """The sentence that ends each error about a damaged buffer."""
+    return f"`lerobot-rl repair {shlex.quote(str(root))} DESTINATION` copies its sound episodes to a new folder."
+
+
+def check_room(place: Path, needed: int, job: str, advice: str = "Free some space.") -> None:
+    """Refuse a job whose `needed` bytes do not fit at `place`, which need not exist yet. Announce a large one."""
+    existing = next(path for path in (place, *place.parents) if path.exists())
+    with disk_errors(f"measure the free space at {existing}"):
+        free = shutil.disk_usage(existing).free
+    need = f"{job} needs about {_in_words(needed)} of disk, and {existing} has {_in_words(free)} free."
+    if needed > free:
+        raise StorageError(f"{need} {advice}")
+    if needed >= _LARGE_JOB_BYTES:
+        print(need, file=sys.stderr)
+
+
+def _in_words(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
+
+
+def cache_folder() -> Path:
+    """The user's cache, of which anything may be deleted at any time."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lerobot_rl").expanduser().absolute()
+
+
+def file_state(path: Path) -> list[int]:
+    """Differs once a file is written to or replaced. No program can set the change time, which comes last, back."""
+    status = path.stat()
+    return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def sync(descriptor: int) -> None:
@@ -63,6 +98,32 @@ def atomic_path(destination: Path, *, replace: bool = False) -> Iterator[Path]:
     finally:
         _remove(draft)
         _remove(old)
+
+
+@contextlib.contextmanager
+def new_path(destination: Path) -> Iterator[Path]:
+    """Like `atomic_path`, for a long job: a second one is refused, and what a killed one left is removed first."""
+    marker = destination.with_name(f".{destination.name}.lock")
+    with disk_errors(f"write {destination}"):
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        file = marker.open("a")
+    with file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # A job that ended a moment ago has unlinked the file that was opened.
+            held = os.path.samestat(os.fstat(file.fileno()), marker.stat())
+        except (BlockingIOError, FileNotFoundError):
+            held = False
+        if not held:
+            raise StorageError(f"Another job is writing {destination}. Wait for it, or choose a new path.")
+        try:
+            remove_drafts(destination)
+            if destination.is_file() or (destination.is_dir() and any(destination.iterdir())):
+                raise ConfigError(f"{destination} already exists, and nothing is ever overwritten. Choose a new path.")
+            with atomic_path(destination) as draft:
+                yield draft
+        finally:
+            marker.unlink(missing_ok=True)
 
 
 def remove_drafts(destination: Path) -> None:

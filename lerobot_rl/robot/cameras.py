@@ -16,6 +16,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from lerobot_rl.errors import ConfigError, LeRobotRLError, RobotError, check_count, check_number, suggestion
+from lerobot_rl.frames.resize import check_size, resize_frames
 from lerobot_rl.robot.emulator_client import EmulatedCapture
 
 _STARTUP = 30.0  # seconds to wait for a first frame
@@ -81,15 +82,21 @@ class Camera:
     """Keeps the newest frame of a source, which it then owns.
 
     Args:
-        size: The side of the square images that `read` gives.
+        size: The height and width of the images that `read` gives, or their one side. None keeps that of the crop.
         crop: Top, left, height and width in the source's pixels.
         max_age: Seconds after which a frame is too old to act on.
     """
 
     def __init__(
-        self, name: str, source: FrameSource, size: int, crop: Sequence[int] | None = None, max_age: float = 0.5
+        self,
+        name: str,
+        source: FrameSource,
+        size: int | Sequence[int] | None,
+        crop: Sequence[int] | None = None,
+        max_age: float = 0.5,
     ) -> None:
-        self._name, self._source, self._size, self._crop, self._max_age = name, source, size, crop, max_age
+        self._name, self._source, self._crop, self._max_age = name, source, crop, max_age
+        self._size = None if size is None else check_size(size, "image_size")
         self._newest: tuple[float, Image.Image, np.ndarray] | None = None
         self._error: Exception | None = None
         self._started = threading.Event()
@@ -107,11 +114,6 @@ class Camera:
     def box(self, frame: Image.Image) -> tuple[int, int, int, int]:
         """The crop's left, top, right and bottom."""
         top, left, height, width = self._crop or (0, 0, frame.height, frame.width)
-        if top + height > frame.height or left + width > frame.width:
-            raise ConfigError(
-                f"its crop {self._crop} (top, left, height, width) does not fit its frames, which are "
-                f"{frame.height} high and {frame.width} wide."
-            )
         return left, top, left + width, top + height
 
     def close(self) -> None:
@@ -139,8 +141,10 @@ class Camera:
             while True:
                 whole = self._source.grab()
                 taken = time.monotonic()
-                image = whole.resize((self._size, self._size), Image.Resampling.BOX, self.box(whole))
-                self._newest = taken, whole, np.asarray(image)
+                image = resize_frames(np.asarray(whole).transpose(2, 0, 1), self._size, self._crop)
+                image = np.ascontiguousarray(image.transpose(1, 2, 0))
+                image.flags.writeable = False  # every reader gets this same array
+                self._newest = taken, whole, image
                 self._started.set()
         except Exception as error:
             self._error = error
@@ -151,13 +155,17 @@ class Cameras:
     """An arm's cameras, by name. Each source is a device, a video file, "emulator", or None for no such camera."""
 
     def __init__(
-        self, sources: Mapping[str, Any] | None, image_size: int, crop: Mapping[str, Any] | None, max_age: float
+        self,
+        sources: Mapping[str, Any] | None,
+        image_size: int | Sequence[int] | None,
+        crop: Mapping[str, Any] | None,
+        max_age: float,
     ) -> None:
         if not isinstance(sources or {}, Mapping) or not isinstance(crop or {}, Mapping):
             raise ConfigError("On an arm, cameras and crop go by name: cameras.front=/dev/video0 crop.front=[…].")
         self.sources = {name: source for name, source in (sources or {}).items() if source is not None}
         self.crops = {name: box for name, box in (crop or {}).items() if box is not None}
-        self.size = check_count("image_size", image_size)
+        self.size = None if image_size is None else check_size(image_size, "image_size")
         self._max_age = check_number("max_frame_age", max_age, above=0)
         self.running: dict[str, Camera] = {}
         for name, box in self.crops.items():
@@ -187,12 +195,17 @@ class Cameras:
             whole = camera.read_whole().copy()
             outline = np.subtract(camera.box(whole), (0, 0, 1, 1)).tolist()  # Pillow draws both ends
             ImageDraw.Draw(whole).rectangle(outline, outline="lime", width=1 + whole.height // 240)
-            whole = whole.resize((_PREVIEW * whole.width // whole.height, _PREVIEW))
+            whole = whole.resize(_preview_size(whole))
             ImageDraw.Draw(whole).text((8, 8), name, "white", font_size=20, stroke_width=2, stroke_fill="black")
-            rows.append((whole, Image.fromarray(camera.read()).resize((_PREVIEW,) * 2, Image.Resampling.NEAREST)))
+            seen = Image.fromarray(camera.read())
+            rows.append((whole, seen.resize(_preview_size(seen), Image.Resampling.NEAREST)))
         left, pitch = max(whole.width for whole, _ in rows) + 8, _PREVIEW + 8
-        picture = Image.new("RGB", (left + _PREVIEW, pitch * len(rows) - 8), "white")
+        picture = Image.new("RGB", (left + max(seen.width for _, seen in rows), pitch * len(rows) - 8), "white")
         for row, (whole, seen) in enumerate(rows):
             picture.paste(whole, (0, pitch * row))
             picture.paste(seen, (left, pitch * row))
         return picture
+
+
+def _preview_size(image: Image.Image) -> tuple[int, int]:
+    return max(_PREVIEW * image.width // image.height, 1), _PREVIEW

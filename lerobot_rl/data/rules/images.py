@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 
 import numpy as np
-import torch
 
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.rules.keys import camera_name
 from lerobot_rl.errors import DatasetError
+from lerobot_rl.frames.resize import resize_frames
 from lerobot_rl.observations import standardise
 
 
@@ -29,8 +29,7 @@ class FrameImport:
                 raise DatasetError(
                     f"crop={box} does not fit in '{name}', which is {frames.shape[2]}×{frames.shape[3]}."
                 )
-            frames = frames[:, :, top : top + height, left : left + width]
-        return frames if size is None else _resize(frames, (size[0], size[1]))
+        return resize_frames(frames, size, box)
 
     def _white(self, camera: str, name: str, frames: np.ndarray) -> float:
         low, high = frames.min(), frames.max()
@@ -45,10 +44,3 @@ class FrameImport:
         if (high > 1.01) != (white == 255) and not dim_but_whole:
             raise DatasetError(f"'{name}' seems to run to 1 in places and to 255 in others. Pass image_max=1 or 255.")
         return white
-
-
-def _resize(frames: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """uint8 `[T, 3, H, W]`, antialiased."""
-    if frames.shape[2:] == size:
-        return frames
-    return torch.nn.functional.interpolate(torch.tensor(frames), size, mode="bilinear", antialias=True).numpy()

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 Key = tuple[str, ...]
-Columns = dict[Key, np.ndarray]
-"""Arrays that share a leading time dimension, by nested key."""
+Columns = dict[Key, np.ndarray | Any]
+"""Arrays that share a leading time dimension, by nested key. `EncodedFrames` may stand for an array of images."""
 
 STATE: Key = ("observation", "state")
 ENVIRONMENT_STATE: Key = ("observation", "environment_state")
@@ -33,7 +33,7 @@ class Field(NamedTuple):
     dtype: np.dtype
 
     @classmethod
-    def of(cls, column: np.ndarray) -> "Field":
+    def of(cls, column: np.ndarray | Any) -> "Field":
         return cls(column.shape[1:], column.dtype)
 
     @property
@@ -89,8 +89,11 @@ def first_non_finite(column: np.ndarray) -> int | None:
     return int(np.argmin(finite.reshape(len(column), -1).all(axis=1)))
 
 
-def rows_differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """For each row, whether two columns of one field differ in any bit. Bool `[T]`."""
+def rows_differ(first: np.ndarray | Any, second: np.ndarray | Any) -> np.ndarray:
+    """For each row, whether two columns of one field differ in any bit. Bool `[T]`. Frames may be encoded."""
+    if not (isinstance(first, np.ndarray) or isinstance(second, np.ndarray)):
+        return first.differ_from(second)
+    first, second = np.asarray(first), np.asarray(second)
     if first.__array_interface__ == second.__array_interface__:  # two views of one array of T + 1 observations
         return np.zeros(len(first), bool)
     size = Field.of(first).nbytes

@@ -1,5 +1,6 @@
 """Every use of a private TorchRL or TensorDict name. tests/test_upstream.py fails if one moves."""
 
+import collections
 import copy
 import functools
 import inspect
@@ -26,6 +27,44 @@ def to_tensordict(columns: Columns, batch_size: tuple[int, ...]) -> TensorDict:
     for (parent, name), value in zip(places, [*nodes[1:], *map(torch.from_numpy, columns.values())], strict=True):
         entries[parent][name] = value
     return nodes[0]
+
+
+def lazy_tensordict(
+    readers: Mapping[Key, Callable[[], np.ndarray]], batch_size: tuple[int, ...], note: Callable[[Key], None]
+) -> TensorDict:
+    """A TensorDict that reads each leaf when it is first needed, and calls `note` with each key that is looked up."""
+    nodes: dict[Key, TensorDict] = {}
+    for path in dict.fromkeys([(), *(key[:depth] for key in readers for depth in range(1, len(key)))]):
+        nodes[path] = TensorDict._new_unsafe(batch_size=torch.Size(batch_size))
+        nodes[path]._tensordict = _LazyEntries(path, note)
+    for key, entry in (*nodes.items(), *readers.items()):
+        if key:
+            nodes[key[:-1]]._tensordict[key[-1]] = entry
+    return nodes[()]
+
+
+class _LazyEntries(collections.UserDict):
+    """No subclass of `dict`, whose own methods would hand out the readers."""
+
+    def __init__(self, path: Key, note: Callable[[Key], None]) -> None:
+        super().__init__()
+        self._path, self._note = path, note
+
+    def __contains__(self, name: Any) -> bool:
+        if isinstance(name, str):
+            self._note((*self._path, name))
+        return name in self.data
+
+    def __getitem__(self, name: str) -> Any:
+        if name in self and callable(self.data[name]):
+            self.data[name] = torch.from_numpy(self.data[name]())
+        return self.data[name]
+
+    def copy(self) -> Any:
+        return dict(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
 
 
 @functools.lru_cache(maxsize=64)

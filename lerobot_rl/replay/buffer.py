@@ -4,7 +4,7 @@ import logging
 import numbers
 import threading
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, Unpack
 
@@ -17,7 +17,9 @@ from torchrl.envs import Transform
 from lerobot_rl.durable import PathLike
 from lerobot_rl.episode import EPISODE, INTERVENTION, REWARD, SUCCESS, Key, Schema, as_key
 from lerobot_rl.errors import ConfigError, SchemaError, StorageError, check_count, suggestion
-from lerobot_rl.replay import derived
+from lerobot_rl.frames.resize import Framing
+from lerobot_rl.replay.derived.column import Compute, DerivedColumn
+from lerobot_rl.replay.derived.served import ServedColumns
 from lerobot_rl.replay.disk import commit
 from lerobot_rl.replay.disk.folder import MANIFEST, BufferFolder
 from lerobot_rl.replay.disk.lock import after_write
@@ -105,8 +107,8 @@ class ExperienceReplay(BufferBase):
 
     @property
     def schema(self) -> Schema:
-        """The shape and dtype of each recorded key. Empty until the first episode has ended."""
-        return dict(self._steps.folder.schema)
+        """The shape and dtype of each recorded key, after a view's `resize`. Empty until the first episode ends."""
+        return self._steps.derived.schema()
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -234,12 +236,23 @@ class ExperienceReplay(BufferBase):
         if isinstance(self.sampler, PrioritizedSampler):
             self.update_priority(data["index"], _masked_priority(data, self.priority_key))
 
-    def view(self, where: str | Filter | None = None, **options: Unpack[SampleOptions]) -> "ExperienceReplay":
+    def view(
+        self,
+        where: str | Filter | None = None,
+        *,
+        resize: int | Sequence[int] | None = None,
+        crop: Sequence[int] | Mapping[Any, Any] | None = None,
+        **options: Unpack[SampleOptions],
+    ) -> "ExperienceReplay":
         """A read-only buffer over the same files that follows later writes. Options default to this buffer's.
 
         `where` is "intervention", "success", or a function from an episode without its frames to one bool, or one
         per step. Windows, chunks and n-step returns stay within consecutive selected steps.
+
+        With `resize=[height, width]` or `crop=[top, left, height, width]`, which may be a dict by camera, frames come
+        from a raw copy at that size. The copy is built now, kept on disk, and extended as episodes arrive.
         """
+        framing = Framing.of(resize, crop)
         if isinstance(where, str):
             if where not in _NAMED_FILTERS:
                 raise ConfigError(f"There is no filter '{where}'. {suggestion(where, _NAMED_FILTERS)}")
@@ -254,7 +267,10 @@ class ExperienceReplay(BufferBase):
         check_options(options)
         filters = (*self._steps.filters, where) if where else self._steps.filters
         view = object.__new__(ExperienceReplay)
-        storage = EpisodeStorage(self._steps.folder, filters, self._steps.derived)
+        served = ServedColumns(self._steps.folder, self._steps.derived, framing)
+        storage = EpisodeStorage(self._steps.folder, filters, served)
+        if framing:
+            storage.refresh()
         view._assemble(storage, EpisodeWriter(storage.folder, refusal="this is a view of it"), options)
         return view
 
@@ -270,23 +286,23 @@ class ExperienceReplay(BufferBase):
 
         return self.view(lambda episode: not held_out(episode)), self.view(held_out)
 
-    def derive(self, key: str | Key, compute: derived.Compute | None = None, *, producer: str) -> None:
+    def derive(self, key: str | Key, compute: Compute | None = None, *, producer: str, per_step: bool = False) -> None:
         """Serve a column that is computed once, kept on disk under `producer`, and extended as episodes arrive.
 
         For a key under "observation", `compute` gets an episode's `[T + 1]` observations, and batches get the result
         on both sides. For any other key it gets the `[T]` episode. A recorded key is shadowed, never changed.
+        `compute` sees the columns that were derived before this one, and only the keys that it uses are read.
+        `per_step` promises that each row of the result depends on its own row alone, so that a long episode can be
+        given in pieces.
         """
-        column = derived.DerivedColumn(self._steps.folder, as_key(key), producer, compute)
+        column = DerivedColumn(self._steps.folder, as_key(key), producer, compute, per_step)
         with self._steps.folder.lock:
             self._steps.folder.refresh()
-            column.serve_in(self._steps.derived.maps[0])
+            self._steps.derived.add(column)
 
     def delete_derived(self, key: str | Key, *, producer: str) -> None:
         with self._steps.folder.lock:
-            derived.delete(self._steps.folder, as_key(key), producer)
-            for served in self._steps.derived.maps:
-                if (column := served.get(as_key(key))) and column.producer == producer:
-                    del served[column.key]
+            self._steps.derived.delete(as_key(key), producer)
 
     def state_dict(self) -> dict[str, Any]:
         """The sampling state and a reference to the folder. No step is copied: the folder is already durable."""

@@ -1,6 +1,5 @@
 """The steps of a buffer's folder, or a selection of them, as a TorchRL storage."""
 
-from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, overload
 
@@ -10,7 +9,7 @@ from tensordict import TensorDict
 
 from lerobot_rl.episode import Columns, Key, as_key
 from lerobot_rl.errors import ConfigError, StorageError
-from lerobot_rl.replay.derived import DerivedColumn
+from lerobot_rl.replay.derived.served import ServedColumns
 from lerobot_rl.replay.disk.column import BatchColumns, Column
 from lerobot_rl.replay.disk.folder import BufferFolder
 from lerobot_rl.replay.sampling.gather import ONE_STEP, GatherOptions, Pick, gather, gather_episode
@@ -28,19 +27,19 @@ class EpisodeStorage(StorageBase):
     """
 
     def __init__(
-        self, folder: BufferFolder, filters: Sequence[Filter] = (), derived: ChainMap[Key, DerivedColumn] | None = None
+        self, folder: BufferFolder, filters: Sequence[Filter] = (), derived: ServedColumns | None = None
     ) -> None:
         super().__init__(folder.capacity)
         self.folder = folder
         self.filters = tuple(filters)
-        self.derived = ChainMap() if derived is None else derived.new_child()  # a view's own, then those of its buffer
+        self.derived = ServedColumns(folder) if derived is None else derived
         self.unsampled: set[Key] = set()  # frames that batches leave out, because features stand for them
         self.ranges = StepRanges(folder, self._find_selected) if filters else StepRanges.of_episodes(folder)
         self.pinned = False  # set, under the folder's lock, while a sampler must see one commit throughout
         self.splits_episodes = False  # whether the filters have kept only part of some episode
         # One value, as the prefetch thread has no lock.
         self._reading = folder.snapshot, BatchColumns(folder.snapshot.columns)
-        self._builds: dict[Key, tuple[str, str]] = {}  # of the derived columns in `_reading`
+        self._builds: dict[Key, str] = {}  # of the derived columns in `_reading`
         self._whole: AllSteps | None = None
 
     def refresh(self) -> StepRanges:
@@ -65,12 +64,7 @@ class EpisodeStorage(StorageBase):
 
     def columns(self) -> dict[Key, Column]:
         """The recorded columns, with derived ones added or in their place, as of the folder's snapshot."""
-        columns = self.folder.snapshot.columns
-        for key, derived in self.derived.items():
-            derived.catch_up()
-            if derived.column:
-                columns = columns | {key: derived.column}
-        return columns
+        return self.derived.columns()
 
     def steps_at(self, index: Any) -> np.ndarray:
         """The step numbers at an int, a slice, a mask or an array of positions."""
@@ -172,7 +166,7 @@ class EpisodeStorage(StorageBase):
         snapshot, columns = self.folder.snapshot, self.columns()
         if snapshot is self._reading[0] and columns == self._reading[1].columns:
             return
-        builds = {key: (derived.producer, derived.build) for key, derived in self.derived.items()}
+        builds = self.derived.builds()
         if builds != self._builds:
             self._builds, self._whole, self.splits_episodes = builds, None, False
             self.revision += 1

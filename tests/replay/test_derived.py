@@ -1,12 +1,20 @@
+import copy
+import os
+import pickle
+import shutil
 import subprocess
 import sys
 import threading
+import tracemalloc
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import lerobot_rl as lr
 from tests.fakes import make_episode
+from tests.replay.damage import damage
 from tests.replay.interrupts import interrupted
 
 FEATURES = ("observation", "features")
@@ -196,3 +204,230 @@ def test_unusable_values_are_refused(tmp_path, compute, message):
     replay.extend(make_episode(0, 3).exclude(("next", "reward")))
     with pytest.raises(lr.LeRobotRLError, match=message):
         replay.derive(("next", "reward"), compute, producer="a")
+
+
+def returns(episode):
+    return episode["next", "reward"].flip(0).cumsum(0).flip(0)
+
+
+def assert_returns_follow(replay):
+    for episode in replay.episodes():
+        assert torch.equal(episode["returns"], returns(episode))
+
+
+def reward_of(value):
+    return lambda episode: torch.full((len(episode), 1), value)
+
+
+def test_a_column_follows_the_one_that_it_is_computed_from(replay):
+    replay.derive(("next", "reward"), reward_of(1.0), producer="ones")
+    replay.derive("returns", returns, producer="a")
+    assert replay.episodes()[0]["returns"].flatten().tolist() == [4, 3, 2, 1]
+    for change in (
+        lambda: replay.derive(("next", "reward"), reward_of(2.0), producer="twos"),
+        lambda: replay.extend(make_episode(3, 4)),
+        lambda: replay.delete_derived(("next", "reward"), producer="twos"),
+        lambda: replay.derive(("next", "reward"), reward_of(3.0), producer="twos"),
+    ):
+        change()
+        assert_returns_follow(replay)
+    assert replay.episodes()[0]["returns"][0] == 12
+
+
+def test_a_column_sees_a_later_one_once_it_is_derived_again(replay):
+    replay.derive("returns", returns, producer="a")
+    recorded = replay[:]["returns"]
+    replay.derive(("next", "reward"), reward_of(1.0), producer="ones")
+    assert torch.equal(replay[:]["returns"], recorded)
+    replay.derive("returns", returns, producer="a")
+    assert_returns_follow(replay)
+
+
+def test_columns_of_different_inputs_are_kept_apart_and_reused(replay):
+    def views(compute):
+        reopened = lr.ExperienceReplay(replay.root)
+        plain, relabelled = reopened.view(), reopened.view()
+        relabelled.derive(("next", "reward"), reward_of(1.0), producer="ones")
+        for view in (plain, relabelled):
+            view.derive("returns", compute, producer="a")
+        return plain, relabelled
+
+    for view in (*views(returns), *views(None)):
+        assert_returns_follow(view)
+
+
+def test_a_column_does_not_depend_on_what_it_never_reads(replay):
+    replay.derive(FEATURES, backbone := Backbone(), producer="a")
+    replay.derive(("observation", "other"), lambda seen: seen["observation", "state"], producer="a")
+    replay.derive(FEATURES, backbone, producer="a")
+    assert backbone.frames == 3 * 5
+
+
+def test_a_key_that_was_looked_for_in_vain_counts_as_an_input(replay):
+    def with_bonus(episode):
+        return episode.get("bonus", episode["frame_id"] * 0)
+
+    replay.derive("total", with_bonus, producer="a")
+    replay.derive("bonus", constant(5), producer="a")
+    replay.derive("total", with_bonus, producer="a")
+    assert replay[:]["total"].tolist() == [5] * 12
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda episode: episode.clone(),
+        lambda episode: episode.copy(),
+        copy.deepcopy,
+        lambda episode: pickle.loads(pickle.dumps(episode)),
+        lambda episode: torch.cat(episode.split(3)),
+        lambda episode: torch.stack(list(episode)),
+        lambda episode: episode.exclude("action").to("cpu"),
+        lambda episode: episode.select("next").apply(torch.clone),
+        lambda episode: episode.flatten_keys().unflatten_keys(),
+        lambda episode: episode.set("more", episode["action"]).lock_(),
+        lambda episode: type(episode)(episode.to_dict(), episode.shape),
+    ],
+)
+def test_the_episode_that_a_function_gets_is_an_ordinary_tensordict(replay, use):
+    replay.derive("later", lambda episode: use(episode)["next", "observation", "image"], producer="a")
+    assert torch.equal(replay[:]["later"], replay[:]["next", "observation", "image"])
+
+
+def test_only_the_frames_that_are_used_are_read_and_per_step_bounds_them(tmp_path):
+    episode = make_episode(0, 200)
+    for side in (episode, episode["next"]):
+        shades = side["observation", "state"][:, 1].to(torch.uint8)
+        side["observation", "image"] = shades[:, None, None, None].expand(-1, 3, 300, 400)
+    replay = lr.ExperienceReplay(tmp_path, 200)
+    replay.extend(episode)
+    frame_bytes = episode["observation", "image"].numel()
+
+    def peak(*arguments, **options):
+        tracemalloc.start()
+        replay.derive(*arguments, producer="a", **options)
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    assert peak("returns", returns) < frame_bytes / 100
+    assert peak(("observation", "speed"), lambda seen: seen["observation", "state"]) < frame_bytes / 100
+    assert peak(FEATURES, lambda seen: seen["observation", "image"][:, 0, 0, :1], per_step=True) < frame_bytes / 2
+    assert replay.storage[:][("next", *FEATURES)].flatten().tolist() == list(range(1, 201))
+
+
+def record(folder, tags, capacity=20):
+    """Episodes whose lengths and observations do not depend on `tags`, so that only their rewards tell them apart."""
+    replay = lr.ExperienceReplay(folder, capacity)
+    for tag in tags:
+        episode = make_episode(replay.episodes_written, 4)
+        replay.extend(episode.set(("next", "reward"), episode["next", "reward"] + tag))
+    return replay
+
+
+def derive_both(replay):
+    replay.derive("returns", returns, producer="a")
+    replay.derive(FEATURES, Backbone(), producer="a")
+    return replay
+
+
+def assert_both_right(replay):
+    for episode in list(replay.episodes())[1:]:
+        assert torch.equal(episode["returns"], returns(episode))
+        for side in (episode, episode["next"]):
+            assert torch.equal(side[FEATURES], Backbone()(side))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_no_damage_to_a_columns_files_serves_a_wrong_value(tmp_path, seed):
+    random = np.random.default_rng(seed)
+    replay = derive_both(record(tmp_path, range(random.integers(2, 8))))
+    for _ in range(3):
+        damage(random.choice(sorted(tmp_path.glob("derived/*/*"))), random)
+        replay = record(tmp_path, range(random.integers(0, 2)))
+        assert_both_right(derive_both(replay))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_folder_pieced_together_from_two_histories_serves_its_own_values(tmp_path, seed):
+    random = np.random.default_rng(seed)
+    derive_both(record(tmp_path / "ours", range(3)))
+    shutil.copytree(tmp_path / "ours", tmp_path / "theirs")
+    derive_both(record(tmp_path / "theirs", range(10, 10 + random.integers(1, 6))))
+    ours = record(tmp_path / "ours", range(20, 20 + random.integers(0, 6)))
+    if seed % 2:
+        derive_both(ours)
+    for path in sorted(tmp_path.glob("theirs/derived/*/*")):
+        if seed % 3 == 0 or random.random() < 0.5:
+            shutil.copy2(path, tmp_path / "ours" / path.relative_to(tmp_path / "theirs"))
+    assert_both_right(derive_both(record(tmp_path / "ours", range(30, 30 + random.integers(0, 2)))))
+
+
+def test_a_folder_recorded_anew_shares_no_value_with_one_that_is_still_open(tmp_path):
+    old = derive_both(record(tmp_path, range(4)))
+    for path in filter(Path.is_file, tmp_path.iterdir()):
+        path.unlink()
+    new = derive_both(record(tmp_path, range(10, 14)))
+    for replay in (new, old, new):
+        assert_both_right(replay)
+
+
+def test_a_copied_column_is_checked_and_not_computed_again(replay, tmp_path_factory):
+    derive_both(replay)
+    copied = lr.ExperienceReplay(shutil.copytree(replay.root, tmp_path_factory.mktemp("copy") / "buffer"))
+    copied.derive("returns", producer="a")
+    copied.derive(FEATURES, producer="a")
+    assert_both_right(copied)
+
+
+def test_a_folder_that_cannot_be_written_gets_its_columns_in_the_users_cache(replay, monkeypatch):
+    replay.derive("returns", returns, producer="a")
+    before = {path: path.stat().st_mtime_ns for path in replay.root.rglob("*")}
+    monkeypatch.setattr(os, "access", lambda path, mode: not Path(path).is_relative_to(replay.root))
+    for backbone in (Backbone(), None):
+        dataset = lr.ExperienceReplay(replay.root, read_only=True)
+        dataset.derive("returns", producer="a")
+        dataset.derive(FEATURES, backbone, producer="a")
+        assert_both_right(dataset)
+    assert before == {path: path.stat().st_mtime_ns for path in replay.root.rglob("*")}
+
+
+TWICE = ("observation", "twice")
+
+
+def fixture(name, tmp_path):
+    return lr.ExperienceReplay(shutil.copytree(Path(__file__).parents[1] / "fixtures" / name, tmp_path / "buffer"))
+
+
+def twice(seen):
+    return 2 * seen["observation", "state"]
+
+
+def assert_twice(replay):
+    for side in (replay[:], replay[:]["next"]):
+        assert torch.equal(side[TWICE], twice(side))
+
+
+def test_a_column_of_version_1_is_kept_if_its_function_agrees(tmp_path):
+    replay, computed = fixture("buffer_v1", tmp_path), []
+    replay.derive(TWICE, lambda seen: computed.append(len(seen)) or twice(seen) * 1.0001, producer="twice")
+    assert computed == [5, 5]
+    assert_twice(replay)  # to the bit, so these are the stored values
+
+
+@pytest.mark.parametrize("name", ["steps.bin", "finals.bin"])
+@pytest.mark.parametrize("change", [lambda data: data[:-4], lambda data: bytes(len(data))])
+def test_a_column_of_version_1_that_cannot_be_trusted_is_computed_again(tmp_path, name, change):
+    replay = fixture("buffer_v1", tmp_path)
+    path = next(replay.root.glob(f"derived/*/{name}"))
+    path.write_bytes(change(path.read_bytes()))
+    replay.derive(TWICE, twice, producer="twice")
+    assert_twice(replay)
+
+
+def test_a_column_of_version_2_opens_whole(tmp_path):
+    replay = fixture("buffer_v1", tmp_path)
+    shutil.rmtree(replay.root / "derived")
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/derived_v2", replay.root / "derived")
+    replay.derive(TWICE, producer="twice")
+    assert_twice(replay)

@@ -1,17 +1,24 @@
 """Episodes whose every value says which step it belongs to, and a naive model of a buffer."""
 
+import functools
+
 import numpy as np
 import torch
 from tensordict import TensorDict
 
+from lerobot_rl.frames.encoded import EncodedFrames
+from lerobot_rl.upstream import to_columns
 
-def make_episode(tag, length, *, terminal=False, image=True, success=False, takeover=()):
+IMAGE = ("observation", "image")
+WIDE = 130  # enough for JPEG
+
+
+def make_episode(tag, length, *, terminal=False, image=True, success=False, takeover=(), width=7):
     """Observation t of episode `tag` has the state [tag, t], and an image computed from the same two numbers."""
     time = torch.arange(length + 1)
     observations = TensorDict({"state": torch.stack([torch.full_like(time, tag), time], 1).float()}, [length + 1])
     if image:
-        pixels = torch.arange(3 * 5 * 7).reshape(3, 5, 7)
-        observations["image"] = ((pixels + 31 * tag + 7 * time[:, None, None, None]) % 256).to(torch.uint8)
+        observations["image"] = images(width)[image_numbers(tag, time)]
     last = (time[:-1] == length - 1)[:, None]
     return TensorDict(
         {
@@ -29,6 +36,38 @@ def make_episode(tag, length, *, terminal=False, image=True, success=False, take
         },
         [length],
     )
+
+
+def image_numbers(tag, time):
+    return (31 * tag + 7 * time) % 256
+
+
+@functools.cache
+def images(width):
+    """The 256 images that episodes are made of."""
+    pixels = torch.arange(3 * 5 * width).reshape(3, 5, width)
+    return ((pixels + torch.arange(256)[:, None, None, None]) % 256).to(torch.uint8)
+
+
+@functools.cache
+def stored_images(width):
+    """As a buffer with `frames="jpeg"` gives them back."""
+    return torch.from_numpy(EncodedFrames.of_pixels(images(width).numpy()).decode()) if width > 128 else images(width)
+
+
+def with_images(episode, table):
+    """An episode of `make_episode` that takes its images from another table of 256."""
+    episode = episode.clone()
+    for side in (episode, episode["next"]):
+        side[IMAGE] = table[image_numbers(*side["observation", "state"].long().unbind(1))]
+    return episode
+
+
+def with_clip(episode, clip):
+    """The columns of an episode of `make_episode`, with its images still encoded in a clip of 256 frames."""
+    tag, time = episode["observation", "state"][0].long().tolist()
+    frames = EncodedFrames.of_clip(clip.select(image_numbers(tag, time + np.arange(len(episode) + 1))))
+    return to_columns(episode) | {IMAGE: frames[:-1], ("next", *IMAGE): frames[1:]}
 
 
 def stamped(episode, number):
@@ -55,9 +94,7 @@ def assert_untorn(batch):
     assert torch.equal(batch["next", "observation", "state"], state + torch.tensor([0.0, 1.0]))
     assert torch.equal(batch["next", "reward"][:, 0], tag + time / 8)
     for side, offset in ((batch, 0), (batch["next"], 1)):
-        first_pixel = (31 * tag + 7 * (time + offset))[:, None, None, None]
-        expected = (torch.arange(3 * 5 * 7).reshape(3, 5, 7) + first_pixel) % 256
-        assert torch.equal(side["observation", "image"].long(), expected)
+        assert torch.equal(side[IMAGE], stored_images(side[IMAGE].shape[-1])[image_numbers(tag, time + offset)])
 
 
 class NaiveBuffer:
@@ -78,29 +115,40 @@ class NaiveBuffer:
         return list(range(step, step + len(episode) - frame))
 
 
-def random_history(folder, seed, **options):
-    """Write random episodes to a real and a naive buffer, with reopens, and yield both after each."""
+def random_history(folder, seed, frames=None, clip=None, **options):
+    """Write random episodes to a real and a naive buffer, with reopens, and yield both after each.
+
+    Their images are stored as `frames` says, or are those of a `clip`.
+    """
     import lerobot_rl as lr
 
     random = np.random.default_rng(seed)
     capacity = int(random.integers(1, 30))
-    replay, model = lr.ExperienceReplay(folder, capacity, seed=seed, **options), NaiveBuffer(capacity)
+    replay, model = lr.ExperienceReplay(folder, capacity, frames=frames, seed=seed, **options), NaiveBuffer(capacity)
+    width = WIDE if frames else 7
+    table = stored_images(width) if clip is None else torch.from_numpy(clip.decode(slice(None)))
     for tag in range(14):
         length = int(random.choice([1, capacity, capacity + 1, *random.integers(1, 9, size=6)]))
         takeover = np.flatnonzero(random.random(length) < 0.5)
-        episode = make_episode(tag, length, terminal=tag % 2 == 0, success=tag % 3 == 0, takeover=takeover)
+        ending = {"terminal": tag % 2 == 0, "success": tag % 3 == 0}
+        episode = make_episode(tag, length, takeover=takeover, width=width, **ending)
         if length > capacity:
             try:
                 replay.extend(episode)
             except lr.LeRobotRLError:
                 continue
             raise AssertionError("an episode longer than the capacity was accepted")
-        if random.random() < 0.3:
+        step_by_step = random.random() < 0.3
+        if clip is not None:
+            columns = with_clip(episode, clip)
+            for rows in np.split(np.arange(length), length if step_by_step else 1):
+                replay.writer.write([(None, {key: column[rows] for key, column in columns.items()})])
+        elif step_by_step:
             for step in episode:
                 replay.add(step)
         else:
             replay.extend(episode)
-        model.extend(episode)
+        model.extend(with_images(episode, table))
         if random.random() < 0.25:
             replay.close()
             replay = lr.ExperienceReplay(folder, seed=seed + tag, **options)

@@ -26,6 +26,7 @@ from lerobot_rl.replay.disk.lock import after_write
 from lerobot_rl.replay.disk.verify import damaged_episodes
 from lerobot_rl.replay.sampling import sampler_state
 from lerobot_rl.replay.sampling.gather import MASK
+from lerobot_rl.replay.sampling.one_key import steps_with_key
 from lerobot_rl.replay.sampling.options import SampleOptions, check_options, gather_options
 from lerobot_rl.replay.sampling.pipeline import Pipeline
 from lerobot_rl.replay.sampling.prioritized import PrioritizedSampler
@@ -51,17 +52,27 @@ class ExperienceReplay(BufferBase):
 
     With a `capacity` in steps, the folder is created if need be and its write lock is taken at once. Without one, an
     existing folder is opened, and the lock is taken only by a first write; so any process can watch a running one.
+
+    With `frames="jpeg"`, a new buffer stores images over 128 px on their longer side as JPEG. Without it pixels stay
+    exact. An existing buffer keeps its own setting.
     """
 
     def __init__(
-        self, root: PathLike, capacity: int | None = None, *, read_only: bool = False, **options: Unpack[SampleOptions]
+        self,
+        root: PathLike,
+        capacity: int | None = None,
+        *,
+        read_only: bool = False,
+        frames: str | None = None,
+        **options: Unpack[SampleOptions],
     ) -> None:
         check_options(options)
+        commit.check_frames(frames)
         root = Path(root).expanduser().absolute()
         lock = None  # held until the writer has it too
         if capacity is not None:
             check_count("capacity", capacity)
-            lock = None if read_only else commit.create(root, int(capacity))
+            lock = None if read_only else commit.create(root, int(capacity), frames)
         if not (root / MANIFEST).exists():
             raise StorageError(f"{root} has no {MANIFEST}, so it is not a buffer. Pass a capacity to create one.")
         folder = BufferFolder(root)
@@ -69,6 +80,8 @@ class ExperienceReplay(BufferBase):
             raise ConfigError(
                 f"{root} has a capacity of {folder.capacity:,}, not {capacity:,}. Leave the capacity out."
             )
+        if frames not in (None, folder.frames):
+            log.warning("%s was made to keep exact pixels, and goes on doing so. JPEG needs a new folder.", root)
         writer = EpisodeWriter(folder, refusal="it was opened read-only" if read_only else None)
         if lock:
             writer.committer()
@@ -104,6 +117,11 @@ class ExperienceReplay(BufferBase):
     @property
     def capacity(self) -> int:
         return self._steps.folder.capacity
+
+    @property
+    def frames(self) -> str | None:
+        """How large images that are written as pixels are stored: "jpeg", or None for exactly."""
+        return self._steps.folder.frames
 
     @property
     def schema(self) -> Schema:
@@ -147,7 +165,10 @@ class ExperienceReplay(BufferBase):
         return damaged_episodes(self._steps.folder)
 
     def add(self, data: TensorDictBase, *, stream: Hashable = None) -> torch.Tensor:
-        """Stage one step, or one step per env. Its episode becomes durable and visible with the step that is `done`."""
+        """Write one step, or one step per env. Its episode becomes durable and visible with the step that is `done`.
+
+        Until then a kill costs at most its last second: the next writer keeps the rest as truncated.
+        """
         return self._episode_writer.add(self._untransformed(data), stream)
 
     def extend(
@@ -163,6 +184,10 @@ class ExperienceReplay(BufferBase):
         Returns the numbers of the committed steps: none if this `origin`, a `(sender, sequence)`, was stored before.
         """
         return self._episode_writer.extend(self._untransformed(tensordicts), stream, origin)
+
+    def discard(self, stream: Hashable = None) -> None:
+        """Drop a stream's unfinished episode, or that of each env in it, so that nothing is left even after a kill."""
+        self._episode_writer.discard(stream)
 
     def flush(self) -> None:
         """Commit every unfinished episode as truncated."""
@@ -219,7 +244,7 @@ class ExperienceReplay(BufferBase):
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, str) or (isinstance(index, tuple) and all(isinstance(part, str) for part in index)):
-            return self[:][index]
+            return self._deliver(steps_with_key(self._steps, self.transform, as_key(index)))[index]
         return self._finish(self._steps.read_at(index, numbered=True), collate=False)
 
     def update_priority(self, index: Any, priority: Any) -> None:
@@ -365,6 +390,9 @@ class ExperienceReplay(BufferBase):
             batch = self.collate_fn(batch)
         if self.has_transforms:
             batch = apply_transforms(self.transform, batch)
+        return self._deliver(batch)
+
+    def _deliver(self, batch: Any) -> Any:
         if self._pin:
             batch = batch.pin_memory()
         return batch if self._device is None else batch.to(self._device, non_blocking=self._pin)

@@ -84,8 +84,7 @@ class StepCheck:
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
         self.observations = {key: ("next", *key) for key in schema if is_observation(key)}
-        self.stored = [key for key in schema if key not in STAMPS]
-        self._expected = {key: schema[key] for key in self.stored}
+        self._expected = {key: field for key, field in schema.items() if key not in STAMPS}
         self._expected |= {twin: schema[key] for key, twin in self.observations.items()}
         self._floats = [key for key, field in self._expected.items() if field.dtype.kind == "f"]
 

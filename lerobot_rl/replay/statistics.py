@@ -7,7 +7,10 @@ import torch
 from tensordict import TensorDict
 
 from lerobot_rl.episode import ACTION, REWARD, Field, Key, is_observation, key_name
-from lerobot_rl.errors import EmptyBufferError, SchemaError
+from lerobot_rl.errors import EmptyBufferError, SchemaError, StorageError
+from lerobot_rl.frames.encoded import group_rows
+from lerobot_rl.replay.disk.column import EncodedColumn
+from lerobot_rl.replay.disk.folder import BufferFolder
 from lerobot_rl.replay.storage import EpisodeStorage
 
 _CHUNK_BYTES = 1 << 23
@@ -58,10 +61,28 @@ def _moments_of(storage: EpisodeStorage, key: Key) -> Moments:
             raise _no_steps(storage)
         if (column := storage.columns().get(key)) is None:
             raise SchemaError(f"'{key_name(key)}' is not in {folder.root}.")
-        for steps in _chunks(storage, max(_CHUNK_BYTES // column.field.nbytes, 1)):
-            values = column.take(steps % folder.capacity)
-            moments.add(values[steps.searchsorted(folder.head.start) :])
+        taken = column.references if isinstance(column, EncodedColumn) else column
+        for steps in _chunks(storage, max(_CHUNK_BYTES // taken.field.nbytes, 1)):
+            values = taken.take(steps % folder.capacity)
+            evicted = steps.searchsorted(folder.head.start)
+            steps, values = steps[evicted:], values[evicted:]
+            for rows in _pixels(folder, column, steps, values) if isinstance(column, EncodedColumn) else [values]:
+                moments.add(rows)
     return moments
+
+
+def _pixels(
+    folder: BufferFolder, column: EncodedColumn, steps: np.ndarray, references: np.ndarray
+) -> Iterator[np.ndarray]:
+    """The frames of these steps, in one pass over each episode."""
+    for _, rows in group_rows(references["episode"]):
+        try:
+            frames = column.files.load(references[rows], column.field)
+        except StorageError:
+            if folder.head.start <= steps[rows[-1]]:
+                raise
+        else:
+            yield from frames.batches()
 
 
 def _no_steps(storage: EpisodeStorage) -> EmptyBufferError:

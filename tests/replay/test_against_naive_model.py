@@ -1,16 +1,28 @@
 """Seeded property tests: every way to sample, beside a list of episodes."""
 
+import functools
+
 import pytest
 import torch
 
 import lerobot_rl as lr
 from tests.fakes import assert_same, random_history
 
-pytestmark = pytest.mark.parametrize("seed", range(6))
+KINDS = ["exact"] * 5 + ["streamed", "jpeg", "video"]  # all but the first kind go through journals
+
+pytestmark = pytest.mark.parametrize(("seed", "kind"), list(enumerate(KINDS)))
 
 
-def test_the_newest_steps_are_stored_exactly(tmp_path, seed):
-    for replay, model in random_history(tmp_path, seed):
+@pytest.fixture
+def history(request, tmp_path, seed, kind):
+    if kind != "exact":
+        request.getfixturevalue("saving_every_step")
+    clip = request.getfixturevalue("clip") if kind == "video" else None
+    return functools.partial(random_history, tmp_path, seed, "jpeg" if kind == "jpeg" else None, clip)
+
+
+def test_the_newest_steps_are_stored_exactly(history):
+    for replay, model in history():
         expected = model.steps[model.stored.start :]
         assert len(replay) == len(expected)
         assert replay.num_episodes == len(expected["episode"].unique())
@@ -21,16 +33,16 @@ def test_the_newest_steps_are_stored_exactly(tmp_path, seed):
 
 
 @pytest.mark.parametrize("sampler", [lr.UniformSampler, lr.PrioritizedSampler])
-def test_transitions_cover_exactly_the_stored_steps(tmp_path, seed, sampler):
-    for replay, model in random_history(tmp_path, seed, sampler=sampler()):
+def test_transitions_cover_exactly_the_stored_steps(history, sampler):
+    for replay, model in history(sampler=sampler()):
         batch = replay.sample(600)
         assert set(batch["index"].tolist()) == set(model.stored)
         assert_same(batch, model.steps[batch["index"]])
         assert_same(replay[batch["index"]], model.steps[batch["index"]])
 
 
-def test_an_epoch_has_each_step_once(tmp_path, seed):
-    for replay, model in random_history(tmp_path, seed, sampler=lr.EpochSampler(), batch_size=4):
+def test_an_epoch_has_each_step_once(history):
+    for replay, model in history(sampler=lr.EpochSampler(), batch_size=4):
         epoch = torch.cat(list(replay))
         assert sorted(epoch["index"].tolist()) == list(model.stored)
         assert_same(epoch, model.steps[epoch["index"]])
@@ -38,9 +50,9 @@ def test_an_epoch_has_each_step_once(tmp_path, seed):
 
 @pytest.mark.parametrize("pad", [False, True])
 @pytest.mark.parametrize("sampler", [lr.WindowSampler, lr.PrioritizedSampler])
-def test_windows_start_wherever_they_fit_in_an_episode(tmp_path, seed, sampler, pad):
+def test_windows_start_wherever_they_fit_in_an_episode(history, seed, sampler, pad):
     length = seed % 4 + 1
-    for replay, model in random_history(tmp_path, seed, sampler=sampler(length=length, pad=pad)):
+    for replay, model in history(sampler=sampler(length=length, pad=pad)):
         windows = {step: model.rest_of_episode(step)[:length] for step in model.stored}
         windows = {step: window for step, window in windows.items() if pad or len(window) == length}
         assert replay.can_sample(1) == bool(windows)
@@ -60,9 +72,9 @@ def test_windows_start_wherever_they_fit_in_an_episode(tmp_path, seed, sampler, 
 
 @pytest.mark.parametrize("sampler", [lr.UniformSampler(), lr.WindowSampler(2, pad=True)])
 @pytest.mark.parametrize("n_step", [1, 3])
-def test_n_step_returns_stacks_and_chunks_stay_within_the_episode(tmp_path, seed, sampler, n_step):
+def test_n_step_returns_stacks_and_chunks_stay_within_the_episode(history, sampler, n_step):
     options = {"n_step": n_step, "gamma": 0.5, "frame_stack": 3, "action_chunk": 4, "sampler": sampler}
-    for replay, model in random_history(tmp_path, seed, **options):
+    for replay, model in history(**options):
         batch = replay.sample(6).reshape(-1)
         for sample in batch[batch.get(("collector", "mask"), torch.ones(len(batch), dtype=torch.bool))]:
             step = int(sample["index"])
@@ -84,9 +96,9 @@ def test_n_step_returns_stacks_and_chunks_stay_within_the_episode(tmp_path, seed
 
 
 @pytest.mark.parametrize("where", ["intervention", "success"])
-def test_views_follow_their_buffer(tmp_path, seed, where):
+def test_views_follow_their_buffer(history, where):
     views = {}
-    for replay, model in random_history(tmp_path, seed):
+    for replay, model in history():
         if not views:
             views = {
                 "steps": replay.view(where),
@@ -106,8 +118,8 @@ def test_views_follow_their_buffer(tmp_path, seed, where):
             assert set(views["windows"].sample(600)["index"][:, 0].tolist()) == pairs
 
 
-def test_derived_columns_follow_their_buffer(tmp_path, seed):
-    for replay, _ in random_history(tmp_path, seed):
+def test_derived_columns_follow_their_buffer(history):
+    for replay, _ in history():
         if len(replay) % 3:  # so that some episodes are evicted before anything is derived from them
             replay.derive(("observation", "twice"), lambda seen: 2 * seen["observation", "state"], producer="twice")
             batch = replay.sample(200)

@@ -280,7 +280,14 @@ def test_verify_finds_the_episode_of_any_flipped_bit(tmp_path, name):
         assert lr.ExperienceReplay(copy).verify() == [offset * 3 // size]
 
 
-@pytest.mark.parametrize(("edit", "message"), [({"version": 2}, "version 2.*Upgrade"), ({"capacity": 50}, "checksum")])
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        ({"version": 3}, "version 3.*Upgrade"),
+        ({"needs": ["labels"]}, "labels.*Upgrade"),
+        ({"capacity": 50}, "checksum"),
+    ],
+)
 def test_a_newer_or_edited_manifest_is_refused(tmp_path, edit, message):
     filled(tmp_path).close()
     manifest = tmp_path / "buffer.json"

@@ -1,8 +1,13 @@
 """One field's stored values, and the fastest way to copy some of them."""
 
+import mmap
+from collections.abc import Callable
+
 import numpy as np
 
 from lerobot_rl.episode import Field, Key
+from lerobot_rl.replay.disk import paging
+from lerobot_rl.replay.disk.frame_files import FrameFiles
 from lerobot_rl.replay.sampling import pool
 
 
@@ -17,16 +22,21 @@ class Column:
         self.name = name
         self.finals = finals
         self.field = Field.of(records[name] if name else records)
+        self._pages = paging.pages_of(records)
+        if finals is not None and (final_pages := paging.pages_of(finals)) is not None:
+            final_pages.expect(mmap.MADV_RANDOM)
         # NumPy copies one opaque item per row several times faster than it copies a short row of numbers.
         self._item = np.dtype(f"V{self.field.nbytes}") if self.field.nbytes > self.field.dtype.itemsize else None
 
     def take(self, slots: np.ndarray) -> np.ndarray:
         """Slots may overshoot the ring by a lap."""
         if self.name:
-            return self.unpack(self.records.take(slots, mode="wrap"))
-        # For frames `take` is many times faster than indexing, but only outside its default mode, which buffers `out`.
-        values = pool.empty(slots.shape + self.field.shape, self.field.dtype)
-        return self.records.take(slots, axis=0, out=values, mode="wrap")
+            return self.unpack(self.take_records(slots))
+        values = pool.empty(slots.shape + self.records.shape[1:], self.records.dtype)
+        return paging.take(self.records, self._pages, slots, values)
+
+    def take_records(self, slots: np.ndarray) -> np.ndarray:
+        return paging.take(self.records, self._pages, slots)
 
     def unpack(self, rows: np.ndarray) -> np.ndarray:
         """This field of rows that have already been taken, as a contiguous array."""
@@ -34,6 +44,30 @@ class Column:
         if self._item is None or len(self.field.shape) > 1:
             return values.copy()
         return values.view(self._item).copy().view(self.field.dtype)
+
+
+class EncodedColumn(Column):
+    """Images of which `records` and `finals` hold references. `take` gives those too, and `decode` their pixels.
+
+    `first_step` reads from the head which step is the oldest at this moment.
+    """
+
+    def __init__(self, references: Column, field: Field, files: FrameFiles, first_step: Callable[[], int]) -> None:
+        super().__init__(references.records, None, references.finals)
+        self.references = references
+        self.field = field
+        self.files = files
+        self._first_step = first_step
+
+    def decode(self, references: np.ndarray, needs: np.ndarray) -> np.ndarray:
+        """Pixels in the references' shape. Each `needs` a step, and gives nonsense once that has been evicted."""
+        pixels = pool.empty((references.size, *self.field.shape), self.field.dtype)
+
+        def stored() -> np.ndarray:
+            return np.broadcast_to(needs, references.shape).reshape(-1) >= self._first_step()
+
+        self.files.decode(references.reshape(-1), pixels, stored)
+        return pixels.reshape(references.shape + self.field.shape)
 
 
 Entries = list[tuple[Key, Column]]
@@ -52,3 +86,4 @@ class BatchColumns:
         self.frames: Entries = [(key, column) for key, column in seen if column.field.is_image]
         self.next_vectors: Entries = [(("next", *key), column) for key, column in self.vectors]
         self.next_frames: Entries = [(("next", *key), column) for key, column in self.frames]
+        self.encoded = {key: column for key, column in columns.items() if isinstance(column, EncodedColumn)}

@@ -1,43 +1,62 @@
-"""Everything that changes a buffer's folder, in the order that makes a crash at any instant harmless.
+"""Everything that changes a buffer's record, in the order that makes a crash at any instant harmless.
 
-1. If old steps must make room, write a head that evicts them, and sync it.
+1. If old steps must make room, write a head that evicts them, and sync it. Only then delete their encoded frames.
 2. Write the new steps, final observations and episode records where no committed step lives, and sync them.
 3. Write a head that includes them, and sync it. The head fits in one disk sector, so it changes atomically.
+
+An episode that comes from a journal has the journal's id in its record, so it is stored once whenever the crash comes.
 """
 
+import itertools
 import os
 import shutil
 import uuid
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from lerobot_rl import durable
-from lerobot_rl.episode import EPISODE, FRAME_ID, Columns, Schema
-from lerobot_rl.errors import StorageError
+from lerobot_rl.episode import DONE, EPISODE, FRAME_ID, TRUNCATED, Columns
+from lerobot_rl.errors import ConfigError, StorageError
+from lerobot_rl.replay.disk import frame_files, journal
 from lerobot_rl.replay.disk import layout as formats
 from lerobot_rl.replay.disk.folder import MANIFEST, BufferFolder, Files, Snapshot
-from lerobot_rl.replay.disk.layout import EMPTY_HEAD, EPISODE_RECORD, Head
+from lerobot_rl.replay.disk.frame_files import ChunkWriter, FrameFiles
+from lerobot_rl.replay.disk.journal import Journal, Progress
+from lerobot_rl.replay.disk.layout import EMPTY_HEAD, EPISODE_RECORD, ID_BYTES, STREAMED, Head, Layout
 from lerobot_rl.replay.disk.lock import WriteLock
 from lerobot_rl.replay.disk.record_file import close_with
 
-Origin = tuple[str, int]
-"""Who sent an episode, and the sender's sequence number for it."""
+Origin = tuple[str | bytes, int]
+"""Who sent an episode, by name or by the digest that a buffer's record has, and the sender's sequence number for it."""
+
+_NOTHING_SAVED = Progress()
 
 
 class Finished(NamedTuple):
-    """An episode that is ready to store: `[T]` columns without next observations, and the `[1]` final observation."""
+    """An episode that is ready to store: `[T]` columns without next observations, and the `[1]` final observation.
+
+    With a `journal`, they are only what follows the steps that are `saved` in it, and are empty if nothing does.
+    """
 
     steps: Columns
     final: Columns
     length: int
     stream: Hashable
+    journal: Journal | None = None
+    saved: Progress = _NOTHING_SAVED
 
 
-def create(root: Path, capacity: int) -> WriteLock:
+def check_frames(frames: object) -> None:
+    if frames not in (None, "jpeg"):
+        raise ConfigError(f"frames must be 'jpeg', or None for exact pixels, not {frames!r}.")
+
+
+def create(root: Path, capacity: int, frames: str | None = None) -> WriteLock:
     """Make an empty buffer unless one is there, and return its lock."""
+    check_frames(frames)
     with durable.disk_errors(f"create {root}"):
         root.mkdir(parents=True, exist_ok=True)
         durable.sync_path(root.parent)
@@ -45,11 +64,11 @@ def create(root: Path, capacity: int) -> WriteLock:
     with lock.mutex:
         if not (root / MANIFEST).exists():
             if any((root / name).exists() for name in ("schema.json", "rows.bin")):
-                raise StorageError(f"{root} holds a buffer's files but no {MANIFEST}. Restore it, or use a new folder.")
+                raise StorageError(f"{root} holds a buffer's files but no {MANIFEST}. {durable.repair_advice(root)}")
             with durable.atomic_path(root / "head") as draft:
                 draft.write_bytes(EMPTY_HEAD.pack())
             manifest = {"format": formats.FORMAT, "version": formats.VERSION, "id": uuid.uuid4().hex}
-            durable.write_json(root / MANIFEST, manifest | {"capacity": capacity})
+            durable.write_json(root / MANIFEST, manifest | {"capacity": capacity, "frames": frames})
     return lock
 
 
@@ -59,100 +78,222 @@ class Committer:
     def __init__(self, folder: BufferFolder, *, sync: bool = True) -> None:
         self._folder = folder
         self._sync = sync
+        self._frames = FrameFiles(folder.root)
+        self.action = f"write to {folder.root}"
+        self.check_in_place()  # before taking the lock, which might be another buffer's
         self.lock = WriteLock.acquire(folder.root)
-        self._action = f"write to {folder.root}"
-        with durable.disk_errors(self._action):
+        with durable.disk_errors(self.action):
             self._head_descriptor = os.open(folder.root / "head", os.O_WRONLY)
         close_with(self, self._head_descriptor)
         self._synced_start = 0  # evictions up to here are known to be on the medium
         self._origins: set[tuple[bytes, int]] = set()
         self._origins_read = 0
 
-    def append(self, episodes: Sequence[Finished], schema: Schema, origin: Origin | None = None) -> None:
-        """Commit episodes, which together fit in the capacity, all or none. A known origin stores nothing."""
-        folder = self._folder
-        with self.lock.mutex, durable.disk_errors(self._action):
-            snapshot = folder.latest()
-            head = snapshot.head
-            if origin and self._knows(origin, snapshot):
+    def append(self, episodes: Sequence[Finished], layout: Layout, origin: Origin | None = None) -> None:
+        """Commit episodes in as few commits as fit in the ring, each whole or not at all.
+
+        A known origin stores nothing. Journals are deleted once their episodes are durable.
+        """
+        with self.lock.mutex, durable.disk_errors(self.action):
+            self.check_in_place()
+            if origin and self.knows(origin):
                 return
-            files = snapshot.files or self._fix_schema(schema)
-            if files.layout.schema != schema:
-                raise StorageError(f"{folder.root} was given another schema while these steps were staged.")
-            stop = head.stop + sum(episode.length for episode in episodes)
-            head = head._replace(start=max(head.start, stop - folder.capacity))
-            if head.start > self._synced_start:
-                self._publish(head)
+            for group in _groups(episodes, self._folder.capacity):
+                self._commit(group, layout, origin)
+                for episode in group:
+                    if episode.journal:
+                        episode.journal.delete()
 
-            records = self._write(files, episodes, head, _free_final_slots(snapshot, head.start, len(episodes)))
-            if origin:
-                records["sender"], records["sequence"] = formats.sender_digest(origin[0]), origin[1]
-            files.episodes.write(head.episodes, records)
-            if self._sync:
-                for file in files.all:
-                    file.sync()
+    def knows(self, origin: Origin) -> bool:
+        """Whether an episode of this origin is durable."""
+        snapshot = self._folder.latest()
+        unread = snapshot.table[self._origins_read :]
+        self._origins.update(zip(unread["sender"].tolist(), unread["sequence"].tolist(), strict=True))
+        self._origins_read = snapshot.head.episodes
+        known = (formats.sender_digest(origin[0]), origin[1]) in self._origins
+        if known:  # its writer may have died between writing the head and syncing it
+            self._publish(snapshot.head)
+        return known
 
-            digest = (snapshot.digest if snapshot.files else files.first_digest).copy()
-            digest.update(records.view(np.uint8).data)
-            final_slots = max(head.final_slots, int(records["final_slot"].max()) + 1)
-            self._publish(Head(head.start, stop, head.episodes + len(episodes), final_slots, digest.intdigest()))
+    def check_in_place(self) -> None:
+        """Writes to files that are open succeed even when nobody will ever find them."""
+        if not self._folder.is_in_place():
+            raise self._gone()
 
     def evict_all(self) -> None:
-        with self.lock.mutex, durable.disk_errors(self._action):
-            head = self._folder.head
-            self._publish(head._replace(start=head.stop))
+        with self.lock.mutex, durable.disk_errors(self.action):
+            self.check_in_place()
+            snapshot = self._folder.latest()
+            self._evict(snapshot, snapshot.head._replace(start=snapshot.head.stop))
+
+    def tidy(self) -> None:
+        """Deal with the encoded frames that a killed writer had evicted, or had not yet committed."""
+        snapshot = self._folder.latest()
+        numbers = self._frames.episodes()
+        if evicted := [number for number in numbers if number < snapshot.first_episode]:
+            self._publish(snapshot.head)  # which that writer may not have synced
+        for number in evicted:
+            frame_files.delete(self._frames.path(number))
+        self._withdraw([number for number in numbers if number >= snapshot.head.episodes])
 
     def clone(self, source: BufferFolder, head: Head) -> None:
         """Make this buffer, which was never written to, a copy of `source` as it was at `head`."""
-        root = self._folder.root
-        with self.lock.mutex, durable.disk_errors(self._action):
-            if self._folder.head.episodes or source.capacity != self._folder.capacity:
+        folder, snapshot = self._folder, source.latest()
+        encoded = bool(snapshot.files and snapshot.files.layout.encoded)
+        with self.lock.mutex, durable.disk_errors(self.action):
+            if folder.head.episodes or source.capacity != folder.capacity or (encoded and folder.version < 2):
                 raise StorageError(
                     f"A checkpoint of {source.root} loads into that buffer, or into a new one of capacity "
-                    f"{source.capacity:,}; {root} is neither."
+                    f"{source.capacity:,}; {folder.root} is neither."
                 )
             _check_unevicted(source, head)
-            for path in [*source.root.glob("*.bin"), *source.root.glob("*.json")]:
-                if path.name != MANIFEST:
-                    with durable.atomic_path(root / path.name) as draft:
-                        shutil.copyfile(path, draft)
-            _check_unevicted(source, head)  # its writer may have moved on during the copy
+            paths = [*source.root.glob("*.bin"), *source.root.glob("*.json")]
+            if encoded:
+                paths += map(FrameFiles(source.root).path, range(snapshot.first_episode, head.episodes))
+            try:
+                for path in paths:
+                    if path.name != MANIFEST:
+                        with durable.atomic_path(folder.root / path.relative_to(source.root)) as draft:
+                            shutil.copyfile(path, draft)
+            finally:
+                _check_unevicted(source, head)  # its writer may have moved on during the copy
+            durable.sync_path(folder.root)
             self._publish(head)
+
+    def _commit(self, episodes: Sequence[Finished], layout: Layout, origin: Origin | None) -> None:
+        snapshot = self._folder.latest()
+        head = snapshot.head
+        files = snapshot.files or self._fix_layout(layout)
+        if files.layout != layout:
+            raise StorageError(f"{self._folder.root} was given another schema while these steps were staged.")
+        stop = head.stop + sum(episode.length for episode in episodes)
+        head = head._replace(start=max(head.start, stop - self._folder.capacity))
+        if head.start > self._synced_start:
+            self._evict(snapshot, head)
+        if layout.encoded:
+            later = itertools.count(head.episodes)  # a commit that failed may have left their files
+            self._withdraw(list(itertools.takewhile(lambda number: self._frames.path(number).exists(), later)))
+
+        records = self._write(files, episodes, head, _free_final_slots(snapshot, head.start, len(episodes)))
+        if origin:
+            records["sender"], records["sequence"] = formats.sender_digest(origin[0]), origin[1]
+        files.episodes.write(head.episodes, records)
+        if self._sync:
+            for file in files.all:
+                file.sync()
+            if layout.encoded:
+                durable.sync_path(self._frames.folder)
+        if not all(file.is_in_place() for file in files.all):
+            raise self._gone()
+
+        digest = (snapshot.digest if snapshot.files else files.first_digest).copy()
+        digest.update(records.view(np.uint8).data)
+        final_slots = max(head.final_slots, int(records["final_slot"].max()) + 1)
+        self._publish(Head(head.start, stop, head.episodes + len(episodes), final_slots, digest.intdigest()))
 
     def _write(self, files: Files, episodes: Sequence[Finished], head: Head, slots: list[int]) -> np.ndarray:
         """Write steps and final observations after `head`, and return their episode records."""
         records = np.zeros(len(episodes), EPISODE_RECORD)
         start = head.stop
         for number, (record, episode, slot) in enumerate(zip(records, episodes, slots, strict=True), head.episodes):
-            stamps = {EPISODE: np.full(episode.length, number), FRAME_ID: np.arange(episode.length)}
-            files.rows.write(start, files.layout.pack_rows(episode.steps | stamps, start))
-            for key, file in files.large.items():
-                file.write(start, episode.steps[key])
-            final = files.layout.pack_final(episode.final)
+            written = 0
+            for steps, following in self._parts(episode, files.layout, number):
+                count = len(steps[DONE])
+                stamps = {EPISODE: np.full(count, number), FRAME_ID: np.arange(written, written + count)}
+                if written + count == episode.length:
+                    steps, final = _ended(steps), files.layout.pack_final(following)
+                files.rows.write(start + written, files.layout.pack_rows(steps | stamps, start + written))
+                for key, file in files.large.items():
+                    file.write(start + written, steps[key])
+                written += count
             files.finals.write(slot, final)
             record["start"], record["stop"], record["final_slot"] = start, start + episode.length, slot
             record["final_checksum"] = formats.final_checksum(final, number)
+            if episode.journal:
+                record["sender"], record["sequence"] = episode.journal.id, STREAMED
             start += episode.length
         return records
 
-    def _knows(self, origin: Origin, snapshot: Snapshot) -> bool:
-        head, unread = snapshot.head, snapshot.table[self._origins_read :]
-        self._origins.update(zip(unread["sender"].tolist(), unread["sequence"].tolist(), strict=True))
-        self._origins_read = head.episodes
-        known = (formats.sender_digest(origin[0]), origin[1]) in self._origins
-        if known:  # its writer may have died between writing the head and syncing it
-            self._publish(head)
-        return known
+    def _parts(self, episode: Finished, layout: Layout, number: int) -> Iterator[tuple[Columns, Columns]]:
+        """Put an episode's encoded frames in place. Yields runs of its steps, each with the observation after it."""
+        if episode.journal and episode.steps:
+            episode.journal.append(episode.saved, episode.steps, episode.final)
+        parts = episode.journal.read(episode.length) if episode.journal else iter([(episode.steps, episode.final)])
+        if layout.encoded:
+            if not self._frames.folder.exists():
+                self._frames.folder.mkdir()
+                durable.sync_path(self._folder.root)
+            if episode.journal:
+                episode.journal.move_frames(self._frames.path(number))
+            else:
+                parts = iter([self._write_frames(episode, layout, number)])
+        for part in parts:
+            for columns, key in itertools.product(part, layout.encoded):
+                if key in columns:
+                    columns[key]["episode"] = number
+            yield part
 
-    def _fix_schema(self, schema: Schema) -> Files:
-        durable.write_json(self._folder.root / "schema.json", formats.schema_to_json(schema))
-        return Files(self._folder.root, self._folder.capacity, schema)
+    def _write_frames(self, episode: Finished, layout: Layout, number: int) -> tuple[Columns, Columns]:
+        with self._frames.path(number).open("xb", buffering=0) as file:
+            chunks = ChunkWriter(file.fileno())
+            steps, final = (journal.with_references(part, layout, chunks) for part in (episode.steps, episode.final))
+            if self._sync:
+                durable.sync(file.fileno())
+        return steps, final
+
+    def _withdraw(self, numbers: list[int]) -> None:
+        """Give uncommitted episodes' frames back to their journals, and delete those that have none."""
+        for path in map(self._frames.path, reversed(numbers)):  # the last first, so that an interrupt leaves no gap
+            with path.open("rb") as file:
+                steps_path, frames_path = journal.paths(self._folder.root, file.read(ID_BYTES))
+            if steps_path.exists():
+                path.replace(frames_path)
+            else:
+                frame_files.delete(path)
+
+    def _evict(self, snapshot: Snapshot, head: Head) -> None:
+        self._publish(head)
+        if snapshot.files and snapshot.files.layout.encoded:
+            for number in range(snapshot.first_episode, snapshot.episode_at(head.start)):
+                frame_files.delete(self._frames.path(number))
+
+    def _fix_layout(self, layout: Layout) -> Files:
+        durable.write_json(self._folder.root / "schema.json", layout.to_json())
+        return Files(self._folder.root, self._folder.capacity, layout.schema, layout.encoded)
 
     def _publish(self, head: Head) -> None:
         os.pwrite(self._head_descriptor, head.pack(), 0)
         if self._sync:
             durable.sync(self._head_descriptor)
         self._synced_start = head.start
+
+    def _gone(self) -> StorageError:
+        return StorageError(
+            f"Cannot {self.action}: the folder, or a file in it, was deleted, moved or replaced after it was opened. "
+            "Put it back and write again, or open the buffer anew."
+        )
+
+
+def _ended(steps: Columns) -> Columns:
+    """With the last step marked as truncated, unless it already ends the episode."""
+    if steps[DONE][-1, 0]:
+        return steps
+    is_last = np.zeros_like(steps[DONE])
+    is_last[-1] = True
+    return steps | {DONE: is_last, TRUNCATED: is_last}
+
+
+def _groups(episodes: Sequence[Finished], capacity: int) -> Iterator[list[Finished]]:
+    """As few commits as there can be, given that one commit must fit in the ring."""
+    group: list[Finished] = []
+    size = 0
+    for episode in episodes:
+        if size + episode.length > capacity:
+            yield group
+            group, size = [], 0
+        group.append(episode)
+        size += episode.length
+    yield group
 
 
 def _free_final_slots(snapshot: Snapshot, oldest: int, count: int) -> list[int]:

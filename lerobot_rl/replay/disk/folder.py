@@ -1,9 +1,11 @@
 """A buffer's folder as its readers see it: the last commit, and maps of the files it describes."""
 
 import bisect
+import contextlib
 import json
 import threading
 import time
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,9 +17,10 @@ from lerobot_rl.episode import Key, Schema
 from lerobot_rl.errors import StorageError
 from lerobot_rl.replay.disk import forks
 from lerobot_rl.replay.disk import layout as formats
-from lerobot_rl.replay.disk.column import Column
+from lerobot_rl.replay.disk.column import Column, EncodedColumn
+from lerobot_rl.replay.disk.frame_files import FrameFiles
 from lerobot_rl.replay.disk.layout import EMPTY_HEAD, EPISODE_RECORD, HEAD_BYTES, UNLIMITED, Head, Layout
-from lerobot_rl.replay.disk.record_file import RecordFile
+from lerobot_rl.replay.disk.record_file import RecordFile, is_at
 
 MANIFEST = "buffer.json"
 
@@ -25,25 +28,25 @@ MANIFEST = "buffer.json"
 class Files:
     """The record files that hold a schema."""
 
-    def __init__(self, root: Path, capacity: int, schema: Schema) -> None:
-        self.layout = layout = Layout(schema)
+    def __init__(self, root: Path, capacity: int, schema: Schema, encoded: Collection[Key] = ()) -> None:
+        self.layout = layout = Layout(schema, encoded)
         self.rows = RecordFile(root / "rows.bin", layout.row, capacity)
         self.large = {
-            key: RecordFile(
-                root / f"{layout.names[key]}.bin", np.dtype((schema[key].dtype, schema[key].shape)), capacity
-            )
-            for key in layout.large
+            key: RecordFile(root / f"{layout.names[key]}.bin", np.dtype((field.dtype, field.shape)), capacity)
+            for key, field in layout.stored.items()
+            if key in layout.large
         }
         self.finals = RecordFile(root / "finals.bin", layout.final, UNLIMITED)
         self.episodes = RecordFile(root / "episodes.bin", EPISODE_RECORD, UNLIMITED)
         self.all = [self.rows, *self.large.values(), self.finals, self.episodes]
-        self.first_digest = xxhash.xxh3_64(json.dumps([capacity, formats.schema_to_json(schema)]).encode())
+        self.frames = FrameFiles(root)
+        self.first_digest = xxhash.xxh3_64(json.dumps([capacity, layout.to_json()]).encode())
 
-    def columns(self, head: Head) -> dict[Key, Column]:
+    def columns(self, head: Head, first_step: Callable[[], int]) -> dict[Key, Column]:
         """Maps that reach at least as far as `head`."""
         layout, slots = self.layout, min(head.stop, self.rows.limit)
         rows, finals = self.rows.cover(slots), self.finals.cover(head.final_slots)
-        return {
+        columns = {
             key: Column(
                 self.large[key].cover(slots) if key in self.large else rows,
                 None if key in self.large else name,
@@ -51,6 +54,34 @@ class Files:
             )
             for key, name in layout.names.items()
         }
+        for key in layout.encoded:
+            columns[key] = EncodedColumn(columns[key], layout.schema[key], self.frames, first_step)
+        return columns
+
+
+class HeadFile:
+    """Reads the head through a map, since a system call would slow every sample."""
+
+    def __init__(self, root: Path) -> None:
+        self._path = root / "head"
+        with _advising_repair(root):
+            self.read = RecordFile(self._path, np.dtype(f"V{HEAD_BYTES}"), 1).cover(1).tobytes
+        self._status = self._path.stat()  # the map keeps its inode from being given to another file
+
+    def is_in_place(self) -> bool:
+        return is_at(self._path, self._status)
+
+    def checked(self, raw: bytes) -> tuple[bytes, Head]:
+        """`raw` and its meaning, or those of a later reading if this one overlapped the writer's update."""
+        for _ in range(5):
+            if head := Head.unpack(raw):
+                return raw, head
+            time.sleep(0.002)
+            raw = self.read()
+        raise _damaged(self._path, "its checksum does not match")
+
+    def first_step(self) -> int:
+        return self.checked(self.read())[1].start
 
 
 class Snapshot(NamedTuple):
@@ -104,14 +135,19 @@ class BufferFolder:
         self.root = root
         self.after_fork()
         forks.watch(self)
-        manifest = durable.read_json(root / MANIFEST)
+        with _advising_repair(root):
+            manifest = durable.read_json(root / MANIFEST)
         durable.check_version(manifest, formats.FORMAT, formats.VERSION, root / MANIFEST)
         self.capacity: int = manifest.get("capacity")
         self.id: str = manifest.get("id")
         if not isinstance(self.capacity, int) or self.capacity < 1 or not isinstance(self.id, str):
-            raise StorageError(f"{root / MANIFEST} is damaged: it has no valid capacity and id.")
-        head = RecordFile(root / "head", np.dtype(f"V{HEAD_BYTES}"), 1).cover(1)
-        self._read_head = head.tobytes  # through a map, since a system call would slow every sample
+            raise _damaged(root / MANIFEST, "it has no valid capacity and id")
+        if needs := manifest.get("needs"):  # side files that change what the steps mean
+            raise StorageError(f"{root} needs {needs}, which this lerobot_rl cannot read. Upgrade it.")
+        self.version: int = manifest["version"]
+        self.frames: str | None = manifest.get("frames")
+        self._head_file = HeadFile(root)
+        self._read_head = self._head_file.read
         self.snapshot = self._latest = _NOTHING
         self.refresh()
 
@@ -137,6 +173,10 @@ class BufferFolder:
         path = self.root / "metadata.json"
         return durable.read_json(path) if path.exists() else {}
 
+    def is_in_place(self) -> bool:
+        """Whether `root` still leads to the folder that was opened."""
+        return self._head_file.is_in_place()
+
     def latest(self) -> Snapshot:
         """The last commit, without waiting for anything."""
         known = self._latest  # taken before the head is read, so it is never the newer of the two
@@ -158,28 +198,42 @@ class BufferFolder:
             return self.snapshot.head
 
     def _follow(self, known: Snapshot, raw: bytes) -> Snapshot:
-        for _ in range(5):  # a read can overlap the writer's update
-            if head := Head.unpack(raw):
-                break
-            time.sleep(0.002)
-            raw = self._read_head()
-        else:
-            raise StorageError(f"{self.root / 'head'} is damaged: its checksum does not match.")
+        raw, head = self._head_file.checked(raw)
         if not head.episodes:
             return _NOTHING._replace(raw=raw, head=head)
-        files = known.files or Files(self.root, self.capacity, self._read_schema())
-        table = files.episodes.cover(head.episodes)[: head.episodes]
+        files = known.files or Files(self.root, self.capacity, *self._read_schema())
+        with _advising_repair(self.root):
+            table = files.episodes.cover(head.episodes)[: head.episodes]
         digest = (known.digest if known.files else files.first_digest).copy()
         digest.update(table[known.head.episodes :].view(np.uint8).data)
         if digest.intdigest() != head.digest:
-            raise StorageError(f"{self.root} is damaged: {MANIFEST}, schema.json or episodes.bin fails its checksum.")
+            raise _damaged(self.root / "episodes.bin", f"with {MANIFEST} and schema.json, it fails its checksum")
         first_episode = bisect.bisect_right(table["stop"], head.start, lo=known.first_episode)
         lap = head.start - head.start % self.capacity
-        return Snapshot(raw, head, files, files.columns(head), table, digest, first_episode, lap)
+        with _advising_repair(self.root):
+            columns = files.columns(head, self._head_file.first_step)
+        return Snapshot(raw, head, files, columns, table, digest, first_episode, lap)
 
-    def _read_schema(self) -> Schema:
+    def _read_schema(self) -> tuple[Schema, list[Key]]:
         path = self.root / "schema.json"
+        with _advising_repair(self.root):
+            entries = durable.read_json(path)
         try:
-            return formats.schema_from_json(durable.read_json(path))
+            return formats.schema_from_json(entries), formats.encoded_from_json(entries)
         except (KeyError, TypeError, ValueError) as error:
-            raise StorageError(f"{path} is damaged: {error!r}.") from error
+            raise _damaged(path, repr(error)) from error
+
+
+@contextlib.contextmanager
+def _advising_repair(root: Path) -> Iterator[None]:
+    """Say what to do about a file that is cut short, missing or not JSON."""
+    try:
+        yield
+    except StorageError as error:
+        if isinstance(error.__cause__, OSError) and not isinstance(error.__cause__, FileNotFoundError):
+            raise
+        raise StorageError(f"{error} {durable.repair_advice(root)}") from error
+
+
+def _damaged(path: Path, reason: str) -> StorageError:
+    return StorageError(f"{path} is damaged: {reason}. {durable.repair_advice(path.parent)}")

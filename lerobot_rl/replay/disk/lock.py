@@ -29,6 +29,7 @@ class WriteLock:
 
     def __init__(self, path: Path) -> None:
         self.mutex = threading.RLock()
+        self.journals: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()  # in use here, by id
         descriptor = os.open(path, os.O_RDWR)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

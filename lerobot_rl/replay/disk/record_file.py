@@ -3,18 +3,20 @@
 import mmap
 import os
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from lerobot_rl import durable
 from lerobot_rl.errors import StorageError
+from lerobot_rl.replay.disk import paging
 
 
 class RecordFile:
     """`array` is a read-only map of the records. It may reach past the file's end, so callers index what is committed.
 
-    Writes use `pwrite`, which reports a full disk as an error where a buffer's folder into the map would raise SIGBUS.
+    Writes use `pwrite`, which reports a full disk as an error where a store into the map would raise SIGBUS.
     """
 
     def __init__(self, path: Path, dtype: np.dtype, limit: int) -> None:
@@ -38,7 +40,7 @@ class RecordFile:
     def read(self, slots: np.ndarray) -> np.ndarray:
         """A copy of records, byte for byte: indexing `array` would not keep the padding between fields."""
         raw = self.cover(int(slots.max()) + 1).reshape(-1).view(np.uint8).reshape(-1, self.dtype.itemsize)
-        return np.frombuffer(raw.take(slots, axis=0), self.dtype)
+        return np.frombuffer(paging.take(raw, paging.pages_of(raw), slots), self.dtype)
 
     def write(self, position: int, records: np.ndarray) -> None:
         """Write records from `position` on, wrapping around at `limit`."""
@@ -56,13 +58,13 @@ class RecordFile:
     def sync(self) -> None:
         durable.sync(self._writable())
 
+    def is_in_place(self) -> bool:
+        """Whether what was written went to the file that is at `path` now."""
+        return self._descriptor is None or is_at(self.path, os.fstat(self._descriptor))
+
     def _write_at(self, slot: int, records: np.ndarray) -> None:
         descriptor = self._writable()
-        data = np.ascontiguousarray(records).reshape(-1).view(np.uint8).data
-        offset = slot * self.dtype.itemsize
-        while data:
-            written = os.pwrite(descriptor, data, offset)
-            data, offset = data[written:], offset + written
+        write_at(descriptor, np.ascontiguousarray(records).reshape(-1).view(np.uint8).data, slot * self.dtype.itemsize)
         if slot + len(records) > len(self.array):
             self._map_ahead(descriptor, min(2 * (slot + len(records)), self.limit))
 
@@ -77,7 +79,7 @@ class RecordFile:
             os.ftruncate(descriptor, size)
 
     def _map(self, descriptor: int, count: int) -> np.ndarray:
-        memory = mmap.mmap(descriptor, count * self.dtype.itemsize, access=mmap.ACCESS_READ)
+        memory = paging.Pages(descriptor, count * self.dtype.itemsize, access=mmap.ACCESS_READ)
         self.array = array = np.frombuffer(memory, self.dtype)
         return array
 
@@ -90,6 +92,23 @@ class RecordFile:
         return self._descriptor
 
 
-def close_with(owner: object, descriptor: int) -> None:
-    """Close a descriptor when its owner is collected; not at exit, where staged steps are still being committed."""
-    weakref.finalize(owner, os.close, descriptor).atexit = False
+def write_at(descriptor: int, content: bytes | memoryview, offset: int) -> None:
+    data = memoryview(content)
+    while data:
+        written = os.pwrite(descriptor, data, offset)
+        data, offset = data[written:], offset + written
+
+
+def is_at(path: Path, opened: os.stat_result) -> bool:
+    """Whether an open file has been neither deleted, moved nor replaced."""
+    try:
+        return os.path.samestat(opened, path.stat())
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
+def close_with(owner: object, descriptor: int) -> Callable[[], object]:
+    """Close a descriptor when its owner is collected, or sooner by calling the result."""
+    close = weakref.finalize(owner, os.close, descriptor)
+    close.atexit = False  # staged steps are still being committed then
+    return close

@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import numbers
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
 
 from lerobot_rl.episode import ACTION, EPISODE, REWARD, Columns, Key
-from lerobot_rl.errors import ConfigError, check_count
-from lerobot_rl.replay.disk.column import BatchColumns, Column
+from lerobot_rl.errors import ConfigError, StorageError, check_count
+from lerobot_rl.replay.disk.column import BatchColumns, Column, EncodedColumn
 from lerobot_rl.replay.disk.folder import BufferFolder, Snapshot
 from lerobot_rl.replay.sampling.slots import Slots
 
@@ -81,11 +82,14 @@ def gather(snapshot: Snapshot, source: BatchColumns, pick: Pick, gathering: Gath
     if source.frames and frames_overlap:
         # L steps in a row have L + 1 frames, so a window's are gathered once and viewed twice.
         later.after_first_of(now).read_into(batch, source.frames)
-        for key, _ in source.frames:
-            batch[key], batch[("next", *key)] = batch[key][:, :-1], batch[key][:, 1:]
     elif source.frames:
         now.read_into(batch, source.frames)
         later.read_into(batch, source.next_frames)
+    if source.encoded:
+        _decode(batch, source.encoded, _oldest_needed(snapshot, pick, gathering))
+    if frames_overlap:
+        for key, _ in source.frames:
+            batch[key], batch[("next", *key)] = batch[key][:, :-1], batch[key][:, 1:]
     if pick.pad and frames_overlap:
         # Overlapping frames pad with what followed the last real step, so the other observations must too.
         for key, _ in source.vectors:
@@ -112,6 +116,56 @@ def gather_episode(folder: BufferFolder, snapshot: Snapshot, source: BatchColumn
     columns = gather(snapshot, source, Pick(steps), ONE_STEP)
     lost = max(folder.head.start - int(steps[0]), 0)
     return {key: column[lost:] for key, column in columns.items()} if lost < len(steps) else None
+
+
+def read_episode(
+    folder: BufferFolder, number: int, keys: Collection[Key] | None = None, *, steps: slice = slice(None)
+) -> Columns | None:
+    """What is stored of an episode as it was recorded, if anything is. Encoded frames stay encoded, and unread.
+
+    `keys` chooses among the schema's, and `steps` among the episode's stored steps. `EpisodeWriter.write` takes the
+    result as it is.
+    """
+    while len(chosen := (snapshot := folder.latest()).steps_of(number)[steps]):
+        columns = snapshot.columns if keys is None else {key: snapshot.columns[key] for key in keys}
+        encoded = {key: column for key, column in columns.items() if isinstance(column, EncodedColumn)}
+        source = BatchColumns(columns | {key: column.references for key, column in encoded.items()})
+        episode = gather(snapshot, source, Pick(chosen), ONE_STEP)
+        del episode[("index",)]
+        try:
+            for key, column in encoded.items():
+                _load(episode, key, column)
+        except StorageError:
+            if folder.head.start <= chosen[0]:
+                raise
+        if folder.head.start <= chosen[0]:  # else the writer was overwriting them
+            return episode
+    return None
+
+
+def _load(episode: Columns, key: Key, column: EncodedColumn) -> None:
+    """Replace a key's references, and its twin's, with views of one run of encoded frames."""
+    if column.finals is None:
+        episode[key] = column.files.load(episode[key], column.field)
+        return
+    twin = ("next", *key)
+    frames = column.files.load(np.concatenate([episode[key], episode[twin][-1:]]), column.field)
+    episode[key], episode[twin] = frames[:-1], frames[1:]
+
+
+def _decode(batch: Columns, encoded: dict[Key, EncodedColumn], needs: np.ndarray) -> None:
+    """Replace references with pixels. An observation is decoded with its twin, as they share frames and key frames."""
+    for key, column in encoded.items():
+        sides = [key, ("next", *key)] if column.finals is not None and ("next", *key) in batch else [key]
+        by_sample = needs.reshape(-1, *[1] * (batch[key].ndim - 1))
+        pixels = column.decode(np.stack([batch[side] for side in sides]), by_sample)
+        batch.update(zip(sides, pixels, strict=True))
+
+
+def _oldest_needed(snapshot: Snapshot, pick: Pick, gathering: GatherOptions) -> np.ndarray:
+    """For each sample, the step whose eviction makes it unsound."""
+    stack_start = np.maximum(pick.starts - ((gathering.frame_stack or 1) - 1), snapshot.head.start)
+    return np.minimum(pick.starts, stack_start)
 
 
 def _bounds(snapshot: Snapshot, pick: Pick) -> tuple[np.ndarray, np.ndarray]:

@@ -1,7 +1,7 @@
 """Transforms at sample time."""
 
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ def check_transform(transform: Any, n_step: int) -> None:
         name = type(part).__name__
         if isinstance(part, MultiStepTransform | MultiStep):
             raise ConfigError(f"{name} does not work on this buffer. Use the options n_step and gamma.")
-        keys = _in_keys(part) if isinstance(part, Transform) else []
+        keys = in_keys(part) if isinstance(part, Transform) else []
         if isinstance(part, CatFrames) and any(is_observation(key) and ("next", *key) not in keys for key in keys):
             raise ConfigError("CatFrames cannot see the frames before a sampled step. Use the option frame_stack.")
         only_scales = isinstance(part, RewardScaling) and not part.loc.any()
@@ -32,13 +32,13 @@ def check_transform(transform: Any, n_step: int) -> None:
             )
 
 
-def apply_transforms(transforms: Compose, batch: TensorDictBase) -> TensorDictBase:
+def apply_transforms(transforms: Iterable[Transform], batch: TensorDictBase) -> TensorDictBase:
     """Run transforms so that one written for an env gives a batch what it gives the env.
 
     In an env a transform sees every observation and the reward, whereas in a stock buffer it sees only the keys it
     names. So each key's twin under `next` is transformed too, unless that has been provided for.
     """
-    chain = [(transform, _in_keys(transform)) for transform in _flatten(transforms)]
+    chain = [(transform, in_keys(transform)) for transform in flatten(transforms)]
     # Stock recipes either give one transform both keys, or give the twin to a second transform of the same class.
     partners = {
         (type(part), key[1:]) for part, keys in chain for key in keys if key[0] == "next" and key[1:] not in keys
@@ -57,13 +57,15 @@ def apply_transforms(transforms: Compose, batch: TensorDictBase) -> TensorDictBa
     return batch
 
 
-def _in_keys(transform: Transform) -> list[Key]:
+def in_keys(transform: Transform) -> list[Key]:
     return [as_key(key) for key in transform.in_keys or ()]
 
 
-def _flatten(transforms: Compose) -> Iterator[Transform]:
+def flatten(transforms: Iterable[Transform]) -> list[Transform]:
+    flat = []
     for transform in transforms:
-        yield from _flatten(transform) if type(transform).forward is Compose.forward else [transform]
+        flat += flatten(transform) if type(transform).forward is Compose.forward else [transform]
+    return flat
 
 
 def _narrowed(transform: Transform, keys: list[Key], kept: list[Key]) -> Transform:

@@ -13,7 +13,8 @@ import pytest
 import torch
 
 import lerobot_rl as lr
-from tests.fakes import make_episode
+from lerobot_rl.replay.derived import inputs
+from tests.fakes import make_episode, random_history
 from tests.replay.damage import damage
 from tests.replay.interrupts import interrupted
 
@@ -431,3 +432,18 @@ def test_a_column_of_version_2_opens_whole(tmp_path):
     shutil.copytree(Path(__file__).parents[1] / "fixtures/derived_v2", replay.root / "derived")
     replay.derive(TWICE, producer="twice")
     assert_twice(replay)
+
+
+@pytest.mark.parametrize("per_step", [False, True])
+@pytest.mark.parametrize("stored", ["jpeg", "clip"])
+def test_a_function_gets_the_pixels_of_encoded_frames(tmp_path, monkeypatch, clip, stored, per_step):
+    def both_sides(episode):
+        return torch.cat([side["observation", "image"].view(len(side), -1) for side in (episode, episode["next"])], 1)
+
+    monkeypatch.setattr(inputs, "_PIECE_BYTES", 4500)
+    *_, (replay, _) = random_history(tmp_path, 0, **({"frames": "jpeg"} if stored == "jpeg" else {"clip": clip}))
+    replay.derive("both", both_sides, producer="a", per_step=per_step)
+    replay.derive(FEATURES, Backbone(), producer="a", per_step=per_step)
+    steps = replay[:]
+    assert torch.equal(steps["both"], both_sides(steps))
+    assert torch.allclose(steps["next"][FEATURES], Backbone()(steps["next"]))

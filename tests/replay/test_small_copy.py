@@ -6,7 +6,8 @@ import torch
 
 import lerobot_rl as lr
 from lerobot_rl.frames.resize import resize_frames
-from tests.fakes import assert_same, make_episode, random_history
+from lerobot_rl.replay.derived import inputs
+from tests.fakes import WIDE, assert_same, make_episode, random_history
 
 IMAGE, WRIST = ("observation", "image"), ("observation", "wrist")
 BOX = [1, 2, 4, 5]
@@ -33,10 +34,12 @@ def replay(tmp_path):
     return replay
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_the_small_copy_follows_its_buffer_round_the_ring(tmp_path, seed):
-    small = None
-    for replay, model in random_history(tmp_path, seed):
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("stored", ["raw", "jpeg", "clip"])
+def test_the_small_copy_follows_its_buffer_round_the_ring(tmp_path, monkeypatch, clip, stored, seed):
+    monkeypatch.setattr(inputs, "_PIECE_BYTES", 300 if stored == "raw" else 4000)  # two or three frames
+    small, storing = None, {"raw": {}, "jpeg": {"frames": "jpeg"}, "clip": {"clip": clip}}[stored]
+    for replay, model in random_history(tmp_path, seed, **storing):
         if small is None or len(replay) % 4 == 0:
             small = replay.view(resize=[3, 2], crop=BOX)
         if len(replay) % 3:
@@ -64,6 +67,14 @@ def test_everything_that_reads_sees_the_small_frames_and_never_the_large_ones(re
     assert_same(
         small.view(crop=[0, 1, 2, 2])[:], resized(resized(expected, None, [0, 1, 2, 2]), None, [0, 1, 2, 2], WRIST)
     )
+
+
+def test_encoded_frames_are_copied_raw_even_at_their_own_size(tmp_path):
+    replay = lr.ExperienceReplay(tmp_path, capacity=20, frames="jpeg")
+    replay.extend(make_episode(0, 4, width=WIDE))
+    expected, small = replay[:], replay.view(resize=[5, WIDE])
+    shutil.rmtree(tmp_path / "frames")
+    assert_same(small[:], expected)
 
 
 def test_the_copy_is_built_once_with_a_progress_bar(replay, capsys):

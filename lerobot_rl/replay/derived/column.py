@@ -67,6 +67,8 @@ def delete(folder: BufferFolder, key: Key, producer: str) -> None:
 class DerivedColumn:
     """`compute` gets each episode whole or, with `per_step`, in pieces. Without one, only stored values are served."""
 
+    _takes_any_layout = False
+
     def __init__(self, folder: BufferFolder, key: Key, producer: str, compute: Compute | None, per_step: bool) -> None:
         if key in FLAGS[:3] or key in STAMPS or is_twin(key):
             raise ConfigError(f"'{key_name(key)}' follows from how the episodes were stored, and cannot be derived.")
@@ -165,7 +167,7 @@ class DerivedColumn:
                 f"'{name}' of '{self.producer}' is not stored for episode {number} as it is now; pass `compute`."
             )
         done = 0
-        for piece in episode.pieces(per_step=self._per_step):
+        for piece in episode.pieces(per_step=self._per_step, any_layout=self._takes_any_layout):
             count, outer = len(piece), _thread.computing
             try:
                 _thread.computing = (*outer, self._folder.root.resolve())

@@ -1,6 +1,7 @@
 """What a compute function is given: an episode of which each key is read when it is first asked for."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -9,8 +10,9 @@ from tensordict import TensorDict
 
 from lerobot_rl.episode import Key, is_observation, is_twin
 from lerobot_rl.errors import StorageError
+from lerobot_rl.frames.encoded import Codec, EncodedFrames
 from lerobot_rl.replay.derived.build import RECORDED
-from lerobot_rl.replay.disk.column import Column
+from lerobot_rl.replay.disk.column import Column, EncodedColumn
 from lerobot_rl.replay.disk.folder import BufferFolder, Snapshot
 from lerobot_rl.upstream import lazy_tensordict
 
@@ -46,16 +48,22 @@ class EpisodeInputs:
         self.asked: set[Key] = set()
         self.overwritten = False
         self._folder = folder
-        self._lap = snapshot.lap
+        self._slots = self.steps - snapshot.lap
         self._number = number
         self._final_slot = int(snapshot.table["final_slot"][number])
         self._observations = observations
+        self._any_layout = False
+        self._decoders: dict[tuple[Key, int], tuple[int, Iterator[np.ndarray]]] = {}  # each with its next row
         self._columns = {
             key: source.column for key, source in sources.items() if is_observation(key) or not observations
         }
 
-    def pieces(self, *, per_step: bool) -> Iterator[TensorDict]:
-        """All rows at once or, with `per_step`, as many at a time as fit in a few megabytes."""
+    def pieces(self, *, per_step: bool, any_layout: bool) -> Iterator[TensorDict]:
+        """All rows at once or, with `per_step`, as many at a time as fit in a few megabytes.
+
+        With `any_layout`, frames stay in memory as their decoder left them, which may be with the channels last.
+        """
+        self._any_layout = any_layout
         row_bytes = sum(column.field.nbytes for column in self._columns.values())
         length = max(_PIECE_BYTES // row_bytes, 1) if per_step else self.rows
         for start in range(0, self.rows, length):
@@ -63,24 +71,49 @@ class EpisodeInputs:
 
     def _piece(self, start: int, stop: int) -> TensorDict:
         readers: dict[Key, Callable[[], np.ndarray]] = {
-            key: functools.partial(self._read, key, start, stop) for key in self._columns
+            key: functools.partial(self._read, key, 0, start, stop) for key in self._columns
         }
         if not self._observations:
             for key in filter(is_observation, self._columns):
-                readers[("next", *key)] = functools.partial(self._read, key, start + 1, stop + 1)
+                readers[("next", *key)] = functools.partial(self._read, key, 1, start, stop)
             readers[("index",)] = self.steps[start:stop].copy
         return lazy_tensordict(readers, (stop - start,), self._note)
 
     def _note(self, key: Key) -> None:
         self.asked.add(key[1:] if is_twin(key) else key)
 
-    def _read(self, key: Key, start: int, stop: int) -> np.ndarray:
-        """Rows `start` to `stop`, where the row after the last step is the final observation."""
-        values = rows_of(self._columns[key], self.steps - self._lap, self._final_slot, start, stop)
+    def _read(self, key: Key, shift: int, start: int, stop: int) -> np.ndarray:
+        """Rows `start` to `stop` of a key, or with a `shift` of 1 of its twin."""
+        column = self._columns[key]
+        try:
+            if isinstance(column, EncodedColumn):
+                values = self._decode(column, (key, shift), start + shift, stop + shift)
+            else:
+                values = rows_of(column, self._slots, self._final_slot, start + shift, stop + shift)
+        finally:
+            self._check_not_evicted()
+        return values if self._any_layout else np.ascontiguousarray(values)
+
+    def _decode(self, column: EncodedColumn, side: tuple[Key, int], start: int, stop: int) -> np.ndarray:
+        position, frames = self._decoders.get(side, (None, iter(())))
+        if position != start:
+            encoded = self._load(column, start, stop)
+            if stop - start == self.rows or all(chunk.codec != Codec.CLIP for chunk in encoded.chunks):
+                return encoded.decode(_channels_last(encoded.shape) if self._any_layout else None)
+            # One decoder runs on from piece to piece, since to start within a clip is to go back to a key frame.
+            frames = iter(self._load(column, start, self.rows + side[1]))
+        self._decoders[side] = stop, frames
+        return np.stack(list(itertools.islice(frames, stop - start)))
+
+    def _load(self, column: EncodedColumn, start: int, stop: int) -> EncodedFrames:
+        references = rows_of(column, self._slots, self._final_slot, start, stop)
+        self._check_not_evicted()
+        return column.files.load(references, column.field)
+
+    def _check_not_evicted(self) -> None:
         if self._folder.head.start > self.steps[0]:
             self.overwritten = True
             raise StorageError(f"Episode {self._number} was evicted while it was being read.")
-        return values
 
 
 def rows_of(column: Column, slots: np.ndarray, final_slot: int, start: int, stop: int) -> np.ndarray:
@@ -91,3 +124,8 @@ def rows_of(column: Column, slots: np.ndarray, final_slot: int, start: int, stop
         assert column.finals is not None
         values[-1] = column.finals[final_slot]
     return values
+
+
+def _channels_last(shape: tuple[int, ...]) -> np.ndarray:
+    count, channels, height, width = shape
+    return np.empty((count, height, width, channels), np.uint8).transpose(0, 3, 1, 2)

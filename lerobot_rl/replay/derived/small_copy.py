@@ -14,11 +14,14 @@ from lerobot_rl.replay.derived.build import Build, size_on_disk
 from lerobot_rl.replay.derived.column import DerivedColumn, homes_of
 from lerobot_rl.replay.derived.inputs import Sources
 from lerobot_rl.replay.derived.version_1 import UnsealedColumn
+from lerobot_rl.replay.disk.column import EncodedColumn
 from lerobot_rl.replay.disk.folder import BufferFolder, Snapshot
 
 
 class SmallColumn(DerivedColumn):
     """Shadows a camera with its frames cut to `box` and resized to `size`."""
+
+    _takes_any_layout = True
 
     def __init__(self, folder: BufferFolder, key: Key, size: Size, box: Box | None) -> None:
         super().__init__(folder, key, f"resize {list(size)}, crop {box and list(box)}, v1", self._resize, per_step=True)
@@ -83,6 +86,6 @@ class SmallCopy:
             if box:
                 check_fits(box, (height, width), f"'{key_name(key)}'")
             size = self._framing.resize or (box[2:] if box else (height, width))
-            if box or size != (height, width):
+            if box or size != (height, width) or isinstance(sources[key].column, EncodedColumn):
                 columns.append(SmallColumn(self._folder, key, size, box))
         return columns

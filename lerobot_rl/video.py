@@ -109,13 +109,12 @@ def video_size(path: Path) -> tuple[int, int]:
         raise VideoError(f"Cannot decode {path}: {error}") from error
 
 
-def read_frames(path: Path, size: tuple[int, int], count: int, start: float = 0.0) -> Iterator[np.ndarray]:
-    """Up to `count` uint8 `[H, W, 3]` frames, from the first at or after `start` seconds."""
-    seek = ["-ss", f"{start:.6f}"] if start > 0 else []
+def read_frames(path: Path, size: tuple[int, int], count: int) -> Iterator[np.ndarray]:
+    """Up to `count` uint8 `[H, W, 3]` frames, from the first."""
     raw = ["-frames:v", str(count), "-fps_mode", "passthrough", "-f", "rawvideo", "-pix_fmt", "rgb24", "-"]
     frame_bytes = size[0] * size[1] * 3
     try:
-        with _ffmpeg([*seek, *_source(path), *raw]) as process:
+        with _ffmpeg([*_source(path), *raw]) as process:
             assert process.stdout
             while len(frame := process.stdout.read(frame_bytes)) == frame_bytes:
                 yield np.frombuffer(frame, np.uint8).reshape(*size, 3)

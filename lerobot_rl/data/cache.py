@@ -15,6 +15,7 @@ from lerobot_rl import durable
 from lerobot_rl.data.formats import read_episodes, registered_reader
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.rules.importer import Importer
+from lerobot_rl.data.rules.lazy import in_pieces
 from lerobot_rl.episode import ACTION, Columns
 from lerobot_rl.errors import DatasetError, StorageError
 from lerobot_rl.replay.disk import commit
@@ -22,7 +23,7 @@ from lerobot_rl.replay.disk.folder import BufferFolder
 from lerobot_rl.replay.disk.layout import UNLIMITED
 from lerobot_rl.replay.writer import EpisodeWriter
 
-RULES_VERSION = 2
+RULES_VERSION = 3
 """Raise this when a change to the import's rules would give other episodes, so that caches are rebuilt."""
 
 
@@ -51,7 +52,8 @@ def write_buffer(importer: Importer, draft: Path, label: str, metadata: dict[str
     writer = EpisodeWriter(BufferFolder(draft), sync=False)
     with lock.mutex:
         for columns in with_progress(importer, label):
-            writer.write([(None, columns)])
+            for piece in in_pieces(columns):
+                writer.write([(None, piece)])
     writer.close()
     report = importer.report
     durable.write_json(draft / "metadata.json", metadata | report.facts | {"import": report.lines()})

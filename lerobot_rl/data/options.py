@@ -49,6 +49,7 @@ class Report:
         self.ignored: dict[str, None] = {}
         self.counts: collections.Counter[str] = collections.Counter()
         self.unread: set[int] = set()  # episodes that a reader skipped by itself
+        self.expected_steps: int | None = None  # about as many as will come, where a reader's metadata says
         self.facts: dict[str, Any] = {}  # stored in the buffer's metadata
 
     def count(self, decision: str, times: int = 1) -> None:

@@ -1,9 +1,11 @@
 """What readers yield: rows in time order under the file's own keys, read only when they are needed."""
 
+import contextlib
 import dataclasses
+import functools
 import io
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,11 +13,13 @@ import numpy as np
 import PIL.Image
 
 from lerobot_rl.data.limits import check_nesting
-from lerobot_rl.errors import DatasetError
+from lerobot_rl.episode import first_non_finite
+from lerobot_rl.errors import DatasetError, VideoError
+from lerobot_rl.frames.encoded import EncodedFrames
 
 
 class Array(Protocol):
-    """A NumPy array, or anything else that gives one for a slice of rows."""
+    """A NumPy array, or anything else that gives one (or `EncodedFrames`) for a slice of rows."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -55,6 +59,47 @@ class FileColumn:
         if 0 in values.shape[1:]:
             raise DatasetError(f"'{name}' has shape {list(values.shape)}, which holds no value.")
         return cls(name, values)
+
+    @property
+    def is_encoded(self) -> bool:
+        return isinstance(self.values, EncodedFrames | DeferredFrames)
+
+    def encoded(self, rows: np.ndarray) -> EncodedFrames:
+        """Rows of a column that `is_encoded`, still so."""
+        return self.values[:][rows]  # type: ignore[return-value]
+
+
+class DeferredFrames:
+    """Encoded frames that are fetched when a row is first asked for, and so never for an episode that is left out."""
+
+    dtype = np.dtype(np.uint8)
+
+    def __init__(self, length: int, size: tuple[int, int], fetch: Callable[[], EncodedFrames]) -> None:
+        self.shape: tuple[int, ...] = (length, 3, *size)
+        self._fetch = functools.cache(fetch)
+
+    def __getitem__(self, rows: slice) -> Any:
+        return self._fetch()[rows]
+
+
+@contextlib.contextmanager
+def naming(source: str) -> Iterator[None]:
+    """Put a file's name before whatever is found wrong with it."""
+    try:
+        yield
+    except (DatasetError, VideoError) as error:
+        raise type(error)(f"{source}: {error}") from error.__cause__
+    except MemoryError as error:
+        raise DatasetError(f"{source}: it does not fit in memory. Images can be shrunk with resize=.") from error
+    except OSError as error:
+        raise DatasetError(f"{source}: it cannot be read ({error.strerror or error}).") from error
+
+
+def check_finite(source: FileColumn, values: np.ndarray, start: int) -> np.ndarray:
+    """Returns `values`, which are the column's rows from `start`."""
+    if (step := first_non_finite(values)) is not None:
+        raise DatasetError(f"'{source.name}' is not finite at step {start + step}. drop= leaves episodes out.")
+    return values
 
 
 def check_is_data(path: Path) -> bytes:

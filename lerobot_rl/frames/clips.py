@@ -179,6 +179,6 @@ def _to_rgb(converter: Any, frame: Any) -> np.ndarray:
 
 def _undecodable(reason: str) -> VideoError:
     return VideoError(
-        f"Cannot decode a stored clip ({reason}). The video that it came from may be damaged: "
+        f"Cannot decode a frame ({reason}). The video that it came from is damaged: "
         "`lerobot-rl inspect` names the episode, and drop= leaves it out."
     )

@@ -1,7 +1,10 @@
-"""Clips cut out of an MP4 file by copying packets."""
+"""Clips cut out of an MP4 file by copying packets, with no frame decoded."""
 
+import contextlib
+import functools
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,60 +14,78 @@ from lerobot_rl.frames.clips import PACKET, Clip, Stream, needed_packets
 _LISTED = np.dtype([("position", "i8"), ("size", "i8"), ("time", "i8"), ("key", "?"), ("hidden", "?")])
 
 
+class _Index(NamedTuple):
+    packets: np.ndarray  # `PACKET` records, in decoding order
+    positions: np.ndarray  # of their bytes in the file
+    frames: np.ndarray  # the packets that can be shown, in the order of display
+    times: np.ndarray  # of those
+
+
 class Mp4:
-    """The index of a file's first video track. No frame is decoded, to open it or to cut it."""
+    """A file's first video track. Opening reads its header; the rest is read when `times` or a clip is asked for."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        try:
-            self._stream, listed, tick = _list_packets(path)
-        except VideoError as error:
-            raise VideoError(f"Cannot read {path}: {error}") from error
-        self._positions = listed["position"]
-        by_time = np.argsort(listed["time"], kind="stable")
-        self._packets = np.zeros(len(listed), PACKET)
-        self._packets["size"] = listed["size"]
-        self._packets["rank"][by_time] = np.arange(len(listed))
-        key_frames = _key_frames(listed)
-        self._packets["lead"] = np.arange(len(listed)) - key_frames
-        viewable = ~listed["hidden"] & (key_frames >= 0)
-        self._frames = by_time[viewable[by_time]]
-        if not len(self._frames):
-            raise VideoError(f"Cannot read {path}: it has no frame that can be decoded.")
-        self.times: np.ndarray = (listed["time"][self._frames] - listed["time"][~listed["hidden"]].min()) * tick
+        with _video_track(path) as track:
+            self._stream = _stream_of(track.codec_context)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The frames' height and width."""
+        return self._stream.height, self._stream.width
+
+    @property
+    def times(self) -> np.ndarray:
         """The second at which each frame is shown, ascending from the start of the video."""
+        return self._index.times
 
     def cut(self, frames: np.ndarray) -> Clip:
         """A clip with a row for each of these positions in `times`. Its packets go back to the key frame before."""
-        shown = self._frames[frames]
-        first, stop = needed_packets(self._packets, shown)
-        payload = bytearray()
+        index = self._index
+        shown = index.frames[frames]
+        first, stop = needed_packets(index.packets, shown)
+        packets, payload = index.packets[first:stop], bytearray()
         with self.path.open("rb") as file:
-            for position, size in zip(self._positions[first:stop], self._packets["size"][first:stop], strict=True):
+            for position, size in zip(index.positions[first:stop], packets["size"], strict=True):
                 file.seek(position)
                 payload += file.read(size)
-        return Clip.of(self._stream, self._packets[first:stop], shown - first, memoryview(payload))
+        return Clip.of(self._stream, packets, shown - first, memoryview(payload))
+
+    @functools.cached_property
+    def _index(self) -> _Index:
+        with _video_track(self.path) as track:
+            listed = np.fromiter((_listing(packet) for packet in track.container.demux(track) if packet.size), _LISTED)
+            by_time, key_frames = np.argsort(listed["time"], kind="stable"), _key_frames(listed)
+            viewable = ~listed["hidden"] & (key_frames >= 0)
+            if not viewable.any():
+                raise VideoError("it has no frame that can be decoded.")
+            times = (listed["time"] - listed["time"][~listed["hidden"]].min()) * float(track.time_base)
+        packets = np.zeros(len(listed), PACKET)
+        packets["size"] = listed["size"]
+        packets["rank"][by_time] = np.arange(len(listed))
+        packets["lead"] = np.arange(len(listed)) - key_frames
+        frames = by_time[viewable[by_time]]
+        return _Index(packets, listed["position"], frames, times[frames])
 
 
-def _list_packets(path: Path) -> tuple[Stream, np.ndarray, float]:
-    """The stream, its packets in decoding order, and the seconds in one unit of their times."""
+@contextlib.contextmanager
+def _video_track(path: Path) -> Iterator[Any]:
     av = import_extra("av", "lerobot")
     # Naming the container stops a playlist posing as a video. With no protocol allowed, nothing else can be opened;
     # and FFmpeg may try a decoder only for MPEG-4 Part 2, whose frame size it does not take from the container.
-    nothing_else = {"protocol_whitelist": "none", "codec_whitelist": "mpeg4"}
+    limits = {"protocol_whitelist": "none", "codec_whitelist": "mpeg4", "probesize": "32"}
     try:
         with (
             path.open("rb") as file,
-            av.open(file, "r", "mp4", container_options=nothing_else, metadata_errors="ignore") as container,
+            av.open(file, "r", "mp4", container_options=limits, metadata_errors="ignore") as container,
         ):
             if not container.streams.video or container.streams.video[0].codec_context is None:
                 raise VideoError("it has no video track of a known codec.")
-            track = container.streams.video[0]
-            stream = _stream_of(track.codec_context)
-            listed = np.fromiter((_listing(packet) for packet in container.demux(track) if packet.size), _LISTED)
-            return stream, listed, float(track.time_base)
+            yield container.streams.video[0]
     except (av.FFmpegError, OSError) as error:
-        raise VideoError(f"it is cut off, damaged or not an MP4 file ({error.strerror}).") from error
+        raise VideoError(f"Cannot read {path}: it is cut off, damaged or not MP4 ({error.strerror}).") from error
+    except VideoError as error:
+        raise VideoError(f"Cannot read {path}: {error}") from None
 
 
 def _stream_of(context: Any) -> Stream:

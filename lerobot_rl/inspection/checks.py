@@ -14,8 +14,8 @@ from lerobot_rl.episode import (
     first_non_finite,
     is_twin,
     key_name,
-    rows_differ,
 )
+from lerobot_rl.errors import VideoError
 
 _BLACK = 8  # a frame with no brighter pixel shows nothing
 _FROZEN_STEPS = 10  # a real sensor's noise changes some pixel in every frame
@@ -69,9 +69,17 @@ class Checks:
                 yield f"'{key_name(key)}' is constant{where}"
 
     def _look_at(self, key: Key, number: int, frames: np.ndarray) -> None:
-        lit = frames.reshape(len(frames), -1).max(axis=1) >= _BLACK
+        lit, changed, previous = np.zeros(len(frames), bool), np.zeros(len(frames), bool), None
+        try:
+            for step, frame in enumerate(frames):  # one at a time, since they may be encoded or on disk
+                lit[step] = frame.max() >= _BLACK
+                changed[step] = previous is None or not np.array_equal(frame, previous)
+                previous = frame
+        except VideoError:
+            self._cameras[key, "damaged, and cannot be decoded,"].append(number)
+            return
         if not lit.all():
             self._cameras[key, "black" if not lit.any() else "black at times"].append(number)
-        changes = np.flatnonzero(np.r_[True, rows_differ(frames[:-1], frames[1:]) | ~lit[1:], True])
+        changes = np.flatnonzero(np.append(changed | ~lit, True))
         if np.diff(changes).max() >= min(_FROZEN_STEPS, max(len(frames), 3)):
             self._cameras[key, "frozen" if len(changes) == 2 else "frozen at times"].append(number)

@@ -1,6 +1,7 @@
 """One self-contained HTML page: the episode list, videos and plots."""
 
 import json
+import logging
 import math
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,11 @@ import numpy as np
 
 from lerobot_rl.durable import atomic_path
 from lerobot_rl.episode import INTERVENTION, Columns, key_name
+from lerobot_rl.errors import VideoError
 from lerobot_rl.inspection import pictures
 from lerobot_rl.inspection.summary import Summary
+
+log = logging.getLogger(__name__)
 
 
 class Page:
@@ -27,7 +31,7 @@ class Page:
         self._details[number] = {
             "fps": fps,
             "cameras": [key[-1] for key in cameras],
-            "video": pictures.film(episode, fps) if cameras else None,
+            "video": _film(episode, fps) if cameras else None,
             "takeovers": pictures.stretches(episode[INTERVENTION]),
             "plots": [_plot(key_name(key), episode[key]) for key in pictures.plottable(episode)],
         }
@@ -43,6 +47,14 @@ class Page:
         with atomic_path(path) as draft:
             # With no "<" in it, the data cannot end its script element; the page shows it only as text.
             draft.write_text(template.replace("__DATA__", data.replace("<", "\\u003c")), encoding="utf-8")
+
+
+def _film(episode: Columns, fps: float) -> str | None:
+    try:
+        return pictures.film(episode, fps)
+    except VideoError as error:
+        log.warning("An episode is shown without its video. %s", error)
+        return None
 
 
 def _plot(name: str, column: np.ndarray) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 import PIL.Image
 
 from lerobot_rl.episode import ACTION, REWARD, Columns, Field, Key, is_observation
+from lerobot_rl.frames.resize import resize_frames
 from lerobot_rl.video import VideoWriter
 
 DEFAULT_FPS = 10
@@ -52,14 +54,15 @@ def data_uri(kind: str, content: bytes) -> str:
 
 
 def film(episode: Columns, fps: float, every: int = 1) -> str:
-    """The cameras side by side, from the first observation to the final one."""
-    cameras = cameras_of(episode)
+    """The cameras side by side, from the first observation to the final one. Frames are read one at a time."""
+    cameras = [
+        itertools.chain(episode[key][::every], episode.get(("next", *key), episode[key])[-1:])
+        for key in cameras_of(episode)
+    ]
     with tempfile.TemporaryDirectory() as folder:
         with VideoWriter(Path(folder, "episode.mp4"), fps, crf=26, keyframes=30) as video:
-            for step in range(0, len(episode[ACTION]), every):
-                video.write(_side_by_side((episode[key][step] for key in cameras), _VIDEO_HEIGHT))
-            finals = (episode.get(("next", *key), episode[key])[-1] for key in cameras)
-            video.write(_side_by_side(finals, _VIDEO_HEIGHT))
+            for frames in zip(*cameras, strict=True):
+                video.write(_side_by_side(frames, _VIDEO_HEIGHT))
         return data_uri("video/mp4", video.path.read_bytes())
 
 
@@ -88,7 +91,9 @@ def plot(lines: Mapping[str, np.ndarray], along: str, x: np.ndarray, shaded: Seq
 
 def _side_by_side(frames: Iterable[np.ndarray], height: int) -> np.ndarray:
     """From `[3, H, W]` frames to one `[height, W, 3]`. Widths are even, as H.264 in a browser needs."""
-    images = (PIL.Image.fromarray(frame.transpose(1, 2, 0)) for frame in frames)
-    sized = ((image, 2 * min(max(round(height * image.width / image.height / 2), 1), 2 * height)) for image in images)
-    tiles = (image.resize((width, height), PIL.Image.Resampling.BILINEAR) for image, width in sized)
-    return np.hstack(list(map(np.asarray, tiles)))
+    tiles = []
+    for frame in frames:
+        half_width = round(height * frame.shape[2] / frame.shape[1] / 2)
+        width = 2 * min(max(half_width, 1), 2 * height)
+        tiles.append(resize_frames(frame, (height, width)).transpose(1, 2, 0))
+    return np.hstack(tiles)

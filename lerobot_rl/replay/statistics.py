@@ -23,9 +23,14 @@ class Moments:
         self.count = 0
 
     def add(self, rows: np.ndarray) -> None:
-        if not len(rows):
-            return
-        count, mean, squares, low, high = _image_moments(rows) if Field.of(rows).is_image else _moments(rows)
+        if len(rows):
+            self._include(*(_image_moments(rows) if Field.of(rows).is_image else _moments(rows)))
+
+    def merge(self, other: "Moments") -> None:
+        """As if the rows of `other`, which must have some, were added here too."""
+        self._include(other.count, other.mean, other._squares, other.min, other.max)
+
+    def _include(self, count: int, mean: np.ndarray, squares: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
         if self.count:  # Chan's update, which stays accurate however large the mean is
             delta, total = mean - self.mean, self.count + count
             squares = self._squares + squares + delta**2 * (self.count * count / total)

@@ -98,6 +98,6 @@ def test_only_whole_mp4_files_of_plain_codecs_are_opened(path, tmp_path):
     for content in (path.read_bytes()[:-20], f"ffconcat version 1.0\nfile '{path}'\n".encode(), b""):
         other.write_bytes(content)
         with pytest.raises(VideoError, match="Cannot read .*other.mp4"):
-            Mp4(other)
+            whole(other)
     with pytest.raises(VideoError, match="codec is 'png'"):
         Mp4(videos.encode(other, videos.moving(2), "-c:v png"))

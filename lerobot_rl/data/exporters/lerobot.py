@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import PIL.Image
 
+from lerobot_rl.data.rules.lazy import batches
 from lerobot_rl.durable import write_json
 from lerobot_rl.episode import ACTION, TRUNCATED, Columns, Field, is_observation, is_twin, key_name
 from lerobot_rl.errors import ConfigError, import_extra
@@ -24,6 +25,7 @@ _FILES_PER_CHUNK = 1000
 # LeRobot matches float32 timestamps to within 0.1 ms, which stops working in a file much longer than this.
 _SECONDS_PER_FILE = 300
 _BYTES_PER_FILE = 1 << 30  # before compression
+_BYTES_PER_ROW_GROUP = 1 << 25  # likewise
 
 Rows = dict[str, np.ndarray]
 
@@ -77,7 +79,7 @@ class _Export:
             self._frames += len(frames)
             self.truncated += int(episode[TRUNCATED][-1, 0])
             yield file, rows
-            seconds, size = seconds + len(frames) / self._fps, size + sum(column.nbytes for column in rows.values())
+            seconds, size = seconds + len(frames) / self._fps, size + len(frames) * _row_bytes(rows)
             if seconds > _SECONDS_PER_FILE or size > _BYTES_PER_FILE:
                 file, seconds, size = file + 1, 0, 0
 
@@ -94,17 +96,21 @@ class _Export:
             }
             writer, start = None, 0
             for rows in episodes:
-                table = self._arrow.table({name: self._array(c) for name, c in rows.items() if name not in videos})
-                writer = writer or stack.enter_context(self._open(_DATA.format(**place), table.schema))
-                writer.write_table(table)
-                entry = self._describe(rows) | {f"data/{name}": value for name, value in place.items()}
+                length, moments = len(rows["index"]), {name: Moments() for name in rows}
                 for camera, encoder in videos.items():
-                    for frame in rows[camera]:
-                        encoder.write(frame.transpose(1, 2, 0))
-                    times = {"from_timestamp": start / self._fps, "to_timestamp": (start + len(table)) / self._fps}
+                    _encode(rows[camera], encoder, moments[camera])
+                for group in _row_groups({name: column for name, column in rows.items() if name not in videos}):
+                    for name, column in group.items():
+                        moments[name].add(column)
+                    table = self._arrow.table({name: self._array(column) for name, column in group.items()})
+                    writer = writer or stack.enter_context(self._open(_DATA.format(**place), table.schema))
+                    writer.write_table(table)
+                entry = self._describe(rows, moments) | {f"data/{name}": value for name, value in place.items()}
+                times = {"from_timestamp": start / self._fps, "to_timestamp": (start + length) / self._fps}
+                for camera in videos:
                     entry |= {f"videos/{camera}/{name}": value for name, value in (place | times).items()}
                 self.episodes.append(entry)
-                start += len(table)
+                start += length
 
     def write_meta(self) -> None:
         episodes = self._arrow.Table.from_pylist(self.episodes)
@@ -137,13 +143,12 @@ class _Export:
         }
         write_json(self._root / "meta/info.json", info)
 
-    def _describe(self, rows: Rows) -> dict[str, Any]:
+    def _describe(self, rows: Rows, by_name: dict[str, Moments]) -> dict[str, Any]:
         start, length = int(rows["index"][0, 0]), len(rows["index"])
         entry = {"episode_index": len(self.episodes), "tasks": [self._task], "length": length}
         entry |= {"dataset_from_index": start, "dataset_to_index": start + length}
-        for name, column in rows.items():
-            self._moments[name].add(column)
-            (moments := Moments()).add(column)
+        for name, moments in by_name.items():
+            self._moments[name].merge(moments)
             entry |= {f"stats/{name}/{what}": value for what, value in self._stats(name, moments, length).items()}
         return entry | {"meta/episodes/chunk_index": 0, "meta/episodes/file_index": 0}
 
@@ -183,6 +188,26 @@ def _name(key: tuple[str, ...], column: np.ndarray) -> str:
     if key == ("timestamp",):  # LeRobot finds frames by this, so it must be the nominal time
         return "recorded_timestamp"
     return f"observation.images.{key[-1]}" if Field.of(column).is_image and is_observation(key) else key_name(key)
+
+
+def _row_bytes(rows: Rows) -> int:
+    return sum(Field.of(column).nbytes for column in rows.values())
+
+
+def _encode(frames: np.ndarray, encoder: VideoWriter, moments: Moments) -> None:
+    for batch in batches(frames):
+        moments.add(batch)
+        for frame in batch:
+            encoder.write(frame.transpose(1, 2, 0))
+
+
+def _row_groups(rows: Rows) -> Iterator[Rows]:
+    """Stretches of an episode that fit in memory, with their frames read."""
+    count = max(_BYTES_PER_ROW_GROUP // _row_bytes(rows), 1)
+    cameras = {name: iter(column) for name, column in rows.items() if Field.of(column).is_image}
+    for start in range(0, len(rows["index"]), count):
+        group = {name: column[start : start + count] for name, column in rows.items()}
+        yield group | {name: np.stack(list(itertools.islice(frames, count))) for name, frames in cameras.items()}
 
 
 def _png(frame: np.ndarray) -> bytes:

@@ -1,22 +1,34 @@
 """Episodes as the flat dict of arrays that the xArm datasets use."""
 
+import contextlib
+import itertools
 import pickle
+import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
-from lerobot_rl.episode import ACTION, DONE, FLAGS, INTERVENTION, REWARD, SUCCESS, TERMINATED, Columns, key_name
+from lerobot_rl.episode import (
+    ACTION,
+    DONE,
+    FLAGS,
+    INTERVENTION,
+    REWARD,
+    SUCCESS,
+    TERMINATED,
+    Columns,
+    Field,
+    Key,
+    is_observation,
+    key_name,
+)
 
 
 def write_xarm(episodes: Iterable[Columns], path: Path, facts: Mapping[str, Any]) -> list[str]:
-    """Returns what the layout cannot keep. The whole dataset is in memory at once, as it is for any reader of it."""
-    pieces: dict[Any, list[np.ndarray]] = {}
-    for episode in episodes:
-        for key, column in episode.items():
-            pieces.setdefault(key, []).append(column)
-    columns = {key: np.concatenate(pieces.pop(key)) for key in list(pieces)}
+    """Returns what the layout cannot keep. Frames wait in files beside `path`; a reader needs them all in memory."""
+    columns = _joined(episodes, path.parent)
 
     def side(*prefix: str) -> Any:
         entries = {key[-1]: columns.pop(key) for key in list(columns) if key[:-1] == prefix}
@@ -38,3 +50,31 @@ def write_xarm(episodes: Iterable[Columns], path: Path, facts: Mapping[str, Any]
 
 
 _NAMES = {"image": "rgb"}
+
+
+def _joined(episodes: Iterable[Columns], folder: Path) -> Columns:
+    """The episodes end to end. Frames are maps of nameless files, which pickle's protocol 5 writes without a copy."""
+    pieces: dict[Key, list[np.ndarray]] = {}
+    files: dict[Key, IO[bytes]] = {}
+    shapes: dict[Key, tuple[int, ...]] = {}
+    with contextlib.ExitStack() as stack:
+        for episode in episodes:
+            for key in [key for key, column in episode.items() if is_observation(key) and Field.of(column).is_image]:
+                twin = "next", *key
+                if key not in files:
+                    for side in (key, twin):
+                        files[side] = stack.enter_context(tempfile.TemporaryFile(dir=folder))
+                        shapes[side] = episode[key].shape[1:]
+                # A twin is its observation a step later, so each frame is read once for both.
+                frames = map(np.ndarray.tobytes, itertools.chain(episode[key], episode[twin][-1:]))
+                for now, later in itertools.pairwise(frames):
+                    files[key].write(now)
+                    files[twin].write(later)
+            for key, column in episode.items():
+                pieces.setdefault(key, []).extend([] if key in files else [column])
+        return {
+            key: np.asarray(np.memmap(files[key], np.uint8, "c")).reshape(-1, *shapes[key])
+            if key in files
+            else np.concatenate(parts)
+            for key, parts in pieces.items()
+        }

@@ -9,8 +9,7 @@ import numpy as np
 from lerobot_rl.data.limits import check_nesting, check_size, size_limit
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.readers.structures import recordings_in
-from lerobot_rl.data.recording import Recording, StepList
-from lerobot_rl.data.rules.importer import naming
+from lerobot_rl.data.recording import Recording, StepList, naming
 from lerobot_rl.errors import DatasetError, import_extra
 
 MAGIC = b"\x89HDF\r\n\x1a\n"

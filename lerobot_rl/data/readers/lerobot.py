@@ -14,19 +14,22 @@ import numpy as np
 
 from lerobot_rl.data.limits import check_size, size_limit
 from lerobot_rl.data.options import ImportOptions, Report, number_ranges
-from lerobot_rl.data.recording import Recording, StepList, check_is_data
-from lerobot_rl.data.rules.importer import naming
+from lerobot_rl.data.readers.lerobot_video import VideoSpan, cut_episode
+from lerobot_rl.data.recording import DeferredFrames, Recording, StepList, check_is_data, naming
 from lerobot_rl.data.rules.keys import role_of, wants_camera
+from lerobot_rl.data.rules.markers import numbers
 from lerobot_rl.durable import read_json
 from lerobot_rl.errors import DatasetError, import_extra
-from lerobot_rl.video import read_frames, video_size
+from lerobot_rl.frames.mp4 import Mp4
+
+_WHOLE_FILE = VideoSpan(0, math.inf)
 
 
 class _Episode(NamedTuple):
     number: int
     length: int
     data: Path
-    videos: dict[str, tuple[Path, float]]  # the file, and the second at which the episode begins in it
+    videos: dict[str, tuple[Path, VideoSpan]]
 
 
 def read(root: Path, options: ImportOptions, report: Report) -> Iterator[Recording]:
@@ -37,29 +40,35 @@ def read(root: Path, options: ImportOptions, report: Report) -> Iterator[Recordi
             if not re.fullmatch(r"v[23]\.\d+", version) or not fps > 0:
                 raise DatasetError(f"it is a LeRobotDataset {version} at {fps:g} fps; v2.x and v3.x are read.")
             videos = [key for key, feature in info["features"].items() if feature.get("dtype") == "video"]
-            cameras = [key for key in videos if _is_wanted(key, options)]
-            episodes = _present(root, info, _list_episodes(root, info, cameras), options, report)
+            wanted = [key for key in videos if _is_wanted(key, options)]
+            depth = _depth_videos({key: info["features"][key] for key in wanted}, options, report)
+            cameras = [key for key in wanted if key not in depth]
+            episodes = _present(root, info, _with_leeway(_list_episodes(root, info, cameras), fps), options, report)
         except KeyError as error:
             raise DatasetError(f"its meta folder is damaged: {error!s:.80} is missing.") from error
         except (ArithmeticError, AttributeError, IndexError, TypeError, ValueError) as error:
             raise DatasetError(f"its meta folder is damaged ({error!r:.80}).") from error
-    size_of = functools.cache(_video_size)
+    steps = sum(episode.length for episode in episodes if options.wants(episode.number))
+    report.expected_steps = (report.expected_steps or 0) + steps
+    open_video = functools.lru_cache(len(cameras))(_open_video)  # episodes that share a file follow one another
     for path, group in itertools.groupby(episodes, lambda episode: episode.data):
         with naming(str(path)):
             table = _read_parquet(path)
             if "episode_index" not in table.column_names:
                 raise DatasetError("it has no 'episode_index'.")
-            numbers = table["episode_index"].to_numpy()
-            unread = _unread(info["features"], {*table.column_names, *cameras}, options)
+            episode_of_row = table["episode_index"].to_numpy()
+            unread = (*depth, *_unread(info["features"], {*table.column_names, *wanted}, options))
         for episode in group:
             source = f"{root}, episode {episode.number}"
             with naming(source):
-                rows = table.take(np.flatnonzero(numbers == episode.number))
+                rows = table.take(np.flatnonzero(episode_of_row == episode.number))
                 if len(rows) != episode.length:
                     raise DatasetError(f"{path.name} has {len(rows)} rows for it, but its length is {episode.length}.")
                 columns = {name: _column(name, rows[name]) for name in rows.column_names}
-            for key, (video, start) in episode.videos.items():
-                columns[key] = _Video(video, size_of(video), episode.length, start, fps)
+                for key, (file, span) in episode.videos.items():
+                    video, timestamps = open_video(file), _timestamps(columns, episode.length, fps, options)
+                    cut = functools.partial(cut_episode, video, span, timestamps, fps, report)
+                    columns[key] = DeferredFrames(episode.length, video.size, cut)
             layout = f"LeRobotDataset {version}"
             yield Recording(source, layout, columns, True, episode.number, fps, numbered=True, unread=unread)
 
@@ -67,6 +76,26 @@ def read(root: Path, options: ImportOptions, report: Report) -> Iterator[Recordi
 def _is_wanted(key: str, options: ImportOptions) -> bool:
     role, path = role_of(key, options)
     return role != "dropped" and wants_camera(".".join(path), options)
+
+
+def _depth_videos(features: dict[str, Any], options: ImportOptions, report: Report) -> list[str]:
+    """These hold 12-bit codes of distance, which decoding as colour would ruin. They are left out."""
+    depth = []
+    for key, feature in features.items():
+        about = feature.get("info") or feature.get("video_info") or {}
+        if about.get("is_depth_map") or about.get("video.is_depth_map"):
+            if options.cameras is not None:
+                raise DatasetError(f"'{key}' is depth video, which is not read. Leave it out of cameras=.")
+            depth.append(key)
+    report.count("depth videos left out, since only colour video is read", len(depth))
+    return depth
+
+
+def _timestamps(columns: dict[str, Any], length: int, fps: float, options: ImportOptions) -> np.ndarray:
+    if "timestamp" not in columns or role_of("timestamp", options)[0] == "dropped":
+        return np.arange(length) / fps
+    timestamps = numbers(columns["timestamp"], length)
+    return np.full(length, np.nan) if timestamps is None else timestamps  # refused if the episode is wanted
 
 
 def _unread(features: dict[str, Any], read: set[str], options: ImportOptions) -> tuple[str, ...]:
@@ -103,18 +132,32 @@ def _list_episodes(root: Path, info: dict[str, Any], cameras: list[str]) -> list
         if info["codebase_version"].startswith("v2"):
             fields = {"episode_index": number, "episode_chunk": number // int(_number(info, "chunks_size", 1000))}
             data = file("data_path", **fields)
-            clips = {key: (file("video_path", video_key=key, **fields), 0.0) for key in cameras}
+            clips = {key: (file("video_path", video_key=key, **fields), _WHOLE_FILE) for key in cameras}
         else:
             data = file("data_path", **_file_fields(row, "data"))
             clips = {
                 key: (
                     file("video_path", video_key=key, **_file_fields(row, f"videos/{key}")),
-                    float(row[f"videos/{key}/from_timestamp"]),
+                    _listed_span(row, key),
                 )
                 for key in cameras
             }
         episodes.append(_Episode(number, int(row["length"]), data, clips))
     return sorted(episodes, key=lambda episode: episode.number)
+
+
+def _listed_span(row: dict[str, Any], key: str) -> VideoSpan:
+    return VideoSpan(float(row[f"videos/{key}/from_timestamp"]), float(row.get(f"videos/{key}/to_timestamp", math.inf)))
+
+
+def _with_leeway(episodes: list[_Episode], fps: float) -> list[_Episode]:
+    """A listed span may be one frame short. It gets the frame after it, unless another episode begins there."""
+    starts = {(file, np.rint(span.start * fps)) for episode in episodes for file, span in episode.videos.values()}
+    for episode in episodes:
+        for key, (file, span) in episode.videos.items():
+            if (file, np.rint(span.stop * fps)) not in starts:
+                episode.videos[key] = file, span._replace(stop=span.stop + 1 / fps)
+    return episodes
 
 
 def _file_fields(row: dict[str, Any], prefix: str) -> dict[str, int]:
@@ -186,33 +229,7 @@ def _column(name: str, column: Any) -> Any:
     return values.to_numpy(zero_copy_only=False).reshape(shape)
 
 
-def _video_size(path: Path) -> tuple[int, int]:
+def _open_video(path: Path) -> Mp4:
     with naming(str(path)):
         check_is_data(path)
-    return video_size(path)
-
-
-class _Video:
-    """An episode's frames. Consecutive slices share one decoder, so each frame is decoded once."""
-
-    dtype = np.dtype(np.uint8)
-
-    def __init__(self, path: Path, size: tuple[int, int], length: int, start: float, fps: float) -> None:
-        self.shape: tuple[int, ...] = (length, *size, 3)
-        self._path, self._size, self._start, self._fps = path, size, start, fps
-        self._frames: Iterator[np.ndarray] = iter(())
-        self._position = -1
-
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        first, stop, _ = rows.indices(self.shape[0])
-        if first != self._position:
-            # Half a frame early, so that rounding in the timestamps cannot skip one.
-            seconds = self._start + (first - 0.5) / self._fps
-            self._frames = read_frames(self._path, self._size, self.shape[0] - first, seconds)
-        frames = np.empty((stop - first, *self.shape[1:]), np.uint8)
-        for step in range(first, stop):
-            if (frame := next(self._frames, None)) is None:
-                raise DatasetError(f"{self._path} ends at step {step} of {self.shape[0]}.")
-            frames[step - first] = frame
-        self._position = stop
-        return frames
+    return Mp4(path)

@@ -9,8 +9,7 @@ import numpy as np
 from lerobot_rl.data.limits import check_nesting
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.readers.structures import recordings_in
-from lerobot_rl.data.recording import Recording
-from lerobot_rl.data.rules.importer import naming
+from lerobot_rl.data.recording import Recording, naming
 from lerobot_rl.durable import read_json
 from lerobot_rl.errors import DatasetError
 

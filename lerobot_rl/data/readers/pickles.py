@@ -13,8 +13,7 @@ from lerobot_rl.data.limits import check_size, size_limit
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.readers.structures import recordings_in
 from lerobot_rl.data.readers.unpickle import unpickle
-from lerobot_rl.data.recording import Recording
-from lerobot_rl.data.rules.importer import naming
+from lerobot_rl.data.recording import Recording, naming
 from lerobot_rl.errors import DatasetError
 
 _GZIP, _ZIP, _NPY = b"\x1f\x8b", b"PK\x03\x04", b"\x93NUMPY"

@@ -8,8 +8,7 @@ from typing import Any
 from lerobot_rl.data.limits import check_nesting
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.readers.batches import split_batch
-from lerobot_rl.data.recording import Recording, flatten, is_mapping, natural_order, plain, shape_of
-from lerobot_rl.data.rules.importer import naming
+from lerobot_rl.data.recording import Recording, flatten, is_mapping, naming, natural_order, plain, shape_of
 from lerobot_rl.data.rules.keys import role_of
 from lerobot_rl.errors import DatasetError
 

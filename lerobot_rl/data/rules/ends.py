@@ -152,6 +152,8 @@ def _flags(table: Table, ever_set: EverSet) -> tuple[np.ndarray, np.ndarray | No
 def _jumps(table: Table) -> np.ndarray:
     """The rows whose next observation is not the following row's observation."""
     jump = np.zeros(table.length, bool)
+    if table.recording.keep_all:  # our writer has cut at every jump, so no frame need be read for this
+        return jump
     for key, later in table.next_observations.items():
         now = table.observations[key]
         fields = [standard_field(key, Field(source.values.shape[1:], source.values.dtype)) for source in (now, later)]

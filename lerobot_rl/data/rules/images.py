@@ -1,14 +1,16 @@
 """Frames at import: their scale, crop and size."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from lerobot_rl.data.options import ImportOptions
+from lerobot_rl.data.recording import FileColumn
 from lerobot_rl.data.rules.keys import camera_name
+from lerobot_rl.episode import Field
 from lerobot_rl.errors import DatasetError
 from lerobot_rl.frames.resize import resize_frames
-from lerobot_rl.observations import standardise
+from lerobot_rl.observations import standard_field, standardise
 
 
 class FrameImport:
@@ -20,16 +22,26 @@ class FrameImport:
         self._crop = {camera_name(name): box for name, box in crop.items()} if isinstance(crop, Mapping) else crop
         self.white: dict[str, float] = {}
 
+    def reframes(self, camera: str) -> bool:
+        """Whether this camera is cropped or resized."""
+        return bool(self._box(camera) or self._options.resize)
+
+    def size(self, camera: str, source: FileColumn) -> tuple[int, ...]:
+        """The height and width that a column's frames will have."""
+        own = standard_field(camera, Field(source.values.shape[1:], source.values.dtype)).shape[1:]
+        if box := self._box(camera):
+            top, left, height, width = box
+            if not (0 < height <= own[0] - top and 0 < width <= own[1] - left):
+                raise DatasetError(f"crop={box} does not fit in '{source.name}', which is {own[0]}×{own[1]}.")
+            own = height, width
+        return tuple(self._options.resize or own)
+
     def __call__(self, camera: str, name: str, frames: np.ndarray) -> np.ndarray:
         frames = standardise(camera, frames, 255 if frames.dtype == np.uint8 else self._white(camera, name, frames))
-        crop, size = self._crop, self._options.resize
-        if box := crop.get(camera) if isinstance(crop, Mapping) else crop:
-            top, left, height, width = box
-            if not (0 < height <= frames.shape[2] - top and 0 < width <= frames.shape[3] - left):
-                raise DatasetError(
-                    f"crop={box} does not fit in '{name}', which is {frames.shape[2]}×{frames.shape[3]}."
-                )
-        return resize_frames(frames, size, box)
+        return resize_frames(frames, self._options.resize, self._box(camera))
+
+    def _box(self, camera: str) -> Sequence[int] | None:
+        return self._crop.get(camera) if isinstance(self._crop, Mapping) else self._crop
 
     def _white(self, camera: str, name: str, frames: np.ndarray) -> float:
         low, high = frames.min(), frames.max()

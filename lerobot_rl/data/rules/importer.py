@@ -1,7 +1,6 @@
 """From any reader's recordings to episodes. The import's rules are applied here, whatever the reader."""
 
 import collections
-import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -9,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from lerobot_rl.data.options import ImportOptions, Report, number_ranges
-from lerobot_rl.data.recording import FileColumn, Recording, StepList
+from lerobot_rl.data.recording import FileColumn, Recording, StepList, check_finite, naming
+from lerobot_rl.data.rules.cameras import Cameras
 from lerobot_rl.data.rules.ends import End, Span, chunks, continues, final_end, spans
-from lerobot_rl.data.rules.images import FrameImport
 from lerobot_rl.data.rules.table import Table, make_table
 from lerobot_rl.episode import (
     ACTION,
@@ -25,10 +24,9 @@ from lerobot_rl.episode import (
     Field,
     Schema,
     first_difference,
-    first_non_finite,
 )
 from lerobot_rl.errors import DatasetError, suggestion
-from lerobot_rl.observations import is_rgb, spell, standardise
+from lerobot_rl.observations import is_rgb, spell, standard_field, standardise
 
 NO_REWARDS = "episodes without rewards, usable for imitation only (final_reward=1 rewards each last step)"
 
@@ -38,20 +36,7 @@ Recordings = Callable[[], Iterable[Recording]]
 
 class Imported(NamedTuple):
     number: int  # the source's own, or else the position in it
-    columns: Columns  # in the episode layout
-
-
-@contextlib.contextmanager
-def naming(source: str) -> Iterator[None]:
-    """Put a file's name before whatever is found wrong with it."""
-    try:
-        yield
-    except DatasetError as error:
-        raise DatasetError(f"{source}: {error}") from error.__cause__
-    except MemoryError as error:
-        raise DatasetError(f"{source}: it does not fit in memory. Images can be shrunk with resize=.") from error
-    except OSError as error:
-        raise DatasetError(f"{source}: it cannot be read ({error.strerror or error}).") from error
+    columns: Columns  # in the episode layout; frames may be `EncodedFrames` or `LazyFrames`
 
 
 class Importer:
@@ -66,7 +51,7 @@ class Importer:
         self._recordings = recordings
         self._options = options
         self._lenient = lenient
-        self._frames = FrameImport(options)
+        self._cameras = Cameras(options, lenient=lenient)
         self._schema: Schema = {}
         self._set_anywhere: dict[Sequence[str], bool] = {}
         self.report = report
@@ -189,8 +174,14 @@ class Importer:
         columns: Columns = {}
         if table.next_observations:
             for key, source in table.observations.items():
-                columns["observation", key] = self._observations(key, source, start, stop)
-                columns["next", "observation", key] = self._observations(key, table.next_observations[key], start, stop)
+                later = table.next_observations[key]
+                if is_rgb(source.values.shape[1:]):  # a span has no jump, so only the last of `later` is news
+                    parts = (source, np.arange(start, stop)), (later, np.array([stop - 1]))
+                    frames = self._cameras.frames(key, parts, table.recording.source)
+                    sides = frames[:-1], frames[1:]
+                else:
+                    sides = self._values(key, source, start, stop), self._values(key, later, start, stop)
+                columns["observation", key], columns["next", "observation", key] = sides
         else:
             spare = stop == table.length and next(iter(table.observations.values())).values.shape[0] > stop
             has_final = spare or table.lag
@@ -204,8 +195,13 @@ class Importer:
             if stop == start:
                 self.report.count("episodes with no step left")
                 return {}
+            final = stop - 1 if repeat else stop
             for key, source in table.observations.items():
-                values = self._observations(key, source, start, stop + (not repeat), repeat_last=repeat)
+                if is_rgb(source.values.shape[1:]):
+                    rows = np.append(np.arange(start, stop), final)
+                    values = self._cameras.frames(key, [(source, rows)], table.recording.source)
+                else:
+                    values = self._values(key, source, start, final + 1, repeat_last=repeat)
                 columns["observation", key], columns["next", "observation", key] = values[:-1], values[1:]
         columns |= self._step_columns(table, start + table.lag, stop + table.lag)
         for name, extra in table.extras.items():
@@ -220,24 +216,13 @@ class Importer:
             hint = " (ends=terminated keeps them)" if span.end in (End.BARE, End.UNMARKED) else ""
             self.report.count(f"dropped last steps that carried a reward or success{hint}")
 
-    def _observations(
-        self, key: str, source: FileColumn, start: int, stop: int, *, repeat_last: bool = False
-    ) -> np.ndarray:
-        """Read in chunks, so that frames are never all in memory at the file's size and dtype."""
-        result = None
+    def _values(self, key: str, source: FileColumn, start: int, stop: int, *, repeat_last: bool = False) -> np.ndarray:
+        """Read in chunks, so that a large observation, such as depth, is never all in memory at the file's dtype."""
+        field = standard_field(key, Field(source.values.shape[1:], source.values.dtype))
+        result = np.empty((stop - start + repeat_last, *field.shape), field.dtype)
         for first, end in chunks(source, start, stop):
-            values = np.asarray(source.values[first:end])
-            if is_rgb(values.shape[1:]):
-                self._check_finite(source, values, first)
-                values = self._frames(key, source.name, np.nan_to_num(values) if self._lenient else values)
-            else:
-                values = self._check_finite(source, standardise(key, values), first)
-            if len(values) == stop - start + repeat_last and values.flags.c_contiguous:
-                return values
-            if result is None:
-                result = np.empty((stop - start + repeat_last, *values.shape[1:]), values.dtype)
-            result[first - start : end - start] = values
-        assert result is not None
+            values = standardise(key, np.asarray(source.values[first:end]))
+            result[first - start : end - start] = self._check_finite(source, values, first)
         if repeat_last:
             result[-1] = result[-2]
         return result
@@ -264,9 +249,7 @@ class Importer:
         return columns
 
     def _check_finite(self, source: FileColumn, values: np.ndarray, start: int) -> np.ndarray:
-        if not self._lenient and (step := first_non_finite(values)) is not None:
-            raise DatasetError(f"'{source.name}' is not finite at step {start + step}. drop= leaves episodes out.")
-        return values
+        return values if self._lenient else check_finite(source, values, start)
 
 
 def _length(parts: list[Span]) -> int:

@@ -1,0 +1,68 @@
+"""An episode's frames from a file's columns, with as few of them read, decoded and held as can be."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from lerobot_rl.data.options import ImportOptions
+from lerobot_rl.data.recording import FileColumn, check_finite, naming
+from lerobot_rl.data.rules.ends import chunks
+from lerobot_rl.data.rules.images import FrameImport
+from lerobot_rl.data.rules.lazy import LazyFrames
+from lerobot_rl.frames.encoded import EncodedFrames
+
+EAGER_BYTES = 1 << 25
+"""A camera's frames are read at once if an episode of them is no larger."""
+
+Part = tuple[FileColumn, np.ndarray]
+"""A column and rows of it."""
+
+
+class Cameras:
+    """With `lenient`, NaNs and infinities in float images are let through as black or white."""
+
+    def __init__(self, options: ImportOptions, *, lenient: bool) -> None:
+        self._import = FrameImport(options)
+        self._lenient = lenient
+        self._began_encoded: dict[str, bool] = {}
+
+    def frames(self, camera: str, parts: Sequence[Part], where: str) -> Any:
+        """uint8 `[N, 3, H, W]`: `EncodedFrames` if they can stay so, `LazyFrames` if they are large, else an array."""
+        can_stay_encoded = all(source.is_encoded for source, _ in parts) and not self._import.reframes(camera)
+        # After a raw first episode, a buffer's column is raw, and its writer would decode a whole episode at once.
+        if self._began_encoded.setdefault(camera, can_stay_encoded) and can_stay_encoded:
+            return EncodedFrames.concatenate([source.encoded(rows) for source, rows in parts])
+        sources = [source for source, _ in parts]
+        places = np.concatenate([np.c_[np.full_like(rows, number), rows] for number, (_, rows) in enumerate(parts)])
+        height, width = size = self._import.size(camera, sources[0])
+        read = functools.partial(self._read, camera, sources)
+        if len(places) * 3 * height * width <= EAGER_BYTES:
+            return np.asarray(LazyFrames(read, places, size))
+
+        def read_later(places: np.ndarray) -> Iterator[np.ndarray]:
+            with naming(where):
+                yield from read(places)
+
+        return LazyFrames(read_later, places, size)
+
+    def _read(self, camera: str, sources: list[FileColumn], places: np.ndarray) -> Iterator[np.ndarray]:
+        """Batches of frames, from `[N, 2]` places that each hold a source's number and a row."""
+        for group in _split(places, np.diff(places[:, 0]) != 0):
+            source, rows = sources[group[0, 0]], group[:, 1]
+            for batch in self._stored(source, rows):
+                yield self._import(camera, source.name, batch)
+
+    def _stored(self, source: FileColumn, rows: np.ndarray) -> Iterator[np.ndarray]:
+        if source.is_encoded:
+            yield from source.encoded(rows).batches()
+            return
+        for run in _split(rows, np.diff(rows) != 1):
+            for start, stop in chunks(source, int(run[0]), int(run[-1]) + 1):
+                batch = np.asarray(source.values[start:stop])
+                yield np.nan_to_num(batch) if self._lenient else check_finite(source, batch, start)
+
+
+def _split(values: np.ndarray, breaks_after: np.ndarray) -> list[np.ndarray]:
+    return np.split(values, np.flatnonzero(breaks_after) + 1) if len(values) else []

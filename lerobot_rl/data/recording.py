@@ -66,7 +66,7 @@ class FileColumn:
 
     def encoded(self, rows: np.ndarray) -> EncodedFrames:
         """Rows of a column that `is_encoded`, still so."""
-        return self.values[:][rows]  # type: ignore[return-value]
+        return self.values[:][rows]
 
 
 class DeferredFrames:

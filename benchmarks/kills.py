@@ -1,18 +1,40 @@
-"""Kill a writing process 200 times at random instants, and check the whole buffer after each.
+"""Kill writing processes at random instants, and check the whole buffer after each.
 
-PYTHONPATH=. python benchmarks/kills.py
+    PYTHONPATH=. python benchmarks/kills.py [--kills 1000]
+
+Writers are forked from a warm process. Those that keep a camera's pace mostly sleep, so several run at once.
 """
 
+import argparse
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
-import lerobot_rl as lr
-from tests.crashing import kill_repeatedly
+from tests.crashing import kill_repeatedly, kill_streams, processes
 
-KILLS = 200
+FPS = 30
+AT_ONCE = 8
+
+
+def kill_paced_streams(top: Path, kills: int) -> list[float]:
+    shares = [len(range(worker, kills, AT_ONCE)) for worker in range(AT_ONCE)]
+    with ProcessPoolExecutor(AT_ONCE, mp_context=processes) as pool:
+        jobs = [pool.submit(kill_streams, top / str(seed), share, seed, FPS) for seed, share in enumerate(shares)]
+        return [loss for job in jobs for loss in job.result()]
+
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        while_overwriting = kill_repeatedly(folder, KILLS)  # raises at the first lost or torn step
-        steps = lr.ExperienceReplay(folder).write_count
-    print(f"{KILLS} kills, {while_overwriting} of them while the ring was being overwritten; {steps:,} steps written.")
-    print("No committed step was lost, and none was torn.")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=1000, help="for each kind of writer")
+    kills = parser.parse_args().kills
+    with tempfile.TemporaryDirectory() as name:  # each call raises at the first lost, torn or repeated step
+        for frames in (None, "jpeg"):
+            overwriting = kill_repeatedly(Path(name, f"whole-{frames}"), kills, frames=frames)
+            print(f"extend, frames={frames}: {kills:,} kills, {overwriting} of them while the ring was overwritten.")
+        kill_streams(Path(name, "hurried"), kills)
+        print(f"add without a pause, saving every step: {kills:,} kills, each of which cost at most one step.")
+        losses = kill_paced_streams(Path(name, "paced"), kills)
+    mean, worst = sum(losses) / kills, max(losses)
+    print(f"add at {FPS} fps: {kills:,} kills cost {mean:.2f} s of the episode under way, and at most {worst:.2f} s.")
+    print("No finished episode was lost, torn or stored twice.")
+    raise SystemExit(worst > 1)

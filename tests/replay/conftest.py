@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 
+from lerobot_rl import durable
 from lerobot_rl.frames.mp4 import Mp4
 from lerobot_rl.replay import autosave
 from tests.videos import H264, encode, moving
@@ -12,6 +13,12 @@ from tests.videos import H264, encode, moving
 def no_timed_saves(monkeypatch):
     """So that what a test finds on disk does not depend on how fast it ran."""
     monkeypatch.setattr(autosave, "PERIOD", math.inf)
+
+
+@pytest.fixture
+def no_syncs(monkeypatch):
+    """For speed."""
+    monkeypatch.setattr(durable, "sync", lambda _: None)
 
 
 @pytest.fixture

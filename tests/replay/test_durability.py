@@ -1,5 +1,4 @@
 import contextlib
-import errno
 import itertools
 import json
 import os
@@ -16,51 +15,33 @@ from torchrl.data import SliceSampler
 import lerobot_rl as lr
 from lerobot_rl import durable
 from tests.crashing import CAPACITY, assert_recovered, kill_repeatedly, length_of, processes, start_writer
-from tests.fakes import assert_same, assert_untorn, make_episode
+from tests.fakes import WIDE, assert_same, assert_untorn, make_episode
+from tests.replay.disks import Faults, PowerLoss
 from tests.replay.interrupts import interrupted
 
 
-def filled(folder, episodes=8):
-    replay = lr.ExperienceReplay(folder, capacity=CAPACITY)
+def filled(folder, episodes=8, frames=None):
+    replay = lr.ExperienceReplay(folder, capacity=CAPACITY, frames=frames)
     for tag in range(episodes):
-        replay.extend(make_episode(tag, length_of(tag)))
+        replay.extend(make_episode(tag, length_of(tag), width=WIDE if frames else 7))
     return replay
 
 
-def test_kills_at_random_instants_lose_and_tear_nothing(tmp_path):
-    kill_repeatedly(tmp_path, kills=12)
+@pytest.mark.parametrize("frames", [None, "jpeg"])
+def test_kills_at_random_instants_lose_and_tear_nothing(tmp_path, frames):
+    kill_repeatedly(tmp_path, kills=8, frames=frames)
     assert lr.ExperienceReplay(tmp_path).write_count > CAPACITY
 
 
-class Faults:
-    """Fails the nth write or sync. A failing write first stores half of its bytes, as on a full disk."""
-
-    def __init__(self, monkeypatch, nth):
-        self.countdown = nth
-        self.pwrite, self.sync = os.pwrite, durable.sync
-        monkeypatch.setattr(os, "pwrite", self.faulty_pwrite)
-        monkeypatch.setattr(durable, "sync", self.faulty_sync)
-
-    def faulty_pwrite(self, descriptor, data, offset):
-        self.countdown -= 1
-        if self.countdown == -1:
-            if os.fstat(descriptor).st_size != len(data):  # the head is within a sector, and is never half-written
-                self.pwrite(descriptor, data[: len(data) // 2], offset)
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        return self.pwrite(descriptor, data, offset)
-
-    def faulty_sync(self, descriptor):
-        self.countdown -= 1
-        if self.countdown == -1:
-            raise OSError(errno.EIO, os.strerror(errno.EIO))
-        self.sync(descriptor)
-
-
-@pytest.mark.parametrize("before", [0, 2, 8], ids=["first episode", "growing", "overwriting"])
-def test_a_failure_at_each_write_and_sync_leaves_the_buffer_usable(tmp_path, before):
-    episode = make_episode(before, length_of(before))
+@pytest.mark.parametrize(
+    ("before", "frames"),
+    [(0, None), (2, None), (8, None), (7, "jpeg")],
+    ids=["first episode", "growing", "overwriting", "overwriting JPEG"],
+)
+def test_a_failure_at_each_write_and_sync_leaves_the_buffer_usable(tmp_path, no_syncs, before, frames):
+    episode = make_episode(before, length_of(before), width=WIDE if frames else 7)
     for nth in itertools.count():
-        replay = filled(tmp_path / str(nth), before)
+        replay = filled(tmp_path / str(nth), before, frames)
         with pytest.MonkeyPatch.context() as monkeypatch:
             Faults(monkeypatch, nth)
             try:
@@ -100,47 +81,16 @@ def test_a_failure_between_the_commits_of_one_call_stores_no_staged_step_twice(t
     assert nth > 20
 
 
-def test_power_loss_at_each_write_and_sync_loses_and_tears_nothing(tmp_path, monkeypatch):
-    """A model disk keeps, for each file, what was synced and a random subset of the writes since."""
-    replay = filled(tmp_path / "live", 6)
-    names = {path.stat().st_ino: path.name for path in replay.root.iterdir()}
-    synced = {name: (replay.root / name).read_bytes() for name in names.values()}
-    unsynced = {name: [] for name in synced}
-    random, cuts, pwrite, acknowledged = np.random.default_rng(0), [], os.pwrite, 5
-
-    def cut_power():
-        for _ in range(3):
-            disk = {name: bytearray(content) for name, content in synced.items()}
-            for name, writes in unsynced.items():
-                for offset, data in writes:
-                    if random.random() < 0.5:
-                        disk[name] = disk[name].ljust(offset, b"\0")
-                        disk[name][offset : offset + len(data)] = data
-            cuts.append((disk, acknowledged))
-
-    def record_write(descriptor, data, offset):
-        unsynced[names[os.fstat(descriptor).st_ino]].append((offset, bytes(data)))
-        cut_power()
-        return pwrite(descriptor, data, offset)
-
-    def record_sync(descriptor):
-        name = names[os.fstat(descriptor).st_ino]
-        synced[name], unsynced[name] = (replay.root / name).read_bytes(), []
-
-    monkeypatch.setattr(os, "pwrite", record_write)
-    monkeypatch.setattr(durable, "sync", record_sync)
-    for tag in range(6, 11):
-        replay.extend(make_episode(tag, length_of(tag)))
-        acknowledged = tag
-        cut_power()
-    monkeypatch.undo()
-
-    assert len(cuts) > 100
-    for number, (disk, last) in enumerate(cuts):
-        (folder := tmp_path / str(number)).mkdir()
-        for name, content in disk.items():
-            (folder / name).write_bytes(content)
-        assert_recovered(folder, last)
+@pytest.mark.parametrize("frames", [None, "jpeg"])
+def test_power_loss_at_each_write_and_sync_loses_and_tears_nothing(tmp_path, frames):
+    replay = filled(tmp_path / "live", 6, frames)
+    with PowerLoss(replay.root, promised=5, cuts=1 if frames else 3) as disk:
+        for tag in range(6, 11):
+            replay.extend(make_episode(tag, length_of(tag), width=WIDE if frames else 7))
+            disk.promise(tag)
+    assert len(disk.outcomes) > 100
+    for folder, acknowledged in disk.folders(tmp_path):
+        assert_recovered(folder, acknowledged)
 
 
 def fill_until_the_disk_refuses(folder, report):

@@ -1,4 +1,5 @@
 import gc
+import shutil
 
 import pytest
 import torch
@@ -217,3 +218,30 @@ def test_an_episode_that_outgrows_the_capacity_step_by_step_evicts_nothing(repla
     replay.extend(make_episode(2, 3))
     replay.close()
     assert [len(episode) for episode in replay.episodes()] == [4, 3]
+
+
+@pytest.mark.parametrize("fate", ["deleted", "moved", "made anew", "without its rows"])
+def test_a_writer_notices_that_its_folder_is_gone(tmp_path, fate):
+    replay, late = lr.ExperienceReplay(tmp_path / "buffer", capacity=20), lr.ExperienceReplay(tmp_path / "buffer")
+    replay.extend(make_episode(0, 4))
+    if fate == "without its rows":
+        (replay.root / "rows.bin").unlink()
+    else:
+        shutil.rmtree(replay.root) if fate == "deleted" else replay.root.rename(tmp_path / "elsewhere")
+    if fate == "made anew":
+        lr.ExperienceReplay(replay.root, capacity=20).close()
+    for writer in [replay] if fate == "without its rows" else [replay, late]:
+        with pytest.raises(lr.LeRobotRLError, match="deleted, moved or replaced"):
+            writer.extend(make_episode(1, 4))
+    assert replay.root.exists() == (fate in ("made anew", "without its rows"))
+
+
+def test_steps_wait_while_their_folder_is_away(tmp_path, saving_every_step):
+    replay, episode = lr.ExperienceReplay(tmp_path / "buffer", capacity=20), make_episode(0, 4)
+    replay.extend(episode[:2])
+    replay.root.rename(tmp_path / "elsewhere")
+    with pytest.raises(lr.LeRobotRLError, match="Put it back"):
+        replay.add(episode[2])
+    (tmp_path / "elsewhere").rename(replay.root)
+    replay.extend(episode[2:])
+    assert_same(replay.episodes()[0], episode)

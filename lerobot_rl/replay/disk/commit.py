@@ -118,7 +118,10 @@ class Committer:
     def check_in_place(self) -> None:
         """Writes to files that are open succeed even when nobody will ever find them."""
         if not self._folder.is_in_place():
-            raise self._gone()
+            raise StorageError(
+                f"Cannot {self.action}: the folder, or a file in it, was deleted, moved or replaced since it was "
+                "opened. Put it back and write again, or open the buffer anew."
+            )
 
     def evict_all(self) -> None:
         with self.lock.mutex, durable.disk_errors(self.action):
@@ -183,8 +186,7 @@ class Committer:
                 file.sync()
             if layout.encoded:
                 durable.sync_path(self._frames.folder)
-        if not all(file.is_in_place() for file in files.all):
-            raise self._gone()
+        self.check_in_place()
 
         digest = (snapshot.digest if snapshot.files else files.first_digest).copy()
         digest.update(records.view(np.uint8).data)
@@ -266,12 +268,6 @@ class Committer:
         if self._sync:
             durable.sync(self._head_descriptor)
         self._synced_start = head.start
-
-    def _gone(self) -> StorageError:
-        return StorageError(
-            f"Cannot {self.action}: the folder, or a file in it, was deleted, moved or replaced after it was opened. "
-            "Put it back and write again, or open the buffer anew."
-        )
 
 
 def _ended(steps: Columns) -> Columns:

@@ -20,7 +20,7 @@ from lerobot_rl.replay.disk import layout as formats
 from lerobot_rl.replay.disk.column import Column, EncodedColumn
 from lerobot_rl.replay.disk.frame_files import FrameFiles
 from lerobot_rl.replay.disk.layout import EMPTY_HEAD, EPISODE_RECORD, HEAD_BYTES, UNLIMITED, Head, Layout
-from lerobot_rl.replay.disk.record_file import RecordFile, is_at
+from lerobot_rl.replay.disk.record_file import RecordFile
 
 MANIFEST = "buffer.json"
 
@@ -63,13 +63,9 @@ class HeadFile:
     """Reads the head through a map, since a system call would slow every sample."""
 
     def __init__(self, root: Path) -> None:
-        self._path = root / "head"
+        self.file = RecordFile(root / "head", np.dtype(f"V{HEAD_BYTES}"), 1)
         with _advising_repair(root):
-            self.read = RecordFile(self._path, np.dtype(f"V{HEAD_BYTES}"), 1).cover(1).tobytes
-        self._status = self._path.stat()  # the map keeps its inode from being given to another file
-
-    def is_in_place(self) -> bool:
-        return is_at(self._path, self._status)
+            self.read = self.file.cover(1).tobytes
 
     def checked(self, raw: bytes) -> tuple[bytes, Head]:
         """`raw` and its meaning, or those of a later reading if this one overlapped the writer's update."""
@@ -78,7 +74,7 @@ class HeadFile:
                 return raw, head
             time.sleep(0.002)
             raw = self.read()
-        raise _damaged(self._path, "its checksum does not match")
+        raise _damaged(self.file.path, "its checksum does not match")
 
     def first_step(self) -> int:
         return self.checked(self.read())[1].start
@@ -174,8 +170,10 @@ class BufferFolder:
         return durable.read_json(path) if path.exists() else {}
 
     def is_in_place(self) -> bool:
-        """Whether `root` still leads to the folder that was opened."""
-        return self._head_file.is_in_place()
+        """Whether `root` still leads to the files that were opened."""
+        if not self._head_file.file.is_in_place():
+            return False
+        return (files := self.files) is None or all(file.is_in_place() for file in files.all)
 
     def latest(self) -> Snapshot:
         """The last commit, without waiting for anything."""

@@ -25,6 +25,7 @@ class RecordFile:
         self.limit = limit
         self.array = np.empty(0, dtype)
         self._descriptor: int | None = None
+        self._first_opened: os.stat_result | None = None
 
     def cover(self, count: int) -> np.ndarray:
         """A map of at least the first `count` records. Use the result, since other threads replace `array`."""
@@ -32,9 +33,10 @@ class RecordFile:
             return array
         needed = count * self.dtype.itemsize
         with durable.disk_errors(f"read {self.path}"), self.path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            if size < needed:
-                raise StorageError(f"{self.path} is cut short: it has {size:,} of {needed:,} bytes.")
+            status = os.fstat(file.fileno())
+            self._first_opened = self._first_opened or status
+            if status.st_size < needed:
+                raise StorageError(f"{self.path} is cut short: it has {status.st_size:,} of {needed:,} bytes.")
             return self._map(file.fileno(), count)
 
     def read(self, slots: np.ndarray) -> np.ndarray:
@@ -59,8 +61,11 @@ class RecordFile:
         durable.sync(self._writable())
 
     def is_in_place(self) -> bool:
-        """Whether what was written went to the file that is at `path` now."""
-        return self._descriptor is None or is_at(self.path, os.fstat(self._descriptor))
+        """Whether `path` still leads to the file that was mapped, if one was. The map keeps its inode from reuse."""
+        try:
+            return self._first_opened is None or os.path.samestat(self._first_opened, self.path.stat())
+        except (FileNotFoundError, NotADirectoryError):
+            return False
 
     def _write_at(self, slot: int, records: np.ndarray) -> None:
         descriptor = self._writable()
@@ -97,14 +102,6 @@ def write_at(descriptor: int, content: bytes | memoryview, offset: int) -> None:
     while data:
         written = os.pwrite(descriptor, data, offset)
         data, offset = data[written:], offset + written
-
-
-def is_at(path: Path, opened: os.stat_result) -> bool:
-    """Whether an open file has been neither deleted, moved nor replaced."""
-    try:
-        return os.path.samestat(opened, path.stat())
-    except (FileNotFoundError, NotADirectoryError):
-        return False
 
 
 def close_with(owner: object, descriptor: int) -> Callable[[], object]:

@@ -260,6 +260,8 @@ class Committer:
                 frame_files.delete(self._frames.path(number))
 
     def _fix_layout(self, layout: Layout) -> Files:
+        if self._folder.version >= 2:  # for a repair, since without a schema no step can be read
+            durable.write_json(self._folder.root / "schema_copy.json", layout.to_json())
         durable.write_json(self._folder.root / "schema.json", layout.to_json())
         return Files(self._folder.root, self._folder.capacity, layout.schema, layout.encoded)
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from lerobot_rl.envs.registry import make_env, make_expert
     from lerobot_rl.evaluation.scores import eval_policy
     from lerobot_rl.replay.buffer import ExperienceReplay
+    from lerobot_rl.replay.copying.repair import repair
     from lerobot_rl.replay.mix import Mix
     from lerobot_rl.replay.sampling.prioritized import PrioritizedSampler
     from lerobot_rl.replay.sampling.samplers import EpochSampler, UniformSampler, WindowSampler
@@ -46,6 +47,7 @@ _MODULES = {
     "make_env": "envs.registry",
     "make_expert": "envs.registry",
     "register_reader": "data.formats",
+    "repair": "replay.copying.repair",
     "rollout": "collect.rollout",
     "train_classifier": "training.reward_training",
 }
@@ -70,6 +72,7 @@ __all__ = [
     "make_env",
     "make_expert",
     "register_reader",
+    "repair",
     "rollout",
     "train_classifier",
 ]

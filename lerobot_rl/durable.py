@@ -47,7 +47,7 @@ def check_room(place: Path, needed: int, job: str, advice: str = "Free some spac
 
 
 def _in_words(size: int) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
+    return f"{size / 1e9:,.1f} GB" if size >= 995e6 else f"{size / 1e6:.3g} MB"
 
 
 def cache_folder() -> Path:
@@ -118,12 +118,16 @@ def new_path(destination: Path) -> Iterator[Path]:
             raise StorageError(f"Another job is writing {destination}. Wait for it, or choose a new path.")
         try:
             remove_drafts(destination)
-            if destination.is_file() or (destination.is_dir() and any(destination.iterdir())):
-                raise ConfigError(f"{destination} already exists, and nothing is ever overwritten. Choose a new path.")
+            check_new(destination)
             with atomic_path(destination) as draft:
                 yield draft
         finally:
             marker.unlink(missing_ok=True)
+
+
+def check_new(destination: Path) -> None:
+    if destination.is_file() or (destination.is_dir() and any(destination.iterdir())):
+        raise ConfigError(f"{destination} already exists, and nothing is ever overwritten. Choose a new path.")
 
 
 def remove_drafts(destination: Path) -> None:

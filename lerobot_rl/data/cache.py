@@ -4,20 +4,22 @@ import dataclasses
 import json
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 from tqdm.auto import tqdm
 
 from lerobot_rl import durable
-from lerobot_rl.data.formats import read_episodes, registered_reader
+from lerobot_rl.data.formats import is_buffer, read_episodes, registered_reader
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.rules.importer import Importer
 from lerobot_rl.data.rules.lazy import in_pieces
-from lerobot_rl.episode import ACTION, Columns
+from lerobot_rl.episode import ACTION, Columns, Field, is_twin
 from lerobot_rl.errors import DatasetError, StorageError
+from lerobot_rl.frames.encoded import EncodedFrames
+from lerobot_rl.replay.copying.backup import record_files
 from lerobot_rl.replay.disk import commit
 from lerobot_rl.replay.disk.folder import BufferFolder
 from lerobot_rl.replay.disk.layout import UNLIMITED
@@ -25,6 +27,8 @@ from lerobot_rl.replay.writer import EpisodeWriter
 
 RULES_VERSION = 3
 """Raise this when a change to the import's rules would give other episodes, so that caches are rebuilt."""
+
+_LARGE_STEP = 2048  # bytes; data with smaller steps is not worth the pass that counts them
 
 
 def cached_buffer(parts: Sequence[Path], options: ImportOptions, root: Path) -> Path:
@@ -50,20 +54,51 @@ def write_buffer(importer: Importer, draft: Path, label: str, metadata: dict[str
     """Send the episodes through the one writer, without syncs: the caller makes the finished draft durable."""
     lock = commit.create(draft, UNLIMITED)
     writer = EpisodeWriter(BufferFolder(draft), sync=False)
-    with lock.mutex:
-        for columns in with_progress(importer, label):
-            for piece in in_pieces(columns):
-                writer.write([(None, piece)])
+    try:
+        with lock.mutex:
+            for columns in with_progress(importer, label, Room(draft.parent, _stored_bytes)):
+                for piece in in_pieces(columns):
+                    writer.write([(None, piece)])
+    except BaseException:
+        writer.discard()  # or its autosave would write to a draft that is gone
+        raise
     writer.close()
     report = importer.report
     durable.write_json(draft / "metadata.json", metadata | report.facts | {"import": report.lines()})
 
 
-def with_progress(importer: Importer, label: str) -> Iterator[Columns]:
-    """The episodes, under a progress bar that gives way to the import's report."""
+class Room(NamedTuple):
+    """Where a job writes, and how many bytes it makes of an episode."""
+
+    place: Path
+    bytes_of: Callable[[Columns], int]
+
+
+def decoded_bytes(episode: Columns) -> int:
+    """With each observation twice, as a layout that has next observations holds them."""
+    return sum(len(column) * Field.of(column).nbytes for column in episode.values())
+
+
+def _stored_bytes(episode: Columns) -> int:
+    columns = {key: column for key, column in episode.items() if not is_twin(key)}
+    encoded = {key: column for key, column in columns.items() if isinstance(column, EncodedFrames)}
+    chunks = [frames.chunks[number] for frames in encoded.values() for number in set(frames.numbers.tolist())]
+    plain = {key: column for key, column in columns.items() if key not in encoded}
+    return sum(len(chunk.data) for chunk in chunks) + decoded_bytes(plain)
+
+
+def with_progress(importer: Importer, label: str, room: Room | None = None) -> Iterator[Columns]:
+    """The episodes, under a progress bar that gives way to the import's report.
+
+    Before the first is given out, a job that will not fit in `room` is refused, judging by that episode.
+    """
     episodes = steps = 0
     with tqdm(desc=f"Converting {label}", unit=" steps", leave=False) as progress:
         for _, columns in importer:
+            if room and not steps and (step_bytes := room.bytes_of(columns) / len(columns[ACTION])) >= _LARGE_STEP:
+                progress.total = importer.count_steps()
+                advice = "Free some space, or keep less with episodes=, cameras= or resize=."
+                durable.check_room(room.place, int(progress.total * step_bytes), f"Converting {label}", advice)
             episodes, steps = episodes + 1, steps + len(columns[ACTION])
             progress.update(len(columns[ACTION]))
             yield columns
@@ -75,13 +110,25 @@ def with_progress(importer: Importer, label: str) -> Iterator[Columns]:
     print(f"{label}: {steps:,} steps in {episodes:,} episodes", *importer.report.lines(), sep="\n  ", file=sys.stderr)
 
 
-def _fingerprint(parts: Sequence[Path], cache: Path) -> str:
+def is_made_from(folder: Path, parts: Sequence[Path], cache: Path) -> bool:
+    """Whether a buffer was imported from these parts as they are now, under today's rules or earlier ones."""
+    stamps = [_fingerprint(parts, cache, rules) for rules in range(1, RULES_VERSION + 1)]
+    return BufferFolder(folder).metadata.get("source") in stamps
+
+
+def _fingerprint(parts: Sequence[Path], cache: Path, rules: int | None = None) -> str:
     """The change time is included because no program can set it back, as `cp -p` does the modification time."""
-    files = [file for part in parts for file in (sorted(part.rglob("*")) if part.is_dir() else [part])]
+    files = [file for part in parts for file in _files_of(part)]
     if any(cache.is_relative_to(part) for part in parts):  # the cache is inside the dataset's own folder
         files = [file for file in files if not _in_cache(file, cache)]
     states = [(str(file), (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files if file.is_file()]
-    return _digest([RULES_VERSION, states])
+    return _digest([rules or RULES_VERSION, states])
+
+
+def _files_of(part: Path) -> list[Path]:
+    if is_buffer(part) and not registered_reader(part):  # its lock and derived columns change, but not its steps
+        return record_files(part)
+    return sorted(part.rglob("*")) if part.is_dir() else [part]
 
 
 def _in_cache(file: Path, cache: Path) -> bool:

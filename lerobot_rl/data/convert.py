@@ -1,16 +1,18 @@
 """`convert`: any datasets into one buffer, xArm pickle or LeRobotDataset."""
 
+import dataclasses
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from lerobot_rl import durable
-from lerobot_rl.data.cache import with_progress, write_buffer
+from lerobot_rl.data.cache import Room, decoded_bytes, with_progress, write_buffer
 from lerobot_rl.data.exporters.lerobot import write_lerobot
 from lerobot_rl.data.exporters.xarm import write_xarm
-from lerobot_rl.data.formats import SUFFIXES, read_episodes
+from lerobot_rl.data.formats import SUFFIXES, is_buffer, read_episodes, registered_reader
 from lerobot_rl.data.locate import locate
+from lerobot_rl.data.merge import changed_by_import, copy_buffers
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.errors import ConfigError, import_extra, suggestion
 
@@ -33,6 +35,7 @@ def convert(
 
     `format` is "buffer", "xarm" (the default for a ".pkl" name) or "lerobot"; `options` are those of the import.
     A LeRobotDataset needs `fps` if the source has none, and holds frames as H.264 or, with `video=False`, as PNG.
+    Buffers become a buffer exactly as they are, unless an option other than `episodes` or `drop` is given.
     """
     destination = Path(destination).expanduser().absolute()
     format = format or _format_of(destination)
@@ -40,22 +43,27 @@ def convert(
         raise ConfigError(f"There is no format '{format}'. {suggestion(format, FORMATS)}")
     if fps is not None and not 0 < fps <= 1000:
         raise ConfigError(f"fps must be above 0 and at most 1000, not {fps!r}.")
-    if destination.is_file() or (destination.is_dir() and any(destination.iterdir())):
-        raise ConfigError(f"{destination} already exists, and nothing is ever overwritten. Choose a new path.")
     if format == "lerobot":
         import_extra("pyarrow", "lerobot")
-    importer = read_episodes(locate(source, sha256=sha256), ImportOptions.of(**options))
+    importing = ImportOptions.of(**options)
+    durable.check_new(destination)  # before a download
+    parts, label = locate(source, sha256=sha256), destination.name
+    buffers = [part for part in parts if is_buffer(part) and not registered_reader(part)]
+    only_chooses = dataclasses.replace(importing, episodes=None, drop=None) == ImportOptions()
+    importer = read_episodes(parts, importing)
     if fps:
         importer.report.facts["fps"] = fps
-    with durable.atomic_path(destination) as draft:
-        if format == "buffer":
-            write_buffer(importer, draft, destination.name, {})
-            losses = []
+    with durable.new_path(destination) as draft:
+        if format == "buffer" and buffers == parts and only_chooses:
+            losses = copy_buffers(parts, draft, label, importing, fps)
+        elif format == "buffer":
+            write_buffer(importer, draft, label, {})
+            losses = [loss for part in dict.fromkeys(buffers) for loss in changed_by_import(part, draft)]
         elif format == "xarm":
-            losses = write_xarm(with_progress(importer, destination.name), draft, importer.report.facts)
-        else:
-            episodes = with_progress(importer, destination.name)
-            losses = write_lerobot(episodes, draft, importer.report.facts, task=task, video=video)
+            room = Room(draft.parent, lambda episode: 2 * decoded_bytes(episode))  # frames wait in files beside it
+            losses = write_xarm(with_progress(importer, label, room), draft, importer.report.facts)
+        else:  # the size of video is not known until it is encoded
+            losses = write_lerobot(with_progress(importer, label), draft, importer.report.facts, task=task, video=video)
     for loss in losses:
         print(f"  not kept: {loss}", file=sys.stderr)
     return losses

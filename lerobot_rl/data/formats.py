@@ -87,7 +87,7 @@ def _is_memmap(path: Path) -> bool:
 def read_episodes(parts: Sequence[Path], options: ImportOptions, *, lenient: bool = False) -> Importer:
     """The episodes of all parts, one after another."""
     report, passes = Report(), 0
-    loaded: dict[Path, list[Recording]] = {}
+    loaded: dict[Path, Iterable[Recording]] = {}
 
     def recordings() -> Iterator[Recording]:
         nonlocal passes
@@ -96,22 +96,24 @@ def read_episodes(parts: Sequence[Path], options: ImportOptions, *, lenient: boo
         # Episodes keep their own numbers unless several parts are merged, where those would clash.
         own_options = options if len(parts) == 1 else dataclasses.replace(options, episodes=None, drop=None)
         for part in parts:
-            found = loaded.get(part) or _read(part, own_options, notes, lenient)
-            if isinstance(found, list) and len(parts) == 1:
-                loaded[part] = found  # so that a second pass does not unpickle it again
+            found = loaded.get(part) or _read(part, own_options, notes)
+            if isinstance(found, buffers.BufferRecordings) or (isinstance(found, list) and len(parts) == 1):
+                loaded[part] = found  # so that a second pass does not verify or unpickle it again
             notes.count("files with no steps", found == [])
             for recording in found:
+                if len(parts) > 1:
+                    notes.expected_steps = None  # a reader knows only its own
                 yield recording if len(parts) == 1 else dataclasses.replace(recording, number=None)
 
     return Importer(recordings, options, report, lenient=lenient)
 
 
-def _read(path: Path, options: ImportOptions, report: Report, lenient: bool) -> Iterable[Recording]:
+def _read(path: Path, options: ImportOptions, report: Report) -> Iterable[Recording]:
     if name := registered_reader(path):
         episodes = enumerate(_registered[name][1](path))
         return (Recording(f"{path}, episode {number}", name, flatten(data), whole=True) for number, data in episodes)
     if is_buffer(path):
-        return buffers.read(path, options, verify=not lenient)
+        return buffers.BufferRecordings(path, options)
     if path.is_dir():
         return memmap.read(path, options) if _is_memmap(path) else lerobot.read(path, options, report)
     with naming(str(path)):

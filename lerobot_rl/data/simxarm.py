@@ -10,7 +10,7 @@ from torchrl.data.replay_buffers import Sampler, Writer
 from torchrl.envs import Transform
 
 from lerobot_rl import durable
-from lerobot_rl.data.cache import cached_buffer, write_buffer
+from lerobot_rl.data.cache import cached_buffer, is_made_from, write_buffer
 from lerobot_rl.data.formats import read_episodes
 from lerobot_rl.data.locate import cache_root
 from lerobot_rl.data.options import ImportOptions
@@ -79,7 +79,7 @@ class SimxarmExperienceReplay(ExperienceReplay):
         self.dataset_id = dataset_id
         folder = cached_buffer([source], _OPTIONS, _cache_for(source))
         writable = isinstance(writer, RoundRobinWriter)
-        super().__init__(_writable_copy(folder) if writable else folder, read_only=not writable, **options)
+        super().__init__(_writable_copy(folder, source) if writable else folder, read_only=not writable, **options)
 
 
 def _cache_for(source: Path) -> Path:
@@ -88,11 +88,11 @@ def _cache_for(source: Path) -> Path:
     return folder / "cache" if os.access(folder, os.W_OK) and folder.stat().st_mode & 0o222 else cache_root(None)
 
 
-def _writable_copy(cache: Path) -> Path:
+def _writable_copy(cache: Path, source: Path) -> Path:
     folder, stamp = cache.with_name(f"{cache.name}-writable"), BufferFolder(cache).metadata["source"]
     if not folder.exists():
         with durable.atomic_path(folder) as draft:
             write_buffer(read_episodes([cache], ImportOptions()), draft, folder.name, {"source": stamp})
-    if BufferFolder(folder).metadata.get("source") != stamp:
+    if not is_made_from(folder, [source], cache.parent):
         raise StorageError(f"buffer.pkl has changed since {folder} was made from it. Move that folder away first.")
     return folder

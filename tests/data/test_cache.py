@@ -16,6 +16,7 @@ from torchrl.data import ImmutableDatasetWriter, SliceSampler, TensorDictMaxValu
 from torchrl.envs import RewardScaling
 
 import lerobot_rl as lr
+from lerobot_rl.data import cache
 from tests import layouts
 from tests.crashing import processes
 from tests.fakes import assert_same, make_episode
@@ -184,6 +185,12 @@ class TestSimxarm:
                 read_only.extend(writable.episodes()[0])
         with pytest.raises(lr.LeRobotRLError, match="RoundRobinWriter"):
             open_xarm(writer=TensorDictMaxValueWriter(rank_key="action"))
+
+    def test_the_writable_copy_outlasts_a_change_of_the_rules(self, open_xarm, monkeypatch):
+        writable = open_xarm(writer=TensorDictRoundRobinWriter())
+        writable.extend(writable.episodes()[0])
+        monkeypatch.setattr(cache, "RULES_VERSION", cache.RULES_VERSION + 1)
+        assert len(open_xarm(writer=TensorDictRoundRobinWriter())) == 20
 
     def test_a_missing_file_or_unknown_name_says_what_to_do(self, open_xarm, tmp_path):
         shutil.rmtree(tmp_path / "xarm_push_medium")

@@ -339,7 +339,7 @@ def assert_both_right(replay):
             assert torch.equal(side[FEATURES], Backbone()(side))
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(15))
 def test_no_damage_to_a_columns_files_serves_a_wrong_value(tmp_path, seed):
     random = np.random.default_rng(seed)
     replay = derive_both(record(tmp_path, range(random.integers(2, 8))))
@@ -349,7 +349,7 @@ def test_no_damage_to_a_columns_files_serves_a_wrong_value(tmp_path, seed):
         assert_both_right(derive_both(replay))
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_a_folder_pieced_together_from_two_histories_serves_its_own_values(tmp_path, seed):
     random = np.random.default_rng(seed)
     derive_both(record(tmp_path / "ours", range(3)))

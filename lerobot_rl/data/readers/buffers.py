@@ -1,23 +1,86 @@
-"""Our own buffers, for converting, merging and inspecting."""
+"""Our own buffers, for exports, inspection, and imports with options."""
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.recording import Recording
-from lerobot_rl.episode import EPISODE, key_name
-from lerobot_rl.errors import DatasetError
-from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.upstream import to_columns
+from lerobot_rl.episode import DONE, TRUNCATED, Key, is_observation, key_name
+from lerobot_rl.errors import DatasetError, StorageError
+from lerobot_rl.replay.copying.source import SourceFolder
+from lerobot_rl.replay.disk.verify import Extent, is_sound
 
 
-def read(path: Path, options: ImportOptions, *, verify: bool = True) -> Iterator[Recording]:
-    replay = ExperienceReplay(path, read_only=True, seed=0)
-    # A copy would get fresh checksums, and the damage would be hidden for good.
-    if verify and (damaged := [number for number in replay.verify() if options.wants(number)]):
-        raise DatasetError(f"{path}: episodes {damaged} are damaged. Leave them out with drop={damaged}.")
-    fps = replay.metadata.get("fps")
-    for episode in replay.episodes():
-        number = int(episode[EPISODE][0])
-        columns = {key_name(key): column for key, column in to_columns(episode).items()}
-        yield Recording(f"{path}, episode {number}", "lerobot_rl buffer", columns, True, number, fps, keep_all=True)
+class BufferRecordings:
+    """A recording for each episode that was stored when this was made. Each is verified once, before it is read.
+
+    One that is damaged or unwanted is a single blank step, which holds its place among the episodes' positions.
+    """
+
+    def __init__(self, path: Path, options: ImportOptions) -> None:
+        self._source = SourceFolder.indexed(path)
+        self._options = options
+        self._is_sound: dict[int, bool] = {}
+
+    def __iter__(self) -> Iterator[Recording]:
+        if not (source := self._source):
+            return
+        fps = (source.metadata or {}).get("fps")
+        for extent in source.extents():
+            number, wanted = extent.number, self._options.wants(extent.number)
+            if wanted and number not in self._is_sound:
+                self._is_sound[number] = is_sound(source.files, extent)
+            try:
+                columns = _columns(source, extent) if wanted and self._is_sound[number] else _blank_step(source)
+            except StorageError:
+                if not source.has_evicted(extent):
+                    raise
+            if source.has_evicted(extent):
+                continue
+            named = {key_name(key): column for key, column in columns.items()}
+            recording = Recording(f"{source.root}, episode {number}", "lerobot_rl buffer", named, True, number, fps)
+            recording.keep_all = True
+            recording.damaged_in = source.root if wanted and not self._is_sound[number] else None
+            yield recording
+
+
+def _columns(source: SourceFolder, extent: Extent) -> dict[Key, Any]:
+    layout = source.layout
+    unread = [key for key in layout.large if key not in layout.encoded]
+    columns: dict[Key, Any] = dict(source.read(extent, 0, extent.length, [k for k in layout.schema if k not in unread]))
+    for key in unread:
+        for side in _sides(key):
+            columns[side] = _LargeColumn(source, extent, key, side)
+    return columns
+
+
+def _blank_step(source: SourceFolder) -> dict[Key, Any]:
+    fields = source.layout.schema.items()
+    columns = {side: np.zeros((1, *field.shape), field.dtype) for key, field in fields for side in _sides(key)}
+    return columns | dict.fromkeys((DONE, TRUNCATED), np.ones((1, 1), bool))
+
+
+def _sides(key: Key) -> list[Key]:
+    return [key, ("next", *key)] if is_observation(key) else [key]
+
+
+class _LargeColumn:
+    """An episode's raw frames, or those of their twin, which are read a slice at a time."""
+
+    def __init__(self, source: SourceFolder, extent: Extent, key: Key, side: Key) -> None:
+        self._source, self._extent, self._key, self._side = source, extent, key, side
+        field = source.layout.schema[key]
+        self.shape: tuple[int, ...] = (extent.length, *field.shape)
+        self.dtype = field.dtype
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        start, stop, step = rows.indices(self._extent.length)
+        if start >= stop:
+            return np.empty((0, *self.shape[1:]), self.dtype)
+        values = self._source.read(self._extent, start, stop - start, [self._key])[self._side]
+        if self._source.has_evicted(self._extent):
+            raise DatasetError("its writer evicted it while it was being read. Convert a copy, or stop the writer.")
+        return values[::step]

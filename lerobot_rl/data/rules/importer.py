@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lerobot_rl.data.options import ImportOptions, Report, number_ranges
-from lerobot_rl.data.recording import FileColumn, Recording, StepList, check_finite, naming
+from lerobot_rl.data.recording import FileColumn, Recording, StepList, check_finite, damage_error, naming
 from lerobot_rl.data.rules.cameras import Cameras
 from lerobot_rl.data.rules.ends import End, Span, chunks, continues, final_end, spans
 from lerobot_rl.data.rules.table import Table, make_table
@@ -42,7 +42,7 @@ class Imported(NamedTuple):
 class Importer:
     """Iterates over episodes, holding one at a time. `report` is complete afterwards.
 
-    With `lenient`, NaNs and infinities are let through, so that they can be reported.
+    With `lenient`, NaNs and infinities are let through, so that they can be reported, and damage is skipped.
     """
 
     def __init__(
@@ -57,7 +57,7 @@ class Importer:
         self.report = report
 
     def __iter__(self) -> Iterator[Imported]:
-        seen = set()
+        seen, damaged = set(), {}
         for position, parts in enumerate(self._episodes(self.report)):
             recording = parts[0].table.recording
             if position == 0:
@@ -67,14 +67,32 @@ class Importer:
             if not self._options.wants(number):
                 self.report.count("episodes left out as asked")
                 continue
+            if recording.damaged_in:
+                damaged[number] = recording.damaged_in
+                self.report.count("damaged episodes left out")
+            if recording.damaged_in or (damaged and not self._lenient):  # the rest is only searched for more damage
+                continue
             parts[-1] = parts[-1]._replace(end=final_end(parts[-1], self._ever_set))
             terminal = self._is_terminal(parts)
             with naming(parts[-1].table.recording.source):
                 if columns := self._load(parts, terminal):
                     yield Imported(number, columns)
+        if damaged and not self._lenient:
+            raise damage_error(damaged, self._options.drop)
         absent = {*(self._options.episodes or ()), *(self._options.drop or ())} - seen - self.report.unread
         if absent and seen:
             raise DatasetError(f"There is no episode {number_ranges(absent)}; the source has {number_ranges(seen)}.")
+
+    def count_steps(self) -> int:
+        """About as many as there will be. Unless a reader has said, this takes a pass, in which no frame is read."""
+        if self.report.expected_steps is not None:
+            return self.report.expected_steps
+        total = 0
+        for position, parts in enumerate(self._episodes(Report())):
+            number = parts[0].table.recording.number
+            if self._options.wants(position if number is None else number):
+                total += _length(parts)
+        return total
 
     def _episodes(self, report: Report) -> Iterator[list[Span]]:
         """Each episode's rows: one span, or several where it runs across shards."""

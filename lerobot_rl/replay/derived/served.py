@@ -12,11 +12,8 @@ from lerobot_rl.replay.derived.small_copy import SmallCopy
 from lerobot_rl.replay.disk.column import Column
 from lerobot_rl.replay.disk.folder import BufferFolder, Snapshot
 
-
-class _Changes:
-    """`last` is replaced whenever this process derives or deletes a column, so that all its buffers look again."""
-
-    last = object()
+_last_change: dict[str, object] = {}
+"""By a buffer's id. Replaced whenever this process derives or deletes a column, so that all its views look again."""
 
 
 class _Resolved(NamedTuple):
@@ -96,7 +93,7 @@ class ServedColumns(Mapping[Key, DerivedColumn]):
             served = served._parent
 
     def _replace(self, own: dict[Key, DerivedColumn]) -> None:
-        self._own, _Changes.last = own, object()
+        self._own, _last_change[self._folder.id] = own, object()
 
     def _dependants(self, key: Key) -> dict[Key, DerivedColumn]:
         """The columns that are computed from a derived `key`, directly or not, or may turn out to be."""
@@ -114,7 +111,7 @@ class ServedColumns(Mapping[Key, DerivedColumn]):
         return {**inherited, **(self._small.columns if self._small else {}), **self._own}
 
     def _resolve(self, snapshot: Snapshot | None = None) -> _Resolved:
-        snapshot, change, known = snapshot or self._folder.snapshot, _Changes.last, self._resolved
+        snapshot, change, known = snapshot or self._folder.snapshot, _last_change.get(self._folder.id), self._resolved
         if known and known.snapshot is snapshot and known.change is change:
             return known
         if self._parent is None:

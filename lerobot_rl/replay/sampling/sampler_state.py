@@ -1,6 +1,7 @@
 """A buffer's sampling state, with a reference to the commit that it was taken at."""
 
 import copy
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ from lerobot_rl.replay.sampling.ranges import Bounds
 from lerobot_rl.replay.storage import EpisodeStorage
 from lerobot_rl.statefile import load_state, save_state
 from lerobot_rl.upstream import BufferBase
+
+log = logging.getLogger(__name__)
 
 FORMAT = "lerobot_rl replay state"
 VERSION = 1
@@ -53,6 +56,11 @@ def restore(buffer: BufferBase, pipeline: Pipeline, generator: torch.Generator, 
     folder: BufferFolder = buffer.storage.folder
     saved = Head(*state["head"])
     if folder.id != state["id"] and not folder.latest().continues(saved):
+        if _is_repair_of(folder, state):
+            log.warning("%s was repaired, so its steps have new numbers and sampling starts afresh.", folder.root)
+            buffer.restore_batch_size(state["batch_size"])
+            _restore_transform(buffer, pipeline, state)
+            return
         source = BufferFolder(Path(state["root"]))
         if source.id != state["id"]:
             raise StorageError(f"{source.root} has been replaced by another buffer since this state was saved.")
@@ -61,11 +69,7 @@ def restore(buffer: BufferBase, pipeline: Pipeline, generator: torch.Generator, 
     _check_holds(folder, saved)
     if "selection" in state:
         _check_selection(buffer.storage, state["selection"], saved)
-    pipeline.wait()
-    try:
-        buffer.transform.load_state_dict(state["transform"])
-    except RuntimeError as error:
-        raise _other_transform(" ".join(str(error).split())) from error
+    _restore_transform(buffer, pipeline, state)
     pipeline.load_state_dict(state["queue"])
     with folder.lock:
         buffer.restore_batch_size(state["batch_size"])
@@ -79,6 +83,20 @@ def write(path: Path, state: dict[str, Any]) -> None:
 
 def read(path: Path) -> dict[str, Any]:
     return load_state(path / _FILE)
+
+
+def _is_repair_of(folder: BufferFolder, state: dict[str, Any]) -> bool:
+    """By the damaged folder's id or, since a backup has another and a lost manifest none, by its place."""
+    damaged = folder.metadata.get("repaired_from")
+    return isinstance(damaged, dict) and (damaged.get("id") == state["id"] or damaged.get("root") == state["root"])
+
+
+def _restore_transform(buffer: BufferBase, pipeline: Pipeline, state: dict[str, Any]) -> None:
+    pipeline.wait()
+    try:
+        buffer.transform.load_state_dict(state["transform"])
+    except RuntimeError as error:
+        raise _other_transform(" ".join(str(error).split())) from error
 
 
 def _check_holds(folder: BufferFolder, saved: Head) -> None:

@@ -1,0 +1,146 @@
+"""Buffers into a buffer, with no import rule between them: every key, dtype, origin and encoded byte stays."""
+
+import itertools
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from lerobot_rl import durable
+from lerobot_rl.data.options import ImportOptions, number_ranges
+from lerobot_rl.data.recording import damage_error
+from lerobot_rl.episode import first_difference, key_name
+from lerobot_rl.errors import DatasetError, StorageError
+from lerobot_rl.replay.copying.backup import back_up, side_files
+from lerobot_rl.replay.copying.source import SourceFolder
+from lerobot_rl.replay.copying.target import TargetFolder, bytes_to_copy, origin_of, progress_bar
+from lerobot_rl.replay.disk import journal
+from lerobot_rl.replay.disk.folder import BufferFolder
+from lerobot_rl.replay.disk.layout import UNLIMITED
+from lerobot_rl.replay.disk.verify import Extent, damaged_episodes, is_sound
+
+Chosen = dict[int, tuple[SourceFolder, Extent]]
+"""By the numbers that `episodes=` and `drop=` use: a buffer's own, or positions in a merge."""
+
+
+def copy_buffers(
+    parts: Sequence[Path], draft: Path, label: str, options: ImportOptions, fps: float | None
+) -> list[str]:
+    """Returns what was not kept. One whole buffer keeps its capacity and numbers too, so a run can resume from it."""
+    sources = [source for part in parts if (source := SourceFolder.indexed(part))]
+    chosen = _choose(sources, options, by_position=len(parts) > 1)
+    if not chosen:
+        raise DatasetError(f"{label} has no steps to import (it is empty, or every episode was left out).")
+    metadata, losses = _merged_metadata(sources, fps)
+    if len(parts) == 1 and len(chosen) == len(sources[0].extents()) and (whole := _open_unless_cut(parts[0])):
+        losses += back_up(whole, draft, f"Copying {label}")
+        if damaged := damaged_episodes(BufferFolder(draft)):
+            raise damage_error(dict.fromkeys(damaged, parts[0]), options.drop)
+    else:
+        losses += _copy_episodes(sources, chosen, draft, label, options)
+    if metadata or (draft / "metadata.json").exists():
+        durable.write_json(draft / "metadata.json", metadata)
+    snapshot = BufferFolder(draft).latest()
+    steps, episodes = snapshot.head.stop - snapshot.head.start, snapshot.head.episodes - snapshot.first_episode
+    print(f"{label}: {steps:,} steps in {episodes:,} episodes", file=sys.stderr)
+    return losses
+
+
+def changed_by_import(part: Path, draft: Path) -> list[str]:
+    """In words, what a buffer has and the one that the import's rules have made of it lacks."""
+    if not (source := SourceFolder.indexed(part)):
+        return []
+    result, losses = BufferFolder(draft), []
+    for key, field in source.layout.schema.items():
+        if (kept := result.schema.get(key)) is None:
+            losses.append(f"'{key_name(key)}' of {part.name}, which is left out or renamed")
+        elif kept != field and not field.is_image:
+            losses.append(f"'{key_name(key)}' as {field}: it is {kept} now")
+    if any(map(origin_of, source.table)):
+        losses.append(f"the origins of {part.name}")
+    if names := sorted((source.metadata or {}).keys() - result.metadata.keys() - {"source"}):
+        losses.append(f"metadata of {part.name}: {', '.join(names)}")
+    return losses + _left_behind(part)
+
+
+def _left_behind(part: Path) -> list[str]:
+    """In words, what a buffer's folder holds beside its finished episodes."""
+    losses = side_files(part)
+    if count := len(journal.identities(part)):
+        losses.append(f"{count:,} unfinished episodes of {part.name}, which its next writer will commit")
+    return losses
+
+
+def _choose(sources: Sequence[SourceFolder], options: ImportOptions, *, by_position: bool) -> Chosen:
+    stored = [(source, extent) for source in sources for extent in source.extents()]
+    numbered = (
+        dict(enumerate(stored)) if by_position else {extent.number: (source, extent) for source, extent in stored}
+    )
+    absent = {*(options.episodes or ()), *(options.drop or ())} - numbered.keys()
+    if absent and numbered:
+        raise DatasetError(f"There is no episode {number_ranges(absent)}; the source has {number_ranges(numbered)}.")
+    return {number: episode for number, episode in numbered.items() if options.wants(number)}
+
+
+def _open_unless_cut(root: Path) -> BufferFolder | None:
+    try:
+        return BufferFolder(root)
+    except StorageError:
+        return None
+
+
+def _copy_episodes(
+    sources: Sequence[SourceFolder], chosen: Chosen, draft: Path, label: str, options: ImportOptions
+) -> list[str]:
+    used = {
+        source: [extent for _, extent in group] for source, group in itertools.groupby(chosen.values(), lambda e: e[0])
+    }
+    schema = next(iter(used)).layout.schema
+    for source, extents in used.items():
+        if difference := first_difference(source.layout.schema, schema, ("it", "the episodes before")):
+            raise DatasetError(f"{source.root}, episode {extents[0].number}: {difference}.")
+    durable.check_room(draft.parent, sum(itertools.starmap(bytes_to_copy, used.items())), f"Converting to {label}")
+
+    damaged: dict[int, Path] = {}
+    evicted = 0
+    with (
+        TargetFolder(draft, UNLIMITED, list(used)) as target,
+        progress_bar(f"Copying {label}", [extent for _, extent in chosen.values()]) as progress,
+    ):
+        for number, (source, extent) in chosen.items():
+            if not is_sound(source.files, extent) and not source.has_evicted(extent):
+                damaged[number] = source.root
+            elif not damaged and not target.copy(source, extent, origin_of(extent.record)):
+                evicted += 1
+            progress.update(extent.length)
+    if damaged:
+        raise damage_error(damaged, options.drop)
+
+    losses = ["the capacity and the episodes' numbers, so a run cannot resume from this copy"]
+    if evicted:
+        losses.append(f"{evicted:,} episodes that the writer evicted during the copy")
+    origins = {origin for source in sources for origin in map(origin_of, source.table) if origin}
+    if lost := origins - target.origins:
+        losses.append(f"the origins of {len(lost):,} episodes that are left out or evicted")
+    return losses + [loss for root in dict.fromkeys(source.root for source in sources) for loss in _left_behind(root)]
+
+
+def _merged_metadata(sources: Sequence[SourceFolder], fps: float | None) -> tuple[dict[str, Any], list[str]]:
+    """The entries on which the sources do not disagree, and in words the others."""
+    merged: dict[str, Any] = {"fps": fps} if fps else {}
+    differing, losses = set(), []
+    for source in sources:
+        if (metadata := source.metadata) is None:
+            losses.append(f"the metadata of {source.root.name}, which is damaged")
+        for name, value in (metadata or {}).items():
+            if merged.setdefault(name, value) == value:
+                continue
+            if name == "fps":
+                raise DatasetError(f"{source.root} has {value:g} fps, not {merged['fps']:g}.")
+            if name == "import":
+                merged[name] = [*merged[name], *value]
+            else:
+                differing.add(name)
+    if differing:
+        losses.append(f"metadata in which the sources differ: {', '.join(sorted(differing))}")
+    return {name: value for name, value in merged.items() if name not in differing}, losses

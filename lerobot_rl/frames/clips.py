@@ -23,7 +23,7 @@ PACKET = np.dtype([("size", "<u4"), ("rank", "<u4"), ("lead", "<u4")])
 _MAGIC = b"clip"
 _HEADER = struct.Struct("<4sI8s4H3I")
 _ROW = np.dtype("<u4")
-_MOST_PIXELS = 8192 * 8192
+_LONGEST_SIDE = 8192
 
 
 class Stream(NamedTuple):
@@ -39,8 +39,8 @@ class Stream(NamedTuple):
     def check(self) -> None:
         if self.codec not in DECODERS:
             raise VideoError(f"its codec is {self.codec!r}, and only {', '.join(DECODERS)} are read.")
-        if not 0 < self.height * self.width <= _MOST_PIXELS:
-            raise VideoError(f"its frames are {self.height}×{self.width}, which is empty or over 8192×8192.")
+        if not (0 < self.height <= _LONGEST_SIDE and 0 < self.width <= _LONGEST_SIDE):
+            raise VideoError(f"its frames are {self.height}×{self.width}, but a side must be 1 to {_LONGEST_SIDE}.")
 
 
 class Clip:
@@ -167,7 +167,7 @@ def _open_decoder(av: Any, stream: Stream, threads: int) -> Any:
     decoder.height, decoder.width, decoder.extradata = stream.height, stream.width, stream.setup or None
     decoder.colorspace, decoder.color_range = stream.colour_space, stream.colour_range
     decoder.thread_count, decoder.thread_type = threads, "AUTO"
-    decoder.options = {"max_pixels": str(_MOST_PIXELS)}
+    decoder.options = {"max_pixels": str(_LONGEST_SIDE**2)}
     return decoder
 
 

@@ -57,6 +57,8 @@ class Mp4:
             listed = np.fromiter((_listing(packet) for packet in track.container.demux(track) if packet.size), _LISTED)
             by_time, key_frames = np.argsort(listed["time"], kind="stable"), _key_frames(listed)
             viewable = ~listed["hidden"] & (key_frames >= 0)
+            if listed["size"].sum() > self.path.stat().st_size:
+                raise VideoError("its index lists more bytes than it has.")
             if not viewable.any():
                 raise VideoError("it has no frame that can be decoded.")
             times = (listed["time"] - listed["time"][~listed["hidden"]].min()) * float(track.time_base)

@@ -101,3 +101,19 @@ def test_only_whole_mp4_files_of_plain_codecs_are_opened(path, tmp_path):
             whole(other)
     with pytest.raises(VideoError, match="codec is 'png'"):
         Mp4(videos.encode(other, videos.moving(2), "-c:v png"))
+
+
+@pytest.mark.parametrize("part", ["file", "clip"])
+def test_mutated_bytes_decode_or_give_a_clean_error(path, part):
+    random, refused = np.random.default_rng(0), 0
+    content = path.read_bytes() if part == "file" else whole(path).data
+    for _ in range(150):
+        mutated = np.frombuffer(content, "u1").copy()
+        mutated[random.integers(1300 if part == "file" else 600, size=3)] = random.integers(256, size=3)
+        path.write_bytes(mutated)
+        try:
+            clip = whole(path) if part == "file" else Clip(mutated)
+            assert clip.decode(slice(None, None, 7)).shape[1:] == (3, *clip.size)
+        except VideoError:
+            refused += 1
+    assert 0 < refused < 150

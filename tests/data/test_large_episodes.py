@@ -28,6 +28,7 @@ def shrink_limits(patch, limit):
         "frames.encoded._BATCH_BYTES",
         "replay.autosave.MOST_UNSAVED_BYTES",
         "replay.disk.journal._READ_BYTES",
+        "replay.disk.verify._BLOCK_BYTES",
     ):
         patch.setattr(f"lerobot_rl.{name}", limit)
 
@@ -51,7 +52,9 @@ JOBS = {
 }
 
 
-@pytest.mark.parametrize(("source", "job"), [*(("video", job) for job in JOBS), ("hdf5", "crop")])
+@pytest.mark.parametrize(
+    ("source", "job"), [*(("video", job) for job in JOBS), ("buffer", "inspect"), ("buffer", "video"), ("hdf5", "crop")]
+)
 def test_far_less_than_an_episodes_frames_is_held(sources, tmp_path, monkeypatch, source, job):
     shrink_limits(monkeypatch, 200_000)
     monkeypatch.setattr("lerobot_rl.inspection.pictures._VIDEO_HEIGHT", 48)

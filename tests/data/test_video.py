@@ -109,14 +109,15 @@ def test_depth_video_is_not_taken_for_a_camera(tmp_path, flag):
 
 
 @pytest.mark.parametrize("ends", ["truncated", "terminated"])
-def test_importing_decode_nothing(tmp_path, monkeypatch, ends):
+def test_importing_and_merging_decode_nothing(tmp_path, monkeypatch, ends):
     pixels = dataset(source := tmp_path / "source", TWO, 16)
     with monkeypatch.context() as patch:
         patch.delattr("lerobot_rl.frames.clips._open_decoder")
         cached = lr.load_dataset(source, ends=ends)
         lr.convert(source, tmp_path / "copy", ends=ends)
+        lr.convert([cached.root, tmp_path / "copy"], tmp_path / "merged", drop=[0], final_reward=1)
     first, second = ([*range(s, s + 8), s + 7] if ends == "terminated" else count(s, s + 8) for s in (0, 8))
-    assert shown(cached, pixels) == shown(lr.ExperienceReplay(tmp_path / "copy"), pixels) == [first, second]
+    assert shown(lr.ExperienceReplay(tmp_path / "merged"), pixels) == [second, first, second]
 
 
 @pytest.mark.parametrize("sampler", [None, lr.WindowSampler(3), lr.PrioritizedSampler(), lr.EpochSampler()])

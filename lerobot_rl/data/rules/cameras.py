@@ -11,6 +11,7 @@ from lerobot_rl.data.recording import FileColumn, check_finite, naming
 from lerobot_rl.data.rules.ends import chunks
 from lerobot_rl.data.rules.images import FrameImport
 from lerobot_rl.data.rules.lazy import LazyFrames
+from lerobot_rl.episode import Field
 from lerobot_rl.frames.encoded import EncodedFrames
 
 EAGER_BYTES = 1 << 25
@@ -28,7 +29,30 @@ class Cameras:
         self._lenient = lenient
         self._began_encoded: dict[str, bool] = {}
 
-    def frames(self, camera: str, parts: Sequence[Part], where: str) -> Any:
+    def paired(self, camera: str, now: FileColumn, later: FileColumn, rows: range, where: str) -> tuple[Any, Any]:
+        """Observations and their twins, of rows with no jump between them: so `later` is needed only for the last."""
+        if self._is_ready(camera, now) and self._is_ready(camera, later):
+            self._began_encoded.setdefault(camera, False)
+            return now.values[rows.start : rows.stop], later.values[rows.start : rows.stop]
+        frames = self._frames(camera, [(now, np.array(rows)), (later, np.array(rows[-1:]))], where)
+        return frames[:-1], frames[1:]
+
+    def unpaired(self, camera: str, source: FileColumn, rows: range, final: int, where: str) -> tuple[Any, Any]:
+        """Observations and their twins from one column, in which the row `final` follows the last of `rows`."""
+        if final == rows.stop and self._is_ready(camera, source):
+            self._began_encoded.setdefault(camera, False)
+            frames = source.values[rows.start : final + 1]
+        else:
+            frames = self._frames(camera, [(source, np.append(rows, final))], where)
+        return frames[:-1], frames[1:]
+
+    def _is_ready(self, camera: str, source: FileColumn) -> bool:
+        """Whether its frames are already in memory as we store them, so that views of it will do."""
+        values = source.values
+        in_layout = isinstance(values, np.ndarray) and values.flags.c_contiguous and Field.of(values).is_image
+        return in_layout and not self._import.reframes(camera)
+
+    def _frames(self, camera: str, parts: Sequence[Part], where: str) -> Any:
         """uint8 `[N, 3, H, W]`: `EncodedFrames` if they can stay so, `LazyFrames` if they are large, else an array."""
         can_stay_encoded = all(source.is_encoded for source, _ in parts) and not self._import.reframes(camera)
         # After a raw first episode, a buffer's column is raw, and its writer would decode a whole episode at once.

@@ -193,10 +193,8 @@ class Importer:
         if table.next_observations:
             for key, source in table.observations.items():
                 later = table.next_observations[key]
-                if is_rgb(source.values.shape[1:]):  # a span has no jump, so only the last of `later` is news
-                    parts = (source, np.arange(start, stop)), (later, np.array([stop - 1]))
-                    frames = self._cameras.frames(key, parts, table.recording.source)
-                    sides = frames[:-1], frames[1:]
+                if is_rgb(source.values.shape[1:]):
+                    sides = self._cameras.paired(key, source, later, range(start, stop), table.recording.source)
                 else:
                     sides = self._values(key, source, start, stop), self._values(key, later, start, stop)
                 columns["observation", key], columns["next", "observation", key] = sides
@@ -216,11 +214,11 @@ class Importer:
             final = stop - 1 if repeat else stop
             for key, source in table.observations.items():
                 if is_rgb(source.values.shape[1:]):
-                    rows = np.append(np.arange(start, stop), final)
-                    values = self._cameras.frames(key, [(source, rows)], table.recording.source)
+                    sides = self._cameras.unpaired(key, source, range(start, stop), final, table.recording.source)
                 else:
                     values = self._values(key, source, start, final + 1, repeat_last=repeat)
-                columns["observation", key], columns["next", "observation", key] = values[:-1], values[1:]
+                    sides = values[:-1], values[1:]
+                columns["observation", key], columns["next", "observation", key] = sides
         columns |= self._step_columns(table, start + table.lag, stop + table.lag)
         for name, extra in table.extras.items():
             values = np.asarray(extra.values[start:stop])

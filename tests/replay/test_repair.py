@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import lerobot_rl as lr
-from tests.fakes import IMAGE, WIDE, assert_same, assert_untorn, make_episode, stored_images, with_images
+from tests.fakes import IMAGE, WIDE, assert_same, make_episode, stored_images, with_images
 from tests.replay.damage import damage
 
 LENGTHS = [5, 3, 1, 7, 4, 6, 2, 5, 3, 4, 6, 5]
@@ -99,7 +99,7 @@ def test_damage_to_one_file_costs_only_what_it_touched(original, tmp_path, seed)
 
 @pytest.mark.parametrize("seed", range(6))
 def test_damage_to_several_files_never_gives_a_step_that_was_not_written(original, tmp_path, seed):
-    source, random = original[0], np.random.default_rng(seed)
+    (source, written), random = original, np.random.default_rng(seed)
     folder = shutil.copytree(source, tmp_path / "demos")
     damage(folder / ("head", "episodes.bin")[seed % 2], random)
     for path in random.choice(sorted([folder / "head", *folder.glob("*.bin")]), 2, replace=False):
@@ -111,12 +111,19 @@ def test_damage_to_several_files_never_gives_a_step_that_was_not_written(origina
         assert "Nothing in" in str(error)
     else:
         assert losses
-        assert_untorn_but_for_numbers(replay)
+        compare(by_tag(replay), written)
 
 
-def assert_untorn_but_for_numbers(replay):
-    steps = replay[:]
-    assert_untorn(steps.set("frame_id", steps["observation", "state"][:, 1].long()))
+def test_without_a_head_a_damaged_beginning_is_not_mistaken_for_an_evicted_one(tmp_path):
+    written = record(folder := tmp_path / "demos", 23)
+    row = lr.ExperienceReplay(folder).storage.folder.files.layout.row.itemsize
+    (folder / "head").unlink()
+    with (folder / "rows.bin").open("r+b") as file:
+        file.seek(sum(LENGTHS) % 23 * row)
+        file.write(bytes(row))
+    replay, losses = repaired(folder)
+    assert compare(by_tag(replay), written) == set(written) - {7}
+    assert named_in(losses, "episodes ") == {7}
 
 
 @pytest.mark.parametrize("kind", ["missing", "cut", "zeroed"])

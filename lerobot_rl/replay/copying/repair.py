@@ -48,11 +48,13 @@ class _Repair:
         self._outcomes_lost = 0  # terminal steps among those that had a reward or a success
         self._repeating: list[int] = []  # episodes whose terminal step repeats its observation
         if source.is_indexed:
-            self._extents, self._has_come_round = source.extents(), bool(source.head and source.head.start)
+            self._extents = source.extents()
+            self._oldest = self._extents[0].number if self._extents else len(source.table)
         else:
             layouts = source.layouts[:1] if source.has_two_equal_schemas else source.layouts
             scans = (scan(source, layout) for layout in layouts)
-            source.files, self._extents, self._has_come_round = max(scans, key=lambda found: len(found.extents))
+            best = max(scans, key=lambda found: len(found.extents))
+            source.files, self._extents, self._oldest, self._has_come_round = best
         # If the head is sound and disowns the list, a wrong origin in it could make a later episode count as stored.
         self._trusts_origins = source.is_indexed or not (source.head and source.manifest)
 
@@ -162,11 +164,10 @@ class _Repair:
     def _expected_episodes(self) -> range:
         """Where the list is damaged, those that lie between the ones that were found."""
         source, found = self._source, [extent.number for extent in self._extents]
-        first = min(found, default=0) if self._has_come_round else 0
         if source.head:
-            return range(first, source.head.episodes)
+            return range(self._oldest, source.head.episodes)
         listed = int(np.count_nonzero(source.table["stop"]))
-        return range(first, max(listed, max(found, default=-1) + 1))
+        return range(self._oldest, max(listed, max(found, default=-1) + 1))
 
     def _lost_facts(self, target: TargetFolder) -> list[str]:
         source, losses = self._source, []

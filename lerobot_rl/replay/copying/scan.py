@@ -33,6 +33,7 @@ class _Run(NamedTuple):
 class Scan(NamedTuple):
     files: Files  # in which the extents lie
     extents: list[Extent]  # oldest first; each one's last row is sound, and the rest is still to be verified
+    oldest: int  # the first episode that is known to have been stored
     has_come_round: bool
 
 
@@ -48,9 +49,12 @@ def scan(source: SourceFolder, layout: Layout) -> Scan:
             extents.append((run, start))
     extents.sort(key=lambda found: found[1])
     has_come_round = any(start + run.length > files.rows.limit for run, start in extents)
-    seam = extents[0][1] if has_come_round else None
-    kept = [_extent(source, files, run, start, at_seam=start == seam) for run, start in extents]
-    return Scan(files, [extent for extent in kept if extent], has_come_round)
+    stops = {*source.table["stop"].tolist(), *(start + run.length for run, start in extents)}
+    seams = {stop - capacity for stop in stops for capacity in capacities}  # where the ring may have been cut off
+    kept = [_extent(source, files, run, start, at_seam=start in seams) for run, start in extents]
+    stored = [run.number for run, start in extents if not source.head or start + run.length > source.head.start]
+    oldest = min(stored, default=0) if has_come_round or (source.head and source.head.start) else 0
+    return Scan(files, [extent for extent in kept if extent], oldest, has_come_round)
 
 
 def _runs(files: Files, slots: int) -> list[_Run]:

@@ -31,7 +31,9 @@ def origin_of(record: np.void | None) -> Origin | None:
 def bytes_to_copy(source: SourceFolder, extents: Sequence[Extent]) -> int:
     layout = source.layout
     paths = [source.files.frames.path(extent.number) for extent in extents] if layout.encoded else []
-    records = sum(extent.length for extent in extents) * step_bytes(layout) + len(extents) * layout.final.itemsize
+    lengths = [extent.length for extent in extents]
+    steps = sum(lengths) + max(lengths, default=0)  # a long episode passes through a journal
+    records = steps * step_bytes(layout) + len(extents) * layout.final.itemsize
     return records + sum(path.stat().st_size for path in paths if path.exists())
 
 

@@ -22,6 +22,7 @@ import lerobot_rl as lr
 from lerobot_rl.collect.link import link_pb2 as messages
 from lerobot_rl.collect.link import link_pb2_grpc as service
 from lerobot_rl.collect.link import protocol, server
+from lerobot_rl.collect.link.options import LinkOptions
 from lerobot_rl.collect.wire import decode_episode, encode_episode
 from tests.link.chaos import COMMAND, free_port, survive, until
 
@@ -65,7 +66,7 @@ def delivery():
         while not done.is_set():
             source.poll(lambda episode, origin: None, True)
 
-    source = server.LinkSource(protocol.Link(port=0), {})
+    source = server.LinkSource(LinkOptions(port=0), {})
     channel = grpc.insecure_channel(f"127.0.0.1:{source.port}", [("grpc.enable_http_proxy", 0)])
     with mock.patch.object(server, "decode_episode", decode), contextlib.closing(source), channel:
         threading.Thread(target=poll, daemon=True).start()

@@ -21,16 +21,16 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from workloads import machine
 
 import lerobot_rl as lr
-from lerobot_rl.cli.config.options import compose
-from lerobot_rl.collect.source import LocalSource
+from lerobot_rl.cli.config.compose import compose
+from lerobot_rl.collect.local import LocalSource
+from lerobot_rl.runs.options import TrainOptions, as_dict
 from lerobot_rl.signals import StopRequest
-from lerobot_rl.training.checkpoints import Recipe
 from lerobot_rl.training.learner import Learner
 from lerobot_rl.training.metrics import MetricsLog
-from lerobot_rl.training.schedule import Schedule
+from lerobot_rl.training.options import Schedule
 
 TURN, GOAL, SEEDS = 1000, -200, (0, 1, 2)
-CONFIG = compose("train", ["experiment=pendulum_sac"])
+CONFIG = as_dict(compose(TrainOptions, ["experiment=pendulum_sac"]))
 SETTINGS = {name: value for name, value in CONFIG["agent"].items() if name != "name"}
 
 
@@ -44,9 +44,9 @@ class Ours:
         self.source = LocalSource(env, 1000 + seed, 0, StopRequest())
 
     def train_until(self, steps):
-        schedule = Schedule(online_steps=steps, log_every=CONFIG["log_every"], checkpoint_every=steps)
-        recipe, metrics = Recipe(CONFIG["agent"], None), MetricsLog(self.folder)
-        learner = Learner(self.agent, recipe, schedule, metrics, self.folder, replay=self.replay, source=self.source)
+        schedule = Schedule(offline_steps=0, online_steps=steps, log_every=CONFIG["log_every"], checkpoint_every=steps)
+        metrics = MetricsLog(self.folder)
+        learner = Learner(self.agent, schedule, metrics, self.folder, replay=self.replay, source=self.source)
         if self.checkpoint:
             learner.restore(self.checkpoint)
         self.checkpoint = learner.run(StopRequest())

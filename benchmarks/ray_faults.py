@@ -18,8 +18,8 @@ import psutil
 from ray.cluster_utils import Cluster
 
 import lerobot_rl as lr
-from lerobot_rl.cli.sources import COLLECTION_SEEDS
 from lerobot_rl.collect.rollout import episode_seeds
+from lerobot_rl.runs.sources import COLLECTION_SEEDS
 from tests.remote.loopback import cluster_of, workers_of
 
 COMMAND = Path(sys.executable).with_name("lerobot-rl")

@@ -15,7 +15,8 @@ from workloads import interleaved, machine
 
 import lerobot_rl as lr
 from lerobot_rl.agents.networks import mlp
-from lerobot_rl.cli.config.options import compose
+from lerobot_rl.cli.config.compose import compose
+from lerobot_rl.runs.options import TrainOptions, as_dict
 
 STATE = ("observation", "state")
 
@@ -50,7 +51,7 @@ def stock_update(env, batch, fused=True):
 
 
 def set_up(experiment, policy, episodes, folder):
-    config = compose("train", [f"experiment={experiment}"])
+    config = as_dict(compose(TrainOptions, [f"experiment={experiment}"]))
     env, replay = lr.make_env(config["env"].pop("id"), **config["env"]), lr.ExperienceReplay(folder, capacity=10_000)
     for episode in lr.rollout(env, policy, episodes, seed=0):
         replay.extend(episode)

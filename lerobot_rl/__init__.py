@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Any
 from lerobot_rl.errors import LeRobotRLError
 
 if TYPE_CHECKING:
+    from lerobot_rl.agents.base import Agent
+    from lerobot_rl.agents.catalogue import register_agent
+    from lerobot_rl.agents.loss_agent import LossAgent
     from lerobot_rl.agents.registry import make_agent
     from lerobot_rl.collect.ray.sampler import RemoteSampler
     from lerobot_rl.collect.rollout import rollout
@@ -23,18 +26,23 @@ if TYPE_CHECKING:
     from lerobot_rl.replay.sampling.prioritized import PrioritizedSampler
     from lerobot_rl.replay.sampling.samplers import EpochSampler, UniformSampler, WindowSampler
     from lerobot_rl.replay.sampling.transforms import RandomShift
-    from lerobot_rl.training.checkpoints import load_agent
+    from lerobot_rl.runs.result import Run
+    from lerobot_rl.runs.train import train
+    from lerobot_rl.training.checkpoints import load_agent, save_agent
     from lerobot_rl.training.reward import load_classifier
     from lerobot_rl.training.reward_training import train_classifier
 
 # Imported on first use, so that `import lerobot_rl` and the command's help do not wait for torch.
 _MODULES = {
+    "Agent": "agents.base",
     "EpochSampler": "replay.sampling.samplers",
     "ExperienceReplay": "replay.buffer",
+    "LossAgent": "agents.loss_agent",
     "Mix": "replay.mix",
     "PrioritizedSampler": "replay.sampling.prioritized",
     "RandomShift": "replay.sampling.transforms",
     "RemoteSampler": "collect.ray.sampler",
+    "Run": "runs.result",
     "SimxarmExperienceReplay": "data.simxarm",
     "UniformSampler": "replay.sampling.samplers",
     "WindowSampler": "replay.sampling.samplers",
@@ -46,20 +54,26 @@ _MODULES = {
     "make_agent": "agents.registry",
     "make_env": "envs.registry",
     "make_expert": "envs.registry",
+    "register_agent": "agents.catalogue",
     "register_reader": "data.formats",
     "repair": "replay.copying.repair",
     "rollout": "collect.rollout",
+    "save_agent": "training.checkpoints",
+    "train": "runs.train",
     "train_classifier": "training.reward_training",
 }
 
 __all__ = [
+    "Agent",
     "EpochSampler",
     "ExperienceReplay",
     "LeRobotRLError",
+    "LossAgent",
     "Mix",
     "PrioritizedSampler",
     "RandomShift",
     "RemoteSampler",
+    "Run",
     "SimxarmExperienceReplay",
     "UniformSampler",
     "WindowSampler",
@@ -71,9 +85,12 @@ __all__ = [
     "make_agent",
     "make_env",
     "make_expert",
+    "register_agent",
     "register_reader",
     "repair",
     "rollout",
+    "save_agent",
+    "train",
     "train_classifier",
 ]
 

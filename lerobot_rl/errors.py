@@ -2,10 +2,13 @@
 
 import difflib
 import importlib
+import inspect
 import math
 import numbers
 import re
+import sys
 from collections.abc import Collection, Iterable
+from pathlib import Path
 from types import ModuleType
 
 
@@ -98,6 +101,21 @@ def check_known(names: Iterable[str], known: Collection[str], lack: str = "There
     """Refuse the first of `names` that is not `known`, as in "There is no option 'sed'. Did you mean 'seed'?"."""
     if unknown := [str(name) for name in names if name not in known]:
         raise ConfigError(f"{lack} '{unknown[0]}'. {suggestion(unknown[0], known)}")
+
+
+def check_keywords(given: Collection[str], parameters: Collection[inspect.Parameter], owner: str, noun: str) -> None:
+    """Refuse a keyword that a constructor does not take, or the lack of one that it needs."""
+    named = {each.name: each for each in parameters if each.kind is not each.VAR_KEYWORD}
+    if len(named) == len(parameters):
+        check_known(given, named, f"{owner} has no {noun}")
+    if missing := [name for name, each in named.items() if each.default is each.empty and name not in given]:
+        raise ConfigError(f"{owner} needs the {noun} '{missing[0]}'.")
+
+
+def search_working_directory() -> None:
+    """Let a module that the user names be found beside them, as `python` would. Installed packages come first."""
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

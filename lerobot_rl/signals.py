@@ -2,18 +2,20 @@
 
 import contextlib
 import signal
+import threading
 from collections.abc import Iterator
 from types import FrameType
-from typing import Self
+from typing import Any, Self
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 class StopRequest:
-    """Within `with`, on the main thread, a first signal only makes this true. A second raises `KeyboardInterrupt`."""
+    """Within `with`, a first signal only makes this true, and a second raises `KeyboardInterrupt`."""
 
     def __init__(self) -> None:
         self._requested = self._at_once = False
+        self._previous: dict[int, Any] = {}
 
     def __bool__(self) -> bool:
         return self._requested
@@ -22,6 +24,8 @@ class StopRequest:
         self._requested = True
 
     def __enter__(self) -> Self:
+        if threading.current_thread() is not threading.main_thread():  # to which Python gives all signals
+            return self
         # A hang-up stays ignored under nohup.
         handled = [n for n in _SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
         self._previous = {number: signal.signal(number, self._handle) for number in handled}

@@ -31,7 +31,12 @@ def save_state(path: Path, state: Mapping[Any, Any]) -> None:
             return {"tuple": [encode(item, place) for item in value]}
         return [encode(item, place) for item in value] if isinstance(value, list) else value
 
-    tree = json.dumps(encode(state))
+    try:
+        tree = json.dumps(encode(state))
+    except TypeError as error:
+        raise StorageError(
+            f"Cannot save {path.name}: a state may hold only tensors and plain values. {error}."
+        ) from error
     with atomic_path(path) as draft:
         # One entry, because several are written in random order, and equal states should give equal files.
         draft.write_bytes(safetensors.torch.save(tensors, {"state": f"{_checksum(tree, tensors)} {tree}"}))

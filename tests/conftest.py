@@ -45,3 +45,19 @@ def private_cache(tmp_path_factory, monkeypatch):
     """Keeps tests out of the user's cache, and off the Hub."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs a command in a scratch folder, checks its exit status, and returns its output or else its error."""
+    from lerobot_rl.cli.main import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        actual, printed = main(list(map(str, arguments))), capsys.readouterr()
+        assert actual == status, printed.err
+        return printed.err[printed.err.rindex("error: ") :] if status == 1 else printed.out
+
+    return run

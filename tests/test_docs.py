@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import lerobot_rl as lr
-from lerobot_rl.cli.config import experiments, options
 from lerobot_rl.cli.main import COMMANDS
+from tests.commands import compose
 from tests.layouts import flat, save
 
 ROOT = Path(__file__).parents[1]
@@ -44,8 +44,8 @@ def test_the_commands_have_valid_options(page):
     for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
         match shlex.split(string.Template(line).safe_substitute(variables), comments=True):
             case ["lerobot-rl", command, *arguments]:
-                arguments = experiments.expand(arguments) if command in options.LIKE_TRAIN else arguments
-                commands.append(options.compose(command, options.split_paths(arguments)[1]))
+                on_disk = ("checkpoint=", "resume=")  # which would be read
+                commands.append(compose(command, [a for a in arguments if not a.startswith(on_disk)]))
             case [assignment] if "=" in assignment:
                 variables.update([assignment.split("=", 1)])
     assert commands

@@ -1,4 +1,7 @@
+import tomllib
 from pathlib import Path
+
+from packaging.requirements import Requirement
 
 import lerobot_rl as lr
 
@@ -7,3 +10,9 @@ ROOT = Path(__file__).parents[1]
 
 def test_every_public_name_can_be_imported():
     assert [getattr(lr, name).__name__ for name in lr.__all__] == lr.__all__
+
+
+def test_no_ffmpeg_is_allowed_that_lacks_the_options_that_we_pass():
+    """That of imageio-ffmpeg 0.5 has no -fps_mode."""
+    needed = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    assert [each.specifier.contains("0.5.1") for each in needed if each.name == "imageio-ffmpeg"] == [False]

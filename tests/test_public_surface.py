@@ -8,23 +8,21 @@ import inspect
 import pkgutil
 from pathlib import Path
 
-import yaml
-
 import lerobot_rl as lr
-from lerobot_rl.agents.registry import AGENTS
-from lerobot_rl.cli.config import options
+from lerobot_rl.agents import catalogue as catalogue_of_agents
+from lerobot_rl.cli.config import compose, experiments, schema
 from lerobot_rl.cli.main import COMMANDS
 from lerobot_rl.collect.link import link_pb2
 from lerobot_rl.data.options import IMPORT_OPTIONS
-from lerobot_rl.envs import registry
+from lerobot_rl.envs import catalogue
 from lerobot_rl.replay.sampling.options import SampleOptions
+from tests.commands import options_class
 
 RECORD = Path(__file__).with_name("public_surface.txt")
 SAMPLER = "bind restart draw sample can_sample state_dict load_state_dict dumps loads ran_out drops_short_batches"
 INTERNAL = {name: SAMPLER.split() for name in ("EpochSampler", "PrioritizedSampler", "UniformSampler", "WindowSampler")}
 INTERNAL |= {"RandomShift": ["forward", "get_extra_state", "set_extra_state"]}
 RETURNED = {
-    "agents.base:Agent": ["update", "view", "state_dict", "load_state_dict"],
     "training.reward:RewardClassifier": ["wrap", "relabel"],
 }
 
@@ -48,20 +46,24 @@ def library():
         yield from (signature(f"{kind.__name__}.{method}", getattr(kind, method)) for method in methods)
     yield f"sampling options: {' '.join(sorted(SampleOptions.__annotations__))}"
     yield f"import options: {' '.join(sorted(IMPORT_OPTIONS))}"
-    for name, agent in AGENTS.items():
-        yield f"agent {name}: {' '.join(sorted(field.name for field in dataclasses.fields(agent.SETTINGS)))}"
-    registry.choose_backend()
-    yield from (signature(f"env {name}", registry._load(task.env)) for name, task in registry._OWN_ENVS.items())
-    yield from (signature(f"teleop {name}", registry._load(place)) for name, place in registry._TELEOPERATORS.items())
+    for name, (_, settings) in catalogue_of_agents.OWN_AGENTS.items():
+        yield f"agent {name}: {' '.join(sorted(field.name for field in dataclasses.fields(settings)))}"
+    yield from (signature(f"env {name}", catalogue.load(task.env)) for name, task in catalogue.OWN_ENVS.items())
+    yield from (signature(f"teleop {name}", catalogue.load(place)) for name, place in catalogue.TELEOPERATORS.items())
 
 
 def command_line():
     yield f"commands: {' '.join(sorted(COMMANDS))}"
-    for path in sorted(options.CONFIGS.rglob("*.yaml")):
-        settings = {} if path.parent.name == "experiment" else dict(options.leaves(yaml.safe_load(path.read_bytes())))
-        built_on = [next(iter(entry)) if isinstance(entry, dict) else entry for entry in settings.pop("defaults", [])]
-        names = [*sorted(settings), *(f"<{entry}>" for entry in built_on if entry != "_self_")]
-        yield f"config {path.relative_to(options.CONFIGS).with_suffix('')}: {' '.join(names)}".strip()
+    groups = {}
+    for command in sorted(COMMANDS):
+        kind = options_class(command)
+        groups |= (own := schema.groups_of(kind))
+        keys = [key for key, _ in compose.nodes(compose.composed(kind, [], {})) if key.partition(".")[0] not in own]
+        yield f"command {command}: {' '.join([*sorted(keys), *(f'<{group}>' for group in sorted(own))])}".strip()
+    for group, default in sorted(groups.items()):
+        for name in sorted(set(default.names()) - catalogue_of_agents._registered.keys()):
+            yield f"group {group}={name}: {' '.join(sorted(each.name for each in default.parameters(name)))}".strip()
+    yield f"experiments: {' '.join(experiments.ours())}"
 
 
 def link():

@@ -16,8 +16,6 @@ from torch import nn
 
 from lerobot_rl.errors import ConfigError, import_extra
 
-DEFAULT_BACKBONE = "microsoft/resnet-18"
-
 _GRID = 4  # cells a side, at most; control needs to know where things are, so the map is not pooled to one
 _FRAMES_AT_ONCE = 64
 _REMEMBERED_FRAMES = 4096
@@ -47,7 +45,7 @@ class Backbone(nn.Module):
                     dtype=torch.float32,
                 )
         except (OSError, ValueError, ImportError) as error:
-            raise ConfigError(f"Cannot load the backbone '{name}': {str(error).splitlines()[0]}") from error
+            raise ConfigError(f"Cannot load the backbone '{name}': {' '.join(str(error).split()):.400}") from error
         if self.model.main_input_name != "pixel_values":
             raise ConfigError(f"The backbone '{name}' is not a vision model.")
         if stages is not None:

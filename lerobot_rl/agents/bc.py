@@ -1,31 +1,23 @@
 """Behaviour cloning, with optional action chunks."""
 
-import dataclasses
 import math
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torch import nn
 
-from lerobot_rl.agents.base import Agent, Metrics, Policy, Settings, adam, descend
+from lerobot_rl.agents.base import Metrics
+from lerobot_rl.agents.contract import must_replan
+from lerobot_rl.agents.network_agent import NetworkAgent, adam, descend
 from lerobot_rl.agents.networks import Normaliser
 from lerobot_rl.agents.perception import Features, Perception, head
+from lerobot_rl.agents.policy import NetworkPolicy
+from lerobot_rl.agents.settings import CloningSettings
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.episode import ACTION
-from lerobot_rl.errors import SchemaError, check_count
+from lerobot_rl.errors import ConfigError, SchemaError
 from lerobot_rl.replay.sampling.gather import ACTION_CHUNK, ACTION_IS_PAD, MASK
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class CloningSettings(Settings):
-    lr: float = 1e-3
-    chunk: int = 1
-    decay_steps: int | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_count("chunk", self.chunk)
-        check_count("decay_steps", self.decay_steps or 0, least=0)
 
 
 class ChunkNetwork(nn.Module):
@@ -33,6 +25,8 @@ class ChunkNetwork(nn.Module):
 
     def __init__(self, perception: Perception, spaces: Spaces, settings: CloningSettings) -> None:
         super().__init__()
+        if not spaces.choices and (spaces.action.dtype.kind != "f" or len(spaces.action.shape) != 1):
+            raise ConfigError(f"'bc' acts with a vector of floats or with one int64 choice, not with {spaces.action}.")
         self.spaces = spaces
         self.shape = settings.chunk, spaces.choices or spaces.schema[ACTION].shape[0]
         self.perception = perception
@@ -51,10 +45,10 @@ class ChunkNetwork(nn.Module):
         return actions.clamp(*map(actions.new_tensor, self.spaces.bounds)) if self.spaces.bounds else actions
 
 
-class QueuedPolicy(Policy):
-    """Plays a chunk of actions before planning again. An env's queue is cleared when its `step_count` is 0.
+class QueuedPolicy(NetworkPolicy):
+    """Plays a chunk of actions before planning again, unless an episode starts or an operator hands back.
 
-    Without a `step_count` nothing says when an episode starts, so it plans at every step.
+    Where nothing says when episodes start, it plans at every step.
     """
 
     def __init__(self, network: ChunkNetwork) -> None:
@@ -63,26 +57,27 @@ class QueuedPolicy(Policy):
         self._played = torch.zeros(0, dtype=torch.int64)
 
     def act(self, steps: TensorDictBase, explore: bool) -> torch.Tensor:
-        count = steps.get("step_count", None)
-        if count is None or self.module.shape[0] == 1:
+        stale = must_replan(steps)
+        if stale is None or self.module.shape[0] == 1:
             return self.module.plan(steps)[:, 0]
         if self._queue is None or len(self._queue) != len(steps):
             self._queue, self._played = self.module.plan(steps), torch.zeros(len(steps), dtype=torch.int64)
-        elif (spent := (count.reshape(-1).cpu() == 0) | (self._played == self._queue.shape[1])).any():
+        elif (spent := stale | (self._played == self._queue.shape[1])).any():
             self._queue[spent], self._played[spent] = self.module.plan(steps[spent]), 0
         actions = self._queue[torch.arange(len(steps)), self._played]
         self._played += 1
         return actions
 
 
-class BehaviourCloning(Agent):
+class BehaviourCloning(NetworkAgent):
     """Regresses the recorded actions, or classifies them if they are discrete."""
 
     SETTINGS = CloningSettings
     needs_rewards = False
     _LOSSES = ("_loss",)
 
-    def __init__(self, spaces: Spaces, device: torch.device, settings: CloningSettings) -> None:
+    def __init__(self, spaces: Spaces, device: torch.device, **keywords: Any) -> None:
+        settings = CloningSettings(**keywords)
         super().__init__(spaces, device, settings)
         self._settings = settings
         self._network = ChunkNetwork(self._perception, spaces, settings).to(device)

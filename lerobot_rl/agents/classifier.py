@@ -1,11 +1,16 @@
 """Learns to tell success from camera frames. It is an agent so that the one learner loop can train it."""
 
+from typing import Any
+
 import torch
 from tensordict import TensorDictBase
 from torch import nn
 
-from lerobot_rl.agents.base import Agent, Metrics, Policy, Settings, adam, descend
+from lerobot_rl.agents.base import Metrics
+from lerobot_rl.agents.network_agent import NetworkAgent, adam, descend
 from lerobot_rl.agents.perception import Features, Perception, head
+from lerobot_rl.agents.policy import NetworkPolicy
+from lerobot_rl.agents.settings import Settings
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.episode import SUCCESS
 from lerobot_rl.replay.sampling.prioritized import PrioritizedSampler
@@ -25,17 +30,18 @@ class SuccessNetwork(nn.Module):
         return self.head(self.perception(steps, acting=True))[:, 0].cpu()
 
 
-class Classifier(Agent):
+class Classifier(NetworkAgent):
     """Successes are rare and near misses rarer, so steps are drawn in proportion to how wrong it was about them."""
 
     SETTINGS = Settings
     needs_rewards = False
     _LOSSES = ("_logits",)
 
-    def __init__(self, spaces: Spaces, device: torch.device, settings: Settings) -> None:
+    def __init__(self, spaces: Spaces, device: torch.device, **keywords: Any) -> None:
+        settings = Settings(**keywords)
         super().__init__(spaces, device, settings)
         self._network = SuccessNetwork(self._perception, settings).to(device)
-        self.policy = Policy(self._network)
+        self.policy = NetworkPolicy(self._network)
         self._parts["optimiser"] = self._optimiser = adam(settings.lr, self._network)
         self.sampling["sampler"] = PrioritizedSampler(alpha=1, beta=0, eps=_LEAST_PRIORITY)
 

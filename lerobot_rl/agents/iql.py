@@ -1,32 +1,21 @@
 """Implicit Q-learning, which never asks for the value of an action that is not in the data."""
 
-import dataclasses
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torch import nn
 
-from lerobot_rl.agents.base import Agent, Metrics, Policy, adam, descend
+from lerobot_rl.agents.base import Metrics
+from lerobot_rl.agents.network_agent import NetworkAgent, adam, descend
 from lerobot_rl.agents.networks import ActionScale, Target, log_density
 from lerobot_rl.agents.perception import Features, Perception, head
+from lerobot_rl.agents.policy import NetworkPolicy
+from lerobot_rl.agents.settings import IQLSettings
 from lerobot_rl.agents.spaces import Spaces
-from lerobot_rl.agents.values import Critics, Outcomes, ValueSettings, report_errors
-from lerobot_rl.errors import check_count, check_number
+from lerobot_rl.agents.values import Critics, Outcomes, report_errors
 
 _MAX_WEIGHT = 100.0
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class IQLSettings(ValueSettings):
-    n_step: int = 1
-    expectile: float = 0.7
-    beta: float = 3.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_count("n_step", self.n_step)
-        check_number("expectile", self.expectile, above=0, most=1)
-        check_number("beta", self.beta, least=0)
 
 
 class GaussianActor(nn.Module):
@@ -47,17 +36,18 @@ class GaussianActor(nn.Module):
         return mean + torch.randn_like(mean) * log_std.exp() if explore else mean
 
 
-class IQL(Agent):
+class IQL(NetworkAgent):
     """The three losses share one pass through the cameras. The tests compare them with TorchRL's `IQLLoss`."""
 
     SETTINGS = IQLSettings
     _LOSSES = ("_losses",)
 
-    def __init__(self, spaces: Spaces, device: torch.device, settings: IQLSettings) -> None:
+    def __init__(self, spaces: Spaces, device: torch.device, **keywords: Any) -> None:
+        settings = IQLSettings(**keywords)
         super().__init__(spaces, device, settings)
         self._settings = settings
         self._actor = GaussianActor(self._perception, spaces, settings).to(device)
-        self.policy = Policy(self._actor)
+        self.policy = NetworkPolicy(self._actor)
         self._critics = Critics(self._perception, self._actor.actions.size, settings, layer_norm=True).to(device)
         self._targets = Target(self._critics, settings.tau)
         self._value = head(self._perception, settings.hidden, 1, layer_norm=True).to(device)

@@ -1,28 +1,22 @@
 """`make_agent`."""
 
-import dataclasses
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torchrl.envs import EnvBase
 
-from lerobot_rl.agents.base import Agent
-from lerobot_rl.agents.bc import BehaviourCloning
-from lerobot_rl.agents.classifier import Classifier
-from lerobot_rl.agents.iql import IQL
-from lerobot_rl.agents.sac import SAC
+from lerobot_rl.agents.base import Agent, Blueprint
+from lerobot_rl.agents.catalogue import builder_named, settings_of
+from lerobot_rl.agents.network_agent import NetworkAgent
 from lerobot_rl.agents.spaces import Spaces
-from lerobot_rl.agents.tdmpc2 import TDMPC2
-from lerobot_rl.errors import ConfigError, DatasetError, check_known, suggestion
+from lerobot_rl.errors import ConfigError, DatasetError, check_keywords
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.sampling.options import check_device
 
-AGENTS: dict[str, type[Agent]] = {"bc": BehaviourCloning, "iql": IQL, "sac": SAC, "tdmpc2": TDMPC2}
-_IN_CHECKPOINTS = AGENTS | {"classifier": Classifier}
-
 
 def make_agent(
-    name: str,
+    name: str | Callable[..., Agent],
     env: EnvBase | Spaces | None = None,
     dataset: ExperienceReplay | None = None,
     *,
@@ -32,36 +26,77 @@ def make_agent(
 ) -> Agent:
     """An untrained agent for an env, a dataset, or both, in which case they must fit.
 
+    `name` is one of ours, a registered one, "package:Class", or a subclass of `Agent` itself.
     The dataset's exact statistics normalise the agent's inputs; the env's bounds limit its actions.
     """
     if not isinstance(env, EnvBase | Spaces | None) or not isinstance(dataset, ExperienceReplay | None):
         raise ConfigError("make_agent takes an env from make_env, and then a dataset from load_dataset.")
-    if dataset is not None and not len(dataset):
-        raise DatasetError(f"{dataset.root} has no steps to learn from.")
-    recorded = None if dataset is None else Spaces.of_dataset(dataset)
-    spaces = Spaces.of_env(env) if isinstance(env, EnvBase) else env or recorded
-    if spaces is None:
-        raise ConfigError("make_agent needs an env or a dataset to take the observations and actions from.")
-    if recorded:
-        recorded.check_fits(spaces, ("the dataset", "the env"), "Use the env it was recorded in, or none (env=none).")
-    agent = build_agent(name, spaces, device, settings)
+    agent = build_agent(name, spaces_for(env, dataset), device, settings)
+    agent.env_recipe = getattr(env, "recipe", None) if isinstance(env, EnvBase) and not env.ndim else None
+    check_rewards(agent, dataset)
     if dataset is not None:
-        if agent.needs_rewards and not dataset.has_rewards:
-            raise DatasetError(f"'{name}' learns from rewards, and the dataset has none. Load it with final_reward=1.")
         agent.normalise_by(dataset)
-    elif agent.needs_rewards and not spaces.bounds:
+    elif isinstance(agent, NetworkAgent) and agent.needs_rewards and not agent.spaces.bounds:
         raise ConfigError(f"'{name}' needs the range of the actions: give the env bounds, or pass a dataset.")
     if compile:
         agent.compile()
     return agent
 
 
-def build_agent(name: str, spaces: Spaces, device: str | torch.device, settings: dict[str, Any]) -> Agent:
-    if name not in _IN_CHECKPOINTS:
-        raise ConfigError(f"There is no agent '{name}'. {suggestion(name, AGENTS)}")
-    kind = _IN_CHECKPOINTS[name]
-    known = [field.name for field in dataclasses.fields(kind.SETTINGS)]
-    check_known(settings, known, f"The agent '{name}' has no setting")
+def spaces_for(env: EnvBase | Spaces | None, dataset: ExperienceReplay | None) -> Spaces:
+    """The env's or else the dataset's. Given both, they must fit."""
+    if dataset is not None and not len(dataset):
+        raise DatasetError(f"{dataset.root} has no steps to learn from.")
+    recorded = None if dataset is None else Spaces.of_dataset(dataset)
+    spaces = Spaces.of_env(env) if isinstance(env, EnvBase) else env or recorded
+    if spaces is None:
+        raise ConfigError("An agent needs an env or a dataset to take the observations and actions from.")
+    if recorded:
+        recorded.check_fits(spaces, ("the dataset", "the env"), "Use the env it was recorded in, or none (env=none).")
+    return spaces
+
+
+def check_rewards(agent: Agent, dataset: ExperienceReplay | None) -> None:
+    if dataset is not None and agent.needs_rewards and not dataset.has_rewards:
+        raise DatasetError(
+            f"'{name_of(agent)}' learns from rewards, and the dataset has none. Load it with final_reward=1."
+        )
+
+
+def name_of(agent: Agent) -> str:
+    return agent.blueprint.name if agent.blueprint else place_of(type(agent))
+
+
+def place_of(builder: Callable[..., Any]) -> str:
+    """Where a class or a function can be imported from, as "package:Class"."""
+    return f"{builder.__module__}:{getattr(builder, '__qualname__', type(builder).__qualname__)}"
+
+
+def build_agent(
+    kind: str | Callable[..., Agent], spaces: Spaces, device: str | torch.device, settings: Mapping[str, Any]
+) -> Agent:
+    if not (isinstance(kind, str) or callable(kind)):
+        raise ConfigError(f"An agent is made from its name or its class, not from {type(kind).__name__}.")
+    name, builder = (kind, builder_named(kind)) if isinstance(kind, str) else (place_of(kind), kind)
+    parameters = settings_of(kind)
+    check_keywords(settings, parameters, f"The agent '{name}'", "setting")
     if device == "auto":  # the networks are too small to gain from other accelerators than CUDA's
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    return kind(spaces, check_device(device), kind.SETTINGS(**settings))
+    agent = check_agent(builder(spaces, check_device(device), **settings))
+    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+    plain = {key: value for key, value in defaults.items() if isinstance(value, int | float | str | tuple | None)}
+    agent.blueprint = Blueprint(name, plain | dict(settings), builder)
+    if not agent.spaces.schema:  # as a LossAgent's are
+        agent.spaces = spaces
+    return agent
+
+
+def check_agent(agent: object) -> Agent:
+    kind = type(agent).__name__
+    if not isinstance(agent, Agent):
+        raise ConfigError(f"An agent must be a lerobot_rl.Agent, unlike {kind}. LossAgent wraps a TorchRL loss.")
+    if not hasattr(agent, "sampling"):
+        raise ConfigError(f"{kind}.__init__ must call super().__init__(spaces, device).")
+    if not isinstance(getattr(agent, "policy", None), torch.nn.Module):
+        raise ConfigError(f"{kind}.__init__ must set self.policy to a torch module, such as a TensorDictModule.")
+    return agent

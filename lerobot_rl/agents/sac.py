@@ -1,45 +1,23 @@
 """Soft actor-critic, with what RLPD and HIL-SERL add to learn from prior data."""
 
-import dataclasses
 import math
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torch import nn
 
-from lerobot_rl.agents.base import Agent, Metrics, Policy, adam, descend
+from lerobot_rl.agents.base import Metrics
+from lerobot_rl.agents.network_agent import NetworkAgent, adam, descend
 from lerobot_rl.agents.networks import ActionScale, Target, gaussian_of, squashed_sample
 from lerobot_rl.agents.perception import Features, Perception, head
+from lerobot_rl.agents.policy import NetworkPolicy
+from lerobot_rl.agents.settings import SACSettings
 from lerobot_rl.agents.spaces import Spaces
-from lerobot_rl.agents.values import Critics, Outcomes, ValueSettings, report_errors
-from lerobot_rl.errors import ConfigError, check_count, check_number
+from lerobot_rl.agents.values import Critics, Outcomes, report_errors
+from lerobot_rl.errors import ConfigError
 
 _GRIPPER_EXPLORATION = 0.05  # the share of random gripper commands
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class SACSettings(ValueSettings):
-    target_critics: int = 2
-    layer_norm: bool = True
-    actor_every: int = 2
-    n_step: int = 1
-    temperature: float = 0.01
-    target_entropy: float | None = None
-    entropy_backup: bool = False
-    imitation: float = 0.0
-    discrete_gripper: bool = False
-    gripper_penalty: float = -0.02
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name in ("target_critics", "actor_every", "n_step"):
-            check_count(name, getattr(self, name))
-        if self.target_critics > self.critics:
-            raise ConfigError(f"target_critics, {self.target_critics}, are drawn from only {self.critics} critics.")
-        check_number("temperature", self.temperature, above=0)
-        check_number("target_entropy", self.target_entropy or 0)
-        check_number("imitation", self.imitation, least=0)
-        check_number("gripper_penalty", self.gripper_penalty, most=0)
 
 
 class SoftActor(nn.Module):
@@ -67,7 +45,7 @@ class SoftActor(nn.Module):
         return torch.cat([action, command - 1], 1)
 
 
-class SAC(Agent):
+class SAC(NetworkAgent):
     """Written directly, because that is faster than TorchRL's `SACLoss`, with which the tests compare it.
 
     Only the critics train the cameras' trunk: an actor's gradients would unsettle what the critics rely on.
@@ -76,11 +54,12 @@ class SAC(Agent):
     SETTINGS = SACSettings
     _LOSSES = ("_critic_loss", "_actor_losses")
 
-    def __init__(self, spaces: Spaces, device: torch.device, settings: SACSettings) -> None:
+    def __init__(self, spaces: Spaces, device: torch.device, **keywords: Any) -> None:
+        settings = SACSettings(**keywords)
         super().__init__(spaces, device, settings)
         self._settings = settings
         self._actor = actor = SoftActor(self._perception, spaces, settings).to(device)
-        self.policy = Policy(actor)
+        self.policy = NetworkPolicy(actor)
         self._critics = Critics(self._perception, actor.size, settings, settings.layer_norm).to(device)
         self._values = nn.ModuleList([self._critics, *filter(None, [actor.gripper])])
         self._targets = Target(self._values, settings.tau)

@@ -22,7 +22,7 @@ from lerobot_rl.episode import (
     is_observation,
     key_name,
 )
-from lerobot_rl.errors import ConfigError, SchemaError
+from lerobot_rl.errors import DatasetError, SchemaError
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.checks import BOOKKEEPING
 from lerobot_rl.replay.disk.layout import schema_from_json, schema_to_json
@@ -45,8 +45,6 @@ class Spaces:
         schema = {key: Field.of(torch.zeros(0, *spec.shape, dtype=spec.dtype).numpy()) for key, spec in specs.items()}
         if type(action) is Categorical and not action.shape:
             return cls(schema, choices=action.space.n)
-        if not action.dtype.is_floating_point or len(action.shape) != 1:
-            raise ConfigError("Agents act with a vector of floats or with one choice, which this env does not take.")
         return cls(schema, (action.low.tolist(), action.high.tolist()) if isinstance(action, Bounded) else None)
 
     @classmethod
@@ -54,8 +52,19 @@ class Spaces:
         """As its batches have them, after any transform."""
         example = {as_key(key): value for key, value in dataset.view(seed=0)[:1].cpu().items(True, True)}
         schema = {key: Field.of(value.numpy()) for key, value in example.items() if _concerns_an_agent(key)}
-        discrete = ACTION in schema and schema[ACTION] == Field((), np.dtype(np.int64))
-        return cls(schema, choices=int(dataset.statistics([ACTION])["action", "max"]) + 1 if discrete else None)
+        if schema.get(ACTION) != Field((), np.dtype(np.int64)):
+            return cls(schema)
+        low, high = (int(dataset.statistics([ACTION])["action", end]) for end in ("min", "max"))
+        if low < 0:
+            raise DatasetError(
+                f"The actions are whole numbers from {low} to {high}, but choices are numbered from 0. "
+                f"Add {-low} to them, or store them as floats if they are amounts."
+            )
+        return cls(schema, choices=high + 1)
+
+    @property
+    def action(self) -> Field:
+        return self.schema[ACTION]
 
     @property
     def observations(self) -> Schema:

@@ -1,7 +1,7 @@
 """TD-MPC2: TorchRL's world model, value ensemble and planner, trained on prioritized windows."""
 
-import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -13,39 +13,21 @@ from torchrl.modules.models.tdmpc2 import symlog_two_hot_decode
 from torchrl.objectives import TdMpc2Loss
 from torchrl.objectives.tdmpc2 import symlog_two_hot_cross_entropy
 
-from lerobot_rl.agents.base import Agent, Metrics, Policy, adam, descend
+from lerobot_rl.agents.base import Metrics
+from lerobot_rl.agents.contract import must_replan
+from lerobot_rl.agents.network_agent import NetworkAgent, adam, descend
 from lerobot_rl.agents.networks import ActionScale, gaussian_of, mlp, squashed_sample
 from lerobot_rl.agents.perception import Perception, Projection
+from lerobot_rl.agents.policy import NetworkPolicy
+from lerobot_rl.agents.settings import SIMPLEX, TDMPC2Settings
 from lerobot_rl.agents.spaces import Spaces
-from lerobot_rl.agents.values import PRIORITY_WEIGHT, Outcomes, ValueSettings, report_errors
-from lerobot_rl.errors import ConfigError, SchemaError, check_count, check_number
+from lerobot_rl.agents.values import PRIORITY_WEIGHT, Outcomes, report_errors
+from lerobot_rl.errors import SchemaError
 from lerobot_rl.replay.sampling.gather import MASK
 from lerobot_rl.replay.sampling.prioritized import PrioritizedSampler
 
 _BINS = -10.0, 10.0, 101  # rewards and values are classified over these, in symlog space
-_SIMPLEX = 8
 _MAX_GRADIENT = 20.0
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class TDMPC2Settings(ValueSettings):
-    tau: float = 0.01
-    critics: int = 5
-    latent: int = 64
-    horizon: int = 3
-    samples: int = 256
-    iterations: int = 4
-    alpha: float = 0.6
-    beta: float = 0.4
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name, least in (("critics", 2), ("latent", _SIMPLEX), ("horizon", 1), ("samples", 16), ("iterations", 1)):
-            check_count(name, getattr(self, name), least=least)
-        if self.latent % _SIMPLEX:
-            raise ConfigError(f"latent must be a multiple of {_SIMPLEX}, not {self.latent}.")
-        check_number("alpha", self.alpha, least=0)
-        check_number("beta", self.beta, least=0)
 
 
 class _Joined(nn.Sequential):
@@ -93,30 +75,33 @@ class Model(nn.Module):
         )
 
 
-class PlanningPolicy(Policy):
-    """Each plan starts from the rest of the last one, except where `step_count` is 0 or absent."""
+class PlanningPolicy(NetworkPolicy):
+    """Each plan starts from the rest of the last one, unless an episode starts or an operator hands back."""
 
     _plans: torch.Tensor | None = None
 
     def act(self, steps: TensorDictBase, explore: bool) -> torch.Tensor:
         model, planner = self.module, self.module.planner
         query = TensorDict(observation=model.projection(model.perception(steps, acting=True)), batch_size=[len(steps)])
-        count = steps.get("step_count", None)
-        if count is not None and self._plans is not None and len(self._plans) == len(steps):
-            query.update({planner.prev_mean_key: self._plans, planner.is_init_key: count == 0})
+        stale = must_replan(steps)
+        if stale is not None and self._plans is not None and len(self._plans) == len(steps):
+            query.update(
+                {planner.prev_mean_key: self._plans, planner.is_init_key: stale[:, None].to(self._plans.device)}
+            )
         with set_exploration_type(ExplorationType.RANDOM if explore else ExplorationType.DETERMINISTIC):
             planner(query)
         self._plans = query[planner.next_prev_mean_key]
         return model.actions.inverse(query["action"])
 
 
-class TDMPC2(Agent):
+class TDMPC2(NetworkAgent):
     """The prior's loss is TorchRL's. The model's is ours, since TorchRL's neither takes nor gives priorities."""
 
     SETTINGS = TDMPC2Settings
     _LOSSES = ("_imagine",)
 
-    def __init__(self, spaces: Spaces, device: torch.device, settings: TDMPC2Settings) -> None:
+    def __init__(self, spaces: Spaces, device: torch.device, **keywords: Any) -> None:
+        settings = TDMPC2Settings(**keywords)
         super().__init__(spaces, device, settings)
         self._settings = settings
         self._model = model = Model(self._perception, spaces, settings).to(device)
@@ -186,7 +171,7 @@ class TDMPC2(Agent):
 
 def _to_latent(inputs: int, hidden: Sequence[int], latent: int) -> nn.Module:
     return _Joined(
-        *mlp(inputs, hidden, latent, layer_norm=True), nn.LayerNorm(latent), SimplicialNormalization(_SIMPLEX)
+        *mlp(inputs, hidden, latent, layer_norm=True), nn.LayerNorm(latent), SimplicialNormalization(SIMPLEX)
     )
 
 

@@ -1,6 +1,5 @@
 """What agents that learn action values share: their settings, their view of a batch, and their critics."""
 
-import dataclasses
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -8,28 +7,15 @@ import torch
 from tensordict import TensorDictBase
 from torch import nn
 
-from lerobot_rl.agents.base import Settings
 from lerobot_rl.agents.networks import ActionScale, mlp
 from lerobot_rl.agents.perception import Features, Perception, Projection
+from lerobot_rl.agents.settings import ValueSettings
 from lerobot_rl.episode import ACTION, REWARD, TERMINATED, Key
-from lerobot_rl.errors import SchemaError, check_count, check_number
+from lerobot_rl.errors import SchemaError
 from lerobot_rl.replay.sampling.gather import MASK, STEPS_TO_NEXT
 
 PRIORITY_WEIGHT: Key = ("priority_weight",)
 DEMONSTRATION: Key = ("demonstration",)  # which of a batch's steps are worth imitating
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ValueSettings(Settings):
-    discount: float = 0.97
-    tau: float = 0.005
-    critics: int = 2
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_number("discount", self.discount, least=0, most=1)
-        check_number("tau", self.tau, above=0, most=1)
-        check_count("critics", self.critics)
 
 
 class Outcomes(NamedTuple):

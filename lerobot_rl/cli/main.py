@@ -1,13 +1,14 @@
 """`lerobot-rl COMMAND …`: finds the command, and prints a user's error without a traceback."""
 
 import importlib.metadata
+import io
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from lerobot_rl.cli import consent
-from lerobot_rl.errors import ConfigError, LeRobotRLError, suggestion
+from lerobot_rl.errors import ConfigError, LeRobotRLError, check_known
 
 COMMANDS = {
     "train": "train a policy on a dataset, then score and film it",
@@ -30,6 +31,7 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    _never_fail_to_print()
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if name in ("-h", "--help"):
         listing = "\n".join(f"  {command:<11}{summary}" for command, summary in COMMANDS.items())
@@ -38,21 +40,39 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if name == "--version":
         print(importlib.metadata.version("lerobot_rl"))
         return 0
+    return report(_run, name, rest)
+
+
+def _run(name: str, arguments: list[str]) -> None:
+    check_known([name], COMMANDS, "There is no command")
+    command = importlib.import_module(f"lerobot_rl.cli.commands.{name}")
+    flags = [argument for argument in arguments if argument in ("-h", "-m") or argument.startswith("--")]
+    rest = [argument for argument in arguments if argument not in flags]
+    if unknown := [flag for flag in flags if flag not in ("-h", "--help")]:
+        raise ConfigError(
+            f"'{unknown[0]}' is not understood. Options are written without dashes, as in seed=1 or config_dir=FOLDER."
+        )
+    if {"-h", "--help"} & set(flags):
+        from lerobot_rl.cli.config.help import describe
+
+        print(f"{command.__doc__}\n{describe(command.Options, rest)}")
+    else:
+        command.run(rest)
+
+
+def _never_fail_to_print() -> None:
+    """A terminal that lacks a character, as a Latin-1 one does, gets a question mark in its place."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+
+
+def report(function: Callable[..., object], *arguments: Any) -> int:
+    """Call a function with the library's warnings on show. Returns the exit status."""
+    _never_fail_to_print()
     handler = logging.StreamHandler()
     logging.getLogger("lerobot_rl").addHandler(handler)
     try:
-        if name not in COMMANDS:
-            raise ConfigError(f"There is no command '{name}'. {suggestion(name, COMMANDS)}")
-        command = importlib.import_module(f"lerobot_rl.cli.commands.{name}")
-        from lerobot_rl.cli.config import experiments, help, options
-
-        options.refuse_dashes(rest)
-        expanded = experiments.expand(rest) if name in options.LIKE_TRAIN else rest
-        if {"-h", "--help"} & set(rest):
-            print(f"{command.__doc__}\n{help.describe(name, expanded)}")
-        else:
-            with consent.given_by(rest):
-                command.run(expanded)
+        function(*arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # as under `head`; Python would otherwise fail again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -10,7 +10,9 @@ from torchrl.envs import EnvBase
 from tqdm.auto import tqdm
 
 from lerobot_rl import durable
-from lerobot_rl.collect.rollout import Policy, episode_seeds, late_steps, rollout
+from lerobot_rl.agents.contract import IS_INIT
+from lerobot_rl.collect.policies import Policy
+from lerobot_rl.collect.rollout import episode_seeds, late_steps, rollout
 from lerobot_rl.envs.registry import make_expert
 from lerobot_rl.episode import SUCCESS
 from lerobot_rl.errors import ConfigError, check_number
@@ -39,7 +41,7 @@ class ScriptedOperator:
         self._error = torch.zeros(3)
 
     def __call__(self, step: TensorDictBase) -> TensorDictBase:
-        if not step["step_count"].any():
+        if step[IS_INIT].any():
             self._error[:2] = self._misjudge * torch.randn(2)
         action = self._expert(step.copy().set(_CUBE, step[_CUBE] + self._error))["action"]
         return step.set("action", self._actions.project(action + self._noise * torch.randn_like(action)))

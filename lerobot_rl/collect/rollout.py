@@ -1,28 +1,27 @@
 """The one rollout loop. Collection, recording and evaluation all get their episodes from it."""
 
+import dataclasses
 import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from lerobot_rl.episode import ACTION, DONE, INTERVENTION, SUCCESS, TERMINATED, TRUNCATED, Key
+from lerobot_rl.collect.policies import Policy, PolicyCaller, check_policy
+from lerobot_rl.envs.operator_reports import REPORT
+from lerobot_rl.episode import ACTION, DONE, INTERVENTION, SUCCESS, TERMINATED, TRUNCATED, Key, as_key
 from lerobot_rl.errors import ConfigError, check_count
 from lerobot_rl.upstream import next_seed
 
 log = logging.getLogger(__name__)
 
 # What the env's wrappers report after a step. A buffer stores nothing under "info".
-_TAKEN_OVER = ("next", "info", "is_intervention")
-_EXECUTED = ("next", "info", "teleop_action")
-_RERECORD = ("next", "info", "rerecord_episode")
 _STOP = ("next", "info", "stop_requested")
 _TIMESTAMP = ("info", "pace", "timestamp")
 _LATE = ("next", "info", "pace", "late")
 
-Policy = Callable[[TensorDictBase], TensorDictBase]
 Watcher = Callable[[dict[int, int]], None]
 """Called after each reset and step with the episodes that it concerned, as {position in the env's batch: number}.
 
@@ -39,6 +38,7 @@ def rollout(
     max_steps: int | None = None,
     watch: Watcher | None = None,
     stop: Callable[[], bool] | None = None,
+    keep: Sequence[str | Key] = (),
 ) -> Iterator[TensorDictBase]:
     """Yield whole episodes, in order; for ever if `num_episodes` is None. Without a policy, actions are random.
 
@@ -46,46 +46,29 @@ def rollout(
     at any batch size, and torch's global random state is left as it was. `max_steps` cuts episodes as truncated.
     Once `stop()` is true, so are the episodes under way, and no other begins.
 
+    A policy is any function from a step's TensorDict to that with an `action`; `keep` names its other outputs to store.
+    The step has `is_init` at an episode's start, and `handed_back` after each step that an operator drove. At both
+    moments a policy's `reset()` is called, if it has one. With `observation_history = n`, a policy is given each
+    observation as its last n, oldest first, as `view(frame_stack=n)` gives them.
+
     Where an operator takes over, the stored action is theirs, and `intervention` is set. An episode that they discard
     is run again, and never yielded; their stop key acts as `stop` does. If anything raises in mid-episode, the steps
     so far are yielded as truncated, and the error comes with the request for the next episode.
     """
     if not isinstance(env, EnvBase):
         raise ConfigError(f"Expected a TorchRL env, not {type(env).__name__}. make_env wraps a Gymnasium env.")
-    if policy is not None and not callable(policy):
-        raise ConfigError(f"A policy must be callable, unlike {type(policy).__name__}. An agent's is agent.policy.")
+    check_policy(policy)
     if env.ndim > 1:
         raise ConfigError(f"An env may have one batch dimension, not {list(env.batch_size)}.")
-    for name, value in (("num_episodes", num_episodes), ("max_steps", max_steps)):
-        if value is not None and (name, value) != ("num_episodes", 0):
-            check_count(name, value)
+    if num_episodes is not None:
+        check_count("num_episodes", num_episodes, least=0)
+    if max_steps is not None:
+        check_count("max_steps", max_steps)
     if seed is not None and seed < 0:
         raise ConfigError(f"seed must not be negative, not {seed}.")
 
-    stopped = stop or (lambda: False)
-
-    def episodes(seed: int | None) -> Iterator[TensorDictBase]:
-        numbers = itertools.count() if num_episodes is None else iter(range(num_episodes))
-        while not stopped() and (wave := dict(enumerate(itertools.islice(numbers, env.batch_size.numel())))):
-            first = seed
-            while True:
-                with torch.random.fork_rng(enabled=first is not None), torch.no_grad():
-                    if first is not None:
-                        seed = env.set_seed(first)
-                        torch.manual_seed(first)
-                    finished, error = _run_together(env, policy or env.rand_action, wave, max_steps, watch, stopped)
-                # Only a single env has an operator.
-                if env.ndim or not (finished and _reported(finished[0], _RERECORD)):
-                    break
-                finished = []
-                getattr(watch, "discard", lambda number: None)(wave[0])
-                if error or stopped():
-                    break
-            yield from _then_raise(finished, error)
-            if any(map(operator_stopped, finished)):
-                return
-
-    return episodes(seed)
+    outputs = [as_key(key) for key in ([keep] if isinstance(keep, str) else keep)]
+    return _Loop(env, policy, max_steps, watch, stop or (lambda: False), outputs).episodes(num_episodes, seed)
 
 
 def episode_seeds(seed: int) -> Iterator[int]:
@@ -122,62 +105,98 @@ def _then_raise(episodes: list[TensorDictBase], error: BaseException | None) -> 
         raise error
 
 
-def _run_together(
-    env: EnvBase,
-    policy: Policy,
-    running: dict[int, int],
-    max_steps: int | None,
-    watch: Watcher | None,
-    stopped: Callable[[], bool],
-) -> tuple[list[TensorDictBase], BaseException | None]:
-    """One episode in each of the `running` members of the env's batch, and the error that cut them short, if any."""
-    kept = [*env.observation_keys, *env.action_keys, INTERVENTION, "next"]
-    counts_steps = "step_count" in env.observation_keys
-    steps: list[tuple[TensorDictBase, dict[int, int]]] = []  # each with the members that took it
-    now, error = env.reset(), None
-    try:
-        if watch:
-            watch(running)
-        while running:
-            if not counts_steps:
-                now["step_count"] = torch.full((*env.batch_size, 1), len(steps))
-            now = policy(now)
-            if not isinstance(now, TensorDictBase) or any(now.get(key, None) is None for key in env.action_keys):
-                raise ConfigError(f"A policy must return its step's TensorDict, with {env.action_keys} set in it.")
-            if len(running) < env.batch_size.numel():  # an env whose episode is over is left alone
-                now["_step"] = torch.tensor([member in running for member in range(len(now))])
-            step = env.step(now)
-            steps.append((step.select(*kept, strict=False), running))
+@dataclasses.dataclass
+class _Loop:
+    env: EnvBase
+    policy: Policy | None
+    max_steps: int | None
+    watch: Watcher | None
+    stopped: Callable[[], bool]
+    keep: list[Key]
+
+    def episodes(self, count: int | None, seed: int | None) -> Iterator[TensorDictBase]:
+        """A wave is one episode in each member of the env's batch, as {member: the episode's number}."""
+        numbers = itertools.count() if count is None else iter(range(count))
+        while not self.stopped() and (wave := dict(enumerate(itertools.islice(numbers, self.env.batch_size.numel())))):
+            finished: dict[int, TensorDictBase] = {}
+            first_seed, error = seed, None
+            while wave:
+                with torch.random.fork_rng(enabled=first_seed is not None), torch.no_grad():
+                    if first_seed is not None:
+                        seed = self.env.set_seed(first_seed)
+                        torch.manual_seed(first_seed)
+                    played, error = self._play(wave)
+                wave = {member: wave[member] for member, episode in played.items() if episode is None}
+                finished |= {member: episode for member, episode in played.items() if episode is not None}
+                for number in wave.values():
+                    getattr(self.watch, "discard", lambda number: None)(number)
+                if error or self.stopped():
+                    break
+            yield from _then_raise([finished[member] for member in sorted(finished)], error)
+            if any(map(operator_stopped, finished.values())):
+                return
+
+    def _play(self, running: dict[int, int]) -> tuple[dict[int, TensorDictBase | None], BaseException | None]:
+        """An episode for each `running` member, or None if it is discarded; and any error that cut them short."""
+        env, watch = self.env, self.watch
+        kept = [*env.observation_keys, *env.action_keys, *self.keep, INTERVENTION, "next"]
+        policy = PolicyCaller(self.policy, env, self.keep)
+        steps: list[tuple[TensorDictBase, dict[int, int]]] = []  # each with the members that took it
+        now, taken_over, error = env.reset(), None, None
+        try:
             if watch:
                 watch(running)
-            done = step[DONE].reshape(-1).tolist()
-            cut = len(steps) == max_steps or stopped()
-            running = {member: n for member, n in running.items() if not (done[member] or cut)}
-            now = env.step_mdp(step)
-    except BaseException as caught:
-        if not steps:
-            raise
-        error = caught
-    try:
-        return _episodes_of(steps), error
-    except KeyboardInterrupt as interrupt:  # a second signal tends to come just after the first has ended the episode
-        return _episodes_of(steps), interrupt
+            while running:
+                now = policy(now, taken_over)
+                if len(running) < env.batch_size.numel():  # an env whose episode is over is left alone
+                    now["_step"] = torch.tensor([member in running for member in range(len(now))])
+                step = env.step(now)
+                steps.append((step.select(*kept, strict=False), running))
+                if watch:
+                    watch(running)
+                taken_over = _raised(step, "is_intervention")
+                done = step[DONE].reshape(-1).tolist()
+                cut = len(steps) == self.max_steps or self.stopped()
+                running = {member: n for member, n in running.items() if not (done[member] or cut)}
+                now = env.step_mdp(step)
+        except BaseException as caught:
+            if not steps:
+                raise
+            error = caught
+        try:
+            return _episodes_of(steps), error
+        except KeyboardInterrupt as interrupt:  # a second signal tends to come just after the first ended the episode
+            return _episodes_of(steps), interrupt
 
 
-def _episodes_of(steps: list[tuple[TensorDictBase, dict[int, int]]]) -> list[TensorDictBase]:
+def _episodes_of(steps: list[tuple[TensorDictBase, dict[int, int]]]) -> dict[int, TensorDictBase | None]:
     record = torch.stack([step for step, _ in steps], -1).cpu()
     lengths = {member: sum(member in took for _, took in steps) for member in steps[0][1]}
-    return [_finish((record[member] if record.ndim > 1 else record)[:length]) for member, length in lengths.items()]
+    return {member: _finish((record[member] if record.ndim > 1 else record)[:n]) for member, n in lengths.items()}
 
 
-def _finish(episode: TensorDictBase) -> TensorDictBase:
-    episode = episode.exclude("success", ("next", "_step")).apply(torch.clone)
+def _report_of(steps: TensorDictBase, name: str) -> torch.Tensor | None:
+    """An entry of the operator's report, which a stock env can have under `info`."""
+    return steps.get(("next", REPORT if REPORT in steps["next"] else "info", name), None)
+
+
+def _raised(steps: TensorDictBase, name: str) -> torch.Tensor | None:
+    """A flag of the operator's report, unless it is false throughout."""
+    flags = _report_of(steps, name)
+    return flags.bool() if flags is not None and flags.any() else None
+
+
+def _finish(played: TensorDictBase) -> TensorDictBase | None:
+    if _raised(played, "rerecord_episode") is not None:
+        return None
+    episode = played.exclude("success", REPORT, ("next", REPORT), ("next", "_step")).apply(torch.clone)
     never = torch.zeros(len(episode), 1, dtype=torch.bool)
     episode.setdefault(TRUNCATED, never.clone())
     episode.setdefault(INTERVENTION, never.clone())
-    if _reported(episode, _TAKEN_OVER):
-        taken, action = episode[_TAKEN_OVER].reshape(-1).bool(), episode[ACTION]
-        action[taken] = episode.get(_EXECUTED, action).reshape(action.shape).to(action.dtype)[taken]
+    if (flags := _raised(played, "is_intervention")) is not None:
+        taken, action = flags.reshape(-1), episode[ACTION]
+        if (executed := _report_of(played, "teleop_action")) is not None:
+            action[taken] = executed.reshape(action.shape).to(action.dtype)[taken]
         episode[INTERVENTION] |= taken[:, None]
     if (timestamps := episode.get(_TIMESTAMP, None)) is not None:
         episode["timestamp"] = timestamps.reshape(-1, 1)

@@ -6,7 +6,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 from lerobot_rl.data.recording import flatten
 from lerobot_rl.errors import ConfigError, check_known
@@ -16,16 +16,16 @@ from lerobot_rl.errors import ConfigError, check_known
 class ImportOptions:
     """docs/datasets.md describes each. They are part of the cache's key."""
 
-    keys: Mapping[str, str | None] | None = None
-    cameras: Sequence[str] | None = None
-    episodes: Sequence[int] | None = None
-    drop: Sequence[int] | None = None
-    partial: bool = False
-    crop: Sequence[int] | Mapping[str, Sequence[int]] | None = None
-    resize: Sequence[int] | None = None
-    image_max: float | None = None
-    ends: str | None = None
-    final_reward: float | None = None
+    keys: Annotated[Mapping[str, str | None] | None, "rename or drop the file's keys: keys.u=action"] = None
+    cameras: Annotated[Sequence[str] | None, "keep only these: cameras=[front,wrist]"] = None
+    episodes: Annotated[Sequence[int] | None, "keep only these: episodes=[0,1]"] = None
+    drop: Annotated[Sequence[int] | None, "leave these out: drop=[3]"] = None
+    partial: Annotated[bool, "load the episodes that a partial LeRobotDataset has"] = False
+    crop: Annotated[Sequence[int] | Mapping[str, Sequence[int]] | None, "[top,left,height,width], or per camera"] = None
+    resize: Annotated[Sequence[int] | None, "[height,width], after the crop"] = None
+    image_max: Annotated[float | None, "1 or 255, if float images leave it open"] = None
+    ends: Annotated[str | None, "terminated or truncated, for ends that the file does not explain"] = None
+    final_reward: Annotated[float | None, "for the last step of each episode, if there are no rewards"] = None
 
     @classmethod
     def of(cls, **options: Any) -> "ImportOptions":

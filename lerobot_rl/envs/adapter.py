@@ -13,7 +13,9 @@ from torchrl.data import Binary, Bounded, Categorical, Composite, MultiCategoric
 from torchrl.envs import EnvBase
 
 from lerobot_rl.envs.display import Display
-from lerobot_rl.envs.info import info_columns, info_fields, reports_success
+from lerobot_rl.envs.info import SUCCESS_NAMES, info_columns, info_fields, succeeded, with_plain_keys
+from lerobot_rl.envs.operator_reports import REPORT, operator_report
+from lerobot_rl.envs.traits import is_hardware, layers, step_limit
 from lerobot_rl.envs.wrappers.takeover import Takeover
 from lerobot_rl.episode import Columns, Field, Key, Schema
 from lerobot_rl.errors import ConfigError, RenderingError
@@ -32,16 +34,22 @@ class GymnasiumEnv(EnvBase):
 
     TorchRL must know every key in advance, so with `info` the env is reset and given one neutral action here. That is
     never done to an env that `is_hardware`. An env or wrapper can also declare its keys, as an `example_info`.
+    What an operator did is always in `operator_report`, since an env may say so only when it happens.
     """
+
+    recipe: dict[str, Any] | None = None
+    """The `id` and options from which `make_env` can make it again."""
 
     def __init__(self, env: gymnasium.Env, *, info: bool = True, in_worker: bool = False) -> None:
         super().__init__(device="cpu")
         self.gymnasium_env = env
         self.metadata = env.metadata
+        self.is_hardware, self.step_limit = is_hardware(env), step_limit(env)
         self._display = Display(env)
         self._in_worker = in_worker
-        self._from_gym_hil = any(map(_is_gym_hil_input, _layers(env)))
+        self._from_gym_hil = any(map(_is_gym_hil_input, layers(env)))
         self._next_seed: int | None = None
+        self._first_choice = getattr(env.action_space, "start", None)  # ours are numbered from 0
         self._steps = 0
         self._observed: dict[str, tuple[Key, spaces.Space, _Shades | None]] = {}
         fields: dict[Key, Field] = {}
@@ -53,8 +61,14 @@ class GymnasiumEnv(EnvBase):
             field = fields["observation", name] = standard_field(name, source)
             self._observed[name] = path, space, _shades(name, space) if field.is_image else None
         self.action_spec = _action_spec(env.action_space)
-        self._info = _declared_info(env) | (_probe_info(env) if info else {})
-        fields |= self._info
+        self._no_report = operator_report({}, np.zeros(env.action_space.shape or (), np.float32))
+        probed = _probe_info(env) if info and not self.is_hardware else {}
+        self._info = _declared_info(env) | probed
+        self._report = {(REPORT, name): field for (_, name), field in info_fields(self._no_report).items()}
+        if self._from_gym_hil:  # whose reports are in `info` even if that was not asked for
+            self._info |= info_fields(self._no_report)
+        self.reports_success = any(("info", name) in self._info for name in SUCCESS_NAMES)
+        fields |= self._info | self._report
         fields |= {("step_count",): Field((1,), np.dtype(np.int64)), ("success",): _FLAG}
         self.observation_spec = Composite({key: _spec(field) for key, field in fields.items()})
         self.done_spec = Composite({name: _spec(_FLAG) for name in ("done", "terminated", "truncated")})
@@ -81,19 +95,32 @@ class GymnasiumEnv(EnvBase):
         self._steps = 0
         self._display.activate()
         observation, info = self.gymnasium_env.reset(seed=seed, **kwargs)
-        return self._pack(observation, info, {}, False, False)
+        return self._pack(observation, with_plain_keys(info), self._no_report, {}, False, False)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDict:
         action = _for_space(tensordict["action"].numpy(force=True), self.gymnasium_env.action_space)
         self._display.activate()
         observation, reward, terminated, truncated, info = self.gymnasium_env.step(action)
         self._steps += 1
-        if truncated and self._from_gym_hil and not reports_success(info):
+        info = with_plain_keys(info)
+        report = operator_report(info, action)
+        if self._first_choice is not None:
+            report["teleop_action"] = report["teleop_action"] - self._first_choice
+        self.reports_success |= any(name in info for name in SUCCESS_NAMES)
+        if truncated and self._from_gym_hil and not succeeded(info):
             terminated = False  # gym-hil's input wrapper calls a time limit both
-        return self._pack(observation, info, {("reward",): np.array(reward, "f4").reshape(1)}, terminated, truncated)
+        return self._pack(
+            observation, info, report, {("reward",): np.array(reward, "f4").reshape(1)}, terminated, truncated
+        )
 
     def _pack(
-        self, observation: Any, info: Mapping[str, Any], step: Columns, terminated: bool, truncated: bool
+        self,
+        observation: Any,
+        info: Mapping[str, Any],
+        report: Mapping[str, Any],
+        step: Columns,
+        terminated: bool,
+        truncated: bool,
     ) -> TensorDict:
         for name, (path, space, shades) in self._observed.items():
             value = observation
@@ -105,8 +132,9 @@ class GymnasiumEnv(EnvBase):
             # Copied, because some envs reuse their arrays.
             step["observation", name] = np.array(standardise(name, np.asarray(value)[None])[0], order="C")
         step |= info_columns(info, self._info)
+        step |= {key: np.array(report[key[1]], field.dtype) for key, field in self._report.items()}
         flags = {"terminated": terminated, "truncated": truncated, "done": terminated or truncated}
-        flags["success"] = reports_success(info)
+        flags["success"] = succeeded(info)
         step |= {(name,): np.array([flag], bool) for name, flag in flags.items()}
         step[("step_count",)] = np.array([self._steps])
         return to_tensordict(step, ())
@@ -171,32 +199,23 @@ def _for_space(action: np.ndarray, space: spaces.Space) -> Any:
     return np.array(whole.clip(space.low, space.high) if isinstance(space, spaces.Box) else whole, space.dtype)
 
 
-def _layers(env: gymnasium.Env) -> list[gymnasium.Env]:
-    return [env, *(_layers(env.env) if isinstance(env, gymnasium.Wrapper) else ())]
-
-
 def _is_gym_hil_input(layer: gymnasium.Env) -> bool:
     return type(layer).__name__ == "InputsControlWrapper"
 
 
 def _declared_info(env: gymnasium.Env) -> Schema:
     fields: Schema = {}
-    for layer in _layers(env):
+    for layer in layers(env):
         fields |= info_fields(vars(layer).get("example_info", {}))
-        if _is_gym_hil_input(layer):  # whose reports count even without `info`
-            action = np.zeros(layer.action_space.shape or ())
-            fields |= info_fields({"is_intervention": False, "teleop_action": action, "rerecord_episode": False})
     return fields
 
 
 def _probe_info(env: gymnasium.Env) -> Schema:
-    if getattr(env.unwrapped, "is_hardware", False):
-        return {}
     env = env.env if isinstance(env, Takeover) else env  # the operator is not there yet
     space = env.action_space
     neutral = np.zeros(space.shape or ())
     neutral = np.asarray(neutral.clip(space.low, space.high)) if isinstance(space, spaces.Box) else neutral
-    return info_fields(env.reset()[1], env.step(_for_space(neutral, space))[4])
+    return info_fields(with_plain_keys(env.reset()[1]), with_plain_keys(env.step(_for_space(neutral, space))[4]))
 
 
 def _spec(field: Field) -> TensorSpec:

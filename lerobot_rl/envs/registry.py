@@ -1,11 +1,14 @@
 """`make_env`, `make_expert` and `make_teleop`."""
 
+import contextlib
 import functools
+import importlib
 import inspect
+import json
 import pkgutil
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -14,34 +17,15 @@ from tensordict.nn import TensorDictModule
 from torchrl.envs import Compose, EnvBase, ParallelEnv, SerialEnv, Transform, TransformedEnv
 
 from lerobot_rl.envs.adapter import GymnasiumEnv
+from lerobot_rl.envs.catalogue import OWN_ENVS, TELEOPERATORS, load
 from lerobot_rl.envs.rendering import choose_backend
+from lerobot_rl.envs.traits import is_hardware
 from lerobot_rl.envs.wrappers.pacing import Paced
 from lerobot_rl.envs.wrappers.takeover import Takeover, Teleoperator
 from lerobot_rl.episode import STATE, as_key
-from lerobot_rl.errors import ConfigError, LeRobotRLError, check_count, check_known, suggestion
+from lerobot_rl.errors import ConfigError, LeRobotRLError, check_count, check_keywords, suggestion
 
-
-class _Task(NamedTuple):
-    """Where an env and its expert are. They are imported late, because MuJoCo fixes its rendering backend on import."""
-
-    env: str
-    expert: str
-    privileged: tuple[str, ...] = ("cube_position",)  # what the expert reads from `info`
-
-
-_OWN_ENVS = {
-    "so101_lift": _Task("sim.so101.lift:SO101Lift", "sim.so101.expert:expert_action"),
-    "xarm_lift": _Task("sim.xarm.tasks:XArmLift", "sim.xarm.expert:lift_action"),
-    "xarm_push": _Task("sim.xarm.tasks:XArmPush", "sim.xarm.expert:push_action", ("cube_position", "goal_position")),
-    "panda_pick": _Task("sim.panda.pick:PandaPick", "sim.panda.expert:expert_action"),
-    "robot": _Task("real.env:RobotEnv", "sim.so101.expert:expert_action"),
-}
-_TELEOPERATORS = {
-    "keyboard": "teleop.devices:KeyboardTeleop",
-    "gamepad": "teleop.devices:GamepadTeleop",
-    "leader": "teleop.devices:LeaderTeleop",
-    "scripted": "teleop.scripted:ScriptedTeleop",
-}
+_NO_BATCH = "A robot, or an env with a teleoperator, cannot be batched. Leave out num_envs."
 _RENDERED: dict[str, Any] = {"render_mode": "rgb_array"}
 
 
@@ -60,21 +44,27 @@ def make_env(
     """A TorchRL env for one of our own names, a Gymnasium id, a Gymnasium env, or a function that makes one.
 
     `options` go to the env's constructor. `num_envs` gives a batch, in processes of their own if `parallel`.
-    To learn the keys of `info`, the env is reset and given one neutral action; on hardware of your own, pass
-    `info=False`. Our "robot" is never moved by being made.
+    To learn the keys of `info`, the env is reset and given one neutral action, unless `info=False` or the env
+    has `is_hardware = True`, as our "robot" has.
 
     Around the env go, from the inside out: pacing at `fps` steps a second; whatever `wrap` adds, such as a learned
     reward; and takeover by `teleop`, which is a teleoperator or what `make_teleop` takes, and is closed with the env.
     """
     choose_backend()
-    if num_envs is not None and (env == "robot" or teleop is not None):
-        raise ConfigError("A robot, or an env with a teleoperator, cannot be batched. Leave out num_envs.")
-    if env == "robot" and fps is not None:  # it keeps its own time, because it must wait between acting and sensing
+    if num_envs is not None and (teleop is not None or declares_hardware(env)):
+        raise ConfigError(_NO_BATCH)
+    if options and isinstance(env, gymnasium.Env):
+        raise ConfigError(
+            f"This env is already made, so it cannot be given {', '.join(options)}. Pass its id or its class instead."
+        )
+    if fps is not None and isinstance(env, str) and env in OWN_ENVS and OWN_ENVS[env].paces_itself:
         options, fps = options | {"fps": fps}, None
-    in_worker = parallel and num_envs is not None
-    single = functools.partial(_make_single, env, options, fps, wrap, teleop, info=info, in_worker=in_worker)
+    batched = num_envs is not None
+    single = functools.partial(_make_single, env, options, fps, wrap, teleop, info, batched, batched and parallel)
     if num_envs is None:
         made = single()
+        if isinstance(env, str) and wrap is None and transform is None:
+            made.recipe = _as_json({"id": env} | options | ({} if info else {"info": False}))
     elif isinstance(env, gymnasium.Env):
         raise ConfigError("A batch needs an id or a function that makes an env, not an env.")
     elif parallel:
@@ -86,13 +76,12 @@ def make_env(
 
 def make_expert(env: str = "so101_lift") -> TensorDictModule:
     """The scripted policy that solves one of our own envs, single or batched."""
-    if env not in _OWN_ENVS:
-        raise ConfigError(f"'{env}' has no scripted expert. {suggestion(env, _OWN_ENVS)}")
-    choose_backend()
-    task = _OWN_ENVS[env]
+    if env not in OWN_ENVS:
+        raise ConfigError(f"'{env}' has no scripted expert. {suggestion(env, OWN_ENVS)}")
+    task = OWN_ENVS[env]
     in_keys = [STATE, *(("info", name) for name in task.privileged)]
     signature = ",".join(f"({key[-1]})" for key in in_keys) + "->(action)"
-    batched = np.vectorize(_load(task.expert), signature=signature)
+    batched = np.vectorize(load(task.expert), signature=signature)
 
     def act(*inputs: torch.Tensor) -> torch.Tensor:
         return torch.from_numpy(batched(*(value.numpy() for value in inputs)))
@@ -105,18 +94,48 @@ def make_teleop(settings: str | Mapping[str, Any]) -> Teleoperator | None:
     options = {"name": settings} if isinstance(settings, str) else dict(settings)
     if (name := options.pop("name", None)) == "none":
         return None
-    if name not in _TELEOPERATORS:
-        raise ConfigError(f"There is no teleoperator '{name}'. {suggestion(str(name), _TELEOPERATORS)}")
+    if name not in TELEOPERATORS:
+        raise ConfigError(f"There is no teleoperator '{name}'. {suggestion(str(name), TELEOPERATORS)}")
+    return _build(name, TELEOPERATORS[name], options)
+
+
+def class_of(env: object) -> object:
+    """What `make_env` would call to make an env, found without making one. None if that cannot be told."""
+    if not isinstance(env, str):
+        return env
+    if env in OWN_ENVS:
+        return load(OWN_ENVS[env].env)
     choose_backend()
-    return _build(name, _TELEOPERATORS[name], options)
+    module, _, name = env.rpartition(":")
+    with contextlib.suppress(gymnasium.error.Error, AttributeError, ImportError, TypeError):  # making it says why
+        if module:
+            importlib.import_module(module)
+        entry = gymnasium.spec(name).entry_point
+        return pkgutil.resolve_name(entry) if isinstance(entry, str) else entry
+    return None
 
 
-def _load(name: str) -> Any:
-    return pkgutil.resolve_name(f"lerobot_rl.envs.{name}")
+def declares_hardware(env: object) -> bool:
+    """Whether an env's id or class says `is_hardware`. Once it is made, `traits.is_hardware` sees its wrappers too."""
+    return getattr(class_of(env), "is_hardware", False) is True
+
+
+def _as_json(recipe: dict[str, Any]) -> dict[str, Any] | None:
+    try:
+        return json.loads(json.dumps(recipe))
+    except (TypeError, ValueError):
+        return None
 
 
 def _make_single(
-    env: Any, options: dict[str, Any], fps: float | None, wrap: Any, teleop: Any, *, info: bool, in_worker: bool
+    env: Any,
+    options: dict[str, Any],
+    fps: float | None,
+    wrap: Any,
+    teleop: Any,
+    info: bool,
+    batched: bool,
+    in_worker: bool,
 ) -> GymnasiumEnv:
     if isinstance(env, str) or (callable(env) and not isinstance(env, gymnasium.Env)):
         env = _construct(env, options)
@@ -129,6 +148,9 @@ def _make_single(
         raise ConfigError(f"Expected a Gymnasium env, its id, or a function that makes one, not {type(env).__name__}.")
     env = env if fps is None else Paced(env, fps)
     env = env if wrap is None else wrap(env)
+    if batched and is_hardware(env):
+        env.close()
+        raise ConfigError(_NO_BATCH)
     teleop = make_teleop(teleop) if isinstance(teleop, str | Mapping) else teleop
     return GymnasiumEnv(env if teleop is None else Takeover(env, teleop), info=info, in_worker=in_worker)
 
@@ -137,26 +159,24 @@ def _construct(env: str | Callable[..., Any], options: dict[str, Any]) -> Any:
     try:
         if not isinstance(env, str):
             return env(**options)
-        return _build(env, _OWN_ENVS[env].env, options) if env in _OWN_ENVS else _make_registered(env, options)
+        return _build(env, OWN_ENVS[env].env, options) if env in OWN_ENVS else _make_registered(env, options)
     except LeRobotRLError:
         raise
     except (gymnasium.error.Error, AssertionError, ImportError, KeyError, TypeError, ValueError) as error:
         name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
         reason = str(error).split(" was raised from")[0]
-        if isinstance(error, gymnasium.error.NameNotFound):
-            reason += f" Our own envs: {', '.join(_OWN_ENVS)}."
+        if isinstance(error, gymnasium.error.NameNotFound | gymnasium.error.NamespaceNotFound):
+            reason += f" Our own envs: {', '.join(OWN_ENVS)}."
+            if ":" not in name:
+                reason += f" If a package registers this one, write its id as package:{name}."
         elif isinstance(error, AssertionError | KeyError | ValueError):
             reason = f"it raised {error!r}. Check its id and options" + (f": {options}." if options else ".")
         raise ConfigError(f"Cannot make the env '{name}': {reason}") from error
 
 
 def _build(name: str, location: str, options: dict[str, Any]) -> Any:
-    kind = _load(location)
-    known = inspect.signature(kind).parameters
-    check_known(options, known, f"{name} has no option")
-    for option, parameter in known.items():
-        if parameter.default is parameter.empty and option not in options:
-            raise ConfigError(f"{name} needs the option '{option}'.")
+    kind = load(location)
+    check_keywords(options, inspect.signature(kind).parameters.values(), name, "option")
     return kind(**options)
 
 

@@ -4,7 +4,6 @@ import functools
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 from tqdm.auto import tqdm
 
@@ -12,30 +11,33 @@ from lerobot_rl import durable
 from lerobot_rl.collect.ray.player import Player
 from lerobot_rl.collect.ray.workers import Workers
 from lerobot_rl.collect.rollout import episode_seeds
-from lerobot_rl.evaluation.scores import eval_policy, summarise
+from lerobot_rl.evaluation.scores import Scores, eval_policy, summarise
 from lerobot_rl.evaluation.videos import video_path
 
 
 def eval_on_workers(
     workers: Workers, num_episodes: int, max_steps: int | None, *, video_dir: Path, seed: int, max_videos: int | None
-) -> dict[str, Any]:
+) -> Scores:
     """Videos are encoded where they are filmed, and come back as bytes, so no disk is shared."""
     start, videos = time.perf_counter(), num_episodes if max_videos is None else max_videos
     jobs = (
         functools.partial(_score, seed=episode_seed, max_steps=max_steps, film=number < videos)
         for number, episode_seed in zip(range(num_episodes), episode_seeds(seed), strict=False)
     )
-    rows = []
-    for number, (row, video) in enumerate(tqdm(workers.map(jobs), "Evaluating", num_episodes, False, disable=None)):
+    rows, has_success = [], False
+    for number, (scores, video) in enumerate(tqdm(workers.map(jobs), "Evaluating", num_episodes, False, disable=None)):
+        (row,) = scores["episodes"]
+        has_success |= scores.has_success
         path = video and video_path(video_dir, number)
         if path:
             with durable.atomic_path(path) as draft:
                 draft.write_bytes(video)
         rows.append(row | {"episode": number, "video": path and str(path)})
-    return summarise(rows, time.perf_counter() - start)
+    return summarise(rows, time.perf_counter() - start, has_success)
 
 
-def _score(player: Player, *, seed: int, max_steps: int | None, film: bool) -> tuple[dict[str, Any], bytes | None]:
+def _score(player: Player, *, seed: int, max_steps: int | None, film: bool) -> tuple[Scores, bytes | None]:
     with tempfile.TemporaryDirectory() as folder:
-        (row,) = eval_policy(player.env, player.policy, 1, max_steps, film, folder, seed=seed)["episodes"]
-        return row, row["video"] and Path(row["video"]).read_bytes()
+        scores = eval_policy(player.env, player.policy, 1, max_steps, film, folder, seed=seed)
+        video = scores["episodes"][0]["video"]
+        return scores, video and Path(video).read_bytes()

@@ -1,6 +1,7 @@
 """`eval_policy`: scores, and videos, over a fixed set of episodes."""
 
 import contextlib
+import logging
 import math
 import statistics
 import time
@@ -14,12 +15,16 @@ from torchrl.data import ReplayBuffer
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 from tqdm.auto import tqdm
 
-from lerobot_rl.collect.rollout import Policy, episode_seeds, late_steps, rollout
+from lerobot_rl.collect.policies import Policy
+from lerobot_rl.collect.rollout import episode_seeds, late_steps, rollout
 from lerobot_rl.durable import PathLike
+from lerobot_rl.envs.traits import reports_success, step_limit
 from lerobot_rl.episode import REWARD, SUCCESS
-from lerobot_rl.errors import ConfigError, check_count
+from lerobot_rl.errors import check_count, check_number
 from lerobot_rl.evaluation.videos import Filming
 from lerobot_rl.inspection import notebook
+
+log = logging.getLogger(__name__)
 
 _Z_95 = statistics.NormalDist().inv_cdf(0.975)
 
@@ -27,7 +32,11 @@ _Z_95 = statistics.NormalDist().inv_cdf(0.975)
 class Scores(dict[str, Any]):
     """A dict that Jupyter shows with its videos."""
 
-    _repr_html_ = notebook.scores_html
+    has_success = True
+    """Whether the env reports success at all. If not, `pc_success` is 0 and means nothing."""
+
+    def _repr_html_(self) -> str:
+        return notebook.scores_html(self, self.has_success)
 
 
 def eval_policy(
@@ -47,18 +56,20 @@ def eval_policy(
     """Score a policy's deterministic actions, or random ones if it is None, over exactly `num_episodes` episodes.
 
     Returns a dict of `avg_sum_reward`, `avg_max_reward`, `pc_success` (in percent), its 95% Wilson interval
-    `pc_success_ci`, the seconds `eval_s` and `eval_ep_s`, and the figures of each of the `episodes`.
+    `pc_success_ci`, the seconds `eval_s` and `eval_ep_s`, and a row for each of the `episodes`.
     With `return_first_video`, it returns that and the first episode as a uint8 `[T + 1, 3, H, W]` tensor.
     Videos go to `video_dir/eval_episode_N.mp4`, for the first `max_videos` episodes. Episodes go to `replay`.
     An operator's stop key ends it early, with the scores so far.
     """
     check_count("num_episodes", num_episodes)
-    if fps is not None and not fps > 0:
-        raise ConfigError(f"fps must be above 0, not {fps!r}.")
+    if fps is not None:
+        check_number("fps", fps, above=0)
     start = time.perf_counter()
     videos = (num_episodes if max_videos is None else max_videos) if save_video else 0
     filming = Filming(env, Path(video_dir or "videos").expanduser(), videos, fps, keep_first=return_first_video)
     episodes = rollout(env, policy, num_episodes, seed=seed, max_steps=max_steps, watch=filming)
+    if max_steps and (limit := step_limit(env)) and limit < max_steps:
+        log.warning("max_steps is %d, but the env itself ends its episodes after %d steps.", max_steps, limit)
     rows: list[dict[str, Any]] = []
     with contextlib.ExitStack() as stack:
         stack.callback(filming.cancel)
@@ -81,24 +92,28 @@ def eval_policy(
             )
             if (late := late_steps(episode)) is not None:
                 rows[-1]["late_steps"] = late
-    result = Scores(summarise(rows, time.perf_counter() - start))
+    result = summarise(rows, time.perf_counter() - start, reports_success(env))
     if filming.first is None:
         return result
     return result, torch.from_numpy(np.stack(filming.first)).permute(0, 3, 1, 2).contiguous()
 
 
-def summarise(rows: list[dict[str, Any]], seconds: float) -> dict[str, Any]:
-    """What `eval_policy` returns, from the figures of its episodes."""
+def summarise(rows: list[dict[str, Any]], seconds: float, has_success: bool) -> Scores:
+    """What `eval_policy` returns, from the rows of its episodes."""
     successes = sum(row["success"] for row in rows)
-    return {
-        "avg_sum_reward": statistics.fmean(row["sum_reward"] for row in rows),
-        "avg_max_reward": statistics.fmean(row["max_reward"] for row in rows),
-        "pc_success": 100 * successes / len(rows),
-        "pc_success_ci": wilson_interval(successes, len(rows)),
-        "eval_s": seconds,
-        "eval_ep_s": seconds / len(rows),
-        "episodes": rows,
-    }
+    scores = Scores(
+        {
+            "avg_sum_reward": statistics.fmean(row["sum_reward"] for row in rows),
+            "avg_max_reward": statistics.fmean(row["max_reward"] for row in rows),
+            "pc_success": 100 * successes / len(rows),
+            "pc_success_ci": wilson_interval(successes, len(rows)),
+            "eval_s": seconds,
+            "eval_ep_s": seconds / len(rows),
+            "episodes": rows,
+        }
+    )
+    scores.has_success = has_success or successes > 0
+    return scores
 
 
 def wilson_interval(successes: int, trials: int) -> list[float]:

@@ -89,10 +89,14 @@ def episode_html(steps: TensorDict) -> str | None:
     return "".join([*parts, _keys({key: Field.of(column) for key, column in episode.items() if not is_twin(key)})])
 
 
-def scores_html(scores: Mapping[str, Any]) -> str:
+def scores_html(scores: Mapping[str, Any], has_success: bool) -> str:
     episodes, (low, high) = scores["episodes"], scores["pc_success_ci"]
-    success = f"{scores['pc_success']:.0f}% success (95% interval {low:.0f}–{high:.0f}%)"
-    parts = [_heading(f"{success} and a mean return of {scores['avg_sum_reward']:.4g} in {len(episodes):,} episodes")]
+    outcome = f"mean return of {scores['avg_sum_reward']:.4g} in {len(episodes):,} episodes"
+    if has_success:
+        parts = [_heading(f"{scores['pc_success']:.0f}% success (95% interval {low:.0f}–{high:.0f}%) and a {outcome}")]
+    else:
+        parts = [_heading(f"A {outcome}")]
+        episodes = [{name: value for name, value in row.items() if name != "success"} for row in episodes]
     room = _MOST_VIDEO_BYTES
     for path in [Path(row["video"]) for row in episodes if row["video"]][:_MOST_VIDEOS]:
         if path.is_file() and (room := room - path.stat().st_size) >= 0:
@@ -102,6 +106,11 @@ def scores_html(scores: Mapping[str, Any]) -> str:
     rows = [episodes[0].keys(), *(row.values() for row in episodes[:_MOST_ROWS])]
     plot = _image(pictures.plot(lines, "episode", np.arange(len(episodes))))
     return "".join([*parts, plot, _folded("Episodes", _table(rows))])
+
+
+def figure_html(title: str, path: Path) -> str:
+    """A heading, and a PNG file if that is there."""
+    return _heading(title) + (_image(pictures.data_uri("image/png", path.read_bytes())) if path.is_file() else "")
 
 
 def show_episodes() -> None:

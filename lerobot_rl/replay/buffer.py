@@ -405,7 +405,7 @@ def _masked_priority(batch: TensorDictBase, key: str) -> torch.Tensor:
     mask = batch.get(MASK, None)
     if mask is None or priority.shape[:2] != mask.shape:
         return priority
-    return torch.where(mask[..., None], priority.reshape(*mask.shape, -1), 0)
+    return torch.where(mask[..., None].to(priority.device), priority.reshape(*mask.shape, -1), 0)
 
 
 def _close_quietly(writer: EpisodeWriter) -> None:

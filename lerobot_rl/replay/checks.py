@@ -27,7 +27,7 @@ from lerobot_rl.episode import (
 from lerobot_rl.errors import SchemaError
 
 # What TorchRL's envs, collectors and losses add, and what our own samplers and writer stamp. None of it is stored.
-_BOOKKEEPING_ANYWHERE = frozenset({"_reset", "_step", "info", "is_init", "step_count"})
+_BOOKKEEPING_ANYWHERE = frozenset({"_reset", "_step", "info", "is_init", "operator_report", "step_count"})
 BOOKKEEPING: dict[Key, frozenset[str]] = {
     ("next",): _BOOKKEEPING_ANYWHERE,
     (): _BOOKKEEPING_ANYWHERE

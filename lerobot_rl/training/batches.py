@@ -1,6 +1,7 @@
 """What the learner samples from."""
 
-from typing import Any
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase
@@ -11,10 +12,16 @@ from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.mix import Mix
 
 
+class _Drawn(NamedTuple):
+    batch: TensorDictBase  # on the CPU, where its indices are needed again
+    source: ExperienceReplay | Mix
+
+
 class Batches:
     """Online, `prior_share` of a batch is demonstrations: the prior data and the takeovers, each step equally likely.
 
-    The takeovers are a view of `replay`, so their frames are stored once.
+    The takeovers are a view of `replay`, so their frames are stored once. For an agent that is not on the CPU, a thread
+    draws the next batch into pinned memory during each update, and a batch crosses to the device once, as a whole.
     """
 
     def __init__(
@@ -31,31 +38,38 @@ class Batches:
         self._views = {name: agent.view(buffer, batch_size=batch_size) for name, buffer in buffers.items()}
         self._mix = None if replay is None else Mix(list(self._views.values()), batch_size=batch_size)
         self._prior_share = prior_share
+        self._device = agent.device
+        self._worker = None if agent.device.type == "cpu" else ThreadPoolExecutor(1, "lerobot_rl-batches")
+        self._ahead: dict[bool, Future[_Drawn]] = {}  # the next batch, by whether it is an online one
         self._online: ExperienceReplay | Mix
-        self._sampled: ExperienceReplay | Mix
+        self._last: _Drawn
 
     def follow(self) -> None:
-        """Catch up with the replay buffer. It must be called after each write, and before the first online batch."""
+        """Catch up with the replay buffer. Call this after each write, and before the first online batch."""
+        wait(self._ahead.values())
         if self._mix is not None:
-            *shown, _ = map(len, self._mix.members)
-            self._online = self._mix if sum(shown) else self._views["replay"]
-            if sum(shown):
-                self._mix.shares = [*(self._prior_share * size / sum(shown) for size in shown), 1 - self._prior_share]
+            *demonstrations, _ = map(len, self._mix.members)
+            total = sum(demonstrations)
+            self._online = self._mix if total else self._views["replay"]
+            if total:
+                shares = [self._prior_share * size / total for size in demonstrations]
+                self._mix.shares = [*shares, 1 - self._prior_share]
 
     def sample(self, online: bool) -> TensorDictBase:
-        self._sampled = self._online if online else self._views["prior"]
-        batch = self._sampled.sample()
-        if not online:
-            batch.set(DEMONSTRATION, torch.ones(batch.shape, dtype=torch.bool))
-        elif self._sampled is self._mix:
-            batch.set(DEMONSTRATION, batch["member"] < len(self._views) - 1)
-        return batch
+        """A batch on the agent's device."""
+        if self._worker is None:
+            self._last = self._draw(online)
+            return self._last.batch
+        self._last = (self._ahead.get(online) or self._worker.submit(self._draw, online)).result()
+        self._ahead = {online: self._worker.submit(self._draw, online)}
+        return self._last.batch.to(self._device, non_blocking=True)
 
-    def update_priorities(self, batch: TensorDictBase) -> None:
-        """Of the last batch, from its `td_error`."""
-        self._sampled.update_tensordict_priority(batch)
+    def update_priorities(self, errors: torch.Tensor) -> None:
+        """Of the last batch."""
+        self._last.source.update_tensordict_priority(self._last.batch.set("td_error", errors.detach().cpu()))
 
     def state_dict(self) -> dict[str, Any]:
+        wait(self._ahead.values())
         return {"prior": self._views["prior"].state_dict()} if self._mix is None else {"mix": self._mix.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -66,3 +80,12 @@ class Batches:
             raise KeyError("online_steps")
         else:
             self._mix.load_state_dict(state["mix"])
+
+    def _draw(self, online: bool) -> _Drawn:
+        source = self._online if online else self._views["prior"]
+        batch = source.sample()
+        if not online:
+            batch.set(DEMONSTRATION, torch.ones(batch.shape, dtype=torch.bool))
+        elif source is self._mix:
+            batch.set(DEMONSTRATION, batch["member"] < len(self._views) - 1)
+        return _Drawn(batch.cpu().pin_memory() if self._device.type == "cuda" else batch, source)

@@ -1,33 +1,39 @@
 """Checkpoints: a folder of JSON and safetensors that appears whole or not at all."""
 
+import contextlib
 import dataclasses
+import functools
 import hashlib
+import json
 import re
 import shutil
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from lerobot_rl import durable
 from lerobot_rl.agents.base import Agent
-from lerobot_rl.agents.registry import build_agent
+from lerobot_rl.agents.catalogue import is_at_hand
+from lerobot_rl.agents.registry import build_agent, check_agent, name_of, place_of
 from lerobot_rl.agents.spaces import Spaces
-from lerobot_rl.errors import StorageError
+from lerobot_rl.errors import ConfigError, StorageError
 from lerobot_rl.statefile import load_state, save_state
 
 FORMAT = "lerobot_rl checkpoint"
-VERSION = 1
+VERSION = 2
+BEST = "best"
 _RECORD, _POLICY, _TRAINING = "checkpoint.json", "policy.safetensors", "training.safetensors"
-_BEST = "best"
+_ATTEMPTS = 5  # at reading the latest checkpoint of a run that keeps replacing it
+
+AgentOrKind = Agent | str | Callable[..., Agent]
 
 
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    """How to make a run's agent and env again: `name` with the agent's settings, and `id` with the env's options."""
-
-    agent: dict[str, Any]
-    env: dict[str, Any] | None
+class _Contents(NamedTuple):
+    policy: dict[str, Any]
+    training: dict[str, Any]
+    sha256: str  # of the policy's file
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,87 +41,170 @@ class Checkpoint:
     path: Path
     step: int  # updates
     env_steps: int
-    recipe: Recipe
+    agent: dict[str, Any]  # its `name` and its settings
+    builder: str | None  # what `make_agent` would take; None if only the user's own code can make the agent again
+    env: dict[str, Any] | None  # its `id` and its options
     spaces: Spaces
 
     @classmethod
-    def save(
-        cls, run: Path, step: int, env_steps: int, recipe: Recipe, agent: Agent, loop: dict[str, Any]
-    ) -> "Checkpoint":
-        """It replaces the run's earlier ones. `loop` is the learner's own state, kept beside the optimisers."""
-        path, state = run / "checkpoints" / f"step_{step:08d}", agent.state_dict()
-        with durable.atomic_path(path) as draft:
-            save_state(draft / _POLICY, state.pop("policy"))
-            save_state(draft / _TRAINING, {"agent": state, "loop": loop})
-            record = {
-                "step": step,
-                "env_steps": env_steps,
-                **dataclasses.asdict(recipe),
-                "spaces": agent.spaces.to_json(),
-            }
-            durable.write_json(draft / _RECORD, {"format": FORMAT, "version": VERSION} | record)
+    def save(cls, run: Path, step: int, env_steps: int, agent: Agent, loop: dict[str, Any]) -> "Checkpoint":
+        """Replace the run's earlier checkpoints. `loop` is the learner's own state, kept beside the optimisers."""
+        path = run / "checkpoints" / f"step_{step:08d}"
+        _write(path, step, env_steps, agent, loop)
         for old in [*_steps_in(path.parent)[:-1], *path.parent.glob(".*.draft")]:
             shutil.rmtree(old, ignore_errors=True)
-        return cls(path, step, env_steps, recipe, agent.spaces)
+        return cls.find(path)
 
     @classmethod
     def find(cls, path: durable.PathLike) -> "Checkpoint":
-        """One checkpoint's folder, or the latest checkpoint of a run."""
-        path = Path(path).expanduser().absolute()
-        if path.name in (_RECORD, _POLICY):
-            path = path.parent
-        if not (path / _RECORD).exists():
-            if not (steps := _steps_in(path) or _steps_in(path / "checkpoints")):
-                problem = "is neither a checkpoint nor a run with one" if path.exists() else "does not exist"
-                raise StorageError(f"{path} {problem}.")
-            path = steps[-1]
+        """The record of one checkpoint, or of a run's latest. The weights are read when they are first needed."""
+        path = _locate(path)
         record = durable.read_json(path / _RECORD)
         durable.check_version(record, FORMAT, VERSION, path / _RECORD)
         try:
-            recipe = Recipe({"name": record["agent"]["name"]} | record["agent"], record["env"])
-            return cls(path, record["step"], record["env_steps"], recipe, Spaces.from_json(record["spaces"]))
+            agent = {"name": str(record["agent"]["name"])} | record["agent"]
+            builder, spaces = record.get("builder", agent["name"]), Spaces.from_json(record["spaces"])
+            return cls(path, record["step"], record["env_steps"], agent, builder, record["env"], spaces)
         except (KeyError, TypeError, ValueError) as error:
             raise StorageError(f"{path / _RECORD} is damaged: {error!r}.") from error
 
-    def load_agent(self, device: str | torch.device) -> Agent:
-        settings = dict(self.recipe.agent)
-        agent = build_agent(settings.pop("name"), self.spaces, device, settings)
-        self.restore(agent)
+    @classmethod
+    def load(cls, path: durable.PathLike, *, weights: bool = True) -> "Checkpoint":
+        """Like `find`, with the weights in memory, so that a run that is still training can move on."""
+        for _ in range(_ATTEMPTS):
+            folder = _locate(path)
+            try:
+                checkpoint = cls.find(folder)
+                if not weights or (checkpoint._contents and cls.find(folder) == checkpoint):
+                    return checkpoint
+            except StorageError as error:
+                if _locate(path) == folder:  # so it was not replaced meanwhile
+                    raise StorageError(f"{error}{_way_around(folder)}") from error
+        raise StorageError(f"The run in {path} replaces its checkpoint faster than that can be read. Try again.")
+
+    def load_agent(self, device: str | torch.device, agent: AgentOrKind | None = None) -> Agent:
+        """`agent` says what to load into, where the name in the checkpoint cannot."""
+        if not isinstance(agent, Agent):
+            settings = dict(self.agent)
+            name = settings.pop("name")
+            if agent is None and not (self.builder and is_at_hand(name)):
+                raise ConfigError(self._how_to_name_the_agent())
+            agent = build_agent(agent or name, self.spaces, device, settings)
+        self.restore(check_agent(agent))
+        agent.spaces, agent.env_recipe = agent.spaces if agent.spaces.schema else self.spaces, self.env
         return agent
 
     def restore(self, agent: Agent) -> dict[str, Any]:
         """Load every part of the agent, or raise. Returns the learner's own state."""
-        training, policy = load_state(self.path / _TRAINING), load_state(self.path / _POLICY)
+        policy, training, _ = self._contents
         try:
             agent.load_state_dict(training["agent"] | {"policy": policy})
             return training["loop"]
         except (KeyError, RuntimeError, ValueError) as error:
-            raise StorageError(f"The weights in {self.path} do not fit the agent that {_RECORD} describes.") from error
+            reason = " ".join(str(error).split())
+            raise StorageError(f"The weights in {self.path} do not fit '{name_of(agent)}': {reason:.300}") from error
 
     def keep_if_best(self, scores: list[float]) -> None:
         """Copy this to `best` beside it, unless what is there scored higher."""
-        best = self.path.with_name(_BEST)
-        if not best.exists() or scores >= durable.read_json(best / _RECORD)["scores"]:
-            with durable.atomic_path(best, replace=True) as draft:
-                shutil.copytree(self.path, draft)
-                durable.write_json(draft / _RECORD, durable.read_json(draft / _RECORD) | {"scores": scores})
+        best = self.path.with_name(BEST)
+        with contextlib.suppress(StorageError, KeyError, TypeError):  # one that is missing or damaged is beaten
+            if scores < durable.read_json(best / _RECORD)["scores"]:
+                return
+        with durable.atomic_path(best, replace=True) as draft:
+            shutil.copytree(self.path, draft)
+            durable.write_json(draft / _RECORD, durable.read_json(draft / _RECORD) | {"scores": scores})
 
     def identity(self) -> dict[str, Any]:
         """Names the weights, for the record of an evaluation."""
-        with (self.path / _POLICY).open("rb") as file:
-            return {
-                "path": str(self.path),
-                "step": self.step,
-                "sha256": hashlib.file_digest(file, "sha256").hexdigest(),
-            }
+        return {"path": str(self.path), "step": self.step, "sha256": self._contents.sha256}
+
+    @functools.cached_property
+    def _contents(self) -> _Contents:
+        policy, training = load_state(self.path / _POLICY), load_state(self.path / _TRAINING)
+        with durable.disk_errors(f"read {self.path / _POLICY}"), (self.path / _POLICY).open("rb") as file:
+            return _Contents(policy, training, hashlib.file_digest(file, "sha256").hexdigest())
+
+    def _how_to_name_the_agent(self) -> str:
+        if self.builder is None:
+            return (
+                f"{self.path} holds a {self.agent['name']} that was put together in Python. Make it again, and call "
+                "load_agent(path, agent=that), or name a function that does, as agent=package:function."
+            )
+        return (
+            f"{self.path} holds the agent '{self.agent['name']}', and a checkpoint never imports code by itself. "
+            f"If you trust it, pass agent={self.builder}."
+        )
+
+
+def save_agent(agent: Agent, path: durable.PathLike) -> Path:
+    """Save an agent, with its optimisers, as a checkpoint's folder. An agent that was saved there is replaced."""
+    path = Path(path).expanduser().absolute()
+    with durable.disk_errors(f"write {path}"):
+        present = {entry.name for entry in path.iterdir()} if path.exists() else set()
+    if present and (present != {_RECORD, _POLICY, _TRAINING} or path.parent.name == "checkpoints"):
+        raise ConfigError(f"{path} already holds something other than a saved agent. Choose a new folder.")
+    _write(path, None, 0, check_agent(agent), {})
+    return path
+
+
+def load_agent(
+    path: durable.PathLike, *, device: str | torch.device = "auto", agent: AgentOrKind | None = None
+) -> Agent:
+    """The trained agent in a checkpoint, or in the latest checkpoint of a run's folder.
+
+    Nothing is imported because a checkpoint names it. An agent of your own must be registered or imported already, or
+    be given as `agent`: its class, "package:Class", or a new one, such as a `LossAgent`, to load the weights into.
+    """
+    return Checkpoint.load(path).load_agent(device, agent)
+
+
+def _write(path: Path, step: int | None, env_steps: int, agent: Agent, loop: dict[str, Any]) -> None:
+    state = dict(agent.state_dict())
+    record = {
+        "format": FORMAT,
+        "version": VERSION,
+        "step": state.get("updates", 0) if step is None else step,
+        "env_steps": env_steps,
+        "agent": {"name": name_of(agent)},
+        "builder": None,
+        "env": agent.env_recipe,
+        "spaces": agent.spaces.to_json(),
+    }
+    if agent.blueprint:
+        with contextlib.suppress(TypeError):  # settings that are objects cannot be saved
+            record["agent"] |= json.loads(json.dumps(agent.blueprint.settings))
+            own = agent.blueprint.build.__module__.startswith("lerobot_rl.")
+            record["builder"] = agent.blueprint.name if own else place_of(agent.blueprint.build)
+    with durable.atomic_path(path, replace=True) as draft:
+        save_state(draft / _POLICY, state.pop("policy"))
+        save_state(draft / _TRAINING, {"agent": state, "loop": loop})
+        durable.write_json(draft / _RECORD, record)
+
+
+def _locate(path: durable.PathLike) -> Path:
+    path = Path(path).expanduser().absolute()
+    if path.name in (_RECORD, _POLICY):
+        path = path.parent
+    if (path / _RECORD).exists():
+        return path
+    folder = path / "checkpoints" if (path / "checkpoints").is_dir() else path
+    if found := _steps_in(folder) or list(folder.glob(BEST)):
+        return found[-1]
+    raise StorageError(f"{path} {'is neither a checkpoint nor a run with one' if path.exists() else 'does not exist'}.")
+
+
+def _way_around(damaged: Path) -> str:
+    """Going back loses updates, so that is left for the user to decide."""
+    with contextlib.suppress(StorageError):
+        if damaged.name != BEST and (best := Checkpoint.load(damaged.with_name(BEST))):
+            return (
+                f" {best.path}, from update {best.step:,}, is sound: name it as the checkpoint, or move {damaged.name} "
+                "out of the run to resume from there. No episode is lost by that."
+            )
+    return ""
 
 
 def _steps_in(folder: Path) -> list[Path]:
     """Oldest first."""
     steps = [path for path in folder.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
     return sorted(steps, key=lambda path: int(path.name.removeprefix("step_")))
-
-
-def load_agent(path: durable.PathLike, *, device: str | torch.device = "auto") -> Agent:
-    """The trained agent in a checkpoint, or in the latest checkpoint of a run's folder."""
-    return Checkpoint.find(path).load_agent(device)

@@ -10,6 +10,7 @@ from tensordict import TensorDictBase
 from tqdm.auto import tqdm
 
 from lerobot_rl.agents.base import Agent
+from lerobot_rl.agents.policy import take_features
 from lerobot_rl.collect.source import WARM_UP, Source
 from lerobot_rl.episode import INTERVENTION, REWARD, SUCCESS
 from lerobot_rl.errors import StorageError, TrainingError
@@ -17,27 +18,31 @@ from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.disk.commit import Origin
 from lerobot_rl.signals import StopRequest
 from lerobot_rl.training.batches import Batches
-from lerobot_rl.training.checkpoints import Checkpoint, Recipe
+from lerobot_rl.training.checkpoints import BEST, Checkpoint
 from lerobot_rl.training.metrics import MetricsLog
-from lerobot_rl.training.schedule import Schedule
+from lerobot_rl.training.options import Schedule
 
 Evaluate = Callable[[Checkpoint, bool], dict[str, float]]
-"""Scores a checkpoint, and is told whether it is the run's last. The scores are in order of importance."""
+"""Scores a checkpoint, and is told whether it is the run's last. Gives `avg_sum_reward`, and any `pc_success`."""
 
-_SHOWN = {"loss", "value", "env_steps", "episode_return", "episode_success", "takeover_rate", "actors", "backlog"}
+Callback = Callable[[dict[str, float]], bool | None]
+"""Is given the metrics of each row and each evaluation, with their `step`, and returns True to end the run."""
+
+_ON_THE_BAR = {"loss", "value", "env_steps", "episode_return", "episode_success", "takeover_rate", "actors", "backlog"}
 
 
 class Learner:
     """Updates an agent on `prior` data, and then on that and the episodes that `source` adds to `replay`.
 
     The buffer is the record of what was collected. So a run that resumes from an older checkpoint loses no episode,
-    and makes up the updates that those episodes have earned before it collects again.
+    and makes up the updates that the replay ratio allows for those episodes before it collects again.
+
+    `has_success` says whether the env reports success, without which no success rate is logged.
     """
 
     def __init__(
         self,
         agent: Agent,
-        recipe: Recipe,
         schedule: Schedule,
         metrics: MetricsLog,
         folder: Path,
@@ -46,10 +51,16 @@ class Learner:
         replay: ExperienceReplay | None = None,
         source: Source | None = None,
         evaluate: Evaluate | None = None,
+        eval_every: int | None = None,
+        has_success: Callable[[], bool] = bool,
+        callback: Callback | None = None,
     ) -> None:
-        self._agent, self._recipe, self._schedule = agent, recipe, schedule
+        self._agent, self._schedule = agent, schedule
         self._metrics, self._folder, self._evaluate = metrics, folder, evaluate
         self._replay, self._source = replay, source
+        self._eval_every, self._has_success, self._callback = eval_every, has_success, callback
+        self._saw_success = self._called_off = False
+        self._reported: dict[str, float] = {}  # what the callback was given last
         self._batches = Batches(agent, prior, replay, schedule.batch_size, schedule.prior_share)
         self._checkpoint: Checkpoint | None = None
         self.step = 0  # updates so far
@@ -71,17 +82,20 @@ class Learner:
             raise StorageError(
                 f"{checkpoint.path} cannot be resumed: {error} is missing from it or from this run."
             ) from error
-        self._checkpoint, self.step = checkpoint, checkpoint.step
+        self.step = checkpoint.step
+        self._checkpoint = None if checkpoint.path.name == BEST else checkpoint  # which a better one would replace
 
     def run(self, stop: StopRequest) -> Checkpoint:
-        """Until the schedule ends or `stop` is true. Returns the last checkpoint, which is evaluated unless stopped."""
+        """Until the schedule or the callback ends the run, which is then scored, or `stop`. Returns the checkpoint."""
         schedule = self._schedule
         self._batches.follow()
         self._save_and_score(stop)  # a resumed run may have been cut off in this very evaluation
-        shown: dict[str, float] = {}
-        interval = 0.5 if sys.stderr.isatty() else 30  # seconds; in a log file, each refresh stays
+        latest: dict[str, float] = {}
+        interval = (
+            0.5 if sys.stderr.isatty() or "ipykernel" in sys.modules else 30
+        )  # seconds; in a log file, each refresh stays
         with tqdm(desc="Training", total=schedule.updates, initial=self.step, mininterval=interval) as bar:
-            while not stop:
+            while not (stop or self._called_off):
                 idle = self.step >= schedule.updates_allowed(self.env_steps)
                 if not self._collect(idle) and idle:
                     break
@@ -90,9 +104,9 @@ class Learner:
                 self._update()
                 bar.update()
                 if self.step % schedule.log_every == 0:
-                    shown |= {name: value for name, value in self._log().items() if name in _SHOWN}
-                    bar.set_postfix(shown, refresh=False)
-                if self.step % schedule.checkpoint_every == 0 or schedule.evaluates_at(self.step):
+                    latest |= {name: value for name, value in self._log().items() if name in _ON_THE_BAR}
+                    bar.set_postfix(latest, refresh=False)
+                if self.step % schedule.checkpoint_every == 0 or self._evaluation_is_due():
                     self._save_and_score(stop)
         return self._save_and_score(stop, last=True)
 
@@ -103,7 +117,7 @@ class Learner:
         if (errors := batch.get("td_error", None)) is not None:
             if not errors.isfinite().all():
                 raise self._diverged("td_error")
-            self._batches.update_priorities(batch)
+            self._batches.update_priorities(errors)
 
     def _collect(self, idle: bool) -> bool:
         """Returns whether more episodes may come."""
@@ -126,19 +140,32 @@ class Learner:
     def _write(self, episode: TensorDictBase, origin: Origin | None) -> None:
         assert self._replay is not None
         self._agent.spaces.check_episode(episode)
-        if len(self._replay.extend(self._agent.policy.take_features(episode), origin=origin)):
+        if len(self._replay.extend(take_features(self._agent.policy, episode), origin=origin)):
             self._batches.follow()
-            figures = {
-                "episode_return": episode[REWARD].sum(),
-                "episode_success": 100.0 * episode[SUCCESS].any(),
-                "takeover_rate": 100 * episode[INTERVENTION].float().mean(),
-            }
-            self._metrics.add(figures)
+            succeeded = bool(episode[SUCCESS].any())
+            self._saw_success |= succeeded
+            self._metrics.add({"episode_return": episode[REWARD].sum()})
+            if self._saw_success or self._has_success():
+                self._metrics.add({"episode_success": 100 if succeeded else 0})
+            self._metrics.add({"takeover_rate": 100 * episode[INTERVENTION].float().mean()})
 
     def _log(self) -> dict[str, float]:
         self._check_finite({})
-        figures = {"env_steps": self.env_steps, **self._source.metrics()} if self._source else {}
-        return self._metrics.log(self.step, figures)
+        collection = {"env_steps": self.env_steps, **self._source.metrics()} if self._source else {}
+        return self._report(collection)
+
+    def _report(self, values: dict[str, float]) -> dict[str, float]:
+        measured = self._metrics.log(self.step, values)
+        if self._callback and self.step and self._metrics.latest != self._reported:
+            self._reported = self._metrics.latest
+            self._called_off |= bool(self._callback(dict(self._reported)))
+        return measured
+
+    def _evaluation_is_due(self) -> bool:
+        """A periodic one. The last evaluation is not periodic."""
+        if self._eval_every is None or self._called_off:
+            return False
+        return 0 < self.step < self._schedule.updates and self.step % self._eval_every == 0
 
     def _save_and_score(self, stop: StopRequest, last: bool = False) -> Checkpoint:
         if self._checkpoint is None or self._checkpoint.step != self.step:
@@ -151,14 +178,14 @@ class Learner:
                 "batches": self._batches.state_dict(),
                 "metrics": self._metrics.state_dict(),
             }
-            self._checkpoint = Checkpoint.save(self._folder, self.step, self.env_steps, self._recipe, self._agent, loop)
-        if self._evaluate and not stop and (last or self._schedule.evaluates_at(self.step)):
+            self._checkpoint = Checkpoint.save(self._folder, self.step, self.env_steps, self._agent, loop)
+        if self._evaluate and not stop and (last or self._evaluation_is_due()):
             self._metrics.write()
             # Its own random state, so that how often a run is evaluated does not change what it learns.
             with stop.at_once(), torch.random.fork_rng():
                 scores = self._evaluate(self._checkpoint, last)
-            self._checkpoint.keep_if_best(list(scores.values()))
-            self._metrics.log(self.step, scores)
+            self._checkpoint.keep_if_best([scores.get("pc_success", 0.0), scores["avg_sum_reward"]])
+            self._report(scores)
         self._metrics.write(last)
         return self._checkpoint
 

@@ -2,7 +2,9 @@
 
 import collections
 import csv
+import logging
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,27 @@ import torch
 from matplotlib.figure import Figure
 from torchrl.record.loggers import Logger
 
-from lerobot_rl.durable import atomic_path
+from lerobot_rl.durable import atomic_path, disk_errors
+from lerobot_rl.errors import ConfigError, StorageError
 
+log = logging.getLogger(__name__)
+
+TABLE = "metrics.csv"
 _TABLE_SECONDS, _CURVES_SECONDS = 5.0, 60.0
+
+
+def read_metrics(folder: Path) -> list[dict[str, float]]:
+    """The rows of a run's table, each with its `step` and what was measured there."""
+    path = folder / TABLE
+    try:
+        with disk_errors(f"read {path}"), path.open(newline="", encoding="utf-8-sig") as file:
+            return [{"step": int(row.pop("step"))} | _measured(row) for row in csv.DictReader(file)]
+    except (AttributeError, KeyError, TypeError, ValueError, csv.Error) as error:
+        raise StorageError(f"{path} is not a table of numbers with a column 'step': {error!r}.") from error
+
+
+def _measured(row: dict[str, str]) -> dict[str, float]:
+    return {name: int(text) if text.isdigit() else float(text) for name, text in row.items() if text}
 
 
 class MetricsLog:
@@ -25,10 +45,22 @@ class MetricsLog:
         self._recent: dict[str, list[torch.Tensor]] = collections.defaultdict(list)
         self._started = self._logged_at = self._written_at = self._drawn_at = time.monotonic()
 
-    def add(self, values: dict[str, torch.Tensor]) -> None:
-        """Values for the next row's means. They stay on their device until then."""
-        for name, value in values.items():
-            self._recent[name].append(value)
+    def add(self, values: Mapping[str, Any]) -> None:
+        """Numbers or tensors for the next row's means. They stay on their device until then."""
+        try:
+            for name, value in values.items():
+                self._recent[name].append(torch.as_tensor(value).detach().float().mean())
+        except (AttributeError, RuntimeError, TypeError) as error:
+            raise ConfigError(f"An agent's update must return a dict of numbers, not {values!r:.200}.") from error
+
+    @property
+    def rows(self) -> list[dict[str, float]]:
+        return [{"step": step} | values for step, values in self._rows.items()]
+
+    @property
+    def latest(self) -> dict[str, float]:
+        step = next(reversed(self._rows), 0)
+        return {"step": step} | self._rows.get(step, {})
 
     def means(self) -> dict[str, torch.Tensor]:
         return {name: torch.stack(values).mean() for name, values in self._recent.items()}
@@ -58,19 +90,33 @@ class MetricsLog:
             self._drawn_at = time.monotonic()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rows": self._rows, "seconds": time.monotonic() - self._started}
+        """The rows are not in it, but in the table, which this brings up to date."""
+        if self._rows:
+            self._write_table()
+        return {"last_row": max(self._rows, default=0), "seconds": time.monotonic() - self._started}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Rows from after the state was saved are dropped, as their updates were."""
-        self._rows, self._logged_at = state["rows"], time.monotonic()
+        self._rows = state["rows"] if "rows" in state else self._read_up_to(state["last_row"])  # version 1 has them
+        self._logged_at = time.monotonic()
         self._started = self._logged_at - state["seconds"]
+
+    def _read_up_to(self, step: int) -> dict[int, dict[str, float]]:
+        try:
+            rows = {int(row.pop("step")): row for row in read_metrics(self._folder)} if step else {}
+        except StorageError as error:  # the history is not worth a run
+            log.warning("%s The curves start anew, and what was there is kept as metrics.unreadable.csv.", error)
+            if (table := self._folder / TABLE).is_file():
+                table.rename(table.with_suffix(".unreadable.csv"))
+            rows = {}
+        return {number: row for number, row in rows.items() if number <= step}
 
     def _write_table(self) -> None:
         """Written whole, because a metric that first appears late needs a new column."""
-        with atomic_path(self._folder / "metrics.csv") as draft, draft.open("w", newline="") as file:
+        with atomic_path(self._folder / TABLE) as draft, draft.open("w", newline="", encoding="utf-8") as file:
             table = csv.DictWriter(file, ["step", *self._names()])
             table.writeheader()
-            table.writerows({"step": step} | values for step, values in self._rows.items())
+            table.writerows(self.rows)
         self._written_at = time.monotonic()
 
     def _draw_curves(self) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -10,6 +11,7 @@ from tensordict import TensorDict, TensorDictBase
 
 from lerobot_rl import durable
 from lerobot_rl.agents.base import Agent
+from lerobot_rl.agents.policy import frozen_backbone
 from lerobot_rl.envs.wrappers.learned_reward import LearnedReward
 from lerobot_rl.episode import REWARD, SUCCESS, TERMINATED
 from lerobot_rl.errors import StorageError, check_count, check_number
@@ -42,20 +44,24 @@ class RewardClassifier:
 
     def share_backbone(self, agent: Agent) -> None:
         """If an agent has the same frozen backbone, each frame then goes through it once for both."""
-        ours, theirs = (each.policy.module.perception for each in (self._agent, agent))
-        if ours.frozen and theirs.frozen and ours.frozen.digest == theirs.frozen.digest:
-            ours.frozen = theirs.frozen
+        ours, theirs = frozen_backbone(self._agent.policy), frozen_backbone(agent.policy)
+        if ours and theirs and ours.digest == theirs.digest:
+            _network(self._agent).perception.frozen = theirs
 
     def _judge(self, frames: dict[str, np.ndarray]) -> bool:
-        return bool(self._agent.policy.module(TensorDict({"observation": frames}, [1])) > self.threshold)
+        return bool(_network(self._agent)(TensorDict({"observation": frames}, [1])) > self.threshold)
 
     def _successes(self, episode: TensorDictBase) -> torch.Tensor:
         return (confidence(self._agent, episode, self.frames) > self.threshold)[:, None]
 
 
+def _network(agent: Agent) -> Any:
+    return agent.policy.module
+
+
 def confidence(agent: Agent, episode: TensorDictBase, frames: int) -> torch.Tensor:
     """For each step, the threshold below which `LearnedReward` would call it a success."""
-    odds = torch.cat([agent.policy.module(part) for part in episode["next"].split(1024)])
+    odds = torch.cat([_network(agent)(part) for part in episode["next"].split(1024)])
     least = torch.nn.functional.pad(odds, (frames - 1, 0), value=-torch.inf).unfold(0, frames, 1).amin(1)
     return torch.where(episode[TERMINATED][:, 0], odds, least)
 
@@ -64,10 +70,10 @@ def load_classifier(path: durable.PathLike, *, device: str | torch.device = "aut
     """The reward classifier in a folder that `train_classifier` or `lerobot-rl classifier` wrote."""
     record_path = Path(path).expanduser() / RECORD
     if not record_path.exists():
-        raise StorageError(f"{path} is not a finished reward classifier: it has no {RECORD}.")
+        raise StorageError(f"{path} is not a finished reward classifier: it has no {RECORD}. Train it again.")
     record = durable.read_json(record_path)
     durable.check_version(record, FORMAT, VERSION, record_path)
     threshold = check_number(f"{record_path}: threshold", record.get("threshold"))
     frames = check_count(f"{record_path}: frames", record.get("frames"))
-    checkpoint = Checkpoint.find(path)
+    checkpoint = Checkpoint.load(path)
     return RewardClassifier(checkpoint.load_agent(device), checkpoint.identity()["sha256"], threshold, frames)

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import math
+import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,19 +17,20 @@ from lerobot_rl.agents.base import Agent
 from lerobot_rl.agents.registry import build_agent
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.episode import ACTION, EPISODE, SUCCESS
-from lerobot_rl.errors import ConfigError, DatasetError, check_count, check_number
+from lerobot_rl.errors import ConfigError, DatasetError
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.signals import StopRequest
 from lerobot_rl.training import reward
-from lerobot_rl.training.checkpoints import Recipe
+from lerobot_rl.training.checkpoints import Checkpoint
 from lerobot_rl.training.learner import Learner
 from lerobot_rl.training.metrics import MetricsLog
-from lerobot_rl.training.schedule import Schedule
+from lerobot_rl.training.options import ClassifierOptions, Schedule
 
 log = logging.getLogger(__name__)
 
 _ROLES = ("test", "threshold", "learn", "learn")  # dealt out in turn
 _PICTURED = 6
+_BEFORE_THE_END = {"checkpoints", "metrics.csv", "curves.png", "mistakes.png"}
 
 
 class _Verdict(NamedTuple):
@@ -44,13 +46,13 @@ def train_classifier(
     dataset: ExperienceReplay,
     folder: durable.PathLike,
     *,
-    false_positives: float = 0.01,
-    frames: int = 3,
-    doubt: int = 3,
-    steps: int = 2000,
+    false_positives: float = ClassifierOptions.false_positives,
+    frames: int = ClassifierOptions.frames,
+    doubt: int = ClassifierOptions.doubt,
+    steps: int = ClassifierOptions.steps,
     seed: int = 0,
     device: str | torch.device = "auto",
-    backbone: str | bool | None = True,
+    backbone: str | bool | None = ClassifierOptions.backbone,
     stages: int | None = None,
 ) -> dict[str, Any]:
     """Train on a dataset's cameras and `success` flags, write the classifier to a new folder, and return its report.
@@ -58,13 +60,12 @@ def train_classifier(
     The threshold lets through the share `false_positives` of failed episodes. The `doubt` frames before an episode's
     first success count as neither, since nobody flags the very first.
     """
+    options = ClassifierOptions(
+        false_positives=false_positives, frames=frames, doubt=doubt, steps=steps, backbone=backbone, stages=stages
+    )
     folder = Path(folder).expanduser()
-    if folder.is_file() or (folder.exists() and any(folder.iterdir())):
-        raise ConfigError(f"{folder} already holds something. Choose a new folder for the classifier.")
-    check_number("false_positives", false_positives, above=0, most=1)
-    check_count("frames", frames)
-    check_count("doubt", doubt, least=0)
-    schedule = Schedule(offline_steps=check_count("steps", steps), checkpoint_every=steps, batch_size=128)
+    check_unused(folder)
+    schedule = Schedule(offline_steps=options.steps, checkpoint_every=options.steps, batch_size=128)
     roles = _deal(dataset, seed)
     spaces = Spaces.of_dataset(dataset)
     if not (cameras := {key: field for key, field in spaces.observations.items() if field.is_image}):
@@ -79,8 +80,12 @@ def train_classifier(
         spaces = dataclasses.replace(spaces, schema=cameras | {ACTION: spaces.schema[ACTION]})
         agent, lessons = build_agent("classifier", spaces, device, settings), dataset.view(to_learn_from, seed=seed)
         agent.normalise_by(lessons)
-        recipe = Recipe({"name": "classifier", **settings}, None)
-        Learner(agent, recipe, schedule, MetricsLog(folder), folder, prior=lessons).run(StopRequest())
+        with durable.disk_errors(f"create {folder}"):
+            folder.mkdir(parents=True, exist_ok=True)
+        with durable.occupy(folder):
+            check_unused(folder)
+            shutil.rmtree(folder / "checkpoints", ignore_errors=True)  # of an attempt that was cut off
+            Learner(agent, schedule, MetricsLog(folder), folder, prior=lessons).run(StopRequest())
 
     failed, *_ = _judge(agent, dataset, roles, "threshold", frames, doubt)
     threshold = _threshold([verdict.confidence for verdict in failed], false_positives)
@@ -100,6 +105,19 @@ def train_classifier(
     _draw(failed, successful, too_early, threshold, folder / "mistakes.png")
     durable.write_json(folder / reward.RECORD, {"format": reward.FORMAT, "version": reward.VERSION} | report)
     return report
+
+
+def check_unused(folder: Path) -> None:
+    """A classifier's folder must be new, empty, or what an attempt that was cut off has left."""
+    present = {path.name for path in folder.glob("[!.]*")}
+    if folder.is_file() or (present and not (present <= _BEFORE_THE_END and _is_unfinished(folder))):
+        raise ConfigError(f"{folder} already holds something. Choose a new folder for the classifier.")
+
+
+def _is_unfinished(folder: Path) -> bool:
+    if any(folder.glob("checkpoints/[!.]*")):
+        return Checkpoint.find(folder).agent["name"] == "classifier"
+    return (folder / "checkpoints").is_dir()
 
 
 def _deal(dataset: ExperienceReplay, seed: int) -> dict[int, str]:

@@ -4,6 +4,7 @@ import transformers
 
 import lerobot_rl as lr
 from lerobot_rl.agents.backbone import Backbone
+from lerobot_rl.agents.policy import add_features, take_features
 from lerobot_rl.collect.wire import decode_episode, encode_episode, encode_weights, load_weights
 from tests.toy_env import Reach, random_play
 
@@ -70,9 +71,9 @@ def test_an_actors_features_spare_the_learner_and_only_trained_weights_are_sent(
     learner, actor = (lr.make_agent("sac", env, backbone=backbone, freeze=freeze, **SMALL) for _ in range(2))
     load_weights(actor.policy, weights := encode_weights(learner.policy))
     assert (b"backbone.model" in weights) != freeze
-    payload = encode_episode(actor.policy.add_features(next(lr.rollout(env, actor.policy, seed=0))))
+    payload = encode_episode(add_features(actor.policy, next(lr.rollout(env, actor.policy, seed=0))))
     replay, before = lr.ExperienceReplay(tmp_path / "online", capacity=50), encoded()
-    replay.extend(learner.policy.take_features(decode_episode(payload)))
+    replay.extend(take_features(learner.policy, decode_episode(payload)))
     learner.update(learner.view(replay).sample(4))
     assert (encoded() == before) == freeze
     assert ("observation", "image") in replay.schema and len(replay[:]["observation"].keys()) == 1
@@ -138,3 +139,12 @@ def test_a_missing_or_pickled_backbone_is_refused(env, backbone, tmp_path):
     for name in (backbone, str(tmp_path / "nowhere")):
         with pytest.raises(lr.LeRobotRLError, match="Cannot load the backbone"):
             lr.make_agent("bc", env, backbone=name)
+
+
+def test_the_reason_that_a_backbone_cannot_load_is_given_whole(env, monkeypatch):
+    def needs_a_library(*arguments, **options):
+        raise ImportError("\nThis model requires\nthe timm library.")
+
+    monkeypatch.setattr("transformers.AutoModel.from_pretrained", needs_a_library)
+    with pytest.raises(lr.LeRobotRLError, match="'mine': This model requires the timm library"):
+        lr.make_agent("sac", env, backbone="mine")

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import threading
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 
 import lerobot_rl as lr
 from lerobot_rl.statefile import load_state, save_state
+from lerobot_rl.training.batches import Batches
 from tests.fakes import make_episode
 from tests.layouts import flat, save
 from tests.toy_env import Reach, countdown, random_play
@@ -145,12 +147,17 @@ def test_nothing_is_left_on_the_cpu_when_the_agent_is_elsewhere(name, tmp_path, 
 @pytest.mark.parametrize("name", ["bc", *AGENTS])
 def test_compiling_changes_no_result(name, play, monkeypatch):
     """Traced whole, as `torch.compile` needs, but without the slow code generation."""
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager", fullgraph=True))
-    results = []
+    results, runs = [], []
+
+    def backend(graph, examples):
+        return lambda *inputs: (runs.append(graph), graph(*inputs))[1]
+
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend, fullgraph=True))
     for compiled in (False, True):
         torch.manual_seed(0)
         agent = lr.make_agent(name, dataset=play, compile=compiled, **AGENTS.get(name, {}))
         results.append(agent.update(agent.view(play, seed=0).sample(8)))
+        assert len(runs) == (len(agent._LOSSES) if compiled else 0)
     torch.testing.assert_close(*results)
 
 
@@ -207,3 +214,27 @@ def test_a_copy_of_a_policy_acts_as_it_does_and_shares_no_weights(name, play):
         actions.append(policy(play[:2])["action"])
         train(agent, play, 1)
     assert torch.equal(*actions)
+
+
+@pytest.mark.parametrize("online", [False, True])
+def test_off_the_cpu_batches_are_drawn_ahead_and_arrive_whole_and_priorities_come_back(tmp_path, online):
+    env = lr.make_env(Reach)
+    prior, replay = (random_play(tmp_path / name, env, 3) for name in ("prior", "replay"))
+    agent, threads = lr.make_agent("tdmpc2", env, device="meta", **AGENTS["tdmpc2"]), []
+    agent.sampling["collate_fn"] = lambda batch: (threads.append(threading.current_thread()), batch)[1]
+    batches = Batches(agent, prior, replay, 8, 0.5)
+    batches.follow()
+    assert all(value.is_meta for value in batches.sample(online).values(True, True))
+    batches.follow()
+    assert len(threads) == (4 if online else 2) and threading.main_thread() not in threads
+    with pytest.raises(NotImplementedError, match="meta"):  # it is copied to the CPU, as only a real device can be
+        batches.update_priorities(torch.ones(8, agent._settings.horizon, device="meta"))
+    batches.update_priorities(torch.full((8, agent._settings.horizon), 99.0))
+    assert batches._views["prior"].sampler.state_dict()["heaviest"] > 10
+
+
+@pytest.mark.parametrize("actions", [np.arange(50) % 3 - 1, np.arange(50, dtype="i1") % 2 - 2])
+def test_choices_below_zero_are_refused(tmp_path, actions):
+    np.savez(tmp_path / "data.npz", observations=np.zeros((50, 3)), actions=actions, terminals=np.arange(50) == 49)
+    with pytest.raises(lr.LeRobotRLError, match=f"numbered from 0. Add {-actions.min()} to them"):
+        lr.make_agent("bc", None, lr.load_dataset(tmp_path / "data.npz"))

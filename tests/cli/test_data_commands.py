@@ -122,3 +122,8 @@ def test_convert_takes_import_options_and_several_sources(cli, buffer):
     assert "observation.image               uint8 [3, 4, 6]" in cli("inspect", "hub")
     assert "already exists" in cli("convert", buffer, "hub", status=1)
     assert "a source and a destination" in cli("convert", buffer, status=1)
+
+
+@pytest.mark.parametrize("option", ["fps=abc", "fps=[1]", "video=3.5", "final_reward=x", "resize=big", "image_max=no"])
+def test_a_value_of_the_wrong_kind_is_named(cli, buffer, option):
+    assert f"{option.partition('=')[0]} must be" in cli("convert", buffer, "out", option, status=1)

@@ -5,10 +5,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from lerobot_rl.cli.config.experiments import expand
-from lerobot_rl.cli.config.options import compose
 from lerobot_rl.data.locate import BUNDLED
 from lerobot_rl.errors import LeRobotRLError
+from tests.commands import compose
 
 MINE = """\
 # Café runs
@@ -32,7 +31,7 @@ def scratch(tmp_path, monkeypatch):
 
 def options_of(content, *arguments):
     Path("mine.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return compose("train", expand(["experiment=mine.yaml", *arguments]))
+    return compose("train", ["experiment=mine.yaml", *arguments])
 
 
 @pytest.mark.parametrize(
@@ -67,7 +66,7 @@ def test_arguments_override_the_file_which_overrides_what_it_builds_on():
 def test_a_config_folder_is_searched_first_and_may_build_on_a_name_that_it_hides(place):
     Path(place).mkdir(parents=True)
     Path(place, "so101_rlpd.yaml").write_text("defaults: [so101_rlpd]\nseed: 3\n")
-    config = compose("train", expand(["experiment=so101_rlpd", "config_dir=mes réglages"]))
+    config = compose("train", ["experiment=so101_rlpd", "config_dir=mes réglages"])
     assert (config["seed"], config["online_steps"]) == (3, 8000)
 
 

@@ -6,8 +6,9 @@ import sys
 import pytest
 
 from lerobot_rl.cli.commands import doctor
-from lerobot_rl.cli.config import options
 from lerobot_rl.cli.main import COMMANDS, main
+from lerobot_rl.runs.folder import leaves
+from tests.commands import compose
 
 
 def test_no_help_loads_torch():
@@ -22,9 +23,11 @@ def test_help_has_an_example_and_every_option_with_a_default_that_can_be_typed(c
     assert f"\nlerobot-rl {command}" in text
     listed = re.findall(r"^ *([\w.]+=[^\s|]+)(?: |$)", text.partition("Options, with")[2], re.MULTILINE)
     required = [argument.replace("???", "x") for argument in listed if "???" in argument]
-    defaults = options.compose(command, required)
-    assert {argument.partition("=")[0] for argument in listed} == dict(options.leaves(defaults)).keys() - {"experiment"}
-    assert options.compose(command, [argument.replace("???", "x") for argument in listed]) == defaults
+    defaults = compose(command, required)
+    assert {argument.partition("=")[0] for argument in listed} == {
+        key for key, _ in leaves(defaults) if not key.endswith(".name")
+    }
+    assert compose(command, [a.replace("???", "x") for a in listed if a != "experiment=null"]) == defaults
 
 
 def test_help_follows_the_choice_in_a_group(cli):
@@ -34,7 +37,6 @@ def test_help_follows_the_choice_in_a_group(cli):
 
 def test_dashes_get_the_spelling_that_works(cli):
     assert "config_dir=FOLDER" in cli("train", "--config-dir", "here", "experiment=mine", status=1)
-    assert "no multirun" in cli("train", "-m", "seed=0,1", status=1)
 
 
 def test_a_reader_that_leaves_early_gets_no_traceback():

@@ -14,9 +14,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import lerobot_rl as lr
 from lerobot_rl import durable
-from lerobot_rl.agents.base import Agent
-from lerobot_rl.cli.config.options import CONFIGS, compose
+from lerobot_rl.agents.network_agent import NetworkAgent
+from lerobot_rl.cli.config import experiments
 from lerobot_rl.training.checkpoints import Checkpoint
+from tests.commands import compose
 from tests.fakes import assert_same
 from tests.toy_env import Reach, random_play
 
@@ -38,7 +39,7 @@ def interrupted(cli, monkeypatch):
     """Trains, with a real Ctrl-C in the middle of the given update."""
 
     def run(at, *arguments):
-        update = Agent.update
+        update = NetworkAgent.update
 
         def interrupting(agent, batch):
             if agent.state_dict()["updates"] == at - 1:
@@ -46,7 +47,7 @@ def interrupted(cli, monkeypatch):
             return update(agent, batch)
 
         with monkeypatch.context() as patch:
-            patch.setattr(Agent, "update", interrupting)
+            patch.setattr(NetworkAgent, "update", interrupting)
             assert "resume=true" in cli("train", *arguments, status=130)
 
     return run
@@ -159,7 +160,7 @@ def test_weights_and_biases_gets_the_metrics(tmp_path):
     assert b"updates_per_s" in record.read_bytes()
 
 
-@pytest.mark.parametrize("name", [path.stem for path in (CONFIGS / "experiment").glob("*.yaml")])
+@pytest.mark.parametrize("name", experiments.ours())
 def test_an_experiment_sets_only_options_that_exist(name):
     config = compose("train", [f"experiment={name}"])
     groups = [f"{group}={config[group]['name']}" for group in ("agent", "dataset")]

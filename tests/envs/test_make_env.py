@@ -97,3 +97,14 @@ def test_closing_one_mujoco_env_does_not_blank_another():
 def test_mistakes_are_explained(name, options, message):
     with pytest.raises(lr.LeRobotRLError, match=message):
         lr.make_env(name, **options)
+
+
+def test_options_for_an_env_that_is_made_already_are_refused():
+    with pytest.raises(lr.LeRobotRLError, match="cannot be given max_episode_steps, num_env"):
+        lr.make_env(gymnasium.make("Pendulum-v1"), max_episode_steps=5, num_env=4)
+
+
+@pytest.mark.parametrize("name", ["PushT-v0", "gym_pusht/PushT-v0"])
+def test_an_unknown_id_says_how_to_name_its_package(name):
+    with pytest.raises(lr.LeRobotRLError, match=f"package:{name}"):
+        lr.make_env(name)

@@ -19,7 +19,8 @@ from gymnasium import spaces
 import lerobot_rl as lr
 from lerobot_rl.collect.link.client import Connection
 from lerobot_rl.collect.link.link_pb2 import ActorStatus
-from lerobot_rl.collect.link.protocol import Link, describe
+from lerobot_rl.collect.link.options import LinkOptions
+from lerobot_rl.collect.link.protocol import describe
 from lerobot_rl.collect.link.spool import Spool
 
 COMMAND = Path(sys.executable).with_name("lerobot-rl")
@@ -147,7 +148,7 @@ class Pair:
     def send_the_rest(self):
         """As a restarted actor would, but without playing more."""
         spool, agent = Spool(self.folder / "actor/spool"), lr.make_agent("sac", lr.make_env(Journalled), hidden=[8])
-        connection = Connection(Link(port=self.port), describe("sac", agent), spool, ActorStatus)
+        connection = Connection(LinkOptions(port=self.port), describe(agent), spool, ActorStatus)
         connection.connected.wait(120)
         connection.close(600)
         assert not spool

@@ -20,7 +20,8 @@ from lerobot_rl.collect.link import link_pb2_grpc as service
 from lerobot_rl.collect.link import protocol, server
 from lerobot_rl.collect.link.actor import Actor
 from lerobot_rl.collect.link.client import Connection
-from lerobot_rl.collect.link.protocol import Link, describe
+from lerobot_rl.collect.link.options import LinkOptions
+from lerobot_rl.collect.link.protocol import describe
 from lerobot_rl.collect.link.spool import Spool
 from lerobot_rl.collect.wire import decode_episode, encode_episode, encode_weights, load_weights
 from lerobot_rl.signals import StopRequest
@@ -37,8 +38,10 @@ class Ends:
 
     def __init__(self, folder, stack, description=None, **link):
         self.folder, self.stack, self.description = folder, stack, description or {"action": "float32 [2]"}
-        self.source = stack.enter_context(contextlib.closing(server.LinkSource(Link(port=0, **link), self.description)))
-        self.link = Link(port=self.source.port, **link)
+        self.source = stack.enter_context(
+            contextlib.closing(server.LinkSource(LinkOptions(port=0, **link), self.description))
+        )
+        self.link = LinkOptions(port=self.source.port, **link)
         self.replay, done = lr.ExperienceReplay(folder / "replay", capacity=10_000), threading.Event()
 
         def poll():
@@ -190,7 +193,7 @@ def test_a_port_in_use_and_an_open_address_without_a_token_are_refused(ends):
     with pytest.raises(lr.LeRobotRLError, match="Address already in use"):
         server.LinkSource(ends.link, {})
     with pytest.raises(lr.LeRobotRLError, match="LEROBOT_RL_TOKEN"):
-        Link(host="0.0.0.0")
+        LinkOptions(host="0.0.0.0")
     assert ends.still_works()
 
 

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.conftest import cli  # noqa: F401 (a fixture)
 from tests.remote.guard.sitecustomize import is_loopback
 from tests.remote.loopback import cluster_of, guarded, refusals
 

@@ -8,6 +8,7 @@ import torch
 
 import lerobot_rl as lr
 from lerobot_rl.agents.backbone import Backbone
+from lerobot_rl.agents.policy import take_features
 from lerobot_rl.collect import wire
 from lerobot_rl.collect.ray.player import Player, play, portable
 from tests.agents.test_backbone import save_resnet
@@ -40,5 +41,5 @@ def test_a_backbone_needs_no_shared_disk_and_the_learner_need_not_run_it_again(t
     payload = play(Player(lambda: portable(open_env, agent.policy), cpus=1, gpus=0), seed=0, features=True)
     monkeypatch.setattr(Backbone, "forward", lambda *arguments: pytest.fail("a frame was encoded again"))
     replay = lr.ExperienceReplay(tmp_path / "replay", 100)
-    replay.extend(agent.policy.take_features(wire.decode_episode(payload)))
+    replay.extend(take_features(agent.policy, wire.decode_episode(payload)))
     assert agent.update(agent.view(replay).sample(4))["critic_loss"].isfinite()

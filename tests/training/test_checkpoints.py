@@ -8,10 +8,9 @@ from tensordict import TensorDict
 
 import lerobot_rl as lr
 from lerobot_rl.signals import StopRequest
-from lerobot_rl.training.checkpoints import Recipe
 from lerobot_rl.training.learner import Learner
 from lerobot_rl.training.metrics import MetricsLog
-from lerobot_rl.training.schedule import Schedule
+from lerobot_rl.training.options import Schedule
 from tests.fakes import make_episode
 
 SETTINGS = {"hidden": [8], "chunk": 2}
@@ -25,8 +24,7 @@ def run(tmp_path):
 
     def start(steps=10):
         schedule = Schedule(offline_steps=steps, batch_size=4, log_every=3, checkpoint_every=5)
-        recipe = Recipe({"name": "bc", **SETTINGS}, None)
-        return Learner(agent, recipe, schedule, MetricsLog(folder), folder, prior=replay).run(StopRequest())
+        return Learner(agent, schedule, MetricsLog(folder), folder, prior=replay).run(StopRequest())
 
     return agent, replay, start, folder
 
@@ -66,7 +64,7 @@ def test_a_failed_save_leaves_no_checkpoint(run, monkeypatch):
     [
         ("policy.safetensors", lambda content: content[:-9], "policy.safetensors is missing or damaged"),
         ("policy.safetensors", lambda content: content[:-1] + bytes([content[-1] ^ 1]), "checksum"),
-        ("checkpoint.json", lambda content: json.dumps(json.loads(content) | {"version": 2}).encode(), "Upgrade"),
+        ("checkpoint.json", lambda content: json.dumps(json.loads(content) | {"version": 99}).encode(), "Upgrade"),
         ("checkpoint.json", lambda content: content.replace(b'"chunk": 2', b'"chunk": 3'), "do not fit"),
     ],
 )

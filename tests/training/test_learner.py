@@ -5,12 +5,13 @@ import pytest
 import torch
 
 import lerobot_rl as lr
-from lerobot_rl.collect.source import LocalSource, stamp
+from lerobot_rl.collect.local import LocalSource
+from lerobot_rl.collect.source import stamp
 from lerobot_rl.signals import StopRequest
-from lerobot_rl.training.checkpoints import Checkpoint, Recipe
+from lerobot_rl.training.checkpoints import Checkpoint
 from lerobot_rl.training.learner import Learner
 from lerobot_rl.training.metrics import MetricsLog
-from lerobot_rl.training.schedule import Schedule
+from lerobot_rl.training.options import Schedule
 from tests.toy_env import Reach, random_play
 
 SETTINGS = {"hidden": [32, 32], "lr": 3e-3, "discount": 0.5, "tau": 0.1}
@@ -19,7 +20,7 @@ SETTINGS = {"hidden": [32, 32], "lr": 3e-3, "discount": 0.5, "tau": 0.1}
 class Run:
     """A learner on `Reach` that notes each batch, and each policy that it publishes."""
 
-    def __init__(self, folder, prior=False, evaluate=None, **schedule):
+    def __init__(self, folder, prior=False, evaluate=None, eval_every=None, **schedule):
         torch.manual_seed(0)
         env, self.stop, self.batches, self.published = lr.make_env(Reach), StopRequest(), [], []
         self.agent = lr.make_agent("sac", env, **SETTINGS)
@@ -30,14 +31,14 @@ class Run:
         self.agent.update = lambda batch: (self.batches.append((len(self.replay), batch)), update(batch))[1]
         self.learner = Learner(
             self.agent,
-            Recipe({"name": "sac", **SETTINGS}, None),
-            Schedule(**({"batch_size": 64} | schedule)),
+            Schedule(**({"batch_size": 64, "offline_steps": 0} | schedule)),
             MetricsLog(folder),
             folder,
             prior=random_play(folder / "prior", env, 5) if prior else None,
             replay=self.replay,
             source=source,
             evaluate=evaluate,
+            eval_every=eval_every,
         )
 
     def __call__(self):
@@ -107,11 +108,11 @@ def test_the_best_and_the_latest_checkpoint_are_kept(tmp_path):
 
     def evaluate(checkpoint, last):
         asked.append((checkpoint.step, last))
-        return {"pc_success": scores[checkpoint.step]}
+        return {"pc_success": scores[checkpoint.step], "avg_sum_reward": 1.0}
 
     Run(tmp_path, online_steps=12, eval_every=3, evaluate=evaluate)()
     assert asked == [(3, False), (6, False), (9, False), (12, True)]
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["best", "step_00000012"]
-    assert json.loads((tmp_path / "checkpoints/best/checkpoint.json").read_text())["scores"] == [90.0]
+    assert json.loads((tmp_path / "checkpoints/best/checkpoint.json").read_text())["scores"] == [90.0, 1.0]
     assert lr.load_agent(tmp_path / "checkpoints/best").state_dict()["updates"] == 6
     assert lr.load_agent(tmp_path).state_dict()["updates"] == 12

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import gymnasium
@@ -117,3 +118,14 @@ def test_unsuitable_data_and_cameras_are_refused(trained, tmp_path):
 def test_format_version_1_opens_whole():
     classifier = lr.load_classifier(Path(__file__).parents[1] / "fixtures/classifier_v1")
     assert len(play(lr.make_env(Lamp, wrap=classifier.wrap), lighting(2, 3, 4))) == 5
+
+
+def test_what_a_killed_training_left_is_trained_anew_and_nothing_else_is(trained, tmp_path):
+    data, quick = lr.load_dataset(trained.parent / "data"), {"backbone": None, "steps": 2}
+    with pytest.raises(lr.LeRobotRLError, match="already holds something"):
+        lr.train_classifier(data, trained, **quick)
+    shutil.copytree(trained, killed := tmp_path / "killed", ignore=shutil.ignore_patterns("classifier.json"))
+    with pytest.raises(lr.LeRobotRLError, match="Train it again"):
+        lr.load_classifier(killed)
+    assert not main(["classifier", str(data.root), "backbone=null", "steps=2", f"output_dir={killed}"])
+    assert [path.name for path in killed.glob("checkpoints/*")] == ["step_00000002"] and lr.load_classifier(killed)

@@ -8,17 +8,18 @@ them; start it with the same folder again to send what is left.
 
 from collections.abc import Sequence
 
-from lerobot_rl.cli.config.options import compose
+from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.errors import import_extra
+from lerobot_rl.runs.options import TrainOptions as Options
+from lerobot_rl.signals import StopRequest
 
 
 def run(arguments: Sequence[str]) -> None:
-    config = compose("actor", arguments)
+    options = compose(Options, arguments, may_resume=False)
     import_extra("grpc", "grpc")
 
-    from lerobot_rl.cli.linking import act
-    from lerobot_rl.signals import StopRequest
+    from lerobot_rl.runs.link import act
 
-    act(config, stop := StopRequest())
+    act(options, stop := StopRequest())
     if stop:
         raise KeyboardInterrupt

@@ -6,31 +6,42 @@ lerobot-rl calibrate port=/dev/ttyACM0 calibration=my_arm restore=true
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
+from typing import Annotated
 
 import numpy as np
 
-from lerobot_rl.cli.config.options import compose
+from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.robot.calibration import calibration_path, read_calibration, write_calibration
 from lerobot_rl.robot.emulator_client import EmulatorClient
 from lerobot_rl.robot.homing import measure, store
 from lerobot_rl.robot.kinds import IDS, JOINTS, arm_kind
+from lerobot_rl.robot.options import ArmOptions
 from lerobot_rl.robot.prompts import until_enter
 from lerobot_rl.robot.servos.bus import Bus
 from lerobot_rl.robot.servos.packets import TICKS
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(ArmOptions):
+    calibration: Annotated[str | None, 'an id in LeRobot\'s folders, or a JSON file; by default "default"'] = None
+    leader: bool = False
+    overwrite: bool = False
+    restore: Annotated[bool, "write an existing calibration to the servos, in place of measuring one"] = False
+
+
 def run(arguments: Sequence[str]) -> None:
-    config = compose("calibrate", arguments)
-    port, kind = str(config["port"]), arm_kind(config["arm"])
-    path = calibration_path(config["calibration"], kind, leader=config["leader"])
-    saved = read_calibration(path) if config["restore"] else None
-    if not saved and path.exists() and not config["overwrite"]:
+    options = compose(Options, arguments)
+    port, kind = options.port, arm_kind(options.arm)
+    path = calibration_path(options.calibration, kind, leader=options.leader)
+    saved = read_calibration(path) if options.restore else None
+    if not saved and path.exists() and not options.overwrite:
         raise ConfigError(f"{path} exists. Pass calibration=NAME for another arm, or overwrite=true.")
     names = dict(zip(IDS, JOINTS, strict=True))
     with contextlib.ExitStack() as stack:
-        bus = Bus(port, kind.protocol, baud_rate=config["baud_rate"], names=names, timeout=config["timeout"])
+        bus = Bus(port, kind.protocol, baud_rate=options.baud_rate, names=names, timeout=options.timeout)
         stack.enter_context(bus)
         if saved:
             store(bus, kind, saved)
@@ -47,7 +58,7 @@ def run(arguments: Sequence[str]) -> None:
             f"Move each joint but {' and '.join(kind.full_turn)} from one end stop to the other.",
             hand.sweep() if hand else None,
         )
-        calibration = measure(bus, kind, centring, sweeping, leader=config["leader"])
+        calibration = measure(bus, kind, centring, sweeping, leader=options.leader)
         write_calibration(path, calibration)
         store(bus, kind, calibration)
     for name, joint in calibration.items():

@@ -4,19 +4,31 @@ lerobot-rl convert SOURCE [SOURCE …] DESTINATION
 lerobot-rl convert runs/demos demos_lerobot format=lerobot drop=[3,7]
 """
 
+import dataclasses
 from collections.abc import Sequence
+from typing import Annotated
 
-from lerobot_rl.cli.config.options import compose, split_paths
+from lerobot_rl.cli.config.arguments import split_paths
+from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.errors import ConfigError
+from lerobot_rl.runs.choices import LoadOptions
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(LoadOptions):
+    format: Annotated[str | None, "buffer, xarm or lerobot; by default xarm for a .pkl name, else buffer"] = None
+    fps: Annotated[float | None, "needed for lerobot if the source has none"] = None
+    task: Annotated[str, "the LeRobotDataset's task description"] = ""
+    video: Annotated[bool, "false stores a LeRobotDataset's frames losslessly, as PNG"] = True
 
 
 def run(arguments: Sequence[str]) -> None:
-    paths, options = split_paths(arguments)
-    config = compose("convert", options)
+    paths, rest = split_paths(arguments)
+    options = compose(Options, rest)
     if len(paths) < 2:
         raise ConfigError("convert needs a source and a destination: lerobot-rl convert SOURCE DESTINATION.")
 
     from lerobot_rl.data.convert import convert
 
-    convert(paths[:-1], paths[-1], **config)
+    convert(paths[:-1], paths[-1], **vars(options))
     print(f"Wrote {paths[-1]}.")

@@ -3,6 +3,7 @@
 lerobot-rl doctor
 """
 
+import dataclasses
 import importlib.metadata
 import os
 import platform
@@ -12,7 +13,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from lerobot_rl.cli.config.options import compose
+from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.errors import ConfigError, LeRobotRLError
 
 OK, ABSENT, BROKEN = "ok", "-", "BROKEN"
@@ -21,8 +22,13 @@ Findings = Iterator[tuple[str, str]]
 _NOT_FOR_USERS = ("bench", "dev")
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """There are none."""
+
+
 def run(arguments: Sequence[str]) -> None:
-    compose("doctor", arguments)
+    compose(Options, arguments)
     checks: dict[str, Callable[[], Findings]] = {
         "Packages": _packages,
         "Rendering": _rendering,

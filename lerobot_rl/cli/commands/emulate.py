@@ -4,24 +4,37 @@ lerobot-rl emulate
 lerobot-rl emulate arm=koch faults.drop=0.02 fail=overheat fail_after=30
 """
 
+import dataclasses
 import time
 from collections.abc import Sequence
+from typing import Annotated
 
-from lerobot_rl.cli.config.options import compose
+from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.emulator.bus import FAILURES, Faults
 from lerobot_rl.emulator.server import Emulator
 from lerobot_rl.errors import ConfigError, check_number, suggestion
 from lerobot_rl.signals import StopRequest
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    arm: Annotated[str, "or so100, with Feetech servos; or koch, with Dynamixels"] = "so101"
+    scene: Annotated[bool, "put the simulated SO-101, a cube and two cameras behind the Feetech servos"] = True
+    image_size: int = 64
+    faults: Faults = Faults()
+    fail: Annotated[str | None, "overheat, overload or unplug, at the elbow"] = None
+    fail_after: Annotated[float, "seconds"] = 10.0
+    seed: int = 0
+
+
 def run(arguments: Sequence[str]) -> None:
-    config = compose("emulate", arguments)
-    failure, delay = config.pop("fail"), check_number("fail_after", config.pop("fail_after"), least=0)
+    options = compose(Options, arguments)
+    failure, delay = options.fail, check_number("fail_after", options.fail_after, least=0)
     if failure is not None and failure not in FAILURES:
         raise ConfigError(f"There is no failure '{failure}'. {suggestion(str(failure), FAILURES)}")
-    faults = Faults(**config.pop("faults"))
-    with StopRequest() as stop, Emulator(**config, faults=faults) as emulator:
-        print(f"Emulating the {config['arm']} arm on {emulator.port}", flush=True)
+    settings = {name: value for name, value in vars(options).items() if not name.startswith("fail")}
+    with StopRequest() as stop, Emulator(**settings) as emulator:
+        print(f"Emulating the {options.arm} arm on {emulator.port}", flush=True)
         due = time.monotonic() + delay
         while not stop:
             time.sleep(0.1)

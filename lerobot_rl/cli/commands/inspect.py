@@ -4,23 +4,30 @@ lerobot-rl inspect PATH
 lerobot-rl inspect PATH html=report.html
 """
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Annotated
 
-from lerobot_rl.cli.config.options import compose, split_paths
+from lerobot_rl.cli.config.arguments import split_paths
+from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.errors import ConfigError, check_count
+from lerobot_rl.runs.choices import LoadOptions
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(LoadOptions):
+    html: Annotated[str | None, "write a self-contained page: html=report.html"] = None
+    html_episodes: Annotated[int, "how many episodes get a video and plots in it"] = 50
+    action_bound: Annotated[float, "warn of actions beyond this"] = 1.0
 
 
 def run(arguments: Sequence[str]) -> None:
-    paths, options = split_paths(arguments)
-    config = compose("inspect", options)
+    paths, rest = split_paths(arguments)
+    options = compose(Options, rest)
     if len(paths) != 1:
         raise ConfigError("inspect needs one path (quote a glob): lerobot-rl inspect PATH.")
-    html, shown, bound = (
-        config.pop("html"),
-        check_count("html_episodes", config.pop("html_episodes")),
-        config.pop("action_bound"),
-    )
+    html, filmed = options.html, check_count("html_episodes", options.html_episodes)
     if html and Path(html).suffix.lower() not in (".html", ".htm"):
         raise ConfigError(f"html= names the page to write, which must end in .html, not '{html}'.")
 
@@ -29,10 +36,11 @@ def run(arguments: Sequence[str]) -> None:
     from lerobot_rl.inspection.page import Page
     from lerobot_rl.inspection.summary import summarise
 
-    sha256 = config.pop("sha256")
-    page = Page(shown) if html else None
-    summary = summarise(paths[0], locate(paths[0], sha256=sha256), ImportOptions.of(**config), bound, page)
+    loading = options.for_loading()
+    parts = locate(paths[0], sha256=loading.pop("sha256"))
+    page = Page(filmed) if html else None
+    summary = summarise(paths[0], parts, ImportOptions.of(**loading), options.action_bound, page)
     print(summary.text())
-    if page:
+    if page and html:
         page.write(Path(html).expanduser(), summary)
         print(f"\nWrote {html}.")

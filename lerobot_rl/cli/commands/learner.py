@@ -7,16 +7,15 @@ lerobot-rl learner output_dir=DIR resume=true
 
 from collections.abc import Sequence
 
-from lerobot_rl.cli.runs import compose_resumable
-from lerobot_rl.errors import ConfigError, import_extra
+from lerobot_rl.cli.config.compose import compose
+from lerobot_rl.errors import import_extra
+from lerobot_rl.runs.options import TrainOptions as Options
 
 
 def run(arguments: Sequence[str]) -> None:
-    config = compose_resumable("learner", arguments)
-    if not config["online_steps"]:
-        raise ConfigError("A learner needs online_steps and an agent that learns from them. Try experiment=so101_hil.")
+    options = compose(Options, arguments)
     import_extra("grpc", "grpc")
 
-    from lerobot_rl.cli.linking import serve
+    from lerobot_rl.runs.link import learn
 
-    serve(config)
+    learn(options)

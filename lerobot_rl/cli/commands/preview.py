@@ -5,18 +5,28 @@ lerobot-rl preview env.cameras.front=/dev/video0 env.crop.front=[0,80,480,480]
 Of the arm's options it uses the cameras, their crops and image_size, and the port only for the emulator's cameras.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
 from lerobot_rl import durable
-from lerobot_rl.cli.config.options import compose
+from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.robot.cameras import Cameras
+from lerobot_rl.runs.choices import EnvChoice
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    env: EnvChoice = EnvChoice("robot")
+    path: str = "preview.png"
 
 
 def run(arguments: Sequence[str]) -> None:
-    config = compose("preview", arguments)
-    env, path = config["env"], Path(config["path"]).expanduser()
+    options = compose(Options, arguments)
+    env, path = options.env.settings, Path(options.path).expanduser()
+    if "crop" not in env:
+        raise ConfigError("preview shows the cameras of env=robot.")
     cameras = Cameras(env["cameras"], env["image_size"], env["crop"], env["max_frame_age"])
     if not cameras.sources:
         raise ConfigError("Name a camera, as in env.cameras.front=/dev/video0.")

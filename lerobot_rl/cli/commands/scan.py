@@ -4,24 +4,34 @@ lerobot-rl scan
 lerobot-rl scan port=/dev/ttyACM0
 """
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
+from typing import Annotated
 
-from lerobot_rl.cli.config.options import compose
+from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.errors import RobotError, check_count
-from lerobot_rl.robot.servos.bus import Bus
+from lerobot_rl.robot.servos.bus import BAUD_RATE, TIMEOUT, Bus
 from lerobot_rl.robot.servos.dynamixel import DYNAMIXEL
 from lerobot_rl.robot.servos.feetech import FEETECH
 from lerobot_rl.robot.servos.ports import usb_ports
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    port: str | None = None
+    max_id: int = 10
+    baud_rates: Sequence[int] = (BAUD_RATE, 57600, 115200, 500000)
+    timeout: Annotated[float, "seconds to wait for a reply"] = TIMEOUT
+
+
 def run(arguments: Sequence[str]) -> None:
-    config = compose("scan", arguments)
-    if config["port"] is None:
+    options = compose(Options, arguments)
+    if options.port is None:
         return _list_ports()
-    port, ids = str(config["port"]), range(min(check_count("max_id", config["max_id"]), 252) + 1)
-    for baud_rate, protocol in itertools.product(config["baud_rates"], (FEETECH, DYNAMIXEL)):
-        with Bus(port, protocol, baud_rate=baud_rate, timeout=config["timeout"]) as bus:
+    port, ids = options.port, range(min(check_count("max_id", options.max_id), 252) + 1)
+    for baud_rate, protocol in itertools.product(options.baud_rates, (FEETECH, DYNAMIXEL)):
+        with Bus(port, protocol, baud_rate=baud_rate, timeout=options.timeout) as bus:
             if found := bus.scan(ids):
                 print(f"{port}: {protocol.name} servos at {baud_rate} baud")
                 for motor, model in found.items():

@@ -9,12 +9,13 @@ lerobot-rl train output_dir=DIR resume=true
 
 from collections.abc import Sequence
 
-from lerobot_rl.cli.runs import compose_resumable
+from lerobot_rl.cli.config.compose import compose
+from lerobot_rl.runs.options import TrainOptions as Options
 
 
 def run(arguments: Sequence[str]) -> None:
-    config = compose_resumable("train", arguments)
+    options = compose(Options, arguments)
 
-    from lerobot_rl.cli.learning import train
+    from lerobot_rl.runs.training_run import run_training
 
-    train(config)
+    run_training(options)

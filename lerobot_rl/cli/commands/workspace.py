@@ -4,35 +4,45 @@ lerobot-rl workspace port=/dev/ttyACM0 path=workspace.json
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from lerobot_rl.cli.config.options import compose
+from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.envs.rendering import choose_backend
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.robot.arm import Arm
 from lerobot_rl.robot.emulator_client import EmulatorClient
+from lerobot_rl.robot.options import ArmOptions, Model, Tool
 from lerobot_rl.robot.prompts import until_enter
 from lerobot_rl.robot.workspace import write_workspace
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(ArmOptions):
+    path: str = "workspace.json"
+    overwrite: bool = False
+    model: Model = None
+    tool: Tool = "tool"
+
+
 def run(arguments: Sequence[str]) -> None:
-    config = compose("workspace", arguments)
-    port, path = str(config["port"]), Path(config["path"]).expanduser()
-    if path.exists() and not config["overwrite"]:
+    options = compose(Options, arguments)
+    port, path = options.port, Path(options.path).expanduser()
+    if path.exists() and not options.overwrite:
         raise ConfigError(f"{path} exists. Pass another path, or overwrite=true.")
     choose_backend()
 
     from lerobot_rl.emulator.scene import workspace_tour
     from lerobot_rl.envs.real.controller import arm_kinematics
 
-    kinematics = arm_kinematics(config["arm"], config["model"], config["tool"])
+    kinematics = arm_kinematics(options.arm, options.model, options.tool)
     if kinematics is None:
-        raise ConfigError(f"We have no model of the {config['arm']} arm. Set `model` to its MJCF or URDF.")
+        raise ConfigError(f"We have no model of the {options.arm} arm. Set `model` to its MJCF or URDF.")
     with contextlib.ExitStack() as stack:
-        arm = Arm(port, config["arm"], config["calibration"], baud_rate=config["baud_rate"], timeout=config["timeout"])
+        arm = Arm(port, options.arm, options.calibration, baud_rate=options.baud_rate, timeout=options.timeout)
         stack.enter_context(arm).release()
         if hand := EmulatorClient.at(port):
             stack.callback(hand.close)

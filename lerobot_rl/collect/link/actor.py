@@ -7,20 +7,23 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+import torch
 from tensordict import TensorDictBase
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 from tqdm.auto import tqdm
 
-from lerobot_rl.agents.base import Policy
+from lerobot_rl.agents.policy import add_features
 from lerobot_rl.collect.link import link_pb2 as messages
 from lerobot_rl.collect.link.client import Connection, Weights
-from lerobot_rl.collect.link.protocol import Link
+from lerobot_rl.collect.link.options import LinkOptions
 from lerobot_rl.collect.link.spool import Spool
 from lerobot_rl.collect.rollout import late_steps, operator_stopped, rollout
 from lerobot_rl.collect.source import WARM_UP, stamp
 from lerobot_rl.collect.wire import encode_episode, load_weights
+from lerobot_rl.envs.traits import reports_success
 from lerobot_rl.episode import INTERVENTION, REWARD, SUCCESS
 from lerobot_rl.errors import LinkError
 from lerobot_rl.signals import StopRequest
@@ -29,6 +32,24 @@ log = logging.getLogger(__name__)
 
 _RECENT_EPISODES = 20
 _PATIENCE_IF_STOPPED, _PATIENCE_IF_FINISHED = 2.0, 300.0  # seconds in which to send what is left
+
+
+class _Timed:
+    """A policy that notes how long each step takes it. In all else it stands for the policy."""
+
+    def __init__(self, policy: torch.nn.Module) -> None:
+        self.__wrapped__ = policy
+        self.seconds: list[float] = []
+
+    def __call__(self, step: TensorDictBase) -> TensorDictBase:
+        start = time.perf_counter()
+        with set_exploration_type(ExplorationType.RANDOM):
+            step = self.__wrapped__(step)
+        self.seconds.append(time.perf_counter() - start)
+        return step
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
 
 
 class Actor:
@@ -41,9 +62,9 @@ class Actor:
     def __init__(
         self,
         env: EnvBase,
-        policy: Policy,
+        policy: torch.nn.Module,
         spool: Spool,
-        link: Link,
+        link: LinkOptions,
         *,
         fps: float | None = None,
         warming_up: Callable[[bool], None] = lambda now: None,
@@ -51,7 +72,7 @@ class Actor:
         self._env, self._policy, self._spool, self._link = env, policy, spool, link
         self._fps, self._warming_up = fps, warming_up
         self._weights: Weights | None = None
-        self._policy_seconds: list[float] = []  # in this episode
+        self._timed = _Timed(policy)
         self._timing: dict[str, float] = {}  # of the last one
         self._recent: collections.deque[tuple[float, float, float]] = collections.deque(maxlen=_RECENT_EPISODES)
         self._too_slow = False
@@ -105,23 +126,17 @@ class Actor:
         policy, seed, asked = self._timed if self._weights else None, secrets.randbits(32), False
         for episode in rollout(self._env, policy, seed=seed, watch=show, stop=halted):
             stamp(episode, self._weights.version if self._weights else WARM_UP)
-            self._spool.put(encode_episode(self._policy.add_features(episode)))
+            self._spool.put(encode_episode(add_features(self._policy, episode)))
             self._review(episode)
             asked = operator_stopped(episode)
         return asked
-
-    def _timed(self, step: TensorDictBase) -> TensorDictBase:
-        start = time.perf_counter()
-        step = self._policy(step)
-        self._policy_seconds.append(time.perf_counter() - start)
-        return step
 
     def _review(self, episode: TensorDictBase) -> None:
         self.episodes += 1
         metrics = episode[REWARD].sum(), episode[SUCCESS].any(), episode[INTERVENTION].float().mean()
         self._recent.append((float(metrics[0]), float(metrics[1]), float(metrics[2])))
         timing = {} if (late := late_steps(episode)) is None else {"late_rate": 100 * late / len(episode)}
-        if seconds := self._policy_seconds:
+        if seconds := self._timed.seconds:
             slow_hz = 1 / float(np.quantile(seconds, 0.9))
             timing |= {"policy_hz": 1 / statistics.fmean(seconds), "policy_slow_hz": slow_hz}
             too_slow = bool(self._fps and slow_hz < self._fps)
@@ -131,7 +146,7 @@ class Actor:
                     slow_hz,
                     self._fps,
                 )
-            self._too_slow, self._policy_seconds = too_slow, []
+            self._too_slow, self._timed.seconds = too_slow, []
         self._timing = timing
 
     def _status(self) -> messages.ActorStatus:
@@ -143,7 +158,10 @@ class Actor:
         status, parts = self._status(), [f"episode {self.episodes + 1}"]
         if self._recent:
             reward, success, takeover = (sum(values) / len(values) for values in zip(*self._recent, strict=True))
-            parts += [f"return {reward:.2f}", f"success {success:.0%}", f"takeover {takeover:.0%}"]
+            parts.append(f"return {reward:.2f}")
+            if success or reports_success(self._env):
+                parts.append(f"success {success:.0%}")
+            parts.append(f"takeover {takeover:.0%}")
         if status.HasField("policy_hz"):
             parts.append(f"policy {status.policy_hz:.0f} Hz (slow {status.policy_slow_hz:.0f})")
         if self._weights:

@@ -14,7 +14,7 @@ from grpc import StatusCode
 from lerobot_rl.collect.link import link_pb2 as messages
 from lerobot_rl.collect.link import link_pb2_grpc as service
 from lerobot_rl.collect.link import protocol
-from lerobot_rl.collect.link.protocol import Link
+from lerobot_rl.collect.link.options import LinkOptions
 from lerobot_rl.collect.link.spool import Spool
 from lerobot_rl.errors import LinkError
 
@@ -40,7 +40,7 @@ class Connection:
 
     def __init__(
         self,
-        link: Link,
+        link: LinkOptions,
         description: dict[str, str],
         spool: Spool,
         status: Callable[[], messages.ActorStatus],
@@ -48,6 +48,7 @@ class Connection:
         quiet: bool = False,
     ) -> None:
         """If `quiet`, the learner is given a minute to start before the lack of a link is reported."""
+        link.check_guarded()
         self._link, self._description, self._spool, self._status = link, description, spool, status
         self.news = messages.News()
         self.weights: Weights | None = None

@@ -15,13 +15,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import grpc
+import torch
 from grpc import StatusCode
 
-from lerobot_rl.agents.base import Policy
 from lerobot_rl.collect.link import link_pb2 as messages
 from lerobot_rl.collect.link import link_pb2_grpc as service
 from lerobot_rl.collect.link import protocol
-from lerobot_rl.collect.link.protocol import Link
+from lerobot_rl.collect.link.options import LinkOptions
 from lerobot_rl.collect.source import Source, Write
 from lerobot_rl.collect.wire import decode_episode, encode_weights
 from lerobot_rl.errors import ConfigError, LinkError, SchemaError
@@ -45,7 +45,8 @@ class LinkSource(Source, service.LinkServicer):
     An actor uploads one episode at a time, so the learner holds at most one of each in memory.
     """
 
-    def __init__(self, link: Link, description: dict[str, str]) -> None:
+    def __init__(self, link: LinkOptions, description: dict[str, str]) -> None:
+        link.check_guarded()
         self._link, self._description = link, description
         self._snapshot = _Snapshot(messages.News())
         self._changed = threading.Condition()  # guards `_snapshot` and `_actors`
@@ -66,7 +67,7 @@ class LinkSource(Source, service.LinkServicer):
     def wants_policy(self, idle: bool) -> bool:
         return time.monotonic() - self._published_at >= self._link.publish_every
 
-    def publish(self, policy: Policy | None, version: int) -> None:
+    def publish(self, policy: torch.nn.Module | None, version: int) -> None:
         last, now = self._snapshot.news, time.monotonic()
         rate, self._published_at = max(version - last.version, 0) / (now - self._published_at), now
         if policy is None:
@@ -193,7 +194,7 @@ def _refuse(context: grpc.ServicerContext, code: StatusCode, reason: str) -> Non
     context.abort(code, reason)
 
 
-def _listen(server: grpc.Server, link: Link) -> int:
+def _listen(server: grpc.Server, link: LinkOptions) -> int:
     """gRPC says only that it failed, so the socket and the certificate are first tried with calls that say why."""
     if bool(link.certificate) != bool(link.key):
         raise ConfigError("For TLS, a learner needs both link.certificate and link.key.")

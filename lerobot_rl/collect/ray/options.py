@@ -3,20 +3,19 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping
+from typing import Annotated
 
 from lerobot_rl.errors import ConfigError, check_count, check_number
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WorkerOptions:
-    """docs/ray.md describes each."""
-
     workers: int = 2
-    address: str | None = None
-    cpus: float = 1.0
-    gpus: float = 0.0
-    ahead: int | None = None
-    episode_timeout: float = 300.0
+    address: Annotated[str | None, "HOST:PORT or auto joins a cluster; by default one starts, on this machine"] = None
+    cpus: Annotated[float, "for each worker; a fraction suits an env that mostly waits"] = 1.0
+    gpus: Annotated[float, "with any, a worker's policy runs on CUDA"] = 0.0
+    ahead: Annotated[int | None, "episodes under way, which bounds their staleness; by default 2 a worker"] = None
+    episode_timeout: Annotated[float, "seconds after which a worker counts as hung, and is replaced"] = 300.0
 
     def __post_init__(self) -> None:
         check_count("workers", self.workers)

@@ -9,17 +9,22 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
-from lerobot_rl.agents.base import Policy as AgentPolicy
+from lerobot_rl.agents.policy import add_features, frozen_backbone
 from lerobot_rl.collect import wire
-from lerobot_rl.collect.rollout import Policy, rollout
+from lerobot_rl.collect.policies import Policy, check_policy
+from lerobot_rl.collect.rollout import rollout
+from lerobot_rl.envs.registry import declares_hardware
 from lerobot_rl.envs.rendering import choose_backend
+from lerobot_rl.envs.traits import is_hardware
 from lerobot_rl.errors import ConfigError, import_extra
 
 OpenEnv = Callable[[], EnvBase]
 Job = Callable[["Player"], Any]
 """A job depends on nothing but its own arguments and the weights, so that any worker can do it, or do it again."""
+
+_SIMULATORS_ONLY = "Ray workers run simulators only, not {}. Use source=local, or `lerobot-rl actor`."
 
 
 class Player:
@@ -37,13 +42,17 @@ class Player:
         open_env, policy = self._fetch()
         if isinstance(policy, torch.nn.Module):
             policy.to(self._device)
-        if isinstance(policy, AgentPolicy) and (frozen := policy.module.perception.frozen):
+        if frozen := frozen_backbone(policy):
             frozen.network.to(self._device)
         return open_env, policy
 
     @functools.cached_property
     def env(self) -> EnvBase:
-        return self._fetched[0]()
+        env = self._fetched[0]()
+        if is_hardware(env):  # which its recipe did not show
+            env.close()
+            raise ConfigError(_SIMULATORS_ONLY.format("the arm"))
+        return env
 
     @property
     def policy(self) -> Policy | None:
@@ -67,20 +76,22 @@ class Player:
             env.close()
 
 
-def play(player: Player, *, seed: int, random: bool = False, features: bool = False) -> bytes:
+def play(player: Player, *, seed: int, random: bool = False, features: bool = False, explore: bool = False) -> bytes:
     """The job of one episode. With `features`, it carries those that the policy's frozen backbone has computed."""
-    (episode,) = rollout(player.env, None if random else player.policy, seed=seed)
-    if features and isinstance(player.policy, AgentPolicy):
-        episode = player.policy.add_features(episode)
+    with set_exploration_type(ExplorationType.RANDOM if explore else None):
+        (episode,) = rollout(player.env, None if random else player.policy, seed=seed)
+    if features:
+        episode = add_features(player.policy, episode)
     return wire.encode_episode(episode)
 
 
-def check_unattended(env_id: object, teleop: object) -> None:
+def check_unattended(env: object, teleop: object) -> None:
     """Workers run unwatched, side by side, and play a lost episode again, none of which suits an arm or a person."""
     name = teleop.get("name") if isinstance(teleop, Mapping) else teleop
-    if env_id == "robot" or name not in (None, "none", "scripted"):
-        what = "the arm" if env_id == "robot" else f"the teleoperator '{name}'"
-        raise ConfigError(f"Ray workers run simulators only, not {what}. Use source=local, or `lerobot-rl actor`.")
+    if declares_hardware(env):
+        raise ConfigError(_SIMULATORS_ONLY.format("the arm"))
+    if name not in (None, "none", "scripted"):
+        raise ConfigError(_SIMULATORS_ONLY.format(f"the teleoperator '{name}'"))
 
 
 def portable(open_env: OpenEnv, policy: Policy | None) -> tuple[OpenEnv, Policy | None]:
@@ -88,8 +99,7 @@ def portable(open_env: OpenEnv, policy: Policy | None) -> tuple[OpenEnv, Policy 
 
     The two go together so that a learned reward in the env and the policy still share their frozen backbone.
     """
-    if policy is not None and not callable(policy):
-        raise ConfigError(f"A policy must be callable, unlike {type(policy).__name__}. An agent's is agent.policy.")
+    check_policy(policy)
     try:
         open_env, policy = copy.deepcopy((open_env, policy))
         parts = open_env, policy.cpu() if isinstance(policy, torch.nn.Module) else policy

@@ -14,13 +14,13 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from lerobot_rl import durable
-from lerobot_rl.agents.base import Policy as AgentPolicy
+from lerobot_rl.agents.policy import take_features
 from lerobot_rl.collect import wire
+from lerobot_rl.collect.policies import Policy
 from lerobot_rl.collect.ray.options import WorkerOptions
 from lerobot_rl.collect.ray.player import check_unattended
 from lerobot_rl.collect.ray.source import RaySource
 from lerobot_rl.collect.ray.workers import MOMENT, Workers
-from lerobot_rl.collect.rollout import Policy
 from lerobot_rl.collect.source import WARM_UP
 from lerobot_rl.envs.registry import make_env
 from lerobot_rl.episode import REWARD
@@ -51,12 +51,12 @@ class RemoteSampler:
         *,
         min_steps: int | None = None,
         seed: int = 0,
-        workers: int = 2,
+        workers: int = WorkerOptions.workers,
         address: str | None = None,
-        cpus: float = 1.0,
-        gpus: float = 0.0,
+        cpus: float = WorkerOptions.cpus,
+        gpus: float = WorkerOptions.gpus,
         ahead: int | None = None,
-        episode_timeout: float = 300.0,
+        episode_timeout: float = WorkerOptions.episode_timeout,
     ) -> None:
         if not isinstance(replay, ExperienceReplay):
             raise ConfigError(f"RemoteSampler writes to an ExperienceReplay, not to {type(replay).__name__}.")
@@ -137,7 +137,7 @@ class RemoteSampler:
         # The buffer may have outlived the last saved state, and its episodes' seeds must not be used again.
         state["next_episode"] = max(state["next_episode"], self._replay.episodes_written)
         workers = Workers(functools.partial(_open, self._env), self._policy, self._options)
-        source = RaySource(workers, state["seed"], state["next_episode"], StopRequest())
+        source = RaySource(workers, state["seed"], state["next_episode"], StopRequest(), explore=False)
         self._running = workers, source, weakref.finalize(self, source.close)
         return self._running
 
@@ -152,8 +152,7 @@ class RemoteSampler:
 
     def _write(self, episode: TensorDictBase, origin: Origin | None) -> None:
         assert origin
-        if isinstance(self._policy, AgentPolicy):
-            episode = self._policy.take_features(episode)
+        episode = take_features(self._policy, episode)
         self._replay.extend(episode, origin=origin)
         state, episode_return = self._state, episode[REWARD].sum().item()
         state["best_return"] = (
@@ -174,6 +173,7 @@ def _checked(env: EnvRecipe) -> dict[str, Any] | Callable[[], Any]:
             "Each worker makes its own env, so pass an id, a mapping of 'id' and options, or a function that makes "
             f"one, not {type(env).__name__}."
         )
+    check_unattended(recipe, None)
     return recipe
 
 

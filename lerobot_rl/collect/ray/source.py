@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from lerobot_rl.collect import wire
+from lerobot_rl.collect.policies import Policy
 from lerobot_rl.collect.ray.player import play
 from lerobot_rl.collect.ray.workers import MOMENT, Workers
-from lerobot_rl.collect.rollout import Policy, episode_seeds
+from lerobot_rl.collect.rollout import episode_seeds
 from lerobot_rl.collect.source import WARM_UP, Source, Write, stamp
 from lerobot_rl.signals import StopRequest
 
@@ -25,8 +26,11 @@ class RaySource(Source):
     timing, a run is the same whichever workers play it, or die in it.
     """
 
-    def __init__(self, workers: Workers, seed: int, episodes_so_far: int, stop: StopRequest) -> None:
-        self._workers, self._stop = workers, stop
+    def __init__(
+        self, workers: Workers, seed: int, episodes_so_far: int, stop: StopRequest, *, explore: bool = True
+    ) -> None:
+        """Without `explore`, whether the policy explores is left to the policy."""
+        self._workers, self._stop, self._explore = workers, stop, explore
         self._seeds = itertools.islice(episode_seeds(seed), episodes_so_far, None)
         self._sender = f"ray {uuid.uuid4()}"
         self.next_episode = episodes_so_far  # the number of the next one to be written
@@ -43,7 +47,9 @@ class RaySource(Source):
             self._weights = self._workers.share(wire.encode_weights(policy))
         self._version = version
         while self._workers.has_room:
-            job = functools.partial(play, seed=next(self._seeds), random=policy is None, features=True)
+            job = functools.partial(
+                play, seed=next(self._seeds), random=policy is None, features=True, explore=self._explore
+            )
             self._workers.submit(job, self._weights)
             self._versions.append(version)
         self._lag = 0 if self._versions[0] == WARM_UP else version - self._versions[0]

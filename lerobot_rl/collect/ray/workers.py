@@ -9,10 +9,10 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from lerobot_rl.collect.policies import Policy
 from lerobot_rl.collect.ray.cluster import Connection
 from lerobot_rl.collect.ray.options import WorkerOptions, describe
 from lerobot_rl.collect.ray.player import Job, OpenEnv, Player, portable
-from lerobot_rl.collect.rollout import Policy
 from lerobot_rl.errors import ClusterError, LeRobotRLError, import_extra
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ import os
 import time
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import gymnasium
 import numpy as np
@@ -28,6 +28,7 @@ from lerobot_rl.robot.cameras import Cameras
 from lerobot_rl.robot.emulator_client import EmulatorClient
 from lerobot_rl.robot.kinds import JOINTS
 from lerobot_rl.robot.metronome import Metronome
+from lerobot_rl.robot.options import ArmOptions, Calibration, Kind, Model, Timeout, Tool
 from lerobot_rl.robot.servos.bus import BAUD_RATE, TIMEOUT
 
 _PACE = np.array([1, 1, 1, 1, 1, 6])  # of each joint, relative to a speed limit; a grasp must not take seconds
@@ -53,33 +54,41 @@ class RobotEnv(gymnasium.Env):
     """
 
     is_hardware = True
+    action_bounds = -1.0, 1.0  # for a learner, which never opens the arm
     action_space: spaces.Box
 
     def __init__(
         self,
         *,
-        port: str | None = None,
-        arm: str = "so101",
-        calibration: str | None = None,
-        cameras: Mapping[str, str | int | None] | None = None,
-        crop: Mapping[str, list[int]] | None = None,
+        port: Annotated[str | None, "`lerobot-rl scan` lists them"] = None,
+        arm: Kind = ArmOptions.arm,
+        calibration: Calibration = None,
+        cameras: Annotated[
+            Mapping[str, str | int | None] | None,
+            "each a device, a video file or emulator: env.cameras.front=/dev/video0",
+        ] = None,
+        crop: Annotated[
+            Mapping[str, list[int]] | None, "[top,left,height,width]: env.crop.front=[0,80,480,480]"
+        ] = None,
         image_size: int = 64,
-        control: str = "tool",
-        model: str | None = None,
-        tool: str = "tool",
-        workspace: str | list[list[float]] | None = None,
-        home: list[float] | None = None,
+        control: Annotated[str, "tool moves the end effector as in so101_lift; or joints"] = "tool",
+        model: Model = None,
+        tool: Tool = "tool",
+        workspace: Annotated[
+            str | list[list[float]] | None, "a file from `lerobot-rl workspace`, or [[x,y,z],[x,y,z]]"
+        ] = None,
+        home: Annotated[list[float] | None, "six angles; by default high in the middle of the workspace"] = None,
         fps: float = 10,
         max_steps: int = 100,
-        max_speed: float = 1.5,
+        max_speed: Annotated[float, "radians a second"] = 1.5,
         reset_speed: float = 0.8,
-        reset_pause: float = 3.0,
-        max_temperature: float = 65,
-        max_frame_age: float = 0.5,
-        hold: bool = False,
+        reset_pause: Annotated[float, "seconds at home in which to put the scene back"] = 3.0,
+        max_temperature: Annotated[float, "degrees Celsius"] = 65,
+        max_frame_age: Annotated[float, "seconds"] = 0.5,
+        hold: Annotated[bool, "keep the torque on after an orderly end"] = False,
         baud_rate: int = BAUD_RATE,
-        timeout: float = TIMEOUT,
-        emulator_reward: bool = True,
+        timeout: Timeout = TIMEOUT,
+        emulator_reward: Annotated[bool, "let the emulator reward and end a lift"] = True,
     ) -> None:
         if not port:
             raise ConfigError("A robot needs its `port`. `lerobot-rl scan` lists them.")
@@ -90,7 +99,7 @@ class RobotEnv(gymnasium.Env):
         self.controller = Controller(control, arm, model, tool, workspace, home)
         self.metronome = Metronome(fps)
         self._cameras = Cameras(cameras, image_size, crop, max_frame_age)
-        self._max_steps = check_count("max_steps", max_steps)
+        self.step_limit = check_count("max_steps", max_steps)
         self._max_step = _PACE * check_number("max_speed", max_speed, above=0) / fps
         self._reset_speed = _PACE * check_number("reset_speed", reset_speed, above=0)
         self._reset_pause = check_number("reset_pause", reset_pause, least=0)
@@ -106,7 +115,7 @@ class RobotEnv(gymnasium.Env):
         state = spaces.Box(-np.inf, np.inf, (state_size,), np.float32)
         images = [(name, spaces.Box(0, 255, (image_size, image_size, 3), np.uint8)) for name in self._cameras.sources]
         self.observation_space = spaces.Dict([("state", state), *images])
-        self.action_space = spaces.Box(-1.0, 1.0, (self.controller.size,), np.float32)
+        self.action_space = spaces.Box(*self.action_bounds, (self.controller.size,), np.float32)
         try:
             self.limits = self._connect(hold=False).limits
             self.example_info = self._observe()[1]
@@ -142,7 +151,7 @@ class RobotEnv(gymnasium.Env):
             self._steps += 1
             observation, info = self._observe()
         success = info.get("success", False)
-        return observation, float(success), success, not success and self._steps >= self._max_steps, info
+        return observation, float(success), success, not success and self._steps >= self.step_limit, info
 
     def render(self) -> np.ndarray:
         """What the policy sees, side by side."""
@@ -164,7 +173,7 @@ class RobotEnv(gymnasium.Env):
         self._cameras.start(self._port)
         return self._arm
 
-    def _disconnect(self, *, hold: bool = False) -> None:
+    def _disconnect(self, *, hold: Annotated[bool, "keep the torque on after an orderly end"] = False) -> None:
         arm, emulator, self._arm, self._emulator = self._arm, self._emulator, None, None
         with contextlib.ExitStack() as stack:  # each is closed whatever the others do, and the arm first
             stack.callback(self._cameras.stop)

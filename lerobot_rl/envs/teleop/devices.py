@@ -2,7 +2,7 @@
 
 import sys
 import time
-from typing import Any
+from typing import Annotated, Any
 
 import gymnasium
 import numpy as np
@@ -14,8 +14,11 @@ from lerobot_rl.errors import ConfigError, check_flag, check_number
 from lerobot_rl.robot.arm import Arm
 from lerobot_rl.robot.inputs import Gamepad, Intent, Keyboard, Verdict
 from lerobot_rl.robot.kinematics import Kinematics
+from lerobot_rl.robot.options import ArmOptions, Calibration, Kind, Timeout
 from lerobot_rl.robot.servos.bus import TIMEOUT
 from lerobot_rl.robot.so101 import GRIPPER_CLOSED, GRIPPER_OPEN, STEP_SIZE
+
+Grace = Annotated[float, "seconds to wait for a verdict after the env has ended an episode"]
 
 _CATCH_UP = 0.3  # radians a second, at which a follower closes the gap to its leader
 _SQUEEZE = 0.1  # radians that a leader's gripper must move before it counts
@@ -89,13 +92,20 @@ class _Nudging(_Person):
 
 
 class KeyboardTeleop(_Nudging):
-    def __init__(self, *, speed: float = 0.7, drive: bool = False, grace: float = 1.0) -> None:
+    def __init__(
+        self, *, speed: Annotated[float, "of the largest move"] = 0.7, drive: bool = False, grace: Grace = 1.0
+    ) -> None:
         super().__init__(Keyboard(), speed, drive, grace)
 
 
 class GamepadTeleop(_Nudging):
     def __init__(
-        self, *, device: str = "/dev/input/js0", speed: float = 1.0, drive: bool = False, grace: float = 1.0
+        self,
+        *,
+        device: str = "/dev/input/js0",
+        speed: Annotated[float, "of the largest move"] = 1.0,
+        drive: bool = False,
+        grace: Grace = 1.0,
     ) -> None:
         super().__init__(Gamepad(str(device)), speed, drive, grace)
 
@@ -111,11 +121,11 @@ class LeaderTeleop(_Person):
         self,
         *,
         port: str,
-        arm: str = "so101",
-        calibration: str | None = None,
-        timeout: float = TIMEOUT,
+        arm: Kind = ArmOptions.arm,
+        calibration: Calibration = None,
+        timeout: Timeout = TIMEOUT,
         drive: bool = False,
-        grace: float = 1.0,
+        grace: Grace = 1.0,
     ) -> None:
         super().__init__(Keyboard(moves=False), f"Keys: space take over/back; {Keyboard.ENDING_KEYS}.", drive, grace)
         self._leader = Arm(str(port), arm, calibration, leader=True, timeout=timeout)

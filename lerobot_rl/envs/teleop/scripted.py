@@ -1,7 +1,7 @@
 """A scripted operator who watches a policy lift the cube, and helps when it gets nowhere."""
 
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import gymnasium
 import numpy as np
@@ -21,16 +21,17 @@ class ScriptedTeleop:
     """An operator who judges the outcome and not the actions, so a policy that succeeds in its own way is left alone.
 
     What remains to be done is the tool's distance from the cube, less the cube's height. The env's scripted expert
-    takes over when that has grown or has stopped shrinking.
-
-    Args:
-        stray: Metres that the policy may lose, from the best that it had reached.
-        patience: Steps that it may go without progress.
-        steps: How long an episode's first takeover lasts. Each further one lasts that much longer than the last.
-        drive: Be in control from start to end.
+    takes over when that has grown or has stopped shrinking. With `drive`, it is in control from start to end.
     """
 
-    def __init__(self, *, stray: float = 0.03, patience: int = 8, steps: int = 5, drive: bool = False) -> None:
+    def __init__(
+        self,
+        *,
+        stray: Annotated[float, "metres that the policy may lose, from its best, before a takeover"] = 0.03,
+        patience: Annotated[int, "steps that it may go without progress"] = 8,
+        steps: Annotated[int, "the length of an episode's first takeover; the second is twice that, and so on"] = 5,
+        drive: bool = False,
+    ) -> None:
         self._stray = check_number("stray", stray, above=0)
         self._patience = check_count("patience", patience)
         self._steps = check_count("steps", steps)

@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from lerobot_rl.envs.info import SUCCESS_NAMES
+from lerobot_rl.envs.info import SUCCESS_NAMES, with_plain_keys
 from lerobot_rl.observations import is_rgb, observation_name, spell, standardise
 
 Judge = Callable[[dict[str, np.ndarray]], bool]
@@ -34,7 +34,8 @@ class LearnedReward(gymnasium.Wrapper):
         observation, _, terminated, truncated, info = self.env.step(action)
         self._streak = self._streak + 1 if self._judge(dict(_cameras(observation))) else 0
         success = self._streak >= (1 if terminated else self._frames)
-        info = info | {name: success for name in SUCCESS_NAMES if name in info or name == "success"}
+        info = with_plain_keys(info)
+        info |= {name: success for name in SUCCESS_NAMES if name in info or name == "success"}
         return observation, float(success), terminated or success, truncated and not success, info
 
 

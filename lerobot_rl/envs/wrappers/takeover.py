@@ -1,12 +1,15 @@
 """Letting an operator take over from a policy, and judge episodes, in any Gymnasium env."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import gymnasium
 import numpy as np
 from gymnasium.spaces import Box
 
-from lerobot_rl.envs.info import SUCCESS_NAMES
+from lerobot_rl.envs.info import SUCCESS_NAMES, with_plain_keys
+from lerobot_rl.envs.operator_reports import operator_report
 from lerobot_rl.robot.inputs import Verdict
 
 
@@ -34,27 +37,33 @@ class Takeover(gymnasium.Wrapper):
 
     Success and failure terminate the episode, and replace the reward (by 1 or 0) and the success that the env inside
     reported, so a learned reward belongs inside. Re-record and `stop_requested` truncate it.
+    What the env inside reports of an operator of its own is passed on.
     """
 
     def __init__(self, env: gymnasium.Env, teleoperator: Teleoperator) -> None:
         super().__init__(env)
         self.teleoperator = teleoperator
-        self.example_info = _report(False, np.zeros(env.action_space.shape or (), np.float32), None)
+        self.paused = False  # then the teleoperator is not asked
+        self.example_info = _report({}, False, np.zeros(env.action_space.shape or (), np.float32), None)
         self._seen: tuple[Any, dict[str, Any]] = None, {}
         teleoperator.attach(env)
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         self._seen = observation, info = self.env.reset(**kwargs)
-        self.teleoperator.begin()
+        if not self.paused:
+            self.teleoperator.begin()
         return observation, info | self.example_info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        if self.paused:
+            return self.env.step(action)
         theirs, space = self.teleoperator.act(*self._seen), self.action_space
         if theirs is not None:
             action = np.clip(theirs, space.low, space.high).astype(space.dtype) if isinstance(space, Box) else theirs
         observation, reward, terminated, truncated, info = self.env.step(action)
         verdict = self.teleoperator.verdict(bool(terminated or truncated))
-        info = info | _report(theirs is not None, action, verdict)
+        info = with_plain_keys(info)
+        info |= _report(info, theirs is not None, action, verdict)
         self._seen = observation, info
         if verdict in (Verdict.SUCCESS, Verdict.FAILURE):
             success = verdict == Verdict.SUCCESS
@@ -69,10 +78,25 @@ class Takeover(gymnasium.Wrapper):
             self.teleoperator.close()
 
 
-def _report(intervened: bool, action: Any, verdict: Verdict | None) -> dict[str, Any]:
+@contextlib.contextmanager
+def unaided(env: Any) -> Iterator[None]:
+    """Within this, the teleoperator that `make_env` gave an env does nothing."""
+    outermost = None if env.ndim else getattr(env, "gymnasium_env", None)
+    if not isinstance(outermost, Takeover):
+        yield
+        return
+    outermost.paused = True
+    try:
+        yield
+    finally:
+        outermost.paused = False
+
+
+def _report(info: dict[str, Any], intervened: bool, action: Any, verdict: Verdict | None) -> dict[str, Any]:
+    inner = operator_report(info, action)
     return {
-        "is_intervention": intervened,
-        "teleop_action": action,
-        "rerecord_episode": verdict == Verdict.RERECORD,
+        "is_intervention": intervened or inner["is_intervention"],
+        "teleop_action": inner["teleop_action"] if inner["is_intervention"] else action,
+        "rerecord_episode": verdict == Verdict.RERECORD or inner["rerecord_episode"],
         "stop_requested": verdict == Verdict.STOP,
     }

@@ -1,7 +1,7 @@
 """gym-hil's PandaPickCube, the task of LeRobot's HIL-SERL tutorial, with our seeding and rendering."""
 
 import warnings
-from typing import Any
+from typing import Annotated, Any
 from unittest import mock
 
 import mujoco
@@ -45,15 +45,16 @@ class PandaPick(Simulator):
     metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012 (Gymnasium's own declaration)
     camera_names = {"front": "front", "wrist": "handcam_rgb"}  # noqa: RUF012
     video_camera = "front"
+    step_limit = MAX_STEPS
     view_width = 1.5
 
     def __init__(
         self,
         *,
-        cameras: bool = False,
+        cameras: Annotated[bool, "observe images in place of the cube's position"] = False,
         image_size: int = 128,
-        random_cube: bool = True,
-        shadows: bool = False,
+        random_cube: Annotated[bool, "false starts it under the hand every time"] = True,
+        shadows: Annotated[bool, "true looks like gym-hil's own frames, and is four times slower"] = False,
         render_mode: str | None = "rgb_array",
     ) -> None:
         super().__init__(

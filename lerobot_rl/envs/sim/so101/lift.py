@@ -1,7 +1,7 @@
 """A simulated SO-101 arm that lifts a cube, as a plain Gymnasium env."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import mujoco
 import numpy as np
@@ -53,8 +53,15 @@ class SO101Lift(Simulator):
     metadata = {"render_modes": ["rgb_array"], "render_fps": FPS}  # noqa: RUF012 (Gymnasium's own declaration)
     camera_names = {"front": "front", "wrist": "wrist"}  # noqa: RUF012
     video_camera = "video"
+    step_limit = MAX_STEPS
 
-    def __init__(self, *, cameras: bool = False, image_size: int = 64, render_mode: str | None = "rgb_array") -> None:
+    def __init__(
+        self,
+        *,
+        cameras: Annotated[bool, "observe images in place of the cube's position"] = False,
+        image_size: int = 64,
+        render_mode: str | None = "rgb_array",
+    ) -> None:
         super().__init__(
             state_size=9, environment_size=3, cameras=cameras, image_size=image_size, render_mode=render_mode
         )

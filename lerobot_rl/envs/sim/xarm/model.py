@@ -37,7 +37,9 @@ class XArm:
 
     def __init__(self, task: str) -> None:
         self.model = mujoco.MjModel.from_xml_path(str(scene_path(task)))
-        self.model.eq_data[self.model.eq_type == mujoco.mjtEq.mjEQ_WELD] = _WELD
+        welds = self.model.eq_type == mujoco.mjtEq.mjEQ_WELD
+        self.model.eq_data[welds] = 0  # MuJoCo 4 has one more entry, where 0 says that the pose is given
+        self.model.eq_data[welds, : len(_WELD)] = _WELD
         self.data = mujoco.MjData(self.model)
         self.hand = self.data.site("grasp").xpos
         self.cube = self.data.joint("object_joint0").qpos[:3]

@@ -1,6 +1,6 @@
 """The tasks of the simxarm datasets, as plain Gymnasium envs."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from gymnasium import spaces
@@ -36,6 +36,7 @@ class XArmTask(Simulator):
     metadata = {"render_modes": ["rgb_array"], "render_fps": 6.25}  # noqa: RUF012 (Gymnasium's own declaration)
     camera_names = {"image": "camera0"}  # noqa: RUF012
     video_camera = "camera0"
+    step_limit = MAX_STEPS
     view_width = 1.0
 
     scene: str
@@ -43,7 +44,13 @@ class XArmTask(Simulator):
     starts: dict[str, np.ndarray]
     """The `[low, high]` box from which each position is drawn. The hand's comes first."""
 
-    def __init__(self, *, cameras: bool = True, image_size: int = 84, render_mode: str | None = "rgb_array") -> None:
+    def __init__(
+        self,
+        *,
+        cameras: Annotated[bool, "observe images in place of the cube's position"] = True,
+        image_size: int = 84,
+        render_mode: str | None = "rgb_array",
+    ) -> None:
         size = 3 * (len(self.starts) - 1)
         super().__init__(
             state_size=4, environment_size=size, cameras=cameras, image_size=image_size, render_mode=render_mode

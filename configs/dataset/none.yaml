@@ -1,2 +1,0 @@
-name: none               # learn online from scratch
-path: null

@@ -1,2 +1,0 @@
-defaults:
-  - _self_

@@ -1,1 +1,0 @@
-id: ???                  # any Gymnasium id; +env.NAME=VALUE goes to its constructor

@@ -1,1 +1,0 @@
-id: null                 # train without evaluating

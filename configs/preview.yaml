@@ -1,5 +1,0 @@
-defaults:
-  - /env/robot@env
-  - _self_
-
-path: preview.png

@@ -1,5 +1,0 @@
-defaults:
-  - env: robot
-  - _self_
-
-episode: 0

@@ -1,1 +1,0 @@
-name: local              # this process takes turns at collecting and learning

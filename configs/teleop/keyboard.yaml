@@ -1,3 +1,0 @@
-name: keyboard
-speed: 0.7               # of the largest move
-grace: 1.0               # seconds to wait for a verdict after the env has ended an episode

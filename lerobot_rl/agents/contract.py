@@ -1,0 +1,27 @@
+"""What a policy is told by the rollout loop, and what it can ask of it."""
+
+import torch
+from tensordict import TensorDictBase
+
+from lerobot_rl.episode import Key
+from lerobot_rl.errors import check_count
+
+IS_INIT: Key = ("is_init",)  # an episode starts with this step
+HANDED_BACK: Key = ("handed_back",)  # an operator drove the step before this one
+
+
+def must_replan(steps: TensorDictBase) -> torch.Tensor | None:
+    """For each of `[N]` steps, whether what was planned before it is void. None if nothing says where episodes start.
+
+    TorchRL's own loops set no `is_init` without an `InitTracker`, so a `step_count` of 0 counts too.
+    """
+    count = steps.get("step_count", None)
+    signs = [steps.get(IS_INIT, None), steps.get(HANDED_BACK, None), None if count is None else count == 0]
+    given = [sign.reshape(-1).cpu() for sign in signs if sign is not None]
+    return torch.stack(given).any(0) if given else None
+
+
+def history_of(policy: object) -> int | None:
+    """How many of the latest observations a policy asks for."""
+    length = getattr(policy, "observation_history", None)
+    return None if length is None else check_count("observation_history", length)

@@ -1,0 +1,95 @@
+"""What our own agents share: perception, the order of an update, and optimisers."""
+
+import abc
+from collections.abc import Iterable
+from typing import Any, ClassVar, Unpack
+
+import torch
+from tensordict import TensorDictBase
+from torch import nn
+
+from lerobot_rl.agents.backbone import Pretrained
+from lerobot_rl.agents.base import Agent, Metrics
+from lerobot_rl.agents.perception import Perception
+from lerobot_rl.agents.policy import NetworkPolicy
+from lerobot_rl.agents.settings import DEFAULT_BACKBONE, Settings
+from lerobot_rl.agents.spaces import Spaces, transformed_keys
+from lerobot_rl.episode import ACTION
+from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.sampling.options import SampleOptions
+from lerobot_rl.replay.sampling.transforms import RandomShift
+
+
+class NetworkAgent(Agent):
+    """An agent whose networks share one `Perception`, and so take any cameras and backbones."""
+
+    SETTINGS: ClassVar[type[Settings]]
+    _LOSSES: ClassVar[tuple[str, ...]]  # the methods that `compile` wraps
+
+    policy: NetworkPolicy
+
+    def __init__(self, spaces: Spaces, device: torch.device, settings: Settings) -> None:
+        super().__init__(spaces, device)
+        name = DEFAULT_BACKBONE if settings.backbone is True else settings.backbone
+        backbone = Pretrained(name, settings.stages) if name else None
+        self._perception = Perception(spaces.observations, backbone, settings.freeze, device).to(device)
+        self._updates = 0
+        self._parts: dict[str, nn.Module | torch.optim.Optimizer] = {}  # what is saved beside the policy
+        if settings.shift and not self._perception.frozen and any(f.is_image for f in spaces.observations.values()):
+            self.sampling["transform"] = RandomShift(settings.shift)
+
+    def update(self, batch: TensorDictBase) -> Metrics:
+        """One gradient step. The metrics stay on the device. A prioritized batch is given its `td_error`."""
+        metrics = self._update(batch)
+        self._updates += 1
+        return {name: value.detach() for name, value in metrics.items()}
+
+    def view(self, replay: ExperienceReplay, **options: Unpack[SampleOptions]) -> ExperienceReplay:
+        """A view of a buffer whose batches suit this agent, and carry the features of its frozen backbone."""
+        sampling = self.sampling.copy()
+        shift = sampling.pop("transform", None)
+        view = replay.view(**(sampling | options))
+        if isinstance(shift, RandomShift):  # after the buffer's own transforms, and with draws of its own
+            view.append_transform(RandomShift(shift.pixels))
+        self._perception.serve_features(view)
+        return view
+
+    def normalise_by(self, dataset: ExperienceReplay) -> None:
+        self._perception.fit(dataset)
+        if ACTION not in transformed_keys(dataset) and not self.spaces.choices:
+            self._fit_actions(dataset.statistics([ACTION])[ACTION])
+
+    def compile(self) -> None:
+        for name in self._LOSSES:
+            setattr(self, name, torch.compile(getattr(self, name)))
+
+    def state_dict(self) -> dict[str, Any]:
+        parts = {"policy": self.policy, **self._parts}
+        return {name: part.state_dict() for name, part in parts.items()} | {"updates": self._updates}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, part in {"policy": self.policy, **self._parts}.items():
+            part.load_state_dict(state[name])
+        self._updates = state["updates"]
+
+    @abc.abstractmethod
+    def _update(self, batch: TensorDictBase) -> Metrics: ...
+
+    def _fit_actions(self, statistics: TensorDictBase) -> None:
+        self.policy.module.actions.fit(statistics)
+
+
+def adam(lr: float, *parts: nn.Module) -> torch.optim.Adam:
+    parameters: Iterable[nn.Parameter] = (parameter for part in parts for parameter in part.parameters())
+    return torch.optim.Adam(parameters, lr, fused=True)
+
+
+def descend(optimiser: torch.optim.Optimizer, loss: torch.Tensor, max_norm: float | None = None) -> None:
+    """One step. Only the optimiser's own weights get gradients, which spares the critics' in an actor's loss."""
+    weights = optimiser.param_groups[0]["params"]
+    for weight, gradient in zip(weights, torch.autograd.grad(loss, weights, allow_unused=True), strict=True):
+        # Fused Adam reads memory in order, so a gradient must be laid out as its weight is.
+        weight.grad = None if gradient is None else gradient.contiguous()
+    if max_norm:
+        nn.utils.clip_grad_norm_(weights, max_norm)
+    optimiser.step()

@@ -1,0 +1,119 @@
+"""The settings of our own agents. This needs no torch, so that the command's help can list them."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Annotated
+
+from lerobot_rl.errors import ConfigError, check_count, check_flag, check_number
+
+DEFAULT_BACKBONE = "microsoft/resnet-18"
+SIMPLEX = 8  # the size of each group in TD-MPC2's latent
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    hidden: Annotated[Sequence[int], "the sizes of the layers"] = (256, 256)
+    lr: Annotated[float, "the learning rate"] = 3e-4
+    backbone: Annotated[str | bool | None, "for cameras: true for ResNet-18, a Hub name or a folder"] = None
+    stages: Annotated[int | None, "keep only the first stages of a ResNet: faster, and sharper for small images"] = None
+    freeze: Annotated[bool, "keep the backbone's weights, and its features in the buffer"] = True
+    shift: Annotated[int, "pixels by which images are shifted at random, unless the backbone is frozen"] = 4
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.hidden, Sequence):
+            raise ConfigError(f"hidden must be a list of layer sizes, not {self.hidden!r}.")
+        for size in self.hidden:
+            check_count("hidden", size)
+        check_number("lr", self.lr, above=0)
+        check_count("shift", self.shift, least=0)
+        if self.stages is not None:
+            check_count("stages", self.stages)
+        if not isinstance(self.backbone, str | bool | None):
+            raise ConfigError(f"backbone must be a Hub name, a folder, or true for {DEFAULT_BACKBONE}.")
+        for field in dataclasses.fields(self):
+            if isinstance(field.default, bool):
+                check_flag(field.name, getattr(self, field.name))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CloningSettings(Settings):
+    lr: Annotated[float, "the learning rate"] = 1e-3
+    chunk: Annotated[int, "actions that are predicted at once, and played before the next prediction"] = 1
+    decay_steps: Annotated[int | None, "updates over which the learning rate falls to 0"] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("chunk", self.chunk)
+        check_count("decay_steps", self.decay_steps or 0, least=0)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ValueSettings(Settings):
+    discount: float = 0.97
+    tau: Annotated[float, "how fast the target networks follow"] = 0.005
+    critics: int = 2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("discount", self.discount, least=0, most=1)
+        check_number("tau", self.tau, above=0, most=1)
+        check_count("critics", self.critics)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SACSettings(ValueSettings):
+    target_critics: Annotated[int, "the size of the random subset whose minimum is the target"] = 2
+    layer_norm: bool = True
+    actor_every: Annotated[int, "critic updates per actor update"] = 2
+    n_step: Annotated[int, "steps of reward before bootstrapping"] = 1
+    temperature: Annotated[float, "at first; it is learned"] = 0.01
+    target_entropy: Annotated[float | None, "by default minus half the number of actions"] = None
+    entropy_backup: Annotated[bool, "true suits dense rewards"] = False
+    imitation: Annotated[float, "how hard the actor is pulled toward the dataset's and the takeovers' actions"] = 0.0
+    discrete_gripper: Annotated[bool, "choose the last action from its lowest, middle and highest value"] = False
+    gripper_penalty: Annotated[float, "then, for each command but the middle one"] = -0.02
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("target_critics", "actor_every", "n_step"):
+            check_count(name, getattr(self, name))
+        if self.target_critics > self.critics:
+            raise ConfigError(f"target_critics, {self.target_critics}, are drawn from only {self.critics} critics.")
+        check_number("temperature", self.temperature, above=0)
+        check_number("target_entropy", self.target_entropy or 0)
+        check_number("imitation", self.imitation, least=0)
+        check_number("gripper_penalty", self.gripper_penalty, most=0)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class IQLSettings(ValueSettings):
+    n_step: Annotated[int, "steps of reward before bootstrapping"] = 1
+    expectile: float = 0.7
+    beta: Annotated[float, "actions are weighted by exp(beta * advantage), so small rewards need a large one"] = 3.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("n_step", self.n_step)
+        check_number("expectile", self.expectile, above=0, most=1)
+        check_number("beta", self.beta, least=0)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TDMPC2Settings(ValueSettings):
+    tau: float = 0.01
+    critics: int = 5
+    latent: int = 64
+    horizon: Annotated[int, "of the windows, and of the plans"] = 3
+    samples: Annotated[int, "plans in each of the planner's iterations"] = 256
+    iterations: int = 4
+    alpha: Annotated[float, "of the priorities"] = 0.6
+    beta: Annotated[float, "of their importance weights"] = 0.4
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, least in (("critics", 2), ("latent", SIMPLEX), ("horizon", 1), ("samples", 16), ("iterations", 1)):
+            check_count(name, getattr(self, name), least=least)
+        if self.latent % SIMPLEX:
+            raise ConfigError(f"latent must be a multiple of {SIMPLEX}, not {self.latent}.")
+        check_number("alpha", self.alpha, least=0)
+        check_number("beta", self.beta, least=0)

@@ -1,0 +1,174 @@
+"""A command's typed options. Hydra composes the groups and the experiment, and structured configs check the rest."""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import hydra
+from hydra.errors import HydraException
+from omegaconf import BooleanNode, DictConfig, FloatNode, IntegerNode, ListConfig, OmegaConf, StringNode
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException, ValidationError
+
+from lerobot_rl.cli.config import experiments, schema
+from lerobot_rl.cli.config.arguments import Argument, last_of, literal, split_paths
+from lerobot_rl.errors import ConfigError, spelled, suggestion
+from lerobot_rl.runs.choices import OBJECT, Choice
+from lerobot_rl.runs.folder import defaults_for_resuming, leaves
+from lerobot_rl.runs.options import Options, from_dict
+
+_ELSEWHERE = {"learning_rate": "lr", "gamma": "discount", "utd_ratio": "replay_ratio"}  # other tools' names for ours
+_KINDS: dict[type, str] = {BooleanNode: "true or false", IntegerNode: "a whole number", FloatNode: "a number"}
+_ADVICE = {
+    "agent": " For your own, write agent=package:Class.",
+    "dataset": " For a file, write dataset.path={}.",
+    "env": " For a Gymnasium id, write env=gym env.id={}.",
+}
+
+
+def compose(kind: type[Options], typed: Sequence[str], *, may_resume: bool = True) -> Options:
+    """Later wins: defaults, our experiment, a resumed run or a checkpoint's env, the user's files, the arguments."""
+    arguments = read(kind, typed)
+    config = composed(kind, arguments, _saved(kind, arguments, may_resume))
+    with _naming(""):
+        options: Any = from_dict(kind, OmegaConf.to_container(config, resolve=True, throw_on_missing=True))  # type: ignore[arg-type]
+    if "env" not in schema.groups_of(kind):
+        return options
+    named = frozenset(each.name.removeprefix("env.") for each in arguments if not each.origin)
+    return dataclasses.replace(options, env=dataclasses.replace(options.env, named=named))
+
+
+def read(kind: type, typed: Sequence[str]) -> list[Argument]:
+    stray, typed = split_paths(typed)
+    if stray:
+        raise ConfigError(f"'{stray[0]}' is not an option. Options are written as name=value.")
+    arguments = list(map(Argument.typed, typed))
+    return experiments.expand(arguments) if hasattr(kind, "experiment") else arguments
+
+
+def composed(kind: type, arguments: Sequence[Argument], saved: Mapping[str, Any]) -> DictConfig:
+    groups, experiment = (
+        schema.groups_of(kind),
+        last_of(arguments, "experiment") if hasattr(kind, "experiment") else None,
+    )
+    before = {group: implied(groups[group], saved[group].get(groups[group].KEY)) for group in groups if group in saved}
+    chosen = before | {each.name: _chosen(groups[each.name], each) for each in arguments if each.name in groups}
+    own_agent = chosen["agent"] if ":" in chosen.get("agent", "") else None
+    overrides = [f"{group}={'own' if name == own_agent else name}" for group, name in chosen.items()]
+    if experiment and "experiment" not in saved:  # a resumed run has saved all that its experiment set
+        overrides.append(f"experiment={experiment.text}")
+    name = schema.register(kind, own_agent)
+    with _naming(""), hydra.initialize_config_dir(str(experiments.CONFIGS), version_base=None):
+        config = hydra.compose(name, overrides)
+        kept = {key: value for key, value in saved.items() if before.get(key) == chosen.get(key)}
+        for group in kept.keys() & groups:
+            OmegaConf.set_struct(config[group], False)  # an env or an agent may have been given more with a `+`
+        config.merge_with(literal(kept))
+    settings = [argument for argument in arguments if argument.name not in groups]
+    assigned = {_assign(config, argument): argument for argument in settings}
+    for key, argument in assigned.items():  # only now do interpolations have their values
+        with _naming(argument.origin):
+            OmegaConf.select(config, key)
+    return config
+
+
+def _saved(kind: type, arguments: Sequence[Argument], may_resume: bool) -> dict[str, Any]:
+    """The options of the run that is resumed, or the env of the checkpoint."""
+    if may_resume and hasattr(kind, "resume") and (resume := last_of(arguments, "resume")):
+        folder, agent = last_of(arguments, "output_dir"), last_of(arguments, "agent")
+        interpolated = folder and folder.origin and "${" in folder.text
+        where = composed(kind, arguments if interpolated else [resume, *filter(None, [folder])], {})
+        saved = defaults_for_resuming(where.output_dir, agent and agent.word) if where.resume else {}
+        if OBJECT in dict(leaves(saved)).values():
+            raise ConfigError("This run was given Python objects. Resume it with lerobot_rl.train, and those objects.")
+        return saved
+    checkpoint = last_of(arguments, "checkpoint") if hasattr(kind, "checkpoint") else None
+    if checkpoint is None or checkpoint.text == "null" or last_of(arguments, "env"):
+        return {}
+
+    from lerobot_rl.training.checkpoints import Checkpoint
+
+    recipe = Checkpoint.load(checkpoint.word, weights=False).env or {"id": None}
+    if ":" in (name := recipe["id"] or "") and not last_of(arguments, "env.id"):
+        raise ConfigError(f"Making the checkpoint's env would import a module. If you trust it, pass env.id={name}.")
+    return {"env": recipe}
+
+
+def implied(group: Choice, name: str | None) -> str:
+    """The choice that a saved `name` or `id` stands for."""
+    return "gym" if group.KEY == "id" and name and name not in group.names() else name or "none"
+
+
+def _chosen(group: Choice, argument: Argument) -> str:
+    word = "none" if argument.text == "null" else argument.word
+    if word in group.names() or (argument.name == "agent" and ":" in word):
+        return word
+    if spelled(word) not in group.names():
+        hint = suggestion(spelled(word), group.names()) + _ADVICE.get(argument.name, "").format(word)
+        raise ConfigError(f"{argument.origin}There is no {argument.name} '{word}'. {hint}")
+    return spelled(word)
+
+
+def _assign(config: DictConfig, argument: Argument) -> str:
+    """Returns the key, as we spell it."""
+    known = dict(nodes(config))
+    key = argument.name if argument.name in known else argument.key
+    # Below an option that takes a mapping, such as `keys`, the names are the user's, and may hold dots.
+    outer = next((name for name in known if key.startswith(f"{name}.") and _takes_a_mapping(known[name])), None)
+    node = known.get(key)
+    with _naming(argument.origin):
+        if key not in known and not outer and not (argument.adds and key.startswith(("env.", "agent."))):
+            extra = f" To pass it to the env anyway, write +{key}=..." if key.startswith("env.") else ""
+            raise ConfigError(f"There is no option '{key}'. {_hint(key, list(known))}{extra}")
+        if argument.text == "None" and key in known:
+            raise ConfigError(f"For no value, write {key}=null, not None.")
+        if isinstance(node, StringNode) and argument.nested:
+            raise ConfigError(f"{key} must be text. Put it in quotes.")
+        value = argument.as_text() if isinstance(node, StringNode) else argument.as_yaml()
+        if key not in known and argument.quoted:  # nothing says what type it should have, so its quotes do
+            value = argument.text
+        if isinstance(node, IntegerNode) and isinstance(value, float) and value.is_integer():
+            if re.fullmatch(r"[1-9]\d{0,2}\.000", text := argument.text):
+                raise ConfigError(f"{key}={text} could mean {text[:-4]} or {text[:-4]}000. Write it without the point.")
+            value = int(value)
+        if outer:
+            key, value = outer, dict(OmegaConf.select(config, outer) or {}) | {key.removeprefix(f"{outer}."): value}
+        try:
+            OmegaConf.update(config, key, value, merge=False, force_add=True)
+        except ValidationError as error:
+            wanted = "a list, as in [1, 2]" if isinstance(node, ListConfig) else _KINDS.get(type(node), "text")
+            raise ConfigError(f"{key} must be {wanted}, not '{argument.text:.200}'.") from error
+    return key
+
+
+def nodes(config: DictConfig, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each option's dotted key, and the node that knows its type."""
+    for name in config:
+        node = config._get_node(name)
+        if isinstance(node, DictConfig) and dataclasses.is_dataclass(OmegaConf.get_type(node)):
+            yield from nodes(node, f"{prefix}{name!s}.")
+        else:
+            yield f"{prefix}{name!s}", node
+
+
+def _takes_a_mapping(node: Any) -> bool:
+    return not isinstance(node, (StringNode, ListConfig, *_KINDS))
+
+
+def _hint(key: str, known: list[str]) -> str:
+    meant = "output_dir" if key.startswith("hydra.") else _ELSEWHERE.get(key.rpartition(".")[2], key)
+    near = sorted((name for name in known if name.endswith(f".{meant}") or name.startswith(f"{meant}.")), key=len)
+    hint = suggestion(near[0] if near and meant not in known else meant, known)
+    return hint if len(hint) < 200 else "--help lists them."
+
+
+@contextlib.contextmanager
+def _naming(origin: str) -> Iterator[None]:
+    """Errors in one line, which starts with the file and line that caused them."""
+    try:
+        yield
+    except MissingMandatoryValue as error:
+        raise ConfigError(f"{error.full_key}= is required.") from error
+    except (ConfigError, HydraException, OmegaConfBaseException) as error:
+        raise ConfigError(origin + " ".join(str(error).partition("\n    full_key")[0].split())) from error

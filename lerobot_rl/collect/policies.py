@@ -1,0 +1,85 @@
+"""How the rollout loop calls a policy."""
+
+import collections
+import inspect
+from collections.abc import Callable, Sequence
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
+
+from lerobot_rl.agents.contract import HANDED_BACK, IS_INIT, history_of
+from lerobot_rl.agents.policy import NetworkPolicy
+from lerobot_rl.episode import Key, as_key, is_observation, key_name
+from lerobot_rl.errors import ConfigError
+
+Policy = Callable[[TensorDictBase], TensorDictBase]
+"""From a step to that step with an `action`. `rollout` gives the rest of the contract."""
+
+
+def check_policy(policy: Policy | None) -> None:
+    if policy is not None and not callable(policy):
+        raise ConfigError(f"A policy must be callable, unlike {type(policy).__name__}. An agent's is agent.policy.")
+
+
+class PolicyCaller:
+    """Calls a policy through one episode of each env in a batch. Without a policy, actions are random."""
+
+    def __init__(self, policy: Policy | None, env: EnvBase, keep: Sequence[Key]) -> None:
+        self._policy = env.rand_action if policy is None else policy
+        self._reset = _reset_of(policy)
+        self._outputs = [*map(as_key, env.action_keys), *keep]
+        self._observed = [key for key in map(as_key, env.observation_keys) if is_observation(key)]
+        self._history: collections.deque[TensorDictBase] = collections.deque(maxlen=history_of(policy) or 0)
+        self._flag_shape = (*env.batch_size, 1)
+        self._counts_steps = "step_count" in env.observation_keys
+        self._steps = 0
+        self._device = _device_of(policy)
+
+    def __call__(self, step: TensorDictBase, taken_over: torch.Tensor | None) -> TensorDictBase:
+        """`taken_over` says in which envs an operator drove the step before this one, if in any."""
+        if self._reset and (not self._steps or taken_over is not None):
+            self._reset()
+        step[IS_INIT] = torch.full(self._flag_shape, not self._steps)
+        never = torch.zeros(self._flag_shape, dtype=torch.bool)
+        step[HANDED_BACK] = never if taken_over is None else taken_over.reshape(self._flag_shape).bool()
+        if not self._counts_steps:
+            step["step_count"] = torch.full(self._flag_shape, self._steps)
+        self._steps += 1
+        if not self._history.maxlen:
+            return self._act(step)
+        observation = step.select(*self._observed)
+        self._history.extend([observation] * (1 if self._history else self._history.maxlen))
+        stacked = {key: torch.stack([past[key] for past in self._history], step.ndim) for key in self._observed}
+        return self._act(step.copy().update(stacked)).update(observation)
+
+    def _act(self, step: TensorDictBase) -> TensorDictBase:
+        if self._device and self._device != (home := step.device or torch.device("cpu")):
+            return self._checked(self._policy(step.to(self._device))).to(home)
+        return self._checked(self._policy(step))
+
+    def _checked(self, step: TensorDictBase) -> TensorDictBase:
+        if not isinstance(step, TensorDictBase):
+            raise ConfigError(f"A policy must return its step's TensorDict, not {type(step).__name__}.")
+        if missing := [key_name(key) for key in self._outputs if step.get(key, None) is None]:
+            raise ConfigError(f"A policy must return its step's TensorDict, with {missing} set in it.")
+        return step
+
+
+def _device_of(policy: Policy | None) -> torch.device | None:
+    """Where a policy needs its steps. Ours take them from anywhere, and move only what they read."""
+    module = getattr(policy, "__wrapped__", policy)
+    if isinstance(module, NetworkPolicy) or not isinstance(module, torch.nn.Module):
+        return None
+    return next((weight.device for weight in module.parameters()), None)
+
+
+def _reset_of(policy: Policy | None) -> Callable[[], object] | None:
+    """A `reset` that needs arguments is another library's, and means something else."""
+    if not callable(reset := getattr(policy, "reset", None)):
+        return None
+    try:
+        inspect.signature(reset).bind()
+    except TypeError:
+        return None
+    return reset

@@ -1,0 +1,1 @@
+"""Runs put together from typed options: training, evaluation, recording, and each end of the link."""

@@ -1,0 +1,84 @@
+"""A run's prior data."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from torchrl.envs import EnvBase
+
+from lerobot_rl.collect.demonstrations import ScriptedOperator, record
+from lerobot_rl.data.dataset import load_dataset
+from lerobot_rl.data.locate import BUNDLED
+from lerobot_rl.envs.traits import step_limit
+from lerobot_rl.episode import FRAME_ID
+from lerobot_rl.errors import ConfigError, check_count
+from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.disk.layout import UNLIMITED
+from lerobot_rl.runs.choices import OBJECT, DatasetChoice, DatasetOptions, ScriptedOptions
+from lerobot_rl.runs.envs import Envs
+from lerobot_rl.runs.options import TrainOptions
+from lerobot_rl.signals import StopRequest
+from lerobot_rl.training.reward import load_classifier
+
+log = logging.getLogger(__name__)
+
+
+def with_absolute_path(dataset: DatasetChoice) -> DatasetChoice:
+    """So that the run resumes from any working directory."""
+    path = dataset.settings.get("path")
+    if isinstance(path, str | Path) and path and (local := Path(path).expanduser()).exists():
+        return DatasetChoice(dataset.name, {**dataset.settings, "path": str(local.absolute())})
+    return dataset
+
+
+def load_prior(options: TrainOptions) -> ExperienceReplay | None:
+    """None if there is none, or if it is yet to be scripted."""
+    if options.dataset.name == OBJECT:
+        raise ConfigError("This run's dataset is a Python object. Give it to lerobot_rl.train again.")
+    dataset = options.dataset.options
+    if dataset.path:
+        return _load(dataset.path, dataset, options.device)
+    if options.dataset.name != "so101_lift":
+        return None
+    if options.env.name in ("so101_lift", None) and not options.env.settings.get("cameras"):
+        episodes = range(check_count("dataset.count", dataset.count)) if dataset.episodes is None else dataset.episodes
+        return _load(BUNDLED["so101_lift"], dataclasses.replace(dataset, episodes=episodes), options.device)
+    if not options.online_steps:
+        raise ConfigError(
+            "The bundled dataset is for so101_lift without cameras. For this env, pass dataset.path=FILE, "
+            "dataset=scripted, or online_steps=N with agent=sac."
+        )
+    return None
+
+
+def prepare_demonstrations(
+    options: TrainOptions, envs: Envs, stack: contextlib.ExitStack
+) -> Callable[[Path], ExperienceReplay]:
+    """What records the scripted demonstrations that a folder still lacks. Whatever can be refused is refused now."""
+    dataset = ScriptedOptions(**options.dataset.settings)
+    count, seed = check_count("dataset.count", dataset.count), check_count("dataset.seed", dataset.seed, least=0)
+    env = stack.enter_context(contextlib.closing(envs.make()))
+    operator = ScriptedOperator(str(options.env.name), env, noise=dataset.noise, misjudge=dataset.misjudge)
+
+    def demonstrate(folder: Path) -> ExperienceReplay:
+        with ExperienceReplay(folder, UNLIMITED) as replay:
+            record(env, operator, replay, count - replay.num_episodes, seed, StopRequest())
+        return _load(folder, dataset, options.device)
+
+    return demonstrate
+
+
+def warn_of_short_episodes(env: EnvBase, prior: ExperienceReplay) -> None:
+    """A policy that is as slow as its demonstrations would be cut off before it succeeds."""
+    limit = step_limit(env)
+    if limit and (longest := int(prior.statistics([FRAME_ID])[(*FRAME_ID, "max")]) + 1) > limit:
+        log.warning("The env ends its episodes after %d steps, but the demonstrations take up to %d.", limit, longest)
+
+
+def _load(path: str | Path, dataset: DatasetOptions, device: str) -> ExperienceReplay:
+    loaded = load_dataset(path, dataset.root, **dataset.for_loading())
+    if dataset.relabel:
+        load_classifier(dataset.relabel, device=device).relabel(loaded)
+    return loaded

@@ -1,0 +1,115 @@
+"""A run's envs, with what goes around them: a pace, a learned reward and a teleoperator."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import gymnasium
+from torchrl.envs import EnvBase
+
+from lerobot_rl.envs.registry import declares_hardware, make_env
+from lerobot_rl.envs.traits import is_hardware
+from lerobot_rl.errors import ConfigError
+from lerobot_rl.runs.choices import OBJECT, EnvChoice
+from lerobot_rl.runs.options import CollectionOptions, RunOptions, ScoreOptions
+from lerobot_rl.training.reward import RewardClassifier, load_classifier
+
+_WATCHABLE_FPS = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Envs:
+    """Makes the env of `choice`, or calls the user's `factory`. A `ready` env serves wherever it can as it is."""
+
+    choice: EnvChoice
+    factory: Callable[..., Any] | None = None
+    ready: EnvBase | None = None
+
+    @property
+    def kind(self) -> Any:
+        """What `make_env` is given."""
+        return self.factory or self.choice.name
+
+    def make(self, **around: Any) -> EnvBase:
+        """A new env. `around` are options of `make_env`."""
+        if not self.kind:
+            raise ConfigError("This needs an env: pass env=so101_lift, or env=gym env.id=NAME.")
+        if self.kind == OBJECT:
+            needs = f"cannot be given {' or '.join(around)}" if around else "cannot be made again"
+            raise ConfigError(
+                f"This run's env is a Python object, which {needs}. Give lerobot_rl.train an id or a function that "
+                "makes the env, or the env with all that it needs."
+            )
+        self._check_consent(declares_hardware(self.kind))
+        if self.factory and not around:  # it may make a TorchRL env
+            return env if isinstance(env := self.factory(), EnvBase) else make_env(env)
+        env = make_env(self.kind, **{**self.choice.settings, **around})
+        try:
+            self._check_consent(is_hardware(env))  # making it has moved nothing
+        except ConfigError:
+            env.close()
+            raise
+        return env
+
+    @contextlib.contextmanager
+    def open(self, **around: Any) -> Iterator[EnvBase]:
+        """An env for a while. One that was given ready stays open for its owner."""
+        if self.ready is not None and not around:
+            yield self.ready
+        else:
+            with contextlib.closing(self.make(**around)) as env:
+                yield env
+
+    def for_workers(self, **around: Any) -> Callable[[], EnvBase]:
+        return functools.partial(Envs(self.choice, self.factory).make, **around)
+
+    def _check_consent(self, hardware: bool) -> None:
+        """A checkpoint or an experiment may name a device, but only a person can ask for it to be used."""
+        choice = self.choice
+        if hardware and not self.factory:
+            key = "port" if "port" in choice.settings else "id"
+            if key not in choice.named:
+                value = choice.as_dict()[key] or key.upper()
+                raise ConfigError(f"This would move an arm. To do so, name its {key} yourself: env.{key}={value}")
+        if choice.settings.get("teleop") and "teleop" not in choice.named:
+            raise ConfigError(
+                "The saved env has a teleoperator. Name it yourself, or leave it out with env.teleop=null."
+            )
+
+
+def load_reward(options: RunOptions) -> RewardClassifier | None:
+    device = "cpu" if options.source.workers else options.device  # a worker may have no GPU
+    return load_classifier(options.classifier, device=device) if options.classifier else None
+
+
+def pace_of(options: CollectionOptions) -> float | None:
+    for_a_person = None if options.teleop.name in ("none", "scripted") else _WATCHABLE_FPS
+    return options.fps or options.env.settings.get("fps") or for_a_person
+
+
+def for_collecting(
+    options: CollectionOptions, reward: RewardClassifier | None, *, drive: bool = False
+) -> dict[str, Any]:
+    """Options of `make_env`. With `drive`, the teleoperator is in control throughout, and not only in takeovers."""
+    around = rewarded_by(reward)
+    if options.teleop.name != "none":
+        around["teleop"] = options.teleop.as_dict() | {"drive": drive}
+    if (fps := pace_of(options)) != options.env.settings.get("fps"):
+        around["fps"] = fps
+    return around
+
+
+def for_scoring(options: ScoreOptions) -> dict[str, Any]:
+    return {"num_envs": options.num_envs, "parallel": options.parallel} if options.num_envs > 1 else {}
+
+
+def rewarded_by(reward: RewardClassifier | None, *, only_hardware: bool = False) -> dict[str, Any]:
+    if reward is None:
+        return {}
+    return {"wrap": functools.partial(_wrap_hardware, reward) if only_hardware else reward.wrap}
+
+
+def _wrap_hardware(reward: RewardClassifier, env: gymnasium.Env) -> gymnasium.Env:
+    return reward.wrap(env) if is_hardware(env) else env

@@ -1,0 +1,109 @@
+"""A run's folder: claiming it, and the options that are saved in it."""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lerobot_rl import durable
+from lerobot_rl.agents.catalogue import is_at_hand
+from lerobot_rl.errors import ConfigError, StorageError
+from lerobot_rl.runs.choices import OBJECT
+from lerobot_rl.runs.options import FOLLOWS_OFFLINE_STEPS, RunOptions, TrainOptions, as_dict, from_dict
+
+CONFIG = "config.yaml"
+SPOOL = "spool"  # an actor's, which may share its learner's folder
+# What a resumed run may change: its length, how it is watched, and where it runs.
+_CHANGEABLE = {"offline_steps", "online_steps", "log_every", "checkpoint_every", "logger", "device", "compile", "eval"}
+_CHANGEABLE |= {"source", "link", "teleop", "fps", "env.port", "classifier"}
+_CHANGEABLE |= {"resume", "output_dir", "config_dir", "dataset.path", "dataset.root", "agent.decay_steps"}
+
+
+def check_new(output_dir: str | None, advice: str = "") -> None:
+    """`output_dir` must be new or empty, so that no run overwrites another."""
+    folder = Path(output_dir or "").expanduser()
+    if output_dir and (folder.is_file() or any(path.name != SPOOL for path in folder.glob("*"))):
+        raise ConfigError(
+            f"{folder} already holds something, and a run never overwrites. Choose a new output_dir{advice}."
+        )
+
+
+def new_folder(output_dir: str | None, command: str) -> Path:
+    """Create `output_dir`, or else a folder under runs/ that no other run has."""
+    stem = f"runs/{time.strftime('%Y-%m-%d_%H-%M-%S')}_{command}"
+    for attempt in itertools.count():
+        folder = Path(output_dir or (f"{stem}_{attempt}" if attempt else stem)).expanduser()
+        with durable.disk_errors(f"create {folder}"), contextlib.suppress(FileExistsError):
+            folder.mkdir(parents=True, exist_ok=bool(output_dir))
+            break
+        check_new(output_dir)
+    return folder
+
+
+@contextlib.contextmanager
+def claim(options: RunOptions, command: str, *, resume: bool = False) -> Iterator[Path]:
+    """Hold the run's folder against other processes. A new run's options are saved in it."""
+    folder = new_folder(options.output_dir, command)
+    with durable.occupy(folder):
+        if not resume:
+            check_new(options.output_dir)
+            save_options(options, folder)
+        yield folder
+
+
+def save_options(options: RunOptions, folder: Path) -> None:
+    with durable.atomic_path(folder / CONFIG) as draft:
+        draft.write_text(yaml.safe_dump(as_dict(options), sort_keys=False, allow_unicode=True), encoding="utf-8")
+
+
+def read_options(folder: Path) -> dict[str, Any]:
+    """A training run's options as they were saved. Reading them imports nothing."""
+    path = folder / CONFIG
+    try:
+        with durable.disk_errors(f"read {path}"):
+            saved = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError as error:
+        raise StorageError(f"{path} is damaged: {' '.join(str(error).split())}") from error
+    if not (isinstance(saved, dict) and all(isinstance(saved.get(part), dict) for part in ("agent", "env", "dataset"))):
+        raise StorageError(f"{path} does not hold the options of a training run.")
+    return saved
+
+
+def defaults_for_resuming(output_dir: durable.PathLike | None, agent: object) -> dict[str, Any]:
+    """The run's saved options. `agent` is the name that the user gave for its agent this time, if any."""
+    if not output_dir:
+        raise ConfigError("resume=true needs the run's folder, as output_dir=DIR.")
+    if not ((folder := Path(output_dir).expanduser()) / CONFIG).is_file():
+        raise ConfigError(f"There is no run to resume in {folder}: it has no {CONFIG}.")
+    saved = read_options(folder)
+    name, (tied_agent, tied) = str(saved["agent"].get("name")), FOLLOWS_OFFLINE_STEPS
+    if name not in (agent, OBJECT) and not is_at_hand(name):
+        advice = f"If you trust it, pass agent={name}." if ":" in name else "Register it, and resume from Python."
+        raise ConfigError(f"This run has the agent '{name}', and a run's folder never imports one by itself. {advice}")
+    if name == tied_agent and saved["agent"].get(tied, "") == saved.get("offline_steps"):
+        del saved["agent"][tied]  # so that it follows a new length
+    return saved
+
+
+def check_startable(options: TrainOptions) -> None:
+    """A new run needs a new folder, and a resumed one may not contradict its saved options."""
+    if not options.resume:
+        check_new(options.output_dir, ", or continue that run with resume=true")
+        return
+    saved = defaults_for_resuming(options.output_dir, options.agent.name)
+    before, asked = (dict(leaves(as_dict(each))) for each in (from_dict(TrainOptions, saved), options))
+    for key in ["experiment", *asked, *before]:
+        if before.get(key) != asked.get(key) and not {key, key.partition(".")[0]} & _CHANGEABLE:
+            raise ConfigError(f"This run has {key}={before.get(key)}, and cannot resume with {key}={asked.get(key)}.")
+
+
+def leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from leaves(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value

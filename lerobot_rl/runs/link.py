@@ -1,0 +1,126 @@
+"""Puts each end of the link together: a learner, an actor, or both on this machine."""
+
+import contextlib
+import dataclasses
+import multiprocessing
+import os
+import secrets
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from lerobot_rl import durable
+from lerobot_rl.agents.base import Agent
+from lerobot_rl.agents.registry import build_agent
+from lerobot_rl.agents.spaces import Spaces
+from lerobot_rl.collect.link.actor import Actor
+from lerobot_rl.collect.link.protocol import describe
+from lerobot_rl.collect.link.server import LinkSource
+from lerobot_rl.collect.link.spool import Spool
+from lerobot_rl.errors import ConfigError, LinkError
+from lerobot_rl.runs.envs import Envs, for_collecting, load_reward, pace_of
+from lerobot_rl.runs.folder import SPOOL, check_startable, new_folder
+from lerobot_rl.runs.options import TrainOptions
+from lerobot_rl.runs.sources import Collection
+from lerobot_rl.runs.training_run import run_training
+from lerobot_rl.signals import StopRequest
+
+
+def learn(options: TrainOptions) -> None:
+    """Train on the episodes that actors send, and serve them the weights."""
+    if not options.online_steps:
+        raise ConfigError("A learner needs online_steps and an agent that learns from them. Try experiment=so101_hil.")
+    options.link.check_guarded()
+    if options.link.is_loopback:  # so the actor is on this machine, and needs a core
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) - 1)))
+    run_training(options, for_actors=_listen)
+
+
+def act(options: TrainOptions, stop: StopRequest, *, learner_is_starting: bool = False) -> None:
+    """Run a learner's policy, and send the episodes back, until it has enough or `stop`."""
+    link = options.link
+    link.check_guarded()
+    if link.warmup == "operator" and options.teleop.name == "none":
+        raise ConfigError("link.warmup=operator needs an operator: pass teleop=keyboard, gamepad, leader or scripted.")
+    torch.set_num_threads(1)  # one step at a time gains nothing from more, and a learner may be next door
+    folder = Path(options.output_dir or "runs/actor").expanduser() / SPOOL
+    reward = load_reward(options)
+    with Envs(options.env).open(**for_collecting(options, reward)) as env:
+        agent = build_agent(str(options.agent.name), Spaces.of_env(env), options.device, options.agent.settings)
+        if reward:
+            reward.share_backbone(agent)
+
+        def warming_up(now: bool) -> None:
+            if link.warmup == "operator":
+                env.gymnasium_env.teleoperator.drive = now
+
+        with durable.disk_errors(f"create {folder}"):
+            folder.mkdir(parents=True, exist_ok=True)
+        with durable.occupy(folder), stop:
+            spool = Spool(folder)
+            actor = Actor(env, agent.policy, spool, link, fps=pace_of(options), warming_up=warming_up)
+            try:
+                actor.run(describe(agent), stop, learner_is_starting=learner_is_starting)
+            finally:
+                print(f"Played {actor.episodes:,} episodes. {len(spool):,} wait in {folder}.", flush=True)
+
+
+def learn_and_act(options: TrainOptions, report: Callable[..., int]) -> None:
+    """The actor is this process, because the operator's keys come from its terminal.
+
+    `report(function, *arguments)` runs the learner in its process, and turns its errors into an exit status.
+    """
+    check_startable(options)
+    options = dataclasses.replace(options, output_dir=str(new_folder(options.output_dir, "hil")))
+    # So that, should the port be another run's, this actor sends it nothing.
+    os.environ.setdefault("LEROBOT_RL_TOKEN", secrets.token_hex())
+    learner = multiprocessing.get_context("spawn").Process(target=_learn_apart, args=[options, report])
+    stop = StopRequest()
+    with mock.patch.dict(os.environ, TQDM_DISABLE="1"):  # the terminal's last line is the actor's
+        learner.start()
+    try:
+        _once_ended(learner, stop.set)
+        act(options, stop, learner_is_starting=True)
+        with stop:
+            while not stop:
+                learner.join(0.1)
+    finally:
+        interrupted = learner.is_alive() and not wait([learner.sentinel], 0.2)
+        if interrupted:
+            learner.terminate()
+        learner.join()
+    if interrupted:
+        raise KeyboardInterrupt
+    if learner.exitcode:
+        raise LinkError("The learner has failed, so the actor has stopped too.")
+
+
+def _listen(
+    options: TrainOptions, envs: Envs, agent: Agent, stop: StopRequest, stack: contextlib.ExitStack
+) -> Collection:
+    source = stack.enter_context(contextlib.closing(LinkSource(options.link, describe(agent))))
+    print(f"Listening on {dataclasses.replace(options.link, port=source.port).address}", flush=True)
+    return Collection(lambda replay: source)
+
+
+def _learn_apart(options: TrainOptions, report: Callable[..., int]) -> None:
+    # Out of the terminal's reach, so that it is stopped once, and only after the actor has sent its last episode.
+    os.setsid()
+    if parent := multiprocessing.parent_process():
+        _once_ended(parent, lambda: os.kill(os.getpid(), signal.SIGTERM))
+    sys.exit(report(learn, options))
+
+
+def _once_ended(process: BaseProcess, action: Callable[[], None]) -> None:
+    def watch() -> None:
+        wait([process.sentinel])
+        action()
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,150 @@
+"""The options of runs. Their types, defaults and descriptions here are also the command line's. This needs no torch."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar
+
+from lerobot_rl.collect.link.options import LinkOptions
+from lerobot_rl.errors import ConfigError, check_count, check_flag, check_known, check_number
+from lerobot_rl.runs.choices import (
+    AgentChoice,
+    Choice,
+    DatasetChoice,
+    EnvChoice,
+    ExpertOptions,
+    SourceChoice,
+    TeleopChoice,
+)
+from lerobot_rl.training.options import Schedule
+
+Options = TypeVar("Options")
+OwnAgent = Annotated[str | None, "package:Class, if the checkpoint is of an agent of your own"]
+
+FOLLOWS_OFFLINE_STEPS = "bc", "decay_steps"
+"""The agent's setting whose default in a run is `offline_steps`."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ScoreOptions:
+    episodes: int = 50
+    videos: Annotated[int | None, "of the first episodes"] = 3
+    max_steps: Annotated[int | None, "cut episodes short of the env's own limit"] = None
+    num_envs: int = 1
+    parallel: Annotated[bool, "run those envs in processes of their own"] = False
+
+    def __post_init__(self) -> None:
+        check_count("eval.episodes", self.episodes)
+        check_count("eval.videos", self.videos or 0, least=0)
+        check_count("eval.num_envs", self.num_envs)
+        check_flag("eval.parallel", self.parallel)
+        if self.max_steps is not None:
+            check_count("eval.max_steps", self.max_steps)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PeriodicScoreOptions(ScoreOptions):
+    every: Annotated[int | None, "updates between evaluations; by default there is one, at the end"] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.every is not None:
+            check_count("eval.every", self.every)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    env: EnvChoice = EnvChoice("so101_lift")
+    source: SourceChoice = SourceChoice("local")
+    seed: int = 0
+    device: Annotated[str, "or cpu, cuda, cuda:1"] = "auto"
+    output_dir: Annotated[str | None, "by default a new folder under runs/"] = None
+    classifier: Annotated[str | None, "a reward classifier's folder, to judge episodes by"] = None
+
+    def __post_init__(self) -> None:
+        if check_count("seed", self.seed, least=0) >= 2**32:
+            raise ConfigError(f"seed must be from 0 to {2**32 - 1}, not {self.seed}.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CollectionOptions(RunOptions):
+    teleop: TeleopChoice = TeleopChoice("none")
+    fps: Annotated[float | None, "steps a second; by default a simulator runs flat out, or at 10 for a person"] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.fps is not None:
+            check_number("fps", self.fps, above=0)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EvalOptions(RunOptions):
+    checkpoint: Annotated[str | None, "a run's folder or one checkpoint; it brings its own env"] = None
+    agent: OwnAgent = None
+    eval: ScoreOptions = ScoreOptions()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RecordOptions(ExpertOptions, CollectionOptions):
+    episodes: int = 20
+    policy: Annotated[str, "expert: the teleoperator if there is one, else the scripted expert; or random"] = "expert"
+    checkpoint: Annotated[str | None, "a trained policy instead, which a teleoperator can take over from"] = None
+    agent: OwnAgent = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("episodes", self.episodes)
+        check_known([self.policy], ("expert", "random"), "There is no policy")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainOptions(CollectionOptions, Schedule):
+    dataset: DatasetChoice = DatasetChoice("so101_lift")
+    agent: AgentChoice = AgentChoice("bc")
+    capacity: Annotated[int, "steps in replay/"] = 1_000_000
+    eval: PeriodicScoreOptions = PeriodicScoreOptions()
+    link: LinkOptions = LinkOptions()
+    logger: Annotated[str | None, "tensorboard or wandb"] = None
+    compile: Annotated[bool, "torch.compile the losses"] = False
+    resume: Annotated[bool, "continue the run in output_dir"] = False
+    experiment: Annotated[str | None, "one of ours, one in config_dir, or a .yaml file"] = None
+    config_dir: Annotated[str | None, "a folder of your own experiments"] = None
+
+    def __post_init__(self) -> None:
+        CollectionOptions.__post_init__(self)
+        Schedule.__post_init__(self)
+        check_count("capacity", self.capacity)
+        check_flag("compile", self.compile)
+        check_flag("resume", self.resume)
+
+
+def from_dict(kind: type[Options], given: Mapping[str, Any], prefix: str = "") -> Options:
+    """Typed options from nested dicts, as a caller writes them and as a run saves them."""
+    fields = {field.name: field for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    if not isinstance(given, Mapping):
+        raise ConfigError(f"{prefix.rstrip('.')} must be a dict of {', '.join(fields)}; not {given!r:.200}.")
+    check_known((f"{prefix}{name}" for name in given), [prefix + name for name in fields])
+    values = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}
+    for name, field in fields.items():
+        if isinstance(default := field.default, Choice):
+            values[name] = default.of(given.get(name, default.name), name, default.name)
+        elif dataclasses.is_dataclass(default) and name in given:
+            values[name] = from_dict(type(default), given[name], f"{prefix}{name}.")
+    return kind(**values)
+
+
+def as_dict(value: Any) -> Any:
+    """Options as YAML can hold them, without the link's secret."""
+    if isinstance(value, Choice):
+        return as_dict(value.as_dict())
+    if dataclasses.is_dataclass(value):
+        return {
+            each.name: as_dict(getattr(value, each.name)) if each.repr else None for each in dataclasses.fields(value)
+        }
+    if isinstance(value, Mapping):
+        return {".".join(key) if isinstance(key, tuple) else key: as_dict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return list(map(as_dict, value))
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return value if isinstance(value, int | float | str | None) else str(value)

@@ -1,0 +1,42 @@
+"""What `train` returns."""
+
+import dataclasses
+from pathlib import Path
+
+from lerobot_rl.agents.base import Agent
+from lerobot_rl.agents.registry import name_of
+from lerobot_rl.evaluation.scores import Scores
+from lerobot_rl.inspection import notebook
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Run:
+    """A finished training run. Jupyter shows its curves, its scores and its videos.
+
+    Attributes:
+        agent: As it was after the last update.
+        scores: What `eval_policy` gave for the last checkpoint. None if the run had no env.
+        metrics: The rows of `metrics.csv`, each a dict of its `step` and what was measured there.
+        folder: Where the options, checkpoints, metrics, videos and collected episodes are.
+    """
+
+    agent: Agent
+    scores: Scores | None
+    metrics: list[dict[str, float]]
+    folder: Path
+
+    def __fspath__(self) -> str:
+        """So that a run stands for its folder in `load_agent` and `compare`."""
+        return str(self.folder)
+
+    def __repr__(self) -> str:
+        facts = [name_of(self.agent).rpartition(":")[2], f"{self.metrics[-1]['step']:,} updates"]
+        if self.scores and self.scores.has_success:
+            facts.append(f"{self.scores['pc_success']:.0f}% success")
+        if self.scores:
+            facts.append(f"return {self.scores['avg_sum_reward']:.4g}")
+        return f"Run({str(self.folder)!r}, {', '.join(facts)})"
+
+    def _repr_html_(self) -> str:
+        curves = notebook.figure_html(repr(self), self.folder / "curves.png")
+        return curves + (self.scores._repr_html_() if self.scores else "")

@@ -1,0 +1,64 @@
+"""Who plays a run's episodes: this process, or Ray workers."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torchrl.envs import EnvBase
+
+from lerobot_rl.agents.base import Agent
+from lerobot_rl.collect.local import LocalSource
+from lerobot_rl.collect.policies import Policy
+from lerobot_rl.collect.ray.player import check_unattended
+from lerobot_rl.collect.ray.source import RaySource
+from lerobot_rl.collect.ray.workers import Workers
+from lerobot_rl.collect.source import Source
+from lerobot_rl.errors import ConfigError
+from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.runs.envs import Envs, for_collecting, load_reward
+from lerobot_rl.runs.options import CollectionOptions, RunOptions, TrainOptions
+from lerobot_rl.signals import StopRequest
+
+COLLECTION_SEEDS = 2**31  # added to the run's seed, so that evaluation's starts stay unseen
+
+
+class Collection(NamedTuple):
+    start: Callable[[ExperienceReplay], Source]
+    env: EnvBase | None = None  # if it is in this process
+
+
+def prepare_source(
+    options: TrainOptions, envs: Envs, agent: Agent, stop: StopRequest, stack: contextlib.ExitStack
+) -> Collection:
+    """Whatever can be refused is refused here, before the run has a folder. `stack` closes the source."""
+    if reward := load_reward(options):
+        reward.share_backbone(agent)
+    around, seed = for_collecting(options, reward), (options.seed + COLLECTION_SEEDS) % 2**32
+    if workers := start_workers(options, envs, around, agent.policy, stack):
+
+        def start(replay: ExperienceReplay) -> Source:
+            source = RaySource(workers, seed, replay.episodes_written, stop)
+            return stack.enter_context(contextlib.closing(source))  # before the buffer is, since it may still write
+
+        return Collection(start)
+    env = stack.enter_context(envs.open(**around))
+    if env.ndim:
+        raise ConfigError("A run collects from one env, not from a batch. For several at once, use source=ray.")
+    return Collection(lambda replay: LocalSource(env, seed, replay.episodes_written, stop), env)
+
+
+def check_workers(options: RunOptions, envs: Envs) -> None:
+    """Call this before any device is opened."""
+    if options.source.workers:
+        check_unattended(envs.kind, options.env.settings.get("teleop"))
+        if isinstance(options, CollectionOptions):
+            check_unattended(None, options.teleop.name)
+
+
+def start_workers(
+    options: RunOptions, envs: Envs, around: dict[str, Any], policy: Policy | None, stack: contextlib.ExitStack
+) -> Workers | None:
+    """None unless the options ask for Ray."""
+    if (workers := options.source.workers) is None:
+        return None
+    return stack.enter_context(contextlib.closing(Workers(envs.for_workers(**around), policy, workers)))

@@ -1,0 +1,125 @@
+"""`train`: from names or ready objects to the typed options of a run."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from types import EllipsisType
+from typing import Any
+
+import gymnasium
+import torch
+from torchrl.envs import EnvBase
+
+from lerobot_rl.agents.base import Agent
+from lerobot_rl.agents.catalogue import is_at_hand
+from lerobot_rl.agents.registry import check_agent, place_of
+from lerobot_rl.envs.registry import make_env
+from lerobot_rl.errors import ConfigError
+from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.runs.choices import OBJECT, AgentChoice, DatasetChoice
+from lerobot_rl.runs.envs import Envs
+from lerobot_rl.runs.folder import defaults_for_resuming
+from lerobot_rl.runs.options import FOLLOWS_OFFLINE_STEPS, TrainOptions, from_dict
+from lerobot_rl.runs.result import Run
+from lerobot_rl.runs.training_run import Objects, run_training
+from lerobot_rl.training.learner import Callback
+
+Named = str | Mapping[str, Any]
+
+
+def train(
+    agent: Named | Agent | Callable[..., Agent] | EllipsisType = ...,
+    env: Named | EnvBase | gymnasium.Env | Callable[[], Any] | EllipsisType | None = ...,
+    dataset: Named | os.PathLike[str] | ExperienceReplay | EllipsisType | None = ...,
+    *,
+    callback: Callback | None = None,
+    **options: Any,
+) -> Run:
+    """Do what `lerobot-rl train` does: learn offline, online or both, with checkpoints, scores and videos.
+
+    Args:
+        agent: A name, such as "sac" or "package:Class"; `{"name": "sac", "lr": 1e-3}`; a class; or an agent.
+        env: An id; `{"id": "so101_lift", "cameras": True}`; an env; a function that makes one; or None for no env.
+        dataset: A path; "scripted"; `{"path": "demos.pkl", "resize": 64}`; a buffer or a view; or None for no data.
+        callback: Is given each row of metrics, with its `step`. If it returns True, the run is saved, scored and ended.
+        options: The command's, such as `output_dir`, `online_steps`, `seed`, `eval={"episodes": 20}`, `source="ray"`.
+
+    What is left out has the command's default or, with `resume=True`, the value that the run in `output_dir` saved.
+    An interrupt saves the run before `KeyboardInterrupt` is raised.
+    """
+    if options.get("experiment") or options.get("config_dir"):
+        raise ConfigError("Experiment files are for the command line. Give train their options as keywords.")
+    if not (callback is None or callable(callback)):
+        raise ConfigError(f"callback must be a function of the metrics, not {callback!r:.200}.")
+    env = make_env(env) if isinstance(env, gymnasium.Env) else env
+    described = {"agent": _describe_agent(agent), "env": _describe_env(env), "dataset": _describe_dataset(dataset)}
+    given = options | {name: value for name, value in described.items() if value is not ...}
+    if isinstance(given.get("source"), str):
+        given["source"] = {"name": given["source"]}
+    if given.get("resume"):
+        given = _over(defaults_for_resuming(given.get("output_dir"), given.get("agent", {}).get("name")), given)
+    typed = _typed(given)
+    if env is not ...:
+        named = frozenset({"id", *described["env"]})
+        typed = dataclasses.replace(typed, env=dataclasses.replace(typed.env, named=named))
+    ready = env if isinstance(env, EnvBase) else None
+    objects = Objects(
+        agent if isinstance(agent, Agent) or callable(agent) else None,
+        Envs(typed.env, env if callable(env) and ready is None else None, ready),
+        dataset if isinstance(dataset, ExperienceReplay) else None,
+        callback,
+    )
+    return run_training(typed, objects)
+
+
+def _typed(given: dict[str, Any]) -> TrainOptions:
+    typed = from_dict(TrainOptions, given)
+    name, setting = FOLLOWS_OFFLINE_STEPS
+    if typed.agent.name != name or setting in given.get("agent", {}):
+        return typed
+    return dataclasses.replace(typed, agent=AgentChoice(name, {**typed.agent.settings, setting: typed.offline_steps}))
+
+
+def _over(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Within a group, what is given changes the saved settings, unless it chooses another kind."""
+    merged = saved | given
+    for name, value in given.items():
+        if not (isinstance(value, Mapping) and isinstance(before := saved.get(name), Mapping)):
+            continue
+        if all(value[key] == before.get(key) for key in ("name", "id") if key in value):
+            merged[name] = {**before, **value}
+    return merged
+
+
+def _describe_agent(agent: Any) -> Any:
+    if isinstance(agent, Agent):
+        blueprint = check_agent(agent).blueprint
+        return (
+            {"name": blueprint.name, **blueprint.settings}
+            if blueprint and is_at_hand(blueprint.name)
+            else {"name": OBJECT}
+        )
+    if callable(agent) and not isinstance(agent, torch.nn.Module):
+        return {"name": place_of(agent) if is_at_hand(place_of(agent)) else OBJECT}
+    if not isinstance(agent, str | Mapping | EllipsisType):
+        raise ConfigError(
+            f"agent must be a name, a dict, a class or an Agent, such as a LossAgent; not {agent!r:.200}."
+        )
+    return {"name": agent} if isinstance(agent, str) else agent
+
+
+def _describe_env(env: Any) -> Any:
+    if isinstance(env, EnvBase):
+        return (not env.ndim and getattr(env, "recipe", None)) or {"id": OBJECT}
+    if callable(env):
+        return {"id": OBJECT}
+    return env if isinstance(env, Mapping | EllipsisType) else {"id": env}
+
+
+def _describe_dataset(dataset: Any) -> Any:
+    if isinstance(dataset, ExperienceReplay):
+        as_stored = not (dataset.storage.filters or dataset.storage.derived or dataset.has_transforms)
+        return {"path": str(dataset.root)} if as_stored else {"name": OBJECT}
+    if dataset is None or (isinstance(dataset, str) and dataset in DatasetChoice.names()):
+        return {"name": dataset or "none"}
+    return dataset if isinstance(dataset, Mapping | EllipsisType) else {"path": dataset}

@@ -1,0 +1,231 @@
+"""Puts a training run together: the agent, its data, its envs, its source and its folder."""
+
+import contextlib
+import dataclasses
+import logging
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from torchrl.envs import EnvBase
+from tqdm.auto import tqdm
+
+from lerobot_rl.agents.base import Agent
+from lerobot_rl.agents.registry import check_rewards, make_agent, name_of, spaces_for
+from lerobot_rl.agents.spaces import Spaces
+from lerobot_rl.envs.registry import class_of, declares_hardware
+from lerobot_rl.envs.traits import is_hardware, reports_success, step_limit
+from lerobot_rl.envs.wrappers.takeover import unaided
+from lerobot_rl.errors import ConfigError, StorageError
+from lerobot_rl.evaluation.scores import Scores
+from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.sampling.transforms import fresh_seed
+from lerobot_rl.runs import datasets, evaluate
+from lerobot_rl.runs.choices import OBJECT
+from lerobot_rl.runs.envs import Envs, for_scoring, load_reward, rewarded_by
+from lerobot_rl.runs.folder import check_startable, claim, save_options
+from lerobot_rl.runs.options import TrainOptions, as_dict
+from lerobot_rl.runs.result import Run
+from lerobot_rl.runs.sources import Collection, check_workers, prepare_source
+from lerobot_rl.signals import StopRequest
+from lerobot_rl.training.checkpoints import Checkpoint
+from lerobot_rl.training.learner import Callback, Learner
+from lerobot_rl.training.loggers import check_logger, open_logger
+from lerobot_rl.training.metrics import TABLE, MetricsLog
+
+log = logging.getLogger(__name__)
+
+Prepare = Callable[[TrainOptions, Envs, Agent, StopRequest, contextlib.ExitStack], Collection]
+
+
+@dataclasses.dataclass(frozen=True)
+class Objects:
+    """What a caller in Python gives ready, in place of what the options would make."""
+
+    agent: Agent | Callable[..., Agent] | None = None
+    envs: Envs | None = None
+    dataset: ExperienceReplay | None = None
+    callback: Callback | None = None
+
+
+def run_training(options: TrainOptions, given: Objects = Objects(), *, for_actors: Prepare | None = None) -> Run:
+    """Train, and print the outcome. With `for_actors`, the episodes are those that actors send.
+
+    After a signal, the run is saved and `KeyboardInterrupt` is raised.
+    """
+    options = dataclasses.replace(options, dataset=datasets.with_absolute_path(options.dataset))
+    envs, stop = given.envs or Envs(options.env), StopRequest()
+    check_startable(options)
+    check_logger(options.logger)
+    check_workers(options, envs)
+    prior = datasets.load_prior(options) if given.dataset is None else given.dataset
+    scripted = prior is None and options.dataset.name == "scripted"
+    schedule = options if prior is not None or scripted else dataclasses.replace(options, offline_steps=0)
+    with contextlib.ExitStack() as stack:
+        env, spaces = _open_for_scoring(options, envs, prior, stack, leave_hardware=for_actors is not None)
+        if env is not None and options.online_steps and (limit := step_limit(env) or 0) > options.capacity:
+            raise ConfigError(f"capacity is {options.capacity:,} steps, but one episode can take {limit:,}. Raise it.")
+        # Only now, and with a view of the data, so that a run depends on nothing that was drawn before it.
+        torch.manual_seed(options.seed)
+        prior = None if prior is None else prior.view(seed=fresh_seed())
+        agent = _make_agent(options, given.agent, spaces, prior)
+        demonstrate = datasets.prepare_demonstrations(options, envs, stack) if scripted else None
+        collection = (for_actors or prepare_source)(options, envs, agent, stop, stack) if options.online_steps else None
+
+        # Only now that everything has been checked is anything written.
+        folder = stack.enter_context(claim(options, "learner" if for_actors else "train", resume=options.resume))
+        resumed = Checkpoint.load(folder) if _has_begun(folder) else None
+        if demonstrate:
+            prior = demonstrate(folder / "demonstrations")
+            if agent is not given.agent:
+                agent.normalise_by(prior)
+        if env is not None and prior is not None:
+            datasets.warn_of_short_episodes(env, prior)
+        replay = stack.enter_context(_open_replay(folder / "replay", options.capacity, resumed)) if collection else None
+        watched = [each for each in (env, collection and collection.env) if each is not None]
+        scoring = None if env is None else _Scoring(env, agent, options, folder)
+        metrics = MetricsLog(folder, stack.enter_context(open_logger(options.logger, folder, as_dict(options))))
+        learner = Learner(
+            agent,
+            schedule,
+            metrics,
+            folder,
+            prior=prior,
+            replay=replay,
+            source=collection.start(replay) if collection and replay is not None else None,
+            evaluate=scoring,
+            eval_every=options.eval.every,
+            has_success=lambda: bool(options.classifier) or any(map(reports_success, watched)),
+            callback=given.callback,
+        )
+        if resumed:
+            learner.restore(resumed)
+        save_options(options, folder)  # as a resume may have changed them
+        _announce(name_of(agent), schedule, prior, learner)
+        try:
+            with stop:
+                checkpoint = learner.run(stop)
+        finally:
+            if stop:
+                print(f"To continue, run it again with {shlex.quote(f'output_dir={folder}')} resume=true")
+    if stop:
+        raise KeyboardInterrupt
+    if scoring is None:
+        print(f"Policy:  {checkpoint.path}")
+    return Run(agent, scoring.latest if scoring else None, metrics.rows, folder)
+
+
+@dataclasses.dataclass
+class _Scoring:
+    env: EnvBase
+    agent: Agent
+    options: TrainOptions
+    folder: Path
+    latest: Scores | None = None
+
+    def __call__(self, checkpoint: Checkpoint, last: bool) -> dict[str, float]:
+        """Where the agent can be made again, the weights are read back, so that the score is that of the file."""
+        policy: Any = self.agent.policy
+        if self.agent.blueprint and checkpoint.builder:
+            policy = evaluate.load_policy(checkpoint, self.env, str(self.agent.device), self.agent.blueprint.build)
+        videos = self.folder / "videos" / ("" if last else checkpoint.path.name)
+        with unaided(self.env):
+            scores = evaluate.score(
+                evaluate.in_process(self.env, policy), checkpoint, self.options, self.folder, videos
+            )
+        self.latest = scores
+        if last:
+            evaluate.print_scores(scores, checkpoint, self.folder)
+        else:
+            success = f"{scores['pc_success']:.0f}% success, " if scores.has_success else ""
+            tqdm.write(f"Update {checkpoint.step:,}: {success}return {scores['avg_sum_reward']:.2f}")
+        names = ("pc_success", "avg_sum_reward") if scores.has_success else ("avg_sum_reward",)
+        return {name: scores[name] for name in names}
+
+
+def _open_for_scoring(
+    options: TrainOptions,
+    envs: Envs,
+    prior: ExperienceReplay | None,
+    stack: contextlib.ExitStack,
+    *,
+    leave_hardware: bool,
+) -> tuple[EnvBase | None, Spaces | None]:
+    """The env in which the run is scored, if any, and its spaces. A simulator is scored by its own reward."""
+    if not envs.kind:
+        return None, None
+    if leave_hardware and declares_hardware(envs.kind):
+        return None, _spaces_of_absent_hardware(class_of(envs.kind), prior)
+    reward = rewarded_by(load_reward(options), only_hardware=True)
+    env = stack.enter_context(envs.open(**for_scoring(options.eval), **reward))
+    spaces = Spaces.of_env(env)
+    if leave_hardware and is_hardware(env):  # which only a wrapper or the env itself could say
+        env.close()
+        return None, spaces
+    return env, spaces
+
+
+def _spaces_of_absent_hardware(kind: Any, prior: ExperienceReplay | None) -> Spaces:
+    """The hardware is the actor's, so a learner goes by the demonstrations, and by the bounds that the class has."""
+    if prior is None or not len(prior):
+        raise ConfigError("A learner never opens hardware, so it needs demonstrations, as dataset.path=FOLDER.")
+    spaces, space = Spaces.of_dataset(prior), getattr(kind, "action_space", None)
+    bounds = (
+        (space.low, space.high) if isinstance(space, gymnasium.spaces.Box) else getattr(kind, "action_bounds", None)
+    )
+    if bounds is None:
+        log.warning("Actions stay within the demonstrations' range. For more, give the env's class an action_space.")
+        return spaces
+    low, high = (np.broadcast_to(np.ravel(bound), spaces.action.shape).tolist() for bound in bounds)
+    return dataclasses.replace(spaces, bounds=(low, high))
+
+
+def _make_agent(
+    options: TrainOptions,
+    given: Agent | Callable[..., Agent] | None,
+    spaces: Spaces | None,
+    prior: ExperienceReplay | None,
+) -> Agent:
+    if isinstance(agent := given, Agent):
+        spaces = spaces_for(spaces, prior)
+        if agent.spaces.schema:
+            agent.spaces.check_fits(spaces, ("the agent", "this run"), "Make it for this env and dataset.")
+        else:
+            agent.spaces = spaces
+        check_rewards(agent, prior)
+        if options.compile:
+            agent.compile()
+    elif (kind := agent or str(options.agent.name)) == OBJECT:
+        raise ConfigError("This run's agent is a Python object. Make it again, and give it to lerobot_rl.train.")
+    else:
+        agent = make_agent(
+            kind, spaces, prior, device=options.device, compile=options.compile, **options.agent.settings
+        )
+    if options.online_steps and not agent.needs_rewards:
+        raise ConfigError(f"'{name_of(agent)}' only imitates, so it cannot learn online. Try agent=sac.")
+    agent.env_recipe = None if options.env.name in (None, OBJECT) else as_dict(options.env)
+    return agent
+
+
+def _has_begun(folder: Path) -> bool:
+    """A run's first checkpoint precedes its first metric and its first collected step."""
+    return (folder / TABLE).exists() or any(folder.glob("checkpoints/step_*"))
+
+
+def _open_replay(folder: Path, capacity: int, resumed: Checkpoint | None) -> ExperienceReplay:
+    if resumed and resumed.env_steps and not folder.exists():
+        raise StorageError(f"{folder} is missing, so the run cannot resume with what it had collected.")
+    return ExperienceReplay(folder, capacity)
+
+
+def _announce(agent: str, schedule: TrainOptions, prior: ExperienceReplay | None, learner: Learner) -> None:
+    parts = [] if prior is None else [f"{len(prior):,} steps in {prior.num_episodes:,} episodes"]
+    if schedule.online_steps:
+        parts.append(f"{schedule.online_steps:,} online steps, at a replay ratio of {schedule.replay_ratio:g}")
+    print(f"Training {agent.rpartition(':')[2]} on {' and '.join(parts)}.", flush=True)
+    if learner.step or learner.env_steps:
+        print(f"Resuming after {learner.step:,} updates and {learner.env_steps:,} online steps.", flush=True)

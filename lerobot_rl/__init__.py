@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from lerobot_rl.replay.sampling.prioritized import PrioritizedSampler
     from lerobot_rl.replay.sampling.samplers import EpochSampler, UniformSampler, WindowSampler
     from lerobot_rl.replay.sampling.transforms import RandomShift
+    from lerobot_rl.runs.compare import compare
     from lerobot_rl.runs.result import Run
     from lerobot_rl.runs.train import train
     from lerobot_rl.training.checkpoints import load_agent, save_agent
@@ -46,6 +47,7 @@ _MODULES = {
     "SimxarmExperienceReplay": "data.simxarm",
     "UniformSampler": "replay.sampling.samplers",
     "WindowSampler": "replay.sampling.samplers",
+    "compare": "runs.compare",
     "convert": "data.convert",
     "eval_policy": "evaluation.scores",
     "load_agent": "training.checkpoints",
@@ -77,6 +79,7 @@ __all__ = [
     "SimxarmExperienceReplay",
     "UniformSampler",
     "WindowSampler",
+    "compare",
     "convert",
     "eval_policy",
     "load_agent",

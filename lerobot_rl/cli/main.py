@@ -13,6 +13,7 @@ from lerobot_rl.errors import ConfigError, LeRobotRLError, check_known
 COMMANDS = {
     "train": "train a policy on a dataset, then score and film it",
     "eval": "score and film a checkpoint, or a random policy",
+    "compare": "summarise groups of runs over their seeds, and plot their curves",
     "record": "record episodes of an operator, a scripted expert or a policy into a buffer",
     "hil": "learn with an operator in the loop: a learner and an actor on this machine",
     "learner": "train on the episodes that actors send, and serve them the weights",
@@ -48,7 +49,7 @@ def _run(name: str, arguments: list[str]) -> None:
     command = importlib.import_module(f"lerobot_rl.cli.commands.{name}")
     flags = [argument for argument in arguments if argument in ("-h", "-m") or argument.startswith("--")]
     rest = [argument for argument in arguments if argument not in flags]
-    if unknown := [flag for flag in flags if flag not in ("-h", "--help")]:
+    if unknown := [flag for flag in flags if flag not in ("-h", "--help", "-m", "--multirun")]:
         raise ConfigError(
             f"'{unknown[0]}' is not understood. Options are written without dashes, as in seed=1 or config_dir=FOLDER."
         )
@@ -56,6 +57,10 @@ def _run(name: str, arguments: list[str]) -> None:
         from lerobot_rl.cli.config.help import describe
 
         print(f"{command.__doc__}\n{describe(command.Options, rest)}")
+    elif flags:
+        from lerobot_rl.cli.config.multirun import run_all
+
+        run_all(command, rest)
     else:
         command.run(rest)
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 import statistics
 import time
 from collections.abc import Iterator
@@ -21,12 +20,11 @@ from lerobot_rl.durable import PathLike
 from lerobot_rl.envs.traits import reports_success, step_limit
 from lerobot_rl.episode import REWARD, SUCCESS
 from lerobot_rl.errors import check_count, check_number
+from lerobot_rl.evaluation.intervals import wilson_interval
 from lerobot_rl.evaluation.videos import Filming
 from lerobot_rl.inspection import notebook
 
 log = logging.getLogger(__name__)
-
-_Z_95 = statistics.NormalDist().inv_cdf(0.975)
 
 
 class Scores(dict[str, Any]):
@@ -114,13 +112,6 @@ def summarise(rows: list[dict[str, Any]], seconds: float, has_success: bool) -> 
     )
     scores.has_success = has_success or successes > 0
     return scores
-
-
-def wilson_interval(successes: int, trials: int) -> list[float]:
-    """In percent. Unlike the normal approximation, it stays honest at 0 and 100%."""
-    centre = successes + _Z_95**2 / 2
-    radius = _Z_95 * math.sqrt(successes * (trials - successes) / trials + _Z_95**2 / 4)
-    return [round(100 * (centre + sign * radius) / (trials + _Z_95**2), 6) + 0.0 for sign in (-1, 1)]
 
 
 @contextlib.contextmanager

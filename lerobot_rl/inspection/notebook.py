@@ -113,6 +113,10 @@ def figure_html(title: str, path: Path) -> str:
     return _heading(title) + (_image(pictures.data_uri("image/png", path.read_bytes())) if path.is_file() else "")
 
 
+def comparison_html(table: list[list[str]], png: bytes) -> str:
+    return _table(table) + _image(pictures.data_uri("image/png", png))
+
+
 def show_episodes() -> None:
     """An episode is a plain TensorDict, so IPython has to be told how to show one. A user's own way stays."""
     if (ipython := sys.modules.get("IPython")) and (shell := ipython.get_ipython()):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import lerobot_rl as lr
-from lerobot_rl.evaluation.scores import wilson_interval
+from lerobot_rl.evaluation.intervals import wilson_interval
 from lerobot_rl.video import VideoWriter, read_frames, video_size
 from tests.toy_env import Blind, Countdown, countdown, scripted
 

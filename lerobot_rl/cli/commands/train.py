@@ -4,6 +4,8 @@ lerobot-rl train
 lerobot-rl train dataset.path=FILE env=gym env.id=Hopper-v4 agent=bc seed=0 output_dir=DIR
 lerobot-rl train experiment=so101_rlpd output_dir=DIR
 lerobot-rl train experiment=mine config_dir=FOLDER
+lerobot-rl train agent=my_package:MyAgent online_steps=5000
+lerobot-rl train --multirun seed=0,1,2 agent=bc,iql output_dir=DIR
 lerobot-rl train output_dir=DIR resume=true
 """
 

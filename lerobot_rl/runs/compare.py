@@ -1,0 +1,194 @@
+"""`compare`: groups of runs, summarised over their seeds."""
+
+import glob
+import io
+import json
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from lerobot_rl import durable
+from lerobot_rl.errors import ConfigError, suggestion
+from lerobot_rl.evaluation.intervals import bootstrap_interval, interquartile_mean
+from lerobot_rl.inspection import notebook
+from lerobot_rl.runs.folder import CONFIG, leaves, read_options
+from lerobot_rl.training.metrics import read_metrics
+
+log = logging.getLogger(__name__)
+
+Runs = durable.PathLike | Iterable[durable.PathLike]
+Rows = list[dict[str, float]]
+
+# Runs that differ only in these are repeats of one experiment.
+_INCIDENTAL = {"seed", "output_dir", "resume", "config_dir", "logger", "link", "device", "compile", "checkpoint_every"}
+_CURVE_POINTS = 200
+
+
+class Curve(NamedTuple):
+    x: np.ndarray
+    mean: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+class Comparison(dict[str, dict[str, Any]]):
+    """For each group: its `runs`, their last `values` at their `steps`, the `iqm` of those, and its 95% `ci`.
+
+    `print` gives a table, and Jupyter shows that with the curves. With one run there is no interval, and `ci` is None.
+    """
+
+    def __init__(self, groups: Mapping[str, Mapping[Path, Rows]], metric: str) -> None:
+        self.metric = metric
+        measured = {
+            name: {run: _measuring(metric, run, rows) for run, rows in runs.items()} for name, runs in groups.items()
+        }
+        online = all(_advances(rows, "env_steps") for runs in measured.values() for rows in runs.values())
+        self._along = "env_steps" if online else "step"
+        self._curves = {name: _curve(list(runs.values()), self._along, metric) for name, runs in measured.items()}
+        for name, runs in measured.items():
+            values = [rows[-1][metric] for rows in runs.values()]
+            self[name] = {
+                "runs": list(map(str, runs)),
+                "steps": [rows[-1]["step"] for rows in runs.values()],
+                "values": values,
+                "iqm": float(interquartile_mean(np.array(values))),
+                "ci": list(map(float, bootstrap_interval(np.array(values)))) if len(values) > 1 else None,
+            }
+
+    def __str__(self) -> str:
+        table = self._table()
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+
+    def _repr_html_(self) -> str:
+        return notebook.comparison_html(self._table(), self._plot())
+
+    def _table(self) -> list[list[str]]:
+        table = [["", "runs", "updates", f"{self.metric} (IQM)", "95% interval"]]
+        for name, group in self.items():
+            steps = " to ".join(f"{step:,}" for step in sorted({min(group["steps"]), max(group["steps"])}))
+            interval = " to ".join(f"{end:.4g}" for end in group["ci"]) if group["ci"] else "needs more runs"
+            table.append([name, str(len(group["runs"])), steps, f"{group['iqm']:.4g}", interval])
+        return table
+
+    def _plot(self) -> bytes:
+        figure = Figure(figsize=(7, 4), layout="constrained")
+        axes = figure.add_subplot(xlabel="env steps" if self._along == "env_steps" else "updates")
+        axes.set_ylabel(f"{self.metric}: IQM and 95% interval", parse_math=False)
+        lines = []
+        for number, curve in enumerate(self._curves.values()):
+            lines += axes.plot(curve.x, curve.mean, "o-" if len(curve.x) < 20 else "-", color=f"C{number}")
+            if len(curve.x) == 1:
+                axes.vlines(curve.x, curve.low, curve.high, color=f"C{number}", alpha=0.4, linewidth=6)
+            else:
+                axes.fill_between(curve.x, curve.low, curve.high, color=f"C{number}", alpha=0.2, linewidth=0)
+        for text in axes.legend(lines, list(self), frameon=False).get_texts():
+            text.set_parse_math(False)
+        axes.grid(alpha=0.3)
+        figure.savefig(file := io.BytesIO(), format="png", dpi=100)
+        return file.getvalue()
+
+
+def compare(
+    runs: Mapping[str, Runs] | Runs, *, metric: str | None = None, plot: durable.PathLike | None = None
+) -> Comparison:
+    """Summarise groups of runs by the interquartile mean of their last scores, with a bootstrap interval over the runs.
+
+    `runs` gives each group's folders, globs or `Run`s by its name. Without names, runs are grouped by their options:
+    those that differ only in their seed go together. `metric` is a column of `metrics.csv`; by default the success
+    rate, or else the return. `plot` names a PNG file for the curves.
+    """
+    if plot is not None and Path(plot).suffix.lower() != ".png":
+        raise ConfigError(f"plot names the picture to write, which must end in .png, not '{plot}'.")
+    groups = (
+        {str(name): _find(each) for name, each in runs.items()} if isinstance(runs, Mapping) else _group(_find(runs))
+    )
+    if not groups:
+        raise ConfigError("There are no runs to compare.")
+    tables = {name: {run: read_metrics(run) for run in members} for name, members in groups.items()}
+    comparison = Comparison(
+        tables, metric or _default_metric([rows for runs in tables.values() for rows in runs.values()])
+    )
+    if plot is not None:
+        with durable.atomic_path(Path(plot).expanduser()) as draft:
+            draft.write_bytes(comparison._plot())
+    return comparison
+
+
+def _find(runs: Runs) -> list[Path]:
+    patterns = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
+    found = {run.resolve(): run for pattern in patterns for run in _matching(Path(pattern).expanduser())}
+    if not found:
+        raise ConfigError(f"There is no training run in {', '.join(map(os.fspath, patterns)) or 'an empty list'}.")
+    return list(found.values())
+
+
+def _matching(pattern: Path) -> Iterator[Path]:
+    """A folder of runs, as `--multirun` makes, stands for those runs."""
+    paths = [pattern] if pattern.exists() else sorted(map(Path, glob.glob(str(pattern))))  # noqa: PTH207 (it may be absolute)
+    if not paths:
+        raise ConfigError(f"Nothing matches {pattern}.")
+    for path in paths:
+        folders = [path] if (path / CONFIG).is_file() else sorted(config.parent for config in path.glob(f"*/{CONFIG}"))
+        runs = [folder for folder in folders if (folder / "checkpoints").is_dir() or (folder / "metrics.csv").exists()]
+        if not runs:
+            log.warning("%s is left out, as it holds no training run.", path)
+        yield from runs
+
+
+def _group(runs: list[Path]) -> dict[str, list[Path]]:
+    """Each group is named by the options in which it differs from the others."""
+    options = {
+        run: {key: value for key, value in leaves(read_options(run)) if key.partition(".")[0] not in _INCIDENTAL}
+        for run in runs
+    }
+    keys = dict.fromkeys(key for each in options.values() for key in each)
+    telling = [key for key in keys if len({json.dumps(each[key]) for each in options.values() if key in each}) > 1]
+    telling.sort(key=lambda key: not (key == "experiment" or key.endswith((".name", ".id"))))
+    groups: dict[str, list[Path]] = {"": runs}
+    for key in telling:  # only those that split a group further, so that agent=sac is not followed by all its settings
+        split: dict[str, list[Path]] = {}
+        for name, members in groups.items():
+            values = {run: options[run].get(key) for run in members}
+            differ = len(set(map(json.dumps, values.values()))) > 1
+            for run, value in values.items():
+                label = f"{name} {key.removesuffix('.name')}={value}".strip() if differ else name
+                split.setdefault(label, []).append(run)
+        groups = split
+    return {name or str(options[runs[0]]["agent.name"]): members for name, members in groups.items()}
+
+
+def _default_metric(tables: list[Rows]) -> str:
+    """Where nothing ever succeeded, the return says more."""
+    successes = [[row["pc_success"] for row in rows if "pc_success" in row] for rows in tables]
+    return "pc_success" if all(successes) and any(map(any, successes)) else "avg_sum_reward"
+
+
+def _measuring(metric: str, run: Path, rows: Rows) -> Rows:
+    if measured := [row for row in rows if metric in row]:
+        return measured
+    known = {name for row in rows for name in row} - {"step"}
+    advice = f"For metric=: {suggestion(metric, known)}" if known else "It has logged nothing yet."
+    raise ConfigError(f"{run} has no '{metric}' in its metrics. {advice}")
+
+
+def _advances(rows: Rows, name: str) -> bool:
+    return all(name in row for row in rows) and bool((np.diff([0, *(row[name] for row in rows)]) > 0).all())
+
+
+def _curve(runs: list[Rows], along: str, metric: str) -> Curve:
+    """Over the stretch that every run covers, or else at their last points."""
+    xs, ys = ([np.array([row[name] for row in rows]) for rows in runs] for name in (along, metric))
+    first, last = max(x[0] for x in xs), min(x[-1] for x in xs)
+    if first < last:
+        grid = np.linspace(first, last, min(max(map(len, xs)), _CURVE_POINTS))
+        values = np.stack([np.interp(grid, x, y) for x, y in zip(xs, ys, strict=True)], 1)
+    else:
+        grid, values = np.array([np.mean([x[-1] for x in xs])]), np.array([[y[-1] for y in ys]])
+    low, high = np.array([bootstrap_interval(point) for point in values]).T
+    return Curve(grid, interquartile_mean(values), low, high)

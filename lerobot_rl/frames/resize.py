@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from lerobot_rl.episode import Key, key_name
 from lerobot_rl.errors import ConfigError, suggestion
@@ -33,6 +32,8 @@ def resize_frames(frames: np.ndarray, size: Sequence[int] | None, box: Sequence[
         frames = frames[..., top : top + height, left : left + width]
     if size is None or frames.shape[-2:] == tuple(size):
         return frames
+    import torch  # only now, since the command's help reads the options of cameras
+
     batch = frames.reshape(-1, *frames.shape[-3:])
     if not batch.flags.writeable or min(batch.strides) < 0:  # torch wraps neither
         batch = batch.copy(order="K")

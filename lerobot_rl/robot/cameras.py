@@ -97,6 +97,7 @@ class Camera:
     ) -> None:
         self._name, self._source, self._crop, self._max_age = name, source, crop, max_age
         self._size = None if size is None else check_size(size, "image_size")
+        resize_frames(np.zeros((3, 1, 1), np.uint8), self._size)  # its first call is slow, and must not age a frame
         self._newest: tuple[float, Image.Image, np.ndarray] | None = None
         self._error: Exception | None = None
         self._started = threading.Event()

@@ -41,7 +41,7 @@ class Ours:
         self.agent = lr.make_agent("sac", env, device="cpu", **SETTINGS)
         self.policy = self.agent.policy
         self.replay = lr.ExperienceReplay(folder / "replay", capacity=CONFIG["capacity"])
-        self.source = LocalSource(env, 1000 + seed, 0, StopRequest())
+        self.source = LocalSource(env, 1000 + seed, self.replay, StopRequest())
 
     def train_until(self, steps):
         schedule = Schedule(offline_steps=0, online_steps=steps, log_every=CONFIG["log_every"], checkpoint_every=steps)

@@ -51,7 +51,7 @@ def collection_rate(workers: Workers, agent: Agent, replay: lr.ExperienceReplay,
         while replay.num_episodes < episodes:
             if source.wants_policy(idle=True):
                 source.publish(agent.policy, replay.num_episodes)
-            source.poll(lambda episode, origin: replay.extend(episode, origin=origin), idle=True)
+            source.poll(lambda delivery, origin: delivery.write_to(replay, origin), idle=True)
         marks.append((len(replay), time.perf_counter()))
     return (marks[1][0] - marks[0][0]) / (marks[1][1] - marks[0][1])
 
@@ -68,7 +68,7 @@ def ingest_rate(workers: Workers, agent: Agent, replay: lr.ExperienceReplay) -> 
     steps, size, start = 0, 0, time.perf_counter()
     for number, payload in enumerate(workers.map(itertools.repeat(same_episode))):
         workers.share(wire.encode_weights(agent.policy))
-        episode = stamp(wire.decode_episode(payload), number)
+        episode = stamp(wire.decode_episode(payload).steps, number)
         steps, size = steps + len(replay.extend(episode, origin=("ingest", number))), size + len(payload)
         if (seconds := time.perf_counter() - start) > SECONDS:
             break

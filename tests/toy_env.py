@@ -81,6 +81,24 @@ class Reach(gymnasium.Env):
         return frame
 
 
+class Webcam(gymnasium.Env):
+    """Frames that are large and not square: a smooth picture, whose top left corner has the time as its shade."""
+
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def __init__(self, steps=6, width=300):
+        self.steps, self.observation_space = steps, spaces.Box(0, 255, (150, width, 3), np.uint8)
+        self.picture = (np.indices((150, width, 3))[:2].sum(0) // 8 * 3).astype(np.uint8)
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return self.picture, {}
+
+    def step(self, action):
+        self.time += 1
+        return self.picture + np.uint8(self.time), 0.0, False, self.time == self.steps, {}
+
+
 def random_play(folder, env, episodes):
     replay = lr.ExperienceReplay(folder, capacity=10_000)
     replay.extend(torch.cat(list(lr.rollout(env, None, episodes, seed=0))))

@@ -9,6 +9,7 @@ from tensordict import TensorDictBase
 from torch import nn
 
 from lerobot_rl.agents.contract import history_of
+from lerobot_rl.agents.framing import small_view
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.sampling.options import SampleOptions
@@ -55,7 +56,7 @@ class Agent(abc.ABC):
     def view(self, replay: ExperienceReplay, **options: Unpack[SampleOptions]) -> ExperienceReplay:
         """A view of a buffer whose batches suit this agent."""
         stacking = SampleOptions(frame_stack=length) if (length := history_of(self.policy)) else SampleOptions()
-        return replay.view(**(stacking | self.sampling | options))
+        return small_view(self.spaces, replay).view(**(stacking | self.sampling | options))
 
     def normalise_by(self, dataset: ExperienceReplay) -> None:  # noqa: B027 (optional)
         """Called once with the prior data, if there is any, before the first update."""

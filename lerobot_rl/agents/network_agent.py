@@ -10,6 +10,7 @@ from torch import nn
 
 from lerobot_rl.agents.backbone import Pretrained
 from lerobot_rl.agents.base import Agent, Metrics
+from lerobot_rl.agents.framing import small_view
 from lerobot_rl.agents.perception import Perception
 from lerobot_rl.agents.policy import NetworkPolicy
 from lerobot_rl.agents.settings import DEFAULT_BACKBONE, Settings
@@ -48,7 +49,7 @@ class NetworkAgent(Agent):
         """A view of a buffer whose batches suit this agent, and carry the features of its frozen backbone."""
         sampling = self.sampling.copy()
         shift = sampling.pop("transform", None)
-        view = replay.view(**(sampling | options))
+        view = small_view(self.spaces, replay).view(**(sampling | options))
         if isinstance(shift, RandomShift):  # after the buffer's own transforms, and with draws of its own
             view.append_transform(RandomShift(shift.pixels))
         self._perception.serve_features(view)

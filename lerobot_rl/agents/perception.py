@@ -78,13 +78,15 @@ class Perception(nn.Module):
                     progress.update(len(steps))
                     return frozen.recall(steps[camera])
 
-                replay.derive(self._features_key(camera), encode, producer=f"backbone {frozen.digest}, v1")
+                replay.derive(
+                    self._features_key(camera), encode, producer=f"backbone {frozen.digest}, v1", per_step=True
+                )
             if not replay.has_transforms:
                 replay.storage.unsampled.add(camera)
 
     def add_features(self, episode: TensorDictBase) -> TensorDictBase:
         episode = episode.copy()
-        for camera in self.cameras if self.frozen else ():
+        for camera in self._cameras_in(episode):
             assert self.frozen
             features = self.frozen.recall(torch.cat([episode[camera], episode["next", *camera][-1:]]))
             episode.update(
@@ -93,7 +95,7 @@ class Perception(nn.Module):
         return episode
 
     def take_features(self, episode: TensorDictBase) -> TensorDictBase:
-        for camera in self.cameras if self.frozen else ():
+        for camera in self._cameras_in(episode):
             assert self.frozen
             size = self.sizes[self.keys.index(camera)]
             for side in (episode, episode["next"][-1:]):
@@ -108,6 +110,11 @@ class Perception(nn.Module):
     def set_extra_state(self, state: torch.Tensor) -> None:
         if self.frozen and not torch.equal(state.cpu(), self.get_extra_state()):
             raise StorageError(f"The backbone '{self.frozen.name}' has other weights than this agent was trained on.")
+
+    def _cameras_in(self, episode: TensorDictBase) -> list[Key]:
+        """Those whose frames an episode has just as the frozen backbone sees them: not encoded, and not larger."""
+        frames = {camera: episode.get(camera, None) for camera in self.cameras if self.frozen}
+        return [key for key, each in frames.items() if each is not None and each.shape[1:] == self.fields[key].shape]
 
     def _features(self, steps: TensorDictBase, frozen: FrozenBackbone, acting: bool) -> dict[Key, torch.Tensor]:
         cached = {camera: steps.get(self._features_key(camera), None) for camera in self.cameras}

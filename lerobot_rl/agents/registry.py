@@ -1,6 +1,6 @@
 """`make_agent`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,9 +8,11 @@ from torchrl.envs import EnvBase
 
 from lerobot_rl.agents.base import Agent, Blueprint
 from lerobot_rl.agents.catalogue import builder_named, settings_of
+from lerobot_rl.agents.framing import frame_policy, small_view
 from lerobot_rl.agents.network_agent import NetworkAgent
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.errors import ConfigError, DatasetError, check_keywords
+from lerobot_rl.frames.resize import Framing
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.sampling.options import check_device
 
@@ -22,20 +24,23 @@ def make_agent(
     *,
     device: str | torch.device = "auto",
     compile: bool = False,
+    resize: int | Sequence[int] | None = None,
+    crop: Sequence[int] | Mapping[str, Any] | None = None,
     **settings: Any,
 ) -> Agent:
     """An untrained agent for an env, a dataset, or both, in which case they must fit.
 
     `name` is one of ours, a registered one, "package:Class", or a subclass of `Agent` itself.
     The dataset's exact statistics normalise the agent's inputs; the env's bounds limit its actions.
+    With `resize` or `crop`, or a dataset that is such a view, it learns from small frames and acts on full-size ones.
     """
     if not isinstance(env, EnvBase | Spaces | None) or not isinstance(dataset, ExperienceReplay | None):
         raise ConfigError("make_agent takes an env from make_env, and then a dataset from load_dataset.")
-    agent = build_agent(name, spaces_for(env, dataset), device, settings)
+    agent = build_agent(name, spaces_for(env, dataset, Framing.of(resize, crop)), device, settings)
     agent.env_recipe = getattr(env, "recipe", None) if isinstance(env, EnvBase) and not env.ndim else None
     check_rewards(agent, dataset)
     if dataset is not None:
-        agent.normalise_by(dataset)
+        agent.normalise_by(small_view(agent.spaces, dataset))
     elif isinstance(agent, NetworkAgent) and agent.needs_rewards and not agent.spaces.bounds:
         raise ConfigError(f"'{name}' needs the range of the actions: give the env bounds, or pass a dataset.")
     if compile:
@@ -43,7 +48,7 @@ def make_agent(
     return agent
 
 
-def spaces_for(env: EnvBase | Spaces | None, dataset: ExperienceReplay | None) -> Spaces:
+def spaces_for(env: EnvBase | Spaces | None, dataset: ExperienceReplay | None, framing: Framing) -> Spaces:
     """The env's or else the dataset's. Given both, they must fit."""
     if dataset is not None and not len(dataset):
         raise DatasetError(f"{dataset.root} has no steps to learn from.")
@@ -51,6 +56,9 @@ def spaces_for(env: EnvBase | Spaces | None, dataset: ExperienceReplay | None) -
     spaces = Spaces.of_env(env) if isinstance(env, EnvBase) else env or recorded
     if spaces is None:
         raise ConfigError("An agent needs an env or a dataset to take the observations and actions from.")
+    if not framing and recorded and recorded.full_size and recorded.full_size == spaces.unframed.cameras:
+        framing = recorded.framing
+    spaces = spaces.framed(framing) if framing else spaces
     if recorded:
         recorded.check_fits(spaces, ("the dataset", "the env"), "Use the env it was recorded in, or none (env=none).")
     return spaces
@@ -86,9 +94,14 @@ def build_agent(
     defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
     plain = {key: value for key, value in defaults.items() if isinstance(value, int | float | str | tuple | None)}
     agent.blueprint = Blueprint(name, plain | dict(settings), builder)
-    if not agent.spaces.schema:  # as a LossAgent's are
-        agent.spaces = spaces
+    adopt(agent, spaces)
     return agent
+
+
+def adopt(agent: Agent, spaces: Spaces) -> None:
+    """Give an agent that was put together directly, as a `LossAgent` is, its spaces and their framing."""
+    agent.spaces = spaces
+    frame_policy(spaces, agent.policy)
 
 
 def check_agent(agent: object) -> Agent:

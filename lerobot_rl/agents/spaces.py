@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
 from torchrl.data import Bounded, Categorical
 from torchrl.envs import EnvBase
 
@@ -14,6 +13,7 @@ from lerobot_rl.episode import (
     INTERVENTION,
     REWARD,
     SUCCESS,
+    Columns,
     Field,
     Key,
     Schema,
@@ -22,11 +22,10 @@ from lerobot_rl.episode import (
     is_observation,
     key_name,
 )
-from lerobot_rl.errors import DatasetError, SchemaError
+from lerobot_rl.errors import ConfigError, DatasetError, SchemaError
+from lerobot_rl.frames.resize import Framing, check_fits
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.checks import BOOKKEEPING
 from lerobot_rl.replay.disk.layout import schema_from_json, schema_to_json
-from lerobot_rl.upstream import to_columns
 
 FEATURES: Key = ("observation", "cached_features")  # where a frozen backbone's features are in a batch
 
@@ -36,6 +35,8 @@ class Spaces:
     schema: Schema  # the observations and the action
     bounds: tuple[list[float], list[float]] | None = None  # of a continuous action
     choices: int | None = None  # of a discrete one
+    framing: Framing = Framing()  # noqa: RUF009 (it is frozen)
+    full_size: Schema = dataclasses.field(default_factory=dict)  # the images before `framing` made those of `schema`
 
     @classmethod
     def of_env(cls, env: EnvBase) -> "Spaces":
@@ -52,15 +53,20 @@ class Spaces:
         """As its batches have them, after any transform."""
         example = {as_key(key): value for key, value in dataset.view(seed=0)[:1].cpu().items(True, True)}
         schema = {key: Field.of(value.numpy()) for key, value in example.items() if _concerns_an_agent(key)}
+        framed: dict[str, Any] = {}
+        if len(framings := dataset.storage.derived.framings()) == 1 and not dataset.has_transforms:
+            recorded = dataset.storage.folder.schema
+            full_size = {key: recorded[key] for key in schema if key in recorded and recorded[key].is_image}
+            framed = {"framing": framings[0], "full_size": full_size}
         if schema.get(ACTION) != Field((), np.dtype(np.int64)):
-            return cls(schema)
+            return cls(schema, **framed)
         low, high = (int(dataset.statistics([ACTION])["action", end]) for end in ("min", "max"))
         if low < 0:
             raise DatasetError(
                 f"The actions are whole numbers from {low} to {high}, but choices are numbered from 0. "
                 f"Add {-low} to them, or store them as floats if they are amounts."
             )
-        return cls(schema, choices=high + 1)
+        return cls(schema, choices=high + 1, **framed)
 
     @property
     def action(self) -> Field:
@@ -70,29 +76,63 @@ class Spaces:
     def observations(self) -> Schema:
         return {key: field for key, field in sorted(self.schema.items()) if key != ACTION}
 
+    @property
+    def cameras(self) -> Schema:
+        return {key: field for key, field in self.observations.items() if field.is_image}
+
+    @property
+    def unframed(self) -> "Spaces":
+        """With the images at the size at which they were captured."""
+        return Spaces(self.schema | self.full_size, self.bounds, self.choices)
+
+    def framed(self, framing: Framing) -> "Spaces":
+        """With the captured images cropped and resized."""
+        spaces, small = self.unframed, {}
+        if framing and not spaces.cameras:
+            raise ConfigError("resize and crop are for cameras, and there are none.")
+        for key, box in framing.boxes(spaces.cameras).items():
+            captured = spaces.schema[key].shape[1:]
+            if box:
+                check_fits(box, captured, f"'{key_name(key)}'")
+            size = framing.resize or (box[2:] if box else captured)
+            if size == captured and box and box[2:] != captured:  # nothing would tell a small frame from a full one
+                raise ConfigError(f"With a crop, resize cannot be {list(size)}, the size of '{key_name(key)}' itself.")
+            small[key] = Field((3, *size), np.dtype(np.uint8))
+        if small == spaces.cameras:
+            return spaces
+        return Spaces(spaces.schema | small, self.bounds, self.choices, framing, spaces.cameras)
+
     def check_fits(self, other: "Spaces", names: tuple[str, str], advice: str) -> None:
-        difference = first_difference(self.schema, other.schema, names)
+        """Images fit if they are alike as they are seen, or as they were captured."""
+        difference = first_difference(self.unframed.schema, other.unframed.schema, names)
+        if self.framing and other.framing and self.framing != other.framing:
+            difference = f"the frames are {self.framing} in {names[0]} but {other.framing} in {names[1]}"
+        elif self.schema == other.schema:
+            difference = None
         if not difference and self.choices and other.choices and self.choices > other.choices:
             difference = f"'action' has {self.choices} choices in {names[0]} but {other.choices} in {names[1]}"
         if difference:
             raise SchemaError(f"{names[0].capitalize()} does not fit {names[1]}: {difference}. {advice}")
 
-    def check_episode(self, episode: TensorDictBase) -> None:
+    def check_episode(self, columns: Columns) -> None:
         """A buffer takes its schema from its first episode, so that one must be right too."""
-        columns = to_columns(episode, BOOKKEEPING)
         for key in [REWARD, SUCCESS, INTERVENTION, *(("next", *key) for key in self.observations)]:
             if key not in columns:
                 raise SchemaError(f"'{key_name(key)}' is missing.")
         found = {key: Field.of(column) for key, column in columns.items() if _concerns_an_agent(key)}
-        if difference := first_difference(found, self.schema, ("the episode", "the agent")):
+        if difference := first_difference(found, self.unframed.schema, ("the episode", "the agent")):
             raise SchemaError(f"{difference}.")
 
     def to_json(self) -> dict[str, Any]:
-        return {"schema": schema_to_json(self.schema), "bounds": self.bounds, "choices": self.choices}
+        record = {"schema": schema_to_json(self.unframed.schema), "bounds": self.bounds, "choices": self.choices}
+        return record | dataclasses.asdict(self.framing)
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "Spaces":
-        return cls(schema_from_json(record["schema"]), record["bounds"] and tuple(record["bounds"]), record["choices"])
+        spaces = cls(
+            schema_from_json(record["schema"]), record["bounds"] and tuple(record["bounds"]), record["choices"]
+        )
+        return spaces.framed(Framing.of(record.get("resize"), record.get("crop")))
 
 
 def _concerns_an_agent(key: Key) -> bool:

@@ -21,6 +21,7 @@ COMMANDS = {
     "classifier": "train a reward classifier on recorded episodes",
     "inspect": "show what is in a dataset, and what is wrong with it",
     "convert": "turn datasets into a buffer, an xArm pickle or a LeRobotDataset",
+    "repair": "copy the sound episodes out of a damaged buffer",
     "scan": "list the serial ports, or the servos on one",
     "calibrate": "calibrate an arm by moving it by hand",
     "workspace": "record the box in which an arm's gripper may move",

@@ -50,35 +50,25 @@ class ScriptedOperator:
 def record(
     env: EnvBase, policy: Policy | None, replay: ExperienceReplay, count: int, seed: int, stop: StopRequest
 ) -> list[bool]:
-    """Add `count` episodes with starts that the buffer has not had, each as it ends. Returns which succeeded."""
-    episodes = rollout(env, policy, count, seed=next(unused_seeds(replay, seed)), stop=lambda: bool(stop))
-    return store_all(episodes, count, replay, env.metadata.get("render_fps"))
+    """Add `count` episodes with starts that the buffer has not had, step by step. Returns which succeeded."""
+    seed = next(unused_seeds(replay, seed))
+    episodes = rollout(env, policy, count, seed=seed, stop=lambda: bool(stop), replay=replay, frames=False)
+    return follow_recording(episodes, count, replay, env)
 
 
 def unused_seeds(replay: ExperienceReplay, seed: int) -> Iterator[int]:
     return itertools.islice(episode_seeds(seed), replay.episodes_written, None)
 
 
-def store_all(
-    episodes: Iterable[TensorDictBase], count: int, replay: ExperienceReplay, fps: float | None
+def follow_recording(
+    episodes: Iterable[TensorDictBase], count: int, replay: ExperienceReplay, env: EnvBase
 ) -> list[bool]:
-    if fps and not replay.episodes_written:
+    """Show the progress of episodes that are in `replay` by the time that they come. Returns which succeeded."""
+    if (fps := getattr(env, "metadata", {}).get("render_fps")) and not replay.episodes_written:
         durable.write_json(replay.root / "metadata.json", {"fps": fps})
     successes = []
     for episode in tqdm(episodes, "Recording", count, leave=False, disable=None):
-        _store(episode, replay)
         successes.append(bool(episode[SUCCESS].any()))
         if late := late_steps(episode):
             log.warning("%d of that episode's %d steps were late. Its timestamps say when.", late, len(episode))
     return successes
-
-
-def _store(episode: TensorDictBase, replay: ExperienceReplay) -> None:
-    """Exactly once, even if a second signal comes in the middle."""
-    before = replay.episodes_written
-    try:
-        replay.extend(episode)
-    except KeyboardInterrupt:
-        if replay.episodes_written == before:
-            replay.extend(episode)
-        raise

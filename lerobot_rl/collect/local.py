@@ -1,21 +1,24 @@
 """Collecting in the learner's own process."""
 
 import itertools
+from typing import Any
 
-from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
+from torchrl.envs import EnvBase
 
 from lerobot_rl.collect.policies import Policy
 from lerobot_rl.collect.rollout import episode_seeds, operator_stopped, rollout
-from lerobot_rl.collect.source import WARM_UP, Source, Write, stamp
+from lerobot_rl.collect.source import POLICY_VERSION, WARM_UP, Exploring, Source, Write
+from lerobot_rl.collect.wire import Delivery
+from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.signals import StopRequest
 
 
 class LocalSource(Source):
     """Takes turns with the learner, an episode at a time. Episode i has the i-th seed that follows from `seed`."""
 
-    def __init__(self, env: EnvBase, seed: int, episodes_so_far: int, stop: StopRequest) -> None:
-        self._env = env
-        self._seeds = itertools.islice(episode_seeds(seed), episodes_so_far, None)
+    def __init__(self, env: EnvBase, seed: int, replay: ExperienceReplay, stop: StopRequest) -> None:
+        self._env, self._replay = env, replay
+        self._seeds = itertools.islice(episode_seeds(seed), replay.episodes_written, None)
         self._stop = stop
         self._policy: Policy | None = None
         self._version = WARM_UP
@@ -29,11 +32,12 @@ class LocalSource(Source):
     def poll(self, write: Write, idle: bool) -> None:
         if not idle:
             return
-        with set_exploration_type(ExplorationType.RANDOM):
-            for episode in rollout(self._env, self._policy, seed=next(self._seeds), stop=lambda: bool(self._stop)):
-                write(stamp(episode, self._version), None)
-                if operator_stopped(episode):
-                    self._stop.set()
+        policy = Exploring(self._env.rand_action if self._policy is None else self._policy, self._version)
+        options: dict[str, Any] = {"keep": [POLICY_VERSION], "replay": self._replay, "frames": False}
+        for episode in rollout(self._env, policy, seed=next(self._seeds), stop=lambda: bool(self._stop), **options):
+            write(Delivery(episode), None)
+            if operator_stopped(episode):
+                self._stop.set()
 
     def close(self) -> None:
         self._env.close()

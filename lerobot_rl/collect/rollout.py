@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from tensordict import TensorDictBase
+from torchrl.data import ReplayBuffer
 from torchrl.envs import EnvBase
 
+from lerobot_rl.collect.episodes import EpisodeBuilder
 from lerobot_rl.collect.policies import Policy, PolicyCaller, check_policy
-from lerobot_rl.envs.operator_reports import REPORT
-from lerobot_rl.episode import ACTION, DONE, INTERVENTION, SUCCESS, TERMINATED, TRUNCATED, Key, as_key
+from lerobot_rl.episode import DONE, Key, as_key
 from lerobot_rl.errors import ConfigError, check_count
 from lerobot_rl.upstream import next_seed
 
@@ -19,7 +20,6 @@ log = logging.getLogger(__name__)
 
 # What the env's wrappers report after a step. A buffer stores nothing under "info".
 _STOP = ("next", "info", "stop_requested")
-_TIMESTAMP = ("info", "pace", "timestamp")
 _LATE = ("next", "info", "pace", "late")
 
 Watcher = Callable[[dict[int, int]], None]
@@ -39,6 +39,8 @@ def rollout(
     watch: Watcher | None = None,
     stop: Callable[[], bool] | None = None,
     keep: Sequence[str | Key] = (),
+    replay: ReplayBuffer | None = None,
+    frames: bool = True,
 ) -> Iterator[TensorDictBase]:
     """Yield whole episodes, in order; for ever if `num_episodes` is None. Without a policy, actions are random.
 
@@ -50,6 +52,9 @@ def rollout(
     The step has `is_init` at an episode's start, and `handed_back` after each step that an operator drove. At both
     moments a policy's `reset()` is called, if it has one. With `observation_history = n`, a policy is given each
     observation as its last n, oldest first, as `view(frame_stack=n)` gives them.
+
+    Steps go to `replay` as they happen, and each episode is durable when it is yielded. With `frames=False` episodes
+    are yielded without their images, so that no length of them fills the memory.
 
     Where an operator takes over, the stored action is theirs, and `intervention` is set. An episode that they discard
     is run again, and never yielded; their stop key acts as `stop` does. If anything raises in mid-episode, the steps
@@ -68,7 +73,9 @@ def rollout(
         raise ConfigError(f"seed must not be negative, not {seed}.")
 
     outputs = [as_key(key) for key in ([keep] if isinstance(keep, str) else keep)]
-    return _Loop(env, policy, max_steps, watch, stop or (lambda: False), outputs).episodes(num_episodes, seed)
+    return _Loop(env, policy, max_steps, watch, stop or (lambda: False), outputs, replay, frames).episodes(
+        num_episodes, seed
+    )
 
 
 def episode_seeds(seed: int) -> Iterator[int]:
@@ -113,6 +120,8 @@ class _Loop:
     watch: Watcher | None
     stopped: Callable[[], bool]
     keep: list[Key]
+    replay: ReplayBuffer | None
+    frames: bool
 
     def episodes(self, count: int | None, seed: int | None) -> Iterator[TensorDictBase]:
         """A wave is one episode in each member of the env's batch, as {member: the episode's number}."""
@@ -139,10 +148,10 @@ class _Loop:
     def _play(self, running: dict[int, int]) -> tuple[dict[int, TensorDictBase | None], BaseException | None]:
         """An episode for each `running` member, or None if it is discarded; and any error that cut them short."""
         env, watch = self.env, self.watch
-        kept = [*env.observation_keys, *env.action_keys, *self.keep, INTERVENTION, "next"]
         policy = PolicyCaller(self.policy, env, self.keep)
-        steps: list[tuple[TensorDictBase, dict[int, int]]] = []  # each with the members that took it
+        builder = EpisodeBuilder(env, self.keep, self.replay, self.frames)
         now, taken_over, error = env.reset(), None, None
+        builder.begin(now)
         try:
             if watch:
                 watch(running)
@@ -151,57 +160,18 @@ class _Loop:
                 if len(running) < env.batch_size.numel():  # an env whose episode is over is left alone
                     now["_step"] = torch.tensor([member in running for member in range(len(now))])
                 step = env.step(now)
-                steps.append((step.select(*kept, strict=False), running))
+                is_cut = len(builder) + 1 == self.max_steps or self.stopped()
+                taken_over = builder.add(step, list(running), is_cut)
                 if watch:
                     watch(running)
-                taken_over = _raised(step, "is_intervention")
                 done = step[DONE].reshape(-1).tolist()
-                cut = len(steps) == self.max_steps or self.stopped()
-                running = {member: n for member, n in running.items() if not (done[member] or cut)}
+                running = {member: n for member, n in running.items() if not (done[member] or is_cut)}
                 now = env.step_mdp(step)
         except BaseException as caught:
-            if not steps:
+            if not len(builder):
                 raise
             error = caught
         try:
-            return _episodes_of(steps), error
+            return builder.finish(), error
         except KeyboardInterrupt as interrupt:  # a second signal tends to come just after the first ended the episode
-            return _episodes_of(steps), interrupt
-
-
-def _episodes_of(steps: list[tuple[TensorDictBase, dict[int, int]]]) -> dict[int, TensorDictBase | None]:
-    record = torch.stack([step for step, _ in steps], -1).cpu()
-    lengths = {member: sum(member in took for _, took in steps) for member in steps[0][1]}
-    return {member: _finish((record[member] if record.ndim > 1 else record)[:n]) for member, n in lengths.items()}
-
-
-def _report_of(steps: TensorDictBase, name: str) -> torch.Tensor | None:
-    """An entry of the operator's report, which a stock env can have under `info`."""
-    return steps.get(("next", REPORT if REPORT in steps["next"] else "info", name), None)
-
-
-def _raised(steps: TensorDictBase, name: str) -> torch.Tensor | None:
-    """A flag of the operator's report, unless it is false throughout."""
-    flags = _report_of(steps, name)
-    return flags.bool() if flags is not None and flags.any() else None
-
-
-def _finish(played: TensorDictBase) -> TensorDictBase | None:
-    if _raised(played, "rerecord_episode") is not None:
-        return None
-    episode = played.exclude("success", REPORT, ("next", REPORT), ("next", "_step")).apply(torch.clone)
-    never = torch.zeros(len(episode), 1, dtype=torch.bool)
-    episode.setdefault(TRUNCATED, never.clone())
-    episode.setdefault(INTERVENTION, never.clone())
-    if (flags := _raised(played, "is_intervention")) is not None:
-        taken, action = flags.reshape(-1), episode[ACTION]
-        if (executed := _report_of(played, "teleop_action")) is not None:
-            action[taken] = executed.reshape(action.shape).to(action.dtype)[taken]
-        episode[INTERVENTION] |= taken[:, None]
-    if (timestamps := episode.get(_TIMESTAMP, None)) is not None:
-        episode["timestamp"] = timestamps.reshape(-1, 1)
-    success = episode.get(SUCCESS, episode.get(("next", "is_success"), never))
-    episode[SUCCESS] = success.reshape(-1, 1).bool()
-    episode[DONE][-1] = True
-    episode[TRUNCATED][-1] |= ~episode[TERMINATED][-1]
-    return episode
+            return builder.finish(), interrupt

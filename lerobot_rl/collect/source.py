@@ -1,18 +1,26 @@
 """Where a learner's new episodes come from."""
 
 import abc
+import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
+from torchrl.envs import ExplorationType, set_exploration_type
 
+from lerobot_rl.collect.policies import Policy
+from lerobot_rl.collect.wire import Delivery
 from lerobot_rl.replay.disk.commit import Origin
 
 POLICY_VERSION = "policy_version"  # the number of updates behind the weights that a step was taken with
 WARM_UP = -1  # the version of steps that no trained policy took
 
-Write = Callable[[TensorDictBase, Origin | None], None]
-"""Returns once the episode is durable. It raises `SchemaError`, and stores nothing, if the episode is unfit."""
+Write = Callable[[Delivery, Origin | None], None]
+"""Returns once the episode is durable. It raises `SchemaError`, and stores nothing, if the episode is unfit.
+
+An episode without an origin is one that its source has written already, step by step.
+"""
 
 
 class Source(abc.ABC):
@@ -46,3 +54,24 @@ class Source(abc.ABC):
 
 def stamp(episode: TensorDictBase, version: int) -> TensorDictBase:
     return episode.set(POLICY_VERSION, torch.full((len(episode), 1), version))
+
+
+class Exploring:
+    """A policy as it collects: it explores, stamps each step with its version, and notes how long that takes it.
+
+    In all else it stands for the policy.
+    """
+
+    def __init__(self, policy: Policy, version: int) -> None:
+        self.__wrapped__, self._version = policy, torch.tensor([version])
+        self.seconds: list[float] = []
+
+    def __call__(self, step: TensorDictBase) -> TensorDictBase:
+        start = time.perf_counter()
+        with set_exploration_type(ExplorationType.RANDOM):
+            step = self.__wrapped__(step)
+        self.seconds.append(time.perf_counter() - start)
+        return step.set(POLICY_VERSION, self._version) if isinstance(step, TensorDictBase) else step
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)

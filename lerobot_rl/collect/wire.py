@@ -1,6 +1,8 @@
 """Episodes and weights as safetensors bytes, for other processes. Decoding them never runs code."""
 
+import collections
 import json
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
@@ -9,37 +11,87 @@ import safetensors.torch
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from lerobot_rl.episode import ACTION, is_observation, rows_differ
-from lerobot_rl.errors import SchemaError
+from lerobot_rl.episode import ACTION, Field, Key, is_observation, rows_differ
+from lerobot_rl.errors import SchemaError, VideoError
+from lerobot_rl.frames import jpeg
+from lerobot_rl.frames.encoded import EncodedFrames
+from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.checks import BOOKKEEPING
+from lerobot_rl.replay.disk.commit import Origin
 from lerobot_rl.upstream import to_columns
 
-_MALFORMED = (safetensors.SafetensorError, AttributeError, KeyError, RuntimeError, TypeError, ValueError)
+_MALFORMED = (safetensors.SafetensorError, AttributeError, KeyError, RuntimeError, TypeError, ValueError, VideoError)
 _MAX_KEY_DEPTH = 8
 
 
-def encode_episode(episode: TensorDictBase) -> bytes:
-    """Each tensor is named by its key, in JSON. An observation that leads on from step to step has T + 1 rows."""
-    columns = to_columns(episode, BOOKKEEPING)
-    for key in [key for key in columns if is_observation(key) and ("next", *key) in columns]:
-        if not rows_differ(columns[key][1:], columns["next", *key][:-1]).any():
-            columns[key] = np.concatenate([columns[key], columns.pop(("next", *key))[-1:]])
-    return safetensors.numpy.save({json.dumps(key): np.ascontiguousarray(column) for key, column in columns.items()})
+class Delivery(NamedTuple):
+    """An episode on its way to a buffer. Frames that are encoded travel beside its tensors, and stay encoded."""
+
+    steps: TensorDictBase
+    frames: dict[Key, EncodedFrames] = {}  # noqa: RUF012 (never changed)
+
+    def columns(self) -> dict[Key, Any]:
+        return to_columns(self.steps, BOOKKEEPING) | self.frames
+
+    def write_to(self, replay: ExperienceReplay, origin: Origin | None) -> bool:
+        """Durably. Returns False if the buffer knew the origin."""
+        if self.frames:
+            return bool(len(replay.writer.write([(None, self.columns())], origin)))
+        return bool(len(replay.extend(self.steps, origin=origin)))
 
 
-def decode_episode(payload: bytes) -> TensorDict:
+def encode_episode(episode: TensorDictBase, frames: str | None = None) -> bytes:
+    """With `frames="jpeg"`, large images are encoded as a buffer with that setting would."""
+    columns: dict[Key, Any] = to_columns(episode, BOOKKEEPING)
+    large = [key for key, c in columns.items() if frames == "jpeg" and Field.of(c).is_image and jpeg.suits(c.shape[1:])]
+    columns = _joined(columns)
+    return encode_columns(columns | {key: EncodedFrames.of_pixels(columns[key]) for key in large if key in columns})
+
+
+def encode_columns(columns: dict[Key, Any]) -> bytes:
+    """Each tensor is named by its key, in JSON. Encoded frames are several arrays, each named `{"frames", "array"}`."""
+    arrays: dict[str, np.ndarray] = {}
+    for key, column in _joined(columns).items():
+        if isinstance(column, EncodedFrames):
+            arrays |= {json.dumps({"frames": key, "array": name}): part for name, part in column.to_arrays().items()}
+        else:
+            arrays[json.dumps(key)] = column
+    return safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
+
+
+def decode_episode(payload: bytes) -> Delivery:
     """Raises `SchemaError` for bytes that are no episode. Whether it suits a buffer is for the writer to say."""
     try:
-        columns = {tuple(json.loads(name)): torch.from_numpy(c) for name, c in safetensors.numpy.load(payload).items()}
+        columns: dict[Key, Any] = {}
+        encoded: dict[Key, dict[str, np.ndarray]] = collections.defaultdict(dict)
+        for text, array in safetensors.numpy.load(payload).items():
+            if isinstance(name := json.loads(text), dict):
+                encoded[tuple(name["frames"])][name["array"]] = array
+            else:
+                columns[tuple(name)] = torch.from_numpy(array)
+        columns |= {key: EncodedFrames.from_arrays(arrays) for key, arrays in encoded.items()}
         length = len(columns[ACTION])
         if not length or not all(0 < len(key) <= _MAX_KEY_DEPTH for key in columns):
             raise ValueError(f"it has no steps, or keys more than {_MAX_KEY_DEPTH} deep")
         for key, column in list(columns.items()):
             if is_observation(key) and ("next", *key) not in columns:
                 columns[key], columns["next", *key] = column[:-1], column[1:]
-        return TensorDict(columns, [length])
+        frames = {key: columns.pop(key) for key in list(columns) if isinstance(columns[key], EncodedFrames)}
+        if not all(len(each) == length and all(isinstance(part, str) for part in key) for key, each in frames.items()):
+            raise ValueError("its frames are not one for each step")
+        return Delivery(TensorDict(columns, [length]), frames)
     except _MALFORMED as error:
         raise SchemaError(f"These bytes are not an episode: {error!r:.200}") from error
+
+
+def _joined(columns: dict[Key, Any]) -> dict[Key, Any]:
+    """An observation that leads on from step to step gets T + 1 rows, in place of its twin under `next`."""
+    columns = dict(columns)
+    for key in [key for key in columns if is_observation(key) and ("next", *key) in columns]:
+        if not rows_differ(columns[key][1:], columns["next", *key][:-1]).any():
+            join = EncodedFrames.concatenate if isinstance(columns[key], EncodedFrames) else np.concatenate
+            columns[key] = join([columns[key], columns.pop(("next", *key))[-1:]])
+    return columns
 
 
 def encode_weights(policy: torch.nn.Module) -> bytes:

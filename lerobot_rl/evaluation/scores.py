@@ -56,7 +56,7 @@ def eval_policy(
     Returns a dict of `avg_sum_reward`, `avg_max_reward`, `pc_success` (in percent), its 95% Wilson interval
     `pc_success_ci`, the seconds `eval_s` and `eval_ep_s`, and a row for each of the `episodes`.
     With `return_first_video`, it returns that and the first episode as a uint8 `[T + 1, 3, H, W]` tensor.
-    Videos go to `video_dir/eval_episode_N.mp4`, for the first `max_videos` episodes. Episodes go to `replay`.
+    Videos go to `video_dir/eval_episode_N.mp4`, for the first `max_videos` episodes. Steps go to `replay`.
     An operator's stop key ends it early, with the scores so far.
     """
     check_count("num_episodes", num_episodes)
@@ -65,7 +65,9 @@ def eval_policy(
     start = time.perf_counter()
     videos = (num_episodes if max_videos is None else max_videos) if save_video else 0
     filming = Filming(env, Path(video_dir or "videos").expanduser(), videos, fps, keep_first=return_first_video)
-    episodes = rollout(env, policy, num_episodes, seed=seed, max_steps=max_steps, watch=filming)
+    episodes = rollout(
+        env, policy, num_episodes, seed=seed, max_steps=max_steps, watch=filming, replay=replay, frames=False
+    )
     if max_steps and (limit := step_limit(env)) and limit < max_steps:
         log.warning("max_steps is %d, but the env itself ends its episodes after %d steps.", max_steps, limit)
     rows: list[dict[str, Any]] = []
@@ -74,8 +76,6 @@ def eval_policy(
         stack.enter_context(_deterministic(policy))
         progress = stack.enter_context(tqdm(episodes, "Evaluating", num_episodes, leave=False, disable=None))
         for number, (episode, episode_seed) in enumerate(zip(progress, episode_seeds(seed), strict=False)):
-            if replay is not None:
-                replay.extend(episode)
             rewards, video = episode[REWARD].double(), filming.finish(number)
             rows.append(
                 {

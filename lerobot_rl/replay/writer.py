@@ -99,6 +99,10 @@ class EpisodeWriter(WriterBase):
         """Commit every unfinished episode as truncated."""
         after_write(undisturbed, self._folder, self._flush)
 
+    def cut(self, stream: Hashable) -> None:
+        """Commit one stream's unfinished episode as truncated."""
+        after_write(undisturbed, self._folder, self._flush, [stream])
+
     def close(self) -> None:
         after_write(undisturbed, self._folder, self._close)
 
@@ -163,10 +167,11 @@ class EpisodeWriter(WriterBase):
                     self._autosave.note_written(journal)
         self._autosave.note_all_saved()
 
-    def _flush(self) -> None:
-        if self._staged and self._intake:
-            finished = [self._intake.stager.finished(stream, staged) for stream, staged in self._staged.items()]
-            self._commit(self._take_lock(), finished, dict.fromkeys(self._staged), None)
+    def _flush(self, only: list[Hashable] | None = None) -> None:
+        streams = [stream for stream in self._staged if only is None or stream in only]
+        if streams and self._intake:
+            finished = [self._intake.stager.finished(stream, self._staged[stream]) for stream in streams]
+            self._commit(self._take_lock(), finished, dict.fromkeys(streams), None)
 
     def _close(self) -> None:
         self._flush()

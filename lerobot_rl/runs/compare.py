@@ -124,7 +124,7 @@ def _find(runs: Runs) -> list[Path]:
     patterns = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
     found = {run.resolve(): run for pattern in patterns for run in _matching(Path(pattern).expanduser())}
     if not found:
-        raise ConfigError(f"There is no training run in {', '.join(map(os.fspath, patterns)) or 'an empty list'}.")
+        raise ConfigError(f"There is no training run in {', '.join(map(str, patterns)) or 'an empty list'}.")
     return list(found.values())
 
 

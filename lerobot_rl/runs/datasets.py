@@ -16,6 +16,7 @@ from lerobot_rl.episode import FRAME_ID
 from lerobot_rl.errors import ConfigError, check_count
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.disk.layout import UNLIMITED
+from lerobot_rl.replay.soundness import check_sound
 from lerobot_rl.runs.choices import OBJECT, DatasetChoice, DatasetOptions, ScriptedOptions
 from lerobot_rl.runs.envs import Envs
 from lerobot_rl.runs.options import TrainOptions
@@ -33,8 +34,11 @@ def with_absolute_path(dataset: DatasetChoice) -> DatasetChoice:
     return dataset
 
 
-def load_prior(options: TrainOptions) -> ExperienceReplay | None:
+def load_prior(options: TrainOptions, given: ExperienceReplay | None) -> ExperienceReplay | None:
     """None if there is none, or if it is yet to be scripted."""
+    if given is not None:
+        check_sound(given)
+        return given
     if options.dataset.name == OBJECT:
         raise ConfigError("This run's dataset is a Python object. Give it to lerobot_rl.train again.")
     dataset = options.dataset.options
@@ -79,6 +83,7 @@ def warn_of_short_episodes(env: EnvBase, prior: ExperienceReplay) -> None:
 
 def _load(path: str | Path, dataset: DatasetOptions, device: str) -> ExperienceReplay:
     loaded = load_dataset(path, dataset.root, **dataset.for_loading())
+    check_sound(loaded)
     if dataset.relabel:
         load_classifier(dataset.relabel, device=device).relabel(loaded)
     return loaded

@@ -9,9 +9,11 @@ from typing import Any
 import gymnasium
 from torchrl.envs import EnvBase
 
+from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.envs.registry import declares_hardware, make_env
 from lerobot_rl.envs.traits import is_hardware
 from lerobot_rl.errors import ConfigError
+from lerobot_rl.frames import jpeg
 from lerobot_rl.runs.choices import OBJECT, EnvChoice
 from lerobot_rl.runs.options import CollectionOptions, RunOptions, ScoreOptions
 from lerobot_rl.training.reward import RewardClassifier, load_classifier
@@ -99,6 +101,15 @@ def for_collecting(
     if (fps := pace_of(options)) != options.env.settings.get("fps"):
         around["fps"] = fps
     return around
+
+
+def frames_for(options: CollectionOptions, spaces: Spaces, hardware: bool) -> str | None:
+    """How new episodes' frames are stored, as a buffer takes it. JPEG is told, since it changes pixels."""
+    large = any(jpeg.suits(field.shape) for field in spaces.unframed.cameras.values())
+    if not large or (options.frames or ("jpeg" if hardware else "exact")) == "exact":
+        return None
+    print(f"Frames are stored as JPEG, at quality {jpeg.QUALITY}. frames=exact keeps every pixel.", flush=True)
+    return "jpeg"
 
 
 def for_scoring(options: ScoreOptions) -> dict[str, Any]:

@@ -18,14 +18,18 @@ import torch
 
 from lerobot_rl import durable
 from lerobot_rl.agents.base import Agent
+from lerobot_rl.agents.framing import choose_framing
+from lerobot_rl.agents.policy import frozen_backbone
 from lerobot_rl.agents.registry import build_agent
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.collect.link.actor import Actor
 from lerobot_rl.collect.link.protocol import describe
 from lerobot_rl.collect.link.server import LinkSource
 from lerobot_rl.collect.link.spool import Spool
+from lerobot_rl.envs.traits import is_hardware
 from lerobot_rl.errors import ConfigError, LinkError
-from lerobot_rl.runs.envs import Envs, for_collecting, load_reward, pace_of
+from lerobot_rl.frames.resize import Framing
+from lerobot_rl.runs.envs import Envs, for_collecting, frames_for, load_reward, pace_of
 from lerobot_rl.runs.folder import SPOOL, check_startable, new_folder
 from lerobot_rl.runs.options import TrainOptions
 from lerobot_rl.runs.sources import Collection
@@ -53,7 +57,11 @@ def act(options: TrainOptions, stop: StopRequest, *, learner_is_starting: bool =
     folder = Path(options.output_dir or "runs/actor").expanduser() / SPOOL
     reward = load_reward(options)
     with Envs(options.env).open(**for_collecting(options, reward)) as env:
-        agent = build_agent(str(options.agent.name), Spaces.of_env(env), options.device, options.agent.settings)
+        spaces = Spaces.of_env(env)
+        spaces = spaces.framed(choose_framing(spaces, Framing.of(options.resize, options.crop)))
+        agent = build_agent(str(options.agent.name), spaces, options.device, options.agent.settings)
+        frames = frames_for(options, spaces, is_hardware(env))
+        features = bool(frozen_backbone(agent.policy)) and not (frames or spaces.framing)  # else not of what is stored
         if reward:
             reward.share_backbone(agent)
 
@@ -65,7 +73,16 @@ def act(options: TrainOptions, stop: StopRequest, *, learner_is_starting: bool =
             folder.mkdir(parents=True, exist_ok=True)
         with durable.occupy(folder), stop:
             spool = Spool(folder)
-            actor = Actor(env, agent.policy, spool, link, fps=pace_of(options), warming_up=warming_up)
+            actor = Actor(
+                env,
+                agent.policy,
+                spool,
+                link,
+                fps=pace_of(options),
+                frames=frames,
+                send_features=features,
+                warming_up=warming_up,
+            )
             try:
                 actor.run(describe(agent), stop, learner_is_starting=learner_is_starting)
             finally:

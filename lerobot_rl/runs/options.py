@@ -7,6 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 from lerobot_rl.collect.link.options import LinkOptions
 from lerobot_rl.errors import ConfigError, check_count, check_flag, check_known, check_number
+from lerobot_rl.frames.resize import Framing
 from lerobot_rl.runs.choices import (
     AgentChoice,
     Choice,
@@ -70,11 +71,13 @@ class RunOptions:
 class CollectionOptions(RunOptions):
     teleop: TeleopChoice = TeleopChoice("none")
     fps: Annotated[float | None, "steps a second; by default a simulator runs flat out, or at 10 for a person"] = None
+    frames: Annotated[str | None, "jpeg or exact, for frames over 128 px; by default jpeg for real cameras only"] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.fps is not None:
             check_number("fps", self.fps, above=0)
+        check_known([self.frames or "exact"], ("exact", "jpeg"), "Frames cannot be stored as")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -101,6 +104,8 @@ class RecordOptions(ExpertOptions, CollectionOptions):
 class TrainOptions(CollectionOptions, Schedule):
     dataset: DatasetChoice = DatasetChoice("so101_lift")
     agent: AgentChoice = AgentChoice("bc")
+    resize: Annotated[Any, "[height,width] at which the agent sees frames; by default 96 px if they are large"] = None
+    crop: Annotated[Any, "[top,left,height,width] of them that it sees, or per camera: crop.front=[...]"] = None
     capacity: Annotated[int, "steps in replay/"] = 1_000_000
     eval: PeriodicScoreOptions = PeriodicScoreOptions()
     link: LinkOptions = LinkOptions()
@@ -114,6 +119,8 @@ class TrainOptions(CollectionOptions, Schedule):
         CollectionOptions.__post_init__(self)
         Schedule.__post_init__(self)
         check_count("capacity", self.capacity)
+        for name, value in vars(Framing.of(self.resize, self.crop)).items():
+            object.__setattr__(self, name, value)  # in one spelling, so that a resume can compare them
         check_flag("compile", self.compile)
         check_flag("resume", self.resume)
 

@@ -3,26 +3,34 @@
 import contextlib
 import functools
 import itertools
+from collections.abc import Iterator
 from pathlib import Path
 
+from tensordict import TensorDictBase
+
+from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.collect import demonstrations, wire
 from lerobot_rl.collect.policies import Policy
 from lerobot_rl.collect.ray.player import play
+from lerobot_rl.collect.ray.workers import Workers
 from lerobot_rl.collect.rollout import rollout
 from lerobot_rl.data.dataset import load_dataset
 from lerobot_rl.data.formats import is_buffer
-from lerobot_rl.episode import ACTION, STATE
+from lerobot_rl.envs.traits import is_hardware
+from lerobot_rl.episode import ACTION, DONE, EPISODE, STATE
 from lerobot_rl.errors import ConfigError, SchemaError
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.disk.layout import UNLIMITED
+from lerobot_rl.replay.sampling.gather import read_episode
 from lerobot_rl.runs.choices import EnvChoice
-from lerobot_rl.runs.envs import Envs, for_collecting, load_reward
+from lerobot_rl.runs.envs import Envs, for_collecting, frames_for, load_reward
 from lerobot_rl.runs.evaluate import load_policy
 from lerobot_rl.runs.folder import check_new, new_folder
 from lerobot_rl.runs.options import RecordOptions
 from lerobot_rl.runs.sources import check_workers, start_workers
 from lerobot_rl.signals import StopRequest
 from lerobot_rl.training.checkpoints import Checkpoint
+from lerobot_rl.upstream import to_tensordict
 
 
 def record(options: RecordOptions) -> None:
@@ -45,12 +53,11 @@ def record(options: RecordOptions) -> None:
         folder = new_folder(options.output_dir, "record")
         # A capacity takes the write lock before anything moves.
         capacity = ExperienceReplay(folder).capacity if continuing else UNLIMITED
-        with ExperienceReplay(folder, capacity) as replay, StopRequest() as stop:
+        frames = None if continuing else frames_for(options, Spaces.of_env(env), is_hardware(env))
+        with ExperienceReplay(folder, capacity, frames=frames) as replay, StopRequest() as stop:
             if workers:
-                seeds = itertools.islice(demonstrations.unused_seeds(replay, options.seed), count)
-                played = workers.map((functools.partial(play, seed=seed) for seed in seeds), lambda: bool(stop))
-                fps = env.metadata.get("render_fps")
-                successes = demonstrations.store_all(map(wire.decode_episode, played), count, replay, fps)
+                episodes = _record_on(workers, replay, count, options.seed, stop)
+                successes = demonstrations.follow_recording(episodes, count, replay, env)
             else:
                 successes = demonstrations.record(env, policy, replay, count, options.seed, stop)
     print(f"Recorded {len(successes)} episodes, {sum(successes)} of them successful.")
@@ -59,12 +66,24 @@ def record(options: RecordOptions) -> None:
         raise KeyboardInterrupt
 
 
+def _record_on(
+    workers: Workers, replay: ExperienceReplay, count: int, seed: int, stop: StopRequest
+) -> Iterator[TensorDictBase]:
+    seeds = itertools.islice(demonstrations.unused_seeds(replay, seed), count)
+    jobs = (functools.partial(play, seed=each, frames=replay.frames) for each in seeds)
+    for delivery in map(wire.decode_episode, workers.map(jobs, lambda: bool(stop))):
+        delivery.write_to(replay, None)
+        yield delivery.steps
+
+
 def play_back(path: str, number: int, choice: EnvChoice) -> None:
     """An episode's actions, within the same limits as a policy's."""
     dataset = load_dataset(path)
     if number >= dataset.num_episodes:
         raise ConfigError(f"{path} has {dataset.num_episodes} episodes, numbered from 0, so none is {number}.")
-    recorded = dataset.episodes()[number]
+    keys = [key for key in (ACTION, STATE, DONE, EPISODE) if key in dataset.schema]  # and no frames
+    columns = read_episode(dataset.storage.folder, dataset.storage.episode_numbers()[number], keys) or {}
+    recorded = to_tensordict(columns, (len(columns[ACTION]),))
     actions = recorded[ACTION]
     with Envs(choice).open() as env, StopRequest() as stop:
         # Actions in other units, such as LeRobot's degrees, would be clipped to the ends of the joints' ranges.
@@ -76,7 +95,9 @@ def play_back(path: str, number: int, choice: EnvChoice) -> None:
         if (fps := dataset.metadata.get("fps")) and fps != env.metadata.get("render_fps", fps):
             raise ConfigError(f"{path} was recorded at {fps:g} steps a second. Pass env.fps={fps:g}.")
         queue = iter(actions)
-        episodes = rollout(env, lambda step: step.set(ACTION, next(queue)), max_steps=len(actions), stop=stop.__bool__)
+        episodes = rollout(
+            env, lambda step: step.set(ACTION, next(queue)), max_steps=len(actions), stop=stop.__bool__, frames=False
+        )
         for played in episodes:
             print(f"Played {len(played)} of {len(actions)} steps.")
             ours, theirs = played[("next", *STATE)], recorded.get(("next", *STATE), None)

@@ -15,18 +15,22 @@ from torchrl.envs import EnvBase
 from tqdm.auto import tqdm
 
 from lerobot_rl.agents.base import Agent
-from lerobot_rl.agents.registry import check_rewards, make_agent, name_of, spaces_for
+from lerobot_rl.agents.framing import choose_framing, small_view
+from lerobot_rl.agents.registry import adopt, check_rewards, make_agent, name_of, spaces_for
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.envs.registry import class_of, declares_hardware
 from lerobot_rl.envs.traits import is_hardware, reports_success, step_limit
 from lerobot_rl.envs.wrappers.takeover import unaided
 from lerobot_rl.errors import ConfigError, StorageError
 from lerobot_rl.evaluation.scores import Scores
+from lerobot_rl.frames.resize import Framing
 from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.disk.folder import MANIFEST
 from lerobot_rl.replay.sampling.transforms import fresh_seed
+from lerobot_rl.replay.soundness import check_sound
 from lerobot_rl.runs import datasets, evaluate
 from lerobot_rl.runs.choices import OBJECT
-from lerobot_rl.runs.envs import Envs, for_scoring, load_reward, rewarded_by
+from lerobot_rl.runs.envs import Envs, for_scoring, frames_for, load_reward, rewarded_by
 from lerobot_rl.runs.folder import check_startable, claim, save_options
 from lerobot_rl.runs.options import TrainOptions, as_dict
 from lerobot_rl.runs.result import Run
@@ -62,13 +66,14 @@ def run_training(options: TrainOptions, given: Objects = Objects(), *, for_actor
     check_startable(options)
     check_logger(options.logger)
     check_workers(options, envs)
-    prior = datasets.load_prior(options) if given.dataset is None else given.dataset
+    prior = datasets.load_prior(options, given.dataset)
     scripted = prior is None and options.dataset.name == "scripted"
     schedule = options if prior is not None or scripted else dataclasses.replace(options, offline_steps=0)
     with contextlib.ExitStack() as stack:
         env, spaces = _open_for_scoring(options, envs, prior, stack, leave_hardware=for_actors is not None)
         if env is not None and options.online_steps and (limit := step_limit(env) or 0) > options.capacity:
             raise ConfigError(f"capacity is {options.capacity:,} steps, but one episode can take {limit:,}. Raise it.")
+        options, spaces = _with_frame_size(options, given.agent, spaces, prior)
         # Only now, and with a view of the data, so that a run depends on nothing that was drawn before it.
         torch.manual_seed(options.seed)
         prior = None if prior is None else prior.view(seed=fresh_seed())
@@ -82,10 +87,14 @@ def run_training(options: TrainOptions, given: Objects = Objects(), *, for_actor
         if demonstrate:
             prior = demonstrate(folder / "demonstrations")
             if agent is not given.agent:
-                agent.normalise_by(prior)
+                agent.normalise_by(small_view(agent.spaces, prior))
         if env is not None and prior is not None:
             datasets.warn_of_short_episodes(env, prior)
-        replay = stack.enter_context(_open_replay(folder / "replay", options.capacity, resumed)) if collection else None
+        replay = None
+        if collection:
+            hardware = declares_hardware(envs.kind) if env is None else is_hardware(env)
+            frames = None if resumed and resumed.env_steps else frames_for(options, spaces, hardware)
+            replay = stack.enter_context(_open_replay(folder / "replay", options.capacity, frames, resumed))
         watched = [each for each in (env, collection and collection.env) if each is not None]
         scoring = None if env is None else _Scoring(env, agent, options, folder)
         metrics = MetricsLog(folder, stack.enter_context(open_logger(options.logger, folder, as_dict(options))))
@@ -184,18 +193,31 @@ def _spaces_of_absent_hardware(kind: Any, prior: ExperienceReplay | None) -> Spa
     return dataclasses.replace(spaces, bounds=(low, high))
 
 
+def _with_frame_size(
+    options: TrainOptions, agent: object, spaces: Spaces | None, prior: ExperienceReplay | None
+) -> tuple[TrainOptions, Spaces]:
+    """The agent's spaces, and the options with the size that was chosen. An agent that exists already has its own."""
+    spaces = spaces_for(spaces, prior, Framing.of(options.resize, options.crop))
+    if isinstance(agent, Agent) and not spaces.framing:
+        spaces = spaces.framed(agent.spaces.framing)
+    elif not (isinstance(agent, Agent) or options.resume):
+        spaces = spaces.framed(choose_framing(spaces, spaces.framing))
+    return dataclasses.replace(
+        options, resize=options.resize or spaces.framing.resize, crop=spaces.framing.crop
+    ), spaces
+
+
 def _make_agent(
     options: TrainOptions,
     given: Agent | Callable[..., Agent] | None,
-    spaces: Spaces | None,
+    spaces: Spaces,
     prior: ExperienceReplay | None,
 ) -> Agent:
     if isinstance(agent := given, Agent):
-        spaces = spaces_for(spaces, prior)
         if agent.spaces.schema:
             agent.spaces.check_fits(spaces, ("the agent", "this run"), "Make it for this env and dataset.")
         else:
-            agent.spaces = spaces
+            adopt(agent, spaces)
         check_rewards(agent, prior)
         if options.compile:
             agent.compile()
@@ -216,10 +238,12 @@ def _has_begun(folder: Path) -> bool:
     return (folder / TABLE).exists() or any(folder.glob("checkpoints/step_*"))
 
 
-def _open_replay(folder: Path, capacity: int, resumed: Checkpoint | None) -> ExperienceReplay:
+def _open_replay(folder: Path, capacity: int, frames: str | None, resumed: Checkpoint | None) -> ExperienceReplay:
     if resumed and resumed.env_steps and not folder.exists():
         raise StorageError(f"{folder} is missing, so the run cannot resume with what it had collected.")
-    return ExperienceReplay(folder, capacity)
+    if (folder / MANIFEST).exists():
+        check_sound(ExperienceReplay(folder, read_only=True))
+    return ExperienceReplay(folder, capacity, frames=frames)
 
 
 def _announce(agent: str, schedule: TrainOptions, prior: ExperienceReplay | None, learner: Learner) -> None:

@@ -16,7 +16,7 @@ import torch
 from lerobot_rl import durable
 from lerobot_rl.agents.base import Agent
 from lerobot_rl.agents.catalogue import is_at_hand
-from lerobot_rl.agents.registry import build_agent, check_agent, name_of, place_of
+from lerobot_rl.agents.registry import adopt, build_agent, check_agent, name_of, place_of
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.errors import ConfigError, StorageError
 from lerobot_rl.statefile import load_state, save_state
@@ -91,7 +91,9 @@ class Checkpoint:
                 raise ConfigError(self._how_to_name_the_agent())
             agent = build_agent(agent or name, self.spaces, device, settings)
         self.restore(check_agent(agent))
-        agent.spaces, agent.env_recipe = agent.spaces if agent.spaces.schema else self.spaces, self.env
+        if not agent.spaces.schema:
+            adopt(agent, self.spaces)
+        agent.env_recipe = self.env
         return agent
 
     def restore(self, agent: Agent) -> dict[str, Any]:

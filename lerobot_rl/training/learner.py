@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
 from tqdm.auto import tqdm
 
 from lerobot_rl.agents.base import Agent
 from lerobot_rl.agents.policy import take_features
 from lerobot_rl.collect.source import WARM_UP, Source
+from lerobot_rl.collect.wire import Delivery
 from lerobot_rl.episode import INTERVENTION, REWARD, SUCCESS
 from lerobot_rl.errors import StorageError, TrainingError
 from lerobot_rl.replay.buffer import ExperienceReplay
@@ -137,17 +137,20 @@ class Learner:
         source.poll(self._write, idle)
         return True
 
-    def _write(self, episode: TensorDictBase, origin: Origin | None) -> None:
+    def _write(self, delivery: Delivery, origin: Origin | None) -> None:
         assert self._replay is not None
-        self._agent.spaces.check_episode(episode)
-        if len(self._replay.extend(take_features(self._agent.policy, episode), origin=origin)):
-            self._batches.follow()
-            succeeded = bool(episode[SUCCESS].any())
-            self._saw_success |= succeeded
-            self._metrics.add({"episode_return": episode[REWARD].sum()})
-            if self._saw_success or self._has_success():
-                self._metrics.add({"episode_success": 100 if succeeded else 0})
-            self._metrics.add({"takeover_rate": 100 * episode[INTERVENTION].float().mean()})
+        episode = delivery.steps
+        if origin:
+            self._agent.spaces.check_episode(delivery.columns())
+            if not delivery._replace(steps=take_features(self._agent.policy, episode)).write_to(self._replay, origin):
+                return
+        self._batches.follow()
+        succeeded = bool(episode[SUCCESS].any())
+        self._saw_success |= succeeded
+        self._metrics.add({"episode_return": episode[REWARD].sum()})
+        if self._saw_success or self._has_success():
+            self._metrics.add({"episode_success": 100 if succeeded else 0})
+        self._metrics.add({"takeover_rate": 100 * episode[INTERVENTION].float().mean()})
 
     def _log(self) -> dict[str, float]:
         self._check_finite({})

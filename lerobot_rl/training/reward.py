@@ -11,7 +11,9 @@ from tensordict import TensorDict, TensorDictBase
 
 from lerobot_rl import durable
 from lerobot_rl.agents.base import Agent
+from lerobot_rl.agents.framing import framed
 from lerobot_rl.agents.policy import frozen_backbone
+from lerobot_rl.agents.spaces import FEATURES
 from lerobot_rl.envs.wrappers.learned_reward import LearnedReward
 from lerobot_rl.episode import REWARD, SUCCESS, TERMINATED
 from lerobot_rl.errors import StorageError, check_count, check_number
@@ -49,7 +51,9 @@ class RewardClassifier:
             _network(self._agent).perception.frozen = theirs
 
     def _judge(self, frames: dict[str, np.ndarray]) -> bool:
-        return bool(_network(self._agent)(TensorDict({"observation": frames}, [1])) > self.threshold)
+        return bool(
+            _network(self._agent)(framed(self._agent.spaces, TensorDict({"observation": frames}, [1]))) > self.threshold
+        )
 
     def _successes(self, episode: TensorDictBase) -> torch.Tensor:
         return (confidence(self._agent, episode, self.frames) > self.threshold)[:, None]
@@ -61,7 +65,8 @@ def _network(agent: Agent) -> Any:
 
 def confidence(agent: Agent, episode: TensorDictBase, frames: int) -> torch.Tensor:
     """For each step, the threshold below which `LearnedReward` would call it a success."""
-    odds = torch.cat([_network(agent)(part) for part in episode["next"].split(1024)])
+    cameras = episode["next"].select(*agent.spaces.observations, FEATURES, strict=False)
+    odds = torch.cat([_network(agent)(framed(agent.spaces, part)) for part in cameras.split(1024)])
     least = torch.nn.functional.pad(odds, (frames - 1, 0), value=-torch.inf).unfold(0, frames, 1).amin(1)
     return torch.where(episode[TERMINATED][:, 0], odds, least)
 

@@ -14,6 +14,7 @@ from tensordict import TensorDictBase
 
 from lerobot_rl import durable
 from lerobot_rl.agents.base import Agent
+from lerobot_rl.agents.framing import choose_framing, size_for, small_view
 from lerobot_rl.agents.registry import build_agent
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.episode import ACTION, EPISODE, SUCCESS
@@ -68,7 +69,9 @@ def train_classifier(
     schedule = Schedule(offline_steps=options.steps, checkpoint_every=options.steps, batch_size=128)
     roles = _deal(dataset, seed)
     spaces = Spaces.of_dataset(dataset)
-    if not (cameras := {key: field for key, field in spaces.observations.items() if field.is_image}):
+    spaces = spaces.framed(choose_framing(spaces, spaces.framing)) if size_for(spaces) else spaces
+    dataset = small_view(spaces, dataset)
+    if not (cameras := spaces.cameras):
         raise DatasetError(f"A reward classifier looks at cameras, and {dataset.root} has none.")
 
     def to_learn_from(episode: TensorDictBase) -> torch.Tensor:

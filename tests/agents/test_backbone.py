@@ -73,7 +73,7 @@ def test_an_actors_features_spare_the_learner_and_only_trained_weights_are_sent(
     assert (b"backbone.model" in weights) != freeze
     payload = encode_episode(add_features(actor.policy, next(lr.rollout(env, actor.policy, seed=0))))
     replay, before = lr.ExperienceReplay(tmp_path / "online", capacity=50), encoded()
-    replay.extend(take_features(learner.policy, decode_episode(payload)))
+    replay.extend(take_features(learner.policy, decode_episode(payload).steps))
     learner.update(learner.view(replay).sample(4))
     assert (encoded() == before) == freeze
     assert ("observation", "image") in replay.schema and len(replay[:]["observation"].keys()) == 1

@@ -81,17 +81,17 @@ def test_an_error_that_nobody_comes_back_for_is_logged(caplog):
 @pytest.mark.parametrize("moment", ["stacking", "before the write", "after the write"])
 def test_a_second_signal_just_after_an_episode_neither_loses_nor_repeats_it(tmp_path, monkeypatch, moment):
     replay = lr.ExperienceReplay(tmp_path, capacity=100)
-    owner, name = (torch, "stack") if moment == "stacking" else (replay, "extend")
+    owner, name = (torch, "stack") if moment == "stacking" else (replay, "add")
     original = getattr(owner, name)
 
-    def interrupted(*arguments):
+    def interrupted(*arguments, **options):
         monkeypatch.undo()
         if moment == "after the write":
-            original(*arguments)
+            original(*arguments, **options)
         raise KeyboardInterrupt
 
     env = countdown()
     monkeypatch.setattr(owner, name, interrupted)
     with pytest.raises(KeyboardInterrupt):
         record(env, scripted, replay, 3, 0, StopRequest())
-    assert replay.num_episodes == 1
+    assert replay.num_episodes == 1 and (moment == "stacking" or len(replay) == 1)

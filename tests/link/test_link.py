@@ -23,9 +23,10 @@ from lerobot_rl.collect.link.client import Connection
 from lerobot_rl.collect.link.options import LinkOptions
 from lerobot_rl.collect.link.protocol import describe
 from lerobot_rl.collect.link.spool import Spool
+from lerobot_rl.collect.link.takes import Takes
 from lerobot_rl.collect.wire import decode_episode, encode_episode, encode_weights, load_weights
 from lerobot_rl.signals import StopRequest
-from tests.fakes import assert_same, make_episode
+from tests.fakes import assert_same, assert_untorn, make_episode
 from tests.link.chaos import Relay, until
 from tests.toy_env import Reach, random_play
 
@@ -53,8 +54,8 @@ class Ends:
         stack.callback(thread.join)
         stack.callback(done.set)
 
-    def write(self, episode, origin):
-        self.replay.extend(episode, origin=origin)
+    def write(self, delivery, origin):
+        delivery.write_to(self.replay, origin)
 
     def connect(self, *episodes, name="spool", description=None, **link):
         spool = Spool(self.folder / name)
@@ -90,10 +91,10 @@ def test_the_generated_code_is_that_of_the_proto_file(tmp_path):
 
 def test_an_episode_travels_whole_with_each_observation_once():
     episode = make_episode(1, 200, takeover=[3])
-    assert_same(decode_episode(payload := encode_episode(episode)), episode)
+    assert_same(decode_episode(payload := encode_episode(episode)).steps, episode)
     assert len(payload) < 0.6 * episode.bytes()
     episode["next", "observation", "image"][5] = 0
-    assert_same(decode_episode(encode_episode(episode)), episode)
+    assert_same(decode_episode(encode_episode(episode)).steps, episode)
 
 
 def test_an_episode_larger_than_a_grpc_message_is_stored_once_however_often_it_is_sent(ends, tmp_path):
@@ -166,7 +167,7 @@ def test_malformed_calls_get_a_reason_and_the_learner_carries_on(ends, monkeypat
         release.wait(60)
 
     cases = [
-        ([label], ((protocol.VERSION_KEY, "2"),), "version is 2 on the actor but 1"),
+        ([label], ((protocol.VERSION_KEY, "3"),), "version is 3 on the actor but 2"),
         ([], METADATA, "begin with its label"),
         ([messages.Piece(chunk=payload)], METADATA, "begin with its label"),
         ([label, messages.Piece(chunk=payload[:-1])], METADATA, "unfinished or damaged"),
@@ -323,12 +324,28 @@ def test_a_dead_thread_ends_the_actor_with_its_error(ends, monkeypatch):
     assert isinstance(acting.error, ZeroDivisionError)
 
 
+def test_an_actor_of_protocol_version_1_is_still_served(ends, monkeypatch):
+    monkeypatch.setattr(protocol, "VERSION", "1")
+    assert ends().still_works()
+
+
+def test_spool_format_version_2_opens_whole(ends, tmp_path):
+    """One episode with JPEG frames that was waiting, and one that a kill had left unfinished."""
+    shutil.copytree(ROOT / "tests/fixtures/spool_v2", tmp_path / "spool")
+    Takes(Spool(tmp_path / "spool"), None).close()
+    ends = ends()
+    _, spool = ends.connect()
+    until(lambda: not spool)
+    assert [len(episode) for episode in ends.replay.episodes()] == [2, 1]
+    assert_untorn(ends.replay[:])
+
+
 def test_spool_format_version_1_opens_whole(ends, tmp_path):
     shutil.copytree(ROOT / "tests/fixtures/spool_v1", tmp_path / "spool")
     ends = ends()
     _, spool = ends.connect()
     until(lambda: not spool)
     assert_same(ends.replay.episodes()[0], make_episode(3, 4, takeover=[1]))
-    (tmp_path / "spool/spool.json").write_text('{"format": "lerobot_rl spool", "version": 2}')
+    (tmp_path / "spool/spool.json").write_text('{"format": "lerobot_rl spool", "version": 99}')
     with pytest.raises(lr.LeRobotRLError, match="Upgrade"):
         Spool(tmp_path / "spool")

@@ -78,9 +78,9 @@ class TestOnePool:
         replay, policy = lr.ExperienceReplay(tmp_path, 1000), constant_policy()
         source = RaySource(workers, seed=5, episodes_so_far=2, stop=StopRequest())
 
-        def write(episode, origin):
-            assert len(replay.extend(episode, origin=origin))
-            assert not len(replay.extend(episode, origin=origin))
+        def write(delivery, origin):
+            assert delivery.write_to(replay, origin)
+            assert not delivery.write_to(replay, origin)
 
         while replay.num_episodes < 6:
             version = replay.num_episodes
@@ -103,7 +103,7 @@ class TestOnePool:
         source = RaySource(workers, seed=5, episodes_so_far=0, stop=stop)
         source.publish(None, WARM_UP)
         while not all(task.done for task in workers._tasks):
-            source.poll(lambda episode, origin: written.append(episode), idle=False)
+            source.poll(lambda delivery, origin: written.append(delivery.steps), idle=False)
         assert not written
         stop.set()
         source.close()

@@ -29,7 +29,9 @@ def test_a_copy_with_new_weights_plays_as_the_policy_does(name, tmp_path):
     for weight in new.parameters():
         weight.data += 0.1 * torch.randn_like(weight)
     player, job = Player(lambda: portable(open_env, old), cpus=1, gpus=0), functools.partial(play, seed=1)
-    before, after = (wire.decode_episode(player.run(job, weights)) for weights in (None, wire.encode_weights(new)))
+    before, after = (
+        wire.decode_episode(player.run(job, weights)).steps for weights in (None, wire.encode_weights(new))
+    )
     assert torch.equal(after["action"], next(lr.rollout(open_env(), new, seed=1))["action"])
     assert not torch.equal(after["action"], before["action"])
 
@@ -41,5 +43,5 @@ def test_a_backbone_needs_no_shared_disk_and_the_learner_need_not_run_it_again(t
     payload = play(Player(lambda: portable(open_env, agent.policy), cpus=1, gpus=0), seed=0, features=True)
     monkeypatch.setattr(Backbone, "forward", lambda *arguments: pytest.fail("a frame was encoded again"))
     replay = lr.ExperienceReplay(tmp_path / "replay", 100)
-    replay.extend(take_features(agent.policy, wire.decode_episode(payload)))
+    replay.extend(take_features(agent.policy, wire.decode_episode(payload).steps))
     assert agent.update(agent.view(replay).sample(4))["critic_loss"].isfinite()

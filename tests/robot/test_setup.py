@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import lerobot_rl as lr
 from lerobot_rl.cli.main import main
 from lerobot_rl.emulator.server import Emulator
 from lerobot_rl.envs.real.controller import Controller
@@ -177,3 +178,11 @@ def test_a_stalled_camera_is_an_error(closing):
         for _ in range(2):
             camera.read()
             time.sleep(0.02)
+
+
+@pytest.mark.parametrize(("size", "shapes"), [(None, [(96, 128), (40, 60)]), ([30, 50], [(30, 50), (30, 50)])])
+def test_an_arms_frames_need_not_be_square_or_resized(robot, clip, size, shapes):
+    _, env = robot(cameras={"front": clip, "wrist": clip}, crop={"wrist": [0, 0, 40, 60]}, image_size=size)
+    observation = next(lr.rollout(env, max_steps=1))["observation"]
+    assert [tuple(observation[name].shape[-2:]) for name in ("front", "wrist")] == shapes
+    assert env.render().shape == (shapes[0][0], shapes[0][1] + shapes[1][1], 3)

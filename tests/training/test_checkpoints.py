@@ -75,6 +75,13 @@ def test_a_damaged_or_newer_checkpoint_is_refused(run, name, harm, message):
         lr.load_agent(path.parent)
 
 
+def test_format_version_2_opens_whole():
+    folder = Path(__file__).parents[1] / "fixtures/checkpoint_v2"
+    agent, expected = lr.load_agent(folder), torch.tensor(json.loads((folder / "expected_actions.json").read_text()))
+    torch.testing.assert_close(agent.policy(make_episode(3, 9))["action"], expected, atol=1e-3, rtol=0)
+    assert (agent.state_dict()["updates"], agent.spaces.framing.crop) == (10, (1, 1, 4, 6))
+
+
 @pytest.mark.parametrize("name", ["bc", "iql", "sac", "tdmpc2"])
 def test_format_version_1_opens_whole(name):
     folder = Path(__file__).parents[1] / "fixtures/checkpoint_v1" / name

@@ -25,7 +25,7 @@ class Run:
         env, self.stop, self.batches, self.published = lr.make_env(Reach), StopRequest(), [], []
         self.agent = lr.make_agent("sac", env, **SETTINGS)
         self.replay = lr.ExperienceReplay(folder / "replay", capacity=1000)
-        source, update = LocalSource(env, 7, 0, self.stop), self.agent.update
+        source, update = LocalSource(env, 7, self.replay, self.stop), self.agent.update
         publish = source.publish
         source.publish = lambda policy, version: (self.published.append(version), publish(policy, version))
         self.agent.update = lambda batch: (self.batches.append((len(self.replay), batch)), update(batch))[1]

@@ -36,7 +36,7 @@ def run_all(command: ModuleType, arguments: Sequence[str]) -> None:
     swept = {option for axis in axes if len(axis) > 1 for option in axis}
     names = _names([[option for option in run if option in swept] for run in runs])
     if None in folders or len(set(folders)) < len(folders) or len(runs) == 1:  # else an experiment keeps them apart
-        default = None in folders and new_folder(None, "multirun")
+        default = new_folder(None, "multirun") if None in folders else ""
         folders = [Path(folder or default, name).expanduser() for folder, name in zip(folders, names, strict=True)]
     failed = []
     for number, (run, name, folder) in enumerate(zip(runs, names, folders, strict=True), 1):

@@ -1,6 +1,7 @@
 """An actor: the rollout loop, between a learner's weights and a spool."""
 
 import collections
+import contextlib
 import logging
 import secrets
 import statistics
@@ -12,21 +13,24 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDictBase
-from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
+from torchrl.envs import EnvBase
 from tqdm.auto import tqdm
 
 from lerobot_rl.agents.policy import add_features
+from lerobot_rl.agents.spaces import FEATURES
 from lerobot_rl.collect.link import link_pb2 as messages
 from lerobot_rl.collect.link.client import Connection, Weights
 from lerobot_rl.collect.link.options import LinkOptions
 from lerobot_rl.collect.link.spool import Spool
+from lerobot_rl.collect.link.takes import Takes
 from lerobot_rl.collect.rollout import late_steps, operator_stopped, rollout
-from lerobot_rl.collect.source import WARM_UP, stamp
-from lerobot_rl.collect.wire import encode_episode, load_weights
+from lerobot_rl.collect.source import POLICY_VERSION, WARM_UP, Exploring
+from lerobot_rl.collect.wire import load_weights
 from lerobot_rl.envs.traits import reports_success
 from lerobot_rl.episode import INTERVENTION, REWARD, SUCCESS
 from lerobot_rl.errors import LinkError
 from lerobot_rl.signals import StopRequest
+from lerobot_rl.upstream import to_columns
 
 log = logging.getLogger(__name__)
 
@@ -34,28 +38,11 @@ _RECENT_EPISODES = 20
 _PATIENCE_IF_STOPPED, _PATIENCE_IF_FINISHED = 2.0, 300.0  # seconds in which to send what is left
 
 
-class _Timed:
-    """A policy that notes how long each step takes it. In all else it stands for the policy."""
-
-    def __init__(self, policy: torch.nn.Module) -> None:
-        self.__wrapped__ = policy
-        self.seconds: list[float] = []
-
-    def __call__(self, step: TensorDictBase) -> TensorDictBase:
-        start = time.perf_counter()
-        with set_exploration_type(ExplorationType.RANDOM):
-            step = self.__wrapped__(step)
-        self.seconds.append(time.perf_counter() - start)
-        return step
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__wrapped__, name)
-
-
 class Actor:
     """`policy` is only a vessel: it is never run until the learner's weights are in it.
 
-    `fps` is the control rate that the policy should keep up with.
+    `fps` is the control rate that the policy should keep up with, and `frames` is as a buffer takes it.
+    With `send_features`, episodes carry those of the policy's frozen backbone.
     `warming_up` is told, before each episode, whether it belongs to the warm-up.
     """
 
@@ -67,12 +54,15 @@ class Actor:
         link: LinkOptions,
         *,
         fps: float | None = None,
+        frames: str | None = None,
+        send_features: bool = False,
         warming_up: Callable[[bool], None] = lambda now: None,
     ) -> None:
         self._env, self._policy, self._spool, self._link = env, policy, spool, link
         self._fps, self._warming_up = fps, warming_up
         self._weights: Weights | None = None
-        self._timed = _Timed(policy)
+        self._takes = Takes(spool, frames)
+        self._sends_features = send_features
         self._timing: dict[str, float] = {}  # of the last one
         self._recent: collections.deque[tuple[float, float, float]] = collections.deque(maxlen=_RECENT_EPISODES)
         self._too_slow = False
@@ -98,7 +88,8 @@ class Actor:
                         stop.set()
         finally:
             try:
-                self._env.close()
+                with contextlib.closing(self._takes):
+                    self._env.close()
             finally:
                 finished = connection.news.phase == messages.News.FINISHED and not stop
                 with stop.at_once():
@@ -122,21 +113,33 @@ class Actor:
             time.sleep(0.05)
             return False
         self._warming_up(not self._weights)
-        # Starts are drawn afresh, so that neither a restart nor a second actor repeats them.
-        policy, seed, asked = self._timed if self._weights else None, secrets.randbits(32), False
-        for episode in rollout(self._env, policy, seed=seed, watch=show, stop=halted):
-            stamp(episode, self._weights.version if self._weights else WARM_UP)
-            self._spool.put(encode_episode(add_features(self._policy, episode)))
-            self._review(episode)
-            asked = operator_stopped(episode)
+        policy = (
+            Exploring(self._policy, self._weights.version)
+            if self._weights
+            else Exploring(self._env.rand_action, WARM_UP)
+        )
+        seed, asked = secrets.randbits(32), False  # drawn afresh, so that no restart or second actor repeats a start
+        options: dict[str, Any] = {
+            "watch": show,
+            "stop": halted,
+            "keep": [POLICY_VERSION],
+            "frames": self._sends_features,
+        }
+        with self._takes.new() as (take, extra):
+            for episode in rollout(self._env, policy, seed=seed, replay=take, **options):
+                if self._sends_features:
+                    features = add_features(self._policy, episode).select(FEATURES, ("next", *FEATURES))
+                    extra.update(to_columns(features))
+                self._review(episode, policy.seconds if self._weights else [])
+                asked = operator_stopped(episode)
         return asked
 
-    def _review(self, episode: TensorDictBase) -> None:
+    def _review(self, episode: TensorDictBase, seconds: list[float]) -> None:
         self.episodes += 1
         metrics = episode[REWARD].sum(), episode[SUCCESS].any(), episode[INTERVENTION].float().mean()
         self._recent.append((float(metrics[0]), float(metrics[1]), float(metrics[2])))
         timing = {} if (late := late_steps(episode)) is None else {"late_rate": 100 * late / len(episode)}
-        if seconds := self._timed.seconds:
+        if seconds:
             slow_hz = 1 / float(np.quantile(seconds, 0.9))
             timing |= {"policy_hz": 1 / statistics.fmean(seconds), "policy_slow_hz": slow_hz}
             too_slow = bool(self._fps and slow_hz < self._fps)
@@ -146,7 +149,7 @@ class Actor:
                     slow_hz,
                     self._fps,
                 )
-            self._too_slow, self._timed.seconds = too_slow, []
+            self._too_slow = too_slow
         self._timing = timing
 
     def _status(self) -> messages.ActorStatus:

@@ -1,5 +1,7 @@
 """What both ends of the link share: the handshake, and messages in chunks."""
 
+import dataclasses
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -15,7 +17,8 @@ from lerobot_rl.durable import disk_errors
 from lerobot_rl.episode import key_name
 from lerobot_rl.errors import ConfigError
 
-VERSION = "1"
+VERSION = "2"
+SERVED_VERSIONS = ("1", VERSION)  # version 2 adds encoded frames
 VERSION_KEY, TOKEN_KEY = "lerobot-rl-protocol", "lerobot-rl-token-bin"
 
 # A peer that has vanished without closing its connection is noticed within 25 seconds.
@@ -39,7 +42,9 @@ def read_pem(path: str) -> bytes:
 
 def describe(agent: Agent) -> dict[str, str]:
     """What an actor and its learner must agree on, the most telling first."""
-    description = {key_name(key): str(field) for key, field in sorted(agent.spaces.schema.items())}
+    description = {key_name(key): str(field) for key, field in sorted(agent.spaces.unframed.schema.items())}
+    if framing := agent.spaces.framing:
+        description["the frames' size and crop"] = json.dumps(dataclasses.asdict(framing), sort_keys=True)
     frozen = frozen_backbone(agent.policy)
     name = name_of(agent) if name_of(agent) in OWN_AGENTS else type(agent).__name__  # however each end named it
     description |= {"the agent": name, "the frozen backbone": frozen.digest if frozen else "none"}

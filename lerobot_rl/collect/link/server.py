@@ -173,7 +173,7 @@ class LinkSource(Source, service.LinkServicer):
             _refuse(
                 context, StatusCode.UNAUTHENTICATED, "The token is wrong. Give both ends the same $LEROBOT_RL_TOKEN."
             )
-        if (theirs := metadata.get(protocol.VERSION_KEY, "missing")) != protocol.VERSION:
+        if (theirs := metadata.get(protocol.VERSION_KEY, "missing")) not in protocol.SERVED_VERSIONS:
             difference = f"The protocol's version is {theirs:.20} on the actor but {protocol.VERSION} on the learner."
             _refuse(context, StatusCode.FAILED_PRECONDITION, f"{difference} Upgrade the older one.")
 

@@ -1,4 +1,4 @@
-"""Episodes on an actor's disk, from when they end until the learner has them."""
+"""Episodes on an actor's disk, from when they have ended until the learner has them."""
 
 import logging
 import re
@@ -11,11 +11,13 @@ from typing import NamedTuple
 import xxhash
 
 from lerobot_rl import durable
+from lerobot_rl.replay.disk.commit import Origin
 
 log = logging.getLogger(__name__)
 
 FORMAT = "lerobot_rl spool"
-VERSION = 1
+VERSION = 2
+_MOST_PARTS = 1_000_000
 _NAME = re.compile(r"(\d{20})_([0-9a-f]{32})_([0-9a-f]{16})\.safetensors")
 
 
@@ -41,9 +43,9 @@ class Spool:
         self.folder = folder
         self.sender = uuid.uuid4().hex
         stamp = folder / "spool.json"
-        if not stamp.exists():
-            durable.write_json(stamp, {"format": FORMAT, "version": VERSION})
-        durable.check_version(durable.read_json(stamp), FORMAT, VERSION, stamp)
+        if stamp.exists():
+            durable.check_version(durable.read_json(stamp), FORMAT, VERSION, stamp)
+        durable.write_json(stamp, {"format": FORMAT, "version": VERSION})  # each version only adds to the one before
         for draft in folder.glob(".*.draft"):
             draft.unlink()
         found = sorted((match, path) for path in folder.iterdir() if (match := _parse(path.name)))
@@ -59,10 +61,15 @@ class Spool:
         with self._changed:
             return sum(self._sizes.values()) / 1e6
 
-    def put(self, payload: bytes) -> None:
-        """Add an encoded episode, which is durable on return."""
-        self._sequence = max(self._sequence + 1, time.time_ns())
-        entry = Entry(self._sequence, self.sender, xxhash.xxh3_64_intdigest(payload))
+    def next_sequence(self) -> int:
+        """A number for the next episode, with room after it for the parts that the episode may be cut into."""
+        self._sequence = max(self._sequence + _MOST_PARTS, time.time_ns())
+        return self._sequence
+
+    def put(self, payload: bytes, origin: Origin | None = None) -> None:
+        """Add an encoded episode, which is durable on return. Without an `origin`, it gets the next one."""
+        sender, sequence = origin or (self.sender, self.next_sequence())
+        entry = Entry(sequence, str(sender), xxhash.xxh3_64_intdigest(payload))
         with durable.atomic_path(self.folder / entry.name) as draft:
             draft.write_bytes(payload)
         with self._changed:

@@ -76,13 +76,21 @@ class Player:
             env.close()
 
 
-def play(player: Player, *, seed: int, random: bool = False, features: bool = False, explore: bool = False) -> bytes:
+def play(
+    player: Player,
+    *,
+    seed: int,
+    random: bool = False,
+    features: bool = False,
+    explore: bool = False,
+    frames: str | None = None,
+) -> bytes:
     """The job of one episode. With `features`, it carries those that the policy's frozen backbone has computed."""
     with set_exploration_type(ExplorationType.RANDOM if explore else None):
         (episode,) = rollout(player.env, None if random else player.policy, seed=seed)
-    if features:
+    if features and not frames:  # those of JPEG frames are computed from what is stored
         episode = add_features(player.policy, episode)
-    return wire.encode_episode(episode)
+    return wire.encode_episode(episode, frames)
 
 
 def check_unattended(env: object, teleop: object) -> None:

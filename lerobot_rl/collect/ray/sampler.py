@@ -10,7 +10,6 @@ from typing import Any, Self
 
 import torch
 import xxhash
-from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from lerobot_rl import durable
@@ -137,7 +136,8 @@ class RemoteSampler:
         # The buffer may have outlived the last saved state, and its episodes' seeds must not be used again.
         state["next_episode"] = max(state["next_episode"], self._replay.episodes_written)
         workers = Workers(functools.partial(_open, self._env), self._policy, self._options)
-        source = RaySource(workers, state["seed"], state["next_episode"], StopRequest(), explore=False)
+        frames = None if self._replay.has_transforms else self._replay.frames  # an inverse transform needs pixels
+        source = RaySource(workers, state["seed"], state["next_episode"], StopRequest(), explore=False, frames=frames)
         self._running = workers, source, weakref.finalize(self, source.close)
         return self._running
 
@@ -150,10 +150,10 @@ class RemoteSampler:
                 self._state["policy_version"] += 1
         return WARM_UP if self._policy is None else self._state["policy_version"]
 
-    def _write(self, episode: TensorDictBase, origin: Origin | None) -> None:
+    def _write(self, delivery: wire.Delivery, origin: Origin | None) -> None:
         assert origin
-        episode = take_features(self._policy, episode)
-        self._replay.extend(episode, origin=origin)
+        episode = take_features(self._policy, delivery.steps)
+        delivery._replace(steps=episode).write_to(self._replay, origin)
         state, episode_return = self._state, episode[REWARD].sum().item()
         state["best_return"] = (
             episode_return if state["best_return"] is None else max(episode_return, state["best_return"])

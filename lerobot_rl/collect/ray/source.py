@@ -27,10 +27,18 @@ class RaySource(Source):
     """
 
     def __init__(
-        self, workers: Workers, seed: int, episodes_so_far: int, stop: StopRequest, *, explore: bool = True
+        self,
+        workers: Workers,
+        seed: int,
+        episodes_so_far: int,
+        stop: StopRequest,
+        *,
+        explore: bool = True,
+        frames: str | None = None,
     ) -> None:
-        """Without `explore`, whether the policy explores is left to the policy."""
-        self._workers, self._stop, self._explore = workers, stop, explore
+        """Without `explore`, whether the policy explores is left to the policy. `frames` is the buffer's setting."""
+        self._workers, self._stop = workers, stop
+        self._play = functools.partial(play, features=True, explore=explore, frames=frames)
         self._seeds = itertools.islice(episode_seeds(seed), episodes_so_far, None)
         self._sender = f"ray {uuid.uuid4()}"
         self.next_episode = episodes_so_far  # the number of the next one to be written
@@ -47,9 +55,7 @@ class RaySource(Source):
             self._weights = self._workers.share(wire.encode_weights(policy))
         self._version = version
         while self._workers.has_room:
-            job = functools.partial(
-                play, seed=next(self._seeds), random=policy is None, features=True, explore=self._explore
-            )
+            job = functools.partial(self._play, seed=next(self._seeds), random=policy is None)
             self._workers.submit(job, self._weights)
             self._versions.append(version)
         self._lag = 0 if self._versions[0] == WARM_UP else version - self._versions[0]
@@ -66,7 +72,9 @@ class RaySource(Source):
             return False
         episode, version, number = self._workers.take(), self._versions.popleft(), self.next_episode
         self.next_episode += 1
-        write(stamp(wire.decode_episode(episode), version), (self._sender, number))
+        delivery = wire.decode_episode(episode)
+        stamp(delivery.steps, version)
+        write(delivery, (self._sender, number))
         return True
 
     def finish(self) -> bool:

@@ -6,7 +6,7 @@ import math
 import os
 import time
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
 import gymnasium
@@ -70,7 +70,7 @@ class RobotEnv(gymnasium.Env):
         crop: Annotated[
             Mapping[str, list[int]] | None, "[top,left,height,width]: env.crop.front=[0,80,480,480]"
         ] = None,
-        image_size: int = 64,
+        image_size: Annotated[int | Sequence[int] | None, "a side, [height,width], or null for as captured"] = 64,
         control: Annotated[str, "tool moves the end effector as in so101_lift; or joints"] = "tool",
         model: Model = None,
         tool: Tool = "tool",
@@ -111,16 +111,15 @@ class RobotEnv(gymnasium.Env):
 
         self.render_mode = "rgb_array"
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": fps}
-        state_size = len(JOINTS) + 3 if self.controller.kinematics else len(JOINTS)
-        state = spaces.Box(-np.inf, np.inf, (state_size,), np.float32)
-        images = [(name, spaces.Box(0, 255, (image_size, image_size, 3), np.uint8)) for name in self._cameras.sources]
-        self.observation_space = spaces.Dict([("state", state), *images])
         self.action_space = spaces.Box(*self.action_bounds, (self.controller.size,), np.float32)
         try:
             self.limits = self._connect(hold=False).limits
-            self.example_info = self._observe()[1]
+            example, self.example_info = self._observe()
         finally:
             self._disconnect()  # training may come first, and takes long
+        state = spaces.Box(-np.inf, np.inf, example.pop("state").shape, np.float32)
+        images = [(name, spaces.Box(0, 255, frame.shape, np.uint8)) for name, frame in example.items()]
+        self.observation_space = spaces.Dict([("state", state), *images])
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -157,7 +156,9 @@ class RobotEnv(gymnasium.Env):
         """What the policy sees, side by side."""
         if not self._cameras.running:
             raise RenderingError("This arm has no cameras.")
-        return np.hstack(list(self._cameras.read().values()))
+        frames = self._cameras.read().values()
+        height = max(map(len, frames))
+        return np.hstack([np.pad(frame, ((0, height - len(frame)), (0, 0), (0, 0))) for frame in frames])
 
     def close(self) -> None:
         self._disconnect(hold=self._hold)

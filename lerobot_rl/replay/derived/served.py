@@ -37,6 +37,7 @@ class ServedColumns(Mapping[Key, DerivedColumn]):
     ) -> None:
         self._folder = folder
         self._parent = parent
+        self._framing = framing
         self._small = SmallCopy(folder, framing) if framing else None
         self._own: dict[Key, DerivedColumn] = {}
         self._resolved: _Resolved | None = None
@@ -70,6 +71,11 @@ class ServedColumns(Mapping[Key, DerivedColumn]):
                 plain = self._resolve().plain
             schema |= {key: plain[key].column.field for key in self._small.columns if key in schema}
         return schema
+
+    def framings(self) -> list[Framing]:
+        """How the served frames were made from the recorded ones, in order."""
+        inherited = [] if self._parent is None else self._parent.framings()
+        return [*inherited, self._framing] if self._framing else inherited
 
     def add(self, column: DerivedColumn) -> None:
         """Catch up and serve a column, after all those that are not computed from its key; or change nothing."""

@@ -150,7 +150,7 @@ def test_a_wrong_actor_is_refused_and_keeps_its_episodes(ends, options, message)
 
 def test_the_handshake_tells_policies_apart():
     ours, wider, other = (
-        describe(name, lr.make_agent(name, lr.make_env(Reach), hidden=[size]))
+        describe(lr.make_agent(name, lr.make_env(Reach), hidden=[size]))
         for name, size in (("sac", 8), ("sac", 9), ("iql", 8))
     )
     assert "is [9, 1] on the actor but [8, 1]" in protocol.first_disagreement(ours, wider)
@@ -194,7 +194,7 @@ def test_a_port_in_use_and_an_open_address_without_a_token_are_refused(ends):
     with pytest.raises(lr.LeRobotRLError, match="Address already in use"):
         server.LinkSource(ends.link, {})
     with pytest.raises(lr.LeRobotRLError, match="LEROBOT_RL_TOKEN"):
-        LinkOptions(host="0.0.0.0")
+        server.LinkSource(LinkOptions(host="0.0.0.0"), {})
     assert ends.still_works()
 
 

@@ -27,7 +27,7 @@ def test_a_signal_stops_either_side_and_keeps_the_episode_under_way(tmp_path, fo
             assert pair.processes[side].wait(60) == 130
         (episode,) = pair.stored()
         assert (pair.check(), episode["next", "truncated"][-1].item()) == (1, True)
-        assert Checkpoint.find(tmp_path / "learner").recipe.agent["name"] == "sac"
+        assert Checkpoint.find(tmp_path / "learner").agent["name"] == "sac"
 
 
 def test_one_command_runs_both_with_a_scripted_operator_who_drives_the_warm_up(tmp_path):

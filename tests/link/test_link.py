@@ -194,7 +194,7 @@ def test_a_port_in_use_and_an_open_address_without_a_token_are_refused(ends):
     with pytest.raises(lr.LeRobotRLError, match="Address already in use"):
         server.LinkSource(ends.link, {})
     with pytest.raises(lr.LeRobotRLError, match="LEROBOT_RL_TOKEN"):
-        server.LinkSource(LinkOptions(host="0.0.0.0"), {})
+        LinkOptions(host="0.0.0.0").check_guarded()
     assert ends.still_works()
 
 

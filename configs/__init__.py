@@ -1,1 +1,1 @@
-"""Hydra's config files. The package installs this folder as `lerobot_rl.configs`."""
+"""The shipped experiments. The package installs this folder as `lerobot_rl.configs`."""

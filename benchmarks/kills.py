@@ -7,10 +7,10 @@ Writers are forked from a warm process. Those that keep a camera's pace mostly s
 
 import argparse
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.crashing import kill_repeatedly, kill_streams, processes
+from tests.crashing import kill_repeatedly, kill_streams
 
 FPS = 30
 AT_ONCE = 8
@@ -18,7 +18,7 @@ AT_ONCE = 8
 
 def kill_paced_streams(top: Path, kills: int) -> list[float]:
     shares = [len(range(worker, kills, AT_ONCE)) for worker in range(AT_ONCE)]
-    with ProcessPoolExecutor(AT_ONCE, mp_context=processes) as pool:
+    with ThreadPoolExecutor(AT_ONCE) as pool:
         jobs = [pool.submit(kill_streams, top / str(seed), share, seed, FPS) for seed, share in enumerate(shares)]
         return [loss for job in jobs for loss in job.result()]
 

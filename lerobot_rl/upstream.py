@@ -100,6 +100,11 @@ def to_columns(
     return columns
 
 
+def has_entry(data: TensorDictBase, name: str) -> bool:
+    """As `name in data.keys()`, which takes a twentieth of the time of adding a step."""
+    return name in (data._tensordict if type(data) is TensorDict else data.keys())
+
+
 def _to_cpu(tensor: torch.Tensor, key: Key) -> np.ndarray:
     try:
         return tensor.numpy(force=True)

@@ -39,7 +39,7 @@ _FLAG = Field((1,), np.dtype(bool))
 FIXED = {REWARD: Field((1,), np.dtype(np.float32)), **dict.fromkeys(FLAGS, _FLAG)}
 
 
-def complete_flags(columns: Columns, length: int) -> None:
+def complete_flags(columns: Columns) -> None:
     """Add the flags that are missing. As in TorchRL, a `done` that is not marked as truncated is terminal."""
     missing = set()
     for key in FIXED:
@@ -52,7 +52,7 @@ def complete_flags(columns: Columns, length: int) -> None:
     if {DONE, TERMINATED, TRUNCATED} <= missing:
         raise SchemaError(f"'{key_name(DONE)}' is missing, so nothing says where an episode ends.")
     _check_fixed({key: Field.of(columns[key]) for key in FLAGS if key in columns})
-    never = np.zeros((length, 1), bool)
+    never = np.zeros((len(next(iter(columns.values()))), 1), bool)
     columns.setdefault(SUCCESS, never)
     columns.setdefault(INTERVENTION, never)
     done = columns.setdefault(DONE, columns.get(TERMINATED, never) | columns.get(TRUNCATED, never))
@@ -79,7 +79,7 @@ def infer_schema(columns: Columns) -> Schema:
 
 
 class StepCheck:
-    """Refuses columns that do not fit a schema, naming the key."""
+    """Completes the flags of columns, and refuses those that do not fit a schema, naming the key."""
 
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
@@ -90,8 +90,10 @@ class StepCheck:
 
     def __call__(self, columns: Columns) -> None:
         if {key: (column.shape[1:], column.dtype) for key, column in columns.items()} != self._expected:
+            complete_flags(columns)
             found = {key: Field.of(column) for key, column in columns.items()}
-            raise SchemaError(f"{first_difference(found, self._expected, ('these steps', 'the buffer'))}.")
+            if found != self._expected:
+                raise SchemaError(f"{first_difference(found, self._expected, ('these steps', 'the buffer'))}.")
         # For a single step, one pass over all its floats is quicker than a pass over each key.
         if len(columns[DONE]) > 1 or not self._all_finite(columns):
             for key in self._floats:

@@ -15,7 +15,7 @@ Frames = dict[Key, EncodedFrames]
 
 
 class Staged(NamedTuple):
-    """It is immutable, so a refused write cannot disturb it.
+    """Immutable, so that a refused write cannot disturb it.
 
     Values are held as bytes, which are the cheapest copy to make and to compare; the caller may reuse its tensors.
     """
@@ -37,10 +37,12 @@ class Stager:
     def __init__(self, layout: Layout, codecs: dict[Key, Codec]) -> None:
         self.layout = layout
         self._codecs = codecs
-        self._plain = [key for key in layout.given if key not in layout.encoded]
-        self._raw_images = [key for key in self._plain if layout.schema[key].is_image]
-        self._twins = [("next", *key) for key in layout.observations]
-        self._raw_images += [("next", *key) for key in self._raw_images if key in layout.observations]
+        self._observations = [key for key in layout.observations if key not in codecs]
+        self._others = [key for key in layout.given if key not in codecs and key not in layout.observations]
+        self._plain = self._observations + self._others
+        self._twins = {key: ("next", *key) for key in self._observations + layout.observations}  # plain ones first
+        images = [key for key in self._plain if layout.schema[key].is_image]
+        self._raw_images = images + [self._twins[key] for key in images if key in self._twins]
         self._keep = _identity if layout.encoded else np.ndarray.tobytes
         self.step_bytes = sum(field.nbytes for field in layout.schema.values())
 
@@ -50,13 +52,20 @@ class Stager:
             columns[key] = np.asarray(columns[key])
 
     def leads_to(self, staged: Staged, columns: Columns) -> bool:
-        return staged.final == [self._keep(columns[key][:1]) for key in self.layout.observations]
+        return staged.final == [self._keep(columns[key][:1]) for key in self._twins]
 
     def extended(self, staged: Staged, piece: Columns) -> Staged:
+        """With steps that it leads to."""
+        length = len(piece[DONE])
+        if staged.length and length == 1:  # its observation has been copied already
+            values = staged.final[: len(self._observations)] + [piece[key].tobytes() for key in self._others]
+            final = [self._keep(piece[twin]) for twin in self._twins.values()]
+        else:
+            values = [piece[key].tobytes() for key in self._plain]
+            final = [self._keep(piece[twin][-1:]) for twin in self._twins.values()]
         frames, final_frames = self._encode(piece, staged.final_frames) if self._codecs else _NO_FRAMES
-        pieces = staged.pieces, [piece[key].tobytes() for key in self._plain], frames
-        final = [self._keep(piece[twin][-1:]) for twin in self._twins]
-        return Staged(pieces, final, final_frames, staged.length + len(piece[DONE]), staged.journal, staged.saved)
+        pieces = staged.pieces, values, frames
+        return Staged(pieces, final, final_frames, staged.length + length, staged.journal, staged.saved)
 
     def saved(self, staged: Staged, journal: Journal) -> Staged:
         """Move the steps that are in memory to the journal."""
@@ -69,7 +78,7 @@ class Stager:
     def whole(self, stream: Hashable, episode: Columns) -> Finished:
         """An episode that came in one piece goes to disk without a copy."""
         frames, final_frames = self._encode(episode, {})
-        final = {key: episode[twin][-1:] for key, twin in zip(self.layout.observations, self._twins, strict=True)}
+        final = {key: episode[twin][-1:] for key, twin in self._twins.items()}
         steps = {key: episode[key] for key in self._plain}
         return Finished(steps | frames, final | final_frames, len(episode[DONE]), stream)
 
@@ -77,10 +86,10 @@ class Stager:
         """A piece's frames, and those that follow it. The `first` of an observation's may be encoded already."""
         frames, final = {}, {}
         for key, codec in self._codecs.items():
-            if key not in self.layout.observations:
+            if key not in self._twins:
                 frames[key] = _encoded(piece[key], codec)
                 continue
-            later = _encoded(piece[("next", *key)], codec)
+            later = _encoded(piece[self._twins[key]], codec)
             start = first[key] if first else _encoded(piece[key][:1], codec)
             frames[key], final[key] = EncodedFrames.concatenate([start, later[:-1]]), later[-1:]
         return frames, final
@@ -96,8 +105,7 @@ class Stager:
         steps: Columns = {key: self._array(key, b"".join(parts)) for key, parts in by_key}
         for key in self._codecs:
             steps[key] = EncodedFrames.concatenate([piece[key] for piece in reversed(frames)])
-        given = zip(self.layout.observations, staged.final, strict=True)
-        final = {key: self._array(key, data) for key, data in given if key not in self._codecs}
+        final = {key: self._array(key, data) for key, data in zip(self._observations, staged.final, strict=False)}
         return steps, final | staged.final_frames
 
     def _array(self, key: Key, data: bytes) -> np.ndarray:

@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 
 from lerobot_rl.episode import DONE, Columns, is_observation, rows_differ
 from lerobot_rl.replay.checks import BOOKKEEPING, StepCheck
-from lerobot_rl.upstream import to_columns
+from lerobot_rl.upstream import has_entry, to_columns
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ def is_episode(data: TensorDictBase) -> bool:
         return False
     if data.names == ["time"]:
         return True
-    if "collector" in data.keys() or (done := data.get(DONE, None)) is None or not done[-1].all():  # noqa: SIM118
+    if has_entry(data, "collector") or (done := data.get(DONE, None)) is None or not done[-1].all():
         return False
     columns = to_columns(data, BOOKKEEPING)
     sides = [(now, columns.get(("next", *key))) for key, now in columns.items() if is_observation(key)]
@@ -34,7 +34,7 @@ def by_stream(data: TensorDictBase, stream: Hashable) -> Iterator[tuple[Hashable
     """Split steps by the env they came from: a collector's trajectory id if there is one, else the batch row."""
     if not data.numel() or not data.batch_size[-1]:
         return
-    if data.ndim == 2 and "collector" not in data.keys():  # noqa: SIM118
+    if data.ndim == 2 and not has_entry(data, "collector"):
         columns = to_columns(data, BOOKKEEPING)  # once, since slicing arrays is far cheaper than unbinding
         for number in range(len(data)):
             yield (stream, "env", number), {key: column[number] for key, column in columns.items()}

@@ -23,7 +23,7 @@ from lerobot_rl.replay.disk.lock import after_write, undisturbed
 from lerobot_rl.replay.disk.recovery import recover
 from lerobot_rl.replay.staging import NOTHING_STAGED, Staged, Stager
 from lerobot_rl.replay.streams import TRAJECTORY, belongs_to, by_stream, is_episode, pieces
-from lerobot_rl.upstream import WriterBase, to_columns
+from lerobot_rl.upstream import WriterBase, has_entry, to_columns
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class EpisodeWriter(WriterBase):
 
     def add(self, data: TensorDictBase, stream: Hashable = None) -> torch.Tensor:
         """Write one step, or one step of each env in a batch."""
-        if _checked(data).batch_size or "collector" in data.keys():  # noqa: SIM118 (`in data` is slower)
+        if _checked(data).batch_size or has_entry(data, "collector"):
             if (stream, "env", 0) not in self._staged and is_episode(data):
                 raise SchemaError(f"add takes one step, or one per env, but got {len(data)} in a row. Use extend.")
             return self.extend(data.unsqueeze(-1), stream)
@@ -125,19 +125,17 @@ class EpisodeWriter(WriterBase):
         committer = self._committer or self._take_lock()
         if self._autosave.is_due():  # first, so that a disk error refuses these steps and they can be written again
             self._save()
-        intake = self._current_intake()
+        intake = self._intake if self._staged else self._stored_intake()
         changes: dict[Hashable, Staged | None] = {}
         finished: list[Finished] = []
         count = 0
         for stream, columns in streams:
-            length = len(next(iter(columns.values()), ()))
-            complete_flags(columns, length)
             intake = intake or self._intake_for(_first_layout(self._folder, columns))
             intake.check(columns)
             intake.stager.decode_raw_columns(columns)
             staged = None if origin else changes.get(stream, self._staged.get(stream))
             changes[stream] = self._continue(stream, staged, columns, intake, finished)
-            count += length
+            count += len(columns[DONE])
         if origin:
             _check_origin(origin, finished, unfinished=any(changes.values()), capacity=self._folder.capacity)
             changes = {}
@@ -213,13 +211,13 @@ class EpisodeWriter(WriterBase):
             self._warned.add(message)
             log.warning(message)
 
-    def _current_intake(self) -> _Intake | None:
-        if not self._staged:  # until a step is staged or stored, the schema is open
-            if (files := self._folder.files) is None:
-                self._intake = None
-            elif self._intake is None or self._intake.stager.layout != files.layout:
-                self._intake = self._intake_for(files.layout)
-        return self._intake
+    def _stored_intake(self) -> _Intake | None:
+        """For the folder's schema, which is open until a step is staged or stored."""
+        if (files := self._folder.files) is None:
+            return None
+        if self._intake and self._intake.stager.layout is files.layout:
+            return self._intake
+        return self._intake_for(files.layout)
 
     def _intake_for(self, layout: Layout) -> _Intake:
         codecs = {key: _codec(self._folder, layout.schema[key].shape) for key in layout.encoded}
@@ -295,6 +293,7 @@ def _codec(folder: BufferFolder, shape: tuple[int, ...]) -> Codec:
 
 def _first_layout(folder: BufferFolder, columns: Columns) -> Layout:
     """The layout that a buffer's first steps give it. Images are encoded if they come so, or are to become JPEG."""
+    complete_flags(columns)
     schema = infer_schema(columns)
     images = [key for key, field in schema.items() if field.is_image and folder.version >= 2]
     given_encoded = [key for key in images if isinstance(columns[key], EncodedFrames)]

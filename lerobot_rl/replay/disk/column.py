@@ -22,7 +22,7 @@ class Column:
         self.name = name
         self.finals = finals
         self.field = Field.of(records[name] if name else records)
-        self._pages = paging.pages_of(records)
+        self.pages = paging.pages_of(records)
         if finals is not None and (final_pages := paging.pages_of(finals)) is not None:
             final_pages.expect(mmap.MADV_RANDOM)
         # NumPy copies one opaque item per row several times faster than it copies a short row of numbers.
@@ -31,12 +31,9 @@ class Column:
     def take(self, slots: np.ndarray) -> np.ndarray:
         """Slots may overshoot the ring by a lap."""
         if self.name:
-            return self.unpack(self.take_records(slots))
+            return self.unpack(paging.take(self.records, self.pages, slots))
         values = pool.empty(slots.shape + self.records.shape[1:], self.records.dtype)
-        return paging.take(self.records, self._pages, slots, values)
-
-    def take_records(self, slots: np.ndarray) -> np.ndarray:
-        return paging.take(self.records, self._pages, slots)
+        return paging.take(self.records, self.pages, slots, values)
 
     def unpack(self, rows: np.ndarray) -> np.ndarray:
         """This field of rows that have already been taken, as a contiguous array."""

@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import json
+import operator
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -40,22 +41,28 @@ class Files:
         self.episodes = RecordFile(root / "episodes.bin", EPISODE_RECORD, UNLIMITED)
         self.all = [self.rows, *self.large.values(), self.finals, self.episodes]
         self.frames = FrameFiles(root)
+        self._made: tuple[list[np.ndarray], dict[Key, Column]] | None = None  # the last maps, and their columns
         self.first_digest = xxhash.xxh3_64(json.dumps([capacity, layout.to_json()]).encode())
 
     def columns(self, head: Head, first_step: Callable[[], int]) -> dict[Key, Column]:
         """Maps that reach at least as far as `head`."""
         layout, slots = self.layout, min(head.stop, self.rows.limit)
         rows, finals = self.rows.cover(slots), self.finals.cover(head.final_slots)
+        large = {key: file.cover(slots) for key, file in self.large.items()}
+        maps = [rows, finals, *large.values()]
+        if (made := self._made) and all(map(operator.is_, maps, made[0])):
+            return made[1]
         columns = {
             key: Column(
-                self.large[key].cover(slots) if key in self.large else rows,
-                None if key in self.large else name,
+                large.get(key, rows),
+                None if key in large else name,
                 finals[name] if key in layout.observations else None,
             )
             for key, name in layout.names.items()
         }
         for key in layout.encoded:
             columns[key] = EncodedColumn(columns[key], layout.schema[key], self.frames, first_step)
+        self._made = maps, columns
         return columns
 
 
@@ -171,9 +178,8 @@ class BufferFolder:
 
     def is_in_place(self) -> bool:
         """Whether `root` still leads to the files that were opened."""
-        if not self._head_file.file.is_in_place():
-            return False
-        return (files := self.files) is None or all(file.is_in_place() for file in files.all)
+        records = files.all if (files := self._latest.files) else []
+        return all(file.is_in_place() for file in (self._head_file.file, *records))
 
     def latest(self) -> Snapshot:
         """The last commit, without waiting for anything."""

@@ -25,20 +25,23 @@ class Pages(mmap.mmap):
             self._advice = advice
             self.madvise(advice)
 
+    def expect_slots(self, slots: np.ndarray) -> int:
+        """Read ahead only for a pass, whose slots ascend through a stretch that they fill. Returns the advice."""
+        count = slots.size  # the ends alone rule out nearly every random batch
+        is_pass = count >= _SHORTEST_PASS and 0 < slots.item(-1) - slots.item(0) <= count and np.ptp(slots) <= count
+        advice = mmap.MADV_NORMAL if is_pass else mmap.MADV_RANDOM
+        self.expect(advice)
+        return advice
+
     def fetch(self, starts: Iterable[int], size: int) -> None:
         """Start to read `size` bytes from each start, all at once and not page by page."""
         for start in starts:
             for offset in range(start - start % mmap.PAGESIZE, min(start + size, len(self)), _LARGEST_REQUEST):
                 self.madvise(mmap.MADV_WILLNEED, offset, min(start + size - offset, _LARGEST_REQUEST))
 
-    def take(self, records: np.ndarray, slots: np.ndarray, out: np.ndarray | None) -> np.ndarray:
-        if _is_pass(slots):
-            self.expect(mmap.MADV_NORMAL)
-            return records.take(slots, 0, out, "wrap")
-        self.expect(mmap.MADV_RANDOM)
-        if (size := records.strides[0]) <= mmap.PAGESIZE:
-            return records.take(slots, 0, out, "wrap")
-        before = _blocks_read()
+    def take_large(self, records: np.ndarray, slots: np.ndarray, out: np.ndarray | None) -> np.ndarray:
+        """Random records that span several pages each."""
+        before, size = _blocks_read(), records.strides[0]
         if self._cold:  # else the requests would slow the copy by a tenth
             self.fetch((np.unique(slots % len(records)) * size).tolist(), size)
         values = records.take(slots, 0, out, "wrap")
@@ -56,14 +59,10 @@ def pages_of(records: np.ndarray) -> Pages | None:
 
 def take(records: np.ndarray, pages: Pages | None, slots: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     """A copy of the records at `slots`, which may overshoot them by a lap."""
+    if pages is not None and pages.expect_slots(slots) == mmap.MADV_RANDOM and records.strides[0] > mmap.PAGESIZE:
+        return pages.take_large(records, slots, out)
     # For frames `take` is many times faster than indexing, but only outside its default mode, which buffers `out`.
-    return records.take(slots, 0, out, "wrap") if pages is None else pages.take(records, slots, out)
-
-
-def _is_pass(slots: np.ndarray) -> bool:
-    """Whether slots ascend through a stretch that they fill. The ends alone rule out nearly every random batch."""
-    count = slots.size
-    return count >= _SHORTEST_PASS and 0 < slots.item(-1) - slots.item(0) <= count and np.ptp(slots) <= count
+    return records.take(slots, 0, out, "wrap")
 
 
 def _blocks_read() -> int:

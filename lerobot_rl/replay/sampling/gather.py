@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lerobot_rl.episode import ACTION, EPISODE, REWARD, Columns, Key
+from lerobot_rl.episode import ACTION, DONE, EPISODE, REWARD, Columns, Key
 from lerobot_rl.errors import ConfigError, StorageError, check_count
 from lerobot_rl.replay.disk.column import BatchColumns, Column, EncodedColumn
 from lerobot_rl.replay.disk.folder import BufferFolder, Snapshot
@@ -61,6 +61,8 @@ def gather(snapshot: Snapshot, source: BatchColumns, pick: Pick, gathering: Gath
     On state the cost is the number of NumPy calls, so nothing is computed that this batch does not need.
     """
     batch: Columns = {}
+    if (pages := snapshot.columns[DONE].pages) is not None:  # of the rows, which are taken several times
+        pages.expect_slots(pick.starts)
     steps = pick.starts[:, None] + np.arange(pick.length) if pick.length else pick.starts
     if pick.pad or gathering.leaves_the_step:
         oldest, limits = _bounds(snapshot, pick)

@@ -64,5 +64,5 @@ class Slots:
 
     def _take_rows(self) -> np.ndarray:
         """Once for all small fields, since cache misses are most of their cost."""
-        self._rows = self._snapshot.columns[DONE].take_records(self._slots)
+        self._rows = self._snapshot.columns[DONE].records.take(self._slots, mode="wrap")
         return self._rows

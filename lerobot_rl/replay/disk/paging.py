@@ -11,6 +11,7 @@ from collections.abc import Iterable
 import numpy as np
 
 _SHORTEST_PASS = 4
+_WARM_READS_PER_LOOK = 15  # asking the system about each would slow small frames by a few percent
 _LARGEST_REQUEST = 1 << 17  # Linux ignores what a request has beyond its read-ahead, which is this by default
 
 
@@ -19,6 +20,7 @@ class Pages(mmap.mmap):
 
     _advice = mmap.MADV_NORMAL
     _cold = True  # whether the last random read had to go to the disk
+    _unwatched = 0  # how many more reads are taken to be warm
 
     def expect(self, advice: int) -> None:
         if advice != self._advice:
@@ -41,11 +43,15 @@ class Pages(mmap.mmap):
 
     def take_large(self, records: np.ndarray, slots: np.ndarray, out: np.ndarray | None) -> np.ndarray:
         """Random records that span several pages each."""
+        if self._unwatched:
+            self._unwatched -= 1
+            return records.take(slots, 0, out, "wrap")
         before, size = _blocks_read(), records.strides[0]
         if self._cold:  # else the requests would slow the copy by a tenth
             self.fetch((np.unique(slots % len(records)) * size).tolist(), size)
         values = records.take(slots, 0, out, "wrap")
         self._cold = _blocks_read() != before
+        self._unwatched = 0 if self._cold else _WARM_READS_PER_LOOK
         return values
 
 

@@ -1,8 +1,10 @@
 """A LeRobotDataset v3.0 of any size, from a few real videos whose packets are repeated as they are."""
 
+import concurrent.futures
 import fractions
 import itertools
 import json
+import multiprocessing
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import torch
 
 import lerobot_rl as lr
 from lerobot_rl.frames.mp4 import Mp4
@@ -55,6 +58,13 @@ def write_dataset(root: Path, videos: Sequence[Path], episodes: int, length: int
 
 def shrink(video: Path, path: Path, side: int) -> Path:
     """The same footage as LeRobot would have saved it at this size, with its default encoder and settings."""
+    # In another process: as root, SVT-AV1 gives its caller real-time priority, which would favour us ever after.
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+        return process.submit(_shrink, video, path, side).result()
+
+
+def _shrink(video: Path, path: Path, side: int) -> Path:
+    torch.set_num_threads(1)  # a forked process cannot use its parent's pool
     source = Mp4(video)
     with av.open(path, "w") as output:
         stream = output.add_stream("libsvtav1", FPS, {"g": "2", "crf": "30", "preset": "12"})

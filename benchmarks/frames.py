@@ -140,12 +140,11 @@ def compare(arguments: argparse.Namespace, folder: Path, peer: Callable[..., Tim
     rounds = [{name: contender() for name, contender in contenders.items()} for _ in range(ROUNDS)]
     results = {name: total([timings[name] for timings in rounds]) for name in contenders}
 
-    epoch_seconds = rows / results[epoch].rate
-    print(
-        f"Small copy: {build.wall:.0f} s on {build.cores:.1f} cores and {memory.megabytes:.0f} MB of memory, "
-        f"{build.wall / epoch_seconds:.2f}× an epoch of LeRobot's\n  which is {epoch_seconds:.0f} s on "
-        f"{results[epoch].cores:.1f} cores, extrapolated from {results[epoch].count:,} shuffled rows"
-    )
+    sample = results[epoch]
+    epoch_wall, epoch_cpu = (spent * rows / sample.count for spent in (sample.wall, sample.cpu))
+    print(f"Small copy: {build.wall:.0f} s on {build.cores:.1f} cores, in {memory.megabytes:.0f} MB of memory")
+    print(f"LeRobot's epoch: {epoch_wall:.0f} s on {sample.cores:.1f} cores, extrapolated from {sample.count:,} rows")
+    print(f"The copy takes {build.wall / epoch_wall:.2f}× its time, and {build.cpu / epoch_cpu:.2f}× its CPU time")
     print(
         "\n| | Samples a second | Cores used | The small copy is faster by | and for each core |\n|---|---|---|---|---|"
     )

@@ -13,7 +13,15 @@ if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
 
 
 # Few tests and many seconds. Were they to start last, one process would finish long after the other.
-SLOW = ("tests/remote/", "tests/link/", "tests/test_examples.py", "tests/cli/", "tests/agents/", "tests/robot/")
+SLOW = (
+    "tests/remote/",
+    "tests/link/",
+    "tests/test_examples.py",
+    "tests/cli/",
+    "tests/runs/",
+    "tests/agents/",
+    "tests/robot/",
+)
 
 
 def pytest_collection_modifyitems(items):

@@ -60,7 +60,9 @@ def still(step):
 
 
 @pytest.mark.parametrize("style", STYLES)
-@pytest.mark.parametrize("options", [{}, {"info": False}, {"num_envs": 2}, {"teleop": Bystander()}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"info": False}, {"num_envs": 2}, {"teleop": Bystander()}], ids=lambda options: ",".join(options)
+)
 def test_takeovers_and_discards_are_never_lost(style, options):
     episodes = list(lr.rollout(lr.make_env(Helped, style=style, **options), still, 5))
     assert len(episodes) == 5

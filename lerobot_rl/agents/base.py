@@ -77,6 +77,9 @@ class Agent(abc.ABC):
                 value.detach().copy_(state[name])  # in place, since an optimiser may hold it
             else:
                 setattr(self, name, state[name])
+        for name, value in state.items():  # those that had no value yet
+            if isinstance(value, torch.Tensor | int | float) and getattr(self, name, None) is None:
+                setattr(self, name, value.to(self.device, copy=True) if isinstance(value, torch.Tensor) else value)
 
 
 def _parts_of(agent: Agent) -> Iterator[tuple[str, Any]]:

@@ -1,5 +1,6 @@
 """Behaviour cloning, with optional action chunks."""
 
+import logging
 import math
 from typing import Any
 
@@ -18,6 +19,8 @@ from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.episode import ACTION
 from lerobot_rl.errors import ConfigError, SchemaError
 from lerobot_rl.replay.sampling.gather import ACTION_CHUNK, ACTION_IS_PAD, MASK
+
+log = logging.getLogger(__name__)
 
 
 class ChunkNetwork(nn.Module):
@@ -90,6 +93,10 @@ class BehaviourCloning(NetworkAgent):
         targets, real = (value.flatten(0, batch.ndim - 1).to(self.device) for value in self._targets(batch))
         loss = self._loss(self._perception(batch), targets, real)
         decay = self._settings.decay_steps
+        if decay and self._updates == decay:
+            log.warning(
+                "The learning rate has decayed to 0 in decay_steps=%d updates, so the agent learns no more.", decay
+            )
         progress = min(self._updates / decay, 1) if decay else 0
         self._optimiser.param_groups[0]["lr"] = self._settings.lr * (1 + math.cos(math.pi * progress)) / 2
         descend(self._optimiser, loss)

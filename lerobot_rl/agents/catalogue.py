@@ -9,6 +9,9 @@ from typing import Any
 from lerobot_rl.agents.settings import CloningSettings, IQLSettings, SACSettings, Settings, TDMPC2Settings
 from lerobot_rl.errors import ConfigError, search_working_directory, suggestion
 
+OBJECT = "<object>"
+"""Stands in saved options for what was given as a Python object, and cannot be made again from them."""
+
 OWN_AGENTS: dict[str, tuple[str, type[Settings]]] = {
     "bc": ("bc:BehaviourCloning", CloningSettings),
     "iql": ("iql:IQL", IQLSettings),

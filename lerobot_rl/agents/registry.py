@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torchrl.envs import EnvBase
 
@@ -11,6 +12,7 @@ from lerobot_rl.agents.catalogue import builder_named, settings_of
 from lerobot_rl.agents.framing import frame_policy, small_view
 from lerobot_rl.agents.network_agent import NetworkAgent
 from lerobot_rl.agents.spaces import Spaces
+from lerobot_rl.envs.traits import recipe_of
 from lerobot_rl.errors import ConfigError, DatasetError, check_keywords
 from lerobot_rl.frames.resize import Framing
 from lerobot_rl.replay.buffer import ExperienceReplay
@@ -37,7 +39,7 @@ def make_agent(
     if not isinstance(env, EnvBase | Spaces | None) or not isinstance(dataset, ExperienceReplay | None):
         raise ConfigError("make_agent takes an env from make_env, and then a dataset from load_dataset.")
     agent = build_agent(name, spaces_for(env, dataset, Framing.of(resize, crop)), device, settings)
-    agent.env_recipe = getattr(env, "recipe", None) if isinstance(env, EnvBase) and not env.ndim else None
+    agent.env_recipe = recipe_of(env)
     check_rewards(agent, dataset)
     if dataset is not None:
         agent.normalise_by(small_view(agent.spaces, dataset))
@@ -87,6 +89,7 @@ def build_agent(
         raise ConfigError(f"An agent is made from its name or its class, not from {type(kind).__name__}.")
     name, builder = (kind, builder_named(kind)) if isinstance(kind, str) else (place_of(kind), kind)
     parameters = settings_of(kind)
+    settings = {key: value.item() if isinstance(value, np.generic) else value for key, value in settings.items()}
     check_keywords(settings, parameters, f"The agent '{name}'", "setting")
     if device == "auto":  # the networks are too small to gain from other accelerators than CUDA's
         device = "cuda" if torch.cuda.is_available() else "cpu"

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from tensordict import TensorDictBase
+from tensordict.nn import TensorDictSequential
 from torchrl.envs import EnvBase
 
 from lerobot_rl.agents.contract import HANDED_BACK, IS_INIT, history_of
@@ -27,7 +28,7 @@ class PolicyCaller:
 
     def __init__(self, policy: Policy | None, env: EnvBase, keep: Sequence[Key]) -> None:
         self._policy = env.rand_action if policy is None else policy
-        self._reset = _reset_of(policy)
+        self._resets = _resets_of(policy)
         self._outputs = [*map(as_key, env.action_keys), *keep]
         self._observed = [key for key in map(as_key, env.observation_keys) if is_observation(key)]
         self._history: collections.deque[TensorDictBase] = collections.deque(maxlen=history_of(policy) or 0)
@@ -38,8 +39,9 @@ class PolicyCaller:
 
     def __call__(self, step: TensorDictBase, taken_over: torch.Tensor | None) -> TensorDictBase:
         """`taken_over` says in which envs an operator drove the step before this one, if in any."""
-        if self._reset and (not self._steps or taken_over is not None):
-            self._reset()
+        if not self._steps or taken_over is not None:
+            for reset in self._resets:
+                reset()
         step[IS_INIT] = torch.full(self._flag_shape, not self._steps)
         never = torch.zeros(self._flag_shape, dtype=torch.bool)
         step[HANDED_BACK] = never if taken_over is None else taken_over.reshape(self._flag_shape).bool()
@@ -74,12 +76,17 @@ def _device_of(policy: Policy | None) -> torch.device | None:
     return next((weight.device for weight in module.parameters()), None)
 
 
-def _reset_of(policy: Policy | None) -> Callable[[], object] | None:
+def _resets_of(policy: Policy | None) -> list[Callable[[], object]]:
     """A `reset` that needs arguments is another library's, and means something else."""
     if not callable(reset := getattr(policy, "reset", None)):
-        return None
+        parts = policy.module if isinstance(policy, TensorDictSequential) else []
+        return [
+            reset
+            for part in (parts.values() if isinstance(parts, torch.nn.ModuleDict) else parts)
+            for reset in _resets_of(part)
+        ]
     try:
         inspect.signature(reset).bind()
     except TypeError:
-        return None
-    return reset
+        return []
+    return [reset]

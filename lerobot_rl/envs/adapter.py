@@ -38,6 +38,7 @@ class GymnasiumEnv(EnvBase):
     """
 
     recipe: dict[str, Any] | None = None
+    exceeds_recipe = False  # by a pace or a teleoperator
     """The `id` and options from which `make_env` can make it again."""
 
     def __init__(self, env: gymnasium.Env, *, info: bool = True, in_worker: bool = False) -> None:

@@ -15,11 +15,12 @@ REPORT = "operator_report"
 def operator_report(info: Mapping[str, Any], action: Any) -> dict[str, Any]:
     """`is_intervention`, `teleop_action` and `rerecord_episode` for a step in which the env was given `action`.
 
-    Each may be in `info` always, or only when it applies. HIL-SERL reports a takeover by `intervene_action` alone.
+    Each may be in `info` always, or only when it applies. HIL-SERL reports a takeover by `intervene_action` alone,
+    so without `is_intervention`, the presence of that key is the report.
     """
     serl = info.get("intervene_action")
-    intervened = serl is not None or is_set(info.get("is_intervention"))
-    reported = info.get("teleop_action") if serl is None else serl
+    intervened = is_set(info.get("is_intervention", serl is not None))
+    reported = info.get("teleop_action", serl)
     if reported is not None:
         theirs = numbers_in(reported)
         if theirs is not None and theirs.size == np.size(action):

@@ -65,6 +65,7 @@ def make_env(
         made = single()
         if isinstance(env, str) and wrap is None and transform is None:
             made.recipe = _as_json({"id": env} | options | ({} if info else {"info": False}))
+            made.exceeds_recipe = fps is not None or teleop is not None
     elif isinstance(env, gymnasium.Env):
         raise ConfigError("A batch needs an id or a function that makes an env, not an env.")
     elif parallel:

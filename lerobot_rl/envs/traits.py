@@ -43,3 +43,8 @@ def of_members(env: EnvBase, name: str) -> list[Any]:
     except AttributeError:
         return []
     return list(value) if env.ndim and hasattr(value, "__iter__") else [value]
+
+
+def recipe_of(env: object) -> dict[str, Any] | None:
+    """The id and options from which `make_env` made this very env. A transformed env or a batch has none."""
+    return getattr(env, "__dict__", {}).get("recipe")  # `getattr` would be passed on to the env inside

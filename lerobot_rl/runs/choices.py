@@ -5,14 +5,11 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Self
 
-from lerobot_rl.agents.catalogue import agent_names, settings_of
+from lerobot_rl.agents.catalogue import OBJECT, agent_names, settings_of
 from lerobot_rl.collect.ray.options import WorkerOptions
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.envs.catalogue import OWN_ENVS, TELEOPERATORS, load
 from lerobot_rl.errors import ConfigError, check_known
-
-OBJECT = "<object>"
-"""Stands in a run's saved options for what was given as a Python object, and cannot be made again from them."""
 
 PLAIN = int | float | str | tuple | list | None
 
@@ -48,6 +45,14 @@ class Choice:
         if cls.CLOSED:
             check_known(given, [each.name for each in parameters], f"The {label} '{name}' has no option")
         return cls(name, {each.name: each.default for each in parameters if isinstance(each.default, PLAIN)} | given)
+
+    @classmethod
+    def unused(cls, name: str) -> list[str]:
+        """The settings of other kinds, which an experiment may give and this kind ignores."""
+        if name != "none" and cls is not DatasetChoice:
+            return []
+        every = {each.name for other in cls.names() for each in cls.parameters(other)}
+        return sorted(every - {each.name for each in cls.parameters(name)})
 
     def as_dict(self) -> dict[str, Any]:
         return {self.KEY: self.name, **self.settings}

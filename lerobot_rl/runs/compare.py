@@ -16,6 +16,7 @@ from lerobot_rl import durable
 from lerobot_rl.errors import ConfigError, suggestion
 from lerobot_rl.evaluation.intervals import bootstrap_interval, interquartile_mean
 from lerobot_rl.inspection import notebook
+from lerobot_rl.runs.choices import OBJECT
 from lerobot_rl.runs.folder import CONFIG, leaves, read_options
 from lerobot_rl.training.metrics import read_metrics
 
@@ -25,7 +26,8 @@ Runs = durable.PathLike | Iterable[durable.PathLike]
 Rows = list[dict[str, float]]
 
 # Runs that differ only in these are repeats of one experiment.
-_INCIDENTAL = {"seed", "output_dir", "resume", "config_dir", "logger", "link", "device", "compile", "checkpoint_every"}
+_INCIDENTAL = {"seed", "output_dir", "resume", "config_dir", "logger", "link", "device", "compile"}
+_INCIDENTAL |= {"checkpoint_every", "log_every"}
 _CURVE_POINTS = 200
 
 
@@ -147,8 +149,10 @@ def _group(runs: list[Path]) -> dict[str, list[Path]]:
         run: {key: value for key, value in leaves(read_options(run)) if key.partition(".")[0] not in _INCIDENTAL}
         for run in runs
     }
+    if len(runs) > 1 and any(OBJECT in each.values() for each in options.values()):
+        log.warning("Runs that differ only in a Python object look alike. If these do, name the groups in a dict.")
     keys = dict.fromkeys(key for each in options.values() for key in each)
-    telling = [key for key in keys if len({json.dumps(each[key]) for each in options.values() if key in each}) > 1]
+    telling = [key for key in keys if len({json.dumps(each.get(key)) for each in options.values()}) > 1]
     telling.sort(key=lambda key: not (key == "experiment" or key.endswith((".name", ".id"))))
     groups: dict[str, list[Path]] = {"": runs}
     for key in telling:  # only those that split a group further, so that agent=sac is not followed by all its settings

@@ -12,7 +12,7 @@ import yaml
 from lerobot_rl import durable
 from lerobot_rl.agents.catalogue import is_at_hand
 from lerobot_rl.errors import ConfigError, StorageError
-from lerobot_rl.runs.choices import OBJECT
+from lerobot_rl.runs.choices import OBJECT, DatasetChoice
 from lerobot_rl.runs.options import FOLLOWS_OFFLINE_STEPS, RunOptions, TrainOptions, as_dict, from_dict
 
 CONFIG = "config.yaml"
@@ -86,6 +86,9 @@ def defaults_for_resuming(output_dir: durable.PathLike | None, agent: object) ->
         raise ConfigError(f"This run has the agent '{name}', and a run's folder never imports one by itself. {advice}")
     if name == tied_agent and saved["agent"].get(tied, "") == saved.get("offline_steps"):
         del saved["agent"][tied]  # so that it follows a new length
+    if (dataset := saved["dataset"].get("name")) in DatasetChoice.names():
+        for setting in DatasetChoice.unused(dataset):
+            saved["dataset"].pop(setting, None)
     return saved
 
 

@@ -58,7 +58,8 @@ def act(options: TrainOptions, stop: StopRequest, *, learner_is_starting: bool =
     reward = load_reward(options)
     with Envs(options.env).open(**for_collecting(options, reward)) as env:
         spaces = Spaces.of_env(env)
-        spaces = spaces.framed(choose_framing(spaces, Framing.of(options.resize, options.crop)))
+        framing = Framing.of(options.resize, options.crop)
+        spaces = spaces.framed(framing if options.resume else choose_framing(spaces, framing))
         agent = build_agent(str(options.agent.name), spaces, options.device, options.agent.settings)
         frames = frames_for(options, spaces, is_hardware(env))
         features = bool(frozen_backbone(agent.policy)) and not (frames or spaces.framing)  # else not of what is stored

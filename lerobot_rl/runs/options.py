@@ -9,6 +9,7 @@ from lerobot_rl.collect.link.options import LinkOptions
 from lerobot_rl.errors import ConfigError, check_count, check_flag, check_known, check_number
 from lerobot_rl.frames.resize import Framing
 from lerobot_rl.runs.choices import (
+    OBJECT,
     AgentChoice,
     Choice,
     DatasetChoice,
@@ -154,4 +155,6 @@ def as_dict(value: Any) -> Any:
         return list(map(as_dict, value))
     if hasattr(value, "tolist"):
         return value.tolist()
-    return value if isinstance(value, int | float | str | None) else str(value)
+    if isinstance(value, int | float | str | None):
+        return value
+    return OBJECT if callable(value) else str(value)

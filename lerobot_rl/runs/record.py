@@ -16,7 +16,7 @@ from lerobot_rl.collect.ray.workers import Workers
 from lerobot_rl.collect.rollout import rollout
 from lerobot_rl.data.dataset import load_dataset
 from lerobot_rl.data.formats import is_buffer
-from lerobot_rl.envs.traits import is_hardware
+from lerobot_rl.envs.traits import is_hardware, reports_success
 from lerobot_rl.episode import ACTION, DONE, EPISODE, STATE
 from lerobot_rl.errors import ConfigError, SchemaError
 from lerobot_rl.replay.buffer import ExperienceReplay
@@ -60,7 +60,8 @@ def record(options: RecordOptions) -> None:
                 successes = demonstrations.follow_recording(episodes, count, replay, env)
             else:
                 successes = demonstrations.record(env, policy, replay, count, options.seed, stop)
-    print(f"Recorded {len(successes)} episodes, {sum(successes)} of them successful.")
+        judged = any(successes) or reports_success(env) or options.classifier or options.teleop.name != "none"
+    print(f"Recorded {len(successes)} episodes{f', {sum(successes)} of them successful' if judged else ''}.")
     print(f"{folder} holds {len(replay):,} steps.")
     if stop:
         raise KeyboardInterrupt

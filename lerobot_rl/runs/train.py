@@ -7,6 +7,7 @@ from types import EllipsisType
 from typing import Any
 
 import gymnasium
+import numpy as np
 import torch
 from torchrl.envs import EnvBase
 
@@ -14,11 +15,12 @@ from lerobot_rl.agents.base import Agent
 from lerobot_rl.agents.catalogue import is_at_hand
 from lerobot_rl.agents.registry import check_agent, place_of
 from lerobot_rl.envs.registry import make_env
+from lerobot_rl.envs.traits import recipe_of
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.runs.choices import OBJECT, AgentChoice, DatasetChoice
 from lerobot_rl.runs.envs import Envs
-from lerobot_rl.runs.folder import defaults_for_resuming
+from lerobot_rl.runs.folder import defaults_for_resuming, leaves
 from lerobot_rl.runs.options import FOLLOWS_OFFLINE_STEPS, TrainOptions, from_dict
 from lerobot_rl.runs.result import Run
 from lerobot_rl.runs.training_run import Objects, run_training
@@ -73,11 +75,20 @@ def train(
 
 
 def _typed(given: dict[str, Any]) -> TrainOptions:
-    typed = from_dict(TrainOptions, given)
+    for key, value in leaves(given):
+        if isinstance(value, str) and value == OBJECT and key not in ("agent.name", "env.id", "dataset.name"):
+            raise ConfigError(f"This run's {key} is a Python object. To resume it, give that again.")
+    typed = from_dict(TrainOptions, _without_numpy(given))
     name, setting = FOLLOWS_OFFLINE_STEPS
     if typed.agent.name != name or setting in given.get("agent", {}):
         return typed
     return dataclasses.replace(typed, agent=AgentChoice(name, {**typed.agent.settings, setting: typed.offline_steps}))
+
+
+def _without_numpy(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _without_numpy(item) for key, item in value.items()}
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def _over(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
@@ -110,7 +121,7 @@ def _describe_agent(agent: Any) -> Any:
 
 def _describe_env(env: Any) -> Any:
     if isinstance(env, EnvBase):
-        return (not env.ndim and getattr(env, "recipe", None)) or {"id": OBJECT}
+        return recipe if (recipe := recipe_of(env)) and not env.exceeds_recipe else {"id": OBJECT}
     if callable(env):
         return {"id": OBJECT}
     return env if isinstance(env, Mapping | EllipsisType) else {"id": env}

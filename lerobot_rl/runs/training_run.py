@@ -198,6 +198,9 @@ def _with_frame_size(
 ) -> tuple[TrainOptions, Spaces]:
     """The agent's spaces, and the options with the size that was chosen. An agent that exists already has its own."""
     spaces = spaces_for(spaces, prior, Framing.of(options.resize, options.crop))
+    made = isinstance(agent, Agent) and agent.spaces.schema and agent.spaces
+    if made and (options.resize or options.crop) and spaces.framing != made.framing:
+        raise ConfigError("This agent's frame size is set already. Give resize and crop to make_agent.")
     if isinstance(agent, Agent) and not spaces.framing:
         spaces = spaces.framed(agent.spaces.framing)
     elif not (isinstance(agent, Agent) or options.resume):
@@ -229,7 +232,8 @@ def _make_agent(
         )
     if options.online_steps and not agent.needs_rewards:
         raise ConfigError(f"'{name_of(agent)}' only imitates, so it cannot learn online. Try agent=sac.")
-    agent.env_recipe = None if options.env.name in (None, OBJECT) else as_dict(options.env)
+    recipe = as_dict(options.env)
+    agent.env_recipe = recipe if options.env.name and OBJECT not in recipe.values() else None
     return agent
 
 

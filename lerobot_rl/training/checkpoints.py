@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import os
 import re
 import shutil
 from collections.abc import Callable
@@ -15,7 +16,7 @@ import torch
 
 from lerobot_rl import durable
 from lerobot_rl.agents.base import Agent
-from lerobot_rl.agents.catalogue import is_at_hand
+from lerobot_rl.agents.catalogue import OBJECT, is_at_hand
 from lerobot_rl.agents.registry import adopt, build_agent, check_agent, name_of, place_of
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.errors import ConfigError, StorageError
@@ -87,7 +88,7 @@ class Checkpoint:
         if not isinstance(agent, Agent):
             settings = dict(self.agent)
             name = settings.pop("name")
-            if agent is None and not (self.builder and is_at_hand(name)):
+            if OBJECT in settings.values() or (agent is None and not (self.builder and is_at_hand(name))):
                 raise ConfigError(self._how_to_name_the_agent())
             agent = build_agent(agent or name, self.spaces, device, settings)
         self.restore(check_agent(agent))
@@ -140,12 +141,13 @@ class Checkpoint:
 
 def save_agent(agent: Agent, path: durable.PathLike) -> Path:
     """Save an agent, with its optimisers, as a checkpoint's folder. An agent that was saved there is replaced."""
+    check_agent(agent)
     path = Path(path).expanduser().absolute()
     with durable.disk_errors(f"write {path}"):
         present = {entry.name for entry in path.iterdir()} if path.exists() else set()
     if present and (present != {_RECORD, _POLICY, _TRAINING} or path.parent.name == "checkpoints"):
         raise ConfigError(f"{path} already holds something other than a saved agent. Choose a new folder.")
-    _write(path, None, 0, check_agent(agent), {})
+    _write(path, None, 0, agent, {})
     return path
 
 
@@ -162,7 +164,7 @@ def load_agent(
 
 def _write(path: Path, step: int | None, env_steps: int, agent: Agent, loop: dict[str, Any]) -> None:
     state = dict(agent.state_dict())
-    record = {
+    record: dict[str, Any] = {
         "format": FORMAT,
         "version": VERSION,
         "step": state.get("updates", 0) if step is None else step,
@@ -173,14 +175,21 @@ def _write(path: Path, step: int | None, env_steps: int, agent: Agent, loop: dic
         "spaces": agent.spaces.to_json(),
     }
     if agent.blueprint:
-        with contextlib.suppress(TypeError):  # settings that are objects cannot be saved
-            record["agent"] |= json.loads(json.dumps(agent.blueprint.settings))
+        record["agent"] |= {name: _as_json(value) for name, value in agent.blueprint.settings.items()}
+        if OBJECT not in record["agent"].values():
             own = agent.blueprint.build.__module__.startswith("lerobot_rl.")
             record["builder"] = agent.blueprint.name if own else place_of(agent.blueprint.build)
     with durable.atomic_path(path, replace=True) as draft:
         save_state(draft / _POLICY, state.pop("policy"))
         save_state(draft / _TRAINING, {"agent": state, "loop": loop})
         durable.write_json(draft / _RECORD, record)
+
+
+def _as_json(setting: Any) -> Any:
+    try:
+        return json.loads(json.dumps(setting, default=os.fspath))
+    except (TypeError, ValueError):
+        return OBJECT
 
 
 def _locate(path: durable.PathLike) -> Path:

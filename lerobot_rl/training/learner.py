@@ -60,6 +60,7 @@ class Learner:
         self._replay, self._source = replay, source
         self._eval_every, self._has_success, self._callback = eval_every, has_success, callback
         self._saw_success = self._called_off = False
+        self._failure: Exception | None = None  # the callback's
         self._reported: dict[str, float] = {}  # what the callback was given last
         self._batches = Batches(agent, prior, replay, schedule.batch_size, schedule.prior_share)
         self._checkpoint: Checkpoint | None = None
@@ -108,7 +109,10 @@ class Learner:
                     bar.set_postfix(latest, refresh=False)
                 if self.step % schedule.checkpoint_every == 0 or self._evaluation_is_due():
                     self._save_and_score(stop)
-        return self._save_and_score(stop, last=True)
+        checkpoint = self._save_and_score(stop, last=not self._failure)
+        if self._failure:
+            raise self._failure
+        return checkpoint
 
     def _update(self) -> None:
         batch = self._batches.sample(online=self.step >= self._schedule.offline_steps)
@@ -159,9 +163,12 @@ class Learner:
 
     def _report(self, values: dict[str, float]) -> dict[str, float]:
         measured = self._metrics.log(self.step, values)
-        if self._callback and self.step and self._metrics.latest != self._reported:
+        if self._callback and not self._failure and self.step and self._metrics.latest != self._reported:
             self._reported = self._metrics.latest
-            self._called_off |= bool(self._callback(dict(self._reported)))
+            try:
+                self._called_off |= bool(self._callback(dict(self._reported)))
+            except Exception as error:  # which is raised once the run is saved
+                self._called_off, self._failure = True, error
         return measured
 
     def _evaluation_is_due(self) -> bool:

@@ -26,6 +26,7 @@ STYLES = {
         Events.RERECORD_EPISODE: again,
     },
     "enum": lambda on, again: {Numbered.IS_INTERVENTION: on, "teleop_action": THEIRS, Numbered.RERECORD_EPISODE: again},
+    "both": lambda on, again: {"is_intervention": on, "intervene_action": THEIRS, "rerecord_episode": again},
     "serl": lambda on, again: ({"intervene_action": THEIRS} if on else {}) | {"rerecord_episode": again},
 }
 

@@ -35,7 +35,8 @@ def compose(kind: type[Options], typed: Sequence[str], *, may_resume: bool = Tru
         options: Any = from_dict(kind, OmegaConf.to_container(config, resolve=True, throw_on_missing=True))  # type: ignore[arg-type]
     if "env" not in schema.groups_of(kind):
         return options
-    named = frozenset(each.name.removeprefix("env.") for each in arguments if not each.origin)
+    in_person = [each.name for each in arguments if not each.origin]
+    named = frozenset(name.removeprefix("env.") for name in in_person if name.startswith("env."))
     return dataclasses.replace(options, env=dataclasses.replace(options.env, named=named))
 
 
@@ -61,6 +62,8 @@ def composed(kind: type, arguments: Sequence[Argument], saved: Mapping[str, Any]
     name = schema.register(kind, own_agent)
     with _naming(""), hydra.initialize_config_dir(str(experiments.CONFIGS), version_base=None):
         config = hydra.compose(name, overrides)
+        for group in groups:
+            schema.drop_unused(config[group])
         kept = {key: value for key, value in saved.items() if before.get(key) == chosen.get(key)}
         for group in kept.keys() & groups:
             OmegaConf.set_struct(config[group], False)  # an env or an agent may have been given more with a `+`

@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
@@ -29,7 +30,7 @@ def run_all(command: ModuleType, arguments: Sequence[str]) -> None:
         raise ConfigError(f"A sweep is limited to {_MOST_RUNS:,} runs.")
     resuming = [option for option in options if Argument.typed(option).name == "resume"]
     runs = [[option for option in run if option not in resuming] for run in itertools.product(*axes)]
-    folders = [compose(kind, run).output_dir for run in runs]  # a mistake in any run is found before the first starts
+    folders = [compose(kind, run).output_dir for run in runs]  # a misspelling is found before any run starts
     resume = bool(resuming) and composed(kind, read(kind, resuming), {}).resume
     if resume and None in folders:
         raise ConfigError("resume=true needs the sweep's folder, as output_dir=DIR.")
@@ -44,8 +45,8 @@ def run_all(command: ModuleType, arguments: Sequence[str]) -> None:
         begun = ["resume=true"] if resume and Path(folder, CONFIG).exists() else []
         try:
             command.run([*paths, *run, f"output_dir={folder}", *begun])
-        except LeRobotRLError as error:
-            print(f"error: {error}", file=sys.stderr)
+        except Exception as error:  # such as running out of memory
+            print(f"error: {error if isinstance(error, LeRobotRLError) else traceback.format_exc()}", file=sys.stderr)
             failed.append(name)
     if failed:
         raise ConfigError(f"{len(failed)} of {len(runs)} runs failed: {'; '.join(failed)}.")
@@ -60,7 +61,10 @@ def _alternatives(option: str) -> list[str]:
         override = OverridesParser.create().parse_override(f"key={text}")
         if not override.is_sweep_override():
             return [option]
-        return [f"{key}={value}" for value in itertools.islice(override.sweep_string_iterator(), _MOST_RUNS + 1)]
+        values = itertools.islice(
+            zip(override.sweep_iterator(), override.sweep_string_iterator(), strict=True), _MOST_RUNS + 1
+        )
+        return [f"{key}={value if isinstance(value, str) else escaped}" for value, escaped in values]
     except HydraException:
         return [option]
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 from hydra.core.config_store import ConfigStore
-from omegaconf import MISSING
+from omegaconf import MISSING, DictConfig, OmegaConf, open_dict
 
 from lerobot_rl.runs.choices import PLAIN, Choice, EnvChoice
 from lerobot_rl.runs.options import FOLLOWS_OFFLINE_STEPS
@@ -36,13 +36,22 @@ def register(options: type, own_agent: str | None) -> str:
     return "options"
 
 
+def drop_unused(choice: DictConfig) -> None:
+    """What an experiment said for its own choice is left out, and cannot be typed."""
+    with open_dict(choice):
+        for field in dataclasses.fields(OmegaConf.get_type(choice)):  # type: ignore[arg-type]
+            if field.metadata.get("unused"):
+                del choice[field.name]
+
+
 def _choice(group: Choice, name: str) -> type:
     label = {"gym": MISSING, "none": None}.get(name, name) if isinstance(group, EnvChoice) else name
     parameters = [
         each.replace(default="${offline_steps}") if (name, each.name) == FOLLOWS_OFFLINE_STEPS else each
         for each in group.parameters(name)
     ]
-    return _structured(parameters, (group.KEY, str | None, dataclasses.field(default=label)))
+    unused = [(key, Any, dataclasses.field(default=None, metadata={"unused": True})) for key in group.unused(name)]
+    return _structured(parameters, (group.KEY, str | None, dataclasses.field(default=label)), *unused)
 
 
 def _structured(parameters: Iterable[inspect.Parameter], *first: Any) -> type:

@@ -10,6 +10,7 @@ from gymnasium.spaces import Box
 
 from lerobot_rl.envs.info import SUCCESS_NAMES, with_plain_keys
 from lerobot_rl.envs.operator_reports import operator_report
+from lerobot_rl.envs.traits import is_hardware
 from lerobot_rl.robot.inputs import Verdict
 
 
@@ -43,21 +44,23 @@ class Takeover(gymnasium.Wrapper):
     def __init__(self, env: gymnasium.Env, teleoperator: Teleoperator) -> None:
         super().__init__(env)
         self.teleoperator = teleoperator
-        self.paused = False  # then the teleoperator is not asked
+        self.drives = self.judges = True  # what the teleoperator is asked
         self.example_info = _report({}, False, np.zeros(env.action_space.shape or (), np.float32), None)
         self._seen: tuple[Any, dict[str, Any]] = None, {}
         teleoperator.attach(env)
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         self._seen = observation, info = self.env.reset(**kwargs)
-        if not self.paused:
+        if self.judges:
             self.teleoperator.begin()
         return observation, info | self.example_info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        if self.paused:
+        if not self.judges:
             return self.env.step(action)
         theirs, space = self.teleoperator.act(*self._seen), self.action_space
+        if not self.drives:
+            theirs = None
         if theirs is not None:
             action = np.clip(theirs, space.low, space.high).astype(space.dtype) if isinstance(space, Box) else theirs
         observation, reward, terminated, truncated, info = self.env.step(action)
@@ -80,16 +83,16 @@ class Takeover(gymnasium.Wrapper):
 
 @contextlib.contextmanager
 def unaided(env: Any) -> Iterator[None]:
-    """Within this, the teleoperator that `make_env` gave an env does nothing."""
+    """Within this, the teleoperator that `make_env` gave an env does not drive. It still stops and judges hardware."""
     outermost = None if env.ndim else getattr(env, "gymnasium_env", None)
     if not isinstance(outermost, Takeover):
         yield
         return
-    outermost.paused = True
+    outermost.drives, outermost.judges = False, is_hardware(env)
     try:
         yield
     finally:
-        outermost.paused = False
+        outermost.drives = outermost.judges = True
 
 
 def _report(info: dict[str, Any], intervened: bool, action: Any, verdict: Verdict | None) -> dict[str, Any]:

@@ -34,7 +34,7 @@ def evaluate(options: EvalOptions) -> Scores:
         policy = load_policy(checkpoint, env, options.device, options.agent) if checkpoint else None
         workers = start_workers(options, envs, reward, policy, stack)
         folder = stack.enter_context(claim(options, "eval"))
-        scoring = functools.partial(eval_on_workers, workers) if workers else in_process(env, policy)
+        scoring = in_process(env, policy) if workers is None else functools.partial(eval_on_workers, workers)
         scores = score(scoring, checkpoint, options, folder, folder / "videos")
         print_scores(scores, checkpoint, folder)
         return scores

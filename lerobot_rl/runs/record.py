@@ -55,7 +55,7 @@ def record(options: RecordOptions) -> None:
         capacity = ExperienceReplay(folder).capacity if continuing else UNLIMITED
         frames = None if continuing else frames_for(options, Spaces.of_env(env), is_hardware(env))
         with ExperienceReplay(folder, capacity, frames=frames) as replay, StopRequest() as stop:
-            if workers:
+            if workers is not None:
                 episodes = _record_on(workers, replay, count, options.seed, stop)
                 successes = demonstrations.follow_recording(episodes, count, replay, env)
             else:

@@ -34,7 +34,7 @@ def prepare_source(
     if reward := load_reward(options):
         reward.share_backbone(agent)
     around, seed = for_collecting(options, reward), (options.seed + COLLECTION_SEEDS) % 2**32
-    if workers := start_workers(options, envs, around, agent.policy, stack):
+    if (workers := start_workers(options, envs, around, agent.policy, stack)) is not None:
 
         def start(replay: ExperienceReplay) -> Source:
             source = RaySource(workers, seed, replay.episodes_written, stop, frames=replay.frames)

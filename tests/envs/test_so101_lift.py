@@ -152,11 +152,13 @@ def test_stepping_before_a_reset_is_refused():
 
 
 def test_the_scene_loads_from_a_path_with_spaces_and_accents(tmp_path, monkeypatch):
-    for model in (SCENE, SO101_MODEL):
-        folder = tmp_path / "mes données" / model.parent.name
-        folder.mkdir(parents=True)
-        shutil.copy(model, folder)
-    monkeypatch.setattr(so101_lift, "SCENE", tmp_path / "mes données" / "envs" / SCENE.name)
+    copies = {
+        model: tmp_path / "mes données" / model.relative_to(SO101_MODEL.parents[1]) for model in (SCENE, SO101_MODEL)
+    }
+    for model, copy in copies.items():
+        copy.parent.mkdir(parents=True)
+        shutil.copy(model, copy)
+    monkeypatch.setattr(so101_lift, "SCENE", copies[SCENE])
     assert succeeds(SO101Lift(), expert, seed=0)
 
 

@@ -231,14 +231,17 @@ def test_the_example_in_the_manual_runs(cluster, tmp_path, monkeypatch):
     assert len(names["replay"]) == names["state"]["total_steps"] > 0
 
 
-def test_recording_on_workers_gives_the_same_episodes(cli, on_ray):
+def test_recording_on_workers_gives_the_same_episodes(cli, on_ray, monkeypatch):
     cli("record", "episodes=5", "noise=0.1", "output_dir=here")
     cli("record", "episodes=2", "noise=0.1", "output_dir=there")
+    monkeypatch.delattr("lerobot_rl.collect.demonstrations.record")  # so that only a worker can play them
     cli("record", "episodes=3", "noise=0.1", "output_dir=there", *on_ray, "source.workers=1")
     assert_same_steps("here", "there")
 
 
-def test_training_and_evaluation_match_local_ones_though_a_worker_and_a_node_are_killed(cli, cluster, on_ray):
+def test_training_and_evaluation_match_local_ones_though_a_worker_and_a_node_are_killed(
+    cli, cluster, on_ray, monkeypatch
+):
     scoring = ["eval.episodes=3", "eval.max_steps=10"]
     run = ["train", "experiment=so101_rlpd", "online_steps=400", "replay_ratio=0.1", "batch_size=16", *scoring]
     cli(*run, "output_dir=here")
@@ -258,6 +261,7 @@ def test_training_and_evaluation_match_local_ones_though_a_worker_and_a_node_are
     assert len(cluster.worker_nodes) == 2
     assert_same_steps("here/replay", "there/replay")
 
+    monkeypatch.delattr("lerobot_rl.runs.evaluate.in_process")
     cli("eval", "checkpoint=there", "output_dir=spread", *scoring, "eval.videos=2", *on_ray)
     here, spread = (json.loads(Path(name, "eval.json").read_text()) for name in ("here", "spread"))
     assert here["checkpoint"]["sha256"] == spread["checkpoint"]["sha256"]

@@ -12,6 +12,7 @@ from lerobot_rl.episode import ACTION, DONE, INTERVENTION, SUCCESS, TERMINATED, 
 from lerobot_rl.replay.buffer import ExperienceReplay
 
 _TIMESTAMP = ("info", "pace", "timestamp")
+_BLOCK = 64  # steps that are stacked along the way, since stacking all at the end would keep an arm waiting
 _UNSTORED = ("success", REPORT, ("next", REPORT), ("next", "_step"))
 
 
@@ -30,12 +31,13 @@ class EpisodeBuilder:
         self._cameras = [key for key, spec in specs.items() if is_observation(key) and spec.ndim >= 2]
         holds_frames = frames or (replay is not None and self._streaming is None)
         self._tapes = {key: _Tape() for key in self._cameras if holds_frames}
-        self._steps: list[tuple[TensorDictBase, list[int]]] = []  # each with the members that took it
+        self._blocks: list[tuple[TensorDictBase, list[list[int]]]] = []
+        self._steps: list[tuple[TensorDictBase, list[int]]] = []  # since the last block, with the members that took it
         self._discarded: set[int] = set()
         self._written: set[int] = set()
 
     def __len__(self) -> int:
-        return len(self._steps)
+        return _BLOCK * len(self._blocks) + len(self._steps)
 
     def begin(self, first: TensorDictBase) -> None:
         for key, tape in self._tapes.items():
@@ -43,6 +45,8 @@ class EpisodeBuilder:
 
     def add(self, step: TensorDictBase, members: list[int], is_cut: bool) -> torch.Tensor | None:
         """A step that `members` took, which with `is_cut` is their last. Returns where an operator drove it, if so."""
+        if len(self._steps) == _BLOCK:
+            self._blocks, self._steps = self._in_blocks(), []
         taken_over = _raised(step, "is_intervention")
         stored = _as_stored(step.select(*self._kept, strict=False), taken_over, _report_of(step, "teleop_action"))
         if is_cut:
@@ -50,7 +54,7 @@ class EpisodeBuilder:
         if (discards := _raised(step, "rerecord_episode")) is not None:
             self._discarded |= {member for member in members if discards.reshape(-1)[member]}
         for key, tape in self._tapes.items():
-            tape.put(len(self._steps) + 1, step["next", *key])
+            tape.put(len(self) + 1, step["next", *key])
         self._steps.append((stored.exclude(*self._cameras, *(("next", *key) for key in self._cameras)), members))
         if self._streaming is not None:
             self._stream(self._streaming, stored)
@@ -62,10 +66,12 @@ class EpisodeBuilder:
             self._streaming.discard(self)
         elif self._streaming is not None:
             self._streaming.writer.cut(self)  # after an error, no step has said that it was the last
-        record: TensorDictBase = torch.stack([step for step, _ in self._steps], -1).cpu()
-        episodes: dict[int, TensorDictBase | None] = dict.fromkeys(self._steps[0][1])
+        blocks = self._in_blocks()
+        record: TensorDictBase = torch.cat([block for block, _ in blocks], -1).cpu()
+        takers = [members for _, steps in blocks for members in steps]
+        episodes: dict[int, TensorDictBase | None] = dict.fromkeys(takers[0])
         for member in episodes.keys() - self._discarded:
-            length = sum(member in members for _, members in self._steps)
+            length = sum(member in members for members in takers)
             episode = (record[member] if record.ndim > 1 else record)[:length].apply(torch.clone)
             episode[-1] = _end(episode[-1])
             for key, tape in self._tapes.items():
@@ -75,6 +81,12 @@ class EpisodeBuilder:
         if self._replay is not None and self._streaming is None:
             self._write(self._replay, episodes)
         return episodes
+
+    def _in_blocks(self) -> list[tuple[TensorDictBase, list[list[int]]]]:
+        if not self._steps:
+            return self._blocks
+        steps, takers = map(list, zip(*self._steps, strict=True))
+        return [*self._blocks, (torch.stack(steps, -1), takers)]
 
     def _stream(self, replay: ExperienceReplay, step: TensorDictBase) -> None:
         """Exactly once, even if a second signal comes in the middle."""

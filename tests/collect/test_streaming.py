@@ -137,3 +137,13 @@ def test_a_damaged_take_is_set_aside(tmp_path, caplog):
     (take.root / "rows.bin").write_bytes(bytes((take.root / "rows.bin").stat().st_size))
     Takes(spool := Spool(tmp_path), None).close()
     assert not spool and list(tmp_path.glob("*.damaged/rows.bin")) and "set aside" in caplog.text
+
+
+@pytest.mark.parametrize("steps", [64, 65, 130])
+@pytest.mark.parametrize("num_envs", [None, 2])
+def test_a_long_episode_is_yielded_whole_and_in_order(steps, num_envs):
+    env = lr.make_env("Pendulum-v1", num_envs=num_envs)
+    count = lambda step: step.set("action", step["step_count"] / 1000)  # noqa: E731
+    for episode in lr.rollout(env, count, 2, max_steps=steps):
+        assert (episode["action"][:, 0] * 1000).round().tolist() == list(range(steps))
+        assert episode["next", "done"][:, 0].nonzero().tolist() == [[steps - 1]]

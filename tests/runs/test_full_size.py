@@ -52,7 +52,7 @@ def test_a_checkpoint_acts_on_the_camera_just_as_on_the_small_copy(kind, how):
     for policy in (agent.policy.eval(), copy.deepcopy(agent.policy)):
         assert torch.equal(policy(full)["action"], run.agent.policy(small[:])["action"])
         assert torch.equal(full[IMAGE], demos[IMAGE]) and set(full.keys()) == set(demos[:].keys())
-    with pytest.raises(lr.LeRobotRLError, match="does not fit"):
+    with pytest.raises(lr.LeRobotRLError, match="size is set already"):
         lr.train(agent, env, demos, resize=20, offline_steps=1)
 
 

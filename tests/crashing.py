@@ -6,6 +6,7 @@ import itertools
 import multiprocessing
 import os
 import signal
+import threading
 import time
 from typing import NamedTuple
 
@@ -20,6 +21,8 @@ CAPACITY = 60
 # Children fork from a server that has already imported torch, so each starts in milliseconds.
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(["tests.crashing", "lerobot_rl.replay.buffer"])
+# Starting a process polls the others, and an exit status can be read only once, so threads take turns.
+reaping = threading.Lock()
 
 
 def length_of(tag):
@@ -41,7 +44,8 @@ def start_writer(folder, *arguments, target=write_for_ever):
     """A process that has written at least once, and the pipe on which it reports."""
     reports, report = processes.Pipe(duplex=False)
     writer = processes.Process(target=target, args=(folder, report, *arguments), daemon=True)
-    writer.start()
+    with reaping:
+        writer.start()
     report.close()
     assert reports.poll(120)
     return writer, reports
@@ -50,8 +54,9 @@ def start_writer(folder, *arguments, target=write_for_ever):
 def kill_after(seconds, writer, reports):
     """Returns all that the writer reported."""
     time.sleep(seconds)
-    os.kill(writer.pid, signal.SIGKILL)
-    writer.join()
+    with reaping:
+        os.kill(writer.pid, signal.SIGKILL)
+        writer.join()
     assert writer.exitcode == -signal.SIGKILL
     received = []
     with contextlib.suppress(EOFError), reports:

@@ -94,7 +94,7 @@ def test_a_views_filter_and_a_stock_env_are_honoured():
         demos.extend(episode.set("action", torch.full((4, 1), number - 0.5)))
     second = demos.view(lambda episode: episode["episode"][0] == 1)
     run = lr.train({"hidden": [8]}, env, second, offline_steps=60, **SMALL)
-    assert (run.agent.policy(demos[:])["action"][4:] - 0.5).abs().mean() < 0.2
+    assert (run.agent.policy(demos[:])["action"][4:] - 0.5).abs().max() < 0.1
     assert run.agent.policy.module.actions.mean == 0.5
 
 

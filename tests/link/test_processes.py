@@ -12,6 +12,8 @@ import lerobot_rl as lr
 from lerobot_rl.training.checkpoints import Checkpoint
 from tests.link.chaos import COMMAND, Pair, free_port, survive, until
 
+pytestmark = pytest.mark.slow
+
 
 def test_kills_of_either_side_and_a_cut_and_slowed_link_lose_and_repeat_nothing(tmp_path):
     assert survive(tmp_path, kills=2) > 5

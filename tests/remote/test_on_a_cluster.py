@@ -26,6 +26,8 @@ from lerobot_rl.signals import StopRequest
 from tests.remote.loopback import ROOT, workers_of
 from tests.toy_env import Countdown, countdown
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def on_ray(cluster):

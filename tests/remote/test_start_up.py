@@ -3,8 +3,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.remote.guard.sitecustomize import is_loopback
 from tests.remote.loopback import guarded, refusals
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_local_ray_attempts_no_outside_address_and_listens_on_loopback(start_up):

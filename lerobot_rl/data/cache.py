@@ -25,7 +25,7 @@ from lerobot_rl.replay.disk.folder import BufferFolder
 from lerobot_rl.replay.disk.layout import UNLIMITED
 from lerobot_rl.replay.writer import EpisodeWriter
 
-RULES_VERSION = 3
+RULES_VERSION = 4
 """Raise this when a change to the import's rules would give other episodes, so that caches are rebuilt."""
 
 _LARGE_STEP = 2048  # bytes; data with smaller steps is not worth the pass that counts them

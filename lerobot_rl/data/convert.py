@@ -8,11 +8,11 @@ from typing import Any
 
 from lerobot_rl import durable
 from lerobot_rl.data.cache import Room, decoded_bytes, with_progress, write_buffer
-from lerobot_rl.data.exporters.lerobot import write_lerobot
+from lerobot_rl.data.exporters.lerobot import lerobot_units, write_lerobot
 from lerobot_rl.data.exporters.xarm import write_xarm
 from lerobot_rl.data.formats import SUFFIXES, is_buffer, read_episodes, registered_reader
 from lerobot_rl.data.locate import locate
-from lerobot_rl.data.merge import changed_by_import, copy_buffers
+from lerobot_rl.data.merge import are_copyable, changed_by_import, copy_buffers
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.errors import ConfigError, import_extra, suggestion
 
@@ -34,27 +34,26 @@ def convert(
     """Write one or several datasets, merged in order, to a new path. Returns, and prints, what could not be kept.
 
     `format` is "buffer", "xarm" (the default for a ".pkl" name) or "lerobot"; `options` are those of the import.
-    A LeRobotDataset needs `fps` if the source has none, and holds frames as H.264 or, with `video=False`, as PNG.
+    `fps` resamples, or gives a rate to a source that has none. A LeRobotDataset needs one, and holds
+    frames as H.264 or, with `video=False`, as PNG.
     Buffers become a buffer exactly as they are, unless an option other than `episodes` or `drop` is given.
     """
     destination = Path(destination).expanduser().absolute()
     format = format or _format_of(destination)
     if format not in FORMATS:
         raise ConfigError(f"There is no format '{format}'. {suggestion(format, FORMATS)}")
-    if fps is not None and not 0 < fps <= 1000:
-        raise ConfigError(f"fps must be above 0 and at most 1000, not {fps!r}.")
     if format == "lerobot":
         import_extra("pyarrow", "lerobot")
-    importing = ImportOptions.of(**options)
+    importing = ImportOptions.of(fps=fps, **options)
     durable.check_new(destination)  # before a download
     parts, label = locate(source, sha256=sha256), destination.name
     buffers = [part for part in parts if is_buffer(part) and not registered_reader(part)]
-    only_chooses = dataclasses.replace(importing, episodes=None, drop=None) == ImportOptions()
+    only_chooses = dataclasses.replace(importing, episodes=None, drop=None, fps=None) == ImportOptions()
+    if format == "lerobot" and not importing.units and (units := lerobot_units(buffers)):
+        importing = dataclasses.replace(importing, units=units)
     importer = read_episodes(parts, importing)
-    if fps:
-        importer.report.facts["fps"] = fps
     with durable.new_path(destination) as draft:
-        if format == "buffer" and buffers == parts and only_chooses:
+        if format == "buffer" and buffers == parts and only_chooses and are_copyable(parts, fps):
             losses = copy_buffers(parts, draft, label, importing, fps)
         elif format == "buffer":
             write_buffer(importer, draft, label, {})

@@ -1,5 +1,6 @@
 """Buffers into a buffer, with no import rule between them: every key, dtype, origin and encoded byte stays."""
 
+import functools
 import itertools
 import sys
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from lerobot_rl.data.options import ImportOptions, number_ranges
 from lerobot_rl.data.recording import damage_error
 from lerobot_rl.episode import first_difference, key_name
 from lerobot_rl.errors import DatasetError, StorageError
+from lerobot_rl.meaning import Meaning
 from lerobot_rl.replay.copying.backup import back_up, side_files
 from lerobot_rl.replay.copying.source import SourceFolder
 from lerobot_rl.replay.copying.target import TargetFolder, bytes_to_copy, origin_of, progress_bar
@@ -21,6 +23,18 @@ from lerobot_rl.replay.disk.verify import Extent, damaged_episodes, is_sound
 
 Chosen = dict[int, tuple[SourceFolder, Extent]]
 """By the numbers that `episodes=` and `drop=` use: a buffer's own, or positions in a merge."""
+
+
+def are_copyable(parts: Sequence[Path], fps: float | None) -> bool:
+    """Whether buffers agree with each other and with `fps` as they are. If not, the import converts or refuses them."""
+    meanings = [Meaning(fps), *(stored_meaning(part) for part in parts)]
+    return not any(first.conflict(second, ("", "")) for first, second in itertools.combinations(meanings, 2))
+
+
+def stored_meaning(part: Path) -> Meaning:
+    """Of a buffer that may be damaged."""
+    source = SourceFolder.indexed(part)
+    return Meaning.from_json((source and source.metadata) or {}, part / "metadata.json")
 
 
 def copy_buffers(
@@ -127,20 +141,21 @@ def _copy_episodes(
 
 def _merged_metadata(sources: Sequence[SourceFolder], fps: float | None) -> tuple[dict[str, Any], list[str]]:
     """The entries on which the sources do not disagree, and in words the others."""
-    merged: dict[str, Any] = {"fps": fps} if fps else {}
-    differing, losses = set(), []
+    meanings = [Meaning.from_json(source.metadata or {}) for source in sources]
+    shared = functools.reduce(Meaning.shared_with, meanings).completed_by(Meaning(fps)).to_json()
+    described = {name for meaning in meanings for name in meaning.to_json()}
+    merged: dict[str, Any] = {}
+    differing, losses = described - shared.keys(), []
     for source in sources:
         if (metadata := source.metadata) is None:
             losses.append(f"the metadata of {source.root.name}, which is damaged")
         for name, value in (metadata or {}).items():
-            if merged.setdefault(name, value) == value:
+            if name in described or merged.setdefault(name, value) == value:
                 continue
-            if name == "fps":
-                raise DatasetError(f"{source.root} has {value:g} fps, not {merged['fps']:g}.")
             if name == "import":
                 merged[name] = [*merged[name], *value]
             else:
                 differing.add(name)
     if differing:
         losses.append(f"metadata in which the sources differ: {', '.join(sorted(differing))}")
-    return {name: value for name, value in merged.items() if name not in differing}, losses
+    return {name: value for name, value in merged.items() if name not in differing} | shared, losses

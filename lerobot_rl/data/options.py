@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 from lerobot_rl.data.recording import flatten
 from lerobot_rl.errors import ConfigError, check_known
+from lerobot_rl.robot.units import check_units
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +27,9 @@ class ImportOptions:
     image_max: Annotated[float | None, "1 or 255, if float images leave it open"] = None
     ends: Annotated[str | None, "terminated or truncated, for ends that the file does not explain"] = None
     final_reward: Annotated[float | None, "for the last step of each episode, if there are no rewards"] = None
+    units: Annotated[str | None, "degrees or percent, for an arm's joints where the data does not show which"] = None
+    fps: Annotated[float | None, "resample to this lower rate; or the data's rate, if it has none"] = None
+    relative: Annotated[Sequence[int] | None, "for fps=, the action's dimensions that add up: [0,1,2] or []"] = None
 
     @classmethod
     def of(cls, **options: Any) -> "ImportOptions":
@@ -130,6 +134,12 @@ def _finite(name: str, value: Any) -> float:
     return float(value)
 
 
+def _rate(name: str, value: Any) -> float:
+    if not 0 < _finite(name, value) <= 1000:
+        raise ConfigError(f"fps must be above 0 and at most 1000, not {value!r}.")
+    return float(value)
+
+
 _CHECKS: dict[str, Any] = {
     "keys": _keys,
     "cameras": lambda name, value: sorted(map(str, value if isinstance(value, list | tuple | set) else [value])),
@@ -141,4 +151,7 @@ _CHECKS: dict[str, Any] = {
     "image_max": _one_of(1, 255),
     "ends": _one_of("terminated", "truncated"),
     "final_reward": _finite,
+    "units": lambda name, value: check_units(value),
+    "fps": _rate,
+    "relative": lambda name, value: sorted(set(_whole_numbers(name, value, "a list of the action's dimensions"))),
 }

@@ -17,6 +17,7 @@ from lerobot_rl.data.limits import check_nesting
 from lerobot_rl.episode import first_non_finite
 from lerobot_rl.errors import DatasetError, VideoError
 from lerobot_rl.frames.encoded import EncodedFrames
+from lerobot_rl.meaning import Meaning
 
 
 class Array(Protocol):
@@ -42,6 +43,7 @@ class Recording:
     numbered: bool = False  # the source lists it as an episode, so a flag inside it ends nothing
     unread: tuple[str, ...] = ()  # keys that it lists but has no column for, such as unwanted videos
     damaged_in: Path | None = None  # the buffer in which it fails its checksums; it then only holds its place
+    meaning: Meaning | None = None  # under the file's own keys; one object for all the recordings of a source
 
 
 @dataclasses.dataclass

@@ -15,7 +15,7 @@ from torchrl.envs import EnvBase
 from lerobot_rl.envs.display import Display
 from lerobot_rl.envs.info import SUCCESS_NAMES, info_columns, info_fields, succeeded, with_plain_keys
 from lerobot_rl.envs.operator_reports import REPORT, operator_report
-from lerobot_rl.envs.traits import is_hardware, layers, step_limit
+from lerobot_rl.envs.traits import is_hardware, layers, meaning_of, step_limit
 from lerobot_rl.envs.wrappers.takeover import Takeover
 from lerobot_rl.episode import Columns, Field, Key, Schema
 from lerobot_rl.errors import ConfigError, RenderingError
@@ -46,6 +46,7 @@ class GymnasiumEnv(EnvBase):
         self.gymnasium_env = env
         self.metadata = env.metadata
         self.is_hardware, self.step_limit = is_hardware(env), step_limit(env)
+        self.meaning, self.clips_actions = meaning_of(env), getattr(env.unwrapped, "clips_actions", False)
         self._display = Display(env)
         self._in_worker = in_worker
         self._from_gym_hil = any(map(_is_gym_hil_input, layers(env)))

@@ -1,9 +1,13 @@
-"""What an env says of itself: whether it is hardware, how long its episodes can be, and whether it knows success."""
+"""What an env says of itself, such as whether it is hardware and how long its episodes can be."""
 
 from typing import Any
 
 import gymnasium
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, TransformedEnv
+
+from lerobot_rl.envs.wrappers.pacing import Paced
+from lerobot_rl.episode import as_key, key_name
+from lerobot_rl.meaning import Meaning
 
 
 def layers(env: gymnasium.Env) -> list[gymnasium.Env]:
@@ -26,6 +30,31 @@ def step_limit(env: gymnasium.Env | EnvBase) -> int | None:
     else:
         limits = of_members(env, "step_limit")
     return min((limit for limit in limits if isinstance(limit, int)), default=None)
+
+
+def meaning_of(env: gymnasium.Env | EnvBase) -> Meaning:
+    """What our own envs say of their numbers, less what a wrapper or a transform has changed.
+
+    A pace is the rate of hardware. In a simulator it only sets how fast the same steps go by.
+    """
+    if isinstance(env, TransformedEnv):
+        written = [*(env.transform.out_keys or ()), *(env.transform.in_keys_inv or ())]
+        return meaning_of(env.base_env).without([key_name(as_key(key)) for key in written])
+    if isinstance(env, EnvBase):
+        return next((each for each in of_members(env, "meaning") if isinstance(each, Meaning)), Meaning())
+    inner = env.unwrapped
+    meaning = said if isinstance(said := getattr(inner, "meaning", None), Meaning) else Meaning()
+    if env.action_space != inner.action_space:
+        meaning = meaning.without(["action"])
+    if env.observation_space != inner.observation_space:
+        meaning = meaning.without(["observation.state"])
+    paces = [1 / layer.metronome.period for layer in layers(env) if isinstance(layer, Paced)]
+    return Meaning(min(paces)).completed_by(meaning) if paces and is_hardware(env) else meaning
+
+
+def clips_actions(env: EnvBase) -> bool:
+    """Whether the env executes, in place of an action beyond its bounds, the nearest one within them."""
+    return not env.ndim and bool(getattr(env, "clips_actions", False))
 
 
 def reports_success(env: EnvBase) -> bool:

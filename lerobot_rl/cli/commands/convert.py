@@ -17,7 +17,6 @@ from lerobot_rl.runs.choices import LoadOptions
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(LoadOptions):
     format: Annotated[str | None, "buffer, xarm or lerobot; by default xarm for a .pkl name, else buffer"] = None
-    fps: Annotated[float | None, "needed for lerobot if the source has none"] = None
     task: Annotated[str, "the LeRobotDataset's task description"] = ""
     video: Annotated[bool, "false stores a LeRobotDataset's frames losslessly, as PNG"] = True
 

@@ -5,17 +5,19 @@ import contextlib
 import io
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import PIL.Image
 
+from lerobot_rl.data.merge import stored_meaning
 from lerobot_rl.data.rules.lazy import batches
 from lerobot_rl.durable import write_json
 from lerobot_rl.episode import ACTION, TRUNCATED, Columns, Field, is_observation, is_twin, key_name
 from lerobot_rl.errors import ConfigError, import_extra
+from lerobot_rl.meaning import DEGREES, OF_RANGE, PERCENT
 from lerobot_rl.replay.statistics import Moments
 from lerobot_rl.video import VideoWriter
 
@@ -28,6 +30,14 @@ _BYTES_PER_FILE = 1 << 30  # before compression
 _BYTES_PER_ROW_GROUP = 1 << 25  # likewise
 
 Rows = dict[str, np.ndarray]
+
+
+def lerobot_units(buffers: Sequence[Path]) -> str | None:
+    """For our own recordings by joints, the units in which LeRobot drives that kind of arm unless told otherwise."""
+    for meaning in map(stored_meaning, buffers):
+        if meaning.joint_limits and set(meaning.units.get("action", ())) == {OF_RANGE}:
+            return PERCENT if meaning.family == "koch" else DEGREES
+    return None
 
 
 def write_lerobot(

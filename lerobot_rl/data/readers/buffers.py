@@ -10,6 +10,7 @@ from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.recording import Recording
 from lerobot_rl.episode import DONE, TRUNCATED, Key, is_observation, key_name
 from lerobot_rl.errors import DatasetError, StorageError
+from lerobot_rl.meaning import Meaning
 from lerobot_rl.replay.copying.source import SourceFolder
 from lerobot_rl.replay.disk.verify import Extent, is_sound
 
@@ -28,7 +29,7 @@ class BufferRecordings:
     def __iter__(self) -> Iterator[Recording]:
         if not (source := self._source):
             return
-        fps = (source.metadata or {}).get("fps")
+        meaning = Meaning.from_json(source.metadata or {}, source.root / "metadata.json")
         for extent in source.extents():
             number, wanted = extent.number, self._options.wants(extent.number)
             if wanted and number not in self._is_sound:
@@ -41,8 +42,8 @@ class BufferRecordings:
             if source.has_evicted(extent):
                 continue
             named = {key_name(key): column for key, column in columns.items()}
-            recording = Recording(f"{source.root}, episode {number}", "lerobot_rl buffer", named, True, number, fps)
-            recording.keep_all = True
+            recording = Recording(f"{source.root}, episode {number}", "lerobot_rl buffer", named, True, number)
+            recording.keep_all, recording.fps, recording.meaning = True, meaning.fps, meaning
             recording.damaged_in = source.root if wanted and not self._is_sound[number] else None
             yield recording
 

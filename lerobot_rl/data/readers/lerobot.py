@@ -14,6 +14,7 @@ import numpy as np
 
 from lerobot_rl.data.limits import check_size, size_limit
 from lerobot_rl.data.options import ImportOptions, Report, number_ranges
+from lerobot_rl.data.readers.lerobot_meaning import STATE, describe
 from lerobot_rl.data.readers.lerobot_video import VideoSpan, cut_episode
 from lerobot_rl.data.recording import DeferredFrames, Recording, StepList, check_is_data, naming
 from lerobot_rl.data.rules.keys import role_of, wants_camera
@@ -50,6 +51,8 @@ def read(root: Path, options: ImportOptions, report: Report) -> Iterator[Recordi
             raise DatasetError(f"its meta folder is damaged ({error!r:.80}).") from error
     steps = sum(episode.length for episode in episodes if options.wants(episode.number))
     report.expected_steps = (report.expected_steps or 0) + steps
+    with naming(str(root)):
+        meaning = describe(root, info, [episode.length for episode in episodes], _joint_tables(episodes))
     open_video = functools.lru_cache(len(cameras))(_open_video)  # episodes that share a file follow one another
     for path, group in itertools.groupby(episodes, lambda episode: episode.data):
         with naming(str(path)):
@@ -70,7 +73,17 @@ def read(root: Path, options: ImportOptions, report: Report) -> Iterator[Recordi
                     cut = functools.partial(cut_episode, video, span, timestamps, fps, report)
                     columns[key] = DeferredFrames(episode.length, video.size, cut)
             layout = f"LeRobotDataset {version}"
-            yield Recording(source, layout, columns, True, episode.number, fps, numbered=True, unread=unread)
+            yield Recording(
+                source, layout, columns, True, episode.number, fps, numbered=True, unread=unread, meaning=meaning
+            )
+
+
+def _joint_tables(episodes: list[_Episode]) -> Iterator[dict[str, Any]]:
+    """The states in each data file, with their episodes' numbers."""
+    for path in dict.fromkeys(episode.data for episode in episodes):
+        with naming(path.name):
+            table = _read_parquet(path)
+        yield {name: _column(name, table[name]) for name in (STATE, "episode_index") if name in table.column_names}
 
 
 def _is_wanted(key: str, options: ImportOptions) -> bool:

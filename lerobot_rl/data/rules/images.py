@@ -13,23 +13,27 @@ from lerobot_rl.frames.resize import resize_frames
 from lerobot_rl.observations import standard_field, standardise
 
 
+def crop_of(options: ImportOptions, camera: str) -> Sequence[int] | None:
+    if not isinstance(options.crop, Mapping):
+        return options.crop
+    return next((box for name, box in options.crop.items() if camera_name(name) == camera), None)
+
+
 class FrameImport:
     """Turns frames as a file holds them into uint8 `[T, 3, H, W]`, with one scale per camera for the whole import."""
 
     def __init__(self, options: ImportOptions) -> None:
         self._options = options
-        crop = options.crop
-        self._crop = {camera_name(name): box for name, box in crop.items()} if isinstance(crop, Mapping) else crop
         self.white: dict[str, float] = {}
 
     def reframes(self, camera: str) -> bool:
         """Whether this camera is cropped or resized."""
-        return bool(self._box(camera) or self._options.resize)
+        return bool(crop_of(self._options, camera) or self._options.resize)
 
     def size(self, camera: str, source: FileColumn) -> tuple[int, ...]:
         """The height and width that a column's frames will have."""
         own = standard_field(camera, Field(source.values.shape[1:], source.values.dtype)).shape[1:]
-        if box := self._box(camera):
+        if box := crop_of(self._options, camera):
             top, left, height, width = box
             if not (0 < height <= own[0] - top and 0 < width <= own[1] - left):
                 raise DatasetError(f"crop={box} does not fit in '{source.name}', which is {own[0]}×{own[1]}.")
@@ -38,10 +42,7 @@ class FrameImport:
 
     def __call__(self, camera: str, name: str, frames: np.ndarray) -> np.ndarray:
         frames = standardise(camera, frames, 255 if frames.dtype == np.uint8 else self._white(camera, name, frames))
-        return resize_frames(frames, self._options.resize, self._box(camera))
-
-    def _box(self, camera: str) -> Sequence[int] | None:
-        return self._crop.get(camera) if isinstance(self._crop, Mapping) else self._crop
+        return resize_frames(frames, self._options.resize, crop_of(self._options, camera))
 
     def _white(self, camera: str, name: str, frames: np.ndarray) -> float:
         low, high = frames.min(), frames.max()

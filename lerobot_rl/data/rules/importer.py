@@ -10,6 +10,7 @@ import numpy as np
 from lerobot_rl.data.options import ImportOptions, Report, number_ranges
 from lerobot_rl.data.recording import FileColumn, Recording, StepList, check_finite, damage_error, naming
 from lerobot_rl.data.rules.cameras import Cameras
+from lerobot_rl.data.rules.conform import Conformer
 from lerobot_rl.data.rules.ends import End, Span, chunks, continues, final_end, spans
 from lerobot_rl.data.rules.table import Table, make_table
 from lerobot_rl.episode import (
@@ -52,6 +53,7 @@ class Importer:
         self._options = options
         self._lenient = lenient
         self._cameras = Cameras(options, lenient=lenient)
+        self._conformer = Conformer(options, report)
         self._schema: Schema = {}
         self._set_anywhere: dict[Sequence[str], bool] = {}
         self.report = report
@@ -114,8 +116,6 @@ class Importer:
     def _tables(self, report: Report) -> Iterator[Table]:
         for recording in self._recordings():
             report.layouts[recording.layout] = None
-            if recording.fps and report.facts.setdefault("fps", recording.fps) != recording.fps:
-                raise DatasetError(f"{recording.source} has {recording.fps:g} fps, not {report.facts['fps']:g}.")
             with naming(recording.source):
                 table = make_table(recording, self._options, report)
             if table.length:
@@ -165,6 +165,7 @@ class Importer:
         loaded = [self._load_span(span, terminal) for span in parts]
         if not loaded[-1]:
             return None
+        loaded = [self._conformer.rearrange(span.table, part) for span, part in zip(parts, loaded, strict=True)]
         for part in loaded:
             schema = {key: Field.of(column) for key, column in part.items()}
             if difference := first_difference(schema, self._schema or schema, ("it", "the episodes before")):
@@ -180,7 +181,7 @@ class Importer:
             self.report.count(f"last steps given a reward of {self._options.final_reward:g}")
         elif REWARD not in columns:
             self.report.count(NO_REWARDS)
-        return columns
+        return self._conformer.resample(columns)
 
     def _load_span(self, span: Span, terminal: bool) -> Columns:
         table, start, stop, _ = span

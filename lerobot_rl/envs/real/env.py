@@ -1,6 +1,7 @@
 """A real arm and its cameras, as a plain Gymnasium env."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import os
@@ -23,13 +24,17 @@ from lerobot_rl.errors import (
     check_flag,
     check_number,
 )
+from lerobot_rl.meaning import Meaning
 from lerobot_rl.robot.arm import Arm
 from lerobot_rl.robot.cameras import Cameras
+from lerobot_rl.robot.description import arm_meaning
 from lerobot_rl.robot.emulator_client import EmulatorClient
 from lerobot_rl.robot.kinds import JOINTS
 from lerobot_rl.robot.metronome import Metronome
 from lerobot_rl.robot.options import ArmOptions, Calibration, Kind, Model, Timeout, Tool
 from lerobot_rl.robot.servos.bus import BAUD_RATE, TIMEOUT
+from lerobot_rl.robot.units import JointUnits, calibrated_ends, check_units
+from lerobot_rl.robot.workspace import read_workspace
 
 _PACE = np.array([1, 1, 1, 1, 1, 6])  # of each joint, relative to a speed limit; a grasp must not take seconds
 _GLIDE_FPS = 30
@@ -47,13 +52,15 @@ class RobotEnv(gymnasium.Env):
     exception in `reset` or `step` turns the torque off before it goes on, and so does `close`, unless `hold`.
 
     Observation: `state`, the six joints in radians and then, given a model, the tool point in metres; and a uint8
-    image for each camera. Action: see `Controller`. An episode is truncated after `max_steps`.
+    image for each camera. Action: see `Controller`. With `units`, both are the joints as LeRobot has them. An
+    episode is truncated after `max_steps`.
 
     The reward is 0: it is for an operator or a wrapper to say more. Only an emulator sees its own scene. It adds
     `cube_position` and `lifted` to `info` and, with `emulator_reward`, ends a lift with success and a reward of 1.
     """
 
     is_hardware = True
+    clips_actions = True
     action_bounds = -1.0, 1.0  # for a learner, which never opens the arm
     action_space: spaces.Box
 
@@ -72,12 +79,15 @@ class RobotEnv(gymnasium.Env):
         ] = None,
         image_size: Annotated[int | Sequence[int] | None, "a side, [height,width], or null for as captured"] = 64,
         control: Annotated[str, "tool moves the end effector as in so101_lift; or joints"] = "tool",
+        units: Annotated[str | None, "degrees or percent: the joints as LeRobot has them, with control=joints"] = None,
         model: Model = None,
         tool: Tool = "tool",
         workspace: Annotated[
             str | list[list[float]] | None, "a file from `lerobot-rl workspace`, or [[x,y,z],[x,y,z]]"
         ] = None,
-        home: Annotated[list[float] | None, "six angles; by default high in the middle of the workspace"] = None,
+        home: Annotated[
+            list[float] | None, "radians, or in `units`; by default high in the middle of the workspace"
+        ] = None,
         fps: float = 10,
         max_steps: int = 100,
         max_speed: Annotated[float, "radians a second"] = 1.5,
@@ -96,7 +106,10 @@ class RobotEnv(gymnasium.Env):
         self._open_arm = functools.partial(
             Arm, self._port, arm, calibration, baud_rate=baud_rate, timeout=timeout, max_temperature=max_temperature
         )
-        self.controller = Controller(control, arm, model, tool, workspace, home)
+        self.units = None if units is None else JointUnits(check_units(units), calibrated_ends(arm, calibration))
+        if self.units and control != "joints":
+            raise ConfigError("`units` are those of the joints, so they need control=joints.")
+        self.controller = Controller(control, arm, model, tool, workspace, self._in_radians(home))
         self.metronome = Metronome(fps)
         self._cameras = Cameras(cameras, image_size, crop, max_frame_age)
         self.step_limit = check_count("max_steps", max_steps)
@@ -111,10 +124,13 @@ class RobotEnv(gymnasium.Env):
 
         self.render_mode = "rgb_array"
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": fps}
-        self.action_space = spaces.Box(*self.action_bounds, (self.controller.size,), np.float32)
+        bounds = self.units.bounds.astype(np.float32) if self.units else self.action_bounds
+        self.action_space = spaces.Box(bounds[0], bounds[1], (self.controller.size,), np.float32)
         try:
             self.limits = self._connect(hold=False).limits
             example, self.example_info = self._observe()
+            options = {"arm": arm, "workspace": workspace, "home": home, "max_steps": max_steps, "max_speed": max_speed}
+            self.meaning = self._describe(options, fps, calibrated_ends(arm, calibration))
         finally:
             self._disconnect()  # training may come first, and takes long
         state = spaces.Box(-np.inf, np.inf, example.pop("state").shape, np.float32)
@@ -142,7 +158,8 @@ class RobotEnv(gymnasium.Env):
         if (arm := self._arm) is None:
             raise gymnasium.error.ResetNeeded("Call reset before step.")
         with self._released_on_error():
-            goal = self.controller.goal(checked_action(action, self.action_space), arm, self._max_step)
+            action = checked_action(action, self.action_space)
+            goal = self.controller.goal(self.units.to_action(action) if self.units else action, arm, self._max_step)
             arm.move(goal, self._max_step)
             if self._steps % math.ceil(1 / self.metronome.period) == 0:
                 arm.check_temperature()
@@ -162,6 +179,32 @@ class RobotEnv(gymnasium.Env):
 
     def close(self) -> None:
         self._disconnect(hold=self._hold)
+
+    def _in_radians(self, pose: Any) -> Any:
+        if not self.units or pose is None:
+            return pose
+        try:
+            return self.units.to_radians(np.array(pose, float).clip(*self.units.bounds)).clip(-np.pi, np.pi).tolist()
+        except (TypeError, ValueError):
+            raise ConfigError(f"home must be a value in {self.units.units} for each joint, not {pose!r}.") from None
+
+    def _describe(self, options: dict[str, Any], fps: float, ends: np.ndarray) -> Meaning:
+        """`options` are those that a run like this one takes over. A file's name is none of them."""
+        units, has_model = self.units.units if self.units else None, bool(self.controller.kinematics)
+        meaning = arm_meaning(options["arm"], fps, by_tool=self.controller.by_tool, has_model=has_model, units=units)
+        if isinstance(options["workspace"], str):
+            options["workspace"] = read_workspace(options["workspace"])
+        env = {name: np.asarray(value).tolist() for name, value in options.items() if value is not None}
+        env = {"id": "robot"} | env | meaning.env | ({"units": units} if units else {})
+        cameras = {
+            name: {
+                "size": list(camera.read().shape[:2]),
+                "captured": list(camera.read_whole().size[::-1]),
+                "crop": list(map(int, self._cameras.crops.get(name, ()))) or None,
+            }
+            for name, camera in self._cameras.running.items()
+        }
+        return dataclasses.replace(meaning, cameras=cameras, env=env, joint_limits=ends.tolist())
 
     def _connect(self, *, hold: bool) -> Arm:
         """With `hold`, an arm that is taken from another env does not drop in between."""
@@ -214,7 +257,8 @@ class RobotEnv(gymnasium.Env):
     def _observe(self) -> tuple[Observation, dict[str, Any]]:
         assert self._arm
         joints = self._arm.read()
-        state = np.concatenate([joints, self.controller.tool(joints)], dtype=np.float32)
+        parts = [self.units.from_radians(joints)] if self.units else [joints, self.controller.tool(joints)]
+        state = np.concatenate(parts, dtype=np.float32)
         info = self.metronome.report()
         if self._emulator and "lifted" in (scene := self._emulator.ask("report")):
             info |= {"cube_position": np.array(scene["cube_position"], np.float32), "lifted": scene["lifted"]}

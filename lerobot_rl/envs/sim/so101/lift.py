@@ -10,6 +10,7 @@ from gymnasium import spaces
 from lerobot_rl.envs.rendering import Renderer
 from lerobot_rl.envs.sim.simulator import Simulator
 from lerobot_rl.envs.steps import Observation, Step
+from lerobot_rl.robot.description import arm_meaning
 from lerobot_rl.robot.kinematics import Kinematics
 from lerobot_rl.robot.so101 import ELBOW_UP, GRIPPER_CLOSED, GRIPPER_OPEN, HAND_DOWN, STEP_SIZE, WORKSPACE
 
@@ -51,6 +52,7 @@ class SO101Lift(Simulator):
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": FPS}  # noqa: RUF012 (Gymnasium's own declaration)
+    meaning = arm_meaning("so101", FPS, by_tool=True, has_model=True)
     camera_names = {"front": "front", "wrist": "wrist"}  # noqa: RUF012
     video_camera = "video"
     step_limit = MAX_STEPS

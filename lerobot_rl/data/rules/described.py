@@ -1,0 +1,105 @@
+"""What a source says of itself, under our keys and after the import's options."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lerobot_rl import episode
+from lerobot_rl.data.options import ImportOptions, Report
+from lerobot_rl.data.recording import FileColumn
+from lerobot_rl.data.rules.images import crop_of
+from lerobot_rl.data.rules.table import Table
+from lerobot_rl.episode import Columns, Field
+from lerobot_rl.errors import DatasetError
+from lerobot_rl.meaning import DEGREES, DEGREES_OR_PERCENT, OF_RANGE, PERCENT, Meaning, units_in_words
+from lerobot_rl.observations import standard_field
+from lerobot_rl.robot.description import ACTION, STATE, joint_units
+from lerobot_rl.robot.units import JointUnits
+
+Changes = list[tuple[str, Callable[[np.ndarray], np.ndarray]]]
+"""What is done to columns, by dotted key and in order."""
+
+
+def table_meaning(table: Table, columns: Columns, options: ImportOptions) -> Meaning:
+    """`columns` are some of the table's steps, as they are imported."""
+    said = table.recording.meaning or Meaning()
+    sources: dict[episode.Key, FileColumn] = {
+        ("observation", name): source for name, source in table.observations.items()
+    }
+    sources |= {episode.ACTION: table.roles["action"], **table.extras}
+    names, units, cameras, features = {}, {}, {}, {}
+    for key, source in sources.items():
+        ours, field = episode.key_name(key), Field.of(columns[key])
+        if (spelling := said.features.get(source.name, "")) not in ("", lerobot_key(key, field)) and not options.keys:
+            features[ours] = spelling
+        if field.is_image and (camera := _camera(said, key[-1], source, field, options)):
+            cameras[key[-1]] = camera
+        if field.shape == (len(said.names.get(source.name, ())),):
+            names[ours] = said.names[source.name]
+        if field.shape == (len(said.units.get(source.name, ())),):
+            units[ours] = said.units[source.name]
+    env = said.env if table.roles["action"].name == ACTION else {}
+    return Meaning(table.recording.fps, said.robot, names, units, cameras, env, said.joint_limits, features)
+
+
+def lerobot_key(key: episode.Key, field: Field) -> str:
+    """As LeRobot usually spells one of our keys."""
+    return f"observation.images.{key[-1]}" if field.is_image and episode.is_observation(key) else episode.key_name(key)
+
+
+def in_units(meaning: Meaning, units: str, action_shape: tuple[int, ...], report: Report) -> tuple[Meaning, Changes]:
+    """Joints whose unit is not known are said to be in `units`. Those of our own recordings are converted to it."""
+    known = set(meaning.units.get(ACTION, ())) | set(meaning.units.get(STATE, ()))
+    env = meaning.env | {"units": units} if meaning.env else {}
+    if not known or known & {units, DEGREES_OR_PERCENT}:
+        if len(action_shape) != 1:
+            raise DatasetError("its actions are not the positions of joints, so units= does not apply.")
+        unnamed = [*[""] * (action_shape[0] - 1), "gripper"]
+        keys = meaning.units or (STATE, ACTION)
+        told = {key: joint_units(meaning.names.get(key, unnamed), units) for key in keys if key in (STATE, ACTION)}
+        return dataclasses.replace(meaning, units=meaning.units | told, env=env), []
+    if not meaning.joint_limits or meaning.env.get("control") != "joints" or STATE not in meaning.names:
+        said = units_in_words(meaning.units.get(ACTION) or meaning.units[STATE])
+        raise DatasetError(
+            f"its units are {said}, not {units}. Only a recording of ours with control=joints has the calibration "
+            "to convert them. Leave units= out."
+        )
+
+    ends = np.array(meaning.joint_limits)
+    wanted, joints = JointUnits(units, ends), meaning.names[ACTION]
+    own = next((JointUnits(each, ends) for each in (DEGREES, PERCENT) if each in known), None)
+
+    def convert_state(values: np.ndarray) -> np.ndarray:
+        return wanted.from_radians(own.to_radians(values) if own else values[..., : len(joints)]).astype(np.float32)
+
+    def convert_action(values: np.ndarray) -> np.ndarray:
+        return wanted.from_action(values.clip(-1, 1)).astype(np.float32) if OF_RANGE in known else convert_state(values)
+
+    if "home" in env:
+        env["home"] = convert_state(np.array(env["home"])).tolist()
+    report.count(f"sources whose joints were converted to {units}, which leaves the end effector out of the state")
+    names, told = dict.fromkeys((STATE, ACTION), joints), dict.fromkeys((STATE, ACTION), joint_units(joints, units))
+    converted = dataclasses.replace(meaning, names=meaning.names | names, units=meaning.units | told, env=env)
+    return converted, [(STATE, convert_state), (ACTION, convert_action)]
+
+
+def _camera(said: Meaning, name: str, source: FileColumn, field: Field, options: ImportOptions) -> dict[str, Any]:
+    """Empty where nothing is known of how the frames were cut."""
+    own = list(standard_field(name, Field(source.values.shape[1:], source.values.dtype)).shape[1:])
+    box = crop_of(options, name)
+    camera = said.cameras.get(source.name.rpartition(".")[2])
+    if camera is None and (box or source.name in said.features):
+        camera = {"captured": own, "crop": None}
+    if camera is None or "captured" not in camera:
+        return {}
+    crop = _within(camera, own, box) if box else camera.get("crop")
+    return {"size": list(field.shape[1:]), "captured": camera["captured"], "crop": crop}
+
+
+def _within(camera: Mapping[str, Any], size: Sequence[int], box: Sequence[int]) -> list[int]:
+    """A box in frames of this size, in the pixels that the camera captured."""
+    outer = np.array(camera.get("crop") or [0, 0, *camera["captured"]])
+    scale = outer[2:] / size
+    return np.rint([*(outer[:2] + scale * box[:2]), *(scale * box[2:])]).astype(int).tolist()

@@ -1,0 +1,206 @@
+"""What the numbers in episodes mean. Equal shapes do not make two things fit; equal meanings do.
+
+Every part may be unknown, and what is unknown conflicts with nothing.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+from lerobot_rl.errors import SchemaError
+
+DEGREES = "degrees"
+PERCENT = "percent"  # from -100 to 100, over a joint's calibrated range
+DEGREES_OR_PERCENT = "degrees or percent"  # LeRobot's files do not say which
+PERCENT_OPEN = "percent open"  # a gripper, from 0 to 100
+RADIANS, METRES = "radians", "metres"
+OF_RANGE = "±1 of the range"
+OF_STEP = "±1 of a step"  # a move from where the end effector is
+
+BOUNDS = {
+    DEGREES: (-180.0, 180.0),
+    PERCENT: (-100.0, 100.0),
+    DEGREES_OR_PERCENT: (-180.0, 180.0),
+    PERCENT_OPEN: (0.0, 100.0),
+    OF_RANGE: (-1.0, 1.0),
+    OF_STEP: (-1.0, 1.0),
+}
+
+_FAMILIES = {"so": "so", "so100": "so", "so101": "so", "koch": "koch"}
+_SAME_RATE = 0.005  # so that 29.97 is 30
+_SAME_LIMIT = math.radians(2)  # calibrating an arm again moves its limits by less
+
+
+@dataclasses.dataclass(frozen=True)
+class Meaning:
+    """Each attribute is plain JSON, and an entry of a buffer's metadata.
+
+    Attributes:
+        robot: As LeRobot's `robot_type`, such as "so101_follower".
+        names, units: For a dotted key, such as "observation.state", an entry for each dimension.
+        cameras: For each name, the `size` of its stored frames and, if known, the `captured` size and the `crop` of it.
+        env: The `id` and those options of `make_env` that run the robot as the data was made.
+        joint_limits: The ends of each joint's calibrated range in radians, which turn one unit into another.
+        features: The keys of a LeRobotDataset, by ours, where an export would spell them otherwise.
+    """
+
+    fps: float | None = None
+    robot: str | None = None
+    names: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    units: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    cameras: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    env: dict[str, Any] = dataclasses.field(default_factory=dict)
+    joint_limits: list[list[float]] | None = None
+    features: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any], source: object = "The metadata") -> Self:
+        """From a mapping that may hold other entries too."""
+        given = {name: record[name] for name in _FORMS if record.get(name) is not None}
+        for name, value in given.items():
+            if not _FORMS[name](value):
+                raise SchemaError(f"{source}: '{name}' cannot be {value!r:.100}. Correct that entry, or delete it.")
+        return cls(**given)
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in dataclasses.asdict(self).items() if value}
+
+    @property
+    def family(self) -> str | None:
+        """Arms of one family have the same joints and geometry. None for a robot that we do not know."""
+        return _FAMILIES.get((self.robot or "").lower().removesuffix("_follower"))
+
+    def check_fits(self, other: "Meaning", names: tuple[str, str], advice: str) -> None:
+        if conflict := self.conflict(other, names):
+            raise SchemaError(f"{names[0][:1].upper()}{names[0][1:]} does not fit {names[1]}: {conflict}. {advice}")
+
+    def conflict(self, other: "Meaning", names: tuple[str, str]) -> str | None:
+        """A sentence on the first thing about which both say something different, or None."""
+        for what, here, there in _differences(self, other):
+            return f"{what} {here} in {names[0]} but {there} in {names[1]}"
+        return None
+
+    def completed_by(self, other: "Meaning") -> "Meaning":
+        """For two descriptions of one thing: all that this says, and what only `other` knows."""
+        told = {key: units for key, units in self.units.items() if DEGREES_OR_PERCENT not in units}
+        known = Meaning(**(other.to_json() | self.to_json()))
+        units, cameras = self.units | other.units | told, other.cameras | self.cameras
+        return dataclasses.replace(known, names=other.names | self.names, units=units, cameras=cameras)
+
+    def shared_with(self, other: "Meaning") -> "Meaning":
+        """For two sets of episodes that do not conflict: what holds for all of them."""
+        units = {
+            key: [a if a == b else DEGREES_OR_PERCENT for a, b in zip(ours, other.units[key], strict=True)]
+            for key, ours in self.units.items()
+            if len(ours) == len(other.units.get(key, ()))
+        }
+        return Meaning(
+            self.fps or other.fps,
+            self.robot if self.robot == other.robot or (self.family and other.family) else None,
+            {key: names for key, names in self.names.items() if key in other.names},
+            units,
+            {name: camera for name, camera in self.cameras.items() if camera == other.cameras.get(name)},
+            _shared_options(self.env, other.env),
+            self.joint_limits if _are_close(self.joint_limits, other.joint_limits) else None,
+            {key: name for key, name in self.features.items() if name == other.features.get(key)},
+        )
+
+    def without(self, keys: Sequence[str]) -> "Meaning":
+        """Once these dotted keys hold something else, such as a transform's output."""
+        names, units = ({k: v for k, v in part.items() if k not in keys} for part in (self.names, self.units))
+        cameras = {name: camera for name, camera in self.cameras.items() if f"observation.{name}" not in keys}
+        env = {} if "action" in keys else self.env
+        return dataclasses.replace(self, names=names, units=units, cameras=cameras, env=env)
+
+
+def same_rate(first: float, second: float) -> bool:
+    return math.isclose(first, second, rel_tol=_SAME_RATE)
+
+
+def bare_names(names: Sequence[str]) -> list[str]:
+    """In one spelling: "Wrist_Roll.pos" is "wrist_roll"."""
+    return [name.strip().lower().removesuffix(".pos") for name in names]
+
+
+def units_in_words(units: Sequence[str]) -> str:
+    return " and ".join(dict.fromkeys(units))
+
+
+def _differences(ours: Meaning, theirs: Meaning) -> Iterator[tuple[str, str, str]]:
+    if ours.family and theirs.family and ours.family != theirs.family:
+        yield "the robot is", str(ours.robot), str(theirs.robot)
+    if ours.fps and theirs.fps and not same_rate(ours.fps, theirs.fps):
+        yield "the rate is", f"{ours.fps:g} fps", f"{theirs.fps:g} fps"
+    controls = ours.env.get("control"), theirs.env.get("control")
+    if all(controls) and controls[0] != controls[1]:
+        yield "the actions are for", f"control={controls[0]}", f"control={controls[1]}"
+    for key in sorted(ours.names.keys() & theirs.names.keys()):
+        here, there = bare_names(ours.names[key]), bare_names(theirs.names[key])
+        if here != there and len(here) == len(there):
+            what = f"the order of '{key}' is" if sorted(here) == sorted(there) else f"the names in '{key}' are"
+            yield what, f"[{', '.join(here):.200}]", f"[{', '.join(there):.200}]"
+    for key in sorted(ours.units.keys() & theirs.units.keys()):
+        if not all(map(_may_be_equal, ours.units[key], theirs.units[key])):
+            yield f"the units of '{key}' are", units_in_words(ours.units[key]), units_in_words(theirs.units[key])
+    for name in sorted(ours.cameras.keys() & theirs.cameras.keys()):
+        if _crops_differ(ours.cameras[name], theirs.cameras[name]):
+            yield f"the crop of '{name}' is", _crop_in_words(ours.cameras[name]), _crop_in_words(theirs.cameras[name])
+
+
+def _may_be_equal(first: str, second: str) -> bool:
+    return first == second or {first, second} in ({DEGREES_OR_PERCENT, DEGREES}, {DEGREES_OR_PERCENT, PERCENT})
+
+
+def _crops_differ(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    if "captured" not in first or "captured" not in second:
+        return False
+    if first["captured"] == second["captured"]:
+        return first.get("crop") != second.get("crop")
+    # Whole frames of another size may have been cropped before they came to us.
+    return bool(first.get("crop") and second.get("crop"))
+
+
+def _crop_in_words(camera: Mapping[str, Any]) -> str:
+    return f"{camera.get('crop') or 'all'} of {'×'.join(map(str, camera['captured']))}"
+
+
+def _shared_options(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any]:
+    """The first's options, with room for the longer episodes."""
+    if not ours or ours.get("id") != theirs.get("id"):
+        return {}
+    if "max_steps" in ours and "max_steps" in theirs:
+        return {**ours, "max_steps": max(ours["max_steps"], theirs["max_steps"])}
+    return dict(ours)
+
+
+def _are_close(first: list[list[float]] | None, second: list[list[float]] | None) -> bool:
+    if not first or not second or len(first) != len(second):
+        return False
+    return all(math.dist(ours, theirs) < _SAME_LIMIT for ours, theirs in zip(first, second, strict=True))
+
+
+def _is_list(value: Any, kind: Any, length: int | None = None) -> bool:
+    return isinstance(value, list) and length in (None, len(value)) and all(isinstance(v, kind) for v in value)
+
+
+def _is_camera(value: Any) -> bool:
+    if not isinstance(value, dict) or not _is_list(value.get("size"), int, 2):
+        return False
+    return _is_list(value.get("captured", [0, 0]), int, 2) and _is_list(value.get("crop") or [0] * 4, int, 4)
+
+
+def _mapping_of(check: Any) -> Any:
+    return lambda value: isinstance(value, dict) and all(map(check, value.values()))
+
+
+_FORMS = {
+    "fps": lambda value: isinstance(value, int | float) and 0 < value < math.inf,
+    "robot": lambda value: isinstance(value, str),
+    "names": _mapping_of(lambda names: _is_list(names, str)),
+    "units": _mapping_of(lambda units: _is_list(units, str)),
+    "cameras": _mapping_of(_is_camera),
+    "env": lambda value: isinstance(value, dict) and isinstance(value.get("max_steps", 0), int),
+    "joint_limits": lambda value: isinstance(value, list) and all(_is_list(pair, int | float, 2) for pair in value),
+    "features": _mapping_of(lambda name: isinstance(name, str)),
+}

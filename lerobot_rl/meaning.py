@@ -8,6 +8,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
+
 from lerobot_rl.errors import SchemaError
 
 DEGREES = "degrees"
@@ -39,7 +41,7 @@ class Meaning:
     Attributes:
         robot: As LeRobot's `robot_type`, such as "so101_follower".
         names, units: For a dotted key, such as "observation.state", an entry for each dimension.
-        cameras: For each name, the `size` of its stored frames and, if known, the `captured` size and the `crop` of it.
+        cameras: For each name, the `size` of its stored frames, the `captured` size, and the `crop` of that if any.
         env: The `id` and those options of `make_env` that run the robot as the data was made.
         joint_limits: The ends of each joint's calibrated range in radians, which turn one unit into another.
         features: The keys of a LeRobotDataset, by ours, where an export would spell them otherwise.
@@ -81,6 +83,10 @@ class Meaning:
             return f"{what} {here} in {names[0]} but {there} in {names[1]}"
         return None
 
+    def shares_units_with(self, other: "Meaning") -> bool:
+        """Whether both know the action's units. If not, only the size of the actions can show a conflict."""
+        return all("action" in each.units for each in (self, other))
+
     def completed_by(self, other: "Meaning") -> "Meaning":
         """For two descriptions of one thing: all that this says, and what only `other` knows."""
         told = {key: units for key, units in self.units.items() if DEGREES_OR_PERCENT not in units}
@@ -112,6 +118,21 @@ class Meaning:
         cameras = {name: camera for name, camera in self.cameras.items() if f"observation.{name}" not in keys}
         env = {} if "action" in keys else self.env
         return dataclasses.replace(self, names=names, units=units, cameras=cameras, env=env)
+
+    def framed(self, boxes: Mapping[str, Sequence[int] | None], size: Sequence[int] | None) -> "Meaning":
+        """Once each camera's frames are cut to its box, if it has one, and then resized."""
+        cameras = {name: framed_camera(camera, boxes.get(name), size) for name, camera in self.cameras.items()}
+        return dataclasses.replace(self, cameras=cameras)
+
+
+def framed_camera(camera: Mapping[str, Any], box: Sequence[int] | None, size: Sequence[int] | None) -> dict[str, Any]:
+    """A crop is kept in the pixels that the camera captured, however often the frames were cut and resized."""
+    whole, crop = [0, 0, *camera["captured"]], _box_of(camera)
+    if box:
+        scale = np.divide(crop[2:], camera["size"])
+        crop = np.rint([*(crop[:2] + scale * box[:2]), *(scale * box[2:])]).astype(int).tolist()
+    size = size or (box[2:] if box else camera["size"])
+    return {"size": list(size), "captured": camera["captured"], "crop": None if crop == whole else crop}
 
 
 def same_rate(first: float, second: float) -> bool:
@@ -153,12 +174,14 @@ def _may_be_equal(first: str, second: str) -> bool:
 
 
 def _crops_differ(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
-    if "captured" not in first or "captured" not in second:
-        return False
     if first["captured"] == second["captured"]:
-        return first.get("crop") != second.get("crop")
+        return _box_of(first) != _box_of(second)
     # Whole frames of another size may have been cropped before they came to us.
     return bool(first.get("crop") and second.get("crop"))
+
+
+def _box_of(camera: Mapping[str, Any]) -> list[int]:
+    return camera.get("crop") or [0, 0, *camera["captured"]]
 
 
 def _crop_in_words(camera: Mapping[str, Any]) -> str:
@@ -187,7 +210,7 @@ def _is_list(value: Any, kind: Any, length: int | None = None) -> bool:
 def _is_camera(value: Any) -> bool:
     if not isinstance(value, dict) or not _is_list(value.get("size"), int, 2):
         return False
-    return _is_list(value.get("captured", [0, 0]), int, 2) and _is_list(value.get("crop") or [0] * 4, int, 4)
+    return _is_list(value.get("captured"), int, 2) and _is_list(value.get("crop") or [0] * 4, int, 4)
 
 
 def _mapping_of(check: Any) -> Any:

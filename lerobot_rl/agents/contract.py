@@ -8,6 +8,7 @@ from lerobot_rl.errors import check_count
 
 IS_INIT: Key = ("is_init",)  # an episode starts with this step
 HANDED_BACK: Key = ("handed_back",)  # an operator drove the step before this one
+TRAINED_ON = "trained_on"  # the attribute in which an agent's policy has the `Meaning` of its observations and actions
 
 
 def must_replan(steps: TensorDictBase) -> torch.Tensor | None:

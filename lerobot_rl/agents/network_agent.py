@@ -14,9 +14,10 @@ from lerobot_rl.agents.framing import small_view
 from lerobot_rl.agents.perception import Perception
 from lerobot_rl.agents.policy import NetworkPolicy
 from lerobot_rl.agents.settings import DEFAULT_BACKBONE, Settings
-from lerobot_rl.agents.spaces import Spaces, transformed_keys
+from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.episode import ACTION
 from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.description import transformed_keys
 from lerobot_rl.replay.sampling.options import SampleOptions
 from lerobot_rl.replay.sampling.transforms import RandomShift
 

@@ -39,6 +39,11 @@ class Normaliser(nn.Module):
     def inverse(self, values: torch.Tensor) -> torch.Tensor:
         return values * self.std + self.mean
 
+    def typical(self) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """The mean and the deviation that it was fitted to, if it was."""
+        std = torch.where(self.std == 1, 0, self.std)
+        return (self.mean, std) if self.mean.any() or std.any() else None
+
 
 class ActionScale(nn.Module):
     """Between the env's actions and ±1. The range is the env's bounds or, where it has none, the dataset's."""
@@ -68,6 +73,10 @@ class ActionScale(nn.Module):
 
     def inverse(self, actions: torch.Tensor) -> torch.Tensor:
         return torch.lerp(self.low, self.high, (actions + 1) / 2).clamp(self.low, self.high)
+
+    def typical(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The mean and the deviation of actions that reach the range's ends only rarely."""
+        return (self.low + self.high) / 2, (self.high - self.low) / 6
 
 
 def mlp(inputs: int, hidden: Sequence[int], outputs: int, *, layer_norm: bool = False) -> nn.Sequential:

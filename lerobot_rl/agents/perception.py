@@ -11,10 +11,11 @@ from tqdm.auto import tqdm
 
 from lerobot_rl.agents.backbone import Backbone, FrozenBackbone, Pretrained
 from lerobot_rl.agents.networks import Normaliser, mlp
-from lerobot_rl.agents.spaces import FEATURES, transformed_keys
+from lerobot_rl.agents.spaces import FEATURES
 from lerobot_rl.episode import Field, Key, Schema, key_name
 from lerobot_rl.errors import ConfigError, SchemaError, StorageError
 from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.description import transformed_keys
 
 Features = list[torch.Tensor]
 """One `[N, size]` tensor for each observation, in the order of `Perception.keys`."""

@@ -1,5 +1,6 @@
 """`make_agent`."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,13 +10,17 @@ from torchrl.envs import EnvBase
 
 from lerobot_rl.agents.base import Agent, Blueprint
 from lerobot_rl.agents.catalogue import builder_named, settings_of
+from lerobot_rl.agents.contract import TRAINED_ON
 from lerobot_rl.agents.framing import frame_policy, small_view
 from lerobot_rl.agents.network_agent import NetworkAgent
+from lerobot_rl.agents.ranges import check_typical_action
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.envs.traits import recipe_of
+from lerobot_rl.episode import ACTION
 from lerobot_rl.errors import ConfigError, DatasetError, check_keywords
 from lerobot_rl.frames.resize import Framing
 from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.description import transformed_keys
 from lerobot_rl.replay.sampling.options import check_device
 
 
@@ -61,9 +66,14 @@ def spaces_for(env: EnvBase | Spaces | None, dataset: ExperienceReplay | None, f
     if not framing and recorded and recorded.full_size and recorded.full_size == spaces.unframed.cameras:
         framing = recorded.framing
     spaces = spaces.framed(framing) if framing else spaces
-    if recorded:
-        recorded.check_fits(spaces, ("the dataset", "the env"), "Use the env it was recorded in, or none (env=none).")
-    return spaces
+    if dataset is None or recorded is None:
+        return spaces
+    recorded.check_fits(spaces, ("the dataset", "the env"), "Use the env it was recorded in, or none (env=none).")
+    by_size = not recorded.meaning.shares_units_with(spaces.meaning) and ACTION not in transformed_keys(dataset)
+    if spaces.bounds and by_size:
+        actions = dataset.statistics([ACTION])[ACTION]
+        check_typical_action(actions["mean"], actions["std"], spaces.bounds, "the dataset")
+    return dataclasses.replace(spaces, meaning=spaces.meaning.completed_by(recorded.meaning))
 
 
 def check_rewards(agent: Agent, dataset: ExperienceReplay | None) -> None:
@@ -104,6 +114,7 @@ def build_agent(
 def adopt(agent: Agent, spaces: Spaces) -> None:
     """Give an agent that was put together directly, as a `LossAgent` is, its spaces and their framing."""
     agent.spaces = spaces
+    setattr(agent.policy, TRAINED_ON, spaces.meaning)
     frame_policy(spaces, agent.policy)
 
 

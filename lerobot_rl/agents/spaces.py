@@ -8,6 +8,7 @@ import torch
 from torchrl.data import Bounded, Categorical
 from torchrl.envs import EnvBase
 
+from lerobot_rl.envs.traits import meaning_of
 from lerobot_rl.episode import (
     ACTION,
     INTERVENTION,
@@ -24,7 +25,9 @@ from lerobot_rl.episode import (
 )
 from lerobot_rl.errors import ConfigError, DatasetError, SchemaError
 from lerobot_rl.frames.resize import Framing, check_fits
+from lerobot_rl.meaning import Meaning
 from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.description import recorded_meaning, sampled_meaning
 from lerobot_rl.replay.disk.layout import schema_from_json, schema_to_json
 
 FEATURES: Key = ("observation", "cached_features")  # where a frozen backbone's features are in a batch
@@ -37,6 +40,7 @@ class Spaces:
     choices: int | None = None  # of a discrete one
     framing: Framing = Framing()  # noqa: RUF009 (it is frozen)
     full_size: Schema = dataclasses.field(default_factory=dict)  # the images before `framing` made those of `schema`
+    meaning: Meaning = dataclasses.field(default_factory=Meaning, compare=False)  # before `framing`
 
     @classmethod
     def of_env(cls, env: EnvBase) -> "Spaces":
@@ -45,28 +49,29 @@ class Spaces:
         specs[ACTION] = action = env.action_spec_unbatched
         schema = {key: Field.of(torch.zeros(0, *spec.shape, dtype=spec.dtype).numpy()) for key, spec in specs.items()}
         if type(action) is Categorical and not action.shape:
-            return cls(schema, choices=action.space.n)
-        return cls(schema, (action.low.tolist(), action.high.tolist()) if isinstance(action, Bounded) else None)
+            return cls(schema, choices=action.space.n, meaning=meaning_of(env))
+        bounds = (action.low.tolist(), action.high.tolist()) if isinstance(action, Bounded) else None
+        return cls(schema, bounds, meaning=meaning_of(env))
 
     @classmethod
     def of_dataset(cls, dataset: ExperienceReplay) -> "Spaces":
         """As its batches have them, after any transform."""
         example = {as_key(key): value for key, value in dataset.view(seed=0)[:1].cpu().items(True, True)}
         schema = {key: Field.of(value.numpy()) for key, value in example.items() if _concerns_an_agent(key)}
-        framed: dict[str, Any] = {}
+        known: dict[str, Any] = {"meaning": sampled_meaning(dataset)}
         if len(framings := dataset.storage.derived.framings()) == 1 and not dataset.has_transforms:
             recorded = dataset.storage.folder.schema
             full_size = {key: recorded[key] for key in schema if key in recorded and recorded[key].is_image}
-            framed = {"framing": framings[0], "full_size": full_size}
+            known = {"framing": framings[0], "full_size": full_size, "meaning": recorded_meaning(dataset)}
         if schema.get(ACTION) != Field((), np.dtype(np.int64)):
-            return cls(schema, **framed)
+            return cls(schema, **known)
         low, high = (int(dataset.statistics([ACTION])["action", end]) for end in ("min", "max"))
         if low < 0:
             raise DatasetError(
                 f"The actions are whole numbers from {low} to {high}, but choices are numbered from 0. "
                 f"Add {-low} to them, or store them as floats if they are amounts."
             )
-        return cls(schema, choices=high + 1, **framed)
+        return cls(schema, choices=high + 1, **known)
 
     @property
     def action(self) -> Field:
@@ -83,7 +88,7 @@ class Spaces:
     @property
     def unframed(self) -> "Spaces":
         """With the images at the size at which they were captured."""
-        return Spaces(self.schema | self.full_size, self.bounds, self.choices)
+        return Spaces(self.schema | self.full_size, self.bounds, self.choices, meaning=self.meaning)
 
     def framed(self, framing: Framing) -> "Spaces":
         """With the captured images cropped and resized."""
@@ -100,11 +105,13 @@ class Spaces:
             small[key] = Field((3, *size), np.dtype(np.uint8))
         if small == spaces.cameras:
             return spaces
-        return Spaces(spaces.schema | small, self.bounds, self.choices, framing, spaces.cameras)
+        return Spaces(spaces.schema | small, self.bounds, self.choices, framing, spaces.cameras, self.meaning)
 
     def check_fits(self, other: "Spaces", names: tuple[str, str], advice: str) -> None:
         """Images fit if they are alike as they are seen, or as they were captured."""
         difference = first_difference(self.unframed.schema, other.unframed.schema, names)
+        ours, theirs = (each._meaning_as_seen() if difference else each.meaning for each in (self, other))
+        ours.check_fits(theirs, names, advice)
         if self.framing and other.framing and self.framing != other.framing:
             difference = f"the frames are {self.framing} in {names[0]} but {other.framing} in {names[1]}"
         elif self.schema == other.schema:
@@ -125,20 +132,20 @@ class Spaces:
 
     def to_json(self) -> dict[str, Any]:
         record = {"schema": schema_to_json(self.unframed.schema), "bounds": self.bounds, "choices": self.choices}
-        return record | dataclasses.asdict(self.framing)
+        return record | dataclasses.asdict(self.framing) | {"meaning": self.meaning.to_json()}
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "Spaces":
         spaces = cls(
             schema_from_json(record["schema"]), record["bounds"] and tuple(record["bounds"]), record["choices"]
         )
+        spaces = dataclasses.replace(spaces, meaning=Meaning.from_json(record.get("meaning", {}), "The checkpoint"))
         return spaces.framed(Framing.of(record.get("resize"), record.get("crop")))
+
+    def _meaning_as_seen(self) -> Meaning:
+        boxes = {key[-1]: box for key, box in self.framing.boxes(self.full_size).items()}
+        return self.meaning.framed(boxes, self.framing.resize)
 
 
 def _concerns_an_agent(key: Key) -> bool:
     return key == ACTION or (is_observation(key) and key[:2] != FEATURES)
-
-
-def transformed_keys(replay: ExperienceReplay) -> set[Key]:
-    """The keys that a buffer's transforms write. Statistics and features of what is stored do not apply to them."""
-    return {as_key(key) for transform in replay.transform for key in transform.out_keys or ()}

@@ -9,7 +9,6 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 from tqdm.auto import tqdm
 
-from lerobot_rl import durable
 from lerobot_rl.agents.contract import IS_INIT
 from lerobot_rl.collect.policies import Policy
 from lerobot_rl.collect.rollout import episode_seeds, late_steps, rollout
@@ -53,19 +52,15 @@ def record(
     """Add `count` episodes with starts that the buffer has not had, step by step. Returns which succeeded."""
     seed = next(unused_seeds(replay, seed))
     episodes = rollout(env, policy, count, seed=seed, stop=lambda: bool(stop), replay=replay, frames=False)
-    return follow_recording(episodes, count, replay, env)
+    return follow_recording(episodes, count)
 
 
 def unused_seeds(replay: ExperienceReplay, seed: int) -> Iterator[int]:
     return itertools.islice(episode_seeds(seed), replay.episodes_written, None)
 
 
-def follow_recording(
-    episodes: Iterable[TensorDictBase], count: int, replay: ExperienceReplay, env: EnvBase
-) -> list[bool]:
-    """Show the progress of episodes that are in `replay` by the time that they come. Returns which succeeded."""
-    if (fps := getattr(env, "metadata", {}).get("render_fps")) and not replay.episodes_written:
-        durable.write_json(replay.root / "metadata.json", {"fps": fps})
+def follow_recording(episodes: Iterable[TensorDictBase], count: int) -> list[bool]:
+    """Show the progress of episodes that are stored by the time that they come. Returns which succeeded."""
     successes = []
     for episode in tqdm(episodes, "Recording", count, leave=False, disable=None):
         successes.append(bool(episode[SUCCESS].any()))

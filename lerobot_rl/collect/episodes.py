@@ -8,6 +8,7 @@ from torchrl.data import ReplayBuffer
 from torchrl.envs import EnvBase
 
 from lerobot_rl.envs.operator_reports import REPORT
+from lerobot_rl.envs.traits import clips_actions
 from lerobot_rl.episode import ACTION, DONE, INTERVENTION, SUCCESS, TERMINATED, TRUNCATED, Key, as_key, is_observation
 from lerobot_rl.replay.buffer import ExperienceReplay
 
@@ -26,6 +27,7 @@ class EpisodeBuilder:
     def __init__(self, env: EnvBase, keep: Sequence[Key], replay: ReplayBuffer | None, frames: bool) -> None:
         self._kept = [*env.observation_keys, *env.action_keys, *keep, INTERVENTION, "next"]
         self._replay, self._frames = replay, frames
+        self._bounds = env.action_spec if clips_actions(env) else None
         self._streaming = replay if isinstance(replay, ExperienceReplay) and not env.ndim else None
         specs = {as_key(key): spec for key, spec in env.observation_spec_unbatched.items(True, True)}
         self._cameras = [key for key, spec in specs.items() if is_observation(key) and spec.ndim >= 2]
@@ -49,6 +51,8 @@ class EpisodeBuilder:
             self._blocks, self._steps = self._in_blocks(), []
         taken_over = _raised(step, "is_intervention")
         stored = _as_stored(step.select(*self._kept, strict=False), taken_over, _report_of(step, "teleop_action"))
+        if self._bounds is not None:
+            stored[ACTION] = self._bounds.project(stored[ACTION].clone())
         if is_cut:
             _end(stored)
         if (discards := _raised(step, "rerecord_episode")) is not None:

@@ -7,12 +7,16 @@ from collections.abc import Callable, Sequence
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictSequential
+from torchrl.data import Bounded
 from torchrl.envs import EnvBase
 
-from lerobot_rl.agents.contract import HANDED_BACK, IS_INIT, history_of
+from lerobot_rl.agents.contract import HANDED_BACK, IS_INIT, TRAINED_ON, history_of
 from lerobot_rl.agents.policy import NetworkPolicy
+from lerobot_rl.agents.ranges import check_typical_action
+from lerobot_rl.envs.traits import meaning_of
 from lerobot_rl.episode import Key, as_key, is_observation, key_name
 from lerobot_rl.errors import ConfigError
+from lerobot_rl.meaning import Meaning
 
 Policy = Callable[[TensorDictBase], TensorDictBase]
 """From a step to that step with an `action`. `rollout` gives the rest of the contract."""
@@ -21,6 +25,20 @@ Policy = Callable[[TensorDictBase], TensorDictBase]
 def check_policy(policy: Policy | None) -> None:
     if policy is not None and not callable(policy):
         raise ConfigError(f"A policy must be callable, unlike {type(policy).__name__}. An agent's is agent.policy.")
+
+
+def check_suits(policy: Policy | None, env: EnvBase) -> None:
+    """Refuse an agent's policy that was trained on something else than this env: another rate, unit or crop."""
+    if not isinstance(trained_on := getattr(policy, TRAINED_ON, None), Meaning):
+        return
+    meaning = meaning_of(env)
+    trained_on.check_fits(meaning, ("the policy", "the env"), "Make the env with like=agent, or as the data was made.")
+    module, spec = getattr(policy, "__wrapped__", policy), env.full_action_spec_unbatched.get("action", None)
+    if isinstance(module, NetworkPolicy) and isinstance(spec, Bounded) and not trained_on.shares_units_with(meaning):
+        typical = module.module.actions.typical()
+        if typical:
+            mean, std = (part.numpy(force=True) for part in typical)
+            check_typical_action(mean, std, (spec.low.tolist(), spec.high.tolist()), "the policy")
 
 
 class PolicyCaller:

@@ -11,9 +11,12 @@ from torchrl.data import ReplayBuffer
 from torchrl.envs import EnvBase
 
 from lerobot_rl.collect.episodes import EpisodeBuilder
-from lerobot_rl.collect.policies import Policy, PolicyCaller, check_policy
+from lerobot_rl.collect.policies import Policy, PolicyCaller, check_policy, check_suits
+from lerobot_rl.envs.traits import meaning_of, of_members
 from lerobot_rl.episode import DONE, Key, as_key
 from lerobot_rl.errors import ConfigError, check_count
+from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.description import prepare_for
 from lerobot_rl.upstream import next_seed
 
 log = logging.getLogger(__name__)
@@ -56,6 +59,9 @@ def rollout(
     Steps go to `replay` as they happen, and each episode is durable when it is yielded. With `frames=False` episodes
     are yielded without their images, so that no length of them fills the memory.
 
+    Before anything moves, an agent's policy or a `replay` that means something else than the env is refused: another
+    rate, unit, crop or order of joints. An action that an arm clipped to its bounds is stored as clipped.
+
     Where an operator takes over, the stored action is theirs, and `intervention` is set. An episode that they discard
     is run again, and never yielded; their stop key acts as `stop` does. If anything raises in mid-episode, the steps
     so far are yielded as truncated, and the error comes with the request for the next episode.
@@ -72,10 +78,23 @@ def rollout(
     if seed is not None and seed < 0:
         raise ConfigError(f"seed must not be negative, not {seed}.")
 
+    check_suits(policy, env)
+    if isinstance(replay, ExperienceReplay):
+        describe_recording(replay, env)
+
     outputs = [as_key(key) for key in ([keep] if isinstance(keep, str) else keep)]
     return _Loop(env, policy, max_steps, watch, stop or (lambda: False), outputs, replay, frames).episodes(
         num_episodes, seed
     )
+
+
+def describe_recording(replay: ExperienceReplay, env: EnvBase) -> None:
+    """Give a new buffer the env's meaning, or refuse an env that conflicts with the episodes in it."""
+    meaning = meaning_of(env)
+    if not meaning.fps and not replay.episodes_written:  # what most simulators show their steps at is their rate
+        shown_at = (metadata.get("render_fps") for metadata in of_members(env, "metadata") if metadata)
+        meaning = dataclasses.replace(meaning, fps=float(next(shown_at, None) or 0) or None)
+    prepare_for(replay, meaning, "the env")
 
 
 def episode_seeds(seed: int) -> Iterator[int]:

@@ -18,8 +18,9 @@ from torchrl.envs import Compose, EnvBase, ParallelEnv, SerialEnv, Transform, Tr
 
 from lerobot_rl.envs.adapter import GymnasiumEnv
 from lerobot_rl.envs.catalogue import OWN_ENVS, TELEOPERATORS, load
+from lerobot_rl.envs.like import Like
 from lerobot_rl.envs.rendering import choose_backend
-from lerobot_rl.envs.traits import is_hardware
+from lerobot_rl.envs.traits import is_hardware, meaning_of
 from lerobot_rl.envs.wrappers.pacing import Paced
 from lerobot_rl.envs.wrappers.takeover import Takeover, Teleoperator
 from lerobot_rl.episode import STATE, as_key
@@ -39,6 +40,7 @@ def make_env(
     fps: float | None = None,
     wrap: Callable[[gymnasium.Env], gymnasium.Env] | None = None,
     teleop: str | Mapping[str, Any] | Teleoperator | None = None,
+    like: Any = None,
     **options: Any,
 ) -> EnvBase:
     """A TorchRL env for one of our own names, a Gymnasium id, a Gymnasium env, or a function that makes one.
@@ -49,6 +51,9 @@ def make_env(
 
     Around the env go, from the inside out: pacing at `fps` steps a second; whatever `wrap` adds, such as a learned
     reward; and takeover by `teleop`, which is a teleoperator or what `make_teleop` takes, and is closed with the env.
+
+    `like` is a dataset or an agent. The "robot" takes each option that is left out from it: its kind of arm, control,
+    units, rate, cameras' sizes and crops. Any env that conflicts with it is refused.
     """
     choose_backend()
     if num_envs is not None and (teleop is not None or declares_hardware(env)):
@@ -59,6 +64,9 @@ def make_env(
         )
     if fps is not None and isinstance(env, str) and env in OWN_ENVS and OWN_ENVS[env].paces_itself:
         options, fps = options | {"fps": fps}, None
+    if like is not None:
+        like = Like.of(like)
+        options = like.robot_options(options) if env == "robot" else options
     batched = num_envs is not None
     single = functools.partial(_make_single, env, options, fps, wrap, teleop, info, batched, batched and parallel)
     if num_envs is None:
@@ -72,7 +80,13 @@ def make_env(
         made = ParallelEnv(check_count("num_envs", num_envs), single, mp_start_method="spawn")  # forks can hang in EGL
     else:
         made = SerialEnv(check_count("num_envs", num_envs), single)
-    return made if transform is None else TransformedEnv(made, _for_env(transform))
+    made = made if transform is None else TransformedEnv(made, _for_env(transform))
+    if like is not None:
+        with contextlib.ExitStack() as on_conflict:
+            on_conflict.callback(made.close)
+            like.check(meaning_of(made))
+            on_conflict.pop_all()
+    return made
 
 
 def make_expert(env: str = "so101_lift") -> TensorDictModule:

@@ -1,5 +1,6 @@
 """Batches with exact shares from several buffers."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,6 +12,8 @@ from torchrl.data import ReplayBuffer, SliceSampler, TensorDictReplayBuffer
 
 from lerobot_rl.episode import Field, Key, as_key, first_difference, is_observation
 from lerobot_rl.errors import ConfigError, EmptyBufferError, SchemaError, check_count
+from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.description import sampled_meaning
 from lerobot_rl.replay.sampling import pool
 from lerobot_rl.replay.sampling.gather import ACTION_CHUNK, MASK, STEPS_TO_NEXT
 
@@ -39,6 +42,7 @@ class Mix:
         self.members = tuple(members)
         self.batch_size = batch_size
         self.shares = [1.0] * len(members) if shares is None else shares
+        _check_meanings(members)
         _check_alike({number: _leaves(member[:1]) for number, member in enumerate(members) if len(member)})
 
     @property
@@ -152,6 +156,13 @@ def _leaves(batch: TensorDictBase) -> Leaves:
 
 def _field(value: torch.Tensor | None) -> Field | None:
     return None if value is None else Field(tuple(value.shape[1:]), value.dtype)  # type: ignore[arg-type]
+
+
+def _check_meanings(members: Sequence[ReplayBuffer]) -> None:
+    ours = [(n, sampled_meaning(member)) for n, member in enumerate(members) if isinstance(member, ExperienceReplay)]
+    for (first, here), (second, there) in itertools.combinations(ours, 2):
+        if conflict := here.conflict(there, (f"member {first}", f"member {second}")):
+            raise SchemaError(f"These buffers cannot be mixed: {conflict}.")
 
 
 def _check_alike(members: dict[int, Leaves]) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from lerobot_rl.meaning import METRES, OF_RANGE, OF_STEP, PERCENT_OPEN, RADIANS, Meaning
-from lerobot_rl.robot.kinds import JOINTS
+from lerobot_rl.robot.kinds import ARMS, JOINTS
 
 STATE, ACTION = "observation.state", "action"
 
@@ -22,6 +22,12 @@ def arm_meaning(arm: str, fps: float, *, by_tool: bool, has_model: bool, units: 
         names[ACTION] = ["tool.delta_x", "tool.delta_y", "tool.delta_z", "grip"]
         measures[ACTION] = [OF_STEP, OF_STEP, OF_STEP, OF_RANGE]
     return Meaning(fps, f"{arm}_follower", names, measures, env={"control": "tool" if by_tool else "joints"})
+
+
+def arm_of(meaning: Meaning) -> str | None:
+    """The kind of arm that a robot is, if it is one of ours. LeRobot also has one name for both SO arms."""
+    name = (meaning.robot or "").lower().removesuffix("_follower")
+    return "so101" if name == "so" else name if name in ARMS else None
 
 
 def joint_units(names: Sequence[str], units: str) -> list[str]:

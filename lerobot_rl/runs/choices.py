@@ -71,12 +71,14 @@ class EnvChoice(Choice):
     """`name` is an id for `make_env`, or None for no env.
 
     `named` are the keys that the user gave in person. A file may name a device, but only a person can have it used.
+    `given` are those, and the keys in the user's experiment files.
     """
 
     KEY = "id"
     CLOSED = False
 
     named: frozenset[str] = frozenset()
+    given: frozenset[str] = frozenset()
 
     @classmethod
     def names(cls) -> list[str]:

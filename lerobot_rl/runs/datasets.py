@@ -13,7 +13,7 @@ from lerobot_rl.data.dataset import load_dataset
 from lerobot_rl.data.locate import BUNDLED
 from lerobot_rl.envs.traits import step_limit
 from lerobot_rl.episode import FRAME_ID
-from lerobot_rl.errors import ConfigError, check_count
+from lerobot_rl.errors import ConfigError, DatasetError, check_count
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.disk.layout import UNLIMITED
 from lerobot_rl.replay.soundness import check_sound
@@ -54,6 +54,16 @@ def load_prior(options: TrainOptions, given: ExperienceReplay | None) -> Experie
             "The bundled dataset is for so101_lift without cameras. For this env, pass dataset.path=FILE, "
             "dataset=scripted, or online_steps=N with agent=sac."
         )
+    return None
+
+
+def local_dataset(options: TrainOptions) -> ExperienceReplay | None:
+    """The prior data, if this machine has it. An actor's need not."""
+    dataset = options.dataset.options
+    if not dataset.path:
+        return None
+    with contextlib.suppress(DatasetError):
+        return load_dataset(dataset.path, dataset.root, **dataset.for_loading())
     return None
 
 

@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import gymnasium
 from torchrl.envs import EnvBase
 
 from lerobot_rl.agents.spaces import Spaces
+from lerobot_rl.envs.like import Like
 from lerobot_rl.envs.registry import declares_hardware, make_env
 from lerobot_rl.envs.traits import is_hardware
 from lerobot_rl.errors import ConfigError
@@ -17,6 +18,8 @@ from lerobot_rl.frames import jpeg
 from lerobot_rl.runs.choices import OBJECT, EnvChoice
 from lerobot_rl.runs.options import CollectionOptions, RunOptions, ScoreOptions
 from lerobot_rl.training.reward import RewardClassifier, load_classifier
+
+Options = TypeVar("Options", bound=RunOptions)
 
 _WATCHABLE_FPS = 10
 
@@ -79,6 +82,22 @@ class Envs:
             raise ConfigError(
                 "The saved env has a teleoperator. Name it yourself, or leave it out with env.teleop=null."
             )
+
+
+def as_made(options: Options, source: Any) -> Options:
+    """With the options of an arm that the user has left alone set as a dataset or a checkpoint says."""
+    env = as_made_env(options.env, source, getattr(options, "fps", None))
+    return dataclasses.replace(options, env=env)
+
+
+def as_made_env(env: EnvChoice, source: Any, fps: float | None = None) -> EnvChoice:
+    if env.name != "robot":
+        return env
+    defaults = EnvChoice.of("robot", "env").settings
+    given = {name: value for name, value in env.settings.items() if name in env.given or value != defaults.get(name)}
+    given |= {"fps": fps} if fps else {}
+    taken = given if source is None else Like.of(source).robot_options(given)
+    return dataclasses.replace(env, settings={**env.settings, **taken})
 
 
 def load_reward(options: RunOptions) -> RewardClassifier | None:

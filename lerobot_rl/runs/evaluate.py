@@ -9,10 +9,10 @@ from torchrl.envs import EnvBase
 
 from lerobot_rl import durable
 from lerobot_rl.agents.spaces import Spaces
-from lerobot_rl.collect.policies import Policy
+from lerobot_rl.collect.policies import Policy, check_suits
 from lerobot_rl.evaluation.on_workers import eval_on_workers
 from lerobot_rl.evaluation.scores import Scores, eval_policy
-from lerobot_rl.runs.envs import Envs, for_scoring, load_reward, rewarded_by
+from lerobot_rl.runs.envs import Envs, as_made, for_scoring, load_reward, rewarded_by
 from lerobot_rl.runs.folder import check_new, claim
 from lerobot_rl.runs.options import EvalOptions, TrainOptions, as_dict
 from lerobot_rl.runs.sources import check_workers, start_workers
@@ -24,10 +24,10 @@ Evaluate = Callable[..., Scores]
 
 def evaluate(options: EvalOptions) -> Scores:
     """Score a checkpoint, or a random policy, into a folder of its own."""
-    envs = Envs(options.env)
     check_new(options.output_dir)
-    check_workers(options, envs)
     checkpoint = Checkpoint.load(options.checkpoint) if options.checkpoint else None
+    options = as_made(options, checkpoint)
+    check_workers(options, envs := Envs(options.env))
     reward = rewarded_by(load_reward(options))
     with contextlib.ExitStack() as stack:
         env = stack.enter_context(envs.open(**for_scoring(options.eval), **reward))
@@ -44,7 +44,9 @@ def load_policy(checkpoint: Checkpoint, env: EnvBase, device: str, agent: AgentO
     if checkpoint.spaces.schema:
         advice = "Use the env it was trained for."
         checkpoint.spaces.check_fits(Spaces.of_env(env), ("the checkpoint", "the env"), advice)
-    return checkpoint.load_agent(device, agent).policy.eval()
+    policy = checkpoint.load_agent(device, agent).policy.eval()
+    check_suits(policy, env)
+    return policy
 
 
 def in_process(env: EnvBase, policy: Policy | None) -> Evaluate:

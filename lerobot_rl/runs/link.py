@@ -29,7 +29,8 @@ from lerobot_rl.collect.link.spool import Spool
 from lerobot_rl.envs.traits import is_hardware
 from lerobot_rl.errors import ConfigError, LinkError
 from lerobot_rl.frames.resize import Framing
-from lerobot_rl.runs.envs import Envs, for_collecting, frames_for, load_reward, pace_of
+from lerobot_rl.runs.datasets import local_dataset
+from lerobot_rl.runs.envs import Envs, as_made, for_collecting, frames_for, load_reward, pace_of
 from lerobot_rl.runs.folder import SPOOL, check_startable, new_folder
 from lerobot_rl.runs.options import TrainOptions
 from lerobot_rl.runs.sources import Collection
@@ -56,6 +57,7 @@ def act(options: TrainOptions, stop: StopRequest, *, learner_is_starting: bool =
     torch.set_num_threads(1)  # one step at a time gains nothing from more, and a learner may be next door
     folder = Path(options.output_dir or "runs/actor").expanduser() / SPOOL
     reward = load_reward(options)
+    options = as_made(options, local_dataset(options) if options.env.name == "robot" else None)
     with Envs(options.env).open(**for_collecting(options, reward)) as env:
         spaces = Spaces.of_env(env)
         framing = Framing.of(options.resize, options.crop)

@@ -93,6 +93,7 @@ class RecordOptions(ExpertOptions, CollectionOptions):
     episodes: int = 20
     policy: Annotated[str, "expert: the teleoperator if there is one, else the scripted expert; or random"] = "expert"
     checkpoint: Annotated[str | None, "a trained policy instead, which a teleoperator can take over from"] = None
+    like: Annotated[str | None, "a dataset: run the arm at its rate, in its units and with its crops"] = None
     agent: OwnAgent = None
 
     def __post_init__(self) -> None:

@@ -6,24 +6,27 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
 from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
 
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.collect import demonstrations, wire
 from lerobot_rl.collect.policies import Policy
 from lerobot_rl.collect.ray.player import play
 from lerobot_rl.collect.ray.workers import Workers
-from lerobot_rl.collect.rollout import rollout
+from lerobot_rl.collect.rollout import describe_recording, rollout
 from lerobot_rl.data.dataset import load_dataset
 from lerobot_rl.data.formats import is_buffer
-from lerobot_rl.envs.traits import is_hardware, reports_success
+from lerobot_rl.envs.traits import is_hardware, meaning_of, reports_success
 from lerobot_rl.episode import ACTION, DONE, EPISODE, STATE
 from lerobot_rl.errors import ConfigError, SchemaError
 from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.description import recorded_meaning
 from lerobot_rl.replay.disk.layout import UNLIMITED
 from lerobot_rl.replay.sampling.gather import read_episode
 from lerobot_rl.runs.choices import EnvChoice
-from lerobot_rl.runs.envs import Envs, for_collecting, frames_for, load_reward
+from lerobot_rl.runs.envs import Envs, as_made, as_made_env, for_collecting, frames_for, load_reward
 from lerobot_rl.runs.evaluate import load_policy
 from lerobot_rl.runs.folder import check_new, new_folder
 from lerobot_rl.runs.options import RecordOptions
@@ -35,18 +38,23 @@ from lerobot_rl.upstream import to_tensordict
 
 def record(options: RecordOptions) -> None:
     """Into a new buffer, or on at the end of an existing one."""
-    envs, count = Envs(options.env), options.episodes
     continuing = options.output_dir and is_buffer(Path(options.output_dir).expanduser())
     if not continuing:
         check_new(options.output_dir)
+    checkpoint = Checkpoint.load(options.checkpoint) if options.checkpoint else None
+    models = _models(options, bool(continuing))
+    options = as_made(options, checkpoint or next(iter(models.values()), None))
+    envs, count = Envs(options.env), options.episodes
     check_workers(options, envs)
     demonstrating = options.policy == "expert" and not options.checkpoint
     around = for_collecting(options, load_reward(options), drive=demonstrating)
     with contextlib.ExitStack() as stack:
         env = stack.enter_context(envs.open(**around))
         policy: Policy | None = None
-        if options.checkpoint:
-            policy = load_policy(Checkpoint.load(options.checkpoint), env, options.device, options.agent)
+        for path, dataset in models.items():
+            _check_alike(env, dataset, path)
+        if checkpoint:
+            policy = load_policy(checkpoint, env, options.device, options.agent)
         elif demonstrating and options.teleop.name == "none":
             policy = demonstrations.ScriptedOperator(envs.kind, env, noise=options.noise, misjudge=options.misjudge)
         workers = start_workers(options, envs, around, policy, stack)
@@ -56,8 +64,9 @@ def record(options: RecordOptions) -> None:
         frames = None if continuing else frames_for(options, Spaces.of_env(env), is_hardware(env))
         with ExperienceReplay(folder, capacity, frames=frames) as replay, StopRequest() as stop:
             if workers is not None:
+                describe_recording(replay, env)
                 episodes = _record_on(workers, replay, count, options.seed, stop)
-                successes = demonstrations.follow_recording(episodes, count, replay, env)
+                successes = demonstrations.follow_recording(episodes, count)
             else:
                 successes = demonstrations.record(env, policy, replay, count, options.seed, stop)
         judged = any(successes) or reports_success(env) or options.classifier or options.teleop.name != "none"
@@ -65,6 +74,18 @@ def record(options: RecordOptions) -> None:
     print(f"{folder} holds {len(replay):,} steps.")
     if stop:
         raise KeyboardInterrupt
+
+
+def _models(options: RecordOptions, continuing: bool) -> dict[str, ExperienceReplay]:
+    """By path, the episodes that the new ones must be like."""
+    models = {str(options.output_dir): ExperienceReplay(str(options.output_dir), read_only=True)} if continuing else {}
+    models |= {options.like: load_dataset(options.like)} if options.like else {}
+    return {path: dataset for path, dataset in models.items() if len(dataset)}
+
+
+def _check_alike(env: EnvBase, dataset: ExperienceReplay, path: str) -> None:
+    recorded = Spaces(Spaces.of_dataset(dataset).schema, meaning=recorded_meaning(dataset))
+    Spaces.of_env(env).check_fits(recorded, ("the env", path), "Record as that was recorded, or into a new folder.")
 
 
 def _record_on(
@@ -86,14 +107,16 @@ def play_back(path: str, number: int, choice: EnvChoice) -> None:
     columns = read_episode(dataset.storage.folder, dataset.storage.episode_numbers()[number], keys) or {}
     recorded = to_tensordict(columns, (len(columns[ACTION]),))
     actions = recorded[ACTION]
-    with Envs(choice).open() as env, StopRequest() as stop:
+    with Envs(as_made_env(choice, dataset)).open() as env, StopRequest() as stop:
+        ours, theirs = meaning_of(env), recorded_meaning(dataset)
+        theirs.check_fits(ours, (path, "the env"), "Leave that option of the env out.")
         # Actions in other units, such as LeRobot's degrees, would be clipped to the ends of the joints' ranges.
-        if actions.shape[1:] != env.action_spec.shape or (env.action_spec.project(actions) - actions).abs().max() > 0.5:
+        if actions.shape[1:] != env.action_spec.shape or not (ours.shares_units_with(theirs) or _within(env, actions)):
             raise SchemaError(
                 f"{path}: its actions are {list(actions.shape[1:])} and reach {actions.abs().max():.3g}, "
                 f"which does not fit this env's {list(env.action_spec.shape)}. Use the env that recorded it."
             )
-        if (fps := dataset.metadata.get("fps")) and fps != env.metadata.get("render_fps", fps):
+        if (fps := theirs.fps) and not ours.fps and fps != env.metadata.get("render_fps", fps):
             raise ConfigError(f"{path} was recorded at {fps:g} steps a second. Pass env.fps={fps:g}.")
         queue = iter(actions)
         episodes = rollout(
@@ -101,9 +124,13 @@ def play_back(path: str, number: int, choice: EnvChoice) -> None:
         )
         for played in episodes:
             print(f"Played {len(played)} of {len(actions)} steps.")
-            ours, theirs = played[("next", *STATE)], recorded.get(("next", *STATE), None)
-            if theirs is not None and theirs.shape[1:] == ours.shape[1:]:
-                gap, entry = (ours - theirs[: len(ours)]).abs().amax(0).max(0)
+            now, then = played[("next", *STATE)], recorded.get(("next", *STATE), None)
+            if then is not None and then.shape[1:] == now.shape[1:]:
+                gap, entry = (now - then[: len(now)]).abs().amax(0).max(0)
                 print(f"The state was within {gap:.3f} of the recorded one; entry {entry} differed most.")
     if stop:
         raise KeyboardInterrupt
+
+
+def _within(env: EnvBase, actions: torch.Tensor) -> bool:
+    return bool((env.action_spec.project(actions.clone()) - actions).abs().max() <= 0.5)

@@ -63,7 +63,7 @@ def train(
     typed = _typed(given)
     if env is not ...:
         named = frozenset({"id", *described["env"]})
-        typed = dataclasses.replace(typed, env=dataclasses.replace(typed.env, named=named))
+        typed = dataclasses.replace(typed, env=dataclasses.replace(typed.env, named=named, given=named))
     ready = env if isinstance(env, EnvBase) else None
     objects = Objects(
         agent if isinstance(agent, Agent) or callable(agent) else None,

@@ -8,8 +8,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import gymnasium
-import numpy as np
 import torch
 from torchrl.envs import EnvBase
 from tqdm.auto import tqdm
@@ -18,19 +16,21 @@ from lerobot_rl.agents.base import Agent
 from lerobot_rl.agents.framing import choose_framing, small_view
 from lerobot_rl.agents.registry import adopt, check_rewards, make_agent, name_of, spaces_for
 from lerobot_rl.agents.spaces import Spaces
-from lerobot_rl.envs.registry import class_of, declares_hardware
+from lerobot_rl.envs.registry import declares_hardware
 from lerobot_rl.envs.traits import is_hardware, reports_success, step_limit
 from lerobot_rl.envs.wrappers.takeover import unaided
 from lerobot_rl.errors import ConfigError, StorageError
 from lerobot_rl.evaluation.scores import Scores
 from lerobot_rl.frames.resize import Framing
 from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.description import prepare_for
 from lerobot_rl.replay.disk.folder import MANIFEST
 from lerobot_rl.replay.sampling.transforms import fresh_seed
 from lerobot_rl.replay.soundness import check_sound
 from lerobot_rl.runs import datasets, evaluate
+from lerobot_rl.runs.absent_hardware import spaces_of_absent_hardware
 from lerobot_rl.runs.choices import OBJECT
-from lerobot_rl.runs.envs import Envs, for_scoring, frames_for, load_reward, rewarded_by
+from lerobot_rl.runs.envs import Envs, as_made, for_scoring, frames_for, load_reward, rewarded_by
 from lerobot_rl.runs.folder import check_startable, claim, save_options
 from lerobot_rl.runs.options import TrainOptions, as_dict
 from lerobot_rl.runs.result import Run
@@ -44,6 +44,8 @@ from lerobot_rl.training.metrics import TABLE, MetricsLog
 log = logging.getLogger(__name__)
 
 Prepare = Callable[[TrainOptions, Envs, Agent, StopRequest, contextlib.ExitStack], Collection]
+
+_CHANGED = "Its dataset or its arm has changed. Put that back, or start a new run."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +69,9 @@ def run_training(options: TrainOptions, given: Objects = Objects(), *, for_actor
     check_logger(options.logger)
     check_workers(options, envs)
     prior = datasets.load_prior(options, given.dataset)
+    if envs.ready is None:
+        options = as_made(options, given.agent if prior is None and isinstance(given.agent, Agent) else prior)
+        envs = dataclasses.replace(envs, choice=options.env)
     scripted = prior is None and options.dataset.name == "scripted"
     schedule = options if prior is not None or scripted else dataclasses.replace(options, offline_steps=0)
     with contextlib.ExitStack() as stack:
@@ -84,6 +89,8 @@ def run_training(options: TrainOptions, given: Objects = Objects(), *, for_actor
         # Only now that everything has been checked is anything written.
         folder = stack.enter_context(claim(options, "learner" if for_actors else "train", resume=options.resume))
         resumed = Checkpoint.load(folder) if _has_begun(folder) else None
+        if resumed:
+            resumed.spaces.meaning.check_fits(spaces.meaning, ("the saved run", "this one"), _CHANGED)
         if demonstrate:
             prior = demonstrate(folder / "demonstrations")
             if agent is not given.agent:
@@ -95,6 +102,7 @@ def run_training(options: TrainOptions, given: Objects = Objects(), *, for_actor
             hardware = declares_hardware(envs.kind) if env is None else is_hardware(env)
             frames = None if resumed and resumed.env_steps else frames_for(options, spaces, hardware)
             replay = stack.enter_context(_open_replay(folder / "replay", options.capacity, frames, resumed))
+            prepare_for(replay, spaces.meaning, "the env")
         watched = [each for each in (env, collection and collection.env) if each is not None]
         scoring = None if env is None else _Scoring(env, agent, options, folder)
         metrics = MetricsLog(folder, stack.enter_context(open_logger(options.logger, folder, as_dict(options))))
@@ -168,7 +176,7 @@ def _open_for_scoring(
     if not envs.kind:
         return None, None
     if leave_hardware and declares_hardware(envs.kind):
-        return None, _spaces_of_absent_hardware(class_of(envs.kind), prior)
+        return None, spaces_of_absent_hardware(envs, prior)
     reward = rewarded_by(load_reward(options), only_hardware=True)
     env = stack.enter_context(envs.open(**for_scoring(options.eval), **reward))
     spaces = Spaces.of_env(env)
@@ -176,21 +184,6 @@ def _open_for_scoring(
         env.close()
         return None, spaces
     return env, spaces
-
-
-def _spaces_of_absent_hardware(kind: Any, prior: ExperienceReplay | None) -> Spaces:
-    """The hardware is the actor's, so a learner goes by the demonstrations, and by the bounds that the class has."""
-    if prior is None or not len(prior):
-        raise ConfigError("A learner never opens hardware, so it needs demonstrations, as dataset.path=FOLDER.")
-    spaces, space = Spaces.of_dataset(prior), getattr(kind, "action_space", None)
-    bounds = (
-        (space.low, space.high) if isinstance(space, gymnasium.spaces.Box) else getattr(kind, "action_bounds", None)
-    )
-    if bounds is None:
-        log.warning("Actions stay within the demonstrations' range. For more, give the env's class an action_space.")
-        return spaces
-    low, high = (np.broadcast_to(np.ravel(bound), spaces.action.shape).tolist() for bound in bounds)
-    return dataclasses.replace(spaces, bounds=(low, high))
 
 
 def _with_frame_size(

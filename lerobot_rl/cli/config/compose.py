@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import hydra
@@ -35,9 +35,13 @@ def compose(kind: type[Options], typed: Sequence[str], *, may_resume: bool = Tru
         options: Any = from_dict(kind, OmegaConf.to_container(config, resolve=True, throw_on_missing=True))  # type: ignore[arg-type]
     if "env" not in schema.groups_of(kind):
         return options
-    in_person = [each.name for each in arguments if not each.origin]
-    named = frozenset(name.removeprefix("env.") for name in in_person if name.startswith("env."))
-    return dataclasses.replace(options, env=dataclasses.replace(options.env, named=named))
+    named = _keys_of_env(each.name for each in arguments if not each.origin)
+    given = _keys_of_env(each.key for each in arguments)
+    return dataclasses.replace(options, env=dataclasses.replace(options.env, named=named, given=given))
+
+
+def _keys_of_env(names: Iterable[str]) -> frozenset[str]:
+    return frozenset(name.removeprefix("env.") for name in names if name.startswith("env."))
 
 
 def read(kind: type, typed: Sequence[str]) -> list[Argument]:
@@ -92,7 +96,8 @@ def _saved(kind: type, arguments: Sequence[Argument], may_resume: bool) -> dict[
 
     from lerobot_rl.training.checkpoints import Checkpoint
 
-    recipe = Checkpoint.load(checkpoint.word, weights=False).env or {"id": None}
+    found = Checkpoint.load(checkpoint.word, weights=False)
+    recipe = found.env or {"id": "robot" if found.spaces.meaning.env.get("id") == "robot" else None}
     if ":" in (name := recipe["id"] or "") and not last_of(arguments, "env.id"):
         raise ConfigError(f"Making the checkpoint's env would import a module. If you trust it, pass env.id={name}.")
     return {"env": recipe}

@@ -15,7 +15,8 @@ from lerobot_rl.collect.link import link_pb2 as messages
 from lerobot_rl.collect.wire import weights_of
 from lerobot_rl.durable import disk_errors
 from lerobot_rl.episode import key_name
-from lerobot_rl.errors import ConfigError
+from lerobot_rl.errors import ConfigError, SchemaError
+from lerobot_rl.meaning import Meaning
 
 VERSION = "2"
 SERVED_VERSIONS = ("1", VERSION)  # version 2 adds encoded frames
@@ -29,6 +30,7 @@ KEEPALIVE = [
 ]
 KEEPALIVE += [("grpc.keepalive_permit_without_calls", 1), ("grpc.http2.max_pings_without_data", 0)]
 
+_MEANING = "meaning"
 _CHUNK = 1 << 20  # gRPC refuses messages over 4 MB
 
 
@@ -42,7 +44,8 @@ def read_pem(path: str) -> bytes:
 
 def describe(agent: Agent) -> dict[str, str]:
     """What an actor and its learner must agree on, the most telling first."""
-    description = {key_name(key): str(field) for key, field in sorted(agent.spaces.unframed.schema.items())}
+    description = {_MEANING: json.dumps(agent.spaces.meaning.to_json())}
+    description |= {key_name(key): str(field) for key, field in sorted(agent.spaces.unframed.schema.items())}
     if framing := agent.spaces.framing:
         description["the frames' size and crop"] = json.dumps(dataclasses.asdict(framing), sort_keys=True)
     frozen = frozen_backbone(agent.policy)
@@ -52,9 +55,16 @@ def describe(agent: Agent) -> dict[str, str]:
 
 
 def first_disagreement(learner: Mapping[str, str], actor: Mapping[str, str]) -> str | None:
+    """Meanings need only not conflict: a learner knows its data, an actor its arm, and an older actor says none."""
+    try:
+        theirs, ours = (Meaning.from_json(json.loads(end.get(_MEANING, "{}"))) for end in (actor, learner))
+    except (AttributeError, RecursionError, SchemaError, ValueError):
+        return "the actor's description of its env cannot be read"
+    if conflict := theirs.conflict(ours, ("the actor", "the learner")):
+        return f"{conflict:.1000}"
     for name in [*learner, *sorted(actor)]:
         here, there = learner.get(name, "missing"), actor.get(name, "missing")
-        if here != there:
+        if here != there and name != _MEANING:
             return f"{name:.200} is {there:.200} on the actor but {here} on the learner"
     return None
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from lerobot_rl import durable
 from lerobot_rl.meaning import DEGREES_OR_PERCENT, PERCENT_OPEN, Meaning, bare_names
-from lerobot_rl.robot.description import ACTION, STATE, joint_units
-from lerobot_rl.robot.kinds import ARMS, JOINTS
+from lerobot_rl.robot.description import ACTION, STATE, arm_of, joint_units
+from lerobot_rl.robot.kinds import JOINTS
 from lerobot_rl.robot.units import units_shown
 
 NOTES = "meta/lerobot_rl.json"
@@ -45,9 +45,8 @@ def describe(
     states, starts = _gather(tables, len(names))
     units = units_shown(states[:, np.array(joint_units(names, "")) != PERCENT_OPEN])
     env: dict[str, Any] = {}
-    if meaning.family and ACTION in joints:
-        arm = str(meaning.robot).lower().removesuffix("_follower")
-        env = {"id": "robot", "arm": arm if arm in ARMS else "so101", "control": "joints"}
+    if (arm := arm_of(meaning)) and ACTION in joints:
+        env = {"id": "robot", "arm": arm, "control": "joints"}
         env["max_steps"] = math.ceil(_SLACK * max(lengths))
         if units != DEGREES_OR_PERCENT:
             env["units"] = units

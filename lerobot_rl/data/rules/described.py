@@ -1,7 +1,7 @@
 """What a source says of itself, under our keys and after the import's options."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from lerobot_rl.data.rules.images import crop_of
 from lerobot_rl.data.rules.table import Table
 from lerobot_rl.episode import Columns, Field
 from lerobot_rl.errors import DatasetError
-from lerobot_rl.meaning import DEGREES, DEGREES_OR_PERCENT, OF_RANGE, PERCENT, Meaning, units_in_words
+from lerobot_rl.meaning import DEGREES, DEGREES_OR_PERCENT, OF_RANGE, PERCENT, Meaning, framed_camera, units_in_words
 from lerobot_rl.observations import standard_field
 from lerobot_rl.robot.description import ACTION, STATE, joint_units
 from lerobot_rl.robot.units import JointUnits
@@ -91,15 +91,5 @@ def _camera(said: Meaning, name: str, source: FileColumn, field: Field, options:
     box = crop_of(options, name)
     camera = said.cameras.get(source.name.rpartition(".")[2])
     if camera is None and (box or source.name in said.features):
-        camera = {"captured": own, "crop": None}
-    if camera is None or "captured" not in camera:
-        return {}
-    crop = _within(camera, own, box) if box else camera.get("crop")
-    return {"size": list(field.shape[1:]), "captured": camera["captured"], "crop": crop}
-
-
-def _within(camera: Mapping[str, Any], size: Sequence[int], box: Sequence[int]) -> list[int]:
-    """A box in frames of this size, in the pixels that the camera captured."""
-    outer = np.array(camera.get("crop") or [0, 0, *camera["captured"]])
-    scale = outer[2:] / size
-    return np.rint([*(outer[:2] + scale * box[:2]), *(scale * box[2:])]).astype(int).tolist()
+        camera = {"captured": own}
+    return framed_camera(camera | {"size": own}, box, field.shape[1:]) if camera else {}

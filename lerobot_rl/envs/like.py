@@ -1,0 +1,72 @@
+"""The options that run an arm as some data was made, or as an agent was trained."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+from lerobot_rl.episode import ACTION, Schema
+from lerobot_rl.errors import ConfigError
+from lerobot_rl.meaning import DEGREES, DEGREES_OR_PERCENT, PERCENT, Meaning
+from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.description import recorded_meaning
+from lerobot_rl.robot.description import arm_of
+
+_TOOL_ACTION = (4,)
+_LEADER_SPEED = 4.0  # radians a second. LeRobot sets no limit, so its recordings move as fast as a hand does.
+_TAKEN_OVER = ("arm", "control", "units", "workspace", "home", "max_steps", "max_speed")
+"""No other option is ever read from data, which therefore cannot name a device or a file."""
+
+
+class Like(NamedTuple):
+    name: str  # for messages
+    meaning: Meaning
+    schema: Schema  # with frames as the env gives them
+
+    @classmethod
+    def of(cls, source: Any) -> Self:
+        """From a buffer, or from anything with `spaces`, such as an agent."""
+        if isinstance(source, ExperienceReplay):
+            return cls("the dataset", recorded_meaning(source), source.storage.folder.schema)
+        if not isinstance(getattr(spaces := getattr(source, "spaces", None), "meaning", None), Meaning):
+            raise ConfigError(f"like= takes a dataset from load_dataset, or an agent; not {source!r:.200}.")
+        return cls("the policy", spaces.meaning, spaces.unframed.schema)  # type: ignore[union-attr]
+
+    def check(self, env: Meaning) -> None:
+        self.meaning.check_fits(env, (self.name, "the env"), "Leave that option of the env out.")
+
+    def robot_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """`given`, and what the source says of each option that it leaves out."""
+        meaning = self.meaning
+        options = {name: meaning.env[name] for name in _TAKEN_OVER if name in meaning.env}
+        if isinstance(options.get("workspace"), str):
+            del options["workspace"]
+        if meaning.fps:
+            options["fps"] = meaning.fps
+        if arm := arm_of(meaning):
+            options.setdefault("arm", arm)
+        if ACTION in self.schema and self.schema[ACTION].shape != _TOOL_ACTION:
+            options.setdefault("control", "joints")
+        options |= self._units(given.get("units"))
+        if "units" in options:
+            options.setdefault("max_speed", _LEADER_SPEED)
+        return options | self._cameras(given.get("cameras") or {}) | dict(given)
+
+    def _units(self, given: str | None) -> dict[str, Any]:
+        units = self.meaning.units.get("action", [])
+        if DEGREES_OR_PERCENT in units and not given:
+            raise ConfigError(
+                f"The joints of {self.name} are in one of LeRobot's units, and their values do not show which. Say "
+                "units=degrees or units=percent (-100 to 100); on the command line, env.units= or dataset.units=."
+            )
+        known = given or next((unit for unit in (DEGREES, PERCENT) if unit in units), None)
+        return {"units": known} if known else {}
+
+    def _cameras(self, sources: Any) -> dict[str, Any]:
+        if not isinstance(sources, Mapping):  # which the env refuses
+            return {}
+        sizes = {key[-1]: field.shape[1:] for key, field in self.schema.items() if field.is_image}
+        used = [name for name in sizes if sources.get(name) is not None]
+        if not used:
+            return {}
+        distinct = {sizes[name] for name in used}
+        crops = {name: box for name in used if (box := self.meaning.cameras.get(name, {}).get("crop"))}
+        return {"image_size": list(distinct.pop()) if len(distinct) == 1 else None, "crop": crops or None}

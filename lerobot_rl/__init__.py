@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from lerobot_rl.replay.buffer import ExperienceReplay
     from lerobot_rl.replay.copying.repair import repair
     from lerobot_rl.replay.mix import Mix
+    from lerobot_rl.replay.sampling.hindsight import Hindsight
     from lerobot_rl.replay.sampling.prioritized import PrioritizedSampler
     from lerobot_rl.replay.sampling.samplers import EpochSampler, UniformSampler, WindowSampler
     from lerobot_rl.replay.sampling.transforms import RandomShift
@@ -38,6 +39,7 @@ _MODULES = {
     "Agent": "agents.base",
     "EpochSampler": "replay.sampling.samplers",
     "ExperienceReplay": "replay.buffer",
+    "Hindsight": "replay.sampling.hindsight",
     "LossAgent": "agents.loss_agent",
     "Mix": "replay.mix",
     "PrioritizedSampler": "replay.sampling.prioritized",
@@ -69,6 +71,7 @@ __all__ = [
     "Agent",
     "EpochSampler",
     "ExperienceReplay",
+    "Hindsight",
     "LeRobotRLError",
     "LossAgent",
     "Mix",

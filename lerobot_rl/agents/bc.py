@@ -18,7 +18,8 @@ from lerobot_rl.agents.settings import CloningSettings
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.episode import ACTION
 from lerobot_rl.errors import ConfigError, SchemaError
-from lerobot_rl.replay.sampling.gather import ACTION_CHUNK, ACTION_IS_PAD, MASK
+from lerobot_rl.replay.sampling.gather import MASK
+from lerobot_rl.replay.sampling.offsets import ACTION_CHUNK, ACTION_IS_PAD
 
 log = logging.getLogger(__name__)
 

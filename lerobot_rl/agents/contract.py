@@ -5,8 +5,8 @@ from tensordict import TensorDictBase
 
 from lerobot_rl.episode import Key
 from lerobot_rl.errors import check_count
+from lerobot_rl.replay.sampling.gather import INDEX, IS_INIT
 
-IS_INIT: Key = ("is_init",)  # an episode starts with this step
 HANDED_BACK: Key = ("handed_back",)  # an operator drove the step before this one
 TRAINED_ON = "trained_on"  # the attribute in which an agent's policy has the `Meaning` of its observations and actions
 
@@ -14,8 +14,11 @@ TRAINED_ON = "trained_on"  # the attribute in which an agent's policy has the `M
 def must_replan(steps: TensorDictBase) -> torch.Tensor | None:
     """For each of `[N]` steps, whether what was planned before it is void. None if nothing says where episodes start.
 
-    TorchRL's own loops set no `is_init` without an `InitTracker`, so a `step_count` of 0 counts too.
+    TorchRL's own loops set no `is_init` without an `InitTracker`, so a `step_count` of 0 counts too. A sampled batch
+    has both, but its steps do not follow those of the last call.
     """
+    if steps.get(INDEX, None) is not None:
+        return None
     count = steps.get("step_count", None)
     signs = [steps.get(IS_INIT, None), steps.get(HANDED_BACK, None), None if count is None else count == 0]
     given = [sign.reshape(-1).cpu() for sign in signs if sign is not None]

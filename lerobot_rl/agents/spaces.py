@@ -29,6 +29,7 @@ from lerobot_rl.meaning import Meaning
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.description import recorded_meaning, sampled_meaning
 from lerobot_rl.replay.disk.layout import schema_from_json, schema_to_json
+from lerobot_rl.replay.sampling.offsets import is_padding_mask
 
 FEATURES: Key = ("observation", "cached_features")  # where a frozen backbone's features are in a batch
 
@@ -148,4 +149,4 @@ class Spaces:
 
 
 def _concerns_an_agent(key: Key) -> bool:
-    return key == ACTION or (is_observation(key) and key[:2] != FEATURES)
+    return key == ACTION or (is_observation(key) and key[:2] != FEATURES and not is_padding_mask(key))

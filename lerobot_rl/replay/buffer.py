@@ -106,7 +106,7 @@ class ExperienceReplay(BufferBase):
             generator=(generator := torch.Generator().manual_seed(seed)),
         )
         self._stock_generator = generator
-        self._pipeline = Pipeline(storage, gather_options(options), options.get("prefetch") or 0)
+        self._pipeline = Pipeline(storage, gather_options(options), options.get("prefetch") or 0, generator)
         self._device = options.get("device")
         self._pin = bool(options.get("pin_memory")) and torch.cuda.is_available()
 
@@ -251,7 +251,7 @@ class ExperienceReplay(BufferBase):
         """Set priorities by a batch's `index`. A window takes the highest of its steps' priorities."""
         if isinstance(sampler := self.sampler, PrioritizedSampler):
             if getattr(index, "ndim", 1) == 2 and sampler.length:
-                index = index[:, 0]
+                index = index[:, sampler.burn_in]
             if getattr(priority, "ndim", 1) > 1 and np.ndim(index) == 1 and len(priority) == len(index):
                 priority = torch.as_tensor(priority).flatten(1).amax(1)
             sampler.update_priority(index, priority)

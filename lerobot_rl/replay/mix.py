@@ -15,7 +15,8 @@ from lerobot_rl.errors import ConfigError, EmptyBufferError, SchemaError, check_
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.description import sampled_meaning
 from lerobot_rl.replay.sampling import pool
-from lerobot_rl.replay.sampling.gather import ACTION_CHUNK, MASK, STEPS_TO_NEXT
+from lerobot_rl.replay.sampling.gather import MASK, STEPS_TO_NEXT, TRAJECTORY
+from lerobot_rl.replay.sampling.offsets import ACTION_CHUNK
 
 # What a member means by leaving a key out. Dropping these from the other members' samples would corrupt the loss.
 _IMPLIED: dict[Key, int] = {("priority_weight",): 1, STEPS_TO_NEXT: 1, MASK: True}
@@ -43,7 +44,8 @@ class Mix:
         self.batch_size = batch_size
         self.shares = [1.0] * len(members) if shares is None else shares
         _check_meanings(members)
-        _check_alike({number: _leaves(member[:1]) for number, member in enumerate(members) if len(member)})
+        examples = {number: member[:1] for number, member in enumerate(members) if len(member)}
+        _check_alike({number: _leaves(example) for number, example in examples.items() if len(example)})
 
     @property
     def shares(self) -> Sequence[float]:
@@ -75,22 +77,15 @@ class Mix:
         total = self.batch_size if batch_size is None else batch_size
         check_count("batch_size", total)
         assert total
-        parts: list[tuple[int, TensorDictBase]] = []
-        for number, count in enumerate(self._counts(total)):
-            if count % (unit := _unit(self.members[number])):
-                raise ConfigError(
-                    f"Member {number} has a SliceSampler, so it needs a multiple of {unit} samples, but its share of "
-                    f"{total} is {count}. Change the batch size or the shares, or use lerobot_rl.WindowSampler."
-                )
-            while count > 0:  # the last batch of an epoch may be short
-                parts.append((number, self.members[number].sample(count)))
-                count -= len(parts[-1][1])
+        parts = self._draw(total)
         if len(shapes := {part.shape[1:] for _, part in parts}) > 1:
             raise SchemaError(f"The members sample windows of different shapes: {sorted(map(list, shapes))}.")
         leaves = [_leaves(part) for _, part in parts]
         _check_alike({number: part for (number, _), part in zip(parts, leaves, strict=True)})
         for (number, part), values in zip(parts, leaves, strict=True):
             values[("member",)] = torch.full(part.shape, number, device=part["action"].device)
+            if TRAJECTORY in values:  # each member numbers its own from 0
+                values[TRAJECTORY] = values[TRAJECTORY] * len(self.members) + number
         _fill_implied(leaves)
         shared = [key for key in leaves[0] if len({_field(values.get(key)) for values in leaves}) == 1]
         joined = {key: _join([values[key] for values in leaves]) for key in shared}
@@ -114,9 +109,28 @@ class Mix:
             member.load_state_dict(state)
         self._shares, self._owed = np.array(state_dict["shares"]), np.array(state_dict["owed"])
 
-    def _counts(self, total: int) -> list[int]:
+    def _draw(self, total: int) -> list[tuple[int, TensorDictBase]]:
+        """Batches of `total` samples in all, each with its member's number, in the members' order."""
+        parts: list[tuple[int, TensorDictBase]] = []
+        shares = self._shares.copy()
+        while (missing := total - sum(len(part) for _, part in parts)) > 0:
+            for number, count in enumerate(self._counts(missing, shares)):
+                if count % (unit := _unit(self.members[number])):
+                    raise ConfigError(
+                        f"Member {number} has a SliceSampler, so it needs a multiple of {unit} samples, but its share "
+                        f"of {total} is {count}. Change the batch size or the shares, or use lerobot_rl.WindowSampler."
+                    )
+                while count > 0 and shares[number]:  # the last batch of an epoch may be short
+                    try:
+                        parts.append((number, self.members[number].sample(count)))
+                        count -= len(parts[-1][1])
+                    except EmptyBufferError:  # a writer took its last steps just after it was asked
+                        shares[number] = 0
+        return sorted(parts, key=lambda part: part[0])
+
+    def _counts(self, total: int, shares: np.ndarray) -> list[int]:
         """Each share rounded down or up. What rounding takes is owed to the member, so shares are exact over time."""
-        exact = self._portions(total, self._shares)
+        exact = self._portions(total, shares)
         counts = np.floor(exact + 1e-9).astype(int)
         self._owed += exact - counts
         claims = np.where(exact - counts > 1e-9, self._owed, -np.inf)

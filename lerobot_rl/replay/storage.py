@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from lerobot_rl.episode import Columns, Key, as_key
+from lerobot_rl.episode import Columns, Key, as_key, is_twin
 from lerobot_rl.errors import ConfigError, StorageError
 from lerobot_rl.replay.derived.served import ServedColumns
 from lerobot_rl.replay.disk.column import BatchColumns, Column
-from lerobot_rl.replay.disk.folder import BufferFolder
-from lerobot_rl.replay.sampling.gather import ONE_STEP, GatherOptions, Pick, gather, gather_episode
+from lerobot_rl.replay.disk.folder import BufferFolder, Snapshot
+from lerobot_rl.replay.sampling.gather import ONE_STEP, SEQUENCE_KEYS, Pick, Plan, gather, gather_episode
 from lerobot_rl.replay.sampling.ranges import Bounds, StepRanges
 from lerobot_rl.upstream import StorageBase, to_tensordict
 
@@ -100,16 +100,18 @@ class EpisodeStorage(StorageBase):
             raise IndexError(f"Step {steps[~held].flat[0]} is not in this view, which takes arrays as step numbers.")
         return steps.astype(np.int64)
 
-    def read(self, pick: Pick, gathering: GatherOptions = ONE_STEP, keys: Sequence[Key] | None = None) -> Columns:
+    @property
+    def reading(self) -> tuple[Snapshot, BatchColumns]:
+        """The commit and the served columns of the last `refresh`; the same object for as long as neither changes."""
+        return self._reading
+
+    def read(self, pick: Pick, keys: Sequence[Key] | None = None) -> Columns:
         """Copy steps that were stored at the last `refresh` or earlier. This needs no lock."""
         snapshot, source = self._reading
-        if keys is not None:
-            source = BatchColumns({key: source.columns[key] for key in keys})
-        return gather(snapshot, source, pick, gathering)
-
-    def read_batch(self, pick: Pick, gathering: GatherOptions) -> Columns:
-        keys = [key for key in self._reading[1].columns if key not in self.unsampled] if self.unsampled else None
-        return self.read(pick, gathering, keys)
+        stored = None if keys is None else [key for key in keys if key not in SEQUENCE_KEYS]
+        if stored is not None:
+            source = BatchColumns({key: source.columns[key] for key in stored})
+        return gather(snapshot, source, pick, ONE_STEP if keys and stored == list(keys) else Plan(sequence_keys=True))
 
     def read_at(self, index: Any, keys: Sequence[Key] | None = None, *, numbered: bool = False) -> TensorDict:
         """A copy of the steps at `index`. Where the writer evicts one meanwhile, its successor is read."""
@@ -224,7 +226,7 @@ class AllSteps:
         key = as_key(key)
         if key not in self._read:
             with self._storage.folder.lock:
-                stored = key[1:] if key[0] == "next" and key not in self._storage.columns() else key
+                stored = key[1:] if is_twin(key) and key not in self._storage.columns() else key
             self._read[key] = self._storage.read_at(slice(None), keys=[stored])[key]
         return self._read[key]
 

@@ -18,7 +18,7 @@ from lerobot_rl.runs.choices import (
     SourceChoice,
     TeleopChoice,
 )
-from lerobot_rl.training.options import Schedule
+from lerobot_rl.training.options import HindsightOptions, Schedule
 
 Options = TypeVar("Options")
 OwnAgent = Annotated[str | None, "package:Class, if the checkpoint is of an agent of your own"]
@@ -109,6 +109,7 @@ class TrainOptions(CollectionOptions, Schedule):
     resize: Annotated[Any, "[height,width] at which the agent sees frames; by default 96 px if they are large"] = None
     crop: Annotated[Any, "[top,left,height,width] of them that it sees, or per camera: crop.front=[...]"] = None
     capacity: Annotated[int, "steps in replay/"] = 1_000_000
+    hindsight: HindsightOptions = HindsightOptions()
     eval: PeriodicScoreOptions = PeriodicScoreOptions()
     link: LinkOptions = LinkOptions()
     logger: Annotated[str | None, "tensorboard or wandb"] = None

@@ -18,6 +18,7 @@ from lerobot_rl.envs.registry import make_env
 from lerobot_rl.envs.traits import recipe_of
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.sampling.hindsight import Hindsight
 from lerobot_rl.runs.choices import OBJECT, AgentChoice, DatasetChoice
 from lerobot_rl.runs.envs import Envs
 from lerobot_rl.runs.folder import defaults_for_resuming, leaves
@@ -27,6 +28,8 @@ from lerobot_rl.runs.training_run import Objects, run_training
 from lerobot_rl.training.learner import Callback
 
 Named = str | Mapping[str, Any]
+
+_GIVEN_APART = "agent.name", "env.id", "dataset.name", "hindsight.reward"  # as `Objects`, beside the options
 
 
 def train(
@@ -58,6 +61,8 @@ def train(
     given = options | {name: value for name, value in described.items() if value is not ...}
     if isinstance(given.get("source"), str):
         given["source"] = {"name": given["source"]}
+    if isinstance(hindsight := given.get("hindsight"), Hindsight):
+        given["hindsight"] = {"share": hindsight.share, "strategy": hindsight.strategy, "reward": OBJECT}
     if given.get("resume"):
         given = _over(defaults_for_resuming(given.get("output_dir"), given.get("agent", {}).get("name")), given)
     typed = _typed(given)
@@ -70,13 +75,14 @@ def train(
         Envs(typed.env, env if callable(env) and ready is None else None, ready),
         dataset if isinstance(dataset, ExperienceReplay) else None,
         callback,
+        hindsight if isinstance(hindsight, Hindsight) else None,
     )
     return run_training(typed, objects)
 
 
 def _typed(given: dict[str, Any]) -> TrainOptions:
     for key, value in leaves(given):
-        if isinstance(value, str) and value == OBJECT and key not in ("agent.name", "env.id", "dataset.name"):
+        if isinstance(value, str) and value == OBJECT and key not in _GIVEN_APART:
             raise ConfigError(f"This run's {key} is a Python object. To resume it, give that again.")
     typed = from_dict(TrainOptions, _without_numpy(given))
     name, setting = FOLLOWS_OFFLINE_STEPS

@@ -25,6 +25,7 @@ from lerobot_rl.frames.resize import Framing
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.description import prepare_for
 from lerobot_rl.replay.disk.folder import MANIFEST
+from lerobot_rl.replay.sampling.hindsight import Hindsight
 from lerobot_rl.replay.sampling.transforms import fresh_seed
 from lerobot_rl.replay.soundness import check_sound
 from lerobot_rl.runs import datasets, evaluate
@@ -32,6 +33,7 @@ from lerobot_rl.runs.absent_hardware import spaces_of_absent_hardware
 from lerobot_rl.runs.choices import OBJECT
 from lerobot_rl.runs.envs import Envs, as_made, for_scoring, frames_for, load_reward, rewarded_by
 from lerobot_rl.runs.folder import check_startable, claim, save_options
+from lerobot_rl.runs.goals import prepare_hindsight
 from lerobot_rl.runs.options import TrainOptions, as_dict
 from lerobot_rl.runs.result import Run
 from lerobot_rl.runs.sources import Collection, check_workers, prepare_source
@@ -56,6 +58,7 @@ class Objects:
     envs: Envs | None = None
     dataset: ExperienceReplay | None = None
     callback: Callback | None = None
+    hindsight: Hindsight | None = None
 
 
 def run_training(options: TrainOptions, given: Objects = Objects(), *, for_actors: Prepare | None = None) -> Run:
@@ -83,6 +86,7 @@ def run_training(options: TrainOptions, given: Objects = Objects(), *, for_actor
         torch.manual_seed(options.seed)
         prior = None if prior is None else prior.view(seed=fresh_seed())
         agent = _make_agent(options, given.agent, spaces, prior)
+        hindsight = prepare_hindsight(options.hindsight, given.hindsight, env, envs, spaces, stack)
         demonstrate = datasets.prepare_demonstrations(options, envs, stack) if scripted else None
         collection = (for_actors or prepare_source)(options, envs, agent, stop, stack) if options.online_steps else None
 
@@ -118,6 +122,7 @@ def run_training(options: TrainOptions, given: Objects = Objects(), *, for_actor
             eval_every=options.eval.every,
             has_success=lambda: bool(options.classifier) or any(map(reports_success, watched)),
             callback=given.callback,
+            hindsight=hindsight,
         )
         if resumed:
             learner.restore(resumed)

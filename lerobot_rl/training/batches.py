@@ -10,6 +10,8 @@ from lerobot_rl.agents.base import Agent
 from lerobot_rl.agents.values import DEMONSTRATION
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.mix import Mix
+from lerobot_rl.replay.sampling.hindsight import Hindsight
+from lerobot_rl.replay.sampling.options import SampleOptions
 
 
 class _Drawn(NamedTuple):
@@ -31,11 +33,15 @@ class Batches:
         replay: ExperienceReplay | None,
         batch_size: int,
         prior_share: float,
+        hindsight: Hindsight | None = None,
     ) -> None:
         buffers = {} if prior is None else {"prior": prior}
         if replay is not None:
             buffers |= {"takeovers": replay.view("intervention"), "replay": replay}
-        self._views = {name: agent.view(buffer, batch_size=batch_size) for name, buffer in buffers.items()}
+        options = SampleOptions(batch_size=batch_size)
+        if hindsight:
+            options["hindsight"] = hindsight
+        self._views = {name: agent.view(buffer, **options) for name, buffer in buffers.items()}
         self._mix = None if replay is None else Mix(list(self._views.values()), batch_size=batch_size)
         self._prior_share = prior_share
         self._device = agent.device

@@ -9,6 +9,7 @@ import torch
 from tqdm.auto import tqdm
 
 from lerobot_rl.agents.base import Agent
+from lerobot_rl.agents.framing import small_view
 from lerobot_rl.agents.policy import take_features
 from lerobot_rl.collect.source import WARM_UP, Source
 from lerobot_rl.collect.wire import Delivery
@@ -16,6 +17,7 @@ from lerobot_rl.episode import INTERVENTION, REWARD, SUCCESS
 from lerobot_rl.errors import StorageError, TrainingError
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.disk.commit import Origin
+from lerobot_rl.replay.sampling.hindsight import Hindsight
 from lerobot_rl.signals import StopRequest
 from lerobot_rl.training.batches import Batches
 from lerobot_rl.training.checkpoints import BEST, Checkpoint
@@ -54,6 +56,7 @@ class Learner:
         eval_every: int | None = None,
         has_success: Callable[[], bool] = bool,
         callback: Callback | None = None,
+        hindsight: Hindsight | None = None,
     ) -> None:
         self._agent, self._schedule = agent, schedule
         self._metrics, self._folder, self._evaluate = metrics, folder, evaluate
@@ -62,7 +65,8 @@ class Learner:
         self._saw_success = self._called_off = False
         self._failure: Exception | None = None  # the callback's
         self._reported: dict[str, float] = {}  # what the callback was given last
-        self._batches = Batches(agent, prior, replay, schedule.batch_size, schedule.prior_share)
+        self._batches = Batches(agent, prior, replay, schedule.batch_size, schedule.prior_share, hindsight)
+        self._normalising = replay if schedule.normalise_by_warmup and prior is None else None
         self._checkpoint: Checkpoint | None = None
         self.step = 0  # updates so far
 
@@ -115,6 +119,8 @@ class Learner:
         return checkpoint
 
     def _update(self) -> None:
+        if not self.step and self._normalising is not None:
+            self._agent.normalise_by(small_view(self._agent.spaces, self._normalising))
         batch = self._batches.sample(online=self.step >= self._schedule.offline_steps)
         self._metrics.add(self._agent.update(batch))
         self.step += 1

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Annotated
 
-from lerobot_rl.errors import ConfigError, check_count, check_number
+from lerobot_rl.errors import ConfigError, check_count, check_flag, check_known, check_number
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -14,6 +14,7 @@ class Schedule:
     offline_steps: Annotated[int, "updates on the dataset alone, if there is one"] = 5000
     online_steps: Annotated[int, "env steps to collect afterwards"] = 0
     warmup_steps: Annotated[int, "how many of those are random, with no updates"] = 0
+    normalise_by_warmup: Annotated[bool, "without a dataset, scale observations by those of the warm-up"] = False
     replay_ratio: Annotated[float, "updates for each of the others: the update-to-data ratio"] = 1.0
     prior_share: Annotated[float, "of each online batch, from the dataset and the takeovers"] = 0.5
     batch_size: int = 256
@@ -25,6 +26,8 @@ class Schedule:
             check_count(name, getattr(self, name), least=0)
         for name in ("batch_size", "log_every", "checkpoint_every"):
             check_count(name, getattr(self, name))
+        if check_flag("normalise_by_warmup", self.normalise_by_warmup) and not self.warmup_steps:
+            raise ConfigError("normalise_by_warmup needs warmup_steps: enough for some tens of episodes.")
         check_number("replay_ratio", self.replay_ratio, above=0)
         check_number("prior_share", self.prior_share, least=0, most=1)
         if not self.updates:
@@ -39,6 +42,17 @@ class Schedule:
     def updates_allowed(self, env_steps: int) -> int:
         after_warmup = max(min(env_steps, self.online_steps) - self.warmup_steps, 0)
         return self.offline_steps + math.floor(self.replay_ratio * after_warmup)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class HindsightOptions:
+    share: Annotated[float, "of the samples get a goal that their episode achieved; 0.8 is usual for a goal env"] = 0.0
+    strategy: Annotated[str, "where that goal is from: a future step, the final one, or any of the episode"] = "future"
+    reward: Annotated[str, "env: its compute_reward; from Python, hindsight can be any Hindsight"] = "env"
+
+    def __post_init__(self) -> None:
+        check_number("hindsight.share", self.share, least=0, most=1)
+        check_known([self.strategy], ("future", "final", "episode"), "Hindsight has no strategy")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 
 import lerobot_rl as lr
+from tests.fakes import make_episode
 from tests.layouts import flat, save
 from tests.toy_env import countdown
 
@@ -73,3 +74,11 @@ def test_inputs_far_from_zero_are_normalised_and_actions_stay_in_bounds(tmp_path
     agent = lr.make_agent("bc", countdown(), dataset, hidden=[64], lr=1e-2, decay_steps=600)
     train(agent, dataset, 600)
     assert (agent.policy(dataset[:])["action"] - dataset[:]["action"].clamp(-1, 1)).abs().max() < 0.1
+
+
+def test_chunks_that_were_planned_for_one_sampled_batch_are_not_played_on_the_next(tmp_path):
+    replay = lr.ExperienceReplay(tmp_path, capacity=50, seed=0)
+    replay.extend(make_episode(0, 40, image=False))
+    policy = lr.make_agent("bc", dataset=replay, chunk=3, hidden=[8]).policy
+    for batch in (replay.sample(8), replay.sample(8)):
+        assert torch.equal(policy(batch.copy())["action"], policy(batch.select("observation"))["action"])

@@ -98,6 +98,27 @@ def test_members_must_be_a_list_of_buffers(make):
             lr.Mix(members)
 
 
+@pytest.mark.parametrize("emptied", [0, 1])
+def test_a_member_that_empties_just_after_it_was_asked_yields_its_share(make, emptied):
+    class EmptiedOnceAsked(lr.UniformSampler):
+        def can_sample(self, storage, batch_size):
+            answer = super().can_sample(storage, batch_size)
+            mix.members[emptied].empty()
+            return answer
+
+    mix = lr.Mix([make(tag, sampler=EmptiedOnceAsked() if tag == emptied else None) for tag in range(2)])
+    assert counts(mix.sample(10)) == [[0, 10], [10, 0]][emptied]
+    mix.shares = [[1, 0], [0, 1]][emptied]
+    mix.members[emptied].extend(make_episode(emptied, 5))
+    with pytest.raises(lr.LeRobotRLError, match="anything to sample"):
+        mix.sample(10)
+
+
+def test_trajectories_of_different_members_have_different_ids(make):
+    batch = lr.Mix([make(0), make(1)]).sample(8)
+    assert len(batch["episode"].unique()) == 1 and len(batch["collector", "traj_ids"].unique()) == 2
+
+
 def test_a_slice_sampler_supplies_whole_slices(make):
     mix = lr.Mix([make(0), make(1, sampler=SliceSampler(slice_len=3))])
     batch = mix.sample(12)

@@ -7,6 +7,7 @@ import torch
 import lerobot_rl as lr
 from lerobot_rl.frames.resize import resize_frames
 from lerobot_rl.replay.derived import inputs
+from lerobot_rl.replay.sampling.gather import SEQUENCE_KEYS
 from tests.fakes import WIDE, assert_same, make_episode, random_history
 
 IMAGE, WRIST = ("observation", "image"), ("observation", "wrist")
@@ -55,7 +56,7 @@ def test_everything_that_reads_sees_the_small_frames_and_never_the_large_ones(re
     assert not replay[:][IMAGE].any()
 
     assert_same(small[:], expected)
-    assert_same(torch.cat(list(small.episodes())), expected.exclude("index"))
+    assert_same(torch.cat(list(small.episodes())), expected.exclude("index", "collector", *SEQUENCE_KEYS))
     assert small.schema[IMAGE].shape == small.view().schema[WRIST].shape == (3, 3, 4)
     assert replay.schema[IMAGE].shape == (3, 5, 7)
     assert torch.allclose(small.statistics()[IMAGE]["mean"].flatten(), expected[IMAGE].float().mean((0, 2, 3)))

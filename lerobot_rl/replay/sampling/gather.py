@@ -1,48 +1,41 @@
-"""From step numbers to a batch. Transitions, windows, n-step returns, stacks and chunks are all index arithmetic."""
+"""From step numbers to a batch. Transitions, windows, offsets and n-step returns are all index arithmetic."""
 
-import dataclasses
-import functools
-import numbers
 from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
 
-from lerobot_rl.episode import ACTION, DONE, EPISODE, REWARD, Columns, Key
-from lerobot_rl.errors import ConfigError, StorageError, check_count
+from lerobot_rl.episode import DONE, REWARD, TERMINATED, Columns, Key
+from lerobot_rl.errors import StorageError
 from lerobot_rl.replay.disk.column import BatchColumns, Column, EncodedColumn
 from lerobot_rl.replay.disk.folder import BufferFolder, Snapshot
-from lerobot_rl.replay.sampling.slots import Slots
+from lerobot_rl.replay.sampling.hindsight import Goals, Relabelling
+from lerobot_rl.replay.sampling.offsets import Shifted
+from lerobot_rl.replay.sampling.slots import Slots, Spans, by_sample
 
+INDEX: Key = ("index",)
 MASK: Key = ("collector", "mask")  # TorchRL's losses skip the steps where this is false
-ACTION_CHUNK: Key = ("action_chunk",)
-ACTION_IS_PAD: Key = ("action_is_pad",)
 STEPS_TO_NEXT: Key = ("steps_to_next_obs",)  # TorchRL's value estimators raise gamma to this
+OLDEST_READ: Key = ("_oldest_read",)  # for each sample, if it looks back; the step whose eviction makes it unsound
+
+IS_INIT: Key = ("is_init",)
+STEP_COUNT: Key = ("step_count",)
+TRAJECTORY: Key = ("collector", "traj_ids")
+_NEXT_IS_INIT, _NEXT_STEP_COUNT = ("next", *IS_INIT), ("next", *STEP_COUNT)
+SEQUENCE_KEYS = (IS_INIT, STEP_COUNT, TRAJECTORY, _NEXT_IS_INIT, _NEXT_STEP_COUNT)
 
 
-@dataclasses.dataclass(frozen=True)
-class GatherOptions:
-    """How far around each sampled step a batch looks."""
+class Plan(NamedTuple):
+    """What a batch holds beyond the sampled steps' own values."""
 
+    sequence_keys: bool = False
     n_step: int = 1
-    gamma: float = 0.99
-    frame_stack: int | None = None
-    action_chunk: int | None = None
-
-    def __post_init__(self) -> None:
-        check_count("n_step", self.n_step)
-        for name in ("frame_stack", "action_chunk"):
-            if getattr(self, name) is not None:
-                check_count(name, getattr(self, name))
-        if not (isinstance(self.gamma, numbers.Real) and 0 <= self.gamma <= 1):
-            raise ConfigError(f"gamma must be between 0 and 1, not {self.gamma!r}.")
-
-    @functools.cached_property
-    def leaves_the_step(self) -> bool:
-        return bool(self.n_step > 1 or self.frame_stack or self.action_chunk)
+    gamma: float = 1.0
+    shifted: tuple[Shifted, ...] = ()
+    relabelling: Relabelling | None = None
 
 
-ONE_STEP = GatherOptions()
+ONE_STEP = Plan()
 
 
 class Pick(NamedTuple):
@@ -52,62 +45,173 @@ class Pick(NamedTuple):
     length: int | None = None  # of the window from each start
     pad: bool = False
     limits: np.ndarray | None = None  # where reading must stop, if before the episode's end
+    burn_in: int = 0  # steps before each window's start
+    chances: np.ndarray | None = None  # a number from 0 to 1 for each sample, which chooses its hindsight goal
 
 
-def gather(snapshot: Snapshot, source: BatchColumns, pick: Pick, gathering: GatherOptions) -> Columns:
+def gather(snapshot: Snapshot, source: BatchColumns, pick: Pick, plan: Plan = ONE_STEP) -> Columns:
     """Copy the picked steps out of `source`, with their step numbers under `index`.
 
     Overwritten steps give nonsense but no exception, so callers can check for evictions afterwards.
     On state the cost is the number of NumPy calls, so nothing is computed that this batch does not need.
     """
-    batch: Columns = {}
     if (pages := snapshot.columns[DONE].pages) is not None:  # of the rows, which are taken several times
         pages.expect_slots(pick.starts)
-    steps = pick.starts[:, None] + np.arange(pick.length) if pick.length else pick.starts
-    if pick.pad or gathering.leaves_the_step:
-        oldest, limits = _bounds(snapshot, pick)
-    if pick.pad:
-        batch[MASK], steps = steps < limits, np.minimum(steps, limits - 1)
-    here = outcome = Slots(snapshot, steps - snapshot.lap)
-    if gathering.n_step > 1:
-        last = np.minimum(steps + (gathering.n_step - 1), limits - 1)
-        outcome = Slots(snapshot, last - snapshot.lap)
-    here.read_into(batch, source.inputs)
-    outcome.read_into(batch, source.outcomes)
+    return _Gathering(snapshot, pick, plan).read(source)
 
-    now, later = here, outcome.successors()
-    if gathering.frame_stack:
-        now, later = (slots.stacked(gathering.frame_stack, oldest - snapshot.lap) for slots in (now, later))
-    now.read_into(batch, source.vectors)
-    later.read_into(batch, source.next_vectors)
-    frames_overlap = pick.length and gathering.n_step == 1
-    if source.frames and frames_overlap:
-        # L steps in a row have L + 1 frames, so a window's are gathered once and viewed twice.
-        later.after_first_of(now).read_into(batch, source.frames)
-    elif source.frames:
-        now.read_into(batch, source.frames)
-        later.read_into(batch, source.next_frames)
-    if source.encoded:
-        _decode(batch, source.encoded, _oldest_needed(snapshot, pick, gathering))
-    if frames_overlap:
-        for key, _ in source.frames:
-            batch[key], batch[("next", *key)] = batch[key][:, :-1], batch[key][:, 1:]
-    if pick.pad and frames_overlap:
-        # Overlapping frames pad with what followed the last real step, so the other observations must too.
-        for key, _ in source.vectors:
-            batch[key][:, 1:] = batch[("next", *key)][:, :-1]
 
-    if gathering.n_step > 1:
-        batch[STEPS_TO_NEXT] = (last - steps + 1)[..., None]
-        if REWARD in source.columns:
-            rewards, past_end = _following(snapshot, source.columns[REWARD], steps, limits, gathering.n_step)
-            discounts = np.where(past_end, 0.0, gathering.gamma ** np.arange(gathering.n_step))
-            batch[REWARD] = (rewards[..., 0] * discounts).sum(-1, keepdims=True).astype(rewards.dtype)
-    if gathering.action_chunk:
-        chunks = _following(snapshot, source.columns[ACTION], steps, limits, gathering.action_chunk)
-        batch[ACTION_CHUNK], batch[ACTION_IS_PAD] = chunks
-    batch[("index",)] = steps
-    return batch
+class _Gathering:
+    """One batch in the making. Arrays of steps and times are `[B]` or `[B, L]`, and then the offsets, if any.
+
+    The observation at time t is the one before step t. So an episode's times go one further than its steps.
+    """
+
+    def __init__(self, snapshot: Snapshot, pick: Pick, plan: Plan) -> None:
+        self._snapshot, self._pick, self._plan = snapshot, pick, plan
+        self._batch: Columns = {}
+        self._steps = self._oldest_read = pick.starts
+        self._here = Slots(snapshot, pick.starts)
+        self._goals: Goals | None = None
+        self._is_padded = pick.pad or pick.burn_in
+        self._runs_on = pick.length and plan.n_step == 1  # each next observation is the following step's own
+        if plan is not ONE_STEP or pick.length:
+            self._spans = Spans(snapshot, self._here.episodes(), pick.limits)
+        if pick.length:
+            self._open_windows(pick.length)
+        elif pick.pad:  # a window without a length has no padding
+            self._batch[MASK] = np.ones(len(pick.starts), bool)
+        self._last, self._outcome = self._steps, self._here  # the step whose outcome is under "next"
+
+    def read(self, source: BatchColumns) -> Columns:
+        batch, plan = self._batch, self._plan
+        if plan.relabelling:
+            assert self._pick.chances is not None
+            newest = self._steps[:, -1] if self._pick.length else self._steps
+            self._goals = Goals(self._snapshot, plan.relabelling, self._spans, newest, self._pick.chances)
+            self._oldest_read = np.minimum(self._oldest_read, self._goals.oldest_read)
+        if plan.n_step > 1:
+            returns = self._look_ahead(source.columns.get(REWARD))
+        if plan.sequence_keys:
+            self._add_sequence_keys()
+        self._read_in_place(source)
+        for shifted in plan.shifted:
+            self._read_shifted(shifted)
+        if plan.n_step > 1:
+            batch.update(returns)
+        if self._goals:
+            self._goals.replace_goals(batch)
+        if self._oldest_read is not self._pick.starts:
+            batch[OLDEST_READ] = self._oldest_read
+        batch[INDEX] = self._steps
+        return batch
+
+    def _open_windows(self, length: int) -> None:
+        pick, spans = self._pick, self._spans
+        self._steps = wanted = pick.starts[:, None] + np.arange(-pick.burn_in, length)
+        if self._is_padded:
+            self._steps = spans.clip(wanted)
+            self._batch[MASK] = self._steps == wanted
+            self._batch[MASK][:, : pick.burn_in] = False
+        if pick.burn_in:
+            self._oldest_read = np.minimum(self._steps[:, 0], pick.starts)
+        self._here = Slots(self._snapshot, self._steps)
+
+    def _window_times(self) -> np.ndarray:
+        """L steps in a row have L + 1 observations. Padding repeats the first or the last of them."""
+        pick, spans = self._pick, self._spans
+        assert pick.length
+        times = pick.starts[:, None] + np.arange(-pick.burn_in, pick.length + 1)
+        return np.minimum(np.maximum(times, spans.firsts[:, None]), spans.limits[:, None])
+
+    def _look_ahead(self, reward: Column | None) -> Columns:
+        """Move the outcome up to `n_step` steps on. Returns how far that is, and the discounted reward on the way."""
+        plan, steps = self._plan, self._steps
+        wanted = steps[..., None] + np.arange(plan.n_step)
+        ahead = self._spans.clip(wanted)
+        counts = ahead == wanted
+        counts[..., 0] = True  # even for a step that has been overwritten
+        outcomes = {} if reward is None else {REWARD: reward.take(ahead - self._snapshot.lap)}
+        if self._goals:
+            outcomes[TERMINATED] = np.zeros((*ahead.shape, 1), bool)
+            self._goals.replace_outcomes(outcomes, list(outcomes), ahead)
+            has_ended = np.logical_or.accumulate(outcomes[TERMINATED][..., 0], -1)
+            counts[..., 1:] &= ~has_ended[..., :-1]
+        returns = {STEPS_TO_NEXT: counts.sum(-1, keepdims=True)}
+        self._last = steps + (returns[STEPS_TO_NEXT][..., 0] - 1)
+        self._outcome = Slots(self._snapshot, self._last)
+        if reward is not None:
+            discounts = np.where(counts, plan.gamma ** np.arange(plan.n_step), 0.0)
+            returns[REWARD] = (outcomes[REWARD][..., 0] * discounts).sum(-1, keepdims=True).astype(reward.field.dtype)
+        return returns
+
+    def _add_sequence_keys(self) -> None:
+        """What TorchRL's InitTracker, StepCounter and collectors would have stored."""
+        batch, steps, spans = self._batch, self._steps, self._spans
+        starts = spans.starts[:, None] if self._pick.length else spans.starts
+        batch[STEP_COUNT] = count = (steps - starts)[..., None]
+        batch[IS_INIT] = np.logical_not(count)
+        batch[_NEXT_STEP_COUNT] = count + 1 if self._last is steps else (self._last + 1 - starts)[..., None]
+        batch[_NEXT_IS_INIT] = np.zeros(count.shape, bool)
+        batch[TRAJECTORY] = self._here.episodes().copy()
+
+    def _read_in_place(self, source: BatchColumns) -> None:
+        batch, now = self._batch, self._here
+        now.read_into(batch, source.inputs)
+        self._outcome.read_into(batch, source.outcomes)
+        if self._goals:
+            self._goals.replace_outcomes(batch, source.columns, self._last)
+        if self._runs_on and (self._is_padded or source.frames):
+            self._observe(source)
+        elif source.vectors or source.frames:
+            later = self._outcome.successors()
+            now.read_into(batch, source.vectors)
+            later.read_into(batch, source.next_vectors)
+            if source.frames:
+                now.read_into(batch, source.frames)
+                later.read_into(batch, source.next_frames)
+                _decode(batch, source.encoded, self._oldest_read)
+
+    def _read_shifted(self, shifted: Shifted) -> None:
+        source, batch = shifted.source, self._batch
+        if shifted.offsets.min() < 0:
+            earliest = self._steps[:, 0] if self._pick.length else self._steps
+            self._oldest_read = np.minimum(self._oldest_read, self._spans.clip(earliest + shifted.offsets.min()))
+        if plain := source.inputs + source.outcomes:
+            wanted = self._steps[..., None] + shifted.offsets
+            steps = self._spans.clip(wanted)
+            Slots(self._snapshot, steps).read_into(batch, plain)
+            if self._goals:
+                self._goals.replace_outcomes(batch, source.columns, steps)
+            shifted.mark_padding(batch, plain, steps != wanted)
+        if source.vectors or source.frames:
+            self._observe(source, shifted)
+
+    def _observe(self, source: BatchColumns, shifted: Shifted | None = None) -> None:
+        """Read observations and their twins. A window's frames are gathered once, and viewed twice."""
+        batch = self._batch
+        if not self._runs_on:
+            self._observe_at(self._steps, source.vectors + source.frames, shifted)
+            self._observe_at(self._last + 1, source.next_vectors + source.next_frames, shifted)
+            _decode(batch, source.encoded, self._oldest_read)
+            return
+        keys = self._observe_at(self._window_times(), source.vectors + source.frames, shifted)
+        _decode(batch, source.encoded, self._oldest_read)
+        frames = dict(source.frames)
+        for key in keys:
+            sides = batch[key][:, :-1], batch[key][:, 1:]
+            batch[key], batch[("next", *key)] = sides if key in frames else (side.copy() for side in sides)
+
+    def _observe_at(self, times: np.ndarray, entries: list[tuple[Key, Column]], shifted: Shifted | None) -> list[Key]:
+        """Returns the keys that were set."""
+        keys, spans = [key for key, _ in entries], self._spans
+        if shifted:
+            wanted = times[..., None] + shifted.offsets
+            # The observation after the last step is served only as a next one, as LeRobot has no such frame.
+            latest = np.maximum(by_sample(spans.limits, wanted) - 1, times[..., None])
+            times = np.minimum(np.maximum(wanted, by_sample(spans.firsts, wanted)), latest)
+            keys += shifted.mark_padding(self._batch, entries, times != wanted)
+        Slots.at_times(self._snapshot, times, by_sample(spans.firsts, times)).read_into(self._batch, entries)
+        return keys
 
 
 def gather_episode(folder: BufferFolder, snapshot: Snapshot, source: BatchColumns, number: int) -> Columns | None:
@@ -159,29 +263,5 @@ def _decode(batch: Columns, encoded: dict[Key, EncodedColumn], needs: np.ndarray
     """Replace references with pixels. An observation is decoded with its twin, as they share frames and key frames."""
     for key, column in encoded.items():
         sides = [key, ("next", *key)] if column.finals is not None and ("next", *key) in batch else [key]
-        by_sample = needs.reshape(-1, *[1] * (batch[key].ndim - 1))
-        pixels = column.decode(np.stack([batch[side] for side in sides]), by_sample)
+        pixels = column.decode(np.stack([batch[side] for side in sides]), by_sample(needs, batch[key]))
         batch.update(zip(sides, pixels, strict=True))
-
-
-def _oldest_needed(snapshot: Snapshot, pick: Pick, gathering: GatherOptions) -> np.ndarray:
-    """For each sample, the step whose eviction makes it unsound."""
-    stack_start = np.maximum(pick.starts - ((gathering.frame_stack or 1) - 1), snapshot.head.start)
-    return np.minimum(pick.starts, stack_start)
-
-
-def _bounds(snapshot: Snapshot, pick: Pick) -> tuple[np.ndarray, np.ndarray]:
-    """For each sample, the first step that it may look back to, and the step that it must stop before."""
-    episodes = snapshot.episodes_numbered(snapshot.columns[EPISODE].take(pick.starts - snapshot.lap))
-    oldest = np.maximum(episodes["start"], snapshot.head.start)
-    limits = episodes["stop"] if pick.limits is None else np.minimum(pick.limits, episodes["stop"])
-    return (oldest[:, None], limits[:, None]) if pick.length else (oldest, limits)
-
-
-def _following(
-    snapshot: Snapshot, column: Column, steps: np.ndarray, limits: np.ndarray, count: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """`count` values from each step on, repeating the last before the limit; and which of them are repeats."""
-    positions = steps[..., None] + np.arange(count)
-    last = limits[..., None] - 1
-    return column.take(np.minimum(positions, last) - snapshot.lap), positions > last

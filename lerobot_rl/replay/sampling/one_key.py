@@ -6,6 +6,7 @@ from tensordict import TensorDictBase
 from torchrl.envs import Compose, Transform
 
 from lerobot_rl.episode import Key, as_key
+from lerobot_rl.replay.sampling.gather import SEQUENCE_KEYS
 from lerobot_rl.replay.sampling.transforms import RandomShift, apply_transforms, flatten, in_keys
 from lerobot_rl.replay.storage import EpisodeStorage
 
@@ -19,9 +20,9 @@ def steps_with_key(storage: EpisodeStorage, transforms: Compose, key: Key) -> Te
     chain = flatten(transforms)
     keys = None
     if not chain:
-        keys = [name for name in columns if _overlap([name], [key])]
+        keys = [name for name in (*columns, *SEQUENCE_KEYS) if _overlap([name], [key])]
     elif (others := _apart_from_images(chain, images, key)) is not None:
-        chain, keys = others, [name for name in columns if name not in images]
+        chain, keys = others, [name for name in (*columns, *SEQUENCE_KEYS) if name not in images]
     return apply_transforms(chain, storage.read_at(slice(None), keys))
 
 

@@ -1,7 +1,7 @@
 """The options that say how a buffer samples."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypedDict
 
 import torch
@@ -10,7 +10,8 @@ from torchrl.data import replay_buffers as stock
 from torchrl.envs import Transform
 
 from lerobot_rl.errors import ConfigError, check_count, check_known
-from lerobot_rl.replay.sampling.gather import GatherOptions
+from lerobot_rl.replay.sampling.batch_reader import GatherOptions
+from lerobot_rl.replay.sampling.hindsight import Hindsight
 from lerobot_rl.replay.sampling.transforms import check_seed, check_transform
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,11 @@ class SampleOptions(TypedDict, total=False):
     gamma: float
     frame_stack: int | None
     action_chunk: int | None
+    offsets: Mapping[Any, Collection[int]] | None
+    delta_timestamps: Mapping[Any, Collection[float]] | None
+    returns_to_go: bool
+    hindsight: Hindsight | None
+    sample_unit: stock.SampleUnit | None
     transform: Transform | Callable[[TensorDictBase], TensorDictBase] | None
     collate_fn: Callable[[TensorDictBase], Any] | None
     prefetch: int | None
@@ -37,6 +43,7 @@ def check_options(options: SampleOptions) -> None:
     """Refuse impossible options before anything is created or converted."""
     check_known(options, SampleOptions.__annotations__)
     gathering = gather_options(options)
+    _check_sample_unit(options.get("sample_unit"))
     if options.get("seed") is not None:
         check_seed(options["seed"])
     if options.get("transform") is not None:
@@ -61,6 +68,29 @@ def check_options(options: SampleOptions) -> None:
 def gather_options(options: SampleOptions) -> GatherOptions:
     given: dict[str, Any] = {name: value for name, value in options.items() if name in GatherOptions.__annotations__}
     return GatherOptions(**given)
+
+
+def _check_sample_unit(unit: object) -> None:
+    """TorchRL's units find episodes by reading every step's flag. Each has an equivalent here that need not."""
+    if isinstance(unit, stock.Transition | None):
+        return
+    advice = "Use a sampler, offsets or hindsight."
+    if isinstance(unit, stock.SubgoalTriplet):
+        advice = "For goals from later in an episode, use hindsight=lerobot_rl.Hindsight(reward)."
+    elif isinstance(unit, stock.Sequence) and unit.dilation > 1:
+        steps = range(-unit.burn_in * unit.dilation, (unit.length + unit.bootstrap) * unit.dilation, unit.dilation)
+        advice = f"Use offsets={{key: {steps}}}, for each key that you need."
+    elif isinstance(unit, stock.Sequence):
+        arguments = [str(unit.length + unit.bootstrap)]
+        if unit.episode_boundary != "stop":
+            arguments.append("pad=True")
+        if unit.burn_in:
+            arguments.append(f"burn_in={unit.burn_in}")
+        advice = (
+            f"Use sampler=lerobot_rl.WindowSampler({', '.join(arguments)}). Its batches are [B, steps], each within "
+            "one episode, and ('collector', 'mask') is false on any padding and burn-in."
+        )
+    raise ConfigError(f"This buffer takes no {type(unit).__name__} as its sample_unit. {advice}")
 
 
 def check_device(device: Any) -> torch.device:

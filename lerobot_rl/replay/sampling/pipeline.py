@@ -13,7 +13,8 @@ from torchrl.data.replay_buffers import Sampler, SliceSampler
 from lerobot_rl.episode import Columns, Key, as_key
 from lerobot_rl.errors import ConfigError, EmptyBufferError
 from lerobot_rl.replay.disk import forks
-from lerobot_rl.replay.sampling.gather import GatherOptions, Pick
+from lerobot_rl.replay.sampling.batch_reader import BatchReader, GatherOptions
+from lerobot_rl.replay.sampling.gather import INDEX, OLDEST_READ, Pick
 from lerobot_rl.replay.sampling.samplers import EpochSampler, StepSampler
 from lerobot_rl.replay.storage import EpisodeStorage
 from lerobot_rl.upstream import to_tensordict
@@ -37,9 +38,12 @@ Served = tuple[Any, Columns | None, Order]
 class Pipeline:
     """Draws happen on the caller's thread, so prefetching does not change which batches a seed gives."""
 
-    def __init__(self, storage: EpisodeStorage, gathering: GatherOptions, prefetch: int) -> None:
+    def __init__(
+        self, storage: EpisodeStorage, options: GatherOptions, prefetch: int, generator: torch.Generator
+    ) -> None:
         self._storage = storage
-        self._gathering = gathering
+        self._reader = BatchReader(storage, options)
+        self._goal_generator = generator if options.hindsight else None
         self._prefetch = prefetch
         self._queue: collections.deque[tuple[Order, Future[Served] | None]] = collections.deque()
         self._revision = storage.revision  # that the queue was drawn and read at
@@ -62,7 +66,7 @@ class Pipeline:
             return _serve(*self._read(sampler, order), finish)
 
         with storage.folder.lock:
-            storage.refresh()
+            self._reader.follow()
             if self._revision != storage.revision:
                 self._queue = collections.deque((order, None) for order, _ in self._queue if self._is_selected(order))
                 self._revision = storage.revision
@@ -76,6 +80,13 @@ class Pipeline:
         if oldest > order.oldest and (order.pick.starts < oldest).all():  # as after `empty`
             future = None
         return future.result() if future else prepare(order)
+
+    def read_steps(self, steps: np.ndarray) -> Columns:
+        """These steps with all the options. The caller holds the folder's lock, and checks for evictions afterwards."""
+        limits = ranges.stops(steps) if (ranges := self._reader.follow()) and self._storage.filters else None
+        columns = self._reader.read(Pick(steps, limits=limits, chances=self._chances(len(steps))))
+        columns.pop(OLDEST_READ, None)
+        return columns
 
     def reread(self) -> None:
         """Keep the queued orders, but forget the batches that were made of them."""
@@ -102,9 +113,9 @@ class Pipeline:
         self._queue.clear()
         self._revision = self._storage.revision
         for order in orders:
-            pick = Pick._make(part.numpy() if isinstance(part, torch.Tensor) else part for part in order["pick"])
+            parts: list[Any] = [part.numpy() if isinstance(part, torch.Tensor) else part for part in order["pick"]]
             info = {key: value.numpy() for key, value in order["info"].items()}
-            self._queue.append((Order(pick, info, *order["rest"]), None))
+            self._queue.append((Order(Pick(*parts), info, *order["rest"]), None))
 
     def _is_selected(self, order: Order) -> bool:
         ranges, pick = self._storage.ranges, order.pick
@@ -114,10 +125,10 @@ class Pipeline:
 
     def _draw(self, sampler: Sampler, count: int) -> Order:
         storage = self._storage
-        ranges = storage.refresh()
+        ranges = self._reader.follow()
         if isinstance(sampler, StepSampler):
             steps, info = sampler.draw(count)
-            length, pad = sampler.length, sampler.pad
+            length, pad, burn_in = sampler.length, sampler.pad, sampler.burn_in
         else:
             if not len(ranges):
                 raise EmptyBufferError(f"{storage.folder.root} has no finished episode with steps to sample.")
@@ -131,10 +142,16 @@ class Pipeline:
                 index, tensors = sampler.sample(storage, count)
             finally:
                 storage.pinned = False
-            steps, length, pad = storage.steps_at(index), None, False
+            steps, length, pad, burn_in = storage.steps_at(index), None, False, 0
             info = {as_key(key): torch.as_tensor(value).numpy() for key, value in tensors.items()}
         limits = ranges.stops(steps) if storage.filters else None
-        return Order(Pick(steps, length, pad, limits), info, sampler.ran_out, storage.folder.snapshot.head.start)
+        pick = Pick(steps, length, pad, limits, burn_in, self._chances(len(steps)))
+        return Order(pick, info, sampler.ran_out, storage.folder.snapshot.head.start)
+
+    def _chances(self, count: int) -> np.ndarray | None:
+        if self._goal_generator is None:
+            return None
+        return torch.rand(count, generator=self._goal_generator, dtype=torch.float64).numpy()
 
     def _read(self, sampler: Sampler, order: Order) -> tuple[Columns | None, Order]:
         """Gather an order, and make up for the samples that the writer evicted before or while they were copied."""
@@ -159,19 +176,19 @@ class Pipeline:
 
     def _gather(self, order: Order) -> tuple[Columns, np.ndarray | None]:
         """The batch, and which of its samples are sound unless all are."""
-        columns = self._storage.read_batch(order.pick, self._gathering)
-        shape = columns[("index",)].shape
+        columns = self._reader.read(order.pick)
+        shape, oldest_read = columns[INDEX].shape, columns.pop(OLDEST_READ, order.pick.starts)
         for key, value in order.info.items():
             columns[key] = np.repeat(value[:, None], shape[1], axis=1) if value.ndim < len(shape) else value
         oldest = self._storage.folder.latest().head.start
         if oldest == order.oldest:
             return columns, None
-        sound = order.pick.starts - ((self._gathering.frame_stack or 1) - 1) >= oldest
+        sound = oldest_read >= oldest
         return columns, None if sound.all() else sound
 
 
 def _serve(columns: Columns | None, order: Order, finish: Finish) -> Served:
-    return finish(to_tensordict(columns, columns[("index",)].shape)) if columns else None, columns, order
+    return finish(to_tensordict(columns, columns[INDEX].shape)) if columns else None, columns, order
 
 
 def _rows(columns: Columns, chosen: np.ndarray) -> Columns:

@@ -21,9 +21,16 @@ class PrioritizedSampler(StepSampler):
     _heaviest: float
 
     def __init__(
-        self, alpha: float = 0.6, beta: float = 0.4, *, length: int | None = None, pad: bool = False, eps: float = 1e-8
+        self,
+        alpha: float = 0.6,
+        beta: float = 0.4,
+        *,
+        length: int | None = None,
+        pad: bool = False,
+        burn_in: int = 0,
+        eps: float = 1e-8,
     ) -> None:
-        super().__init__(length, pad)
+        super().__init__(length, pad, burn_in)
         if not (0 <= alpha < math.inf and 0 <= beta < math.inf and 0 < eps < math.inf):
             raise ConfigError(f"alpha and beta must be at least 0 and eps above it, not {alpha}, {beta} and {eps}.")
         self._alpha = alpha

@@ -21,9 +21,12 @@ Draw = tuple[np.ndarray, Columns]
 class StepSampler(SamplerBase):
     """Draws step numbers from the valid starts of one buffer. Subclasses choose the distribution."""
 
-    def __init__(self, length: int | None = None, pad: bool = False) -> None:
+    def __init__(self, length: int | None = None, pad: bool = False, burn_in: int = 0) -> None:
         self.length = None if length is None else check_count("length", length)
         self.pad = bool(pad)
+        self.burn_in = check_count("burn_in", burn_in, least=0)
+        if burn_in and length is None:
+            raise ConfigError("burn_in comes before a window, so it needs a length.")
         self._bound = False
         self._checked = True
 
@@ -105,11 +108,14 @@ class WindowSampler(StepSampler):
 
     With `pad`, every step is a valid start. Positions past the episode's end are filled from its last step, and are
     false in `("collector", "mask")`.
+
+    With `burn_in`, that many steps come before each window, to warm up a recurrent state. They are false in the mask
+    too. Those that would precede the episode repeat its first step, so any step can still start a window.
     """
 
-    def __init__(self, length: int, *, pad: bool = False) -> None:
+    def __init__(self, length: int, *, pad: bool = False, burn_in: int = 0) -> None:
         check_count("length", length)
-        super().__init__(length, pad)
+        super().__init__(length, pad, burn_in)
 
 
 class EpochSampler(StepSampler):
@@ -120,9 +126,15 @@ class EpochSampler(StepSampler):
     """
 
     def __init__(
-        self, *, shuffle: bool = True, drop_last: bool = False, length: int | None = None, pad: bool = False
+        self,
+        *,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        length: int | None = None,
+        pad: bool = False,
+        burn_in: int = 0,
     ) -> None:
-        super().__init__(length, pad)
+        super().__init__(length, pad, burn_in)
         self.shuffle = shuffle
         self._drop_last = drop_last
 

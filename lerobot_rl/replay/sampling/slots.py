@@ -1,4 +1,4 @@
-"""Where a batch's values are on disk."""
+"""Where a batch's values are on disk, and where its episodes begin and end."""
 
 import numpy as np
 
@@ -10,14 +10,54 @@ Finals = tuple[tuple[np.ndarray, ...], np.ndarray]
 """Positions in a batch whose observation follows an episode's last step, and the final slots that hold those."""
 
 
-class Slots:
-    """Ring `slots` in the shape of a batch. They may overshoot the ring by a lap."""
+def by_sample(values: np.ndarray, like: np.ndarray) -> np.ndarray:
+    """One value for each sample, shaped to broadcast against `like`."""
+    return values.reshape(-1, *[1] * (like.ndim - 1))
 
-    def __init__(self, snapshot: Snapshot, slots: np.ndarray, finals: Finals | None = None) -> None:
+
+class Spans:
+    """For each sample, the steps of its episode that may be read with it."""
+
+    def __init__(self, snapshot: Snapshot, episodes: np.ndarray, limits: np.ndarray | None) -> None:
+        self._records = snapshot.episodes_numbered(episodes)
+        self._oldest = snapshot.head.start
+        self._limits = limits
+        self.starts: np.ndarray = self._records["start"]
+
+    @property
+    def firsts(self) -> np.ndarray:
+        """The episode's first step that is still stored."""
+        return np.maximum(self.starts, self._oldest)
+
+    @property
+    def stops(self) -> np.ndarray:
+        return self._records["stop"]
+
+    @property
+    def limits(self) -> np.ndarray:
+        """Where reading must stop: at the episode's end, or sooner at the end of what a view selects."""
+        return self.stops if self._limits is None else np.minimum(self._limits, self.stops)
+
+    def clip(self, steps: np.ndarray) -> np.ndarray:
+        """Steps `[B, ...]`, with the nearest that may be read in place of each that may not."""
+        return np.minimum(np.maximum(steps, by_sample(self.firsts, steps)), by_sample(self.limits - 1, steps))
+
+
+class Slots:
+    """The ring's slots for steps in the shape of a batch. They may overshoot the ring by a lap."""
+
+    def __init__(self, snapshot: Snapshot, steps: np.ndarray, finals: Finals | None = None) -> None:
         self._snapshot = snapshot
-        self._slots = slots
+        self._steps = steps
+        self._slots = steps - snapshot.lap if snapshot.lap else steps
         self._finals = finals
         self._rows: np.ndarray | None = None
+
+    @classmethod
+    def at_times(cls, snapshot: Snapshot, times: np.ndarray, firsts: np.ndarray) -> "Slots":
+        """Where the observations before these steps are, in episodes that are stored from `firsts` on."""
+        follows_a_step = times > firsts
+        return cls(snapshot, times - follows_a_step).successors(follows_a_step)
 
     def read_into(self, batch: Columns, entries: Entries) -> None:
         for key, column in entries:
@@ -31,36 +71,22 @@ class Slots:
                 values[self._finals[0]] = column.finals[self._finals[1]]  # type: ignore[index]
             batch[key] = values
 
-    def successors(self) -> "Slots":
-        """Where the observations after these steps are."""
-        snapshot, slots = self._snapshot, self._slots + 1
+    def episodes(self) -> np.ndarray:
+        """The number of each step's episode."""
         rows = self._take_rows() if self._rows is None else self._rows
-        ends = rows[snapshot.columns[DONE].name][..., 0].nonzero()
+        return rows[self._snapshot.columns[EPISODE].name]
+
+    def successors(self, where: np.ndarray | None = None) -> "Slots":
+        """Where the observations after these steps are. Outside `where`, the steps' own."""
+        snapshot, steps = self._snapshot, self._steps + (1 if where is None else where)
+        rows = self._take_rows() if self._rows is None else self._rows
+        is_last = rows[snapshot.columns[DONE].name][..., 0]
+        ends = (is_last if where is None else is_last & where).nonzero()
         if not len(ends[0]):
-            return Slots(snapshot, slots)
-        slots[ends] = self._slots[ends]  # the slot after an episode may lie past the end of the files
-        episodes = snapshot.episodes_numbered(rows[snapshot.columns[EPISODE].name][ends])
-        return Slots(snapshot, slots, (ends, episodes["final_slot"]))
-
-    def stacked(self, depth: int, oldest: np.ndarray) -> "Slots":
-        """With each observation preceded by the `depth - 1` before it, repeating that of the slot `oldest`."""
-        newest = self._slots.copy()
-        if self._finals:
-            newest[self._finals[0]] += 1
-        slots = np.maximum(newest[..., None] + np.arange(1 - depth, 1), oldest[..., None])
-        slots[..., -1] = self._slots
-        if not self._finals:
-            return Slots(self._snapshot, slots)
-        ends, final_slots = self._finals
-        return Slots(self._snapshot, slots, ((*ends, np.full_like(ends[0], depth - 1)), final_slots))
-
-    def after_first_of(self, earlier: "Slots") -> "Slots":
-        """These windows, each preceded by the first position of the same window in `earlier`."""
-        slots = np.concatenate([earlier._slots[:, :1], self._slots], axis=1)
-        if not self._finals:
-            return Slots(self._snapshot, slots)
-        (samples, times, *stack), final_slots = self._finals
-        return Slots(self._snapshot, slots, ((samples, times + 1, *stack), final_slots))
+            return Slots(snapshot, steps)
+        steps[ends] = self._steps[ends]  # the slot after an episode may lie past the end of the files
+        episodes = snapshot.episodes_numbered(self.episodes()[ends])
+        return Slots(snapshot, steps, (ends, episodes["final_slot"]))
 
     def _take_rows(self) -> np.ndarray:
         """Once for all small fields, since cache misses are most of their cost."""

@@ -1,0 +1,97 @@
+"""A buffer's sampling options, applied to the columns that it serves at the moment."""
+
+import dataclasses
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+from lerobot_rl.episode import REWARD, Columns, Key, key_name
+from lerobot_rl.errors import ConfigError, check_count, check_flag
+from lerobot_rl.replay.disk.column import BatchColumns, Column
+from lerobot_rl.replay.disk.folder import Snapshot
+from lerobot_rl.replay.sampling.gather import Pick, Plan, gather
+from lerobot_rl.replay.sampling.hindsight import Hindsight, Relabelling
+from lerobot_rl.replay.sampling.offsets import Offsets, by_column, in_steps, parse_offsets, shift
+from lerobot_rl.replay.sampling.ranges import StepRanges
+from lerobot_rl.replay.sampling.returns import RETURN_TO_GO, ReturnsToGo
+from lerobot_rl.replay.storage import EpisodeStorage
+
+
+@dataclasses.dataclass(frozen=True)
+class GatherOptions:
+    """How far around each sampled step a batch looks."""
+
+    n_step: int = 1
+    gamma: float = 0.99
+    frame_stack: int | None = None
+    action_chunk: int | None = None
+    offsets: Mapping[Any, Any] | None = None
+    delta_timestamps: Mapping[Any, Any] | None = None
+    returns_to_go: bool = False
+    hindsight: Hindsight | None = None
+
+    def __post_init__(self) -> None:
+        check_count("n_step", self.n_step)
+        for name in ("frame_stack", "action_chunk"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
+        if not (isinstance(self.gamma, numbers.Real) and 0 <= self.gamma <= 1):
+            raise ConfigError(f"gamma must be between 0 and 1, not {self.gamma!r}.")
+        for name in ("offsets", "delta_timestamps"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, parse_offsets(name, getattr(self, name)))
+        check_flag("returns_to_go", self.returns_to_go)
+        if not isinstance(self.hindsight, Hindsight | None):
+            raise ConfigError(f"hindsight must be a lerobot_rl.Hindsight, not {self.hindsight!r:.80}.")
+        if self.hindsight and self.returns_to_go:
+            raise ConfigError("returns_to_go are for the recorded goals, so they cannot be had with hindsight.")
+
+
+class BatchReader:
+    """`follow` needs the folder's lock. `read` does not, and serves the steps that were stored at the last `follow`."""
+
+    def __init__(self, storage: EpisodeStorage, options: GatherOptions) -> None:
+        self._storage, self._options = storage, options
+        self._followed: tuple[object, int] = None, 0
+        self._reading: tuple[Snapshot, BatchColumns, Plan]  # one value, as the prefetch thread has no lock
+        self._returns: ReturnsToGo | None = None
+        self._revision = storage.revision  # that the returns are of
+        self._timed: Offsets | None = None if options.delta_timestamps else {}
+
+    def follow(self) -> StepRanges:
+        """Catch up with the last commit, and return the selected steps. Options that do not fit them are refused."""
+        storage = self._storage
+        ranges = storage.refresh()
+        reading, unsampled = self._followed
+        if reading is not storage.reading or unsampled != len(storage.unsampled):
+            snapshot, source = reading = storage.reading
+            if snapshot.files:
+                self._reading = snapshot, *self._plan(snapshot, source.columns)
+            self._followed = reading, len(storage.unsampled)
+        return ranges
+
+    def read(self, pick: Pick) -> Columns:
+        snapshot, source, plan = self._reading
+        return gather(snapshot, source, pick, plan)
+
+    def _plan(self, snapshot: Snapshot, columns: dict[Key, Column]) -> tuple[BatchColumns, Plan]:
+        options = self._options
+        relabelling = Relabelling(options.hindsight, columns) if options.hindsight else None
+        if options.returns_to_go:
+            columns = columns | {RETURN_TO_GO: self._returns_to_go(snapshot, columns)}
+        if self._timed is None:
+            self._timed = in_steps(options.delta_timestamps or {}, self._storage.folder.metadata.get("fps"))
+        offsets = by_column([*(options.offsets or {}).items(), *self._timed.items()], columns)
+        if options.n_step > 1 and (outcomes := [key for key in offsets if key[0] == "next"]):
+            raise ConfigError(f"n_step moves '{key_name(outcomes[0])}' already, so it cannot have offsets too.")
+        sampled = {key: column for key, column in columns.items() if key not in self._storage.unsampled}
+        in_place, shifted = shift(sampled, offsets, options.frame_stack, options.action_chunk)
+        return in_place, Plan(True, options.n_step, options.gamma, shifted, relabelling)
+
+    def _returns_to_go(self, snapshot: Snapshot, columns: dict[Key, Column]) -> Column:
+        storage = self._storage
+        if REWARD not in columns:
+            raise ConfigError("returns_to_go needs rewards, and this data has none. Load it with final_reward=1.")
+        if self._returns is None or self._revision != storage.revision:
+            self._returns, self._revision = ReturnsToGo(self._options.gamma, storage.folder.capacity), storage.revision
+        return self._returns.catch_up(snapshot, columns[REWARD])

@@ -63,7 +63,7 @@ def test_everything_that_reads_sees_the_small_frames_and_never_the_large_ones(re
     mix = lr.Mix([small, small.view("success"), small.split(0.4)[0]])
     for source in (mix, small.view(sampler=lr.WindowSampler(3)), small.view(batch_size=12, prefetch=2)):
         batch = source.sample(12).reshape(-1)
-        assert_same(batch, expected[batch["index"]])
+        assert_same(batch, expected.exclude("collector")[batch["index"]])
     assert small.view(frame_stack=2).sample(5)[IMAGE].shape == (5, 2, 3, 3, 4)
     assert_same(
         small.view(crop=[0, 1, 2, 2])[:], resized(resized(expected, None, [0, 1, 2, 2]), None, [0, 1, 2, 2], WRIST)

@@ -21,10 +21,10 @@ import torch
 import lerobot_rl as lr
 from lerobot_rl.emulator.bus import Faults, VirtualBus
 from lerobot_rl.errors import RobotError
-from lerobot_rl.robot.kinds import ARMS, IDS
+from lerobot_rl.robot.kinds import ARMS
 from lerobot_rl.robot.metronome import Metronome
 from lerobot_rl.robot.servos.bus import Bus
-from tests.robot.lines import count_wrong_readings
+from tests.robot.lines import IDS, count_wrong_readings
 
 COMMAND = [sys.executable, "-c", "import sys; from lerobot_rl.cli.main import main; sys.exit(main())"]
 ABSENT = 9  # no motor has this id
@@ -43,7 +43,7 @@ def emulator(*options):
 def faults(cycles=10_000):
     for arm in ("so101", "koch"):
         spoiled = Faults(drop=0.0125, corrupt=0.0125, echo=0.0125, late=0.0125)
-        with VirtualBus(arm, faults=spoiled) as line, Bus(line.port, ARMS[arm].protocol) as bus:
+        with VirtualBus(arm, ideal=True, faults=spoiled) as line, Bus(line.port, ARMS[arm].protocol) as bus:
             wrong = count_wrong_readings(line, bus, cycles)  # a read that gave up would raise
         print(f"{bus.protocol.name}: {wrong} wrong in {cycles:,} cycles, {bus.retries:,} retries, {dict(line.mishaps)}")
 
@@ -101,7 +101,7 @@ def timed(action):
 def cycle(cycles=2000):
     """Read six positions and write six goals. A pseudo-terminal has no baud rate, so this is software's share."""
     for arm in ("so101", "koch"):
-        with emulator(f"arm={arm}", "scene=false") as port:
+        with emulator(f"arm={arm}", "scene=false", "ideal=true") as port:
             for name, make in {"ours": our_cycle, "maker's SDK": their_cycle}.items():
                 with contextlib.ExitStack() as stack:
                     once, silence = make(arm, port, stack)

@@ -1,6 +1,7 @@
 """Files and folders that appear whole or not at all, even across a power loss."""
 
 import contextlib
+import errno
 import fcntl
 import glob
 import json
@@ -64,7 +65,12 @@ def file_state(path: Path) -> list[int]:
 def sync(descriptor: int) -> None:
     """Return once the file's contents are on the medium."""
     if sys.platform == "darwin":
-        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # there, fsync stops at the drive's cache
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # there, fsync stops at the drive's cache
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY):
+                raise
+            os.fsync(descriptor)  # the most that a file system such as SMB or exFAT offers
     else:
         os.fdatasync(descriptor)
 

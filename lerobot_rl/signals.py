@@ -1,4 +1,4 @@
-"""Stopping at a safe point when a signal comes."""
+"""Stopping at a safe point when a signal comes, and knowing afterwards that one did."""
 
 import contextlib
 import signal
@@ -8,6 +8,9 @@ from types import FrameType
 from typing import Any, Self
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
+_received: list[int] = []
+_signalled: set["StopRequest"] = set()  # those whose `with` is still running
 
 
 class StopRequest:
@@ -34,6 +37,7 @@ class StopRequest:
     def __exit__(self, *exception: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
+        _signalled.discard(self)
 
     @contextlib.contextmanager
     def at_once(self) -> Iterator[None]:
@@ -45,6 +49,37 @@ class StopRequest:
             self._at_once = False
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
+        _received.append(number)
+        _signalled.add(self)
         urgent, self._requested = self._requested or self._at_once, True
         if urgent:
             raise KeyboardInterrupt
+
+
+def stop_requested() -> bool:
+    """Whether a signal has come to a `StopRequest`, whose owner is now on its way out."""
+    return bool(_signalled)
+
+
+def received() -> int:
+    """How many signals have come since the last `carry_on`, to a `StopRequest` or under `watch`."""
+    return len(_received)
+
+
+def carry_on() -> None:
+    """Forget the signals that the program has outlived."""
+    if not stop_requested():
+        _received.clear()
+
+
+def watch() -> None:
+    """Count signals that nobody handles, and make all of them raise as Ctrl-C does, so that cleaning up happens."""
+    if threading.current_thread() is threading.main_thread():
+        for number in _SIGNALS:
+            if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
+                signal.signal(number, _interrupt)
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    _received.append(number)
+    raise KeyboardInterrupt

@@ -23,9 +23,11 @@ COMMANDS = {
     "convert": "turn datasets into a buffer, an xArm pickle or a LeRobotDataset",
     "repair": "copy the sound episodes out of a damaged buffer",
     "scan": "list the serial ports, or the servos on one",
+    "ids": "give new servos their ids, one at a time",
     "calibrate": "calibrate an arm by moving it by hand",
     "workspace": "record the box in which an arm's gripper may move",
     "preview": "save a picture of what the cameras see, with their crops",
+    "teleoperate": "drive an arm by hand, and record nothing",
     "replay": "play a recorded episode again on an arm",
     "emulate": "serve an emulated arm, for when you have none",
     "doctor": "check rendering, video, extras, devices and serial ports",
@@ -36,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     _never_fail_to_print()
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if name in ("-h", "--help"):
-        listing = "\n".join(f"  {command:<11}{summary}" for command, summary in COMMANDS.items())
+        listing = "\n".join(f"  {command:<13}{summary}" for command, summary in COMMANDS.items())
         print(f"usage: lerobot-rl COMMAND [PATH …] [option=value …]\n\n{listing}\n\nCOMMAND --help lists its options.")
         return 0
     if name == "--version":

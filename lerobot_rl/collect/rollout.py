@@ -12,7 +12,7 @@ from torchrl.envs import EnvBase
 
 from lerobot_rl.collect.episodes import EpisodeBuilder
 from lerobot_rl.collect.policies import Policy, PolicyCaller, check_policy, check_suits
-from lerobot_rl.envs.traits import meaning_of, of_members
+from lerobot_rl.envs.traits import is_hardware, meaning_of, of_members
 from lerobot_rl.episode import DONE, Key, as_key
 from lerobot_rl.errors import ConfigError, check_count
 from lerobot_rl.replay.buffer import ExperienceReplay
@@ -49,7 +49,7 @@ def rollout(
 
     The env is never reset or stepped ahead of what has been asked for. With a `seed`, episode i starts the same way
     at any batch size, and torch's global random state is left as it was. `max_steps` cuts episodes as truncated.
-    Once `stop()` is true, so are the episodes under way, and no other begins.
+    Once `stop()` is true, so are the episodes under way, and no other begins. Hardware takes no further step.
 
     A policy is any function from a step's TensorDict to that with an `action`; `keep` names its other outputs to store.
     The step has `is_init` at an episode's start, and `handed_back` after each step that an operator drove. At both
@@ -141,6 +141,7 @@ class _Loop:
     keep: list[Key]
     replay: ReplayBuffer | None
     frames: bool
+    operator_left: bool = False
 
     def episodes(self, count: int | None, seed: int | None) -> Iterator[TensorDictBase]:
         """A wave is one episode in each member of the env's batch, as {member: the episode's number}."""
@@ -158,10 +159,10 @@ class _Loop:
                 finished |= {member: episode for member, episode in played.items() if episode is not None}
                 for number in wave.values():
                     getattr(self.watch, "discard", lambda number: None)(number)
-                if error or self.stopped():
+                if error or self.operator_left or self.stopped():
                     break
             yield from _then_raise([finished[member] for member in sorted(finished)], error)
-            if any(map(operator_stopped, finished.values())):
+            if self.operator_left:
                 return
 
     def _play(self, running: dict[int, int]) -> tuple[dict[int, TensorDictBase | None], BaseException | None]:
@@ -170,17 +171,21 @@ class _Loop:
         policy = PolicyCaller(self.policy, env, self.keep)
         builder = EpisodeBuilder(env, self.keep, self.replay, self.frames)
         now, taken_over, error = env.reset(), None, None
+        moves_things = is_hardware(env)
         builder.begin(now)
         try:
             if watch:
                 watch(running)
             while running:
                 now = policy(now, taken_over)
+                if moves_things and self.stopped():  # which may have come during the reset, or the policy's call
+                    break
                 if len(running) < env.batch_size.numel():  # an env whose episode is over is left alone
                     now["_step"] = torch.tensor([member in running for member in range(len(now))])
                 step = env.step(now)
                 is_cut = len(builder) + 1 == self.max_steps or self.stopped()
                 taken_over = builder.add(step, list(running), is_cut)
+                self.operator_left |= _reported(step, _STOP)
                 if watch:
                     watch(running)
                 done = step[DONE].reshape(-1).tolist()
@@ -190,6 +195,8 @@ class _Loop:
             if not len(builder):
                 raise
             error = caught
+        if not len(builder):
+            return {}, None
         try:
             return builder.finish(), error
         except KeyboardInterrupt as interrupt:  # a second signal tends to come just after the first ended the episode

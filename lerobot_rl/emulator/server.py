@@ -5,6 +5,7 @@ import json
 import selectors
 import socket
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,27 +13,30 @@ import numpy as np
 
 from lerobot_rl import durable
 from lerobot_rl.emulator.bus import Faults, VirtualBus
+from lerobot_rl.emulator.shafts import Mechanism
 from lerobot_rl.envs.rendering import choose_backend
-from lerobot_rl.errors import LeRobotRLError, RobotError, check_count
+from lerobot_rl.errors import LeRobotRLError, RobotError, check_number
+from lerobot_rl.frames.resize import check_size
 from lerobot_rl.robot import homing
-from lerobot_rl.robot.calibration import write_calibration
+from lerobot_rl.robot.calibration import SHUT, write_calibration
 from lerobot_rl.robot.emulator_client import EmulatorClient, is_private, socket_path
-from lerobot_rl.robot.kinds import arm_kind
 from lerobot_rl.robot.servos.bus import Bus
-from lerobot_rl.robot.servos.feetech import FEETECH
 
-_END_STOPS = [[-1.9, 1.9], [-1.7, 1.7], [-1.6, 1.6], [-1.6, 1.6], [-2.7, 2.7], [-0.175, 1.745]]  # without a scene
+CAMERA_LATENCY, CAMERA_NOISE = 0.06, 2.0  # seconds, and levels of 255. Both are guesses.
+
+_TRAVEL = {"shoulder_pan": 1.9, "shoulder_lift": 1.7, "wrist_roll": 2.95}  # radians each way, without a scene
+_OTHER_TRAVEL, _WIDE_OPEN = 1.6, 1.745
 
 
 class Emulator(VirtualBus):
-    """Runs in real time, in threads of this process, from when it is made until it is closed.
+    """Runs in threads of this process, from when it is made until it is closed. It takes the options of `VirtualBus`.
 
-    Its servos start as they leave the factory, so it needs calibrating as a real arm does. An `EmulatorClient` reaches
-    its cameras, moves the limp arm, puts the cube back, and says whether that has been lifted.
+    It needs calibrating, as a real arm does. An `EmulatorClient` reaches its cameras, moves the limp arm, puts the cube
+    back, and says whether that has been lifted.
 
     Args:
-        scene: Put the simulated SO-101, a cube and two cameras behind Feetech servos. Otherwise they turn freely.
-        image_size: The side of the cameras' frames.
+        scene: Put the simulated SO-101, a cube and two cameras behind an SO arm's servos. Otherwise they turn freely.
+        image_size: The side of the cameras' frames, or their height and width.
     """
 
     def __init__(
@@ -40,18 +44,24 @@ class Emulator(VirtualBus):
         arm: str = "so101",
         *,
         scene: bool = True,
-        image_size: int = 64,
+        image_size: int | Sequence[int] = 64,
+        camera_latency: float = CAMERA_LATENCY,
+        camera_noise: float = CAMERA_NOISE,
         faults: Faults | None = None,
         seed: int = 0,
+        **options: Any,
     ) -> None:
-        self._kind = arm_kind(arm)
-        self._scene = None
-        if scene and self._kind.protocol is FEETECH:
-            choose_backend()
-            from lerobot_rl.emulator.scene import LiveScene  # only now may MuJoCo be imported
-
-            self._scene = LiveScene(check_count("image_size", image_size))
-        super().__init__(arm, self._scene, faults=faults, seed=seed)
+        self._wants_scene = scene
+        self._optics = (
+            check_size(image_size, "image_size"),
+            check_number("camera_latency", camera_latency, least=0, most=5),
+            check_number("camera_noise", camera_noise, least=0, most=255),
+            seed,
+        )
+        self._scene: Any = None
+        self._webcams: Any = None
+        self._hand: socket.socket | None = None  # the client that holds the arm
+        super().__init__(arm, faults=faults, seed=seed, **options)
         self._address = socket_path(self.port)
         with durable.disk_errors(f"create {self._address}"):
             self._address.parent.mkdir(mode=0o700, exist_ok=True)
@@ -66,9 +76,10 @@ class Emulator(VirtualBus):
         """Do what `lerobot-rl calibrate` does, unattended. Returns the file's path, for `calibration=`."""
         client = EmulatorClient.at(self.port)
         assert client
-        with contextlib.closing(client), Bus(self.port, self._kind.protocol, timeout=0.5) as bus:
-            calibration = homing.measure(bus, self._kind, client.guide([np.zeros(6)]), client.sweep())
-            homing.store(bus, self._kind, calibration)
+        with contextlib.closing(client), Bus(self.port, self.kind.protocol, timeout=0.5) as bus:
+            calibration = homing.measure(bus, self.kind, client.guide([np.zeros(len(self.servos))]), client.sweep())
+            homing.store(bus, self.kind, calibration)
+            client.lay_down()
         write_calibration(Path(path), calibration)
         return str(path)
 
@@ -77,6 +88,27 @@ class Emulator(VirtualBus):
             self._address.unlink(missing_ok=True)
             super().close()
             self._attendant.join()
+
+    def _make_mechanism(self) -> Mechanism:
+        if not (self._wants_scene and self.kind.fits_so101):
+            return super()._make_mechanism()
+        choose_backend()
+        from lerobot_rl.emulator.scene import LiveScene  # only now may MuJoCo be imported
+        from lerobot_rl.emulator.webcams import Webcams
+
+        size, latency, noise, seed = self._optics
+        self._scene = LiveScene(list(self.servos.values()), self.ideal)
+        if rest := self._resting_pose():
+            self._scene.pose(np.array(rest))
+        if self.ideal:
+            latency = noise = 0
+        self._webcams = Webcams(self._scene, size, latency, noise, seed)
+        return self._scene
+
+    def _tick(self, seconds: float) -> None:
+        super()._tick(seconds)
+        if self._webcams:
+            self._webcams.note(self.time)
 
     def _attend(self) -> None:
         """One thread serves every client, because OpenGL belongs to one."""
@@ -90,10 +122,12 @@ class Emulator(VirtualBus):
                     elif not self._converse(connection):
                         selector.unregister(connection)
                         connection.close()
+                        if connection is self._hand and self._scene:
+                            self._scene.held = False
             for key in selector.get_map().values():
                 key.fileobj.close()  # type: ignore[union-attr]
-        if self._scene:
-            self._scene.close()
+        if self._webcams:
+            self._webcams.close()
 
     def _converse(self, connection: socket.socket) -> bool:
         """Answer what has been asked. False once the other end has gone, or makes no sense."""
@@ -101,7 +135,7 @@ class Emulator(VirtualBus):
             lines = connection.recv(65536).splitlines()
             for line in lines:
                 try:
-                    answer = self._perform(**json.loads(line))
+                    answer = self._perform(connection, **json.loads(line))
                 except LeRobotRLError as error:
                     answer = {"error": str(error)}
                 pixels = answer.pop("pixels", b"")
@@ -110,25 +144,52 @@ class Emulator(VirtualBus):
             return False
         return bool(lines)
 
-    def _perform(self, request: str, angles: Any = None, camera: str = "", seed: int = 0) -> dict[str, Any]:
-        scene = self._scene
+    def _perform(self, client: socket.socket, request: str, **given: Any) -> dict[str, Any]:
+        if request == "frame":
+            return self._frame(**given)
         with self.lock:
             self.advance()
-            if request == "limits":
-                return {"limits": scene.limits.tolist() if scene else _END_STOPS}
-            if request == "pose":
-                if any(servo["torque"] for servo in self.servos.values()):
-                    raise RobotError(f"The arm on {self.port} cannot be moved by hand while its torque is on.")
-                self.mechanism.angles[:] = angles
-                return {}
-            if scene is None:
-                if request == "frame":
-                    raise RobotError(f"The emulator at {self.port} has no scene, and so no cameras.")
-                return {}
-            if request == "place_cube":
-                scene.place_cube(seed)
-            if request != "frame":
-                return scene.report()
-            moment = scene.moment()
-        frame = scene.photograph(camera, moment)  # outside the lock, so that the servos go on answering
-        return {"side": len(frame), "pixels": frame.tobytes()}
+            match request:
+                case "clock":
+                    if self.lockstep:
+                        self.run(check_number("seconds", given.get("seconds", 0), least=0))
+                    return {"lockstep": self.lockstep, "time": self.time}
+                case "limits":
+                    return {"limits": self._end_stops(), "rest": self._resting_pose()}
+                case "pose":
+                    self._pose(client, **given)
+                case "connect":
+                    self.connect_only(**given)
+                case "place_cube" if self._scene:
+                    self._scene.place_cube(**given)
+            return self._scene.report() if self._scene else {}
+
+    def _end_stops(self) -> list[list[float]]:
+        if self._scene:
+            return self._scene.limits.tolist()
+        travel = [_TRAVEL.get(joint, _OTHER_TRAVEL) for joint in self.kind.joints[:-1]]
+        return [*([-each, each] for each in travel), [SHUT, _WIDE_OPEN]]
+
+    def _resting_pose(self) -> list[float] | None:
+        """None if the arm stays wherever it is left."""
+        if self.ideal or not self._scene:
+            return None
+        return [(self.kind.rest or {}).get(joint, 0.0) for joint in self.kind.joints]
+
+    def _pose(self, client: socket.socket, angles: list[float]) -> None:
+        if any(servo["torque"] for servo in self.servos.values()):
+            raise RobotError(f"The arm on {self.port} cannot be moved by hand while its torque is on.")
+        if self._scene:
+            self._scene.pose(np.array(angles))
+            self._scene.held, self._hand = True, client
+        else:
+            self.mechanism.angles[:] = angles
+
+    def _frame(self, camera: str) -> dict[str, Any]:
+        if self._webcams is None:
+            raise RobotError(f"The emulator at {self.port} has no scene, and so no cameras.")
+        with self.lock:
+            self.advance()
+            moment = self._webcams.moment()
+        frame = self._webcams.photograph(camera, moment)  # outside the lock, so that the servos go on answering
+        return {"height": frame.shape[0], "width": frame.shape[1], "pixels": frame.tobytes()}

@@ -25,7 +25,7 @@ OWN_ENVS = {
 TELEOPERATORS = {
     "keyboard": "teleop.devices:KeyboardTeleop",
     "gamepad": "teleop.devices:GamepadTeleop",
-    "leader": "teleop.devices:LeaderTeleop",
+    "leader": "teleop.leader:LeaderTeleop",
     "scripted": "teleop.scripted:ScriptedTeleop",
 }
 

@@ -2,35 +2,46 @@
 
 import contextlib
 import logging
-import signal
-import threading
-from typing import Any, Self
+import time
+from typing import Self
 
 import numpy as np
 
+from lerobot_rl import signals
 from lerobot_rl.durable import PathLike
-from lerobot_rl.errors import RobotError, SchemaError, check_number
+from lerobot_rl.errors import ConfigError, RobotError, SchemaError, check_count, check_number
+from lerobot_rl.robot import settings
 from lerobot_rl.robot.calibration import Scale, calibration_path, read_calibration
+from lerobot_rl.robot.effort import Effort
 from lerobot_rl.robot.homing import stored_settings
-from lerobot_rl.robot.kinds import JOINTS, arm_kind
+from lerobot_rl.robot.kinds import arm_kind
+from lerobot_rl.robot.metronome import Clock
 from lerobot_rl.robot.servos.bus import BAUD_RATE, TIMEOUT, Bus, MotorAlarm
-from lerobot_rl.robot.servos.dynamixel import MULTI_TURN_MODES
-from lerobot_rl.robot.servos.packets import TICKS
+from lerobot_rl.robot.servos.feetech import FEETECH
+from lerobot_rl.robot.servos.packets import OVERLOAD, TICKS
 
 log = logging.getLogger(__name__)
 
 _OVERTRAVEL = 0.1  # radians by which a limp joint may rest beyond its calibrated range
-_GRIP = 500  # thousandths of full torque, since a gripper stalls whenever it holds something
-_FATAL_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_STILL = 0.1  # radians a second
+_LEAST_INTERVAL = 0.005  # seconds between two readings from which a speed is taken
+
+# A servo pushes in proportion to its goal's lead. These are an STS3215's at P = 16 and 5 V.
+_LEAD = 0.2  # radians: about half its effort, which holds up an outstretched arm, and is short of an overload
+_LAG = 0.1  # seconds by which it trails a moving goal
+_GRIP_LEAD = 0.9  # the gripper is held back by `Effort`
 
 
 class Arm:
     """Opening it only reads. It moves between `power_on` and `release`, and closing it releases it.
 
     Attributes:
-        limits: `[6, 2]`, each joint's calibrated range.
-        position: `[6]`, as last read.
-        goal: `[6]`, as last sent.
+        limits: `[N, 2]`, each joint's calibrated range.
+        position, speed: `[N]`, as last read. The speed is the mean since the reading before.
+        read_at: When that was, by `clock`.
+        goal: `[N]`, as last sent.
+        stalled: `[N]`, the seconds for which each joint has stood still at the end of its leash.
+        lag: About how many seconds a joint takes to follow its goal.
     """
 
     def __init__(
@@ -43,17 +54,31 @@ class Arm:
         baud_rate: int = BAUD_RATE,
         timeout: float = TIMEOUT,
         max_temperature: float = 65,
+        p_gain: int | None = None,
+        clock: Clock = time,
     ) -> None:
         self.powered = False
-        self._kind = arm_kind(arm)
+        self.kind, self.clock = arm_kind(arm), clock
         self._max_temperature = check_number("max_temperature", max_temperature, above=0)
-        self._path = calibration_path(calibration, self._kind, leader=leader)
-        self._calibration = read_calibration(self._path)
+        self._settings = [dict(motor.settings) for motor in self.kind.motors.values()]
+        if p_gain is not None:
+            if self.kind.protocol is not FEETECH or check_count("p_gain", p_gain) > 254:
+                raise ConfigError(f"p_gain is for Feetech servos, and from 1 to 254; not {p_gain} on the {arm} arm.")
+            self._settings = [each | {"p_gain": p_gain} for each in self._settings]
+        self._path = calibration_path(calibration, self.kind, leader=leader)
+        self._calibration = read_calibration(self._path, self.kind)
         self._ids = [joint.id for joint in self._calibration.values()]
-        self._scale = Scale(self._calibration, self._kind)
+        self._scale = Scale(self._calibration, self.kind)
         self.limits = self._scale.limits
-        names = dict(zip(self._ids, JOINTS, strict=True))
-        self.bus = Bus(port, self._kind.protocol, baud_rate=baud_rate, names=names, timeout=timeout)
+        self.lag, self._lead = _LAG, np.append(np.full(len(self._ids) - 1, _LEAD), _GRIP_LEAD)
+        self.speed = self.stalled = np.zeros(len(self._ids))
+        self._earlier: tuple[float, np.ndarray] | None = None
+
+        names = dict(zip(self._ids, self.kind.joints, strict=True))
+        self.bus = Bus(port, self.kind.protocol, baud_rate=baud_rate, names=names, timeout=timeout)
+        if self.kind.protocol is FEETECH:  # whose gripper, once overloaded, goes on holding with less force
+            self.bus.warnings[self._ids[-1]] |= OVERLOAD
+        self.effort = Effort(self.bus, self._ids)
         try:
             self._check_calibration()
             self.goal = self.read()
@@ -64,61 +89,103 @@ class Arm:
     def read(self) -> np.ndarray:
         ticks = np.array(self.bus.sync_read(self._ids, "position"))
         if not self.powered:  # a multi-turn servo wakes up a whole turn away if its encoder has wrapped
-            turns = np.rint((ticks - self._scale.ranges.mean(axis=1)) / TICKS).astype(int)
-            self._turns = TICKS * turns * np.isin(self._kind.modes, MULTI_TURN_MODES)
-        self.position = self._scale.to_radians(ticks - self._turns)
+            self._turns = TICKS * np.rint((ticks - self._scale.ranges.mean(axis=1)) / TICKS).astype(int)
+        self.position, now = self._scale.to_radians(ticks - self._turns), self.clock.monotonic()
+        self.read_at = now
+        if self._earlier is None:
+            self._earlier = now, self.position
+        elif (interval := now - self._earlier[0]) >= _LEAST_INTERVAL:
+            self.speed = (self.position - self._earlier[1]) / interval
+            straining = (np.abs(self.goal - self.position) > 0.95 * self._lead) & (np.abs(self.speed) < _STILL)
+            self.stalled = np.where(straining & self.powered, self.stalled + min(interval, _LAG), 0.0)
+            self._earlier = now, self.position
         return self.position
 
-    def check_temperature(self) -> None:
-        """Raise before the servos' own protection would let the arm drop unannounced."""
+    def check_health(self) -> None:
+        """Raise if a servo has let go, and before its own protection against heat would make it."""
         for motor, degrees in zip(self._ids, self.bus.sync_read(self._ids, "temperature"), strict=True):
             # Asking again, because a servo now and then reports one absurd temperature.
             if degrees > self._max_temperature and self.bus.read(motor, "temperature") > self._max_temperature:
                 limit = f"the limit of {self._max_temperature:g} °C"
                 raise MotorAlarm(f"{self.bus.describe(motor)} is at {degrees} °C, over {limit}. Let it cool.")
+        if self.powered and not all(torques := self._read_all("torque")):
+            limp = self.bus.describe(self._ids[torques.index(0)])
+            raise MotorAlarm(f"{limp} has turned its torque off, as after a loss of power. Check the supply.")
 
     def power_on(self) -> None:
         """Hold the arm where it is. Each goal is confirmed before its torque comes on, so no stale one is obeyed."""
         if self.powered:
             return
-        self.check_temperature()
-        for motor, mode, present in zip(self._ids, self._kind.modes, self._read_all("mode"), strict=True):
-            if present != mode:
-                self.bus.write(motor, "torque", 0)
-                self.bus.write(motor, "mode", mode)
+        self.check_health()
+        for motor, wanted in zip(self._ids, self._settings, strict=True):
+            settings.update(self.bus, motor, wanted)
+        if self.kind.protocol is FEETECH:
+            gain, volts = self._settings[0]["p_gain"] / 16, max(self._read_all("voltage")) / 10
+            self._lead[:-1], self.lag = _LEAD / gain, _LAG / gain / max(volts / 5, 1)
         position = self.read()
-        self.goal = position.clip(*self.limits.T)
-        for motor, beyond in zip(self._ids, np.abs(position - self.goal), strict=True):
+        for motor, beyond in zip(self._ids, np.abs(position - position.clip(*self.limits.T)), strict=True):
             if beyond > _OVERTRAVEL:
                 raise RobotError(
                     f"{self.bus.describe(motor)} is {np.degrees(beyond):.0f}° outside its calibrated range, and would "
                     "jump. Move it back by hand, or calibrate again."
                 )
-        if "torque_limit" in self.bus.protocol.registers:
-            self.bus.write(self._ids[-1], "torque_limit", _GRIP)
+        # A joint that was left holding keeps its goal, or it would sink by its droop each time that it is taken up.
+        held = self._scale.to_radians(np.array(self._read_all("goal")) - self._turns)
+        holding = np.array(self._read_all("torque"), bool) & (np.abs(held - position) <= self._lead)
+        self.goal = np.where(holding, held, position).clip(*self.limits.T)
         self.powered = True
-        _unwind_on_signals()
+        signals.watch()
         for motor, ticks in self._goal_ticks().items():
             self.bus.write(motor, "goal", ticks)
+        self.effort.restore()
+        for motor in self._ids:
             self.bus.write(motor, "torque", 1)
 
+    def leash(self) -> tuple[np.ndarray, np.ndarray]:
+        """The lowest and highest goals that the measured pose allows.
+
+        A goal may lead by enough to carry the joint's load, and by more only as far as the joint is seen to follow. So
+        a joint that is blocked is not driven ever harder, and has no leap to make when it is freed.
+        """
+        following = self.speed * 2 * _LAG
+        return (
+            self.position - self._lead + np.minimum(following, 0),
+            self.position + self._lead + np.maximum(following, 0),
+        )
+
+    def allowed(self, goal: np.ndarray, max_step: np.ndarray) -> np.ndarray:
+        """The nearest goal within the leash, as far as `max_step` from the last goal and the limits permit."""
+        return goal.clip(*self.leash()).clip(self.goal - max_step, self.goal + max_step).clip(*self.limits.T)
+
     def move(self, goal: np.ndarray, max_step: np.ndarray) -> None:
-        """Send `[6]` goals, kept within `max_step` of the last reading and within the limits."""
+        """Send `[N]` goals, kept within the limits and `max_step` of the last, and no further beyond the leash."""
         if not self.powered:
             raise RobotError(f"The arm on {self.bus.port.path} is switched off. Reset the env first.")
         if goal.shape != self.position.shape or not np.isfinite(goal).all():
-            raise SchemaError(f"A goal must be {len(JOINTS)} finite angles, not {goal.tolist()}.")
-        self.goal = goal.clip(self.position - max_step, self.position + max_step).clip(*self.limits.T)
+            raise SchemaError(f"A goal must be {len(self._ids)} finite angles, not {goal.tolist()}.")
+        allowed = self.allowed(goal, max_step)
+        self.goal = goal.clip(np.minimum(allowed, self.goal), np.maximum(allowed, self.goal))
         self.bus.sync_write("goal", self._goal_ticks())
+        self.effort.watch_grip(self.goal[-1] - self.position[-1], self.speed[-1], self.clock.monotonic())
+
+    def halt(self) -> None:
+        """Give up the way to the last goal. The gripper keeps what it holds."""
+        goal = self.read().copy()
+        if self.effort.is_gripping:
+            goal[-1] = self.goal[-1]
+        self.move(goal, np.full(len(goal), np.inf))
 
     def release(self) -> None:
         """Turn all torque off. Where that cannot be confirmed it warns, so as not to hide the error that led here."""
+        was_powered = self.powered
         try:
             # One packet for all comes first, in case a further signal cuts the rest short.
             self.bus.sync_write("torque", dict.fromkeys(self._ids, 0))
             for motor, on in zip(self._ids, self._read_all("torque"), strict=True):
                 if on:
                     self.bus.write(motor, "torque", 0)
+            if was_powered:
+                self.effort.restore()
         except RobotError:
             with contextlib.suppress(RobotError):
                 self.bus.sync_write("torque", dict.fromkeys(self._ids, 0))
@@ -149,22 +216,10 @@ class Arm:
     def _check_calibration(self) -> None:
         expected = [stored_settings(joint) for joint in self._calibration.values()]
         for name in expected[0]:
-            for motor, settings, value in zip(self._ids, expected, self._read_all(name), strict=True):
-                if value != settings[name]:
+            for motor, stored, value in zip(self._ids, expected, self._read_all(name), strict=True):
+                if value != stored[name]:
                     raise RobotError(
-                        f"{self.bus.describe(motor)} has {name} {value}, but {self._path} says {settings[name]}. If "
+                        f"{self.bus.describe(motor)} has {name} {value}, but {self._path} says {stored[name]}. If "
                         "that file is this arm's, write it to the servos: `lerobot-rl calibrate restore=true`, with "
                         "the same port and calibration. Otherwise check the port, or calibrate."
                     )
-
-
-def _unwind_on_signals() -> None:
-    """Make signals that would end the process on the spot raise as Ctrl-C does, so that the arm is released."""
-
-    def interrupt(*_: Any) -> None:
-        raise KeyboardInterrupt
-
-    if threading.current_thread() is threading.main_thread():
-        for number in _FATAL_SIGNALS:
-            if signal.getsignal(number) == signal.SIG_DFL:
-                signal.signal(number, interrupt)

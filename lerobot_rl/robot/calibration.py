@@ -10,7 +10,7 @@ import numpy as np
 
 from lerobot_rl import durable
 from lerobot_rl.errors import ConfigError
-from lerobot_rl.robot.kinds import JOINTS, ArmKind
+from lerobot_rl.robot.kinds import ArmKind
 from lerobot_rl.robot.servos.packets import TICKS
 
 RADIANS_PER_TICK = math.tau / (TICKS - 1)  # as LeRobot has it
@@ -27,14 +27,14 @@ class JointCalibration(NamedTuple):
 
 
 Calibration = dict[str, JointCalibration]
-"""In the order of `JOINTS`."""
+"""In the order of the arm's joints."""
 
 
 class Scale:
-    """Converts between `[6]` ticks and radians. Zero is the middle of a joint's range; a shut gripper is at `SHUT`.
+    """Converts between `[N]` ticks and radians. Zero is the middle of a joint's range; a shut gripper is at `SHUT`.
 
     Attributes:
-        limits: `[6, 2]`, the calibrated range in radians.
+        limits: `[N, 2]`, the calibrated range in radians.
     """
 
     def __init__(self, calibration: Calibration, kind: ArmKind) -> None:
@@ -73,7 +73,7 @@ def calibration_path(name: durable.PathLike | None, kind: ArmKind, *, leader: bo
     return known.get(chosen, folders[0] / f"{chosen}.json")
 
 
-def read_calibration(path: Path) -> Calibration:
+def read_calibration(path: Path, kind: ArmKind) -> Calibration:
     if not path.is_file():
         raise ConfigError(f"There is no calibration at {path}. Make one with `lerobot-rl calibrate port=PORT`.")
     entries = lower_keys(durable.read_json(path))
@@ -82,10 +82,11 @@ def read_calibration(path: Path) -> Calibration:
             f"{path} is in LeRobot's legacy form, which does not record the joints' ranges and so cannot be converted. "
             "Calibrate again with `lerobot-rl calibrate port=PORT`, under a new name."
         )
-    if set(entries) != set(JOINTS):
-        raise ConfigError(f"{path} must calibrate {', '.join(JOINTS)}, but has {', '.join(entries) or 'no joints'}.")
-    calibration = {joint: _joint(lower_keys(entries[joint]), f"{path}: '{joint}'") for joint in JOINTS}
-    if len({joint.id for joint in calibration.values()}) < len(JOINTS):
+    joints = kind.joints
+    if set(entries) != set(joints):
+        raise ConfigError(f"{path} must calibrate {', '.join(joints)}, but has {', '.join(entries) or 'no joints'}.")
+    calibration = {joint: _joint(lower_keys(entries[joint]), f"{path}: '{joint}'") for joint in joints}
+    if len({joint.id for joint in calibration.values()}) < len(joints):
         raise ConfigError(f"{path} gives two joints the same id.")
     return calibration
 

@@ -1,81 +1,41 @@
 """Cameras that are read, cropped and resized in the background, so that a control loop only picks up the result."""
 
-import contextlib
-import fcntl
-import subprocess
-import sys
-import tempfile
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, Protocol
 
-import imageio_ffmpeg
 import numpy as np
 from PIL import Image, ImageDraw
 
-from lerobot_rl.errors import ConfigError, LeRobotRLError, RobotError, check_count, check_number, suggestion
+from lerobot_rl.errors import (
+    ConfigError,
+    LeRobotRLError,
+    RobotError,
+    check_count,
+    check_known,
+    check_number,
+    spelled,
+    suggestion,
+)
 from lerobot_rl.frames.resize import check_size, resize_frames
+from lerobot_rl.robot.capture import Capture, Mode
 from lerobot_rl.robot.emulator_client import EmulatedCapture
 
 _STARTUP = 30.0  # seconds to wait for a first frame
 _PREVIEW = 360  # pixels
-_CONTAINERS = "mov,matroska,avi"  # no playlists, which could name other files or addresses
+_FORMATS = {"mjpg": "mjpeg", "yuyv": "yuyv422", "yuy2": "yuyv422"}  # ffmpeg's names for what V4L2 and OpenCV say
 
 
 class FrameSource(Protocol):
-    def grab(self) -> Image.Image:
-        """Wait for the next frame."""
+    on_demand: bool
+    """Whether it has no pace of its own, and is to be asked only when a frame is needed."""
+
+    def grab(self) -> tuple[Image.Image, float]:
+        """Wait for the next frame. It comes with the `time.monotonic` at which it was taken."""
 
     def close(self) -> None:
         """Called from another thread, it makes `grab` raise."""
-
-
-class Capture:
-    """A camera device, by its number or path, or a video file played in a loop at its own rate. ffmpeg decodes both."""
-
-    def __init__(self, source: str | int) -> None:
-        path = Path(f"/dev/video{source}" if str(source).isdigit() else str(source)).expanduser()
-        if sys.platform == "darwin" and str(source).isdigit():
-            reader = ["-f", "avfoundation", "-framerate", "30", "-video_size", "640x480", "-i", f"{source}:none"]
-        elif path.is_char_device():
-            reader = ["-f", "v4l2", "-framerate", "30", "-video_size", "640x480", "-i", str(path.absolute())]
-        elif path.is_file():
-            reader = ["-re", "-stream_loop", "-1", "-format_whitelist", _CONTAINERS, "-i", f"file:{path}"]
-        else:
-            raise RobotError(f"There is no camera or video file at {path}. On Linux, cameras are /dev/video*.")
-        writer = ["-an", "-fps_mode", "passthrough", "-threads", "1", "-pix_fmt", "rgb24", "-c:v", "ppm"]
-        command = [imageio_ffmpeg.get_ffmpeg_exe(), "-loglevel", "error", "-threads", "1", *reader, *writer]
-        self._messages = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
-        # In its own session, so that Ctrl-C reaches us and not the camera.
-        self._process = subprocess.Popen(
-            [*command, "-f", "image2pipe", "-"],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=self._messages,
-            start_new_session=True,
-        )
-        with contextlib.suppress(AttributeError, OSError):  # on Linux, a frame then crosses in one piece, not fifteen
-            fcntl.fcntl(self._process.stdout, fcntl.F_SETPIPE_SZ, 1 << 20)  # type: ignore[arg-type]
-
-    def grab(self) -> Image.Image:
-        stream = self._process.stdout
-        assert stream
-        header = b"".join(stream.readline() for _ in range(3)).split()
-        if len(header) == 4:
-            width, height = int(header[1]), int(header[2])
-            if len(pixels := stream.read(3 * width * height)) == 3 * width * height:
-                return Image.frombytes("RGB", (width, height), pixels)
-        with stream, self._messages:
-            self._process.wait()
-            self._messages.seek(0)
-            reason = self._messages.read().decode(errors="replace").strip().rpartition("\n")[2]
-        raise RobotError(f"{reason or 'The stream ended.'} Is it unplugged, in use, or not a video?")
-
-    def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
 
 
 class Camera:
@@ -102,7 +62,8 @@ class Camera:
         self._error: Exception | None = None
         self._started = threading.Event()
         self._thread = threading.Thread(target=self._run, name=f"lerobot_rl-camera-{name}", daemon=True)
-        self._thread.start()
+        if not source.on_demand:
+            self._thread.start()
 
     def read(self) -> np.ndarray:
         """uint8 `[H, W, 3]`, at once after the first frame. Raises `RobotError` if the camera has failed or stalled."""
@@ -119,9 +80,12 @@ class Camera:
 
     def close(self) -> None:
         self._source.close()
-        self._thread.join()
+        if not self._source.on_demand:
+            self._thread.join()
 
     def _fresh(self) -> tuple[Image.Image, np.ndarray]:
+        if self._source.on_demand:
+            return self._take()[1:]
         self._started.wait(_STARTUP)
         if isinstance(self._error, LeRobotRLError):
             raise RobotError(f"The camera '{self._name}' failed: {self._error}") from self._error
@@ -132,20 +96,22 @@ class Camera:
         taken, whole, image = self._newest
         if (age := time.monotonic() - taken) > self._max_age:
             raise RobotError(
-                f"The camera '{self._name}' is stale: its newest frame is {age:.1f} s old. Check its cable, and give "
-                "each camera a USB controller of its own."
+                f"The camera '{self._name}' is stale: its newest frame is {age:.1f} s old. Check its cable, give "
+                "each camera a USB controller of its own, or ask less of it with `capture`."
             )
         return whole, image
+
+    def _take(self) -> tuple[float, Image.Image, np.ndarray]:
+        whole, taken = self._source.grab()
+        image = resize_frames(np.asarray(whole).transpose(2, 0, 1), self._size, self._crop)
+        image = np.ascontiguousarray(image.transpose(1, 2, 0))
+        image.flags.writeable = False  # every reader gets this same array
+        return taken, whole, image
 
     def _run(self) -> None:
         try:
             while True:
-                whole = self._source.grab()
-                taken = time.monotonic()
-                image = resize_frames(np.asarray(whole).transpose(2, 0, 1), self._size, self._crop)
-                image = np.ascontiguousarray(image.transpose(1, 2, 0))
-                image.flags.writeable = False  # every reader gets this same array
-                self._newest = taken, whole, image
+                self._newest = self._take()
                 self._started.set()
         except Exception as error:
             self._error = error
@@ -161,13 +127,15 @@ class Cameras:
         image_size: int | Sequence[int] | None,
         crop: Mapping[str, Any] | None,
         max_age: float,
+        capture: Mapping[str, Any] | None = None,
     ) -> None:
-        if not isinstance(sources or {}, Mapping) or not isinstance(crop or {}, Mapping):
-            raise ConfigError("On an arm, cameras and crop go by name: cameras.front=/dev/video0 crop.front=[…].")
+        if not all(isinstance(each or {}, Mapping) for each in (sources, crop, capture)):
+            raise ConfigError("On an arm, cameras, crop and capture go by name, as in cameras.front=/dev/video0.")
         self.sources = {name: source for name, source in (sources or {}).items() if source is not None}
         self.crops = {name: box for name, box in (crop or {}).items() if box is not None}
         self.size = None if image_size is None else check_size(image_size, "image_size")
         self._max_age = check_number("max_frame_age", max_age, above=0)
+        self._modes = _modes(capture or {}, list(self.sources))
         self.running: dict[str, Camera] = {}
         for name, box in self.crops.items():
             if name not in self.sources:
@@ -179,7 +147,8 @@ class Cameras:
 
     def start(self, port: str) -> None:
         for name, source in self.sources.items():
-            frames = EmulatedCapture(port, name) if source == "emulator" else Capture(source)
+            mode = self._modes[name]
+            frames = EmulatedCapture(port, name, mode.fps) if source == "emulator" else Capture(source, mode)
             self.running[name] = Camera(name, frames, self.size, self.crops.get(name), self._max_age)
 
     def read(self) -> dict[str, np.ndarray]:
@@ -206,6 +175,29 @@ class Cameras:
             picture.paste(whole, (0, pitch * row))
             picture.paste(seen, (left, pitch * row))
         return picture
+
+
+def _modes(capture: Mapping[str, Any], names: list[str]) -> dict[str, Mode]:
+    """From {camera: {setting: value}}, or {"camera.setting": value} as a command line gives it."""
+    settings: dict[str, dict[str, Any]] = {name: {} for name in names}
+    for key, value in capture.items():
+        name, given = key, value or {}
+        if key not in names and "." in str(key):
+            name, _, setting = key.rpartition(".")
+            given = {setting: value}
+        check_known([name], names, "There is a capture for a camera, but no camera")
+        if not isinstance(given, Mapping):
+            raise ConfigError(f"capture.{name} takes size, fps and format, as in capture.{name}.size=[720,1280].")
+        settings[name] |= {spelled(str(setting)): value for setting, value in given.items() if value is not None}
+    return {name: _mode(f"capture.{name}", given) for name, given in settings.items()}
+
+
+def _mode(where: str, given: dict[str, Any]) -> Mode:
+    check_known(given, ("size", "fps", "format"), f"{where} has no setting")
+    size = check_size(given["size"], f"{where}.size") if "size" in given else None
+    chosen = str(given.get("format", "")).strip().lower()
+    fps = check_number(f"{where}.fps", given.get("fps", Mode.fps), above=0)
+    return Mode(size, fps, _FORMATS.get(chosen, chosen) or None)
 
 
 def _preview_size(image: Image.Image) -> tuple[int, int]:

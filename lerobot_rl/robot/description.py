@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from lerobot_rl.meaning import METRES, OF_RANGE, OF_STEP, PERCENT_OPEN, RADIANS, Meaning
-from lerobot_rl.robot.kinds import ARMS, JOINTS
+from lerobot_rl.robot.kinds import ARMS, arm_kind
 
 STATE, ACTION = "observation.state", "action"
 
 
 def arm_meaning(arm: str, fps: float, *, by_tool: bool, has_model: bool, units: str | None = None) -> Meaning:
     """With `units`, both are the joints as LeRobot has them. Otherwise a model adds the end effector to the state."""
-    joints = [f"{joint}.pos" for joint in JOINTS]
+    joints = [f"{joint}.pos" for joint in arm_kind(arm).joints]
     names = {STATE: joints, ACTION: joints}
     measures = {STATE: [RADIANS] * len(joints), ACTION: [OF_RANGE] * len(joints)}
     if units:

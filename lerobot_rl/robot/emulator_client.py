@@ -3,6 +3,7 @@
 It is reached through a Unix socket that is named after the port, in a folder that only this user can enter.
 """
 
+import functools
 import json
 import os
 import socket
@@ -30,7 +31,11 @@ def is_private(folder: Path) -> bool:
 
 
 class EmulatorClient:
-    """A request is a line of JSON. So is its answer, which `size` bytes of pixels may follow."""
+    """A request is a line of JSON. So is its answer, which `size` bytes of pixels may follow.
+
+    The scripted hand holds the arm from a first pose until this client closes. With an emulator in lockstep, the client
+    is the `Clock` by which the emulator's time passes.
+    """
 
     def __init__(self, port: str, connection: socket.socket) -> None:
         self._port, self._connection = port, connection
@@ -63,6 +68,16 @@ class EmulatorClient:
             raise RobotError(answer["error"])
         return answer
 
+    @functools.cached_property
+    def lockstep(self) -> bool:
+        return self.ask("clock")["lockstep"]
+
+    def monotonic(self) -> float:
+        return self.ask("clock")["time"]
+
+    def sleep(self, seconds: float, /) -> None:
+        self.ask("clock", seconds=seconds)
+
     def guide(self, poses: Iterable[np.ndarray]) -> Iterator[None]:
         """Put the limp arm in each pose, as a person would by hand, and yield while it is there."""
         for pose in poses:
@@ -75,22 +90,28 @@ class EmulatorClient:
         path = [np.zeros(len(low)), low, high, np.zeros(len(low))]
         return self.guide(pose for leg in range(3) for pose in np.linspace(path[leg], path[leg + 1], 8))
 
+    def lay_down(self) -> None:
+        """Fold the arm, if it is one that would fall."""
+        if rest := self.ask("limits")["rest"]:
+            self.ask("pose", angles=rest)
+
     def close(self) -> None:
         self._stream.close()
         self._connection.close()
 
 
 class EmulatedCapture:
-    """One of an emulator's cameras, as a `FrameSource`."""
+    """One of an emulator's cameras, as a `FrameSource`. In lockstep it gives a frame whenever it is asked for one."""
 
     def __init__(self, port: str, camera: str, fps: float = 30) -> None:
         if (emulator := EmulatorClient.at(port)) is None:
             raise RobotError(f"The camera '{camera}' is set to 'emulator', but no emulator serves {port}.")
-        self._emulator, self._camera, self._period = emulator, camera, 1 / fps
+        self.on_demand = emulator.lockstep
+        self._emulator, self._camera, self._period = emulator, camera, 0 if self.on_demand else 1 / fps
         self._due = 0.0
         self._closed = threading.Event()
 
-    def grab(self) -> Image.Image:
+    def grab(self) -> tuple[Image.Image, float]:
         try:
             if self._closed.wait(max(0, self._due - time.monotonic())):
                 raise RobotError("It is closed.")
@@ -99,7 +120,9 @@ class EmulatedCapture:
         except RobotError:
             self._emulator.close()
             raise
-        return Image.frombytes("RGB", (answer["side"], answer["side"]), answer["pixels"])
+        return Image.frombytes("RGB", (answer["width"], answer["height"]), answer["pixels"]), time.monotonic()
 
     def close(self) -> None:
         self._closed.set()
+        if self.on_demand:  # no thread is left to notice
+            self._emulator.close()

@@ -1,16 +1,21 @@
 """Measuring an arm that somebody moves by hand, and storing the result in its servos."""
 
+import logging
 from collections.abc import Iterable
 
 import numpy as np
 
 from lerobot_rl.errors import RobotError
+from lerobot_rl.robot import settings
 from lerobot_rl.robot.calibration import LEAST_TRAVEL, Calibration, JointCalibration
-from lerobot_rl.robot.kinds import IDS, JOINTS, ArmKind
+from lerobot_rl.robot.kinds import ArmKind
 from lerobot_rl.robot.servos.bus import Bus
 from lerobot_rl.robot.servos.packets import TICKS
 
+log = logging.getLogger(__name__)
+
 _MIDDLE = TICKS // 2 - 1  # also the largest offset that a Feetech holds
+_ASKEW = 30  # degrees between a joint's zero pose and the middle of its travel, beyond which one of them is wrong
 
 
 def measure(
@@ -24,27 +29,30 @@ def measure(
         centring: Ends once the arm is in its zero pose, which is all that is known of joints without end stops.
         sweeping: Yields whenever a reading is due, until the other joints have been from end to end.
     """
-    inverted = [int(leader and joint in kind.inverted_in_leader) for joint in JOINTS]
-    for motor, reverse in zip(IDS, inverted, strict=True):
+    ids, inverted = kind.ids, [int(leader and joint in kind.inverted_in_leader) for joint in kind.joints]
+    for motor, reverse in zip(ids, inverted, strict=True):
         bus.write(motor, "torque", 0)
-        if "drive_mode" in bus.protocol.registers:
-            bus.write(motor, "drive_mode", reverse)
+        settings.update(bus, motor, {"drive_mode": reverse})
     for _ in centring:
         pass
-    offsets = bus.protocol.offset_sign * np.array(bus.sync_read(IDS, "homing_offset"))
-    readings = [bus.sync_read(IDS, "position")]
-    readings += [bus.sync_read(IDS, "position") for _ in sweeping]
+    offsets = bus.protocol.offset_sign * np.array(bus.sync_read(ids, "homing_offset"))
+    readings = [bus.sync_read(ids, "position")]
+    readings += [bus.sync_read(ids, "position") for _ in sweeping]
     encoders = np.unwrap(np.array(readings) - offsets, period=TICKS, axis=0)
 
     calibration = {}
-    for joint, motor, reverse, path in zip(JOINTS, IDS, inverted, encoders.T, strict=True):
-        free, low, high = joint in kind.full_turn, int(path.min()), int(path.max())
-        if not free and not LEAST_TRAVEL <= high - low < TICKS - 4:
+    for joint, motor, reverse, path in zip(kind.joints, ids, inverted, encoders.T, strict=True):
+        low, high = int(path.min()), int(path.max())
+        free = joint in kind.full_turn or high - low >= TICKS - 4  # it went all the way round
+        if not free and high - low < LEAST_TRAVEL:
             raise RobotError(
                 f"{bus.describe(motor)} moved through {(high - low) * 360 / TICKS:.0f}°, which cannot be its whole "
                 "range. Nothing was saved. Calibrate again, and move each joint from one end stop to the other."
             )
         middle = int(path[0]) if free else (low + high) // 2
+        if (askew := abs(middle - path[0]) * 360 / TICKS) > _ASKEW and joint != kind.joints[-1]:
+            advice = "If it did not reach both end stops, calibrate again with overwrite=true."
+            log.warning("%s was held %.0f° from the middle of its travel. %s", bus.describe(motor), askew, advice)
         shift = max(_MIDDLE - middle % TICKS, -_MIDDLE)
         centre = middle % TICKS + shift
         ends = (0, TICKS - 1) if free else (centre + low - middle, centre + high - middle)
@@ -54,11 +62,10 @@ def measure(
 
 def store(bus: Bus, kind: ArmKind, calibration: Calibration) -> None:
     """Write a calibration to the servos' permanent memory. It turns their torque off."""
-    for joint, mode in zip(calibration.values(), kind.modes, strict=True):
-        settings = {"torque": 0, "lock": 0, "mode": mode, "drive_mode": joint.drive_mode, **stored_settings(joint)}
-        for name, value in [*settings.items(), ("lock", 1)]:
-            if name in bus.protocol.registers:
-                bus.write(joint.id, name, value)
+    for joint, motor in zip(calibration.values(), kind.motors.values(), strict=True):
+        bus.write(joint.id, "torque", 0)
+        modes = {"mode": motor.settings["mode"], "drive_mode": joint.drive_mode}
+        settings.update(bus, joint.id, modes | stored_settings(joint))
 
 
 def stored_settings(joint: JointCalibration) -> dict[str, int]:

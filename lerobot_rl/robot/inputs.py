@@ -1,4 +1,4 @@
-"""A terminal's keyboard and a gamepad, as the few things that an operator can ask for."""
+"""The few things that an operator can ask for, and a terminal's keyboard as one way to ask."""
 
 import contextlib
 import dataclasses
@@ -6,7 +6,6 @@ import enum
 import os
 import re
 import select
-import struct
 import sys
 import termios
 import tty
@@ -15,6 +14,8 @@ from typing import Any
 import numpy as np
 
 from lerobot_rl.errors import RobotError
+
+FIRST_PAD = "/dev/input/js0"
 
 
 class Verdict(enum.StrEnum):
@@ -35,10 +36,15 @@ class Intent:
     """Along x (ahead), y (left) and z (up), each within ±1."""
     grip: bool | None = None
     verdict: Verdict | None = None
+    stop: bool = False
+    ready: bool = False
+    """The scene has been put back."""
 
     def judge(self, verdict: Verdict) -> None:
-        """The last word counts, except that a stop is never lost."""
-        if self.verdict is not Verdict.STOP:
+        """The last word counts, and a stop comes on top of it."""
+        if verdict is Verdict.STOP:
+            self.stop = True
+        else:
             self.verdict = verdict
 
 
@@ -57,6 +63,7 @@ class Keyboard:
 
     ENDING_KEYS = "y success, n failure, r re-record, q stop"
     help = f"Keys: w/s ahead/back, a/d left/right, e/c up/down, g grip, o open, space take over/back; {ENDING_KEYS}."
+    ready_key = "Enter"
 
     def __init__(self, *, moves: bool = True) -> None:
         if not (sys.stdin and sys.stdin.isatty()):
@@ -78,6 +85,8 @@ class Keyboard:
             key = _ARROWS.get(arrow) or letter.lower()
             if key == " ":
                 intent.engaged = not intent.engaged
+            elif key in ("\n", "\r"):
+                intent.ready = True
             elif key in _VERDICTS:
                 intent.judge(_VERDICTS[key])
             elif self._moves and key in _GRIPS:
@@ -91,61 +100,3 @@ class Keyboard:
             with contextlib.suppress(termios.error):
                 termios.tcsetattr(self._terminal, termios.TCSAFLUSH, self._settings)
             self._settings = None
-
-
-_EVENT = struct.Struct("IhBB")  # Linux's js_event: time, value, type, number
-_BUTTON, _AXIS, _INITIAL = 0x01, 0x02, 0x80
-_DEAD_ZONE = 0.15
-# As Linux numbers an Xbox pad.
-_STICKS = (1, 0, 4)  # for x, y and z; each reads negative toward ahead, left and up
-_TRIGGERS = {5: True, 2: False}
-_TAKE_OVER = 5
-_BUTTONS = {3: Verdict.SUCCESS, 0: Verdict.FAILURE, 2: Verdict.RERECORD, 7: Verdict.STOP}
-
-
-class Gamepad:
-    """A pad with the Xbox layout, through Linux's joystick device, which needs no display either."""
-
-    help = (
-        "Gamepad: hold RB to take over; left stick moves, right stick up/down, RT grip, LT open; "
-        "Y success, A failure, X re-record, Start stop."
-    )
-
-    def __init__(self, device: str) -> None:
-        self._device = device
-        self._axes: dict[int, float] = {}
-        self._held = False
-        try:
-            self._file = os.fdopen(os.open(device, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0)
-        except OSError as error:
-            raise RobotError(
-                f"Cannot open the gamepad {device}: {error.strerror}. Plug it in, or set teleop.device to its "
-                "/dev/input/js* file; reading that may need the group 'input'."
-            ) from error
-
-    def update(self, intent: Intent) -> None:
-        for _, value, kind, number in _EVENT.iter_unpack(self._read()):
-            if kind & ~_INITIAL == _AXIS:
-                self._axes[number] = value / 32767
-                if kind == _AXIS and number in _TRIGGERS and value > 0:
-                    intent.grip = _TRIGGERS[number]
-            elif number == _TAKE_OVER:
-                self._held = bool(value)
-            elif kind == _BUTTON and value and number in _BUTTONS:
-                intent.judge(_BUTTONS[number])
-        sticks = -np.array([self._axes.get(axis, 0.0) for axis in _STICKS])
-        intent.move = np.sign(sticks) * ((np.abs(sticks) - _DEAD_ZONE) / (1 - _DEAD_ZONE)).clip(0, 1)
-        intent.engaged = self._held
-
-    def close(self) -> None:
-        self._file.close()
-
-    def _read(self) -> bytes:
-        events = b""
-        with contextlib.suppress(OSError):
-            events = self._file.read(1024 * _EVENT.size)
-            if events is None:
-                return b""
-        if not events or len(events) % _EVENT.size:
-            raise RobotError(f"Lost the gamepad {self._device}. Check its cable or battery.")
-        return events

@@ -1,5 +1,6 @@
-"""The arms that we know: their servos, and how those are set up."""
+"""The arms that we know: their joints, their servos, and how those are set up. Nothing else knows a joint count."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from lerobot_rl.errors import ConfigError, suggestion
@@ -7,38 +8,77 @@ from lerobot_rl.robot.servos.dynamixel import DYNAMIXEL
 from lerobot_rl.robot.servos.feetech import FEETECH
 from lerobot_rl.robot.servos.packets import Protocol
 
-JOINTS = ("shoulder_pan", "shoulder_lift", "elbow_flex", "wrist_flex", "wrist_roll", "gripper")
-IDS = (1, 2, 3, 4, 5, 6)
+
+class Motor(NamedTuple):
+    id: int
+    model: int
+    settings: Mapping[str, int]
+    """The registers that driving it depends on, with their values."""
 
 
 class ArmKind(NamedTuple):
-    """Tuples have an entry for each of `JOINTS`, unless they name joints."""
-
     protocol: Protocol
-    models: tuple[int, ...]
-    modes: tuple[int, ...]
-    """The servos' operating modes."""
+    motors: Mapping[str, Motor]
+    """By joint, from the base outward. The last is the gripper."""
     families: tuple[str, ...]
     """How LeRobot's calibration folders for it begin. We write to the first."""
-    full_turn: tuple[str, ...]
+    full_turn: tuple[str, ...] = ()
     """Joints without end stops."""
     inverted_in_leader: tuple[str, ...] = ()
+    fits_so101: bool = False
+    """Whether our model of the SO-101 describes it."""
+    rest: Mapping[str, float] | None = None
+    """The angles at which it lies folded without torque. Joints that are left out may be anywhere."""
+
+    @property
+    def joints(self) -> tuple[str, ...]:
+        return tuple(self.motors)
+
+    @property
+    def ids(self) -> tuple[int, ...]:
+        return tuple(motor.id for motor in self.motors.values())
+
+    @property
+    def names(self) -> dict[int, str]:
+        """Each joint by its id."""
+        return dict(zip(self.ids, self.joints, strict=True))
 
 
-_SO = ArmKind(FEETECH, (777,) * 6, (0,) * 6, ("so", "so101"), ("wrist_roll",))
-ARMS = {
-    "so101": _SO,
-    "so100": _SO._replace(families=("so", "so100")),
-    # Mode 4 is multi-turn, because plain position mode ignores a large homing offset. Mode 5 limits the current.
-    "koch": ArmKind(
-        DYNAMIXEL,
-        (1060, 1060, 1200, 1200, 1200, 1200),
-        (4, 4, 4, 4, 4, 5),
-        ("koch",),
-        ("shoulder_pan", "wrist_roll"),
-        ("elbow_flex",),
-    ),
-}
+# The values are LeRobot's, so that its recordings fit the arm, and neither tool rewrites what the other stored.
+_STS = {"mode": 0, "p_gain": 16, "i_gain": 0, "d_gain": 32, "return_delay": 0, "acceleration": 254}
+_STS_GRIPPER = _STS | {"max_torque": 500, "protection_current": 250, "overload_torque": 25}
+# Mode 4 is multi-turn, because plain position mode ignores a large homing offset. Mode 5 limits the current.
+_XL = {"mode": 4, "return_delay": 0}
+
+_SO101 = ArmKind(
+    FEETECH,
+    {
+        "shoulder_pan": Motor(1, 777, _STS),
+        "shoulder_lift": Motor(2, 777, _STS),
+        "elbow_flex": Motor(3, 777, _STS),
+        "wrist_flex": Motor(4, 777, _STS),
+        "wrist_roll": Motor(5, 777, _STS),
+        "gripper": Motor(6, 777, _STS_GRIPPER),
+    },
+    families=("so", "so101"),
+    fits_so101=True,
+    rest={"shoulder_pan": 0.0, "shoulder_lift": -1.7, "elbow_flex": 1.6, "wrist_flex": 1.15},
+)
+_KOCH = ArmKind(
+    DYNAMIXEL,
+    {
+        "shoulder_pan": Motor(1, 1060, _XL),
+        "shoulder_lift": Motor(2, 1060, _XL),
+        "elbow_flex": Motor(3, 1200, _XL | {"p_gain": 1500, "i_gain": 0, "d_gain": 600}),
+        "wrist_flex": Motor(4, 1200, _XL),
+        "wrist_roll": Motor(5, 1200, _XL),
+        "gripper": Motor(6, 1200, _XL | {"mode": 5}),
+    },
+    families=("koch",),
+    full_turn=("shoulder_pan", "wrist_roll"),
+    inverted_in_leader=("elbow_flex",),
+)
+ARMS = {"so101": _SO101, "so100": _SO101._replace(families=("so", "so100"), full_turn=("wrist_roll",)), "koch": _KOCH}
 
 
 def arm_kind(name: str) -> ArmKind:

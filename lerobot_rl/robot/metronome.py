@@ -3,11 +3,19 @@
 import functools
 import gc
 import time
-from typing import Any
+from typing import Any, Protocol
 
 from lerobot_rl.errors import check_number
 
 _TOLERANCE = 0.1  # of a period
+
+
+class Clock(Protocol):
+    """The `time` module, or the time of an emulator in lockstep."""
+
+    def monotonic(self) -> float: ...
+
+    def sleep(self, seconds: float, /) -> None: ...
 
 
 class Metronome:
@@ -17,20 +25,21 @@ class Metronome:
         steps, late_steps: Counted over its whole life. A late one ends over a tenth of a period after it was due.
     """
 
-    def __init__(self, fps: float) -> None:
+    def __init__(self, fps: float, clock: Clock = time) -> None:
         self.period = 1 / check_number("fps", fps, above=0)
         self.steps = self.late_steps = 0
+        self.clock = clock
         _shorten_collections()
         self.start()
 
     def start(self) -> None:
-        self._start = self._due = self._beat = time.monotonic()
+        self._start = self._due = self._beat = self.clock.monotonic()
         self._late = False
 
     def wait(self) -> None:
         self._due += self.period
-        time.sleep(max(0.0, self._due - time.monotonic()))
-        self._beat = time.monotonic()
+        self.clock.sleep(max(0.0, self._due - self.clock.monotonic()))
+        self._beat = self.clock.monotonic()
         self._late = self._beat - self._due > _TOLERANCE * self.period
         self.steps += 1
         if self._late:

@@ -12,7 +12,7 @@ _POLL = 0.02  # seconds
 
 def until_enter(request: str, scripted: Iterable[None] | None = None) -> Iterator[None]:
     """Ask, and then yield at a steady rate until Enter is pressed."""
-    print(f"{request} Then press Enter.", flush=True)
+    print(request, "Then press Enter.", sep="" if request.endswith("\n") else " ", flush=True)
     if scripted is not None:
         yield from scripted
         print("  (The emulator's scripted hand has done so.)", flush=True)

@@ -29,7 +29,7 @@ def check_units(units: object) -> str:
 def calibrated_ends(arm: str, calibration: PathLike | None) -> np.ndarray:
     """`[joints, 2]` radians, at the lowest and the highest tick of each joint's range."""
     kind = arm_kind(arm)
-    scale = Scale(read_calibration(calibration_path(calibration, kind)), kind)
+    scale = Scale(read_calibration(calibration_path(calibration, kind), kind), kind)
     return scale.to_radians(scale.ranges.T).T
 
 

@@ -21,7 +21,7 @@ from lerobot_rl.training.reward import RewardClassifier, load_classifier
 
 Options = TypeVar("Options", bound=RunOptions)
 
-_WATCHABLE_FPS = 10
+WATCHABLE_FPS = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +106,7 @@ def load_reward(options: RunOptions) -> RewardClassifier | None:
 
 
 def pace_of(options: CollectionOptions) -> float | None:
-    for_a_person = None if options.teleop.name in ("none", "scripted") else _WATCHABLE_FPS
+    for_a_person = None if options.teleop.name in ("none", "scripted") else WATCHABLE_FPS
     return options.fps or options.env.settings.get("fps") or for_a_person
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import lerobot_rl as lr
 from lerobot_rl.emulator.server import Emulator
+from lerobot_rl.envs.real.env import RobotEnv
 
 
 @pytest.fixture(autouse=True)
@@ -25,10 +26,10 @@ def closing():
 
 @pytest.fixture
 def rig(closing, tmp_path):
-    """Makes a calibrated emulator, and returns it with the options that reach it."""
+    """Makes a calibrated emulator, in lockstep unless told otherwise, and returns it with the options that reach it."""
 
-    def make(arm="so101", scene=False):
-        emulator = closing(Emulator(arm, scene=scene, image_size=32))
+    def make(arm="so101", scene=False, **options):
+        emulator = closing(Emulator(arm, scene=scene, **{"image_size": 32, "lockstep": True} | options))
         calibration = emulator.calibrate(tmp_path / f"{Path(emulator.port).name}.json")
         return emulator, {"port": emulator.port, "arm": arm, "calibration": calibration, "timeout": 0.2}
 
@@ -39,10 +40,21 @@ def rig(closing, tmp_path):
 def robot(rig, closing):
     """Makes an emulator, and a quick env on it."""
 
-    def make(arm="so101", scene=False, **options):
-        emulator, reach = rig(arm, scene)
+    def make(arm="so101", scene=False, emulated=None, **options):
+        emulator, reach = rig(arm, scene, **emulated or {})
         quick = {"fps": 50, "max_speed": 7.5, "reset_speed": 20, "reset_pause": 0, "max_frame_age": 60}
         return emulator, closing(lr.make_env("robot", **reach | quick | options))
+
+    return make
+
+
+@pytest.fixture
+def arm_env(rig, closing):
+    """Makes an emulator, and the plain Gymnasium env on it, with its defaults."""
+
+    def make(arm="so101", scene=False, emulated=None, **options):
+        emulator, reach = rig(arm, scene, **emulated or {})
+        return emulator, closing(RobotEnv(**reach | options))
 
     return make
 

@@ -1,6 +1,8 @@
 """A check of a bus against its emulator, which the benchmark runs at length."""
 
-from lerobot_rl.robot.kinds import IDS
+from lerobot_rl.robot.kinds import ARMS
+
+IDS = ARMS["so101"].ids
 
 
 def count_wrong_readings(line, bus, cycles):

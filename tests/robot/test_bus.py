@@ -6,12 +6,12 @@ import pytest
 from lerobot_rl.emulator.bus import Faults, VirtualBus
 from lerobot_rl.emulator.servo import VirtualServo
 from lerobot_rl.errors import ConfigError, RobotError
-from lerobot_rl.robot.kinds import ARMS, IDS, JOINTS
+from lerobot_rl.robot.kinds import ARMS
 from lerobot_rl.robot.servos.bus import Bus, MotorAlarm
 from lerobot_rl.robot.servos.dynamixel import DYNAMIXEL
 from lerobot_rl.robot.servos.feetech import FEETECH
 from lerobot_rl.robot.servos.packets import Packet
-from tests.robot.lines import count_wrong_readings
+from tests.robot.lines import IDS, count_wrong_readings
 
 both = pytest.mark.parametrize("arm", ["so101", "koch"])
 
@@ -19,9 +19,8 @@ both = pytest.mark.parametrize("arm", ["so101", "koch"])
 @pytest.fixture
 def connect(closing):
     def make(arm="so101", timeout=0.2, **options):
-        line = closing(VirtualBus(arm))
-        names = dict(zip(IDS, JOINTS, strict=True))
-        return line, closing(Bus(line.port, ARMS[arm].protocol, names=names, timeout=timeout, **options))
+        line = closing(VirtualBus(arm, ideal=True))
+        return line, closing(Bus(line.port, ARMS[arm].protocol, names=ARMS[arm].names, timeout=timeout, **options))
 
     return make
 
@@ -29,7 +28,7 @@ def connect(closing):
 @both
 def test_registers_are_read_and_written_singly_and_together(connect, arm):
     line, bus = connect(arm)
-    assert bus.scan(IDS) == dict(zip(IDS, ARMS[arm].models, strict=True))
+    assert bus.scan(IDS) == {motor.id: motor.model for motor in ARMS[arm].motors.values()}
     bus.write(3, "homing_offset", -1234)
     bus.sync_write("goal", {1: 7, 6: 4095})
     assert bus.sync_read([6, 1], "goal") == [4095, 7]

@@ -7,8 +7,9 @@ import pytest
 import scservo_sdk
 
 from lerobot_rl.emulator.bus import VirtualBus
-from lerobot_rl.robot.kinds import ARMS, IDS
+from lerobot_rl.robot.kinds import ARMS
 from lerobot_rl.robot.servos.bus import Bus
+from tests.robot.lines import IDS
 
 GOALS = dict(zip(IDS, (0, 255, 1023, 2047, 3000, 4095), strict=True))
 
@@ -61,12 +62,18 @@ def recording(owner, method):
     ids=["feetech", "dynamixel"],
 )
 def test_the_sdk_drives_the_emulator_with_the_same_bytes(closing, arm, sdk, session, motor, offset, stored):
-    port = sdk.PortHandler(closing(VirtualBus(arm)).port)
+    port = sdk.PortHandler(closing(VirtualBus(arm, ideal=True)).port)
     assert port.setBaudRate(1_000_000)
     port.isPacketTimeout = lambda: time.sleep(0.001)  # its own patience is too short for a busy machine
     theirs = recording(port, "writePort")
     *results, position = session(port)
-    assert results == [(ARMS[arm].models[0], 0, 0), (0, 0), (stored, 0, 0), (0, 0, list(GOALS.values())), (0, 0)]
+    assert results == [
+        (ARMS[arm].motors["shoulder_pan"].model, 0, 0),
+        (0, 0),
+        (stored, 0, 0),
+        (0, 0, list(GOALS.values())),
+        (0, 0),
+    ]
     while position() != GOALS[2]:
         assert len(theirs) < 20_000, "the servo never reached its goal"
     port.closePort()

@@ -66,22 +66,19 @@ def test_a_reset_glides(robot, monkeypatch):
     ids=["tool", "joints", "koch"],
 )
 def test_no_action_however_wild_sends_a_goal_outside_the_limits(robot, arm, control, workspace):
-    emulator, env = robot(arm, control=control, workspace=workspace, fps=2000, max_speed=300, max_steps=10**6)
-    emulator.mechanism.advance = lambda targets, _: np.copyto(  # servos that arrive at once, to cover more ground
-        emulator.mechanism.angles,
-        [now if to is None else to for now, to in zip(emulator.mechanism.angles, targets, strict=True)],
-    )
+    emulator, env = robot(arm, control=control, workspace=workspace, fps=10, max_speed=1.5, max_steps=10**6)
     task, draw, visited = env.gymnasium_env, np.random.default_rng(0), []
-    state = task.reset()[0]["state"]
+    task.reset()
+    goal = task.arm.goal
     for step in range(400):
         if step % 25 == 0:
             action = draw.standard_normal(task.action_space.shape) * draw.choice([1, 1e3, 1e300])
-        before, state = state, task.step(action)[0]["state"]
+        task.step(action)
         with emulator.lock:
             servos = emulator.servos.values()
             assert all(servo["min_position"] <= servo["goal"] % 4096 <= servo["max_position"] for servo in servos)
-            goal = np.array([servo.target() for servo in servos])
-        assert np.abs(goal - before[:6])[:5].max() <= 0.15 + 0.004
+            before, goal = goal, np.array([servo.target() for servo in servos])
+        assert np.abs(goal - before)[:5].max() <= 0.15 + 0.004
         if workspace is not None:
             point = task.controller.tool(goal)
             assert np.abs(point - point.clip(*workspace)).max() < 0.002
@@ -147,7 +144,7 @@ def test_two_envs_take_turns_at_one_arm_and_only_hold_leaves_it_on(rig):
 
 
 def test_real_episodes_mix_with_simulated_ones_and_have_measured_timestamps(robot, closing, tmp_path):
-    _, real = robot(scene=True, cameras=CAMERAS, image_size=32)
+    _, real = robot(scene=True, emulated={"lockstep": False, "ideal": True}, cameras=CAMERAS, image_size=32)
     simulated = closing(lr.make_env("so101_lift", cameras=True, image_size=32))
     buffers = [closing(lr.ExperienceReplay(tmp_path / name, capacity=10)) for name in ("real", "simulated")]
 

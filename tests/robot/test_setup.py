@@ -49,7 +49,7 @@ def test_lerobots_files_are_found_read_and_written_back_the_same(real_data, tmp_
     folder.mkdir(parents=True)
     shutil.copy(original, folder / "mine.json")
     assert calibration_path(None, SO101, leader=leader) == calibration_path("mine", SO101, leader=leader)
-    calibration = read_calibration(calibration_path(None, SO101, leader=leader))
+    calibration = read_calibration(calibration_path(None, SO101, leader=leader), SO101)
     write_calibration(tmp_path / "copy.json", calibration)
     assert json.loads((tmp_path / "copy.json").read_text()) == json.loads(original.read_text())
     pan = calibration["shoulder_pan"]
@@ -63,15 +63,15 @@ def test_lerobots_files_are_found_read_and_written_back_the_same(real_data, tmp_
 @pytest.mark.parametrize("name", ["legacy_so100_follower", "legacy_koch_follower"])
 def test_the_legacy_form_is_refused_with_the_way_forward(real_data, name):
     with pytest.raises(ConfigError, match="legacy form.*lerobot-rl calibrate"):
-        read_calibration(real_data / "calibration" / f"{name}.json")
+        read_calibration(real_data / "calibration" / f"{name}.json", SO101)
 
 
 def test_a_calibration_saved_on_windows_reads_the_same(rig, tmp_path):
     path, copy = Path(rig()[1]["calibration"]), tmp_path / "bras gauche é.JSON"
     copy.write_text(path.read_text().upper(), encoding="utf-8-sig", newline="\r\n")
-    assert read_calibration(calibration_path(copy, SO101)) == read_calibration(path)
+    assert read_calibration(calibration_path(copy, SO101), SO101) == read_calibration(path, SO101)
     copy.write_text(re.sub(r": (-?\d+)", r': "\1.0"', path.read_text()))  # numbers as text
-    assert read_calibration(copy) == read_calibration(path)
+    assert read_calibration(copy, SO101) == read_calibration(path, SO101)
 
 
 def test_another_arms_calibration_is_refused_until_it_is_restored(rig, closing):
@@ -164,10 +164,10 @@ def test_a_camera_that_cannot_work_says_why(clip, tmp_path, name, crop, cause):
 
 def test_a_stalled_camera_is_an_error(closing):
     class Stalling:
-        frames = queue.Queue()
+        frames, on_demand = queue.Queue(), False
 
         def grab(self):
-            return self.frames.get().copy()
+            return self.frames.get().copy(), time.monotonic()
 
         def close(self):
             self.frames.put(None)

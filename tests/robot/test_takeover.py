@@ -1,5 +1,3 @@
-import os
-import struct
 import sys
 import termios
 import time
@@ -66,23 +64,6 @@ def test_a_discarded_episode_leaves_no_steps_or_frames_and_stop_ends_the_run(typ
     scores, video = lr.eval_policy(env, policy, 5, return_first_video=True)
     assert [(row["steps"], row["success"]) for row in scores["episodes"]] == [(2, True), (1, False)]
     assert (scores["pc_success"], len(video)) == (50, 3)
-
-
-def test_a_gamepad_takes_over_while_its_button_is_held(closing, tmp_path):
-    os.mkfifo(device := tmp_path / "js0")
-    pad = closing(os.fdopen(os.open(device, os.O_RDWR), "wb", buffering=0))
-    env = closing(lr.make_env("so101_lift", teleop={"name": "gamepad", "device": device, "grace": 0}))
-    button, axis = 1, 2
-    script = iter([[(-32767, axis, 1), (900, axis, 0)], [(1, button, 5)], [(32767, axis, 5)], [(0, button, 5)], None])
-
-    def press():
-        events = next(script)
-        pad.write(b"".join(struct.pack("IhBB", 0, *event) for event in events)) if events else pad.close()
-
-    episodes = lr.rollout(env, steady(press))
-    assert next(episodes)["action"].tolist() == [STEADY, [1, 0, 0, 0.5], [1, 0, 0, 1], STEADY]
-    with pytest.raises(RobotError, match="Lost the gamepad"):
-        next(episodes)
 
 
 @pytest.mark.parametrize("follower", ["simulated", "tool", "joints"])

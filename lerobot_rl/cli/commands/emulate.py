@@ -1,6 +1,7 @@
 """Serve an emulated arm on a pseudo-terminal until Ctrl-C. The first line of output ends with its port.
 
 lerobot-rl emulate
+lerobot-rl emulate volts=7.4 registers=factory image_size=[480,640]
 lerobot-rl emulate arm=koch faults.drop=0.02 fail=overheat fail_after=30
 """
 
@@ -11,7 +12,7 @@ from typing import Annotated
 
 from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.emulator.bus import FAILURES, Faults
-from lerobot_rl.emulator.server import Emulator
+from lerobot_rl.emulator.server import CAMERA_LATENCY, CAMERA_NOISE, Emulator
 from lerobot_rl.errors import ConfigError, check_number, suggestion
 from lerobot_rl.signals import StopRequest
 
@@ -20,9 +21,16 @@ from lerobot_rl.signals import StopRequest
 class Options:
     arm: Annotated[str, "or so100, with Feetech servos; or koch, with Dynamixels"] = "so101"
     scene: Annotated[bool, "put the simulated SO-101, a cube and two cameras behind the Feetech servos"] = True
-    image_size: int = 64
+    ideal: Annotated[bool, "a weightless, stiff arm with no lag, and flawless cameras"] = False
+    volts: Annotated[float, "of the supply"] = 5.0
+    registers: Annotated[str, "as lerobot leaves them, or the factory"] = "lerobot"
+    ids: Annotated[bool, "false gives every servo the id 1, as in the box"] = True
+    lockstep: Annotated[bool, "let time pass only as env=robot steps, however slow or fast the computer is"] = False
+    image_size: Annotated[int | Sequence[int], "a side, or [height,width]"] = 64
+    camera_latency: Annotated[float, "seconds"] = CAMERA_LATENCY
+    camera_noise: Annotated[float, "its standard deviation, in levels of 255"] = CAMERA_NOISE
     faults: Faults = Faults()
-    fail: Annotated[str | None, "overheat, overload or unplug, at the elbow"] = None
+    fail: Annotated[str | None, "overheat, overload or unplug, at the elbow; or brownout"] = None
     fail_after: Annotated[float, "seconds"] = 10.0
     seed: int = 0
 

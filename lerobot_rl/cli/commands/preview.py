@@ -2,7 +2,7 @@
 
 lerobot-rl preview env.cameras.front=/dev/video0 env.crop.front=[0,80,480,480]
 
-Of the arm's options it uses the cameras, their crops and image_size, and the port only for the emulator's cameras.
+Of the arm's options it uses the cameras, capture, crop and image_size, and the port only for the emulator's cameras.
 """
 
 import dataclasses
@@ -27,7 +27,7 @@ def run(arguments: Sequence[str]) -> None:
     env, path = options.env.settings, Path(options.path).expanduser()
     if "crop" not in env:
         raise ConfigError("preview shows the cameras of env=robot.")
-    cameras = Cameras(env["cameras"], env["image_size"], env["crop"], env["max_frame_age"])
+    cameras = Cameras(env["cameras"], env["image_size"], env["crop"], env["max_frame_age"], env["capture"])
     if not cameras.sources:
         raise ConfigError("Name a camera, as in env.cameras.front=/dev/video0.")
     if "emulator" in cameras.sources.values() and not env["port"]:

@@ -52,6 +52,8 @@ def run(arguments: Sequence[str]) -> None:
             pass
         moving = until_enter("Move it to every edge of the space that it needs.", hand.guide(tour) if hand else None)
         points = np.array([kinematics.forward(arm.read()[: len(kinematics.joint_names)]) for _ in moving])
+        if hand:
+            hand.lay_down()
     box = np.array([points.min(axis=0), points.max(axis=0)])
     write_workspace(path, box)
     for axis, (low, high) in zip("xyz", box.T, strict=True):

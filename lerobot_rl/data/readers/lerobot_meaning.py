@@ -12,7 +12,7 @@ import numpy as np
 from lerobot_rl import durable
 from lerobot_rl.meaning import DEGREES_OR_PERCENT, PERCENT_OPEN, Meaning, bare_names
 from lerobot_rl.robot.description import ACTION, STATE, arm_of, joint_units
-from lerobot_rl.robot.kinds import JOINTS
+from lerobot_rl.robot.kinds import ARMS
 from lerobot_rl.robot.units import units_shown
 
 NOTES = "meta/lerobot_rl.json"
@@ -37,7 +37,9 @@ def describe(
     if (root / NOTES).exists():
         durable.check_version(notes := durable.read_json(root / NOTES), NOTES_FORMAT, NOTES_VERSION, root / NOTES)
         meaning = meaning.completed_by(Meaning.from_json(notes, root / NOTES))
-    joints = [key for key in (STATE, ACTION) if sorted(bare_names(meaning.names.get(key, ()))) == sorted(JOINTS)]
+    joints = [
+        key for key in (STATE, ACTION) if sorted(bare_names(meaning.names.get(key, ()))) == sorted(ARMS["so101"].joints)
+    ]
     if meaning.units or STATE not in joints or not lengths:
         return meaning
 
@@ -51,7 +53,9 @@ def describe(
         if units != DEGREES_OR_PERCENT:
             env["units"] = units
         if len(starts):
-            env["home"] = _most_typical(starts)[[bare_names(names).index(joint) for joint in JOINTS]].tolist()
+            env["home"] = _most_typical(starts)[
+                [bare_names(names).index(joint) for joint in ARMS["so101"].joints]
+            ].tolist()
     return dataclasses.replace(meaning, units={key: joint_units(meaning.names[key], units) for key in joints}, env=env)
 
 

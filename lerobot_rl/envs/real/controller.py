@@ -7,40 +7,48 @@ import numpy as np
 from lerobot_rl.durable import PathLike
 from lerobot_rl.errors import ConfigError, suggestion
 from lerobot_rl.robot.arm import Arm
-from lerobot_rl.robot.kinds import JOINTS, arm_kind
+from lerobot_rl.robot.kinds import arm_kind
 from lerobot_rl.robot.kinematics import SO101_MODEL, Kinematics
-from lerobot_rl.robot.servos.feetech import FEETECH
 from lerobot_rl.robot.so101 import ELBOW_UP, GRIPPER_CLOSED, GRIPPER_OPEN, HAND_DOWN, STEP_SIZE, WORKSPACE
 from lerobot_rl.robot.workspace import check_workspace, read_workspace
 
 _CONTROLS = ("tool", "joints")
-_SAG = 0.02  # radians by which a servo under load stays short of its goal
 _MARGIN = 0.001  # metres outside the workspace that still count as inside
+_BACKLOG = 0.035  # metres of commanded motion that may wait for the speed limit
+_BLOCKED = 0.2  # seconds for which a joint must have stalled before that motion is given up
+_MOST_DROOP = 0.04  # metres
+_DROOP_MEMORY = 0.3  # seconds
 
 
 def arm_kinematics(arm: str, model: PathLike | None, tool: str) -> Kinematics | None:
     """The user's model, else ours for an SO arm, else None. Its joints are the arm's first ones, in order."""
-    if model is None and arm_kind(arm).protocol is not FEETECH:
+    kind = arm_kind(arm)
+    if model is None and not kind.fits_so101:
         return None
     kinematics = Kinematics(str(model or SO101_MODEL), tool)
-    if len(kinematics.joint_names) >= len(JOINTS):
-        raise ConfigError(f"In {model}, '{tool}' must hang from at most five joints, and not from the gripper's.")
+    if len(kinematics.joint_names) > (most := len(kind.joints) - 1):
+        raise ConfigError(f"In {model}, '{tool}' must hang from at most {most} joints, and not from the gripper's.")
     return kinematics
 
 
 class Controller:
     """With "tool" control an action is that of `so101_lift`. With "joints" it places each joint within its range.
 
+    A loaded servo rests below its goal. So a move starts from the last goal and never from the measured pose, from
+    which the arm would sink by its droop at every step.
+
     Attributes:
         size: Of an action.
-        home: `[6]`, the pose in which episodes start.
+        home: `[N]`, the pose in which episodes start.
+        target: Under tool control, the point to which the actions so far lead.
+        droop: The metres by which the tool is seen to rest below its goal.
     """
 
     def __init__(self, control: str, arm: str, model: PathLike | None, tool: str, workspace: Any, home: Any) -> None:
         if control not in _CONTROLS:
             raise ConfigError(f"There is no control '{control}'. {suggestion(str(control), _CONTROLS)}")
-        self.by_tool = control == "tool"
-        self.size = 4 if self.by_tool else len(JOINTS)
+        self.kind, self.by_tool = arm_kind(arm), control == "tool"
+        self.size = 4 if self.by_tool else len(self.kind.joints)
         self.kinematics = kinematics = arm_kinematics(arm, model, tool)
         if kinematics is None and (self.by_tool or workspace is not None):
             raise ConfigError(f"We have no model of the {arm} arm. Set `model` to its MJCF or URDF, or control=joints.")
@@ -54,61 +62,91 @@ class Controller:
         self._chain = slice(len(kinematics.joint_names) if kinematics else 0)
 
         self._orientation = HAND_DOWN if model is None else None
-        self.home = self._default_home() if home is None else _pose(home)
+        self.home = self._default_home() if home is None else self.checked_pose("home", home)
+        self.target, self.droop, self._time = self.tool(self.home), 0.0, 0.0
         if self._outside(self.home) > _MARGIN:
             raise ConfigError(
                 f"At its home pose the tool is at {self.tool(self.home).round(3).tolist()}, outside the workspace. "
-                "Set `home` to six angles that put it inside, or record a workspace that the arm can reach."
+                "Set `home` to angles that put it inside, or record a workspace that the arm can reach."
             )
         if kinematics and model is not None:
             self._orientation = kinematics.orientation(self.home[self._chain])
 
+    def checked_pose(self, name: str, angles: Any) -> np.ndarray:
+        numeric = isinstance(angles, list | tuple | np.ndarray) and all(isinstance(a, int | float) for a in angles)
+        if not numeric or len(angles) != len(self.kind.joints) or not (np.abs(angles) <= np.pi).all():
+            raise ConfigError(f"{name} must be {len(self.kind.joints)} angles in radians, not {angles!r}.")
+        return np.array(angles, dtype=np.float64)
+
     def tool(self, joints: np.ndarray) -> np.ndarray:
-        """The tool point for `[6]` angles. It is empty without a model."""
+        """The tool point for `[N]` angles. It is empty without a model."""
         return self.kinematics.forward(joints[self._chain]) if self.kinematics else np.zeros(0)
 
+    def admits(self, joints: np.ndarray) -> bool:
+        return self._outside(joints) <= _MARGIN
+
+    def start(self, arm: Arm) -> None:
+        """Take over an arm that something else has moved."""
+        self.target, self._time = self.tool(arm.goal), -np.inf
+
     def goal(self, action: np.ndarray, arm: Arm, max_step: np.ndarray) -> np.ndarray:
-        """`[6]` angles within `max_step` of the arm, and never further outside the workspace than its last goal."""
-        # Starting from the measured pose alone, the arm would sink by its sag at every step.
-        start = arm.goal.clip(arm.position - _SAG, arm.position + _SAG)
-        low, high = arm.limits.T
+        """`[N]` angles within `max_step` of the last goal, and never further outside the workspace than that was."""
+        self._measure_droop(arm)
         if self.by_tool:
-            assert self.kinematics and self._workspace is not None
-            point = (self.tool(start) + STEP_SIZE * action[:3]).clip(*self._workspace)
+            assert self.kinematics
+            self._aim(STEP_SIZE * action[:3], arm)
             wanted = self.home.copy()
-            wanted[self._chain] = self.kinematics.inverse(point, start[self._chain], self._orientation)
+            wanted[self._chain] = self.kinematics.inverse(self.target, arm.goal[self._chain], self._orientation)
             wanted[-1] = np.interp(action[3], (-1, 1), (GRIPPER_OPEN, GRIPPER_CLOSED))
         else:
+            low, high = arm.limits.T
             wanted = low + (high - low) * (action + 1) / 2
 
-        turn = wanted[:-1] - start[:-1]
+        turn = wanted[:-1] - arm.goal[:-1]
         turn /= max(1.0, np.abs(turn / max_step[:-1]).max())  # slowing all joints alike keeps the direction
-        allowed = max(_MARGIN, self._outside(arm.goal))
+        tolerated = max(_MARGIN, self._outside(arm.goal))
         for share in (1, 0.5, 0.25, 0.1):
-            goal = np.append(start[:-1] + share * turn, wanted[-1])
-            goal = goal.clip(arm.position - max_step, arm.position + max_step).clip(low, high)
-            if self._outside(goal) <= allowed:
+            goal = arm.allowed(np.append(arm.goal[:-1] + share * turn, wanted[-1]), max_step)
+            if self._outside(goal) <= tolerated:
                 return goal
-        return np.append(arm.goal[:-1], wanted[-1])
+        return np.append(arm.goal[:-1], goal[-1])
+
+    def _aim(self, move: np.ndarray, arm: Arm) -> None:
+        """What the speed limit has held back is still owed, unless the arm is blocked or is now sent the other way."""
+        reached = self.tool(arm.goal)
+        owed = self.target - reached
+        if arm.stalled[:-1].max() >= _BLOCKED:
+            owed[:] = 0
+        owed[(owed * move < 0) & (np.abs(owed) > _MARGIN)] = 0
+        owed += move
+        owed /= max(1.0, np.abs(owed).max() / _BACKLOG)
+        self.target = (reached + owed).clip(*self._box())
+
+    def _measure_droop(self, arm: Arm) -> None:
+        if self._workspace is None:
+            return
+        resting = arm.position + arm.lag * arm.speed  # where the joints are heading
+        droop = min(max(self.tool(arm.goal)[2] - self.tool(resting)[2], 0.0), _MOST_DROOP)
+        weight = -np.expm1((self._time - arm.read_at) / _DROOP_MEMORY)
+        self.droop, self._time = self.droop + weight * (droop - self.droop), arm.read_at
+
+    def _box(self) -> tuple[np.ndarray, np.ndarray]:
+        """The workspace for goals, whose floor is so much higher that the tool comes to rest on the true one."""
+        assert self._workspace is not None
+        low, high = self._workspace
+        return np.minimum(np.add(low, (0, 0, self.droop)), high), high
 
     def _outside(self, joints: np.ndarray) -> float:
         if self._workspace is None:
             return 0.0
         point = self.tool(joints)
-        return float(np.linalg.norm(point - point.clip(*self._workspace)))
+        return float(np.linalg.norm(point - point.clip(*self._box())))
 
     def _default_home(self) -> np.ndarray:
         """High in the middle of the workspace, with the gripper open; without a workspace, the zero pose."""
-        home = np.append(np.zeros(len(JOINTS) - 1), GRIPPER_OPEN)
+        home = np.append(np.zeros(len(self.kind.joints) - 1), GRIPPER_OPEN)
         if self.kinematics and self._workspace is not None:
             point = self._workspace[0] + (self._workspace[1] - self._workspace[0]) * (0.5, 0.5, 0.8)
             start = home[self._chain] if self._orientation is None else ELBOW_UP
             home[self._chain] = self.kinematics.inverse(point, start, self._orientation)
         return home
-
-
-def _pose(angles: Any) -> np.ndarray:
-    numeric = isinstance(angles, list | tuple | np.ndarray) and all(isinstance(a, int | float) for a in angles)
-    if not numeric or len(angles) != len(JOINTS) or not (np.abs(angles) <= np.pi).all():
-        raise ConfigError(f"home must be {len(JOINTS)} angles in radians, not {angles!r}.")
-    return np.array(angles, dtype=np.float64)

@@ -1,57 +1,48 @@
 """A real arm and its cameras, as a plain Gymnasium env."""
 
-import contextlib
 import dataclasses
 import functools
+import logging
 import math
-import os
-import time
-import weakref
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from lerobot_rl import signals
 from lerobot_rl.envs.real.controller import Controller
+from lerobot_rl.envs.real.intermission import Attendant, Intermission
+from lerobot_rl.envs.real.rig import Rig
 from lerobot_rl.envs.steps import Observation, Step, checked_action
-from lerobot_rl.errors import (
-    ConfigError,
-    RenderingError,
-    RobotError,
-    check_count,
-    check_flag,
-    check_number,
-)
+from lerobot_rl.errors import ConfigError, RenderingError, check_count, check_flag, check_number
 from lerobot_rl.meaning import Meaning
+from lerobot_rl.robot import motions
 from lerobot_rl.robot.arm import Arm
 from lerobot_rl.robot.cameras import Cameras
 from lerobot_rl.robot.description import arm_meaning
-from lerobot_rl.robot.emulator_client import EmulatorClient
-from lerobot_rl.robot.kinds import JOINTS
 from lerobot_rl.robot.metronome import Metronome
 from lerobot_rl.robot.options import ArmOptions, Calibration, Kind, Model, Timeout, Tool
 from lerobot_rl.robot.servos.bus import BAUD_RATE, TIMEOUT
 from lerobot_rl.robot.units import JointUnits, calibrated_ends, check_units
 from lerobot_rl.robot.workspace import read_workspace
 
-_PACE = np.array([1, 1, 1, 1, 1, 6])  # of each joint, relative to a speed limit; a grasp must not take seconds
-_GLIDE_FPS = 30
-_ARRIVED = 0.1  # radians from home
-_SETTLING = 3.0  # seconds that the arm may take to get there after its goal has
+log = logging.getLogger(__name__)
 
-_holders: "weakref.WeakValueDictionary[str, RobotEnv]" = weakref.WeakValueDictionary()
-"""The env that has each port. A run may make two for one arm, to collect and to evaluate, and they take turns."""
+POLICY_SPEED, LEADER_SPEED = 1.5, 4.0  # radians a second; the latter is about all that an STS3215 makes at 5 V
+_EPISODE_SECONDS, _LEAST_STEPS = 10, 100
 
 
 class RobotEnv(gymnasium.Env):
     """An SO-100, SO-101 or Koch arm. docs/robot.md explains each option.
 
     Making it only checks that the arm and the cameras answer. `reset` turns the torque on, and glides home. An
-    exception in `reset` or `step` turns the torque off before it goes on, and so does `close`, unless `hold`.
+    exception in `reset` or `step` takes the torque away before it goes on. So does `close`, unless `hold`, having
+    first brought the arm to rest if nothing has gone wrong.
 
-    Observation: `state`, the six joints in radians and then, given a model, the tool point in metres; and a uint8
+    Observation: `state`, the joints in radians and then, given a model, the tool point in metres; and a uint8
     image for each camera. Action: see `Controller`. With `units`, both are the joints as LeRobot has them. An
     episode is truncated after `max_steps`.
 
@@ -74,6 +65,9 @@ class RobotEnv(gymnasium.Env):
             Mapping[str, str | int | None] | None,
             "each a device, a video file or emulator: env.cameras.front=/dev/video0",
         ] = None,
+        capture: Annotated[
+            Mapping[str, Any] | None, "a device's size, fps and format: env.capture.front.size=[720,1280]"
+        ] = None,
         crop: Annotated[
             Mapping[str, list[int]] | None, "[top,left,height,width]: env.crop.front=[0,80,480,480]"
         ] = None,
@@ -88,11 +82,15 @@ class RobotEnv(gymnasium.Env):
         home: Annotated[
             list[float] | None, "radians, or in `units`; by default high in the middle of the workspace"
         ] = None,
+        rest: Annotated[
+            list[float] | None, "as `home`, for after a run; by default folded, or where a Koch arm was found"
+        ] = None,
         fps: float = 10,
-        max_steps: int = 100,
-        max_speed: Annotated[float, "radians a second"] = 1.5,
+        max_steps: Annotated[int | None, "by default ten seconds' worth, and at least 100"] = None,
+        max_speed: Annotated[float | None, "radians a second; by default 1.5, and 4 while a leader drives"] = None,
         reset_speed: float = 0.8,
-        reset_pause: Annotated[float, "seconds at home in which to put the scene back"] = 3.0,
+        reset_pause: Annotated[float | None, "seconds in which to put the scene back; null waits for Enter"] = 3.0,
+        p_gain: Annotated[int | None, "a Feetech's stiffness; by default LeRobot's 16. The factory's is 32"] = None,
         max_temperature: Annotated[float, "degrees Celsius"] = 65,
         max_frame_age: Annotated[float, "seconds"] = 0.5,
         hold: Annotated[bool, "keep the torque on after an orderly end"] = False,
@@ -102,91 +100,172 @@ class RobotEnv(gymnasium.Env):
     ) -> None:
         if not port:
             raise ConfigError("A robot needs its `port`. `lerobot-rl scan` lists them.")
-        self._port = str(port)
-        self._open_arm = functools.partial(
-            Arm, self._port, arm, calibration, baud_rate=baud_rate, timeout=timeout, max_temperature=max_temperature
-        )
+        open_arm = functools.partial(Arm, str(port), arm, calibration, baud_rate=baud_rate, timeout=timeout)
+        open_arm = functools.partial(open_arm, max_temperature=max_temperature, p_gain=p_gain)
         self.units = None if units is None else JointUnits(check_units(units), calibrated_ends(arm, calibration))
         if self.units and control != "joints":
             raise ConfigError("`units` are those of the joints, so they need control=joints.")
-        self.controller = Controller(control, arm, model, tool, workspace, self._in_radians(home))
+        self.controller = Controller(control, arm, model, tool, workspace, self._in_radians("home", home))
+        self._rest = None if rest is None else self.controller.checked_pose("rest", self._in_radians("rest", rest))
         self.metronome = Metronome(fps)
-        self._cameras = Cameras(cameras, image_size, crop, max_frame_age)
-        self.step_limit = check_count("max_steps", max_steps)
-        self._max_step = _PACE * check_number("max_speed", max_speed, above=0) / fps
-        self._reset_speed = _PACE * check_number("reset_speed", reset_speed, above=0)
-        self._reset_pause = check_number("reset_pause", reset_pause, least=0)
+        self._rig = Rig(str(port), open_arm, Cameras(cameras, image_size, crop, max_frame_age, capture))
+        usual_steps = max(round(_EPISODE_SECONDS * fps), _LEAST_STEPS)
+        self.step_limit = check_count("max_steps", usual_steps if max_steps is None else max_steps)
+        self._speed, self._leader_speed = POLICY_SPEED, LEADER_SPEED
+        if max_speed is not None:
+            self._speed = self._leader_speed = check_number("max_speed", max_speed, above=0)
+        self._reset_speed = check_number("reset_speed", reset_speed, above=0)
+        self.reset_pause = None if reset_pause is None else check_number("reset_pause", reset_pause, least=0)
         self._hold = check_flag("hold", hold)
         self._emulator_reward = check_flag("emulator_reward", emulator_reward)
-        self._arm: Arm | None = None
-        self._emulator: EmulatorClient | None = None
+        self._attendant: Attendant | None = None
+        self._frames: dict[str, np.ndarray] = {}
         self._steps = 0
+        self._scene_is_back = False
+        self._failure: BaseException | None = None  # of an intermission, for the next reset to raise
 
         self.render_mode = "rgb_array"
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": fps}
         bounds = self.units.bounds.astype(np.float32) if self.units else self.action_bounds
         self.action_space = spaces.Box(bounds[0], bounds[1], (self.controller.size,), np.float32)
         try:
-            self.limits = self._connect(hold=False).limits
+            self.limits = self._rig.connect(hold=False).limits
             example, self.example_info = self._observe()
-            options = {"arm": arm, "workspace": workspace, "home": home, "max_steps": max_steps, "max_speed": max_speed}
+            options: dict[str, Any] = {"arm": arm, "workspace": workspace, "home": home}
+            options |= {"max_steps": self.step_limit, "max_speed": self._speed}
             self.meaning = self._describe(options, fps, calibrated_ends(arm, calibration))
         finally:
-            self._disconnect()  # training may come first, and takes long
+            self._rig.disconnect()  # training may come first, and takes long
         state = spaces.Box(-np.inf, np.inf, example.pop("state").shape, np.float32)
         images = [(name, spaces.Box(0, 255, frame.shape, np.uint8)) for name, frame in example.items()]
         self.observation_space = spaces.Dict([("state", state), *images])
+
+    @property
+    def arm(self) -> Arm:
+        if self._rig.arm is None:
+            raise gymnasium.error.ResetNeeded("Call reset before step.")
+        return self._rig.arm
+
+    def attend(self, attendant: Attendant, *, leads_throughout: bool) -> None:
+        """Have a person's device take part in what happens between episodes."""
+        self._attendant = attendant
+        if leads_throughout:  # a policy that imitates them needs their speed
+            self.meaning = dataclasses.replace(self.meaning, env={**self.meaning.env, "max_speed": self._leader_speed})
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observation, dict[str, Any]]:
         super().reset(seed=seed)
-        with self._released_on_error():
-            arm = self._arm or self._connect(hold=True)
-            self._cameras.read()  # nothing moves unless they work
-            arm.power_on()
-            self._glide_home(arm)
-            if self._emulator:
-                self._emulator.ask("place_cube", seed=int(self.np_random.integers(2**32)))
-            time.sleep(0.2 if self._emulator else self._reset_pause)  # the emulator only needs fresh frames
-            self._steps = 0
+        failure, self._failure = self._failure, None
+        if failure:
+            raise failure
+        signals.carry_on()
+        with self._rig.guarded():
+            arm = self._rig.arm or self._rig.connect(hold=True)
+            self._rig.cameras.read()  # nothing moves unless they work
+            if not arm.powered:
+                arm.power_on()
+                self._found, self._scene_is_back = arm.goal, False
+            intermission = self._intermission()
+            if not self._scene_is_back:
+                self._let_scene_be_put_back(0.0)
+            intermission.go_to_start()
+            if self._rig.emulator:
+                self._rig.emulator.ask("place_cube", seed=int(self.np_random.integers(2**32)))
+            if self._rig.emulator or self._attendant:
+                intermission.refresh()
+            self._steps, self._scene_is_back = 0, False
+            self.metronome.clock = arm.clock
             self.metronome.start()
+            arm.read()
             return self._observe()
 
     def step(self, action: np.ndarray) -> Step:
         """Send a goal, wait for the next beat, and observe."""
-        if (arm := self._arm) is None:
-            raise gymnasium.error.ResetNeeded("Call reset before step.")
-        with self._released_on_error():
-            action = checked_action(action, self.action_space)
-            goal = self.controller.goal(self.units.to_action(action) if self.units else action, arm, self._max_step)
-            arm.move(goal, self._max_step)
-            if self._steps % math.ceil(1 / self.metronome.period) == 0:
-                arm.check_temperature()
-            self.metronome.wait()
+        arm = self.arm
+        signals.carry_on()
+        with self._rig.guarded():
+            self._advance(action, self.metronome)
             self._steps += 1
             observation, info = self._observe()
+            if signals.stop_requested():
+                arm.halt()
         success = info.get("success", False)
         return observation, float(success), success, not success and self._steps >= self.step_limit, info
 
+    def pause_early(self, at_least: float) -> None:
+        """Have the next reset's pause before the last step is handed over, so that the operator can still judge it.
+
+        An error waits for that reset, so as not to lose the step.
+        """
+        try:
+            with self._rig.guarded():
+                self._let_scene_be_put_back(at_least)
+        except BaseException as error:
+            self._failure = error
+
     def render(self) -> np.ndarray:
-        """What the policy sees, side by side."""
-        if not self._cameras.running:
+        """What the policy last saw, side by side."""
+        if not (frames := self._frames.values()):
             raise RenderingError("This arm has no cameras.")
-        frames = self._cameras.read().values()
         height = max(map(len, frames))
         return np.hstack([np.pad(frame, ((0, height - len(frame)), (0, 0), (0, 0))) for frame in frames])
 
     def close(self) -> None:
-        self._disconnect(hold=self._hold)
+        if self._failure:
+            log.warning("The pause after the last episode ended with %r.", self._failure)
+            self._failure = None
+        if self._hold or not (self._rig.arm and self._rig.arm.powered):
+            self._rig.disconnect(hold=self._hold)
+        elif signals.received() or sys.exception():
+            self._rig.abandon()
+        else:
+            self._rig.finish(self._go_to_rest)
 
-    def _in_radians(self, pose: Any) -> Any:
+    def _advance(self, action: np.ndarray | None, beat: Metronome) -> None:
+        """None holds the arm where it was last sent."""
+        arm, led = self.arm, self._attendant and self._attendant.leading
+        max_step = motions.max_step(arm, self._leader_speed if led else self._speed, 1 / beat.period)
+        goal = arm.goal
+        if action is not None:
+            action = checked_action(action, self.action_space)
+            goal = self.controller.goal(self.units.to_action(action) if self.units else action, arm, max_step)
+        arm.move(goal, max_step)
+        if beat.steps % math.ceil(1 / beat.period) == 0:
+            arm.check_health()
+        beat.wait()
+        arm.read()
+
+    def _intermission(self) -> Intermission:
+        fps, speeds = self.metadata["render_fps"], (self._reset_speed, self._leader_speed)
+        return Intermission(self.arm, self.controller, self._attendant, self._advance, fps, speeds)
+
+    def _let_scene_be_put_back(self, at_least: float) -> None:
+        intermission = self._intermission()
+        intermission.go_to_start()
+        scripted = self._rig.emulator and not self._attendant and self.reset_pause is not None
+        intermission.pause(0.0 if scripted else self.reset_pause, at_least)
+        self._scene_is_back = True
+
+    def _go_to_rest(self, arm: Arm) -> None:
+        """The gripper stays as it is, and keeps what it holds until the torque goes."""
+        rest = self._found if self._rest is None else self._rest
+        if self._rest is None and arm.kind.rest:
+            rest = np.array(
+                [arm.kind.rest.get(joint, now) for joint, now in zip(arm.kind.joints, arm.goal, strict=True)]
+            )
+        by_way_of = [self.controller.home] if self.controller.by_tool else []  # so as not to drag the hand over things
+        for pose in [*by_way_of, rest]:
+            motions.glide(arm, np.append(pose[:-1], arm.goal[-1]).copy, self._reset_speed, "its rest pose")
+        motions.settle(arm)
+
+    def _in_radians(self, name: str, pose: Any) -> Any:
         if not self.units or pose is None:
             return pose
         try:
             return self.units.to_radians(np.array(pose, float).clip(*self.units.bounds)).clip(-np.pi, np.pi).tolist()
         except (TypeError, ValueError):
-            raise ConfigError(f"home must be a value in {self.units.units} for each joint, not {pose!r}.") from None
+            raise ConfigError(f"{name} must be a value in {self.units.units} for each joint, not {pose!r}.") from None
 
     def _describe(self, options: dict[str, Any], fps: float, ends: np.ndarray) -> Meaning:
         """`options` are those that a run like this one takes over. A file's name is none of them."""
@@ -200,68 +279,20 @@ class RobotEnv(gymnasium.Env):
             name: {
                 "size": list(camera.read().shape[:2]),
                 "captured": list(camera.read_whole().size[::-1]),
-                "crop": list(map(int, self._cameras.crops.get(name, ()))) or None,
+                "crop": list(map(int, self._rig.cameras.crops.get(name, ()))) or None,
             }
-            for name, camera in self._cameras.running.items()
+            for name, camera in self._rig.cameras.running.items()
         }
         return dataclasses.replace(meaning, cameras=cameras, env=env, joint_limits=ends.tolist())
 
-    def _connect(self, *, hold: bool) -> Arm:
-        """With `hold`, an arm that is taken from another env does not drop in between."""
-        device = os.path.realpath(self._port)
-        if other := _holders.get(device):
-            other._disconnect(hold=hold)
-        self._arm = self._open_arm()
-        _holders[device] = self
-        self._emulator = EmulatorClient.at(self._port)
-        self._cameras.start(self._port)
-        return self._arm
-
-    def _disconnect(self, *, hold: Annotated[bool, "keep the torque on after an orderly end"] = False) -> None:
-        arm, emulator, self._arm, self._emulator = self._arm, self._emulator, None, None
-        with contextlib.ExitStack() as stack:  # each is closed whatever the others do, and the arm first
-            stack.callback(self._cameras.stop)
-            if emulator:
-                stack.callback(emulator.close)
-            if arm:
-                arm.close(hold=hold)
-
-    @contextlib.contextmanager
-    def _released_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            if self._arm:
-                self._arm.release()
-            self._disconnect()
-            raise
-
-    def _glide_home(self, arm: Arm) -> None:
-        home, step = self.controller.home.clip(*arm.limits.T), self._reset_speed / _GLIDE_FPS
-        arm.read()
-        start = arm.goal.clip(arm.position - self._max_step, arm.position + self._max_step)
-        clock = Metronome(_GLIDE_FPS)
-        path = np.linspace(start, home, math.ceil(np.abs((home - start) / step).max()) + 1)
-        for number, goal in enumerate([*path, *[home] * int(_SETTLING * _GLIDE_FPS)]):
-            # A joint that something holds back is not driven harder than in an episode, and does not leap when freed.
-            arm.move(goal.clip(arm.goal - step, arm.goal + step), np.maximum(self._max_step, _ARRIVED))
-            clock.wait()
-            error = np.abs(arm.read() - home)
-            if number >= len(path) and error.max() < _ARRIVED and np.allclose(arm.goal, home):
-                return
-        raise RobotError(
-            f"{self._port}: {JOINTS[error.argmax()]} stopped {np.degrees(error.max()):.0f}° short of its home pose. "
-            "Clear what is in its way."
-        )
-
     def _observe(self) -> tuple[Observation, dict[str, Any]]:
-        assert self._arm
-        joints = self._arm.read()
+        """With the joints as they were last read."""
+        joints, emulator = self.arm.position, self._rig.emulator
         parts = [self.units.from_radians(joints)] if self.units else [joints, self.controller.tool(joints)]
-        state = np.concatenate(parts, dtype=np.float32)
         info = self.metronome.report()
-        if self._emulator and "lifted" in (scene := self._emulator.ask("report")):
+        if emulator and "lifted" in (scene := emulator.ask("report")):
             info |= {"cube_position": np.array(scene["cube_position"], np.float32), "lifted": scene["lifted"]}
             if self._emulator_reward:
                 info["success"] = scene["lifted"]
-        return {"state": state} | self._cameras.read(), info
+        self._frames = self._rig.cameras.read()
+        return {"state": np.concatenate(parts, dtype=np.float32)} | self._frames, info

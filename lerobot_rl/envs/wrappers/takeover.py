@@ -28,7 +28,10 @@ class Teleoperator(Protocol):
         """
 
     def verdict(self, ended: bool) -> Verdict | None:
-        """Asked after every step. It may wait a moment if the env has `ended` the episode by itself."""
+        """Asked after every step. It may wait if the env has `ended` the episode by itself, or if there is a verdict.
+
+        To stop the run after a verdict, set an attribute `stopping` beside returning that.
+        """
 
     def close(self) -> None: ...
 
@@ -58,15 +61,14 @@ class Takeover(gymnasium.Wrapper):
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         if not self.judges:
             return self.env.step(action)
-        theirs, space = self.teleoperator.act(*self._seen), self.action_space
-        if not self.drives:
-            theirs = None
+        theirs, space = self.teleoperator.act(*self._seen) if self.drives else None, self.action_space
         if theirs is not None:
             action = np.clip(theirs, space.low, space.high).astype(space.dtype) if isinstance(space, Box) else theirs
         observation, reward, terminated, truncated, info = self.env.step(action)
         verdict = self.teleoperator.verdict(bool(terminated or truncated))
         info = with_plain_keys(info)
         info |= _report(info, theirs is not None, action, verdict)
+        info["stop_requested"] |= getattr(self.teleoperator, "stopping", False)
         self._seen = observation, info
         if verdict in (Verdict.SUCCESS, Verdict.FAILURE):
             success = verdict == Verdict.SUCCESS

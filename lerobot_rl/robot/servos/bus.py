@@ -1,13 +1,16 @@
 """Reading and writing servos' registers over a line that drops, damages, echoes and delays bytes."""
 
 import collections
+import logging
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Self
 
 from lerobot_rl.errors import RobotError, check_count, check_number
-from lerobot_rl.robot.servos.packets import Packet, Protocol, Status
+from lerobot_rl.robot.servos.packets import VOLTAGE, Packet, Protocol, Status
 from lerobot_rl.robot.servos.ports import Port
+
+log = logging.getLogger(__name__)
 
 BAUD_RATE = 1_000_000
 TIMEOUT = 0.02  # seconds; some USB adapters hold bytes back for 16 ms
@@ -28,6 +31,9 @@ class Bus:
     Args:
         names: What errors call each motor, by id.
         timeout: Seconds to wait for replies in the first of the `attempts`. Each later one waits twice as long.
+
+    Attributes:
+        warnings: By id, the alarms through which a motor keeps holding. Each is logged once; any other is raised.
     """
 
     def __init__(
@@ -42,6 +48,8 @@ class Bus:
     ) -> None:
         self.protocol = protocol
         self.retries = 0
+        self.warnings: dict[int, int] = collections.defaultdict(lambda: VOLTAGE)
+        self._warned = 0
         self._names = names or {}
         self._timeout = check_number("timeout", timeout, above=0)
         self._attempts = check_count("attempts", attempts)
@@ -65,8 +73,8 @@ class Bus:
         if silent := [motor for motor in motors if motor not in replies]:
             raise self._silence(silent, others_answer=bool(replies))
         for motor, status in replies.items():
-            if status.alarm and heed_alarms:
-                raise self._alarm(motor)
+            if status.alarms != 0 and heed_alarms:
+                self._heed(motor, status.alarms or self.read(motor, "alarms", heed_alarms=False))
         return [register.decode(replies[motor].data) for motor in motors]
 
     def write(self, motor: int, name: str, value: int) -> None:
@@ -157,10 +165,19 @@ class Bus:
         who = ", ".join(map(self._name, motors))
         return RobotError(f"{self.port.path}: no reply from {who} in {self._attempts} attempts. {advice}")
 
-    def _alarm(self, motor: int) -> MotorAlarm:
-        bits = self.read(motor, "alarms", heed_alarms=False)
-        causes = " and ".join(text for bit, text in self.protocol.alarms.items() if bits >> bit & 1) or "a fault"
-        return MotorAlarm(f"{self.describe(motor)} reports {causes}. Remove the cause, then switch it off and on.")
+    def _heed(self, motor: int, alarms: int) -> None:
+        if alarms & ~self.warnings[motor]:
+            advice = "Remove the cause, then switch it off and on."
+            raise MotorAlarm(f"{self.describe(motor)} reports {self._causes(alarms)}. This is a fault. {advice}")
+        if fresh := alarms & ~self._warned:
+            self._warned |= fresh
+            log.warning(
+                "%s reports %s. This is a warning, so the arm goes on.", self.describe(motor), self._causes(fresh)
+            )
+
+    def _causes(self, alarms: int) -> str:
+        named = [text for bit, text in self.protocol.alarms.items() if alarms >> bit & 1]
+        return " and ".join(named) or f"the alarm {alarms:#04x}"
 
     @staticmethod
     def _memory() -> collections.deque:

@@ -2,7 +2,8 @@
 
 from lerobot_rl.robot.servos.packets import Packet, Protocol, Register, Status
 
-MULTI_TURN_MODES = (4, 5)
+CURRENT_MODE = 5  # position control, within `goal_current`
+MULTI_TURN_MODES = (4, CURRENT_MODE)
 
 _STATUS = 0x55
 _ALERT = 0x80
@@ -24,6 +25,8 @@ class Dynamixel(Protocol):
     word = 2
     table_size = 147
     offset_sign = 1
+    baud_rates = {57_600: 1, 1_000_000: 3, 115_200: 2}  # noqa: RUF012
+    effort, grip_effort = ("goal_pwm", 885), ("goal_current", 1750)
     models = {1060: "XL430-W250", 1190: "XL330-M077", 1200: "XL330-M288"}  # noqa: RUF012
     alarms = {  # noqa: RUF012
         0: "a supply voltage out of range",
@@ -35,13 +38,24 @@ class Dynamixel(Protocol):
     registers = {  # noqa: RUF012
         "model": Register(0, 2),
         "id": Register(7, 1),
+        "baud_rate": Register(8, 1),
+        "return_delay": Register(9, 1),
         "drive_mode": Register(10, 1),
         "mode": Register(11, 1),
         "homing_offset": Register(20, 4, complement=True),
+        "max_temperature": Register(31, 1),
+        "max_voltage": Register(32, 2),
+        "min_voltage": Register(34, 2),
         "max_position": Register(48, 4),
         "min_position": Register(52, 4),
+        "unloading": Register(63, 1),
         "torque": Register(64, 1),
         "alarms": Register(70, 1),
+        "d_gain": Register(80, 2),
+        "i_gain": Register(82, 2),
+        "p_gain": Register(84, 2),
+        "goal_pwm": Register(100, 2, complement=True),
+        "goal_current": Register(102, 2, complement=True),
         "goal": Register(116, 4, complement=True),
         "load": Register(126, 2, complement=True),
         "velocity": Register(128, 4, complement=True),
@@ -62,7 +76,8 @@ class Dynamixel(Protocol):
         if len(body) < 2 or body[0] != _STATUS:
             return None
         number = body[1] & ~_ALERT
-        return Status(body[2:], bool(body[1] & _ALERT), _REFUSALS.get(number, f"error {number}") if number else "")
+        refusal = _REFUSALS.get(number, f"error {number}") if number else ""
+        return Status(body[2:], None if body[1] & _ALERT else 0, refusal)
 
     def reply(self, data: bytes, alarms: int, refusal: int) -> bytes:
         return bytes([_STATUS, refusal | _ALERT if alarms else refusal]) + data

@@ -9,6 +9,7 @@ from lerobot_rl.errors import ConfigError
 
 BROADCAST = 0xFE
 TICKS = 4096  # in a turn
+VOLTAGE, OVERHEATING, OVERLOAD = 1 << 0, 1 << 2, 1 << 5  # bits of `alarms`, for both makers
 
 
 class Instruction(enum.IntEnum):
@@ -29,8 +30,8 @@ class Status(NamedTuple):
     """A motor's reply."""
 
     data: bytes
-    alarm: bool = False
-    """The motor has a fault, which its `alarms` register names."""
+    alarms: int | None = 0
+    """The bits of the motor's `alarms` register, or None if some are set and only that register tells which."""
     refusal: str = ""
     """Why it did not carry out the instruction."""
 
@@ -77,6 +78,12 @@ class Protocol(abc.ABC):
     """What each bit of the `alarms` register means."""
     offset_sign: ClassVar[int]
     """A servo reports its encoder plus this times its homing offset."""
+    baud_rates: ClassVar[Mapping[int, int]]
+    """What the `baud_rate` register holds for each rate. The factory's comes first."""
+    effort: ClassVar[tuple[str, int]]
+    """The register that limits how hard a servo pushes, and its full value."""
+    grip_effort: ClassVar[tuple[str, int]]
+    """The same, for a gripper."""
 
     @abc.abstractmethod
     def frame(self, packet: Packet) -> bytes: ...
@@ -92,6 +99,10 @@ class Protocol(abc.ABC):
     @abc.abstractmethod
     def reply(self, data: bytes, alarms: int, refusal: int) -> bytes:
         """The body of a reply."""
+
+    def is_permanent(self, name: str) -> bool:
+        """Whether a register is in EEPROM."""
+        return self.registers[name].address < self.registers["torque"].address
 
     def read(self, motor: int, address: int, size: int) -> Packet:
         return Packet(motor, self._body(Instruction.READ, address, size))

@@ -3,6 +3,7 @@
 import errno
 import os
 import select
+import sys
 import termios
 from pathlib import Path
 
@@ -25,13 +26,19 @@ def usb_ports() -> dict[str, str]:
     return {port.device: port.description for port in sorted(list_ports.comports()) if port.vid is not None}
 
 
+def _settable(device: str, baud_rate: int) -> int:
+    """On macOS a pseudo-terminal, such as the emulator's, refuses the high rates. Its rate means nothing anyway."""
+    return 38_400 if sys.platform == "darwin" and os.path.realpath(device).startswith("/dev/ttys") else baud_rate
+
+
 class Port:
     """A serial line, under a lock that only programs which ask for it respect. Waiting on it costs no CPU."""
 
     def __init__(self, path: str, baud_rate: int) -> None:
         self.path, self.baud_rate = path, check_count("baud_rate", baud_rate)
         try:
-            self._serial = serial.Serial(str(Path(path).expanduser()), baud_rate, write_timeout=1, exclusive=True)
+            device = str(Path(path).expanduser())
+            self._serial = serial.Serial(device, _settable(device, baud_rate), write_timeout=1, exclusive=True)
         except (OSError, OverflowError, ValueError, termios.error) as error:
             other = f"it is not a serial port that runs at {baud_rate} baud ({error})."
             raise RobotError(f"Cannot open {path}: {_CAUSES.get(getattr(error, 'errno', 0), other)}") from error

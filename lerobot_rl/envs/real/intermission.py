@@ -1,0 +1,114 @@
+"""Between two episodes: bringing the arm to its start, and waiting while somebody puts the scene back."""
+
+import sys
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+
+from lerobot_rl import signals
+from lerobot_rl.envs.real.controller import Controller
+from lerobot_rl.robot import motions
+from lerobot_rl.robot.arm import Arm
+from lerobot_rl.robot.metronome import Metronome
+from lerobot_rl.robot.prompts import until_enter
+
+IN_STEP = 0.3  # radians within which a follower is with its leader, and keeps up at full speed
+_FRESH = 0.3  # seconds for a follower to close its lag, and for the cameras to show the result
+
+
+class Attendant(Protocol):
+    """A person at the arm."""
+
+    leading: bool
+    """Whether the action that is about to be executed is a leader arm's."""
+
+    def starting_pose(self) -> np.ndarray | None:
+        """`[N]` angles at which the next episode must start, if not at home."""
+
+    def steer(self) -> np.ndarray | None:
+        """An action with which to move the arm between episodes, if any."""
+
+    def invite(self, seconds: float | None) -> None:
+        """Tell them of a pause that begins."""
+
+    def is_ready(self) -> bool:
+        """Whether they have said that the scene is back."""
+
+    def is_leaving(self) -> bool:
+        """Whether they have asked to stop. It is asked first at each beat."""
+
+
+class Intermission:
+    """Each of its parts ends early at a stop signal, or when the attendant leaves.
+
+    Args:
+        advance: Executes an action, or holds the arm at None, until a metronome's next beat.
+        speeds: In radians a second, of a glide and of following a leader.
+    """
+
+    def __init__(
+        self,
+        arm: Arm,
+        controller: Controller,
+        attendant: Attendant | None,
+        advance: Callable[[np.ndarray | None, Metronome], None],
+        fps: float,
+        speeds: tuple[float, float],
+    ) -> None:
+        self._arm, self._controller, self._attendant = arm, controller, attendant
+        self._advance, self._fps = advance, fps
+        self._glide_speed, self._leader_speed = speeds
+        self._start = controller.home
+
+    def go_to_start(self) -> None:
+        """Home, or to a leader that drives the joints, so that no episode begins by catching up with it."""
+        arm, leader = self._arm, self._attendant.starting_pose() if self._attendant else None
+        if leader is None:
+            motions.glide(arm, lambda: self._controller.home, self._glide_speed, "its home pose")
+            motions.settle(arm)
+        else:
+            if not self._leader_is_inside():
+                print("\rMove the leader into the workspace.", file=sys.stderr)
+                self._wait(self._leader_is_inside, live=False)
+            near = np.abs(self._start - arm.goal)[:-1].max() < IN_STEP
+            if not self._is_over():
+                motions.glide(arm, self._leader_pose, self._leader_speed if near else self._glide_speed, "the leader")
+        self._controller.start(arm)
+
+    def pause(self, seconds: float | None, at_least: float = 0.0) -> None:
+        """For `seconds` or until the attendant is ready; with None, only the latter."""
+        if self._attendant is None and seconds is None:
+            asking = until_enter("Put the scene back.")
+            self._wait(lambda: next(asking, True) is not None)
+            return
+        seconds = None if seconds is None else max(seconds, at_least)
+        if self._attendant and seconds != 0 and not self._is_over():
+            self._attendant.invite(seconds)
+        ends = self._arm.clock.monotonic() + (np.inf if seconds is None else seconds)
+        self._wait(lambda: self._arm.clock.monotonic() >= ends or bool(self._attendant and self._attendant.is_ready()))
+
+    def refresh(self) -> None:
+        ends = self._arm.clock.monotonic() + _FRESH
+        self._wait(lambda: self._arm.clock.monotonic() >= ends, live=not self._controller.by_tool)
+
+    def _wait(self, is_done: Callable[[], bool], *, live: bool = True) -> None:
+        beat = Metronome(self._fps, self._arm.clock)
+        while not (self._is_over() or is_done()):
+            self._advance(self._attendant.steer() if self._attendant and live else None, beat)
+
+    def _is_over(self) -> bool:
+        return signals.stop_requested() or bool(self._attendant and self._attendant.is_leaving())
+
+    def _leader_is_inside(self) -> bool:
+        assert self._attendant
+        pose = self._attendant.starting_pose()
+        if pose is None or not self._controller.admits(pose):
+            return False
+        self._start = pose
+        return True
+
+    def _leader_pose(self) -> np.ndarray:
+        """The last one that was inside the workspace."""
+        self._leader_is_inside()
+        return self._start

@@ -21,6 +21,9 @@ SUCCESS: Key = ("next", "success")
 INTERVENTION: Key = ("intervention",)
 EPISODE: Key = ("episode",)
 FRAME_ID: Key = ("frame_id",)
+TASK: Key = ("task",)
+TASK_INDEX: Key = ("task_index",)
+PER_EPISODE = "per_episode"
 
 FLAGS = (TERMINATED, TRUNCATED, DONE, SUCCESS, INTERVENTION)
 STAMPS = (EPISODE, FRAME_ID)

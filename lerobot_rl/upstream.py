@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import NonTensorData, TensorDict, TensorDictBase
 from tensordict.utils import is_non_tensor
 from torchrl._utils import seed_generator
 from torchrl.data.replay_buffers import Sampler, TensorDictReplayBuffer, TensorStorage, Writer
 
-from lerobot_rl.episode import Columns, Key, key_name
+from lerobot_rl.episode import PER_EPISODE, TASK, Columns, Key, key_name
 from lerobot_rl.errors import ConfigError, SchemaError, StorageError
 
 
@@ -95,9 +95,18 @@ def to_columns(
                     columns[key] = _to_cpu(value[None] if add_time else value, key)
             elif isinstance(value, TensorDictBase) and not is_non_tensor(value):
                 pending.append((key, value))
-            else:
+            elif _may_be_text(key):
+                text = np.array(value.data if type(value) is NonTensorData else value.tolist(), object)
+                if text.shape not in ((), node.batch_size):
+                    raise SchemaError(f"'{key_name(key)}' must be one sentence or id for each step.")
+                columns[key] = np.broadcast_to(text, (1, *node.batch_size) if add_time else node.batch_size)
+            elif not (key[0] == "next" and _may_be_text(key[1:])):  # an env gives its task on both sides
                 raise SchemaError(f"'{key_name(key)}' is not a tensor.")
     return columns
+
+
+def _may_be_text(key: Key) -> bool:
+    return key == TASK or (len(key) > 1 and key[0] == PER_EPISODE)
 
 
 def has_entry(data: TensorDictBase, name: str) -> bool:
@@ -125,7 +134,7 @@ def unused_copy(sampler: Sampler) -> Sampler:
 
 
 def refuse_edit(*args: Any, **kwargs: Any) -> Any:
-    raise StorageError("Stored steps cannot be edited in place. Write with extend or add; relabel with derive.")
+    raise StorageError("Stored steps cannot be edited in place. Write with extend or add; relabel with edit or derive.")
 
 
 class StorageBase(TensorStorage):

@@ -50,8 +50,9 @@ def real_data():
 
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path_factory, monkeypatch):
-    """Keeps tests out of the user's cache, and off the Hub."""
+    """Keeps tests out of the user's cache and data, and off the Hub."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setenv("XDG_DATA_HOME", os.environ["XDG_CACHE_HOME"] + "_data")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
 

@@ -15,6 +15,7 @@ from lerobot_rl.episode import ACTION, Field, Key, is_observation, rows_differ
 from lerobot_rl.errors import SchemaError, VideoError
 from lerobot_rl.frames import jpeg
 from lerobot_rl.frames.encoded import EncodedFrames
+from lerobot_rl.given import NOTHING_GIVEN, Given, split_given
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.checks import BOOKKEEPING
 from lerobot_rl.replay.disk.commit import Origin
@@ -22,6 +23,7 @@ from lerobot_rl.upstream import to_columns
 
 _MALFORMED = (safetensors.SafetensorError, AttributeError, KeyError, RuntimeError, TypeError, ValueError, VideoError)
 _MAX_KEY_DEPTH = 8
+_GIVEN = json.dumps({"given": 1})
 
 
 class Delivery(NamedTuple):
@@ -29,15 +31,16 @@ class Delivery(NamedTuple):
 
     steps: TensorDictBase
     frames: dict[Key, EncodedFrames] = {}  # noqa: RUF012 (never changed)
+    given: Given = NOTHING_GIVEN
 
     def columns(self) -> dict[Key, Any]:
-        return to_columns(self.steps, BOOKKEEPING) | self.frames
+        return to_columns(self.steps, BOOKKEEPING) | self.frames | self.given.columns(len(self.steps))
 
     def write_to(self, replay: ExperienceReplay, origin: Origin | None) -> bool:
         """Durably. Returns False if the buffer knew the origin."""
         if self.frames:
             return bool(len(replay.writer.write([(None, self.columns())], origin)))
-        return bool(len(replay.extend(self.steps, origin=origin)))
+        return bool(len(replay.extend(self.steps, origin=origin, task=self.given.task, per_episode=self.given.values)))
 
 
 def encode_episode(episode: TensorDictBase, frames: str | None = None) -> bytes:
@@ -49,8 +52,12 @@ def encode_episode(episode: TensorDictBase, frames: str | None = None) -> bytes:
 
 
 def encode_columns(columns: dict[Key, Any]) -> bytes:
-    """Each tensor is named by its key, in JSON. Encoded frames are several arrays, each named `{"frames", "array"}`."""
-    arrays: dict[str, np.ndarray] = {}
+    """Each tensor is named by its key, in JSON. Encoded frames are several arrays, each named `{"frames", "array"}`.
+
+    The task and per-episode values, if there are any, are JSON in an array of bytes.
+    """
+    columns, given = split_given(columns)
+    arrays = {_GIVEN: np.frombuffer(json.dumps(given.to_json()).encode(), np.uint8)} if given else {}
     for key, column in _joined(columns).items():
         if isinstance(column, EncodedFrames):
             arrays |= {json.dumps({"frames": key, "array": name}): part for name, part in column.to_arrays().items()}
@@ -64,12 +71,14 @@ def decode_episode(payload: bytes) -> Delivery:
     try:
         columns: dict[Key, Any] = {}
         encoded: dict[Key, dict[str, np.ndarray]] = collections.defaultdict(dict)
-        for text, array in safetensors.numpy.load(payload).items():
+        arrays = safetensors.numpy.load(payload)
+        given = Given.from_json(json.loads(arrays.pop(_GIVEN).tobytes())) if _GIVEN in arrays else NOTHING_GIVEN
+        for text, array in arrays.items():
             if isinstance(name := json.loads(text), dict):
                 encoded[tuple(name["frames"])][name["array"]] = array
             else:
                 columns[tuple(name)] = torch.from_numpy(array)
-        columns |= {key: EncodedFrames.from_arrays(arrays) for key, arrays in encoded.items()}
+        columns |= {key: EncodedFrames.from_arrays(parts) for key, parts in encoded.items()}
         length = len(columns[ACTION])
         if not length or not all(0 < len(key) <= _MAX_KEY_DEPTH for key in columns):
             raise ValueError(f"it has no steps, or keys more than {_MAX_KEY_DEPTH} deep")
@@ -79,7 +88,7 @@ def decode_episode(payload: bytes) -> Delivery:
         frames = {key: columns.pop(key) for key in list(columns) if isinstance(columns[key], EncodedFrames)}
         if not all(len(each) == length and all(isinstance(part, str) for part in key) for key, each in frames.items()):
             raise ValueError("its frames are not one for each step")
-        return Delivery(TensorDict(columns, [length]), frames)
+        return Delivery(TensorDict(columns, [length]), frames, given)
     except _MALFORMED as error:
         raise SchemaError(f"These bytes are not an episode: {error!r:.200}") from error
 

@@ -4,7 +4,7 @@ import logging
 import numbers
 import threading
 import weakref
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, Unpack
 
@@ -15,15 +15,19 @@ from torchrl.data import replay_buffers as stock
 from torchrl.envs import Transform
 
 from lerobot_rl.durable import PathLike
-from lerobot_rl.episode import EPISODE, INTERVENTION, REWARD, SUCCESS, Key, Schema, as_key
+from lerobot_rl.episode import REWARD, Key, Schema, as_key
 from lerobot_rl.errors import ConfigError, SchemaError, StorageError, check_count, suggestion
 from lerobot_rl.frames.resize import Framing
+from lerobot_rl.given import Given, Task, as_task
 from lerobot_rl.replay.derived.column import Compute, DerivedColumn
 from lerobot_rl.replay.derived.served import ServedColumns
 from lerobot_rl.replay.disk import commit
 from lerobot_rl.replay.disk.folder import MANIFEST, BufferFolder
 from lerobot_rl.replay.disk.lock import after_write
 from lerobot_rl.replay.disk.verify import damaged_episodes
+from lerobot_rl.replay.filters import AnyFilter, BySplit, ByTask, Filter, filter_of
+from lerobot_rl.replay.labels import editing
+from lerobot_rl.replay.labels.requests import Request, episode_numbers
 from lerobot_rl.replay.sampling import sampler_state
 from lerobot_rl.replay.sampling.gather import MASK
 from lerobot_rl.replay.sampling.one_key import steps_with_key
@@ -33,18 +37,13 @@ from lerobot_rl.replay.sampling.prioritized import PrioritizedSampler
 from lerobot_rl.replay.sampling.samplers import StepSampler, UniformSampler
 from lerobot_rl.replay.sampling.transforms import apply_transforms, check_seed, check_transform, fresh_seed
 from lerobot_rl.replay.statistics import statistics
-from lerobot_rl.replay.storage import Episodes, EpisodeStorage, Filter
+from lerobot_rl.replay.storage import Episodes, EpisodeStorage
 from lerobot_rl.replay.writer import EpisodeWriter
 from lerobot_rl.upstream import BufferBase, unused_copy
 
 log = logging.getLogger(__name__)
 
 _INDEX: Key = ("index",)
-
-_NAMED_FILTERS: dict[str, Filter] = {
-    "intervention": lambda episode: episode[INTERVENTION],
-    "success": lambda episode: episode[SUCCESS].any(),
-}
 
 
 class ExperienceReplay(BufferBase):
@@ -140,8 +139,12 @@ class ExperienceReplay(BufferBase):
     def __len__(self) -> int:
         if self._steps.filters:
             return len(self._steps)
-        head = self._steps.folder.settled().head  # a writing thread that asks must not wait for a derived column
-        return head.stop - head.start
+        return self._steps.folder.settled().length  # a writing thread that asks must not wait for a derived column
+
+    @property
+    def tasks(self) -> list[Task]:
+        """Every task that an episode was ever given, in order of first use. A batch's `task_index` points into it."""
+        return self._steps.folder.latest().labels.tasks
 
     @property
     def num_episodes(self) -> int:
@@ -160,16 +163,51 @@ class ExperienceReplay(BufferBase):
         """The exact `mean`, `std`, `min` and `max` over the steps, under each key; for images, per channel."""
         return statistics(self._steps, None if keys is None else [as_key(key) for key in keys])
 
+    def labels(self, episode: int) -> editing.Labels:
+        """The task, the per-episode values and the edits of the episode with this number, even if it is dropped."""
+        return editing.labels_of(self._steps.folder, *episode_numbers([episode], self._steps.folder))
+
+    def edit(
+        self,
+        episodes: int | Iterable[int],
+        *,
+        success: bool | None = None,
+        reward: float | None = None,
+        drop: bool | None = None,
+        keep: range | slice | None = None,
+        task: Task | None = None,
+        reset: bool = False,
+    ) -> None:
+        """Correct episodes by their numbers, of which -1 is the latest. This is durable on return, and every process
+        sees it in its next batch. No step is rewritten, so it needs no write lock and works on a read-only buffer.
+
+        `success` sets the flags, the end's kind and a sparse reward; `reward` sets the last step's. `keep` is a range
+        of recorded `frame_id`s. `task=""` removes the task, and `reset` takes back all earlier edits.
+        """
+        request, folder = Request(task, success, reward, drop, keep, reset).checked(), self._steps.folder
+        editing.change(folder, dict.fromkeys(episode_numbers(episodes, folder), request))
+
+    def undo(self) -> list[int]:
+        """Take back the latest `edit` that is still in force, whoever made it. Returns the episodes that it changed."""
+        return editing.undo(self._steps.folder)
+
     def verify(self) -> list[int]:
         """The numbers of the episodes whose bytes do not match their checksums."""
         return damaged_episodes(self._steps.folder)
 
-    def add(self, data: TensorDictBase, *, stream: Hashable = None) -> torch.Tensor:
+    def add(
+        self,
+        data: TensorDictBase,
+        *,
+        stream: Hashable = None,
+        task: Task | None = None,
+        per_episode: Mapping[str, Any] | None = None,
+    ) -> torch.Tensor:
         """Write one step, or one step per env. Its episode becomes durable and visible with the step that is `done`.
 
         Until then a kill costs at most its last second: the next writer keeps the rest as truncated.
         """
-        return self._episode_writer.add(self._untransformed(data), stream)
+        return self._episode_writer.add(self._untransformed(data), stream, Given.of(task, per_episode))
 
     def extend(
         self,
@@ -177,13 +215,18 @@ class ExperienceReplay(BufferBase):
         *,
         stream: Hashable = None,
         origin: commit.Origin | None = None,
+        task: Task | None = None,
+        per_episode: Mapping[str, Any] | None = None,
         update_priority: bool | None = None,  # part of TorchRL's signature; new steps always get the top priority
     ) -> torch.Tensor:
         """Write `[T]` or `[envs, T]` steps. Episodes that end are durable on return; the rest is staged per `stream`.
 
+        Each episode among them gets the `task`, a sentence or an id, and the arrays or texts in `per_episode`.
         Returns the numbers of the committed steps: none if this `origin`, a `(sender, sequence)`, was stored before.
         """
-        return self._episode_writer.extend(self._untransformed(tensordicts), stream, origin)
+        return self._episode_writer.extend(
+            self._untransformed(tensordicts), stream, origin, Given.of(task, per_episode)
+        )
 
     def discard(self, stream: Hashable = None) -> None:
         """Drop a stream's unfinished episode, or that of each env in it, so that nothing is left even after a kill."""
@@ -265,6 +308,7 @@ class ExperienceReplay(BufferBase):
         self,
         where: str | Filter | None = None,
         *,
+        task: Task | Sequence[Task] | None = None,
         resize: int | Sequence[int] | None = None,
         crop: Sequence[int] | Mapping[Any, Any] | None = None,
         **options: Unpack[SampleOptions],
@@ -272,28 +316,39 @@ class ExperienceReplay(BufferBase):
         """A read-only buffer over the same files that follows later writes. Options default to this buffer's.
 
         `where` is "intervention", "success", or a function from an episode without its frames to one bool, or one
-        per step. Windows, chunks and n-step returns stay within consecutive selected steps.
+        per step. Windows, chunks and n-step returns stay within consecutive selected steps. `task` keeps the
+        episodes of one task, or of any in a list.
 
         With `resize=[height, width]` or `crop=[top, left, height, width]`, which may be a dict by camera, frames come
         from a raw copy at that size. The copy is built now, kept on disk, and extended as episodes arrive.
         """
-        framing = Framing.of(resize, crop)
-        if isinstance(where, str):
-            if where not in _NAMED_FILTERS:
-                raise ConfigError(f"There is no filter '{where}'. {suggestion(where, _NAMED_FILTERS)}")
-            where = _NAMED_FILTERS[where]
-        if not (where is None or callable(where)):
-            raise ConfigError(f"A view takes a filter's name or a function of an episode, not {where!r}.")
+        filters = [] if where is None else [filter_of(where)]
+        if task is not None:
+            filters.append(ByTask(self._tasks_named(task)))
+        return self._view(filters, Framing.of(resize, crop), options)
+
+    def _tasks_named(self, task: Task | Sequence[Task]) -> tuple[Task, ...]:
+        """One that no episode has is a mistake in a dataset. Where episodes are being written, it may yet come."""
+        named = [as_task(each) for each in (task if isinstance(task, list | tuple | set) else [task])]
+        labels = self._steps.folder.latest().labels
+        for each in named:
+            if self.episodes_written and (each is None or labels.index_of(each) is None):
+                hint = suggestion(str(each), map(str, labels.tasks[:1000])) if labels.task_count else "None has a task."
+                if self._episode_writer.refusal:
+                    raise ConfigError(f"No episode of {self.root} has the task {each!r}. {hint:.500}")
+                log.warning("No episode of %s has the task %r yet. %.500s", self.root, each, hint)
+        return tuple(each for each in named if each is not None)
+
+    def _view(self, filters: list[AnyFilter], framing: Framing | None, options: SampleOptions) -> "ExperienceReplay":
         inherited = self._options | {"seed": int(torch.randint(2**62, (), generator=self._stock_generator))}
         if not isinstance(inherited.get("sampler"), StepSampler | None):
             inherited["sampler"] = unused_copy(self.sampler)
         inherited["transform"] = self.transform if self.has_transforms else None
         options = inherited | options
         check_options(options)
-        filters = (*self._steps.filters, where) if where else self._steps.filters
         view = object.__new__(ExperienceReplay)
         served = ServedColumns(self._steps.folder, self._steps.derived, framing)
-        storage = EpisodeStorage(self._steps.folder, filters, served)
+        storage = EpisodeStorage(self._steps.folder, (*self._steps.filters, *filters), served)
         if framing:
             storage.refresh()
         view._assemble(storage, EpisodeWriter(storage.folder, refusal="this is a view of it"), options)
@@ -304,12 +359,8 @@ class ExperienceReplay(BufferBase):
         if not (isinstance(validation, numbers.Real) and 0 < validation < 1):
             raise ConfigError(f"validation must be a share between 0 and 1, not {validation!r}.")
         phase = np.random.default_rng(check_seed(seed)).random()
-
-        def held_out(episode: TensorDict) -> bool:
-            # Evenly spaced, so that the share holds to within one episode at every size.
-            return (int(episode[EPISODE][0]) * validation + phase) % 1 + validation >= 1
-
-        return self.view(lambda episode: not held_out(episode)), self.view(held_out)
+        training, held_out = (self._view([BySplit(float(validation), phase, side)], None, {}) for side in (False, True))
+        return training, held_out
 
     def derive(self, key: str | Key, compute: Compute | None = None, *, producer: str, per_step: bool = False) -> None:
         """Serve a column that is computed once, kept on disk under `producer`, and extended as episodes arrive.

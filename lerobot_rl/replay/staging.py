@@ -7,6 +7,7 @@ import numpy as np
 
 from lerobot_rl.episode import DONE, Columns, Key
 from lerobot_rl.frames.encoded import Codec, EncodedFrames
+from lerobot_rl.given import NOTHING_GIVEN, Given
 from lerobot_rl.replay.disk.commit import Finished
 from lerobot_rl.replay.disk.journal import Journal, Progress
 from lerobot_rl.replay.disk.layout import Layout
@@ -26,9 +27,10 @@ class Staged(NamedTuple):
     length: int
     journal: Journal | None
     saved: Progress
+    given: Given
 
 
-NOTHING_STAGED = Staged((), [], {}, 0, None, Progress())
+NOTHING_STAGED = Staged((), [], {}, 0, None, Progress(), NOTHING_GIVEN)
 
 
 class Stager:
@@ -54,7 +56,7 @@ class Stager:
     def leads_to(self, staged: Staged, columns: Columns) -> bool:
         return staged.final == [self._keep(columns[key][:1]) for key in self._twins]
 
-    def extended(self, staged: Staged, piece: Columns) -> Staged:
+    def extended(self, staged: Staged, piece: Columns, given: Given) -> Staged:
         """With steps that it leads to."""
         length = len(piece[DONE])
         if staged.length and length == 1:  # its observation has been copied already
@@ -65,22 +67,23 @@ class Stager:
             final = [self._keep(piece[twin][-1:]) for twin in self._twins.values()]
         frames, final_frames = self._encode(piece, staged.final_frames) if self._codecs else _NO_FRAMES
         pieces = staged.pieces, values, frames
-        return Staged(pieces, final, final_frames, staged.length + length, staged.journal, staged.saved)
+        given = staged.given if given is NOTHING_GIVEN else staged.given.updated(given)
+        return Staged(pieces, final, final_frames, staged.length + length, staged.journal, staged.saved, given)
 
     def saved(self, staged: Staged, journal: Journal) -> Staged:
         """Move the steps that are in memory to the journal."""
-        return staged._replace(pieces=(), saved=journal.append(staged.saved, *self._unsaved(staged)))
+        return staged._replace(pieces=(), saved=journal.append(staged.saved, *self._unsaved(staged), staged.given))
 
     def finished(self, stream: Hashable, staged: Staged) -> Finished:
         steps, final = self._unsaved(staged) if staged.pieces else ({}, {})
-        return Finished(steps, final, staged.length, stream, staged.journal, staged.saved)
+        return Finished(steps, final, staged.length, stream, staged.journal, staged.saved, staged.given)
 
-    def whole(self, stream: Hashable, episode: Columns) -> Finished:
+    def whole(self, stream: Hashable, episode: Columns, given: Given) -> Finished:
         """An episode that came in one piece goes to disk without a copy."""
         frames, final_frames = self._encode(episode, {})
         final = {key: episode[twin][-1:] for key, twin in self._twins.items()}
         steps = {key: episode[key] for key in self._plain}
-        return Finished(steps | frames, final | final_frames, len(episode[DONE]), stream)
+        return Finished(steps | frames, final | final_frames, len(episode[DONE]), stream, given=given)
 
     def _encode(self, piece: Columns, first: Frames) -> tuple[Frames, Frames]:
         """A piece's frames, and those that follow it. The `first` of an observation's may be encoded already."""

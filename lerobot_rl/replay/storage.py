@@ -1,33 +1,31 @@
 """The steps of a buffer's folder, or a selection of them, as a TorchRL storage."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, overload
 
 import numpy as np
 import torch
-from tensordict import TensorDict
+from tensordict import NonTensorData, TensorDict
 
-from lerobot_rl.episode import Columns, Key, as_key, is_twin
-from lerobot_rl.errors import ConfigError, StorageError
+from lerobot_rl.episode import PER_EPISODE, TASK, Columns, Key, as_key, is_twin
+from lerobot_rl.errors import StorageError
 from lerobot_rl.replay.derived.served import ServedColumns
 from lerobot_rl.replay.disk.column import BatchColumns, Column
 from lerobot_rl.replay.disk.folder import BufferFolder, Snapshot
+from lerobot_rl.replay.filters import AnyFilter, select
 from lerobot_rl.replay.sampling.gather import ONE_STEP, SEQUENCE_KEYS, Pick, Plan, gather, gather_episode
 from lerobot_rl.replay.sampling.ranges import Bounds, StepRanges
 from lerobot_rl.upstream import StorageBase, to_tensordict
-
-Filter = Callable[[TensorDict], Any]
-"""From an episode without its frames to one bool for all of it, or one for each step."""
 
 
 class EpisodeStorage(StorageBase):
     """Positions `0 .. len - 1` run round the ring as in any TorchRL storage.
 
-    Without a filter a buffer's folderd step's number, which batches carry as `index`, is a valid position too.
+    While no step is left out, a stored step's number, which batches carry as `index`, is a valid position too.
     """
 
     def __init__(
-        self, folder: BufferFolder, filters: Sequence[Filter] = (), derived: ServedColumns | None = None
+        self, folder: BufferFolder, filters: Sequence[AnyFilter] = (), derived: ServedColumns | None = None
     ) -> None:
         super().__init__(folder.capacity)
         self.folder = folder
@@ -38,7 +36,7 @@ class EpisodeStorage(StorageBase):
         self.pinned = False  # set, under the folder's lock, while a sampler must see one commit throughout
         self.splits_episodes = False  # whether the filters have kept only part of some episode
         # One value, as the prefetch thread has no lock.
-        self._reading = folder.snapshot, BatchColumns(folder.snapshot.columns)
+        self._reading = folder.snapshot, BatchColumns(folder.snapshot.labelled)
         self._builds: dict[Key, str] = {}  # of the derived columns in `_reading`
         self._whole: AllSteps | None = None
 
@@ -51,6 +49,11 @@ class EpisodeStorage(StorageBase):
             if self._reading[0] is not self.folder.snapshot or self.derived or self._builds:
                 self._follow_columns()
             return self.ranges.update()
+
+    @property
+    def is_selective(self) -> bool:
+        """Whether filters or edits leave out steps, as of the folder's snapshot."""
+        return bool(self.filters) or self.folder.snapshot.labels.edits.cuts
 
     def span(self) -> tuple[int, int]:
         return self.ranges.first, self.ranges.end
@@ -81,23 +84,26 @@ class EpisodeStorage(StorageBase):
                 raise IndexError(f"Steps are indexed by whole numbers, not by {positions.dtype}.")
             positions = positions.astype(np.int64)
             valid = (positions >= -count) & (positions < count)
-            if not self.filters:
+            if not self.is_selective:
                 valid |= (positions >= ranges.first) & (positions < ranges.end)
             if not valid.all():
                 raise IndexError(f"Index {positions[~valid].flat[0]} is not among the {count} stored steps.")
         return ranges.steps(ranges.first + (positions - ranges.first) % max(count, 1))
 
     def steps_numbered(self, index: Any) -> np.ndarray:
-        """Like `steps_at`, but an array of whole numbers is a batch's `index`, even with a filter."""
+        """Like `steps_at`, but an array of whole numbers is a batch's `index`, even if steps are left out."""
         if isinstance(index, tuple) and len(index) == 1:
             index = index[0]
-        if not (self.filters and isinstance(index, torch.Tensor | np.ndarray | list)):
+        if not (self.is_selective and isinstance(index, torch.Tensor | np.ndarray | list)):
             return self.steps_at(index)
         steps = np.asarray(index.cpu() if isinstance(index, torch.Tensor) else index)
         if steps.dtype.kind not in "iu":
             return self.steps_at(index)
         if not (held := self.ranges.holds(steps)).all():
-            raise IndexError(f"Step {steps[~held].flat[0]} is not in this view, which takes arrays as step numbers.")
+            raise IndexError(
+                f"Step {steps[~held].flat[0]} is not in this view, which takes arrays as step numbers. "
+                "A filter or an edit may have left it out."
+            )
         return steps.astype(np.int64)
 
     @property
@@ -144,19 +150,31 @@ class EpisodeStorage(StorageBase):
         return self._whole
 
     def episode(self, number: int) -> TensorDict | None:
-        """A copy of what is stored of an episode, or None if it has been evicted."""
+        """A copy of what is stored of an episode, or None if it has been evicted or dropped."""
         with self.folder.lock:
             self.refresh()
             columns = gather_episode(self.folder, *self._reading, number)
-        return to_tensordict(columns, columns.pop(("index",)).shape) if columns else None
+            labels = self._reading[0].labels
+        if not columns:
+            return None
+        episode, given = to_tensordict(columns, columns.pop(("index",)).shape), labels.given(number)
+        if labels.task_count and TASK not in columns:
+            episode.set_non_tensor(TASK, given.task)
+        for name, value in given.values.items():
+            if isinstance(value, str):
+                episode.set((PER_EPISODE, name), NonTensorData(value, batch_size=episode.shape))
+            else:
+                episode.set((PER_EPISODE, name), torch.from_numpy(value).expand(len(episode), *value.shape))
+        return episode
 
     def episode_numbers(self) -> Sequence[int]:
         """The episodes that have a selected step, oldest first."""
         with self.folder.lock:
             ranges = self.refresh()
-            if not self.filters:
+            if not self.is_selective:
                 return range(self.folder.snapshot.first_episode, self.folder.snapshot.head.episodes)
-            return list(dict.fromkeys(map(self.folder.snapshot.episode_at, ranges.bounds()[0].tolist())))
+            first, table = self.folder.snapshot.first_episode, self.folder.snapshot.table
+            return (first + np.unique(table["stop"][first:].searchsorted(ranges.bounds()[0], "right"))).tolist()
 
     def contains(self, item: Any) -> bool:
         return bool(np.all((np.asarray(item) >= 0) & (np.asarray(item) < len(self))))
@@ -169,46 +187,18 @@ class EpisodeStorage(StorageBase):
         if snapshot is self._reading[0] and columns == self._reading[1].columns:
             return
         builds = self.derived.builds()
-        if builds != self._builds:
+        is_edited = snapshot.labels.edits is not self._reading[0].labels.edits
+        if is_edited or builds != self._builds:
             self._builds, self._whole, self.splits_episodes = builds, None, False
             self.revision += 1
-            if self.filters:
+            if is_edited or self.filters:
                 self.ranges.restart()
         self._reading = snapshot, BatchColumns(columns)
 
     def _find_selected(self, step: int) -> Bounds:
-        snapshot = self.folder.snapshot
-        edges = [np.empty(0, np.int64)]
-        large = snapshot.files.large if snapshot.files else {}
-        source = BatchColumns({key: column for key, column in self.columns().items() if key not in large})
-        for number in range(snapshot.episode_at(step), snapshot.head.episodes):
-            if not (columns := gather_episode(self.folder, snapshot, source, number)):
-                continue
-            steps = columns[("index",)]
-            episode = to_tensordict(columns, steps.shape)
-            selected = np.ones(len(steps), bool)
-            for where in self.filters:
-                selected &= _verdict(where, episode)
-            self.splits_episodes |= bool(selected.any() and not selected.all())
-            edges.append(steps[0] + np.flatnonzero(np.diff(selected, prepend=False, append=False)))
-        bounds = np.concatenate(edges)
-        return bounds[0::2], bounds[1::2]
-
-
-def _verdict(where: Filter, episode: TensorDict) -> np.ndarray:
-    try:
-        verdict = np.asarray(where(episode)).reshape(-1)
-    except KeyError as error:
-        raise ConfigError(
-            "A filter asked for a key that it is not given. It sees no images or other large fields: "
-            f"derive a column from them, and filter on that. The error was: {error}"
-        ) from error
-    if verdict.dtype != bool or len(verdict) not in (1, len(episode)):
-        raise ConfigError(
-            f"A filter must return one bool, or one for each of the episode's {len(episode)} steps; "
-            f"this one returned {len(verdict)} of {verdict.dtype}."
-        )
-    return verdict
+        starts, stops, splits_episodes = select(self.folder, self.columns(), self.filters, step)
+        self.splits_episodes |= splits_episodes
+        return starts, stops
 
 
 class AllSteps:
@@ -256,7 +246,7 @@ class Episodes(Sequence[TensorDict]):
             return Episodes(self._storage, self._numbers[index])
         episode = self._storage.episode(self._numbers[index])
         if episode is None:
-            raise StorageError(f"Episode {self._numbers[index]} has been evicted.")
+            raise StorageError(f"Episode {self._numbers[index]} has been evicted or dropped.")
         return episode
 
     def __iter__(self) -> Iterator[TensorDict]:

@@ -7,13 +7,15 @@ from collections.abc import Hashable, Iterator
 import numpy as np
 from tensordict import TensorDictBase
 
-from lerobot_rl.episode import DONE, Columns, is_observation, rows_differ
+from lerobot_rl.episode import DONE, PER_EPISODE, TASK, TASK_INDEX, Columns, is_observation, rows_differ
+from lerobot_rl.given import is_given
 from lerobot_rl.replay.checks import BOOKKEEPING, StepCheck
 from lerobot_rl.upstream import has_entry, to_columns
 
 log = logging.getLogger(__name__)
 
 TRAJECTORY = ("collector", "traj_ids")
+_MAY_BE_GIVEN = frozenset({*TASK, PER_EPISODE})
 
 
 def is_episode(data: TensorDictBase) -> bool:
@@ -58,6 +60,16 @@ def by_stream(data: TensorDictBase, stream: Hashable) -> Iterator[tuple[Hashable
 def belongs_to(name: Hashable, stream: Hashable) -> bool:
     """Whether `by_stream` may give this name to steps that are written to `stream`."""
     return name == stream or (isinstance(name, tuple) and name[:-1] in ((stream, "env"), (stream, "trajectory")))
+
+
+def take_given(columns: Columns) -> Columns:
+    """Remove the columns that are stored once for each episode, and return them."""
+    taken = {key: columns[key] for key in columns if key[0] in _MAY_BE_GIVEN and is_given(key, columns[key])}
+    for key in taken:
+        del columns[key]
+    if TASK in taken:
+        columns.pop(TASK_INDEX, None)  # of the buffer that these steps were read from
+    return taken
 
 
 def pieces(columns: Columns, check: StepCheck) -> list[tuple[Columns, bool]]:

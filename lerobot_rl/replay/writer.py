@@ -12,6 +12,7 @@ from lerobot_rl.episode import DONE, STAMPS, Columns, is_observation
 from lerobot_rl.errors import SchemaError, StorageError
 from lerobot_rl.frames import jpeg
 from lerobot_rl.frames.encoded import Codec, EncodedFrames
+from lerobot_rl.given import NOTHING_GIVEN, Given, is_given, split_given
 from lerobot_rl.replay.autosave import Autosave
 from lerobot_rl.replay.checks import BOOKKEEPING, StepCheck, complete_flags, infer_schema
 from lerobot_rl.replay.disk import forks
@@ -22,7 +23,7 @@ from lerobot_rl.replay.disk.layout import ID_BYTES, Head, Layout
 from lerobot_rl.replay.disk.lock import after_write, undisturbed
 from lerobot_rl.replay.disk.recovery import recover
 from lerobot_rl.replay.staging import NOTHING_STAGED, Staged, Stager
-from lerobot_rl.replay.streams import TRAJECTORY, belongs_to, by_stream, is_episode, pieces
+from lerobot_rl.replay.streams import TRAJECTORY, belongs_to, by_stream, is_episode, pieces, take_given
 from lerobot_rl.upstream import WriterBase, has_entry, to_columns
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ class EpisodeWriter(WriterBase):
     def __init__(self, folder: BufferFolder, *, refusal: str | None = None, sync: bool = True) -> None:
         super().__init__()
         self._folder = folder
-        self._refusal = refusal
+        self.refusal = refusal
         self._sync = sync
         self._intake: _Intake | None = None
         self._warned: set[str] = set()
@@ -66,30 +67,34 @@ class EpisodeWriter(WriterBase):
     def steps_written(self) -> int:
         return self._folder.head.stop + sum(staged.length for staged in list(self._staged.values()))
 
-    def add(self, data: TensorDictBase, stream: Hashable = None) -> torch.Tensor:
+    def add(self, data: TensorDictBase, stream: Hashable = None, given: Given = NOTHING_GIVEN) -> torch.Tensor:
         """Write one step, or one step of each env in a batch."""
         if _checked(data).batch_size or has_entry(data, "collector"):
             if (stream, "env", 0) not in self._staged and is_episode(data):
                 raise SchemaError(f"add takes one step, or one per env, but got {len(data)} in a row. Use extend.")
-            return self.extend(data.unsqueeze(-1), stream)
-        return undisturbed(self._folder, self._write, [(stream, to_columns(data, BOOKKEEPING, add_time=True))], None)
+            return self.extend(data.unsqueeze(-1), stream, None, given)
+        streams = [(stream, to_columns(data, BOOKKEEPING, add_time=True))]
+        return undisturbed(self._folder, self._write, streams, None, given)
 
-    def extend(self, data: TensorDictBase, stream: Hashable = None, origin: Origin | None = None) -> torch.Tensor:
+    def extend(
+        self, data: TensorDictBase, stream: Hashable = None, origin: Origin | None = None, given: Given = NOTHING_GIVEN
+    ) -> torch.Tensor:
         """Write steps whose last batch dimension is time. Returns the numbers of the steps that were committed."""
         if not _checked(data).batch_size:
             raise SchemaError("extend takes steps with a batch size of [T] or [envs, T]; use add for one step.")
         streams = list(by_stream(data, stream))
         if data.get(TRAJECTORY, None) is not None:
             self._allow_for_collector(streams)
-        return undisturbed(self._folder, self._write, streams, origin)
+        return undisturbed(self._folder, self._write, streams, origin, given)
 
     def write(self, streams: Iterable[tuple[Hashable, Columns]], origin: Origin | None = None) -> torch.Tensor:
         """Check everything, then commit the episodes that ended and stage the rest.
 
         Images may be `EncodedFrames`, whose bytes an encoded column stores as they are. Stamps are made anew.
+        Columns that hold a task or a per-episode value are stored once for each episode.
         """
         unstamped = ((name, {key: columns[key] for key in columns if key not in STAMPS}) for name, columns in streams)
-        return undisturbed(self._folder, self._write, unstamped, origin)
+        return undisturbed(self._folder, self._write, unstamped, origin, NOTHING_GIVEN)
 
     def discard(self, stream: Hashable = None) -> None:
         """Drop a stream's unfinished episode, or that of each env in it, from memory and from disk."""
@@ -113,15 +118,15 @@ class EpisodeWriter(WriterBase):
         undisturbed(self._folder, self.committer().clone, source, head)
 
     def _take_lock(self) -> Committer:
-        if self._refusal:
-            raise StorageError(f"Cannot write to {self._folder.root}: {self._refusal}.")
+        if self.refusal:
+            raise StorageError(f"Cannot write to {self._folder.root}: {self.refusal}.")
         if self._committer is None:
             committer = Committer(self._folder, sync=self._sync)
             recover(self._folder, committer)
             self._committer = committer
         return self._committer
 
-    def _write(self, streams: Iterable[tuple[Hashable, Columns]], origin: Origin | None) -> torch.Tensor:
+    def _write(self, streams: Iterable[tuple[Hashable, Columns]], origin: Origin | None, given: Given) -> torch.Tensor:
         committer = self._committer or self._take_lock()
         if self._autosave.is_due():  # first, so that a disk error refuses these steps and they can be written again
             self._save()
@@ -130,11 +135,12 @@ class EpisodeWriter(WriterBase):
         finished: list[Finished] = []
         count = 0
         for stream, columns in streams:
+            once = take_given(columns)
             intake = intake or self._intake_for(_first_layout(self._folder, columns))
             intake.check(columns)
             intake.stager.decode_raw_columns(columns)
             staged = None if origin else changes.get(stream, self._staged.get(stream))
-            changes[stream] = self._continue(stream, staged, columns, intake, finished)
+            changes[stream] = self._continue(stream, staged, columns, intake, finished, once, given)
             count += len(columns[DONE])
         if origin:
             _check_origin(origin, finished, unfinished=any(changes.values()), capacity=self._folder.capacity)
@@ -173,7 +179,7 @@ class EpisodeWriter(WriterBase):
 
     def _close(self) -> None:
         self._flush()
-        self._committer, self._refusal = None, "it is closed"
+        self._committer, self.refusal = None, "it is closed"
 
     def _clear(self) -> None:
         self._take_lock().evict_all()
@@ -197,7 +203,7 @@ class EpisodeWriter(WriterBase):
         if schema := self._intake.check.schema if self._staged and self._intake else self._folder.schema:
             for _, columns in streams:
                 for key in [key for key in columns if key not in schema and key[0] != "next"]:
-                    if not is_observation(key):
+                    if not (is_observation(key) or is_given(key, columns[key])):
                         self._warn_once(f"The collector's '{key[0]}' is not stored, as the first steps lacked it.")
                         del columns[key]
         if streams and len(self._staged) > _MOST_STAGED_PER_STREAM_WRITTEN * len(streams):
@@ -224,15 +230,26 @@ class EpisodeWriter(WriterBase):
         return _Intake(StepCheck(layout.schema), Stager(layout, codecs))
 
     def _continue(
-        self, stream: Hashable, staged: Staged | None, columns: Columns, intake: _Intake, finished: list[Finished]
+        self,
+        stream: Hashable,
+        staged: Staged | None,
+        columns: Columns,
+        intake: _Intake,
+        finished: list[Finished],
+        once: Columns,
+        given: Given,
     ) -> Staged | None:
-        """Append one stream's steps to `staged`; add what ends to `finished`, and return what does not."""
+        """Append one stream's steps to `staged`; add what ends to `finished`, and return what does not.
+
+        Each episode gets what the columns in `once` hold for it, and then what is `given` for all.
+        """
         check, stager = intake
         if staged and not stager.leads_to(staged, columns):
             log.warning("An unfinished episode does not lead to the next step written, so it is kept as truncated.")
             finished.append(stager.finished(stream, staged))
             staged = None
-        for piece, ends in pieces(columns, check):
+        for piece, ends in pieces(columns | once if once else columns, check):
+            its_given = split_given({key: piece[key] for key in once})[1].updated(given) if once else given
             length = len(piece[DONE]) + (staged.length if staged else 0)
             if length > self._folder.capacity:
                 message = f"An episode of {length:,} steps exceeds the capacity of {self._folder.capacity:,}."
@@ -241,9 +258,9 @@ class EpisodeWriter(WriterBase):
                     message += " Its staged steps are dropped."
                 raise SchemaError(message)
             if ends and not staged:
-                finished.append(stager.whole(stream, piece))
+                finished.append(stager.whole(stream, piece, its_given))
                 continue
-            staged = stager.extended(staged or NOTHING_STAGED, piece)
+            staged = stager.extended(staged or NOTHING_STAGED, piece, its_given)
             if ends:
                 finished.append(stager.finished(stream, staged))
                 staged = None

@@ -39,7 +39,7 @@ def poison(values):
         ("action", poison, "'action' is not finite at step 2"),
         (("next", "observation", "state"), poison, "'next.observation.state' is not finite at step 2"),
         (("next", "terminated"), lambda values: ~values, "'next.done' must equal"),
-        ("task", lambda _: "lift", "'task' is not a tensor"),
+        ("remark", lambda _: "lift", "'remark' is not a tensor"),
     ],
 )
 def test_a_refused_write_names_the_key_and_changes_nothing(replay, key, change, message):

@@ -16,7 +16,7 @@ from lerobot_rl.replay.disk.commit import Origin
 log = logging.getLogger(__name__)
 
 FORMAT = "lerobot_rl spool"
-VERSION = 2
+VERSION = 3
 _MOST_PARTS = 1_000_000
 _NAME = re.compile(r"(\d{20})_([0-9a-f]{32})_([0-9a-f]{16})\.safetensors")
 

@@ -10,6 +10,7 @@ from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.recording import Recording
 from lerobot_rl.episode import DONE, TRUNCATED, Key, is_observation, key_name
 from lerobot_rl.errors import DatasetError, StorageError
+from lerobot_rl.given import split_given
 from lerobot_rl.meaning import Meaning
 from lerobot_rl.replay.copying.source import SourceFolder
 from lerobot_rl.replay.disk.verify import Extent, is_sound
@@ -30,7 +31,7 @@ class BufferRecordings:
         if not (source := self._source):
             return
         meaning = Meaning.from_json(source.metadata or {}, source.root / "metadata.json")
-        for extent in source.extents():
+        for extent in source.edited_extents():
             number, wanted = extent.number, self._options.wants(extent.number)
             if wanted and number not in self._is_sound:
                 self._is_sound[number] = is_sound(source.files, extent)
@@ -41,6 +42,7 @@ class BufferRecordings:
                     raise
             if source.has_evicted(extent):
                 continue
+            columns, _given = split_given(columns)
             named = {key_name(key): column for key, column in columns.items()}
             recording = Recording(f"{source.root}, episode {number}", "lerobot_rl buffer", named, True, number)
             recording.keep_all, recording.fps, recording.meaning = True, meaning.fps, meaning

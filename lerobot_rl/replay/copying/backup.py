@@ -11,9 +11,11 @@ from lerobot_rl import durable
 from lerobot_rl.replay.disk import journal
 from lerobot_rl.replay.disk.folder import MANIFEST, BufferFolder
 from lerobot_rl.replay.disk.verify import stretches, tolerating_loss
+from lerobot_rl.replay.labels import log
+from lerobot_rl.replay.labels.imports import IDENTITIES, LINK
 
 _BLOCK_BYTES = 1 << 23
-_REMADE = ("head", "lock", MANIFEST)
+_REMADE = ("head", "lock", MANIFEST, log.HEAD, log.LOG)
 
 
 def back_up(source: BufferFolder, draft: Path, label: str) -> list[str]:
@@ -32,7 +34,12 @@ def back_up(source: BufferFolder, draft: Path, label: str) -> list[str]:
     # A writer commits an eviction before it overwrites anything, so what it has not evicted by now was copied whole.
     start = min(source.head.start, head.stop)
     (draft / "head").write_bytes(head._replace(start=start).pack())
-    durable.write_json(draft / MANIFEST, durable.read_json(source.root / MANIFEST) | {"id": uuid.uuid4().hex})
+    manifest = durable.read_json(source.root / MANIFEST)  # first, since it names labels only once they are there
+    durable.write_json(draft / MANIFEST, manifest | {"id": uuid.uuid4().hex})
+    if length := source.latest().labels.position:
+        with log.appending(draft, sync=False) as labels:
+            labels.start()
+            labels.extend_to_match(source.root, length)
     losses = side_files(source.root)
     if start > head.start:
         losses.append(f"the {start - head.start:,} oldest steps, which the writer evicted during the copy")
@@ -40,8 +47,9 @@ def back_up(source: BufferFolder, draft: Path, label: str) -> list[str]:
 
 
 def record_files(root: Path) -> list[Path]:
-    """The files that hold a buffer's commits."""
-    named = [path for pattern in ("head", "[!.]*.json", "[!.]*.bin", "frames/*.bin") for path in root.glob(pattern)]
+    """The files that hold a buffer's commits and its labels."""
+    patterns = ("head", log.HEAD, log.LOG, "[!.]*.json", "[!.]*.bin", "frames/*.bin")
+    named = [path for pattern in patterns for path in root.glob(pattern)]
     return sorted(path for path in named if path.is_file())
 
 
@@ -50,7 +58,15 @@ def side_files(root: Path) -> list[str]:
     losses = []
     if any(root.glob("derived/*/column.json")):
         losses.append(f"the derived columns of {root.name}, which `derive` and `view` compute again")
-    known = {"derived", "frames", journal.FOLDER, *_REMADE, *(path.name for path in record_files(root))}
+    known = {
+        "derived",
+        "frames",
+        journal.FOLDER,
+        LINK,
+        IDENTITIES,
+        *_REMADE,
+        *(path.name for path in record_files(root)),
+    }
     if others := sorted(path.name for path in root.glob("[!.]*") if path.name not in known):
         losses.append(f"what is in {root.name} but is no part of a buffer: {', '.join(others)}")
     return losses

@@ -181,6 +181,8 @@ class _Repair:
         if not source.manifest:
             capacity = "no limit" if self._capacity() == UNLIMITED else f"a capacity of {self._capacity():,}"
             losses.append(f"{MANIFEST}, so the copy has {capacity}, and keeps new frames exact")
+        if not source.has_sound_labels:
+            losses.append("perhaps some tasks and edits, as the files of the labels are damaged")
         if source.metadata is None:
             losses.append("metadata.json, with the frame rate")
         return losses

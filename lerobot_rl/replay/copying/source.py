@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 
 from lerobot_rl import durable
-from lerobot_rl.episode import DONE, FLAGS, STAMPS, Columns, Key, is_observation
+from lerobot_rl.episode import DONE, FLAGS, FRAME_ID, STAMPS, Columns, Key, is_observation
 from lerobot_rl.errors import SchemaError, StorageError
 from lerobot_rl.replay.checks import infer_schema
 from lerobot_rl.replay.disk import layout as formats
-from lerobot_rl.replay.disk.folder import MANIFEST, Files
+from lerobot_rl.replay.disk.folder import MANIFEST, Files, check_needs
 from lerobot_rl.replay.disk.layout import EPISODE_RECORD, UNLIMITED, Head, Layout
 from lerobot_rl.replay.disk.verify import Extent, read_records, sound_final, tolerating_loss
+from lerobot_rl.replay.labels import log
+from lerobot_rl.replay.labels.state import NO_LABELS, LabelState, Ledger
 
 _SCHEMAS = ("schema.json", "schema_copy.json")
 
@@ -33,6 +35,7 @@ class SourceFolder:
         self.head = _read_head(root)  # before the table, to which a writer appends first
         content = _read_bytes(root / "episodes.bin")
         self.table = np.frombuffer(content, EPISODE_RECORD, len(content) // EPISODE_RECORD.itemsize)
+        self.labels, self.has_sound_labels = _read_labels(root, self.manifest)
         self.layouts = _read_layouts(root)
         if not self.layouts:
             raise StorageError(
@@ -54,6 +57,8 @@ class SourceFolder:
             return None
         if not (source := cls(root)).is_indexed:
             raise StorageError(f"{root} is damaged: its head or its list of episodes is. {durable.repair_advice(root)}")
+        if not source.has_sound_labels:
+            raise log.damage_error(root)
         return source
 
     @property
@@ -75,11 +80,25 @@ class SourceFolder:
         return path.stat().st_size // layout.row.itemsize if path.exists() else 0
 
     def extents(self) -> list[Extent]:
-        """The stored episodes, oldest first."""
+        """The stored episodes as they were recorded, oldest first."""
         assert self.is_indexed and self.head
         table, oldest = self.table[: self.head.episodes], self.head.start
         numbers = np.flatnonzero(table["stop"] > oldest).tolist()
         return [Extent.of(number, table[number], oldest, self.files.rows.limit) for number in numbers]
+
+    def edited_extents(self) -> list[Extent]:
+        """The steps that edits keep of each stored episode, which `read` gives with their edited values."""
+        kept = []
+        for extent in self.extents():
+            if edit := self.labels.edits[extent.number]:
+                assert extent.record is not None
+                first, stop = int(extent.record["start"]), int(extent.record["stop"])
+                start = max(first + edit.start, extent.start)
+                length = (stop if edit.stop is None else first + edit.stop) - start
+                extent = extent._replace(start=start, length=length, slot=extent.slot + start - extent.start, edit=edit)
+            if extent.length > 0 and not edit.dropped:
+                kept.append(extent)
+        return kept
 
     def has_evicted(self, extent: Extent) -> bool:
         """Whether a writer has begun to overwrite an episode since this was opened. Ask after reading it."""
@@ -90,10 +109,11 @@ class SourceFolder:
         """`count` steps of a sound episode from `offset` on, with their next observations. Nothing is decoded.
 
         Without a record there is no final observation, so the episode's last step repeats its own.
+        The episode's task and per-episode values come too, whatever the `keys`.
         """
         layout, columns = self.layout, {}
-        ends = offset + count == extent.length
-        final = sound_final(self.files, extent) if ends and extent.record is not None else {}
+        ends = extent.record is not None and extent.start + offset + count == extent.record["stop"]
+        final = sound_final(self.files, extent) if ends else {}
         if final is None:
             raise StorageError(f"Episode {extent.number} of {self.root} changed while it was being read. Try again.")
         rows = read_records(self.files.rows, extent.slot + offset, count + 1)
@@ -113,7 +133,9 @@ class SourceFolder:
             columns[key] = values[:count]
             if is_observation(key):
                 columns[("next", *key)] = values[1:]
-        return columns
+        if extent.edit:
+            columns = extent.edit.applied(columns, int(rows[layout.names[FRAME_ID]][0]))
+        return columns | self.labels.given(extent.number, edited=bool(extent.edit)).columns(count)
 
     def _capacities(self, layout: Layout) -> list[int]:
         """What the manifest says, and what it may have said: a ring that has come round is as long as its rows."""
@@ -136,9 +158,19 @@ def _read_manifest(root: Path) -> dict[str, Any] | None:
     if not (isinstance(manifest.get("version"), int) and isinstance(manifest.get("capacity"), int)):
         return None
     durable.check_version(manifest, formats.FORMAT, formats.VERSION, root / MANIFEST)
-    if needs := manifest.get("needs"):
-        raise StorageError(f"{root} needs {needs}, which this lerobot_rl cannot read. Upgrade it.")
+    check_needs(manifest, root)
     return manifest if 0 < manifest["capacity"] <= UNLIMITED else None
+
+
+def _read_labels(root: Path, manifest: dict[str, Any] | None) -> tuple[LabelState, bool]:
+    """What the checksums vouch for, and whether that is all."""
+    has_head = (root / log.HEAD).exists()
+    if manifest and not (manifest.get("needs") or has_head):
+        return NO_LABELS, True
+    ledger = Ledger(root)
+    ledger.read(salvage=True)
+    is_whole = log.committed_length(root) is not None or not (manifest or has_head or ledger.position)
+    return LabelState(ledger), is_whole and not ledger.damaged_lines
 
 
 def _read_head(root: Path) -> Head | None:

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from tqdm.auto import tqdm
 
-from lerobot_rl.episode import DONE, TRUNCATED, Columns, Key, is_observation
+from lerobot_rl.episode import DONE, FRAME_ID, TRUNCATED, Columns, Key, is_observation
 from lerobot_rl.errors import StorageError
 from lerobot_rl.frames import jpeg
 from lerobot_rl.frames.encoded import Codec, EncodedFrames
@@ -15,6 +15,9 @@ from lerobot_rl.replay.copying.source import SourceFolder
 from lerobot_rl.replay.disk import commit
 from lerobot_rl.replay.disk.folder import BufferFolder
 from lerobot_rl.replay.disk.verify import Extent, step_bytes, stretches
+from lerobot_rl.replay.labels.edit import Edit
+from lerobot_rl.replay.labels.state import edits_entry
+from lerobot_rl.replay.labels.writing import labelling
 from lerobot_rl.replay.writer import EpisodeWriter
 
 PIECE_BYTES = 1 << 24
@@ -52,6 +55,7 @@ class TargetFolder:
         lock = commit.create(draft, capacity, "jpeg" if all_jpeg and not would_encode_more else None)
         self.folder = BufferFolder(draft)
         self.origins: set[Origin] = set()
+        self._edits: dict[int, Edit] = {}
         self._writer = EpisodeWriter(self.folder, sync=False)
         with lock.mutex:
             self._writer.committer()
@@ -59,7 +63,8 @@ class TargetFolder:
     def copy(self, source: SourceFolder, extent: Extent, origin: Origin | None) -> bool:
         """Store an episode that has been verified. False if its writer evicted it meanwhile.
 
-        An extent that stops short of its episode's end is stored as truncated.
+        An extent that stops short of its episode's end is stored as truncated. Its edit comes along as an edit, so
+        steps that are trimmed or dropped can still be brought back.
         """
         origin = None if origin in self.origins else origin  # or the writer would store nothing
         # An origin needs the episode in one piece, which is how it once came.
@@ -73,6 +78,8 @@ class TargetFolder:
             if source.has_evicted(extent):
                 self._writer.discard()
                 return False
+            if not offset:
+                evicted = int(piece[FRAME_ID][0])
             if offset + count == extent.length and not piece[DONE][-1, 0]:
                 piece[DONE][-1] = piece[TRUNCATED][-1] = True
             for key in self._encoded - set(source.layout.encoded):
@@ -80,6 +87,8 @@ class TargetFolder:
             self._writer.write([(None, piece)], origin)
         if origin:
             self.origins.add(origin)
+        if edit := source.labels.edits[extent.number]:
+            self._edits[self.folder.head.episodes - 1] = edit.shifted(evicted, extent.length)
         return True
 
     def __enter__(self) -> Self:
@@ -88,6 +97,9 @@ class TargetFolder:
     def __exit__(self, *exception: object) -> None:
         self._writer.discard()  # what an error left unfinished
         self._writer.close()
+        if self._edits:
+            with labelling(self.folder, sync=False) as labels:
+                labels.append([edits_entry(self._edits, copied=True)])
 
 
 def _wrap_exact_frames(piece: Columns, key: Key) -> None:

@@ -4,6 +4,9 @@ Each value has a seal: the checksum of the step that it came from, and a checksu
 with the record by every process before it serves the value. The second needs the values read, so it is compared only
 when the files are not as the last commit left them. A build that fails either is replaced, never mended in place,
 since another process may be serving it for the data that it does belong to.
+
+An episode that is edited is computed again in place. It is first marked as unfinished, so a crash cannot leave values
+that pass for those of other labels.
 """
 
 import contextlib
@@ -19,11 +22,12 @@ import numpy as np
 import xxhash
 
 from lerobot_rl import durable
-from lerobot_rl.episode import Field, Key, is_observation
+from lerobot_rl.episode import TASK_INDEX, Field, Key, is_observation
 from lerobot_rl.replay.disk.column import Column
 from lerobot_rl.replay.disk.folder import BufferFolder, Snapshot
 from lerobot_rl.replay.disk.layout import UNLIMITED, Head, schema_from_json, schema_to_json
 from lerobot_rl.replay.disk.record_file import RecordFile
+from lerobot_rl.replay.labels.edit import OUTCOMES, Edit
 
 FORMAT = "lerobot_rl derived column"
 VERSION = 2
@@ -32,6 +36,7 @@ PROGRESS = "column.json"
 RECORDED = ""
 """Stands for the record where a build's name would: the key was not a derived one."""
 
+_UNFINISHED = "unfinished"
 _SEAL = np.dtype([("step", "<u4"), ("value", "<u4")])
 _CHECKED_BYTES = 1 << 23
 
@@ -45,6 +50,8 @@ class Build:
         self.field = field
         self.inputs: dict[Key, str] = {}  # each key that the function asked for, and the build that supplied it
         self.episodes = 0  # that are done
+        self.edits: dict[int, str] = {}  # by episode, the `_stamp` that it was computed under, if it has one
+        self.labels_position = 0  # in the labels' log, up to which `edits` has been compared
         self.taken_on_trust = False  # copied from version 1, with no function to check it against
         self._folder = folder
         self._committed: list[list[int]] | None = None  # the files' states at the last commit
@@ -73,6 +80,8 @@ class Build:
             return None
         build = known if known and known.path == path else cls(folder, path, key, field)
         build.inputs, build.episodes, build.taken_on_trust = inputs, record["episodes"], record["taken_on_trust"]
+        build.edits = {int(number): stamp for number, stamp in record.get("edits", {}).items()}
+        build.labels_position = record.get("labels_position", 0)
         # Within one tick of the clock, a file could have changed again and kept its state. A process that follows the
         # column already accepts that, or it would read all values again for each episode that another one adds.
         is_telling = (path / PROGRESS).stat().st_mtime_ns > max(state[-1] for state in record["files"])
@@ -105,12 +114,34 @@ class Build:
             wrong = seals["step"] != step_checksums(snapshot, steps)
             if not untouched:
                 wrong |= seals["value"] != self._stored_checksums(snapshot, steps)
-            if (steps[wrong] >= self._folder.head.start).any():  # else the writer has overwritten them
+            suspects = steps[wrong & (steps >= self._folder.head.start)]  # the writer has overwritten the others
+            if self._count_any(snapshot, suspects):
                 return False
         self._known, self._compared = states, stop
         if not untouched and os.access(self.path, os.W_OK):  # spares the next process the reading
             self._write_progress(producer)
         return True
+
+    def outdated(self, snapshot: Snapshot) -> list[int]:
+        """The stored episodes that were computed under other edits than the snapshot's."""
+        if snapshot.labels.position < self.labels_position <= self._folder.latest().labels.position:
+            return []  # another process has got further, and this one is about to
+        numbers = sorted({*self.edits, *snapshot.labels.edits.by_episode})
+        done = [number for number in numbers if snapshot.first_episode <= number < self.episodes]
+        return [number for number in done if self.edits.get(number) != self._stamp(snapshot, number)]
+
+    def reopen(self, snapshot: Snapshot, numbers: list[int], producer: str) -> None:
+        """Say on disk that these episodes are about to be overwritten."""
+        self.edits |= dict.fromkeys(numbers, _UNFINISHED)
+        self.labels_position = snapshot.labels.position
+        self._write_progress(producer)
+
+    def note_done(self, snapshot: Snapshot, number: int) -> None:
+        if stamp := self._stamp(snapshot, number):
+            self.edits[number] = stamp
+            self.labels_position = max(self.labels_position, snapshot.labels.position)
+        else:
+            self.edits.pop(number, None)
 
     def write(self, snapshot: Snapshot, number: int, steps: np.ndarray, pieces: Iterator[np.ndarray]) -> None:
         """Store the values of an episode's `steps`, followed for an observation by the final one."""
@@ -142,6 +173,26 @@ class Build:
         slots, final_slots = _slot_counts(self._folder, head, self.key)
         finals = self._finals.cover(final_slots)[:final_slots] if is_observation(self.key) else None
         return Column(self._values.cover(slots)[:slots], None, finals)
+
+    def _stamp(self, snapshot: Snapshot, number: int) -> str | None:
+        """As much of an episode's edit as the function could have noticed."""
+        if not (edit := snapshot.labels.edits[number]):
+            return None
+        if edit.dropped:
+            return "dropped"
+        from_derived = [key for key, build in self.inputs.items() if build != RECORDED and not is_observation(key)]
+        if not from_derived and self.inputs.keys().isdisjoint((*OUTCOMES, TASK_INDEX)):
+            edit = Edit(start=edit.start, stop=edit.stop)
+        return _checksum_of(edit.to_json()) if edit else None
+
+    def _count_any(self, snapshot: Snapshot, steps: np.ndarray) -> bool:
+        """Whether any of these steps is kept, in an episode that is not about to be computed again."""
+        if not (len(steps) and (self.edits or snapshot.labels.edits)):
+            return bool(len(steps))
+        numbers = snapshot.table["stop"].searchsorted(steps, "right")
+        kept = snapshot.episodes_numbered(numbers)
+        is_kept = (steps >= kept["start"]) & (steps < kept["stop"])
+        return any(self.edits.get(n) == self._stamp(snapshot, n) for n in np.unique(numbers[is_kept]).tolist())
 
     def _open(self) -> None:
         dtype = np.dtype((self.field.dtype, self.field.shape))
@@ -176,6 +227,10 @@ class Build:
             "taken_on_trust": self.taken_on_trust,
             "files": self._known,
         }
+        if self.edits or self.labels_position:
+            oldest = self._folder.latest().first_episode
+            stamps = {str(number): stamp for number, stamp in self.edits.items() if number >= oldest}
+            record |= {"edits": stamps, "labels_position": self.labels_position}
         durable.write_json(self.path / PROGRESS, record | {"checksum": _checksum_of(record)})
 
 

@@ -87,7 +87,8 @@ class DerivedColumn:
     def catch_up(self, snapshot: Snapshot, sources: Sources) -> Source | None:
         """Compute from `sources` what no process has computed yet. The caller holds the folder's lock."""
         with self._opened(sources) as homes:
-            unsealed = None if self.build else self._trusted_version_1(homes[0], snapshot, sources)
+            is_new = not (self.build or snapshot.labels.edits)
+            unsealed = self._trusted_version_1(homes[0], snapshot, sources) if is_new else None
             self._fill(homes[-1], snapshot, sources, unsealed)
             if unsealed:
                 unsealed.remove()
@@ -122,10 +123,21 @@ class DerivedColumn:
                     discard(path)
             elif build.field != (self.field_for(sources) or build.field) or not build.is_sound(self.producer):
                 discard(path)
-            elif path.parent == homes[-1].parent or build.episodes == self._folder.head.episodes:  # else it cannot grow
+            elif path.parent == homes[-1].parent or self._is_complete(build):  # else it cannot be written to
                 yield build
 
+    def _is_complete(self, build: Build) -> bool:
+        snapshot = self._folder.latest()
+        return build.episodes == snapshot.head.episodes and not build.outdated(snapshot)
+
     def _fill(self, home: Path, snapshot: Snapshot, sources: Sources, unsealed: UnsealedColumn | None) -> None:
+        if self.build and (outdated := self.build.outdated(snapshot)):
+            if self._compute is None and (kept := [number for number in outdated if len(snapshot.steps_of(number))]):
+                raise self._not_stored(kept[0])
+            self.build.reopen(snapshot, outdated, self.producer)
+            for number in outdated:
+                self._store_episode(home, snapshot, sources, number, None)
+            self.build.commit(snapshot.head, self.build.episodes, self.producer)
         first = max(self.build.episodes if self.build else 0, snapshot.first_episode)
         uncommitted = 0
         for number in range(first, snapshot.head.episodes):
@@ -151,10 +163,15 @@ class DerivedColumn:
                 if not self.build:
                     self.build = Build.create(self._folder, home, self.key, Field.of(first))
                     self.build.taken_on_trust = self._compute is None
-                self.build.write(snapshot, number, episode.steps, itertools.chain([first], pieces))
+                    for earlier in snapshot.labels.edits.by_episode:  # those before this one have no step to compute
+                        if earlier < number:
+                            self.build.note_done(snapshot, earlier)
+                self.build.write(snapshot, number, episode.written, itertools.chain([first], pieces))
                 self.build.inputs |= {key: build_of(sources, key) for key in episode.asked}
             if not episode.overwritten:
                 break
+        if self.build:
+            self.build.note_done(snapshot, number)
         return len(episode.steps)
 
     def _inputs(self, snapshot: Snapshot, sources: Sources, number: int) -> EpisodeInputs:
@@ -163,9 +180,7 @@ class DerivedColumn:
     def _computed(self, episode: EpisodeInputs, sources: Sources, number: int) -> Iterator[np.ndarray]:
         name = key_name(self.key)
         if self._compute is None:
-            raise ConfigError(
-                f"'{name}' of '{self.producer}' is not stored for episode {number} as it is now; pass `compute`."
-            )
+            raise self._not_stored(number)
         done = 0
         for piece in episode.pieces(per_step=self._per_step, any_layout=self._takes_any_layout):
             count, outer = len(piece), _thread.computing
@@ -182,6 +197,12 @@ class DerivedColumn:
                 raise SchemaError(f"'{name}' is not finite at step {done + step} of episode {number}.")
             done += count
             yield values
+
+    def _not_stored(self, number: int) -> ConfigError:
+        name = key_name(self.key)
+        return ConfigError(
+            f"'{name}' of '{self.producer}' is not stored for episode {number} as it is now; pass `compute`."
+        )
 
     def _trusted_version_1(self, path: Path, snapshot: Snapshot, sources: Sources) -> UnsealedColumn | None:
         """A column of version 1, if the function gives its values again for two episodes, from the record alone.

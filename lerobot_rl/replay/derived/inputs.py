@@ -34,7 +34,7 @@ def build_of(sources: Sources, key: Key) -> str:
 
 
 class EpisodeInputs:
-    """The stored `steps` of an episode or, with `observations`, only their observations and the final one.
+    """The kept and stored `steps` of an episode or, with `observations`, only their observations and the final one.
 
     `asked` collects the keys that were looked up, present or not. `overwritten` is set if the writer evicted a step
     before it was read; that read raises, so no function sees another step's bytes.
@@ -43,12 +43,17 @@ class EpisodeInputs:
     def __init__(
         self, folder: BufferFolder, snapshot: Snapshot, sources: Sources, number: int, *, observations: bool
     ) -> None:
-        self.steps = folder.latest().steps_of(number)
+        kept = snapshot.steps_of(number)
+        self.steps = kept[kept >= folder.head.start]
         self.rows = len(self.steps) + 1 if observations else len(self.steps)
         self.asked: set[Key] = set()
         self.overwritten = False
         self._folder = folder
-        self._slots = self.steps - snapshot.lap
+        # The observation after a trimmed end is that of the next recorded step, and not the episode's final one.
+        is_cut_short = len(self.steps) and self.steps[-1] + 1 < snapshot.table["stop"][number]
+        with_following = np.append(self.steps, self.steps[-1] + 1) if is_cut_short else self.steps
+        self.written = with_following if observations else self.steps  # whose slots the results go to
+        self._slots = with_following - snapshot.lap
         self._number = number
         self._final_slot = int(snapshot.table["final_slot"][number])
         self._observations = observations

@@ -55,8 +55,8 @@ class ServedColumns(Mapping[Key, DerivedColumn]):
         return len(self._by_key())
 
     def columns(self) -> dict[Key, Column]:
-        """The recorded columns, with derived ones added or in their place, as of the folder's snapshot."""
-        return self._resolve().columns if self else self._folder.snapshot.columns
+        """The labelled columns, with derived ones added or in their place, as of the folder's snapshot."""
+        return self._resolve().columns if self else self._folder.snapshot.labelled
 
     def builds(self) -> dict[Key, str]:
         """Differs whenever values that were served before may have changed."""
@@ -121,7 +121,7 @@ class ServedColumns(Mapping[Key, DerivedColumn]):
         if known and known.snapshot is snapshot and known.change is change:
             return known
         if self._parent is None:
-            plain = served = {key: Source(column) for key, column in snapshot.columns.items()}
+            plain = served = {key: Source(column) for key, column in snapshot.labelled.items()}
         else:
             inherited = self._parent._resolve(snapshot)
             plain, served = inherited.plain, inherited.served

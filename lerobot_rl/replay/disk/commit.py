@@ -2,6 +2,7 @@
 
 1. If old steps must make room, write a head that evicts them, and sync it. Only then delete their encoded frames.
 2. Write the new steps, final observations and episode records where no committed step lives, and sync them.
+   Commit their labels, which count for nothing until the episodes do.
 3. Write a head that includes them, and sync it. The head fits in one disk sector, so it changes atomically.
 
 An episode that comes from a journal has the journal's id in its record, so it is stored once whenever the crash comes.
@@ -20,6 +21,7 @@ import numpy as np
 from lerobot_rl import durable
 from lerobot_rl.episode import DONE, EPISODE, FRAME_ID, TRUNCATED, Columns
 from lerobot_rl.errors import ConfigError, StorageError
+from lerobot_rl.given import NOTHING_GIVEN, Given
 from lerobot_rl.replay.disk import frame_files, journal
 from lerobot_rl.replay.disk import layout as formats
 from lerobot_rl.replay.disk.folder import MANIFEST, BufferFolder, Files, Snapshot
@@ -28,6 +30,8 @@ from lerobot_rl.replay.disk.journal import Journal, Progress
 from lerobot_rl.replay.disk.layout import EMPTY_HEAD, EPISODE_RECORD, ID_BYTES, STREAMED, Head, Layout
 from lerobot_rl.replay.disk.lock import WriteLock
 from lerobot_rl.replay.disk.record_file import close_with
+from lerobot_rl.replay.labels.state import episodes_entries
+from lerobot_rl.replay.labels.writing import copy_labels, labelling
 
 Origin = tuple[str | bytes, int]
 """Who sent an episode, by name or by the digest that a buffer's record has, and the sender's sequence number for it."""
@@ -47,6 +51,7 @@ class Finished(NamedTuple):
     stream: Hashable
     journal: Journal | None = None
     saved: Progress = _NOTHING_SAVED
+    given: Given = NOTHING_GIVEN
 
 
 def check_frames(frames: object) -> None:
@@ -161,6 +166,7 @@ class Committer:
             finally:
                 _check_unevicted(source, head)  # its writer may have moved on during the copy
             durable.sync_path(folder.root)
+            copy_labels(source, folder)
             self._publish(head)
 
     def _commit(self, episodes: Sequence[Finished], layout: Layout, origin: Origin | None) -> None:
@@ -187,6 +193,10 @@ class Committer:
             if layout.encoded:
                 durable.sync_path(self._frames.folder)
         self.check_in_place()
+        givens = [episode.given for episode in episodes]
+        if any(givens) or snapshot.labels.end > head.episodes:  # what a failed commit left must not pass to these
+            with labelling(self._folder, sync=self._sync) as labels:
+                labels.append(episodes_entries(head.episodes, givens))
 
         digest = (snapshot.digest if snapshot.files else files.first_digest).copy()
         digest.update(records.view(np.uint8).data)
@@ -219,7 +229,7 @@ class Committer:
     def _parts(self, episode: Finished, layout: Layout, number: int) -> Iterator[tuple[Columns, Columns]]:
         """Put an episode's encoded frames in place. Yields runs of its steps, each with the observation after it."""
         if episode.journal and episode.steps:
-            episode.journal.append(episode.saved, episode.steps, episode.final)
+            episode.journal.append(episode.saved, episode.steps, episode.final, episode.given)
         parts = episode.journal.read(episode.length) if episode.journal else iter([(episode.steps, episode.final)])
         if layout.encoded:
             if not self._frames.folder.exists():

@@ -22,8 +22,13 @@ from lerobot_rl.replay.disk.column import Column, EncodedColumn
 from lerobot_rl.replay.disk.frame_files import FrameFiles
 from lerobot_rl.replay.disk.layout import EMPTY_HEAD, EPISODE_RECORD, HEAD_BYTES, UNLIMITED, Head, Layout
 from lerobot_rl.replay.disk.record_file import RecordFile
+from lerobot_rl.replay.labels import log
+from lerobot_rl.replay.labels.columns import labelled
+from lerobot_rl.replay.labels.state import NO_LABELS, LabelFollower, LabelState
 
 MANIFEST = "buffer.json"
+LABELS = "labels"
+"""In the manifest's `needs`, which lists the side files that change what the steps mean."""
 
 
 class Files:
@@ -88,16 +93,32 @@ class HeadFile:
 
 
 class Snapshot(NamedTuple):
-    """One commit. It never changes, so any thread may use it without a lock."""
+    """One commit, with the labels of one moment. It never changes, so any thread may use it without a lock."""
 
     raw: bytes  # the head as it is on disk
     head: Head
     files: Files | None  # once an episode is committed
-    columns: dict[Key, Column]
-    table: np.ndarray  # row i is episode i, evicted or not
+    columns: dict[Key, Column]  # as recorded
+    table: np.ndarray  # row i is episode i as recorded, evicted or not
     digest: Any  # the running hash behind `head.digest`, to be copied and extended
     first_episode: int  # the oldest that still has a step
     lap: int  # the step at which the oldest one's lap of the ring began; subtracting is cheaper than `%`
+    labels: LabelState
+    labelled: dict[Key, Column]  # the columns as the labels have them
+
+    @property
+    def length(self) -> int:
+        """How many steps are stored and kept."""
+        total = self.head.stop - self.head.start
+        if not self.labels.edits.cuts:
+            return total
+        numbers = self.labels.edits.numbers
+        numbers = numbers[(numbers >= self.first_episode) & (numbers < self.head.episodes)]
+        stored, kept = (
+            int(np.maximum(records["stop"] - np.maximum(records["start"], self.head.start), 0).sum())
+            for records in (self.table[numbers], self.episodes_numbered(numbers))
+        )
+        return total - (stored - kept)
 
     def episode_at(self, step: int) -> int:
         """The number of the episode that holds a step, or the next episode's if none does yet."""
@@ -105,12 +126,24 @@ class Snapshot(NamedTuple):
         return bisect.bisect_right(self.table["stop"], step, lo=self.first_episode)
 
     def episodes_numbered(self, numbers: np.ndarray) -> np.ndarray:
-        """Their records. Clipped, because an overwritten row may name one that was committed later."""
-        return self.table.take(numbers, mode="clip")
+        """Their records, from the first step that is kept to the last.
+
+        Clipped, because an overwritten row may name an episode that was committed later.
+        """
+        records = self.table.take(numbers, mode="clip")
+        return self.labels.trimmed(numbers, records) if self.labels.edits.cuts else records
+
+    def kept_from(self, step: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The numbers, starts and stops of the episodes that keep any of the steps from `step` on."""
+        numbers = np.arange(self.episode_at(step), self.head.episodes)
+        records = self.episodes_numbered(numbers)
+        starts, stops = np.maximum(records["start"], step), records["stop"]
+        has_steps = starts < stops
+        return numbers[has_steps], starts[has_steps], stops[has_steps]
 
     def steps_of(self, episode: int) -> np.ndarray:
-        """The numbers of an episode's steps that are still stored."""
-        record = self.table[episode]
+        """The numbers of an episode's steps that are kept, and still stored."""
+        record = self.episodes_numbered(np.array([episode]))[0] if self.labels.edits.cuts else self.table[episode]
         return np.arange(max(record["start"], self.head.start), record["stop"])
 
     def continues(self, earlier: Head) -> bool:
@@ -122,7 +155,7 @@ class Snapshot(NamedTuple):
         return digest.intdigest() == earlier.digest
 
 
-_NOTHING = Snapshot(b"", EMPTY_HEAD, None, {}, np.empty(0, EPISODE_RECORD), None, 0, 0)
+_NOTHING = Snapshot(b"", EMPTY_HEAD, None, {}, np.empty(0, EPISODE_RECORD), None, 0, 0, NO_LABELS, {})
 
 
 class BufferFolder:
@@ -145,14 +178,16 @@ class BufferFolder:
         self.id: str = manifest.get("id")
         if not isinstance(self.capacity, int) or self.capacity < 1 or not isinstance(self.id, str):
             raise _damaged(root / MANIFEST, "it has no valid capacity and id")
-        if needs := manifest.get("needs"):  # side files that change what the steps mean
-            raise StorageError(f"{root} needs {needs}, which this lerobot_rl cannot read. Upgrade it.")
+        self.needs_labels = check_needs(manifest, root)
         self.version: int = manifest["version"]
         self.frames: str | None = manifest.get("frames")
         self._head_file = HeadFile(root)
         self._read_head = self._head_file.read
+        self.labels = LabelFollower(root, self._head_file.file.is_in_place)
         self.snapshot = self._latest = _NOTHING
         self.refresh()
+        if self.needs_labels and not self.snapshot.labels.position:
+            raise log.damage_error(root)
 
     def after_fork(self) -> None:
         self.lock = threading.RLock()
@@ -160,7 +195,8 @@ class BufferFolder:
 
     @property
     def head(self) -> Head:
-        return self.latest().head
+        known = self._latest
+        return known.head if self._read_head() == known.raw else self.latest().head
 
     @property
     def files(self) -> Files | None:
@@ -179,14 +215,17 @@ class BufferFolder:
     def is_in_place(self) -> bool:
         """Whether `root` still leads to the files that were opened."""
         records = files.all if (files := self._latest.files) else []
-        return all(file.is_in_place() for file in (self._head_file.file, *records))
+        return all(file.is_in_place() for file in (self._head_file.file, self.labels.head_file, *records))
 
     def latest(self) -> Snapshot:
         """The last commit, without waiting for anything."""
         known = self._latest  # taken before the head is read, so it is never the newer of the two
         raw = self._read_head()
-        if raw != known.raw:
-            known = self._latest = self._follow(known, raw)
+        if raw == known.raw and self.labels.latest() is known.labels:
+            return known
+        commit = known if raw == known.raw else self._follow(known, raw)
+        labels = self.labels.latest()  # after the head, since an episode's labels are committed before it
+        known = self._latest = commit._replace(labels=labels, labelled=labelled(commit.columns, labels))
         return known
 
     def settled(self) -> Snapshot:
@@ -197,7 +236,7 @@ class BufferFolder:
     def refresh(self) -> Head:
         """Move `snapshot` to the last commit. Its head stays the same object while nothing has changed."""
         with self.lock:
-            if self._read_head() != self.snapshot.raw:
+            if self._read_head() != self.snapshot.raw or self.labels.latest() is not self.snapshot.labels:
                 self.snapshot = self.settled()
             return self.snapshot.head
 
@@ -216,7 +255,7 @@ class BufferFolder:
         lap = head.start - head.start % self.capacity
         with _advising_repair(self.root):
             columns = files.columns(head, self._head_file.first_step)
-        return Snapshot(raw, head, files, columns, table, digest, first_episode, lap)
+        return Snapshot(raw, head, files, columns, table, digest, first_episode, lap, NO_LABELS, columns)
 
     def _read_schema(self) -> tuple[Schema, list[Key]]:
         path = self.root / "schema.json"
@@ -226,6 +265,13 @@ class BufferFolder:
             return formats.schema_from_json(entries), formats.encoded_from_json(entries)
         except (KeyError, TypeError, ValueError) as error:
             raise _damaged(path, repr(error)) from error
+
+
+def check_needs(manifest: dict[str, Any], root: Path) -> bool:
+    """Whether a folder has labels. One that needs anything else is refused."""
+    if (needs := manifest.get("needs")) and needs != [LABELS]:
+        raise StorageError(f"{root} needs {needs}, which this lerobot_rl cannot read. Upgrade it.")
+    return bool(needs)
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 `ID.steps` is a series of checksummed blocks: a header, and then steps, each block with the observation that follows
 it. So the blocks up to any point are an episode. Encoded frames go to `ID.frames`, which a commit only has to rename.
+A block of another kind, before the first steps that it is known with, holds the episode's task and such values.
 """
 
 import contextlib
@@ -20,16 +21,18 @@ import xxhash
 from lerobot_rl import durable
 from lerobot_rl.episode import DONE, Columns, Key
 from lerobot_rl.errors import StorageError
+from lerobot_rl.given import NOTHING_GIVEN, Given
 from lerobot_rl.replay.disk import frame_files
 from lerobot_rl.replay.disk.frame_files import ChunkWriter, Place
 from lerobot_rl.replay.disk.layout import ID_BYTES, Layout
 from lerobot_rl.replay.disk.record_file import close_with, write_at
 
 FORMAT = "lerobot_rl unfinished episode"
-VERSION = 1
+VERSION = 2
 FOLDER = "unfinished"
 
 _BLOCK_HEADER = struct.Struct("<QQ")  # the size of its content, and that content's checksum
+_IS_GIVEN = 1 << 63  # in the size
 _READ_BYTES = 1 << 23
 
 
@@ -39,6 +42,7 @@ class Progress(NamedTuple):
     step_bytes: int = 0
     frame_bytes: int = ID_BYTES
     last_chunks: frozenset[Place] = frozenset()  # the next block's first frame is among them
+    given: Given = NOTHING_GIVEN
 
 
 class Journal:
@@ -52,14 +56,16 @@ class Journal:
         self._close_frames: Callable[[], object] | None = None
         self._is_listed = False  # whether the files' names have been synced
 
-    def append(self, progress: Progress, steps: Columns, final: Columns) -> Progress:
+    def append(self, progress: Progress, steps: Columns, final: Columns, given: Given = NOTHING_GIVEN) -> Progress:
         """Write steps and the `[1]` observation after them. They outlast a kill, and after `sync` power loss."""
         layout, offset = self.layout, progress.step_bytes
-        content: list[list[bytes | memoryview]] = []
+        content: list[tuple[list[bytes | memoryview], int]] = []
         if not offset:
             self.steps_path.parent.mkdir(exist_ok=True)
             header = {"format": FORMAT, "version": VERSION, "schema": layout.to_json()}
-            content.append([json.dumps(header).encode()])
+            content.append(([json.dumps(header).encode()], 0))
+        if given is not progress.given:
+            content.append(([json.dumps(given.to_json()).encode()], _IS_GIVEN))
         if layout.encoded:
             chunks = ChunkWriter(self._open_frames(), progress.frame_bytes, progress.last_chunks)
             steps, final = (with_references(columns, layout, chunks) for columns in (steps, final))
@@ -67,14 +73,14 @@ class Journal:
         records = np.empty(len(steps[DONE]), layout.unstamped)
         for key in layout.given:
             records[layout.names[key]] = steps[key]
-        content.append([layout.pack_final(final).view(np.uint8).data, records.view(np.uint8).data])
+        content.append(([layout.pack_final(final).view(np.uint8).data, records.view(np.uint8).data], 0))
         descriptor = os.open(self.steps_path, os.O_WRONLY | (0 if offset else os.O_CREAT), 0o666)
         try:
-            for parts in content:
-                offset += _write_block(descriptor, parts, offset)
+            for parts, kind in content:
+                offset += _write_block(descriptor, parts, offset, kind)
         finally:
             os.close(descriptor)
-        return progress._replace(step_bytes=offset)
+        return progress._replace(step_bytes=offset, given=given)
 
     def sync(self) -> None:
         """May run on any thread, and after the files have gone."""
@@ -110,6 +116,11 @@ class Journal:
                 break
             length += len(steps[DONE])
         return length
+
+    def given(self) -> Given:
+        """The latest that was saved."""
+        found = [Given.from_json(json.loads(bytes(block))) for block in _blocks(self.steps_path, _IS_GIVEN)]
+        return found[-1] if found else NOTHING_GIVEN
 
     def move_frames(self, destination: Path) -> None:
         """Sync and rename them. The caller syncs the destination's folder."""
@@ -183,22 +194,26 @@ def with_references(columns: dict[Key, Any], layout: Layout, chunks: ChunkWriter
     return columns | {key: chunks.write(columns[key]) for key in layout.encoded if key in columns}
 
 
-def _write_block(descriptor: int, parts: list[bytes | memoryview], offset: int) -> int:
-    checksum = xxhash.xxh3_64(seed=offset)
+def _write_block(descriptor: int, parts: list[bytes | memoryview], offset: int, kind: int) -> int:
+    checksum = xxhash.xxh3_64(seed=offset | kind)
     for part in parts:
         checksum.update(part)
-    block = b"".join([_BLOCK_HEADER.pack(sum(map(len, parts)), checksum.intdigest()), *parts])
+    block = b"".join([_BLOCK_HEADER.pack(sum(map(len, parts)) | kind, checksum.intdigest()), *parts])
     write_at(descriptor, block, offset)
     return len(block)
 
 
-def _blocks(path: Path) -> Iterator[memoryview]:
-    """The content of each block, up to one that is cut off or fails its checksum."""
+def _blocks(path: Path, wanted: int = 0) -> Iterator[memoryview]:
+    """The content of each block of the `wanted` kind, up to one that is cut off or fails its checksum."""
     with path.open("rb") as file:
         offset, end = 0, os.fstat(file.fileno()).st_size
         while offset + _BLOCK_HEADER.size <= end:
             size, checksum = _BLOCK_HEADER.unpack(file.read(_BLOCK_HEADER.size))
-            if not 0 < size <= end - offset or xxhash.xxh3_64_intdigest(content := file.read(size), offset) != checksum:
+            kind, size = size & _IS_GIVEN, size & ~_IS_GIVEN
+            if not 0 < size <= end - offset:
                 return
-            yield memoryview(content)
+            if xxhash.xxh3_64_intdigest(content := file.read(size), offset | kind) != checksum:
+                return
+            if kind == wanted:
+                yield memoryview(content)
             offset += _BLOCK_HEADER.size + size

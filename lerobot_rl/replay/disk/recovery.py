@@ -32,7 +32,7 @@ def _salvage(folder: BufferFolder, committer: Committer, identity: bytes) -> Fin
     """A journal's episode. One that is stored already, or has no sound step, is deleted instead."""
     found = None if committer.knows((identity, STREAMED)) else journal.reopen(folder.root, identity)
     if found and (length := found.sound_length()):
-        return Finished({}, {}, length, None, found)
+        return Finished({}, {}, length, None, found, given=found.given())
     journal.delete(folder.root, identity)
     return None
 

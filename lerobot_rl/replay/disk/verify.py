@@ -16,6 +16,7 @@ from lerobot_rl.episode import Columns
 from lerobot_rl.replay.disk.folder import BufferFolder, Files
 from lerobot_rl.replay.disk.layout import Layout, final_checksum
 from lerobot_rl.replay.disk.record_file import RecordFile
+from lerobot_rl.replay.labels.edit import UNEDITED, Edit
 
 _BLOCK_BYTES = 1 << 23
 
@@ -28,6 +29,7 @@ class Extent(NamedTuple):
     length: int
     slot: int  # the first one's
     record: np.void | None  # from episodes.bin, unless that has lost it
+    edit: Edit = UNEDITED  # to apply to what is read
 
     @classmethod
     def of(cls, number: int, record: np.void, oldest: int, capacity: int) -> "Extent":

@@ -227,13 +227,13 @@ def gather_episode(folder: BufferFolder, snapshot: Snapshot, source: BatchColumn
 def read_episode(
     folder: BufferFolder, number: int, keys: Collection[Key] | None = None, *, steps: slice = slice(None)
 ) -> Columns | None:
-    """What is stored of an episode as it was recorded, if anything is. Encoded frames stay encoded, and unread.
+    """What is stored of an episode, with its labels, if anything is. Encoded frames stay encoded, and unread.
 
     `keys` chooses among the schema's, and `steps` among the episode's stored steps. `EpisodeWriter.write` takes the
     result as it is.
     """
     while len(chosen := (snapshot := folder.latest()).steps_of(number)[steps]):
-        columns = snapshot.columns if keys is None else {key: snapshot.columns[key] for key in keys}
+        columns = {key: snapshot.labelled[key] for key in (snapshot.columns if keys is None else keys)}
         encoded = {key: column for key, column in columns.items() if isinstance(column, EncodedColumn)}
         source = BatchColumns(columns | {key: column.references for key, column in encoded.items()})
         episode = gather(snapshot, source, Pick(chosen), ONE_STEP)
@@ -245,7 +245,7 @@ def read_episode(
             if folder.head.start <= chosen[0]:
                 raise
         if folder.head.start <= chosen[0]:  # else the writer was overwriting them
-            return episode
+            return episode | snapshot.labels.given(number).columns(len(chosen)) if keys is None else episode
     return None
 
 

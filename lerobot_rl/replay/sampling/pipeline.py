@@ -119,9 +119,14 @@ class Pipeline:
 
     def _is_selected(self, order: Order) -> bool:
         ranges, pick = self._storage.ranges, order.pick
-        return pick.limits is None or (
-            bool(ranges.holds(pick.starts).all()) and np.array_equal(ranges.stops(pick.starts), pick.limits)
-        )
+        if pick.limits is None and not self._storage.is_selective:
+            return True
+        if not ranges.holds(pick.starts).all():
+            return False
+        stops = ranges.stops(pick.starts)
+        if pick.limits is None:  # an edit may have cut a window short
+            return pick.pad or bool((pick.starts + (pick.length or 1) <= stops).all())
+        return np.array_equal(stops, pick.limits)
 
     def _draw(self, sampler: Sampler, count: int) -> Order:
         storage = self._storage

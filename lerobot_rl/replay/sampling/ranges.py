@@ -39,13 +39,8 @@ class StepRanges:
 
     @classmethod
     def of_episodes(cls, folder: BufferFolder) -> "StepRanges":
-        """Every step, one run per episode. Here a step's rank is its number."""
-
-        def find(step: int) -> Bounds:
-            episodes = folder.snapshot.table[folder.snapshot.episode_at(step) :]
-            return np.maximum(episodes["start"], step), episodes["stop"]
-
-        return cls(folder, find)
+        """Every step that is kept, one run per episode. While all are kept, a step's rank is its number."""
+        return cls(folder, lambda step: folder.snapshot.kept_from(step)[1:])
 
     def window_starts(self, length: int) -> "StepRanges":
         """The members from which `length` steps stay within one run."""

@@ -13,6 +13,7 @@ from lerobot_rl import durable
 from lerobot_rl.errors import ConfigError, StorageError
 from lerobot_rl.replay.disk.folder import BufferFolder
 from lerobot_rl.replay.disk.layout import Head
+from lerobot_rl.replay.labels.state import NO_EDITS
 from lerobot_rl.replay.sampling.pipeline import Pipeline
 from lerobot_rl.replay.sampling.ranges import Bounds
 from lerobot_rl.replay.storage import EpisodeStorage
@@ -38,6 +39,7 @@ def capture(buffer: BufferBase, pipeline: Pipeline, generator: torch.Generator) 
             "id": folder.id,
             "head": list(folder.snapshot.head if selection else folder.refresh()),
             "selection": selection and [torch.tensor(edges) for edges in selection],
+            "edits": folder.snapshot.labels.edits.digest,
             "batch_size": buffer.batch_size,
             "sampler_kind": _kind(buffer.sampler),
             "sampler": copy.deepcopy(buffer.sampler.state_dict()),
@@ -67,10 +69,11 @@ def restore(buffer: BufferBase, pipeline: Pipeline, generator: torch.Generator, 
         _check_holds(source, saved)
         buffer.writer.clone(source, saved)
     _check_holds(folder, saved)
-    if "selection" in state:
+    is_edited = state.get("edits", NO_EDITS.digest) != folder.latest().labels.edits.digest
+    if "selection" in state and not is_edited:
         _check_selection(buffer.storage, state["selection"], saved)
     _restore_transform(buffer, pipeline, state)
-    pipeline.load_state_dict(state["queue"])
+    pipeline.load_state_dict([] if is_edited else state["queue"])
     with folder.lock:
         buffer.restore_batch_size(state["batch_size"])
         buffer.sampler.load_state_dict(state["sampler"])

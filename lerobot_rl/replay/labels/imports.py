@@ -1,0 +1,201 @@
+"""The edits of imported datasets. A cache may be deleted at any time, so they are kept in the user's data folder.
+
+One log holds them all. Each of its lines names the files that it was made for, and its episodes by their content. So an
+edit holds under other import options, in a merge, and after episodes are added to the source or removed from it. A
+cache's own labels are a mirror, which is all that its readers look at.
+"""
+
+import collections
+import contextlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from lerobot_rl import durable
+from lerobot_rl.episode import ACTION, DONE, TASK, Columns, Field, Key, is_observation
+from lerobot_rl.errors import ConfigError, StorageError
+from lerobot_rl.given import Given
+from lerobot_rl.replay.disk.folder import BufferFolder
+from lerobot_rl.replay.disk.layout import ROW_FIELD_BYTES
+from lerobot_rl.replay.labels import log
+from lerobot_rl.replay.labels.edit import UNEDITED, Edit
+from lerobot_rl.replay.labels.requests import Request, recorded_outcomes, requested_edits
+from lerobot_rl.replay.labels.state import Ledger, edits_entry
+from lerobot_rl.replay.labels.writing import labelling
+
+FORMAT = "lerobot_rl import link"
+VERSION = 1
+LINK, IDENTITIES = "import.link", "import.ids"
+
+
+def edits_folder() -> Path:
+    return Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share", "lerobot_rl/edits").expanduser().absolute()
+
+
+def scope_of(parts: Sequence[Path]) -> list[str]:
+    """How the log names these files."""
+    return sorted({xxhash.xxh3_64_hexdigest(os.fsencode(part.resolve())) for part in parts})
+
+
+def read_ledger(scope: Sequence[str]) -> Ledger:
+    """The lines that were made for any of these files."""
+    ledger, root = Ledger(edits_folder(), frozenset(scope)), edits_folder()
+    if (root / log.HEAD).exists():
+        try:
+            ledger.read()
+        except StorageError as error:
+            raise StorageError(
+                f"The edits of imported datasets cannot be read from {root}. Restore that folder from a backup, "
+                "or move it away to go on without them."
+            ) from error
+    return ledger
+
+
+class Identities:
+    """Names episodes, in order, by their actions and small observations. Equal ones are told apart by their turn."""
+
+    def __init__(self) -> None:
+        self._seen: collections.Counter[bytes] = collections.Counter()
+
+    @staticmethod
+    def keys(fields: Mapping[Key, Field]) -> list[Key]:
+        small = [key for key, field in fields.items() if not field.is_image and field.nbytes <= ROW_FIELD_BYTES]
+        return [ACTION, *sorted(filter(is_observation, small))]
+
+    def next(self, columns: Sequence[np.ndarray]) -> int:
+        content = xxhash.xxh3_128_digest(b"".join(column.tobytes() for column in columns))
+        self._seen[content] += 1
+        return xxhash.xxh3_64_intdigest(content, self._seen[content]) >> 1
+
+
+class SourceEdits:
+    """Applies the edits of some files to their episodes as those are read, for whatever has no cache to mirror them."""
+
+    def __init__(self, parts: Sequence[Path]) -> None:
+        self.by_identity = read_ledger(scope_of(parts)).edits().by_episode
+        self.restart()
+
+    def __bool__(self) -> bool:
+        return bool(self.by_identity)
+
+    def restart(self) -> None:
+        self._identities = Identities()
+        self.unmatched = set(self.by_identity)
+
+    def apply(self, episode: Columns) -> Columns | None:
+        """The next episode as it is edited, or None if it is dropped."""
+        keys = Identities.keys({key: Field.of(column) for key, column in episode.items()})
+        identity = self._identities.next([episode[key] for key in keys])
+        self.unmatched.discard(identity)
+        if not (edit := self.by_identity.get(identity, UNEDITED)):
+            return episode
+        if edit.dropped:
+            return None
+        edit, length = edit.resolved(episode), len(episode[DONE])
+        episode = edit.applied(episode, 0)
+        if edit.task is not None:
+            episode = episode | {TASK: Given(edit.task).columns(length)[TASK]}
+        return {key: column[edit.start : edit.stop] for key, column in episode.items()}
+
+
+class ImportLink:
+    """Ties a cache to the files that it was made from. With a `refusal`, it cannot be edited, and that says why."""
+
+    def __init__(self, folder: BufferFolder, scope: list[str], refusal: str | None) -> None:
+        self._folder, self._scope, self._refusal = folder, scope, refusal
+
+    @staticmethod
+    def write(draft: Path, parts: Sequence[Path], refusal: str | None) -> None:
+        link = {"format": FORMAT, "version": VERSION, "files": scope_of(parts), "refusal": refusal}
+        durable.write_json(draft / LINK, link)
+
+    @classmethod
+    def of(cls, folder: BufferFolder) -> "ImportLink | None":
+        if not (path := folder.root / LINK).exists():
+            return None
+        durable.check_version(link := durable.read_json(path), FORMAT, VERSION, path)
+        return cls(folder, link["files"], link["refusal"])
+
+    def change(self, requests: Mapping[int, Request]) -> list[int]:
+        with self._editing() as appender:
+            if edits := requested_edits(self._folder, requests):
+                identities = self._identities()
+                intents = {int(identities[number]): edit.intent() for number, edit in edits.items()}
+                appender.append([edits_entry(intents, files=self._scope)])
+        return list(edits)
+
+    def undo(self) -> list[int]:
+        with self._editing() as appender:
+            if not (latest := read_ledger(self._scope).latest_change()):
+                raise ConfigError("This dataset has no edit to undo.")
+            appender.append([edits_entry(latest.before, undoes=latest.place, files=latest.files)])
+        return np.flatnonzero(np.isin(self._identities(), list(latest.before))).tolist()
+
+    def catch_up(self) -> int:
+        """Bring the cache's labels up to date. Returns how many edits match none of its episodes."""
+        if self._refusal or not (read_ledger(self._scope).edits() or self._folder.latest().labels.edits):
+            return 0
+        with self._locked():
+            return self._mirror()
+
+    @contextlib.contextmanager
+    def _editing(self) -> Iterator[log.Appender]:
+        if self._refusal:
+            raise ConfigError(f"This import cannot be edited: {self._refusal}.")
+        with self._locked() as appender:
+            self._mirror()
+            yield appender
+            self._mirror()
+            self._update_neighbours()
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[log.Appender]:
+        with durable.disk_errors(f"create {edits_folder()}"):
+            if not edits_folder().exists():
+                edits_folder().mkdir(parents=True, exist_ok=True)
+                for parent in edits_folder().parents[:3]:
+                    durable.sync_path(parent)
+        with log.appending(edits_folder()) as appender:
+            appender.start()
+            yield appender
+
+    def _update_neighbours(self) -> None:
+        """The same files may be cached under other options too, and a learner may be reading those."""
+        for path in self._folder.root.parent.glob(f"[!.]*/{LINK}"):
+            with contextlib.suppress(StorageError):  # it catches up, or is rebuilt, when it is next loaded
+                link = durable.read_json(path)
+                if path.parent != self._folder.root and not link["refusal"] and set(link["files"]) & set(self._scope):
+                    ImportLink(BufferFolder(path.parent), link["files"], None)._mirror()
+
+    def _mirror(self) -> int:
+        by_identity, snapshot = read_ledger(self._scope).edits().by_episode, self._folder.latest()
+        identities = self._identities()
+        numbers = np.flatnonzero(np.isin(identities, np.fromiter(by_identity, np.int64))).tolist()
+        wanted = {number: by_identity[int(identities[number])] for number in numbers}
+        changes: dict[int, Edit] = {}
+        for number in sorted({*wanted, *snapshot.labels.edits.by_episode}):
+            if (edit := wanted.get(number, UNEDITED)) != snapshot.labels.edits[number].intent():
+                changes[number] = edit.resolved(*recorded_outcomes(self._folder, snapshot, number))
+        if changes:
+            with labelling(self._folder) as labels:
+                labels.append([edits_entry(changes, copied=True)])
+        return len(by_identity) - len(wanted)
+
+    def _identities(self) -> np.ndarray:
+        """By episode. They are worked out for the first edit, and kept."""
+        snapshot, path = self._folder.latest(), self._folder.root / IDENTITIES
+        if path.exists() and path.stat().st_size == 8 * snapshot.head.episodes:
+            return np.fromfile(path, "<i8")
+        columns = [snapshot.columns[key] for key in Identities.keys(self._folder.schema)]
+        values = [column.records[column.name] if column.name else column.records for column in columns]
+        bounds, names = (
+            zip(snapshot.table["start"].tolist(), snapshot.table["stop"].tolist(), strict=True),
+            Identities(),
+        )
+        identities = np.array([names.next([each[start:stop] for each in values]) for start, stop in bounds], "<i8")
+        with durable.atomic_path(path) as draft:
+            identities.tofile(draft)
+        return identities

@@ -44,7 +44,12 @@ class Stream(NamedTuple):
 
 
 class Clip:
-    """Rows of video over bytes that are not copied. Holds no decoder, so threads and forks may share it."""
+    """Rows of video over bytes that are not copied. Holds no decoder, so threads and forks may share it.
+
+    Attributes:
+        packets: `PACKET` records, in decoding order.
+        shown: The packet that each row shows.
+    """
 
     def __init__(self, data: bytes | memoryview | np.ndarray) -> None:
         self.data = memoryview(data)  # type: ignore[arg-type]
@@ -63,25 +68,25 @@ class Clip:
         return cls(b"".join([header, packets.tobytes(), shown.astype(_ROW).tobytes(), setup, payload]))
 
     def __len__(self) -> int:
-        return len(self._shown)
+        return len(self.shown)
 
     @property
     def size(self) -> tuple[int, int]:
         """The frames' height and width."""
-        return self._stream.height, self._stream.width
+        return self.stream.height, self.stream.width
 
     def select(self, rows: npt.ArrayLike | slice) -> Self:
         """A clip of these rows, from the first packet that they need to the last. Nothing is decoded."""
         shown = self._shown_at(rows)
-        first, stop = needed_packets(self._packets, shown)
+        first, stop = needed_packets(self.packets, shown)
         payload = self._payload[self._offsets[first] : self._offsets[stop]]
-        return self.of(self._stream, self._packets[first:stop], shown - first, payload)
+        return self.of(self.stream, self.packets[first:stop], shown - first, payload)
 
     def decode(self, rows: npt.ArrayLike | slice, out: np.ndarray | None = None) -> np.ndarray:
         """uint8 `[N, 3, H, W]` for rows in any order, on the calling thread. No packet is decoded twice."""
         shown = self._shown_at(rows)
         out = np.empty((len(shown), 3, *self.size), np.uint8) if out is None else out
-        order = np.argsort(self._packets["rank"][shown])
+        order = np.argsort(self.packets["rank"][shown])
         for position, picture in zip(order, self._pictures(shown[order], threads=1), strict=True):
             out[position] = picture
         return out
@@ -89,6 +94,9 @@ class Clip:
     def frames(self, rows: npt.ArrayLike | slice | None = None) -> Iterator[np.ndarray]:
         """Each row's uint8 `[3, H, W]` frame in turn, decoded on all cores. Ascending rows take one pass."""
         return self._pictures(self._shown_at(slice(None) if rows is None else rows), threads=0)
+
+    def content(self, packet: int) -> memoryview:
+        return self._payload[self._offsets[packet] : self._offsets[packet + 1]]
 
     def _parse(self) -> None:
         magic, version, codec, height, width, space, span, packets, rows, setup_bytes = _HEADER.unpack_from(self.data)
@@ -100,29 +108,29 @@ class Clip:
         setup_at = rows_at + rows * _ROW.itemsize
         payload_at = setup_at + setup_bytes
         setup = bytes(self.data[setup_at:payload_at])
-        self._stream = Stream(codec.rstrip(b"\0").decode(), height, width, space, span, setup)
-        self._stream.check()
-        self._packets = np.frombuffer(self.data, PACKET, packets, _HEADER.size)
-        self._shown = np.frombuffer(self.data, _ROW, rows, rows_at)
+        self.stream = Stream(codec.rstrip(b"\0").decode(), height, width, space, span, setup)
+        self.stream.check()
+        self.packets = np.frombuffer(self.data, PACKET, packets, _HEADER.size)
+        self.shown = np.frombuffer(self.data, _ROW, rows, rows_at)
         self._payload = self.data[payload_at:]
         self._offsets = np.zeros(packets + 1, np.int64)
-        np.cumsum(self._packets["size"], out=self._offsets[1:])
-        points_outside = (self._shown >= packets).any() or (self._packets["lead"] > np.arange(packets)).any()
+        np.cumsum(self.packets["size"], out=self._offsets[1:])
+        points_outside = (self.shown >= packets).any() or (self.packets["lead"] > np.arange(packets)).any()
         if points_outside or self._offsets[-1] != len(self._payload):
             raise VideoError("it is cut off or damaged.")
 
     def _shown_at(self, rows: npt.ArrayLike | slice) -> np.ndarray:
-        return self._shown[rows if isinstance(rows, slice) else np.asarray(rows, np.int64)].astype(np.int64)
+        return self.shown[rows if isinstance(rows, slice) else np.asarray(rows, np.int64)].astype(np.int64)
 
     def _pictures(self, shown: np.ndarray, threads: int) -> Iterator[np.ndarray]:
         """These packets' frames, as `[3, H, W]` views of channels-last memory."""
         av = import_extra("av", "lerobot")
         try:
-            decoder, converter = _open_decoder(av, self._stream, threads), av.video.reformatter.VideoReformatter()
+            decoder, converter = _open_decoder(av, self.stream, threads), av.video.reformatter.VideoReformatter()
             for run in self._runs(shown):
                 decoded = (frame for packet in self._feed(av, run) for frame in decoder.decode(packet))
                 frame = None
-                for rank in self._packets["rank"][run].tolist():
+                for rank in self.packets["rank"][run].tolist():
                     if frame is None or frame.pts != rank:
                         frame = next((frame for frame in decoded if frame.pts == rank), None)
                         if frame is None or frame.is_corrupt or (frame.height, frame.width) != self.size:
@@ -137,7 +145,7 @@ class Clip:
         """Split wherever a decoder should start again at a key frame: to go back, or to skip unneeded packets."""
         if not len(shown):
             return []
-        wanted = self._packets[shown]
+        wanted = self.packets[shown]
         key_frames = shown - wanted["lead"]
         goes_back = wanted["rank"][1:] < wanted["rank"][:-1]
         furthest = np.maximum.accumulate(shown)  # with B-frames, packets are not in the order of display
@@ -146,11 +154,11 @@ class Clip:
 
     def _feed(self, av: Any, run: np.ndarray) -> Iterator[Any]:
         """The packets that a run needs, labelled by rank, and then the None that drains a decoder."""
-        for index in range(*needed_packets(self._packets, run)):
-            content = self._payload[self._offsets[index] : self._offsets[index + 1]]
+        for index in range(*needed_packets(self.packets, run)):
+            content = self.content(index)
             packet = av.Packet(len(content))  # its own allocation has the padding that decoders read into
             packet.update(content)
-            packet.pts = int(self._packets["rank"][index])
+            packet.pts = int(self.packets["rank"][index])
             yield packet
         yield None
 

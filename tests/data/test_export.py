@@ -63,7 +63,7 @@ def test_the_xarm_layout_round_trips_and_says_what_it_lacks(source, tmp_path):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_lossless_lerobot_dataset_round_trips_but_for_final_observations(tmp_path, seed, monkeypatch):
-    monkeypatch.setattr("lerobot_rl.data.exporters.lerobot._SECONDS_PER_FILE", 1)
+    monkeypatch.setattr("lerobot_rl.data.exporters.lerobot_video.SECONDS_PER_FILE", 1)
     random = np.random.default_rng(seed)
     data = layouts.random_dataset(random)
     path = layouts.xarm(tmp_path / "data.pkl", data, layouts.Habits(random))
@@ -78,7 +78,7 @@ def test_a_lossless_lerobot_dataset_round_trips_but_for_final_observations(tmp_p
 @pytest.fixture
 def filmed(tmp_path, monkeypatch):
     """Five episodes in two video files, with frames whose brightness counts the steps."""
-    monkeypatch.setattr("lerobot_rl.data.exporters.lerobot._SECONDS_PER_FILE", 0.8)
+    monkeypatch.setattr("lerobot_rl.data.exporters.lerobot_video.SECONDS_PER_FILE", 0.8)
     frames = np.arange(50, dtype="u1")[:, None, None, None] * np.full((1, 16, 24, 3), 5, "u1")
     seen = {"state": np.arange(50.0), "front": frames, "wrist": frames[:, :15, :15]}
     table = layouts.flat(50, observations=seen, next_observations=None, dones=None, terminated=np.arange(50) % 10 == 9)

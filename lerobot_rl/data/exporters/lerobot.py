@@ -7,29 +7,35 @@ import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import PIL.Image
 
+from lerobot_rl.data.exporters import last_row, lerobot_video
+from lerobot_rl.data.exporters.lerobot_stats import Stats
+from lerobot_rl.data.exporters.lerobot_video import FILES_PER_CHUNK, VIDEO_PATH, CameraFiles, place_of
 from lerobot_rl.data.merge import stored_meaning
-from lerobot_rl.data.rules.lazy import batches
+from lerobot_rl.data.readers.lerobot_meaning import NOTES, NOTES_FORMAT, NOTES_VERSION
+from lerobot_rl.data.rules.described import lerobot_key
 from lerobot_rl.durable import write_json
-from lerobot_rl.episode import ACTION, TRUNCATED, Columns, Field, is_observation, is_twin, key_name
+from lerobot_rl.episode import ACTION, TRUNCATED, Columns, Field, Key, is_twin, key_name
 from lerobot_rl.errors import ConfigError, import_extra
-from lerobot_rl.meaning import DEGREES, OF_RANGE, PERCENT
-from lerobot_rl.replay.statistics import Moments
-from lerobot_rl.video import VideoWriter
+from lerobot_rl.given import split_given
+from lerobot_rl.meaning import DEGREES, OF_RANGE, PERCENT, Meaning, units_in_words
 
 _DATA = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
-_VIDEO = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
-_FILES_PER_CHUNK = 1000
-# LeRobot matches float32 timestamps to within 0.1 ms, which stops working in a file much longer than this.
-_SECONDS_PER_FILE = 300
 _BYTES_PER_FILE = 1 << 30  # before compression
 _BYTES_PER_ROW_GROUP = 1 << 25  # likewise
+_TASK_COLUMNS = (("task_index", "int64", "int64"), ("task", "unicode", "object"))
 
 Rows = dict[str, np.ndarray]
+
+
+class _Episode(NamedTuple):
+    file: int
+    task: str
+    rows: Rows  # under LeRobot's names
 
 
 def lerobot_units(buffers: Sequence[Path]) -> str | None:
@@ -43,138 +49,164 @@ def lerobot_units(buffers: Sequence[Path]) -> str | None:
 def write_lerobot(
     episodes: Iterable[Columns], root: Path, facts: Mapping[str, Any], *, task: str, video: bool
 ) -> list[str]:
-    """Returns what the format cannot keep. `facts` holds the frame rate by the time the first episode arrives."""
+    """Returns what the format cannot keep. `facts` holds the meaning of the episodes that have arrived."""
     episodes = iter(episodes)
     first = next(episodes)
     if "fps" not in facts:
         raise ConfigError("A LeRobotDataset needs a frame rate, and the source has none. Pass fps=.")
-    export = _Export(root, facts["fps"], task, video)
-    for number, group in itertools.groupby(export.rows(itertools.chain([first], episodes)), lambda item: item[0]):
-        export.write_files(number, (rows for _, rows in group))
-    export.write_meta()
-    losses = [f"the observation after each of the {len(export.episodes):,} episodes' last steps"]
-    if export.truncated:
-        losses[0] += f"; reading it back drops the last step of the {export.truncated:,} truncated ones"
-    if export.cameras and video:
-        losses.append("exact pixel values, since video is lossy (video=False keeps them)")
-    return losses
+    with contextlib.ExitStack() as stack:
+        export = _Export(root, Meaning.from_json(facts), video, stack)
+        named = export.named(itertools.chain([first], episodes), task)
+        for number, group in itertools.groupby(named, lambda episode: episode.file):
+            export.write_file(number, group)
+    meaning = Meaning.from_json(facts)
+    export.write_meta(meaning)
+    return list(export.losses(meaning))
 
 
 class _Export:
-    def __init__(self, root: Path, fps: float, task: str, video: bool) -> None:
+    def __init__(self, root: Path, meaning: Meaning, video: bool, stack: contextlib.ExitStack) -> None:
+        assert meaning.fps
         self._arrow, self._parquet = import_extra("pyarrow", "lerobot"), import_extra("pyarrow.parquet", "lerobot")
-        self._root, self._task, self._video = root, task, video
-        self._fps = int(fps) if fps == int(fps) else fps
+        self._root, self._video, self._stack = root, video, stack
+        self._fps = int(meaning.fps) if meaning.fps == int(meaning.fps) else meaning.fps
+        self._spellings = meaning.features
+        self._names: dict[str, str] = {}  # LeRobot's, by our dotted keys
         self._fields: dict[str, Field] = {}
-        self._moments: dict[str, Moments] = collections.defaultdict(Moments)
-        self._frames = 0
-        self.episodes: list[dict[str, Any]] = []
-        self.truncated = 0
+        self._cameras: dict[str, CameraFiles] = {}
+        self._stats: dict[str, Stats] = collections.defaultdict(Stats)
+        self._tasks: dict[str, int] = {}
+        self._episodes: list[dict[str, Any]] = []
+        self._frames = self._unfinished = self._truncated = 0
+        self._left_out: dict[str, None] = {}
 
-    @property
-    def cameras(self) -> list[str]:
-        return [name for name, field in self._fields.items() if field.is_image]
-
-    def rows(self, episodes: Iterable[Columns]) -> Iterator[tuple[int, Rows]]:
-        """Each episode under LeRobot's names, with the number of the file that it goes in."""
+    def named(self, episodes: Iterable[Columns], task: str) -> Iterator[_Episode]:
         file, seconds, size = 0, 0.0, 0
         for number, episode in enumerate(episodes):
-            frames = np.arange(len(episode[ACTION]))
-            rows = {_name(key, c): c for key, c in episode.items() if not is_twin(key)}
+            steps, given = split_given(episode)
+            sentence = task or ("" if given.task is None else str(given.task))
+            rows = {self._name(key, column): column for key, column in self._rows_of(steps, given.values).items()}
+            frames = np.arange(len(rows[self._name(ACTION, steps[ACTION])]))
             rows["timestamp"] = (frames / self._fps).astype(np.float32)
-            rows |= {"frame_index": frames, "episode_index": np.full_like(frames, number)}
-            rows |= {"index": self._frames + frames, "task_index": np.zeros_like(frames)}
+            rows |= {"frame_index": frames, "episode_index": np.full_like(frames, number), "index": self._frames + frames}
+            rows["task_index"] = np.full_like(frames, self._tasks.setdefault(sentence, len(self._tasks)))
             rows = {name: column[:, None] if column.ndim == 1 else column for name, column in rows.items()}
             self._fields = {name: Field.of(column) for name, column in rows.items()}
             self._frames += len(frames)
-            self.truncated += int(episode[TRUNCATED][-1, 0])
-            yield file, rows
-            seconds, size = seconds + len(frames) / self._fps, size + len(frames) * _row_bytes(rows)
-            if seconds > _SECONDS_PER_FILE or size > _BYTES_PER_FILE:
+            yield _Episode(file, sentence, rows)
+            seconds, size = seconds + len(frames) / self._fps, size + len(frames) * _row_bytes(self._in_table(rows))
+            if seconds > lerobot_video.SECONDS_PER_FILE or size > _BYTES_PER_FILE:
                 file, seconds, size = file + 1, 0, 0
 
-    def write_files(self, number: int, episodes: Iterable[Rows]) -> None:
-        place = dict(zip(("chunk_index", "file_index"), divmod(number, _FILES_PER_CHUNK), strict=True))
+    def write_file(self, number: int, episodes: Iterable[_Episode]) -> None:
         with contextlib.ExitStack() as stack:
-            # A keyframe every other frame, as LeRobot encodes them, keeps random access quick.
-            videos = {
-                camera: stack.enter_context(
-                    VideoWriter(self._root / _VIDEO.format(video_key=camera, **place), self._fps, crf=18, keyframes=2)
-                )
-                for camera in self.cameras
-                if self._video
-            }
-            writer, start = None, 0
-            for rows in episodes:
-                length, moments = len(rows["index"]), {name: Moments() for name in rows}
-                for camera, encoder in videos.items():
-                    _encode(rows[camera], encoder, moments[camera])
-                for group in _row_groups({name: column for name, column in rows.items() if name not in videos}):
+            writer, place = None, place_of(number)
+            for _, task, rows in episodes:
+                stats, in_table = {name: Stats() for name in rows}, self._in_table(rows)
+                entry = {f"data/{name}": value for name, value in place.items()}
+                for name in (name for name in rows if name not in in_table):
+                    entry |= self._camera(name).add(rows[name], stats[name])
+                for group in _row_groups(in_table):
                     for name, column in group.items():
-                        moments[name].add(column)
+                        stats[name].add(column)
                     table = self._arrow.table({name: self._array(column) for name, column in group.items()})
                     writer = writer or stack.enter_context(self._open(_DATA.format(**place), table.schema))
                     writer.write_table(table)
-                entry = self._describe(rows, moments) | {f"data/{name}": value for name, value in place.items()}
-                times = {"from_timestamp": start / self._fps, "to_timestamp": (start + length) / self._fps}
-                for camera in videos:
-                    entry |= {f"videos/{camera}/{name}": value for name, value in (place | times).items()}
-                self.episodes.append(entry)
-                start += length
+                self._episodes.append(self._describe(rows, task, stats) | entry)
 
-    def write_meta(self) -> None:
-        episodes = self._arrow.Table.from_pylist(self.episodes)
+    def write_meta(self, meaning: Meaning) -> None:
+        episodes = self._arrow.Table.from_pylist(self._episodes)
         # LeRobot reads this through pandas, and expects the text as the index.
         columns = [
             {"name": n, "field_name": n, "pandas_type": t, "numpy_type": d, "metadata": None}
             for n, t, d in _TASK_COLUMNS
         ]
         pandas = json.dumps({"index_columns": ["task"], "column_indexes": [], "columns": columns})
-        tasks = self._arrow.table({"task_index": [0], "task": [self._task]}, metadata={"pandas": pandas})
+        listed = {"task_index": list(self._tasks.values()), "task": list(self._tasks)}
+        tasks = self._arrow.table(listed, metadata={"pandas": pandas})
         for name, table in (("meta/episodes/chunk-000/file-000.parquet", episodes), ("meta/tasks.parquet", tasks)):
             with self._open(name, table.schema) as writer:
                 writer.write_table(table)
-        stats = {name: self._stats(name, moments, self._frames) for name, moments in self._moments.items()}
-        write_json(self._root / "meta/stats.json", stats)
+        write_json(self._root / "meta/stats.json", {name: stats.result() for name, stats in self._stats.items()})
+        names = {self._names[key]: value for key, value in meaning.names.items() if key in self._names}
         info = {
             "codebase_version": "v3.0",
-            "robot_type": None,
-            "total_episodes": len(self.episodes),
+            "robot_type": meaning.robot,
+            "total_episodes": len(self._episodes),
             "total_frames": self._frames,
-            "total_tasks": 1,
-            "chunks_size": _FILES_PER_CHUNK,
+            "total_tasks": len(self._tasks),
+            "chunks_size": FILES_PER_CHUNK,
             "data_files_size_in_mb": 100,
             "video_files_size_in_mb": 200,
             "fps": self._fps,
-            "splits": {"train": f"0:{len(self.episodes)}"},
+            "splits": {"train": f"0:{len(self._episodes)}"},
             "data_path": _DATA,
-            "video_path": _VIDEO if self._video and self.cameras else None,
-            "features": {name: self._feature(field) for name, field in self._fields.items()},
+            "video_path": VIDEO_PATH if self._cameras else None,
+            "features": {name: self._feature(name, names.get(name)) for name in self._fields},
         }
         write_json(self._root / "meta/info.json", info)
+        units = {self._names[key]: value for key, value in meaning.units.items() if key in self._names}
+        if notes := Meaning(None, None, {}, units, meaning.cameras, meaning.env, meaning.joint_limits).to_json():
+            write_json(self._root / NOTES, {"format": NOTES_FORMAT, "version": NOTES_VERSION} | notes)
 
-    def _describe(self, rows: Rows, by_name: dict[str, Moments]) -> dict[str, Any]:
+    def losses(self, meaning: Meaning) -> Iterator[str]:
+        if self._unfinished:
+            dropped = f"; reading it back drops the last step of the {self._truncated:,} truncated ones"
+            final = f"the observation after each of the {self._unfinished:,} episodes' last steps"
+            yield final + dropped if self._truncated else final
+        if any(camera.encoded for camera in self._cameras.values()):
+            yield "exact pixel values, since video is lossy (video=False keeps them)"
+        if self._left_out:
+            yield f"the values that are given once per episode: {', '.join(self._left_out)}"
+        if meaning.env.get("id") == "robot" and OF_RANGE in (units := meaning.units.get("action", [])):
+            yield (
+                f"a form that LeRobot can replay: the actions stay in {units_in_words(units)}, since only a recording "
+                "with control=joints and one calibration converts to its units"
+            )
+
+    def _rows_of(self, steps: Columns, values: Mapping[str, Any]) -> Columns:
+        own = {last_row.STEP, *last_row.NAMES.values()}
+        self._left_out |= dict.fromkeys(name for name in values if name not in own)
+        if rows := last_row.with_last_row(steps, values):
+            return rows
+        self._unfinished += 1
+        self._truncated += int(steps[TRUNCATED][-1, 0])
+        return {key: column for key, column in steps.items() if not is_twin(key)}
+
+    def _name(self, key: Key, column: np.ndarray) -> str:
+        # LeRobot finds frames by its own `timestamp`, which must be the nominal time.
+        usual = "recorded_timestamp" if key == ("timestamp",) else lerobot_key(key, Field.of(column))
+        return self._names.setdefault(key_name(key), self._spellings.get(key_name(key), usual))
+
+    def _in_table(self, rows: Rows) -> Rows:
+        return {name: column for name, column in rows.items() if not (self._video and Field.of(column).is_image)}
+
+    def _camera(self, name: str) -> CameraFiles:
+        if name not in self._cameras:
+            self._cameras[name] = self._stack.enter_context(CameraFiles(self._root, name, self._fps))
+        return self._cameras[name]
+
+    def _describe(self, rows: Rows, task: str, by_name: dict[str, Stats]) -> dict[str, Any]:
         start, length = int(rows["index"][0, 0]), len(rows["index"])
-        entry = {"episode_index": len(self.episodes), "tasks": [self._task], "length": length}
+        entry = {"episode_index": len(self._episodes), "tasks": [task], "length": length}
         entry |= {"dataset_from_index": start, "dataset_to_index": start + length}
-        for name, moments in by_name.items():
-            self._moments[name].merge(moments)
-            entry |= {f"stats/{name}/{what}": value for what, value in self._stats(name, moments, length).items()}
+        for name, stats in by_name.items():
+            self._stats[name].merge(stats)
+            entry |= {f"stats/{name}/{what}": value for what, value in stats.result().items()}
         return entry | {"meta/episodes/chunk_index": 0, "meta/episodes/file_index": 0}
 
-    def _stats(self, name: str, moments: Moments, count: int) -> dict[str, Any]:
-        scale = 255 if self._fields[name].is_image else 1
-        return {what: (value / scale).tolist() for what, value in moments.result().items()} | {"count": [count]}
-
-    def _feature(self, field: Field) -> dict[str, Any]:
+    def _feature(self, name: str, names: list[str] | None) -> dict[str, Any]:
+        field = self._fields[name]
         if not field.is_image:
-            return {"dtype": field.dtype.name, "shape": list(field.shape), "names": None}
+            return {"dtype": field.dtype.name, "shape": list(field.shape), "names": names}
         _, height, width = field.shape
         feature = {"shape": [height, width, 3], "names": ["height", "width", "channels"]}
-        about = {"height": height, "width": width, "codec": "h264", "fps": self._fps, "channels": 3}
+        if name not in self._cameras:
+            return feature | {"dtype": "image"}
+        about = {"height": height, "width": width, "codec": self._cameras[name].codec, "fps": self._fps, "channels": 3}
         about |= {"pix_fmt": "yuv444p" if height % 2 or width % 2 else "yuv420p", "is_depth_map": False}
         info = {f"video.{name}": value for name, value in about.items()} | {"has_audio": False}
-        return feature | ({"dtype": "video", "info": info} if self._video else {"dtype": "image"})
+        return feature | {"dtype": "video", "info": info}
 
     def _array(self, column: np.ndarray) -> Any:
         arrow = self._arrow
@@ -191,24 +223,8 @@ class _Export:
         return self._parquet.ParquetWriter(self._root / name, schema)
 
 
-_TASK_COLUMNS = (("task_index", "int64", "int64"), ("task", "unicode", "object"))
-
-
-def _name(key: tuple[str, ...], column: np.ndarray) -> str:
-    if key == ("timestamp",):  # LeRobot finds frames by this, so it must be the nominal time
-        return "recorded_timestamp"
-    return f"observation.images.{key[-1]}" if Field.of(column).is_image and is_observation(key) else key_name(key)
-
-
 def _row_bytes(rows: Rows) -> int:
     return sum(Field.of(column).nbytes for column in rows.values())
-
-
-def _encode(frames: np.ndarray, encoder: VideoWriter, moments: Moments) -> None:
-    for batch in batches(frames):
-        moments.add(batch)
-        for frame in batch:
-            encoder.write(frame.transpose(1, 2, 0))
 
 
 def _row_groups(rows: Rows) -> Iterator[Rows]:

@@ -1,0 +1,79 @@
+"""One camera's video files in a LeRobotDataset. Imported video is copied, and all other frames are encoded."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lerobot_rl.data.exporters.lerobot_stats import Stats
+from lerobot_rl.data.rules.lazy import batches
+from lerobot_rl.frames.clips import Stream
+from lerobot_rl.frames.encoded import EncodedFrames
+from lerobot_rl.frames.remux import Mp4Writer, excerpt_of
+from lerobot_rl.video import VideoWriter
+
+VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
+FILES_PER_CHUNK = 1000
+# LeRobot matches float32 timestamps to within 0.1 ms, which stops working in a file much longer than this.
+SECONDS_PER_FILE = 300
+
+_SAMPLED_FRAMES = 32  # of a copied episode, which are decoded for its statistics
+
+
+def place_of(file: int) -> dict[str, int]:
+    return dict(zip(("chunk_index", "file_index"), divmod(file, FILES_PER_CHUNK), strict=True))
+
+
+class CameraFiles:
+    def __init__(self, root: Path, key: str, fps: float) -> None:
+        self._root, self._key, self._fps = root, key, fps
+        self._writer: Mp4Writer | VideoWriter | None = None
+        self._copying: Stream | None = None
+        self._file, self._frames = -1, 0
+        self.codec = ""  # of the first file
+        self.encoded = 0  # episodes
+
+    def add(self, frames: np.ndarray | EncodedFrames, stats: Stats) -> dict[str, Any]:
+        """Write an episode's frames. Returns where they are, as LeRobot lists that."""
+        excerpt = excerpt_of(frames) if isinstance(frames, EncodedFrames) else None
+        stream = excerpt.clip.stream if excerpt else None
+        if self._writer is None or stream != self._copying or self._frames > SECONDS_PER_FILE * self._fps:
+            self._begin_file(stream)
+        start = self._frames
+        if isinstance(self._writer, VideoWriter):
+            for batch in batches(frames):  # type: ignore[arg-type]
+                stats.add(batch)
+                for frame in batch:
+                    self._writer.write(frame.transpose(1, 2, 0))
+            self._frames += len(frames)
+            self.encoded += 1
+        elif self._writer and excerpt:
+            for batch in batches(frames[:: max(len(frames) // _SAMPLED_FRAMES, 1)]):
+                stats.add(batch)
+            self._writer.write(excerpt)
+            start += excerpt.first
+            self._frames += len(excerpt.order)
+        times = {"from_timestamp": start / self._fps, "to_timestamp": (start + len(frames)) / self._fps}
+        return {f"videos/{self._key}/{name}": value for name, value in (place_of(self._file) | times).items()}
+
+    def close(self) -> None:
+        writer, self._writer = self._writer, None
+        if writer:
+            writer.close()
+
+    def __enter__(self) -> "CameraFiles":
+        return self
+
+    def __exit__(self, kind: type | None, *exception: object) -> None:
+        if kind and isinstance(self._writer, VideoWriter):
+            self._writer.cancel()
+        else:
+            self.close()
+
+    def _begin_file(self, stream: Stream | None) -> None:
+        self.close()
+        self._file, self._frames, self._copying = self._file + 1, 0, stream
+        path = self._root / VIDEO_PATH.format(video_key=self._key, **place_of(self._file))
+        # A keyframe every other frame, as LeRobot encodes them, keeps random access quick.
+        self._writer = Mp4Writer(path, stream, self._fps) if stream else VideoWriter(path, self._fps, crf=18, keyframes=2)
+        self.codec = self.codec or (stream.codec if stream else "h264")

@@ -13,8 +13,9 @@ from lerobot_rl.frames.clips import Clip, Stream
 from lerobot_rl.frames.encoded import Codec, EncodedFrames
 
 _TAGS = {"av1": b"AV01", "h264": b"H264", "mjpeg": b"MJPG", "mpeg4": b"FMP4", "vp9": b"VP90"}
+"""The codecs that are copied. HEVC is not, since its groups of pictures usually lean on each other."""
 _IVF_HEADER = struct.Struct("<4sHH4sHHIIII")
-_MOST_REORDERED = 16  # frames, as H.264 and HEVC allow
+_MOST_REORDERED = 16  # frames, as H.264 allows
 
 
 class Excerpt(NamedTuple):
@@ -30,7 +31,8 @@ def excerpt_of(frames: EncodedFrames) -> Excerpt | None:
     chunk = frames.chunks[frames.numbers[0]]
     if chunk.codec != Codec.CLIP or (frames.numbers != frames.numbers[0]).any():
         return None
-    whole = Clip(chunk.data)
+    if (whole := Clip(chunk.data)).stream.codec not in _TAGS:
+        return None
     for clip in (whole.select(frames.positions), whole):  # a cut may leave out frames between those that it needs
         ranks = clip.packets["rank"].astype(np.int64)
         order = ranks - ranks[0]
@@ -73,8 +75,8 @@ class Mp4Writer:
 
 
 def _empty_video(av: Any, stream: Stream) -> Any:
-    """PyAV makes a track without an encoder only from another track. IVF files have one of any codec but HEVC."""
-    if stream.codec == "hevc":
-        return av.open(io.BytesIO(), "r", "hevc")
-    header = _IVF_HEADER.pack(b"DKIF", 0, _IVF_HEADER.size, _TAGS[stream.codec], stream.width, stream.height, 1, 1, 0, 0)
+    """PyAV makes a track without an encoder only from another track. An empty IVF file has one."""
+    header = _IVF_HEADER.pack(
+        b"DKIF", 0, _IVF_HEADER.size, _TAGS[stream.codec], stream.width, stream.height, 1, 1, 0, 0
+    )
     return av.open(io.BytesIO(header), "r", "ivf")

@@ -1,7 +1,7 @@
 """Faults in recorded data that ruin training without raising an error."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from lerobot_rl.episode import (
     key_name,
 )
 from lerobot_rl.errors import VideoError
+from lerobot_rl.meaning import BOUNDS, Meaning, units_in_words
 
 _BLACK = 8  # a frame with no brighter pixel shows nothing
 _FROZEN_STEPS = 10  # a real sensor's noise changes some pixel in every frame
@@ -31,10 +32,15 @@ class Checks:
         self._cameras: dict[tuple[Key, str], list[int]] = collections.defaultdict(list)
         self._out_of_bounds = self._steps = 0
 
-    def add(self, number: int, episode: Columns) -> None:
+    def add(self, number: int, episode: Columns, units: Sequence[str] = ()) -> None:
+        """`units` are those of the action's dimensions, if they are known."""
         self._steps += len(episode[ACTION])
         if episode[ACTION].dtype.kind == "f":
-            self._out_of_bounds += int((np.abs(episode[ACTION]) > self._bound * 1.001).any(axis=1).sum())
+            bounds = [BOUNDS.get(unit, (-np.inf, np.inf)) for unit in units] or [(-self._bound, self._bound)]
+            low, high = np.transpose(bounds)
+            slack = 0.0005 * (high - low)
+            outside = (episode[ACTION] < low - slack) | (episode[ACTION] > high + slack)
+            self._out_of_bounds += int(outside.any(axis=1).sum())
         for key, column in episode.items():
             if (step := first_non_finite(column)) is not None and not (is_twin(key) and step < len(column) - 1):
                 self._non_finite[key][number] = step
@@ -47,7 +53,7 @@ class Checks:
                 low, high = self.ranges.get(key, (np.nan, np.nan))
                 self.ranges[key] = np.fmin(low, np.fmin.reduce(values)), np.fmax(high, np.fmax.reduce(values))
 
-    def warnings(self) -> Iterator[str]:
+    def warnings(self, meaning: Meaning) -> Iterator[str]:
         for key, places in self._non_finite.items():
             number, step = next(iter(places.items()))
             yield (
@@ -56,8 +62,10 @@ class Checks:
             )
         if self._out_of_bounds:
             low, high = self.ranges[ACTION]
+            units = meaning.units.get("action")
+            bounds = f"for {units_in_words(units)}" if units else f"±{self._bound:g}, see action_bound="
             yield (
-                f"actions are out of bounds (±{self._bound:g}, see action_bound=) at "
+                f"actions are out of bounds ({bounds}) at "
                 f"{self._out_of_bounds / self._steps:.1%} of steps: "
                 f"they run from {np.nanmin(low):.3g} to {np.nanmax(high):.3g}"
             )
@@ -66,6 +74,8 @@ class Checks:
         for key, (low, high) in self.ranges.items():
             if self._steps > 1 and (constant := np.flatnonzero(low == high).tolist()):
                 where = f" in dimensions {number_ranges(constant)}" if len(low) > 1 else ""
+                if names := meaning.names.get(key_name(key)):
+                    where += f" ({', '.join(names[dimension] for dimension in constant):.200})"
                 yield f"'{key_name(key)}' is constant{where}"
 
     def _look_at(self, key: Key, number: int, frames: np.ndarray) -> None:

@@ -36,6 +36,7 @@ STRIP_FRAMES = 8
 OUTCOMES = (EPISODE, FRAME_ID, REWARD, SUCCESS, INTERVENTION)
 
 _MOST_VIDEO_FRAMES, _MOST_VIDEOS, _MOST_VIDEO_BYTES, _MOST_ROWS = 600, 4, 20_000_000, 100
+_MOST_TASKS = 10
 _STYLE = "text-align: left; padding: 0.1em 1em 0.1em 0"
 
 
@@ -63,6 +64,8 @@ def buffer_html(replay: ExperienceReplay) -> str:
         succeeded = np.logical_or.reduceat(outcomes[SUCCESS][:, 0], starts).mean()
         rows += [("success", f"{succeeded:.0%} of episodes" if succeeded else "no episode is marked as one")]
     rows += [("takeovers", f"{outcomes[INTERVENTION].mean():.0%} of steps")]
+    if tasks := replay.tasks:
+        rows += [("tasks", "; ".join(f"{task!s:.200}" for task in tasks[:_MOST_TASKS]) + f" ({len(tasks):,} in all)")]
     parts = [_heading(title), _table(scope + rows), _image(pictures.plot(series, "episode", numbers))]
     return "".join([*parts, *_strips(glimpses, " in the newest episode"), _keys(schema)])
 

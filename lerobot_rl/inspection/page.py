@@ -13,6 +13,7 @@ from lerobot_rl.episode import INTERVENTION, Columns, key_name
 from lerobot_rl.errors import VideoError
 from lerobot_rl.inspection import pictures
 from lerobot_rl.inspection.summary import Summary
+from lerobot_rl.meaning import Meaning, units_in_words
 
 log = logging.getLogger(__name__)
 
@@ -24,16 +25,16 @@ class Page:
         self._limit = limit
         self._details: dict[int, dict[str, Any]] = {}
 
-    def __call__(self, number: int, episode: Columns, fps: float | None) -> None:
+    def __call__(self, number: int, episode: Columns, meaning: Meaning) -> None:
         if len(self._details) == self._limit:
             return
-        fps, cameras = fps or pictures.DEFAULT_FPS, pictures.cameras_of(episode)
+        fps, cameras = meaning.fps or pictures.DEFAULT_FPS, pictures.cameras_of(episode)
         self._details[number] = {
             "fps": fps,
             "cameras": [key[-1] for key in cameras],
             "video": _film(episode, fps) if cameras else None,
             "takeovers": pictures.stretches(episode[INTERVENTION]),
-            "plots": [_plot(key_name(key), episode[key]) for key in pictures.plottable(episode)],
+            "plots": [_plot(key_name(key), episode[key], meaning) for key in pictures.plottable(episode)],
         }
 
     def write(self, path: Path, summary: Summary) -> None:
@@ -57,10 +58,12 @@ def _film(episode: Columns, fps: float) -> str | None:
         return None
 
 
-def _plot(name: str, column: np.ndarray) -> dict[str, Any]:
+def _plot(name: str, column: np.ndarray, meaning: Meaning) -> dict[str, Any]:
     steps, values = pictures.thinned(column)
     lines = [list(map(_number, line)) for line in values.T.tolist()]
-    return {"name": name, "dimensions": column[0].size, "steps": steps.tolist(), "lines": lines}
+    title = f"{name}, in {units_in_words(meaning.units[name])}" if name in meaning.units else name
+    plot = {"name": title, "dimensions": column[0].size, "steps": steps.tolist(), "lines": lines}
+    return plot | {"names": meaning.names.get(name, [])}
 
 
 def _number(value: float | None) -> float | None:

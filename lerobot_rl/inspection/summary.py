@@ -1,5 +1,6 @@
 """One pass over a dataset, and the text that describes it."""
 
+import collections
 import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -20,9 +21,13 @@ from lerobot_rl.episode import (
     is_twin,
     key_name,
 )
+from lerobot_rl.given import Task, split_given
 from lerobot_rl.inspection.checks import Checks
+from lerobot_rl.meaning import Meaning
 from lerobot_rl.replay.disk.folder import BufferFolder
 from lerobot_rl.replay.disk.verify import damaged_episodes
+
+_MOST_LINES = 32  # of tasks, and of one key's dimensions
 
 
 class EpisodeSummary(NamedTuple):
@@ -32,6 +37,7 @@ class EpisodeSummary(NamedTuple):
     success: bool
     terminated: bool
     takeover_steps: int
+    task: Task | None
 
 
 @dataclasses.dataclass
@@ -53,42 +59,45 @@ def summarise(
     parts: Sequence[Path],
     options: ImportOptions,
     action_bound: float,
-    show: Callable[[int, Columns, float | None], None] | None = None,
+    show: Callable[[int, Columns, Meaning], None] | None = None,
 ) -> Summary:
     """Reads the source itself rather than a cache, so that it can describe data that would be refused."""
     importer, checks = read_episodes(parts, options, lenient=True), Checks(action_bound)
     episodes, fields = [], {}
-    for number, episode in tqdm(importer, "Reading", unit=" episodes", leave=False, disable=None):
+    for number, columns in tqdm(importer, "Reading", unit=" episodes", leave=False, disable=None):
+        episode, given = split_given(columns)
         fields = {key: Field.of(c) for key, c in episode.items() if not is_twin(key)}
         total = float(episode[REWARD].sum(dtype=np.float64)) if REWARD in episode else None
         outcome = bool(episode[SUCCESS].any()), bool(episode[TERMINATED][-1, 0]), int(episode[INTERVENTION].sum())
-        episodes.append(EpisodeSummary(number, len(episode[SUCCESS]), total, *outcome))
-        checks.add(number, episode)
+        episodes.append(EpisodeSummary(number, len(episode[SUCCESS]), total, *outcome, given.task))
+        checks.add(number, episode, importer.report.facts.get("units", {}).get("action", ()))
         if show:
-            show(number, episode, importer.report.facts.get("fps"))
-        del episode  # before the next is read
+            show(number, episode, Meaning.from_json(importer.report.facts))
+        del columns, episode  # before the next is read
 
-    schema = []
+    meaning, schema = Meaning.from_json(importer.report.facts), []
     for key, field in sorted(fields.items()):
         low, high = checks.ranges.get(key, (None, None))
         span = "" if low is None else f"{np.fmin.reduce(low):.4g} to {np.fmax.reduce(high):.4g}"  # type: ignore[arg-type]
         schema.append(f"{key_name(key):<32}{field!s:<22}{span}".rstrip())
-    decisions, warnings = importer.report.lines(), list(checks.warnings())
+        schema += _dimensions(meaning, key_name(key), low, high)
+    decisions, warnings = importer.report.lines(), list(checks.warnings(meaning))
     for store in (BufferFolder(part) for part in parts if is_buffer(part)):
         decisions += [f"originally, {line}" for line in store.metadata.get("import", [])]
         if damaged := damaged_episodes(store):
             warnings.insert(0, f"episodes {number_ranges(damaged)} of {store.root} are damaged: their checksums fail")
     files = [file for part in parts for file in (part.rglob("*") if part.is_dir() else [part]) if file.is_file()]
-    counts = _counts(episodes, importer.report.facts.get("fps"))
+    counts = _counts(episodes, meaning.fps) + _setting(meaning)
     counts.append(f"{'size on disk':<14}{tqdm.format_sizeof(sum(file.stat().st_size for file in files), 'B')}")
-    sections = {"Contents": counts, "Schema": schema, "Import": decisions, "Warnings": warnings or ["none"]}
+    sections = {"Contents": counts} | ({"Tasks": tasks} if (tasks := _tasks(episodes)) else {})
+    sections |= {"Schema": schema, "Import": decisions, "Warnings": warnings or ["none"]}
     return Summary(name, episodes, sections)
 
 
 def _counts(episodes: list[EpisodeSummary], fps: float | None) -> list[str]:
     if not episodes:
         return ["no episodes"]
-    _, lengths, returns, successes, terminals, takeovers = map(np.array, zip(*episodes, strict=True))
+    lengths, returns, successes, terminals, takeovers = map(np.array, list(zip(*episodes, strict=True))[1:-1])
     rows = {
         "episodes": f"{len(episodes):,} ({terminals.sum():,} terminated, {(~terminals).sum():,} truncated)",
         "steps": f"{lengths.sum():,}" + (f" at {fps:g} fps" if fps else ""),
@@ -100,3 +109,29 @@ def _counts(episodes: list[EpisodeSummary], fps: float | None) -> list[str]:
         "takeovers": f"{takeovers.sum() / lengths.sum():.1%} of steps, in {np.mean(takeovers > 0):.1%} of episodes",
     }
     return [f"{name:<14}{value}" for name, value in rows.items()]
+
+
+def _setting(meaning: Meaning) -> list[str]:
+    control = f", with control={meaning.env['control']}" if "control" in meaning.env else ""
+    lines = [f"{'robot':<14}{meaning.robot}{control}"] if meaning.robot else []
+    for name, camera in meaning.cameras.items():
+        if camera.get("crop"):
+            lines.append(f"{'crop':<14}{name}: {camera['crop']} of {'×'.join(map(str, camera['captured']))}")
+    return lines
+
+
+def _tasks(episodes: list[EpisodeSummary]) -> list[str]:
+    counts = collections.Counter(episode.task for episode in episodes)
+    if not counts.keys() - {None}:
+        return []
+    lines = [f"{count:>7,}  {'(none)' if task is None else task}" for task, count in counts.most_common(_MOST_LINES)]
+    return [*lines, f"and {len(counts) - _MOST_LINES:,} more"] if len(counts) > _MOST_LINES else lines
+
+
+def _dimensions(meaning: Meaning, key: str, low: np.ndarray | None, high: np.ndarray | None) -> list[str]:
+    """A line for each, if they have names or units."""
+    if low is None or high is None or not (key in meaning.names or key in meaning.units):
+        return []
+    names, units = meaning.names.get(key, range(len(low))), meaning.units.get(key, [""] * len(low))
+    rows = list(zip(names, units, low, high, strict=True))[:_MOST_LINES]
+    return [f"  {name:<30}{unit:<22}{least:.4g} to {most:.4g}" for name, unit, least, most in rows]

@@ -88,7 +88,11 @@ class _Export:
             rows = {self._name(key, column): column for key, column in self._rows_of(steps, given.values).items()}
             frames = np.arange(len(rows[self._name(ACTION, steps[ACTION])]))
             rows["timestamp"] = (frames / self._fps).astype(np.float32)
-            rows |= {"frame_index": frames, "episode_index": np.full_like(frames, number), "index": self._frames + frames}
+            rows |= {
+                "frame_index": frames,
+                "episode_index": np.full_like(frames, number),
+                "index": self._frames + frames,
+            }
             rows["task_index"] = np.full_like(frames, self._tasks.setdefault(sentence, len(self._tasks)))
             rows = {name: column[:, None] if column.ndim == 1 else column for name, column in rows.items()}
             self._fields = {name: Field.of(column) for name, column in rows.items()}

@@ -75,5 +75,7 @@ class CameraFiles:
         self._file, self._frames, self._copying = self._file + 1, 0, stream
         path = self._root / VIDEO_PATH.format(video_key=self._key, **place_of(self._file))
         # A keyframe every other frame, as LeRobot encodes them, keeps random access quick.
-        self._writer = Mp4Writer(path, stream, self._fps) if stream else VideoWriter(path, self._fps, crf=18, keyframes=2)
+        self._writer = (
+            Mp4Writer(path, stream, self._fps) if stream else VideoWriter(path, self._fps, crf=18, keyframes=2)
+        )
         self.codec = self.codec or (stream.codec if stream else "h264")

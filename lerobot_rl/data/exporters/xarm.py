@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import pickle
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -24,11 +24,13 @@ from lerobot_rl.episode import (
     is_observation,
     key_name,
 )
+from lerobot_rl.given import split_given
 
 
 def write_xarm(episodes: Iterable[Columns], path: Path, facts: Mapping[str, Any]) -> list[str]:
     """Returns what the layout cannot keep. Frames wait in files beside `path`; a reader needs them all in memory."""
-    columns = _joined(episodes, path.parent)
+    per_episode: dict[str, None] = {}
+    columns = _joined(_steps_of(episodes, per_episode), path.parent)
 
     def side(*prefix: str) -> Any:
         entries = {key[-1]: columns.pop(key) for key in list(columns) if key[:-1] == prefix}
@@ -46,7 +48,20 @@ def write_xarm(episodes: Iterable[Columns], path: Path, facts: Mapping[str, Any]
     with path.open("wb") as file:
         pickle.dump(data, file, protocol=5)
     losses = [f"'{key_name(key)}', for which the xArm layout has no place" for key in columns if key not in FLAGS]
-    return [*losses, f"the frame rate ({facts['fps']:g} fps)"] if "fps" in facts else losses
+    if "fps" in facts:
+        losses.append(f"the frame rate ({facts['fps']:g} fps)")
+    if described := [name for name in ("robot", "names", "units", "cameras") if name in facts]:
+        losses.append(f"what the numbers mean: the {', '.join(described)}")
+    if per_episode:
+        losses.append(f"what is given once per episode: {', '.join(per_episode)}")
+    return losses
+
+
+def _steps_of(episodes: Iterable[Columns], left_out: dict[str, None]) -> Iterator[Columns]:
+    for episode in episodes:
+        steps, given = split_given(episode)
+        left_out |= dict.fromkeys([*([] if given.task is None else ["task"]), *given.values])
+        yield steps
 
 
 _NAMES = {"image": "rgb"}

@@ -190,11 +190,12 @@ def _crop_in_words(camera: Mapping[str, Any]) -> str:
 
 def _shared_options(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any]:
     """The first's options, with room for the longer episodes."""
-    if not ours or ours.get("id") != theirs.get("id"):
+    if not theirs or ours.get("id") != theirs.get("id"):
         return {}
+    shared = {name: value for name, value in ours.items() if name != "units" or name in theirs}
     if "max_steps" in ours and "max_steps" in theirs:
-        return {**ours, "max_steps": max(ours["max_steps"], theirs["max_steps"])}
-    return dict(ours)
+        shared["max_steps"] = max(ours["max_steps"], theirs["max_steps"])
+    return shared
 
 
 def _are_close(first: list[list[float]] | None, second: list[list[float]] | None) -> bool:

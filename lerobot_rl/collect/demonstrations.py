@@ -15,6 +15,7 @@ from lerobot_rl.collect.rollout import episode_seeds, late_steps, rollout
 from lerobot_rl.envs.registry import make_expert
 from lerobot_rl.episode import SUCCESS
 from lerobot_rl.errors import ConfigError, check_number
+from lerobot_rl.given import Task
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.signals import StopRequest
 
@@ -47,11 +48,17 @@ class ScriptedOperator:
 
 
 def record(
-    env: EnvBase, policy: Policy | None, replay: ExperienceReplay, count: int, seed: int, stop: StopRequest
+    env: EnvBase,
+    policy: Policy | None,
+    replay: ExperienceReplay,
+    count: int,
+    seed: int,
+    stop: StopRequest,
+    task: Task | None = None,
 ) -> list[bool]:
     """Add `count` episodes with starts that the buffer has not had, step by step. Returns which succeeded."""
     seed = next(unused_seeds(replay, seed))
-    episodes = rollout(env, policy, count, seed=seed, stop=lambda: bool(stop), replay=replay, frames=False)
+    episodes = rollout(env, policy, count, seed=seed, stop=lambda: bool(stop), replay=replay, frames=False, task=task)
     return follow_recording(episodes, count)
 
 

@@ -9,7 +9,19 @@ from torchrl.envs import EnvBase
 
 from lerobot_rl.envs.operator_reports import REPORT
 from lerobot_rl.envs.traits import clips_actions
-from lerobot_rl.episode import ACTION, DONE, INTERVENTION, SUCCESS, TERMINATED, TRUNCATED, Key, as_key, is_observation
+from lerobot_rl.episode import (
+    ACTION,
+    DONE,
+    INTERVENTION,
+    SUCCESS,
+    TASK,
+    TERMINATED,
+    TRUNCATED,
+    Key,
+    as_key,
+    is_observation,
+)
+from lerobot_rl.given import Task
 from lerobot_rl.replay.buffer import ExperienceReplay
 
 _TIMESTAMP = ("info", "pace", "timestamp")
@@ -24,7 +36,10 @@ class EpisodeBuilder:
     its episodes in order. Without `frames`, images are held no longer than writing them takes.
     """
 
-    def __init__(self, env: EnvBase, keep: Sequence[Key], replay: ReplayBuffer | None, frames: bool) -> None:
+    def __init__(
+        self, env: EnvBase, keep: Sequence[Key], replay: ReplayBuffer | None, frames: bool, task: Task | None
+    ) -> None:
+        self._task = task
         self._kept = [*env.observation_keys, *env.action_keys, *keep, INTERVENTION, "next"]
         self._replay, self._frames = replay, frames
         self._bounds = env.action_spec if clips_actions(env) else None
@@ -81,7 +96,7 @@ class EpisodeBuilder:
             for key, tape in self._tapes.items():
                 frames = tape.take(length + 1, member if record.ndim > 1 else None)
                 episode.update({key: frames[:-1], ("next", *key): frames[1:].clone()})
-            episodes[member] = episode
+            episodes[member] = episode if self._task is None else episode.set_non_tensor(TASK, self._task)
         if self._replay is not None and self._streaming is None:
             self._write(self._replay, episodes)
         return episodes
@@ -99,10 +114,10 @@ class EpisodeBuilder:
             return
         before = replay.write_count
         try:
-            replay.add(step, stream=self)
+            replay.add(step, stream=self, task=self._task)
         except KeyboardInterrupt:
             if replay.write_count == before:
-                replay.add(step, stream=self)
+                replay.add(step, stream=self, task=self._task)
             raise
         except BaseException:
             self._steps.pop()  # so that the episode that is yielded is the one that is stored

@@ -9,6 +9,7 @@ from lerobot_rl.collect.policies import Policy
 from lerobot_rl.collect.rollout import episode_seeds, operator_stopped, rollout
 from lerobot_rl.collect.source import POLICY_VERSION, WARM_UP, Exploring, Source, Write
 from lerobot_rl.collect.wire import Delivery
+from lerobot_rl.given import Task
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.signals import StopRequest
 
@@ -16,8 +17,10 @@ from lerobot_rl.signals import StopRequest
 class LocalSource(Source):
     """Takes turns with the learner, an episode at a time. Episode i has the i-th seed that follows from `seed`."""
 
-    def __init__(self, env: EnvBase, seed: int, replay: ExperienceReplay, stop: StopRequest) -> None:
-        self._env, self._replay = env, replay
+    def __init__(
+        self, env: EnvBase, seed: int, replay: ExperienceReplay, stop: StopRequest, task: Task | None = None
+    ) -> None:
+        self._env, self._replay, self._task = env, replay, task
         self._seeds = itertools.islice(episode_seeds(seed), replay.episodes_written, None)
         self._stop = stop
         self._policy: Policy | None = None
@@ -33,7 +36,12 @@ class LocalSource(Source):
         if not idle:
             return
         policy = Exploring(self._env.rand_action if self._policy is None else self._policy, self._version)
-        options: dict[str, Any] = {"keep": [POLICY_VERSION], "replay": self._replay, "frames": False}
+        options: dict[str, Any] = {
+            "keep": [POLICY_VERSION],
+            "replay": self._replay,
+            "frames": False,
+            "task": self._task,
+        }
         for episode in rollout(self._env, policy, seed=next(self._seeds), stop=lambda: bool(self._stop), **options):
             write(Delivery(episode), None)
             if operator_stopped(episode):

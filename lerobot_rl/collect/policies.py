@@ -14,8 +14,9 @@ from lerobot_rl.agents.contract import HANDED_BACK, IS_INIT, TRAINED_ON, history
 from lerobot_rl.agents.policy import NetworkPolicy
 from lerobot_rl.agents.ranges import check_typical_action
 from lerobot_rl.envs.traits import meaning_of
-from lerobot_rl.episode import Key, as_key, is_observation, key_name
+from lerobot_rl.episode import TASK, Key, as_key, is_observation, key_name
 from lerobot_rl.errors import ConfigError
+from lerobot_rl.given import Task
 from lerobot_rl.meaning import Meaning
 
 Policy = Callable[[TensorDictBase], TensorDictBase]
@@ -44,7 +45,8 @@ def check_suits(policy: Policy | None, env: EnvBase) -> None:
 class PolicyCaller:
     """Calls a policy through one episode of each env in a batch. Without a policy, actions are random."""
 
-    def __init__(self, policy: Policy | None, env: EnvBase, keep: Sequence[Key]) -> None:
+    def __init__(self, policy: Policy | None, env: EnvBase, keep: Sequence[Key], task: Task | None = None) -> None:
+        self._task = task
         self._policy = env.rand_action if policy is None else policy
         self._resets = _resets_of(policy)
         self._outputs = [*map(as_key, env.action_keys), *keep]
@@ -63,6 +65,8 @@ class PolicyCaller:
         step[IS_INIT] = torch.full(self._flag_shape, not self._steps)
         never = torch.zeros(self._flag_shape, dtype=torch.bool)
         step[HANDED_BACK] = never if taken_over is None else taken_over.reshape(self._flag_shape).bool()
+        if self._task is not None:
+            step.set_non_tensor(TASK, self._task)
         if not self._counts_steps:
             step["step_count"] = torch.full(self._flag_shape, self._steps)
         self._steps += 1

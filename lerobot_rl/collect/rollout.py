@@ -15,6 +15,7 @@ from lerobot_rl.collect.policies import Policy, PolicyCaller, check_policy, chec
 from lerobot_rl.envs.traits import is_hardware, meaning_of, of_members
 from lerobot_rl.episode import DONE, Key, as_key
 from lerobot_rl.errors import ConfigError, check_count
+from lerobot_rl.given import Task, as_task
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.description import prepare_for
 from lerobot_rl.upstream import next_seed
@@ -44,6 +45,7 @@ def rollout(
     keep: Sequence[str | Key] = (),
     replay: ReplayBuffer | None = None,
     frames: bool = True,
+    task: Task | None = None,
 ) -> Iterator[TensorDictBase]:
     """Yield whole episodes, in order; for ever if `num_episodes` is None. Without a policy, actions are random.
 
@@ -55,6 +57,8 @@ def rollout(
     The step has `is_init` at an episode's start, and `handed_back` after each step that an operator drove. At both
     moments a policy's `reset()` is called, if it has one. With `observation_history = n`, a policy is given each
     observation as its last n, oldest first, as `view(frame_stack=n)` gives them.
+
+    `task` is a sentence or an id. Each step that the policy is given has it as "task", and so has each episode.
 
     Steps go to `replay` as they happen, and each episode is durable when it is yielded. With `frames=False` episodes
     are yielded without their images, so that no length of them fills the memory.
@@ -83,9 +87,8 @@ def rollout(
         describe_recording(replay, env)
 
     outputs = [as_key(key) for key in ([keep] if isinstance(keep, str) else keep)]
-    return _Loop(env, policy, max_steps, watch, stop or (lambda: False), outputs, replay, frames).episodes(
-        num_episodes, seed
-    )
+    loop = _Loop(env, policy, max_steps, watch, stop or (lambda: False), outputs, replay, frames, as_task(task))
+    return loop.episodes(num_episodes, seed)
 
 
 def describe_recording(replay: ExperienceReplay, env: EnvBase) -> None:
@@ -141,6 +144,7 @@ class _Loop:
     keep: list[Key]
     replay: ReplayBuffer | None
     frames: bool
+    task: Task | None
     operator_left: bool = False
 
     def episodes(self, count: int | None, seed: int | None) -> Iterator[TensorDictBase]:
@@ -168,8 +172,8 @@ class _Loop:
     def _play(self, running: dict[int, int]) -> tuple[dict[int, TensorDictBase | None], BaseException | None]:
         """An episode for each `running` member, or None if it is discarded; and any error that cut them short."""
         env, watch = self.env, self.watch
-        policy = PolicyCaller(self.policy, env, self.keep)
-        builder = EpisodeBuilder(env, self.keep, self.replay, self.frames)
+        policy = PolicyCaller(self.policy, env, self.keep, self.task)
+        builder = EpisodeBuilder(env, self.keep, self.replay, self.frames, self.task)
         now, taken_over, error = env.reset(), None, None
         moves_things = is_hardware(env)
         builder.begin(now)

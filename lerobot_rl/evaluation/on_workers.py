@@ -13,15 +13,23 @@ from lerobot_rl.collect.ray.workers import Workers
 from lerobot_rl.collect.rollout import episode_seeds
 from lerobot_rl.evaluation.scores import Scores, eval_policy, summarise
 from lerobot_rl.evaluation.videos import video_path
+from lerobot_rl.given import Task
 
 
 def eval_on_workers(
-    workers: Workers, num_episodes: int, max_steps: int | None, *, video_dir: Path, seed: int, max_videos: int | None
+    workers: Workers,
+    num_episodes: int,
+    max_steps: int | None,
+    *,
+    video_dir: Path,
+    seed: int,
+    max_videos: int | None,
+    task: Task | None = None,
 ) -> Scores:
     """Videos are encoded where they are filmed, and come back as bytes, so no disk is shared."""
     start, videos = time.perf_counter(), num_episodes if max_videos is None else max_videos
     jobs = (
-        functools.partial(_score, seed=episode_seed, max_steps=max_steps, film=number < videos)
+        functools.partial(_score, seed=episode_seed, max_steps=max_steps, film=number < videos, task=task)
         for number, episode_seed in zip(range(num_episodes), episode_seeds(seed), strict=False)
     )
     rows, has_success = [], False
@@ -36,8 +44,10 @@ def eval_on_workers(
     return summarise(rows, time.perf_counter() - start, has_success)
 
 
-def _score(player: Player, *, seed: int, max_steps: int | None, film: bool) -> tuple[Scores, bytes | None]:
+def _score(
+    player: Player, *, seed: int, max_steps: int | None, film: bool, task: Task | None
+) -> tuple[Scores, bytes | None]:
     with tempfile.TemporaryDirectory() as folder:
-        scores = eval_policy(player.env, player.policy, 1, max_steps, film, folder, seed=seed)
+        scores = eval_policy(player.env, player.policy, 1, max_steps, film, folder, seed=seed, task=task)
         video = scores["episodes"][0]["video"]
         return scores, video and Path(video).read_bytes()

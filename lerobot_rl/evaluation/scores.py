@@ -22,6 +22,7 @@ from lerobot_rl.episode import REWARD, SUCCESS
 from lerobot_rl.errors import check_count, check_number
 from lerobot_rl.evaluation.intervals import wilson_interval
 from lerobot_rl.evaluation.videos import Filming
+from lerobot_rl.given import Task
 from lerobot_rl.inspection import notebook
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,7 @@ def eval_policy(
     seed: int = 0,
     max_videos: int | None = None,
     replay: ReplayBuffer | None = None,
+    task: Task | None = None,
 ) -> Any:
     """Score a policy's deterministic actions, or random ones if it is None, over exactly `num_episodes` episodes.
 
@@ -57,6 +59,7 @@ def eval_policy(
     `pc_success_ci`, the seconds `eval_s` and `eval_ep_s`, and a row for each of the `episodes`.
     With `return_first_video`, it returns that and the first episode as a uint8 `[T + 1, 3, H, W]` tensor.
     Videos go to `video_dir/eval_episode_N.mp4`, for the first `max_videos` episodes. Steps go to `replay`.
+    `task` is given to the policy, as by `rollout`.
     An operator's stop key ends it early, with the scores so far.
     """
     check_count("num_episodes", num_episodes)
@@ -66,7 +69,7 @@ def eval_policy(
     videos = (num_episodes if max_videos is None else max_videos) if save_video else 0
     filming = Filming(env, Path(video_dir or "videos").expanduser(), videos, fps, keep_first=return_first_video)
     episodes = rollout(
-        env, policy, num_episodes, seed=seed, max_steps=max_steps, watch=filming, replay=replay, frames=False
+        env, policy, num_episodes, seed=seed, max_steps=max_steps, watch=filming, replay=replay, frames=False, task=task
     )
     if max_steps and (limit := step_limit(env)) and limit < max_steps:
         log.warning("max_steps is %d, but the env itself ends its episodes after %d steps.", max_steps, limit)

@@ -78,7 +78,7 @@ def prepare_demonstrations(
 
     def demonstrate(folder: Path) -> ExperienceReplay:
         with ExperienceReplay(folder, UNLIMITED) as replay:
-            record(env, operator, replay, count - replay.num_episodes, seed, StopRequest())
+            record(env, operator, replay, count - replay.num_episodes, seed, StopRequest(), options.task)
         return _load(folder, dataset, options.device)
 
     return demonstrate

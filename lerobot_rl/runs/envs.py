@@ -15,6 +15,7 @@ from lerobot_rl.envs.registry import declares_hardware, make_env
 from lerobot_rl.envs.traits import is_hardware
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.frames import jpeg
+from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.runs.choices import OBJECT, EnvChoice
 from lerobot_rl.runs.options import CollectionOptions, RunOptions, ScoreOptions
 from lerobot_rl.training.reward import RewardClassifier, load_classifier
@@ -85,9 +86,12 @@ class Envs:
 
 
 def as_made(options: Options, source: Any) -> Options:
-    """With the options of an arm that the user has left alone set as a dataset or a checkpoint says."""
+    """With the task and an arm's options, where the user has left them alone, as a dataset or a checkpoint says."""
     env = as_made_env(options.env, source, getattr(options, "fps", None))
-    return dataclasses.replace(options, env=env)
+    tasks: list[Any] = source.tasks if isinstance(source, ExperienceReplay) else []
+    return dataclasses.replace(
+        options, env=env, task=tasks[0] if options.task is None and len(tasks) == 1 else options.task
+    )
 
 
 def as_made_env(env: EnvChoice, source: Any, fps: float | None = None) -> EnvChoice:

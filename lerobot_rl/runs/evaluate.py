@@ -58,7 +58,8 @@ def score(
 ) -> Scores:
     """Evaluate, and write `eval.json` and the videos."""
     wanted = options.eval
-    scores = scoring(wanted.episodes, wanted.max_steps, video_dir=videos, seed=options.seed, max_videos=wanted.videos)
+    filming = {"video_dir": videos, "max_videos": wanted.videos}
+    scores = scoring(wanted.episodes, wanted.max_steps, seed=options.seed, task=options.task, **filming)
     origin = {"checkpoint": checkpoint and checkpoint.identity(), "env": as_dict(options.env), "seed": options.seed}
     durable.write_json(folder / "eval.json", origin | {"has_success": scores.has_success} | scores)
     return scores

@@ -19,7 +19,7 @@ CONFIG = "config.yaml"
 SPOOL = "spool"  # an actor's, which may share its learner's folder
 # What a resumed run may change: its length, how it is watched, and where it runs.
 _CHANGEABLE = {"offline_steps", "online_steps", "log_every", "checkpoint_every", "logger", "device", "compile", "eval"}
-_CHANGEABLE |= {"source", "link", "teleop", "fps", "frames", "env.port", "classifier"}
+_CHANGEABLE |= {"source", "link", "teleop", "fps", "frames", "env.port", "classifier", "task"}
 _CHANGEABLE |= {"resume", "output_dir", "config_dir", "dataset.path", "dataset.root", "agent.decay_steps"}
 
 

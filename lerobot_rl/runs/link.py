@@ -83,6 +83,7 @@ def act(options: TrainOptions, stop: StopRequest, *, learner_is_starting: bool =
                 link,
                 fps=pace_of(options),
                 frames=frames,
+                task=options.task,
                 send_features=features,
                 warming_up=warming_up,
             )

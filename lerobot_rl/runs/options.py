@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
@@ -62,10 +63,13 @@ class RunOptions:
     device: Annotated[str, "or cpu, cuda, cuda:1"] = "auto"
     output_dir: Annotated[str | None, "by default a new folder under runs/"] = None
     classifier: Annotated[str | None, "a reward classifier's folder, to judge episodes by"] = None
+    task: Annotated[str | None, "a sentence or an id for the episodes; by default the data's, if it has one"] = None
 
     def __post_init__(self) -> None:
         if check_count("seed", self.seed, least=0) >= 2**32:
             raise ConfigError(f"seed must be from 0 to {2**32 - 1}, not {self.seed}.")
+        if isinstance(self.task, str) and re.fullmatch(r"[0-9]{1,18}", self.task):  # a command line has only text
+            object.__setattr__(self, "task", int(self.task))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -65,10 +65,10 @@ def record(options: RecordOptions) -> None:
         with ExperienceReplay(folder, capacity, frames=frames) as replay, StopRequest() as stop:
             if workers is not None:
                 describe_recording(replay, env)
-                episodes = _record_on(workers, replay, count, options.seed, stop)
+                episodes = _record_on(workers, replay, options, stop)
                 successes = demonstrations.follow_recording(episodes, count)
             else:
-                successes = demonstrations.record(env, policy, replay, count, options.seed, stop)
+                successes = demonstrations.record(env, policy, replay, count, options.seed, stop, options.task)
         judged = any(successes) or reports_success(env) or options.classifier or options.teleop.name != "none"
     print(f"Recorded {len(successes)} episodes{f', {sum(successes)} of them successful' if judged else ''}.")
     print(f"{folder} holds {len(replay):,} steps.")
@@ -89,10 +89,10 @@ def _check_alike(env: EnvBase, dataset: ExperienceReplay, path: str) -> None:
 
 
 def _record_on(
-    workers: Workers, replay: ExperienceReplay, count: int, seed: int, stop: StopRequest
+    workers: Workers, replay: ExperienceReplay, options: RecordOptions, stop: StopRequest
 ) -> Iterator[TensorDictBase]:
-    seeds = itertools.islice(demonstrations.unused_seeds(replay, seed), count)
-    jobs = (functools.partial(play, seed=each, frames=replay.frames) for each in seeds)
+    seeds = itertools.islice(demonstrations.unused_seeds(replay, options.seed), options.episodes)
+    jobs = (functools.partial(play, seed=each, frames=replay.frames, task=options.task) for each in seeds)
     for delivery in map(wire.decode_episode, workers.map(jobs, lambda: bool(stop))):
         delivery.write_to(replay, None)
         yield delivery.steps

@@ -37,14 +37,14 @@ def prepare_source(
     if (workers := start_workers(options, envs, around, agent.policy, stack)) is not None:
 
         def start(replay: ExperienceReplay) -> Source:
-            source = RaySource(workers, seed, replay.episodes_written, stop, frames=replay.frames)
+            source = RaySource(workers, seed, replay.episodes_written, stop, frames=replay.frames, task=options.task)
             return stack.enter_context(contextlib.closing(source))  # before the buffer is, since it may still write
 
         return Collection(start)
     env = stack.enter_context(envs.open(**around))
     if env.ndim:
         raise ConfigError("A run collects from one env, not from a batch. For several at once, use source=ray.")
-    return Collection(lambda replay: LocalSource(env, seed, replay, stop), env)
+    return Collection(lambda replay: LocalSource(env, seed, replay, stop, options.task), env)
 
 
 def check_workers(options: RunOptions, envs: Envs) -> None:

@@ -72,9 +72,9 @@ def run_training(options: TrainOptions, given: Objects = Objects(), *, for_actor
     check_logger(options.logger)
     check_workers(options, envs)
     prior = datasets.load_prior(options, given.dataset)
-    if envs.ready is None:
-        options = as_made(options, given.agent if prior is None and isinstance(given.agent, Agent) else prior)
-        envs = dataclasses.replace(envs, choice=options.env)
+    made = as_made(options, given.agent if prior is None and isinstance(given.agent, Agent) else prior)
+    options = made if envs.ready is None else dataclasses.replace(options, task=made.task)
+    envs = dataclasses.replace(envs, choice=options.env)
     scripted = prior is None and options.dataset.name == "scripted"
     schedule = options if prior is not None or scripted else dataclasses.replace(options, offline_steps=0)
     with contextlib.ExitStack() as stack:

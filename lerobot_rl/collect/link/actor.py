@@ -29,6 +29,7 @@ from lerobot_rl.collect.wire import load_weights
 from lerobot_rl.envs.traits import reports_success
 from lerobot_rl.episode import INTERVENTION, REWARD, SUCCESS
 from lerobot_rl.errors import LinkError
+from lerobot_rl.given import Task
 from lerobot_rl.signals import StopRequest
 from lerobot_rl.upstream import to_columns
 
@@ -55,11 +56,12 @@ class Actor:
         *,
         fps: float | None = None,
         frames: str | None = None,
+        task: Task | None = None,
         send_features: bool = False,
         warming_up: Callable[[bool], None] = lambda now: None,
     ) -> None:
         self._env, self._policy, self._spool, self._link = env, policy, spool, link
-        self._fps, self._warming_up = fps, warming_up
+        self._fps, self._task, self._warming_up = fps, task, warming_up
         self._weights: Weights | None = None
         self._takes = Takes(spool, frames)
         self._sends_features = send_features
@@ -120,6 +122,7 @@ class Actor:
         )
         seed, asked = secrets.randbits(32), False  # drawn afresh, so that no restart or second actor repeats a start
         options: dict[str, Any] = {
+            "task": self._task,
             "watch": show,
             "stop": halted,
             "keep": [POLICY_VERSION],

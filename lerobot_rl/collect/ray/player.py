@@ -19,6 +19,7 @@ from lerobot_rl.envs.registry import declares_hardware
 from lerobot_rl.envs.rendering import choose_backend
 from lerobot_rl.envs.traits import is_hardware
 from lerobot_rl.errors import ConfigError, import_extra
+from lerobot_rl.given import Task
 
 OpenEnv = Callable[[], EnvBase]
 Job = Callable[["Player"], Any]
@@ -84,10 +85,11 @@ def play(
     features: bool = False,
     explore: bool = False,
     frames: str | None = None,
+    task: Task | None = None,
 ) -> bytes:
     """The job of one episode. With `features`, it carries those that the policy's frozen backbone has computed."""
     with set_exploration_type(ExplorationType.RANDOM if explore else None):
-        (episode,) = rollout(player.env, None if random else player.policy, seed=seed)
+        (episode,) = rollout(player.env, None if random else player.policy, seed=seed, task=task)
     if features and not frames:  # those of JPEG frames are computed from what is stored
         episode = add_features(player.policy, episode)
     return wire.encode_episode(episode, frames)

@@ -14,6 +14,7 @@ from lerobot_rl.collect.ray.player import play
 from lerobot_rl.collect.ray.workers import MOMENT, Workers
 from lerobot_rl.collect.rollout import episode_seeds
 from lerobot_rl.collect.source import WARM_UP, Source, Write, stamp
+from lerobot_rl.given import Task
 from lerobot_rl.signals import StopRequest
 
 
@@ -35,10 +36,11 @@ class RaySource(Source):
         *,
         explore: bool = True,
         frames: str | None = None,
+        task: Task | None = None,
     ) -> None:
         """Without `explore`, whether the policy explores is left to the policy. `frames` is the buffer's setting."""
         self._workers, self._stop = workers, stop
-        self._play = functools.partial(play, features=True, explore=explore, frames=frames)
+        self._play = functools.partial(play, features=True, explore=explore, frames=frames, task=task)
         self._seeds = itertools.islice(episode_seeds(seed), episodes_so_far, None)
         self._sender = f"ray {uuid.uuid4()}"
         self.next_episode = episodes_so_far  # the number of the next one to be written

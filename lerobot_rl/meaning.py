@@ -42,7 +42,8 @@ class Meaning:
         robot: As LeRobot's `robot_type`, such as "so101_follower".
         names, units: For a dotted key, such as "observation.state", an entry for each dimension.
         cameras: For each name, the `size` of its stored frames, the `captured` size, and the `crop` of that if any.
-        env: The `id` and those options of `make_env` that run the robot as the data was made.
+        env: The `id` and those options of `make_env` that run the robot as the data was made; and `leader`, if
+            a leader arm drove it.
         joint_limits: The ends of each joint's calibrated range in radians, which turn one unit into another.
         features: The keys of a LeRobotDataset, by ours, where an export would spell them otherwise.
     """

@@ -27,7 +27,7 @@ from lerobot_rl.errors import ConfigError, DatasetError, SchemaError
 from lerobot_rl.frames.resize import Framing, check_fits
 from lerobot_rl.meaning import Meaning
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.description import recorded_meaning, sampled_meaning
+from lerobot_rl.replay.description import recorded_meaning, sampled_meaning, with_home
 from lerobot_rl.replay.disk.layout import schema_from_json, schema_to_json
 from lerobot_rl.replay.sampling.offsets import is_padding_mask
 
@@ -59,11 +59,12 @@ class Spaces:
         """As its batches have them, after any transform."""
         example = {as_key(key): value for key, value in dataset.view(seed=0)[:1].cpu().items(True, True)}
         schema = {key: Field.of(value.numpy()) for key, value in example.items() if _concerns_an_agent(key)}
-        known: dict[str, Any] = {"meaning": sampled_meaning(dataset)}
+        known: dict[str, Any] = {"meaning": with_home(sampled_meaning(dataset), dataset)}
         if len(framings := dataset.storage.derived.framings()) == 1 and not dataset.has_transforms:
             recorded = dataset.storage.folder.schema
             full_size = {key: recorded[key] for key in schema if key in recorded and recorded[key].is_image}
-            known = {"framing": framings[0], "full_size": full_size, "meaning": recorded_meaning(dataset)}
+            meaning = dataclasses.replace(known["meaning"], cameras=recorded_meaning(dataset).cameras)
+            known = {"framing": framings[0], "full_size": full_size, "meaning": meaning}
         if schema.get(ACTION) != Field((), np.dtype(np.int64)):
             return cls(schema, **known)
         low, high = (int(dataset.statistics([ACTION])["action", end]) for end in ("min", "max"))

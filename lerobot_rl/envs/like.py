@@ -3,15 +3,16 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
+from lerobot_rl.envs.real.env import LEADER_SPEED
 from lerobot_rl.episode import ACTION, Schema
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.meaning import DEGREES, DEGREES_OR_PERCENT, PERCENT, Meaning
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.description import recorded_meaning
+from lerobot_rl.replay.description import recorded_meaning, with_home
 from lerobot_rl.robot.description import arm_of
 
 _TOOL_ACTION = (4,)
-_LEADER_SPEED = 4.0  # radians a second. LeRobot sets no limit, so its recordings move as fast as a hand does.
+_CAPTURED_SIDE = 360  # whole frames with a shorter side have usually been resized since a camera took them
 _TAKEN_OVER = ("arm", "control", "units", "workspace", "home", "max_steps", "max_speed")
 """No other option is ever read from data, which therefore cannot name a device or a file."""
 
@@ -22,10 +23,14 @@ class Like(NamedTuple):
     schema: Schema  # with frames as the env gives them
 
     @classmethod
-    def of(cls, source: Any) -> Self:
-        """From a buffer, or from anything with `spaces`, such as an agent."""
+    def of(cls, source: Any, episode: int | None = None) -> Self:
+        """From a buffer or one `episode` of it, or from anything with `spaces`, such as an agent."""
+        if isinstance(source, cls):
+            return source
         if isinstance(source, ExperienceReplay):
-            return cls("the dataset", recorded_meaning(source), source.storage.folder.schema)
+            return cls(
+                "the dataset", with_home(recorded_meaning(source), source, episode), source.storage.folder.schema
+            )
         if not isinstance(getattr(spaces := getattr(source, "spaces", None), "meaning", None), Meaning):
             raise ConfigError(f"like= takes a dataset from load_dataset, or an agent; not {source!r:.200}.")
         return cls("the policy", spaces.meaning, spaces.unframed.schema)  # type: ignore[union-attr]
@@ -46,8 +51,8 @@ class Like(NamedTuple):
         if ACTION in self.schema and self.schema[ACTION].shape != _TOOL_ACTION:
             options.setdefault("control", "joints")
         options |= self._units(given.get("units"))
-        if "units" in options:
-            options.setdefault("max_speed", _LEADER_SPEED)
+        if meaning.env.get("leader"):
+            options.setdefault("max_speed", LEADER_SPEED)
         return options | self._cameras(given.get("cameras") or {}) | dict(given)
 
     def _units(self, given: str | None) -> dict[str, Any]:
@@ -68,5 +73,12 @@ class Like(NamedTuple):
         if not used:
             return {}
         distinct = {sizes[name] for name in used}
-        crops = {name: box for name in used if (box := self.meaning.cameras.get(name, {}).get("crop"))}
-        return {"image_size": list(distinct.pop()) if len(distinct) == 1 else None, "crop": crops or None}
+        known = {name: self.meaning.cameras[name] for name in used if name in self.meaning.cameras}
+        crops = {name: camera["crop"] for name, camera in known.items() if camera.get("crop")}
+        capture = {
+            name: {"size": camera["captured"]}
+            for name, camera in known.items()
+            if name in crops or min(camera["captured"]) >= _CAPTURED_SIDE
+        }
+        size = list(distinct.pop()) if len(distinct) == 1 else None
+        return {"image_size": size, "crop": crops or None, "capture": capture or None}

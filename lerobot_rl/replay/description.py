@@ -3,20 +3,42 @@
 import dataclasses
 import logging
 
+import numpy as np
+
 from lerobot_rl import durable
-from lerobot_rl.episode import Key, as_key, key_name
+from lerobot_rl.episode import ACTION, STATE, Key, as_key, key_name
 from lerobot_rl.meaning import Meaning
 from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.sampling.gather import Pick
 
 log = logging.getLogger(__name__)
 
 _FILE = "metadata.json"
+_STARTS = 100  # that are enough to find a typical one
 
 
 def recorded_meaning(replay: ExperienceReplay) -> Meaning:
     """Less what the buffer's transforms change, and before a view's `crop` and `resize`."""
     meaning = Meaning.from_json(replay.metadata, replay.root / _FILE)
     return meaning.without(list(map(key_name, transformed_keys(replay))))
+
+
+def with_home(meaning: Meaning, replay: ExperienceReplay, episode: int | None = None) -> Meaning:
+    """Where a leader drove the joints, episodes began wherever it was. So `home` is the most typical of their starts.
+
+    Given an `episode`'s position, it is that one's.
+    """
+    numbers = replay.storage.episode_numbers()
+    if not (
+        meaning.env.get("leader") and meaning.env.get("control") == "joints" and numbers and STATE in replay.schema
+    ):
+        return meaning
+    chosen = numbers[:: max(len(numbers) // _STARTS, 1)] if episode is None else [numbers[episode]]
+    with replay.storage.folder.lock:
+        firsts = replay.storage.folder.snapshot.episodes_numbered(np.array(chosen))["start"]
+        starts = replay.storage.read(Pick(firsts), keys=[STATE])[STATE][:, : replay.schema[ACTION].shape[0]]
+    typical = np.abs(starts - np.median(starts, axis=0)).sum(axis=1).argmin()  # an average may be no pose at all
+    return dataclasses.replace(meaning, env=meaning.env | {"home": starts[typical].tolist()})
 
 
 def sampled_meaning(replay: ExperienceReplay) -> Meaning:

@@ -18,6 +18,7 @@ from lerobot_rl.collect.ray.workers import Workers
 from lerobot_rl.collect.rollout import describe_recording, rollout
 from lerobot_rl.data.dataset import load_dataset
 from lerobot_rl.data.formats import is_buffer
+from lerobot_rl.envs.like import Like
 from lerobot_rl.envs.traits import is_hardware, meaning_of, reports_success
 from lerobot_rl.episode import ACTION, DONE, EPISODE, STATE
 from lerobot_rl.errors import ConfigError, SchemaError
@@ -107,7 +108,7 @@ def play_back(path: str, number: int, choice: EnvChoice) -> None:
     columns = read_episode(dataset.storage.folder, dataset.storage.episode_numbers()[number], keys) or {}
     recorded = to_tensordict(columns, (len(columns[ACTION]),))
     actions = recorded[ACTION]
-    with Envs(as_made_env(choice, dataset)).open() as env, StopRequest() as stop:
+    with Envs(as_made_env(choice, Like.of(dataset, number))).open() as env, StopRequest() as stop:
         ours, theirs = meaning_of(env), recorded_meaning(dataset)
         theirs.check_fits(ours, (path, "the env"), "Leave that option of the env out.")
         # Actions in other units, such as LeRobot's degrees, would be clipped to the ends of the joints' ranges.

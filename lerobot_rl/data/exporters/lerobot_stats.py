@@ -36,6 +36,8 @@ class Stats:
         self._moments.merge(other._moments)
         self._count += other._count
         self._is_image = other._is_image
+        if not self._kept:
+            self._share = other._share
         while self._share > other._share:
             self._thin()
         self._keep(np.concatenate(other._kept), other._share)

@@ -26,7 +26,7 @@ _SLACK = 1.5  # a policy may be this much slower than the slowest demonstration
 def describe(
     root: Path, info: Mapping[str, Any], lengths: Sequence[int], tables: Iterable[Mapping[str, Any]]
 ) -> Meaning:
-    """Under the dataset's own keys. `tables` are its files' states and episode numbers, read only for an arm."""
+    """Under the dataset's own keys. `tables` are its files' states, and are read only for an arm."""
     features = {key: feature for key, feature in info["features"].items() if isinstance(feature, dict)}
     robot = info.get("robot_type")
     meaning = Meaning(
@@ -44,18 +44,14 @@ def describe(
         return meaning
 
     names = meaning.names[STATE]
-    states, starts = _gather(tables, len(names))
+    states = _gather(tables, len(names))
     units = units_shown(states[:, np.array(joint_units(names, "")) != PERCENT_OPEN])
     env: dict[str, Any] = {}
     if (arm := arm_of(meaning)) and ACTION in joints:
-        env = {"id": "robot", "arm": arm, "control": "joints"}
+        env = {"id": "robot", "arm": arm, "control": "joints", "leader": True}
         env["max_steps"] = math.ceil(_SLACK * max(lengths))
         if units != DEGREES_OR_PERCENT:
             env["units"] = units
-        if len(starts):
-            env["home"] = _most_typical(starts)[
-                [bare_names(names).index(joint) for joint in ARMS["so101"].joints]
-            ].tolist()
     return dataclasses.replace(meaning, units={key: joint_units(meaning.names[key], units) for key in joints}, env=env)
 
 
@@ -71,18 +67,8 @@ def _names_of(feature: Mapping[str, Any]) -> list[str] | None:
     return flat if shape == [len(flat)] and all(isinstance(name, str) for name in flat) else None
 
 
-def _gather(tables: Iterable[Mapping[str, Any]], width: int) -> tuple[np.ndarray, np.ndarray]:
-    """States, and those of them with which episodes start. A table that is malformed is refused when it is imported."""
-    states, starts = [np.zeros((0, width))], [np.zeros((0, width))]
-    for table in itertools.islice(tables, _FILES):
-        values, episodes = table.get(STATE), table.get("episode_index")
-        if isinstance(values, np.ndarray) and isinstance(episodes, np.ndarray) and values.shape[1:] == (width,):
-            states.append(values)
-            starts.append(values[np.unique(episodes, return_index=True)[1]])
-    first = np.concatenate(starts)
-    return np.concatenate(states), first[np.isfinite(first).all(axis=1)]
-
-
-def _most_typical(poses: np.ndarray) -> np.ndarray:
-    """One that the arm has really been in, which an average may not be."""
-    return poses[np.abs(poses - np.median(poses, axis=0)).sum(axis=1).argmin()]
+def _gather(tables: Iterable[Mapping[str, Any]], width: int) -> np.ndarray:
+    """A table that is malformed is refused when it is imported."""
+    states = (table.get(STATE) for table in itertools.islice(tables, _FILES))
+    sound = [values for values in states if isinstance(values, np.ndarray) and values.shape[1:] == (width,)]
+    return np.concatenate([np.zeros((0, width)), *sound])

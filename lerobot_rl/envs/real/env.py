@@ -149,8 +149,9 @@ class RobotEnv(gymnasium.Env):
     def attend(self, attendant: Attendant, *, leads_throughout: bool) -> None:
         """Have a person's device take part in what happens between episodes."""
         self._attendant = attendant
-        if leads_throughout:  # a policy that imitates them needs their speed
-            self.meaning = dataclasses.replace(self.meaning, env={**self.meaning.env, "max_speed": self._leader_speed})
+        if leads_throughout:  # a policy that imitates them needs their speed, and starts where they did
+            led = {"max_speed": self._leader_speed, "leader": True}
+            self.meaning = dataclasses.replace(self.meaning, env=self.meaning.env | led)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

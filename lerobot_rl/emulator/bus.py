@@ -3,13 +3,14 @@
 import collections
 import contextlib
 import dataclasses
+import fcntl
 import itertools
 import math
 import os
 import random
 import select
+import struct
 import sys
-import termios
 import threading
 import time
 import tty
@@ -24,6 +25,7 @@ from lerobot_rl.robot.servos.packets import BROADCAST, OVERLOAD, Instruction, Pa
 
 FAILURES = ("overheat", "overload", "unplug", "brownout")
 
+_TCGETS2, _TERMIOS2 = 0x802C542A, struct.Struct("4IB19s2I")
 _TICK = 0.02  # the most seconds between two moves
 _LONGEST_MOVE = 0.5  # seconds; time in which the process did not run is not made up beyond this
 _MOUNTS = (3650, 330, 250, 3200, 2140, 2100)  # the first five wrap within their joints' travel
@@ -212,9 +214,9 @@ class VirtualBus:
         """Those whose baud rate the host uses, which only Linux tells."""
         if sys.platform != "linux":
             return list(self.servos.values())
-        speed = termios.tcgetattr(self._theirs)[tty.OSPEED]
-        codes = [code for rate, code in self._protocol.baud_rates.items() if getattr(termios, f"B{rate}") == speed]
-        return [servo for servo in self.servos.values() if servo["baud_rate"] in codes]
+        # Unlike tcgetattr, this also tells a rate that was set as a number, which is how LeRobot sets it.
+        *_, rate = _TERMIOS2.unpack(fcntl.ioctl(self._theirs, _TCGETS2, bytes(_TERMIOS2.size)))
+        return [servo for servo in self.servos.values() if servo["baud_rate"] == self._protocol.baud_rates.get(rate)]
 
     def _answer(self, request: Packet) -> bytes:
         self.requests.append(request)

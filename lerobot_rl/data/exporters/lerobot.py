@@ -1,6 +1,5 @@
 """Episodes as a LeRobotDataset v3.0."""
 
-import collections
 import contextlib
 import io
 import itertools
@@ -74,7 +73,7 @@ class _Export:
         self._names: dict[str, str] = {}  # LeRobot's, by our dotted keys
         self._fields: dict[str, Field] = {}
         self._cameras: dict[str, CameraFiles] = {}
-        self._stats: dict[str, Stats] = collections.defaultdict(Stats)
+        self._stats: dict[str, Stats] = {}
         self._tasks: dict[str, int] = {}
         self._episodes: list[dict[str, Any]] = []
         self._frames = self._unfinished = self._truncated = 0
@@ -106,7 +105,7 @@ class _Export:
         with contextlib.ExitStack() as stack:
             writer, place = None, place_of(number)
             for _, task, rows in episodes:
-                stats, in_table = {name: Stats() for name in rows}, self._in_table(rows)
+                stats, in_table = {name: Stats(Field.of(column)) for name, column in rows.items()}, self._in_table(rows)
                 entry = {f"data/{name}": value for name, value in place.items()}
                 for name in (name for name in rows if name not in in_table):
                     entry |= self._camera(name).add(rows[name], stats[name])
@@ -195,7 +194,7 @@ class _Export:
         entry = {"episode_index": len(self._episodes), "tasks": [task], "length": length}
         entry |= {"dataset_from_index": start, "dataset_to_index": start + length}
         for name, stats in by_name.items():
-            self._stats[name].merge(stats)
+            self._stats.setdefault(name, Stats(Field.of(rows[name]))).merge(stats)
             entry |= {f"stats/{name}/{what}": value for what, value in stats.result().items()}
         return entry | {"meta/episodes/chunk_index": 0, "meta/episodes/file_index": 0}
 

@@ -9,56 +9,76 @@ from lerobot_rl.replay.statistics import Moments
 
 _QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 _KEPT_BYTES = 1 << 24  # of a feature's values. Its quantiles are exact up to here, and of an even sample beyond.
-_PIXELS_A_SIDE = 32  # of each frame, that count towards its quantiles
+_PIXELS_A_SIDE = 64  # of each frame, that count towards its quantiles
 
 
 class Stats:
     """Of the rows seen so far. For images they are by channel, from 0 to 1."""
 
-    def __init__(self) -> None:
-        self._moments = Moments()
-        self._count = self._bytes = 0
-        self._kept: list[np.ndarray] = []
-        self._share = 1.0  # of the rows, that are kept
-        self._random = np.random.default_rng(0)
-        self._is_image = False
+    def __init__(self, field: Field) -> None:
+        self._moments, self._count = Moments(), 0
+        self._values: Any = _Histogram() if field.is_image else _Sample()
+        self._scale = 255 if field.is_image else 1
 
     def add(self, rows: np.ndarray) -> None:
         self._moments.add(rows)
+        self._values.add(rows)
         self._count += len(rows)
-        self._is_image = Field.of(rows).is_image
-        if self._is_image:
-            down, across = (max(side // _PIXELS_A_SIDE, 1) for side in rows.shape[2:])
-            rows = rows[:, :, ::down, ::across].transpose(0, 2, 3, 1).reshape(-1, 3, 1, 1)
-        self._keep(rows, 1.0)
 
     def merge(self, other: "Stats") -> None:
         self._moments.merge(other._moments)
+        self._values.merge(other._values)
         self._count += other._count
-        self._is_image = other._is_image
+
+    def result(self) -> dict[str, Any]:
+        quantiles = self._values.quantiles(np.array(list(_QUANTILES.values())))
+        values = self._moments.result() | dict(zip(_QUANTILES, quantiles, strict=True))
+        return {name: (value / self._scale).tolist() for name, value in values.items()} | {"count": [self._count]}
+
+
+class _Histogram:
+    def __init__(self) -> None:
+        self._counts = np.zeros((3, 256), np.int64)
+
+    def add(self, frames: np.ndarray) -> None:
+        down, across = (max(side // _PIXELS_A_SIDE, 1) for side in frames.shape[2:])
+        for channel, counts in enumerate(self._counts):
+            counts += np.bincount(frames[:, channel, ::down, ::across].ravel(), minlength=256)
+
+    def merge(self, other: "_Histogram") -> None:
+        self._counts += other._counts
+
+    def quantiles(self, shares: np.ndarray) -> np.ndarray:
+        levels = [np.searchsorted(counts.cumsum(), shares * counts.sum()) for counts in self._counts]
+        return np.transpose(levels).reshape(-1, 3, 1, 1)
+
+
+class _Sample:
+    """All the rows or, once they are too many, the same random share of each part of them."""
+
+    def __init__(self) -> None:
+        self._kept: list[np.ndarray] = []
+        self._bytes, self._share = 0, 1.0
+        self._random = np.random.default_rng(0)
+
+    def add(self, rows: np.ndarray, share: float = 1.0) -> None:
+        """`rows` are that `share` of those that they stand for."""
+        self._kept.append(rows[self._random.random(len(rows)) < self._share / share])
+        self._bytes += self._kept[-1].nbytes
+        if self._bytes > _KEPT_BYTES:
+            self._thin()
+
+    def merge(self, other: "_Sample") -> None:
         if not self._kept:
             self._share = other._share
         while self._share > other._share:
             self._thin()
-        self._keep(np.concatenate(other._kept), other._share)
+        self.add(np.concatenate(other._kept), other._share)
 
-    def result(self) -> dict[str, Any]:
-        quantiles = np.quantile(np.concatenate(self._kept).astype(np.float64), list(_QUANTILES.values()), axis=0)
-        values = self._moments.result() | dict(zip(_QUANTILES, quantiles, strict=True))
-        scale = 255 if self._is_image else 1
-        return {name: (value / scale).tolist() for name, value in values.items()} | {"count": [self._count]}
-
-    def _keep(self, rows: np.ndarray, share: float) -> None:
-        """`rows` are already that `share` of those that they stand for."""
-        self._kept.append(rows.copy() if share == self._share else self._sample(rows, self._share / share))
-        self._bytes += self._kept[-1].nbytes
-        if self._bytes > _KEPT_BYTES:
-            self._thin()
+    def quantiles(self, shares: np.ndarray) -> np.ndarray:
+        return np.quantile(np.concatenate(self._kept).astype(np.float64), shares, axis=0)
 
     def _thin(self) -> None:
         rows = np.concatenate(self._kept)
         self._kept, self._share = [rows[self._random.permutation(len(rows))[::2]]], self._share / 2
         self._bytes = self._kept[0].nbytes
-
-    def _sample(self, rows: np.ndarray, share: float) -> np.ndarray:
-        return rows[self._random.random(len(rows)) < share]

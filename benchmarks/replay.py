@@ -1,8 +1,9 @@
 """Sampling and writing speed beside stock TorchRL, Stable-Baselines3, cpprb and the bare gather.
 
-    python benchmarks/replay.py [state] [pixels] [cameras] [--chart docs/images/replay.png]
+    python benchmarks/replay.py [state] [lean] [pixels] [cameras] [--chart docs/images/replay.png]
 
-Needs the `bench` extra, and 14 GB of memory for `cameras`.
+Needs the `bench` extra, and 14 GB of memory for `cameras`. Each contender has one thread, except that "ours" copies
+frames on two.
 """
 
 import argparse
@@ -24,6 +25,7 @@ import lerobot_rl as lr
 
 BATCH = 256
 WINDOW = 5
+THREADS = 2
 Results = dict[str, dict[str, float]]
 
 
@@ -31,6 +33,7 @@ class Peers:
     """The same episodes in every contender."""
 
     def __init__(self, workload: Workload, folder: Path) -> None:
+        self.lean = workload.lean
         self.ours = lr.ExperienceReplay(folder / "ours", capacity=workload.steps)
         storage = LazyMemmapStorage(workload.steps, scratch_dir=folder / "stock")
         self.stock = TensorDictReplayBuffer(storage=storage)
@@ -42,7 +45,7 @@ class Peers:
         for number, episode in enumerate(workload.episodes()):
             self.ours.extend(episode)
             stamps = {"episode": torch.full(episode.shape, number), "frame_id": torch.arange(len(episode))}
-            self.stock.extend(episode.copy().update(stamps))
+            self.stock.extend(episode if self.lean else episode.copy().update(stamps))
             self._fill_numpy_peers(episode.numpy(), number * len(episode))
 
     def _fill_numpy_peers(self, episode: dict, start: int) -> None:
@@ -82,14 +85,29 @@ def bare_gather(replay: lr.ExperienceReplay):
     return gather
 
 
+def with_threads(call):
+    def on_threads() -> None:
+        torch.set_num_threads(THREADS)
+        call()
+        torch.set_num_threads(1)
+
+    return on_threads
+
+
 def time_sampling(peers: Peers) -> Results:
     ours, stock = peers.ours, peers.stock
     windows, prioritized = ours.view(sampler=lr.WindowSampler(WINDOW)), ours.view(sampler=lr.PrioritizedSampler())
-    slices = SliceSampler(slice_len=WINDOW, traj_key="episode", cache_values=True, truncated_key=None)
+    ends = {"end_key": ("next", "done")} if peers.lean else {"traj_key": "episode"}
+    slices = SliceSampler(slice_len=WINDOW, cache_values=True, truncated_key=None, **ends)
     stock_windows = TensorDictReplayBuffer(storage=stock.storage, sampler=slices)
-    marking = SliceSampler(slice_len=WINDOW, traj_key="episode", cache_values=True)
+    marking = SliceSampler(slice_len=WINDOW, cache_values=True, **ends)
     stock_marked_windows = TensorDictReplayBuffer(storage=stock.storage, sampler=marking)
     priorities = itertools.cycle(torch.rand(64, BATCH) + 0.01)
+    alternating = itertools.cycle([BATCH - 1, BATCH + 1])  # a new size drops what was read ahead, as a write does
+
+    def threaded(sample):
+        """Only frames are copied on threads, and setting their number would be much of the time for state."""
+        return with_threads(sample) if ours.storage.folder.files.large else sample
 
     def ours_prioritized() -> None:
         prioritized.update_priority(prioritized.sample(BATCH)["index"], next(priorities))
@@ -102,20 +120,24 @@ def time_sampling(peers: Peers) -> Results:
         stock.storage[:].apply(lambda column: column.index_select(0, index), batch_size=[BATCH])
 
     contenders = {
-        ("256 transitions", "ours"): lambda: ours.sample(BATCH),
+        ("256 transitions", "ours"): threaded(lambda: ours.sample(BATCH)),
+        ("256 transitions", "ours, one thread"): lambda: ours.sample(BATCH),
+        ("256 transitions", "ours, without reading ahead"): lambda: ours.sample(next(alternating)),
         ("256 transitions", "stock"): lambda: stock.sample(BATCH),
         ("256 transitions", "stock storage, index_select"): stock_index_select,
         ("256 transitions", "Stable-Baselines3"): lambda: peers.sb3.sample(BATCH),
         ("256 transitions", "cpprb"): lambda: cpprb.ReplayBuffer.sample(peers.cpprb, BATCH),  # its uniform method
         ("256 transitions", "bare gather"): bare_gather(ours),
-        ("256 windows of 5", "ours"): lambda: windows.sample(BATCH),
+        ("256 windows of 5", "ours"): threaded(lambda: windows.sample(BATCH)),
+        ("256 windows of 5", "ours, one thread"): lambda: windows.sample(BATCH),
         ("256 windows of 5", "stock"): lambda: stock_windows.sample(BATCH * WINDOW),
         ("256 windows of 5", "stock, default truncated_key"): lambda: stock_marked_windows.sample(BATCH * WINDOW),
-        ("prioritized sample and update", "ours"): ours_prioritized,
+        ("prioritized sample and update", "ours"): threaded(ours_prioritized),
+        ("prioritized sample and update", "ours, one thread"): ours_prioritized,
         ("prioritized sample and update", "cpprb"): cpprb_prioritized,
     }
     results: Results = {}
-    for (task, name), milliseconds in interleaved(contenders).items():
+    for (task, name), milliseconds in interleaved(contenders, rounds=15, seconds=0.06).items():
         results.setdefault(task, {})[name] = milliseconds
     return results
 
@@ -124,10 +146,10 @@ def time_adding(peers: Peers, workload: Workload) -> Results:
     """Into full buffers. Ours syncs to disk on each episode's last step, which the mean includes; stock never does."""
     times: dict[str, list[float]] = {"ours": [], "stock": []}
     for _ in range(20):
-        episode = workload.episode()
+        episode, stamps = workload.episode(), peers.ours.episodes()[-1].select("episode", "frame_id")
         for name, steps in (
             ("ours", episode),
-            ("stock", episode.copy().update(peers.ours.episodes()[-1].select("episode", "frame_id"))),
+            ("stock", episode if peers.lean else episode.copy().update(stamps)),
         ):
             for step in steps.unbind(0):
                 start = time.perf_counter()

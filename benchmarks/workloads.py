@@ -1,4 +1,4 @@
-"""The three replay workloads, and how contenders are timed."""
+"""The replay workloads, and how contenders are timed."""
 
 import os
 import platform
@@ -19,6 +19,7 @@ class Workload(NamedTuple):
     state: int
     cameras: tuple[str, ...] = ()
     image_size: int = 0
+    lean: bool = False  # with only the keys that TorchRL's losses need
 
     @property
     def frame_bytes(self) -> int:
@@ -31,7 +32,7 @@ class Workload(NamedTuple):
             observations[camera] = torch.randint(256, (length + 1, 3, *[self.image_size] * 2), dtype=torch.uint8)
         never, last = torch.zeros(length, 1, dtype=torch.bool), (torch.arange(length) == length - 1)[:, None]
         outcome = {"reward": torch.rand(length, 1), "terminated": never, "truncated": last, "done": last}
-        return TensorDict(
+        episode = TensorDict(
             {
                 "observation": observations[:-1],
                 "action": torch.rand(length, 4),
@@ -40,6 +41,7 @@ class Workload(NamedTuple):
             },
             [length],
         )
+        return episode.exclude("intervention", ("next", "success"), ("next", "truncated")) if self.lean else episode
 
     def episodes(self) -> Iterator[TensorDict]:
         return (self.episode() for _ in range(self.steps // self.episode_length))
@@ -47,6 +49,7 @@ class Workload(NamedTuple):
 
 WORKLOADS = {
     "state": Workload(1_000_000, 200, 39),
+    "lean": Workload(180_000, 200, 31, lean=True),
     "pixels": Workload(20_000, 25, 4, ("image",), 84),
     "cameras": Workload(20_000, 100, 18, ("front", "wrist"), 128),
 }
@@ -55,15 +58,16 @@ WORKLOADS = {
 def interleaved(
     contenders: dict[str, Callable[[], object]], rounds: int = 7, seconds: float = 0.15
 ) -> dict[str, float]:
-    """Median milliseconds per call. Contenders take turns, so that a noisy moment hits them all."""
+    """Milliseconds per call: the median of the rounds' means. Contenders take turns, so that noise hits them all."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, call in contenders.items():
             call()
-            deadline = time.perf_counter() + seconds
-            while (start := time.perf_counter()) < deadline:
+            start, calls = time.perf_counter(), 0
+            while (elapsed := time.perf_counter() - start) < seconds:
                 call()
-                times[name].append(time.perf_counter() - start)
+                calls += 1
+            times[name].append(elapsed / calls)
     return {name: 1000 * statistics.median(values) for name, values in times.items()}
 
 

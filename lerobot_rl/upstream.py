@@ -20,10 +20,11 @@ from lerobot_rl.errors import ConfigError, SchemaError, StorageError
 
 def to_tensordict(columns: Columns, batch_size: tuple[int, ...]) -> TensorDict:
     """Wrap arrays without copying them, and without the constructor's checks, which cost more than sampling state."""
-    places = _tree(tuple(columns))
-    size = torch.Size(batch_size)
-    nodes = [TensorDict._new_unsafe(batch_size=size) for _ in range(len(places) - len(columns) + 1)]
-    entries = [node._tensordict for node in nodes]
+    places, size = _tree(tuple(columns)), torch.Size(batch_size)
+    entries: list[dict[str, Any]] = [{} for _ in range(len(places) - len(columns) + 1)]
+    nodes = [object.__new__(TensorDict) for _ in entries]
+    for node, own in zip(nodes, entries, strict=True):
+        node.__dict__ = {"_device": None, "_tensordict": own, "_batch_size": size, "_td_dim_names": None}
     for (parent, name), value in zip(places, [*nodes[1:], *map(torch.from_numpy, columns.values())], strict=True):
         entries[parent][name] = value
     return nodes[0]

@@ -35,6 +35,7 @@ def test_the_unchecked_constructor_builds_what_the_public_one_does():
     ours = upstream.to_tensordict(columns, (2,))
     public = TensorDict({key: torch.from_numpy(value) for key, value in columns.items()}, [2])
     assert repr(ours) == repr(public)
+    assert vars(ours).keys() == vars(TensorDict._new_unsafe(batch_size=ours.shape)).keys()
     assert (torch.stack([ours, ours])[1] == public).all()
     assert upstream.to_columns(public).keys() == columns.keys()
 

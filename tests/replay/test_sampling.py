@@ -1,4 +1,5 @@
 import itertools
+import threading
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import torch
 from torchrl.data import RandomSampler, SamplerWithoutReplacement, SliceSampler
 
 import lerobot_rl as lr
+from lerobot_rl.replay.disk import threaded_copy
 from lerobot_rl.replay.sampling.sum_tree import SumTree
 from tests.fakes import assert_same, assert_untorn, make_episode
 from tests.replay.interrupts import interrupted
@@ -96,6 +98,41 @@ def test_epochs_can_go_in_order_and_drop_their_last_batch(replay):
     view = replay.view(sampler=lr.EpochSampler(shuffle=False, drop_last=True), batch_size=5, prefetch=2)
     for _ in range(2):
         assert torch.cat(list(view))["index"].tolist() == list(range(20))
+
+
+@pytest.mark.parametrize("kind", [lr.UniformSampler, lr.WindowSampler])
+def test_reading_ahead_changes_no_batch(tmp_path, no_syncs, kind):
+    class OneByOne(kind):
+        """A subclass may draw in any way, so it is never read ahead of."""
+
+    arguments = [3] if kind is lr.WindowSampler else []
+    replay = lr.ExperienceReplay(tmp_path, capacity=40)
+    replay.extend(make_episode(0, 9, image=False))
+    views = [replay.view(sampler=each(*arguments), seed=0, offsets={"action": [-1, 1]}) for each in (kind, OneByOne)]
+    states = [view.sampler.state_dict() for view in views]
+    happenings = [
+        lambda tag: replay.extend(make_episode(tag, 9 - tag % 4 // 2, image=False)),
+        lambda tag: replay.edit(replay.episodes_written - 1, keep=range(1, 6)),
+        lambda tag: replay.derive(("next", "reward"), lambda steps: steps["next", "reward"] + tag, producer=str(tag)),
+        lambda tag: [view.sampler.load_state_dict(state) for view, state in zip(views, states, strict=True)],
+        lambda tag: [view.sample(2) for view in views],
+    ]
+    for tag in range(1, 31):
+        for ahead, plain in [[view.sample(5) for view in views] for _ in range(4 + tag % 7)]:
+            assert_same(ahead, plain)
+        happenings[tag % 5](tag)
+
+
+def test_frames_that_are_copied_on_threads_are_the_same(tmp_path, monkeypatch):
+    monkeypatch.setattr(threaded_copy, "_LEAST_BYTES", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    replay = lr.ExperienceReplay(tmp_path, capacity=20, seed=0)
+    for tag in range(3):
+        replay.extend(make_episode(tag, 8, width=300))
+    episodes = torch.cat([make_episode(tag, 8, width=300) for tag in range(3)])
+    for batch in (replay.sample(2), replay.sample(31), replay.view(sampler=lr.WindowSampler(3)).sample(7)):
+        assert_same(batch, episodes[batch["index"]])
+    assert any(thread.name.startswith("lerobot_rl-copy") for thread in threading.enumerate())
 
 
 def test_an_epoch_skips_steps_that_are_evicted_before_their_turn(replay):

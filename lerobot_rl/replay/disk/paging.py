@@ -10,6 +10,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from lerobot_rl.replay.disk import threaded_copy
+
 _SHORTEST_PASS = 4
 _WARM_READS_PER_LOOK = 15  # asking the system about each would slow small frames by a few percent
 _LARGEST_REQUEST = 1 << 17  # Linux ignores what a request has beyond its read-ahead, which is this by default
@@ -45,11 +47,11 @@ class Pages(mmap.mmap):
         """Random records that span several pages each."""
         if self._unwatched:
             self._unwatched -= 1
-            return records.take(slots, 0, out, "wrap")
+            return threaded_copy.take(records, slots, out)
         before, size = _blocks_read(), records.strides[0]
         if self._cold:  # else the requests would slow the copy by a tenth
             self.fetch((np.unique(slots % len(records)) * size).tolist(), size)
-        values = records.take(slots, 0, out, "wrap")
+        values = threaded_copy.take(records, slots, out)
         self._cold = _blocks_read() != before
         self._unwatched = 0 if self._cold else _WARM_READS_PER_LOOK
         return values

@@ -53,7 +53,8 @@ class BatchReader:
     def __init__(self, storage: EpisodeStorage, options: GatherOptions) -> None:
         self._storage, self._options = storage, options
         self._followed: tuple[object, int] = None, 0
-        self._reading: tuple[Snapshot, BatchColumns, Plan]  # one value, as the prefetch thread has no lock
+        self.reading: tuple[Snapshot, BatchColumns, Plan]  # one value, as the prefetch thread has no lock
+        self.is_light = False  # whether a batch has no frames, and follows from its steps' numbers alone
         self._returns: ReturnsToGo | None = None
         self._revision = storage.revision  # that the returns are of
         self._timed: Offsets | None = None if options.delta_timestamps else {}
@@ -66,13 +67,18 @@ class BatchReader:
         if reading is not storage.reading or unsampled != len(storage.unsampled):
             snapshot, source = reading = storage.reading
             if snapshot.files:
-                self._reading = snapshot, *self._plan(snapshot, source.columns)
+                self.reading = snapshot, *self._plan(snapshot, source.columns)
+                self.is_light = not (self._options.hindsight or self._has_frames())
             self._followed = reading, len(storage.unsampled)
         return ranges
 
     def read(self, pick: Pick) -> Columns:
-        snapshot, source, plan = self._reading
+        snapshot, source, plan = self.reading
         return gather(snapshot, source, pick, plan)
+
+    def _has_frames(self) -> bool:
+        _, in_place, plan = self.reading
+        return any(source.frames or source.encoded for source in (in_place, *(each.source for each in plan.shifted)))
 
     def _plan(self, snapshot: Snapshot, columns: dict[Key, Column]) -> tuple[BatchColumns, Plan]:
         options = self._options

@@ -1,11 +1,12 @@
 """From step numbers to a batch. Transitions, windows, offsets and n-step returns are all index arithmetic."""
 
+import functools
 from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
 
-from lerobot_rl.episode import DONE, REWARD, TERMINATED, Columns, Key
+from lerobot_rl.episode import DONE, EPISODE, FRAME_ID, REWARD, TERMINATED, Columns, Key
 from lerobot_rl.errors import StorageError
 from lerobot_rl.replay.disk.column import BatchColumns, Column, EncodedColumn
 from lerobot_rl.replay.disk.folder import BufferFolder, Snapshot
@@ -70,17 +71,19 @@ class _Gathering:
         self._snapshot, self._pick, self._plan = snapshot, pick, plan
         self._batch: Columns = {}
         self._steps = self._oldest_read = pick.starts
-        self._here = Slots(snapshot, pick.starts)
         self._goals: Goals | None = None
         self._is_padded = pick.pad or pick.burn_in
         self._runs_on = pick.length and plan.n_step == 1  # each next observation is the following step's own
-        if plan is not ONE_STEP or pick.length:
-            self._spans = Spans(snapshot, self._here.episodes(), pick.limits)
         if pick.length:
-            self._open_windows(pick.length)
-        elif pick.pad:  # a window without a length has no padding
-            self._batch[MASK] = np.ones(len(pick.starts), bool)
+            self._steps = pick.starts[:, None] + np.arange(-pick.burn_in, pick.length)
+        if self._is_padded:
+            self._pad()
+        self._here = Slots(snapshot, self._steps)
         self._last, self._outcome = self._steps, self._here  # the step whose outcome is under "next"
+
+    @functools.cached_property
+    def _spans(self) -> Spans:
+        return Spans(self._snapshot, Slots(self._snapshot, self._pick.starts).stamps(EPISODE), self._pick.limits)
 
     def read(self, source: BatchColumns) -> Columns:
         batch, plan = self._batch, self._plan
@@ -105,16 +108,13 @@ class _Gathering:
         batch[INDEX] = self._steps
         return batch
 
-    def _open_windows(self, length: int) -> None:
-        pick, spans = self._pick, self._spans
-        self._steps = wanted = pick.starts[:, None] + np.arange(-pick.burn_in, length)
-        if self._is_padded:
-            self._steps = spans.clip(wanted)
-            self._batch[MASK] = self._steps == wanted
-            self._batch[MASK][:, : pick.burn_in] = False
+    def _pad(self) -> None:
+        pick, wanted = self._pick, self._steps
+        self._steps = self._spans.clip(wanted)
+        self._batch[MASK] = self._steps == wanted
         if pick.burn_in:
+            self._batch[MASK][:, : pick.burn_in] = False
             self._oldest_read = np.minimum(self._steps[:, 0], pick.starts)
-        self._here = Slots(self._snapshot, self._steps)
 
     def _window_times(self) -> np.ndarray:
         """L steps in a row have L + 1 observations. Padding repeats the first or the last of them."""
@@ -146,13 +146,15 @@ class _Gathering:
 
     def _add_sequence_keys(self) -> None:
         """What TorchRL's InitTracker, StepCounter and collectors would have stored."""
-        batch, steps, spans = self._batch, self._steps, self._spans
-        starts = spans.starts[:, None] if self._pick.length else spans.starts
-        batch[STEP_COUNT] = count = (steps - starts)[..., None]
-        batch[IS_INIT] = np.logical_not(count)
-        batch[_NEXT_STEP_COUNT] = count + 1 if self._last is steps else (self._last + 1 - starts)[..., None]
+        batch, steps = self._batch, self._steps
+        if self._snapshot.labels.edits.cuts:
+            count = (steps - by_sample(self._spans.starts, steps))[..., None]
+        else:
+            count = self._here.stamps(FRAME_ID).copy()[..., None]
+        batch[STEP_COUNT], batch[IS_INIT] = count, count == 0
+        batch[_NEXT_STEP_COUNT] = count + (1 if self._last is steps else (self._last - steps + 1)[..., None])
         batch[_NEXT_IS_INIT] = np.zeros(count.shape, bool)
-        batch[TRAJECTORY] = self._here.episodes().copy()
+        batch[TRAJECTORY] = self._here.stamps(EPISODE).copy()
 
     def _read_in_place(self, source: BatchColumns) -> None:
         batch, now = self._batch, self._here
@@ -162,6 +164,11 @@ class _Gathering:
             self._goals.replace_outcomes(batch, source.columns, self._last)
         if self._runs_on and (self._is_padded or source.frames):
             self._observe(source)
+        elif self._runs_on and source.vectors:
+            now.read_into(batch, source.vectors)
+            now.last_of_windows().successors().read_into(batch, source.next_vectors)
+            for (key, _), (twin, _) in zip(source.vectors, source.next_vectors, strict=True):
+                batch[twin] = _one_step_on(batch[key], batch[twin])
         elif source.vectors or source.frames:
             later = self._outcome.successors()
             now.read_into(batch, source.vectors)
@@ -257,6 +264,14 @@ def _load(episode: Columns, key: Key, column: EncodedColumn) -> None:
     twin = ("next", *key)
     frames = column.files.load(np.concatenate([episode[key], episode[twin][-1:]]), column.field)
     episode[key], episode[twin] = frames[:-1], frames[1:]
+
+
+def _one_step_on(windows: np.ndarray, last: np.ndarray) -> np.ndarray:
+    """Each window without its first value, and with `last` after it. One long copy is quicker than one for each."""
+    moved = np.empty_like(windows)
+    moved.reshape(-1, *last.shape[1:])[:-1] = windows.reshape(-1, *last.shape[1:])[1:]
+    moved[:, -1] = last
+    return moved
 
 
 def _decode(batch: Columns, encoded: dict[Key, EncodedColumn], needs: np.ndarray) -> None:

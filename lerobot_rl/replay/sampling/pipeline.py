@@ -15,7 +15,8 @@ from lerobot_rl.errors import ConfigError, EmptyBufferError
 from lerobot_rl.replay.disk import forks
 from lerobot_rl.replay.sampling.batch_reader import BatchReader, GatherOptions
 from lerobot_rl.replay.sampling.gather import INDEX, OLDEST_READ, Pick
-from lerobot_rl.replay.sampling.samplers import EpochSampler, StepSampler
+from lerobot_rl.replay.sampling.read_ahead import ReadAhead
+from lerobot_rl.replay.sampling.samplers import EpochSampler, StepSampler, UniformSampler, WindowSampler
 from lerobot_rl.replay.storage import EpisodeStorage
 from lerobot_rl.upstream import to_tensordict
 
@@ -28,6 +29,8 @@ class Order(NamedTuple):
     ends_epoch: bool
     oldest: int  # the first stored step when it was drawn
 
+
+_UNIFORM = Order(Pick(np.empty(0, np.int64)), {}, False, 0)  # stands for a draw that was read ahead
 
 Finish = Callable[[TensorDict], Any]
 
@@ -52,6 +55,7 @@ class Pipeline:
 
     def after_fork(self) -> None:
         self._worker = ThreadPoolExecutor(1, "lerobot_rl-prefetch") if self._prefetch else None
+        self._read_ahead = ReadAhead()
         self.reread()
 
     def next(self, sampler: Sampler, count: int, finish: Finish, *, ahead: bool) -> Served:
@@ -59,7 +63,7 @@ class Pipeline:
         storage = self._storage
         if not (ahead and (self._worker or self._queue)):
             with storage.folder.lock:
-                columns, order = self._read(sampler, self._draw(sampler, count))
+                columns, order = self._read_now(sampler, count)
             return _serve(columns, order, finish)
 
         def prepare(order: Order) -> Served:
@@ -128,6 +132,21 @@ class Pipeline:
             return pick.pad or bool((pick.starts + (pick.length or 1) <= stops).all())
         return np.array_equal(stops, pick.limits)
 
+    def _read_now(self, sampler: Sampler, count: int) -> tuple[Columns | None, Order]:
+        reader = self._reader
+        if type(sampler) not in (UniformSampler, WindowSampler) or not (reader.follow() and reader.is_light):
+            return self._read(sampler, self._draw(sampler, count))
+        if columns := self._read_ahead.take(reader.reading, sampler, count, self._read_if_sound):
+            return columns, _UNIFORM
+        columns, order = self._read(sampler, self._draw(sampler, count))
+        assert columns
+        self._read_ahead.measure(columns)
+        return columns, order
+
+    def _read_if_sound(self, sampler: StepSampler, count: int) -> Columns | None:
+        columns, sound = self._gather(self._draw(sampler, count))
+        return columns if sound is None else None
+
     def _draw(self, sampler: Sampler, count: int) -> Order:
         storage = self._storage
         ranges = self._reader.follow()
@@ -185,7 +204,7 @@ class Pipeline:
         shape, oldest_read = columns[INDEX].shape, columns.pop(OLDEST_READ, order.pick.starts)
         for key, value in order.info.items():
             columns[key] = np.repeat(value[:, None], shape[1], axis=1) if value.ndim < len(shape) else value
-        oldest = self._storage.folder.latest().head.start
+        oldest = self._storage.folder.head.start
         if oldest == order.oldest:
             return columns, None
         sound = oldest_read >= oldest

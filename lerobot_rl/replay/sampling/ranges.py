@@ -35,6 +35,7 @@ class StepRanges:
         self._low = self._high = 0
         self._starts, self._stops, self._end_ranks = self._table
         self._offset: int | None = 0  # step minus rank, while there is no gap
+        self._size = self._alike = 0  # of the last run, and how many runs in a row up to it have that size
         self.first = self.end = 0
 
     @classmethod
@@ -73,7 +74,10 @@ class StepRanges:
     def steps(self, ranks: np.ndarray) -> np.ndarray:
         if self._offset is not None:
             return ranks + self._offset
-        run = self._end_ranks.searchsorted(ranks, "right")
+        if self._alike >= len(self._stops) - 1:  # as under a time limit; the first run may have lost its start
+            run = np.maximum((ranks - self._end_ranks[0]) // self._size + 1, 0)
+        else:
+            run = self._end_ranks.searchsorted(ranks, "right")
         return ranks + (self._stops[run] - self._end_ranks[run])
 
     def draw(self, fractions: np.ndarray) -> np.ndarray:
@@ -109,6 +113,11 @@ class StepRanges:
             self._table[:, : self._high] = live
         self._table[:, self._high : self._high + len(starts)] = starts, stops, self.end + np.cumsum(stops - starts)
         self._high += len(starts)
+        if len(sizes := stops - starts):
+            others = np.flatnonzero(sizes != sizes[-1])
+            continued = self._alike if sizes[-1] == self._size else 0
+            self._alike = len(sizes) - 1 - int(others[-1]) if len(others) else continued + len(sizes)
+            self._size = int(sizes[-1])
         self.end += int((stops - starts).sum())
 
     def _evict(self, start: int) -> None:

@@ -67,6 +67,14 @@ class StepSampler(SamplerBase):
                 steps, info = self.draw(batch_size)
         return torch.from_numpy(steps), {name: torch.from_numpy(value) for (name,), value in info.items()}
 
+    def skip(self, count: int) -> np.ndarray:
+        """Use up the random numbers of a uniform draw, and return them."""
+        return self._generator.random(count)
+
+    def rewind(self, count: int) -> None:
+        """Take back a uniform draw."""
+        self._generator.bit_generator.advance(-count)
+
     def can_sample(self, storage: EpisodeStorage, batch_size: int) -> bool:
         with storage.folder.lock:
             storage.refresh()

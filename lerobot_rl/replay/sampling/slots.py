@@ -2,12 +2,15 @@
 
 import numpy as np
 
-from lerobot_rl.episode import DONE, EPISODE, Columns
+from lerobot_rl.episode import DONE, EPISODE, Columns, Key
 from lerobot_rl.replay.disk.column import Entries
 from lerobot_rl.replay.disk.folder import Snapshot
+from lerobot_rl.replay.labels.columns import LabelledColumn
 
 Finals = tuple[tuple[np.ndarray, ...], np.ndarray]
 """Positions in a batch whose observation follows an episode's last step, and the final slots that hold those."""
+
+_FEW_ROWS = 256
 
 
 def by_sample(values: np.ndarray, like: np.ndarray) -> np.ndarray:
@@ -62,19 +65,27 @@ class Slots:
     def read_into(self, batch: Columns, entries: Entries) -> None:
         for key, column in entries:
             if column.name is None:
-                values = column.take(self._slots)
+                if isinstance(column, LabelledColumn) and self._rows is not None:
+                    values = column.of_rows(self._rows)
+                else:
+                    values = column.take(self._slots)
             else:
                 rows = self._take_rows() if self._rows is None else self._rows
-                # Short rows of numbers copy slowly, but `unpack` pays off only with the many steps of windows.
-                values = column.unpack(rows) if rows.ndim > 1 else rows[column.name].copy()
+                # Short rows of numbers copy slowly, but `unpack` pays off only with many of them.
+                values = column.unpack(rows) if rows.size > _FEW_ROWS else rows[column.name].copy()
             if self._finals:
                 values[self._finals[0]] = column.finals[self._finals[1]]  # type: ignore[index]
             batch[key] = values
 
-    def episodes(self) -> np.ndarray:
-        """The number of each step's episode."""
+    def stamps(self, key: Key) -> np.ndarray:
+        """Each step's `episode` or `frame_id`, as a view of its row."""
         rows = self._take_rows() if self._rows is None else self._rows
-        return rows[self._snapshot.columns[EPISODE].name]
+        return rows[self._snapshot.columns[key].name]
+
+    def last_of_windows(self) -> "Slots":
+        last = Slots(self._snapshot, self._steps[:, -1])
+        last._rows = None if self._rows is None else self._rows[:, -1]
+        return last
 
     def successors(self, where: np.ndarray | None = None) -> "Slots":
         """Where the observations after these steps are. Outside `where`, the steps' own."""
@@ -85,7 +96,7 @@ class Slots:
         if not len(ends[0]):
             return Slots(snapshot, steps)
         steps[ends] = self._steps[ends]  # the slot after an episode may lie past the end of the files
-        episodes = snapshot.episodes_numbered(self.episodes()[ends])
+        episodes = snapshot.episodes_numbered(self.stamps(EPISODE)[ends])
         return Slots(snapshot, steps, (ends, episodes["final_slot"]))
 
     def _take_rows(self) -> np.ndarray:

@@ -100,7 +100,7 @@ class VirtualBus:
                 stored |= {"id": 1, "baud_rate": next(iter(protocol.baud_rates.values()))}
             self.servos[joint] = VirtualServo(protocol, motor.id, motor.model, mount, stored)
         self.mechanism = self._make_mechanism()
-        self.time = self._brownout_ends = self._amperes = 0.0
+        self.time = self._accounted = self._brownout_ends = self._amperes = 0.0
         self._random = random.Random(seed)
         self._stream, self._held = bytearray(), b""
         self._wall_time = time.monotonic()
@@ -174,11 +174,13 @@ class VirtualBus:
         self.time += seconds
         for servo, angle in zip(servos, self.mechanism.angles.tolist(), strict=True):
             servo.sense(angle)
-        if seconds and not self.ideal:
+        # Over less time, a mechanism's own time step would look like a great speed.
+        if (elapsed := self.time - self._accounted) >= _TICK / 2 and not self.ideal:
+            self._accounted = self.time
             supply = _BROWNOUT_VOLTS if self.time < self._brownout_ends else self.volts
             for servo in servos:
                 servo.volts = max(supply - _SUPPLY_RESISTANCE * self._amperes, supply / 2)
-            self._amperes = sum(servo.run(seconds) for servo in servos)
+            self._amperes = sum(servo.run(elapsed) for servo in servos)
 
     def _serve(self) -> None:
         while not self._closing.is_set():

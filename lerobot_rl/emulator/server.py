@@ -25,6 +25,7 @@ from lerobot_rl.robot.servos.bus import Bus
 CAMERA_LATENCY, CAMERA_NOISE = 0.06, 2.0  # seconds, and levels of 255. Both are guesses.
 
 _TRAVEL = {"shoulder_pan": 1.9, "shoulder_lift": 1.7, "wrist_roll": 2.95}  # radians each way, without a scene
+_FALLEN = 0.5  # radians between the shoulder and its rest
 _OTHER_TRAVEL, _WIDE_OPEN = 1.6, 1.745
 
 
@@ -158,6 +159,8 @@ class Emulator(VirtualBus):
                     return {"limits": self._end_stops(), "rest": self._resting_pose()}
                 case "pose":
                     self._pose(client, **given)
+                case "pick_up":
+                    self._pick_up()
                 case "connect":
                     self.connect_only(**given)
                 case "place_cube" if self._scene:
@@ -184,6 +187,12 @@ class Emulator(VirtualBus):
             self._scene.held, self._hand = True, client
         else:
             self.mechanism.angles[:] = angles
+
+    def _pick_up(self) -> None:
+        """Fold an arm that has fallen, as a person would. From where it lies, the way home may be through the table."""
+        rest, limp = self._resting_pose(), not any(servo["torque"] for servo in self.servos.values())
+        if rest and limp and not self._scene.held and abs(self._scene.angles[1] - rest[1]) > _FALLEN:
+            self._scene.pose(np.array(rest))
 
     def _frame(self, camera: str) -> dict[str, Any]:
         if self._webcams is None:

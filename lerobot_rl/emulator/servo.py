@@ -75,6 +75,8 @@ class VirtualServo:
     def sense(self, angle: float) -> None:
         """Tell it where its joint is, in radians."""
         self._angle, self._encoder = angle, self._mount + round(angle * TICKS / math.tau)
+        if not self["torque"]:  # a hand may move it in no time, which is no speed of the motor's
+            self._earlier_angle = angle
         if self._turns is None:
             self._turns = self._encoder // TICKS
         position = self._encoder - TICKS * self._turns + self._protocol.offset_sign * self["homing_offset"]

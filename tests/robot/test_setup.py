@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import lerobot_rl as lr
@@ -17,9 +18,12 @@ from lerobot_rl.errors import ConfigError, LeRobotRLError, RobotError
 from lerobot_rl.robot.arm import Arm
 from lerobot_rl.robot.calibration import Scale, calibration_path, read_calibration, write_calibration
 from lerobot_rl.robot.cameras import Camera, Cameras
+from lerobot_rl.robot.emulator_client import EmulatorClient
 from lerobot_rl.robot.homing import measure
-from lerobot_rl.robot.kinds import ARMS
+from lerobot_rl.robot.ids import assign_id
+from lerobot_rl.robot.kinds import ARMS, ArmKind
 from lerobot_rl.robot.servos.bus import Bus
+from lerobot_rl.robot.units import calibrated_ends
 from lerobot_rl.robot.workspace import read_workspace, write_workspace
 from lerobot_rl.video import VideoWriter
 
@@ -83,6 +87,47 @@ def test_another_arms_calibration_is_refused_until_it_is_restored(rig, closing):
     assert main(arguments) == 1  # it would overwrite the file
     assert main([*arguments, "restore=true"]) == 0
     assert closing(Arm(**reach | {"port": fresh.port})).position == pytest.approx(np.zeros(6), abs=0.004)
+
+
+def test_an_so101s_wrist_roll_is_calibrated_between_its_stops_and_an_so100s_is_free(rig):
+    spans = [np.degrees(np.ptp(calibrated_ends(arm, rig(arm)[1]["calibration"])[4])) for arm in ("so101", "so100")]
+    assert spans == pytest.approx([338, 360], abs=0.2)
+
+
+def test_a_joint_that_was_swept_to_one_stop_only_gets_a_warning(closing, caplog):
+    emulator = closing(Emulator(scene=False, lockstep=True))
+    hand = closing(EmulatorClient.at(emulator.port))
+    sweep = hand.guide(np.array([[-1, -1, -1, -1, 0, 0], np.zeros(6), [1, 1, 1, 1, 2.9, 1]]))
+    measure(closing(Bus(emulator.port, SO101.protocol, timeout=0.2)), SO101, [], sweep)
+    assert re.findall(r"motor (\d) was held 83°", caplog.text) == ["5"] and len(caplog.records) == 1
+
+
+@pytest.mark.parametrize("arm", ["so101", "koch"])
+def test_servos_from_the_box_get_their_ids_one_at_a_time(closing, type_keys, capsys, arm):
+    emulator = closing(Emulator(arm, scene=False, lockstep=True, registers="factory", ids=False))
+    for joint in ("gripper", "shoulder_lift"):
+        type_keys("\n")
+        assert main(["ids", f"port={emulator.port}", f"arm={arm}", f"joint={joint}", "max_id=1", "timeout=0.04"]) == 0
+    assert "shoulder_lift had the id 1, and has 2." in capsys.readouterr().out
+    with Bus(emulator.port, ARMS[arm].protocol, timeout=0.2) as bus:  # their power has been off since
+        assert bus.sync_read([2, 6], "id") == [2, 6]
+
+
+@pytest.mark.parametrize(("ids", "cause"), [(True, "ids 1, 2, 3, 4, 5, 6"), (False, "Several servos .* have the id 1")])
+def test_no_id_is_given_while_the_arm_is_chained(closing, ids, cause):
+    emulator = closing(Emulator(scene=False, ideal=True, ids=ids))
+    with pytest.raises(RobotError, match=f"{cause}. Nothing was changed"):
+        assign_id(emulator.port, SO101, "gripper", max_id=1, timeout=0.04)
+    assert not any(servo.eeprom_writes for servo in emulator.servos.values())
+
+
+@pytest.mark.parametrize("joints", [3, 8])
+def test_a_kind_with_another_joint_count_needs_only_its_entry(robot, monkeypatch, joints):
+    motors = {f"axis_{number}": SO101.motors["elbow_flex"]._replace(id=10 + number) for number in range(joints)}
+    monkeypatch.setitem(ARMS, "other", ArmKind(SO101.protocol, motors, ("other",)))
+    _, env = robot("other", control="joints", max_steps=40)
+    episode = next(lr.rollout(env, lambda step: step.set("action", torch.full((joints,), 0.5))))
+    assert episode["next", "observation", "state"][-1] == pytest.approx([0.8] * (joints - 1) + [1.265], abs=0.02)
 
 
 def test_scan_tells_the_kind_of_servos(closing, capsys):

@@ -17,7 +17,7 @@ _MARGIN = 0.001  # metres outside the workspace that still count as inside
 _BACKLOG = 0.035  # metres of commanded motion that may wait for the speed limit
 _BLOCKED = 0.2  # seconds for which a joint must have stalled before that motion is given up
 _MOST_DROOP = 0.04  # metres
-_DROOP_MEMORY = 0.3  # seconds
+_DROOP_MEMORY = 0.1  # seconds
 
 
 def arm_kinematics(arm: str, model: PathLike | None, tool: str) -> Kinematics | None:

@@ -165,6 +165,8 @@ class RobotEnv(gymnasium.Env):
             arm = self._rig.arm or self._rig.connect(hold=True)
             self._rig.cameras.read()  # nothing moves unless they work
             if not arm.powered:
+                if self._rig.emulator:
+                    self._rig.emulator.ask("pick_up")
                 arm.power_on()
                 self._found, self._scene_is_back = arm.goal, False
             intermission = self._intermission()

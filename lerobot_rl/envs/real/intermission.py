@@ -14,7 +14,8 @@ from lerobot_rl.robot.metronome import Metronome
 from lerobot_rl.robot.prompts import until_enter
 
 IN_STEP = 0.3  # radians within which a follower is with its leader, and keeps up at full speed
-_FRESH = 0.3  # seconds for a follower to close its lag, and for the cameras to show the result
+_FRESH, _LONGEST_REFRESH = 0.3, 2.0  # seconds
+_STILL, _MOVING = 0.03, 0.1  # radians a second
 
 
 class Attendant(Protocol):
@@ -89,8 +90,16 @@ class Intermission:
         self._wait(lambda: self._arm.clock.monotonic() >= ends or bool(self._attendant and self._attendant.is_ready()))
 
     def refresh(self) -> None:
-        ends = self._arm.clock.monotonic() + _FRESH
-        self._wait(lambda: self._arm.clock.monotonic() >= ends, live=not self._controller.by_tool)
+        """Let the cameras show the scene as it now is, and the arm come to rest unless its leader keeps moving."""
+        arm, began, goal = self._arm, self._arm.clock.monotonic(), self._arm.goal
+
+        def is_fresh() -> bool:
+            nonlocal goal
+            is_led, goal = np.abs(arm.goal - goal).max() * self._fps > _MOVING, arm.goal
+            is_still = np.abs(arm.speed).max() < _STILL
+            return arm.clock.monotonic() - began >= (_FRESH if is_led or is_still else _LONGEST_REFRESH)
+
+        self._wait(is_fresh, live=not self._controller.by_tool)
 
     def _wait(self, is_done: Callable[[], bool], *, live: bool = True) -> None:
         beat = Metronome(self._fps, self._arm.clock)

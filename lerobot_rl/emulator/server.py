@@ -154,7 +154,7 @@ class Emulator(VirtualBus):
                 case "clock":
                     if self.lockstep:
                         self.run(check_number("seconds", given.get("seconds", 0), least=0))
-                    return {"lockstep": self.lockstep, "time": self.time}
+                    return {"lockstep": self.lockstep}
                 case "limits":
                     return {"limits": self._end_stops(), "rest": self._resting_pose()}
                 case "pose":

@@ -66,6 +66,8 @@ class VirtualServo:
 
     def __getitem__(self, name: str) -> int:
         register = self._protocol.registers[name]
+        if register.size == 1:  # as most are, and each tick reads dozens
+            return self._memory[register.address]
         return register.decode(self._memory[register.span])
 
     def __setitem__(self, name: str, value: int) -> None:

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _OVERTRAVEL = 0.1  # radians by which a limp joint may rest beyond its calibrated range
 _STILL = 0.1  # radians a second
+_TREMOR = 0.002  # radians, which is about a tick
 _LEAST_INTERVAL = 0.005  # seconds between two readings from which a speed is taken
 
 # A servo pushes in proportion to its goal's lead. These are an STS3215's at P = 16 and 5 V.
@@ -72,6 +73,7 @@ class Arm:
         self.limits = self._scale.limits
         self.lag, self._lead = _LAG, np.append(np.full(len(self._ids) - 1, _LEAD), _GRIP_LEAD)
         self.speed = self.stalled = np.zeros(len(self._ids))
+        self._goal_has_moved = np.zeros(len(self._ids), bool)
         self._earlier: tuple[float, np.ndarray] | None = None
 
         names = dict(zip(self._ids, self.kind.joints, strict=True))
@@ -164,16 +166,17 @@ class Arm:
         if goal.shape != self.position.shape or not np.isfinite(goal).all():
             raise SchemaError(f"A goal must be {len(self._ids)} finite angles, not {goal.tolist()}.")
         allowed = self.allowed(goal, max_step)
-        self.goal = goal.clip(np.minimum(allowed, self.goal), np.maximum(allowed, self.goal))
+        goal = goal.clip(np.minimum(allowed, self.goal), np.maximum(allowed, self.goal))
+        self.goal, self._goal_has_moved = goal, np.abs(goal - self.goal) > _TREMOR
         self.bus.sync_write("goal", self._goal_ticks())
         self.effort.watch_grip(self.goal[-1] - self.position[-1], self.speed[-1], self.clock.monotonic())
 
     def halt(self) -> None:
-        """Give up the way to the last goal. The gripper keeps what it holds."""
-        goal = self.read().copy()
-        if self.effort.is_gripping:
-            goal[-1] = self.goal[-1]
-        self.move(goal, np.full(len(goal), np.inf))
+        """Stop each joint that is under way where it is. One that only bears a load, or grips, keeps its goal."""
+        position = self.read()
+        under_way = self._goal_has_moved | (np.abs(self.speed) > _STILL) | (self.stalled > 0)
+        under_way[-1] = not self.effort.is_gripping
+        self.move(np.where(under_way, position, self.goal), np.full(len(position), np.inf))
 
     def release(self) -> None:
         """Turn all torque off. Where that cannot be confirmed it warns, so as not to hide the error that led here."""

@@ -40,7 +40,7 @@ class EmulatorClient:
     def __init__(self, port: str, connection: socket.socket) -> None:
         self._port, self._connection = port, connection
         self._stream = connection.makefile("rb")
-        self._asked = 0
+        self._asked, self._slept = 0, 0.0
 
     @classmethod
     def at(cls, port: str) -> Self | None:
@@ -73,9 +73,10 @@ class EmulatorClient:
         return self.ask("clock")["lockstep"]
 
     def monotonic(self) -> float:
-        return self.ask("clock")["time"]
+        return self._slept
 
     def sleep(self, seconds: float, /) -> None:
+        self._slept += seconds
         self.ask("clock", seconds=seconds)
 
     def guide(self, poses: Iterable[np.ndarray]) -> Iterator[None]:

@@ -6,19 +6,12 @@ import sys
 import warnings
 from pathlib import Path
 
-import numpy as np
-
 from lerobot_rl.errors import RobotError
-from lerobot_rl.robot.inputs import FIRST_PAD, Intent, Verdict
 
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "Using SDL2 binaries")
     import sdl2
 
-_DEAD_ZONE, _PULLED = 0.15, 0.6
-_STICKS = ("lefty", "leftx", "righty")  # for x, y and z; each reads negative toward ahead, left and up
-_TRIGGERS = {"righttrigger": True, "lefttrigger": False}
-_VERDICTS = {"y": Verdict.SUCCESS, "a": Verdict.FAILURE, "x": Verdict.RERECORD, "start": Verdict.STOP}
 _HINTS = {
     b"SDL_NO_SIGNAL_HANDLERS": b"1",
     b"SDL_JOYSTICK_ALLOW_BACKGROUND_EVENTS": b"1",
@@ -27,81 +20,54 @@ _HINTS = {
 }
 
 
-class Gamepad:
-    """`device` is a file in /dev/input, or SDL's number for the pad. Buttons are named as on an Xbox pad."""
-
-    help = (
-        "Gamepad: hold RB to take over; left stick moves, right stick up/down, RT grip, LT open; "
-        "Y success, A failure, X re-record, Start stop."
-    )
-    ready_key = "B"
+class Pad:
+    """`device` is a file in /dev/input, or SDL's number for the pad. Controls have SDL's names, as on an Xbox pad."""
 
     def __init__(self, device: str) -> None:
-        self._device, self._pad = device, None
-        self._pulled: set[str] = set()
+        self._device = device
         for name, value in _HINTS.items():
             sdl2.SDL_SetHint(name, value)
         if sdl2.SDL_InitSubSystem(sdl2.SDL_INIT_GAMECONTROLLER):
             raise RobotError(f"SDL cannot read gamepads here: {sdl2.SDL_GetError().decode()}")
-        self._open = True
         try:
             self._pad = _open(device)
-            self._refuse_if_deflected()
         except BaseException:
-            self.close()
+            sdl2.SDL_QuitSubSystem(sdl2.SDL_INIT_GAMECONTROLLER)
             raise
 
-    def update(self, intent: Intent) -> None:
-        for button in self._presses():
-            if button in _VERDICTS:
-                intent.judge(_VERDICTS[button])
-            elif button == "b":
-                intent.ready = True
-        if not sdl2.SDL_GameControllerGetAttached(self._pad):
-            raise RobotError(f"Lost the gamepad {self._device}. Check its cable or battery.")
-        pulled = {trigger for trigger in _TRIGGERS if self._axis(trigger) > _PULLED}
-        for trigger in pulled - self._pulled:
-            intent.grip = _TRIGGERS[trigger]
-        self._pulled = pulled
-        sticks = -np.array([self._axis(stick) for stick in _STICKS])
-        intent.move = np.sign(sticks) * ((np.abs(sticks) - _DEAD_ZONE) / (1 - _DEAD_ZONE)).clip(0, 1)
-        intent.engaged = bool(sdl2.SDL_GameControllerGetButton(self._pad, sdl2.SDL_CONTROLLER_BUTTON_RIGHTSHOULDER))
-
-    def close(self) -> None:
-        if self._open:
-            sdl2.SDL_GameControllerClose(self._pad)
-            sdl2.SDL_QuitSubSystem(sdl2.SDL_INIT_GAMECONTROLLER)
-            self._open, self._pad = False, None
-
-    def _axis(self, name: str) -> float:
-        axis = sdl2.SDL_GameControllerGetAxisFromString(name.encode())
-        return sdl2.SDL_GameControllerGetAxis(self._pad, axis) / 32767
-
-    def _presses(self) -> list[str]:
-        """Since the last call, however short they were. This also brings the axes up to date."""
+    def poll(self) -> list[str]:
+        """Bring `axis` and `is_held` up to date. Returns the buttons pressed since the last call, however briefly."""
         ours = sdl2.SDL_JoystickInstanceID(sdl2.SDL_GameControllerGetJoystick(self._pad))
         event, presses = sdl2.SDL_Event(), []
         while sdl2.SDL_PollEvent(ctypes.byref(event)):
             if event.type == sdl2.SDL_CONTROLLERBUTTONDOWN and event.cbutton.which == ours:
                 presses.append(sdl2.SDL_GameControllerGetStringForButton(event.cbutton.button).decode())
+        if not sdl2.SDL_GameControllerGetAttached(self._pad):
+            raise RobotError(f"Lost the gamepad {self._device}. Check its cable or battery.")
         return presses
 
-    def _refuse_if_deflected(self) -> None:
-        self._presses()
-        for name, most in (dict.fromkeys(_STICKS, _DEAD_ZONE) | dict.fromkeys(_TRIGGERS, _PULLED)).items():
-            if (deflection := abs(self._axis(name))) > most:
-                raise RobotError(
-                    f"The gamepad {self._device} starts with '{name}' at {deflection:.0%}, which would move the arm. "
-                    "Let go of it. If nobody is touching it, it drifts, or needs a mapping in SDL_GAMECONTROLLERCONFIG."
-                )
+    def axis(self, name: str) -> float:
+        """Within ±1 for a stick, and from 0 to 1 for a trigger."""
+        axis = sdl2.SDL_GameControllerGetAxisFromString(name.encode())
+        return sdl2.SDL_GameControllerGetAxis(self._pad, axis) / 32767
+
+    def is_held(self, name: str) -> bool:
+        button = sdl2.SDL_GameControllerGetButtonFromString(name.encode())
+        return bool(sdl2.SDL_GameControllerGetButton(self._pad, button))
+
+    def close(self) -> None:
+        if self._pad:
+            sdl2.SDL_GameControllerClose(self._pad)
+            sdl2.SDL_QuitSubSystem(sdl2.SDL_INIT_GAMECONTROLLER)
+            self._pad = None
 
 
 def _open(device: str) -> object:
     pads = range(sdl2.SDL_NumJoysticks())
     if device.isdecimal():
         matches = [number for number in pads if number == int(device)]
-    elif sys.platform != "linux" and device == FIRST_PAD:
-        matches = list(pads[:1])
+    elif sys.platform != "linux" and device.startswith("/dev/input/js"):
+        matches = [number for number in pads if device == f"/dev/input/js{number}"]
     else:
         files = _event_files(device)
         matches = [number for number in pads if os.fsdecode(sdl2.SDL_JoystickPathForIndex(number) or b"") in files]

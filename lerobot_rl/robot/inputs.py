@@ -1,4 +1,4 @@
-"""The few things that an operator can ask for, and a terminal's keyboard as one way to ask."""
+"""A terminal's keyboard and a gamepad, as the few things that an operator can ask for."""
 
 import contextlib
 import dataclasses
@@ -14,8 +14,6 @@ from typing import Any
 import numpy as np
 
 from lerobot_rl.errors import RobotError
-
-FIRST_PAD = "/dev/input/js0"
 
 
 class Verdict(enum.StrEnum):
@@ -100,3 +98,49 @@ class Keyboard:
             with contextlib.suppress(termios.error):
                 termios.tcsetattr(self._terminal, termios.TCSAFLUSH, self._settings)
             self._settings = None
+
+
+_DEAD_ZONE, _PULLED = 0.15, 0.6
+_STICKS = ("lefty", "leftx", "righty")  # for x, y and z; each reads negative toward ahead, left and up
+_TRIGGERS = {"righttrigger": True, "lefttrigger": False}
+_BUTTONS = {"y": Verdict.SUCCESS, "a": Verdict.FAILURE, "x": Verdict.RERECORD, "start": Verdict.STOP}
+
+
+class Gamepad:
+    """Any pad that SDL has a mapping for. One that starts deflected is refused."""
+
+    help = (
+        "Gamepad: hold RB to take over; left stick moves, right stick up/down, RT grip, LT open; "
+        "Y success, A failure, X re-record, Start stop."
+    )
+    ready_key = "B"
+
+    def __init__(self, device: str) -> None:
+        from lerobot_rl.robot.gamepad import Pad  # which loads SDL
+
+        self._pad, self._pulled = Pad(device), set[str]()
+        self._pad.poll()
+        for name, most in (dict.fromkeys(_STICKS, _DEAD_ZONE) | dict.fromkeys(_TRIGGERS, _PULLED)).items():
+            if (deflection := abs(self._pad.axis(name))) > most:
+                self.close()
+                raise RobotError(
+                    f"The gamepad {device} starts with '{name}' at {deflection:.0%}, which would move the arm. Let go "
+                    "of it. If nobody is touching it, it drifts, or needs a mapping in SDL_GAMECONTROLLERCONFIG."
+                )
+
+    def update(self, intent: Intent) -> None:
+        for button in self._pad.poll():
+            if button in _BUTTONS:
+                intent.judge(_BUTTONS[button])
+            elif button == "b":
+                intent.ready = True
+        pulled = {trigger for trigger in _TRIGGERS if self._pad.axis(trigger) > _PULLED}
+        for trigger in pulled - self._pulled:
+            intent.grip = _TRIGGERS[trigger]
+        self._pulled = pulled
+        sticks = -np.array([self._pad.axis(stick) for stick in _STICKS])
+        intent.move = np.sign(sticks) * ((np.abs(sticks) - _DEAD_ZONE) / (1 - _DEAD_ZONE)).clip(0, 1)
+        intent.engaged = self._pad.is_held("rightshoulder")
+
+    def close(self) -> None:
+        self._pad.close()

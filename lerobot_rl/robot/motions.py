@@ -14,6 +14,8 @@ _GRIPPER_PACE = 6  # times the others' speed limit; a grasp must not take second
 _PATIENCE = 3.0  # seconds for which a glide may be held up, or a fading arm may go on sinking
 _STILL = 0.004  # radians that a joint at rest may seem to move in `_GLANCE`
 _GLANCE = 0.1  # seconds
+_SINKING = 0.15  # radians a second, above which a fade waits for the arm
+_FADE_STRETCH = 3  # the most times its length that such waiting can make a fade
 _BEARING = 0.6  # the share of a servo's effort from which a fade starts, which is more than the leash allows at rest
 
 
@@ -64,12 +66,16 @@ def fade(arm: Arm, seconds: float) -> None:
     heard = signals.received()
     try:
         arm.halt()
-        for left in np.linspace(1, 0, round(seconds * _FPS)):
-            if signals.received() > heard:
-                return
+        left, steps = 1.0, round(seconds * _FPS)
+        for _ in range(_FADE_STRETCH * steps):
+            if signals.received() > heard or left == 0:
+                break
+            if np.abs(arm.speed[:-1]).max() < _SINKING:
+                left = max(left - 1 / steps, 0)
             arm.effort.limit(_BEARING * left**2)  # slowest at the end, where the arm's weight takes over
             arm.clock.sleep(1 / _FPS)
             arm.read()
+        arm.effort.limit(0)
         for _ in range(round(_PATIENCE / _GLANCE)):
             if signals.received() > heard or _is_still(arm):
                 return

@@ -83,6 +83,17 @@ def test_ctrl_c_stops_the_motion_and_lets_the_arm_down_gently(arm_env, handled):
     assert log.fastest_fall() < 0.1  # m/s
 
 
+def test_a_halt_leaves_the_joints_that_only_bear_a_load_as_they_are(arm_env):
+    _, env = arm_env(scene=True, control="joints", reset_speed=3, hold=True)
+    env.reset()
+    for _ in range(3):
+        env.step(np.array([1.0, 0, 0, 0, 0, 0]))
+    goal = env.arm.goal
+    env.arm.halt()
+    assert goal[0] - env.arm.goal[0] > 0.05 and env.arm.position[1] - goal[1] > 0.05
+    assert env.arm.goal[1:3] == pytest.approx(goal[1:3])
+
+
 def test_a_fault_cuts_the_torque_at_once_and_the_arm_falls(arm_env):
     emulator, env = arm_env(scene=True, reset_speed=3)
     env.reset()

@@ -5,8 +5,8 @@ import torch
 
 import lerobot_rl as lr
 from lerobot_rl.errors import RobotError
-from lerobot_rl.robot.gamepad import Gamepad, sdl2
-from lerobot_rl.robot.inputs import Intent, Verdict
+from lerobot_rl.robot.gamepad import sdl2
+from lerobot_rl.robot.inputs import Gamepad, Intent, Verdict
 
 USB = "a:b0,b:b1,x:b2,y:b3,start:b7,rightshoulder:b5,leftx:a0,lefty:a1,lefttrigger:a2,righty:a4,righttrigger:a5"
 BLUETOOTH = "a:b0,b:b1,x:b3,y:b4,start:b11,rightshoulder:b7,leftx:a0,lefty:a1,righty:a3,righttrigger:a4,lefttrigger:a5"

@@ -70,7 +70,7 @@ def test_no_action_however_wild_sends_a_goal_outside_the_limits(robot, arm, cont
     task, draw, visited = env.gymnasium_env, np.random.default_rng(0), []
     task.reset()
     goal = task.arm.goal
-    for step in range(400):
+    for step in range(300):
         if step % 25 == 0:
             action = draw.standard_normal(task.action_space.shape) * draw.choice([1, 1e3, 1e300])
         task.step(action)

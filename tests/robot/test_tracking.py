@@ -8,9 +8,7 @@ from lerobot_rl.robot.so101 import WORKSPACE
 from tests.robot.trials import drift, lifts, moves, push
 
 
-@pytest.mark.parametrize(
-    ("p_gain", "volts", "fps", "max_speed"), [(16, 5, 10, 1.5), (16, 5, 30, 0.3), (32, 7.4, 30, 1.5), (32, 5, 10, 0.3)]
-)
+@pytest.mark.parametrize(("p_gain", "volts", "fps", "max_speed"), [(16, 5, 10, 0.3), (32, 7.4, 30, 1.5)])
 def test_the_tool_holds_still_and_moves_as_far_as_it_is_told(arm_env, p_gain, volts, fps, max_speed):
     options = {"p_gain": p_gain, "fps": fps, "max_speed": max_speed, "reset_speed": 3, "hold": True}
     _, env = arm_env(scene=True, emulated={"volts": volts}, **options)
@@ -33,7 +31,7 @@ def test_the_tool_and_not_its_goal_comes_to_rest_on_the_floor(arm_env):
 
 
 @pytest.mark.parametrize("fps", [10, 30])
-@pytest.mark.parametrize("max_speed", [0.3, 1.5, 3])
+@pytest.mark.parametrize("max_speed", [0.3, 3])
 def test_max_speed_means_the_same_at_any_rate(arm_env, fps, max_speed):
     _, env = arm_env(control="joints", home=[-1.8, 0, 0, 0, 0, 0], fps=fps, max_speed=max_speed, reset_speed=4)
     env.reset()

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from lerobot_rl.envs.real.env import RobotEnv
 from lerobot_rl.envs.teleop.person import Device, Grace, Person
 from lerobot_rl.errors import ConfigError, check_number
-from lerobot_rl.robot.inputs import FIRST_PAD, Keyboard
+from lerobot_rl.robot.inputs import Gamepad, Keyboard
 
 
 class _Nudging(Person):
@@ -53,11 +53,9 @@ class GamepadTeleop(_Nudging):
     def __init__(
         self,
         *,
-        device: Annotated[str, "its file, or SDL's number for it"] = FIRST_PAD,
+        device: Annotated[str, "its file, or SDL's number for it"] = "/dev/input/js0",
         speed: Annotated[float, "of the largest move"] = 1.0,
         drive: bool = False,
         grace: Grace = 1.0,
     ) -> None:
-        from lerobot_rl.robot.gamepad import Gamepad  # which loads SDL
-
         super().__init__(Gamepad(str(device)), speed, drive, grace)

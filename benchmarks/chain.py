@@ -1,4 +1,4 @@
-"""The whole chain against the emulated arm: cameras, a learned reward, takeovers, an actor and a learner.
+"""The whole chain against the ideal emulated arm: cameras, a learned reward, takeovers, an actor and a learner.
 
     python benchmarks/chain.py [classifier] [arm] [--folder runs/benchmarks]
 
@@ -25,7 +25,7 @@ def classifier(folder):
 
 
 def arm(folder):
-    with subprocess.Popen([COMMAND, "emulate"], stdout=subprocess.PIPE, text=True) as emulator:
+    with subprocess.Popen([COMMAND, "emulate", "ideal=true"], stdout=subprocess.PIPE, text=True) as emulator:
         try:
             port, calibration = emulator.stdout.readline().split()[-1], folder / "arm.json"
             calibrating = [COMMAND, "calibrate", f"port={port}", f"calibration={calibration}"]

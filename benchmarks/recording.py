@@ -36,7 +36,9 @@ def as_camera(video, path):
 @contextlib.contextmanager
 def emulated_arm(folder):
     """In a process of its own, as a real arm takes none of ours."""
-    code = "from lerobot_rl.emulator.server import Emulator; import sys\nwith Emulator(scene=False) as arm:\n"
+    code = (
+        "from lerobot_rl.emulator.server import Emulator; import sys\nwith Emulator(scene=False, ideal=True) as arm:\n"
+    )
     code += " arm.calibrate(sys.argv[1]); print(arm.port, flush=True); sys.stdin.read()"
     command = [sys.executable, "-c", code, calibration := str(folder / "arm.json")]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:

@@ -115,7 +115,7 @@ def cycle(cycles=2000):
 
 def rate(episodes=6, steps=300):
     """The whole loop at 30 Hz: two videos, six motors, kinematics, a policy with a CNN, and a buffer on disk."""
-    with tempfile.TemporaryDirectory() as scratch, emulator() as port:
+    with tempfile.TemporaryDirectory() as scratch, emulator("ideal=true") as port:
         video, calibration = Path(scratch, "clip.mp4"), f"{scratch}/arm.json"
         pattern = ["-f", "lavfi", "-i", "testsrc2=size=640x480:rate=30:duration=10", "-pix_fmt", "yuv420p"]
         subprocess.run([imageio_ffmpeg.get_ffmpeg_exe(), "-loglevel", "error", *pattern, video], check=True)

@@ -41,7 +41,7 @@ class LiveScene(SO101Lift):
         self._arm = slice(0, stride * len(names))
         self._play = np.zeros(len(names)) if ideal else self.data.qpos[self._arm][1::2]
         self.limits = self.model.jnt_range[self._gears]
-        self.place_cube(0)
+        self.place_cube()
 
     @property
     def angles(self) -> np.ndarray:
@@ -63,7 +63,7 @@ class LiveScene(SO101Lift):
                 self._follow_registers()
             mujoco.mj_step(self.model, self.data, nstep=int(substeps))
 
-    def place_cube(self, seed: int) -> None:
+    def place_cube(self, seed: int = 0) -> None:
         cube = self.data.joint("cube")
         cube.qpos[:] = *np.random.default_rng(seed).uniform(*CUBE_PATCH), CUBE_SIZE / 2, 1, 0, 0, 0
         cube.qvel[:] = 0

@@ -2,6 +2,8 @@
 
 import contextlib
 import signal
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -136,6 +138,16 @@ def test_a_policys_exception_does_not_send_the_arm_to_rest(arm_env):
     with pytest.raises(ZeroDivisionError), contextlib.closing(env):
         _ = 1 / 0
     assert emulator.mechanism.angles == pytest.approx(start, abs=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ending", "shoulder"), [("pass", -1.7), ("1 / 0", 0)])
+def test_a_program_that_never_closes_its_env_goes_to_rest_unless_it_crashed(rig, ending, shoulder):
+    emulator, reach = rig()
+    code = f"import lerobot_rl as lr; env = lr.make_env('robot', control='joints', **{reach}); env.reset(); {ending}"
+    subprocess.run([sys.executable, "-c", code], capture_output=True)
+    assert emulator.mechanism.angles[[1, 5]] == pytest.approx([shoulder, 0.7], abs=0.02)
+    assert not any(servo["torque"] for servo in emulator.servos.values())
 
 
 def test_a_signal_during_the_reset_ends_the_glide_and_records_nothing(robot):

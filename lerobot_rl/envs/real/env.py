@@ -5,6 +5,7 @@ import functools
 import logging
 import math
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
@@ -220,7 +221,7 @@ class RobotEnv(gymnasium.Env):
             self._failure = None
         if self._hold or not (self._rig.arm and self._rig.arm.powered):
             self._rig.disconnect(hold=self._hold)
-        elif signals.received() or sys.exception():
+        elif signals.received() or _is_failing():
             self._rig.abandon()
         else:
             self._rig.finish(self._go_to_rest)
@@ -299,3 +300,8 @@ class RobotEnv(gymnasium.Env):
                 info["success"] = scene["lifted"]
         self._frames = self._rig.cameras.read()
         return {"state": np.concatenate(parts, dtype=np.float32)} | self._frames, info
+
+
+def _is_failing() -> bool:
+    """Whether an exception is on its way up, or has ended the program whose exit is now closing the env."""
+    return sys.exception() is not None or (hasattr(sys, "last_value") and not threading.main_thread().is_alive())

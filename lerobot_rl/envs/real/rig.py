@@ -76,6 +76,8 @@ class Rig:
         try:
             yield
         except (KeyboardInterrupt, SystemExit, motions.Blocked):
+            if self.arm and not self.arm.powered:  # another rig may have left it holding
+                self.arm.release()
             self.abandon()
             raise
         except BaseException:

@@ -40,6 +40,7 @@ class Person:
         self._robot: RobotEnv | None = None
         self._intent = Intent()
         self._episodes = 0
+        self._judging = False
 
     def begin(self) -> None:
         self._device.update(self._intent)
@@ -62,7 +63,7 @@ class Person:
     def invite(self, seconds: float | None) -> None:
         key = self._device.ready_key
         until = f"then press {key}" if seconds is None else f"within {seconds:g} s ({key} goes on sooner)"
-        judging = " You can still judge or re-record the last take." if self._episodes else ""
+        judging = " You can still judge or re-record the last take." if self._judging else ""
         _say(f"Put the scene back, {until}.{judging}")
 
     def starting_pose(self) -> np.ndarray | None:
@@ -88,8 +89,9 @@ class Person:
     def _wait_for_last_word(self, grace: float) -> None:
         intent = self._intent
         if self._robot:
-            intent.ready = False
+            intent.ready, self._judging = False, True
             self._robot.pause_early(grace)
+            self._judging = False
             return
         deadline = time.monotonic() + grace
         while not (intent.verdict or intent.stop) and time.monotonic() < deadline:

@@ -26,7 +26,8 @@ class Dynamixel(Protocol):
     table_size = 147
     offset_sign = 1
     baud_rates = {57_600: 1, 1_000_000: 3, 115_200: 2}  # noqa: RUF012
-    effort, grip_effort = ("goal_pwm", 885), ("goal_current", 1750)
+    effort = "goal_pwm", 885
+    grip_effort = "goal_current", 500, 350  # milliamperes, of the 1,750 with which it starts
     models = {1060: "XL430-W250", 1190: "XL330-M077", 1200: "XL330-M288"}  # noqa: RUF012
     alarms = {  # noqa: RUF012
         0: "a supply voltage out of range",

@@ -12,7 +12,8 @@ class Feetech(Protocol):
     table_size = 71
     offset_sign = -1
     baud_rates = {1_000_000: 0, 500_000: 1, 115_200: 4, 57_600: 6}  # noqa: RUF012
-    effort = grip_effort = "torque_limit", 1000
+    effort = "torque_limit", 1000
+    grip_effort = "torque_limit", 500, 200  # LeRobot's settings trip a gripper that stays above 250 for two seconds
     models = {777: "STS3215"}  # noqa: RUF012
     alarms = {  # noqa: RUF012
         0: "a supply voltage out of range",

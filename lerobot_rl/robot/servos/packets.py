@@ -82,8 +82,8 @@ class Protocol(abc.ABC):
     """What the `baud_rate` register holds for each rate. The factory's comes first."""
     effort: ClassVar[tuple[str, int]]
     """The register that limits how hard a servo pushes, and its full value."""
-    grip_effort: ClassVar[tuple[str, int]]
-    """The same, for a gripper."""
+    grip_effort: ClassVar[tuple[str, int, int]]
+    """The register that limits a gripper, and its values for moving and for holding something."""
 
     @abc.abstractmethod
     def frame(self, packet: Packet) -> bytes: ...

@@ -20,6 +20,9 @@ PathLike = str | os.PathLike[str]
 
 _LARGE_JOB_BYTES = 100_000_000
 
+unsynced: set[Path] = set()
+"""Temporary folders, in which nothing has to outlast a power loss."""
+
 
 @contextlib.contextmanager
 def disk_errors(action: str) -> Iterator[None]:
@@ -75,8 +78,14 @@ def sync(descriptor: int) -> None:
         os.fdatasync(descriptor)
 
 
+def needs_syncs(path: Path) -> bool:
+    return not unsynced or unsynced.isdisjoint((path, *path.parents))
+
+
 def sync_path(path: Path) -> None:
     """Sync a file, or a folder's list of names."""
+    if not needs_syncs(path):
+        return
     descriptor = os.open(path, os.O_RDONLY)
     try:
         sync(descriptor)

@@ -147,6 +147,7 @@ class StorageBase(TensorStorage):
 
     def __init__(self, capacity: int) -> None:
         super().__init__(None, capacity)
+        self.initialized = True  # or a multi-process collector would write made-up steps, and then empty the buffer
 
     def attach(self, buffer: Any) -> None:
         """TorchRL keeps a storage's buffers alive to tell them of writes. Ours follow the folder instead."""

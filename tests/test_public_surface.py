@@ -19,7 +19,9 @@ from lerobot_rl.replay.sampling.options import SampleOptions
 from tests.commands import options_class
 
 RECORD = Path(__file__).with_name("public_surface.txt")
-SAMPLER = "bind restart draw sample can_sample state_dict load_state_dict dumps loads ran_out drops_short_batches"
+SAMPLER = (
+    "bind reseed restart draw sample can_sample state_dict load_state_dict dumps loads ran_out drops_short_batches"
+)
 INTERNAL = {name: SAMPLER.split() for name in ("EpochSampler", "PrioritizedSampler", "UniformSampler", "WindowSampler")}
 INTERNAL |= {"RandomShift": ["forward", "get_extra_state", "set_extra_state"]}
 RETURNED = {
@@ -34,10 +36,16 @@ def signature(name, member):
     return f"{name}{inspect.Signature([p for p in parameters if p.name != 'self'])}"
 
 
+def own_members(kind):
+    """The buffer is one class in three files."""
+    parts = kind.__mro__[:3] if kind is lr.ExperienceReplay else [kind]
+    return {name: member for part in parts for name, member in vars(part).items()}
+
+
 def library():
     for name in sorted(set(lr.__all__) - {"LeRobotRLError"}):
         yield signature(name, value := getattr(lr, name))
-        for method, member in sorted(vars(value).items()) if inspect.isclass(value) else ():
+        for method, member in sorted(own_members(value).items()) if inspect.isclass(value) else ():
             hidden = method.startswith("_") or method in INTERNAL.get(name, ())
             if not hidden and (callable(member) or isinstance(member, property)):
                 yield signature(f"{name}.{method}", member)

@@ -20,6 +20,7 @@ COMMANDS = {
     "actor": "run a learner's policy on a robot or a simulator, and send the episodes back",
     "classifier": "train a reward classifier on recorded episodes",
     "inspect": "show what is in a dataset, and what is wrong with it",
+    "edit": "mark episodes as successes or failures, drop, trim or retitle them; or undo that",
     "convert": "turn datasets into a buffer, an xArm pickle or a LeRobotDataset",
     "repair": "copy the sound episodes out of a damaged buffer",
     "scan": "list the serial ports, or the servos on one",

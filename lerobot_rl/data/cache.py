@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +24,10 @@ from lerobot_rl.replay.copying.backup import record_files
 from lerobot_rl.replay.disk import commit
 from lerobot_rl.replay.disk.folder import BufferFolder
 from lerobot_rl.replay.disk.layout import UNLIMITED
+from lerobot_rl.replay.labels.imports import UNMATCHED, ImportLink, SourceEdits
 from lerobot_rl.replay.writer import EpisodeWriter
+
+log = logging.getLogger(__name__)
 
 RULES_VERSION = 4
 """Raise this when a change to the import's rules would give other episodes, so that caches are rebuilt."""
@@ -32,22 +36,41 @@ _LARGE_STEP = 2048  # bytes; data with smaller steps is not worth the pass that 
 
 
 def cached_buffer(parts: Sequence[Path], options: ImportOptions, root: Path) -> Path:
-    """The folder under `root` that holds these parts, converted now unless an exact conversion is there."""
+    """The folder under `root` that holds these parts and their edits, converted now unless that has been done."""
     recipe = [[str(part) for part in parts], list(map(registered_reader, parts)), dataclasses.asdict(options)]
     label = (parts[0] if len(parts) == 1 else parts[0].parent).stem[:40].lstrip(".")
     folder = root / f"{label}-{_digest(recipe)[:12]}"
     stamp = _fingerprint(parts, root)
-    if _is_current(folder, stamp):
-        return folder
-    with durable.exclusive(root / f".{folder.name}.lock"):
-        if _is_current(folder, stamp):  # another process converted it while this one waited
-            return folder
-        durable.remove_drafts(folder)
-        with durable.atomic_path(folder, replace=True) as draft:
-            write_buffer(read_episodes(parts, options), draft, label, {"source": stamp})
-            if _fingerprint(parts, root) != stamp:
-                raise DatasetError(f"{parts[0]} changed while it was being read. Try again once it is complete.")
+    refusal = _why_not_editable(parts, options)
+    edits = SourceEdits(parts) if refusal else None  # else they are laid over the finished cache
+    stamps = {"source": stamp} | ({"edits": edits.digest} if edits else {})
+    is_new = False
+    if not _is_current(folder, stamps):
+        with durable.exclusive(root / f".{folder.name}.lock"):
+            if is_new := not _is_current(folder, stamps):  # else another process converted it while this one waited
+                durable.remove_drafts(folder)
+                with durable.atomic_path(folder, replace=True) as draft:
+                    importer = read_episodes(parts, options)
+                    importer.edits = edits
+                    write_buffer(importer, draft, label, stamps)
+                    ImportLink.write(BufferFolder(draft), parts, importer.numbers, refusal)
+                    if _fingerprint(parts, root) != stamp:
+                        raise DatasetError(
+                            f"{parts[0]} changed while it was being read. Try again once it is complete."
+                        )
+    unmatched = link.catch_up() if (link := ImportLink.of(BufferFolder(folder))) else 0
+    if unmatched and is_new and options.episodes is None and not options.drop:
+        log.warning("%s: %s %s.", label, f"{unmatched:,}", UNMATCHED)
     return folder
+
+
+def _why_not_editable(parts: Sequence[Path], options: ImportOptions) -> str | None:
+    """Such a cache has its source's edits built in, and is made again when those change."""
+    if buffers := [part for part in parts if is_buffer(part) and not registered_reader(part)]:
+        return f"it is a copy of {buffers[0]}. Edit that buffer, and load this again"
+    if options.fps:
+        return "its steps may not be its source's. Edit the dataset as it loads without fps=, and load this again"
+    return None
 
 
 def write_buffer(importer: Importer, draft: Path, label: str, metadata: dict[str, Any]) -> None:
@@ -135,9 +158,10 @@ def _in_cache(file: Path, cache: Path) -> bool:
     return file.is_relative_to(cache) and bool(re.search(r"-[0-9a-f]{12}\b", str(file.relative_to(cache))))
 
 
-def _is_current(folder: Path, stamp: str) -> bool:
+def _is_current(folder: Path, stamps: dict[str, str]) -> bool:
     try:
-        return BufferFolder(folder).metadata.get("source") == stamp
+        metadata = BufferFolder(folder).metadata
+        return all(metadata.get(name) == stamps.get(name) for name in ("source", "edits"))
     except StorageError:  # missing or damaged; either way it is made again
         return False
 

@@ -25,6 +25,15 @@ def load_dataset(
     It is converted once, into a cache under `root`; one of our own buffers is opened where it is. A list is merged.
     `options` are those of the import (`keys`, `cameras`, `episodes`, …) and of sampling (`batch_size`, `sampler`, …).
     """
+    dataset = open_dataset(path, root, sha256, **options)
+    if len(dataset) and not dataset.has_rewards:
+        log.warning("%s has no rewards, so it serves imitation only. final_reward=1 rewards each last step.", path)
+    return dataset
+
+
+def open_dataset(
+    path: PathLike | Sequence[PathLike], root: PathLike | None = None, sha256: str | None = None, **options: Any
+) -> ExperienceReplay:
     check_known(options, IMPORT_OPTIONS | SampleOptions.__annotations__.keys())
     sampling = cast(SampleOptions, {name: value for name, value in options.items() if name not in IMPORT_OPTIONS})
     check_options(sampling)
@@ -32,7 +41,4 @@ def load_dataset(
     parts = locate(path, root, sha256)
     in_place = len(parts) == 1 and is_buffer(parts[0]) and importing == ImportOptions()
     folder: Path = parts[0] if in_place else cached_buffer(parts, importing, cache_root(root))
-    dataset = ExperienceReplay(folder, read_only=True, **sampling)
-    if len(dataset) and not dataset.has_rewards:
-        log.warning("%s has no rewards, so it serves imitation only. final_reward=1 rewards each last step.", path)
-    return dataset
+    return ExperienceReplay(folder, read_only=True, **sampling)

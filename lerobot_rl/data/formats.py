@@ -14,6 +14,7 @@ from lerobot_rl.data.recording import Recording, check_is_data, flatten, natural
 from lerobot_rl.data.rules.importer import Importer, naming
 from lerobot_rl.errors import DatasetError
 from lerobot_rl.replay.disk.folder import MANIFEST
+from lerobot_rl.replay.labels.imports import SourceEdits
 
 SUFFIXES = {".pkl", ".pickle", ".p", ".gz", ".pt", ".pth", ".npz", ".npy", ".h5", ".hdf5", ".hdf"}
 
@@ -85,7 +86,7 @@ def _is_memmap(path: Path) -> bool:
 
 
 def read_episodes(parts: Sequence[Path], options: ImportOptions, *, lenient: bool = False) -> Importer:
-    """The episodes of all parts, one after another."""
+    """The episodes of all parts, one after another, as they have been edited."""
     report, passes = Report(), 0
     loaded: dict[Path, Iterable[Recording]] = {}
 
@@ -105,7 +106,9 @@ def read_episodes(parts: Sequence[Path], options: ImportOptions, *, lenient: boo
                     notes.expected_steps = None  # a reader knows only its own
                 yield recording if len(parts) == 1 else dataclasses.replace(recording, number=None)
 
-    return Importer(recordings, options, report, lenient=lenient)
+    importer = Importer(recordings, options, report, lenient=lenient)
+    importer.edits = SourceEdits(parts)
+    return importer
 
 
 def _read(path: Path, options: ImportOptions, report: Report) -> Iterable[Recording]:

@@ -3,31 +3,27 @@
 import logging
 import numbers
 import threading
-import weakref
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, Unpack
 
+import cloudpickle
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.data import replay_buffers as stock
-from torchrl.envs import Transform
+from torchrl.envs import Compose, Transform
 
+from lerobot_rl import durable
 from lerobot_rl.durable import PathLike
-from lerobot_rl.episode import REWARD, Key, Schema, as_key
-from lerobot_rl.errors import ConfigError, SchemaError, StorageError, check_count, suggestion
+from lerobot_rl.episode import Key, as_key
+from lerobot_rl.errors import ConfigError, EmptyBufferError, SchemaError, StorageError, check_count
 from lerobot_rl.frames.resize import Framing
-from lerobot_rl.given import Given, Task, as_task
-from lerobot_rl.replay.derived.column import Compute, DerivedColumn
+from lerobot_rl.given import Task
 from lerobot_rl.replay.derived.served import ServedColumns
-from lerobot_rl.replay.disk import commit
+from lerobot_rl.replay.disk import commit, temporary
 from lerobot_rl.replay.disk.folder import MANIFEST, BufferFolder
-from lerobot_rl.replay.disk.lock import after_write
-from lerobot_rl.replay.disk.verify import damaged_episodes
 from lerobot_rl.replay.filters import AnyFilter, BySplit, ByTask, Filter, filter_of
-from lerobot_rl.replay.labels import editing
-from lerobot_rl.replay.labels.requests import Request, episode_numbers
 from lerobot_rl.replay.sampling import sampler_state
 from lerobot_rl.replay.sampling.gather import MASK
 from lerobot_rl.replay.sampling.one_key import steps_with_key
@@ -35,22 +31,31 @@ from lerobot_rl.replay.sampling.options import SampleOptions, check_options, gat
 from lerobot_rl.replay.sampling.pipeline import Pipeline
 from lerobot_rl.replay.sampling.prioritized import PrioritizedSampler
 from lerobot_rl.replay.sampling.samplers import StepSampler, UniformSampler
-from lerobot_rl.replay.sampling.transforms import apply_transforms, check_seed, check_transform, fresh_seed
-from lerobot_rl.replay.statistics import statistics
-from lerobot_rl.replay.storage import Episodes, EpisodeStorage
+from lerobot_rl.replay.sampling.transforms import (
+    RandomShift,
+    apply_transforms,
+    check_seed,
+    check_transform,
+    flatten,
+    fresh_seed,
+)
+from lerobot_rl.replay.storage import EpisodeStorage
+from lerobot_rl.replay.workers import Batches, Seeding, StorageRecipe
+from lerobot_rl.replay.writable import Writable
 from lerobot_rl.replay.writer import EpisodeWriter
-from lerobot_rl.upstream import BufferBase, unused_copy
+from lerobot_rl.upstream import unused_copy
 
 log = logging.getLogger(__name__)
 
 _INDEX: Key = ("index",)
 
 
-class ExperienceReplay(BufferBase):
+class ExperienceReplay(Writable):
     """Episodes in a memmapped folder that survives any crash, with each observation stored once.
 
     With a `capacity` in steps, the folder is created if need be and its write lock is taken at once. Without one, an
     existing folder is opened, and the lock is taken only by a first write; so any process can watch a running one.
+    With None for `root`, the folder is a temporary one that is never synced, and goes when the buffer and its views do.
 
     With `frames="jpeg"`, a new buffer stores images over 128 px on their longer side as JPEG. Without it pixels stay
     exact. An existing buffer keeps its own setting.
@@ -58,7 +63,7 @@ class ExperienceReplay(BufferBase):
 
     def __init__(
         self,
-        root: PathLike,
+        root: PathLike | None,
         capacity: int | None = None,
         *,
         read_only: bool = False,
@@ -67,14 +72,18 @@ class ExperienceReplay(BufferBase):
     ) -> None:
         check_options(options)
         commit.check_frames(frames)
-        root = Path(root).expanduser().absolute()
-        lock = None  # held until the writer has it too
         if capacity is not None:
             check_count("capacity", capacity)
-            lock = None if read_only else commit.create(root, int(capacity), frames)
+        if (is_temporary := root is None) and (capacity is None or read_only):
+            raise ConfigError("A temporary buffer starts empty, so it needs a capacity and cannot be read-only.")
+        root = temporary.new_root() if root is None else Path(root).expanduser().absolute()
+        # Held until the writer has it too.
+        lock = None if capacity is None or read_only else commit.create(root, int(capacity), frames)
         if not (root / MANIFEST).exists():
             raise StorageError(f"{root} has no {MANIFEST}, so it is not a buffer. Pass a capacity to create one.")
         folder = BufferFolder(root)
+        if is_temporary:
+            temporary.delete_with(folder, root)
         if capacity not in (None, folder.capacity):
             raise ConfigError(
                 f"{root} has a capacity of {folder.capacity:,}, not {capacity:,}. Leave the capacity out."
@@ -84,14 +93,13 @@ class ExperienceReplay(BufferBase):
         writer = EpisodeWriter(folder, refusal="it was opened read-only" if read_only else None)
         if lock:
             writer.committer()
-        self._assemble(EpisodeStorage(folder), writer, options)
-        weakref.finalize(self, after_write, _close_quietly, writer)
+        self._assemble(EpisodeStorage(folder), writer, options, _seeding(options.get("seed")))
 
-    def _assemble(self, storage: EpisodeStorage, writer: EpisodeWriter, options: SampleOptions) -> None:
-        self._options = options
+    def _assemble(
+        self, storage: EpisodeStorage, writer: EpisodeWriter, options: SampleOptions, seeding: Seeding
+    ) -> Self:
+        self._options, self._seeding, seed = options, seeding, seeding.seed
         self._steps, self._episode_writer = storage, writer
-        seed = options.get("seed")
-        seed = fresh_seed() if seed is None else int(seed)
         sampler = options.get("sampler") or UniformSampler()
         transform, batch_size = options.get("transform"), options.get("batch_size")
         super().__init__(
@@ -108,143 +116,9 @@ class ExperienceReplay(BufferBase):
         self._pipeline = Pipeline(storage, gather_options(options), options.get("prefetch") or 0, generator)
         self._device = options.get("device")
         self._pin = bool(options.get("pin_memory")) and torch.cuda.is_available()
-
-    @property
-    def root(self) -> Path:
-        return self._steps.folder.root
-
-    @property
-    def capacity(self) -> int:
-        return self._steps.folder.capacity
-
-    @property
-    def frames(self) -> str | None:
-        """How large images that are written as pixels are stored: "jpeg", or None for exactly."""
-        return self._steps.folder.frames
-
-    @property
-    def schema(self) -> Schema:
-        """The shape and dtype of each recorded key, after a view's `resize`. Empty until the first episode ends."""
-        return self._steps.derived.schema()
-
-    @property
-    def metadata(self) -> dict[str, Any]:
-        """What is known about the data as a whole, such as its `fps` and the report of its import."""
-        return self._steps.folder.metadata
-
-    @property
-    def has_rewards(self) -> bool:
-        return REWARD in self.schema or REWARD in self._steps.derived
-
-    def __len__(self) -> int:
-        if self._steps.filters:
-            return len(self._steps)
-        return self._steps.folder.settled().length  # a writing thread that asks must not wait for a derived column
-
-    @property
-    def tasks(self) -> list[Task]:
-        """Every task that an episode was ever given, in order of first use. A batch's `task_index` points into it."""
-        return self._steps.folder.latest().labels.tasks
-
-    @property
-    def num_episodes(self) -> int:
-        return len(self._steps.episode_numbers())
-
-    @property
-    def episodes_written(self) -> int:
-        """Ever, the evicted ones too. So it is the number that the next episode gets."""
-        return self._steps.folder.head.episodes
-
-    def episodes(self) -> Sequence[TensorDict]:
-        """The episodes, oldest first, untransformed, each read when asked for. The oldest may have lost its start."""
-        return Episodes(self._steps, self._steps.episode_numbers())
-
-    def statistics(self, keys: Sequence[str | Key] | None = None) -> TensorDict:
-        """The exact `mean`, `std`, `min` and `max` over the steps, under each key; for images, per channel."""
-        return statistics(self._steps, None if keys is None else [as_key(key) for key in keys])
-
-    def labels(self, episode: int) -> editing.Labels:
-        """The task, the per-episode values and the edits of the episode with this number, even if it is dropped."""
-        return editing.labels_of(self._steps.folder, *episode_numbers([episode], self._steps.folder))
-
-    def edit(
-        self,
-        episodes: int | Iterable[int],
-        *,
-        success: bool | None = None,
-        reward: float | None = None,
-        drop: bool | None = None,
-        keep: range | slice | None = None,
-        task: Task | None = None,
-        reset: bool = False,
-    ) -> None:
-        """Correct episodes by their numbers, of which -1 is the latest. This is durable on return, and every process
-        sees it in its next batch. No step is rewritten, so it needs no write lock and works on a read-only buffer.
-
-        `success` sets the flags, the end's kind and a sparse reward; `reward` sets the last step's. `keep` is a range
-        of recorded `frame_id`s. `task=""` removes the task, and `reset` takes back all earlier edits.
-        """
-        request, folder = Request(task, success, reward, drop, keep, reset).checked(), self._steps.folder
-        editing.change(folder, dict.fromkeys(episode_numbers(episodes, folder), request))
-
-    def undo(self) -> list[int]:
-        """Take back the latest `edit` that is still in force, whoever made it. Returns the episodes that it changed."""
-        return editing.undo(self._steps.folder)
-
-    def verify(self) -> list[int]:
-        """The numbers of the episodes whose bytes do not match their checksums."""
-        return damaged_episodes(self._steps.folder)
-
-    def add(
-        self,
-        data: TensorDictBase,
-        *,
-        stream: Hashable = None,
-        task: Task | None = None,
-        per_episode: Mapping[str, Any] | None = None,
-    ) -> torch.Tensor:
-        """Write one step, or one step per env. Its episode becomes durable and visible with the step that is `done`.
-
-        Until then a kill costs at most its last second: the next writer keeps the rest as truncated.
-        """
-        return self._episode_writer.add(self._untransformed(data), stream, Given.of(task, per_episode))
-
-    def extend(
-        self,
-        tensordicts: TensorDictBase,
-        *,
-        stream: Hashable = None,
-        origin: commit.Origin | None = None,
-        task: Task | None = None,
-        per_episode: Mapping[str, Any] | None = None,
-        update_priority: bool | None = None,  # part of TorchRL's signature; new steps always get the top priority
-    ) -> torch.Tensor:
-        """Write `[T]` or `[envs, T]` steps. Episodes that end are durable on return; the rest is staged per `stream`.
-
-        Each episode among them gets the `task`, a sentence or an id, and the arrays or texts in `per_episode`.
-        Returns the numbers of the committed steps: none if this `origin`, a `(sender, sequence)`, was stored before.
-        """
-        return self._episode_writer.extend(
-            self._untransformed(tensordicts), stream, origin, Given.of(task, per_episode)
-        )
-
-    def discard(self, stream: Hashable = None) -> None:
-        """Drop a stream's unfinished episode, or that of each env in it, so that nothing is left even after a kill."""
-        self._episode_writer.discard(stream)
-
-    def flush(self) -> None:
-        """Commit every unfinished episode as truncated."""
-        self._episode_writer.flush()
-
-    def close(self) -> None:
-        """Commit unfinished episodes as truncated and give up the write lock. Reading still works."""
-        self._episode_writer.close()
-
-    def __enter__(self) -> Self:
+        if not writer.refusal:
+            self._close_when_dropped()
         return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def sample(
         self,
@@ -261,11 +135,16 @@ class ExperienceReplay(BufferBase):
         # Given an event, TorchRL polls, which notices other processes' writes too.
         if wait and not self.wait_until_sampleable(count, timeout, cancel_event or threading.Event()):
             raise TimeoutError(f"{self.root} still has nothing to sample.")
+        if self._seeding.is_stale:
+            self._reseed()
         columns = None
-        while columns is None:
-            batch, columns, order = self._pipeline.next(
-                self.sampler, count, self._finish, ahead=count == self.batch_size
-            )
+        try:
+            while columns is None:
+                batch, columns, order = self._pipeline.next(
+                    self.sampler, count, self._finish, ahead=count == self.batch_size
+                )
+        except EmptyBufferError as error:
+            raise self._with_advice(error) from None
         self.count_sample(len(columns[_INDEX]))
         if include_info is False and isinstance(batch, TensorDictBase):
             batch = batch.exclude(_INDEX, *(key for key in order.info if key[0] != "next"))
@@ -276,6 +155,8 @@ class ExperienceReplay(BufferBase):
 
     def __iter__(self) -> Iterator[Any]:
         """Batches up to the end of the sampler's epoch, or for ever if it has none."""
+        if self._seeding.is_stale:
+            self._reseed()
         begun = False
         while True:
             batch, columns, order = self._pipeline.next(self.sampler, self._count(None), self._finish, ahead=True)
@@ -288,7 +169,29 @@ class ExperienceReplay(BufferBase):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, str) or (isinstance(index, tuple) and all(isinstance(part, str) for part in index)):
             return self._deliver(steps_with_key(self._steps, self.transform, as_key(index)))[index]
-        return self._finish(self._steps.read_at(index, numbered=True), collate=False)
+        return self._read_at(index, numbered=True)
+
+    def __getitems__(self, positions: list[int]) -> Any:
+        """A DataLoader's batch, in one read."""
+        return self._read_at(positions, numbered=False)
+
+    def as_dataset(self, *, num_batches: int | None = None) -> Batches:
+        """For `DataLoader(…, batch_size=None)`: `num_batches` among its workers, or an epoch, or batches for ever."""
+        self._count(None)
+        count = None if num_batches is None else check_count("num_batches", num_batches, least=0)
+        return Batches(self, count)
+
+    def client(self) -> "ExperienceReplay":
+        """A picklable handle through which any process or thread on this machine writes to this buffer.
+
+        Its `add`, `extend`, `discard`, `flush` and `close` make the same promises as this buffer's own, for as long as
+        a writer has the folder open. Each copy stages its own unfinished episodes.
+        """
+        self._episode_writer.admit_clients()
+        inverted = [each.clone() for each in flatten(self.transform) if getattr(each, "in_keys_inv", None)]
+        options: SampleOptions = {"transform": Compose(*inverted) if inverted else None}
+        storage = StorageRecipe.of(self._steps)._replace(layers=[], unsampled=set()).open()
+        return _blank()._assemble(storage, EpisodeWriter(storage.folder, is_client=True), options, _seeding(0))
 
     def update_priority(self, index: Any, priority: Any) -> None:
         """Set priorities by a batch's `index`. A window takes the highest of its steps' priorities."""
@@ -324,35 +227,29 @@ class ExperienceReplay(BufferBase):
         """
         filters = [] if where is None else [filter_of(where)]
         if task is not None:
-            filters.append(ByTask(self._tasks_named(task)))
+            filters.append(ByTask.of(task, self._steps.folder, may_come=not self._episode_writer.refusal))
         return self._view(filters, Framing.of(resize, crop), options)
 
-    def _tasks_named(self, task: Task | Sequence[Task]) -> tuple[Task, ...]:
-        """One that no episode has is a mistake in a dataset. Where episodes are being written, it may yet come."""
-        named = [as_task(each) for each in (task if isinstance(task, list | tuple | set) else [task])]
-        labels = self._steps.folder.latest().labels
-        for each in named:
-            if self.episodes_written and (each is None or labels.index_of(each) is None):
-                hint = suggestion(str(each), map(str, labels.tasks[:1000])) if labels.task_count else "None has a task."
-                if self._episode_writer.refusal:
-                    raise ConfigError(f"No episode of {self.root} has the task {each!r}. {hint:.500}")
-                log.warning("No episode of %s has the task %r yet. %.500s", self.root, each, hint)
-        return tuple(each for each in named if each is not None)
-
     def _view(self, filters: list[AnyFilter], framing: Framing | None, options: SampleOptions) -> "ExperienceReplay":
-        inherited = self._options | {"seed": int(torch.randint(2**62, (), generator=self._stock_generator))}
-        if not isinstance(inherited.get("sampler"), StepSampler | None):
-            inherited["sampler"] = unused_copy(self.sampler)
-        inherited["transform"] = self.transform if self.has_transforms else None
-        options = inherited | options
-        check_options(options)
-        view = object.__new__(ExperienceReplay)
+        if self._seeding.is_stale:
+            self._reseed()
+        drawn = int(torch.randint(2**62, (), generator=self._stock_generator))
+        check_options(self._current_options() | options)
+        seeding = _seeding(options["seed"]) if "seed" in options else Seeding(drawn, is_given=self._seeding.is_given)
         served = ServedColumns(self._steps.folder, self._steps.derived, framing)
         storage = EpisodeStorage(self._steps.folder, (*self._steps.filters, *filters), served)
         if framing:
             storage.refresh()
-        view._assemble(storage, EpisodeWriter(storage.folder, refusal="this is a view of it"), options)
-        return view
+        writer = EpisodeWriter(storage.folder, refusal="this is a view of it")
+        return _blank()._assemble(storage, writer, self._current_options() | options, seeding)
+
+    def _current_options(self) -> SampleOptions:
+        """For another buffer object, which gets a sampler of its own."""
+        options = self._options.copy()
+        if not isinstance(options.get("sampler"), StepSampler | None):
+            options["sampler"] = unused_copy(self.sampler)
+        options["transform"] = self.transform if self.has_transforms else None
+        return options
 
     def split(self, validation: float, *, seed: int = 0) -> tuple["ExperienceReplay", "ExperienceReplay"]:
         """Training and validation views that share no episode. An episode stays on its side as the buffer grows."""
@@ -361,24 +258,6 @@ class ExperienceReplay(BufferBase):
         phase = np.random.default_rng(check_seed(seed)).random()
         training, held_out = (self._view([BySplit(float(validation), phase, side)], None, {}) for side in (False, True))
         return training, held_out
-
-    def derive(self, key: str | Key, compute: Compute | None = None, *, producer: str, per_step: bool = False) -> None:
-        """Serve a column that is computed once, kept on disk under `producer`, and extended as episodes arrive.
-
-        For a key under "observation", `compute` gets an episode's `[T + 1]` observations, and batches get the result
-        on both sides. For any other key it gets the `[T]` episode. A recorded key is shadowed, never changed.
-        `compute` sees the columns that were derived before this one, and only the keys that it uses are read.
-        `per_step` promises that each row of the result depends on its own row alone, so that a long episode can be
-        given in pieces.
-        """
-        column = DerivedColumn(self._steps.folder, as_key(key), producer, compute, per_step)
-        with self._steps.folder.lock:
-            self._steps.folder.refresh()
-            self._steps.derived.add(column)
-
-    def delete_derived(self, key: str | Key, *, producer: str) -> None:
-        with self._steps.folder.lock:
-            self._steps.derived.delete(as_key(key), producer)
 
     def state_dict(self) -> dict[str, Any]:
         """The sampling state and a reference to the folder. No step is copied: the folder is already durable."""
@@ -389,6 +268,8 @@ class ExperienceReplay(BufferBase):
         sampler_state.restore(self, self._pipeline, self._stock_generator, state_dict)
 
     def dumps(self, path: PathLike) -> None:
+        if not durable.needs_syncs(self.root):
+            log.warning("This buffer is temporary, and dumps copies no steps. lerobot_rl.convert(replay.root, …) does.")
         sampler_state.write(Path(path), self.state_dict())
 
     def loads(self, path: PathLike) -> None:
@@ -411,8 +292,21 @@ class ExperienceReplay(BufferBase):
         self._admit(transform)
         return super().insert_transform(index, transform, invert=invert)
 
-    def __getstate__(self) -> Any:
-        raise ConfigError(f"A buffer is not copied or pickled. Open its folder, {self.root}, in the other process.")
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """As its folder and options. Functions go by value, so that a lambda reaches a spawned worker."""
+        writer = self._episode_writer
+        if not (writer.refusal or writer.is_shared):
+            raise ConfigError(
+                f"{self.root} is open for writing, so this buffer is not copied or pickled. Give the other process "
+                "replay.view() to read, or replay.client() to write."
+            )
+        options = self._current_options() | {"batch_size": self.batch_size}
+        if isinstance(self.sampler, StepSampler):
+            options["sampler"] = self.sampler
+        if self.has_transforms:
+            options["transform"] = self.transform.clone()
+        recipe = cloudpickle.dumps((StorageRecipe.of(self._steps), options))
+        return _unpickle, (recipe, self._seeding, writer.refusal)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self.root)!r}, {len(self):,} steps in {self.num_episodes:,} episodes)"
@@ -421,6 +315,39 @@ class ExperienceReplay(BufferBase):
         from lerobot_rl.inspection.notebook import buffer_html  # Jupyter asks the object itself
 
         return buffer_html(self)
+
+    def _reseed(self) -> None:
+        """Make a copy in another process draw batches of its own."""
+        sampler_seed, *seeds = np.random.SeedSequence(self._seeding.renew()).generate_state(3).tolist()
+        self._pipeline.load_state_dict([])
+        self._stock_generator.manual_seed(seeds[0])
+        if isinstance(self.sampler, StepSampler):
+            self.sampler.reseed(sampler_seed)
+        for number, transform in enumerate(flatten(self.transform)):
+            if isinstance(transform, RandomShift):
+                transform.set_extra_state(np.random.default_rng([seeds[1], number]).bit_generator.state)
+
+    def _with_advice(self, error: EmptyBufferError) -> EmptyBufferError:
+        writer = self._episode_writer
+        if staged := writer.steps_written() - self._steps.folder.head.stop:
+            advice = (
+                f"{staged:,} steps are waiting for their episodes to end. Call replay.flush() once when the warm-up "
+                "ends, which stores them as truncated; or skip updates until replay.can_sample(batch_size)."
+            )
+        elif writer.is_shared:
+            advice = (
+                "Its clients' steps come when their episodes end. Skip updates until replay.can_sample(batch_size)."
+            )
+        else:
+            return error
+        return EmptyBufferError(f"{error} {advice}")
+
+    def _read_at(self, index: Any, *, numbered: bool) -> Any:
+        if self._seeding.is_stale:
+            self._reseed()
+        return self._finish(
+            self._steps.read_at(index, numbered=numbered, read=self._pipeline.read_steps), collate=False
+        )
 
     def _count(self, batch_size: int | None) -> int:
         count = self.batch_size if batch_size is None else batch_size
@@ -432,9 +359,6 @@ class ExperienceReplay(BufferBase):
         check_transform(transform, gather_options(self._options).n_step)
         self._pipeline.wait()
         self._pipeline.reread()
-
-    def _untransformed(self, data: TensorDictBase) -> TensorDictBase:
-        return self.transform.inv(data.copy()) if self.has_transforms and isinstance(data, TensorDictBase) else data
 
     def _finish(self, batch: TensorDict, collate: bool = True) -> Any:
         if collate:
@@ -449,6 +373,21 @@ class ExperienceReplay(BufferBase):
         return batch if self._device is None else batch.to(self._device, non_blocking=self._pin)
 
 
+def _blank() -> ExperienceReplay:
+    return object.__new__(ExperienceReplay)
+
+
+def _seeding(seed: int | None) -> Seeding:
+    return Seeding(fresh_seed() if seed is None else int(seed), is_given=seed is not None)
+
+
+def _unpickle(recipe: bytes, seeding: Seeding, refusal: str | None) -> ExperienceReplay:
+    storage_recipe, options = cloudpickle.loads(recipe)
+    storage = storage_recipe.open()
+    writer = EpisodeWriter(storage.folder, refusal=refusal, is_client=not refusal)
+    return _blank()._assemble(storage, writer, options, seeding)
+
+
 def _masked_priority(batch: TensorDictBase, key: str) -> torch.Tensor:
     """A batch's priorities, with zero where a window is padding."""
     if (priority := batch.get(key, None)) is None:
@@ -457,11 +396,3 @@ def _masked_priority(batch: TensorDictBase, key: str) -> torch.Tensor:
     if mask is None or priority.shape[:2] != mask.shape:
         return priority
     return torch.where(mask[..., None].to(priority.device), priority.reshape(*mask.shape, -1), 0)
-
-
-def _close_quietly(writer: EpisodeWriter) -> None:
-    """At exit, or when a buffer is dropped, keep its unfinished episodes. There is nobody left to raise to."""
-    try:
-        writer.close()
-    except StorageError as error:
-        log.error("Unfinished episodes were lost: %s", error)

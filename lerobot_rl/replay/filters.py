@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,21 +11,38 @@ from tensordict import TensorDict
 
 from lerobot_rl.episode import INTERVENTION, SUCCESS, Key
 from lerobot_rl.errors import ConfigError, suggestion
-from lerobot_rl.given import Task
+from lerobot_rl.given import Task, as_task
 from lerobot_rl.replay.disk.column import BatchColumns, Column
 from lerobot_rl.replay.disk.folder import BufferFolder, Snapshot
 from lerobot_rl.replay.sampling.gather import gather_episode
 from lerobot_rl.upstream import to_tensordict
 
+log = logging.getLogger(__name__)
+
 Filter = Callable[[TensorDict], Any]
 """From an episode without its frames to one bool for all of it, or one for each step."""
 
+_TASKS_SUGGESTED = 1000
 _STEPS_PER_PASS = 1 << 14  # so that their rows stay in the processor's cache
 
 
 @dataclasses.dataclass(frozen=True)
 class ByTask:
     tasks: tuple[Task, ...]
+
+    @classmethod
+    def of(cls, task: Task | Sequence[Task], folder: BufferFolder, *, may_come: bool) -> "ByTask":
+        """A task that no episode has is a mistake, unless it `may_come` with an episode that is yet to be written."""
+        named = [as_task(each) for each in (task if isinstance(task, list | tuple | set) else [task])]
+        snapshot = folder.latest()
+        for each in named:
+            if snapshot.head.episodes and (each is None or snapshot.labels.index_of(each) is None):
+                known = map(str, snapshot.labels.tasks[:_TASKS_SUGGESTED])
+                hint = suggestion(str(each), known) if snapshot.labels.task_count else "None has a task."
+                if not may_come:
+                    raise ConfigError(f"No episode of {folder.root} has the task {each!r}. {hint:.500}")
+                log.warning("No episode of %s has the task %r yet. %.500s", folder.root, each, hint)
+        return cls(tuple(each for each in named if each is not None))
 
     def episodes(self, snapshot: Snapshot, numbers: np.ndarray) -> np.ndarray:
         indices = [index for task in self.tasks if (index := snapshot.labels.index_of(task)) is not None]

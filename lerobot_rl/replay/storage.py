@@ -1,6 +1,6 @@
 """The steps of a buffer's folder, or a selection of them, as a TorchRL storage."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -13,7 +13,7 @@ from lerobot_rl.replay.derived.served import ServedColumns
 from lerobot_rl.replay.disk.column import BatchColumns, Column
 from lerobot_rl.replay.disk.folder import BufferFolder, Snapshot
 from lerobot_rl.replay.filters import AnyFilter, select
-from lerobot_rl.replay.sampling.gather import ONE_STEP, SEQUENCE_KEYS, Pick, Plan, gather, gather_episode
+from lerobot_rl.replay.sampling.gather import OLDEST_READ, ONE_STEP, SEQUENCE_KEYS, Pick, Plan, gather, gather_episode
 from lerobot_rl.replay.sampling.ranges import Bounds, StepRanges
 from lerobot_rl.upstream import StorageBase, to_tensordict
 
@@ -119,8 +119,19 @@ class EpisodeStorage(StorageBase):
             source = BatchColumns({key: source.columns[key] for key in stored})
         return gather(snapshot, source, pick, ONE_STEP if keys and stored == list(keys) else Plan(sequence_keys=True))
 
-    def read_at(self, index: Any, keys: Sequence[Key] | None = None, *, numbered: bool = False) -> TensorDict:
-        """A copy of the steps at `index`. Where the writer evicts one meanwhile, its successor is read."""
+    def read_at(
+        self,
+        index: Any,
+        keys: Sequence[Key] | None = None,
+        *,
+        numbered: bool = False,
+        read: Callable[[np.ndarray], Columns] | None = None,
+    ) -> TensorDict:
+        """A copy of the steps at `index`. Where the writer evicts one meanwhile, its successor is read.
+
+        `read` replaces the plain way from step numbers to their values.
+        """
+        read = read or (lambda steps: self.read(Pick(steps), keys))
         with self.folder.lock:
             copied = None
             while True:
@@ -130,12 +141,13 @@ class EpisodeStorage(StorageBase):
                     return TensorDict(batch_size=steps.shape)
                 wanted = steps.reshape(-1)
                 if copied is None or len(copied) != len(wanted):
-                    columns = self.read(Pick(wanted), keys=keys)
+                    columns = read(wanted)
                 else:  # copying everything again might never outrun the writer
-                    changed = wanted != copied
-                    for key, values in self.read(Pick(wanted[changed]), keys=keys).items():
+                    changed = (wanted != copied) | (columns.get(OLDEST_READ, copied) < self.folder.snapshot.head.start)
+                    for key, values in read(wanted[changed]).items():
                         columns[key][changed] = values
-                if self.pinned or not steps.size or self.folder.head.start <= steps.min():
+                if self.pinned or not steps.size or self.folder.head.start <= columns.get(OLDEST_READ, steps).min():
+                    columns.pop(OLDEST_READ, None)
                     shaped = {key: c.reshape(steps.shape + c.shape[1:]) for key, c in columns.items()}
                     return to_tensordict(shaped, steps.shape)
                 copied = wanted

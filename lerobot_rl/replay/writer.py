@@ -1,6 +1,8 @@
 """The one write path: check steps, stage them per stream, and commit each episode when it ends."""
 
 import logging
+import multiprocessing.util
+import weakref
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
@@ -20,7 +22,7 @@ from lerobot_rl.replay.disk.commit import Committer, Finished, Origin
 from lerobot_rl.replay.disk.folder import BufferFolder
 from lerobot_rl.replay.disk.journal import Journal
 from lerobot_rl.replay.disk.layout import ID_BYTES, Head, Layout
-from lerobot_rl.replay.disk.lock import after_write, undisturbed
+from lerobot_rl.replay.disk.lock import after_write, in_turn, undisturbed
 from lerobot_rl.replay.disk.recovery import recover
 from lerobot_rl.replay.staging import NOTHING_STAGED, Staged, Stager
 from lerobot_rl.replay.streams import TRAJECTORY, belongs_to, by_stream, is_episode, pieces, take_given
@@ -42,20 +44,25 @@ class EpisodeWriter(WriterBase):
     """Takes the folder's write lock at its first write, and keeps it until `close`.
 
     `refusal` makes the writer read-only and says why. `sync=False` is for a draft folder that is synced as a whole.
+    A client takes no lock, and commits in turn with the process that has it.
     """
 
-    def __init__(self, folder: BufferFolder, *, refusal: str | None = None, sync: bool = True) -> None:
+    def __init__(
+        self, folder: BufferFolder, *, refusal: str | None = None, sync: bool = True, is_client: bool = False
+    ) -> None:
         super().__init__()
         self._folder = folder
         self.refusal = refusal
         self._sync = sync
         self._intake: _Intake | None = None
         self._warned: set[str] = set()
+        self.is_shared = is_client  # whether its copies in other processes are clients
         self.after_fork()
         forks.watch(self)
 
     def after_fork(self) -> None:
         """The lock and the staged steps are the parent's."""
+        self._is_client = self.is_shared
         self._committer: Committer | None = None
         self._staged: dict[Hashable, Staged] = {}
         self._autosave = Autosave(self._folder)
@@ -63,6 +70,14 @@ class EpisodeWriter(WriterBase):
     def committer(self) -> Committer:
         """Take the write lock now, and keep what an earlier writer left unfinished."""
         return undisturbed(self._folder, self._take_lock)
+
+    def admit_clients(self) -> None:
+        if not self._is_client:
+            self.committer().lock.admit_clients()
+
+    def share(self) -> None:
+        self.admit_clients()
+        self.is_shared = True
 
     def steps_written(self) -> int:
         return self._folder.head.stop + sum(staged.length for staged in list(self._staged.values()))
@@ -115,14 +130,20 @@ class EpisodeWriter(WriterBase):
         undisturbed(self._folder, self._clear)
 
     def clone(self, source: BufferFolder, head: Head) -> None:
-        undisturbed(self._folder, self.committer().clone, source, head)
+        committer = self.committer()
+        undisturbed(self._folder, in_turn, committer.lock, committer.clone, source, head)
 
     def _take_lock(self) -> Committer:
         if self.refusal:
             raise StorageError(f"Cannot write to {self._folder.root}: {self.refusal}.")
         if self._committer is None:
-            committer = Committer(self._folder, sync=self._sync)
-            recover(self._folder, committer)
+            committer = Committer(self._folder, sync=self._sync, is_client=self._is_client)
+            if self._is_client:
+                in_turn(committer.lock, committer.check_in_place)
+                # A process that `multiprocessing` started runs these as it ends, and no other exit handler.
+                multiprocessing.util.Finalize(self, _close_if_alive, [weakref.ref(self)], exitpriority=0)
+            else:
+                in_turn(committer.lock, recover, self._folder, committer)
             self._committer = committer
         return self._committer
 
@@ -151,7 +172,7 @@ class EpisodeWriter(WriterBase):
         if not finished:
             self._stage(changes)
             return _NO_STEPS
-        return self._commit(committer, finished, changes, origin)
+        return in_turn(committer.lock, self._commit, committer, finished, changes, origin)
 
     def _save(self) -> None:
         """Move every unfinished episode's latest steps from memory to its journal."""
@@ -163,7 +184,9 @@ class EpisodeWriter(WriterBase):
                 for stream, staged in list(self._staged.items()):
                     if not staged.pieces:
                         continue
-                    journal = staged.journal or Journal(self._folder.root, stager.layout)
+                    journal = staged.journal or Journal(
+                        self._folder.root, stager.layout, committer.lock.new_journal_id()
+                    )
                     # Before it has a file, or an interrupt could leave these steps in two journals.
                     committer.lock.journals[journal.id] = journal
                     self._staged[stream] = staged = staged._replace(journal=journal)
@@ -175,14 +198,18 @@ class EpisodeWriter(WriterBase):
         streams = [stream for stream in self._staged if only is None or stream in only]
         if streams and self._intake:
             finished = [self._intake.stager.finished(stream, self._staged[stream]) for stream in streams]
-            self._commit(self._take_lock(), finished, dict.fromkeys(streams), None)
+            committer = self._take_lock()
+            in_turn(committer.lock, self._commit, committer, finished, dict.fromkeys(streams), None)
+        if only is None and self._committer and self._committer.lock.turn and not self._is_client:
+            in_turn(self._committer.lock, recover, self._folder, self._committer)  # what killed clients left
 
     def _close(self) -> None:
         self._flush()
         self._committer, self.refusal = None, "it is closed"
 
     def _clear(self) -> None:
-        self._take_lock().evict_all()
+        committer = self._take_lock()
+        in_turn(committer.lock, committer.evict_all)
         self._drop(list(self._staged))
 
     def _discard(self, stream: Hashable) -> None:
@@ -270,19 +297,18 @@ class EpisodeWriter(WriterBase):
         self, committer: Committer, finished: list[Finished], changes: dict[Any, Any], origin: Origin | None
     ) -> torch.Tensor:
         assert self._intake
-        with committer.lock.mutex:
-            before = self._folder.head
-            try:
-                committer.append(finished, self._intake.stager.layout, origin)
-                self._stage(changes)
-            except BaseException:
-                # After a disk error or an interrupt, staged steps stay for a retry unless their commit got through.
-                stored = finished[: self._folder.head.episodes - before.episodes]
-                if len(stored) < len(finished):
-                    changes = {episode.stream: None for episode in stored if episode.stream in changes}
-                self._stage(changes)
-                raise
-            return torch.arange(before.stop, self._folder.head.stop)
+        before = self._folder.head
+        try:
+            committer.append(finished, self._intake.stager.layout, origin)
+            self._stage(changes)
+        except BaseException:
+            # After a disk error or an interrupt, staged steps stay for a retry unless their commit got through.
+            stored = finished[: self._folder.head.episodes - before.episodes]
+            if len(stored) < len(finished):
+                changes = {episode.stream: None for episode in stored if episode.stream in changes}
+            self._stage(changes)
+            raise
+        return torch.arange(before.stop, self._folder.head.stop)
 
     def _stage(self, changes: dict[Hashable, Staged | None]) -> None:
         for stream, staged in changes.items():
@@ -295,6 +321,19 @@ class EpisodeWriter(WriterBase):
 
 
 _NO_STEPS = torch.zeros(0, dtype=torch.int64)
+
+
+def close_quietly(writer: EpisodeWriter) -> None:
+    """At exit, or when a buffer is dropped, keep its unfinished episodes. There is nobody left to raise to."""
+    try:
+        writer.close()
+    except StorageError as error:
+        log.error("Unfinished episodes were lost: %s", error)
+
+
+def _close_if_alive(reference: weakref.ref[EpisodeWriter]) -> None:
+    if (writer := reference()) is not None:
+        close_quietly(writer)
 
 
 def _checked(data: Any) -> TensorDictBase:

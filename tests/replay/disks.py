@@ -38,7 +38,7 @@ class PowerLoss:
     """Notes what a folder might hold had the power gone at each write and sync.
 
     A file has what was synced, and a random subset of the writes since. Until its folder is synced, it may be under
-    its old name or its new one, and either may be none.
+    its old name or its new one, and either may be none. A file that replaces another does so atomically.
     """
 
     def __init__(self, root, promised, cuts=1):
@@ -105,6 +105,9 @@ class PowerLoss:
             contents = {}
             for inode in self.files:
                 if name := (names if self.random.random() < 0.5 else self.synced_names).get(inode):
+                    contents[name] = self.content(inode)
+            for inode, name in self.synced_names.items():
+                if name in names.values() and name not in contents:
                     contents[name] = self.content(inode)
             self.outcomes.append((contents, self.promised))
 

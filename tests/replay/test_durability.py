@@ -234,7 +234,7 @@ def test_verify_finds_the_episode_of_any_flipped_bit(tmp_path, name):
     ("edit", "message"),
     [
         ({"version": 3}, "version 3.*Upgrade"),
-        ({"needs": ["labels"]}, "labels.*Upgrade"),
+        ({"needs": ["labels", "holograms"]}, "holograms.*Upgrade"),
         ({"capacity": 50}, "checksum"),
     ],
 )

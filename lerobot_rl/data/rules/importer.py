@@ -28,6 +28,7 @@ from lerobot_rl.episode import (
 )
 from lerobot_rl.errors import DatasetError, suggestion
 from lerobot_rl.observations import is_rgb, spell, standard_field, standardise
+from lerobot_rl.replay.labels.imports import UNMATCHED, SourceEdits
 
 NO_REWARDS = "episodes without rewards, usable for imitation only (final_reward=1 rewards each last step)"
 
@@ -57,6 +58,8 @@ class Importer:
         self._schema: Schema = {}
         self._set_anywhere: dict[Sequence[str], bool] = {}
         self.report = report
+        self.edits: SourceEdits | None = None
+        self.numbers: list[int] = []  # of the episodes that were yielded
 
     def __iter__(self) -> Iterator[Imported]:
         seen, damaged = set(), {}
@@ -78,9 +81,12 @@ class Importer:
             terminal = self._is_terminal(parts)
             with naming(parts[-1].table.recording.source):
                 if columns := self._load(parts, terminal):
+                    self.numbers.append(number)
                     yield Imported(number, columns)
         if damaged and not self._lenient:
             raise damage_error(damaged, self._options.drop)
+        if self.edits and self._options.episodes is None and not self._options.drop:
+            self.report.count(UNMATCHED, len(self.edits.unmatched))
         absent = {*(self._options.episodes or ()), *(self._options.drop or ())} - seen - self.report.unread
         if absent and seen:
             raise DatasetError(f"There is no episode {number_ranges(absent)}; the source has {number_ranges(seen)}.")
@@ -181,6 +187,12 @@ class Importer:
             self.report.count(f"last steps given a reward of {self._options.final_reward:g}")
         elif REWARD not in columns:
             self.report.count(NO_REWARDS)
+        if self.edits:
+            if (edited := self.edits.apply(columns)) is not columns:
+                self.report.count("episodes changed by edits" if edited else "episodes dropped by edits")
+            if edited is None:
+                return None
+            columns = edited
         return self._conformer.resample(columns)
 
     def _load_span(self, span: Span, terminal: bool) -> Columns:

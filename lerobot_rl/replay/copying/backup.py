@@ -8,7 +8,7 @@ from pathlib import Path
 from tqdm.auto import tqdm
 
 from lerobot_rl import durable
-from lerobot_rl.replay.disk import journal
+from lerobot_rl.replay.disk import clients, journal
 from lerobot_rl.replay.disk.folder import MANIFEST, BufferFolder
 from lerobot_rl.replay.disk.verify import stretches, tolerating_loss
 from lerobot_rl.replay.labels import log
@@ -62,6 +62,7 @@ def side_files(root: Path) -> list[str]:
         "derived",
         "frames",
         journal.FOLDER,
+        clients.FOLDER,
         LINK,
         IDENTITIES,
         *_REMADE,

@@ -84,6 +84,10 @@ class DerivedColumn:
         self._compute = compute
         self._per_step = check_flag("per_step", per_step)
 
+    @property
+    def arguments(self) -> tuple[Key, str, Compute | None, bool]:
+        return self.key, self.producer, self._compute, self._per_step
+
     def catch_up(self, snapshot: Snapshot, sources: Sources) -> Source | None:
         """Compute from `sources` what no process has computed yet. The caller holds the folder's lock."""
         with self._opened(sources) as homes:

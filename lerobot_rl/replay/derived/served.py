@@ -6,7 +6,7 @@ from typing import NamedTuple
 from lerobot_rl.episode import Key, Schema
 from lerobot_rl.frames.resize import Framing
 from lerobot_rl.replay.derived.build import RECORDED
-from lerobot_rl.replay.derived.column import DerivedColumn, delete, refuse_nesting
+from lerobot_rl.replay.derived.column import Compute, DerivedColumn, delete, refuse_nesting
 from lerobot_rl.replay.derived.inputs import Source, Sources
 from lerobot_rl.replay.derived.small_copy import SmallCopy
 from lerobot_rl.replay.disk.column import Column
@@ -14,6 +14,13 @@ from lerobot_rl.replay.disk.folder import BufferFolder, Snapshot
 
 _last_change: dict[str, object] = {}
 """By a buffer's id. Replaced whenever this process derives or deletes a column, so that all its views look again."""
+
+
+class Layer(NamedTuple):
+    """What one buffer or view adds, in a form that can be pickled."""
+
+    framing: Framing | None
+    columns: list[tuple[Key, str, Compute | None, bool]]  # as `derive` was given them
 
 
 class _Resolved(NamedTuple):
@@ -41,6 +48,18 @@ class ServedColumns(Mapping[Key, DerivedColumn]):
         self._small = SmallCopy(folder, framing) if framing else None
         self._own: dict[Key, DerivedColumn] = {}
         self._resolved: _Resolved | None = None
+
+    @classmethod
+    def of_layers(cls, folder: BufferFolder, layers: list[Layer]) -> "ServedColumns | None":
+        served = None
+        for framing, columns in layers:
+            served = cls(folder, served, framing)
+            served._own = {arguments[0]: DerivedColumn(folder, *arguments) for arguments in columns}
+        return served
+
+    def layers(self) -> list[Layer]:
+        inherited = [] if self._parent is None else self._parent.layers()
+        return [*inherited, Layer(self._framing, [column.arguments for column in self._own.values()])]
 
     def __bool__(self) -> bool:
         return bool(self._own or self._small or self._parent)

@@ -24,6 +24,7 @@ from lerobot_rl.errors import ConfigError, StorageError
 from lerobot_rl.given import NOTHING_GIVEN, Given
 from lerobot_rl.replay.disk import frame_files, journal
 from lerobot_rl.replay.disk import layout as formats
+from lerobot_rl.replay.disk.clients import ClientPermit, Permit
 from lerobot_rl.replay.disk.folder import MANIFEST, BufferFolder, Files, Snapshot
 from lerobot_rl.replay.disk.frame_files import ChunkWriter, FrameFiles
 from lerobot_rl.replay.disk.journal import Journal, Progress
@@ -78,15 +79,15 @@ def create(root: Path, capacity: int, frames: str | None = None) -> WriteLock:
 
 
 class Committer:
-    """Holds the write lock and commits to a folder. With `sync=False` the caller syncs all of it at the end."""
+    """Holds the write lock, or is its client, and commits. With `sync=False` the caller syncs the folder at the end."""
 
-    def __init__(self, folder: BufferFolder, *, sync: bool = True) -> None:
+    def __init__(self, folder: BufferFolder, *, sync: bool = True, is_client: bool = False) -> None:
         self._folder = folder
-        self._sync = sync
+        self._sync = sync and durable.needs_syncs(folder.root)
         self._frames = FrameFiles(folder.root)
         self.action = f"write to {folder.root}"
         self.check_in_place()  # before taking the lock, which might be another buffer's
-        self.lock = WriteLock.acquire(folder.root)
+        self.lock: Permit = ClientPermit(folder.root) if is_client else WriteLock.acquire(folder.root)
         with durable.disk_errors(self.action):
             self._head_descriptor = os.open(folder.root / "head", os.O_WRONLY)
         close_with(self, self._head_descriptor)

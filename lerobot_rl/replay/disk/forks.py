@@ -11,10 +11,21 @@ class Forkable(Protocol):
 
 
 _alive: weakref.WeakSet[Forkable] = weakref.WeakSet()
+_forks = 0
 
 
 def watch(owner: Forkable) -> None:
     _alive.add(owner)
+
+
+def count() -> int:
+    """How often this process and its ancestors have forked. In a new child, that includes its own fork."""
+    return _forks
+
+
+def _before_fork() -> None:
+    global _forks
+    _forks += 1
 
 
 def _after_fork() -> None:
@@ -22,4 +33,4 @@ def _after_fork() -> None:
         owner.after_fork()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

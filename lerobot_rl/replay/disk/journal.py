@@ -10,7 +10,6 @@ import itertools
 import json
 import os
 import struct
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -48,8 +47,8 @@ class Progress(NamedTuple):
 class Journal:
     """Makes no file until its first `append`."""
 
-    def __init__(self, root: Path, layout: Layout, identity: bytes | None = None) -> None:
-        self.id = identity or time.time_ns().to_bytes(8) + os.urandom(ID_BYTES - 8)  # so that they sort by age
+    def __init__(self, root: Path, layout: Layout, identity: bytes) -> None:
+        self.id = identity
         self.layout = layout
         self.steps_path, self.frames_path = paths(root, self.id)
         self._frames_descriptor: int | None = None
@@ -126,7 +125,8 @@ class Journal:
         """Sync and rename them. The caller syncs the destination's folder."""
         if self._frames_descriptor is None:
             durable.sync_path(self.frames_path)
-        else:  # only a descriptor that was open at the time hears of a write that failed in the background
+        elif durable.needs_syncs(self.frames_path):
+            # Only a descriptor that was open at the time hears of a write that failed in the background.
             durable.sync(self._frames_descriptor)
         self.frames_path.replace(destination)
 

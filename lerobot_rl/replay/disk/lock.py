@@ -12,13 +12,14 @@ from typing import Any, ClassVar, TypeVar
 
 from lerobot_rl.durable import disk_errors
 from lerobot_rl.errors import StorageError
-from lerobot_rl.replay.disk import forks
+from lerobot_rl.replay.disk import clients, forks
+from lerobot_rl.replay.disk.clients import LockFile, Permit
 from lerobot_rl.replay.disk.folder import BufferFolder
 
 Result = TypeVar("Result")
 
 
-class WriteLock:
+class WriteLock(Permit):
     """Held for as long as a reference to it lives; the system releases it when the process dies.
 
     Buffer objects of one process share the lock and take turns on `mutex`, so that re-running a notebook cell works.
@@ -28,27 +29,22 @@ class WriteLock:
     _registry_mutex = threading.RLock()
 
     def __init__(self, path: Path) -> None:
-        self.mutex = threading.RLock()
-        self.journals: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()  # in use here, by id
-        descriptor = os.open(path, os.O_RDWR)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(descriptor)
+        super().__init__(path.parent)
+        self._file = LockFile(path)
+        if not self._file.is_free():
             holder = path.read_text(errors="replace").strip() or "another process"
             raise StorageError(
-                f"{path.parent} already has a writer: {holder}. Stop it, or open the buffer with read_only=True."
-            ) from None
-        self._release = weakref.finalize(self, _release, descriptor, os.getpid())
-        self._release.atexit = False  # staged steps are still being committed then
+                f"{path.parent} already has a writer: {holder}. Stop it, or open the buffer with read_only=True. "
+                "Several processes can write through its replay.client()."
+            )
         forks.watch(self)
         # One fixed length, so that taking over a buffer needs no free space.
         name = f"process {os.getpid()} ({Path(sys.argv[0]).name}) on {socket.gethostname()}"
-        os.pwrite(descriptor, os.fsencode(name)[:255].ljust(255) + b"\n", 0)
+        os.pwrite(self._file.descriptor, os.fsencode(name)[:255].ljust(255) + b"\n", 0)
+        if (self.root / clients.FOLDER).exists():  # an earlier writer's clients may still be running
+            self.admit_clients()
 
     def after_fork(self) -> None:
-        """The child's copy of the descriptor would keep the buffer locked after the parent's death."""
-        self._release()
         WriteLock._registry_mutex = threading.RLock()
 
     @classmethod
@@ -63,10 +59,17 @@ class WriteLock:
             return lock
 
 
-def _release(descriptor: int, owner: int) -> None:
-    if os.getpid() == owner:  # a child that was forked a moment ago may not have closed its copy yet
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
-    os.close(descriptor)
+def in_turn(permit: Permit, commit: Callable[..., Result], *arguments: Any) -> Result:
+    """Run `commit` while no other thread or process does one. Like `undisturbed`, this is no context manager."""
+    with permit.mutex:
+        if (turn := permit.turn) is None:
+            return commit(*arguments)
+        try:
+            fcntl.flock(turn.descriptor, fcntl.LOCK_EX)
+            permit.check()
+            return commit(*arguments)
+        finally:
+            fcntl.flock(turn.descriptor, fcntl.LOCK_UN)
 
 
 class _Thread(threading.local):

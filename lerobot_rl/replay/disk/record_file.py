@@ -25,6 +25,7 @@ class RecordFile:
         self.limit = limit
         self.array = np.empty(0, dtype)
         self._descriptor: int | None = None
+        self._needs_syncs = durable.needs_syncs(path)
         self._first_opened: os.stat_result | None = None
 
     def cover(self, count: int) -> np.ndarray:
@@ -58,7 +59,9 @@ class RecordFile:
         os.ftruncate(descriptor, max(os.fstat(descriptor).st_size, count * self.dtype.itemsize))
 
     def sync(self) -> None:
-        durable.sync(self._writable())
+        descriptor = self._writable()
+        if self._needs_syncs:
+            durable.sync(descriptor)
 
     def is_in_place(self) -> bool:
         """Whether `path` still leads to the file that was mapped, if one was. The map keeps its inode from reuse."""

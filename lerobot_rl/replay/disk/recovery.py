@@ -20,7 +20,7 @@ def recover(folder: BufferFolder, committer: Committer) -> None:
     try:
         with committer.lock.mutex, durable.disk_errors(committer.action):
             committer.tidy()
-            abandoned = [name for name in journal.identities(folder.root) if name not in committer.lock.journals]
+            abandoned = committer.lock.abandoned(journal.identities(folder.root))
             episodes = [episode for name in abandoned if (episode := _salvage(folder, committer, name))]
             if episodes:
                 _keep(folder, committer, episodes)

@@ -10,12 +10,13 @@ import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xxhash
 
 from lerobot_rl import durable
-from lerobot_rl.episode import ACTION, DONE, TASK, Columns, Field, Key, is_observation
+from lerobot_rl.episode import ACTION, DONE, Columns, Field, Key, is_observation
 from lerobot_rl.errors import ConfigError, StorageError
 from lerobot_rl.given import Given
 from lerobot_rl.replay.disk.folder import BufferFolder
@@ -29,6 +30,7 @@ from lerobot_rl.replay.labels.writing import labelling
 FORMAT = "lerobot_rl import link"
 VERSION = 1
 LINK, IDENTITIES = "import.link", "import.ids"
+UNMATCHED = "edits that match no episode: the data has changed, or was edited with other keys= or ends="
 
 
 def edits_folder() -> Path:
@@ -75,15 +77,13 @@ class SourceEdits:
     """Applies the edits of some files to their episodes as those are read, for whatever has no cache to mirror them."""
 
     def __init__(self, parts: Sequence[Path]) -> None:
-        self.by_identity = read_ledger(scope_of(parts)).edits().by_episode
-        self.restart()
+        edits = read_ledger(scope_of(parts)).edits()
+        self.by_identity, self.digest = edits.by_episode, edits.digest
+        self.unmatched = set(self.by_identity)
+        self._identities = Identities()
 
     def __bool__(self) -> bool:
         return bool(self.by_identity)
-
-    def restart(self) -> None:
-        self._identities = Identities()
-        self.unmatched = set(self.by_identity)
 
     def apply(self, episode: Columns) -> Columns | None:
         """The next episode as it is edited, or None if it is dropped."""
@@ -97,27 +97,30 @@ class SourceEdits:
         edit, length = edit.resolved(episode), len(episode[DONE])
         episode = edit.applied(episode, 0)
         if edit.task is not None:
-            episode = episode | {TASK: Given(edit.task).columns(length)[TASK]}
+            episode = episode | Given(edit.task).columns(length)
         return {key: column[edit.start : edit.stop] for key, column in episode.items()}
 
 
 class ImportLink:
     """Ties a cache to the files that it was made from. With a `refusal`, it cannot be edited, and that says why."""
 
-    def __init__(self, folder: BufferFolder, scope: list[str], refusal: str | None) -> None:
-        self._folder, self._scope, self._refusal = folder, scope, refusal
+    def __init__(self, folder: BufferFolder, link: dict[str, Any]) -> None:
+        self._folder, self._scope, self._refusal = folder, link["files"], link["refusal"]
+        self.source_numbers: list[int] | None = link["numbers"]  # by episode, unless they are the cache's own
 
     @staticmethod
-    def write(draft: Path, parts: Sequence[Path], refusal: str | None) -> None:
-        link = {"format": FORMAT, "version": VERSION, "files": scope_of(parts), "refusal": refusal}
-        durable.write_json(draft / LINK, link)
+    def write(draft: BufferFolder, parts: Sequence[Path], numbers: list[int], refusal: str | None) -> None:
+        count = draft.head.episodes
+        are_usable = len(set(numbers)) == len(numbers) == count and numbers != list(range(count))
+        link = {"files": scope_of(parts), "numbers": numbers if are_usable else None, "refusal": refusal}
+        durable.write_json(draft.root / LINK, {"format": FORMAT, "version": VERSION} | link)
 
     @classmethod
     def of(cls, folder: BufferFolder) -> "ImportLink | None":
         if not (path := folder.root / LINK).exists():
             return None
         durable.check_version(link := durable.read_json(path), FORMAT, VERSION, path)
-        return cls(folder, link["files"], link["refusal"])
+        return cls(folder, link)
 
     def change(self, requests: Mapping[int, Request]) -> list[int]:
         with self._editing() as appender:
@@ -166,9 +169,9 @@ class ImportLink:
         """The same files may be cached under other options too, and a learner may be reading those."""
         for path in self._folder.root.parent.glob(f"[!.]*/{LINK}"):
             with contextlib.suppress(StorageError):  # it catches up, or is rebuilt, when it is next loaded
-                link = durable.read_json(path)
+                durable.check_version(link := durable.read_json(path), FORMAT, VERSION, path)
                 if path.parent != self._folder.root and not link["refusal"] and set(link["files"]) & set(self._scope):
-                    ImportLink(BufferFolder(path.parent), link["files"], None)._mirror()
+                    ImportLink(BufferFolder(path.parent), link)._mirror()
 
     def _mirror(self) -> int:
         by_identity, snapshot = read_ledger(self._scope).edits().by_episode, self._folder.latest()

@@ -138,7 +138,7 @@ def appending(root: Path, *, sync: bool = True) -> Iterator[Appender]:
         descriptor = os.open(root / LOG, os.O_RDWR | os.O_CREAT, 0o666)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-            yield Appender(root, descriptor, sync)
+            yield Appender(root, descriptor, sync and durable.needs_syncs(root))
         finally:
             fcntl.flock(descriptor, fcntl.LOCK_UN)  # a child that was forked meanwhile has the descriptor too
             os.close(descriptor)

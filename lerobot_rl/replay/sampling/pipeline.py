@@ -88,9 +88,7 @@ class Pipeline:
     def read_steps(self, steps: np.ndarray) -> Columns:
         """These steps with all the options. The caller holds the folder's lock, and checks for evictions afterwards."""
         limits = ranges.stops(steps) if (ranges := self._reader.follow()) and self._storage.filters else None
-        columns = self._reader.read(Pick(steps, limits=limits, chances=self._chances(len(steps))))
-        columns.pop(OLDEST_READ, None)
-        return columns
+        return self._reader.read(Pick(steps, limits=limits, chances=self._chances(len(steps))))
 
     def reread(self) -> None:
         """Keep the queued orders, but forget the batches that were made of them."""

@@ -37,6 +37,7 @@ class StepRanges:
         self._offset: int | None = 0  # step minus rank, while there is no gap
         self._size = self._alike = 0  # of the last run, and how many runs in a row up to it have that size
         self.first = self.end = 0
+        self._is_torn = False  # an interrupt came in the middle of an update
 
     @classmethod
     def of_episodes(cls, folder: BufferFolder) -> "StepRanges":
@@ -63,12 +64,15 @@ class StepRanges:
         """Catch up with the folder's snapshot. The caller holds the folder's lock."""
         head = self.folder.snapshot.head
         if head is not self._head:
+            if self._is_torn:
+                self.restart()
             seen = self._head.stop if self._head else 0
             starts, stops = self._find(max(seen, head.start))
+            self._is_torn = True
             self.end += max(head.start - seen, 0)
             self._append(starts[stops > starts], stops[stops > starts])
             self._evict(head.start)
-            self._head = head
+            self._head, self._is_torn = head, False
         return self
 
     def steps(self, ranks: np.ndarray) -> np.ndarray:

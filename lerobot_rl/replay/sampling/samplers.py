@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 
 from lerobot_rl.episode import Columns
 from lerobot_rl.errors import ConfigError, EmptyBufferError, check_count
@@ -16,6 +17,9 @@ from lerobot_rl.upstream import SamplerBase
 
 Draw = tuple[np.ndarray, Columns]
 """The step numbers that were drawn, and values to add to the batch for each."""
+
+
+_OF_A_BUFFER = {"_starts", "_generator", "_rng", "_remaining", "_tree"}
 
 
 class StepSampler(SamplerBase):
@@ -39,6 +43,14 @@ class StepSampler(SamplerBase):
         sampler._reset()
         ranges.followers.add(sampler)
         return sampler
+
+    def reseed(self, seed: int) -> None:
+        """For a copy of the buffer in another process."""
+        self._generator = np.random.default_rng(seed)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Its settings, without what ties it to a buffer."""
+        return {name: value for name, value in vars(self).items() if name not in _OF_A_BUFFER} | {"_bound": False}
 
     def restart(self) -> None:
         """The valid starts may have changed: check what is remembered of them before the next draw."""
@@ -131,6 +143,10 @@ class EpochSampler(StepSampler):
 
     An epoch covers the steps stored when it began, less any that are evicted before their turn.
     Its last batch is short, or with `drop_last` left out.
+
+    With `world_size`, each `rank` gets its own share, and all shares are equally long: fewer than `world_size` steps
+    are left over. The workers of a DataLoader divide their rank's share. Shares follow from `seed` and `epoch` alone,
+    so processes agree on them whatever else they have drawn.
     """
 
     def __init__(
@@ -141,8 +157,16 @@ class EpochSampler(StepSampler):
         length: int | None = None,
         pad: bool = False,
         burn_in: int = 0,
+        rank: int = 0,
+        world_size: int = 1,
+        seed: int = 0,
     ) -> None:
         super().__init__(length, pad, burn_in)
+        self.rank, self.world_size = check_count("rank", rank, least=0), check_count("world_size", world_size)
+        if rank >= world_size:
+            raise ConfigError(f"rank counts from 0, so it must be below world_size={world_size}, not {rank}.")
+        self.epoch = 0  # the next to begin
+        self._seed = check_count("seed", seed, least=0)
         self.shuffle = shuffle
         self._drop_last = drop_last
 
@@ -155,12 +179,24 @@ class EpochSampler(StepSampler):
     def drops_short_batches(self) -> bool:
         return self._drop_last
 
+    def set_epoch(self, epoch: int) -> None:
+        """Begin that epoch next. A DataLoader's workers keep their shares until they are started after this."""
+        has_begun = len(self._remaining) and self.epoch == epoch + 1  # as it has where batches are prefetched
+        if not has_begun:
+            self.epoch = check_count("epoch", epoch, least=0)
+            self._reset()
+
+    def reseed(self, seed: int) -> None:
+        super().reseed(seed)
+        self._reset()
+
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"remaining": torch.tensor(self._remaining)}
+        return super().state_dict() | {"remaining": torch.tensor(self._remaining), "epoch": self.epoch}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         self._remaining, self._oldest = state_dict["remaining"].numpy().copy(), 0
+        self.epoch = state_dict.get("epoch", 0)
 
     def _reset(self) -> None:
         self._remaining = np.empty(0, np.int64)
@@ -168,10 +204,21 @@ class EpochSampler(StepSampler):
         self._ran_out = False
 
     def _needed(self, count: int) -> int:
-        return count if self._drop_last else 1
+        return self.world_size * (count if self._drop_last else 1)
+
+    def _share(self) -> np.ndarray:
+        """The starts that this process visits in the next epoch."""
+        members, worker = self._starts.members(), get_worker_info()
+        if self.world_size == 1 and not worker:
+            return members
+        if self.shuffle:
+            np.random.default_rng([self._seed, self.epoch]).shuffle(members)
+        divisible = len(members) - len(members) % self.world_size
+        of_rank = members[self.rank : divisible : self.world_size]
+        return of_rank[worker.id :: worker.num_workers] if worker else of_rank
 
     def _draw(self, count: int) -> Draw:
-        needed = self._needed(count)
+        needed = count if self._drop_last else 1
         under_way = len(self._remaining) >= needed
         if not self._checked:
             self._remaining, self._checked = self._remaining[self._starts.holds(self._remaining)], True
@@ -182,9 +229,13 @@ class EpochSampler(StepSampler):
             if under_way:  # the rest of the epoch has gone, and the next must not begin unannounced
                 self._ran_out = True
                 return self._remaining[:0], {}
-            if len(self._starts) < needed:
-                raise EmptyBufferError(f"With drop_last, {len(self._starts)} steps cannot fill a batch of {count}.")
-            self._remaining = self._starts.members()
+            if len(share := self._share()) < needed:
+                whose = "" if len(share) == len(self._starts) else f", this process's share of {len(self._starts)},"
+                rule = "With drop_last, " if self._drop_last else ""
+                raise EmptyBufferError(f"{rule}{len(share)} steps{whose} cannot fill a batch of {count}.")
+            self._remaining = share
+            if not get_worker_info():  # workers could fall out of step, as they may be stopped at different points
+                self.epoch += 1
             if self.shuffle:
                 self._generator.shuffle(self._remaining)
         steps, self._remaining = self._remaining[:count].copy(), self._remaining[count:]

@@ -1,0 +1,120 @@
+"""Edits as a person types them, of any dataset, with its episodes numbered as its source has them."""
+
+import json
+import re
+from typing import Any
+
+from lerobot_rl.data.dataset import open_dataset
+from lerobot_rl.data.options import number_ranges
+from lerobot_rl.durable import PathLike
+from lerobot_rl.errors import ConfigError
+from lerobot_rl.given import Task
+from lerobot_rl.replay.labels import editing
+from lerobot_rl.replay.labels.imports import ImportLink
+from lerobot_rl.replay.labels.requests import Request
+
+_WHOLE = re.compile(r"-?[0-9]{1,18}")
+_SPAN = re.compile(r"\s*(-?\d{1,18})?\s*:\s*(-?\d{1,18})?\s*")
+
+
+class Editor:
+    """Takes and returns the source's numbers. They differ from a cache's where the source's own have gaps."""
+
+    def __init__(self, path: PathLike, **loading: Any) -> None:
+        self._replay = open_dataset(path, **loading)
+        self._folder = folder = self._replay.storage.folder
+        stored = range(folder.latest().first_episode, folder.head.episodes)
+        own = link.source_numbers if (link := ImportLink.of(folder)) else None
+        self._stored_as = dict(zip(own or stored, stored, strict=True))
+
+    def edited(self) -> list[int]:
+        return self._in_source(list(self._folder.latest().labels.edits.by_episode))
+
+    def undo(self) -> list[int]:
+        return self._in_source(self._replay.undo())
+
+    def apply(
+        self,
+        episodes: str | None = None,
+        keep: str | None = None,
+        task: str | None = None,
+        reward: float | None = None,
+        **marks: str,
+    ) -> list[int]:
+        """As one edit. `marks` has the episodes for `success`, `failure`, `drop` and `reset`."""
+        values = {"keep": None if keep is None else _steps(keep), "task": self._task(task), "reward": reward}
+        values = {name: value for name, value in values.items() if value is not None}
+        if values and episodes is None:
+            raise ConfigError(f"Say which episodes {next(iter(values))}= is for, as in episodes=[3] or episodes=all.")
+        if episodes is not None and not values:
+            raise ConfigError("episodes= goes with keep=, task= or reward=. To mark episodes, write failure=[3].")
+        chosen = {name: self._numbers(name, value) for name, value in marks.items()}
+        if both := {*chosen.get("success", ())} & {*chosen.get("failure", ())}:
+            raise ConfigError(f"Episode {number_ranges(both)} cannot be both a success and a failure.")
+        changes = [(self._numbers("episodes", episodes or ""), values)]
+        for name, numbers in chosen.items():
+            changes.append((numbers, {"success": False} if name == "failure" else {name: True}))
+        fields: dict[int, dict[str, Any]] = {}
+        for numbers, change in changes:
+            for number in numbers:
+                fields.setdefault(self._stored_as[number], {}).update(change)
+        requests = {number: Request(**each).checked() for number, each in fields.items()}
+        return self._in_source(editing.change(self._folder, requests))
+
+    def describe(self, number: int) -> str:
+        labels, parts = self._replay.labels(self._stored_as[number]), []
+        if labels.dropped:
+            parts.append("dropped")
+        if labels.success is not None:
+            parts.append("success" if labels.success else "failure")
+        if labels.reward is not None:
+            parts.append(f"last reward {labels.reward:g}")
+        if labels.keep:
+            parts.append(f"keeps steps {labels.keep.start}:{labels.keep.stop}")
+        if self._folder.latest().labels.edits[self._stored_as[number]].task is not None:
+            parts.append("no task" if labels.task is None else f"task {json.dumps(labels.task, ensure_ascii=False)}")
+        return f"episode {number}: {', '.join(parts) or 'as recorded'}"
+
+    def _in_source(self, stored: list[int]) -> list[int]:
+        wanted = set(stored)
+        return [number for number, stored_as in self._stored_as.items() if stored_as in wanted]
+
+    def _numbers(self, name: str, text: str) -> list[int]:
+        """From "all", "5:20", a number or a list of those. -1 is the latest."""
+        known, numbers = list(self._stored_as), []
+        for each in _items(text):
+            if each.lower() == "all":
+                numbers += known
+            elif span := _span(each):
+                within = range(max(known, default=-1) + 1)[span]
+                numbers += [number for number in known if number in within]
+            elif _WHOLE.fullmatch(each):
+                numbers.append(known[int(each)] if -len(known) <= int(each) < 0 else int(each))
+            else:
+                raise ConfigError(f"{name}= takes episodes, as in [3,7], 5:20 or all, not {each!r:.80}.")
+        if absent := set(numbers) - self._stored_as.keys():
+            has = number_ranges(known) if known else "none"
+            raise ConfigError(f"There is no episode {number_ranges(absent)}; the dataset has {has}.")
+        return numbers
+
+    def _task(self, text: str | None) -> Task | None:
+        """Digits are an id where the other tasks are."""
+        has_ids = any(isinstance(task, int) for task in self._replay.tasks)
+        return int(text) if text and has_ids and _WHOLE.fullmatch(text) else text
+
+
+def _items(text: str) -> list[str]:
+    """Of a list, with or without its brackets. YAML would read [1:3] as 63."""
+    return [item.strip() for item in text.strip().removeprefix("[").removesuffix("]").split(",") if item.strip()]
+
+
+def _steps(keep: str) -> range | slice:
+    if not (span := _span(":".join(_items(keep)))):
+        raise ConfigError(f"keep= takes the first step and the one to stop before, as in 30:400, not {keep!r:.80}.")
+    is_exact = span.stop is not None and min(span.start or 0, span.stop) >= 0
+    return range(span.start or 0, span.stop) if is_exact else span
+
+
+def _span(text: str) -> slice | None:
+    match = _SPAN.fullmatch(text)
+    return slice(*(None if edge is None else int(edge) for edge in match.groups())) if match else None

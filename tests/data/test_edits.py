@@ -1,0 +1,158 @@
+"""Edits of imported datasets, and the command."""
+
+import os
+import pickle
+import shutil
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+
+import lerobot_rl as lr
+from lerobot_rl.replay.labels.imports import edits_folder
+from tests.replay.naive_labels import sparse_episode
+
+STATE = ("observation", "state")
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def trajectory(tag):
+    states = np.stack([np.full(7, tag), np.arange(7)], 1).astype("f4")
+    return {"observations": states, "actions": np.zeros((6, 1), "f4"), "rewards": np.zeros(6, "f4")}
+
+
+def save(path, tags):
+    path.write_bytes(pickle.dumps(list(map(trajectory, tags))))
+    return path
+
+
+def summary(replay):
+    """Each episode's tag, first time, length and total reward."""
+    return [(*e[STATE][0].int().tolist(), len(e), int(e["next", "reward"].sum())) for e in replay.episodes()]
+
+
+EDITED = [(0, 0, 6, 0), (2, 1, 4, 1), (3, 0, 6, 0)]
+
+
+@pytest.fixture
+def source(tmp_path):
+    path = save(tmp_path / "démos 1.pkl", range(4))
+    demos = lr.load_dataset(path)
+    demos.edit(1, drop=True)
+    demos.edit(2, keep=range(1, 5), success=True, task="lift")
+    assert summary(demos) == EDITED
+    return path
+
+
+def test_edits_outlive_the_cache_and_can_still_be_undone(source):
+    os.utime(source)
+    assert summary(lr.load_dataset(source)) == EDITED
+    shutil.rmtree(os.environ["XDG_CACHE_HOME"])
+    demos = lr.load_dataset(source)
+    assert summary(demos) == EDITED and demos.tasks == ["lift"]
+    assert (demos.undo(), demos.undo()) == ([2], [1])
+    assert summary(lr.load_dataset(source)) == [(tag, 0, 6, 0) for tag in range(4)]
+    with pytest.raises(lr.LeRobotRLError, match="no edit to undo"):
+        demos.undo()
+
+
+def test_edits_follow_their_episodes_and_never_pass_to_others(source, tmp_path, caplog):
+    other = save(tmp_path / "other.pkl", [7, 1])
+    assert summary(lr.load_dataset(source, episodes=[2, 3])) == EDITED[1:]
+    assert summary(lr.load_dataset(other)) == [(7, 0, 6, 0), (1, 0, 6, 0)]
+    assert summary(lr.load_dataset([save(other, [7]), source])) == [(7, 0, 6, 0), *EDITED]
+    assert "match no episode" not in caplog.text
+    assert summary(lr.load_dataset(save(source, [2, 8]))) == [EDITED[1], (8, 0, 6, 0)]
+    assert "1 edits that match no episode" in caplog.text
+
+
+def test_one_of_two_equal_episodes_is_dropped(tmp_path):
+    lr.load_dataset(path := save(tmp_path / "twice.pkl", [5, 5])).edit(1, drop=True)
+    os.utime(path)
+    assert [int(episode["episode"][0]) for episode in lr.load_dataset(path).episodes()] == [0]
+
+
+def test_a_learner_that_loaded_other_options_sees_an_edit(source, cli):
+    learner = lr.load_dataset(source, drop=[0])
+    cli("edit", source, "drop=[3]")
+    assert summary(learner) == [EDITED[1]]
+
+
+@pytest.mark.parametrize("name", ["buffer", "out.pkl"])
+def test_a_conversion_has_the_edited_episodes(source, tmp_path, name):
+    lr.convert(source, tmp_path / name)
+    assert summary(lr.load_dataset(tmp_path / name)) == EDITED
+
+
+def test_a_backup_of_a_cache_has_edits_of_its_own(source, tmp_path):
+    assert lr.convert(lr.load_dataset(source).root, tmp_path / "copy") == []
+    (copy := lr.load_dataset(tmp_path / "copy")).edit(0, drop=True)
+    assert (summary(copy), summary(lr.load_dataset(source))) == (EDITED[1:], EDITED)
+
+
+def test_a_resampled_import_is_made_again_with_its_sources_edits(source, tmp_path):
+    lr.convert(source, buffer := tmp_path / "buffer", fps=30)
+    for path, options in ((source, {"fps": 30}), (buffer, {"fps": 15, "relative": []})):
+        demos = lr.load_dataset(path, **options)
+        assert demos.num_episodes == 3
+        with pytest.raises(lr.LeRobotRLError, match="cannot be edited.*load this again"):
+            demos.edit(0, drop=True)
+        lr.load_dataset(path).edit(0, drop=True)
+        assert [tag for tag, *_ in summary(lr.load_dataset(path, **options))] == [2, 3]
+
+
+def test_the_edits_of_version_1_apply(tmp_path, monkeypatch):
+    monkeypatch.setattr("lerobot_rl.replay.labels.imports.scope_of", lambda parts: ["fixture"])
+    shutil.copytree(FIXTURES / "import_edits_v1", edits_folder())
+    assert summary(lr.load_dataset(save(tmp_path / "demos.pkl", range(4)))) == EDITED
+
+
+def test_the_command_makes_one_edit_lists_and_undoes(cli):
+    replay = lr.ExperienceReplay("demos", 100)
+    for tag in range(5):
+        replay.extend(sparse_episode(tag, 6, success=True))
+    assert cli("edit", "demos") == "No episode has been edited.\n"
+    assert cli("edit", "demos", "failure=[1,3]", "drop=3:") == (
+        "episode 1: failure\nepisode 3: dropped, failure\nepisode 4: dropped\n"
+    )
+    for keep, kept in {"1:4": (1, 4), "2:": (2, 6), ":-1": (0, 5), "[3,5]": (3, 5)}.items():
+        cli("edit", "demos", "episodes=0", f"keep={keep}")
+        assert replay.labels(0).keep == range(*kept)
+    for task in ['=1+1, "now" ${x} <b>é: [a]', "007", "true"]:
+        cli("edit", "demos", "episodes=all", f"task={task}")
+        assert {replay.labels(number).task for number in range(5)} == {task}
+    assert "Nothing changed" in cli("edit", "demos", "failure=1")
+    cli("edit", "demos", "episodes=-1", "task=")
+    assert cli("edit", "demos").endswith("episode 4: dropped, no task\n")
+    assert cli("edit", "demos", "reset=all").count("as recorded") == 5 and len(replay) == 30
+    cli("edit", "demos", "undo=true")
+    assert len(replay) == 14
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["drop=[1,9]"], "no episode 9; the dataset has 0–3"),
+        (["drop=some"], "takes episodes"),
+        (["success=[1]", "failure=[0:2]"], "1 cannot be both"),
+        (["keep=1:3"], "Say which episodes"),
+        (["episodes=[1]"], "goes with keep="),
+        (["episodes=[1]", "keep=3"], "as in 30:400"),
+        (["drop=[0]", "episodes=[3]", "keep=1:30"], "has the steps 0 to 5"),
+        (["undo=true", "drop=[1]"], "cannot go with drop="),
+    ],
+)
+def test_the_command_refuses_by_name(cli, source, arguments, message):
+    assert message in cli("edit", source, *arguments, status=1)
+    assert summary(lr.load_dataset(source)) == EDITED
+
+
+def test_the_command_numbers_episodes_as_their_source_does(cli):
+    with h5py.File("demos.hdf5", "w") as file:
+        for tag in (2, 5, 9):
+            for key, value in trajectory(tag).items():
+                file[f"episode_{tag}/{key}"] = value
+    by_the_import = summary(lr.load_dataset("demos.hdf5", drop=[2]))
+    assert cli("edit", "demos.hdf5", "drop=[2]") == "episode 2: dropped\n"
+    assert summary(lr.load_dataset("demos.hdf5")) == by_the_import

@@ -12,7 +12,7 @@ from torchrl.envs import EnvBase
 
 from lerobot_rl.collect.episodes import EpisodeBuilder
 from lerobot_rl.collect.policies import Policy, PolicyCaller, check_policy, check_suits
-from lerobot_rl.envs.traits import is_hardware, meaning_of, of_members
+from lerobot_rl.envs.traits import is_hardware, meaning_of
 from lerobot_rl.episode import DONE, Key, as_key
 from lerobot_rl.errors import ConfigError, check_count
 from lerobot_rl.given import Task, as_task
@@ -84,20 +84,11 @@ def rollout(
 
     check_suits(policy, env)
     if isinstance(replay, ExperienceReplay):
-        describe_recording(replay, env)
+        prepare_for(replay, meaning_of(env), "the env")
 
     outputs = [as_key(key) for key in ([keep] if isinstance(keep, str) else keep)]
     loop = _Loop(env, policy, max_steps, watch, stop or (lambda: False), outputs, replay, frames, as_task(task))
     return loop.episodes(num_episodes, seed)
-
-
-def describe_recording(replay: ExperienceReplay, env: EnvBase) -> None:
-    """Give a new buffer the env's meaning, or refuse an env that conflicts with the episodes in it."""
-    meaning = meaning_of(env)
-    if not meaning.fps and not replay.episodes_written:  # what most simulators show their steps at is their rate
-        shown_at = (metadata.get("render_fps") for metadata in of_members(env, "metadata") if metadata)
-        meaning = dataclasses.replace(meaning, fps=float(next(shown_at, None) or 0) or None)
-    prepare_for(replay, meaning, "the env")
 
 
 def episode_seeds(seed: int) -> Iterator[int]:

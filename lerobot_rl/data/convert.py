@@ -15,6 +15,7 @@ from lerobot_rl.data.locate import locate
 from lerobot_rl.data.merge import are_copyable, changed_by_import, copy_buffers
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.errors import ConfigError, import_extra, suggestion
+from lerobot_rl.replay.buffer import ExperienceReplay
 
 FORMATS = ("buffer", "xarm", "lerobot")
 _FILE_SUFFIXES = SUFFIXES | {".arrow", ".csv", ".json", ".mp4", ".parquet", ".safetensors", ".tar", ".zarr", ".zip"}
@@ -34,8 +35,8 @@ def convert(
     """Write one or several datasets, merged in order, to a new path. Returns, and prints, what could not be kept.
 
     `format` is "buffer", "xarm" (the default for a ".pkl" name) or "lerobot"; `options` are those of the import.
-    `fps` resamples, or gives a rate to a source that has none. A LeRobotDataset needs one, and holds
-    frames as H.264 or, with `video=False`, as PNG.
+    `fps` resamples, or gives a rate to a source that has none. `task` replaces every episode's.
+    A LeRobotDataset needs a rate. Video is copied into it and frames become H.264, or all PNG without `video`.
     Buffers become a buffer exactly as they are, unless an option other than `episodes` or `drop` is given.
     """
     destination = Path(destination).expanduser().absolute()
@@ -63,6 +64,9 @@ def convert(
             losses = write_xarm(with_progress(importer, label, room), draft, importer.report.facts)
         else:  # the size of video is not known until it is encoded
             losses = write_lerobot(with_progress(importer, label), draft, importer.report.facts, task=task, video=video)
+        if format == "buffer" and task:
+            written = ExperienceReplay(draft, read_only=True)
+            written.edit(written.storage.episode_numbers(), task=task)
     for loss in losses:
         print(f"  not kept: {loss}", file=sys.stderr)
     return losses

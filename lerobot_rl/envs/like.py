@@ -51,8 +51,9 @@ class Like(NamedTuple):
         if ACTION in self.schema and self.schema[ACTION].shape != _TOOL_ACTION:
             options.setdefault("control", "joints")
         options |= self._units(given.get("units"))
-        if meaning.env.get("leader"):
-            options.setdefault("max_speed", LEADER_SPEED)
+        speed = options.get("max_speed", LEADER_SPEED if meaning.env.get("leader") else None)
+        if isinstance(speed, int | float):
+            options["max_speed"] = min(speed, LEADER_SPEED)  # only the user can allow more
         return options | self._cameras(given.get("cameras") or {}) | dict(given)
 
     def _units(self, given: str | None) -> dict[str, Any]:

@@ -63,6 +63,8 @@ def prepare_for(replay: ExperienceReplay, meaning: Meaning, source: str) -> None
         advice = "Record as it was recorded, or into a new folder."
         meaning.check_fits(stored, (source, str(replay.root)), advice)
         meaning = _with_shared_limits(stored, meaning)
+    elif not meaning.conflict(stored, ("", "")):  # a conflict would be with a start that stored nothing
+        meaning = meaning.completed_by(stored)
     if meaning != stored:
         others = {name: value for name, value in metadata.items() if name not in stored.to_json()}
         durable.write_json(replay.root / _FILE, others | meaning.to_json())

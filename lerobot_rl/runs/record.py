@@ -15,15 +15,16 @@ from lerobot_rl.collect import demonstrations, wire
 from lerobot_rl.collect.policies import Policy
 from lerobot_rl.collect.ray.player import play
 from lerobot_rl.collect.ray.workers import Workers
-from lerobot_rl.collect.rollout import describe_recording, rollout
+from lerobot_rl.collect.rollout import rollout
 from lerobot_rl.data.dataset import load_dataset
 from lerobot_rl.data.formats import is_buffer
 from lerobot_rl.envs.like import Like
 from lerobot_rl.envs.traits import is_hardware, meaning_of, reports_success
 from lerobot_rl.episode import ACTION, DONE, EPISODE, STATE
 from lerobot_rl.errors import ConfigError, SchemaError
+from lerobot_rl.meaning import Meaning
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.description import recorded_meaning
+from lerobot_rl.replay.description import prepare_for, recorded_meaning
 from lerobot_rl.replay.disk.layout import UNLIMITED
 from lerobot_rl.replay.sampling.gather import read_episode
 from lerobot_rl.runs.choices import EnvChoice
@@ -64,8 +65,8 @@ def record(options: RecordOptions) -> None:
         capacity = ExperienceReplay(folder).capacity if continuing else UNLIMITED
         frames = None if continuing else frames_for(options, Spaces.of_env(env), is_hardware(env))
         with ExperienceReplay(folder, capacity, frames=frames) as replay, StopRequest() as stop:
+            prepare_for(replay, _meaning_to_record(env, replay), "the env")
             if workers is not None:
-                describe_recording(replay, env)
                 episodes = _record_on(workers, replay, options, stop)
                 successes = demonstrations.follow_recording(episodes, count)
             else:
@@ -87,6 +88,12 @@ def _models(options: RecordOptions, continuing: bool) -> dict[str, ExperienceRep
 def _check_alike(env: EnvBase, dataset: ExperienceReplay, path: str) -> None:
     recorded = Spaces(Spaces.of_dataset(dataset).schema, meaning=recorded_meaning(dataset))
     Spaces.of_env(env).check_fits(recorded, ("the env", path), "Record as that was recorded, or into a new folder.")
+
+
+def _meaning_to_record(env: EnvBase, replay: ExperienceReplay) -> Meaning:
+    """A Gymnasium env has no rate but that at which it is shown, which is good enough to start a recording with."""
+    shown_at = None if replay.episodes_written else getattr(env, "metadata", {}).get("render_fps")
+    return meaning_of(env).completed_by(Meaning(shown_at and float(shown_at)))
 
 
 def _record_on(

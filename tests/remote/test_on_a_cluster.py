@@ -90,7 +90,7 @@ class TestOnePool:
             if source.wants_policy(idle=True):
                 source.publish(policy, version)
             source.poll(write, idle=False)
-            assert (replay.num_episodes, len(workers), source.wants_policy(idle=False)) == (version, 4, False)
+            assert (replay.num_episodes, workers.pending, source.wants_policy(idle=False)) == (version, 4, False)
             source.poll(write, idle=True)
         assert source.metrics()["policy_lag"] == 3
         while not source.finish():

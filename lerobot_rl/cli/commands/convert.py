@@ -17,7 +17,7 @@ from lerobot_rl.runs.choices import LoadOptions
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(LoadOptions):
     format: Annotated[str | None, "buffer, xarm or lerobot; by default xarm for a .pkl name, else buffer"] = None
-    task: Annotated[str, "the LeRobotDataset's task description"] = ""
+    task: Annotated[str, "a task for all the episodes, in place of their own"] = ""
     video: Annotated[bool, "false stores a LeRobotDataset's frames losslessly, as PNG"] = True
 
 

@@ -80,7 +80,7 @@ class RaySource(Source):
         return True
 
     def finish(self) -> bool:
-        return not len(self._workers)
+        return not self._workers.pending
 
     def metrics(self) -> dict[str, float]:
         return {"workers": self._workers.running, "workers_replaced": self._workers.replaced, "policy_lag": self._lag}

@@ -70,7 +70,8 @@ class Workers:
             self.close()
             raise
 
-    def __len__(self) -> int:
+    @property
+    def pending(self) -> int:
         """The jobs that have been submitted and not yet taken."""
         return len(self._tasks)
 

@@ -21,19 +21,20 @@ from lerobot_rl.signals import StopRequest
 
 log = logging.getLogger(__name__)
 
-_CUBE = ("info", "cube_position")
+_CUBE, _HOLE = ("info", "cube_position"), ("info", "hole_position")
 
 
 class ScriptedOperator:
     """The expert of one of our own envs, for a single env.
 
     `noise` is the standard deviation that is added to each action. `misjudge` is that of the operator's error about
-    where on the table the cube is, in metres, which lasts for an episode.
+    where on the table the cube or the hole is, in metres, which lasts for an episode.
     """
 
     def __init__(self, name: str, env: EnvBase, *, noise: float = 0.0, misjudge: float = 0.0) -> None:
-        self._expert = make_expert(name)
-        if _CUBE not in env.observation_keys:
+        self._target = _HOLE if _HOLE in env.observation_keys else _CUBE
+        self._expert = make_expert("so101_insert" if self._target == _HOLE else name)  # also behind an emulator
+        if self._target not in env.observation_keys:
             raise ConfigError("The scripted expert cannot see a real cube. Pass teleop=keyboard, gamepad or leader.")
         self._actions = env.action_spec
         self._noise = check_number("noise", noise, least=0)
@@ -43,7 +44,7 @@ class ScriptedOperator:
     def __call__(self, step: TensorDictBase) -> TensorDictBase:
         if step[IS_INIT].any():
             self._error[:2] = self._misjudge * torch.randn(2)
-        action = self._expert(step.copy().set(_CUBE, step[_CUBE] + self._error))["action"]
+        action = self._expert(step.copy().set(self._target, step[self._target] + self._error))["action"]
         return step.set("action", self._actions.project(action + self._noise * torch.randn_like(action)))
 
 

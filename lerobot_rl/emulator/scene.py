@@ -1,5 +1,6 @@
-"""The scene of `so101_lift` behind an emulator's servos, with an arm that has weight, friction and play."""
+"""The scenes of the SO-101's tasks behind an emulator's servos, with an arm that has weight, friction and play."""
 
+import abc
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -7,17 +8,15 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from lerobot_rl.emulator import motor
 from lerobot_rl.emulator.servo import VirtualServo
-from lerobot_rl.envs.sim.so101.lift import CUBE_PATCH, CUBE_SIZE, SCENE, SO101Lift
+from lerobot_rl.envs.sim.so101.heavy import heavy_model, set_drives
+from lerobot_rl.envs.sim.so101.lift import CUBE_PATCH, CUBE_SIZE, SCENE, SimulatedSO101, is_lifted
+from lerobot_rl.envs.sim.so101.peg import PegAndHole, peg_scene
 from lerobot_rl.robot.kinematics import Kinematics
 from lerobot_rl.robot.so101 import ELBOW_UP, HAND_DOWN, WORKSPACE
 
-_ROLL_STOPS = np.radians([-169, 169])  # as in public recordings
-_HARD = {"solref": (0.01, 1), "solimp": (0.999, 0.9999, 0.001, 0.5, 2)}  # MuJoCo's soft defaults would creep
 
-
-class LiveScene(SO101Lift):
+class LiveScene(abc.ABC):
     """A `Mechanism`. If `ideal`, the arm is the simulator's: weightless, stiff, and still when it is limp.
 
     Attributes:
@@ -25,23 +24,20 @@ class LiveScene(SO101Lift):
         held: Whether a hand holds the arm where it is, for as long as it is limp.
     """
 
-    def __init__(self, servos: Sequence[VirtualServo], ideal: bool) -> None:
-        super().__init__()
+    camera_names = SimulatedSO101.camera_names
+
+    def __init__(self, spec: mujoco.MjSpec, servos: Sequence[VirtualServo], ideal: bool) -> None:
         self._servos, self._ideal = servos, ideal
         self.held = False
         self._behind = 0.0  # seconds not yet simulated
-        names = [self.model.actuator(number).name for number in range(self.model.nu)]
-        if not ideal:
-            self.model = _heavy_model(names)
-            self.data = mujoco.MjData(self.model)
-            self._cube = self.data.joint("cube").qpos[:3]
+        self.model = spec.compile() if ideal else heavy_model(spec)
+        self.data = mujoco.MjData(self.model)
         # The arm's joints come first in the state, each followed by its play if it has any.
         stride = 1 if ideal else 2
-        self._gears = slice(0, stride * len(names), stride)
-        self._arm = slice(0, stride * len(names))
-        self._play = np.zeros(len(names)) if ideal else self.data.qpos[self._arm][1::2]
+        self._gears = slice(0, stride * self.model.nu, stride)
+        self._arm = slice(0, stride * self.model.nu)
+        self._play = np.zeros(self.model.nu) if ideal else self.data.qpos[self._arm][1::2]
         self.limits = self.model.jnt_range[self._gears]
-        self.place_cube()
 
     @property
     def angles(self) -> np.ndarray:
@@ -60,40 +56,46 @@ class LiveScene(SO101Lift):
             goals = [now if to is None else to for now, to in zip(self.angles, targets, strict=True)]
             self.data.ctrl[:] = goals - self._play
             if not self._ideal:
-                self._follow_registers()
+                set_drives(self.model, [servo.drive() for servo in self._servos])
             mujoco.mj_step(self.model, self.data, nstep=int(substeps))
 
-    def place_cube(self, seed: int = 0) -> None:
+    @abc.abstractmethod
+    def arrange(self, seed: int = 0) -> None:
+        """Put the things on the table as they are at the start of an episode."""
+
+    @abc.abstractmethod
+    def report(self) -> dict[str, Any]:
+        """What the task's simulator has in its `info`: positions, and a flag for what it would call a success."""
+
+
+class LiftScene(LiveScene):
+    def __init__(self, servos: Sequence[VirtualServo], ideal: bool) -> None:
+        super().__init__(mujoco.MjSpec.from_file(str(SCENE)), servos, ideal)
+        self.arrange()
+
+    def arrange(self, seed: int = 0) -> None:
         cube = self.data.joint("cube")
         cube.qpos[:] = *np.random.default_rng(seed).uniform(*CUBE_PATCH), CUBE_SIZE / 2, 1, 0, 0, 0
         cube.qvel[:] = 0
 
     def report(self) -> dict[str, Any]:
-        """Where the cube is, and whether `so101_lift` would call that a success."""
         mujoco.mj_forward(self.model, self.data)
-        return {"cube_position": self._cube.tolist(), "lifted": self._is_lifted()}
-
-    def _follow_registers(self) -> None:
-        stiffness, most, damping = np.array([servo.drive() for servo in self._servos]).T
-        self.model.actuator_gainprm[:, 0], self.model.actuator_biasprm[:, 1] = stiffness, -stiffness
-        self.model.actuator_forcerange[:] = np.column_stack([-most, most])
-        self.model.dof_damping[self._gears] = motor.STS3215_VISCOSITY + damping
+        return {"cube_position": self.data.joint("cube").qpos[:3].tolist(), "lifted": is_lifted(self.model, self.data)}
 
 
-def _heavy_model(names: Sequence[str]) -> mujoco.MjModel:
-    """Each link hangs from its servo's gears by a second hinge, which turns freely within the backlash."""
-    spec = mujoco.MjSpec.from_file(str(SCENE))
-    spec.joint("wrist_roll").range = _ROLL_STOPS
-    for name in names:
-        gears, actuator = spec.joint(name), spec.actuator(name)
-        gears.parent.gravcomp = 0
-        gears.armature, gears.frictionloss = motor.STS3215_INERTIA, motor.STS3215_FRICTION
-        gears.solref_friction, gears.solimp_friction = _HARD["solref"], _HARD["solimp"]
-        play = gears.parent.add_joint(name=f"{name}_play", axis=gears.axis, armature=1e-3, damping=0.05)
-        play.range = -motor.STS3215_BACKLASH / 2, motor.STS3215_BACKLASH / 2
-        play.solref_limit, play.solimp_limit = _HARD["solref"], _HARD["solimp"]
-        actuator.biasprm[2] = actuator.inheritrange = 0  # its damping is the motor's, and it may aim beyond a stop
-    return spec.compile()
+class InsertScene(LiveScene):
+    def __init__(self, servos: Sequence[VirtualServo], ideal: bool) -> None:
+        super().__init__(peg_scene(), servos, ideal)
+        self._props = PegAndHole(self.model, self.data)
+        self.arrange()
+
+    def arrange(self, seed: int = 0) -> None:
+        self._props.arrange(np.random.default_rng(seed))
+
+    def report(self) -> dict[str, Any]:
+        mujoco.mj_forward(self.model, self.data)
+        positions = {name: position.tolist() for name, position in self._props.positions().items()}
+        return positions | {"inserted": self._props.is_inserted()}
 
 
 def workspace_tour() -> list[np.ndarray]:

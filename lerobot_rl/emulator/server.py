@@ -1,4 +1,4 @@
-"""An arm for those who have none: virtual servos on a pseudo-terminal, with the SO-101's lift scene behind them."""
+"""An arm for those who have none: virtual servos on a pseudo-terminal, with a scene of the SO-101 behind them."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ from lerobot_rl import durable
 from lerobot_rl.emulator.bus import Faults, VirtualBus
 from lerobot_rl.emulator.shafts import Mechanism
 from lerobot_rl.envs.rendering import choose_backend
-from lerobot_rl.errors import LeRobotRLError, RobotError, check_number
+from lerobot_rl.errors import ConfigError, LeRobotRLError, RobotError, check_number
 from lerobot_rl.frames.resize import check_size
 from lerobot_rl.robot import homing
 from lerobot_rl.robot.calibration import SHUT, write_calibration
@@ -37,6 +37,7 @@ class Emulator(VirtualBus):
 
     Args:
         scene: Put the simulated SO-101, a cube and two cameras behind an SO arm's servos. Otherwise they turn freely.
+            "insert" has the peg and the hole of `so101_insert` in place of the cube.
         image_size: The side of the cameras' frames, or their height and width.
     """
 
@@ -44,7 +45,7 @@ class Emulator(VirtualBus):
         self,
         arm: str = "so101",
         *,
-        scene: bool = True,
+        scene: bool | str = True,
         image_size: int | Sequence[int] = 64,
         camera_latency: float = CAMERA_LATENCY,
         camera_noise: float = CAMERA_NOISE,
@@ -52,6 +53,8 @@ class Emulator(VirtualBus):
         seed: int = 0,
         **options: Any,
     ) -> None:
+        if scene not in (True, False, "lift", "insert"):
+            raise ConfigError(f"scene must be lift, insert, true (which is lift) or false; not {scene!r}.")
         self._wants_scene = scene
         self._optics = (
             check_size(image_size, "image_size"),
@@ -94,11 +97,12 @@ class Emulator(VirtualBus):
         if not (self._wants_scene and self.kind.fits_so101):
             return super()._make_mechanism()
         choose_backend()
-        from lerobot_rl.emulator.scene import LiveScene  # only now may MuJoCo be imported
+        from lerobot_rl.emulator.scene import InsertScene, LiftScene  # only now may MuJoCo be imported
         from lerobot_rl.emulator.webcams import Webcams
 
         size, latency, noise, seed = self._optics
-        self._scene = LiveScene(list(self.servos.values()), self.ideal)
+        kind = InsertScene if self._wants_scene == "insert" else LiftScene
+        self._scene = kind(list(self.servos.values()), self.ideal)
         if rest := self._resting_pose():
             self._scene.pose(np.array(rest))
         if self.ideal:
@@ -164,7 +168,7 @@ class Emulator(VirtualBus):
                 case "connect":
                     self.connect_only(**given)
                 case "place_cube" if self._scene:
-                    self._scene.place_cube(**given)
+                    self._scene.arrange(**given)
             return self._scene.report() if self._scene else {}
 
     def _end_stops(self) -> list[list[float]]:

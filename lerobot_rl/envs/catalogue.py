@@ -17,6 +17,9 @@ class Task(NamedTuple):
 
 OWN_ENVS = {
     "so101_lift": Task("sim.so101.lift:SO101Lift", "sim.so101.expert:expert_action"),
+    "so101_insert": Task(
+        "sim.so101.insert:SO101Insert", "sim.so101.insert_expert:expert_action", ("hole_position", "peg_position")
+    ),
     "xarm_lift": Task("sim.xarm.tasks:XArmLift", "sim.xarm.expert:lift_action"),
     "xarm_push": Task("sim.xarm.tasks:XArmPush", "sim.xarm.expert:push_action", ("cube_position", "goal_position")),
     "panda_pick": Task("sim.panda.pick:PandaPick", "sim.panda.expert:expert_action"),

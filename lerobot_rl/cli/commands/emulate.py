@@ -20,7 +20,9 @@ from lerobot_rl.signals import StopRequest
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
     arm: Annotated[str, "or so100, with Feetech servos; or koch, with Dynamixels"] = "so101"
-    scene: Annotated[bool, "put the simulated SO-101, a cube and two cameras behind the Feetech servos"] = True
+    scene: Annotated[str | bool, "the SO-101, two cameras and a cube behind the servos; insert for a peg; or false"] = (
+        True
+    )
     ideal: Annotated[bool, "a weightless, stiff arm with no lag, and flawless cameras"] = False
     volts: Annotated[float, "of the supply"] = 5.0
     registers: Annotated[str, "as lerobot leaves them, or the factory"] = "lerobot"

@@ -49,6 +49,7 @@ class RobotEnv(gymnasium.Env):
 
     The reward is 0: it is for an operator or a wrapper to say more. Only an emulator sees its own scene. It adds
     `cube_position` and `lifted` to `info` and, with `emulator_reward`, ends a lift with success and a reward of 1.
+    With a peg, those are `hole_position`, `peg_position` and `inserted`.
     """
 
     is_hardware = True
@@ -289,15 +290,22 @@ class RobotEnv(gymnasium.Env):
         }
         return dataclasses.replace(meaning, cameras=cameras, env=env, joint_limits=ends.tolist())
 
+    def _scene_info(self, scene: dict[str, Any]) -> dict[str, Any]:
+        """The positions and the outcome in an emulator's report."""
+        info = {name: np.array(value, np.float32) for name, value in scene.items() if name.endswith("_position")}
+        for outcome in scene.keys() & {"lifted", "inserted"}:
+            info[outcome] = scene[outcome]
+            if self._emulator_reward:
+                info["success"] = scene[outcome]
+        return info
+
     def _observe(self) -> tuple[Observation, dict[str, Any]]:
         """With the joints as they were last read."""
         joints, emulator = self.arm.position, self._rig.emulator
         parts = [self.units.from_radians(joints)] if self.units else [joints, self.controller.tool(joints)]
         info = self.metronome.report()
-        if emulator and "lifted" in (scene := emulator.ask("report")):
-            info |= {"cube_position": np.array(scene["cube_position"], np.float32), "lifted": scene["lifted"]}
-            if self._emulator_reward:
-                info["success"] = scene["lifted"]
+        if emulator:
+            info |= self._scene_info(emulator.ask("report"))
         self._frames = self._rig.cameras.read()
         return {"state": np.concatenate(parts, dtype=np.float32)} | self._frames, info
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from lerobot_rl.envs.real.env import RobotEnv
 from lerobot_rl.envs.real.intermission import IN_STEP
-from lerobot_rl.envs.sim.so101.lift import SO101Lift
+from lerobot_rl.envs.sim.so101.lift import SimulatedSO101
 from lerobot_rl.envs.teleop.person import Grace, Person
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.robot.arm import Arm
@@ -46,8 +46,10 @@ class LeaderTeleop(Person):
 
     def attach(self, env: gymnasium.Env) -> None:
         follower = env.unwrapped
-        if not isinstance(follower, RobotEnv | SO101Lift):
-            raise ConfigError("A leader arm steers env=robot or env=so101_lift. For others, use a keyboard or gamepad.")
+        if not isinstance(follower, RobotEnv | SimulatedSO101):
+            raise ConfigError(
+                "A leader arm steers env=robot or env=so101_lift or so101_insert. Else use a keyboard or gamepad."
+            )
         self._kinematics = follower.controller.kinematics if isinstance(follower, RobotEnv) else Kinematics()
         if isinstance(follower, RobotEnv):
             if (ours := self._leader.kind.joints) != (theirs := follower.controller.kind.joints):

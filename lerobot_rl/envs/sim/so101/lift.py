@@ -28,7 +28,39 @@ _MAX_TURN = 0.15  # radians a step
 _MAX_SLIP = 0.05  # m/s between a held cube and the hand
 
 
-class SO101Lift(Simulator):
+class SimulatedSO101(Simulator):
+    """What the SO-101's tasks share: the cameras, the state's layout, and what an action means."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": FPS}  # noqa: RUF012 (Gymnasium's own declaration)
+    meaning = arm_meaning("so101", FPS, by_tool=True, has_model=True)
+    camera_names = {"front": "front", "wrist": "wrist"}  # noqa: RUF012
+    video_camera = "video"
+    step_limit = MAX_STEPS
+
+    def __init__(self, model: mujoco.MjModel, *, cameras: bool, image_size: int, render_mode: str | None) -> None:
+        super().__init__(
+            state_size=9, environment_size=3, cameras=cameras, image_size=image_size, render_mode=render_mode
+        )
+        self.action_space = spaces.Box(-1.0, 1.0, (4,), np.float32)
+        self._kinematics = Kinematics()
+        self.model, self.data = model, mujoco.MjData(model)
+        self._substeps = round(1 / (FPS * model.opt.timestep))
+
+    def _moved(self, joints: np.ndarray, tool: np.ndarray, action: np.ndarray) -> np.ndarray:
+        """The six servos' goals, for an action that starts from five `joints` and their `tool` point."""
+        target = (tool + STEP_SIZE * action[:3]).clip(*WORKSPACE)
+        turn = self._kinematics.inverse(target, joints, HAND_DOWN) - joints
+        # Near full reach a move can be more than a servo makes in time. Slowing all alike keeps its direction.
+        arm = joints + turn / max(1.0, np.abs(turn).max() / _MAX_TURN)
+        return np.append(arm, GRIPPER_OPEN + (GRIPPER_CLOSED - GRIPPER_OPEN) * (action[3] + 1) / 2)
+
+    def _open_renderer(self, *, video: bool) -> Renderer:
+        """In an observation, shadows would cost more than all the rest of a step."""
+        width, height = (320, 240) if video else (self._image_size, self._image_size)
+        return Renderer(self.model, width=width, height=height, shadows=video)
+
+
+class SO101Lift(SimulatedSO101):
     """Pinch a 3 cm cube that lies anywhere in a 12 × 12 cm patch, and lift it by 5 cm, at 10 Hz.
 
     Observation, a dict:
@@ -51,12 +83,6 @@ class SO101Lift(Simulator):
         render_mode: "rgb_array", or None for a `render` that returns None.
     """
 
-    metadata = {"render_modes": ["rgb_array"], "render_fps": FPS}  # noqa: RUF012 (Gymnasium's own declaration)
-    meaning = arm_meaning("so101", FPS, by_tool=True, has_model=True)
-    camera_names = {"front": "front", "wrist": "wrist"}  # noqa: RUF012
-    video_camera = "video"
-    step_limit = MAX_STEPS
-
     def __init__(
         self,
         *,
@@ -64,14 +90,8 @@ class SO101Lift(Simulator):
         image_size: int = 64,
         render_mode: str | None = "rgb_array",
     ) -> None:
-        super().__init__(
-            state_size=9, environment_size=3, cameras=cameras, image_size=image_size, render_mode=render_mode
-        )
-        self.action_space = spaces.Box(-1.0, 1.0, (4,), np.float32)
-        self._kinematics = Kinematics()
-        self.model = mujoco.MjModel.from_xml_path(str(SCENE))
-        self.data = mujoco.MjData(self.model)
-        self._substeps = round(1 / (FPS * self.model.opt.timestep))
+        model = mujoco.MjModel.from_xml_path(str(SCENE))
+        super().__init__(model, cameras=cameras, image_size=image_size, render_mode=render_mode)
         self._joints = self.data.qpos[:6]  # these three are views, which follow the simulation
         self._tool = self.data.site("tool").xpos
         self._cube = self.data.joint("cube").qpos[:3]
@@ -93,37 +113,29 @@ class SO101Lift(Simulator):
     def step(self, action: np.ndarray) -> Step:
         """Run a tenth of a second. A misshapen or non-finite action raises `SchemaError` and changes nothing."""
         action, steps = self._accept(action)
-        target = (self._tool + STEP_SIZE * action[:3]).clip(*WORKSPACE)
-        turn = self._kinematics.inverse(target, self._joints[:5], HAND_DOWN) - self._joints[:5]
-        # Near full reach a move can be more than a servo makes in time. Slowing all alike keeps its direction.
-        self.data.ctrl[:5] = self._joints[:5] + turn / max(1.0, np.abs(turn).max() / _MAX_TURN)
-        self.data.ctrl[5] = GRIPPER_OPEN + (GRIPPER_CLOSED - GRIPPER_OPEN) * (action[3] + 1) / 2
+        self.data.ctrl[:] = self._moved(self._joints[:5], self._tool, action)
         mujoco.mj_step(self.model, self.data, nstep=self._substeps)
         mujoco.mj_forward(self.model, self.data)  # stepping leaves sites and contacts one substep behind the joints
-        success = self._is_lifted()
+        success = is_lifted(self.model, self.data)
         observation, info = self._observe(success=success)
         return observation, float(success), success, not success and steps >= MAX_STEPS, info
-
-    def _open_renderer(self, *, video: bool) -> Renderer:
-        """In an observation, shadows would cost more than all the rest of a step."""
-        width, height = (320, 240) if video else (self._image_size, self._image_size)
-        return Renderer(self.model, width=width, height=height, shadows=video)
 
     def _observe(self, *, success: bool) -> tuple[Observation, dict[str, Any]]:
         info = {"success": success, "cube_position": self._cube.astype(np.float32)}
         return self._observation(np.concatenate([self._joints, self._tool]), self._cube), info
 
-    def _is_lifted(self) -> bool:
-        return bool(self._cube[2] >= CUBE_SIZE / 2 + LIFT_HEIGHT) and self._is_held()
 
-    def _is_held(self) -> bool:
-        """Whether the cube is between the jaws and travels with them, which a flung or slipping one does not."""
-        model, data = self.model, self.data
-        cube = model.body("cube").id
-        pairs = model.geom_bodyid[data.contact.geom]
-        touching = set(pairs[(pairs == cube).any(axis=1)].flat)
-        if not {model.body("hand").id, model.body("jaw").id} <= touching:
-            return False
-        hand = np.empty(6)
-        mujoco.mj_objectVelocity(model, data, mujoco.mjtObj.mjOBJ_SITE, model.site("tool").id, hand, 0)
-        return bool(np.linalg.norm(data.joint("cube").qvel[:3] - hand[3:]) < _MAX_SLIP)
+def is_lifted(model: mujoco.MjModel, data: mujoco.MjData) -> bool:
+    return bool(data.joint("cube").qpos[2] >= CUBE_SIZE / 2 + LIFT_HEIGHT) and _is_held(model, data)
+
+
+def _is_held(model: mujoco.MjModel, data: mujoco.MjData) -> bool:
+    """Whether the cube is between the jaws and travels with them, which a flung or slipping one does not."""
+    cube = model.body("cube").id
+    pairs = model.geom_bodyid[data.contact.geom]
+    touching = set(pairs[(pairs == cube).any(axis=1)].flat)
+    if not {model.body("hand").id, model.body("jaw").id} <= touching:
+        return False
+    hand = np.empty(6)
+    mujoco.mj_objectVelocity(model, data, mujoco.mjtObj.mjOBJ_SITE, model.site("tool").id, hand, 0)
+    return bool(np.linalg.norm(data.joint("cube").qvel[:3] - hand[3:]) < _MAX_SLIP)

@@ -12,6 +12,7 @@ from lerobot_rl.episode import (
     STAMPS,
     STATE,
     SUCCESS,
+    TASK_INDEX,
     TERMINATED,
     TRUNCATED,
     Columns,
@@ -36,6 +37,7 @@ BOOKKEEPING: dict[Key, frozenset[str]] = {
 }
 
 _FLAG = Field((1,), np.dtype(bool))
+_INDEX = Field((), np.dtype(np.int64))
 FIXED = {REWARD: Field((1,), np.dtype(np.float32)), **dict.fromkeys(FLAGS, _FLAG)}
 
 
@@ -75,7 +77,7 @@ def infer_schema(columns: Columns) -> Schema:
         looks_like_image = len(field.shape) == 3 and 3 in (field.shape[0], field.shape[2])
         if key[0] == "observation" and len(key) > 1 and looks_like_image and not field.is_image:
             raise SchemaError(f"'{key_name(key)}' is {field} but images must be uint8 [3, H, W].")
-    return schema | dict.fromkeys(STAMPS, Field((), np.dtype(np.int64)))
+    return schema | dict.fromkeys(STAMPS, _INDEX)
 
 
 class StepCheck:
@@ -91,6 +93,8 @@ class StepCheck:
     def __call__(self, columns: Columns) -> None:
         if {key: (column.shape[1:], column.dtype) for key, column in columns.items()} != self._expected:
             complete_flags(columns)
+            if self._expected.get(TASK_INDEX) == _INDEX:  # as in a buffer that was first filled with another's batch
+                columns.setdefault(TASK_INDEX, np.full(len(columns[DONE]), -1))
             found = {key: Field.of(column) for key, column in columns.items()}
             if found != self._expected:
                 raise SchemaError(f"{first_difference(found, self._expected, ('these steps', 'the buffer'))}.")

@@ -16,6 +16,7 @@ from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.copying.backup import record_files
 from lerobot_rl.replay.disk.folder import BufferFolder
 from lerobot_rl.replay.disk.verify import damaged_episodes
+from lerobot_rl.replay.labels import log
 
 FORMAT = "lerobot_rl verified files"
 VERSION = 1
@@ -57,7 +58,8 @@ def check_sound(replay: ExperienceReplay) -> None:
 def _states(folder: BufferFolder) -> States:
     states = {}
     for path in record_files(folder.root):
-        if path.parent == folder.root or path.stem.isdecimal():
+        is_labels = path.name in (log.HEAD, log.LOG)  # which are checked at each opening
+        if not is_labels and (path.parent == folder.root or path.stem.isdecimal()):
             with contextlib.suppress(FileNotFoundError):  # its episode was evicted just now
                 states[path.relative_to(folder.root).as_posix()] = durable.file_state(path)
     return states

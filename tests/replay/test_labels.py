@@ -63,6 +63,13 @@ def test_each_env_of_a_batch_has_its_own_task_and_a_tensor_called_task_is_a_colu
     assert plain.tasks == [] and plain["task"].tolist() == [0, 1, 2]
 
 
+def test_a_buffer_that_was_filled_with_anothers_steps_takes_episodes_without_a_task(replay, tmp_path):
+    online = lr.ExperienceReplay(tmp_path / "online", 100)
+    online.extend(replay[:])
+    online.extend(make_episode(3, 2))
+    assert online["task_index"].tolist() == [0] * 15 + [-1] * 2
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

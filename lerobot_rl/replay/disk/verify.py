@@ -6,6 +6,7 @@ process.
 
 import contextlib
 import errno
+import itertools
 from collections.abc import Container, Iterator
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from lerobot_rl.replay.disk.record_file import RecordFile
 from lerobot_rl.replay.labels.edit import UNEDITED, Edit
 
 _BLOCK_BYTES = 1 << 23
+_RUN_BYTES = 1 << 21
 
 
 class Extent(NamedTuple):
@@ -37,12 +39,52 @@ class Extent(NamedTuple):
         start = max(int(record["start"]), oldest)
         return cls(number, start, max(int(record["stop"]) - start, 0), start % capacity, record)
 
+    @classmethod
+    def of_run(cls, table: np.ndarray, numbers: range, oldest: int, capacity: int) -> "Extent":
+        """The steps of consecutive episodes, as if they were one that has lost its record."""
+        start = max(int(table["start"][numbers[0]]), oldest)
+        return cls(numbers[0], start, int(table["stop"][numbers[-1]]) - start, start % capacity, None)
+
 
 def damaged_episodes(folder: BufferFolder, sound_frames: Container[int] = ()) -> list[int]:
     """Reads every stored byte, but for the encoded frames of the episodes in `sound_frames`."""
     snapshot = folder.latest()
-    numbers = range(snapshot.first_episode, snapshot.head.episodes)
-    return [number for number in numbers if not _is_sound(folder, number, frames=number not in sound_frames)]
+    if not (files := snapshot.files):
+        return []
+    suspects: list[int] = []
+    for numbers in neighbours(files.layout, snapshot.table, range(snapshot.first_episode, snapshot.head.episodes)):
+        if len(numbers) == 1 or not are_sound(files, snapshot.table, numbers, snapshot.head.start):
+            suspects += numbers
+    return [number for number in suspects if not _is_sound(folder, number, frames=number not in sound_frames)]
+
+
+def neighbours(layout: Layout, table: np.ndarray, numbers: range) -> list[range]:
+    """The episodes in runs that are small enough to be read at once. One that has encoded frames is alone."""
+    records = table[numbers.start : numbers.stop]
+    sizes = (records["stop"] - records["start"]) * step_bytes(layout) + layout.final.itemsize
+    is_alone = (sizes > _RUN_BYTES) | bool(layout.encoded)
+    breaks = (np.diff(np.cumsum(sizes) // _RUN_BYTES) > 0) | is_alone[:-1] | is_alone[1:]
+    edges = [0, *(np.flatnonzero(breaks) + 1).tolist(), len(numbers)]
+    return [numbers[start:stop] for start, stop in itertools.pairwise(edges) if stop > start]
+
+
+def are_sound(files: Files, table: np.ndarray, numbers: range, oldest: int) -> bool:
+    """Whether checksums vouch for all of a run of `neighbours`, from the step `oldest` on."""
+    return sound_finals(files, table, numbers) is not None and is_sound(
+        files, Extent.of_run(table, numbers, oldest, files.rows.limit), with_final=False
+    )
+
+
+def sound_finals(files: Files, table: np.ndarray, numbers: range) -> np.ndarray | None:
+    """The packed observations after consecutive episodes, if their records vouch for all."""
+    records = table[numbers.start : numbers.stop]
+    slots = records["final_slot"]
+    if not ((slots >= 0) & (slots <= numbers)).all():
+        return None
+    runs = np.split(slots, np.flatnonzero(np.diff(slots) != 1) + 1)
+    content = np.concatenate([read_records(files.finals, int(run[0]), len(run)).view(np.uint8) for run in runs])
+    checksums = list(map(final_checksum, content.reshape(len(numbers), -1), numbers))
+    return content.view(files.finals.dtype) if checksums == records["final_checksum"].tolist() else None
 
 
 def _is_sound(folder: BufferFolder, number: int, *, frames: bool) -> bool:

@@ -5,6 +5,7 @@ steps carries them along. The writer takes them out and stores them once.
 """
 
 import base64
+import functools
 import numbers
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -77,6 +78,19 @@ def split_given(columns: Columns) -> tuple[Columns, Given]:
         else:
             values[key_name(key[1:])] = _only_row(key, column)
     return plain, Given.of(task, values or None)
+
+
+def given_for_each(once: Columns, done: np.ndarray, for_all: Given) -> list[Given]:
+    """For whole episodes in a row, what each has in the columns that are given once, and then `for_all`."""
+    stops = np.flatnonzero(done) + 1
+    starts = np.append(0, stops[:-1])
+    if not once:
+        return [for_all] * len(stops)
+    if once.keys() == {TASK} and (once[TASK] == np.repeat(once[TASK][starts], stops - starts)).all():
+        of_task = functools.lru_cache(None, typed=True)(lambda task: Given.of(task, None).updated(for_all))
+        return list(map(of_task, once[TASK][starts]))
+    bounds = zip(starts.tolist(), stops.tolist(), strict=True)
+    return [split_given({key: c[start:stop] for key, c in once.items()})[1].updated(for_all) for start, stop in bounds]
 
 
 def as_task(task: Any) -> Task | None:

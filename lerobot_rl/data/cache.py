@@ -17,7 +17,7 @@ from lerobot_rl.data.formats import is_buffer, read_episodes, registered_reader
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.rules.importer import Importer
 from lerobot_rl.data.rules.lazy import in_pieces
-from lerobot_rl.episode import ACTION, Columns, Field, is_twin
+from lerobot_rl.episode import ACTION, DONE, Columns, Field, is_twin
 from lerobot_rl.errors import DatasetError, StorageError
 from lerobot_rl.frames.encoded import EncodedFrames
 from lerobot_rl.replay.copying.backup import record_files
@@ -29,7 +29,7 @@ from lerobot_rl.replay.writer import EpisodeWriter
 
 log = logging.getLogger(__name__)
 
-RULES_VERSION = 4
+RULES_VERSION = 5
 """Raise this when a change to the import's rules would give other episodes, so that caches are rebuilt."""
 
 _LARGE_STEP = 2048  # bytes; data with smaller steps is not worth the pass that counts them
@@ -79,7 +79,7 @@ def write_buffer(importer: Importer, draft: Path, label: str, metadata: dict[str
     writer = EpisodeWriter(BufferFolder(draft), sync=False)
     try:
         with lock.mutex:
-            for columns in with_progress(importer, label, Room(draft.parent, _stored_bytes)):
+            for columns in with_progress(importer, label, Room(draft.parent, _stored_bytes), together=True):
                 for piece in in_pieces(columns):
                     writer.write([(None, piece)])
     except BaseException:
@@ -110,19 +110,21 @@ def _stored_bytes(episode: Columns) -> int:
     return sum(len(chunk.data) for chunk in chunks) + decoded_bytes(plain)
 
 
-def with_progress(importer: Importer, label: str, room: Room | None = None) -> Iterator[Columns]:
-    """The episodes, under a progress bar that gives way to the import's report.
+def with_progress(
+    importer: Importer, label: str, room: Room | None = None, *, together: bool = False
+) -> Iterator[Columns]:
+    """The episodes, under a progress bar that gives way to the import's report. Short ones may come `together`.
 
     Before the first is given out, a job that will not fit in `room` is refused, judging by that episode.
     """
     episodes = steps = 0
     with tqdm(desc=f"Converting {label}", unit=" steps", leave=False) as progress:
-        for _, columns in importer:
+        for _, columns in importer.groups() if together else importer:
             if room and not steps and (step_bytes := room.bytes_of(columns) / len(columns[ACTION])) >= _LARGE_STEP:
                 progress.total = importer.count_steps()
                 advice = "Free some space, or keep less with episodes=, cameras= or resize=."
                 durable.check_room(room.place, int(progress.total * step_bytes), f"Converting {label}", advice)
-            episodes, steps = episodes + 1, steps + len(columns[ACTION])
+            episodes, steps = episodes + int(columns[DONE].sum()), steps + len(columns[ACTION])
             progress.update(len(columns[ACTION]))
             yield columns
             del columns  # before the next episode is read

@@ -10,10 +10,11 @@ from lerobot_rl import durable
 from lerobot_rl.data.cache import Room, decoded_bytes, with_progress, write_buffer
 from lerobot_rl.data.exporters.lerobot import lerobot_units, write_lerobot
 from lerobot_rl.data.exporters.xarm import write_xarm
-from lerobot_rl.data.formats import SUFFIXES, is_buffer, read_episodes, registered_reader
+from lerobot_rl.data.formats import is_buffer, read_episodes, registered_reader
 from lerobot_rl.data.locate import locate
 from lerobot_rl.data.merge import are_copyable, changed_by_import, copy_buffers
 from lerobot_rl.data.options import ImportOptions
+from lerobot_rl.data.parts import SUFFIXES
 from lerobot_rl.errors import ConfigError, import_extra, suggestion
 from lerobot_rl.replay.buffer import ExperienceReplay
 
@@ -47,7 +48,7 @@ def convert(
         import_extra("pyarrow", "lerobot")
     importing = ImportOptions.of(fps=fps, **options)
     durable.check_new(destination)  # before a download
-    parts, label = locate(source, sha256=sha256), destination.name
+    parts, label = locate(source, sha256=sha256, options=importing), destination.name
     buffers = [part for part in parts if is_buffer(part) and not registered_reader(part)]
     only_chooses = dataclasses.replace(importing, episodes=None, drop=None, fps=None) == ImportOptions()
     if format == "lerobot" and not importing.units and (units := lerobot_units(buffers)):

@@ -38,7 +38,7 @@ def open_dataset(
     sampling = cast(SampleOptions, {name: value for name, value in options.items() if name not in IMPORT_OPTIONS})
     check_options(sampling)
     importing = ImportOptions.of(**{name: value for name, value in options.items() if name in IMPORT_OPTIONS})
-    parts = locate(path, root, sha256)
+    parts = locate(path, root, sha256, importing)
     in_place = len(parts) == 1 and is_buffer(parts[0]) and importing == ImportOptions()
     folder: Path = parts[0] if in_place else cached_buffer(parts, importing, cache_root(root))
     return ExperienceReplay(folder, read_only=True, **sampling)

@@ -1,5 +1,6 @@
 """From a dataset's name (a path, a URL, a Hub id or that of a bundled one) to local files."""
 
+import dataclasses
 import hashlib
 import http.client
 import importlib.resources
@@ -14,9 +15,11 @@ from pathlib import Path
 from tqdm.auto import tqdm
 
 from lerobot_rl import durable
-from lerobot_rl.data.formats import SUFFIXES, find_parts
+from lerobot_rl.data import hub
+from lerobot_rl.data.formats import find_parts
 from lerobot_rl.data.limits import MAX_DOWNLOAD_BYTES
-from lerobot_rl.errors import ConfigError, DatasetError, import_extra
+from lerobot_rl.data.options import ImportOptions
+from lerobot_rl.errors import ConfigError, DatasetError
 
 # `datasets` has no `__init__.py`, but is the sibling of `configs` both in a checkout and in an installed wheel.
 BUNDLED = {"so101_lift": Path(str(importlib.resources.files("lerobot_rl.configs"))).parent / "datasets/so101_lift.pkl"}
@@ -31,25 +34,31 @@ def locate(
     source: durable.PathLike | Sequence[durable.PathLike],
     root: durable.PathLike | None = None,
     sha256: str | None = None,
+    options: ImportOptions | None = None,
 ) -> list[Path]:
-    """The local parts of one or several datasets, downloading them first if need be."""
+    """The local parts of one or several datasets, downloading first what `options` want of them if need be."""
     sources = list(source) if isinstance(source, Sequence) and not isinstance(source, str) else [source]
     if not sources or not all(isinstance(one, str | os.PathLike) for one in sources):
         raise ConfigError(
             f"A dataset is named by a path or a list of paths, not {reprlib.repr(source)}. "
             "Save data that is in memory to a file first, as a pickle for instance."
         )
-    return [part for one in sources for part in _locate(one, root, sha256)]
+    options = options or ImportOptions()
+    if len(sources) > 1:  # episodes then go by their position in the whole
+        options = dataclasses.replace(options, episodes=None, drop=None)
+    return [part for one in sources for part in _locate(one, root, sha256, options)]
 
 
-def _locate(source: durable.PathLike, root: durable.PathLike | None, sha256: str | None) -> list[Path]:
+def _locate(
+    source: durable.PathLike, root: durable.PathLike | None, sha256: str | None, options: ImportOptions
+) -> list[Path]:
     if isinstance(source, str) and re.match("https?://", source, re.IGNORECASE):
         return [download(source, sha256, cache_root(root) / "downloads")]
     if sha256:
         raise ConfigError(f"sha256 is the checksum of a download, but {source} is not a URL.")
     if isinstance(source, str) and source in BUNDLED and not Path(source).exists():
         return [BUNDLED[source]]
-    return find_parts(_from_hub(source) if isinstance(source, str) and _is_hub_id(source) else source)
+    return find_parts(hub.fetch(source, options) if isinstance(source, str) and hub.is_hub_id(source) else source)
 
 
 def download(url: str, sha256: str | None, folder: Path) -> Path:
@@ -77,18 +86,3 @@ def download(url: str, sha256: str | None, folder: Path) -> Path:
         if digest.hexdigest() != sha256:
             raise DatasetError(f"{url} has the checksum {digest.hexdigest()}, not {sha256}. It was not kept.")
     return path
-
-
-def _is_hub_id(source: str) -> bool:
-    """ "owner/name", unless a local folder is called "owner" or the name is a data file's."""
-    looks_right = re.fullmatch(r"[A-Za-z0-9][\w.-]*/[\w.-]+", source, re.ASCII)
-    return bool(looks_right) and not Path(source).parent.exists() and Path(source).suffix.lower() not in SUFFIXES
-
-
-def _from_hub(repository: str) -> Path:
-    hub = import_extra("huggingface_hub", "lerobot")
-    try:
-        return Path(hub.snapshot_download(repository, repo_type="dataset"))
-    except Exception as error:  # its errors come from several HTTP libraries, depending on its version
-        reason = str(error).strip().partition("\n")[0]
-        raise DatasetError(f"'{repository}' is not a local path, and the Hub did not provide it: {reason}") from error

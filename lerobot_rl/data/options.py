@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any
 
 from lerobot_rl.data.recording import flatten
-from lerobot_rl.errors import ConfigError, check_known
+from lerobot_rl.errors import ConfigError, check_known, spelled
 from lerobot_rl.robot.units import check_units
 
 
@@ -27,6 +27,8 @@ class ImportOptions:
     image_max: Annotated[float | None, "1 or 255, if float images leave it open"] = None
     ends: Annotated[str | None, "terminated or truncated, for ends that the file does not explain"] = None
     final_reward: Annotated[float | None, "for the last step of each episode, if there are no rewards"] = None
+    success: Annotated[bool, "every episode is a success: its last step is marked, rewarded and terminal"] = False
+    autoreset: Annotated[bool | None, "whether the row after each end is only the env's reset"] = None
     units: Annotated[str | None, "degrees or percent, for an arm's joints where the data does not show which"] = None
     fps: Annotated[float | None, "resample to this lower rate; or the data's rate, if it has none"] = None
     relative: Annotated[Sequence[int] | None, "for fps=, the action's dimensions that add up: [0,1,2] or []"] = None
@@ -51,6 +53,7 @@ class Report:
     def __init__(self) -> None:
         self.layouts: dict[str, None] = {}
         self.ignored: dict[str, None] = {}
+        self.other_files: list[str] = []
         self.counts: collections.Counter[str] = collections.Counter()
         self.unread: set[int] = set()  # episodes that a reader skipped by itself
         self.expected_steps: int | None = None  # about as many as will come, where a reader's metadata says
@@ -62,9 +65,20 @@ class Report:
 
     def lines(self) -> list[str]:
         lines = [f"layout: {', '.join(self.layouts)}", *(f"{what}: {count:,}" for what, count in self.counts.items())]
-        if ignored := list(self.ignored):
-            lines.append(f"keys left out: {_first_of(ignored, 12)}")
+        if self.ignored:
+            lines.append(f"keys left out: {_first_of(_by_parent(self.ignored), 200)}")
+        if self.other_files:
+            lines.append(f"files left out, since they hold no steps: {_first_of(self.other_files, 200)}")
         return lines
+
+
+def _by_parent(keys: Iterable[str]) -> list[str]:
+    """With the many keys under one parent, such as the fields of a space, as one entry."""
+    families: dict[str, list[str]] = {}
+    for key in keys:
+        parts = key.split(".")
+        families.setdefault(".".join(parts[: 2 if parts[0] == "attrs" else 1]), []).append(key)
+    return [key for parent, family in families.items() for key in (family if len(family) < 8 else [f"{parent}.*"])]
 
 
 def number_ranges(values: Iterable[int]) -> str:
@@ -116,7 +130,9 @@ def _keys(name: str, value: Any) -> dict[str, str | None]:
 
     if not isinstance(value, Mapping):
         raise ConfigError(f"keys must map the file's names to ours, as in {{'u': 'action'}}, not {value!r}.")
-    return {dotted(source): None if target is None else dotted(target) for source, target in value.items()}
+    keys = {dotted(source): None if target is None else dotted(target) for source, target in value.items()}
+    parts = [source for source, target in keys.items() if target and spelled(target) in ("action", "actions")]
+    return keys | {source: f"action.{place}" for place, source in enumerate(parts) if len(parts) > 1}
 
 
 def _one_of(*choices: Any) -> Any:
@@ -151,6 +167,8 @@ _CHECKS: dict[str, Any] = {
     "image_max": _one_of(1, 255),
     "ends": _one_of("terminated", "truncated"),
     "final_reward": _finite,
+    "success": _one_of(True, False),
+    "autoreset": _one_of(True, False),
     "units": lambda name, value: check_units(value),
     "fps": _rate,
     "relative": lambda name, value: sorted(set(_whole_numbers(name, value, "a list of the action's dimensions"))),

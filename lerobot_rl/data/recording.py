@@ -17,7 +17,10 @@ from lerobot_rl.data.limits import check_nesting
 from lerobot_rl.episode import first_non_finite
 from lerobot_rl.errors import DatasetError, VideoError
 from lerobot_rl.frames.encoded import EncodedFrames
+from lerobot_rl.given import NOTHING_GIVEN, Given
 from lerobot_rl.meaning import Meaning
+
+LFS_POINTER = b"version https://git-lfs"
 
 
 class Array(Protocol):
@@ -44,6 +47,15 @@ class Recording:
     unread: tuple[str, ...] = ()  # keys that it lists but has no column for, such as unwanted videos
     damaged_in: Path | None = None  # the buffer in which it fails its checksums; it then only holds its place
     meaning: Meaning | None = None  # under the file's own keys; one object for all the recordings of a source
+    stops: np.ndarray | None = None  # if it is several whole episodes that were joined, the row at which each stops
+    own_env: bool = False  # it is one of several envs that ran side by side, so it continues no other recording
+    keeps_last_row: bool = False  # a last row that cannot be a step is kept among the episode's values
+    beside: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # what the file holds around it, by dotted key
+    decisions: Mapping[str, int] = dataclasses.field(default_factory=dict)  # the reader's, with counts for the report
+    given: Given = NOTHING_GIVEN  # of one of our own episodes
+
+    def names(self) -> list[str]:
+        return [*self.unread, *self.columns, *self.beside]
 
 
 @dataclasses.dataclass
@@ -71,6 +83,9 @@ class FileColumn:
     def encoded(self, rows: np.ndarray) -> EncodedFrames:
         """Rows of a column that `is_encoded`, still so."""
         return self.values[:][rows]
+
+    def not_finite(self, row: int) -> DatasetError:
+        return DatasetError(f"'{self.name}' is not finite at step {row}. drop= leaves episodes out.")
 
 
 class DeferredFrames:
@@ -112,17 +127,21 @@ def damage_error(damaged: Mapping[int, Path], dropped: Sequence[int] | None) -> 
 def check_finite(source: FileColumn, values: np.ndarray, start: int) -> np.ndarray:
     """Returns `values`, which are the column's rows from `start`."""
     if (step := first_non_finite(values)) is not None:
-        raise DatasetError(f"'{source.name}' is not finite at step {start + step}. drop= leaves episodes out.")
+        raise source.not_finite(start + step)
     return values
+
+
+class NoStepsError(DatasetError):
+    """A sound file holds something else, such as statistics or weights."""
 
 
 def check_is_data(path: Path) -> bytes:
     """Refuse what failed downloads leave behind, and return the file's first bytes."""
     with path.open("rb") as file:
-        start = file.read(64)
+        start = file.read(512)
     if not start:
         raise DatasetError("the file is empty.")
-    if start.startswith(b"version https://git-lfs"):
+    if start.startswith(LFS_POINTER):
         raise DatasetError("it is a Git LFS pointer, not the data. Run `git lfs pull`.")
     if start.lstrip().lower().startswith((b"<!doctype", b"<html")):
         raise DatasetError("it is a web page, not the data. Download it again.")
@@ -149,7 +168,9 @@ def flatten(value: Any, prefix: str = "", depth: int = 0) -> dict[str, Any]:
 
 
 def plain(value: Any) -> Any:
-    """Tuples and object arrays as lists, and tensors as arrays."""
+    """Tuples and object arrays as lists, tensors as arrays, and an array of records as a dict of arrays."""
+    if isinstance(value, np.ndarray) and value.dtype.names:
+        return {name: value[name] for name in value.dtype.names}
     if isinstance(value, np.ndarray) and value.dtype.hasobject:
         value = value.tolist()
     elif hasattr(value, "detach") and not is_mapping(value):
@@ -158,7 +179,14 @@ def plain(value: Any) -> Any:
 
 
 def is_mapping(value: Any) -> bool:
-    return isinstance(value, Mapping)
+    return type(value) is dict or isinstance(value, Mapping)
+
+
+def is_text(column: Any) -> bool:
+    first = column[0] if isinstance(column, list) and column else column
+    if isinstance(first, bytes):  # which may be an encoded image
+        return not first.startswith((b"\xff\xd8", b"\x89PNG", b"II*\0", b"MM\0*"))
+    return isinstance(first, str) or getattr(getattr(first, "dtype", None), "kind", "") in ("S", "U", "O")
 
 
 def shape_of(value: Any) -> tuple[int, ...]:
@@ -212,5 +240,5 @@ class StepList:
 
 
 def _decode_image(data: bytes) -> np.ndarray:
-    with PIL.Image.open(io.BytesIO(data), formats=["PNG", "JPEG"]) as image:
+    with PIL.Image.open(io.BytesIO(data), formats=["PNG", "JPEG", "TIFF"]) as image:
         return np.asarray(image.convert("RGB") if image.mode in ("RGBA", "P") else image)

@@ -122,8 +122,12 @@ class Clip:
     def _shown_at(self, rows: npt.ArrayLike | slice) -> np.ndarray:
         return self.shown[rows if isinstance(rows, slice) else np.asarray(rows, np.int64)].astype(np.int64)
 
-    def _pictures(self, shown: np.ndarray, threads: int) -> Iterator[np.ndarray]:
-        """These packets' frames, as `[3, H, W]` views of channels-last memory."""
+    def levels(self, rows: slice) -> Iterator[tuple[np.ndarray, int]]:
+        """Each row's `[H, W]` brightness as it is stored, with its number of bits: for video that holds no colours."""
+        return self._pictures(self._shown_at(rows), 1, _to_levels)
+
+    def _pictures(self, shown: np.ndarray, threads: int, convert: Any = None) -> Iterator[Any]:
+        """These packets' frames, by default as `[3, H, W]` views of channels-last memory."""
         av = import_extra("av", "lerobot")
         try:
             decoder, converter = _open_decoder(av, self.stream, threads), av.video.reformatter.VideoReformatter()
@@ -135,7 +139,7 @@ class Clip:
                         frame = next((frame for frame in decoded if frame.pts == rank), None)
                         if frame is None or frame.is_corrupt or (frame.height, frame.width) != self.size:
                             raise _undecodable("a frame is missing, corrupt or of another size")
-                        picture = _to_rgb(converter, frame)
+                        picture = convert(frame) if convert else _to_rgb(converter, frame)
                     yield picture
                 decoder.flush_buffers()
         except av.FFmpegError as error:
@@ -183,6 +187,12 @@ def _to_rgb(converter: Any, frame: Any) -> np.ndarray:
     # As the ffmpeg program converts. Without a target range, PyAV 15 takes every video's colours for BT.601.
     colours = {"src_color_range": frame.color_range, "dst_color_range": "JPEG", "dst_colorspace": "ITU601"}
     return converter.reformat(frame, format="rgb24", interpolation="BICUBIC", **colours).to_ndarray().transpose(2, 0, 1)
+
+
+def _to_levels(frame: Any) -> tuple[np.ndarray, int]:
+    bits, plane = frame.format.components[0].bits, frame.planes[0]
+    lines = np.frombuffer(plane, np.uint16 if bits > 8 else np.uint8).reshape(frame.height, -1)
+    return lines[:, : frame.width].copy(), bits
 
 
 def _undecodable(reason: str) -> VideoError:

@@ -8,7 +8,7 @@ import numpy as np
 from lerobot_rl.episode import DONE, Columns, Key
 from lerobot_rl.frames.encoded import Codec, EncodedFrames
 from lerobot_rl.given import NOTHING_GIVEN, Given
-from lerobot_rl.replay.disk.commit import Finished
+from lerobot_rl.replay.disk.commit import Finished, Several
 from lerobot_rl.replay.disk.journal import Journal, Progress
 from lerobot_rl.replay.disk.layout import Layout
 
@@ -84,6 +84,13 @@ class Stager:
         final = {key: episode[twin][-1:] for key, twin in self._twins.items()}
         steps = {key: episode[key] for key in self._plain}
         return Finished(steps | frames, final | final_frames, len(episode[DONE]), stream, given=given)
+
+    def several(self, stream: Hashable, episodes: Columns, givens: list[Given]) -> Finished:
+        """Whole episodes in a row, for a layout without encoded frames."""
+        lasts = np.flatnonzero(episodes[DONE])
+        final = {key: episodes[twin][lasts] for key, twin in self._twins.items()}
+        steps, several = {key: episodes[key] for key in self._plain}, Several(np.diff(lasts, prepend=-1), givens)
+        return Finished(steps, final, len(episodes[DONE]), stream, several=several)
 
     def _encode(self, piece: Columns, first: Frames) -> tuple[Frames, Frames]:
         """A piece's frames, and those that follow it. The `first` of an observation's may be encoded already."""

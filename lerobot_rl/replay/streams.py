@@ -72,8 +72,11 @@ def take_given(columns: Columns) -> Columns:
     return taken
 
 
-def pieces(columns: Columns, check: StepCheck) -> list[tuple[Columns, bool]]:
-    """Split after each `done` and before each jump in the observations; and say which pieces end an episode."""
+def pieces(columns: Columns, check: StepCheck, *, together: bool = False) -> list[tuple[Columns, bool]]:
+    """Split after each `done` and before each jump in the observations; and say which pieces end an episode.
+
+    With `together`, columns that are nothing but whole episodes stay one piece.
+    """
     if len(columns[DONE]) == 1:
         return [(columns, columns[DONE].item())]
     done = columns[DONE][:, 0]
@@ -82,6 +85,8 @@ def pieces(columns: Columns, check: StepCheck) -> list[tuple[Columns, bool]]:
         jumps |= rows_differ(columns[twin][:-1], columns[key][1:])
     if cuts := np.count_nonzero(jumps & ~done[:-1]):
         log.warning("%d next observations differ from the following observation; the episode is cut at each.", cuts)
+    elif together and done[-1]:
+        return [(columns, True)]
     return [
         ({key: column[start:stop] for key, column in columns.items()}, stop < len(done) or done[-1])
         for start, stop in itertools.pairwise([0, *(np.flatnonzero(jumps | done[:-1]) + 1).tolist(), len(done)])

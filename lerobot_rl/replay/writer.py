@@ -1,5 +1,6 @@
 """The one write path: check steps, stage them per stream, and commit each episode when it ends."""
 
+import itertools
 import logging
 import multiprocessing.util
 import weakref
@@ -14,7 +15,7 @@ from lerobot_rl.episode import DONE, STAMPS, Columns, is_observation
 from lerobot_rl.errors import SchemaError, StorageError
 from lerobot_rl.frames import jpeg
 from lerobot_rl.frames.encoded import Codec, EncodedFrames
-from lerobot_rl.given import NOTHING_GIVEN, Given, is_given, split_given
+from lerobot_rl.given import NOTHING_GIVEN, Given, given_for_each, is_given, split_given
 from lerobot_rl.replay.autosave import Autosave
 from lerobot_rl.replay.checks import BOOKKEEPING, StepCheck, complete_flags, infer_schema
 from lerobot_rl.replay.disk import forks
@@ -275,7 +276,11 @@ class EpisodeWriter(WriterBase):
             log.warning("An unfinished episode does not lead to the next step written, so it is kept as truncated.")
             finished.append(stager.finished(stream, staged))
             staged = None
-        for piece, ends in pieces(columns | once if once else columns, check):
+        together = not staged and not stager.layout.encoded and len(columns[DONE]) <= self._folder.capacity
+        for piece, ends in pieces(columns | once if once else columns, check, together=together):
+            if together and len(piece[DONE]) > 1 and piece[DONE][:-1].any():
+                finished.append(stager.several(stream, piece, given_for_each(once, piece[DONE], given)))
+                continue
             its_given = split_given({key: piece[key] for key in once})[1].updated(given) if once else given
             length = len(piece[DONE]) + (staged.length if staged else 0)
             if length > self._folder.capacity:
@@ -303,7 +308,8 @@ class EpisodeWriter(WriterBase):
             self._stage(changes)
         except BaseException:
             # After a disk error or an interrupt, staged steps stay for a retry unless their commit got through.
-            stored = finished[: self._folder.head.episodes - before.episodes]
+            stops = itertools.accumulate(episode.length for episode in finished)
+            stored = finished[: sum(stop <= self._folder.head.stop - before.stop for stop in stops)]
             if len(stored) < len(finished):
                 changes = {episode.stream: None for episode in stored if episode.stream in changes}
             self._stage(changes)

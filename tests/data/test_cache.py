@@ -1,13 +1,9 @@
-import contextlib
 import functools
 import hashlib
 import http.server
-import json
 import os
 import shutil
 import signal
-import threading
-import urllib.parse
 
 import numpy as np
 import pytest
@@ -17,10 +13,10 @@ from torchrl.envs import RewardScaling
 
 import lerobot_rl as lr
 from lerobot_rl.data import cache
-from tests import layouts
 from tests.crashing import processes
 from tests.fakes import assert_same, make_episode
 from tests.layouts import flat, save
+from tests.serving import serving
 
 
 def test_a_dataset_is_converted_once_and_is_read_only(tmp_path, capsys):
@@ -82,14 +78,6 @@ def test_missing_and_unclear_paths_are_explained(tmp_path):
             lr.load_dataset(tmp_path / path)
 
 
-@contextlib.contextmanager
-def serving(handler):
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
-
-
 def test_a_url_is_downloaded_once_and_checked(tmp_path):
     checksum = hashlib.sha256(save(tmp_path / "site/my démos.pkl", flat()).read_bytes()).hexdigest()
     with serving(functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path / "site")) as site:
@@ -104,57 +92,6 @@ def test_a_url_is_downloaded_once_and_checked(tmp_path):
         assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
         assert len(lr.load_dataset(url, tmp_path / "cache", sha256=checksum.upper())) == 6
     assert len(lr.load_dataset(url, tmp_path / "cache", sha256=checksum)) == 6
-
-
-def load_from_hub(site, home, report):
-    os.environ.update(HF_ENDPOINT=site, HF_HOME=str(home), HF_HUB_OFFLINE="0", HF_HUB_DISABLE_TELEMETRY="1")
-    import huggingface_hub.constants
-
-    assert site == huggingface_hub.constants.ENDPOINT
-    report.put(len(lr.load_dataset("lab/lift", home)))
-
-
-def test_a_hub_id_is_fetched_from_a_stand_in_for_the_hub(tmp_path):
-    random = np.random.default_rng(0)
-    data = layouts.random_dataset(random)
-    folder = layouts.lerobot_v2_without_next(tmp_path / "repository", data, layouts.Habits(random))
-    files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.*")}
-    commit = "a" * 40
-
-    class Hub(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            path = urllib.parse.urlsplit(self.path).path
-            if "/tree/" in path:
-                listing = [
-                    {"type": "file", "path": n, "size": len(c), "oid": hashlib.sha1(c).hexdigest()}
-                    for n, c in files.items()
-                ]
-                body = json.dumps(listing).encode()
-            elif path.startswith("/api/"):
-                body = json.dumps(
-                    {"id": "lab/lift", "sha": commit, "siblings": [{"rfilename": n} for n in files]}
-                ).encode()
-            else:
-                body = files[path.removeprefix(f"/datasets/lab/lift/resolve/{commit}/")]
-            self.send_response(200)
-            for header in (
-                ("Content-Length", len(body)),
-                ("ETag", hashlib.sha1(body).hexdigest()),
-                ("X-Repo-Commit", commit),
-            ):
-                self.send_header(*header)
-            self.end_headers()
-            self.wfile.write(body if self.command == "GET" else b"")
-
-        do_HEAD = do_GET
-
-    report = processes.SimpleQueue()
-    with serving(Hub) as site:
-        child = processes.Process(target=load_from_hub, args=(site, tmp_path / "home", report))
-        child.start()
-        child.join()
-    assert child.exitcode == 0
-    assert report.get() == len(layouts.expected_steps(data, finals=False))
 
 
 class TestSimxarm:

@@ -73,9 +73,9 @@ def test_end_flags_that_are_never_set_leave_success_to_decide(load):
 
 
 def test_dropped_last_steps_that_mattered_are_reported(load):
-    table = unpaired(dones=rows(2, 5), rewards=rows(2))
+    table = unpaired(dones=rows(2, 5), rewards=rows(2) / 2)
     assert f"{CARRIED} (ends=terminated keeps them): 1" in report(load(table))
-    assert load(table, ends="terminated")[:]["next", "reward"].sum() == 1
+    assert load(table, ends="terminated")[:]["next", "reward"].sum() == 0.5
     assert f"{CARRIED}: 1" in report(load(table | {"timeouts": rows(2, 5), "rewards": rows(), "success": rows(5)}))
 
 

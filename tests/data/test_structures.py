@@ -52,7 +52,7 @@ STEP = np.zeros(2), np.zeros(2), 0.0, np.zeros(2), False
 @pytest.mark.parametrize(
     ("value", "message"),
     [
-        ([STEP] * 3, "tuples or lists of unnamed values.*dict.*register_reader"),
+        ([STEP] * 3, "tuples or lists of unnamed values.*keys={0: "),
         ([[({"state": np.zeros(2)}, *STEP[1:])] * 3], "tuples or lists of unnamed values"),
         (by_key([flat(dones=rows(3))] * 2, np.array), "'dones' ends an episode at step 3 of row 0.*padded"),
         ({"obs": np.zeros((4, 6, 2)), "actions": np.zeros((4, 6))}, "4 episodes of 6 steps, or 4 steps"),
@@ -76,10 +76,3 @@ def test_a_key_mapping_must_match_a_key_of_some_episode(load):
     with pytest.raises(lr.LeRobotRLError, match="data.pkl.*no key 'rewrds'.*Did you mean 'rewards'"):
         load(flat(), keys={"rewrds": None})
     assert len(load([flat(), flat(notes=np.zeros(6))], keys={"notes": None})) == 12
-
-
-def test_minaris_arrow_format_is_refused_by_name(tmp_path):
-    for name in ("data/metadata.json", "data/0/part-0.arrow", "data/1/part-0.arrow"):
-        save(tmp_path / name, None)
-    with pytest.raises(lr.LeRobotRLError, match="Minari.*arrow.*data_format='hdf5'"):
-        lr.load_dataset(tmp_path)

@@ -133,7 +133,7 @@ REFUSED = {
     "deep lists": (b"\x80\x02" + b"]" * 50_000 + b"a" * 49_999 + b".", "nested more than 32"),
     "deep key": (b"\x80\x02})" + b"\x85" * 200_000 + b"Ns.", "nested more than 32"),
     "self-containing": (pickle.dumps(containing_itself()), "contain themselves"),
-    "made-up pointers": (pickle.dumps(Calls(np.ndarray, (1,), "O", b"\x01" * 8)), "damaged"),
+    "made-up pointers": (pickle.dumps(Calls(np.ndarray, (1,), "O", b"\x01" * 8)), "refers to numpy.ndarray"),
     "short object array": (
         pickle.dumps(Calls(RECONSTRUCT, np.ndarray, (0,), b"b", state=(1, (99,), np.dtype(object), False, []))),
         "damaged",

@@ -98,16 +98,6 @@ def test_timestamps_that_find_no_frames_are_refused_with_advice_that_works(tmp_p
     assert shown(lr.load_dataset(tmp_path, keys={"timestamp": None}), pixels) == [count(0, 8), count(8, 16)]
 
 
-@pytest.mark.parametrize("flag", ["is_depth_map", "video.is_depth_map"])
-def test_depth_video_is_not_taken_for_a_camera(tmp_path, flag):
-    dataset(tmp_path, TWO, 16, info={flag: True})
-    replay = lr.load_dataset(tmp_path)
-    assert TOP not in replay.schema
-    assert re.search(f"depth videos left out.*keys left out: .*{KEY}", report(replay), re.DOTALL)
-    with pytest.raises(lr.LeRobotRLError, match=f"'{KEY}' is depth video"):
-        lr.load_dataset(tmp_path, cameras=["top"])
-
-
 @pytest.mark.parametrize("ends", ["truncated", "terminated"])
 def test_importing_and_merging_decode_nothing(tmp_path, monkeypatch, ends):
     pixels = dataset(source := tmp_path / "source", TWO, 16)

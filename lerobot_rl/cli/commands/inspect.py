@@ -37,9 +37,11 @@ def run(arguments: Sequence[str]) -> None:
     from lerobot_rl.inspection.summary import summarise
 
     loading = options.for_loading()
-    parts = locate(paths[0], sha256=loading.pop("sha256"))
+    sha256 = loading.pop("sha256")
+    importing = ImportOptions.of(**loading)
+    parts = locate(paths[0], sha256=sha256, options=importing)
     page = Page(filmed) if html else None
-    summary = summarise(paths[0], parts, ImportOptions.of(**loading), options.action_bound, page)
+    summary = summarise(paths[0], parts, importing, options.action_bound, page)
     print(summary.text())
     if page and html:
         page.write(Path(html).expanduser(), summary)

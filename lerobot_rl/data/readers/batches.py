@@ -1,32 +1,32 @@
 """Dicts whose every key holds all episodes: as a list with an array for each, or as one `[episode, step, …]` array."""
 
 import numbers
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
+from lerobot_rl.data.readers.selection import Roles
 from lerobot_rl.data.recording import flatten, shape_of
 from lerobot_rl.data.rules.keys import END_FLAGS
 from lerobot_rl.errors import DatasetError
 from lerobot_rl.observations import is_rgb
 
 
-def split_batch(columns: dict[str, Any], role: Callable[[str], str]) -> list[dict[str, Any]] | None:
-    """Each episode's columns, or None if the rows are steps."""
+def batch_size(columns: dict[str, Any], roles: Roles) -> int:
+    """The number of episodes, or 0 if the rows are steps."""
 
-    def having(*roles: str) -> dict[str, Any]:
-        return {name: column for name, column in columns.items() if role(name) in roles}
+    def having(*wanted: str) -> dict[str, Any]:
+        return {name: column for name, column in columns.items() if roles.of(name) in wanted}
 
     name, actions = next(iter(having("action").items()), ("", None))
     outcomes = having("reward") or having(*END_FLAGS)
     if not _rows_are_episodes(name, actions, having("now") or having("loose now"), outcomes):
-        return None
+        return 0
     count, length = shape_of(actions)[:2]
     if not isinstance(actions, list):
         for name, flags in having(*END_FLAGS).items():
-            _check_ends_last(name, flags, length, inverted=role(name) in ("mask", "countdown"))
-    return list(_episodes(columns, count))
+            _check_ends_last(name, flags, length, inverted=roles.of(name) in ("mask", "countdown"))
+    return count
 
 
 def _rows_are_episodes(name: str, actions: Any, observations: dict[str, Any], outcomes: dict[str, Any]) -> bool:
@@ -69,11 +69,9 @@ def _check_ends_last(name: str, flags: Any, length: int, *, inverted: bool) -> N
         )
 
 
-def _episodes(columns: dict[str, Any], count: int) -> Iterator[dict[str, Any]]:
-    """Columns without a row for each episode go along as they are, to be listed as left out or refused."""
-    split = {name for name, column in columns.items() if shape_of(column)[:1] == (count,)}
-    for number in range(count):
-        yield flatten({name: _row(column, number) if name in split else column for name, column in columns.items()})
+def episode_of(columns: dict[str, Any], count: int, number: int) -> dict[str, Any]:
+    """Columns without a row for each of the `count` episodes go along as they are, to be left out or refused."""
+    return flatten({name: _row(c, number) if shape_of(c)[:1] == (count,) else c for name, c in columns.items()})
 
 
 def _row(column: Any, number: int) -> Any:

@@ -42,10 +42,11 @@ class BufferRecordings:
                     raise
             if source.has_evicted(extent):
                 continue
-            columns, _given = split_given(columns)
+            columns, given = split_given(columns)
             named = {key_name(key): column for key, column in columns.items()}
             recording = Recording(f"{source.root}, episode {number}", "lerobot_rl buffer", named, True, number)
             recording.keep_all, recording.fps, recording.meaning = True, meaning.fps, meaning
+            recording.given = given
             recording.damaged_in = source.root if wanted and not self._is_sound[number] else None
             yield recording
 

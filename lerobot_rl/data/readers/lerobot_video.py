@@ -6,7 +6,7 @@ import numpy as np
 
 from lerobot_rl.data.options import Report
 from lerobot_rl.errors import DatasetError
-from lerobot_rl.frames.encoded import EncodedFrames
+from lerobot_rl.frames.clips import Clip
 from lerobot_rl.frames.mp4 import Mp4
 
 _BY_COUNT = "keys={'timestamp': None} spaces the steps evenly instead"
@@ -19,7 +19,7 @@ class VideoSpan(NamedTuple):
     stop: float
 
 
-def cut_episode(video: Mp4, span: VideoSpan, timestamps: np.ndarray, fps: float, report: Report) -> EncodedFrames:
+def cut_episode(video: Mp4, span: VideoSpan, timestamps: np.ndarray, fps: float, report: Report) -> Clip:
     """A frame for each timestamp: the nearest within half a step, or else the one before. Nothing is decoded."""
     if not np.isfinite(timestamps).all() or (np.diff(timestamps) <= 0).any():
         raise DatasetError(f"its 'timestamp' does not rise at every step, so it cannot find frames. {_BY_COUNT}.")
@@ -31,7 +31,7 @@ def cut_episode(video: Mp4, span: VideoSpan, timestamps: np.ndarray, fps: float,
     frames = _nearest(times, timestamps, step / 2)
     unmatched = np.abs(times[frames] - timestamps) > 0.501 * step
     report.count("video frames missing at their step's time, for which a neighbour stands in", unmatched.sum())
-    return EncodedFrames.of_clip(video.cut(first + frames))
+    return video.cut(first + frames)
 
 
 def _check_covers(video: Mp4, times: np.ndarray, timestamps: np.ndarray, step: float) -> None:

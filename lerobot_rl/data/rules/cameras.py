@@ -46,6 +46,12 @@ class Cameras:
             frames = self._frames(camera, [(source, np.append(rows, final))], where)
         return frames[:-1], frames[1:]
 
+    def pixels(self, camera: str, source: FileColumn, rows: np.ndarray) -> np.ndarray:
+        """The frames of rows that are few, and may belong to several episodes."""
+        self._began_encoded.setdefault(camera, False)
+        read = functools.partial(self._read, camera, [source])
+        return np.asarray(LazyFrames(read, np.c_[np.zeros_like(rows), rows], self._import.size(camera, source)))
+
     def _is_ready(self, camera: str, source: FileColumn) -> bool:
         """Whether its frames are already in memory as we store them, so that views of it will do."""
         values = source.values

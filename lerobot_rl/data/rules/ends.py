@@ -1,14 +1,14 @@
 """Where episodes end, and whether by a true terminal or a time limit."""
 
-import enum
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from lerobot_rl.data.options import Report
+from lerobot_rl.data.options import ImportOptions, Report
 from lerobot_rl.data.recording import FileColumn
+from lerobot_rl.data.rules.autoreset import filler_rows
 from lerobot_rl.data.rules.keys import END_FLAGS
+from lerobot_rl.data.rules.spans import End, Spans
 from lerobot_rl.data.rules.table import Table
 from lerobot_rl.episode import Field, rows_differ
 from lerobot_rl.errors import DatasetError
@@ -20,72 +20,49 @@ EverSet = Callable[[Table, Sequence[str]], bool]
 """Whether a table has one of these flags, and it is raised there or anywhere else in the dataset."""
 
 
-class End(enum.Enum):
-    """The value is what the import's report says of it."""
-
-    TERMINAL = "episodes ended by a terminal, as the file says"
-    TIME_LIMIT = "episodes ended by a time limit, as the file says"
-    BARE = "a flag that does not say why"
-    UNMARKED = "episodes with no end flag, kept as truncated"
-    UNFINISHED = "unfinished episodes, kept as truncated"
-    JUMP = "episodes cut, as truncated, where the observations jump"
-
-
-class Span(NamedTuple):
-    table: Table
-    start: int
-    stop: int
-    end: End
-
-
-def spans(table: Table, ever_set: EverSet, report: Report) -> Iterator[Span]:
+def find_spans(table: Table, ever_set: EverSet, options: ImportOptions, report: Report) -> Spans:
     """The table's rows, split at end flags, changes of episode and jumps in the observations."""
     flagged, terminal = _flags(table, ever_set)
+    jump, boundary = _jumps(table), _boundaries(table)
+    filler = filler_rows(table, flagged, jump, options.autoreset, report)
+    before_filler = np.append(filler[1:], False)
+    boundary |= before_filler
+    inside = _inside_episodes(table, flagged, boundary, jump)
+    report.count("end flags before an episode's last step, ignored", inside.sum())
+    flagged &= ~inside
+    lasts = np.append(np.flatnonzero((flagged | boundary | jump)[:-1]), table.length - 1)
+    _note_one_step_episodes(table, lasts, boundary | jump, report)
+
+    as_flagged = End.BARE if terminal is None else np.where(terminal[lasts], End.TERMINAL, End.TIME_LIMIT)
+    otherwise = np.where(boundary[lasts], End.UNMARKED, np.where(jump[lasts], End.JUMP, End.UNFINISHED))
+    has_final = before_filler[lasts] | bool(table.lag)
+    if table.spare:
+        has_final |= np.isin(lasts + 1, table.stops)
+    starts = np.append(0, lasts[:-1] + 1)
+    starts += filler[starts]
+    spans = Spans(table, starts, lasts + 1, np.where(flagged[lasts], as_flagged, otherwise), has_final)
+    return spans[starts <= lasts]
+
+
+def continues(earlier: Spans, later: Spans) -> bool:
+    """Whether a shard picks up the episode that the one before it left unfinished."""
+    before, after, stop = earlier.table.next_observations, later.table.observations, int(earlier.stops[-1])
+    return (
+        not (later.table.recording.whole or later.table.recording.own_env)
+        and before.keys() == after.keys() == later.table.next_observations.keys()
+        and all(np.array_equal(source.values[stop - 1 : stop], after[key].values[:1]) for key, source in before.items())
+    )
+
+
+def _boundaries(table: Table) -> np.ndarray:
+    """The rows after which the file says that another episode begins, or that there is no more."""
     boundary = np.zeros(table.length, bool)
-    boundary[-1] = table.recording.whole
+    boundary[table.stops - 1] = table.recording.whole or len(table.stops) > 1
     if "episode" in table.roles:
         boundary[:-1] |= np.diff(table.scalars("episode")) != 0
     if (first := table.flag("first")) is not None:
         boundary[:-1] |= first[1:]
-    jump = _jumps(table)
-    inside = _inside_episodes(table, flagged, boundary, jump)
-    report.count("end flags before an episode's last step, ignored", inside.sum())
-    flagged &= ~inside
-    stops = [*np.flatnonzero((flagged | boundary | jump)[:-1]).tolist(), table.length - 1]
-    _note_one_step_episodes(table, np.array(stops), boundary | jump, report)
-    start = 0
-    for row in stops:
-        if flagged[row]:
-            end = End.BARE if terminal is None else End.TERMINAL if terminal[row] else End.TIME_LIMIT
-        else:
-            end = End.UNMARKED if boundary[row] else End.JUMP if jump[row] else End.UNFINISHED
-        yield Span(table, start, row + 1, end)
-        start = row + 1
-
-
-def final_end(span: Span, ever_set: EverSet) -> End:
-    """How an episode ends, once no shard continues it. Without end flags, none is more unfinished than another."""
-    if span.end not in (End.UNMARKED, End.UNFINISHED):
-        return span.end
-    success = span.table.flag("success")
-    succeeded = success is not None and success[span.stop - 1]
-    if (succeeded or span.end is End.UNFINISHED) and not ever_set(span.table, END_FLAGS):
-        return End.TERMINAL if succeeded else End.UNMARKED
-    return span.end
-
-
-def continues(earlier: Span, later: Span) -> bool:
-    """Whether a shard picks up the episode that the one before it left unfinished."""
-    before, after = earlier.table.next_observations, later.table.observations
-    return (
-        earlier.end is End.UNFINISHED
-        and not later.table.recording.whole
-        and before.keys() == after.keys() == later.table.next_observations.keys()
-        and all(
-            np.array_equal(source.values[earlier.stop - 1 : earlier.stop], after[key].values[:1])
-            for key, source in before.items()
-        )
-    )
+    return boundary
 
 
 def _inside_episodes(table: Table, flagged: np.ndarray, boundary: np.ndarray, jump: np.ndarray) -> np.ndarray:
@@ -144,8 +121,8 @@ def _flags(table: Table, ever_set: EverSet) -> tuple[np.ndarray, np.ndarray | No
         return flagged, ~truncated
     if flagged.any() and ever_set(table, ("success",)):
         return flagged, table.scalars("success")
-    if serl and "reward" in table.roles and np.isin(rewards := table.scalars("reward"), (0, 1)).all():
-        return flagged, rewards == 1
+    if serl and "reward" in table.roles and table.has_binary_rewards:
+        return flagged, table.scalars("reward") == 1
     return flagged, None
 
 

@@ -1,23 +1,32 @@
 """Which of a recording's keys means what."""
 
 import functools
+import re
 
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.errors import DatasetError
 from lerobot_rl.observations import observation_name, spell
 
-_OBSERVATION = {"observation", "observations", "obs", "ob"}
+ATTRIBUTES = "attrs"
+"""The key under which a reader puts the attributes of a group."""
+
+_OBSERVATION = {"observation", "observations", "obs", "ob", "obses", "obss", "obs1"}
+_NEXT = {"obs2": "next_obs", "obs_tp1": "next_obs", "state2": "next_state", "obs_t": "obs"}
 # These count as the observation only if nothing above does: beside `obs`, robomimic's `states` is the simulator's.
 _LOOSE_OBSERVATION = {"state", "states", "image", "images", "pixels", "rgb", "agent_pos", "environment_state"}
+_LAST_RESORT = {"env_state", "env_states"}  # ManiSkill saves no other observation unless it is asked to
 _INFO = {"info", "infos", "env_info", "env_infos", "complementary_info"}
+_ABOUT = {ATTRIBUTES, "meta", "metadata", "episode_metadata"}
+_STATISTICS = {"mean", "std", "min", "max", "low", "high", "count", "q01", "q99"}
+_DECORATED = re.compile(r"_*(.+?)(_buf|_buffer|_mem|_memory|_list|_array)?")  # as a class may name its fields
 SPELLINGS = {
     "action": "action actions act acts ac acs",
     "reward": "reward rewards rew rews",
-    "done": "done dones dones_float is_last",
+    "done": "done dones dones_float is_last episode_terminals",
     "terminal": "terminal terminals",  # a true terminal in some files, any end in others
     "terminated": "terminated terminateds termination terminations is_terminal",
     "truncated": "truncated truncateds truncation truncations timeout timeouts time_limit_truncated",
-    "mask": "mask masks not_done not_dones",
+    "mask": "mask masks not_done not_dones not_dones_no_max",
     "success": "success successes is_success succeed",
     "intervention": "intervention interventions is_intervention",
     "human_action": "intervene_action",
@@ -42,33 +51,65 @@ def mapped(name: str, options: ImportOptions) -> tuple[tuple[str, ...], bool]:
 
 
 def role_of(name: str, options: ImportOptions) -> tuple[str, tuple[str, ...]]:
-    """A key's role and, within an observation, its path.
+    """A key's role and, within an observation or an action, its path.
 
     "extra" keeps a key under the name that the user gave it. "other now" and "other next" mean nothing by their names.
     """
     path, renamed = mapped(name, options)
     if not path:
         return "dropped", ()
-    first, rest = path[0], path[1:]
+    role, within = _role_by_name(path)
+    return ("extra", path) if renamed and role.startswith(("other", "about", "last")) else (role, within)
+
+
+@functools.lru_cache(4096)
+def _role_by_name(path: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
+    first, rest = _undecorated(path[0]), path[1:]
     if first in _INFO and _ROLES.get("_".join(rest)) in FROM_INFO:
         return "info " + _ROLES["_".join(rest)], ()
+    if first in _ABOUT and _ROLES.get("_".join(rest)) == "success":
+        return "about success", ()
+    if path == ("collector", "traj_ids"):
+        return "episode", ()
     later = first.removeprefix("next_").removeprefix("new_").removesuffix("_next") != first
     first = first.removeprefix("next_").removeprefix("new_").removesuffix("_next")
     if first == "next" and rest:
         later, first, rest = True, rest[0], rest[1:]
     if later and first in _OBSERVATION and rest in (("reward",), ("done",), ("success",)):  # early LeRobot memmaps
         first, rest = rest[0], ()
+    side = "next" if later else "now"
     if first in _OBSERVATION:
-        return "next" if later else "now", rest
+        return side, rest
     if first in _LOOSE_OBSERVATION:
-        return "loose next" if later else "loose now", (first, *rest)
-    if first in _ROLES and not rest and not (later and _ROLES[first] == "action"):
+        return f"loose {side}", (first, *rest)
+    if first in _LAST_RESORT:
+        return f"last {side}", (first, *rest)
+    if _ROLES.get(first) == "action":
+        if not later and _STATISTICS.isdisjoint(rest):
+            return "action", rest
+    elif first in _ROLES and not rest:
         return ("next " if later else "") + _ROLES[first], ()
-    return ("extra", path) if renamed else ("other next" if later else "other now", (first, *rest))
+    return f"other {side}", (first, *rest)
+
+
+def _undecorated(name: str) -> str:
+    bare = _DECORATED.fullmatch(name)[1]  # type: ignore[index]
+    return _NEXT.get(bare, bare)
+
+
+def preference(name: str, options: ImportOptions) -> int:
+    """Of two keys with one role, that with the lower number has it. Equals clash."""
+    first = mapped(name, options)[0][0]
+    return -1 if first == "not_dones_no_max" else int(_undecorated(first) != first)
 
 
 def is_info(path: tuple[str, ...]) -> bool:
-    return path[0] in _INFO
+    """Whether a key is among what is said about the steps, rather than one of their own."""
+    return path[0] in _INFO or path[0] in _ABOUT
+
+
+def is_observed(path: tuple[str, ...]) -> bool:
+    return path[0] in _OBSERVATION
 
 
 def camera_name(name: str) -> str:
@@ -82,4 +123,7 @@ def wants_camera(name: str, options: ImportOptions) -> bool:
 
 
 def clash(first: str, second: str) -> DatasetError:
-    return DatasetError(f"'{first}' and '{second}' mean the same. Leave one out, as in keys={{'{second}': None}}.")
+    message = f"'{first}' and '{second}' mean the same. Leave one out, as in keys={{'{second}': None}}."
+    if "action" in (_role_by_name(_spell(name))[0] for name in (first, second) if _spell(name)):
+        message += f" keys={{'{first}': 'action', '{second}': 'action'}} joins them in that order."
+    return DatasetError(message)

@@ -26,14 +26,33 @@ def counter_starts(column: Any, length: int) -> np.ndarray | None:
     return counter == 0
 
 
-def episode_ends(name: str, column: Any, length: int) -> tuple[str, np.ndarray]:
-    """A role and its values, from a flag per step or from Diffusion Policy's list of where each episode stops."""
-    if (flags := numbers(column, length)) is not None and np.isin(flags, (0, 1)).all():
-        return "done", flags
+def end_flags(column: Any, length: int) -> np.ndarray | None:
+    flags = numbers(column, length)
+    return flags if flags is not None and np.isin(flags, (0, 1)).all() else None
+
+
+def episode_ends(name: str, column: Any, length: int) -> np.ndarray:
+    """From Diffusion Policy's list of where each episode stops."""
     stops = numbers(column, (shape_of(column) or (0,))[0])
-    if stops is None or not len(stops) or stops[-1] != length or (np.diff(stops) < 0).any():
+    if stops is None or not len(stops) or stops[-1] != length or (np.diff(stops, prepend=0) < 0).any():
         raise DatasetError(
             f"'{name}' should rise to the number of steps, {length}, or be a flag for each step. "
             f"keys={{'{name}': None}} leaves it out."
         )
-    return "episode", np.searchsorted(stops, np.arange(length), side="right")
+    return np.unique(stops[stops >= 1]).astype(np.int64)
+
+
+def stops_from_lengths(column: Any, length: int) -> np.ndarray | None:
+    """If the column lists the lengths of episodes that make up just so many steps."""
+    lengths = numbers(column, (shape_of(column) or (0,))[0])
+    if lengths is None or lengths.sum() != length or (lengths < 1).any():
+        return None
+    return np.cumsum(lengths).astype(np.int64)
+
+
+def stops_from_splits(column: Any, length: int, observations: int) -> np.ndarray | None:
+    """From imitation's `indices`, where each later episode starts. Its spare observations, one each, confirm that."""
+    splits = numbers(column, observations - length - 1) if observations > length else None
+    if splits is None or (np.diff(splits, prepend=0, append=length) < 1).any():
+        return None
+    return np.append(splits, length).astype(np.int64)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lerobot_rl.data.options import ImportOptions
-from lerobot_rl.data.recording import Array, FileColumn, Recording, shape_of
+from lerobot_rl.data.recording import Array, FileColumn, Recording, is_text, shape_of
 from lerobot_rl.data.rules.keys import camera_name, clash, is_info, role_of, wants_camera
 from lerobot_rl.errors import DatasetError, suggestion
 from lerobot_rl.observations import is_rgb, observation_name
@@ -30,7 +30,9 @@ def find_observations(recording: Recording, found: dict[str, Names], options: Im
     now: dict[str, FileColumn] = {}
     later: dict[str, FileColumn] = {}
     stacked = 1
-    for kind in (kind for kind in ("", "loose ", "other ") if f"{kind}now" in found):
+    for kind in (kind for kind in ("", "loose ", "last ", "other ") if f"{kind}now" in found):
+        if kind == "last " and now:
+            continue
         sides = [found.get(kind + side, {}) for side in ("now", "next")]
         if kind == "other " or (kind and has_own):
             sides = [{p: n for p, n in side.items() if _is_footage(p, recording.columns[n])} for side in sides]
@@ -65,7 +67,7 @@ def _sources(recording: Recording, names: Names) -> tuple[dict[str, FileColumn],
     columns = {path: (name, recording.columns[name]) for path, name in names.items()}
     # Text, such as a language instruction, is left out.
     found = {
-        path: FileColumn.of(name, column) for path, (name, column) in columns.items() if not (path and _is_text(column))
+        path: FileColumn.of(name, column) for path, (name, column) in columns.items() if not (path and is_text(column))
     }
     depth = max((source.values.shape[1] for source in found.values() if _is_stack(source, recording)), default=1)
     sources: dict[str, FileColumn] = {}
@@ -99,7 +101,8 @@ class _Newest:
 def _unwanted_cameras(sources: dict[str, FileColumn], recording: Recording, options: ImportOptions) -> set[str]:
     """Also refuses options that would do nothing."""
     cameras = {key for key, source in sources.items() if is_rgb(source.values.shape[1:])}
-    known = cameras | set(map(camera_name, recording.unread))
+    known = {key for key, source in sources.items() if len(source.values.shape) > 2}  # depth too
+    known |= set(map(camera_name, recording.unread))
     for camera in (*(options.cameras or ()), *(options.crop if isinstance(options.crop, dict) else ())):
         if camera_name(camera) not in known:
             hint = suggestion(camera_name(camera), known) if known else "It has none."
@@ -109,8 +112,3 @@ def _unwanted_cameras(sources: dict[str, FileColumn], recording: Recording, opti
         if getattr(options, option) and sources and cameras == unwanted:
             raise DatasetError(f"it has no camera for {option}= to apply to. Leave that option out.")
     return unwanted
-
-
-def _is_text(column: Any) -> bool:
-    first = column[0] if isinstance(column, list) and column else column
-    return isinstance(first, str) or getattr(getattr(first, "dtype", None), "kind", "") in ("S", "U", "O")

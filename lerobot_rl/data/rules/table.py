@@ -1,35 +1,63 @@
 """A recording's columns by meaning, checked to have a row for each step."""
 
 import dataclasses
+import functools
+import math
 from typing import Any
 
 import numpy as np
 
 from lerobot_rl.data.options import ImportOptions, Report
-from lerobot_rl.data.recording import FileColumn, Recording, shape_of
+from lerobot_rl.data.recording import FileColumn, Recording, natural_order, shape_of
 from lerobot_rl.data.rules import markers
-from lerobot_rl.data.rules.keys import END_FLAGS, FROM_INFO, SPELLINGS, clash, mapped, role_of
+from lerobot_rl.data.rules.given import Constant, as_constant, find_constants, is_number_per_step
+from lerobot_rl.data.rules.keys import END_FLAGS, FROM_INFO, SPELLINGS, clash, mapped, preference, role_of
 from lerobot_rl.data.rules.observed import Names, find_observations
-from lerobot_rl.episode import Key
+from lerobot_rl.episode import PER_EPISODE, TASK, Field, Key
 from lerobot_rl.errors import DatasetError
 from lerobot_rl.observations import spell
 
 _STAMPS = {("frame_id",), ("frame_index",), ("index",), ("episode_ends",)}
+_LENGTHS = ("episode_lengths", "traj_lengths", "trajectory_lengths")
+MARKERS = {"frame_id", "frame_index", "episode_ends", "discount", "indices", *_LENGTHS}
+"""The keys that have a role only if their values fit."""
 
 
 @dataclasses.dataclass
 class Table:
-    """A recording's columns by meaning. Observations have `length` rows, or one more if there are no next ones."""
+    """A recording's columns by meaning, each with `length` rows unless `spare` says otherwise."""
 
     recording: Recording
     length: int
+    stops: np.ndarray  # of the episodes that the file lists; the last is `length`
     roles: dict[str, FileColumn]
     observations: dict[str, FileColumn]
     next_observations: dict[str, FileColumn]
     extras: dict[Key, FileColumn]
+    constants: dict[Key, Constant]
     human_actions: list[Any] | None  # for each step, the action during a takeover or None
     lag: int = 0  # 1 if a row holds the action and reward that led to its observation
     _read: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def spare(self) -> bool:
+        """Whether the observations have one row more after each listed episode, in place of next observations."""
+        rows = next(iter(self.observations.values())).values.shape[0]
+        return not self.next_observations and rows == self.length + len(self.stops)
+
+    @functools.cached_property
+    def has_binary_rewards(self) -> bool:
+        rewards = self.scalars("reward")
+        return bool(((rewards == 0) | (rewards == 1)).all())
+
+    @property
+    def row_bytes(self) -> int:
+        groups = (self.roles, self.observations, self.next_observations, self.extras)
+        fields = [Field(source.values.shape[1:], source.values.dtype) for group in groups for source in group.values()]
+        return sum(field.nbytes for field in (*fields, *(Field.of(c.values) for c in self.constants.values())))
+
+    def observation_rows(self, rows: np.ndarray) -> np.ndarray:
+        return rows + np.searchsorted(self.stops, rows, side="right") if self.spare else rows
 
     def flag(self, role: str) -> np.ndarray | None:
         """Bool `[length]`, if the file has it."""
@@ -43,9 +71,12 @@ class Table:
         """A column with one value per step, which is read and checked only once."""
         if role not in self._read:
             name, values = self.roles[role].name, self.roles[role].values
-            if np.prod(values.shape[1:]) != 1:
+            if math.prod(values.shape[1:]) != 1:
                 raise DatasetError(f"'{name}' has shape {list(values.shape)}, not one value per step.")
-            column = np.asarray(values[:]).reshape(-1)[-self.length :]
+            column = np.asarray(values[:]).reshape(-1)
+            if len(column) > self.length:  # Minari's infos begin with the reset's; rlkit's rewards have one to spare
+                lasts = self.stops + np.arange(len(self.stops))
+                column = np.delete(column, lasts if role == "reward" else np.append(0, lasts[:-1] + 1))
             if role != "reward":  # rewards are checked only in the episodes that are kept
                 counts = role in ("episode", "mask", "countdown")
                 valid = np.isfinite(column) if counts else (column == 0) | (column == 1)
@@ -62,30 +93,40 @@ def make_table(recording: Recording, options: ImportOptions, report: Report) -> 
     def choose(*candidates: str) -> Names:
         return next((found[role] for role in candidates if role in found), {})
 
-    # Under TorchRL's `next`, a flag describes the step's outcome; at the root, the step before.
-    names = {role: choice[()] for role in SPELLINGS if (choice := choose(f"next {role}", role, f"info {role}"))}
-    if "action" not in names:
-        raise _lacks("action", recording)
+    if "action" not in found:
+        raise lacks("action", recording)
     now, later, stacked = find_observations(recording, found, options)
     if not now:
-        raise _lacks("observation", recording)
-
-    human_actions = recording.columns[names.pop("human_action")] if "human_action" in names else None
-    roles = {"action": FileColumn.of(names["action"], recording.columns[names.pop("action")])}
+        raise lacks("observation", recording)
+    action_parts = _action_parts(recording, found.pop("action"), report)
+    roles = {"action": action_parts[0] if len(action_parts) == 1 else _joined(action_parts)}
     length = roles["action"].values.shape[0]
-    roles |= {role: source for role, name in names.items() if (source := _step_source(recording, role, name, length))}
-    extras = {
-        p: FileColumn.of(name, recording.columns[name]) for p, name in choose("extra").items() if p not in _STAMPS
-    }
-    table = Table(recording, length, roles, now, later, extras, human_actions)
-    _check_rows(table)
-    _read_markers(table, options)
+    by_path = {mapped(name, options)[0]: name for name in recording.columns}
+    marked = {path[0]: name for path, name in by_path.items() if len(path) == 1 and path[0] in MARKERS}
+    stops, listing = _listed_stops(recording, marked, length, next(iter(now.values())).values.shape[0])
+
+    # Under TorchRL's `next`, a flag describes the step's outcome; at the root, the step before.
+    names = {role: choice[()] for role in SPELLINGS if (choice := choose(f"next {role}", role, f"info {role}"))}
+    human_actions = recording.columns[names.pop("human_action")] if "human_action" in names else None
+    for name in choose("about success").values():
+        if _is_verdict(recording.columns[name], stops):
+            names.setdefault("success", name)
+    roles |= {role: source for role, name in names.items() if (source := _step_source(recording, role, name, stops))}
+    constants = find_constants(recording, stops, options) if length else {}
+    extras = _extras(recording, choose("extra"), constants, stops)
+    constants = {key: constant for key, constant in constants.items() if key not in extras}
+    table = Table(recording, length, stops, roles, now, later, extras, constants, human_actions)
+    _check_rows(table, report)
+    _read_markers(table, marked)
 
     if stacked > 1:
         report.count(f"steps that keep only the newest of {stacked} stacked frames", length)
-    used = {source.name for group in (roles, now, later, extras) for source in group.values()}
-    unused = [name for name, column in recording.columns.items() if name not in used and column is not human_actions]
-    report.ignored |= dict.fromkeys(name for name in (*recording.unread, *unused) if spell(name) not in _STAMPS)
+    groups: list[Any] = [roles, now, later, extras, constants, dict(enumerate(action_parts))]
+    used = {source.name for group in groups for source in group.values()} | {listing}
+    if TASK in constants:
+        used.add("task_index")
+    used |= {name for name, column in recording.columns.items() if column is human_actions is not None}
+    report.ignored |= {name: None for name in recording.names() if name not in used and spell(name) not in _STAMPS}
     return table
 
 
@@ -93,75 +134,157 @@ def _by_role(recording: Recording, options: ImportOptions) -> dict[str, Names]:
     found: dict[str, Names] = {}
     for name in recording.columns:
         role, path = role_of(name, options)
-        if recording.keep_all and role.startswith("other"):
+        if recording.keep_all and (role.startswith(("other", "about", "last")) or _is_renamed_field(name, options)):
             role, path = "extra", tuple(name.split("."))
         first = found.setdefault(role, {}).setdefault(path, name)
-        if first != name and not role.startswith(("dropped", "other")):
-            raise clash(first, name)
+        if first != name and not role.startswith(("dropped", "other", "about")):
+            if preference(first, options) == preference(name, options):
+                raise clash(first, name)
+            found[role][path] = min(first, name, key=lambda name: preference(name, options))
     return found
 
 
-def _lacks(what: str, recording: Recording) -> DatasetError:
+def _is_renamed_field(name: str, options: ImportOptions) -> bool:
+    """Whether one of our own further tensors, such as `reward_buffer`, only looks like another library's key."""
+    path, renamed = mapped(name, options)
+    return not renamed and bool(path) and (preference(name, options) != 0 or path[0] == "collector")
+
+
+def lacks(what: str, recording: Recording) -> DatasetError:
+    several = " Several keys are joined in the order given." if what == "action" else ""
     return DatasetError(
-        f"none of its keys ({', '.join(list(recording.columns)[:15])}) is the {what}. "
-        f"Say which is, as in keys={{'name': '{what}'}}."
+        f"none of its keys ({', '.join(list(recording.columns)[:30])}) is the {what}. "
+        f"Say which is, as in keys={{'name': '{what}'}}.{several} It was read as: {recording.layout}."
     )
 
 
-def _step_source(recording: Recording, role: str, name: str, length: int) -> FileColumn | None:
+def _action_parts(recording: Recording, names: Names, report: Report) -> list[FileColumn]:
+    """The action; or else its parts in the order of their names, which is the same in every kind of file."""
+    paths = [()] if () in names else sorted(names, key=lambda path: list(map(natural_order, path)))
+    parts = [FileColumn.of(names[path], recording.columns[names[path]]) for path in paths]
+    if len(parts) > 1:
+        widths = ", ".join(f"{part.name} [{math.prod(part.values.shape[1:])}]" for part in parts)
+        report.count(f"actions joined from {widths}, in that order (keys= gives another)", parts[0].values.shape[0])
+    return parts
+
+
+def _joined(parts: list[FileColumn]) -> FileColumn:
+    for part in parts:
+        _check_count(part, parts[0].values.shape[0], parts[0])
+    return FileColumn(" + ".join(part.name for part in parts), _SideBySide(parts))
+
+
+class _SideBySide:
+    def __init__(self, parts: list[FileColumn]) -> None:
+        self._parts = [(part.values, math.prod(part.values.shape[1:])) for part in parts]
+        self.shape: tuple[int, ...] = (parts[0].values.shape[0], sum(width for _, width in self._parts))
+        self.dtype = np.result_type(*(part.values.dtype for part in parts))
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        return np.hstack([np.asarray(values[rows]).reshape(-1, width) for values, width in self._parts])
+
+
+def _listed_stops(
+    recording: Recording, marked: dict[str, str], length: int, observations: int
+) -> tuple[np.ndarray, str]:
+    """Where the episodes that a recording lists stop, and the key that says so if one does."""
+    if recording.stops is not None:
+        return recording.stops, ""
+    for marker, name in marked.items():
+        column, stops = recording.columns[name], None
+        if marker == "episode_ends" and markers.end_flags(column, length) is None:
+            stops = markers.episode_ends(name, column, length)
+        elif marker == "indices":
+            stops = markers.stops_from_splits(column, length, observations)
+        elif marker in _LENGTHS:
+            stops = markers.stops_from_lengths(column, length)
+        if stops is not None and len(stops):
+            return stops, name
+    return np.array([length]), ""
+
+
+def _is_verdict(value: Any, stops: np.ndarray) -> bool:
+    """Whether something that is said about episodes is true or false for each. It may be a rate of success instead."""
+    return markers.end_flags(value if shape_of(value) else [value], len(stops)) is not None
+
+
+def _step_source(recording: Recording, role: str, name: str, stops: np.ndarray) -> FileColumn | None:
     """A reward or flag for each step. A single flag for a whole episode describes its end."""
-    values = recording.columns[name]
+    values, length = recording.columns[name], stops[-1]
     if isinstance(values, list) and role in FROM_INFO:
         values = [False if step is None else step for step in values]
-    single = not shape_of(values) or (recording.whole and shape_of(values) == (1,))
-    if single and role == "episode":
+    if not (shape := shape_of(values)):
+        values, stops = [values], stops[-1:]
+    if shape and (shape != stops.shape or shape == (length,)):
+        return FileColumn.of(name, values)
+    if role == "episode":
         return None
-    if single and role in (*END_FLAGS, "success", "intervention"):
-        value = FileColumn.of(name, values if shape_of(values) else [values]).values[:][0]
-        last = np.arange(length) == length - 1
-        values = np.where(last | (role == "intervention"), value, role in ("mask", "countdown"))
-    return FileColumn.of(name, values)
+    if role not in (*END_FLAGS, "success", "intervention") or not length:
+        return FileColumn.of(name, recording.columns[name])
+    each = np.repeat(FileColumn.of(name, values).values[:].reshape(-1), np.diff(stops, prepend=0))
+    is_last = np.zeros(length, bool)
+    is_last[stops - 1] = True
+    return FileColumn(name, np.where(is_last | (role == "intervention"), each, role in ("mask", "countdown")))
 
 
-def _read_markers(table: Table, options: ImportOptions) -> None:
+def _extras(
+    recording: Recording, names: Names, constants: dict[Key, Constant], stops: np.ndarray
+) -> dict[Key, FileColumn]:
+    """The further columns that are to be kept. Those that are given once for an episode join its `constants`."""
+    extras, taken = {}, {constant.name for constant in constants.values()}
+    for path, name in names.items():
+        column = recording.columns[name]
+        if path in _STAMPS or name in taken or (len(path) == 1 and path[0] in _LENGTHS and len(stops) > 1):
+            continue
+        is_listed = recording.whole or len(stops) > 1
+        if is_number_per_step(column, stops[-1]) or not (is_listed or not shape_of(column)):
+            extras[path] = FileColumn.of(name, column)
+        else:
+            constants[PER_EPISODE, ".".join(path)] = as_constant(name, column, stops)
+    return extras
+
+
+def _read_markers(table: Table, marked: dict[str, str]) -> None:
     """Give a role to the columns that have one only if their values fit."""
-    columns = {mapped(name, options)[0]: (name, column) for name, column in table.recording.columns.items()}
     roles, length = table.roles, table.length
-    for counter in filter(None, (columns.get(("frame_id",)), columns.get(("frame_index",)))):
-        if "first" not in roles and (starts := markers.counter_starts(counter[1], length)) is not None:
-            roles["first"] = FileColumn(counter[0], starts)
-    if ends := columns.get(("episode_ends",)):
-        role, values = markers.episode_ends(*ends, length)
-        roles.setdefault(role, FileColumn(ends[0], values))
-    discount = columns.get(("discount",))
-    if discount and _starts_with_a_dummy(table) and (mask := markers.numbers(discount[1], length)) is not None:
-        table.lag = 1
-        roles.setdefault("mask", FileColumn(discount[0], mask))
+    for marker, name in marked.items():
+        column = table.recording.columns[name]
+        if marker in ("frame_id", "frame_index"):
+            if "first" not in roles and (starts := markers.counter_starts(column, length)) is not None:
+                roles["first"] = FileColumn(name, starts)
+        elif marker == "episode_ends" and (flags := markers.end_flags(column, length)) is not None:
+            roles.setdefault("done", FileColumn(name, flags))
+        elif marker == "discount" and _starts_with_a_dummy(table) and markers.numbers(column, length) is not None:
+            table.lag = 1
+            roles.setdefault("mask", FileColumn.of(name, column))
 
 
 def _starts_with_a_dummy(table: Table) -> bool:
     """DrQ, ExORL and Dreamer store the reset as a row of its own, with zeros for the action and the reward."""
     action = table.roles["action"].values
-    spare = next(iter(table.observations.values())).values.shape[0] > table.length
     # A frame rate marks a LeRobotDataset, whose actions always follow their observations.
-    if table.next_observations or spare or table.recording.fps or table.length < 2:
+    if table.next_observations or table.spare or table.recording.fps or table.length < 2:
         return False
     rewarded = "reward" in table.roles and table.scalars("reward")[0]
     return action.dtype.kind == "f" and not action[:1].any() and not rewarded
 
 
-def _check_rows(table: Table) -> None:
+def _check_rows(table: Table, report: Report) -> None:
     action, length = table.roles["action"], table.length
     if table.next_observations and (odd := table.observations.keys() ^ table.next_observations.keys()):
         raise DatasetError(f"'{min(odd)}' is in only one of the observation and the next observation.")
     first = next(iter(table.observations.values()))
-    spare = not table.next_observations and first.values.shape[0] == length + 1
-    for role, source in table.roles.items():  # Minari's infos have a row for the reset too
-        _check_count(source, length + (spare and role in FROM_INFO and source.values.shape[0] > length), action)
+    longer = length + len(table.stops)
+    for role, source in table.roles.items():
+        may_be_longer = role == "reward" or (table.spare and role in FROM_INFO)
+        if not may_be_longer or source.values.shape[0] != longer:
+            _check_count(source, length, action)
+        elif role == "reward":
+            report.count("spare last rewards, which follow no action, left out", len(table.stops))
     for source in (*table.next_observations.values(), *table.extras.values()):
         _check_count(source, length, action)
     for source in table.observations.values():
-        _check_count(source, length + spare, first if spare else action)
+        _check_count(source, longer if table.spare else length, first if table.spare else action)
     if table.human_actions is not None and (
         not isinstance(table.human_actions, list) or len(table.human_actions) != length
     ):

@@ -14,7 +14,7 @@ import shutil
 import uuid
 from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,10 +40,18 @@ Origin = tuple[str | bytes, int]
 _NOTHING_SAVED = Progress()
 
 
+class Several(NamedTuple):
+    """Of whole episodes that are stored in one pass, since a pass for each would cost more than their steps."""
+
+    lengths: np.ndarray
+    givens: list[Given]
+
+
 class Finished(NamedTuple):
     """An episode that is ready to store: `[T]` columns without next observations, and the `[1]` final observation.
 
     With a `journal`, they are only what follows the steps that are `saved` in it, and are empty if nothing does.
+    With `several`, they are those of whole episodes in a row, none of them encoded, with a final observation each.
     """
 
     steps: Columns
@@ -53,6 +61,12 @@ class Finished(NamedTuple):
     journal: Journal | None = None
     saved: Progress = _NOTHING_SAVED
     given: Given = NOTHING_GIVEN
+    several: Several | None = None
+
+    @property
+    def givens(self) -> list[Given]:
+        """One for each of its episodes."""
+        return self.several.givens if self.several else [self.given]
 
 
 def check_frames(frames: object) -> None:
@@ -184,7 +198,8 @@ class Committer:
             later = itertools.count(head.episodes)  # a commit that failed may have left their files
             self._withdraw(list(itertools.takewhile(lambda number: self._frames.path(number).exists(), later)))
 
-        records = self._write(files, episodes, head, _free_final_slots(snapshot, head.start, len(episodes)))
+        givens = [given for episode in episodes for given in episode.givens]
+        records = self._write(files, episodes, head, _free_final_slots(snapshot, head.start, len(givens)))
         if origin:
             records["sender"], records["sequence"] = formats.sender_digest(origin[0]), origin[1]
         files.episodes.write(head.episodes, records)
@@ -194,7 +209,6 @@ class Committer:
             if layout.encoded:
                 durable.sync_path(self._frames.folder)
         self.check_in_place()
-        givens = [episode.given for episode in episodes]
         if any(givens) or snapshot.labels.end > head.episodes:  # what a failed commit left must not pass to these
             with labelling(self._folder, sync=self._sync) as labels:
                 labels.append(episodes_entries(head.episodes, givens))
@@ -202,30 +216,39 @@ class Committer:
         digest = (snapshot.digest if snapshot.files else files.first_digest).copy()
         digest.update(records.view(np.uint8).data)
         final_slots = max(head.final_slots, int(records["final_slot"].max()) + 1)
-        self._publish(Head(head.start, stop, head.episodes + len(episodes), final_slots, digest.intdigest()))
+        self._publish(Head(head.start, stop, head.episodes + len(records), final_slots, digest.intdigest()))
 
     def _write(self, files: Files, episodes: Sequence[Finished], head: Head, slots: list[int]) -> np.ndarray:
         """Write steps and final observations after `head`, and return their episode records."""
-        records = np.zeros(len(episodes), EPISODE_RECORD)
-        start = head.stop
-        for number, (record, episode, slot) in enumerate(zip(records, episodes, slots, strict=True), head.episodes):
-            written = 0
-            for steps, following in self._parts(episode, files.layout, number):
-                count = len(steps[DONE])
-                stamps = {EPISODE: np.full(count, number), FRAME_ID: np.arange(written, written + count)}
-                if written + count == episode.length:
-                    steps, final = _ended(steps), files.layout.pack_final(following)
-                files.rows.write(start + written, files.layout.pack_rows(steps | stamps, start + written))
-                for key, file in files.large.items():
-                    file.write(start + written, steps[key])
-                written += count
-            files.finals.write(slot, final)
-            record["start"], record["stop"], record["final_slot"] = start, start + episode.length, slot
-            record["final_checksum"] = formats.final_checksum(final, number)
-            if episode.journal:
-                record["sender"], record["sequence"] = episode.journal.id, STREAMED
-            start += episode.length
+        records = np.zeros(len(slots), EPISODE_RECORD)
+        start, place = head.stop, 0
+        for episode in episodes:
+            number, count = head.episodes + place, len(episode.givens)
+            if episode.several:
+                records[place : place + count] = _write_several(
+                    files, episode, number, start, slots[place : place + count]
+                )
+            else:
+                self._write_one(files, episode, number, start, slots[place], records[place])
+            start, place = start + episode.length, place + count
         return records
+
+    def _write_one(self, files: Files, episode: Finished, number: int, start: int, slot: int, record: Any) -> None:
+        written = 0
+        for steps, following in self._parts(episode, files.layout, number):
+            count = len(steps[DONE])
+            stamps = {EPISODE: np.full(count, number), FRAME_ID: np.arange(written, written + count)}
+            if written + count == episode.length:
+                steps, final = _ended(steps), files.layout.pack_final(following)
+            files.rows.write(start + written, files.layout.pack_rows(steps | stamps, start + written))
+            for key, file in files.large.items():
+                file.write(start + written, steps[key])
+            written += count
+        files.finals.write(slot, final)
+        record["start"], record["stop"], record["final_slot"] = start, start + episode.length, slot
+        record["final_checksum"] = formats.final_checksum(final, number)
+        if episode.journal:
+            record["sender"], record["sequence"] = episode.journal.id, STREAMED
 
     def _parts(self, episode: Finished, layout: Layout, number: int) -> Iterator[tuple[Columns, Columns]]:
         """Put an episode's encoded frames in place. Yields runs of its steps, each with the observation after it."""
@@ -281,6 +304,25 @@ class Committer:
         if self._sync:
             durable.sync(self._head_descriptor)
         self._synced_start = head.start
+
+
+def _write_several(files: Files, episodes: Finished, first: int, start: int, slots: list[int]) -> np.ndarray:
+    """As `Committer._write_one` for each of them, numbered from `first`. Returns their records."""
+    assert episodes.several
+    lengths, layout = episodes.several.lengths, files.layout
+    numbers, starts = first + np.arange(len(lengths)), np.cumsum(lengths) - lengths
+    stamps = {EPISODE: np.repeat(numbers, lengths), FRAME_ID: np.arange(episodes.length) - np.repeat(starts, lengths)}
+    files.rows.write(start, layout.pack_rows(episodes.steps | stamps, start))
+    for key, file in files.large.items():
+        file.write(start, episodes.steps[key])
+    finals = layout.pack_final(episodes.final)
+    for run in np.split(np.arange(len(slots)), np.flatnonzero(np.diff(slots) != 1) + 1):
+        files.finals.write(slots[run[0]], finals[run[0] : run[-1] + 1])
+    records = np.zeros(len(lengths), EPISODE_RECORD)
+    records["start"], records["stop"], records["final_slot"] = start + starts, start + starts + lengths, slots
+    as_bytes = finals.view(np.uint8).reshape(len(finals), -1)
+    records["final_checksum"] = list(map(formats.final_checksum, as_bytes, numbers.tolist()))
+    return records
 
 
 def _ended(steps: Columns) -> Columns:

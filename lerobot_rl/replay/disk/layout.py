@@ -113,7 +113,7 @@ class Layout:
         return rows
 
     def pack_final(self, observation: Columns) -> np.ndarray:
-        final = np.zeros(1, self.final)
+        final = np.zeros(len(observation[self.observations[0]]), self.final)
         for key in self.observations:
             final[self.names[key]] = observation[key]
         return final

@@ -1,0 +1,99 @@
+"""A folder whose files together make one recording: a file for each key, or for each step, with frames beside them."""
+
+import contextlib
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+from lerobot_rl.data.options import ImportOptions
+from lerobot_rl.data.readers.numbered import EPISODE_WORDS
+from lerobot_rl.data.readers.selection import Roles
+from lerobot_rl.data.readers.structures import recordings_in
+from lerobot_rl.data.recording import Recording, StepList, flatten, is_mapping, naming, natural_order, plain
+from lerobot_rl.durable import read_json
+from lerobot_rl.errors import LeRobotRLError
+
+_EPISODE = re.compile(rf"(.*[\s_-])?{EPISODE_WORDS}[\s_-]?\d.*|[\d\s_:.T-]+", re.IGNORECASE)
+_IMAGES = {".jpg", ".jpeg", ".png"}
+_LONGEST_NOTE = 1 << 20
+
+
+def is_episode_name(name: str) -> bool:
+    """As "episode_3", "traj12", "007" and "2024-05-01_12-00-00" are."""
+    return bool(_EPISODE.fullmatch(name))
+
+
+def listing(folder: Path) -> list[Path]:
+    with naming(str(folder)):
+        return sorted((child for child in folder.iterdir() if not child.name.startswith(".")), key=natural_order)
+
+
+def family_of(path: Path) -> str | None:
+    """What a numbered name has in common with the others of its series."""
+    return re.sub(r"\d.*", "", path.stem).lower() + path.suffix.lower() if re.search(r"\d", path.stem) else None
+
+
+def has_a_file_per_key(files: Collection[Path]) -> bool:
+    roles = Roles(ImportOptions())
+    return len(files) > 1 and any(roles.of(file.stem) == "action" for file in files)
+
+
+def read(folder: Path, files: list[Path], load: Callable[[Path], Any], options: ImportOptions) -> list[Recording]:
+    """`files` are those of its files that `load` reads."""
+    roles, values = Roles(options), {file: plain(load(file)) for file in files}
+    families = [family_of(file) for file in files]
+    series = max(filter(None, families), key=families.count, default=None)
+    if families.count(series) > 1 and series and not has_a_file_per_key(files):  # a file for each step
+        steps = [values.pop(file) for file, family in zip(files, families, strict=True) if family == series]
+        values[folder / "steps"] = steps
+
+    beside = _other_entries(folder, files)
+    has_frames = any(isinstance(entry, StepList) for entry in beside.values())
+    tree: dict[str, Any] = {}
+    for file, value in values.items():
+        with naming(str(file)):
+            is_named = not roles.of(file.stem).startswith("other")
+            holds_keys = is_mapping(value) or (isinstance(value, list) and any(map(is_mapping, value[:1])))
+            if is_named or not holds_keys or (len(values) == 1 and not has_frames):
+                tree[file.stem] = value
+            else:
+                entries = flatten(value)
+                tree |= {f"{file.stem}.{key}" if key in tree else key: entry for key, entry in entries.items()}
+    return recordings_in(beside | tree, str(folder), "folder", options, whole=is_episode_name(folder.name))
+
+
+def _other_entries(folder: Path, files: list[Path]) -> dict[str, Any]:
+    """Folders of frames, and notes on the episode. Whatever else is there is None, so that it is listed as left out."""
+    entries: dict[str, Any] = {}
+    for child in sorted(set(listing(folder)) - set(files), key=natural_order):
+        suffix, is_note = child.suffix.lower(), child.is_file() and child.stat().st_size < _LONGEST_NOTE
+        if child.is_dir() and (frames := [file for file in listing(child) if file.suffix.lower() in _IMAGES]):
+            with naming(str(child)):
+                entries[child.name] = StepList(child.name, _Files(frames))
+        elif is_note and suffix == ".txt":
+            entries[child.stem] = child.read_text("utf-8-sig", "replace").strip().partition("\n")[0].strip()
+        elif is_note and suffix == ".json" and is_mapping(note := _json_in(child)):
+            entries["metadata"] = entries.get("metadata", {}) | note
+        else:
+            entries[f"file {child.name}"] = None
+    return entries
+
+
+def _json_in(path: Path) -> Any:
+    with contextlib.suppress(LeRobotRLError):
+        return read_json(path)
+    return None
+
+
+class _Files:
+    """The bytes of each, read when they are asked for."""
+
+    def __init__(self, paths: list[Path]) -> None:
+        self._paths = paths
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def __getitem__(self, number: int) -> bytes:
+        return self._paths[number].read_bytes()

@@ -1,0 +1,67 @@
+"""A LeRobotDataset's depth video, whose frames are 12-bit codes of distance that decoding as colour would ruin."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from lerobot_rl.data.options import ImportOptions, Report
+from lerobot_rl.data.rules.images import crop_of
+from lerobot_rl.data.rules.keys import camera_name
+from lerobot_rl.errors import DatasetError
+from lerobot_rl.frames.clips import Clip
+
+_BITS = 12
+_DEFAULTS = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5, "use_log": True}
+
+
+def distances(key: str, feature: dict[str, Any]) -> np.ndarray | None:
+    """The metres that each code stands for, if this feature is depth."""
+    about = (feature.get("video_info") or {}) | (feature.get("info") or {})
+    if not (about.get("is_depth_map") or about.get("video.is_depth_map")):
+        return None
+    given = {name: about.get(f"video.{name}") for name in _DEFAULTS}
+    nearest, farthest, shift, is_log = (float(_DEFAULTS[name] if v is None else v) for name, v in given.items())
+    if not (math.isfinite(nearest + farthest + shift) and (not is_log or min(nearest, farthest) + shift > 0)):
+        raise DatasetError(f"'{key}' in meta/info.json has an impossible range of depth.")
+    if is_log:
+        return (np.geomspace(nearest + shift, farthest + shift, 1 << _BITS) - shift).astype(np.float32)
+    return np.linspace(nearest, farthest, 1 << _BITS, dtype=np.float32)
+
+
+class DepthFrames:
+    """float32 `[T, H, W]`, decoded as rows are read. A resize takes the nearest pixel, since a blend is no distance."""
+
+    dtype = np.dtype(np.float32)
+
+    def __init__(
+        self,
+        key: str,
+        size: tuple[int, int],
+        length: int,
+        clip: Callable[[], Clip],
+        metres: np.ndarray,
+        options: ImportOptions,
+        report: Report,
+    ) -> None:
+        top, left, height, width = box = crop_of(options, camera_name(key)) or (0, 0, *size)
+        if not (0 < height <= size[0] - top and 0 < width <= size[1] - left):
+            raise DatasetError(f"crop={box} does not fit in '{key}', which is {size[0]}×{size[1]}.")
+        self.shape: tuple[int, ...] = (length, *(options.resize or (height, width)))
+        self._pixels = np.ix_(_centres(top, height, self.shape[1]), _centres(left, width, self.shape[2]))
+        self._key, self._clip, self._metres, self._report = key, clip, metres, report
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        frames = np.empty((len(range(self.shape[0])[rows]), *self.shape[1:]), self.dtype)
+        for frame, (codes, bits) in zip(frames, self._clip().levels(rows), strict=True):
+            frame[:] = self._metres.take(codes[self._pixels], mode="clip") if bits == _BITS else codes[self._pixels]
+            self._report.count(
+                f"frames of '{self._key}' kept as {bits}-bit levels, whose scale is not known", bits != _BITS
+            )
+        return frames
+
+
+def _centres(start: int, length: int, count: int) -> np.ndarray:
+    """The pixel in the middle of each of `count` equal parts."""
+    return start + ((np.arange(count) + 0.5) * length / count).astype(np.int64)

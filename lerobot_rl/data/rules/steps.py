@@ -1,0 +1,134 @@
+"""The steps of episodes whose rows and ends are known, read from their table into the episode layout."""
+
+import numpy as np
+
+from lerobot_rl.data.options import ImportOptions, Report
+from lerobot_rl.data.recording import FileColumn, StepList
+from lerobot_rl.data.rules.cameras import Cameras
+from lerobot_rl.data.rules.ends import chunks
+from lerobot_rl.data.rules.spans import End, Spans, rows_between
+from lerobot_rl.data.rules.table import Table
+from lerobot_rl.episode import ACTION, INTERVENTION, REWARD, SUCCESS, Columns, Field, first_non_finite
+from lerobot_rl.errors import DatasetError
+from lerobot_rl.observations import is_rgb, standard_field, standardise
+
+
+class StepReader:
+    """With `lenient`, NaNs and infinities are let through."""
+
+    def __init__(self, options: ImportOptions, report: Report, *, lenient: bool) -> None:
+        self._report = report
+        self._lenient = lenient
+        self._cameras = Cameras(options, lenient=lenient)
+
+    def step_counts(self, spans: Spans, terminal: np.ndarray) -> np.ndarray:
+        """How many of each episode's rows become steps: a last one needs its next observation, or to be terminal."""
+        table, report = spans.table, self._report
+        counts = spans.stops - spans.starts - table.lag
+        if table.lag:
+            report.count(
+                "episodes shifted by a row, since each row's action led to its observation (DrQ, Dreamer)", len(spans)
+            )
+        if table.next_observations:
+            return counts
+        dropped, why = ~spans.has_final & ~terminal, "since the next observation was not saved"
+        report.count(f"terminal steps that repeat their own observation, {why}", (~spans.has_final & terminal).sum())
+        report.count(f"last steps dropped, {why}", dropped.sum())
+        # In a task with a sparse reward, the last step may be the only one that has any.
+        mattered = dropped & ((spans.last_values("reward") != 0) | spans.last_values("success"))
+        unexplained = (spans.ends == End.BARE) | (spans.ends == End.UNMARKED)
+        carried = "dropped last steps that carried a reward or success"
+        report.count(f"{carried} (ends=terminated keeps them)", (mattered & unexplained).sum())
+        report.count(carried, (mattered & ~unexplained).sum())
+        report.count("episodes with no step left", (counts == dropped).sum())
+        return counts - dropped
+
+    def read(self, spans: Spans, counts: np.ndarray) -> Columns:
+        """The first `counts` steps of each episode, none of them zero, without the flags that end it."""
+        table, rows = spans.table, rows_between(spans.starts, spans.starts + counts)
+        columns: Columns = {}
+        for key in table.observations:
+            sides = self._paired(key, spans, rows) if table.next_observations else self._unpaired(key, spans, counts)
+            columns["observation", key], columns["next", "observation", key] = sides
+        columns |= self.outcomes(table, rows + table.lag)
+        for name, extra in table.extras.items():
+            values = _take(extra, rows)
+            columns[name] = self._check_finite(extra, values.astype(values.dtype.newbyteorder("=")), rows)
+        return columns
+
+    def outcomes(self, table: Table, rows: np.ndarray) -> Columns:
+        """These rows' actions, rewards, successes and takeovers."""
+        source = table.roles["action"]
+        actions = _standard_actions(source.name, _take(source, rows))
+        flags = map(table.flag, ("success", "intervention"))
+        success, takeover = (np.zeros(len(rows), bool) if flag is None else flag[rows] for flag in flags)
+        if table.human_actions:
+            actions = actions.copy()
+            for step, row in enumerate(rows.tolist()):
+                if table.human_actions[row] is None:
+                    continue
+                human = StepList("intervene_action", [table.human_actions[row]])[:]
+                if human.size != actions[0].size:
+                    raise DatasetError(f"'intervene_action' has {human.size} values at step {row}, unlike the action.")
+                actions[step], takeover[step] = human.reshape(actions.shape[1:]), True
+        columns = {ACTION: self._check_finite(source, actions, rows), SUCCESS: success[:, None]}
+        columns[INTERVENTION] = takeover[:, None]
+        if "reward" in table.roles:
+            rewards = standardise("reward", table.scalars("reward")[rows])
+            columns[REWARD] = self._check_finite(table.roles["reward"], rewards, rows)
+        return columns
+
+    def _paired(self, key: str, spans: Spans, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        table = spans.table
+        now, later = table.observations[key], table.next_observations[key]
+        if len(spans) == 1 and is_rgb(now.values.shape[1:]):
+            return self._cameras.paired(key, now, later, range(rows[0], rows[-1] + 1), table.recording.source)
+        return self._values(key, now, rows), self._values(key, later, rows)
+
+    def _unpaired(self, key: str, spans: Spans, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row is read once, for the step that it begins and the step that it ends."""
+        table, source = spans.table, spans.table.observations[key]
+        starts = table.observation_rows(spans.starts)
+        repeats = ~spans.has_final & (counts == spans.stops - spans.starts)
+        finals = starts + counts - repeats
+        if len(spans) == 1 and is_rgb(source.values.shape[1:]):
+            rows = range(starts[0], starts[0] + counts[0])
+            return self._cameras.unpaired(key, source, rows, int(finals[0]), table.recording.source)
+        last_places = np.cumsum(counts + 1) - 1
+        path = rows_between(starts, starts + counts + 1)
+        path[last_places] = finals
+        values = self._values(key, source, path)
+        if len(spans) == 1:
+            return values[:-1], values[1:]
+        return np.delete(values, last_places, axis=0), np.delete(values, last_places - counts, axis=0)
+
+    def _values(self, key: str, source: FileColumn, rows: np.ndarray) -> np.ndarray:
+        """Read in chunks, so that a large observation, such as depth, is never all in memory at the file's dtype."""
+        if is_rgb(source.values.shape[1:]):
+            return self._cameras.pixels(key, source, rows)
+        field = standard_field(key, Field(source.values.shape[1:], source.values.dtype))
+        result = np.empty((len(rows), *field.shape), field.dtype)
+        for first, end in chunks(source, 0, len(rows)):
+            values = standardise(key, _take(source, rows[first:end]))
+            result[first:end] = self._check_finite(source, values, rows[first:end])
+        return result
+
+    def _check_finite(self, source: FileColumn, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        if not self._lenient and (step := first_non_finite(values)) is not None:
+            raise source.not_finite(rows[step])
+        return values
+
+
+def _take(source: FileColumn, rows: np.ndarray) -> np.ndarray:
+    """Rows that do not fall, and lie close together."""
+    values = np.asarray(source.values[int(rows[0]) : int(rows[-1]) + 1])
+    return values if (np.diff(rows) == 1).all() else values[rows - rows[0]]
+
+
+def _standard_actions(name: str, actions: np.ndarray) -> np.ndarray:
+    """int64 `[T]` for one whole number per step, else float32 `[T, A]`."""
+    if sum(side > 1 for side in actions.shape[1:]) > 1:
+        raise DatasetError(f"'{name}' has shape {list(actions.shape[1:])} at each step, but an action is a vector.")
+    if actions.dtype.kind in "iu" and actions[0].size == 1:
+        return actions.reshape(-1).astype(np.int64)
+    return standardise("state", actions)

@@ -11,6 +11,7 @@ from torch import nn
 from lerobot_rl.agents.contract import history_of
 from lerobot_rl.agents.framing import small_view
 from lerobot_rl.agents.spaces import Spaces
+from lerobot_rl.agents.tasks import numbering_for
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.sampling.options import SampleOptions
 
@@ -55,8 +56,12 @@ class Agent(abc.ABC):
 
     def view(self, replay: ExperienceReplay, **options: Unpack[SampleOptions]) -> ExperienceReplay:
         """A view of a buffer whose batches suit this agent."""
+        return small_view(self.spaces, replay).view(**(self._policy_needs(replay) | self.sampling | options))
+
+    def _policy_needs(self, replay: ExperienceReplay) -> SampleOptions:
+        """The options with which a batch has a step as the policy is given it."""
         stacking = SampleOptions(frame_stack=length) if (length := history_of(self.policy)) else SampleOptions()
-        return small_view(self.spaces, replay).view(**(stacking | self.sampling | options))
+        return stacking | numbering_for(self.policy, replay)
 
     def normalise_by(self, dataset: ExperienceReplay) -> None:  # noqa: B027 (optional)
         """Called once with the prior data, if there is any, before the first update."""

@@ -15,7 +15,7 @@ from lerobot_rl.agents.perception import Perception
 from lerobot_rl.agents.policy import NetworkPolicy
 from lerobot_rl.agents.settings import DEFAULT_BACKBONE, Settings
 from lerobot_rl.agents.spaces import Spaces
-from lerobot_rl.episode import ACTION
+from lerobot_rl.episode import ACTION, TASK_INDEX
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.description import transformed_keys
 from lerobot_rl.replay.sampling.options import SampleOptions
@@ -34,7 +34,9 @@ class NetworkAgent(Agent):
         super().__init__(spaces, device)
         name = DEFAULT_BACKBONE if settings.backbone is True else settings.backbone
         backbone = Pretrained(name, settings.stages) if name else None
-        self._perception = Perception(spaces.observations, backbone, settings.freeze, device).to(device)
+        self._perception = Perception(
+            spaces.observations, backbone, settings.freeze, device, history=settings.history, tasks=settings.tasks or ()
+        ).to(device)
         self._updates = 0
         self._parts: dict[str, nn.Module | torch.optim.Optimizer] = {}  # what is saved beside the policy
         if settings.shift and not self._perception.frozen and any(f.is_image for f in spaces.observations.values()):
@@ -42,6 +44,8 @@ class NetworkAgent(Agent):
 
     def update(self, batch: TensorDictBase) -> Metrics:
         """One gradient step. The metrics stay on the device. A prioritized batch is given its `td_error`."""
+        if self._perception.tasks and (task := batch.get(TASK_INDEX, None)) is not None:
+            batch.set(("next", *TASK_INDEX), task)  # the networks see either side alone
         metrics = self._update(batch)
         self._updates += 1
         return {name: value.detach() for name, value in metrics.items()}
@@ -50,7 +54,7 @@ class NetworkAgent(Agent):
         """A view of a buffer whose batches suit this agent, and carry the features of its frozen backbone."""
         sampling = self.sampling.copy()
         shift = sampling.pop("transform", None)
-        view = small_view(self.spaces, replay).view(**(sampling | options))
+        view = small_view(self.spaces, replay).view(**(self._policy_needs(replay) | sampling | options))
         if isinstance(shift, RandomShift):  # after the buffer's own transforms, and with draws of its own
             view.append_transform(RandomShift(shift.pixels))
         self._perception.serve_features(view)

@@ -12,22 +12,37 @@ from tqdm.auto import tqdm
 from lerobot_rl.agents.backbone import Backbone, FrozenBackbone, Pretrained
 from lerobot_rl.agents.networks import Normaliser, mlp
 from lerobot_rl.agents.spaces import FEATURES
-from lerobot_rl.episode import Field, Key, Schema, key_name
+from lerobot_rl.episode import TASK_INDEX, Field, Key, Schema, key_name
 from lerobot_rl.errors import ConfigError, SchemaError, StorageError
+from lerobot_rl.given import Task
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.description import transformed_keys
 
 Features = list[torch.Tensor]
-"""One `[N, size]` tensor for each observation, in the order of `Perception.keys`."""
+"""One `[N, size]` tensor for each observation, in the order of `Perception.keys`, and then one for any task."""
 
 _PER_CAMERA = 64  # features after the projection
 
 
 class Perception(nn.Module):
-    """Normalises vectors, and passes each camera through a small CNN of its own or through one shared backbone."""
+    """Normalises vectors, and passes each camera through a small CNN of its own or through one shared backbone.
 
-    def __init__(self, observations: Schema, backbone: Pretrained | None, freeze: bool, device: torch.device) -> None:
+    Each of a `history` of observations goes through alone, and their features are joined, oldest first. With `tasks`,
+    the last of the features is `task_index` as a one-hot vector, which is all zeros for an episode without a task.
+    """
+
+    def __init__(
+        self,
+        observations: Schema,
+        backbone: Pretrained | None,
+        freeze: bool,
+        device: torch.device,
+        *,
+        history: int = 1,
+        tasks: Sequence[Task] = (),
+    ) -> None:
         super().__init__()
+        self.history, self.tasks = history, tuple(tasks)
         self.fields = observations
         self.keys = list(observations)
         self.cameras = [key for key, field in observations.items() if len(field.shape) == 3 and field.shape[0] == 3]
@@ -38,7 +53,9 @@ class Perception(nn.Module):
         sizes, normalisers, trunks = zip(
             *(self._parts_for(key, field) for key, field in observations.items()), strict=True
         )
-        self.sizes: tuple[int, ...] = sizes
+        self.sizes = [history * size for size in sizes]
+        if tasks:
+            self.sizes.append(len(tasks))
         self.normalisers, self.trunks = nn.ModuleList(normalisers), nn.ModuleList(trunks)
 
     def forward(self, steps: TensorDictBase, *, acting: bool = False) -> Features:
@@ -48,7 +65,10 @@ class Perception(nn.Module):
         for key, normaliser, trunk in zip(self.keys, self.normalisers, self.trunks, strict=True):
             inputs = frozen_features[key] if key in frozen_features else self._read(steps, key)
             values = trunk(normaliser(inputs.to(device)))
-            features.append(self.backbone(values) if self.backbone and key in self.cameras else values.flatten(1))
+            values = self.backbone(values) if self.backbone and key in self.cameras else values
+            features.append(values.reshape(steps.numel(), -1))
+        if self.tasks:
+            features.append(self._task(steps, device))
         return features
 
     def fit(self, dataset: ExperienceReplay) -> None:
@@ -98,7 +118,7 @@ class Perception(nn.Module):
     def take_features(self, episode: TensorDictBase) -> TensorDictBase:
         for camera in self._cameras_in(episode):
             assert self.frozen
-            size = self.sizes[self.keys.index(camera)]
+            size = self.sizes[self.keys.index(camera)] // self.history
             for side in (episode, episode["next"][-1:]):
                 features = side.get(self._features_key(camera), None)
                 if features is not None and features.shape[1:] == (size,) and features.half().isfinite().all():
@@ -136,13 +156,22 @@ class Perception(nn.Module):
 
     def _read(self, steps: TensorDictBase, key: Key) -> torch.Tensor:
         field, values = self.fields[key], steps.get(key, None)
-        fits = values is not None and values.shape[steps.ndim :] == field.shape
+        wanted = field if self.history == 1 else Field((self.history, *field.shape), field.dtype)
+        fits = values is not None and values.shape[steps.ndim :] == wanted.shape
         if not fits or (field.is_image and values.dtype != torch.uint8):
             found = "missing" if values is None else f"{values.dtype} {list(values.shape[steps.ndim :])}"
+            advice = "" if self.history == 1 else " Its history comes from rollout, and from agent.view(replay)."
             raise SchemaError(
-                f"The agent needs '{key_name(key)}' as {field}, but it is {found.removeprefix('torch.')}."
+                f"The agent needs '{key_name(key)}' as {wanted}, but it is {found.removeprefix('torch.')}.{advice}"
             )
         return values.reshape(-1, *field.shape)
+
+    def _task(self, steps: TensorDictBase, device: torch.device) -> torch.Tensor:
+        if (indices := steps.get(TASK_INDEX, None)) is None:
+            raise SchemaError("The agent is conditioned on tasks, but has no 'task_index'. Use agent.view(replay).")
+        if indices.is_cpu and indices.max() >= len(self.tasks):  # on another device, looking would mean waiting
+            raise SchemaError(f"'task_index' is {int(indices.max())}, but the agent has {len(self.tasks)} tasks.")
+        return (indices.reshape(-1, 1).to(device) == torch.arange(len(self.tasks), device=device)).float()
 
     def _parts_for(self, key: Key, field: Field) -> tuple[int, Normaliser, nn.Module]:
         if key not in self.cameras:
@@ -161,7 +190,9 @@ class Projection(nn.Module):
 
     def __init__(self, perception: Perception) -> None:
         super().__init__()
-        parts = [(size, key in perception.cameras) for key, size in zip(perception.keys, perception.sizes, strict=True)]
+        parts = [
+            (size, key in perception.cameras) for size, key in itertools.zip_longest(perception.sizes, perception.keys)
+        ]
         self.size = sum(_PER_CAMERA if camera else size for size, camera in parts)
         self.parts = nn.ModuleList(
             nn.Sequential(nn.Linear(size, _PER_CAMERA), nn.LayerNorm(_PER_CAMERA), nn.Tanh())

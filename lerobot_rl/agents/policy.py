@@ -18,6 +18,9 @@ class NetworkPolicy(TensorDictModule):
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__(network, in_keys=network.perception.keys, out_keys=["action"])  # type: ignore[union-attr]
+        perception = self.module.perception
+        self.observation_history = perception.history if perception.history > 1 else None
+        self.known_tasks = perception.tasks
 
     @torch.no_grad()
     def forward(self, step: TensorDictBase) -> TensorDictBase:

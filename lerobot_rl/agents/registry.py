@@ -15,6 +15,7 @@ from lerobot_rl.agents.framing import frame_policy, small_view
 from lerobot_rl.agents.network_agent import NetworkAgent
 from lerobot_rl.agents.ranges import check_typical_action
 from lerobot_rl.agents.spaces import Spaces
+from lerobot_rl.agents.tasks import tell_tasks, warn_of_ignored_tasks, with_tasks_listed
 from lerobot_rl.envs.traits import recipe_of
 from lerobot_rl.episode import ACTION
 from lerobot_rl.errors import ConfigError, DatasetError, check_keywords
@@ -43,10 +44,13 @@ def make_agent(
     """
     if not isinstance(env, EnvBase | Spaces | None) or not isinstance(dataset, ExperienceReplay | None):
         raise ConfigError("make_agent takes an env from make_env, and then a dataset from load_dataset.")
-    agent = build_agent(name, spaces_for(env, dataset, Framing.of(resize, crop)), device, settings)
+    agent = build_agent(
+        name, spaces_for(env, dataset, Framing.of(resize, crop)), device, with_tasks_listed(settings, dataset)
+    )
     agent.env_recipe = recipe_of(env)
     check_rewards(agent, dataset)
     if dataset is not None:
+        warn_of_ignored_tasks(agent.policy, dataset)
         agent.normalise_by(small_view(agent.spaces, dataset))
     elif isinstance(agent, NetworkAgent) and agent.needs_rewards and not agent.spaces.bounds:
         raise ConfigError(f"'{name}' needs the range of the actions: give the env bounds, or pass a dataset.")
@@ -116,6 +120,7 @@ def adopt(agent: Agent, spaces: Spaces) -> None:
     agent.spaces = spaces
     setattr(agent.policy, TRAINED_ON, spaces.meaning)
     frame_policy(spaces, agent.policy)
+    tell_tasks(agent.policy)
 
 
 def check_agent(agent: object) -> Agent:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 from lerobot_rl.errors import ConfigError, check_count, check_flag, check_number
 
@@ -18,6 +18,8 @@ class Settings:
     stages: Annotated[int | None, "keep only the first stages of a ResNet: faster, and sharper for small images"] = None
     freeze: Annotated[bool, "keep the backbone's weights, and its features in the buffer"] = True
     shift: Annotated[int, "pixels by which images are shifted at random, unless the backbone is frozen"] = 4
+    history: Annotated[int, "of the latest observations that it sees"] = 1
+    tasks: Annotated[Any, "that it is conditioned on: true for the dataset's, or a list of sentences or ids"] = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.hidden, Sequence):
@@ -26,13 +28,22 @@ class Settings:
             check_count("hidden", size)
         check_number("lr", self.lr, above=0)
         check_count("shift", self.shift, least=0)
+        check_count("history", self.history)
+        self._check_tasks()
         if self.stages is not None:
             check_count("stages", self.stages)
         if not isinstance(self.backbone, str | bool | None):
             raise ConfigError(f"backbone must be a Hub name, a folder, or true for {DEFAULT_BACKBONE}.")
         for field in dataclasses.fields(self):
-            if isinstance(field.default, bool):
+            if isinstance(field.default, bool) and field.name != "tasks":
                 check_flag(field.name, getattr(self, field.name))
+
+    def _check_tasks(self) -> None:
+        """`make_agent` has listed the dataset's by now."""
+        tasks = self.tasks or ()
+        is_list = isinstance(tasks, list | tuple) and all(type(task) in (str, int) and task != "" for task in tasks)
+        if not is_list or len(set(tasks)) < len(tasks):
+            raise ConfigError(f"tasks must be true, or a list of different sentences or ids; not {self.tasks!r:.200}.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -29,7 +29,6 @@ from lerobot_rl.meaning import Meaning
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.description import recorded_meaning, sampled_meaning, with_home
 from lerobot_rl.replay.disk.layout import schema_from_json, schema_to_json
-from lerobot_rl.replay.sampling.offsets import is_padding_mask
 
 FEATURES: Key = ("observation", "cached_features")  # where a frozen backbone's features are in a batch
 
@@ -56,8 +55,9 @@ class Spaces:
 
     @classmethod
     def of_dataset(cls, dataset: ExperienceReplay) -> "Spaces":
-        """As its batches have them, after any transform."""
-        example = {as_key(key): value for key, value in dataset.view(seed=0)[:1].cpu().items(True, True)}
+        """As its batches have them, after any transform but without offsets."""
+        single = dataset.view(seed=0, frame_stack=None, offsets=None, delta_timestamps=None, hindsight=None)
+        example = {as_key(key): value for key, value in single[:1].cpu().items(True, True)}
         schema = {key: Field.of(value.numpy()) for key, value in example.items() if _concerns_an_agent(key)}
         known: dict[str, Any] = {"meaning": with_home(sampled_meaning(dataset), dataset)}
         if len(framings := dataset.storage.derived.framings()) == 1 and not dataset.has_transforms:
@@ -150,4 +150,4 @@ class Spaces:
 
 
 def _concerns_an_agent(key: Key) -> bool:
-    return key == ACTION or (is_observation(key) and key[:2] != FEATURES and not is_padding_mask(key))
+    return key == ACTION or (is_observation(key) and key[:2] != FEATURES)

@@ -37,9 +37,9 @@ class EpisodeBuilder:
     """
 
     def __init__(
-        self, env: EnvBase, keep: Sequence[Key], replay: ReplayBuffer | None, frames: bool, task: Task | None
+        self, env: EnvBase, keep: Sequence[Key], replay: ReplayBuffer | None, frames: bool, tasks: Sequence[Task | None]
     ) -> None:
-        self._task = task
+        self._tasks = tasks
         self._kept = [*env.observation_keys, *env.action_keys, *keep, INTERVENTION, "next"]
         self._replay, self._frames = replay, frames
         self._bounds = env.action_spec if clips_actions(env) else None
@@ -96,7 +96,8 @@ class EpisodeBuilder:
             for key, tape in self._tapes.items():
                 frames = tape.take(length + 1, member if record.ndim > 1 else None)
                 episode.update({key: frames[:-1], ("next", *key): frames[1:].clone()})
-            episodes[member] = episode if self._task is None else episode.set_non_tensor(TASK, self._task)
+            task = self._tasks[member]
+            episodes[member] = episode if task is None else episode.set_non_tensor(TASK, task)
         if self._replay is not None and self._streaming is None:
             self._write(self._replay, episodes)
         return episodes
@@ -114,10 +115,10 @@ class EpisodeBuilder:
             return
         before = replay.write_count
         try:
-            replay.add(step, stream=self, task=self._task)
+            replay.add(step, stream=self, task=self._tasks[0])
         except KeyboardInterrupt:
             if replay.write_count == before:
-                replay.add(step, stream=self, task=self._task)
+                replay.add(step, stream=self, task=self._tasks[0])
             raise
         except BaseException:
             self._steps.pop()  # so that the episode that is yielded is the one that is stored

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Sequence
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NonTensorStack, TensorDictBase
 from tensordict.nn import TensorDictSequential
 from torchrl.data import Bounded
 from torchrl.envs import EnvBase
@@ -45,8 +45,10 @@ def check_suits(policy: Policy | None, env: EnvBase) -> None:
 class PolicyCaller:
     """Calls a policy through one episode of each env in a batch. Without a policy, actions are random."""
 
-    def __init__(self, policy: Policy | None, env: EnvBase, keep: Sequence[Key], task: Task | None = None) -> None:
-        self._task = task
+    def __init__(
+        self, policy: Policy | None, env: EnvBase, keep: Sequence[Key], tasks: Sequence[Task | None] = (None,)
+    ) -> None:
+        self._tasks = tasks
         self._policy = env.rand_action if policy is None else policy
         self._resets = _resets_of(policy)
         self._outputs = [*map(as_key, env.action_keys), *keep]
@@ -65,8 +67,10 @@ class PolicyCaller:
         step[IS_INIT] = torch.full(self._flag_shape, not self._steps)
         never = torch.zeros(self._flag_shape, dtype=torch.bool)
         step[HANDED_BACK] = never if taken_over is None else taken_over.reshape(self._flag_shape).bool()
-        if self._task is not None:
-            step.set_non_tensor(TASK, self._task)
+        if len(set(self._tasks)) > 1:
+            step.set(TASK, NonTensorStack(*self._tasks))
+        elif self._tasks[0] is not None:
+            step.set_non_tensor(TASK, self._tasks[0])
         if not self._counts_steps:
             step["step_count"] = torch.full(self._flag_shape, self._steps)
         self._steps += 1

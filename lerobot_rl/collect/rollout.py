@@ -12,7 +12,7 @@ from torchrl.envs import EnvBase
 
 from lerobot_rl.collect.episodes import EpisodeBuilder
 from lerobot_rl.collect.policies import Policy, PolicyCaller, check_policy, check_suits
-from lerobot_rl.envs.traits import is_hardware, meaning_of
+from lerobot_rl.envs.traits import is_hardware, meaning_of, tasks_of
 from lerobot_rl.episode import DONE, Key, as_key
 from lerobot_rl.errors import ConfigError, check_count
 from lerobot_rl.given import Task, as_task
@@ -58,7 +58,8 @@ def rollout(
     moments a policy's `reset()` is called, if it has one. With `observation_history = n`, a policy is given each
     observation as its last n, oldest first, as `view(frame_stack=n)` gives them.
 
-    `task` is a sentence or an id. Each step that the policy is given has it as "task", and so has each episode.
+    `task` is a sentence or an id. Each step that the policy is given has it as "task", and so has each episode. By
+    default it is the env's own, if that gives one: as `info["task"]` in a reset, or as its `task_description`.
 
     Steps go to `replay` as they happen, and each episode is durable when it is yielded. With `frames=False` episodes
     are yielded without their images, so that no length of them fills the memory.
@@ -163,9 +164,10 @@ class _Loop:
     def _play(self, running: dict[int, int]) -> tuple[dict[int, TensorDictBase | None], BaseException | None]:
         """An episode for each `running` member, or None if it is discarded; and any error that cut them short."""
         env, watch = self.env, self.watch
-        policy = PolicyCaller(self.policy, env, self.keep, self.task)
-        builder = EpisodeBuilder(env, self.keep, self.replay, self.frames, self.task)
         now, taken_over, error = env.reset(), None, None
+        tasks = tasks_of(env) if self.task is None else [self.task] * env.batch_size.numel()
+        policy = PolicyCaller(self.policy, env, self.keep, tasks)
+        builder = EpisodeBuilder(env, self.keep, self.replay, self.frames, tasks)
         moves_things = is_hardware(env)
         builder.begin(now)
         try:

@@ -19,6 +19,7 @@ from lerobot_rl.envs.traits import is_hardware, layers, meaning_of, step_limit
 from lerobot_rl.envs.wrappers.takeover import Takeover
 from lerobot_rl.episode import Columns, Field, Key, Schema
 from lerobot_rl.errors import ConfigError, RenderingError
+from lerobot_rl.given import Task, as_task
 from lerobot_rl.observations import observation_name, spell, standard_field, standardise
 from lerobot_rl.upstream import to_tensordict
 
@@ -53,6 +54,7 @@ class GymnasiumEnv(EnvBase):
         self._next_seed: int | None = None
         self._first_choice = getattr(env.action_space, "start", None)  # ours are numbered from 0
         self._steps = 0
+        self.task_description = _task_of(env, {})
         self._observed: dict[str, tuple[Key, spaces.Space, _Shades | None]] = {}
         fields: dict[Key, Field] = {}
         for path, space in _leaves(env.observation_space):
@@ -97,6 +99,7 @@ class GymnasiumEnv(EnvBase):
         self._steps = 0
         self._display.activate()
         observation, info = self.gymnasium_env.reset(seed=seed, **kwargs)
+        self.task_description = _task_of(self.gymnasium_env, info)
         return self._pack(observation, with_plain_keys(info), self._no_report, {}, False, False)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDict:
@@ -199,6 +202,12 @@ def _for_space(action: np.ndarray, space: spaces.Space) -> Any:
     if isinstance(space, spaces.Discrete):
         return int(whole)
     return np.array(whole.clip(space.low, space.high) if isinstance(space, spaces.Box) else whole, space.dtype)
+
+
+def _task_of(env: gymnasium.Env, info: Mapping[Any, Any]) -> Task | None:
+    """From a reset's `info`, or from the attribute in which LeRobot's envs have it."""
+    said = [info.get("task"), *(getattr(layer, "task_description", None) for layer in layers(env))]
+    return next((as_task(task) for task in said if isinstance(task, str | np.integer) or type(task) is int), None)
 
 
 def _is_gym_hil_input(layer: gymnasium.Env) -> bool:

@@ -7,6 +7,8 @@ from torchrl.envs import EnvBase, TransformedEnv
 
 from lerobot_rl.envs.wrappers.pacing import Paced
 from lerobot_rl.episode import as_key, key_name
+from lerobot_rl.envs.operator_reports import REPORT
+from lerobot_rl.given import Task
 from lerobot_rl.meaning import Meaning
 
 
@@ -61,6 +63,12 @@ def reports_success(env: EnvBase) -> bool:
     """Whether the env has said that a step was, or was not, a success. Some say so only as an episode ends."""
     said = of_members(env, "reports_success")
     return any(said) if said else any(name in env.observation_keys for name in ("success", "is_success"))
+
+
+def tasks_of(env: EnvBase) -> list[Task | None]:
+    """The task of the episode that an env has begun, or of each env's in a batch, if it says."""
+    is_ours = REPORT in env.observation_spec  # a stock ParallelEnv's workers die if asked for what they lack
+    return (is_ours and of_members(env, "task_description")) or [None] * env.batch_size.numel()
 
 
 def of_members(env: EnvBase, name: str) -> list[Any]:

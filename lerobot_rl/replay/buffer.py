@@ -120,6 +120,11 @@ class ExperienceReplay(Writable):
             self._close_when_dropped()
         return self
 
+    @property
+    def tasks(self) -> list[Task]:
+        """The list that a batch's `task_index` points into: `task_order`, or else every task in order of first use."""
+        return list(self._options.get("task_order") or super().tasks)
+
     def sample(
         self,
         batch_size: int | None = None,

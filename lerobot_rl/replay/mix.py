@@ -10,16 +10,18 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.data import ReplayBuffer, SliceSampler, TensorDictReplayBuffer
 
-from lerobot_rl.episode import Field, Key, as_key, first_difference, is_observation
+from lerobot_rl.episode import TASK_INDEX, Field, Key, as_key, first_difference, is_observation
 from lerobot_rl.errors import ConfigError, EmptyBufferError, SchemaError, check_count
+from lerobot_rl.given import Task
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.description import sampled_meaning
+from lerobot_rl.replay.labels.state import NO_TASK
 from lerobot_rl.replay.sampling import pool
 from lerobot_rl.replay.sampling.gather import MASK, STEPS_TO_NEXT, TRAJECTORY
 from lerobot_rl.replay.sampling.offsets import ACTION_CHUNK
 
 # What a member means by leaving a key out. Dropping these from the other members' samples would corrupt the loss.
-_IMPLIED: dict[Key, int] = {("priority_weight",): 1, STEPS_TO_NEXT: 1, MASK: True}
+_IMPLIED: dict[Key, int] = {("priority_weight",): 1, STEPS_TO_NEXT: 1, MASK: True, TASK_INDEX: NO_TASK}
 
 
 class Mix:
@@ -42,8 +44,11 @@ class Mix:
             raise ConfigError("A Mix needs at least one member.")
         self.members = tuple(members)
         self.batch_size = batch_size
+        self._tasks: dict[Task, int] = {}
         self.shares = [1.0] * len(members) if shares is None else shares
         _check_meanings(members)
+        for member in members:
+            self._positions_of_tasks(member)
         examples = {number: member[:1] for number, member in enumerate(members) if len(member)}
         _check_alike({number: _leaves(example) for number, example in examples.items() if len(example)})
 
@@ -62,6 +67,13 @@ class Mix:
         self._shares = values / values.sum()
         if not hasattr(self, "_owed"):
             self._owed = np.zeros(len(shares))
+
+    @property
+    def tasks(self) -> list[Task]:
+        """The members' tasks, in the order in which they were noticed. A batch's `task_index` points into it."""
+        for member in self.members:
+            self._positions_of_tasks(member)
+        return list(self._tasks)
 
     def __len__(self) -> int:
         return sum(map(len, self.members))
@@ -86,6 +98,8 @@ class Mix:
             values[("member",)] = torch.full(part.shape, number, device=part["action"].device)
             if TRAJECTORY in values:  # each member numbers its own from 0
                 values[TRAJECTORY] = values[TRAJECTORY] * len(self.members) + number
+            if TASK_INDEX in values and (positions := self._positions_of_tasks(self.members[number])):
+                values[TASK_INDEX] = values[TASK_INDEX].new_tensor([*positions, NO_TASK])[values[TASK_INDEX]]
         _fill_implied(leaves)
         shared = [key for key in leaves[0] if len({_field(values.get(key)) for values in leaves}) == 1]
         joined = {key: _join([values[key] for values in leaves]) for key in shared}
@@ -100,7 +114,12 @@ class Mix:
 
     def state_dict(self) -> dict[str, Any]:
         members = [member.state_dict() for member in self.members]
-        return {"shares": self._shares.tolist(), "owed": self._owed.tolist(), "members": members}
+        return {
+            "shares": self._shares.tolist(),
+            "owed": self._owed.tolist(),
+            "tasks": list(self._tasks),
+            "members": members,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if len(state_dict["members"]) != len(self.members):
@@ -108,6 +127,11 @@ class Mix:
         for member, state in zip(self.members, state_dict["members"], strict=True):
             member.load_state_dict(state)
         self._shares, self._owed = np.array(state_dict["shares"]), np.array(state_dict["owed"])
+        self._tasks = {task: position for position, task in enumerate(state_dict.get("tasks", ()))}
+
+    def _positions_of_tasks(self, member: ReplayBuffer) -> list[int]:
+        tasks = member.tasks if isinstance(member, ExperienceReplay) else []
+        return [self._tasks.setdefault(task, len(self._tasks)) for task in tasks]
 
     def _draw(self, total: int) -> list[tuple[int, TensorDictBase]]:
         """Batches of `total` samples in all, each with its member's number, in the members' order."""

@@ -22,6 +22,7 @@ from lerobot_rl.agents.framing import choose_framing
 from lerobot_rl.agents.policy import frozen_backbone
 from lerobot_rl.agents.registry import build_agent
 from lerobot_rl.agents.spaces import Spaces
+from lerobot_rl.agents.tasks import with_tasks_listed
 from lerobot_rl.collect.link.actor import Actor
 from lerobot_rl.collect.link.protocol import describe
 from lerobot_rl.collect.link.server import LinkSource
@@ -57,12 +58,14 @@ def act(options: TrainOptions, stop: StopRequest, *, learner_is_starting: bool =
     torch.set_num_threads(1)  # one step at a time gains nothing from more, and a learner may be next door
     folder = Path(options.output_dir or "runs/actor").expanduser() / SPOOL
     reward = load_reward(options)
-    options = as_made(options, local_dataset(options) if options.env.name == "robot" else None)
+    needs_dataset = options.env.name == "robot" or options.agent.settings.get("tasks") is True
+    dataset = local_dataset(options) if needs_dataset else None
+    options, settings = as_made(options, dataset), with_tasks_listed(options.agent.settings, dataset)
     with Envs(options.env).open(**for_collecting(options, reward)) as env:
         spaces = Spaces.of_env(env)
         framing = Framing.of(options.resize, options.crop)
         spaces = spaces.framed(framing if options.resume else choose_framing(spaces, framing))
-        agent = build_agent(str(options.agent.name), spaces, options.device, options.agent.settings)
+        agent = build_agent(str(options.agent.name), spaces, options.device, settings)
         frames = frames_for(options, spaces, is_hardware(env))
         features = bool(frozen_backbone(agent.policy)) and not (frames or spaces.framing)  # else not of what is stored
         if reward:

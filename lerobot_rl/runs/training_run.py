@@ -16,8 +16,9 @@ from lerobot_rl.agents.base import Agent
 from lerobot_rl.agents.framing import choose_framing, small_view
 from lerobot_rl.agents.registry import adopt, check_rewards, make_agent, name_of, spaces_for
 from lerobot_rl.agents.spaces import Spaces
+from lerobot_rl.agents.tasks import index_of, known_tasks
 from lerobot_rl.envs.registry import declares_hardware
-from lerobot_rl.envs.traits import is_hardware, reports_success, step_limit
+from lerobot_rl.envs.traits import is_hardware, reports_success, step_limit, tasks_of
 from lerobot_rl.envs.wrappers.takeover import unaided
 from lerobot_rl.errors import ConfigError, StorageError
 from lerobot_rl.evaluation.scores import Scores
@@ -86,6 +87,8 @@ def run_training(options: TrainOptions, given: Objects = Objects(), *, for_actor
         torch.manual_seed(options.seed)
         prior = None if prior is None else prior.view(seed=fresh_seed())
         agent = _make_agent(options, given.agent, spaces, prior)
+        if env is not None:
+            _check_task(options, agent, env)
         hindsight = prepare_hindsight(options.hindsight, given.hindsight, env, envs, spaces, stack)
         demonstrate = datasets.prepare_demonstrations(options, envs, stack) if scripted else None
         collection = (for_actors or prepare_source)(options, envs, agent, stop, stack) if options.online_steps else None
@@ -233,6 +236,14 @@ def _make_agent(
     recipe = as_dict(options.env)
     agent.env_recipe = recipe if options.env.name and OBJECT not in recipe.values() else None
     return agent
+
+
+def _check_task(options: TrainOptions, agent: Agent, env: EnvBase) -> None:
+    """So that a run does not learn for hours, only to find that it cannot act."""
+    if known := known_tasks(agent.policy):
+        if options.task is None and not is_hardware(env):
+            env.reset()
+        index_of(tasks_of(env)[0] if options.task is None else options.task, known)
 
 
 def _has_begun(folder: Path) -> bool:

@@ -148,3 +148,12 @@ def test_the_reason_that_a_backbone_cannot_load_is_given_whole(env, monkeypatch)
     monkeypatch.setattr("transformers.AutoModel.from_pretrained", needs_a_library)
     with pytest.raises(lr.LeRobotRLError, match="'mine': This model requires the timm library"):
         lr.make_agent("sac", env, backbone="mine")
+
+
+def test_a_history_of_cached_features_gives_the_actions_of_a_history_of_frames(env, backbone, tmp_path):
+    agent = lr.make_agent("sac", env, backbone=backbone, history=2, **SMALL)
+    replay = lr.ExperienceReplay(tmp_path / "data", capacity=50)
+    (episode,) = lr.rollout(env, agent.policy.eval(), seed=0, replay=replay)
+    batch = agent.view(replay, sampler=lr.EpochSampler(shuffle=False)).sample(len(episode))
+    batch["observation", "image"] = torch.zeros(len(batch))  # only the features can have been used
+    torch.testing.assert_close(agent.policy(batch)["action"], episode["action"], atol=1e-3, rtol=0)

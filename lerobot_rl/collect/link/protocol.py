@@ -11,6 +11,7 @@ from lerobot_rl.agents.base import Agent
 from lerobot_rl.agents.catalogue import OWN_AGENTS
 from lerobot_rl.agents.policy import frozen_backbone
 from lerobot_rl.agents.registry import name_of
+from lerobot_rl.agents.tasks import known_tasks
 from lerobot_rl.collect.link import link_pb2 as messages
 from lerobot_rl.collect.wire import weights_of
 from lerobot_rl.durable import disk_errors
@@ -48,6 +49,8 @@ def describe(agent: Agent) -> dict[str, str]:
     description |= {key_name(key): str(field) for key, field in sorted(agent.spaces.unframed.schema.items())}
     if framing := agent.spaces.framing:
         description["the frames' size and crop"] = json.dumps(dataclasses.asdict(framing), sort_keys=True)
+    if tasks := known_tasks(agent.policy):
+        description["the list of tasks"] = json.dumps(tasks)
     frozen = frozen_backbone(agent.policy)
     name = name_of(agent) if name_of(agent) in OWN_AGENTS else type(agent).__name__  # however each end named it
     description |= {"the agent": name, "the frozen backbone": frozen.digest if frozen else "none"}

@@ -2,13 +2,18 @@
 
 import dataclasses
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lerobot_rl.episode import REWARD, Columns, Key, key_name
+import numpy as np
+
+from lerobot_rl.episode import EPISODE, REWARD, TASK_INDEX, Columns, Key, key_name
 from lerobot_rl.errors import ConfigError, check_count, check_flag
+from lerobot_rl.given import Task
 from lerobot_rl.replay.disk.column import BatchColumns, Column
 from lerobot_rl.replay.disk.folder import Snapshot
+from lerobot_rl.replay.labels.columns import LabelledColumn
+from lerobot_rl.replay.labels.state import NO_TASK
 from lerobot_rl.replay.sampling.gather import Pick, Plan, gather
 from lerobot_rl.replay.sampling.hindsight import Hindsight, Relabelling
 from lerobot_rl.replay.sampling.offsets import Offsets, by_column, in_steps, parse_offsets, shift
@@ -29,6 +34,7 @@ class GatherOptions:
     delta_timestamps: Mapping[Any, Any] | None = None
     returns_to_go: bool = False
     hindsight: Hindsight | None = None
+    task_order: Sequence[Task] | None = None
 
     def __post_init__(self) -> None:
         check_count("n_step", self.n_step)
@@ -43,6 +49,8 @@ class GatherOptions:
         check_flag("returns_to_go", self.returns_to_go)
         if not isinstance(self.hindsight, Hindsight | None):
             raise ConfigError(f"hindsight must be a lerobot_rl.Hindsight, not {self.hindsight!r:.80}.")
+        if not isinstance(self.task_order, list | tuple | None):
+            raise ConfigError(f"task_order must be a list of tasks, not {self.task_order!r:.80}.")
         if self.hindsight and self.returns_to_go:
             raise ConfigError("returns_to_go are for the recorded goals, so they cannot be had with hindsight.")
 
@@ -85,6 +93,8 @@ class BatchReader:
         relabelling = Relabelling(options.hindsight, columns) if options.hindsight else None
         if options.returns_to_go:
             columns = columns | {RETURN_TO_GO: self._returns_to_go(snapshot, columns)}
+        if options.task_order:
+            columns = columns | {TASK_INDEX: _task_indices(snapshot, options.task_order)}
         if self._timed is None:
             self._timed = in_steps(options.delta_timestamps or {}, self._storage.folder.metadata.get("fps"))
         offsets = by_column([*(options.offsets or {}).items(), *self._timed.items()], columns)
@@ -101,3 +111,12 @@ class BatchReader:
         if self._returns is None or self._revision != storage.revision:
             self._returns, self._revision = ReturnsToGo(self._options.gamma, storage.folder.capacity), storage.revision
         return self._returns.catch_up(snapshot, columns[REWARD])
+
+
+def _task_indices(snapshot: Snapshot, order: Sequence[Task]) -> Column:
+    """Each step's task as a position in `order`. If that has only one task, an episode without any is of that one."""
+    labels, episodes = snapshot.labels, snapshot.columns[EPISODE]
+    positions = {task: position for position, task in enumerate(order)}
+    without_task = 0 if len(order) == 1 else NO_TASK
+    renumbered = np.array([*(positions.get(task, NO_TASK) for task in labels.tasks), without_task])
+    return LabelledColumn(episodes, episodes.field, lambda rows: renumbered[labels.task_indices(rows[episodes.name])])

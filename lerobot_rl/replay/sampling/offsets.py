@@ -17,7 +17,6 @@ ACTION_IS_PAD: Key = ("action_is_pad",)
 
 Offsets = dict[Key, tuple[int, ...]]
 
-_PAD = "_is_pad"
 _TOLERANCE = 1e-4  # seconds by which a time may miss a step, as in LeRobot
 _MOST_OFFSETS = 100_000
 _FARTHEST = 2**40
@@ -35,10 +34,6 @@ class Shifted(NamedTuple):
         keys = [self.masks[key] for key, _ in entries if key in self.masks]
         batch.update({key: is_pad.copy() for key in keys})
         return keys
-
-
-def is_padding_mask(key: Key) -> bool:
-    return key[-1].endswith(_PAD)
 
 
 def parse_offsets(option: str, given: Any) -> dict[Key, tuple[Any, ...]]:
@@ -82,7 +77,7 @@ def shift(
     columns: dict[Key, Column], offsets: Offsets, frame_stack: int | None, action_chunk: int | None
 ) -> tuple[BatchColumns, tuple[Shifted, ...]]:
     """Divide columns into those that are read at the sampled step, and groups that are read at the same offsets."""
-    masks = {key: (*key[:-1], key[-1] + _PAD) for key in offsets}
+    masks = {key: (*key[:-1], f"{key[-1]}_is_pad") for key in offsets}
     masks |= {("next", *key): ("next", *mask) for key, mask in masks.items() if is_observation(key)}
     if frame_stack:
         stacked = [key for key, column in columns.items() if column.finals is not None]

@@ -1,7 +1,7 @@
 """The options that say how a buffer samples."""
 
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypedDict
 
 import torch
@@ -10,6 +10,7 @@ from torchrl.data import replay_buffers as stock
 from torchrl.envs import Transform
 
 from lerobot_rl.errors import ConfigError, check_count, check_known
+from lerobot_rl.given import Task
 from lerobot_rl.replay.sampling.batch_reader import GatherOptions
 from lerobot_rl.replay.sampling.hindsight import Hindsight
 from lerobot_rl.replay.sampling.transforms import check_seed, check_transform
@@ -31,6 +32,7 @@ class SampleOptions(TypedDict, total=False):
     delta_timestamps: Mapping[Any, Collection[float]] | None
     returns_to_go: bool
     hindsight: Hindsight | None
+    task_order: Sequence[Task] | None
     sample_unit: stock.SampleUnit | None
     transform: Transform | Callable[[TensorDictBase], TensorDictBase] | None
     collate_fn: Callable[[TensorDictBase], Any] | None

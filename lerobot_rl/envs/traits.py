@@ -5,9 +5,9 @@ from typing import Any
 import gymnasium
 from torchrl.envs import EnvBase, TransformedEnv
 
+from lerobot_rl.envs.operator_reports import REPORT
 from lerobot_rl.envs.wrappers.pacing import Paced
 from lerobot_rl.episode import as_key, key_name
-from lerobot_rl.envs.operator_reports import REPORT
 from lerobot_rl.given import Task
 from lerobot_rl.meaning import Meaning
 

@@ -6,7 +6,7 @@ import torch
 
 import lerobot_rl as lr
 from lerobot_rl import durable
-from lerobot_rl.replay.sampling import returns
+from lerobot_rl.replay.sampling import batch_reader, returns
 from tests.fakes import IMAGE, assert_same, make_episode
 
 STATE = ("observation", "state")
@@ -99,15 +99,14 @@ def test_returns_span_the_pieces_that_they_are_summed_in_and_follow_a_new_reward
 @pytest.mark.parametrize(
     "options",
     [
+        {"sampler": lr.WindowSampler(2, pad=True)},
         {"offsets": {STATE: [-9, 0]}},
         {"sampler": lr.WindowSampler(1, burn_in=9)},
         {"hindsight": lr.Hindsight(lambda a, b: a[:, 0], 1, strategy="episode", achieved="state", desired="state")},
     ],
-    ids=["offsets", "burn-in", "hindsight"],
+    ids=["padded windows", "offsets", "burn-in", "hindsight"],
 )
 def test_a_sample_that_looked_back_at_an_overwritten_step_is_drawn_again(tmp_path, monkeypatch, options):
-    from lerobot_rl.replay.sampling import batch_reader
-
     replay = lr.ExperienceReplay(tmp_path, capacity=12, seed=0, **options)
     replay.extend(make_episode(0, 12))
     gather, later = batch_reader.gather, [make_episode(1, 3)]
@@ -120,3 +119,6 @@ def test_a_sample_that_looked_back_at_an_overwritten_step_is_drawn_again(tmp_pat
     monkeypatch.setattr(batch_reader, "gather", overtaken)
     batch = replay.sample(200)
     assert (batch[STATE][..., 0].reshape(200, -1) == batch["episode"].reshape(200, -1)[:, -1:]).all()
+    if not {"offsets", "hindsight"} & options.keys():
+        real = batch[batch["collector", "mask"]]
+        assert torch.equal(real[STATE], -real["action"])

@@ -217,7 +217,7 @@ class _Gathering:
             latest = np.maximum(by_sample(spans.limits, wanted) - 1, times[..., None])
             times = np.minimum(np.maximum(wanted, by_sample(spans.firsts, wanted)), latest)
             keys += shifted.mark_padding(self._batch, entries, times != wanted)
-        Slots.at_times(self._snapshot, times, by_sample(spans.firsts, times)).read_into(self._batch, entries)
+        Slots.at_times(self._snapshot, times, by_sample(spans.stops, times)).read_into(self._batch, entries)
         return keys
 
 

@@ -57,10 +57,13 @@ class Slots:
         self._rows: np.ndarray | None = None
 
     @classmethod
-    def at_times(cls, snapshot: Snapshot, times: np.ndarray, firsts: np.ndarray) -> "Slots":
-        """Where the observations before these steps are, in episodes that are stored from `firsts` on."""
-        follows_a_step = times > firsts
-        return cls(snapshot, times - follows_a_step).successors(follows_a_step)
+    def at_times(cls, snapshot: Snapshot, times: np.ndarray, stops: np.ndarray) -> "Slots":
+        """Where the observations before these steps are, in episodes whose steps end before `stops`.
+
+        Only for a time at the end is the step before it looked at, since any other's may have been overwritten.
+        """
+        is_after_the_end = times >= stops
+        return cls(snapshot, times - is_after_the_end).successors(is_after_the_end)
 
     def read_into(self, batch: Columns, entries: Entries) -> None:
         for key, column in entries:

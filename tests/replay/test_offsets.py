@@ -14,6 +14,13 @@ STATE = ("observation", "state")
 pytestmark = pytest.mark.usefixtures("no_syncs")
 
 
+def any_goal(strategy, share=0.7):
+    """With the state for both goals, which any episode has."""
+    return lr.Hindsight(
+        lambda a, b: -(a - b).abs().sum(-1), share, strategy=strategy, achieved="state", desired="state"
+    )
+
+
 @pytest.fixture
 def replay(tmp_path):
     replay = lr.ExperienceReplay(tmp_path, capacity=30, sampler=lr.EpochSampler(shuffle=False), batch_size=30)
@@ -102,7 +109,7 @@ def test_returns_span_the_pieces_that_they_are_summed_in_and_follow_a_new_reward
         {"sampler": lr.WindowSampler(2, pad=True)},
         {"offsets": {STATE: [-9, 0]}},
         {"sampler": lr.WindowSampler(1, burn_in=9)},
-        {"hindsight": lr.Hindsight(lambda a, b: a[:, 0], 1, strategy="episode", achieved="state", desired="state")},
+        {"hindsight": any_goal("episode", 1)},
     ],
     ids=["padded windows", "offsets", "burn-in", "hindsight"],
 )
@@ -122,3 +129,32 @@ def test_a_sample_that_looked_back_at_an_overwritten_step_is_drawn_again(tmp_pat
     if not {"offsets", "hindsight"} & options.keys():
         real = batch[batch["collector", "mask"]]
         assert torch.equal(real[STATE], -real["action"])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"offsets": {"observation": [-3, 0, 2], "action": [-2, 3], "reward": [0, 4]}, "returns_to_go": True},
+        {"n_step": 3, "frame_stack": 3, "action_chunk": 4},
+        {"sampler": lr.EpochSampler(shuffle=False, length=3, pad=True, burn_in=2)},
+        *({"hindsight": any_goal(strategy), "n_step": 2} for strategy in ("future", "final", "episode")),
+    ],
+    ids=["offsets", "stacks", "burn-in", "future", "final", "episode"],
+)
+def test_edited_episodes_are_sampled_as_if_they_had_been_recorded_so(replay, tmp_path_factory, options):
+    for tag in range(1, 5):
+        replay.extend(make_episode(tag, 9, terminal=True))
+    replay.empty()  # so that the next ones lie across the seam
+    for tag in range(3):
+        replay.extend(make_episode(tag, 10, terminal=True))
+    edited = replay.view(seed=0, **options)
+    if "hindsight" not in options:  # whose random numbers must stay in step
+        edited.sample()
+    replay.edit(-3, keep=range(2, 7))
+    replay.edit(-2, keep=range(4, 10), reward=-5)
+    replay.edit(-1, keep=range(8), success=True, reward=3)
+    recorded = lr.ExperienceReplay(tmp_path_factory.mktemp("recorded"), 30, sampler=replay.sampler, batch_size=30)
+    for episode in replay.episodes():
+        recorded.extend(episode)
+    expected = recorded.view(seed=0, **options).sample()
+    assert_same(edited.sample(), expected.exclude("index", "episode", "frame_id", ("collector", "traj_ids")))

@@ -1,13 +1,24 @@
 """What recurrent policies need of a batch, checked with TorchRL's own trackers and modules."""
 
+import gymnasium
+import numpy as np
 import pytest
 import torch
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.collectors import Collector
 from torchrl.data import SliceSampler
 from torchrl.data.replay_buffers import Sequence, SubgoalTriplet, Transition
-from torchrl.envs import Compose, GymEnv, InitTracker, StepCounter, TransformedEnv
-from torchrl.modules import LSTMModule, QValueModule, set_recurrent_mode
+from torchrl.envs import (
+    Compose,
+    ExplorationType,
+    GymEnv,
+    GymWrapper,
+    InitTracker,
+    StepCounter,
+    TransformedEnv,
+    set_exploration_type,
+)
+from torchrl.modules import EGreedyModule, LSTMModule, QValueModule, set_recurrent_mode
 from torchrl.objectives import DQNLoss, SoftUpdate
 
 import lerobot_rl as lr
@@ -72,6 +83,52 @@ def test_recurrent_dqn_learns_from_windows_but_not_from_their_burn_in(played):
         batch["next", "reward"][~batch["collector", "mask"]] = 1e6
         assert loss(batch)["loss"] == value
     assert all(gradient.any() for gradient in torch.autograd.grad(value, list(policy[0].parameters())))
+
+
+class Corridor(gymnasium.Env):
+    """The first of four observations says which action the last step rewards."""
+
+    observation_space, action_space = gymnasium.spaces.Box(-1, 1, (2,)), gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side, self.time = int(self.np_random.integers(2)), 0
+        return np.float32([2 * self.side - 1, 0]), {}
+
+    def step(self, action):
+        self.time += 1
+        ends = self.time == 4
+        return np.float32([0, self.time / 4]), float(ends and action == self.side), ends, False, {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("sampler", "size"),
+    [(SliceSampler(slice_len=4), 128), (lr.WindowSampler(3, pad=True, burn_in=3), 32)],
+    ids=["stock slices", "windows with a burn-in"],
+)
+def test_stock_recurrent_dqn_learns_to_remember(tmp_path, sampler, size):
+    torch.manual_seed(0)
+    env = TransformedEnv(GymWrapper(Corridor()), Compose(StepCounter(), InitTracker()))
+    lstm = LSTMModule(input_size=2, hidden_size=16, in_key="observation", out_key="memory")
+    env.append_transform(lstm.make_tensordict_primer())
+    env.set_seed(0)
+    head = TensorDictModule(torch.nn.Linear(16, 2), ["memory"], ["action_value"])
+    policy = TensorDictSequential(lstm, head, QValueModule(spec=env.action_spec))
+    loss = DQNLoss(policy, action_space="one_hot")
+    updater, optimiser = SoftUpdate(loss, tau=0.1), torch.optim.Adam(policy.parameters(), 0.02)
+    exploring = TensorDictSequential(policy, EGreedyModule(env.action_spec, eps_init=0.5))
+    replay = lr.ExperienceReplay(tmp_path, capacity=200, sampler=sampler, batch_size=size)
+    for steps in Collector(env, exploring, frames_per_batch=50, total_frames=300):
+        replay.extend(steps)
+        for _ in range(25):
+            optimiser.zero_grad()
+            with set_recurrent_mode(True):
+                loss(replay.sample())["loss"].backward()
+            optimiser.step()
+            updater.step()
+    with set_exploration_type(ExplorationType.DETERMINISTIC), torch.no_grad():
+        assert [float(env.rollout(4, policy)["next", "reward"].sum()) for _ in range(12)] == [1] * 12
 
 
 def test_a_window_with_a_burn_in_has_its_priority_at_its_start(tmp_path):

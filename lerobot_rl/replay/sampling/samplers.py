@@ -2,7 +2,7 @@
 
 import copy
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -85,7 +85,7 @@ class StepSampler(SamplerBase):
 
     def rewind(self, count: int) -> None:
         """Take back a uniform draw."""
-        self._generator.bit_generator.advance(-count)
+        cast(np.random.PCG64, self._generator.bit_generator).advance(-count)
 
     def can_sample(self, storage: EpisodeStorage, batch_size: int) -> bool:
         with storage.folder.lock:

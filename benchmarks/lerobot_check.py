@@ -111,7 +111,10 @@ def replay(python, kind, folder):
 
 def copied_video(python, folder):
     """LeRobot's frames from a copy, with each of its decoders, against ffmpeg's from the source."""
-    codecs = {"h264": f"{videos.H264} -g 8", "av1": "-c:v libaom-av1 -usage realtime -g 2 -pix_fmt yuv420p"}
+    codecs = {
+        "h264": f"{videos.H264} -g 7 -sc_threshold 0",
+        "av1": "-c:v libaom-av1 -usage realtime -g 2 -pix_fmt yuv420p",
+    }
     right = []
     for name, codec in codecs.items():
         episodes, camera = lerobot_arm.demonstrations("degrees", 4, 21), "observation.images.front"

@@ -16,6 +16,8 @@ from lerobot_rl.envs.traits import is_hardware, meaning_of, tasks_of
 from lerobot_rl.episode import DONE, Key, as_key
 from lerobot_rl.errors import ConfigError, check_count
 from lerobot_rl.given import Task, as_task
+from lerobot_rl.meaning import Meaning
+from lerobot_rl.replay import meanings
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.description import prepare_for
 from lerobot_rl.upstream import next_seed
@@ -84,11 +86,14 @@ def rollout(
         raise ConfigError(f"seed must not be negative, not {seed}.")
 
     check_suits(policy, env)
+    meaning = meaning_of(env)
     if isinstance(replay, ExperienceReplay):
-        prepare_for(replay, meaning_of(env), "the env")
+        prepare_for(replay, meaning, "the env")
 
     outputs = [as_key(key) for key in ([keep] if isinstance(keep, str) else keep)]
-    loop = _Loop(env, policy, max_steps, watch, stop or (lambda: False), outputs, replay, frames, as_task(task))
+    loop = _Loop(
+        env, policy, max_steps, watch, stop or (lambda: False), outputs, replay, frames, as_task(task), meaning
+    )
     return loop.episodes(num_episodes, seed)
 
 
@@ -137,6 +142,7 @@ class _Loop:
     replay: ReplayBuffer | None
     frames: bool
     task: Task | None
+    meaning: Meaning
     operator_left: bool = False
 
     def episodes(self, count: int | None, seed: int | None) -> Iterator[TensorDictBase]:
@@ -157,6 +163,8 @@ class _Loop:
                     getattr(self.watch, "discard", lambda number: None)(number)
                 if error or self.operator_left or self.stopped():
                     break
+            for episode in finished.values():
+                meanings.attach(episode, self.meaning)
             yield from _then_raise([finished[member] for member in sorted(finished)], error)
             if self.operator_left:
                 return

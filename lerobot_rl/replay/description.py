@@ -1,25 +1,21 @@
-"""The meaning of a buffer's episodes, which is kept in its metadata."""
+"""The meaning of what a buffer or a view of it serves."""
 
 import dataclasses
-import logging
 
 import numpy as np
 
-from lerobot_rl import durable
 from lerobot_rl.episode import ACTION, STATE, Key, as_key, key_name
 from lerobot_rl.meaning import Meaning
 from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.meanings import admit, stored_in
 from lerobot_rl.replay.sampling.gather import Pick
 
-log = logging.getLogger(__name__)
-
-_FILE = "metadata.json"
 _STARTS = 100  # that are enough to find a typical one
 
 
 def recorded_meaning(replay: ExperienceReplay) -> Meaning:
     """Less what the buffer's transforms change, and before a view's `crop` and `resize`."""
-    meaning = Meaning.from_json(replay.metadata, replay.root / _FILE)
+    meaning = stored_in(replay.storage.folder)
     return meaning.without(list(map(key_name, transformed_keys(replay))))
 
 
@@ -56,22 +52,4 @@ def transformed_keys(replay: ExperienceReplay) -> set[Key]:
 
 def prepare_for(replay: ExperienceReplay, meaning: Meaning, source: str) -> None:
     """Before episodes with this meaning are written: a new buffer takes it on, and any other must not conflict."""
-    replay.writer.committer()  # only the writer changes the folder
-    metadata = replay.metadata
-    stored = Meaning.from_json(metadata, replay.root / _FILE)
-    if replay.episodes_written:
-        advice = "Record as it was recorded, or into a new folder."
-        meaning.check_fits(stored, (source, str(replay.root)), advice)
-        meaning = _with_shared_limits(stored, meaning)
-    elif not meaning.conflict(stored, ("", "")):  # a conflict would be with a start that stored nothing
-        meaning = meaning.completed_by(stored)
-    if meaning != stored:
-        others = {name: value for name, value in metadata.items() if name not in stored.to_json()}
-        durable.write_json(replay.root / _FILE, others | meaning.to_json())
-
-
-def _with_shared_limits(stored: Meaning, new: Meaning) -> Meaning:
-    if not (stored.joint_limits and new.joint_limits) or stored.shared_with(new).joint_limits:
-        return stored
-    log.warning("The arm is calibrated otherwise than for the earlier episodes, so units= can no longer convert them.")
-    return dataclasses.replace(stored, joint_limits=None)
+    admit(replay.storage.folder, replay.writer, meaning, source)

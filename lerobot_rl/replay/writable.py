@@ -8,6 +8,7 @@ import torch
 from tensordict import TensorDictBase
 
 from lerobot_rl.given import Given, Task
+from lerobot_rl.replay import meanings
 from lerobot_rl.replay.contents import Contents
 from lerobot_rl.replay.disk import commit
 from lerobot_rl.replay.disk.lock import after_write
@@ -47,7 +48,10 @@ class Writable(Contents):
 
         Each episode among them gets the `task`, a sentence or an id, and the arrays or texts in `per_episode`.
         Returns the numbers of the committed steps: none if this `origin`, a `(sender, sequence)`, was stored before.
+        An episode from `rollout` brings its env's meaning, and is refused if that conflicts with the buffer's.
         """
+        if (meaning := meanings.attached_to(tensordicts)) and not self.has_transforms:
+            meanings.admit(self._steps.folder, self._episode_writer, meaning, "the episode")
         return self._episode_writer.extend(
             self._untransformed(tensordicts), stream, origin, Given.of(task, per_episode)
         )

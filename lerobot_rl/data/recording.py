@@ -39,7 +39,7 @@ class Recording:
     layout: str
     columns: dict[str, Any]  # by dotted key: an `Array`, or a list with an entry (or None) for each step
     whole: bool = False  # it is one episode, rather than a stretch of a longer log
-    number: int | None = None  # of that episode, if the source numbers them
+    number: int | None = None  # of that episode or the first of several, if the source numbers them
     fps: float | None = None
     per_step: bool = False  # it was a list of step dicts, in which SERL's habits apply
     keep_all: bool = False  # it is one of our own episodes, whose further tensors are kept
@@ -53,6 +53,7 @@ class Recording:
     beside: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # what the file holds around it, by dotted key
     decisions: Mapping[str, int] = dataclasses.field(default_factory=dict)  # the reader's, with counts for the report
     given: Given = NOTHING_GIVEN  # of one of our own episodes
+    tasks: np.ndarray | None = None  # of several of our own that were joined
 
     def names(self) -> list[str]:
         return [*self.unread, *self.columns, *self.beside]

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from lerobot_rl.data.options import number_ranges
+from lerobot_rl.data.rules.importer import Group
 from lerobot_rl.episode import (
     ACTION,
     Columns,
@@ -31,6 +32,14 @@ class Checks:
         self._non_finite: dict[Key, dict[int, int]] = collections.defaultdict(dict)
         self._cameras: dict[tuple[Key, str], list[int]] = collections.defaultdict(list)
         self._out_of_bounds = self._steps = 0
+
+    def add_group(self, group: Group, units: Sequence[str] = ()) -> None:
+        """All at once, unless there may be something to say of a single episode."""
+        columns = group.columns.values()
+        if len(group.numbers) > 1 and not any(Field.of(c).is_image or first_non_finite(c) is not None for c in columns):
+            group = Group(group.numbers[:1], group.columns)
+        for number, episode in group.episodes():
+            self.add(number, episode, units)
 
     def add(self, number: int, episode: Columns, units: Sequence[str] = ()) -> None:
         """`units` are those of the action's dimensions, if they are known."""

@@ -4,24 +4,28 @@ import collections
 import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm.auto import tqdm
 
 from lerobot_rl.data.formats import is_buffer, read_episodes
 from lerobot_rl.data.options import ImportOptions, number_ranges
+from lerobot_rl.data.rules.importer import Group
 from lerobot_rl.episode import (
+    DONE,
     INTERVENTION,
     REWARD,
     SUCCESS,
+    TASK,
     TERMINATED,
     Columns,
     Field,
+    Key,
     is_twin,
     key_name,
 )
-from lerobot_rl.given import Task, split_given
+from lerobot_rl.given import Task, as_task, is_given
 from lerobot_rl.inspection.checks import Checks
 from lerobot_rl.meaning import Meaning
 from lerobot_rl.replay.disk.folder import BufferFolder
@@ -63,17 +67,21 @@ def summarise(
 ) -> Summary:
     """Reads the source itself rather than a cache, so that it can describe data that would be refused."""
     importer, checks = read_episodes(parts, options, lenient=True), Checks(action_bound)
-    episodes, fields = [], {}
-    for number, columns in tqdm(importer, "Reading", unit=" episodes", leave=False, disable=None):
-        episode, given = split_given(columns)
-        fields = {key: Field.of(c) for key, c in episode.items() if not is_twin(key)}
-        total = float(episode[REWARD].sum(dtype=np.float64)) if REWARD in episode else None
-        outcome = bool(episode[SUCCESS].any()), bool(episode[TERMINATED][-1, 0]), int(episode[INTERVENTION].sum())
-        episodes.append(EpisodeSummary(number, len(episode[SUCCESS]), total, *outcome, given.task))
-        checks.add(number, episode, importer.report.facts.get("units", {}).get("action", ()))
-        if show:
-            show(number, episode, Meaning.from_json(importer.report.facts))
-        del columns, episode  # before the next is read
+    episodes: list[EpisodeSummary] = []
+    fields: dict[Key, Field] = {}
+    with tqdm(desc="Reading", unit=" episodes", leave=False, disable=None) as progress:
+        for group in importer.groups():
+            steps = {key: column for key, column in group.columns.items() if not is_given(key, column)}
+            fields = {key: Field.of(column) for key, column in steps.items() if not is_twin(key)}
+            episodes += _summaries(group)
+            checks.add_group(Group(group.numbers, steps), importer.report.facts.get("units", {}).get("action", ()))
+            if show:
+                so_far = Meaning.from_json(importer.report.facts)
+                for episode in Group(group.numbers, steps).episodes():
+                    show(*episode, so_far)
+                del episode
+            progress.update(len(group.numbers))
+            del group, steps  # before the next is read
 
     meaning, schema = Meaning.from_json(importer.report.facts), []
     for key, field in sorted(fields.items()):
@@ -92,6 +100,21 @@ def summarise(
     sections = {"Contents": counts} | ({"Tasks": tasks} if (tasks := _tasks(episodes)) else {})
     sections |= {"Schema": schema, "Import": decisions, "Warnings": warnings or ["none"]}
     return Summary(name, episodes, sections)
+
+
+def _summaries(group: Group) -> list[EpisodeSummary]:
+    columns, count = group.columns, len(group.numbers)
+    stops = np.flatnonzero(columns[DONE]) + 1
+    starts = np.append(0, stops[:-1])
+
+    def totals(key: Key, dtype: type) -> list[Any]:
+        return np.add.reduceat(columns[key][:, 0], starts, dtype=dtype).tolist()
+
+    rewards = totals(REWARD, np.float64) if REWARD in columns else [None] * count
+    outcomes = totals(SUCCESS, bool), columns[TERMINATED][stops - 1, 0].tolist(), totals(INTERVENTION, int)
+    has_tasks = TASK in columns and is_given(TASK, columns[TASK])
+    tasks = map(as_task, columns[TASK][starts]) if has_tasks else [None] * count
+    return list(map(EpisodeSummary, group.numbers.tolist(), (stops - starts).tolist(), rewards, *outcomes, tasks))
 
 
 def _counts(episodes: list[EpisodeSummary], fps: float | None) -> list[str]:

@@ -11,6 +11,7 @@ import pytest
 
 import lerobot_rl as lr
 from lerobot_rl.replay.labels.imports import edits_folder
+from tests.fakes import assert_same
 from tests.replay.naive_labels import sparse_episode
 
 STATE = ("observation", "state")
@@ -106,6 +107,29 @@ def test_the_edits_of_version_1_apply(tmp_path, monkeypatch):
     monkeypatch.setattr("lerobot_rl.replay.labels.imports.scope_of", lambda parts: ["fixture"])
     shutil.copytree(FIXTURES / "import_edits_v1", edits_folder())
     assert summary(lr.load_dataset(save(tmp_path / "demos.pkl", range(4)))) == EDITED
+
+
+def test_many_short_episodes_of_a_buffer_are_read_together_as_they_are_alone(cli):
+    replay = lr.ExperienceReplay("ring", 150)
+    for tag in range(50):
+        episode = sparse_episode(tag, 1 + tag % 7, success=tag % 3 == 0, image=False)
+        replay.extend(episode, task=[None, "a", 4][tag % 3], per_episode={"seed": tag} if tag == 30 else None)
+    replay.edit(20, keep=range(1, 3))
+    replay.edit(25, drop=True)
+    wanted = [episode for episode in replay.episodes() if episode["episode"][0] != 40]
+    imported = lr.load_dataset("ring", drop=[40])
+    for actual, episode in zip(imported.episodes(), wanted, strict=True):
+        assert_same(actual, episode.exclude("episode", "frame_id", "task_index"))
+        assert (actual["task"], "per_episode" in actual) == (episode["task"], "per_episode" in episode)
+    successes = replay.view("success").num_episodes / replay.num_episodes
+    report = cli("inspect", "ring")
+    assert f"steps         {len(replay)}\n" in report and f"{successes:.1%} of episodes" in report
+    assert f"{replay.view(task='a').num_episodes}  a\n" in report
+
+    with (replay.root / "finals.bin").open("r+b") as file:
+        file.seek(8 * int(replay.storage.folder.latest().table["final_slot"][45]))
+        file.write(b"damage")
+    assert replay.verify() == [45] and "episodes 45 of" in cli("inspect", "ring")
 
 
 def test_the_command_makes_one_edit_lists_and_undoes(cli):

@@ -17,7 +17,7 @@ from lerobot_rl.replay.disk.verify import Extent, is_sound
 
 
 class BufferRecordings:
-    """A recording for each episode that was stored when this was made. Each is verified once, before it is read.
+    """The episodes that were stored when this was made, verified before they are read. Short ones come together.
 
     One that is damaged or unwanted is a single blank step, which holds its place among the episodes' positions.
     """
@@ -31,24 +31,44 @@ class BufferRecordings:
         if not (source := self._source):
             return
         meaning = Meaning.from_json(source.metadata or {}, source.root / "metadata.json")
-        for extent in source.edited_extents():
-            number, wanted = extent.number, self._options.wants(extent.number)
-            if wanted and number not in self._is_sound:
-                self._is_sound[number] = is_sound(source.files, extent)
-            try:
-                columns = _columns(source, extent) if wanted and self._is_sound[number] else _blank_step(source)
-            except StorageError:
-                if not source.has_evicted(extent):
-                    raise
-            if source.has_evicted(extent):
-                continue
-            columns, given = split_given(columns)
-            named = {key_name(key): column for key, column in columns.items()}
-            recording = Recording(f"{source.root}, episode {number}", "lerobot_rl buffer", named, True, number)
-            recording.keep_all, recording.fps, recording.meaning = True, meaning.fps, meaning
-            recording.given = given
-            recording.damaged_in = source.root if wanted and not self._is_sound[number] else None
-            yield recording
+        for numbers in source.runs(self._options.wants):
+            joined = _joined(source, numbers) if len(numbers) > 1 else None
+            for recording in [joined] if joined else filter(None, (self._alone(source, each) for each in numbers)):
+                recording.keep_all, recording.fps, recording.meaning = True, meaning.fps, meaning
+                yield recording
+
+    def _alone(self, source: SourceFolder, number: int) -> Recording | None:
+        if not (extent := source.edited_extent(number)):
+            return None
+        wanted = self._options.wants(number)
+        if wanted and number not in self._is_sound:
+            self._is_sound[number] = is_sound(source.files, extent)
+        try:
+            columns = _columns(source, extent) if wanted and self._is_sound[number] else _blank_step(source)
+        except StorageError:
+            if not source.has_evicted(extent):
+                raise
+        if source.has_evicted(extent):
+            return None
+        columns, given = split_given(columns)
+        recording = _recording(f"{source.root}, episode {number}", columns, number)
+        recording.given = given
+        recording.damaged_in = source.root if wanted and not self._is_sound[number] else None
+        return recording
+
+
+def _joined(source: SourceFolder, numbers: range) -> Recording | None:
+    if not (run := source.read_run(numbers)):
+        return None
+    recording = _recording(f"{source.root}, episodes {numbers[0]} to {numbers[-1]}", run[0], numbers[0])
+    recording.stops = run[1]
+    recording.tasks = source.labels.tasks_of(numbers) if source.labels.task_count else None
+    return recording
+
+
+def _recording(name: str, columns: dict[Key, Any], number: int) -> Recording:
+    named = {key_name(key): column for key, column in columns.items()}
+    return Recording(name, "lerobot_rl buffer", named, True, number)
 
 
 def _columns(source: SourceFolder, extent: Extent) -> dict[Key, Any]:

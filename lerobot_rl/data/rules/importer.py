@@ -115,8 +115,13 @@ class Importer:
     def _numbered_runs(self, report: Report) -> Iterator[tuple[np.ndarray, Run]]:
         position = 0
         for run in self._survey.runs(report):
-            count, own = len(run[0]), run[0].table.recording.number
-            yield np.arange(position, position + count) if own is None else np.full(count, own), run
+            count, table = len(run[0]), run[0].table
+            if (own := table.recording.number) is None:
+                yield np.arange(position, position + count), run
+            elif table.recording.stops is None:
+                yield np.full(count, own), run
+            else:
+                yield own + table.stops.searchsorted(run[0].starts, "right"), run
             position += count
 
     def _wanted(self, numbers: np.ndarray) -> np.ndarray:

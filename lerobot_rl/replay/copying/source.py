@@ -3,7 +3,7 @@
 import contextlib
 import json
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from lerobot_rl.replay.checks import infer_schema
 from lerobot_rl.replay.disk import layout as formats
 from lerobot_rl.replay.disk.folder import MANIFEST, Files, check_needs
 from lerobot_rl.replay.disk.layout import EPISODE_RECORD, UNLIMITED, Head, Layout
-from lerobot_rl.replay.disk.verify import Extent, read_records, sound_final, tolerating_loss
+from lerobot_rl.replay.disk.verify import Extent, neighbours, read_records, sound_final, sound_finals, tolerating_loss
 from lerobot_rl.replay.labels import log
 from lerobot_rl.replay.labels.state import NO_LABELS, LabelState, Ledger
 
@@ -86,19 +86,39 @@ class SourceFolder:
         numbers = np.flatnonzero(table["stop"] > oldest).tolist()
         return [Extent.of(number, table[number], oldest, self.files.rows.limit) for number in numbers]
 
-    def edited_extents(self) -> list[Extent]:
-        """The steps that edits keep of each stored episode, which `read` gives with their edited values."""
-        kept = []
-        for extent in self.extents():
-            if edit := self.labels.edits[extent.number]:
-                assert extent.record is not None
-                first, stop = int(extent.record["start"]), int(extent.record["stop"])
-                start = max(first + edit.start, extent.start)
-                length = (stop if edit.stop is None else first + edit.stop) - start
-                extent = extent._replace(start=start, length=length, slot=extent.slot + start - extent.start, edit=edit)
-            if extent.length > 0 and not edit.dropped:
-                kept.append(extent)
-        return kept
+    def edited_extent(self, number: int) -> Extent | None:
+        """The steps that its edit keeps of a stored episode, if any. `read` gives them with their edited values."""
+        assert self.head
+        record, edit = self.table[number], self.labels.edits[number]
+        first = int(record["start"])
+        extent = Extent.of(number, record, max(self.head.start, first + edit.start), self.files.rows.limit)
+        if edit.stop is not None:
+            extent = extent._replace(length=first + edit.stop - extent.start)
+        return extent._replace(edit=edit) if extent.length > 0 and not edit.dropped else None
+
+    def runs(self, is_wanted: Callable[[int], bool]) -> list[range]:
+        """The stored episodes, with neighbours together where `read_run` can take them."""
+        assert self.is_indexed and self.head
+        table = self.table[: self.head.episodes]
+        stored = range(int(np.count_nonzero(table["stop"] <= self.head.start)), len(table))
+        special = self.labels.edits.by_episode.keys() | self.labels.episodes_with_values()
+        is_alone = np.array([number in special or not is_wanted(number) for number in stored], bool)
+        return neighbours(self.layout, table, stored, is_alone | bool(self.layout.large))
+
+    def read_run(self, numbers: range) -> tuple[Columns, np.ndarray] | None:
+        """Several episodes' steps, and the row at which each stops. None if any is damaged, or has been evicted."""
+        assert self.head
+        layout, extent = self.layout, Extent.of_run(self.table, numbers, self.head.start, self.files.rows.limit)
+        rows = read_records(self.files.rows, extent.slot, extent.length)
+        finals = sound_finals(self.files, self.table, numbers)
+        if finals is None or not np.array_equal(layout.step_checksums(rows, {}, extent.start), rows["checksum"]):
+            return None
+        stops = self.table["stop"][numbers.start : numbers.stop] - extent.start
+        columns = {key: rows[name].copy() for key, name in layout.names.items()}
+        for key in layout.observations:
+            columns[("next", *key)] = following = np.roll(columns[key], -1, axis=0)
+            following[stops - 1] = finals[layout.names[key]]
+        return columns, stops
 
     def has_evicted(self, extent: Extent) -> bool:
         """Whether a writer has begun to overwrite an episode since this was opened. Ask after reading it."""

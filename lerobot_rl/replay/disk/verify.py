@@ -52,17 +52,18 @@ def damaged_episodes(folder: BufferFolder, sound_frames: Container[int] = ()) ->
     if not (files := snapshot.files):
         return []
     suspects: list[int] = []
-    for numbers in neighbours(files.layout, snapshot.table, range(snapshot.first_episode, snapshot.head.episodes)):
+    stored = range(snapshot.first_episode, snapshot.head.episodes)
+    for numbers in neighbours(files.layout, snapshot.table, stored, is_alone=bool(files.layout.encoded)):
         if len(numbers) == 1 or not are_sound(files, snapshot.table, numbers, snapshot.head.start):
             suspects += numbers
     return [number for number in suspects if not _is_sound(folder, number, frames=number not in sound_frames)]
 
 
-def neighbours(layout: Layout, table: np.ndarray, numbers: range) -> list[range]:
-    """The episodes in runs that are small enough to be read at once. One that has encoded frames is alone."""
+def neighbours(layout: Layout, table: np.ndarray, numbers: range, is_alone: np.ndarray | bool) -> list[range]:
+    """The episodes in runs that are small enough to be read at once."""
     records = table[numbers.start : numbers.stop]
     sizes = (records["stop"] - records["start"]) * step_bytes(layout) + layout.final.itemsize
-    is_alone = (sizes > _RUN_BYTES) | bool(layout.encoded)
+    is_alone = (sizes > _RUN_BYTES) | is_alone
     breaks = (np.diff(np.cumsum(sizes) // _RUN_BYTES) > 0) | is_alone[:-1] | is_alone[1:]
     edges = [0, *(np.flatnonzero(breaks) + 1).tolist(), len(numbers)]
     return [numbers[start:stop] for start, stop in itertools.pairwise(edges) if stop > start]

@@ -105,6 +105,13 @@ class LabelState:
         index = int((self.task_indices(numbers) if edited else self._recorded_tasks.take(numbers, mode="clip"))[0])
         return Given(None if index == NO_TASK else self._ledger.tasks[index], self._ledger.values_of(number))
 
+    def tasks_of(self, numbers: range) -> np.ndarray:
+        """An array of objects, with None for an episode that has no task."""
+        return np.array([*self.tasks, None], object)[self.task_indices(np.array(numbers))]
+
+    def episodes_with_values(self) -> set[int]:
+        return set(self._ledger.values)
+
     def trimmed(self, numbers: np.ndarray, records: np.ndarray) -> np.ndarray:
         """Change a copy of these episodes' records to the steps that are kept, of which a dropped one has none."""
         rules, starts = self.edits.rules(numbers), records["start"].copy()
@@ -137,7 +144,7 @@ class Ledger:
         self.recorded_tasks = np.full(1, NO_TASK)  # by episode; the last entry serves all later ones
         self.damaged_lines = 0
         self._undoable: dict[int, Change] = {}
-        self._values: dict[int, tuple[int, int]] = {}  # where they are in the log; they are read when asked for
+        self.values: dict[int, tuple[int, int]] = {}  # where they are in the log; they are read when asked for
         self._by_episode: dict[int, Edit] = {}
         self._edits: Edits | None = None
         self._descriptor: int | None = None
@@ -169,7 +176,7 @@ class Ledger:
         return next((change for change in reversed(self._undoable.values()) if change.before), None)
 
     def values_of(self, number: int) -> Mapping[str, Any]:
-        if (place := self._values.get(number)) is None:
+        if (place := self.values.get(number)) is None:
             return NOTHING_GIVEN.values
         assert self._descriptor is not None
         with durable.disk_errors(f"read {self.root / log.LOG}"):
@@ -185,7 +192,7 @@ class Ledger:
             if self._descriptor is None:  # kept open, since the folder may be replaced
                 self._descriptor = os.open(self.root / log.LOG, os.O_RDONLY)
                 close_with(self, self._descriptor)
-            self._values[int(line.text[1 : line.text.index(b",")])] = line.start, line.stop
+            self.values[int(line.text[1 : line.text.index(b",")])] = line.start, line.stop
         elif line.kind == "edits":
             self._take_edits(line.start, line.content())
 
@@ -202,7 +209,7 @@ class Ledger:
     def _forget_from(self, first: int) -> None:
         """These numbers go to other episodes, since those that were labelled never reached their commit."""
         self.recorded_tasks[first:] = NO_TASK
-        tables: list[dict[int, Any]] = [self._values, self._by_episode]
+        tables: list[dict[int, Any]] = [self.values, self._by_episode]
         for table in tables + [change.before for change in self._undoable.values()]:
             for number in [number for number in table if number >= first]:
                 del table[number]

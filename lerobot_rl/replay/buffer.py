@@ -332,21 +332,6 @@ class ExperienceReplay(Writable):
             if isinstance(transform, RandomShift):
                 transform.set_extra_state(np.random.default_rng([seeds[1], number]).bit_generator.state)
 
-    def _with_advice(self, error: EmptyBufferError) -> EmptyBufferError:
-        writer = self._episode_writer
-        if staged := writer.steps_written() - self._steps.folder.head.stop:
-            advice = (
-                f"{staged:,} steps are waiting for their episodes to end. Call replay.flush() once when the warm-up "
-                "ends, which stores them as truncated; or skip updates until replay.can_sample(batch_size)."
-            )
-        elif writer.is_shared:
-            advice = (
-                "Its clients' steps come when their episodes end. Skip updates until replay.can_sample(batch_size)."
-            )
-        else:
-            return error
-        return EmptyBufferError(f"{error} {advice}")
-
     def _read_at(self, index: Any, *, numbered: bool) -> Any:
         if self._seeding.is_stale:
             self._reseed()

@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 from tensordict import TensorDictBase
 
+from lerobot_rl.errors import EmptyBufferError
 from lerobot_rl.given import Given, Task
 from lerobot_rl.replay import meanings
 from lerobot_rl.replay.contents import Contents
@@ -88,6 +89,21 @@ class Writable(Contents):
 
     def _untransformed(self, data: TensorDictBase) -> TensorDictBase:
         return self.transform.inv(data.copy()) if self.has_transforms and isinstance(data, TensorDictBase) else data
+
+    def _with_advice(self, error: EmptyBufferError) -> EmptyBufferError:
+        writer = self._episode_writer
+        if staged := writer.steps_written() - self._steps.folder.head.stop:
+            advice = (
+                f"{staged:,} steps are waiting for their episodes to end. Call replay.flush() once when the warm-up "
+                "ends, which stores them as truncated; or skip updates until replay.can_sample(batch_size)."
+            )
+        elif writer.is_shared:
+            advice = (
+                "Its clients' steps come when their episodes end. Skip updates until replay.can_sample(batch_size)."
+            )
+        else:
+            return error
+        return EmptyBufferError(f"{error} {advice}")
 
     def _close_when_dropped(self) -> None:
         weakref.finalize(self, after_write, close_quietly, self._episode_writer)

@@ -1,6 +1,5 @@
 """From step numbers to a batch. Transitions, windows, offsets and n-step returns are all index arithmetic."""
 
-import functools
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -72,6 +71,7 @@ class _Gathering:
         self._batch: Columns = {}
         self._steps = self._oldest_read = pick.starts
         self._goals: Goals | None = None
+        self._known_spans: Spans | None = None
         self._is_padded = pick.pad or pick.burn_in
         self._runs_on = pick.length and plan.n_step == 1  # each next observation is the following step's own
         if pick.length:
@@ -81,9 +81,12 @@ class _Gathering:
         self._here = Slots(snapshot, self._steps)
         self._last, self._outcome = self._steps, self._here  # the step whose outcome is under "next"
 
-    @functools.cached_property
+    @property
     def _spans(self) -> Spans:
-        return Spans(self._snapshot, Slots(self._snapshot, self._pick.starts).stamps(EPISODE), self._pick.limits)
+        if self._known_spans is None:  # `cached_property` takes a lock, which a fork could leave held
+            episodes = Slots(self._snapshot, self._pick.starts).stamps(EPISODE)
+            self._known_spans = Spans(self._snapshot, episodes, self._pick.limits)
+        return self._known_spans
 
     def read(self, source: BatchColumns) -> Columns:
         batch, plan = self._batch, self._plan

@@ -39,6 +39,7 @@ class Capture:
 
     def __init__(self, source: str | int, mode: Mode) -> None:
         reader, self._size = _reader(str(source), mode)
+        self._is_file = "-stream_loop" in reader
         self._soonest = math.inf  # the least by which a frame's arrival has followed its timestamp
         times, their_end = os.pipe()
         self._times = os.fdopen(times)
@@ -80,9 +81,10 @@ class Capture:
 
     def _taken(self) -> float:
         """The frame that came soonest after its timestamp counts as fresh. One that took longer has been in a queue."""
-        timestamp = float(self._times.readline())
-        self._soonest = min(self._soonest, time.monotonic() - timestamp)
-        return timestamp + self._soonest
+        timestamp, now = float(self._times.readline()), time.monotonic()
+        if not self._is_file or self._soonest == math.inf:  # a file's last frames come early, as its decoder is emptied
+            self._soonest = min(self._soonest, now - timestamp)
+        return min(timestamp + self._soonest, now)
 
 
 def _reader(source: str, mode: Mode) -> tuple[list[str], tuple[int, int] | None]:

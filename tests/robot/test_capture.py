@@ -1,11 +1,15 @@
 """What is asked of a camera device, for which a script stands in, and how old a frame is taken to be."""
 
+import errno
+import fcntl
+import os
 import sys
 import time
 
 import numpy as np
 import pytest
 
+from lerobot_rl import durable
 from lerobot_rl.errors import ConfigError, RobotError
 from lerobot_rl.robot.cameras import Cameras
 from lerobot_rl.robot.capture import Capture, Mode
@@ -87,3 +91,19 @@ def test_a_frame_that_waited_in_a_queue_is_as_old_as_its_wait(tmp_path, closing)
 def test_on_macos_only_a_pseudo_terminal_is_opened_at_a_lower_rate(monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
     assert [_settable(port, 10**6) for port in ("/dev/ttys004", "/dev/tty.usbmodem1")] == [38_400, 10**6]
+
+
+def test_on_macos_a_file_system_without_a_full_sync_gets_a_plain_one(monkeypatch):
+    def refuse(descriptor, command):
+        raise OSError(errno.ENOTSUP if descriptor == 7 else errno.EIO, "refused")
+
+    synced = []
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "darwin")
+        patch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+        patch.setattr(fcntl, "fcntl", refuse)
+        patch.setattr(os, "fsync", synced.append)
+        durable.sync(7)
+        with pytest.raises(OSError, match="refused"):
+            durable.sync(8)
+    assert synced == [7]

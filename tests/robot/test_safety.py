@@ -66,7 +66,7 @@ def test_a_reset_glides(robot, monkeypatch):
     ids=["tool", "joints", "koch"],
 )
 def test_no_action_however_wild_sends_a_goal_outside_the_limits(robot, arm, control, workspace):
-    emulator, env = robot(arm, control=control, workspace=workspace, fps=10, max_speed=1.5, max_steps=10**6)
+    emulator, env = robot(arm, True, control=control, workspace=workspace, fps=10, max_speed=1.5, max_steps=10**6)
     task, draw, visited = env.gymnasium_env, np.random.default_rng(0), []
     task.reset()
     goal = task.arm.goal

@@ -64,7 +64,7 @@ class Controller:
         self._orientation = HAND_DOWN if model is None else None
         self.home = self._default_home() if home is None else self.checked_pose("home", home)
         self.target, self.droop, self._time = self.tool(self.home), 0.0, 0.0
-        if self._outside(self.home) > _MARGIN:
+        if not self.admits(self.home):
             raise ConfigError(
                 f"At its home pose the tool is at {self.tool(self.home).round(3).tolist()}, outside the workspace. "
                 "Set `home` to angles that put it inside, or record a workspace that the arm can reach."
@@ -83,7 +83,7 @@ class Controller:
         return self.kinematics.forward(joints[self._chain]) if self.kinematics else np.zeros(0)
 
     def admits(self, joints: np.ndarray) -> bool:
-        return self._outside(joints) <= _MARGIN
+        return bool((self._outside(joints) <= _MARGIN).all())
 
     def start(self, arm: Arm) -> None:
         """Take over an arm that something else has moved."""
@@ -104,10 +104,10 @@ class Controller:
 
         turn = wanted[:-1] - arm.goal[:-1]
         turn /= max(1.0, np.abs(turn / max_step[:-1]).max())  # slowing all joints alike keeps the direction
-        tolerated = max(_MARGIN, self._outside(arm.goal))
+        tolerated = np.maximum(_MARGIN, self._outside(arm.goal))
         for share in (1, 0.5, 0.25, 0.1):
             goal = arm.allowed(np.append(arm.goal[:-1] + share * turn, wanted[-1]), max_step)
-            if self._outside(goal) <= tolerated:
+            if (self._outside(goal) <= tolerated).all():
                 return goal
         return np.append(arm.goal[:-1], goal[-1])
 
@@ -136,11 +136,12 @@ class Controller:
         low, high = self._workspace
         return np.minimum(np.add(low, (0, 0, self.droop)), high), high
 
-    def _outside(self, joints: np.ndarray) -> float:
+    def _outside(self, joints: np.ndarray) -> np.ndarray:
+        """Metres outside the workspace, and below its raised floor. They are kept apart since the droop changes."""
         if self._workspace is None:
-            return 0.0
+            return np.zeros(2)
         point = self.tool(joints)
-        return float(np.linalg.norm(point - point.clip(*self._box())))
+        return np.array([np.linalg.norm(point - point.clip(*self._workspace)), self._box()[0][2] - point[2]])
 
     def _default_home(self) -> np.ndarray:
         """High in the middle of the workspace, with the gripper open; without a workspace, the zero pose."""

@@ -116,7 +116,8 @@ class Bus:
             length = size
             while any(length in self._owed[motor] for motor in waiting):
                 length += 1
-            start = max(0, min(address, self.protocol.table_size - length))
+            end = max(self.protocol.table_size, address + size)
+            start = max(0, min(address, end - length))
             if len(waiting) == 1:
                 request = self.protocol.read(waiting[0], start, length)
             else:

@@ -55,6 +55,7 @@ class Feetech(Protocol):
         "voltage": Register(62, 1),
         "temperature": Register(63, 1),
         "alarms": Register(65, 1),
+        "max_acceleration": Register(85, 1),  # beyond the table that the maker documents
     }
 
     def frame(self, packet: Packet) -> bytes:

@@ -25,7 +25,9 @@ class Effort:
 
     def restore(self) -> None:
         self._grip, self._pressing = self._moving, 0.0
-        self.limit(1.0)
+        for motor in self._ids[:-1]:  # each is confirmed, since a lost packet would leave the arm without strength
+            self._bus.write(motor, *self._bus.protocol.effort)
+        self._bus.write(self._ids[-1], self._grip_register, self._grip)
 
     def limit(self, share: float) -> None:
         """Let each servo use this share of its usual effort."""

@@ -45,7 +45,15 @@ class ArmKind(NamedTuple):
 
 
 # The values are LeRobot's, so that its recordings fit the arm, and neither tool rewrites what the other stored.
-_STS = {"mode": 0, "p_gain": 16, "i_gain": 0, "d_gain": 32, "return_delay": 0, "acceleration": 254, "max_acceleration": 254}
+_STS = {
+    "mode": 0,
+    "p_gain": 16,
+    "i_gain": 0,
+    "d_gain": 32,
+    "return_delay": 0,
+    "acceleration": 254,
+    "max_acceleration": 254,
+}
 _STS_GRIPPER = _STS | {"max_torque": 500, "protection_current": 250, "overload_torque": 25}
 # Mode 4 is multi-turn, because plain position mode ignores a large homing offset. Mode 5 limits the current.
 _XL = {"mode": 4, "return_delay": 0}

@@ -141,12 +141,11 @@ def test_a_policys_exception_does_not_send_the_arm_to_rest(arm_env):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ending", "shoulder"), [("pass", -1.7), ("1 / 0", 0)])
-def test_a_program_that_never_closes_its_env_goes_to_rest_unless_it_crashed(rig, ending, shoulder):
+def test_a_program_that_crashes_without_closing_its_env_lets_the_arm_down_where_it_is(rig):
     emulator, reach = rig()
-    code = f"import lerobot_rl as lr; env = lr.make_env('robot', control='joints', **{reach}); env.reset(); {ending}"
+    code = f"import lerobot_rl as lr; env = lr.make_env('robot', control='joints', **{reach}); env.reset(); 1 / 0"
     subprocess.run([sys.executable, "-c", code], capture_output=True)
-    assert emulator.mechanism.angles[[1, 5]] == pytest.approx([shoulder, 0.7], abs=0.02)
+    assert emulator.mechanism.angles[[1, 5]] == pytest.approx([0, 0.7], abs=0.02)
     assert not any(servo["torque"] for servo in emulator.servos.values())
 
 

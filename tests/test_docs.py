@@ -44,7 +44,7 @@ def test_the_commands_have_valid_options(page):
     for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
         match shlex.split(string.Template(line).safe_substitute(variables), comments=True):
             case ["lerobot-rl", command, *arguments]:
-                on_disk = ("checkpoint=", "resume=")  # which would be read
+                on_disk = ("checkpoint=", "init_from=", "resume=")  # which would be read
                 if "--multirun" in arguments:
                     arguments = [a.partition(",")[0] for a in arguments if a != "--multirun"]
                 commands.append(compose(command, [a for a in arguments if not a.startswith(on_disk)]))

@@ -66,6 +66,12 @@ class Agent(abc.ABC):
     def normalise_by(self, dataset: ExperienceReplay) -> None:  # noqa: B027 (optional)
         """Called once with the prior data, if there is any, before the first update."""
 
+    def start_from(self, other: "Agent") -> None:
+        """Called once for `init_from`: take a trained agent's weights and normalisation, but not its optimisers."""
+        own, theirs = self.state_dict(), other.state_dict()
+        modules = [name for name, part in own.items() if isinstance(part, dict) and "param_groups" not in part]
+        self.load_state_dict(own | {name: theirs[name] for name in modules})
+
     def compile(self) -> None:
         """Speed up `update` with `torch.compile`."""
         self.update = torch.compile(self.update)  # type: ignore[method-assign]

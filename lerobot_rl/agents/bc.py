@@ -9,11 +9,11 @@ from tensordict import TensorDictBase
 from torch import nn
 
 from lerobot_rl.agents.base import Metrics
-from lerobot_rl.agents.contract import must_replan
+from lerobot_rl.agents.chunks import QueuedPolicy
+from lerobot_rl.agents.contract import Proposal
 from lerobot_rl.agents.network_agent import NetworkAgent, adam, descend
 from lerobot_rl.agents.networks import Normaliser
 from lerobot_rl.agents.perception import Features, Perception, head
-from lerobot_rl.agents.policy import NetworkPolicy
 from lerobot_rl.agents.settings import CloningSettings
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.episode import ACTION
@@ -33,6 +33,7 @@ class ChunkNetwork(nn.Module):
             raise ConfigError(f"'bc' acts with a vector of floats or with one int64 choice, not with {spaces.action}.")
         self.spaces = spaces
         self.shape = settings.chunk, spaces.choices or spaces.schema[ACTION].shape[0]
+        self.play = settings.chunk
         self.perception = perception
         self.head = head(perception, settings.hidden, math.prod(self.shape))
         self.actions = Normaliser(self.shape[1:])
@@ -40,37 +41,13 @@ class ChunkNetwork(nn.Module):
     def forward(self, features: Features) -> torch.Tensor:
         return self.head(features).unflatten(-1, self.shape)
 
-    def plan(self, steps: TensorDictBase) -> torch.Tensor:
-        """`[N, chunk, ...]` actions that the env accepts."""
-        outputs = self(self.perception(steps, acting=True))
+    def plan(self, steps: TensorDictBase, explore: bool) -> Proposal:
+        features = self.head[0](self.perception(steps, acting=True))
+        outputs = self.head[1:](features).unflatten(-1, self.shape)
         if self.spaces.choices:
-            return outputs.argmax(-1)
-        actions = self.actions.inverse(outputs)
-        return actions.clamp(*map(actions.new_tensor, self.spaces.bounds)) if self.spaces.bounds else actions
-
-
-class QueuedPolicy(NetworkPolicy):
-    """Plays a chunk of actions before planning again, unless an episode starts or an operator hands back.
-
-    Where nothing says when episodes start, it plans at every step.
-    """
-
-    def __init__(self, network: ChunkNetwork) -> None:
-        super().__init__(network)
-        self._queue: torch.Tensor | None = None  # [envs, chunk, ...]
-        self._played = torch.zeros(0, dtype=torch.int64)
-
-    def act(self, steps: TensorDictBase, explore: bool) -> torch.Tensor:
-        stale = must_replan(steps)
-        if stale is None or self.module.shape[0] == 1:
-            return self.module.plan(steps)[:, 0]
-        if self._queue is None or len(self._queue) != len(steps):
-            self._queue, self._played = self.module.plan(steps), torch.zeros(len(steps), dtype=torch.int64)
-        elif (spent := stale | (self._played == self._queue.shape[1])).any():
-            self._queue[spent], self._played[spent] = self.module.plan(steps[spent]), 0
-        actions = self._queue[torch.arange(len(steps)), self._played]
-        self._played += 1
-        return actions
+            return Proposal(features, outputs.argmax(-1))
+        actions, bounds = self.actions.inverse(outputs), self.spaces.bounds
+        return Proposal(features, actions.clamp(*map(actions.new_tensor, bounds)) if bounds else actions)
 
 
 class BehaviourCloning(NetworkAgent):
@@ -90,16 +67,12 @@ class BehaviourCloning(NetworkAgent):
         if settings.chunk > 1:
             self.sampling["action_chunk"] = settings.chunk
 
+    def loss_on(self, batch: TensorDictBase) -> torch.Tensor:
+        return self._loss(self._perception(batch), *chunks_in(batch, self._settings.chunk, self.device))
+
     def _update(self, batch: TensorDictBase) -> Metrics:
-        targets, real = (value.flatten(0, batch.ndim - 1).to(self.device) for value in self._targets(batch))
-        loss = self._loss(self._perception(batch), targets, real)
-        decay = self._settings.decay_steps
-        if decay and self._updates == decay:
-            log.warning(
-                "The learning rate has decayed to 0 in decay_steps=%d updates, so the agent learns no more.", decay
-            )
-        progress = min(self._updates / decay, 1) if decay else 0
-        self._optimiser.param_groups[0]["lr"] = self._settings.lr * (1 + math.cos(math.pi * progress)) / 2
+        loss = self.loss_on(batch)
+        self._optimiser.param_groups[0]["lr"] = decayed(self._settings.lr, self._updates, self._settings.decay_steps)
         descend(self._optimiser, loss)
         return {"loss": loss}
 
@@ -114,13 +87,24 @@ class BehaviourCloning(NetworkAgent):
     def _fit_actions(self, statistics: TensorDictBase) -> None:
         self._network.actions.fit(statistics["mean"], statistics["std"])
 
-    def _targets(self, batch: TensorDictBase) -> tuple[torch.Tensor, torch.Tensor]:
-        """`[*batch.shape, chunk, ...]` actions, and which of them are not padding."""
-        chunk = self._settings.chunk
-        real = batch.get(MASK, torch.ones(batch.shape, dtype=torch.bool)).reshape(*batch.shape, 1)
-        if chunk == 1:
-            return batch[ACTION].unsqueeze(batch.ndim), real
-        padding = batch.get(ACTION_IS_PAD, None)
-        if padding is None or padding.shape[-1] != chunk:
-            raise SchemaError(f"This agent needs chunks of {chunk} actions: sample from agent.view(replay).")
-        return batch[ACTION_CHUNK], real.to(padding.device) & ~padding
+
+def chunks_in(batch: TensorDictBase, chunk: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """A batch's `[N, chunk, ...]` actions, and which of them are not padding."""
+    real = batch.get(MASK, torch.ones(batch.shape, dtype=torch.bool)).reshape(-1, 1).to(device)
+    if chunk == 1:
+        return batch[ACTION].flatten(0, batch.ndim - 1).unsqueeze(1).to(device), real
+    padding = batch.get(ACTION_IS_PAD, None)
+    if padding is None or padding.shape[-1] != chunk:
+        raise SchemaError(f"This agent needs chunks of {chunk} actions: sample from agent.view(replay).")
+    return batch[ACTION_CHUNK].flatten(0, batch.ndim - 1).to(device), real & ~padding.reshape(-1, chunk).to(device)
+
+
+def decayed(lr: float, updates: int, decay_steps: int | None) -> float:
+    """The learning rate after `updates`, on a cosine that reaches 0 at `decay_steps`."""
+    if not decay_steps:
+        return lr
+    if updates == decay_steps:
+        log.warning(
+            "The learning rate has decayed to 0 in decay_steps=%d updates, so the agent learns no more.", updates
+        )
+    return lr * (1 + math.cos(math.pi * min(updates / decay_steps, 1))) / 2

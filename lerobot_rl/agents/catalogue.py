@@ -6,19 +6,38 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from lerobot_rl.agents.settings import CloningSettings, IQLSettings, SACSettings, Settings, TDMPC2Settings
+from lerobot_rl.agents.settings import (
+    CloningSettings,
+    FlowSettings,
+    IQLSettings,
+    LeRobotSettings,
+    SACSettings,
+    Settings,
+    TDMPC2Settings,
+)
 from lerobot_rl.errors import ConfigError, search_working_directory, suggestion
 
 OBJECT = "<object>"
 """Stands in saved options for what was given as a Python object, and cannot be made again from them."""
 
-OWN_AGENTS: dict[str, tuple[str, type[Settings]]] = {
+BASE = "base"
+"""The setting of an agent that learns on top of another, which `init_from` fills in."""
+
+DECAY_STEPS = "decay_steps"
+CLONES = "bc", "flow"
+"""The agents whose `DECAY_STEPS` in a run is `offline_steps` by default."""
+
+OWN_AGENTS: dict[str, tuple[str, type]] = {
     "bc": ("bc:BehaviourCloning", CloningSettings),
+    "flow": ("flow:Flow", FlowSettings),
     "iql": ("iql:IQL", IQLSettings),
     "sac": ("sac:SAC", SACSettings),
     "tdmpc2": ("tdmpc2:TDMPC2", TDMPC2Settings),
 }
-_IN_CHECKPOINTS = OWN_AGENTS | {"classifier": ("classifier:Classifier", Settings)}
+_IN_CHECKPOINTS = OWN_AGENTS | {
+    "classifier": ("classifier:Classifier", Settings),
+    "lerobot": ("lerobot:LeRobotAgent", LeRobotSettings),
+}
 
 _registered: dict[str, Callable[..., Any]] = {}
 
@@ -81,3 +100,7 @@ def settings_of(agent: str | Callable[..., Any]) -> list[inspect.Parameter]:
         settings = [each for each in settings if each.kind is not each.VAR_KEYWORD]  # a subclass of one of ours
         settings += inspect.signature(inherited).parameters.values()
     return settings
+
+
+def takes_base(agent: str | Callable[..., Any]) -> bool:
+    return any(each.name == BASE for each in settings_of(agent))

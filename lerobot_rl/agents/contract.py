@@ -1,14 +1,27 @@
 """What a policy is told by the rollout loop, and what it can ask of it."""
 
+import inspect
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 from tensordict import TensorDictBase
+from tensordict.nn import TensorDictSequential
 
 from lerobot_rl.episode import Key
 from lerobot_rl.errors import check_count
 from lerobot_rl.replay.sampling.gather import INDEX, IS_INIT
 
 HANDED_BACK: Key = ("handed_back",)  # an operator drove the step before this one
+REAL_TIME: Key = ("real_time",)  # present if the env is hardware, which does not wait for a policy
 TRAINED_ON = "trained_on"  # the attribute in which an agent's policy has the `Meaning` of its observations and actions
+
+
+class Proposal(NamedTuple):
+    """What a policy's `propose` makes of `[N]` steps. It depends on nothing but those steps."""
+
+    features: torch.Tensor  # [N, size]
+    actions: torch.Tensor  # [N, chunk, ...]: those that it would play before planning again, as the env takes them
 
 
 def must_replan(steps: TensorDictBase) -> torch.Tensor | None:
@@ -29,3 +42,19 @@ def history_of(policy: object) -> int | None:
     """How many of the latest observations a policy asks for."""
     length = getattr(policy, "observation_history", None)
     return None if length is None else check_count("observation_history", length)
+
+
+def resets_of(policy: object) -> list[Callable[[], object]]:
+    """A `reset` that needs arguments is another library's, and means something else."""
+    if not callable(reset := getattr(policy, "reset", None)):
+        parts = policy.module if isinstance(policy, TensorDictSequential) else []
+        return [
+            reset
+            for part in (parts.values() if isinstance(parts, torch.nn.ModuleDict) else parts)
+            for reset in resets_of(part)
+        ]
+    try:
+        inspect.signature(reset).bind()
+    except TypeError:
+        return []
+    return [reset]

@@ -35,7 +35,13 @@ class NetworkAgent(Agent):
         name = DEFAULT_BACKBONE if settings.backbone is True else settings.backbone
         backbone = Pretrained(name, settings.stages) if name else None
         self._perception = Perception(
-            spaces.observations, backbone, settings.freeze, device, history=settings.history, tasks=settings.tasks or ()
+            spaces.observations,
+            backbone,
+            settings.freeze,
+            device,
+            history=settings.history,
+            tasks=settings.tasks or (),
+            keypoints=settings.keypoints,
         ).to(device)
         self._updates = 0
         self._parts: dict[str, nn.Module | torch.optim.Optimizer] = {}  # what is saved beside the policy

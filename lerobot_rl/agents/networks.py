@@ -33,6 +33,9 @@ class Normaliser(nn.Module):
         self.mean.copy_(mean)
         self.std.copy_(torch.where(std > 1e-6, std, 1))  # a constant is only centred
 
+    def fit_to(self, rows: torch.Tensor) -> None:
+        self.fit(rows.mean(0), rows.std(0))
+
     def forward(self, values: torch.Tensor) -> torch.Tensor:
         return (values.float() - self.mean).div_(self.std)
 

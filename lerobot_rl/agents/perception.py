@@ -10,6 +10,7 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from lerobot_rl.agents.backbone import Backbone, FrozenBackbone, Pretrained
+from lerobot_rl.agents.keypoints import Keypoints
 from lerobot_rl.agents.networks import Normaliser, mlp
 from lerobot_rl.agents.spaces import FEATURES
 from lerobot_rl.episode import TASK_INDEX, Field, Key, Schema, key_name
@@ -40,9 +41,11 @@ class Perception(nn.Module):
         *,
         history: int = 1,
         tasks: Sequence[Task] = (),
+        keypoints: int = 0,
     ) -> None:
         super().__init__()
         self.history, self.tasks = history, tuple(tasks)
+        self.keypoints = 0 if backbone else keypoints
         self.fields = observations
         self.keys = list(observations)
         self.cameras = [key for key, field in observations.items() if len(field.shape) == 3 and field.shape[0] == 3]
@@ -181,8 +184,11 @@ class Perception(nn.Module):
             return size, Normaliser([size]), nn.Identity()
         if self.backbone:
             return self.backbone.size_for(field.shape), Normaliser([]), nn.Identity()
+        normaliser = Normaliser((3, 1, 1), *((127.5, 64.0) if field.is_image else ()))
+        if self.keypoints:
+            return 2 * self.keypoints, normaliser, Keypoints(field.shape, self.keypoints)
         size, cnn = _cnn(field.shape)
-        return size, Normaliser((3, 1, 1), *((127.5, 64.0) if field.is_image else ())), cnn
+        return size, normaliser, cnn
 
 
 class Projection(nn.Module):
@@ -190,9 +196,8 @@ class Projection(nn.Module):
 
     def __init__(self, perception: Perception) -> None:
         super().__init__()
-        parts = [
-            (size, key in perception.cameras) for size, key in itertools.zip_longest(perception.sizes, perception.keys)
-        ]
+        projected = [] if perception.keypoints else perception.cameras  # keypoints are few already
+        parts = [(size, key in projected) for size, key in itertools.zip_longest(perception.sizes, perception.keys)]
         self.size = sum(_PER_CAMERA if camera else size for size, camera in parts)
         self.parts = nn.ModuleList(
             nn.Sequential(nn.Linear(size, _PER_CAMERA), nn.LayerNorm(_PER_CAMERA), nn.Tanh())

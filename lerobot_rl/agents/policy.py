@@ -32,6 +32,10 @@ class NetworkPolicy(TensorDictModule):
         """The env's action for each of `[N]` steps."""
         return self.module.actions.inverse(self.module.act(self.module.perception(steps, acting=True), explore))
 
+    def typical_action(self) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """The mean and the deviation of its actions, if it knows them."""
+        return self.module.actions.typical()
+
 
 def frozen_backbone(policy: object) -> FrozenBackbone | None:
     return policy.module.perception.frozen if isinstance(policy, NetworkPolicy) else None

@@ -1,6 +1,7 @@
 """`make_agent`."""
 
 import dataclasses
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torchrl.envs import EnvBase
 
 from lerobot_rl.agents.base import Agent, Blueprint
-from lerobot_rl.agents.catalogue import builder_named, settings_of
+from lerobot_rl.agents.catalogue import BASE, builder_named, is_at_hand, settings_of, takes_base
 from lerobot_rl.agents.contract import TRAINED_ON
 from lerobot_rl.agents.framing import frame_policy, small_view
 from lerobot_rl.agents.network_agent import NetworkAgent
@@ -34,6 +35,7 @@ def make_agent(
     compile: bool = False,
     resize: int | Sequence[int] | None = None,
     crop: Sequence[int] | Mapping[str, Any] | None = None,
+    init_from: Agent | None = None,
     **settings: Any,
 ) -> Agent:
     """An untrained agent for an env, a dataset, or both, in which case they must fit.
@@ -41,22 +43,83 @@ def make_agent(
     `name` is one of ours, a registered one, "package:Class", or a subclass of `Agent` itself.
     The dataset's exact statistics normalise the agent's inputs; the env's bounds limit its actions.
     With `resize` or `crop`, or a dataset that is such a view, it learns from small frames and acts on full-size ones.
+    `init_from` is a trained agent: one of the same kind, whose weights, settings and normalisation it then has, or
+    the base of an agent that learns on top of one.
     """
     if not isinstance(env, EnvBase | Spaces | None) or not isinstance(dataset, ExperienceReplay | None):
         raise ConfigError("make_agent takes an env from make_env, and then a dataset from load_dataset.")
-    agent = build_agent(
-        name, spaces_for(env, dataset, Framing.of(resize, crop)), device, with_tasks_listed(settings, dataset)
-    )
+    framing, settings = Framing.of(resize, crop), dict(with_tasks_listed(settings, dataset))
+    if init_from is None:
+        agent = build_agent(name, spaces_for(env, dataset, framing), device, settings)
+    else:
+        spaces = spaces_for(env, dataset, framing or check_agent(init_from).spaces.framing)
+        agent = build_from(init_from, name, spaces, device, settings)
     agent.env_recipe = recipe_of(env)
     check_rewards(agent, dataset)
     if dataset is not None:
         warn_of_ignored_tasks(agent.policy, dataset)
-        agent.normalise_by(small_view(agent.spaces, dataset))
+        normalise(agent, dataset, init_from)
     elif isinstance(agent, NetworkAgent) and agent.needs_rewards and not agent.spaces.bounds:
         raise ConfigError(f"'{name}' needs the range of the actions: give the env bounds, or pass a dataset.")
     if compile:
         agent.compile()
     return agent
+
+
+def normalise(agent: Agent, dataset: ExperienceReplay, init_from: Agent | None) -> None:
+    """An agent that is trained further keeps the normalisation that its weights were learned with."""
+    if init_from is None or not (agent.blueprint and _is_made_by(init_from, agent.blueprint.build)):
+        agent.normalise_by(small_view(agent.spaces, dataset))
+
+
+def build_from(
+    source: Agent,
+    kind: str | Callable[..., Agent],
+    spaces: Spaces,
+    device: str | torch.device,
+    settings: Mapping[str, Any],
+) -> Agent:
+    """An agent that goes on from `source`, or has it as its base."""
+    if source.spaces.schema:
+        source.spaces.check_fits(spaces, ("init_from", "this run"), "Use data and an env like those it was trained on.")
+        spaces = dataclasses.replace(spaces, meaning=spaces.meaning.completed_by(source.spaces.meaning))
+    same_kind = _is_made_by(source, kind)
+    if same_kind and source.blueprint:
+        settings = {**source.blueprint.settings, **settings}
+        settings |= {BASE: source.blueprint.settings[BASE]} if takes_base(kind) else {}
+    elif takes_base(kind):
+        settings = {**settings, BASE: base_for(kind, source)}
+    elif not same_kind:
+        raise ConfigError(
+            f"init_from holds a '{name_of(source)}' agent. Train it further as that, or improve it with agent=residual."
+        )
+    agent = build_agent(kind, spaces, device, settings)
+    try:
+        if same_kind and takes_base(kind):
+            Agent.start_from(agent, source)  # its own `start_from` expects a base
+        else:
+            agent.start_from(source)
+    except (KeyError, RuntimeError) as error:
+        reason = " ".join(str(error).split())
+        raise ConfigError(f"The weights in init_from do not fit these settings of the agent: {reason:.300}") from error
+    return agent
+
+
+def base_for(kind: str | Callable[..., Agent], source: Agent) -> dict[str, Any] | Agent:
+    """The setting `base` of an agent that starts from `source`: a name and settings in JSON, where those suffice."""
+    if not (source.blueprint and is_at_hand(source.blueprint.name)):
+        return source
+    if _is_made_by(source, kind):
+        return source.blueprint.settings[BASE]
+    try:
+        return json.loads(json.dumps({"name": source.blueprint.name, **source.blueprint.settings}))
+    except (TypeError, ValueError):
+        return source
+
+
+def _is_made_by(agent: Agent, kind: str | Callable[..., Agent]) -> bool:
+    builder = builder_named(kind) if isinstance(kind, str) else kind
+    return builder is (agent.blueprint.build if agent.blueprint else type(agent))
 
 
 def spaces_for(env: EnvBase | Spaces | None, dataset: ExperienceReplay | None, framing: Framing) -> Spaces:

@@ -18,6 +18,7 @@ class Settings:
     stages: Annotated[int | None, "keep only the first stages of a ResNet: faster, and sharper for small images"] = None
     freeze: Annotated[bool, "keep the backbone's weights, and its features in the buffer"] = True
     shift: Annotated[int, "pixels by which images are shifted at random, unless the backbone is frozen"] = 4
+    keypoints: Annotated[int, "that each camera's CNN learns to locate; 0 for a plain CNN"] = 0
     history: Annotated[int, "of the latest observations that it sees"] = 1
     tasks: Annotated[Any, "that it is conditioned on: true for the dataset's, or a list of sentences or ids"] = False
 
@@ -28,6 +29,7 @@ class Settings:
             check_count("hidden", size)
         check_number("lr", self.lr, above=0)
         check_count("shift", self.shift, least=0)
+        check_count("keypoints", self.keypoints, least=0)
         check_count("history", self.history)
         self._check_tasks()
         if self.stages is not None:
@@ -56,6 +58,42 @@ class CloningSettings(Settings):
         super().__post_init__()
         check_count("chunk", self.chunk)
         check_count("decay_steps", self.decay_steps or 0, least=0)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FlowSettings(CloningSettings):
+    hidden: Annotated[Sequence[int], "the sizes of the residual blocks"] = (256, 256, 256)
+    lr: Annotated[float, "the learning rate"] = 2e-3
+    keypoints: Annotated[int, "that each camera's CNN learns to locate; 0 for a plain CNN"] = 16
+    chunk: Annotated[int, "actions that are predicted at once"] = 16
+    play: Annotated[int | None, "how many of those are played before the next plan; by default half"] = None
+    relative: Annotated[bool, "learn actions less the state's first entries, for which they are targets"] = False
+    angles: Annotated[Sequence[int], "the state's entries that are angles in radians, and wrap around"] = ()
+    flow_steps: Annotated[int, "Euler steps from noise to a chunk"] = 8
+    draws: Annotated[int, "of noise for each sample in a batch; several make the most of costly frames"] = 1
+    weight_decay: float = 0.05
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.hidden:
+            raise ConfigError("hidden must have at least one size.")
+        for name in ("flow_steps", "draws"):
+            check_count(name, getattr(self, name))
+        if self.play is not None and check_count("play", self.play) > self.chunk:
+            raise ConfigError(f"play is {self.play}, but a chunk has only {self.chunk} actions.")
+        if not isinstance(self.angles, Sequence):
+            raise ConfigError(f"angles must be a list of the state's entries, not {self.angles!r}.")
+        object.__setattr__(self, "angles", tuple(sorted({check_count("angles", each, 0) for each in self.angles})))
+        check_number("weight_decay", self.weight_decay, least=0)
+
+    @property
+    def played(self) -> int:
+        return self.play or max(self.chunk // 2, 1)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LeRobotSettings:
+    path: Annotated[str, "the folder with the policy's config.json"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,19 +1,17 @@
 """How the rollout loop calls a policy."""
 
 import collections
-import inspect
 from collections.abc import Callable, Sequence
 
 import torch
 from tensordict import NonTensorStack, TensorDictBase
-from tensordict.nn import TensorDictSequential
 from torchrl.data import Bounded
 from torchrl.envs import EnvBase
 
-from lerobot_rl.agents.contract import HANDED_BACK, IS_INIT, TRAINED_ON, history_of
+from lerobot_rl.agents.contract import HANDED_BACK, IS_INIT, REAL_TIME, TRAINED_ON, history_of, resets_of
 from lerobot_rl.agents.policy import NetworkPolicy
 from lerobot_rl.agents.ranges import check_typical_action
-from lerobot_rl.envs.traits import meaning_of
+from lerobot_rl.envs.traits import is_hardware, meaning_of
 from lerobot_rl.episode import TASK, Key, as_key, is_observation, key_name
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.given import Task
@@ -35,8 +33,8 @@ def check_suits(policy: Policy | None, env: EnvBase) -> None:
     meaning = meaning_of(env)
     trained_on.check_fits(meaning, ("the policy", "the env"), "Make the env with like=agent, or as the data was made.")
     module, spec = getattr(policy, "__wrapped__", policy), env.full_action_spec_unbatched.get("action", None)
-    if isinstance(module, NetworkPolicy) and isinstance(spec, Bounded) and not trained_on.shares_units_with(meaning):
-        typical = module.module.actions.typical()
+    if isinstance(spec, Bounded) and not trained_on.shares_units_with(meaning):
+        typical = getattr(module, "typical_action", lambda: None)()
         if typical:
             mean, std = (part.numpy(force=True) for part in typical)
             check_typical_action(mean, std, (spec.low.tolist(), spec.high.tolist()), "the policy")
@@ -50,12 +48,13 @@ class PolicyCaller:
     ) -> None:
         self._tasks = tasks
         self._policy = env.rand_action if policy is None else policy
-        self._resets = _resets_of(policy)
+        self._resets = resets_of(policy)
         self._outputs = [*map(as_key, env.action_keys), *keep]
         self._observed = [key for key in map(as_key, env.observation_keys) if is_observation(key)]
         self._history: collections.deque[TensorDictBase] = collections.deque(maxlen=history_of(policy) or 0)
         self._flag_shape = (*env.batch_size, 1)
         self._counts_steps = "step_count" in env.observation_keys
+        self._real_time = is_hardware(env)
         self._steps = 0
         self._device = _device_of(policy)
 
@@ -67,6 +66,8 @@ class PolicyCaller:
         step[IS_INIT] = torch.full(self._flag_shape, not self._steps)
         never = torch.zeros(self._flag_shape, dtype=torch.bool)
         step[HANDED_BACK] = never if taken_over is None else taken_over.reshape(self._flag_shape).bool()
+        if self._real_time:
+            step[REAL_TIME] = torch.ones(self._flag_shape, dtype=torch.bool)
         if len(set(self._tasks)) > 1:
             step.set(TASK, NonTensorStack(*self._tasks))
         elif self._tasks[0] is not None:
@@ -100,19 +101,3 @@ def _device_of(policy: Policy | None) -> torch.device | None:
     if isinstance(module, NetworkPolicy) or not isinstance(module, torch.nn.Module):
         return None
     return next((weight.device for weight in module.parameters()), None)
-
-
-def _resets_of(policy: Policy | None) -> list[Callable[[], object]]:
-    """A `reset` that needs arguments is another library's, and means something else."""
-    if not callable(reset := getattr(policy, "reset", None)):
-        parts = policy.module if isinstance(policy, TensorDictSequential) else []
-        return [
-            reset
-            for part in (parts.values() if isinstance(parts, torch.nn.ModuleDict) else parts)
-            for reset in _resets_of(part)
-        ]
-    try:
-        inspect.signature(reset).bind()
-    except TypeError:
-        return []
-    return [reset]

@@ -22,8 +22,11 @@ from lerobot_rl.runs.envs import Envs
 from lerobot_rl.runs.options import TrainOptions
 from lerobot_rl.signals import StopRequest
 from lerobot_rl.training.reward import load_classifier
+from lerobot_rl.training.validation import hold_out
 
 log = logging.getLogger(__name__)
+
+_HELD_OUT = 0.1
 
 
 def with_absolute_path(dataset: DatasetChoice) -> DatasetChoice:
@@ -82,6 +85,18 @@ def prepare_demonstrations(
         return _load(folder, dataset, options.device)
 
     return demonstrate
+
+
+def split(
+    options: TrainOptions, prior: ExperienceReplay | None, *, has_env: bool
+) -> tuple[ExperienceReplay | None, ExperienceReplay | None]:
+    """The episodes to learn from, and any that are held out. By default that is done for `flow` with no env."""
+    if prior is None:
+        return None, None
+    share = options.validation
+    if share is None and options.agent.name == "flow" and not has_env and prior.num_episodes * _HELD_OUT >= 1:
+        share = _HELD_OUT
+    return hold_out(prior, share) if share else (prior, None)
 
 
 def warn_of_short_episodes(env: EnvBase, prior: ExperienceReplay) -> None:

@@ -10,17 +10,19 @@ from typing import Any
 import yaml
 
 from lerobot_rl import durable
-from lerobot_rl.agents.catalogue import is_at_hand
+from lerobot_rl.agents.catalogue import CLONES, DECAY_STEPS, is_at_hand
 from lerobot_rl.errors import ConfigError, StorageError
 from lerobot_rl.runs.choices import OBJECT, DatasetChoice
-from lerobot_rl.runs.options import FOLLOWS_OFFLINE_STEPS, RunOptions, TrainOptions, as_dict, from_dict
+from lerobot_rl.runs.options import RunOptions, TrainOptions, as_dict, from_dict
 
 CONFIG = "config.yaml"
+DEMONSTRATIONS = "demonstrations"  # scripted ones
 SPOOL = "spool"  # an actor's, which may share its learner's folder
 # What a resumed run may change: its length, how it is watched, and where it runs.
 _CHANGEABLE = {"offline_steps", "online_steps", "log_every", "checkpoint_every", "logger", "device", "compile", "eval"}
 _CHANGEABLE |= {"source", "link", "teleop", "fps", "frames", "env.port", "classifier", "task"}
 _CHANGEABLE |= {"resume", "output_dir", "config_dir", "dataset.path", "dataset.root", "agent.decay_steps"}
+_CHANGEABLE |= {"init_from"}  # which it no longer reads
 
 
 def check_new(output_dir: str | None, advice: str = "") -> None:
@@ -80,12 +82,12 @@ def defaults_for_resuming(output_dir: durable.PathLike | None, agent: object) ->
     if not ((folder := Path(output_dir).expanduser()) / CONFIG).is_file():
         raise ConfigError(f"There is no run to resume in {folder}: it has no {CONFIG}.")
     saved = read_options(folder)
-    name, (tied_agent, tied) = str(saved["agent"].get("name")), FOLLOWS_OFFLINE_STEPS
+    name = str(saved["agent"].get("name"))
     if name not in (agent, OBJECT) and not is_at_hand(name):
         advice = f"If you trust it, pass agent={name}." if ":" in name else "Register it, and resume from Python."
         raise ConfigError(f"This run has the agent '{name}', and a run's folder never imports one by itself. {advice}")
-    if name == tied_agent and saved["agent"].get(tied, "") == saved.get("offline_steps"):
-        del saved["agent"][tied]  # so that it follows a new length
+    if name in CLONES and saved["agent"].get(DECAY_STEPS, "") == saved.get("offline_steps"):
+        del saved["agent"][DECAY_STEPS]  # so that it follows a new length
     if (dataset := saved["dataset"].get("name")) in DatasetChoice.names():
         for setting in DatasetChoice.unused(dataset):
             saved["dataset"].pop(setting, None)

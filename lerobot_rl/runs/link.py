@@ -30,6 +30,7 @@ from lerobot_rl.collect.link.spool import Spool
 from lerobot_rl.envs.traits import is_hardware
 from lerobot_rl.errors import ConfigError, LinkError
 from lerobot_rl.frames.resize import Framing
+from lerobot_rl.runs import init_from
 from lerobot_rl.runs.datasets import local_dataset
 from lerobot_rl.runs.envs import Envs, as_made, for_collecting, frames_for, load_reward, pace_of
 from lerobot_rl.runs.folder import SPOOL, check_startable, new_folder
@@ -58,13 +59,15 @@ def act(options: TrainOptions, stop: StopRequest, *, learner_is_starting: bool =
     torch.set_num_threads(1)  # one step at a time gains nothing from more, and a learner may be next door
     folder = Path(options.output_dir or "runs/actor").expanduser() / SPOOL
     reward = load_reward(options)
+    options, source = init_from.prepare(options, None)
     needs_dataset = options.env.name == "robot" or options.agent.settings.get("tasks") is True
     dataset = local_dataset(options) if needs_dataset else None
-    options, settings = as_made(options, dataset), with_tasks_listed(options.agent.settings, dataset)
+    options = as_made(options, source if dataset is None else dataset)
+    settings = with_tasks_listed(options.agent.settings, dataset)
     with Envs(options.env).open(**for_collecting(options, reward)) as env:
         spaces = Spaces.of_env(env)
         framing = Framing.of(options.resize, options.crop)
-        spaces = spaces.framed(framing if options.resume else choose_framing(spaces, framing))
+        spaces = spaces.framed(framing if options.resume or source else choose_framing(spaces, framing))
         agent = build_agent(str(options.agent.name), spaces, options.device, settings)
         frames = frames_for(options, spaces, is_hardware(env))
         features = bool(frozen_backbone(agent.policy)) and not (frames or spaces.framing)  # else not of what is stored
@@ -101,7 +104,7 @@ def learn_and_act(options: TrainOptions, report: Callable[..., int]) -> None:
 
     `report(function, *arguments)` runs the learner in its process, and turns its errors into an exit status.
     """
-    check_startable(options)
+    check_startable(init_from.prepare(options, None)[0])
     options = dataclasses.replace(options, output_dir=str(new_folder(options.output_dir, "hil")))
     # So that, should the port be another run's, this actor sends it nothing.
     os.environ.setdefault("LEROBOT_RL_TOKEN", secrets.token_hex())

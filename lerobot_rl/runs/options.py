@@ -24,9 +24,6 @@ from lerobot_rl.training.options import HindsightOptions, Schedule
 Options = TypeVar("Options")
 OwnAgent = Annotated[str | None, "package:Class, if the checkpoint is of an agent of your own"]
 
-FOLLOWS_OFFLINE_STEPS = "bc", "decay_steps"
-"""The agent's setting whose default in a run is `offline_steps`."""
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ScoreOptions:
@@ -110,6 +107,8 @@ class RecordOptions(ExpertOptions, CollectionOptions):
 class TrainOptions(CollectionOptions, Schedule):
     dataset: DatasetChoice = DatasetChoice("so101_lift")
     agent: AgentChoice = AgentChoice("bc")
+    init_from: Annotated[str | None, "a run or a checkpoint: its agent is trained further, or is the base"] = None
+    validation: Annotated[float | None, "the share of episodes held out for a loss; 0.1 for flow with no env"] = None
     resize: Annotated[Any, "[height,width] at which the agent sees frames; by default 96 px if they are large"] = None
     crop: Annotated[Any, "[top,left,height,width] of them that it sees, or per camera: crop.front=[...]"] = None
     capacity: Annotated[int, "steps in replay/"] = 1_000_000
@@ -126,6 +125,7 @@ class TrainOptions(CollectionOptions, Schedule):
         CollectionOptions.__post_init__(self)
         Schedule.__post_init__(self)
         check_count("capacity", self.capacity)
+        check_number("validation", self.validation or 0, least=0, most=0.9)
         for name, value in vars(Framing.of(self.resize, self.crop)).items():
             object.__setattr__(self, name, value)  # in one spelling, so that a resume can compare them
         check_flag("compile", self.compile)

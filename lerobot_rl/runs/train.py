@@ -12,7 +12,7 @@ import torch
 from torchrl.envs import EnvBase
 
 from lerobot_rl.agents.base import Agent
-from lerobot_rl.agents.catalogue import is_at_hand
+from lerobot_rl.agents.catalogue import CLONES, DECAY_STEPS, is_at_hand
 from lerobot_rl.agents.registry import check_agent, place_of
 from lerobot_rl.envs.registry import make_env
 from lerobot_rl.envs.traits import recipe_of
@@ -22,14 +22,22 @@ from lerobot_rl.replay.sampling.hindsight import Hindsight
 from lerobot_rl.runs.choices import OBJECT, AgentChoice, DatasetChoice
 from lerobot_rl.runs.envs import Envs
 from lerobot_rl.runs.folder import defaults_for_resuming, leaves
-from lerobot_rl.runs.options import FOLLOWS_OFFLINE_STEPS, TrainOptions, from_dict
+from lerobot_rl.runs.init_from import inherited
+from lerobot_rl.runs.options import TrainOptions, from_dict
 from lerobot_rl.runs.result import Run
 from lerobot_rl.runs.training_run import Objects, run_training
 from lerobot_rl.training.learner import Callback
 
 Named = str | Mapping[str, Any]
 
-_GIVEN_APART = "agent.name", "env.id", "dataset.name", "hindsight.reward"  # as `Objects`, beside the options
+_GIVEN_APART = (
+    "agent.name",
+    "env.id",
+    "dataset.name",
+    "hindsight.reward",
+    "init_from",
+    "agent.base",
+)  # as `Objects`, beside the options
 
 
 def train(
@@ -48,6 +56,7 @@ def train(
         dataset: A path; "scripted"; `{"path": "demos.pkl", "resize": 64}`; a buffer or a view; or None for no data.
         callback: Is given each row of metrics, with its `step`. If it returns True, the run is saved, scored and ended.
         options: The command's, such as `output_dir`, `online_steps`, `seed`, `eval={"episodes": 20}`, `source="ray"`.
+            `init_from` also takes a `Run`, an agent, or a policy module.
 
     What is left out has the command's default or, with `resume=True`, the value that the run in `output_dir` saved.
     An interrupt saves the run before `KeyboardInterrupt` is raised.
@@ -63,8 +72,18 @@ def train(
         given["source"] = {"name": given["source"]}
     if isinstance(hindsight := given.get("hindsight"), Hindsight):
         given["hindsight"] = {"share": hindsight.share, "strategy": hindsight.strategy, "reward": OBJECT}
+    if isinstance(start := given.get("init_from"), Agent | torch.nn.Module):
+        given["init_from"] = OBJECT
+    elif not isinstance(start, str | os.PathLike | None):
+        raise ConfigError(f"init_from must be a run, a checkpoint's path, an agent or a policy; not {start!r:.200}.")
     if given.get("resume"):
         given = _over(defaults_for_resuming(given.get("output_dir"), given.get("agent", {}).get("name")), given)
+    elif isinstance(start, str | os.PathLike):
+        chosen = {name for name in ("env", "dataset") if name in given}
+        given = _over(inherited(start, chosen, given.get("agent", {}).get("name")), given)
+    elif isinstance(start, Agent) and start.blueprint and not isinstance(agent, Agent):
+        settings = {name: value for name, value in _describe_agent(start).items() if name != DECAY_STEPS}
+        given = _over({"agent": settings}, given)
     typed = _typed(given)
     if env is not ...:
         named = frozenset({"id", *described["env"]})
@@ -76,6 +95,7 @@ def train(
         dataset if isinstance(dataset, ExperienceReplay) else None,
         callback,
         hindsight if isinstance(hindsight, Hindsight) else None,
+        start if isinstance(start, Agent | torch.nn.Module) else None,
     )
     return run_training(typed, objects)
 
@@ -85,10 +105,10 @@ def _typed(given: dict[str, Any]) -> TrainOptions:
         if isinstance(value, str) and value == OBJECT and key not in _GIVEN_APART:
             raise ConfigError(f"This run's {key} is a Python object. To resume it, give that again.")
     typed = from_dict(TrainOptions, _without_numpy(given))
-    name, setting = FOLLOWS_OFFLINE_STEPS
-    if typed.agent.name != name or setting in given.get("agent", {}):
+    if typed.agent.name not in CLONES or DECAY_STEPS in given.get("agent", {}):
         return typed
-    return dataclasses.replace(typed, agent=AgentChoice(name, {**typed.agent.settings, setting: typed.offline_steps}))
+    settings = {**typed.agent.settings, DECAY_STEPS: typed.offline_steps}
+    return dataclasses.replace(typed, agent=AgentChoice(typed.agent.name, settings))
 
 
 def _without_numpy(value: Any) -> Any:

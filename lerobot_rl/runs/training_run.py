@@ -13,8 +13,8 @@ from torchrl.envs import EnvBase
 from tqdm.auto import tqdm
 
 from lerobot_rl.agents.base import Agent
-from lerobot_rl.agents.framing import choose_framing, small_view
-from lerobot_rl.agents.registry import adopt, check_rewards, make_agent, name_of, spaces_for
+from lerobot_rl.agents.framing import choose_framing
+from lerobot_rl.agents.registry import adopt, check_rewards, make_agent, name_of, normalise, spaces_for
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.agents.tasks import index_of, known_tasks
 from lerobot_rl.envs.registry import declares_hardware
@@ -29,11 +29,11 @@ from lerobot_rl.replay.disk.folder import MANIFEST
 from lerobot_rl.replay.sampling.hindsight import Hindsight
 from lerobot_rl.replay.sampling.transforms import fresh_seed
 from lerobot_rl.replay.soundness import check_sound
-from lerobot_rl.runs import datasets, evaluate
+from lerobot_rl.runs import datasets, evaluate, init_from
 from lerobot_rl.runs.absent_hardware import spaces_of_absent_hardware
 from lerobot_rl.runs.choices import OBJECT
 from lerobot_rl.runs.envs import Envs, as_made, for_scoring, frames_for, load_reward, rewarded_by
-from lerobot_rl.runs.folder import check_startable, claim, save_options
+from lerobot_rl.runs.folder import DEMONSTRATIONS, check_startable, claim, save_options
 from lerobot_rl.runs.goals import prepare_hindsight
 from lerobot_rl.runs.options import TrainOptions, as_dict
 from lerobot_rl.runs.result import Run
@@ -43,6 +43,7 @@ from lerobot_rl.training.checkpoints import Checkpoint
 from lerobot_rl.training.learner import Callback, Learner
 from lerobot_rl.training.loggers import check_logger, open_logger
 from lerobot_rl.training.metrics import TABLE, MetricsLog
+from lerobot_rl.training.validation import VALIDATION_LOSS, Validation, check_validates
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +61,7 @@ class Objects:
     dataset: ExperienceReplay | None = None
     callback: Callback | None = None
     hindsight: Hindsight | None = None
+    init_from: Agent | torch.nn.Module | None = None
 
 
 def run_training(options: TrainOptions, given: Objects = Objects(), *, for_actors: Prepare | None = None) -> Run:
@@ -68,12 +70,13 @@ def run_training(options: TrainOptions, given: Objects = Objects(), *, for_actor
     After a signal, the run is saved and `KeyboardInterrupt` is raised.
     """
     options = dataclasses.replace(options, dataset=datasets.with_absolute_path(options.dataset))
+    options, source = init_from.prepare(options, given.init_from)
     envs, stop = given.envs or Envs(options.env), StopRequest()
     check_startable(options)
     check_logger(options.logger)
     check_workers(options, envs)
     prior = datasets.load_prior(options, given.dataset)
-    made = as_made(options, given.agent if prior is None and isinstance(given.agent, Agent) else prior)
+    made = as_made(options, prior if prior is not None else given.agent if isinstance(given.agent, Agent) else source)
     options = made if envs.ready is None else dataclasses.replace(options, task=made.task)
     envs = dataclasses.replace(envs, choice=options.env)
     scripted = prior is None and options.dataset.name == "scripted"
@@ -82,11 +85,15 @@ def run_training(options: TrainOptions, given: Objects = Objects(), *, for_actor
         env, spaces = _open_for_scoring(options, envs, prior, stack, leave_hardware=for_actors is not None)
         if env is not None and options.online_steps and (limit := step_limit(env) or 0) > options.capacity:
             raise ConfigError(f"capacity is {options.capacity:,} steps, but one episode can take {limit:,}. Raise it.")
-        options, spaces = _with_frame_size(options, given.agent, spaces, prior)
+        options, spaces = _with_frame_size(
+            options, given.agent if source is None or not source.spaces.schema else source, spaces, prior
+        )
         # Only now, and with a view of the data, so that a run depends on nothing that was drawn before it.
         torch.manual_seed(options.seed)
         prior = None if prior is None else prior.view(seed=fresh_seed())
-        agent = _make_agent(options, given.agent, spaces, prior)
+        agent = _make_agent(options, given.agent, spaces, prior, source)
+        if options.validation:
+            check_validates(agent)
         if env is not None:
             _check_task(options, agent, env)
         hindsight = prepare_hindsight(options.hindsight, given.hindsight, env, envs, spaces, stack)
@@ -99,11 +106,12 @@ def run_training(options: TrainOptions, given: Objects = Objects(), *, for_actor
         if resumed:
             resumed.spaces.meaning.check_fits(spaces.meaning, ("the saved run", "this one"), _CHANGED)
         if demonstrate:
-            prior = demonstrate(folder / "demonstrations")
+            prior = demonstrate(folder / DEMONSTRATIONS)
             if agent is not given.agent:
-                agent.normalise_by(small_view(agent.spaces, prior))
+                normalise(agent, prior, source)
         if env is not None and prior is not None:
             datasets.warn_of_short_episodes(env, prior)
+        prior, held_out = datasets.split(options, prior, has_env=env is not None)
         replay = None
         if collection:
             hardware = declares_hardware(envs.kind) if env is None else is_hardware(env)
@@ -126,6 +134,7 @@ def run_training(options: TrainOptions, given: Objects = Objects(), *, for_actor
             has_success=lambda: bool(options.classifier) or any(map(reports_success, watched)),
             callback=given.callback,
             hindsight=hindsight,
+            validate=dict if held_out is None else Validation(agent, held_out, options.batch_size),
         )
         if resumed:
             learner.restore(resumed)
@@ -139,6 +148,8 @@ def run_training(options: TrainOptions, given: Objects = Objects(), *, for_actor
                 print(f"To continue, run it again with {shlex.quote(f'output_dir={folder}')} resume=true")
     if stop:
         raise KeyboardInterrupt
+    if held_out is not None and VALIDATION_LOSS in (last := metrics.latest):
+        print(f"Loss:    {last[VALIDATION_LOSS]:.3g} on {held_out.num_episodes:,} held-out episodes")
     if scoring is None:
         print(f"Policy:  {checkpoint.path}")
     return Run(agent, scoring.latest if scoring else None, metrics.rows, folder)
@@ -216,8 +227,13 @@ def _make_agent(
     given: Agent | Callable[..., Agent] | None,
     spaces: Spaces,
     prior: ExperienceReplay | None,
+    source: Agent | None,
 ) -> Agent:
     if isinstance(agent := given, Agent):
+        if source is not None:
+            raise ConfigError(
+                "This agent is made already. Give init_from to make_agent, or give train the agent's name."
+            )
         if agent.spaces.schema:
             agent.spaces.check_fits(spaces, ("the agent", "this run"), "Make it for this env and dataset.")
         else:
@@ -229,7 +245,13 @@ def _make_agent(
         raise ConfigError("This run's agent is a Python object. Make it again, and give it to lerobot_rl.train.")
     else:
         agent = make_agent(
-            kind, spaces, prior, device=options.device, compile=options.compile, **options.agent.settings
+            kind,
+            spaces,
+            prior,
+            device=options.device,
+            compile=options.compile,
+            init_from=source,
+            **options.agent.settings,
         )
     if options.online_steps and not agent.needs_rewards:
         raise ConfigError(f"'{name_of(agent)}' only imitates, so it cannot learn online. Try agent=sac.")

@@ -12,6 +12,7 @@ from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.mix import Mix
 from lerobot_rl.replay.sampling.hindsight import Hindsight
 from lerobot_rl.replay.sampling.options import SampleOptions
+from lerobot_rl.training.takeovers import weighted_up
 
 
 class _Drawn(NamedTuple):
@@ -34,6 +35,7 @@ class Batches:
         batch_size: int,
         prior_share: float,
         hindsight: Hindsight | None = None,
+        takeover_share: float = 0.0,
     ) -> None:
         buffers = {} if prior is None else {"prior": prior}
         if replay is not None:
@@ -43,6 +45,9 @@ class Batches:
             options["hindsight"] = hindsight
         self._views = {name: agent.view(buffer, **options) for name, buffer in buffers.items()}
         self._mix = None if replay is None else Mix(list(self._views.values()), batch_size=batch_size)
+        self._offline: Any = self._views.get("prior")
+        if takeover_share and prior is not None and replay is None:
+            self._offline = weighted_up(agent, prior, takeover_share, options) or self._offline
         self._prior_share = prior_share
         self._device = agent.device
         self._worker = None if agent.device.type == "cpu" else ThreadPoolExecutor(1, "lerobot_rl-batches")
@@ -76,19 +81,19 @@ class Batches:
 
     def state_dict(self) -> dict[str, Any]:
         wait(self._ahead.values())
-        return {"prior": self._views["prior"].state_dict()} if self._mix is None else {"mix": self._mix.state_dict()}
+        return {"prior": self._offline.state_dict()} if self._mix is None else {"mix": self._mix.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """An offline run's state also fits a run that goes on online."""
         if "prior" in state:
-            self._views["prior"].load_state_dict(state["prior"])
+            self._offline.load_state_dict(state["prior"])
         elif self._mix is None:
             raise KeyError("online_steps")
         else:
             self._mix.load_state_dict(state["mix"])
 
     def _draw(self, online: bool) -> _Drawn:
-        source = self._online if online else self._views["prior"]
+        source = self._online if online else self._offline
         batch = source.sample()
         if not online:
             batch.set(DEMONSTRATION, torch.ones(batch.shape, dtype=torch.bool))

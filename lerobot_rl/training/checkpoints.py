@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lerobot_rl import durable
+from lerobot_rl.agents import lerobot_files
 from lerobot_rl.agents.base import Agent
 from lerobot_rl.agents.catalogue import OBJECT, is_at_hand
 from lerobot_rl.agents.registry import adopt, build_agent, check_agent, name_of, place_of
@@ -71,7 +72,13 @@ class Checkpoint:
 
     @classmethod
     def load(cls, path: durable.PathLike, *, weights: bool = True) -> "Checkpoint":
-        """Like `find`, with the weights in memory, so that a run that is still training can move on."""
+        """Like `find`, with the weights in memory, so that a run that is still training can move on.
+
+        It also takes a checkpoint of LeRobot's.
+        """
+        if policy := lerobot_files.policy_folder(Path(path).expanduser()):
+            agent = {"name": "lerobot", "path": str(policy)}
+            return LeRobotCheckpoint(policy, 0, 0, agent, "lerobot", None, lerobot_files.spaces_of(policy))
         for _ in range(_ATTEMPTS):
             folder = _locate(path)
             try:
@@ -124,8 +131,7 @@ class Checkpoint:
     @functools.cached_property
     def _contents(self) -> _Contents:
         policy, training = load_state(self.path / _POLICY), load_state(self.path / _TRAINING)
-        with durable.disk_errors(f"read {self.path / _POLICY}"), (self.path / _POLICY).open("rb") as file:
-            return _Contents(policy, training, hashlib.file_digest(file, "sha256").hexdigest())
+        return _Contents(policy, training, _sha256_of(self.path / _POLICY))
 
     def _how_to_name_the_agent(self) -> str:
         if self.builder is None:
@@ -137,6 +143,18 @@ class Checkpoint:
             f"{self.path} holds the agent '{self.agent['name']}', and a checkpoint never imports code by itself. "
             f"If you trust it, pass agent={self.builder}."
         )
+
+
+class LeRobotCheckpoint(Checkpoint):
+    """Its agent has its weights as soon as it is made."""
+
+    def restore(self, agent: Agent) -> dict[str, Any]:
+        if name_of(agent) != self.builder:
+            raise ConfigError(f"{self.path} is a LeRobot checkpoint, which brings its own agent. Leave agent= out.")
+        return {}
+
+    def identity(self) -> dict[str, Any]:
+        return {"path": str(self.path), "step": None, "sha256": _sha256_of(self.path / lerobot_files.WEIGHTS)}
 
 
 def save_agent(agent: Agent, path: durable.PathLike) -> Path:
@@ -154,7 +172,7 @@ def save_agent(agent: Agent, path: durable.PathLike) -> Path:
 def load_agent(
     path: durable.PathLike, *, device: str | torch.device = "auto", agent: AgentOrKind | None = None
 ) -> Agent:
-    """The trained agent in a checkpoint, or in the latest checkpoint of a run's folder.
+    """The trained agent in a checkpoint, or in the latest checkpoint of a run's folder. Either may be LeRobot's.
 
     Nothing is imported because a checkpoint names it. An agent of your own must be registered or imported already, or
     be given as `agent`: its class, "package:Class", or a new one, such as a `LossAgent`, to load the weights into.
@@ -183,6 +201,11 @@ def _write(path: Path, step: int | None, env_steps: int, agent: Agent, loop: dic
         save_state(draft / _POLICY, state.pop("policy"))
         save_state(draft / _TRAINING, {"agent": state, "loop": loop})
         durable.write_json(draft / _RECORD, record)
+
+
+def _sha256_of(path: Path) -> str:
+    with durable.disk_errors(f"read {path}"), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _as_json(setting: Any) -> Any:

@@ -23,6 +23,7 @@ from lerobot_rl.training.batches import Batches
 from lerobot_rl.training.checkpoints import BEST, Checkpoint
 from lerobot_rl.training.metrics import MetricsLog
 from lerobot_rl.training.options import Schedule
+from lerobot_rl.training.validation import VALIDATION_LOSS
 
 Evaluate = Callable[[Checkpoint, bool], dict[str, float]]
 """Scores a checkpoint, and is told whether it is the run's last. Gives `avg_sum_reward`, and any `pc_success`."""
@@ -31,6 +32,7 @@ Callback = Callable[[dict[str, float]], bool | None]
 """Is given the metrics of each row and each evaluation, with their `step`, and returns True to end the run."""
 
 _ON_THE_BAR = {"loss", "value", "env_steps", "episode_return", "episode_success", "takeover_rate", "actors", "backlog"}
+_ON_THE_BAR |= {VALIDATION_LOSS}
 
 
 class Learner:
@@ -57,6 +59,7 @@ class Learner:
         has_success: Callable[[], bool] = bool,
         callback: Callback | None = None,
         hindsight: Hindsight | None = None,
+        validate: Callable[[], dict[str, float]] = dict,
     ) -> None:
         self._agent, self._schedule = agent, schedule
         self._metrics, self._folder, self._evaluate = metrics, folder, evaluate
@@ -65,7 +68,10 @@ class Learner:
         self._saw_success = self._called_off = False
         self._failure: Exception | None = None  # the callback's
         self._reported: dict[str, float] = {}  # what the callback was given last
-        self._batches = Batches(agent, prior, replay, schedule.batch_size, schedule.prior_share, hindsight)
+        self._validate = validate
+        self._batches = Batches(
+            agent, prior, replay, schedule.batch_size, schedule.prior_share, hindsight, schedule.takeover_share or 0
+        )
         self._normalising = replay if schedule.normalise_by_warmup and prior is None else None
         self._checkpoint: Checkpoint | None = None
         self.step = 0  # updates so far
@@ -165,7 +171,7 @@ class Learner:
     def _log(self) -> dict[str, float]:
         self._check_finite({})
         collection = {"env_steps": self.env_steps, **self._source.metrics()} if self._source else {}
-        return self._report(collection)
+        return self._report(collection | self._validate())
 
     def _report(self, values: dict[str, float]) -> dict[str, float]:
         measured = self._metrics.log(self.step, values)

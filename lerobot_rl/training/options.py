@@ -17,6 +17,7 @@ class Schedule:
     normalise_by_warmup: Annotated[bool, "without a dataset, scale observations by those of the warm-up"] = False
     replay_ratio: Annotated[float, "updates for each of the others: the update-to-data ratio"] = 1.0
     prior_share: Annotated[float, "of each online batch, from the dataset and the takeovers"] = 0.5
+    takeover_share: Annotated[float | None, "of an offline run's batches, at least; 0.5 with init_from"] = None
     batch_size: int = 256
     log_every: Annotated[int, "updates per row of metrics.csv"] = 50
     checkpoint_every: Annotated[int, "updates"] = 5000
@@ -30,6 +31,7 @@ class Schedule:
             raise ConfigError("normalise_by_warmup needs warmup_steps: enough for some tens of episodes.")
         check_number("replay_ratio", self.replay_ratio, above=0)
         check_number("prior_share", self.prior_share, least=0, most=1)
+        check_number("takeover_share", self.takeover_share or 0, least=0, most=1)
         if not self.updates:
             raise ConfigError(
                 "There is nothing to do: set offline_steps with a dataset, or online_steps past warmup_steps."

@@ -81,7 +81,7 @@ def composed(kind: type, arguments: Sequence[Argument], saved: Mapping[str, Any]
 
 
 def _saved(kind: type, arguments: Sequence[Argument], may_resume: bool) -> dict[str, Any]:
-    """The options of the run that is resumed, or the env of the checkpoint."""
+    """The options of the run that is resumed, those that `init_from` supplies, or the env of the checkpoint."""
     if may_resume and hasattr(kind, "resume") and (resume := last_of(arguments, "resume")):
         folder, agent = last_of(arguments, "output_dir"), last_of(arguments, "agent")
         interpolated = folder and folder.origin and "${" in folder.text
@@ -90,6 +90,8 @@ def _saved(kind: type, arguments: Sequence[Argument], may_resume: bool) -> dict[
         if OBJECT in dict(leaves(saved)).values():
             raise ConfigError("This run was given Python objects. Resume it with lerobot_rl.train, and those objects.")
         return saved
+    if hasattr(kind, "init_from"):
+        return _inherited(arguments)
     checkpoint = last_of(arguments, "checkpoint") if hasattr(kind, "checkpoint") else None
     if checkpoint is None or checkpoint.text == "null" or last_of(arguments, "env"):
         return {}
@@ -98,9 +100,29 @@ def _saved(kind: type, arguments: Sequence[Argument], may_resume: bool) -> dict[
 
     found = Checkpoint.load(checkpoint.word, weights=False)
     recipe = found.env or {"id": "robot" if found.spaces.meaning.env.get("id") == "robot" else None}
-    if ":" in (name := recipe["id"] or "") and not last_of(arguments, "env.id"):
-        raise ConfigError(f"Making the checkpoint's env would import a module. If you trust it, pass env.id={name}.")
+    _check_trusted(recipe, arguments)
     return {"env": recipe}
+
+
+def _inherited(arguments: Sequence[Argument]) -> dict[str, Any]:
+    """What the run in `init_from` supplies. An experiment says all of that itself."""
+    start = last_of(arguments, "init_from")
+    if start is None or start.text == "null" or last_of(arguments, "experiment"):
+        return {}
+
+    from lerobot_rl.runs.init_from import inherited
+
+    agent = last_of(arguments, "agent")
+    chosen = {each.name for each in arguments if each.name in ("env", "dataset")}
+    chosen |= {"dataset" for each in arguments if each.name == "dataset.path"}
+    groups = inherited(start.word, chosen, agent and agent.word)
+    _check_trusted(groups.get("env", {}), arguments)
+    return groups
+
+
+def _check_trusted(env: Mapping[str, Any], arguments: Sequence[Argument]) -> None:
+    if ":" in (name := env.get("id") or "") and not last_of(arguments, "env.id"):
+        raise ConfigError(f"Making the checkpoint's env would import a module. If you trust it, pass env.id={name}.")
 
 
 def implied(group: Choice, name: str | None) -> str:

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 from hydra.core.config_store import ConfigStore
 from omegaconf import MISSING, DictConfig, OmegaConf, open_dict
 
+from lerobot_rl.agents.catalogue import CLONES, DECAY_STEPS
 from lerobot_rl.runs.choices import PLAIN, Choice, EnvChoice
-from lerobot_rl.runs.options import FOLLOWS_OFFLINE_STEPS
 
 _SCALARS = [*(plain := (bool, int, float, str)), *(kind | None for kind in plain)]
 
@@ -47,7 +47,7 @@ def drop_unused(choice: DictConfig) -> None:
 def _choice(group: Choice, name: str) -> type:
     label = {"gym": MISSING, "none": None}.get(name, name) if isinstance(group, EnvChoice) else name
     parameters = [
-        each.replace(default="${offline_steps}") if (name, each.name) == FOLLOWS_OFFLINE_STEPS else each
+        each.replace(default="${offline_steps}") if name in CLONES and each.name == DECAY_STEPS else each
         for each in group.parameters(name)
     ]
     unused = [(key, Any, dataclasses.field(default=None, metadata={"unused": True})) for key in group.unused(name)]

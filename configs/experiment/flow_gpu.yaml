@@ -4,8 +4,6 @@ defaults:
   - override /env: none
   - override /agent: flow
 
-dataset:
-  path: ???
 agent:
   hidden: [1024, 1024, 1024, 1024]
   keypoints: 64

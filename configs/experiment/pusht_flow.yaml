@@ -1,6 +1,5 @@
 # @package _global_
-# Flow matching on Diffusion Policy's human demonstrations of PushT, from state. It needs the pusht extra, and
-# dataset.path=pusht_cchi_v7_replay.zarr
+# Flow matching on Diffusion Policy's human demonstrations of PushT, from state. It needs the pusht extra.
 defaults:
   - override /env: gym
   - override /agent: flow
@@ -8,7 +7,7 @@ defaults:
 env:
   id: gym_pusht:gym_pusht/PushT-v0
 dataset:
-  path: ???
+  path: pusht_cchi_v7_replay.zarr
   keys: {img: null, keypoint: null, n_contacts: null}
 agent:
   history: 2

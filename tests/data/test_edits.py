@@ -68,6 +68,20 @@ def test_edits_follow_their_episodes_and_never_pass_to_others(source, tmp_path, 
     assert "1 edits that match no episode" in caplog.text
 
 
+def test_a_failure_stays_one_when_all_episodes_are_loaded_as_successes(tmp_path):
+    """That keeps each last step, which is otherwise dropped for want of a next observation."""
+    times = np.array([0, 1, 2, 3, 3, 3])  # the arm stands still at the end
+    episodes = [
+        {"observations": trajectory(tag)["observations"][times], "actions": np.ones((6, 1))} for tag in range(3)
+    ]
+    (path := tmp_path / "demos.pkl").write_bytes(pickle.dumps(episodes))
+    (demos := lr.load_dataset(path)).edit(1, success=False)
+    lr.convert(path, tmp_path / "buffer", success=True)
+    assert len(demos) == 15
+    for loaded in (lr.load_dataset(path, success=True), lr.load_dataset(tmp_path / "buffer")):
+        assert summary(loaded) == [(0, 0, 6, 1), (1, 0, 6, 0), (2, 0, 6, 1)]
+
+
 def test_one_of_two_equal_episodes_is_dropped(tmp_path):
     lr.load_dataset(path := save(tmp_path / "twice.pkl", [5, 5])).edit(1, drop=True)
     os.utime(path)

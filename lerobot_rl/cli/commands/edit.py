@@ -29,7 +29,6 @@ class Options:
     reward: Annotated[float | None, "the reward of their last step"] = None
     undo: Annotated[bool, "take back the latest edit"] = False
     keys: Annotated[Mapping[str, str | None] | None, "for the import, as you load this dataset: keys.u=action"] = None
-    ends: Annotated[str | None, "for the import, as you load it: terminated or truncated"] = None
     root: Annotated[str | None, "the cache; by default ~/.cache/lerobot_rl"] = None
     sha256: Annotated[str | None, "required for a URL"] = None
 
@@ -39,7 +38,7 @@ def run(arguments: Sequence[str]) -> None:
     changes = dict(vars(compose(Options, rest)))
     if len(paths) != 1:
         raise ConfigError("edit needs one path (quote a glob): lerobot-rl edit PATH failure=[3].")
-    loading, undo = {name: changes.pop(name) for name in ("keys", "ends", "root", "sha256")}, changes.pop("undo")
+    loading, undo = {name: changes.pop(name) for name in ("keys", "root", "sha256")}, changes.pop("undo")
     changes = {name: value for name, value in changes.items() if value is not None}
     if undo and changes:
         raise ConfigError(f"undo=true takes back the latest edit, so it cannot go with {next(iter(changes))}=.")

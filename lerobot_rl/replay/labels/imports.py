@@ -30,7 +30,7 @@ from lerobot_rl.replay.labels.writing import labelling
 FORMAT = "lerobot_rl import link"
 VERSION = 1
 LINK, IDENTITIES = "import.link", "import.ids"
-UNMATCHED = "edits that match no episode: the data has changed, or was edited with other keys= or ends="
+UNMATCHED = "edits that match no episode: the data has changed, or was edited with other keys="
 
 
 def edits_folder() -> Path:
@@ -65,10 +65,18 @@ class Identities:
     @staticmethod
     def keys(fields: Mapping[Key, Field]) -> list[Key]:
         small = [key for key, field in fields.items() if not field.is_image and field.nbytes <= ROW_FIELD_BYTES]
-        return [ACTION, *sorted(filter(is_observation, small))]
+        return sorted(filter(is_observation, small))
 
-    def next(self, columns: Sequence[np.ndarray]) -> int:
-        content = xxhash.xxh3_128_digest(b"".join(column.tobytes() for column in columns))
+    def next(self, actions: np.ndarray, observations: Sequence[np.ndarray], finals: Sequence[np.ndarray]) -> int:
+        """The steps after the last change in the observations do not count.
+
+        Where a file lacks the final observation, the options decide whether its last step repeats its own or is dropped.
+        """
+        changes = np.zeros(len(actions), bool)
+        for seen, final in zip(observations, finals, strict=True):
+            changes |= (seen != np.concatenate([seen[1:], final[None]])).reshape(len(seen), -1).any(axis=1)
+        count = len(changes) - int(changes[::-1].argmax())  # all of them, if nothing changes
+        content = xxhash.xxh3_128_digest(b"".join(column[:count].tobytes() for column in (actions, *observations)))
         self._seen[content] += 1
         return xxhash.xxh3_64_intdigest(content, self._seen[content]) >> 1
 
@@ -88,7 +96,8 @@ class SourceEdits:
     def apply(self, episode: Columns) -> Columns | None:
         """The next episode as it is edited, or None if it is dropped."""
         keys = Identities.keys({key: Field.of(column) for key, column in episode.items()})
-        identity = self._identities.next([episode[key] for key in keys])
+        finals = [episode["next", *key][-1] for key in keys]
+        identity = self._identities.next(episode[ACTION], [episode[key] for key in keys], finals)
         self.unmatched.discard(identity)
         if not (edit := self.by_identity.get(identity, UNEDITED)):
             return episode
@@ -192,13 +201,13 @@ class ImportLink:
         snapshot, path = self._folder.latest(), self._folder.root / IDENTITIES
         if path.exists() and path.stat().st_size == 8 * snapshot.head.episodes:
             return np.fromfile(path, "<i8")
-        columns = [snapshot.columns[key] for key in Identities.keys(self._folder.schema)]
-        values = [column.records[column.name] if column.name else column.records for column in columns]
-        bounds, names = (
-            zip(snapshot.table["start"].tolist(), snapshot.table["stop"].tolist(), strict=True),
-            Identities(),
-        )
-        identities = np.array([names.next([each[start:stop] for each in values]) for start, stop in bounds], "<i8")
+        columns = [snapshot.columns[key] for key in (ACTION, *Identities.keys(self._folder.schema))]
+        actions, *observations = (column.records[column.name] if column.name else column.records for column in columns)
+        finals = [column.finals for column in columns if column.finals is not None]
+        names, identities = Identities(), np.empty(snapshot.head.episodes, "<i8")
+        for number, (start, stop, slot) in enumerate(snapshot.table[["start", "stop", "final_slot"]].tolist()):
+            seen = [each[start:stop] for each in observations]
+            identities[number] = names.next(actions[start:stop], seen, [each[slot] for each in finals])
         with durable.atomic_path(path) as draft:
             identities.tofile(draft)
         return identities

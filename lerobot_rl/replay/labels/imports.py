@@ -70,7 +70,7 @@ class Identities:
     def next(self, actions: np.ndarray, observations: Sequence[np.ndarray], finals: Sequence[np.ndarray]) -> int:
         """The steps after the last change in the observations do not count.
 
-        Where a file lacks the final observation, the options decide whether its last step repeats its own or is dropped.
+        Where a file lacks the final observation, options decide whether its last step repeats its own or is dropped.
         """
         changes = np.zeros(len(actions), bool)
         for seen, final in zip(observations, finals, strict=True):

@@ -11,6 +11,7 @@ from lerobot_rl.agents.settings import (
     FlowSettings,
     IQLSettings,
     LeRobotSettings,
+    ResidualSettings,
     SACSettings,
     Settings,
     TDMPC2Settings,
@@ -31,6 +32,7 @@ OWN_AGENTS: dict[str, tuple[str, type]] = {
     "bc": ("bc:BehaviourCloning", CloningSettings),
     "flow": ("flow:Flow", FlowSettings),
     "iql": ("iql:IQL", IQLSettings),
+    "residual": ("residual:Residual", ResidualSettings),
     "sac": ("sac:SAC", SACSettings),
     "tdmpc2": ("tdmpc2:TDMPC2", TDMPC2Settings),
 }

@@ -24,8 +24,7 @@ class NetworkPolicy(TensorDictModule):
 
     @torch.no_grad()
     def forward(self, step: TensorDictBase) -> TensorDictBase:
-        kind = exploration_type()
-        actions = self.act(step.reshape(-1), self.training if kind is None else kind is ExplorationType.RANDOM)
+        actions = self.act(step.reshape(-1), is_exploring(self))
         return step.set("action", actions.reshape(step.shape + actions.shape[1:]).to(step[self.in_keys[0]].device))
 
     def act(self, steps: TensorDictBase, explore: bool) -> torch.Tensor:
@@ -35,6 +34,11 @@ class NetworkPolicy(TensorDictModule):
     def typical_action(self) -> tuple[torch.Tensor, torch.Tensor] | None:
         """The mean and the deviation of its actions, if it knows them."""
         return self.module.actions.typical()
+
+
+def is_exploring(policy: nn.Module) -> bool:
+    kind = exploration_type()
+    return policy.training if kind is None else kind is ExplorationType.RANDOM
 
 
 def frozen_backbone(policy: object) -> FrozenBackbone | None:

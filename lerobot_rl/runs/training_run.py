@@ -118,6 +118,8 @@ def run_training(options: TrainOptions, given: Objects = Objects(), *, for_actor
             frames = None if resumed and resumed.env_steps else frames_for(options, spaces, hardware)
             replay = stack.enter_context(_open_replay(folder / "replay", options.capacity, frames, resumed))
             prepare_for(replay, spaces.meaning, "the env")
+        if resumed:  # already, since what an agent samples can depend on its weights
+            resumed.restore(agent)
         watched = [each for each in (env, collection and collection.env) if each is not None]
         scoring = None if env is None else _Scoring(env, agent, options, folder)
         metrics = MetricsLog(folder, stack.enter_context(open_logger(options.logger, folder, as_dict(options))))

@@ -1,0 +1,78 @@
+"""Clone a few demonstrations, improve the clone by practice, and print every seed's curve with its wall and CPU time.
+
+    python benchmarks/practice.py [NAME …] [--seeds 0 1 2] [--folder runs/practice]
+
+Each score is over 50 starts that no demonstration or practice had, and the last is that of the last checkpoint. Each
+run has one thread. Runs that the folder holds are only reported, and those that a run starts from are made first.
+"""
+
+import argparse
+import csv
+import json
+import os
+import resource
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+COMMAND = Path(sys.executable).with_name("lerobot-rl")
+LIFT_DATA = "dataset.count=6 dataset.noise=0.2 dataset.misjudge=0.012"  # that of so101_clone
+INSERT = "env=so101_insert env.cameras=true dataset.count=20 dataset.noise=0.1 dataset.misjudge=0"
+
+# In the arguments, {name} stands for the folder of that run with the same seed.
+RUNS = {
+    "clone": "train experiment=so101_clone",
+    "improve": "train experiment=so101_improve init_from={clone}",
+    "sac": f"train experiment=so101_cameras {LIFT_DATA} eval.every=4000",
+    "insert_clone": f"train experiment=so101_clone {INSERT}",
+    "insert_operator": f"train experiment=so101_improve {INSERT} init_from={{insert_clone}} teleop=scripted",
+    "insert_alone": f"train experiment=so101_improve {INSERT} init_from={{insert_clone}}",
+    "insert_clone_again": "train init_from={insert_clone} dataset.path={insert_operator}/replay batch_size=32",
+}
+
+
+class Runs(dict):
+    """The folders of one seed's runs. Asking for one makes it, unless it is there."""
+
+    def __init__(self, folder: Path, seed: int) -> None:
+        self.folder, self.seed = folder, seed
+
+    def __missing__(self, name: str) -> Path:
+        output = self.folder / f"{name}_{self.seed}"
+        if not (timing := output.with_suffix(".json")).exists():
+            arguments = [argument.format_map(self) for argument in RUNS[name].split()]
+            timing.write_text(json.dumps(timed(*arguments, f"seed={self.seed}", f"output_dir={output}")))
+        return output
+
+
+def timed(*arguments: str) -> dict[str, float]:
+    """The minutes that a command takes."""
+    before, start = cpu_seconds(), time.perf_counter()
+    one_thread = {"OMP_NUM_THREADS": "1", "LP_NUM_THREADS": "0"}  # the latter is for Mesa's software OpenGL
+    subprocess.run([COMMAND, *arguments, "eval.videos=0"], check=True, env=os.environ | one_thread)
+    return {"wall": (time.perf_counter() - start) / 60, "cpu": (cpu_seconds() - before) / 60}
+
+
+def cpu_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def row_of(output: Path) -> str:
+    scored = [row for row in csv.DictReader((output / "metrics.csv").read_text().splitlines()) if row["pc_success"]]
+    curve = ", ".join(f"{float(row['pc_success']):.0f} ({float(row.get('env_steps') or 0):,.0f})" for row in scored)
+    minutes = json.loads(output.with_suffix(".json").read_text())
+    return f"{curve} | {minutes['wall']:.1f} | {minutes['cpu']:.1f}"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(RUNS))
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--folder", type=Path, default=Path("runs/practice"))
+    given = parser.parse_args()
+    outputs = {(name, seed): Runs(given.folder, seed)[name] for seed in given.seeds for name in given.names}
+    print("| Run | Seed | Success, % (env steps) | Minutes | CPU minutes |\n|---|---|---|---|---|")
+    for (name, seed), output in outputs.items():
+        print(f"| {name} | {seed} | {row_of(output)} |")

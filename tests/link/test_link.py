@@ -329,6 +329,15 @@ def test_an_actor_of_protocol_version_1_is_still_served(ends, monkeypatch):
     assert ends().still_works()
 
 
+def test_spool_format_version_3_opens_whole(ends, tmp_path):
+    shutil.copytree(ROOT / "tests/fixtures/spool_v3", tmp_path / "spool")
+    ends = ends()
+    _, spool = ends.connect()
+    until(lambda: not spool)
+    assert (len(ends.replay), ends.replay.tasks) == (4, ["Stack the cubes"])
+    assert_untorn(ends.replay[:])
+
+
 def test_spool_format_version_2_opens_whole(ends, tmp_path):
     """One episode with JPEG frames that was waiting, and one that a kill had left unfinished."""
     shutil.copytree(ROOT / "tests/fixtures/spool_v2", tmp_path / "spool")

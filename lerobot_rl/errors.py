@@ -48,6 +48,10 @@ class ClusterError(LeRobotRLError):
     """A Ray cluster cannot be reached, or its workers cannot start or keep running."""
 
 
+class ConsoleError(LeRobotRLError):
+    """The operator's page cannot be served, or cannot do what it was asked."""
+
+
 class RenderingError(LeRobotRLError):
     """Frames cannot be rendered on this machine or by this env."""
 

@@ -21,6 +21,7 @@ COMMANDS = {
     "classifier": "train a reward classifier on recorded episodes",
     "inspect": "show what is in a dataset, and what is wrong with it",
     "edit": "mark episodes as successes or failures, drop, trim or retitle them; or undo that",
+    "view": "review and edit the episodes of a dataset or a run, in a browser",
     "convert": "turn datasets into a buffer, an xArm pickle or a LeRobotDataset",
     "repair": "copy the sound episodes out of a damaged buffer",
     "scan": "list the serial ports, or the servos on one",

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 # What the env's wrappers report after a step. A buffer stores nothing under "info".
 _STOP = ("next", "info", "stop_requested")
+_STOP_AT_RESET = _STOP[1:]
 _LATE = ("next", "info", "pace", "late")
 
 Watcher = Callable[[dict[int, int]], None]
@@ -173,6 +174,9 @@ class _Loop:
         """An episode for each `running` member, or None if it is discarded; and any error that cut them short."""
         env, watch = self.env, self.watch
         now, taken_over, error = env.reset(), None, None
+        if _reported(now, _STOP_AT_RESET):
+            self.operator_left = True
+            return {}, None
         tasks = tasks_of(env) if self.task is None else [self.task] * env.batch_size.numel()
         policy = PolicyCaller(self.policy, env, self.keep, tasks)
         builder = EpisodeBuilder(env, self.keep, self.replay, self.frames, tasks)

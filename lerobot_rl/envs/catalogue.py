@@ -28,6 +28,7 @@ OWN_ENVS = {
 TELEOPERATORS = {
     "keyboard": "teleop.devices:KeyboardTeleop",
     "gamepad": "teleop.devices:GamepadTeleop",
+    "browser": "teleop.devices:BrowserTeleop",
     "leader": "teleop.leader:LeaderTeleop",
     "scripted": "teleop.scripted:ScriptedTeleop",
 }

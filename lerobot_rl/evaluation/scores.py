@@ -19,7 +19,7 @@ from lerobot_rl.collect.rollout import episode_seeds, late_steps, rollout
 from lerobot_rl.durable import PathLike
 from lerobot_rl.envs.traits import reports_success, step_limit
 from lerobot_rl.episode import REWARD, SUCCESS
-from lerobot_rl.errors import check_count, check_number
+from lerobot_rl.errors import RobotError, check_count, check_number
 from lerobot_rl.evaluation.intervals import wilson_interval
 from lerobot_rl.evaluation.videos import Filming
 from lerobot_rl.given import Task
@@ -93,6 +93,8 @@ def eval_policy(
             )
             if (late := late_steps(episode)) is not None:
                 rows[-1]["late_steps"] = late
+    if not rows:
+        raise RobotError("The operator stopped before any episode had ended, so there are no scores.")
     result = summarise(rows, time.perf_counter() - start, reports_success(env))
     if filming.first is None:
         return result

@@ -1,8 +1,11 @@
-"""One self-contained HTML page: the episode list, videos and plots."""
+"""The review page: an episode list, videos and plots. `inspect` writes it with its data in it, and `view` serves it."""
 
+import base64
+import hashlib
 import json
 import logging
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +20,8 @@ from lerobot_rl.meaning import Meaning, units_in_words
 
 log = logging.getLogger(__name__)
 
+REVIEW = Path(__file__).with_name("web") / "review.html"
+
 
 class Page:
     """Keeps the video and plots of the first `limit` episodes that it is shown. The list has all of them."""
@@ -28,26 +33,65 @@ class Page:
     def __call__(self, number: int, episode: Columns, meaning: Meaning) -> None:
         if len(self._details) == self._limit:
             return
-        fps, cameras = meaning.fps or pictures.DEFAULT_FPS, pictures.cameras_of(episode)
-        self._details[number] = {
-            "fps": fps,
-            "cameras": [key[-1] for key in cameras],
-            "video": _film(episode, fps) if cameras else None,
-            "takeovers": pictures.stretches(episode[INTERVENTION]),
-            "plots": [_plot(key_name(key), episode[key], meaning) for key in pictures.plottable(episode)],
-        }
+        details, cameras = details_of(episode, meaning), pictures.cameras_of(episode)
+        video = _film(episode, details["fps"]) if cameras else None
+        self._details[number] = details | {"cameras": [key[-1] for key in cameras], "video": video}
 
     def write(self, path: Path, summary: Summary) -> None:
         episodes = [
             outcome._asdict()
-            | {"total_reward": _number(outcome.total_reward), "details": self._details.get(outcome.number)}
+            | {"total_reward": rounded(outcome.total_reward), "details": self._details.get(outcome.number)}
             for outcome in summary.episodes
         ]
         data = json.dumps({"name": summary.name, "sections": summary.sections, "episodes": episodes}, allow_nan=False)
-        template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
         with atomic_path(path) as draft:
             # With no "<" in it, the data cannot end its script element; the page shows it only as text.
-            draft.write_text(template.replace("__DATA__", data.replace("<", "\\u003c")), encoding="utf-8")
+            html = assemble(REVIEW).replace(">null</script>", ">" + data.replace("<", "\\u003c") + "</script>", 1)
+            draft.write_text(html, encoding="utf-8")
+
+
+def assemble(template: Path) -> str:
+    """A page with the styles and scripts that it names written into it, so that it loads nothing."""
+
+    def read(match: re.Match[str]) -> str:
+        return (template.parent / match[1]).read_text(encoding="utf-8")
+
+    html = template.read_text(encoding="utf-8")
+    html = re.sub(r'<link rel="stylesheet" href="(.+?)">', lambda match: f"<style>\n{read(match)}</style>", html)
+    return re.sub(r'<script src="(.+?)"></script>', lambda match: f"<script>\n{read(match)}</script>", html)
+
+
+def content_policy(html: str) -> str:
+    """Lets an assembled page run its own scripts only, and reach only its own server."""
+    digests = (hashlib.sha256(script.encode()).digest() for script in re.findall("<script>(.*?)</script>", html, re.S))
+    scripts = " ".join(f"'sha256-{base64.b64encode(digest).decode()}'" for digest in digests)
+    return (
+        f"default-src 'none'; script-src {scripts}; style-src 'unsafe-inline'; img-src data:; "
+        "media-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'"
+    )
+
+
+def details_of(episode: Columns, meaning: Meaning) -> dict[str, Any]:
+    """What the page draws of an episode, but for its video."""
+    return {
+        "fps": meaning.fps or pictures.DEFAULT_FPS,
+        "length": len(episode[INTERVENTION]),
+        "takeovers": pictures.stretches(episode[INTERVENTION]),
+        "plots": [plot_of(key_name(key), episode[key], meaning) for key in pictures.plottable(episode)],
+    }
+
+
+def plot_of(name: str, column: np.ndarray, meaning: Meaning) -> dict[str, Any]:
+    steps, values = pictures.thinned(column)
+    lines = [list(map(rounded, line)) for line in values.T.tolist()]
+    title = f"{name}, in {units_in_words(meaning.units[name])}" if name in meaning.units else name
+    plot = {"name": title, "dimensions": column[0].size, "steps": steps.tolist(), "lines": lines}
+    return plot | {"names": meaning.names.get(name, [])}
+
+
+def rounded(value: float | None) -> float | None:
+    """As JSON can hold it."""
+    return float(f"{value:.6g}") if value is not None and math.isfinite(value) else None
 
 
 def _film(episode: Columns, fps: float) -> str | None:
@@ -56,15 +100,3 @@ def _film(episode: Columns, fps: float) -> str | None:
     except VideoError as error:
         log.warning("An episode is shown without its video. %s", error)
         return None
-
-
-def _plot(name: str, column: np.ndarray, meaning: Meaning) -> dict[str, Any]:
-    steps, values = pictures.thinned(column)
-    lines = [list(map(_number, line)) for line in values.T.tolist()]
-    title = f"{name}, in {units_in_words(meaning.units[name])}" if name in meaning.units else name
-    plot = {"name": title, "dimensions": column[0].size, "steps": steps.tolist(), "lines": lines}
-    return plot | {"names": meaning.names.get(name, [])}
-
-
-def _number(value: float | None) -> float | None:
-    return float(f"{value:.6g}") if value is not None and math.isfinite(value) else None

@@ -60,10 +60,15 @@ def film(episode: Columns, fps: float, every: int = 1) -> str:
         for key in cameras_of(episode)
     ]
     with tempfile.TemporaryDirectory() as folder:
-        with VideoWriter(Path(folder, "episode.mp4"), fps, crf=26, keyframes=30) as video:
-            for frames in zip(*cameras, strict=True):
-                video.write(_side_by_side(frames, _VIDEO_HEIGHT))
-        return data_uri("video/mp4", video.path.read_bytes())
+        write_film(path := Path(folder, "episode.mp4"), zip(*cameras, strict=True), fps)
+        return data_uri("video/mp4", path.read_bytes())
+
+
+def write_film(path: Path, moments: Iterable[Sequence[np.ndarray]], fps: float, height: int = _VIDEO_HEIGHT) -> None:
+    """Each moment has a `[3, H, W]` frame of each camera."""
+    with VideoWriter(path, fps, crf=26, keyframes=30) as video:
+        for frames in moments:
+            video.write(_side_by_side(frames, height))
 
 
 def strip(frames: np.ndarray) -> str:

@@ -42,6 +42,7 @@ class Arm:
         read_at: When that was, by `clock`.
         goal: `[N]`, as last sent.
         stalled: `[N]`, the seconds for which each joint has stood still at the end of its leash.
+        temperatures: In degrees Celsius, at the last `check_health`.
         lag: About how many seconds a joint takes to follow its goal.
     """
 
@@ -59,8 +60,9 @@ class Arm:
         clock: Clock = time,
     ) -> None:
         self.powered = False
+        self.temperatures: list[int] = []
         self.kind, self.clock = arm_kind(arm), clock
-        self._max_temperature = check_number("max_temperature", max_temperature, above=0)
+        self.max_temperature = check_number("max_temperature", max_temperature, above=0)
         self._settings = [dict(motor.settings) for motor in self.kind.motors.values()]
         if p_gain is not None:
             if self.kind.protocol is not FEETECH or check_count("p_gain", p_gain) > 254:
@@ -105,10 +107,11 @@ class Arm:
 
     def check_health(self) -> None:
         """Raise if a servo has let go, and before its own protection against heat would make it."""
-        for motor, degrees in zip(self._ids, self.bus.sync_read(self._ids, "temperature"), strict=True):
+        self.temperatures = self.bus.sync_read(self._ids, "temperature")
+        for motor, degrees in zip(self._ids, self.temperatures, strict=True):
             # Asking again, because a servo now and then reports one absurd temperature.
-            if degrees > self._max_temperature and self.bus.read(motor, "temperature") > self._max_temperature:
-                limit = f"the limit of {self._max_temperature:g} °C"
+            if degrees > self.max_temperature and self.bus.read(motor, "temperature") > self.max_temperature:
+                limit = f"the limit of {self.max_temperature:g} °C"
                 raise MotorAlarm(f"{self.bus.describe(motor)} is at {degrees} °C, over {limit}. Let it cool.")
         if self.powered and not all(torques := self._read_all("torque")):
             limp = self.bus.describe(self._ids[torques.index(0)])

@@ -73,6 +73,10 @@ class Camera:
         """The frame as the source gave it."""
         return self._fresh()[0]
 
+    def peek(self) -> Image.Image | None:
+        """The newest whole frame, however old, if there has been one. Any thread may ask, and none waits."""
+        return self._newest[1] if self._newest else None
+
     def box(self, frame: Image.Image) -> tuple[int, int, int, int]:
         """The crop's left, top, right and bottom."""
         top, left, height, width = self._crop or (0, 0, frame.height, frame.width)
@@ -85,7 +89,8 @@ class Camera:
 
     def _fresh(self) -> tuple[Image.Image, np.ndarray]:
         if self._source.on_demand:
-            return self._take()[1:]
+            self._newest = self._take()
+            return self._newest[1:]
         self._started.wait(_STARTUP)
         if isinstance(self._error, LeRobotRLError):
             raise RobotError(f"The camera '{self._name}' failed: {self._error}") from self._error

@@ -36,6 +36,10 @@ class Metronome:
         self._start = self._due = self._beat = self.clock.monotonic()
         self._late = False
 
+    def resume(self) -> None:
+        """After a pause that was meant, which timestamps show but which makes no step late."""
+        self._due = self.clock.monotonic()
+
     def wait(self) -> None:
         self._due += self.period
         self.clock.sleep(max(0.0, self._due - self.clock.monotonic()))

@@ -110,7 +110,8 @@ def load_reward(options: RunOptions) -> RewardClassifier | None:
 
 
 def pace_of(options: CollectionOptions) -> float | None:
-    for_a_person = None if options.teleop.name in ("none", "scripted") else WATCHABLE_FPS
+    is_watched = options.console or options.teleop.name not in ("none", "scripted")
+    for_a_person = WATCHABLE_FPS if is_watched else None
     return options.fps or options.env.settings.get("fps") or for_a_person
 
 

@@ -4,14 +4,17 @@ import contextlib
 import functools
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from torchrl.envs import EnvBase
 
 from lerobot_rl import durable
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.collect.policies import Policy, check_suits
+from lerobot_rl.console.board import Board, Job
 from lerobot_rl.evaluation.on_workers import eval_on_workers
-from lerobot_rl.evaluation.scores import Scores, eval_policy
+from lerobot_rl.evaluation.scores import Scores, eval_policy, summarise
+from lerobot_rl.runs.console import name_of_policy, open_console, open_env
 from lerobot_rl.runs.envs import Envs, as_made, for_scoring, load_reward, rewarded_by
 from lerobot_rl.runs.folder import check_new, claim
 from lerobot_rl.runs.options import EvalOptions, TrainOptions, as_dict
@@ -30,14 +33,34 @@ def evaluate(options: EvalOptions) -> Scores:
     check_workers(options, envs := Envs(options.env))
     reward = rewarded_by(load_reward(options))
     with contextlib.ExitStack() as stack:
-        env = stack.enter_context(envs.open(**for_scoring(options.eval), **reward))
+        board = stack.enter_context(open_console(options, "eval"))
+        env = stack.enter_context(open_env(envs, for_scoring(options.eval) | reward, board))
         policy = load_policy(checkpoint, env, options.device, options.agent) if checkpoint else None
         workers = start_workers(options, envs, reward, policy, stack)
         folder = stack.enter_context(claim(options, "eval"))
         scoring = in_process(env, policy) if workers is None else functools.partial(eval_on_workers, workers)
+        if board:
+            corrections: dict[int, bool] = {}
+            board.job = Job(name_of_policy(checkpoint), options.task, 0, options.eval.episodes, corrections.__setitem__)
+            board.cameras.framing = checkpoint.spaces.framing if checkpoint else None
+            scoring = functools.partial(_corrected, scoring, board, corrections)
         scores = score(scoring, checkpoint, options, folder, folder / "videos")
         print_scores(scores, checkpoint, folder)
         return scores
+
+
+def _corrected(
+    scoring: Evaluate, board: Board, corrections: dict[int, bool], *arguments: Any, **options: Any
+) -> Scores:
+    """With the successes that the operator has corrected. A return follows if it was only the verdict's 0 or 1."""
+    scores = scoring(*arguments, **options)
+    board.finish_corrections()
+    for row in scores["episodes"]:
+        if (success := corrections.get(row["episode"], row["success"])) != row["success"]:
+            if row["sum_reward"] == row["max_reward"] == float(row["success"]):
+                row["sum_reward"] = row["max_reward"] = float(success)
+            row["success"] = success
+    return summarise(scores["episodes"], scores["eval_s"], has_success=True)
 
 
 def load_policy(checkpoint: Checkpoint, env: EnvBase, device: str, agent: AgentOrKind | None) -> Policy:

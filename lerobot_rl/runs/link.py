@@ -27,10 +27,13 @@ from lerobot_rl.collect.link.actor import Actor
 from lerobot_rl.collect.link.protocol import describe
 from lerobot_rl.collect.link.server import LinkSource
 from lerobot_rl.collect.link.spool import Spool
+from lerobot_rl.console.board import Board, Job
 from lerobot_rl.envs.traits import is_hardware
 from lerobot_rl.errors import ConfigError, LinkError
 from lerobot_rl.frames.resize import Framing
+from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.runs import init_from
+from lerobot_rl.runs.console import open_console, open_env
 from lerobot_rl.runs.datasets import local_dataset
 from lerobot_rl.runs.envs import Envs, as_made, for_collecting, frames_for, load_reward, pace_of
 from lerobot_rl.runs.folder import SPOOL, check_startable, new_folder
@@ -50,8 +53,13 @@ def learn(options: TrainOptions) -> None:
     run_training(options, for_actors=_listen)
 
 
-def act(options: TrainOptions, stop: StopRequest, *, learner_is_starting: bool = False) -> None:
+def act(options: TrainOptions, stop: StopRequest) -> None:
     """Run a learner's policy, and send the episodes back, until it has enough or `stop`."""
+    with open_console(options, "actor", options.teleop.name, stop) as board:
+        _act(options, stop, board, learner_is_starting=False)
+
+
+def _act(options: TrainOptions, stop: StopRequest, board: Board | None, *, learner_is_starting: bool) -> None:
     link = options.link
     link.check_guarded()
     if link.warmup == "operator" and options.teleop.name == "none":
@@ -64,7 +72,7 @@ def act(options: TrainOptions, stop: StopRequest, *, learner_is_starting: bool =
     dataset = local_dataset(options) if needs_dataset else None
     options = as_made(options, source if dataset is None else dataset)
     settings = with_tasks_listed(options.agent.settings, dataset)
-    with Envs(options.env).open(**for_collecting(options, reward)) as env:
+    with open_env(Envs(options.env), for_collecting(options, reward), board) as env:
         spaces = Spaces.of_env(env)
         framing = Framing.of(options.resize, options.crop)
         spaces = spaces.framed(framing if options.resume or source else choose_framing(spaces, framing))
@@ -93,6 +101,9 @@ def act(options: TrainOptions, stop: StopRequest, *, learner_is_starting: bool =
                 send_features=features,
                 warming_up=warming_up,
             )
+            if board:
+                board.job = Job("The policy", options.task, first=1, correct=actor.correct, link=actor.link_report)
+                board.cameras.framing = spaces.framing
             try:
                 actor.run(describe(agent), stop, learner_is_starting=learner_is_starting)
             finally:
@@ -105,16 +116,20 @@ def learn_and_act(options: TrainOptions, report: Callable[..., int]) -> None:
     `report(function, *arguments)` runs the learner in its process, and turns its errors into an exit status.
     """
     check_startable(init_from.prepare(options, None)[0])
+    with open_console(options, "hil", options.teleop.name, stop := StopRequest()) as board:
+        _learn_and_act(options, report, stop, board)
+
+
+def _learn_and_act(options: TrainOptions, report: Callable[..., int], stop: StopRequest, board: Board | None) -> None:
     options = dataclasses.replace(options, output_dir=str(new_folder(options.output_dir, "hil")))
     # So that, should the port be another run's, this actor sends it nothing.
     os.environ.setdefault("LEROBOT_RL_TOKEN", secrets.token_hex())
     learner = multiprocessing.get_context("spawn").Process(target=_learn_apart, args=[options, report])
-    stop = StopRequest()
     with mock.patch.dict(os.environ, TQDM_DISABLE="1"):  # the terminal's last line is the actor's
         learner.start()
     try:
         _once_ended(learner, stop.set)
-        act(options, stop, learner_is_starting=True)
+        _act(options, stop, board, learner_is_starting=True)
         with stop:
             while not stop:
                 learner.join(0.1)
@@ -134,7 +149,12 @@ def _listen(
 ) -> Collection:
     source = stack.enter_context(contextlib.closing(LinkSource(options.link, describe(agent))))
     print(f"Listening on {dataclasses.replace(options.link, port=source.port).address}", flush=True)
-    return Collection(lambda replay: source)
+
+    def start(replay: ExperienceReplay) -> LinkSource:
+        source.folder = replay.root
+        return source
+
+    return Collection(start)
 
 
 def _learn_apart(options: TrainOptions, report: Callable[..., int]) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
 from lerobot_rl.collect.link.options import LinkOptions
+from lerobot_rl.console.options import ConsoleOptions
 from lerobot_rl.errors import ConfigError, check_count, check_flag, check_known, check_number
 from lerobot_rl.frames.resize import Framing
 from lerobot_rl.runs.choices import (
@@ -53,7 +54,7 @@ class PeriodicScoreOptions(ScoreOptions):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RunOptions:
+class RunOptions(ConsoleOptions):
     env: EnvChoice = EnvChoice("so101_lift")
     source: SourceChoice = SourceChoice("local")
     seed: int = 0
@@ -63,6 +64,7 @@ class RunOptions:
     task: Annotated[str | None, "a sentence or an id for the episodes; by default the data's, if it has one"] = None
 
     def __post_init__(self) -> None:
+        ConsoleOptions.__post_init__(self)
         if check_count("seed", self.seed, least=0) >= 2**32:
             raise ConfigError(f"seed must be from 0 to {2**32 - 1}, not {self.seed}.")
         if isinstance(self.task, str) and re.fullmatch(r"[0-9]{1,18}", self.task):  # a command line has only text

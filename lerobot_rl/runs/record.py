@@ -16,6 +16,7 @@ from lerobot_rl.collect.policies import Policy
 from lerobot_rl.collect.ray.player import play
 from lerobot_rl.collect.ray.workers import Workers
 from lerobot_rl.collect.rollout import rollout
+from lerobot_rl.console.board import Board, Job
 from lerobot_rl.data.dataset import load_dataset
 from lerobot_rl.data.formats import is_buffer
 from lerobot_rl.envs.like import Like
@@ -28,6 +29,7 @@ from lerobot_rl.replay.description import prepare_for, recorded_meaning
 from lerobot_rl.replay.disk.layout import UNLIMITED
 from lerobot_rl.replay.sampling.gather import read_episode
 from lerobot_rl.runs.choices import EnvChoice
+from lerobot_rl.runs.console import correct_in, name_of_policy, open_console, open_env
 from lerobot_rl.runs.envs import Envs, as_made, as_made_env, for_collecting, frames_for, load_reward
 from lerobot_rl.runs.evaluate import load_policy
 from lerobot_rl.runs.folder import check_new, new_folder
@@ -51,7 +53,8 @@ def record(options: RecordOptions) -> None:
     demonstrating = options.policy == "expert" and not options.checkpoint
     around = for_collecting(options, load_reward(options), drive=demonstrating)
     with contextlib.ExitStack() as stack:
-        env = stack.enter_context(envs.open(**around))
+        board = stack.enter_context(open_console(options, "record", options.teleop.name))
+        env = stack.enter_context(open_env(envs, around, board))
         policy: Policy | None = None
         for path, dataset in models.items():
             _check_alike(env, dataset, path)
@@ -66,6 +69,8 @@ def record(options: RecordOptions) -> None:
         frames = None if continuing else frames_for(options, Spaces.of_env(env), is_hardware(env))
         with ExperienceReplay(folder, capacity, frames=frames) as replay, StopRequest() as stop:
             prepare_for(replay, _meaning_to_record(env, replay), "the env")
+            if board:
+                _describe(board, options, replay, policy, checkpoint)
             if workers is not None:
                 episodes = _record_on(workers, replay, options, stop)
                 successes = demonstrations.follow_recording(episodes, count)
@@ -76,6 +81,15 @@ def record(options: RecordOptions) -> None:
     print(f"{folder} holds {len(replay):,} steps.")
     if stop:
         raise KeyboardInterrupt
+
+
+def _describe(
+    board: Board, options: RecordOptions, replay: ExperienceReplay, policy: Policy | None, checkpoint: Checkpoint | None
+) -> None:
+    first = replay.episodes_written
+    name = "The scripted expert" if isinstance(policy, demonstrations.ScriptedOperator) else name_of_policy(checkpoint)
+    board.job = Job(name, options.task, first, options.episodes, functools.partial(correct_in, replay.root))
+    board.cameras.framing = checkpoint.spaces.framing if checkpoint else None
 
 
 def _models(options: RecordOptions, continuing: bool) -> dict[str, ExperienceReplay]:

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from lerobot_rl.console.options import ConsoleOptions
 from lerobot_rl.errors import ConfigError, check_number
 from lerobot_rl.runs.choices import EnvChoice, TeleopChoice
+from lerobot_rl.runs.console import open_console, open_env
 from lerobot_rl.runs.envs import WATCHABLE_FPS, Envs
 from lerobot_rl.signals import StopRequest
 
@@ -15,21 +17,29 @@ _ENDLESS = {"max_steps": sys.maxsize, "reset_pause": 0, "emulator_reward": False
 _WITH_A_LEADER = {"control": "joints", "fps": 30}
 
 
-def teleoperate(choice: EnvChoice, teleop: TeleopChoice, seconds: float | None = None) -> None:
+def teleoperate(
+    choice: EnvChoice, teleop: TeleopChoice, seconds: float | None = None, page: ConsoleOptions = ConsoleOptions()
+) -> None:
     """No episode is built, so no length of time fills the memory. A verdict resets the env."""
     if teleop.name in ("none", "scripted"):
-        raise ConfigError("teleoperate needs a person: pass teleop=leader, keyboard or gamepad.")
+        raise ConfigError("teleoperate needs a person: pass teleop=leader, keyboard, gamepad or browser.")
     remaining = math.inf if seconds is None else check_number("seconds", seconds, above=0)
     around: dict[str, Any] = {"fps": WATCHABLE_FPS}
     if choice.name == "robot":
         defaults = _ENDLESS | (_WITH_A_LEADER if teleop.name == "leader" else {})
         around = {name: value for name, value in defaults.items() if name not in choice.named}
-    with Envs(choice).open(**around, teleop=teleop.as_dict() | {"drive": True}) as made, StopRequest() as stop:
+    around["teleop"] = teleop.as_dict() | {"drive": True}
+    with (
+        open_console(page, "teleoperate", teleop.name) as board,
+        open_env(Envs(choice), around, board) as made,
+        StopRequest() as stop,
+    ):
         env, ended = made.gymnasium_env, True
         period = 1 / {**choice.settings, **around}["fps"]
         while not stop:
             if ended:
-                env.reset()
+                if env.reset()[1]["stop_requested"]:
+                    return
                 ended = False
                 continue
             *_, terminated, truncated, info = env.step(np.zeros(env.action_space.shape))

@@ -72,6 +72,8 @@ def run_training(options: TrainOptions, given: Objects = Objects(), *, for_actor
     options = dataclasses.replace(options, dataset=datasets.with_absolute_path(options.dataset))
     options, source = init_from.prepare(options, given.init_from)
     envs, stop = given.envs or Envs(options.env), StopRequest()
+    if options.console and for_actors is None:
+        raise ConfigError("train has no console. Use hil for one, or watch the run with `lerobot-rl view`.")
     check_startable(options)
     check_logger(options.logger)
     check_workers(options, envs)

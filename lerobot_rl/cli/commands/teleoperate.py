@@ -11,11 +11,12 @@ from collections.abc import Sequence
 from typing import Annotated
 
 from lerobot_rl.cli.config.compose import compose
+from lerobot_rl.console.options import ConsoleOptions
 from lerobot_rl.runs.choices import EnvChoice, TeleopChoice
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(ConsoleOptions):
     env: EnvChoice = EnvChoice("robot")
     teleop: TeleopChoice = TeleopChoice("leader")
     seconds: Annotated[float | None, "stop by itself after this long"] = None
@@ -26,4 +27,4 @@ def run(arguments: Sequence[str]) -> None:
 
     from lerobot_rl.runs.teleoperate import teleoperate
 
-    teleoperate(options.env, options.teleop, options.seconds)
+    teleoperate(options.env, options.teleop, options.seconds, options)

@@ -30,6 +30,7 @@ from lerobot_rl.envs.traits import reports_success
 from lerobot_rl.episode import INTERVENTION, REWARD, SUCCESS
 from lerobot_rl.errors import LinkError
 from lerobot_rl.given import Task
+from lerobot_rl.replay.disk.commit import Origin
 from lerobot_rl.signals import StopRequest
 from lerobot_rl.upstream import to_columns
 
@@ -68,11 +69,25 @@ class Actor:
         self._timing: dict[str, float] = {}  # of the last one
         self._recent: collections.deque[tuple[float, float, float]] = collections.deque(maxlen=_RECENT_EPISODES)
         self._too_slow = False
+        self._connection: Connection | None = None
+        self._origins: list[Origin] = []  # by which the learner knows each episode
         self.episodes = 0
+
+    def correct(self, number: int, success: bool) -> None:
+        """Change the success of this actor's episode, counted from 1, in the learner's buffer."""
+        assert self._connection
+        self._connection.correct(self._origins[number - 1], success)
+
+    def link_report(self) -> dict[str, Any]:
+        """The link's `state`, the `backlog`, and the learner's `updates_per_s`. Any thread may ask."""
+        connection = self._connection
+        state, rate = (connection.state, connection.news.updates_per_s) if connection else ("connecting", 0.0)
+        return {"state": state, "backlog": len(self._spool), "updates_per_s": round(rate)}
 
     def run(self, description: dict[str, str], stop: StopRequest, *, learner_is_starting: bool = False) -> None:
         """Until the learner has enough, or `stop`. However it ends, the env is closed before any wait for the link."""
         connection = Connection(self._link, description, self._spool, self._status, quiet=learner_is_starting)
+        self._connection = connection
 
         def halted() -> bool:
             return bool(stop or connection.error or connection.news.phase == messages.News.FINISHED)
@@ -134,6 +149,7 @@ class Actor:
                     features = add_features(self._policy, episode).select(FEATURES, ("next", *FEATURES))
                     extra.update(to_columns(features))
                 self._review(episode, policy.seconds if self._weights else [])
+                self._origins.append(self._takes.origin)
                 asked = operator_stopped(episode)
         return asked
 
@@ -174,5 +190,6 @@ class Actor:
             parts.append(f"weights {status.weight_age:.0f} s old")
         else:
             parts.append("warming up" if connection.news.phase == messages.News.WARM_UP else "waiting for weights")
-        link = f"{connection.news.updates_per_s:.0f} updates/s" if connection.connected.is_set() else "NO LINK"
+        rate = f"{connection.news.updates_per_s:.0f} updates/s"
+        link = {"connecting": "connecting", "connected": rate, "lost": "NO LINK"}[connection.state]
         return ", ".join([*parts, f"backlog {status.backlog}", link])

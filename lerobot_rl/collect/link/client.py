@@ -17,12 +17,14 @@ from lerobot_rl.collect.link import protocol
 from lerobot_rl.collect.link.options import LinkOptions
 from lerobot_rl.collect.link.spool import Spool
 from lerobot_rl.errors import LinkError
+from lerobot_rl.replay.disk.commit import Origin
 
 log = logging.getLogger(__name__)
 
 _HOPELESS = (StatusCode.UNAUTHENTICATED, StatusCode.FAILED_PRECONDITION, StatusCode.UNIMPLEMENTED)
 _UNFIT = (StatusCode.INVALID_ARGUMENT, StatusCode.OUT_OF_RANGE)
-_START_SECONDS = 60.0
+_NOT_CORRECTED = {StatusCode.UNAVAILABLE: "There is no link.", StatusCode.UNIMPLEMENTED: "It needs an upgrade."}
+_START_SECONDS, _CORRECTION_SECONDS = 60.0, 10.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 3.0  # seconds between attempts
 
 
@@ -54,6 +56,7 @@ class Connection:
         self.weights: Weights | None = None
         self.error: BaseException | None = None
         self.connected = threading.Event()  # the last handshake passed
+        self._has_connected = False
         self._closing, self._complained = threading.Event(), False
         self._quiet_until = time.monotonic() + (_START_SECONDS if quiet else 0)
         self._metadata = (protocol.VERSION_KEY, protocol.VERSION), (protocol.TOKEN_KEY, link.secret)
@@ -76,6 +79,24 @@ class Connection:
         ]
         for thread in self._threads:
             thread.start()
+
+    @property
+    def state(self) -> str:
+        """One of "connecting", "connected" and "lost". Only a link that there has been can be lost."""
+        if self.connected.is_set():
+            return "connected"
+        return "lost" if self._has_connected else "connecting"
+
+    def correct(self, origin: Origin, success: bool) -> None:
+        """Change the success of an episode that the learner has. This waits, so it is not for the control loop."""
+        correction = messages.Correction(sender=str(origin[0]), sequence=origin[1], success=success)
+        try:
+            self._learner.Correct(correction, timeout=_CORRECTION_SECONDS, metadata=self._metadata)
+        except grpc.RpcError as error:
+            reason = _NOT_CORRECTED.get(error.code()) or error.details()
+            raise LinkError(f"The learner has not corrected that episode. {reason}") from error
+        except ValueError as error:  # from a closed channel
+            raise LinkError("The link has closed. Correct that episode with `lerobot-rl view`.") from error
 
     def close(self, patience: float) -> None:
         """Go on sending for up to `patience` seconds. The rest stay in the spool."""
@@ -126,6 +147,7 @@ class Connection:
         answers = self._learner.Sync(self._hello(), metadata=self._metadata)
         news = next(answers, messages.Answer()).news
         self.connected.set()
+        self._has_connected = True
         self._complained, self._quiet_until = False, 0.0
         if news.HasField("weights"):
             self._link.check_size(news.weights.size, "A policy")

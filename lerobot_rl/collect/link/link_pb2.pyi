@@ -100,6 +100,16 @@ class Label(_message.Message):
     episode: Envelope
     def __init__(self, sender: _Optional[str] = ..., sequence: _Optional[int] = ..., episode: _Optional[_Union[Envelope, _Mapping]] = ...) -> None: ...
 
+class Correction(_message.Message):
+    __slots__ = ("sender", "sequence", "success")
+    SENDER_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    SUCCESS_FIELD_NUMBER: _ClassVar[int]
+    sender: str
+    sequence: int
+    success: bool
+    def __init__(self, sender: _Optional[str] = ..., sequence: _Optional[int] = ..., success: _Optional[bool] = ...) -> None: ...
+
 class Receipt(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...

@@ -44,6 +44,11 @@ class LinkStub:
                 request_serializer=lerobot__rl_dot_collect_dot_link_dot_link__pb2.Piece.SerializeToString,
                 response_deserializer=lerobot__rl_dot_collect_dot_link_dot_link__pb2.Receipt.FromString,
                 _registered_method=True)
+        self.Correct = channel.unary_unary(
+                '/lerobot_rl.Link/Correct',
+                request_serializer=lerobot__rl_dot_collect_dot_link_dot_link__pb2.Correction.SerializeToString,
+                response_deserializer=lerobot__rl_dot_collect_dot_link_dot_link__pb2.Receipt.FromString,
+                _registered_method=True)
 
 
 class LinkServicer:
@@ -65,6 +70,13 @@ class LinkServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Correct(self, request, context):
+        """Changes the success of an episode that was uploaded, and returns once that is durable. NOT_FOUND if it is not there.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_LinkServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -76,6 +88,11 @@ def add_LinkServicer_to_server(servicer, server):
             'Upload': grpc.stream_unary_rpc_method_handler(
                     servicer.Upload,
                     request_deserializer=lerobot__rl_dot_collect_dot_link_dot_link__pb2.Piece.FromString,
+                    response_serializer=lerobot__rl_dot_collect_dot_link_dot_link__pb2.Receipt.SerializeToString,
+            ),
+            'Correct': grpc.unary_unary_rpc_method_handler(
+                    servicer.Correct,
+                    request_deserializer=lerobot__rl_dot_collect_dot_link_dot_link__pb2.Correction.FromString,
                     response_serializer=lerobot__rl_dot_collect_dot_link_dot_link__pb2.Receipt.SerializeToString,
             ),
     }
@@ -132,6 +149,33 @@ class Link:
             target,
             '/lerobot_rl.Link/Upload',
             lerobot__rl_dot_collect_dot_link_dot_link__pb2.Piece.SerializeToString,
+            lerobot__rl_dot_collect_dot_link_dot_link__pb2.Receipt.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Correct(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lerobot_rl.Link/Correct',
+            lerobot__rl_dot_collect_dot_link_dot_link__pb2.Correction.SerializeToString,
             lerobot__rl_dot_collect_dot_link_dot_link__pb2.Receipt.FromString,
             options,
             channel_credentials,

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import grpc
+import numpy as np
 import torch
 from grpc import StatusCode
 
@@ -24,7 +25,9 @@ from lerobot_rl.collect.link import protocol
 from lerobot_rl.collect.link.options import LinkOptions
 from lerobot_rl.collect.source import Source, Write
 from lerobot_rl.collect.wire import decode_episode, encode_weights
-from lerobot_rl.errors import ConfigError, LinkError, SchemaError
+from lerobot_rl.errors import ConfigError, LeRobotRLError, LinkError, SchemaError
+from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.disk.layout import sender_digest
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +51,7 @@ class LinkSource(Source, service.LinkServicer):
     def __init__(self, link: LinkOptions, description: dict[str, str]) -> None:
         link.check_guarded()
         self._link, self._description = link, description
+        self.folder: Path | None = None  # the buffer's, in which operators' corrections are made
         self._snapshot = _Snapshot(messages.News())
         self._changed = threading.Condition()  # guards `_snapshot` and `_actors`
         self._published_at = -link.publish_every
@@ -156,6 +160,16 @@ class LinkSource(Source, service.LinkServicer):
             context.abort(StatusCode.INVALID_ARGUMENT, reason[:1000])
         return messages.Receipt()
 
+    def Correct(self, correction: messages.Correction, context: grpc.ServicerContext) -> messages.Receipt:
+        self._admit(context)
+        try:
+            is_found = self.folder and _correct(self.folder, correction)
+        except LeRobotRLError as error:
+            _refuse(context, StatusCode.ABORTED, str(error)[:1000])
+        if not is_found:
+            context.abort(StatusCode.NOT_FOUND, "It has not arrived yet. Try again in a moment.")
+        return messages.Receipt()
+
     def _watched(
         self, pieces: Iterator[messages.Piece], context: grpc.ServicerContext
     ) -> Generator[messages.Piece, None, None]:
@@ -187,6 +201,17 @@ class LinkSource(Source, service.LinkServicer):
         with self._changed:
             self._actors = {name: last for name, last in self._actors.items() if time.monotonic() - last[0] < _GONE}
             return [status for _, status in self._actors.values()]
+
+
+def _correct(folder: Path, correction: messages.Correction) -> bool:
+    """Through a buffer of its own, so that the learner's loop need not be waited for."""
+    replay = ExperienceReplay(folder, read_only=True)
+    table = replay.storage.folder.latest().table
+    is_theirs = table["sender"] == np.void(sender_digest(correction.sender))
+    numbers = np.flatnonzero(is_theirs & (table["sequence"] == correction.sequence))
+    if len(numbers):
+        replay.edit(numbers, success=correction.success)
+    return bool(len(numbers))
 
 
 def _refuse(context: grpc.ServicerContext, code: StatusCode, reason: str) -> None:

@@ -42,7 +42,8 @@ class Takes:
         """A buffer for the next episode, and a place for columns to send with it that need not outlast a kill."""
         self._raise_any_error()
         extra: Columns = {}
-        folder = self._spool.folder / f"{self._spool.next_sequence():020d}_{self._spool.sender}.take"
+        self.origin = sender, sequence = self._spool.sender, self._spool.next_sequence()
+        folder = self._spool.folder / f"{sequence:020d}_{sender}.take"
         try:
             with ExperienceReplay(folder, UNLIMITED, frames=self._frames) as take:
                 yield take, extra

@@ -6,12 +6,13 @@ import logging
 import math
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from tqdm import tqdm
 
 from lerobot_rl import signals
 from lerobot_rl.envs.real.controller import Controller
@@ -148,6 +149,11 @@ class RobotEnv(gymnasium.Env):
             raise gymnasium.error.ResetNeeded("Call reset before step.")
         return self._rig.arm
 
+    @property
+    def rig(self) -> Rig:
+        """For watching from another thread, which must not use the bus."""
+        return self._rig
+
     def attend(self, attendant: Attendant, *, leads_throughout: bool) -> None:
         """Have a person's device take part in what happens between episodes."""
         self._attendant = attendant
@@ -159,14 +165,16 @@ class RobotEnv(gymnasium.Env):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observation, dict[str, Any]]:
         super().reset(seed=seed)
-        failure, self._failure = self._failure, None
-        if failure:
-            raise failure
+        self._raise_any_failure()
         signals.carry_on()
         with self._rig.guarded():
             arm = self._rig.arm or self._rig.connect(hold=True)
             self._rig.cameras.read()  # nothing moves unless they work
             if not arm.powered:
+                if not self._intermission().wait_for_consent():
+                    return self._observe()
+                self._rig.cameras.read()
+                _announce("The torque comes on, and the arm moves.")
                 if self._rig.emulator:
                     self._rig.emulator.ask("pick_up")
                 arm.power_on()
@@ -187,6 +195,7 @@ class RobotEnv(gymnasium.Env):
 
     def step(self, action: np.ndarray) -> Step:
         """Send a goal, wait for the next beat, and observe."""
+        self._raise_any_failure()
         arm = self.arm
         signals.carry_on()
         with self._rig.guarded():
@@ -203,11 +212,12 @@ class RobotEnv(gymnasium.Env):
 
         An error waits for that reset, so as not to lose the step.
         """
-        try:
-            with self._rig.guarded():
-                self._let_scene_be_put_back(at_least)
-        except BaseException as error:
-            self._failure = error
+        self._before_handing_over(lambda: self._let_scene_be_put_back(at_least))
+
+    def wait_while_held(self) -> None:
+        """Keep still between two steps, for as long as the attendant holds. An error waits for the next step."""
+        self._before_handing_over(lambda: self._intermission().hold())
+        self.metronome.resume()
 
     def render(self) -> np.ndarray:
         """What the policy last saw, side by side."""
@@ -226,6 +236,20 @@ class RobotEnv(gymnasium.Env):
             self._rig.abandon()
         else:
             self._rig.finish(self._go_to_rest)
+
+    def _before_handing_over(self, wait: Callable[[], None]) -> None:
+        if self._failure:
+            return
+        try:
+            with self._rig.guarded():
+                wait()
+        except BaseException as error:
+            self._failure = error
+
+    def _raise_any_failure(self) -> None:
+        failure, self._failure = self._failure, None
+        if failure:
+            raise failure
 
     def _advance(self, action: np.ndarray | None, beat: Metronome) -> None:
         """None holds the arm where it was last sent."""
@@ -247,8 +271,10 @@ class RobotEnv(gymnasium.Env):
 
     def _let_scene_be_put_back(self, at_least: float) -> None:
         intermission = self._intermission()
-        intermission.go_to_start()
         scripted = self._rig.emulator and not self._attendant and self.reset_pause is not None
+        if not scripted:
+            _announce("Reset: the arm moves to its start.")
+        intermission.go_to_start()
         intermission.pause(0.0 if scripted else self.reset_pause, at_least)
         self._scene_is_back = True
 
@@ -313,3 +339,7 @@ class RobotEnv(gymnasium.Env):
 def _is_failing() -> bool:
     """Whether an exception is on its way up, or has ended the program whose exit is now closing the env."""
     return sys.exception() is not None or (hasattr(sys, "last_value") and not threading.main_thread().is_alive())
+
+
+def _announce(text: str) -> None:
+    tqdm.write(text, file=sys.stderr)

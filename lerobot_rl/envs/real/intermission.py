@@ -1,6 +1,7 @@
 """Between two episodes: bringing the arm to its start, and waiting while somebody puts the scene back."""
 
 import sys
+import time
 from collections.abc import Callable
 from typing import Protocol
 
@@ -14,7 +15,7 @@ from lerobot_rl.robot.metronome import Metronome
 from lerobot_rl.robot.prompts import until_enter
 
 IN_STEP = 0.3  # radians within which a follower is with its leader, and keeps up at full speed
-_FRESH, _LONGEST_REFRESH = 0.3, 2.0  # seconds
+_POLL, _FRESH, _LONGEST_REFRESH = 0.02, 0.3, 2.0  # seconds
 _STILL, _MOVING = 0.03, 0.1  # radians a second
 
 
@@ -35,6 +36,9 @@ class Attendant(Protocol):
 
     def is_ready(self) -> bool:
         """Whether they have said that the scene is back."""
+
+    def holds(self) -> bool:
+        """Whether nothing is to move for now. No wait ends by itself while they do."""
 
     def is_leaving(self) -> bool:
         """Whether they have asked to stop. It is asked first at each beat."""
@@ -89,6 +93,20 @@ class Intermission:
         ends = self._arm.clock.monotonic() + (np.inf if seconds is None else seconds)
         self._wait(lambda: self._arm.clock.monotonic() >= ends or bool(self._attendant and self._attendant.is_ready()))
 
+    def hold(self) -> None:
+        """Keep still while the attendant holds. What the speed limit had held back is given up."""
+        self._wait(lambda: True)
+        self._controller.start(self._arm)
+
+    def wait_for_consent(self) -> bool:
+        """Before the torque comes on. False if the attendant left instead."""
+        if self._attendant and self._attendant.holds():
+            self._arm.check_health()
+            while not self._is_over() and self._attendant.holds():
+                time.sleep(_POLL)
+            return not self._is_over()
+        return True
+
     def refresh(self) -> None:
         """Let the cameras show the scene as it now is, and the arm come to rest unless its leader keeps moving."""
         arm, began, goal = self._arm, self._arm.clock.monotonic(), self._arm.goal
@@ -103,7 +121,7 @@ class Intermission:
 
     def _wait(self, is_done: Callable[[], bool], *, live: bool = True) -> None:
         beat = Metronome(self._fps, self._arm.clock)
-        while not (self._is_over() or is_done()):
+        while not (self._is_over() or (is_done() and not (self._attendant and self._attendant.holds()))):
             self._advance(self._attendant.steer() if self._attendant and live else None, beat)
 
     def _is_over(self) -> bool:

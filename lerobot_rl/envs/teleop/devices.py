@@ -1,4 +1,4 @@
-"""A keyboard and a gamepad as teleoperators."""
+"""A keyboard, a gamepad and the console's page as teleoperators."""
 
 from typing import Annotated, Any
 
@@ -9,7 +9,7 @@ from gymnasium import spaces
 from lerobot_rl.envs.real.env import RobotEnv
 from lerobot_rl.envs.teleop.person import Device, Grace, Person
 from lerobot_rl.errors import ConfigError, check_number
-from lerobot_rl.robot.inputs import Gamepad, Keyboard
+from lerobot_rl.robot.inputs import Gamepad, Intent, Keyboard
 
 
 class _Nudging(Person):
@@ -59,3 +59,27 @@ class GamepadTeleop(_Nudging):
         grace: Grace = 1.0,
     ) -> None:
         super().__init__(Gamepad(str(device)), speed, drive, grace)
+
+
+class NoDevice:
+    """For a person whose only controls are their panel's."""
+
+    help, ready_key = "", "Start"
+
+    def update(self, intent: Intent) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class BrowserTeleop(_Nudging):
+    def __init__(
+        self, *, speed: Annotated[float, "of the largest move"] = 0.7, drive: bool = False, grace: Grace = 1.0
+    ) -> None:
+        super().__init__(NoDevice(), speed, drive, grace)
+
+    def attach(self, env: gymnasium.Env) -> None:
+        if not self.panel.has_controls:
+            raise ConfigError("teleop=browser needs the page that record, teleoperate, eval, actor and hil serve.")
+        super().attach(env)

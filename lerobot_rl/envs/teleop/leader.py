@@ -68,6 +68,9 @@ class LeaderTeleop(Person):
         return self._pose() if self.drive and not self._kinematics else None
 
     def steer(self) -> np.ndarray | None:
+        if self.holds():  # the leader may be anywhere afterwards
+            self._gap, self.leading = None, False
+            return None
         return self.act(None, {})
 
     def act(self, observation: Any, info: dict[str, Any]) -> np.ndarray | None:

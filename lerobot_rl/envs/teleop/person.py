@@ -1,12 +1,13 @@
 """What every teleoperator for a person shares: engaging, the verdicts, and the pause between an arm's episodes."""
 
-import sys
 import time
 from typing import Annotated, Protocol
 
 import numpy as np
 
+from lerobot_rl import signals
 from lerobot_rl.envs.real.env import RobotEnv
+from lerobot_rl.envs.teleop.panel import Driver, Panel
 from lerobot_rl.errors import check_flag, check_number
 from lerobot_rl.robot.inputs import Intent, Verdict
 
@@ -30,6 +31,7 @@ class Person:
         grace: Seconds to wait for a verdict after the env has ended an episode by itself.
 
     Attributes:
+        panel: What keeps them informed. The console puts its own here, before the env is made.
         stopping: Whether the run is to stop after the episode of the last verdict.
     """
 
@@ -39,32 +41,54 @@ class Person:
         self.leading = self.stopping = False
         self._robot: RobotEnv | None = None
         self._intent = Intent()
-        self._episodes = 0
-        self._judging = False
+        self._has_begun = self._is_judging = False
+        self.panel = Panel()
 
     def begin(self) -> None:
-        self._device.update(self._intent)
+        self._listen()
+        if not self._robot:  # an arm has waited within its reset
+            self.wait_while_held()
         self._intent = Intent(stop=self._intent.stop)  # nothing else that was pressed is meant for this episode
-        self.leading = False
-        self._episodes += 1
-        if self._episodes == 1:
-            _say(self._usage)
-        _say(f"Take {self._episodes}: go.")
+        self.leading, self.stopping = False, self._intent.stop and self.panel.has_controls
+        if self.stopping:
+            self.panel.settle(stopping=True)
+            return
+        if self._usage and not self._has_begun:
+            self.panel.say(self._usage)
+        self._has_begun = True
+        self.panel.begin(self._first_driver())
 
     def verdict(self, ended: bool) -> Verdict | None:
         intent, self.leading = self._intent, False
-        self._device.update(intent)
+        self._is_judging = True
+        self._listen()
+        self.wait_while_held()
         if (ended or intent.verdict) and not intent.stop:
+            self.panel.end()
             self._wait_for_last_word(0.0 if intent.verdict else self._grace)
         verdict, intent.verdict, self.stopping = intent.verdict, None, intent.stop
+        self._is_judging = False
+        if ended or verdict or self.stopping:
+            self.panel.settle(stopping=self.stopping)
         intent.stop &= verdict is Verdict.RERECORD  # a discarded episode cannot tell everyone of it
         return verdict or (Verdict.STOP if self.stopping else None)
 
     def invite(self, seconds: float | None) -> None:
-        key = self._device.ready_key
-        until = f"then press {key}" if seconds is None else f"within {seconds:g} s ({key} goes on sooner)"
-        judging = " You can still judge or re-record the last take." if self._judging else ""
-        _say(f"Put the scene back, {until}.{judging}")
+        self.panel.invite(seconds, self._device.ready_key, judging=self._is_judging)
+
+    def holds(self) -> bool:
+        return self.panel.holds()
+
+    def wait_while_held(self) -> None:
+        """Nothing moves, and no step is taken."""
+        if not self.holds():
+            return
+        if self._robot:
+            self._robot.wait_while_held()
+            return
+        while not (self.is_leaving() or signals.stop_requested()) and self.holds():
+            time.sleep(0.02)
+        self.panel.resume()
 
     def starting_pose(self) -> np.ndarray | None:
         return None
@@ -76,28 +100,34 @@ class Person:
         return self._intent.ready
 
     def is_leaving(self) -> bool:
-        self._device.update(self._intent)
+        self._listen()
         return self._intent.stop
 
     def close(self) -> None:
         self._device.close()
 
-    def _in_control(self) -> bool:
+    def _first_driver(self) -> Driver:
+        return Driver.YOU if self.drive else Driver.POLICY
+
+    def _listen(self) -> None:
         self._device.update(self._intent)
-        return self.drive or self._intent.engaged
+        self.panel.update(self._intent)
+        if self._is_judging and self._intent.verdict:
+            self.panel.judge(self._intent.verdict)
+
+    def _in_control(self) -> bool:
+        self._listen()
+        in_control = self.drive or self._intent.engaged
+        self.panel.hand_to(Driver.YOU if in_control else Driver.POLICY)
+        return in_control
 
     def _wait_for_last_word(self, grace: float) -> None:
         intent = self._intent
         if self._robot:
-            intent.ready, self._judging = False, True
+            intent.ready = False
             self._robot.pause_early(grace)
-            self._judging = False
             return
         deadline = time.monotonic() + grace
         while not (intent.verdict or intent.stop) and time.monotonic() < deadline:
             time.sleep(0.02)
-            self._device.update(intent)
-
-
-def _say(text: str) -> None:
-    print(f"\r{text}", file=sys.stderr)
+            self._listen()

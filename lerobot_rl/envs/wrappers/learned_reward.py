@@ -26,23 +26,23 @@ class LearnedReward(gymnasium.Wrapper):
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(**kwargs)
-        self._judge(dict(_cameras(observation)))  # so that cameras that do not fit are refused before anything moves
+        self._judge(dict(cameras_in(observation)))  # so that cameras that do not fit are refused before anything moves
         self._streak = 0
         return observation, info | self.example_info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         observation, _, terminated, truncated, info = self.env.step(action)
-        self._streak = self._streak + 1 if self._judge(dict(_cameras(observation))) else 0
+        self._streak = self._streak + 1 if self._judge(dict(cameras_in(observation))) else 0
         success = self._streak >= (1 if terminated else self._frames)
         info = with_plain_keys(info)
         info |= {name: success for name in SUCCESS_NAMES if name in info or name == "success"}
         return observation, float(success), terminated or success, truncated and not success, info
 
 
-def _cameras(observation: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, np.ndarray]]:
+def cameras_in(observation: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, np.ndarray]]:
     if isinstance(observation, Mapping):
         for name, value in observation.items():
-            yield from _cameras(value, path + spell(name))
+            yield from cameras_in(value, path + spell(name))
     elif isinstance(observation, np.ndarray) and is_rgb(observation.shape):
         name = observation_name(path, observation.shape)
         yield name, np.ascontiguousarray(standardise(name, observation[None]))

@@ -30,7 +30,8 @@ class Teleoperator(Protocol):
     def verdict(self, ended: bool) -> Verdict | None:
         """Asked after every step. It may wait if the env has `ended` the episode by itself, or if there is a verdict.
 
-        To stop the run after a verdict, set an attribute `stopping` beside returning that.
+        To stop the run after a verdict, set an attribute `stopping` beside returning that. If that is true after
+        `begin`, the episode takes no step.
         """
 
     def close(self) -> None: ...
@@ -56,7 +57,8 @@ class Takeover(gymnasium.Wrapper):
         self._seen = observation, info = self.env.reset(**kwargs)
         if self.judges:
             self.teleoperator.begin()
-        return observation, info | self.example_info
+        stopping = self.judges and getattr(self.teleoperator, "stopping", False)
+        return observation, info | self.example_info | {"stop_requested": stopping}
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         if not self.judges:

@@ -120,6 +120,9 @@ class Snapshot(NamedTuple):
         )
         return total - (stored - kept)
 
+    def unlabelled(self) -> "Snapshot":
+        return self._replace(labels=NO_LABELS, labelled=self.columns)
+
     def episode_at(self, step: int) -> int:
         """The number of the episode that holds a step, or the next episode's if none does yet."""
         # np.searchsorted would first copy the whole strided column.

@@ -235,14 +235,21 @@ def gather_episode(folder: BufferFolder, snapshot: Snapshot, source: BatchColumn
 
 
 def read_episode(
-    folder: BufferFolder, number: int, keys: Collection[Key] | None = None, *, steps: slice = slice(None)
+    folder: BufferFolder,
+    number: int,
+    keys: Collection[Key] | None = None,
+    *,
+    steps: slice = slice(None),
+    edited: bool = True,
 ) -> Columns | None:
     """What is stored of an episode, with its labels, if anything is. Encoded frames stay encoded, and unread.
 
     `keys` chooses among the schema's, and `steps` among the episode's stored steps. `EpisodeWriter.write` takes the
-    result as it is.
+    result as it is. Unless `edited`, it is the record, even if the episode is trimmed or dropped.
     """
-    while len(chosen := (snapshot := folder.latest()).steps_of(number)[steps]):
+    while len(
+        chosen := (snapshot := folder.latest() if edited else folder.latest().unlabelled()).steps_of(number)[steps]
+    ):
         columns = {key: snapshot.labelled[key] for key in (snapshot.columns if keys is None else keys)}
         encoded = {key: column for key, column in columns.items() if isinstance(column, EncodedColumn)}
         source = BatchColumns(columns | {key: column.references for key, column in encoded.items()})

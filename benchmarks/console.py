@@ -1,0 +1,122 @@
+"""The operator's pages, against the emulator and in headless Chromium. Without arguments, every part runs.
+
+PYTHONPATH=. python benchmarks/console.py [rate] [stop] [review]
+"""
+
+import contextlib
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+import lerobot_rl as lr
+from lerobot_rl.emulator.server import Emulator
+from tests.console.operating import LAPTOP, Command, Socket, chromium, save_test_card, until
+
+COUNT_PICTURES = "{ const show = showPictures; window.shown = 0; showPictures = (message) => (shown++, show(message)) }"
+AT_REST = 3  # ticks of 0.088°, about 1 mm at the tool
+
+
+def arm_options(emulator, scratch):
+    calibration = emulator.calibrate(scratch / "arm.json")
+    return ["env=robot", f"env.port={emulator.port}", f"env.calibration={calibration}", "countdown=0"]
+
+
+def rate(scratch, stack, steps=1200):
+    """The page drives, and two cameras are recorded at full size. A second client asks for pictures and reads none."""
+    card, emulator = save_test_card(scratch / "card.mp4", 5), stack.enter_context(Emulator(scene=False, ideal=True))
+    options = [*arm_options(emulator, scratch), f"env.cameras.front={card}", f"env.cameras.wrist={card}"]
+    options += ["env.image_size=null", "env.fps=30", f"env.max_steps={steps}", "env.reset_pause=null", "episodes=1"]
+    command = Command("record", *options, "teleop=browser", f"output_dir={scratch / 'demos'}")
+    stack.callback(command.process.kill)
+    page = stack.enter_context(chromium()).new_page(viewport=LAPTOP)
+    stalled = stack.enter_context(contextlib.closing(Socket(command.address)))
+    page.goto(command.address)
+    page.evaluate(COUNT_PICTURES)
+
+    def state():
+        stalled.send(pictures=True)
+        return page.evaluate("link.state") or {"phase": None, "note": ""}
+
+    while (now := state())["phase"] != "you":
+        if now["phase"] in ("ready", "paused") or "then press Start" in now["note"]:
+            page.keyboard.press("Enter")
+        time.sleep(0.2)
+    began, shown_before = time.monotonic(), page.evaluate("shown")
+    while (now := state())["phase"] == "you":
+        key = "a" if now["steps"] // 30 % 2 else "d"
+        page.keyboard.down(key)
+        for _ in range(10):
+            stalled.send(pictures=True)
+            time.sleep(0.05)
+        page.keyboard.up(key)
+    shown = (page.evaluate("shown") - shown_before) / (time.monotonic() - began)
+    page.keyboard.press("q")
+    command.finish()
+
+    # By the stored timestamps, so that a hold for a silent page counts as late too.
+    periods = 1000 * lr.ExperienceReplay(scratch / "demos")["timestamp"].diff(dim=0)
+    late = max(now["late_steps"], int((periods > 1.1 * 1000 / 30).sum()))
+    print(
+        f"{1000 / periods.mean():.2f} fps; {late} of {now['steps']:,} steps late ({late / now['steps']:.2%}); "
+        f"longest period {periods.max():.1f} ms; the page showed {shown:.1f} pictures a second of each camera"
+    )
+
+
+def stop(scratch, stack, trials=6):
+    """From a page's last word, as it drives the emulator's heavy arm sideways at 10 fps, until the base has stopped."""
+    emulator = stack.enter_context(Emulator())
+    command = Command("teleoperate", *arm_options(emulator, scratch), "teleop=browser", "env.reset_speed=3")
+    stack.callback(command.process.kill)
+    base, times = next(iter(emulator.servos.values())), {"silence": [], "lost focus": []}
+    with contextlib.closing(Socket(command.address)) as page:
+        page.wait_for(phase="ready")
+        for trial in range(2 * trials):
+            page.send(press="start")
+            until(lambda: page.send(move=[0, 0, 0]) or page.wait_for()["phase"] == "you", pause=0)
+            start = base["position"]
+            while abs(base["position"] - start) < 100:
+                page.send(move=[0, 1 if trial % 2 else -1, 0])
+                last_word = time.monotonic()
+                time.sleep(0.04)
+            if (cause := list(times)[trial // trials]) == "lost focus":
+                page.send(away=True)
+                last_word = time.monotonic()
+            samples = []
+            while (now := time.monotonic() - last_word) < 1:
+                samples.append((now, base["goal"], base["position"]))
+                time.sleep(0.005)
+            seconds, goals, positions = np.array(samples).T
+            moving = goals != goals[-1], np.abs(positions - positions[-1]) > AT_REST
+            times[cause].append([seconds[each].max(initial=0) for each in moving])
+    for cause, each in times.items():
+        goal, rest = np.max(each, axis=0)
+        print(f"After {cause}, at worst of {trials}: last new goal {goal:.2f} s, within 1 mm of rest {rest:.2f} s")
+
+
+def review(scratch, stack, episodes=10_000, length=100):
+    steps = episodes * length
+    last, frames = (torch.arange(steps) % length == length - 1)[:, None], torch.zeros(1, 3, 8, 8, dtype=torch.uint8)
+    observation = {"state": torch.ones(steps, 9), "image": frames.expand(steps, 3, 8, 8)}
+    outcome = {"observation": observation, "reward": last.float(), "done": last, "terminated": last}
+    with lr.ExperienceReplay(scratch / "many", steps) as replay:
+        replay.extend(TensorDict({"observation": observation, "action": torch.zeros(steps, 4), "next": outcome}, steps))
+    page = stack.enter_context(chromium()).new_page(viewport=LAPTOP)
+    command = Command("view", scratch / "many")
+    stack.callback(command.process.kill)
+    began = time.monotonic()
+    page.goto(command.address)
+    page.wait_for_selector(".plot")
+    print(
+        f"{page.inner_text('#shown')}, of {length} steps each, listed and plotted in {time.monotonic() - began:.2f} s"
+    )
+
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or ("rate", "stop", "review"):
+        with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleaning:
+            globals()[part](Path(folder), cleaning)

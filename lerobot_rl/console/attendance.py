@@ -1,0 +1,108 @@
+"""Putting a board into an env: a wrapper that watches the steps, and a person for envs that have none."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from lerobot_rl.console.board import Board
+from lerobot_rl.envs.info import succeeded, with_plain_keys
+from lerobot_rl.envs.real.env import RobotEnv
+from lerobot_rl.envs.teleop.devices import NoDevice
+from lerobot_rl.envs.teleop.panel import Driver
+from lerobot_rl.envs.teleop.person import Person
+from lerobot_rl.envs.traits import is_hardware, layers, step_limit
+from lerobot_rl.envs.wrappers.learned_reward import cameras_in
+from lerobot_rl.envs.wrappers.pacing import Paced
+from lerobot_rl.envs.wrappers.takeover import Teleoperator
+from lerobot_rl.errors import RenderingError
+
+_GRACE = 1.0  # seconds
+
+
+class Onlooker(Person):
+    """Judges, pauses and stops from the page, while a policy or a `scripted` operator drives."""
+
+    def __init__(self, scripted: Teleoperator | None) -> None:
+        super().__init__(NoDevice(), "", getattr(scripted, "drive", False), _GRACE)
+        self._scripted: Any = scripted
+
+    def attach(self, env: gymnasium.Env) -> None:
+        if self._scripted:
+            self._scripted.attach(env)
+        if isinstance(env.unwrapped, RobotEnv):
+            self._robot = env.unwrapped
+            self._robot.attend(self, leads_throughout=False)
+
+    def begin(self) -> None:
+        super().begin()
+        if self._scripted:
+            self._scripted.drive = self.drive
+            self._scripted.begin()
+
+    def act(self, observation: Any, info: dict[str, Any]) -> np.ndarray | None:
+        action = self._scripted and self._scripted.act(observation, info)
+        self.panel.hand_to(Driver.POLICY if action is None else Driver.SCRIPTED)
+        return action
+
+    def _first_driver(self) -> Driver:
+        return Driver.SCRIPTED if self.drive else Driver.POLICY
+
+
+class Watched(gymnasium.Wrapper):
+    """Tells a board of each step, picture and fault. It goes just inside the takeover.
+
+    Attributes:
+        render_scene: Stands in for the cameras of an env that has none, while a page is open.
+    """
+
+    def __init__(self, env: gymnasium.Env, board: Board, person: Person) -> None:
+        super().__init__(env)
+        self._board, self._person = board, person
+        self._robot = env.unwrapped if isinstance(env.unwrapped, RobotEnv) else None
+        self.render_scene: Callable[[], Any] | None = None
+        board.cameras.rig, board.step_limit = self._robot.rig if self._robot else None, step_limit(env)
+        board.metronomes = [layer.metronome for layer in layers(env) if isinstance(layer, Paced)]
+
+    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        self._board.settle(stopping=False)  # an episode that the rollout cut was never put to the person
+        if is_hardware(self.env) and not self._robot:  # which may move as soon as it is reset
+            self._person.wait_while_held()
+            if self._board.holds():
+                raise KeyboardInterrupt
+        with self._reporting_faults():
+            observation, info = self.env.reset(**kwargs)
+        self._show(observation, always=True)
+        return observation, info
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        with self._reporting_faults():
+            observation, *_, info = step = self.env.step(action)
+        self._board.count(success=succeeded(with_plain_keys(info)), late=info.get("pace", {}).get("late", False))
+        self._show(observation)
+        return step
+
+    def close(self) -> None:
+        self._board.wind_down()
+        self.env.close()
+
+    @contextmanager
+    def _reporting_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._board.fail(error)
+            raise
+
+    def _show(self, observation: Any, *, always: bool = False) -> None:
+        if self._robot or not (always or self._board.pages):
+            return
+        frames = {name: frame[0].transpose(1, 2, 0).copy() for name, frame in cameras_in(observation)}
+        if not frames and self.render_scene:
+            try:
+                frames = {"scene": np.array(self.render_scene())}
+            except RenderingError:
+                self.render_scene = None
+        self._board.cameras.shown = {name: frame for name, frame in frames.items() if frame.dtype == np.uint8}

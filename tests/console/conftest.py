@@ -1,0 +1,41 @@
+import pytest
+
+from tests.console import operating
+from tests.robot.conftest import closing, private_calibrations, rig, type_keys  # noqa: F401
+
+
+@pytest.fixture
+def arm(rig):  # noqa: F811
+    """Makes an emulator that runs in real time, and returns it with the arguments for a quick env on it."""
+
+    def make(**emulated):
+        emulator, reach = rig(lockstep=False, **emulated)
+        quick = {"timeout": 2, "reset_speed": 20, "reset_pause": 0, "max_frame_age": 200, "max_steps": 100_000}
+        return emulator, ["env=robot", *(f"env.{name}={value}" for name, value in (reach | quick).items())]
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with operating.chromium() as opened:
+        yield opened
+
+
+@pytest.fixture
+def tab(browser):
+    """Opens an address, and afterwards checks that no script failed and that nothing was asked of another place."""
+    context, troubles = browser.new_context(viewport=operating.LAPTOP), []
+    context.set_default_timeout(1000 * operating.PATIENCE)
+
+    def open_(address, script=""):
+        page, home = context.new_page(), address.partition("?")[0]
+        page.on("pageerror", troubles.append)
+        page.on("request", lambda request: request.url.startswith((home, "data:")) or troubles.append(request.url))
+        page.add_init_script(script)
+        page.goto(address)
+        return page
+
+    yield open_
+    context.close()
+    assert not troubles

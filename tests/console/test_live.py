@@ -1,0 +1,277 @@
+"""The live console, through its socket."""
+
+import io
+import json
+import re
+import socket
+import struct
+import sys
+import threading
+from concurrent.futures import Future
+
+import numpy as np
+import PIL.Image
+import pytest
+
+import lerobot_rl as lr
+from lerobot_rl.cli.main import main
+from lerobot_rl.console.cameras import Cameras
+from lerobot_rl.console.server import MESSAGE_BYTES, Server
+from lerobot_rl.errors import ConfigError
+from lerobot_rl.frames.resize import Framing
+from tests.console.endless import ARGUMENTS
+from tests.console.operating import PATIENCE, Socket, fetch, save_test_card, until
+
+SIM = [*ARGUMENTS, "countdown=0", "console=true"]
+
+
+class Job:
+    """A command on a thread of this process."""
+
+    def __init__(self, capsys, arguments):
+        self._capsys, self._printed, self._status = capsys, "", Future()
+        capsys.readouterr()
+        threading.Thread(target=self._run, args=[arguments], daemon=True).start()
+        until(lambda: "\n" in self.output() or (self._status.done() and self.finish()))
+        self.address = re.match(r"The console is at (\S+)\n", self.output())[1]
+
+    def _run(self, arguments):
+        try:
+            self._status.set_result(main(arguments))
+        except BaseException as error:
+            self._status.set_exception(error)
+
+    def output(self):
+        self._printed += "".join(self._capsys.readouterr())
+        return self._printed
+
+    def finish(self, status=0):
+        assert self._status.result(PATIENCE) == status, self.output()
+        return self.output()
+
+
+@pytest.fixture
+def start(capsys, tmp_path, monkeypatch, closing):
+    """Starts a command, and returns it with a page that has seen it wait."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, phase="ready"):
+        job = Job(capsys, [*arguments])
+        page = closing(Socket(job.address))
+        page.wait_for(phase=phase)
+        return job, page
+
+    return run
+
+
+def steps_pass(page, count=3):
+    before = page.wait_for()["steps"]
+    return page.wait_for(lambda state: state["steps"] >= before + count)
+
+
+def playing(page, number):
+    return page.wait_for(lambda state: state["episode"]["number"] == number and state["episode"]["steps"] > 1)
+
+
+def test_nothing_moves_before_start_and_a_stop_then_leaves_no_step(start, arm):
+    emulator, options = arm()
+    job, page = start("record", *options, "console=true", "policy=random", "output_dir=demos")
+    assert len(page.wait_for()["temperatures"]) == 6
+    assert not any(servo["torque"] for servo in emulator.servos.values())
+    page.send(press="start")
+    assert page.wait_for(phase="countdown")["countdown"] in (1, 2, 3)
+    page.send(press="pause")
+    page.send(press="stop")
+    page.wait_for(phase="ended")
+    assert "Recorded 0 episodes" in job.finish()
+    assert not len(lr.ExperienceReplay("demos"))
+
+
+def test_each_refusal_is_explained_and_the_recording_carries_on(start, closing, cli):
+    job, page = start("record", *SIM, "policy=random", "episodes=1", "output_dir=demos")
+    page.send(press="start")
+    playing(page, 0)
+    port, wrong = re.search(r":(\d+)/", job.address)[1], job.address[:-4] + "%C3%A9"
+    assert job.address.startswith("http://127.0.0.1:")
+
+    for address, options, reason in [
+        (job.address, {"token": False}, "token is missing or wrong"),
+        (wrong, {}, "token is missing or wrong"),
+        (job.address, {"Host": f"other.invalid:{port}"}, "host name"),
+        (job.address, {"Host": "127.0.0.1.other.invalid", "Origin": "http://127.0.0.1.other.invalid"}, "host name"),
+        (job.address, {"Origin": "http://other.invalid"}, "another origin"),
+        (job.address, {"Origin": "http://127.0.0.1:1"}, "another origin"),
+        (job.address, {"Origin": "null"}, "another origin"),
+    ]:
+        status, text = fetch(address, **options)
+        refused = closing(Socket(address, **options))
+        assert (status, refused.status) == (403, 403)
+        assert reason in text.decode() and reason in refused.refusal
+    assert fetch(job.address, Host="localhost:9")[0] == 200  # as through a tunnel
+    assert fetch(job.address, "/../pyproject.toml") == (404, b"There is nothing at this path.")
+
+    (large := closing(Socket(job.address))).send_bytes(b"", claimed=MESSAGE_BYTES + 1)
+    assert large.next_of(tuple) == (1009, "message too big")
+    for nonsense in (
+        b"{",
+        b"[]",
+        b"[" * 9999,
+        b'{"press": "launch"}',
+        b'{"move": [NaN, 0, 0]}',
+        b'{"move": [9, 0, 0]}',
+    ):
+        (other := closing(Socket(job.address))).send_bytes(nonsense)
+        assert other.next_of(tuple)[0] == 1008
+    error = cli("record", *SIM, f"console_port={port}", "output_dir=second", status=1)
+    assert f"127.0.0.1:{port}: the port is in use. Choose another console_port" in error
+
+    steps_pass(page)
+    page.send(press="success")
+    steps = page.wait_for(phase="ended")["steps"]
+    job.finish()
+    (episode,) = lr.ExperienceReplay("demos").episodes()
+    assert (len(episode), episode["next", "success"][-1].item()) == (steps, True)
+
+
+def test_a_page_for_the_network_answers_to_addresses_but_not_to_others_names():
+    server = object.__new__(Server)  # so that nothing listens beyond loopback
+    names = ["localhost", "[::1]", "192.0.2.7", "other.invalid"]
+    for server._host, expected in [("127.0.0.1", names[:2]), ("0.0.0.0", names[:3]), ("192.0.2.7", names[:3])]:
+        assert list(filter(server.is_called, names)) == expected
+
+
+def test_a_pause_records_nothing_and_a_discarded_take_leaves_nothing(start):
+    job, page = start("record", *SIM, "policy=random", "output_dir=demos")
+    page.send(press="start")
+    playing(page, 0)
+    page.send(press="rerecord")
+    page.wait_for(lambda state: state["notice"][1] == "rerecord" and 1 < state["episode"]["steps"] < state["steps"])
+    page.send(press="pause")
+    page.wait_for(phase="paused")
+    paused = until(lambda: (state := page.wait_for()) == page.wait_for() and state)  # half a second apart
+    page.send(press="start")
+    steps_pass(page)
+    page.send(press="failure")
+    page.send(press="pause")
+    page.wait_for(phase="paused")
+    page.send(press="stop")
+    job.finish()
+    first = lr.ExperienceReplay("demos").episodes()[0]
+    assert first["next", "terminated"][-1] and not first["next", "success"].any()
+    assert first["timestamp"].diff(dim=0)[paused["episode"]["steps"]] > 0.4
+
+
+def test_a_silent_page_stops_the_arm_and_never_hands_it_to_the_policy(start, arm):
+    emulator, options = arm()
+    job, page = start("record", *options, "teleop=browser", "policy=random", "countdown=0", "output_dir=demos")
+    page.send(press="start")
+    playing(page, 0)
+
+    def drive():
+        page.send(move=[0, 1, 0])
+        page.send(press="take")
+        state = page.wait_for()
+        if state["phase"] == "paused":  # this machine is busy
+            page.send(press="start")
+        return state["episode"]["taken_over"] > 1
+
+    until(drive, pause=0)
+    assert "went silent" in page.wait_for(phase="paused")["note"]
+    goals, held = [servo["goal"] for servo in emulator.servos.values()], page.wait_for()
+    assert page.wait_for()["steps"] == held["steps"]
+    assert goals == [servo["goal"] for servo in emulator.servos.values()]
+    page.send(press="stop")
+    job.finish()
+    (episode,) = lr.ExperienceReplay("demos").episodes()
+    first = int(episode["intervention"].int().argmax())
+    assert len(episode) == held["steps"] and episode["intervention"][first:].all()
+
+
+def test_a_fault_in_a_pause_is_shown_and_loses_no_step(start, arm):
+    emulator, options = arm()
+    job, page = start("record", *options, "console=true", "policy=random", "countdown=0", "output_dir=demos")
+    page.send(press="start")
+    playing(page, 0)
+    page.send(press="pause")
+    page.wait_for(phase="paused")
+    emulator.fail("overheat")
+    state = page.wait_for(phase="fault")
+    assert "elbow_flex" in state["note"] and state["temperatures"]["elbow_flex"] > state["max_temperature"]
+    assert "Let it cool" in job.finish(1)
+    assert len(lr.ExperienceReplay("demos")) == state["steps"]
+
+
+def test_a_page_gets_whole_frames_with_the_crop_and_only_as_it_asks(start, arm, tmp_path, closing):
+    camera = f"env.cameras.front={save_test_card(tmp_path / 'card.mp4', 1)}", "env.crop.front=[48,160,240,320]"
+    job, page = start("teleoperate", *arm()[1], *camera, "teleop=browser")
+    (slow := closing(Socket(job.address))).send(pictures=True)
+    slow.next_of(bytes)
+    for _ in range(3):
+        page.send(pictures=True)
+        message = page.next_of(bytes)
+    end = 4 + struct.unpack_from("<I", message)[0]
+    assert json.loads(message[4:end]) == [{"name": "front", "crop": [0.25, 0.1, 0.5, 0.5], "bytes": len(message) - end}]
+    assert PIL.Image.open(io.BytesIO(message[end:])).size == (640, 480)
+    page.send(press="stop")
+    while (message := slow.receive())["phase"] != "ended":  # and no second picture
+        pass
+    job.finish()
+
+
+def test_an_agents_own_crop_is_outlined():
+    cameras = Cameras()
+    cameras.shown = dict.fromkeys(("front", "wrist"), np.zeros((40, 80, 3), np.uint8))
+    cameras.framing = Framing.of(8, {"wrist": [10, 40, 20, 20]})
+    assert [picture.crop for picture in cameras.pictures()] == [None, [0.5, 0.25, 0.25, 0.5]]
+
+
+def test_a_corrected_verdict_is_the_one_that_is_scored(start, tmp_path):
+    job, page = start("eval", *SIM, "eval.episodes=2", "eval.videos=0", "output_dir=scores")
+    page.send(press="start")
+    playing(page, 0)
+    page.send(press="failure")
+    assert playing(page, 1)["last"] == {"number": 0, "success": False}
+    page.send(correct=0, success=True)
+    page.wait_for(last={"number": 0, "success": True})
+    page.send(press="failure")
+    assert "Success: 50% of 2 episodes" in job.finish()
+    rows = json.loads((tmp_path / "scores/eval.json").read_text())["episodes"]
+    assert [(row["success"], row["sum_reward"]) for row in rows] == [(True, 1), (False, 0)]
+
+
+def test_an_actor_that_has_no_learner_yet_is_connecting_and_can_be_stopped(start, closing):
+    unheard = closing(socket.socket())
+    unheard.bind(("127.0.0.1", 0))
+    link = f"link.port={unheard.getsockname()[1]}"
+    job, page = start("actor", *SIM, "agent=sac", link, "output_dir=actor", phase="connecting")
+    assert page.wait_for(lambda state: state["link"])["link"]["state"] == "connecting"
+    page.send(press="stop")
+    assert "NO LINK" not in job.finish(130)
+
+
+def test_what_cannot_have_a_console_says_so(cli, monkeypatch):
+    assert "train has no console" in cli("train", "console=true", status=1)
+    assert "not Ray's" in cli("record", "console=true", "source=ray", status=1)
+    assert "one env" in cli("eval", "console=true", "eval.num_envs=2", status=1)
+    assert "from 0 to 65535" in cli("record", "console=true", "console_port=70000", status=1)
+    with pytest.raises(ConfigError, match="needs the page"):
+        lr.make_env("so101_lift", cameras=False, teleop="browser")
+    monkeypatch.setitem(sys.modules, "tornado", None)
+    assert "lerobot_rl[console]" in cli("record", "teleop=browser", status=1)
+
+
+def test_the_terminal_says_who_drives_and_confirms_each_verdict(rig, closing, type_keys, capsys):
+    env = closing(lr.make_env("robot", **rig()[1], teleop="keyboard", reset_speed=20, reset_pause=1))
+    keys = iter(["", "w", " ", "y"])
+    list(lr.rollout(env, watch=lambda running: type_keys(next(keys, ""))))
+    said = [line.partition(":")[0] if "Keys" in line else line for line in capsys.readouterr().err.splitlines()]
+    assert [line for line in said if not line.startswith("Put the scene back")] == [
+        "The torque comes on, and the arm moves.",
+        "Reset: the arm moves to its start.",
+        "Keys",
+        "Take 1: go. The policy is in control.",
+        "You are in control.",
+        "The policy is in control.",
+        "That take is a success.",
+        "Reset: the arm moves to its start.",
+    ]

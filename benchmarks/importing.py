@@ -1,6 +1,7 @@
 """The time and memory of importing datasets. Each measurement runs in a fresh process, after its imports.
 
 python benchmarks/importing.py
+python benchmarks/importing.py short    # many short episodes against a few long ones
 """
 
 import concurrent.futures
@@ -9,7 +10,9 @@ import os
 import pickle
 import shutil
 import statistics
+import sys
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -81,7 +84,46 @@ def measure(
         return process.submit(_measure, action, path, folder).result()
 
 
-if __name__ == "__main__":
+def episode_layouts(episodes: int, length: int) -> dict[str, object]:
+    random = np.random.default_rng(0)
+    seen = random.random((episodes, length + 1, 8), np.float32)
+    table = {"observations": seen[:, :-1], "next_observations": seen[:, 1:]}
+    table |= {"actions": random.random((episodes, length, 2), np.float32), "rewards": seen[:, 1:, 0]}
+    table["terminals"] = np.tile(np.arange(length) == length - 1, (episodes, 1))
+    return {
+        "flat arrays": {key: np.concatenate(column) for key, column in table.items()},
+        "`[episode, step]` arrays": {key: column.copy() for key, column in table.items()},
+        "a list of dicts": [
+            {key: column[number].copy() for key, column in table.items()} for number in range(episodes)
+        ],
+    }
+
+
+def compare_short_with_long(folder: Path) -> None:
+    """In CPU time, as the least of three rounds in which the two take turns."""
+    paths: dict[str, list[Path]] = {}
+    for episodes in (1_000, 100_000):
+        for number, (layout, value) in enumerate(episode_layouts(episodes, 1_000_000 // episodes).items()):
+            paths.setdefault(layout, []).append(path := folder / f"{number}_{episodes}.pkl")
+            path.write_bytes(pickle.dumps(value))
+    del value
+
+    def cpu_seconds(path: Path) -> float:
+        shutil.rmtree(folder / "cache", ignore_errors=True)
+        start = time.process_time()
+        load_dataset(path, folder / "cache")
+        return time.process_time() - start
+
+    for layout, pair in paths.items():
+        long, short = np.min([list(map(cpu_seconds, pair)) for _ in range(3)], axis=0)
+        print(f"| {layout} | {long:.2f} s | {short:.2f} s | {short / long:.1f}× |")
+
+
+if __name__ == "__main__" and sys.argv[1:] == ["short"]:
+    print(machine())
+    with tempfile.TemporaryDirectory() as scratch:
+        compare_short_with_long(Path(scratch))
+elif __name__ == "__main__":
     print(machine())
     with tempfile.TemporaryDirectory() as scratch:
         folder, cache = Path(scratch), Path(scratch, "cache")

@@ -1,11 +1,11 @@
-"""Files written by the real Stable-Baselines3, Tianshou, d3rlpy, Minari, imitation, TorchRL and zarr load exactly.
+"""Files from the real Stable-Baselines3, Tianshou, d3rlpy, Minari, imitation, TorchRL, zarr and LeRobot.
 
     OTHER/bin/python benchmarks/other_libraries.py write FOLDER [LIBRARY ...]    # where the libraries are installed
     python benchmarks/other_libraries.py check FOLDER
 
 `write` feeds seeded steps to each library, and keeps the episodes that should come back in FOLDER/expected.json.
-Older releases, such as d3rlpy 1, need an environment of their own; their files are named by version and can share
-the folder. `write` does not import lerobot_rl, and `check` imports none of the others.
+LeRobot and older releases, such as d3rlpy 1, need environments of their own; their files can share the folder.
+`write` does not import lerobot_rl, and `check` imports none of the others.
 """
 
 import argparse
@@ -40,7 +40,7 @@ class Case(NamedTuple):
 
     name: str
     episodes: list[list[Step]]
-    ends: str | None = None  # the import's option, where the file does not say how episodes ended
+    options: dict[str, Any] | None = None  # of the import
 
 
 def play(env: int, count: int) -> list[Step]:
@@ -127,7 +127,7 @@ def stable_baselines3(folder: Path) -> Iterator[Case]:
                 if step.terminated or step.truncated:
                     after = step.observation if time < count - 1 else step.next_observation
                     steps[time] = step._replace(next_observation=after, terminated=True, truncated=False)
-        yield Case(name, newest(envs, CAPACITY - 1), ends="terminated")
+        yield Case(name, newest(envs, CAPACITY - 1), {"ends": "terminated"})
 
 
 def tianshou(folder: Path) -> Iterator[Case]:
@@ -179,6 +179,9 @@ def torchrl(folder: Path) -> Iterator[Case]:
             buffer.extend(piece)
         buffer.dumps(folder / (name := f"{kind}_{fill}_{width}"))
         yield Case(name, newest(envs))
+        if kind == "tensor":
+            torch.save(buffer, folder / f"{name}.pt")
+            yield Case(f"{name}.pt", newest(envs))
 
     # As a collector's batches are usually stored: flattened, so that the envs take turns.
     envs = [play(env, 12) for env in range(3)]
@@ -292,7 +295,30 @@ def zarr(folder: Path) -> Iterator[Case]:
         yield Case(path.name, without_final_observations(episodes))
 
 
-LIBRARIES = {case.__name__: case for case in (stable_baselines3, tianshou, torchrl, d3rlpy, minari, imitation, zarr)}
+def lerobot(folder: Path) -> Iterator[Case]:
+    """A recording whose process dies after its last episode, before any Parquet file is finished."""
+    import os
+
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
+    episodes = [episode for episode in whole_episodes() if episode[-1].terminated]
+    sizes = {"observation.state": 3, "action": 2, "next.reward": 1}
+    features = {key: {"dtype": "float32", "shape": (size,), "names": None} for key, size in sizes.items()}
+    if not (child := os.fork()):
+        dataset = LeRobotDataset.create("lab/killed", 10, features=features, root=folder / "killed")
+        for episode in episodes:
+            for step in episode:
+                values = step.observation, step.action, np.float32([step.reward])
+                dataset.add_frame(dict(zip(sizes, values, strict=True)) | {"task": "Reach"})
+            dataset.save_episode()
+        os._exit(0)
+    os.waitpid(child, 0)
+    yield Case("killed", without_final_observations(episodes), {"partial": True, "ends": "terminated"})
+
+
+LIBRARIES = {
+    case.__name__: case for case in (stable_baselines3, tianshou, torchrl, d3rlpy, minari, imitation, zarr, lerobot)
+}
 
 
 def as_numbers(episode: list[Step]) -> dict[str, Any]:
@@ -306,19 +332,19 @@ def write(folder: Path, libraries: list[str]) -> None:
     for library in libraries:
         own = folder / f"{library}-{importlib.metadata.version(library)}"
         own.mkdir(parents=True)
-        for name, episodes, ends in LIBRARIES[library](own):
-            expected[f"{own.name}/{name}"] = {"ends": ends, "episodes": list(map(as_numbers, episodes))}
+        for name, episodes, options in LIBRARIES[library](own):
+            expected[f"{own.name}/{name}"] = {"options": options or {}, "episodes": list(map(as_numbers, episodes))}
         listing.write_text(json.dumps(expected, separators=(",", ":")) + "\n")
 
 
-def loaded_episodes(path: Path, cache: Path, ends: str | None) -> list[dict[str, Any]]:
+def loaded_episodes(path: Path, cache: Path, options: dict[str, Any]) -> list[dict[str, Any]]:
     """As `as_numbers` gives them."""
     import torch
 
     import lerobot_rl as lr
 
     episodes = []
-    for episode in lr.load_dataset(path, root=cache, ends=ends).episodes():
+    for episode in lr.load_dataset(path, root=cache, **options).episodes():
         now, later = (
             [side[key] for key in sorted(side.keys())]
             for side in (episode["observation"], episode["next", "observation"])
@@ -344,7 +370,7 @@ def check(folder: Path) -> int:
     with tempfile.TemporaryDirectory() as cache:
         for name, case in expected.items():
             try:
-                found = loaded_episodes(folder / name, Path(cache), case["ends"])
+                found = loaded_episodes(folder / name, Path(cache), case["options"])
                 fault = None if same_episodes(found, case["episodes"]) else "it differs"
             except lr.LeRobotRLError as error:
                 fault = str(error)
@@ -359,7 +385,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("job", choices=["write", "check"])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("libraries", nargs="*", default=list(LIBRARIES), help=", ".join(LIBRARIES))
+    parser.add_argument("libraries", nargs="*", default=list(LIBRARIES)[:-1], help=", ".join(LIBRARIES))
     arguments = parser.parse_args()
     if arguments.job == "write":
         write(arguments.folder.absolute(), arguments.libraries)

@@ -46,3 +46,24 @@ def test_a_partial_lerobot_folder(real_data):
     one = lr.load_dataset(folder, episodes=[30], resize=[48, 64])
     assert_same(one.episodes()[0].exclude("episode"), dataset.episodes()[1].exclude("episode"))
     assert one[:]["observation", "cam_high"].float().std() > 20
+
+
+def test_diffusion_policys_push_t(real_data):
+    dataset = lr.load_dataset(real_data / "pusht", cameras=[], ends="terminated")
+    assert (dataset.num_episodes, len(dataset), dataset.has_rewards) == (206, 25_650, False)
+    frames = lr.load_dataset(real_data / "pusht", episodes=[0])[:]["observation", "image"]
+    assert frames.shape == (160, 3, 96, 96)
+    assert frames.max() == 255 > frames.float().mean() > 200
+
+
+@pytest.mark.parametrize("name", ["final.npz", "final.pkl"])
+def test_imitations_pendulum(real_data, name):
+    dataset = lr.load_dataset(real_data / "imitation" / name)
+    assert outline(dataset) == [(200, False)] * 56
+    assert sum(returns(dataset)) == pytest.approx(-10_606.43, abs=0.01)
+
+
+def test_rlkits_pen(real_data):
+    dataset = lr.load_dataset(real_data / "adroit_pen/pen2_sparse.npy")
+    assert outline(dataset) == [(199, False)] * 25
+    assert sum(returns(dataset)) == -2527

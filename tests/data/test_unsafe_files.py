@@ -68,6 +68,23 @@ def test_allowed_values_come_back_equal():
         assert all(map(np.array_equal, loaded["arrays"], value["arrays"]))
 
 
+@pytest.mark.parametrize("protocol", [4, 5])
+def test_many_small_arrays_come_back_as_the_real_unpickler_gives_them(protocol):
+    random, arrays = np.random.default_rng(0), []
+    for _ in range(1500):
+        shape = [
+            *random.choice([0, 1, 2, 3, 3, 300], size=random.integers(2)),
+            *random.integers(3, size=random.integers(2)),
+        ]
+        array = np.asarray(random.random(shape) * 2).astype(random.choice(["f4", ">f8", "?", "u1", "U2", "O"]))
+        arrays.append(arrays[random.integers(len(arrays))] if arrays and random.random() < 0.2 else array)
+    arrays += [np.arange(6).reshape(2, 3).T, np.arange(24).reshape(2, 3, 4), np.ones((1, 2, 1, 2))]
+    loaded = load_bytes(pickle.dumps(arrays, protocol))
+    assert [(a.dtype.name, a.shape, a.tolist()) for a in loaded] == [
+        (a.dtype.name, a.shape, a.tolist()) for a in arrays
+    ]
+
+
 def test_jax_arrays_are_read_without_jax(monkeypatch):
     def _reconstruct_array():
         pass

@@ -76,6 +76,17 @@ def test_one_call_may_hold_more_episodes_than_fit(replay):
     assert_same(torch.cat(list(replay.episodes())), torch.cat(episodes)[-20:])
 
 
+def test_episodes_written_together_are_stored_as_if_one_by_one(tmp_path):
+    together, apart = (lr.ExperienceReplay(tmp_path / name, capacity=17) for name in ("together", "apart"))
+    for call, lengths in enumerate([(3, 1, 5), (2, 2), (1, 1, 1, 1, 6), (9, 8), (1, 4, 2)]):
+        episodes = [make_episode(10 * call + n, length, terminal=n == 1) for n, length in enumerate(lengths)]
+        together.extend(torch.cat(episodes), task=f"task {call}")
+        for episode in episodes:
+            apart.extend(episode, task=f"task {call}")
+        assert_same(together[:], apart[:])
+        assert together.verify() == []
+
+
 def test_optional_keys_have_defaults_and_bookkeeping_is_not_stored(replay):
     episode = make_episode(1, 3, terminal=True)
     bare = episode.exclude("intervention", ("next", "success"), ("next", "done"), ("next", "truncated"))

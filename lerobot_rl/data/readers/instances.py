@@ -17,7 +17,7 @@ OBJECT_BYTES = 32
 _VALUES = re.compile(
     r"(numpy\.random|datetime|pathlib|decimal|fractions|collections|zoneinfo)\..*|torch\.device|random\.Random"
     r"|types\.SimpleNamespace|functools\.partial|builtins\.(getattr|slice|range|complex|object)|logging\.getLogger"
-    r"|re\._compile|array\._array_reconstructor|torch\.serialization\._get_layout"
+    r"|re\._compile|array\._array_reconstructor|pyvers\..*|torch\.serialization\._get_layout"
 )
 
 
@@ -53,11 +53,15 @@ class Instance(dict[Any, Any]):
                 self.update(fields)
             elif fields is not None:
                 self["__state__"] = fields
-        if isinstance(entries := self.get("_tensordict"), dict):  # a TensorDict or a tensorclass
-            others = self.get("_non_tensordict")
-            kept = {name: self[name] for name in ("_batch_size",) if name in self}
-            self.clear()
-            self.update(entries | kept | (others if isinstance(others, dict) else {}))
+        if isinstance(entries := self.get("_tensordict"), dict):  # a TensorDict
+            self._keep_only(entries | {"_batch_size": self.get("_batch_size")})
+        elif isinstance(entries := self.get("tensordict"), dict) and isinstance(self.get("non_tensordict"), dict):
+            others = self["non_tensordict"]  # of a tensorclass, as which a TensorDict also holds text
+            self._keep_only(entries | {key: others[key] for key in others if not str(key).startswith("_")})
+
+    def _keep_only(self, fields: dict[Any, Any]) -> None:
+        self.clear()
+        self.update(fields)
 
 
 class _Cycle(Exception):
@@ -103,7 +107,10 @@ def _measure_items(value: Any, known: dict[int, tuple[int, int] | None], depth: 
     items = value.items() if isinstance(value, dict) else enumerate(getattr(value, "flat", value))
     for key, item in items:
         try:
-            item_size, item_height = (OBJECT_BYTES, 0) if type(item) is float else _measure(item, known, depth + 1)
+            if type(item) is np.ndarray and item.nbytes and not item.dtype.hasobject:  # the commonest, without a call
+                item_size, item_height = OBJECT_BYTES + item.nbytes, 0
+            else:
+                item_size, item_height = (OBJECT_BYTES, 0) if type(item) is float else _measure(item, known, depth + 1)
         except _Cycle:
             if not isinstance(value, Instance):
                 raise

@@ -34,6 +34,7 @@ class DepthFrames:
     """float32 `[T, H, W]`, decoded as rows are read. A resize takes the nearest pixel, since a blend is no distance."""
 
     dtype = np.dtype(np.float32)
+    is_reframed = True  # by crop= and resize=
 
     def __init__(
         self,

@@ -48,10 +48,10 @@ def written_streams(columns: dict[str, Any], near: Mapping[str, Any], roles: Rol
 
 
 def _fields(entries: Mapping[str, Any]) -> dict[str, Any]:
-    """By bare name, those that are not nested, or only in a part that keeps the counts."""
+    """By bare name, those that are not nested, or only in a part that keeps the counts. TorchRL adds a suffix."""
     fields = {}
     for name, value in entries.items():
-        *parents, last = [part.lstrip("_") for part in spell(name)] or [""]
+        *parents, last = [part.lstrip("_").removesuffix("__context") for part in spell(name)] or [""]
         if parents in ([], [ATTRIBUTES], ["writer"]):
             fields[last] = value[()] if isinstance(value, np.ndarray) and not value.ndim else value
     return fields

@@ -149,7 +149,21 @@ class _Search:
         holders = {name: child for name, child in children.items() if self._holds_actions(child, depth)}
         if "_meta" in holders:  # Tianshou's vector buffers have the same rows again, in a buffer for each env
             return {"_meta": holders["_meta"]}
+        if isinstance(value, Instance):  # several of whose fields may lead to one storage
+            holders = self._without_aliases(holders, depth)
         return holders or {name: child for name, child in children.items() if _holds_tuples(child, depth)}
+
+    def _without_aliases(self, holders: dict[Any, Any], depth: int) -> dict[Any, Any]:
+        """Of those that lead to the same steps, the one that leads there most directly."""
+        shortest: dict[int, tuple[int, Any, Any]] = {}  # which keeps each holder alive, so that no id is reused
+        for name, holder in holders.items():
+            distance = 0
+            while is_mapping(holder) and not self._names_an_action(holder):
+                holder = next(child for child in map(plain, holder.values()) if self._holds_actions(child, depth))
+                distance += 1
+            if distance < shortest.get(id(holder), (distance + 1,))[0]:
+                shortest[id(holder)] = distance, name, holder
+        return {name: holders[name] for _, name, _ in shortest.values()}
 
     def _visit_columns(self, columns: dict[str, Any], place: _Place, layout: str = "") -> Iterator[Recording]:
         """`layout` is given if the rows are known to be steps."""

@@ -16,7 +16,8 @@ from lerobot_rl.errors import DatasetError, import_extra
 
 _MAGIC = b"PAR1"
 _TRUE, _FALSE, _BYTE, _I16, _I32, _I64, _DOUBLE, _BINARY, _LIST, _STRUCT = 1, 2, 3, 4, 5, 6, 7, 8, 9, 12
-_DATA_PAGE, _DICTIONARY_PAGE = 0, 2
+_DICTIONARY_PAGE = 2
+_DATA_HEADERS = {0: 5, 3: 8}  # for each version of data page, the field that has its count of values
 _SNAPPY = 1
 
 Struct = dict[int, tuple[int, Any]]
@@ -70,12 +71,8 @@ def _pages(file: io.BytesIO) -> Iterator[_Page]:
         try:
             header = _read_struct(file)
             kind, unpacked, stop = header[1][1], header[2][1], file.tell() + header[3][1]
-            values = header[5][1][1][1] if kind == _DATA_PAGE else 0
-            if (
-                kind not in (_DATA_PAGE, _DICTIONARY_PAGE)
-                or not file.tell() <= stop <= size
-                or min(values, unpacked) < 0
-            ):
+            values = 0 if kind == _DICTIONARY_PAGE else header[_DATA_HEADERS[kind]][1][1][1]
+            if not file.tell() <= stop <= size or min(values, unpacked) < 0:
                 return
         except (DatasetError, IndexError, KeyError, OverflowError, TypeError, ValueError):
             return

@@ -16,6 +16,7 @@ import numpy as np
 from lerobot_rl.data.limits import check_size
 from lerobot_rl.data.readers import stand_ins
 from lerobot_rl.data.readers.instances import OBJECT_BYTES, Instance, Name, measure
+from lerobot_rl.data.readers.small_arrays import RECONSTRUCT, SmallArrays
 from lerobot_rl.data.readers.stand_ins import STAND_INS, DType, Storage, count_of, new_instance, text
 from lerobot_rl.errors import DatasetError
 
@@ -101,7 +102,7 @@ class _Unpickler(pickle._Unpickler):
 
     def __init__(self, file: IO[bytes], budget: _Budget, read_storage: Callable[[str], bytes] | None = None) -> None:
         self._source = _Metered(file, budget)
-        self._file = io.BufferedReader(self._source, 1 << 16)
+        self._file = io.BufferedReader(self._source, 1 << 14)
         super().__init__(self._file, encoding="latin1")  # Python 2 stored arrays as text
         self.read, self.readline = self._file.read, self._file.readline
         self._budget = budget
@@ -109,7 +110,7 @@ class _Unpickler(pickle._Unpickler):
         self._storages: dict[str, Storage] = {}
         self._unbuilt: dict[int, np.ndarray] = {}
         self._stand_ins: dict[str, Any] = STAND_INS | {
-            "numpy.core.multiarray._reconstruct": self._new_array,
+            RECONSTRUCT: self._new_array,
             "torch.storage._load_from_bytes": self._load_storage,
             "tensordict._reductions._rebuild_tensordict_files_consolidated": self._consolidated,
         }
@@ -141,14 +142,17 @@ class _Unpickler(pickle._Unpickler):
         memo: dict[int, Any] = {}
         self.memo, self.metastack, self.stack, self.proto = memo, [], [], 0  # type: ignore[var-annotated]
         self.append = self.stack.append
-        read, dispatch = self.read, self.dispatch
+        read, dispatch, shortcuts = self.read, self.dispatch, SmallArrays(self._file, memo).by_function()
         while True:
             for count in range(_OPCODES_PER_CHARGE):
                 opcode = read(1)
                 if opcode == _MEMOIZE:
                     memo[len(memo)] = self.stack[-1]
                 elif opcode == _BINGET:
-                    self.stack.append(memo[read(1)[0]])
+                    value = memo[read(1)[0]]
+                    if type(value) is Name and value.text in shortcuts:
+                        value = value if (array := shortcuts[value.text]()) is None else array
+                    self.stack.append(value)
                 elif opcode == _BININT1:
                     self.stack.append(read(1)[0])
                 elif opcode == _STOP:
@@ -282,15 +286,15 @@ class _Unpickler(pickle._Unpickler):
         if not isinstance(target := self.stack[-1], dict):
             raise TypeError("items were given to something that takes none")
         for key, value in zip(items[::2], items[1::2], strict=True):
-            target[key if type(key) is str else self._hashable(key)] = value
+            target[key if type(key) is str else self._hashable(key, len(target))] = value
 
-    def _hashable(self, key: Any) -> Any:
+    def _hashable(self, key: Any, place: int) -> Any:
         """Other keys become text: hashing a deep tuple would crash, and chosen tuples or large ints all collide."""
         if type(key) is bytes or (isinstance(key, int) and abs(key) < 2**60):
             return key
         check_size("a key", size := measure(key), 1 << 16)
         self._budget.spend(OBJECT_BYTES * size)
-        return f"{key.kind} {id(key)}" if isinstance(key, Instance) else str(key)
+        return f"{key.kind} {place}" if isinstance(key, Instance) else str(key)
 
     def _load_setitem(self) -> None:
         value, key = self.stack.pop(), self.stack.pop()

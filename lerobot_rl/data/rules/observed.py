@@ -108,7 +108,8 @@ def _unwanted_cameras(sources: dict[str, FileColumn], recording: Recording, opti
             hint = suggestion(camera_name(camera), known) if known else "It has none."
             raise DatasetError(f"it has no camera '{camera}'. {hint}")
     unwanted = {key for key in cameras if not wants_camera(key, options)}
+    has_depth = any(getattr(source.values, "is_reframed", False) for source in sources.values())
     for option in ("crop", "resize", "image_max"):
-        if getattr(options, option) and sources and cameras == unwanted:
+        if getattr(options, option) and sources and cameras == unwanted and not has_depth:
             raise DatasetError(f"it has no camera for {option}= to apply to. Leave that option out.")
     return unwanted

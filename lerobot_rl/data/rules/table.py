@@ -132,8 +132,8 @@ def make_table(recording: Recording, options: ImportOptions, report: Report) -> 
 
 def _by_role(recording: Recording, options: ImportOptions) -> dict[str, Names]:
     found: dict[str, Names] = {}
-    for name in recording.columns:
-        role, path = role_of(name, options)
+    for name, column in recording.columns.items():
+        role, path = ("dropped", ()) if column is None else role_of(name, options)
         if recording.keep_all and (role.startswith(("other", "about", "last")) or _is_renamed_field(name, options)):
             role, path = "extra", tuple(name.split("."))
         first = found.setdefault(role, {}).setdefault(path, name)

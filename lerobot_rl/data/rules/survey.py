@@ -40,6 +40,8 @@ class Survey:
         for table in self._tables(report):
             with naming(table.recording.source):
                 spans = find_spans(table, self._ever_set, self._options, report)
+                for role in sorted(table.roles.keys() & {"reward", "success"}):  # now, so that a fault gets its file
+                    table.scalars(role)
             if unfinished and continues(unfinished[-1], spans):
                 unfinished.append(spans[:1])
                 spans = spans[1:]

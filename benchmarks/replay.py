@@ -94,7 +94,7 @@ def with_threads(call):
     return on_threads
 
 
-def time_sampling(peers: Peers) -> Results:
+def time_sampling(peers: Peers, clock) -> Results:
     ours, stock = peers.ours, peers.stock
     windows, prioritized = ours.view(sampler=lr.WindowSampler(WINDOW)), ours.view(sampler=lr.PrioritizedSampler())
     ends = {"end_key": ("next", "done")} if peers.lean else {"traj_key": "episode"}
@@ -137,12 +137,12 @@ def time_sampling(peers: Peers) -> Results:
         ("prioritized sample and update", "cpprb"): cpprb_prioritized,
     }
     results: Results = {}
-    for (task, name), milliseconds in interleaved(contenders, rounds=15, seconds=0.06).items():
+    for (task, name), milliseconds in interleaved(contenders, rounds=15, seconds=0.06, clock=clock).items():
         results.setdefault(task, {})[name] = milliseconds
     return results
 
 
-def time_adding(peers: Peers, workload: Workload) -> Results:
+def time_adding(peers: Peers, workload: Workload, clock) -> Results:
     """Into full buffers. Ours syncs to disk on each episode's last step, which the mean includes; stock never does."""
     times: dict[str, list[float]] = {"ours": [], "stock": []}
     for _ in range(20):
@@ -152,19 +152,19 @@ def time_adding(peers: Peers, workload: Workload) -> Results:
             ("stock", episode if peers.lean else episode.copy().update(stamps)),
         ):
             for step in steps.unbind(0):
-                start = time.perf_counter()
+                start = clock()
                 getattr(peers, name).add(step)
-                times[name].append(1000 * (time.perf_counter() - start))
+                times[name].append(1000 * (clock() - start))
     return {
         "add one step, median": {name: float(np.median(values)) for name, values in times.items()},
         "add one step, mean with syncs": {name: float(np.mean(values)) for name, values in times.items()},
     }
 
 
-def run(workload: Workload) -> Results:
+def run(workload: Workload, clock) -> Results:
     with tempfile.TemporaryDirectory() as folder:
         peers = Peers(workload, Path(folder))
-        results = time_sampling(peers) | time_adding(peers, workload)
+        results = time_sampling(peers, clock) | time_adding(peers, workload, clock)
         results["bytes per step"] = {
             name: bytes_on_disk(Path(folder, name)) / workload.steps for name in ("ours", "stock")
         }
@@ -201,10 +201,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--chart", type=Path)
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine; it hides threads' gain, and syncs")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     print(machine())
-    measured = {name: run(WORKLOADS[name]) for name in arguments.workloads}
+    clock = time.process_time if arguments.cpu_time else time.perf_counter
+    measured = {name: run(WORKLOADS[name], clock) for name in arguments.workloads}
     print_table(measured)
     if arguments.chart:
         draw_chart(measured, arguments.chart)

@@ -56,15 +56,18 @@ WORKLOADS = {
 
 
 def interleaved(
-    contenders: dict[str, Callable[[], object]], rounds: int = 7, seconds: float = 0.15
+    contenders: dict[str, Callable[[], object]],
+    rounds: int = 7,
+    seconds: float = 0.15,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, float]:
     """Milliseconds per call: the median of the rounds' means. Contenders take turns, so that noise hits them all."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, call in contenders.items():
             call()
-            start, calls = time.perf_counter(), 0
-            while (elapsed := time.perf_counter() - start) < seconds:
+            start, calls = clock(), 0
+            while (elapsed := clock() - start) < seconds:
                 call()
                 calls += 1
             times[name].append(elapsed / calls)

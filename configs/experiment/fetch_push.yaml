@@ -1,5 +1,5 @@
 # @package _global_
-# SAC with hindsight goals on a task that random play never solves. Its large batches want a GPU.
+# A starting point for a harder goal env, not yet trained to its end. Its large batches want a GPU.
 defaults:
   - fetch_reach
 

@@ -1,5 +1,6 @@
 """A seeded fuzz of the unpickler and of all that reads its result. A longer run: python -m tests.pickle_fuzz 50000"""
 
+import codecs
 import collections
 import contextlib
 import dataclasses
@@ -132,7 +133,9 @@ def imports(content):
 def fuzz(count, seed=0):
     """What was seen. It leaves an audit hook behind, and is killed by a case that hangs: give it a process."""
     warnings.simplefilter("ignore")
-    PIL.Image.init()  # it imports its own decoders when it is first given bytes
+    # These import decoders of their own at their first use, which no file chooses.
+    PIL.Image.init()
+    codecs.lookup("raw-unicode-escape")
     originals, random = list(sound_pickles()), np.random.default_rng(seed)
     assert all(imports(b"".join(opcodes)) for opcodes in originals)  # which also makes our own lazy imports
     events, loaded, peak, crashes = [], 0, 0, []

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import gymnasium
 from torchrl.envs import EnvBase
 
+from lerobot_rl.agents.lerobot import LeRobotAgent
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.envs.like import Like
 from lerobot_rl.envs.registry import declares_hardware, make_env
@@ -18,6 +19,7 @@ from lerobot_rl.frames import jpeg
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.runs.choices import OBJECT, EnvChoice
 from lerobot_rl.runs.options import CollectionOptions, RunOptions, ScoreOptions
+from lerobot_rl.training.checkpoints import LeRobotCheckpoint
 from lerobot_rl.training.reward import RewardClassifier, load_classifier
 
 Options = TypeVar("Options", bound=RunOptions)
@@ -101,6 +103,11 @@ def as_made_env(env: EnvChoice, source: Any, fps: float | None = None) -> EnvCho
     given = {name: value for name, value in env.settings.items() if name in env.given or value != defaults.get(name)}
     given |= {"fps": fps} if fps else {}
     taken = given if source is None else Like.of(source).robot_options(given)
+    if isinstance(source, LeRobotCheckpoint | LeRobotAgent) and not (taken.get("fps") and taken.get("units")):
+        raise ConfigError(
+            "A LeRobot checkpoint does not say at what rate or in which units it was trained. Give the arm env.fps= "
+            "and env.units=degrees or percent; or name its dataset, with like= in record and dataset.path= in train."
+        )
     return dataclasses.replace(env, settings={**env.settings, **taken})
 
 

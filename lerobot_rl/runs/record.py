@@ -36,7 +36,7 @@ from lerobot_rl.runs.folder import check_new, new_folder
 from lerobot_rl.runs.options import RecordOptions
 from lerobot_rl.runs.sources import check_workers, start_workers
 from lerobot_rl.signals import StopRequest
-from lerobot_rl.training.checkpoints import Checkpoint
+from lerobot_rl.training.checkpoints import Checkpoint, LeRobotCheckpoint
 from lerobot_rl.upstream import to_tensordict
 
 
@@ -47,7 +47,9 @@ def record(options: RecordOptions) -> None:
         check_new(options.output_dir)
     checkpoint = Checkpoint.load(options.checkpoint) if options.checkpoint else None
     models = _models(options, bool(continuing))
-    options = as_made(options, checkpoint or next(iter(models.values()), None))
+    model = next(iter(models.values()), None)
+    knows_less = isinstance(checkpoint, LeRobotCheckpoint) and model is not None  # no rate, and no units
+    options = as_made(options, model if checkpoint is None or knows_less else checkpoint)
     envs, count = Envs(options.env), options.episodes
     check_workers(options, envs)
     demonstrating = options.policy == "expert" and not options.checkpoint

@@ -8,6 +8,9 @@ from tensordict.nn import TensorDictModule
 
 import lerobot_rl as lr
 from lerobot_rl.agents.bases import make_base
+from lerobot_rl.cli.config.compose import compose
+from lerobot_rl.runs.evaluate import evaluate
+from lerobot_rl.runs.options import EvalOptions
 from lerobot_rl.training.checkpoints import Checkpoint
 from tests.own_agents import STATE, Weighted
 from tests.toy_env import Reach, countdown, random_play
@@ -79,6 +82,13 @@ def test_a_lerobot_checkpoint_is_found_from_any_of_its_levels(tmp_path, act):
         assert list(checkpoint.spaces.observations) == [STATE, ("observation", "wrist")]
     with pytest.raises(lr.LeRobotRLError, match="needs lerobot installed|LeRobot cannot load"):
         lr.load_agent(act)
+
+
+@pytest.mark.parametrize("given", [[], ["env.fps=30"], ["env.units=degrees"]])
+def test_a_lerobot_checkpoint_moves_no_arm_until_its_rate_and_units_are_given(act, given):
+    options = compose(EvalOptions, [f"checkpoint={act}", "env=robot", "env.port=nowhere", *given])
+    with pytest.raises(lr.LeRobotRLError, match="env.fps= and env.units="):
+        evaluate(options)
 
 
 @pytest.mark.parametrize(

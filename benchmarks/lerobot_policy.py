@@ -1,0 +1,140 @@
+"""A small ACT checkpoint, made by the real LeRobot, gives the same actions through us as through it.
+
+    python benchmarks/lerobot_policy.py
+
+Run it where both `lerobot` and this package are installed. The weights are random, and the normalisation is far from
+the identity. It also goes through `eval` and `record`. The exit status is 1 if a check fails.
+"""
+
+import copy
+import sys
+import tempfile
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import torch
+from lerobot.configs.types import FeatureType, PolicyFeature
+from lerobot.policies.act.configuration_act import ACTConfig
+from lerobot.policies.act.modeling_act import ACTPolicy
+from lerobot.policies.factory import make_pre_post_processors
+from lerobot.policies.utils import prepare_observation_for_inference
+
+import lerobot_rl as lr
+from lerobot_rl.agents.bases import make_base
+from lerobot_rl.cli.main import main as command
+
+CAMERA, SIDE, STEPS, PLAYED = "observation.images.wrist", 32, 7, 3
+ENV = ["env=gym", "env.id=Joints-v0"]
+TOLERANCE = 1e-3  # degrees
+
+
+class Joints(gymnasium.Env):
+    """Two joints in degrees that go half-way to their targets, and a camera that sees noise."""
+
+    action_space = gymnasium.spaces.Box(-180, 180, (2,))
+    observation_space = gymnasium.spaces.Dict(
+        agent_pos=action_space,
+        pixels=gymnasium.spaces.Dict(wrist=gymnasium.spaces.Box(0, 255, (SIDE, SIDE, 3), np.uint8)),
+    )
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.joints = self.np_random.uniform(-90, 90, 2).astype("f4")
+        return self.observe(), {}
+
+    def step(self, action):
+        self.joints = (self.joints + action) / 2
+        return self.observe(), float(self.joints[0] > 0), False, False, {}
+
+    def observe(self):
+        frame = self.np_random.integers(256, size=(SIDE, SIDE, 3), dtype=np.uint8)
+        return {"agent_pos": self.joints, "pixels": {"wrist": frame}}
+
+
+def save_act(folder, **settings):
+    """Returns the policy and its processors, as they are in memory."""
+    config = ACTConfig(
+        input_features={
+            "observation.state": PolicyFeature(FeatureType.STATE, (2,)),
+            CAMERA: PolicyFeature(FeatureType.VISUAL, (3, SIDE, SIDE)),
+        },
+        output_features={"action": PolicyFeature(FeatureType.ACTION, (2,))},
+        chunk_size=5,
+        dim_model=32,
+        dim_feedforward=64,
+        n_heads=2,
+        n_encoder_layers=1,
+        n_vae_encoder_layers=1,
+        pretrained_backbone_weights=None,
+        device="cpu",
+        **settings,
+    )
+    joints = {"mean": torch.tensor([20.0, -35.0]), "std": torch.tensor([30.0, 12.0])}
+    colours = {"mean": torch.tensor([0.4, 0.5, 0.6]).view(3, 1, 1), "std": torch.full((3, 1, 1), 0.2)}
+    statistics = {"observation.state": joints, "action": joints, CAMERA: colours}
+    parts = ACTPolicy(config), *make_pre_post_processors(config, dataset_stats=statistics)
+    config.pretrained_backbone_weights = ACTConfig.pretrained_backbone_weights  # as most have it: a pickle to download
+    for part in parts:
+        part.save_pretrained(folder)
+    return parts
+
+
+def in_lerobot(parts, episode):
+    """Its actions for an episode's observations, by the calls of its own control loop."""
+    policy, before, after = parts
+    policy.reset()
+    actions = []
+    for step in episode["observation"]:
+        observation = {"observation.state": step["state"].numpy(), CAMERA: step["wrist"].permute(1, 2, 0).numpy()}
+        batch = prepare_observation_for_inference(copy.deepcopy(observation), torch.device("cpu"))
+        actions.append(after(policy.select_action(before(batch)))[0])
+    return torch.stack(actions)
+
+
+def agree(what, ours, theirs):
+    gap, spread = (ours - theirs).abs().max().item(), theirs.std(0).min().item()
+    print(f"{what}: {len(ours)} actions within {gap:.1e} degrees of LeRobot's, which vary by {spread:.2g}")
+    return gap < TOLERANCE < spread
+
+
+def run(*arguments):
+    status = command(list(arguments))
+    print(f"{arguments[0]}: exit status {status}")
+    return not status
+
+
+def check_recording(what, folder, parts):
+    recorded = run("record", f"checkpoint={folder}", *ENV, "episodes=2", f"output_dir={folder}_episodes")
+    episodes = list(lr.load_dataset(f"{folder}_episodes").episodes())
+    ours = torch.cat([episode["action"] for episode in episodes])
+    return agree(what, ours, torch.cat([in_lerobot(parts, episode) for episode in episodes])) and recorded
+
+
+def check_base(folder, parts):
+    agent, episode = lr.load_agent(folder, device="cpu"), lr.load_dataset(f"{folder}_episodes").episodes()[0]
+    proposed = make_base(agent, agent.spaces, torch.device("cpu")).propose(episode[::PLAYED]).actions
+    return agree("as a base", proposed.flatten(0, 1)[:STEPS], in_lerobot(parts, episode))
+
+
+def refuse_to_unpickle(*arguments, **keywords):
+    raise AssertionError("A pickle was about to be loaded.")
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    torch.load = torch.hub.download_url_to_file = refuse_to_unpickle
+    gymnasium.register("Joints-v0", Joints, max_episode_steps=STEPS)
+    with tempfile.TemporaryDirectory() as scratch:
+        queued, ensembled = Path(scratch, "queued"), Path(scratch, "ensembled")
+        act = save_act(queued, n_action_steps=PLAYED)
+        scoring = ["eval.episodes=2", "eval.videos=0"]
+        passed = [
+            check_recording("with a queue", queued, act),
+            check_base(queued, act),
+            run("eval", f"checkpoint={queued}", *ENV, *scoring, f"output_dir={scratch}/eval"),
+            check_recording(
+                "with an ensemble", ensembled, save_act(ensembled, n_action_steps=1, temporal_ensemble_coeff=0.01)
+            ),
+        ]
+    sys.exit(not all(passed))

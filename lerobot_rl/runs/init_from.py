@@ -67,7 +67,7 @@ def prepare(options: TrainOptions, given: Agent | torch.nn.Module | None) -> tup
     if name != OBJECT and takes_base(name):
         recipe = base if isinstance(base := base_for(name, source), dict) else OBJECT
         options = dataclasses.replace(options, agent=AgentChoice(name, {**settings, BASE: recipe}))
-    if options.takeover_share is None and not options.online_steps:
+    elif options.takeover_share is None and not source.needs_rewards:
         options = dataclasses.replace(options, takeover_share=_TAKEOVER_SHARE)
     return options, source
 

@@ -17,7 +17,7 @@ class Schedule:
     normalise_by_warmup: Annotated[bool, "without a dataset, scale observations by those of the warm-up"] = False
     replay_ratio: Annotated[float, "updates for each of the others: the update-to-data ratio"] = 1.0
     prior_share: Annotated[float, "of each online batch, from the dataset and the takeovers"] = 0.5
-    takeover_share: Annotated[float | None, "of an offline run's batches, at least; 0.5 with init_from"] = None
+    takeover_share: Annotated[float | None, "of an offline run's batches; 0.5 for a clone in init_from"] = None
     batch_size: int = 256
     log_every: Annotated[int, "updates per row of metrics.csv"] = 50
     checkpoint_every: Annotated[int, "updates"] = 5000

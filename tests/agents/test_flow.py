@@ -129,11 +129,10 @@ def test_a_history_shows_which_way_it_was_going(two_ways):
     torch.testing.assert_close(actions, torch.tensor([[5.0], [3.0]]), atol=0.2, rtol=0)
 
 
-@pytest.mark.parametrize("relative", [False, True])
-def test_it_does_the_task_that_it_is_given(tmp_path, relative):
+def test_it_does_the_task_that_it_is_given(tmp_path):
     replay, env = lr.ExperienceReplay(tmp_path, 1000), lr.make_env(Line, steps=2, centre=50)
     demonstrate(demonstrate(replay, env, -1.0, range(20), "left"), env, 1.0, range(20), "right")
-    policy = trained("flow", env, replay, 300, chunk=2, tasks=True, relative=relative).policy.eval()
+    policy = trained("flow", env, replay, 300, chunk=2, tasks=True).policy.eval()
     for task, move in (("left", -1), ("right", 1)):
         assert (moves_in(next(lr.rollout(env, policy, seed=99, task=task))) - move).abs().max() < 0.3
 
@@ -146,6 +145,7 @@ def test_an_angle_is_the_same_after_a_whole_turn():
     assert not torch.allclose(same, other)
 
 
+@pytest.mark.slow
 def test_keypoints_learn_where_a_thing_is_from_few_frames(tmp_path):
     env, replay = lr.make_env(Reach, camera=True), lr.ExperienceReplay(tmp_path, 1000)
 

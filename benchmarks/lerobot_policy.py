@@ -3,7 +3,8 @@
     python benchmarks/lerobot_policy.py
 
 Run it where both `lerobot` and this package are installed. The weights are random, and the normalisation is far from
-the identity. It also goes through `eval` and `record`. The exit status is 1 if a check fails.
+the identity. It also goes through `eval` and `record`, and trains a residual.
+The exit status is 1 if a check fails.
 """
 
 import copy
@@ -26,6 +27,7 @@ from lerobot_rl.cli.main import main as command
 
 CAMERA, SIDE, STEPS, PLAYED = "observation.images.wrist", 32, 7, 3
 ENV = ["env=gym", "env.id=Joints-v0"]
+SCORING = ["eval.episodes=2", "eval.videos=0"]
 TOLERANCE = 1e-3  # degrees
 
 
@@ -117,6 +119,18 @@ def check_base(folder, parts):
     return agree("as a base", proposed.flatten(0, 1)[:STEPS], in_lerobot(parts, episode))
 
 
+def check_residual(folder):
+    """Whether a residual that is loaded again has learned a correction within its bound."""
+    schedule = ["offline_steps=0", "online_steps=21", "batch_size=8", "agent.actor_after=2", f"output_dir={folder}_run"]
+    data = [f"dataset.path={folder}_episodes", "agent.bound=5"]
+    trained = run("train", "agent=residual", f"init_from={folder}", *ENV, *data, *schedule, *SCORING)
+    env, policies = lr.make_env("Joints-v0"), (lr.load_agent(path).policy.eval() for path in (folder, f"{folder}_run"))
+    clone, corrected = (next(lr.rollout(env, policy, seed=0, max_steps=PLAYED))["action"] for policy in policies)
+    correction = (corrected - clone).abs().max().item()
+    print(f"the residual corrects by up to {correction:.2g} degrees")
+    return trained and TOLERANCE < correction <= 5
+
+
 def refuse_to_unpickle(*arguments, **keywords):
     raise AssertionError("A pickle was about to be loaded.")
 
@@ -128,11 +142,11 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         queued, ensembled = Path(scratch, "queued"), Path(scratch, "ensembled")
         act = save_act(queued, n_action_steps=PLAYED)
-        scoring = ["eval.episodes=2", "eval.videos=0"]
         passed = [
             check_recording("with a queue", queued, act),
             check_base(queued, act),
-            run("eval", f"checkpoint={queued}", *ENV, *scoring, f"output_dir={scratch}/eval"),
+            check_residual(queued),
+            run("eval", f"checkpoint={queued}", *ENV, *SCORING, f"output_dir={scratch}/eval"),
             check_recording(
                 "with an ensemble", ensembled, save_act(ensembled, n_action_steps=1, temporal_ensemble_coeff=0.01)
             ),

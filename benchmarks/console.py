@@ -17,7 +17,7 @@ import lerobot_rl as lr
 from lerobot_rl.emulator.server import Emulator
 from tests.console.operating import LAPTOP, Command, Socket, chromium, save_test_card, until
 
-COUNT_PICTURES = "{ const show = showPictures; window.shown = 0; showPictures = (message) => (shown++, show(message)) }"
+COUNT_PICTURES = "() => { const show = showPictures; window.shown = 0; showPictures = (data) => (shown++, show(data)) }"
 AT_REST = 3  # ticks of 0.088°, about 1 mm at the tool
 
 
@@ -43,6 +43,7 @@ def rate(scratch, stack, steps=1200):
         return page.evaluate("link.state") or {"phase": None, "note": ""}
 
     while (now := state())["phase"] != "you":
+        assert now["phase"] not in ("fault", "ended"), now["note"]
         if now["phase"] in ("ready", "paused") or "then press Start" in now["note"]:
             page.keyboard.press("Enter")
         time.sleep(0.2)
@@ -82,7 +83,7 @@ def stop(scratch, stack, trials=6):
             while abs(base["position"] - start) < 100:
                 page.send(move=[0, 1 if trial % 2 else -1, 0])
                 last_word = time.monotonic()
-                time.sleep(0.04)
+                time.sleep(0.025)
             if (cause := list(times)[trial // trials]) == "lost focus":
                 page.send(away=True)
                 last_word = time.monotonic()

@@ -1,5 +1,6 @@
 """Putting a board into an env: a wrapper that watches the steps, and a person for envs that have none."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,6 +21,7 @@ from lerobot_rl.envs.wrappers.takeover import Teleoperator
 from lerobot_rl.errors import RenderingError
 
 _GRACE = 1.0  # seconds
+_WHILE_LATE = 0.5  # seconds between a simulator's pictures, whose rendering may be why its steps are late
 
 
 class Onlooker(Person):
@@ -55,13 +57,14 @@ class Watched(gymnasium.Wrapper):
     """Tells a board of each step, picture and fault. It goes just inside the takeover.
 
     Attributes:
-        render_scene: Stands in for the cameras of an env that has none, while a page is open.
+        render_scene: Stands in for the cameras of an env that has none.
     """
 
     def __init__(self, env: gymnasium.Env, board: Board, person: Person) -> None:
         super().__init__(env)
         self._board, self._person = board, person
         self._robot = env.unwrapped if isinstance(env.unwrapped, RobotEnv) else None
+        self._shown_at = 0.0
         self.render_scene: Callable[[], Any] | None = None
         board.cameras.rig, board.step_limit = self._robot.rig if self._robot else None, step_limit(env)
         board.metronomes = [layer.metronome for layer in layers(env) if isinstance(layer, Paced)]
@@ -74,14 +77,16 @@ class Watched(gymnasium.Wrapper):
                 raise KeyboardInterrupt
         with self._reporting_faults():
             observation, info = self.env.reset(**kwargs)
-        self._show(observation, always=True)
+        self._show(observation)
         return observation, info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         with self._reporting_faults():
             observation, *_, info = step = self.env.step(action)
-        self._board.count(success=succeeded(with_plain_keys(info)), late=info.get("pace", {}).get("late", False))
-        self._show(observation)
+        late = info.get("pace", {}).get("late", False)
+        self._board.count(success=succeeded(with_plain_keys(info)), late=late)
+        if self._board.cameras.is_wanted and not (late and time.monotonic() - self._shown_at < _WHILE_LATE):
+            self._show(observation)
         return step
 
     def close(self) -> None:
@@ -96,9 +101,10 @@ class Watched(gymnasium.Wrapper):
             self._board.fail(error)
             raise
 
-    def _show(self, observation: Any, *, always: bool = False) -> None:
-        if self._robot or not (always or self._board.pages):
+    def _show(self, observation: Any) -> None:
+        if self._robot:
             return
+        self._board.cameras.is_wanted, self._shown_at = False, time.monotonic()
         frames = {name: frame[0].transpose(1, 2, 0).copy() for name, frame in cameras_in(observation)}
         if not frames and self.render_scene:
             try:

@@ -24,12 +24,14 @@ class Cameras:
     """An arm's whole frames as they come, or else the frames that were last `shown`.
 
     Attributes:
+        is_wanted: Whether a page has asked for pictures since `shown` was set.
         framing: An agent's own crop of the env's frames.
     """
 
     def __init__(self) -> None:
         self.rig: Rig | None = None
         self.shown: Mapping[str, np.ndarray] = {}
+        self.is_wanted = False
         self.framing: Framing | None = None
         self._encoded: dict[str, tuple[Any, bytes]] = {}
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from lerobot_rl.errors import ConsoleError
 
-SILENT = 0.15  # seconds without word from the page that drives, after which nothing moves until there is
+SILENT = 0.1  # seconds without word from the page that drives, after which nothing moves until there is
 GONE = 2.0  # and after which it takes a Start as well
 
 BUTTONS = ("start", "pause", "stop", "success", "failure", "rerecord", "take", "give", "grip", "open")

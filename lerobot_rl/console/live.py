@@ -18,7 +18,7 @@ from lerobot_rl.console.server import Guarded, PageHandler, Route, Server
 from lerobot_rl.errors import ConsoleError
 from lerobot_rl.inspection.page import assemble
 
-_TICK = 1 / 20  # seconds between looks at the board, and so between a page's pictures at best
+_TICK = 1 / 15  # seconds between looks at the board, and so between a page's pictures at best
 _HEARTBEAT = 0.5  # seconds after which an unchanged state is sent again
 _MOST_PAGES = 16
 _FAREWELL = 1.0  # seconds that the pages have to get the last state
@@ -92,7 +92,7 @@ class _Socket(Guarded, tornado.websocket.WebSocketHandler):
             case {"away": True}:
                 self._board.controls.leave(self)
             case {"pictures": True}:
-                self._wants_pictures = True
+                self._wants_pictures = self._board.cameras.is_wanted = True
             case _:
                 raise ConsoleError("That is no message of the console's.")
 

@@ -132,7 +132,8 @@ class Connection:
         self.connected.clear()
         if not (self._complained or self._closing.is_set() or time.monotonic() < self._quiet_until):
             self._complained = True
-            log.warning("No link to %s; trying until there is. %s", self._link.address, reason)
+            lack = "No link to %s; trying until there is." if self._has_connected else "Still connecting to %s."
+            log.warning(f"{lack} %s", self._link.address, reason)
 
     def _hello(self, leaving: bool = False) -> messages.Hello:
         return messages.Hello(

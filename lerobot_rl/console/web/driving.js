@@ -12,7 +12,7 @@ const PAD_GRIPS = { 6: "open", 7: "grip" };
 const PAD_TAKEOVER = 5;
 const PAD_STICKS = [1, 0, 3]; // for x, y and z; each reads negative toward ahead, left and up
 const DEAD_ZONE = 0.15;
-const BEAT = 40; // milliseconds; the server stops the arm if a few in a row are missing
+const BEAT = 25; // milliseconds; the server stops the arm if a few in a row are missing
 
 // The keyboard and the gamepad as a teleoperator. `send` goes to the server, and `press` clicks one of the page's buttons.
 class Driving {

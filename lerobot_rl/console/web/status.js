@@ -20,7 +20,7 @@ function showState(state) {
   const seconds = fps ? episode.steps / fps : 0;
   showBanner(state);
   for (const node of document.querySelectorAll(".judged")) node.hidden = !isJudged;
-  const place = state.count ? ` · ${state.position} of ${state.count}` : "";
+  const place = state.to_go ? ` · ${state.to_go} to go` : "";
   byId("clock").hidden = OVER.includes(state.phase);
   setText("number", isJudged ? `Episode ${episode.number}` : "Not recording");
   setText("place", place);

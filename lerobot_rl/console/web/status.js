@@ -7,8 +7,10 @@ const RECENT = 20; // episodes, as on the board
 const NEAR_LIMIT = 10; // degrees below the limit at which a motor is shown as warm
 
 function showBanner({ phase, note, countdown }) {
-  byId("banner").dataset.phase = phase;
-  document.title = `${setText("word", WORDS[phase] ?? "STOPPED").textContent} · Console`;
+  if (byId("banner").dataset.phase !== phase) {
+    byId("banner").dataset.phase = phase;
+    document.title = `${setText("word", WORDS[phase] ?? "STOPPED").textContent} · Console`;
+  }
   setText("note", note);
   setText("countdown", countdown ?? "");
   document.body.classList.toggle("stale", OVER.includes(phase) && phase !== "stopping");
@@ -20,6 +22,7 @@ function showState(state) {
   const seconds = fps ? episode.steps / fps : 0;
   showBanner(state);
   for (const node of document.querySelectorAll(".judged")) node.hidden = !isJudged;
+  byId("takeover-card").hidden = !isJudged || state.drives_throughout;
   const place = state.to_go ? ` · ${state.to_go} to go` : "";
   byId("clock").hidden = OVER.includes(state.phase);
   setText("number", isJudged ? `Episode ${episode.number}` : "Not recording");
@@ -32,13 +35,12 @@ function showState(state) {
   showButtons(state, isJudged);
 }
 
-function showRates({ recent, episode, drives_throughout: drivesThroughout }) {
+function showRates({ recent, episode }) {
   const counted = recent.some((each) => each.number === episode.number) ? recent : [...recent, episode];
   const sum = (episodes, name) => episodes.reduce((total, each) => total + each[name], 0);
   const steps = sum(counted, "steps");
   setText("success-rate", recent.length ? percent(sum(recent, "success") / recent.length) : "–");
   setText("takeover-rate", steps ? percent(sum(counted, "taken_over") / steps) : "–");
-  byId("takeover-card").hidden ||= drivesThroughout;
   showHistory("outcomes", recent, (each) => ({ class: each.success ? "good" : "bad" }));
   showHistory("takeovers", recent, (each) => ({ class: "warm", style: `--share: ${percent(each.taken_over / each.steps)}` }));
 }
@@ -93,8 +95,8 @@ function showButtons(state, isJudged) {
   };
   for (const [id, value] of Object.entries(enabled)) byId(id).disabled = !(isLive && value);
   byId("takeover").hidden = state.drives_throughout || !["browser", "keyboard", "leader"].includes(state.teleop);
-  byId("takeover").firstChild.textContent = phase === "you" ? "Hand back" : "Take over";
+  setText("takeover-label", phase === "you" ? "Hand back" : "Take over");
   byId("correct").hidden = !(isJudged && last);
-  if (last) byId("correct").firstChild.textContent = `Make episode ${last.number} a ${last.success ? "failure" : "success"}`;
+  if (last) setText("correct-label", `Make episode ${last.number} a ${last.success ? "failure" : "success"}`);
   byId("keys").hidden = state.teleop !== "browser";
 }

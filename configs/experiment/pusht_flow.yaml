@@ -14,7 +14,7 @@ agent:
   relative: true
   angles: [4]
 batch_size: 128
-offline_steps: 15000
+offline_steps: 25000
 log_every: 250
 eval:
   videos: 1

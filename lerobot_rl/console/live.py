@@ -18,7 +18,7 @@ from lerobot_rl.console.server import Guarded, PageHandler, Route, Server
 from lerobot_rl.errors import ConsoleError
 from lerobot_rl.inspection.page import assemble
 
-_TICK = 1 / 15  # seconds between looks at the board, and so between a page's pictures at best
+_TICK = 1 / 10  # seconds between looks at the board, and so between a page's pictures at best
 _HEARTBEAT = 0.5  # seconds after which an unchanged state is sent again
 _MOST_PAGES = 16
 _FAREWELL = 1.0  # seconds that the pages have to get the last state

@@ -17,6 +17,7 @@ import tornado.web
 
 from lerobot_rl.errors import ConsoleError, LeRobotRLError
 from lerobot_rl.inspection.page import content_policy
+from lerobot_rl.robot.metronome import give_way
 
 MESSAGE_BYTES = 2**16
 Result = TypeVar("Result")
@@ -118,7 +119,7 @@ class Server:
         self.token = secrets.token_hex(16)
         name = socket.gethostname() if host in _EVERY_ADDRESS else f"[{host}]" if ":" in host else host
         self.address = f"http://{name}:{self._sockets[0].getsockname()[1]}/?token={self.token}"
-        self._workers = ThreadPoolExecutor(2, "lerobot_rl-console")
+        self._workers = ThreadPoolExecutor(2, "lerobot_rl-console", give_way)
         self._started: Future[Callable[[], object]] = Future()  # gives the function that stops it
         self._thread = threading.Thread(target=lambda: asyncio.run(self._serve()), name="lerobot_rl-console")
         self._thread.daemon = True

@@ -21,6 +21,7 @@ from lerobot_rl.errors import (
 from lerobot_rl.frames.resize import check_size, resize_frames
 from lerobot_rl.robot.capture import Capture, Mode
 from lerobot_rl.robot.emulator_client import EmulatedCapture
+from lerobot_rl.robot.metronome import give_way
 
 _STARTUP = 30.0  # seconds to wait for a first frame
 _PREVIEW = 360  # pixels
@@ -114,6 +115,7 @@ class Camera:
         return taken, whole, image
 
     def _run(self) -> None:
+        give_way()
         try:
             while True:
                 self._newest = self._take()

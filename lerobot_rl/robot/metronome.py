@@ -2,6 +2,8 @@
 
 import functools
 import gc
+import os
+import sys
 import time
 from typing import Any, Protocol
 
@@ -53,6 +55,12 @@ class Metronome:
     def report(self) -> dict[str, Any]:
         """For an env's `info`: the measured seconds from the start to the last beat, and whether that was late."""
         return {"pace": {"timestamp": self._beat - self._start, "late": self._late}}
+
+
+def give_way() -> None:
+    """Have this thread wait for the control loop when the cores are busy. Only Linux has a priority for each thread."""
+    if sys.platform == "linux":
+        os.nice(5)
 
 
 @functools.cache

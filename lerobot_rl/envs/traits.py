@@ -43,7 +43,7 @@ def meaning_of(env: gymnasium.Env | EnvBase) -> Meaning:
         written = [*(env.transform.out_keys or ()), *(env.transform.in_keys_inv or ())]
         return meaning_of(env.base_env).without([key_name(as_key(key)) for key in written])
     if isinstance(env, EnvBase):
-        return next((each for each in of_members(env, "meaning") if isinstance(each, Meaning)), Meaning())
+        return next((each for each in _of_our_members(env, "meaning") if isinstance(each, Meaning)), Meaning())
     inner = env.unwrapped
     meaning = said if isinstance(said := getattr(inner, "meaning", None), Meaning) else Meaning()
     if env.action_space != inner.action_space:
@@ -67,8 +67,12 @@ def reports_success(env: EnvBase) -> bool:
 
 def tasks_of(env: EnvBase) -> list[Task | None]:
     """The task of the episode that an env has begun, or of each env's in a batch, if it says."""
-    is_ours = REPORT in env.observation_spec  # a stock ParallelEnv's workers die if asked for what they lack
-    return (is_ours and of_members(env, "task_description")) or [None] * env.batch_size.numel()
+    return _of_our_members(env, "task_description") or [None] * env.batch_size.numel()
+
+
+def _of_our_members(env: EnvBase, name: str) -> list[Any]:
+    """Only envs from `make_env` are asked, since a stock ParallelEnv's workers die if asked for what they lack."""
+    return of_members(env, name) if REPORT in env.observation_spec else []
 
 
 def of_members(env: EnvBase, name: str) -> list[Any]:

@@ -81,7 +81,9 @@ class Survey:
         bare, unmarked = spans.ends == End.BARE, spans.ends == End.UNMARKED
         if forced:
             decide(bare | unmarked, forced == "terminated", f"episodes taken as {forced}, as asked")
-        if (rewarded := (bare | unmarked) & undecided & (spans.last_values("reward") == 1)).any():
+        with naming(spans.table.recording.source):
+            rewarded = (bare | unmarked) & undecided & (spans.last_values("reward") == 1)
+        if rewarded.any():
             if unmarked.any() and self._is_explained(spans.table):
                 rewarded &= bare
             if rewarded.any() and _is_zero_or_one(spans.table) and self._is_sparse:
@@ -139,4 +141,5 @@ class Survey:
 
 
 def _is_zero_or_one(table: Table) -> bool:
-    return "reward" in table.roles and table.has_binary_rewards
+    with naming(table.recording.source):
+        return "reward" in table.roles and table.has_binary_rewards

@@ -58,8 +58,9 @@ class GatherOptions:
 class BatchReader:
     """`follow` needs the folder's lock. `read` does not, and serves the steps that were stored at the last `follow`."""
 
-    def __init__(self, storage: EpisodeStorage, options: GatherOptions) -> None:
-        self._storage, self._options = storage, options
+    def __init__(self, storage: EpisodeStorage, options: GatherOptions, *, all_frames: bool = False) -> None:
+        """With `all_frames`, it also reads those that samples leave out because features stand for them."""
+        self._storage, self._options, self._all_frames = storage, options, all_frames
         self._followed: tuple[object, int] = None, 0
         self.reading: tuple[Snapshot, BatchColumns, Plan]  # one value, as the prefetch thread has no lock
         self.is_light = False  # whether a batch has no frames, and follows from its steps' numbers alone
@@ -100,7 +101,8 @@ class BatchReader:
         offsets = by_column([*(options.offsets or {}).items(), *self._timed.items()], columns)
         if options.n_step > 1 and (outcomes := [key for key in offsets if key[0] == "next"]):
             raise ConfigError(f"n_step moves '{key_name(outcomes[0])}' already, so it cannot have offsets too.")
-        sampled = {key: column for key, column in columns.items() if key not in self._storage.unsampled}
+        left_out = () if self._all_frames else self._storage.unsampled
+        sampled = {key: column for key, column in columns.items() if key not in left_out}
         in_place, shifted = shift(sampled, offsets, options.frame_stack, options.action_chunk)
         return in_place, Plan(True, options.n_step, options.gamma, shifted, relabelling)
 

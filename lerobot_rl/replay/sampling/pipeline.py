@@ -46,6 +46,7 @@ class Pipeline:
     ) -> None:
         self._storage = storage
         self._reader = BatchReader(storage, options)
+        self._index_reader = BatchReader(storage, options, all_frames=True)
         self._goal_generator = generator if options.hindsight else None
         self._prefetch = prefetch
         self._queue: collections.deque[tuple[Order, Future[Served] | None]] = collections.deque()
@@ -87,8 +88,9 @@ class Pipeline:
 
     def read_steps(self, steps: np.ndarray) -> Columns:
         """These steps with all the options. The caller holds the folder's lock, and checks for evictions afterwards."""
-        limits = ranges.stops(steps) if (ranges := self._reader.follow()) and self._storage.filters else None
-        return self._reader.read(Pick(steps, limits=limits, chances=self._chances(len(steps))))
+        reader = self._index_reader if self._storage.unsampled else self._reader
+        limits = ranges.stops(steps) if (ranges := reader.follow()) and self._storage.filters else None
+        return reader.read(Pick(steps, limits=limits, chances=self._chances(len(steps))))
 
     def reread(self) -> None:
         """Keep the queued orders, but forget the batches that were made of them."""

@@ -10,6 +10,10 @@ os.environ["OMP_NUM_THREADS"] = "1"
 # Under nohup, the commands that the tests start would inherit deafness to SIGHUP. A handler is not inherited.
 if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *arguments: None)
+# And a shell starts its background jobs deaf to Ctrl-C.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
 
 # Few tests and many seconds. Were they to start last, one process would finish long after the other.

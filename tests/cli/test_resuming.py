@@ -84,6 +84,7 @@ def test_a_finished_run_can_be_extended_and_taken_online(cli):
     assert weights("run") == weights("whole")
 
 
+@pytest.mark.slow
 def test_a_killed_run_keeps_every_episode_and_never_acts_untrained(cli):
     arguments = ("agent=sac", "env=gym", "env.id=Pendulum-v1", "+env.max_episode_steps=5", *SMALL, "output_dir=run")
     command = [Path(sys.executable).with_name("lerobot-rl"), "train", *arguments, "checkpoint_every=40"]
@@ -151,6 +152,7 @@ def test_tensorboard_gets_the_metrics(cli):
     assert events.Scalars("avg_sum_reward")[-1].step == 30
 
 
+@pytest.mark.slow
 def test_weights_and_biases_gets_the_metrics(tmp_path):
     home = {name: str(tmp_path) for name in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR")}
     offline = os.environ | home | {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}

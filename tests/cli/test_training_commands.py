@@ -22,6 +22,7 @@ def scores(folder):
     return json.loads(Path(folder, "eval.json").read_text())
 
 
+@pytest.mark.slow
 def test_the_main_job_learns_and_a_new_process_gets_the_same_score(cli):
     folder = Path("run 1, é ${x}")
     printed = cli("train", f"output_dir={folder}", "offline_steps=1500", "eval.episodes=10", "eval.videos=1", "seed=3")
@@ -52,6 +53,7 @@ def test_a_seed_repeats_a_run(cli):
     assert lr.load_agent("a").sampling == {"action_chunk": 4}
 
 
+@pytest.mark.slow
 def test_without_opengl_scores_come_with_advice(tmp_path):
     arguments = [COMMAND, "train", *QUICK, "eval.videos=1", f"output_dir={tmp_path}"]
     done = subprocess.run(
@@ -62,6 +64,7 @@ def test_without_opengl_scores_come_with_advice(tmp_path):
     assert "Videos:" not in done.stdout
 
 
+@pytest.mark.slow
 def test_hopper_is_cloned_from_real_data(cli, real_data):
     data = real_data / "hopper/expert_data_Hopper-v4.pkl"
     cli(
@@ -157,5 +160,8 @@ def test_mistakes_get_a_short_error_and_leave_nothing(cli, arguments, message):
 def test_help_lists_commands_and_options(cli):
     assert "inspect" in cli("--help")
     assert "Did you mean 'train'" in cli("trian", status=1)
-    assert all(word in cli("train", "--help") for word in ("offline_steps", "episodes=50", "agent=bc|iql|sac|tdmpc2"))
+    assert all(
+        word in cli("train", "--help")
+        for word in ("offline_steps", "episodes=50", "agent=bc|flow|iql|residual|sac|tdmpc2")
+    )
     assert "final_reward" in cli("convert", "-h")

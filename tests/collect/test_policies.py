@@ -100,7 +100,7 @@ def test_a_chunk_does_not_outlive_a_takeover(wrapped):
     env = lr.make_env(Helped)
     policy = lr.make_agent("bc", env, chunk=6, hidden=[8]).policy
     episode = next(lr.rollout(env, (lambda step: policy(step)) if wrapped else policy))
-    plans = policy.module.plan(episode).detach()
+    plans = policy.module.plan(episode, explore=False).actions.detach()
     torch.testing.assert_close(episode["action"][:2], plans[0, :2])
     torch.testing.assert_close(episode["action"][4:], plans[4, :2])
 

@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import queue
+import time
 
 import numpy as np
 import pytest
@@ -38,10 +39,11 @@ def test_the_filter_is_pillows_antialiased_bilinear(size, box):
 @pytest.mark.parametrize(("size", "box"), CASES)
 def test_an_import_and_a_camera_give_the_same_bits(tmp_path, size, box):
     class Still:
+        on_demand = False
         frames = queue.Queue()
 
         def grab(self):
-            return self.frames.get().copy()
+            return self.frames.get().copy(), time.monotonic()
 
         def close(self):
             self.frames.put(None)

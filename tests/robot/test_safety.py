@@ -144,12 +144,12 @@ def test_two_envs_take_turns_at_one_arm_and_only_hold_leaves_it_on(rig):
 
 
 def test_real_episodes_mix_with_simulated_ones_and_have_measured_timestamps(robot, closing, tmp_path):
-    _, real = robot(scene=True, emulated={"lockstep": False, "ideal": True}, cameras=CAMERAS, image_size=32)
+    _, real = robot(scene=True, emulated={"lockstep": False, "ideal": True}, cameras=CAMERAS, image_size=32, fps=10)
     simulated = closing(lr.make_env("so101_lift", cameras=True, image_size=32))
     buffers = [closing(lr.ExperienceReplay(tmp_path / name, capacity=10)) for name in ("real", "simulated")]
 
     def slow_policy(step):
-        time.sleep(0.05)
+        time.sleep(0.15)
         return real.rand_action(step)
 
     for env, buffer in zip((real, simulated), buffers, strict=True):
@@ -157,7 +157,7 @@ def test_real_episodes_mix_with_simulated_ones_and_have_measured_timestamps(robo
     agent = lr.make_agent("bc", real, buffers[1])
     assert agent.update(lr.Mix(buffers).sample(4))["loss"] > 0
     assert real.action_spec == simulated.action_spec
-    assert buffers[0].episodes()[0]["timestamp"].diff(dim=0).min() >= 0.05  # not the nominal 0.02
+    assert buffers[0].episodes()[0]["timestamp"].diff(dim=0).min() >= 0.15  # not the nominal 0.1
     assert real.gymnasium_env.metronome.late_steps == 3
 
 

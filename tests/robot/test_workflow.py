@@ -46,6 +46,7 @@ class Terminal:
         os.close(self._screen)
 
 
+@pytest.mark.slow
 def test_calibrate_record_train_evaluate_and_replay(closing, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     emulator = closing(Terminal("emulate", "image_size=32", "faults.drop=0.01", "faults.echo=0.02"))

@@ -98,6 +98,7 @@ def test_a_checkpoint_cannot_have_anything_else_called(name):
     assert "this" not in sys.modules
 
 
+@pytest.mark.slow
 def test_a_subclass_drives_an_actor():
     shutil.copy(own_agents.__file__, "my_agents.py")
     options = "agent=my_agents:Weighted env=gym env.id=Pendulum-v1 +env.max_episode_steps=5 fps=100 batch_size=8"

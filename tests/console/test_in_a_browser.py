@@ -1,4 +1,4 @@
-"""Whole sessions in headless Chromium, on the emulator."""
+"""Whole recordings and reviews in headless Chromium, on the emulator."""
 
 import contextlib
 import itertools

@@ -60,11 +60,11 @@ def film(episode: Columns, fps: float, every: int = 1) -> str:
         for key in cameras_of(episode)
     ]
     with tempfile.TemporaryDirectory() as folder:
-        write_film(path := Path(folder, "episode.mp4"), zip(*cameras, strict=True), fps)
+        write_film(path := Path(folder, "episode.mp4"), zip(*cameras, strict=True), fps, _VIDEO_HEIGHT)
         return data_uri("video/mp4", path.read_bytes())
 
 
-def write_film(path: Path, moments: Iterable[Sequence[np.ndarray]], fps: float, height: int = _VIDEO_HEIGHT) -> None:
+def write_film(path: Path, moments: Iterable[Sequence[np.ndarray]], fps: float, height: int) -> None:
     """Each moment has a `[3, H, W]` frame of each camera."""
     with VideoWriter(path, fps, crf=26, keyframes=30) as video:
         for frames in moments:

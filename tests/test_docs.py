@@ -14,6 +14,7 @@ from tests.layouts import flat, save
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+GUIDES = sorted(ROOT.glob("docs/guides/*.md"))  # tests/guides.py runs their examples
 
 
 def blocks(page, language):
@@ -53,10 +54,10 @@ def test_the_commands_have_valid_options(page):
     assert commands
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [*PAGES.values(), *GUIDES], ids=lambda page: page.name)
 def test_links_lead_to_a_file_and_a_heading(page):
-    for target, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
-        path = PAGES[page].parent / (target or page)
+    for target, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
         assert path.exists()
         if heading:
             titles = re.findall(r"^#+ (.*)", path.read_text(), re.M)

@@ -1,0 +1,76 @@
+"""The guides run as they are written, but for shorter training, and give what their text says."""
+
+import csv
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+import lerobot_rl as lr
+from tests.guides import GUIDES, follow
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def scores(run):
+    return json.loads(Path(run, "eval.json").read_text())
+
+
+def test_every_guide_is_followed_by_a_test():
+    tests = "".join(path.read_text() for path in Path(__file__).parent.rglob("test_*.py"))
+    assert {path.name for path in GUIDES.glob("*.md")} <= set(re.findall(r'follow\(\s*"([\w.-]+)"', tests))
+
+
+def test_from_a_pickle_to_a_policy():
+    short = {"train": "offline_steps=300 eval.episodes=2 eval.videos=0", "eval ": "eval.episodes=5 eval.videos=0"}
+    followed = follow("pickle-to-policy.md", extra=short)
+    (quoted,) = re.findall(r"```text\n(.*?)```", (GUIDES / "pickle-to-policy.md").read_text(), re.S)
+    assert set(quoted.splitlines()) <= set(followed.output_of("inspect").splitlines())
+    assert "in 98 episodes" in followed.output_of("train")
+    assert scores("runs/bc_again")["pc_success"] >= 60
+    assert followed.names["step"]["action"].shape == (4,)
+
+
+@pytest.mark.slow
+def test_improving_a_clone():
+    evaluation = "eval.episodes=1 eval.videos=0 eval.max_steps=10"
+    short = {
+        "so101_clone": f"offline_steps=20 {evaluation} eval.videos=1",
+        "init_from": f"online_steps=30 replay_ratio=0.2 {evaluation}",
+    }
+    followed = follow("improve-a-clone.md", extra=short)
+    assert Path("runs/clone/videos/eval_episode_0.mp4").exists()
+    for run in ("runs/improved", "runs/mine"):
+        assert lr.load_agent(run).blueprint.name == "residual"
+        assert len(lr.ExperienceReplay(f"{run}/replay")) >= 30
+    assert re.findall(r"^agent=(\w+)", followed.output_of("compare"), re.M) == ["bc", "residual"]
+    assert "data:video/mp4" in Path("practice.html").read_text()
+
+
+@pytest.mark.slow
+def test_an_agent_of_your_own(monkeypatch, tmp_path):
+    train, briefly = lr.train, {"online_steps": 1200}
+    monkeypatch.setattr(lr, "train", lambda *arguments, **options: train(*arguments, **options | briefly))
+    monkeypatch.syspath_prepend(tmp_path)  # as Python does for a script or a prompt
+    short = {"lerobot-rl": "eval.episodes=5 eval.videos=0", "width": "offline_steps=300", "resume": "offline_steps=600"}
+    followed = follow("own-agent.md", extra=short)
+    del sys.modules["my_agent"]
+    assert followed.names["agent"].updates >= 100
+    with Path("runs/mine/metrics.csv").open() as file:
+        assert [row["step"] for row in csv.DictReader(file) if row["loss"]] == [str(n) for n in range(50, 601, 50)]
+    assert scores("runs/mine_again")["pc_success"] >= 60
+    assert followed.names["mine"].policy.module.mlp[0].out_features == 256
+
+
+def test_the_buffer_in_torchrl_code():
+    names = follow("torchrl.md").names
+    assert (len(names["replay"]), names["replay"].num_episodes) == (600, 3)
+    assert names["optimiser"].state[names["loss"].log_alpha]["step"] == 50  # from the end of the first episode
+    assert (names["windows"].shape, names["chunks"].shape) == ((32, 8), (256, 4, 1))
+    assert names["n_step"]["steps_to_next_obs"].max() == 3
+    assert names["mixed"]["member"].bincount().tolist() == [128, 128]

@@ -9,6 +9,9 @@ from lerobot_rl.emulator.scene import LiveScene
 from lerobot_rl.envs.rendering import Renderer
 from lerobot_rl.errors import ConfigError, suggestion
 
+# Software multisampling takes three quarters of a large frame's time, for edges that shrinking it smooths anyway.
+_LARGEST_MULTISAMPLED = 256  # pixels a side
+
 
 class Webcams:
     """`note` and `moment` go with the physics, and `photograph`, which the physics does not wait for, in one thread.
@@ -43,6 +46,8 @@ class Webcams:
         if camera not in (names := self._scene.camera_names):
             raise ConfigError(f"The emulator has no camera '{camera}'. {suggestion(camera, names)}")
         if self._renderer is None:
+            if max(self._size) > _LARGEST_MULTISAMPLED:
+                self._scene.model.vis.quality.offsamples = 0
             self._renderer = Renderer(self._scene.model, height=self._size[0], width=self._size[1], shadows=False)
         if camera not in self._drawn or self._drawn[camera][0] != moment.tobytes():
             self._still.qpos[:] = moment

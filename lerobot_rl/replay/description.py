@@ -11,6 +11,7 @@ from lerobot_rl.replay.meanings import admit, stored_in
 from lerobot_rl.replay.sampling.gather import Pick
 
 _STARTS = 100  # that are enough to find a typical one
+_MOST_DROOP = 5  # degrees or percent; an action that is further from the state is a move
 
 
 def recorded_meaning(replay: ExperienceReplay) -> Meaning:
@@ -22,7 +23,8 @@ def recorded_meaning(replay: ExperienceReplay) -> Meaning:
 def with_home(meaning: Meaning, replay: ExperienceReplay, episode: int | None = None) -> Meaning:
     """Where a leader drove the joints, episodes began wherever it was. So `home` is the most typical of their starts.
 
-    Given an `episode`'s position, it is that one's.
+    Given an `episode`'s position, it is that one's. A loaded joint rests below its goal, and would sink as far again
+    if it were sent to where it was measured. So in LeRobot's units, `home` leans toward the first action.
     """
     numbers = replay.storage.episode_numbers()
     if not (
@@ -32,9 +34,13 @@ def with_home(meaning: Meaning, replay: ExperienceReplay, episode: int | None = 
     chosen = numbers[:: max(len(numbers) // _STARTS, 1)] if episode is None else [numbers[episode]]
     with replay.storage.folder.lock:
         firsts = replay.storage.folder.snapshot.episodes_numbered(np.array(chosen))["start"]
-        starts = replay.storage.read(Pick(firsts), keys=[STATE])[STATE][:, : replay.schema[ACTION].shape[0]]
+        steps = replay.storage.read(Pick(firsts), keys=[STATE, ACTION])
+    starts = steps[STATE][:, : replay.schema[ACTION].shape[0]]
     typical = np.abs(starts - np.median(starts, axis=0)).sum(axis=1).argmin()  # an average may be no pose at all
-    return dataclasses.replace(meaning, env=meaning.env | {"home": starts[typical].tolist()})
+    home = starts[typical]
+    if meaning.units.get("action") and meaning.units["action"] == meaning.units.get("observation.state"):
+        home = steps[ACTION][typical].clip(home - _MOST_DROOP, home + _MOST_DROOP)
+    return dataclasses.replace(meaning, env=meaning.env | {"home": home.tolist()})
 
 
 def sampled_meaning(replay: ExperienceReplay) -> Meaning:

@@ -60,11 +60,18 @@ def test_a_lerobot_dataset_brings_its_meaning(dataset, names):
 
 
 def test_home_is_the_most_typical_start_of_the_steps_that_are_kept(dataset):
-    ((states, actions),) = arm.demonstrations("degrees", 1)
-    demos = lr.load_dataset(dataset(episodes=[(states[start:], actions[start:]) for start in (0, 9, 1)]))
+    ((states, _),) = arm.demonstrations("degrees", 1)
+    demos = lr.load_dataset(dataset(episodes=[(states[start:], states[start:]) for start in (0, 9, 1)]))
     assert lr.make_agent("bc", None, demos).spaces.meaning.env["home"] == states[1].tolist()
     demos.edit(0, keep=range(5, 19))
     assert lr.make_agent("bc", None, demos).spaces.meaning.env["home"] == states[5].tolist()
+
+
+def test_home_is_the_goal_that_held_a_drooping_arm_at_its_start(dataset):
+    ((states, _),) = arm.demonstrations("degrees", 1)
+    demos = lr.load_dataset(dataset(episodes=[(states, states + np.float32([0, -2, -4, 0, 30, 0]))]))
+    home = lr.make_agent("bc", None, demos).spaces.meaning.env["home"]
+    assert home - states[0] == pytest.approx([0, -2, -4, 0, 5, 0], abs=1e-4)
 
 
 def test_units_are_taken_on_trust_only_where_the_data_does_not_show_them(dataset):

@@ -19,6 +19,7 @@ from lerobot_rl.envs.wrappers.learned_reward import cameras_in
 from lerobot_rl.envs.wrappers.pacing import Paced
 from lerobot_rl.envs.wrappers.takeover import Teleoperator
 from lerobot_rl.errors import RenderingError
+from lerobot_rl.robot.inputs import Verdict
 
 _GRACE = 1.0  # seconds
 _WHILE_LATE = 0.5  # seconds between a simulator's pictures, whose rendering may be why its steps are late
@@ -48,6 +49,11 @@ class Onlooker(Person):
         action = self._scripted and self._scripted.act(observation, info)
         self.panel.hand_to(Driver.POLICY if action is None else Driver.SCRIPTED)
         return action
+
+    def verdict(self, ended: bool) -> Verdict | None:
+        if self._scripted:
+            self._intent.verdict = self._intent.verdict or self._scripted.verdict(ended)
+        return super().verdict(ended)
 
     def _first_driver(self) -> Driver:
         return Driver.SCRIPTED if self.drive else Driver.POLICY

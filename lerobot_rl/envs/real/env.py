@@ -120,7 +120,8 @@ class RobotEnv(gymnasium.Env):
         self._reset_speed = check_number("reset_speed", reset_speed, above=0)
         self.reset_pause = None if reset_pause is None else check_number("reset_pause", reset_pause, least=0)
         self._hold = check_flag("hold", hold)
-        self._emulator_reward = check_flag("emulator_reward", emulator_reward)
+        self.emulator_reward = check_flag("emulator_reward", emulator_reward)
+        self.scene: dict[str, Any] = {}  # what an emulator last reported of it
         self._attendant: Attendant | None = None
         self._frames: dict[str, np.ndarray] = {}
         self._steps = 0
@@ -160,6 +161,12 @@ class RobotEnv(gymnasium.Env):
         if leads_throughout:  # a policy that imitates them needs their speed, and starts where they did
             led = {"max_speed": self._leader_speed, "leader": True}
             self.meaning = dataclasses.replace(self.meaning, env=self.meaning.env | led)
+
+    def action_for(self, goal: np.ndarray) -> np.ndarray:
+        """Under `control=joints`, the action that asks for `[N]` angles in radians."""
+        low, high = self.limits.T
+        action = 2 * (goal - low) / (high - low) - 1
+        return self.units.from_action(action) if self.units else action
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -321,7 +328,7 @@ class RobotEnv(gymnasium.Env):
         info = {name: np.array(value, np.float32) for name, value in scene.items() if name.endswith("_position")}
         for outcome in scene.keys() & {"lifted", "inserted"}:
             info[outcome] = scene[outcome]
-            if self._emulator_reward:
+            if self.emulator_reward:
                 info["success"] = scene[outcome]
         return info
 
@@ -331,7 +338,8 @@ class RobotEnv(gymnasium.Env):
         parts = [self.units.from_radians(joints)] if self.units else [joints, self.controller.tool(joints)]
         info = self.metronome.report()
         if emulator:
-            info |= self._scene_info(emulator.ask("report"))
+            self.scene = self._scene_info(emulator.ask("report"))
+            info |= self.scene
         self._frames = self._rig.cameras.read()
         return {"state": np.concatenate(parts, dtype=np.float32)} | self._frames, info
 

@@ -101,8 +101,7 @@ class LeaderTeleop(Person):
         elif self.drive:
             self._gap -= self._gap.clip(-_CATCH_UP * robot.metronome.period, _CATCH_UP * robot.metronome.period)
         grip = pose[-1] if self._grip_has_moved(pose[-1]) else robot.arm.goal[-1]
-        action = _within(np.append(pose[:-1] + self._gap, grip), *robot.limits.T)
-        return robot.units.from_action(action) if robot.units else action
+        return robot.action_for(np.append(pose[:-1] + self._gap, grip))
 
     def _move_tool(self, observation: Any, info: dict[str, Any]) -> np.ndarray:
         """A real arm's moves add up from its target, and the simulator's start from where it is."""

@@ -11,12 +11,15 @@ from lerobot_rl.envs.sim.panda import expert as panda_expert
 from lerobot_rl.envs.sim.panda.pick import PandaPick
 from lerobot_rl.envs.sim.so101 import expert as so101_expert
 from lerobot_rl.envs.sim.so101 import insert_expert
-from lerobot_rl.envs.sim.so101.lift import SimulatedSO101
+from lerobot_rl.envs.sim.so101.lift import FPS, SimulatedSO101
 from lerobot_rl.envs.sim.so101.peg import INSERTED_DEPTH
+from lerobot_rl.envs.teleop.scripted_leader import ScriptedLeader
 from lerobot_rl.errors import ConfigError, check_count, check_flag, check_number
 from lerobot_rl.robot.inputs import Verdict
+from lerobot_rl.robot.so101 import WORKSPACE
 
 _PROGRESS = 0.003  # metres
+_REACTION = 0.3  # seconds for which a success must last before the key is pressed
 _CUBE, _HOLE, _PEG = "cube_position", "hole_position", "peg_position"
 
 
@@ -26,43 +29,84 @@ class ScriptedTeleop:
     What remains to be done is the tool's distance from the cube, less the cube's height; or the peg's distance from
     where it counts as inserted. The env's scripted expert takes over when that has grown or has stopped shrinking.
     With `drive`, it is in control from start to end.
+
+    On the emulator under `control=joints` it stands in for a person with a leader arm. It counts in tenths of a second
+    in place of steps. Its success key is then the only reward, and it presses the failure key if the cube is lost.
     """
 
     def __init__(
         self,
         *,
         stray: Annotated[float, "metres that the policy may lose, from its best, before a takeover"] = 0.03,
-        patience: Annotated[int, "steps that it may go without progress"] = 8,
+        patience: Annotated[int, "steps that it may go without progress; by joints, tenths of a second"] = 8,
         steps: Annotated[int, "the length of an episode's first takeover; the second is twice that, and so on"] = 5,
+        noise: Annotated[float, "by joints, how far its hand's speed wanders, as a share of 10 cm/s"] = 0.1,
         drive: bool = False,
     ) -> None:
         self._stray = check_number("stray", stray, above=0)
         self._patience = check_count("patience", patience)
         self._steps = check_count("steps", steps)
+        self._noise = check_number("noise", noise, least=0)
         self.drive = check_flag("drive", drive)
+        self._robot: RobotEnv | None = None
+        self._leader: ScriptedLeader | None = None
         self.begin()
 
     def attach(self, env: gymnasium.Env) -> None:
         task = env.unwrapped
-        emulated = isinstance(task, RobotEnv) and task.controller.by_tool and task.example_info.keys() & {_CUBE, _HOLE}
+        emulated = isinstance(task, RobotEnv) and task.example_info.keys() & {_CUBE, _HOLE}
         if not (emulated or isinstance(task, SimulatedSO101 | PandaPick)):
             raise ConfigError(
                 "The scripted operator has to see the cube or the hole, which it can in so101_lift, so101_insert, "
-                "panda_pick, and the emulator under tool control. Elsewhere use teleop=keyboard, gamepad or leader."
+                "panda_pick and the emulator. Elsewhere use teleop=keyboard, gamepad or leader."
             )
         self._expert = (panda_expert if isinstance(task, PandaPick) else so101_expert).expert_action
+        if isinstance(task, RobotEnv) and not task.controller.by_tool:
+            self._robot, self._leader = task, ScriptedLeader(task, self._noise)
+            task.emulator_reward = False
+            steps_a_tenth = 1 / (FPS * task.metronome.period)
+            self._patience, self._steps = (max(round(n * steps_a_tenth), 1) for n in (self._patience, self._steps))
 
     def begin(self) -> None:
         self._best = math.inf
-        self._stalled = self._helping = self._takeovers = 0
+        self._stalled = self._helping = self._takeovers = self._succeeding = 0
+        self._in_control = False
 
     def act(self, observation: Any, info: dict[str, Any]) -> np.ndarray | None:
-        state = observation["state"]
+        state = self._leader.state() if self._leader else observation["state"]
         if _HOLE in info:
             remaining = float(np.linalg.norm(info[_HOLE] - (0, 0, INSERTED_DEPTH) - info[_PEG]))
         else:
             remaining = float(np.linalg.norm(state[-3:] - info[_CUBE]) - info[_CUBE][2])
-        if remaining < self._best - _PROGRESS:
+        was_in_control, self._in_control = self._in_control, self._helps(remaining)
+        if not self._in_control:
+            return None
+        if _HOLE in info:
+            move = insert_expert.expert_action(state, info[_HOLE], info[_PEG])
+        else:
+            move = self._expert(state, info[_CUBE])
+        if self._leader is None:
+            return move
+        if not was_in_control:
+            self._leader.take_hold()
+        return self._leader.action(move)
+
+    def verdict(self, ended: bool) -> Verdict | None:
+        if self._robot is None:
+            return None
+        scene = self._robot.scene
+        self._succeeding = self._succeeding + 1 if scene.get("lifted") or scene.get("inserted") else 0
+        if self._succeeding >= round(_REACTION / self._robot.metronome.period) + 1 or (ended and self._succeeding):
+            return Verdict.SUCCESS
+        if _CUBE in scene and _is_out_of_reach(scene[_CUBE]):
+            return Verdict.FAILURE
+        return None
+
+    def close(self) -> None:
+        pass
+
+    def _helps(self, remaining: float) -> bool:
+        if remaining < self._best - _PROGRESS or self._succeeding:
             self._best, self._stalled = remaining, 0
         else:
             self._stalled += 1
@@ -70,14 +114,12 @@ class ScriptedTeleop:
             self._takeovers += 1
             self._helping = self._steps * self._takeovers
         if not (self._helping or self.drive):
-            return None
+            return False
         self._best, self._helping = math.inf, max(0, self._helping - 1)  # the policy starts afresh afterwards
-        if _HOLE in info:
-            return insert_expert.expert_action(state, info[_HOLE], info[_PEG])
-        return self._expert(state, info[_CUBE])
+        return True
 
-    def verdict(self, ended: bool) -> Verdict | None:
-        return None
 
-    def close(self) -> None:
-        pass
+def _is_out_of_reach(cube: np.ndarray) -> bool:
+    """Whether it lies on the table further outside the workspace than the open jaws span."""
+    low, high = WORKSPACE[:, :2]
+    return bool(cube[2] < 0.02 and np.abs(cube[:2] - cube[:2].clip(low, high)).max() > 0.02)

@@ -19,6 +19,7 @@ from lerobot_rl.inspection import notebook
 from lerobot_rl.runs.choices import OBJECT
 from lerobot_rl.runs.folder import CONFIG, leaves, read_options
 from lerobot_rl.training.metrics import read_metrics
+from lerobot_rl.training.validation import VALIDATION_LOSS
 
 log = logging.getLogger(__name__)
 
@@ -44,11 +45,8 @@ class Comparison(dict[str, dict[str, Any]]):
     `print` gives a table, and Jupyter shows that with the curves. With one run there is no interval, and `ci` is None.
     """
 
-    def __init__(self, groups: Mapping[str, Mapping[Path, Rows]], metric: str) -> None:
+    def __init__(self, measured: Mapping[str, Mapping[Path, Rows]], metric: str) -> None:
         self.metric = metric
-        measured = {
-            name: {run: _measuring(metric, run, rows) for run, rows in runs.items()} for name, runs in groups.items()
-        }
         online = all(_advances(rows, "env_steps") for runs in measured.values() for rows in runs.values())
         self._along = "env_steps" if online else "step"
         self._curves = {name: _curve(list(runs.values()), self._along, metric) for name, runs in measured.items()}
@@ -103,7 +101,8 @@ def compare(
 
     `runs` gives each group's folders, globs or `Run`s by its name. Without names, runs are grouped by their options:
     those that differ only in their seed go together. `metric` is a column of `metrics.csv`; by default the success
-    rate, or else the return. `plot` names a PNG file for the curves.
+    rate, or else the return, or else the held-out loss. A run that lacks it is left out with a warning. `plot` names
+    a PNG file for the curves.
     """
     if plot is not None and Path(plot).suffix.lower() != ".png":
         raise ConfigError(f"plot names the picture to write, which must end in .png, not '{plot}'.")
@@ -113,9 +112,8 @@ def compare(
     if not groups:
         raise ConfigError("There are no runs to compare.")
     tables = {name: {run: read_metrics(run) for run in members} for name, members in groups.items()}
-    comparison = Comparison(
-        tables, metric or _default_metric([rows for runs in tables.values() for rows in runs.values()])
-    )
+    metric = metric or _default_metric([rows for runs in tables.values() for rows in runs.values()])
+    comparison = Comparison(_measured(metric, tables), metric)
     if plot is not None:
         with durable.atomic_path(Path(plot).expanduser()) as draft:
             draft.write_bytes(comparison._plot())
@@ -168,17 +166,31 @@ def _group(runs: list[Path]) -> dict[str, list[Path]]:
 
 
 def _default_metric(tables: list[Rows]) -> str:
-    """Where nothing ever succeeded, the return says more."""
-    successes = [[row["pc_success"] for row in rows if "pc_success" in row] for rows in tables]
+    """Where nothing ever succeeded, the return says more. Runs with no env have only a loss on held-out episodes."""
+    scored = [rows for rows in tables if any("avg_sum_reward" in row for row in rows)]
+    if not scored and any(VALIDATION_LOSS in row for rows in tables for row in rows):
+        return VALIDATION_LOSS
+    successes = [[row["pc_success"] for row in rows if "pc_success" in row] for rows in scored]
     return "pc_success" if all(successes) and any(map(any, successes)) else "avg_sum_reward"
 
 
-def _measuring(metric: str, run: Path, rows: Rows) -> Rows:
-    if measured := [row for row in rows if metric in row]:
-        return measured
-    known = {name for row in rows for name in row} - {"step"}
-    advice = f"For metric=: {suggestion(metric, known)}" if known else "It has logged nothing yet."
-    raise ConfigError(f"{run} has no '{metric}' in its metrics. {advice}")
+def _measured(metric: str, groups: Mapping[str, Mapping[Path, Rows]]) -> dict[str, dict[Path, Rows]]:
+    """The rows that have the metric. A run with none, such as one that is still training, is left out."""
+    measured: dict[str, dict[Path, Rows]] = {}
+    lacking = []
+    for name, runs in groups.items():
+        for run, rows in runs.items():
+            if kept := [row for row in rows if metric in row]:
+                measured.setdefault(name, {})[run] = kept
+            else:
+                lacking.append(run)
+    if not measured:
+        known = {name for runs in groups.values() for rows in runs.values() for row in rows for name in row} - {"step"}
+        advice = f"For metric=: {suggestion(metric, known)}" if known else "Nothing has been logged yet."
+        raise ConfigError(f"No run has '{metric}' in its metrics. {advice}")
+    for run in lacking:
+        log.warning("%s is left out, as it has no '%s' in its metrics.", run, metric)
+    return measured
 
 
 def _advances(rows: Rows, name: str) -> bool:

@@ -9,6 +9,7 @@ import yaml
 
 import lerobot_rl as lr
 from lerobot_rl.evaluation.intervals import bootstrap_interval, interquartile_mean
+from lerobot_rl.training.validation import VALIDATION_LOSS
 from tests.commands import compose
 
 pytestmark = pytest.mark.usefixtures("cli")
@@ -61,6 +62,24 @@ def test_groups_are_summarised_by_their_last_scores():
     ]:
         with pytest.raises(lr.LeRobotRLError, match=message):
             lr.compare(runs, **options)
+
+
+def test_a_run_with_no_score_is_named_and_left_out(caplog):
+    fake_run("runs/sac_0", [10, 60], "agent=sac")
+    fake_run("runs/sac_1", [], "agent=sac", "seed=1")
+    fake_run("runs/iql_0", [], "agent=iql")
+    found = lr.compare("runs")
+    assert found.metric == "pc_success"
+    assert {name: group["values"] for name, group in found.items()} == {"agent=sac": [60]}
+    assert [message.split()[0] for message in caplog.messages] == ["runs/iql_0", "runs/sac_1"]
+    with pytest.raises(lr.LeRobotRLError, match="Nothing has been logged yet"):
+        lr.compare("runs/iql_0")
+
+
+def test_runs_with_no_env_are_compared_by_their_held_out_loss():
+    fake_run("run", [], "env=none")
+    Path("run/metrics.csv").write_text(f"step,loss,{VALIDATION_LOSS}\n50,3,\n100,1,2\n")
+    assert lr.compare("run")["bc"]["values"] == [2]
 
 
 def test_the_interval_holds_the_true_mean_about_as_often_as_it_says():

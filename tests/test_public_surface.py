@@ -10,12 +10,13 @@ from pathlib import Path
 
 import lerobot_rl as lr
 from lerobot_rl.agents import catalogue as catalogue_of_agents
-from lerobot_rl.cli.config import compose, experiments, schema
+from lerobot_rl.cli.config import compose, experiments
 from lerobot_rl.cli.main import COMMANDS
 from lerobot_rl.collect.link import link_pb2
 from lerobot_rl.data.options import IMPORT_OPTIONS
 from lerobot_rl.envs import catalogue
 from lerobot_rl.replay.sampling.options import SampleOptions
+from lerobot_rl.runs.options import groups_of
 from tests.commands import options_class
 
 RECORD = Path(__file__).with_name("public_surface.txt")
@@ -65,7 +66,7 @@ def command_line():
     groups = {}
     for command in sorted(COMMANDS):
         kind = options_class(command)
-        groups |= (own := schema.groups_of(kind))
+        groups |= (own := groups_of(kind))
         keys = [key for key, _ in compose.nodes(compose.composed(kind, [], {})) if key.partition(".")[0] not in own]
         yield f"command {command}: {' '.join([*sorted(keys), *(f'<{group}>' for group in sorted(own))])}".strip()
     for group, default in sorted(groups.items()):

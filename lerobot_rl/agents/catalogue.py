@@ -24,10 +24,6 @@ OBJECT = "<object>"
 BASE = "base"
 """The setting of an agent that learns on top of another, which `init_from` fills in."""
 
-DECAY_STEPS = "decay_steps"
-CLONES = "bc", "flow"
-"""The agents whose `DECAY_STEPS` in a run is `offline_steps` by default."""
-
 OWN_AGENTS: dict[str, tuple[str, type]] = {
     "bc": ("bc:BehaviourCloning", CloningSettings),
     "flow": ("flow:Flow", FlowSettings),

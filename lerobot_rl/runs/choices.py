@@ -47,6 +47,11 @@ class Choice:
         return cls(name, {each.name: each.default for each in parameters if isinstance(each.default, PLAIN)} | given)
 
     @classmethod
+    def implied(cls, saved: str | None) -> str:
+        """The choice that a saved `name` or `id` stands for."""
+        return saved or "none"
+
+    @classmethod
     def unused(cls, name: str) -> list[str]:
         """The settings of other kinds, which an experiment may give and this kind ignores."""
         if name != "none" and cls is not DatasetChoice:
@@ -92,6 +97,10 @@ class EnvChoice(Choice):
     def of(cls, value: Any, label: str, default: str | None = None) -> Self:
         choice = super().of(value, label, default)
         return cls(None) if choice.name == "none" else choice
+
+    @classmethod
+    def implied(cls, saved: str | None) -> str:
+        return "gym" if saved and saved not in cls.names() else super().implied(saved)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,10 +10,11 @@ from typing import Any
 import yaml
 
 from lerobot_rl import durable
-from lerobot_rl.agents.catalogue import CLONES, DECAY_STEPS, is_at_hand
+from lerobot_rl.agents.catalogue import is_at_hand
 from lerobot_rl.errors import ConfigError, StorageError
+from lerobot_rl.runs import decay
 from lerobot_rl.runs.choices import OBJECT, DatasetChoice
-from lerobot_rl.runs.options import RunOptions, TrainOptions, as_dict, from_dict
+from lerobot_rl.runs.options import RunOptions, TrainOptions, as_dict, choices_in, from_dict
 
 CONFIG = "config.yaml"
 DEMONSTRATIONS = "demonstrations"  # scripted ones
@@ -76,8 +77,15 @@ def read_options(folder: Path) -> dict[str, Any]:
     return saved
 
 
-def defaults_for_resuming(output_dir: durable.PathLike | None, agent: object) -> dict[str, Any]:
-    """The run's saved options. `agent` is the name that the user gave for its agent this time, if any."""
+def defaults_for_resuming(output_dir: durable.PathLike | None, chosen: Mapping[str, str]) -> dict[str, Any]:
+    """The run's saved options, without the groups in which the user has now `chosen` another kind."""
+    saved = _resumable_options(output_dir, chosen.get("agent"))
+    before = choices_in(TrainOptions, saved)
+    return {name: value for name, value in saved.items() if name not in chosen or chosen[name] == before.get(name)}
+
+
+def _resumable_options(output_dir: durable.PathLike | None, agent: str | None) -> dict[str, Any]:
+    """`agent` is the name that the user gave for the run's agent this time, if any."""
     if not output_dir:
         raise ConfigError("resume=true needs the run's folder, as output_dir=DIR.")
     if not ((folder := Path(output_dir).expanduser()) / CONFIG).is_file():
@@ -87,8 +95,8 @@ def defaults_for_resuming(output_dir: durable.PathLike | None, agent: object) ->
     if name not in (agent, OBJECT) and not is_at_hand(name):
         advice = f"If you trust it, pass agent={name}." if ":" in name else "Register it, and resume from Python."
         raise ConfigError(f"This run has the agent '{name}', and a run's folder never imports one by itself. {advice}")
-    if name in CLONES and saved["agent"].get(DECAY_STEPS, "") == saved.get("offline_steps"):
-        del saved["agent"][DECAY_STEPS]  # so that it follows a new length
+    if decay.follows_length(name) and decay.was_filled_in(dict(leaves(saved))):
+        saved["agent"] = decay.taken_out(saved["agent"])
     if (dataset := saved["dataset"].get("name")) in DatasetChoice.names():
         for setting in DatasetChoice.unused(dataset):
             saved["dataset"].pop(setting, None)
@@ -100,7 +108,7 @@ def check_startable(options: TrainOptions) -> None:
     if not options.resume:
         check_new(options.output_dir, ", or continue that run with resume=true")
         return
-    saved = defaults_for_resuming(options.output_dir, options.agent.name)
+    saved = _resumable_options(options.output_dir, options.agent.name)
     before, asked = (dict(leaves(as_dict(each))) for each in (from_dict(TrainOptions, saved), options))
     for key in ["experiment", *asked, *before]:
         if before.get(key) != asked.get(key) and not {key, key.partition(".")[0]} & _CHANGEABLE:

@@ -10,10 +10,11 @@ import torch
 
 from lerobot_rl.agents.base import Agent
 from lerobot_rl.agents.bases import PolicyOnly
-from lerobot_rl.agents.catalogue import BASE, DECAY_STEPS, OBJECT, agent_names, takes_base
+from lerobot_rl.agents.catalogue import BASE, OBJECT, agent_names, takes_base
 from lerobot_rl.agents.registry import base_for
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.errors import ConfigError
+from lerobot_rl.runs import decay
 from lerobot_rl.runs.choices import AgentChoice, DatasetChoice
 from lerobot_rl.runs.folder import CONFIG, DEMONSTRATIONS, read_options
 from lerobot_rl.runs.options import TrainOptions
@@ -36,8 +37,7 @@ def inherited(path: str | os.PathLike[str], chosen: Collection[str], agent: str 
             "to train an agent of your own further, name it with agent=package:Class."
         )
     if agent in (None, checkpoint.agent["name"], checkpoint.builder):
-        settings = {name: value for name, value in checkpoint.agent.items() if name != DECAY_STEPS}
-        groups["agent"] = settings | {"name": agent or settings["name"]}
+        groups["agent"] = decay.taken_out(checkpoint.agent) | {"name": agent or checkpoint.agent["name"]}
     run = checkpoint.path.parent.parent
     if checkpoint.path.parent.name == "checkpoints" and (run / CONFIG).is_file():
         dataset = read_options(run)["dataset"]

@@ -134,6 +134,20 @@ class TrainOptions(CollectionOptions, Schedule):
         check_flag("resume", self.resume)
 
 
+def groups_of(options: type) -> dict[str, Choice]:
+    """The config groups of a command, each with its default choice."""
+    return {each.name: each.default for each in dataclasses.fields(options) if isinstance(each.default, Choice)}
+
+
+def choices_in(options: type, given: Mapping[str, Any]) -> dict[str, str]:
+    """The kind that nested options choose in each group, if they name one."""
+    return {
+        name: group.implied(given[name][group.KEY])
+        for name, group in groups_of(options).items()
+        if isinstance(given.get(name), Mapping) and group.KEY in given[name]
+    }
+
+
 def from_dict(kind: type[Options], given: Mapping[str, Any], prefix: str = "") -> Options:
     """Typed options from nested dicts, as a caller writes them and as a run saves them."""
     fields = {field.name: field for field in dataclasses.fields(kind)}  # type: ignore[arg-type]

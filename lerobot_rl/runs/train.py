@@ -12,18 +12,19 @@ import torch
 from torchrl.envs import EnvBase
 
 from lerobot_rl.agents.base import Agent
-from lerobot_rl.agents.catalogue import CLONES, DECAY_STEPS, is_at_hand
+from lerobot_rl.agents.catalogue import is_at_hand
 from lerobot_rl.agents.registry import check_agent, place_of
 from lerobot_rl.envs.registry import make_env
 from lerobot_rl.envs.traits import recipe_of
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.sampling.hindsight import Hindsight
+from lerobot_rl.runs import decay
 from lerobot_rl.runs.choices import OBJECT, AgentChoice, DatasetChoice
 from lerobot_rl.runs.envs import Envs
 from lerobot_rl.runs.folder import defaults_for_resuming, leaves
 from lerobot_rl.runs.init_from import inherited
-from lerobot_rl.runs.options import TrainOptions, from_dict
+from lerobot_rl.runs.options import TrainOptions, choices_in, from_dict
 from lerobot_rl.runs.result import Run
 from lerobot_rl.runs.training_run import Objects, run_training
 from lerobot_rl.training.learner import Callback
@@ -68,22 +69,22 @@ def train(
     env = make_env(env) if isinstance(env, gymnasium.Env) else env
     described = {"agent": _describe_agent(agent), "env": _describe_env(env), "dataset": _describe_dataset(dataset)}
     given = options | {name: value for name, value in described.items() if value is not ...}
-    if isinstance(given.get("source"), str):
-        given["source"] = {"name": given["source"]}
+    given |= {group: {"name": given[group]} for group in ("source", "teleop") if isinstance(given.get(group), str)}
     if isinstance(hindsight := given.get("hindsight"), Hindsight):
         given["hindsight"] = {"share": hindsight.share, "strategy": hindsight.strategy, "reward": OBJECT}
     if isinstance(start := given.get("init_from"), Agent | torch.nn.Module):
         given["init_from"] = OBJECT
     elif not isinstance(start, str | os.PathLike | None):
         raise ConfigError(f"init_from must be a run, a checkpoint's path, an agent or a policy; not {start!r:.200}.")
+    chosen = choices_in(TrainOptions, given)
     if given.get("resume"):
-        given = _over(defaults_for_resuming(given.get("output_dir"), given.get("agent", {}).get("name")), given)
+        given = _over(defaults_for_resuming(given.get("output_dir"), chosen), given)
     elif isinstance(start, str | os.PathLike):
-        chosen = {name for name in ("env", "dataset") if name in given}
-        given = _over(inherited(start, chosen, given.get("agent", {}).get("name")), given)
+        given = _over(inherited(start, given.keys() & {"env", "dataset"}, chosen.get("agent")), given)
     elif isinstance(start, Agent) and start.blueprint and not isinstance(agent, Agent):
-        settings = {name: value for name, value in _describe_agent(start).items() if name != DECAY_STEPS}
-        given = _over({"agent": settings}, given)
+        settings = decay.taken_out(_describe_agent(start))
+        if chosen.get("agent") in (None, settings["name"]):
+            given = _over({"agent": settings}, given)
     typed = _typed(given)
     if env is not ...:
         named = frozenset({"id", *described["env"]})
@@ -105,9 +106,9 @@ def _typed(given: dict[str, Any]) -> TrainOptions:
         if isinstance(value, str) and value == OBJECT and key not in _GIVEN_APART:
             raise ConfigError(f"This run's {key} is a Python object. To resume it, give that again.")
     typed = from_dict(TrainOptions, _without_numpy(given))
-    if typed.agent.name not in CLONES or DECAY_STEPS in given.get("agent", {}):
+    if not decay.follows_length(typed.agent.name) or decay.SETTING in given.get("agent", {}):
         return typed
-    settings = {**typed.agent.settings, DECAY_STEPS: typed.offline_steps}
+    settings = {**typed.agent.settings, decay.SETTING: typed.offline_steps}
     return dataclasses.replace(typed, agent=AgentChoice(typed.agent.name, settings))
 
 
@@ -118,12 +119,10 @@ def _without_numpy(value: Any) -> Any:
 
 
 def _over(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """Within a group, what is given changes the saved settings, unless it chooses another kind."""
+    """Within a group, what is given changes the saved settings."""
     merged = saved | given
     for name, value in given.items():
-        if not (isinstance(value, Mapping) and isinstance(before := saved.get(name), Mapping)):
-            continue
-        if all(value[key] == before.get(key) for key in ("name", "id") if key in value):
+        if isinstance(value, Mapping) and isinstance(before := saved.get(name), Mapping):
             merged[name] = {**before, **value}
     return merged
 

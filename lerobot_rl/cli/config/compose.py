@@ -16,7 +16,7 @@ from lerobot_rl.cli.config.arguments import Argument, last_of, literal, split_pa
 from lerobot_rl.errors import ConfigError, spelled, suggestion
 from lerobot_rl.runs.choices import OBJECT, Choice
 from lerobot_rl.runs.folder import defaults_for_resuming, leaves
-from lerobot_rl.runs.options import Options, from_dict
+from lerobot_rl.runs.options import Options, choices_in, from_dict, groups_of
 
 _ELSEWHERE = {"learning_rate": "lr", "gamma": "discount", "utd_ratio": "replay_ratio"}  # other tools' names for ours
 _KINDS: dict[type, str] = {BooleanNode: "true or false", IntegerNode: "a whole number", FloatNode: "a number"}
@@ -33,7 +33,7 @@ def compose(kind: type[Options], typed: Sequence[str], *, may_resume: bool = Tru
     config = composed(kind, arguments, _saved(kind, arguments, may_resume))
     with _naming(""):
         options: Any = from_dict(kind, OmegaConf.to_container(config, resolve=True, throw_on_missing=True))  # type: ignore[arg-type]
-    if "env" not in schema.groups_of(kind):
+    if "env" not in groups_of(kind):
         return options
     named = _keys_of_env(each.name for each in arguments if not each.origin)
     given = _keys_of_env(each.key for each in arguments)
@@ -53,12 +53,9 @@ def read(kind: type, typed: Sequence[str]) -> list[Argument]:
 
 
 def composed(kind: type, arguments: Sequence[Argument], saved: Mapping[str, Any]) -> DictConfig:
-    groups, experiment = (
-        schema.groups_of(kind),
-        last_of(arguments, "experiment") if hasattr(kind, "experiment") else None,
-    )
-    before = {group: implied(groups[group], saved[group].get(groups[group].KEY)) for group in groups if group in saved}
-    chosen = before | {each.name: _chosen(groups[each.name], each) for each in arguments if each.name in groups}
+    groups = groups_of(kind)
+    experiment = last_of(arguments, "experiment") if hasattr(kind, "experiment") else None
+    chosen = choices_in(kind, saved) | _choices(kind, arguments)
     own_agent = chosen["agent"] if ":" in chosen.get("agent", "") else None
     overrides = [f"{group}={'own' if name == own_agent else name}" for group, name in chosen.items()]
     if experiment and "experiment" not in saved:  # a resumed run has saved all that its experiment set
@@ -68,10 +65,9 @@ def composed(kind: type, arguments: Sequence[Argument], saved: Mapping[str, Any]
         config = hydra.compose(name, overrides)
         for group in groups:
             schema.drop_unused(config[group])
-        kept = {key: value for key, value in saved.items() if before.get(key) == chosen.get(key)}
-        for group in kept.keys() & groups:
+        for group in saved.keys() & groups:
             OmegaConf.set_struct(config[group], False)  # an env or an agent may have been given more with a `+`
-        config.merge_with(literal(kept))
+        config.merge_with(literal(dict(saved)))
     settings = [argument for argument in arguments if argument.name not in groups]
     assigned = {_assign(config, argument): argument for argument in settings}
     for key, argument in assigned.items():  # only now do interpolations have their values
@@ -83,15 +79,15 @@ def composed(kind: type, arguments: Sequence[Argument], saved: Mapping[str, Any]
 def _saved(kind: type, arguments: Sequence[Argument], may_resume: bool) -> dict[str, Any]:
     """The options of the run that is resumed, those that `init_from` supplies, or the env of the checkpoint."""
     if may_resume and hasattr(kind, "resume") and (resume := last_of(arguments, "resume")):
-        folder, agent = last_of(arguments, "output_dir"), last_of(arguments, "agent")
+        folder = last_of(arguments, "output_dir")
         interpolated = folder and folder.origin and "${" in folder.text
         where = composed(kind, arguments if interpolated else [resume, *filter(None, [folder])], {})
-        saved = defaults_for_resuming(where.output_dir, agent and agent.word) if where.resume else {}
+        saved = defaults_for_resuming(where.output_dir, _choices(kind, arguments)) if where.resume else {}
         if OBJECT in dict(leaves(saved)).values():
             raise ConfigError("This run was given Python objects. Resume it with lerobot_rl.train, and those objects.")
         return saved
     if hasattr(kind, "init_from"):
-        return _inherited(arguments)
+        return _inherited(kind, arguments)
     checkpoint = last_of(arguments, "checkpoint") if hasattr(kind, "checkpoint") else None
     if checkpoint is None or checkpoint.text == "null" or last_of(arguments, "env"):
         return {}
@@ -104,7 +100,7 @@ def _saved(kind: type, arguments: Sequence[Argument], may_resume: bool) -> dict[
     return {"env": recipe}
 
 
-def _inherited(arguments: Sequence[Argument]) -> dict[str, Any]:
+def _inherited(kind: type, arguments: Sequence[Argument]) -> dict[str, Any]:
     """What the run in `init_from` supplies. An experiment says all of that itself."""
     start = last_of(arguments, "init_from")
     if start is None or start.text == "null" or last_of(arguments, "experiment"):
@@ -112,10 +108,10 @@ def _inherited(arguments: Sequence[Argument]) -> dict[str, Any]:
 
     from lerobot_rl.runs.init_from import inherited
 
-    agent = last_of(arguments, "agent")
+    agent = _choices(kind, arguments).get("agent")
     chosen = {each.name for each in arguments if each.name in ("env", "dataset")}
     chosen |= {"dataset" for each in arguments if each.name == "dataset.path"}
-    groups = inherited(start.word, chosen, agent and agent.word)
+    groups = inherited(start.word, chosen, agent)
     _check_trusted(groups.get("env", {}), arguments)
     return groups
 
@@ -125,9 +121,9 @@ def _check_trusted(env: Mapping[str, Any], arguments: Sequence[Argument]) -> Non
         raise ConfigError(f"Making the checkpoint's env would import a module. If you trust it, pass env.id={name}.")
 
 
-def implied(group: Choice, name: str | None) -> str:
-    """The choice that a saved `name` or `id` stands for."""
-    return "gym" if group.KEY == "id" and name and name not in group.names() else name or "none"
+def _choices(kind: type, arguments: Sequence[Argument]) -> dict[str, str]:
+    groups = groups_of(kind)
+    return {each.name: _chosen(groups[each.name], each) for each in arguments if each.name in groups}
 
 
 def _chosen(group: Choice, argument: Argument) -> str:

@@ -13,6 +13,7 @@ import yaml
 from lerobot_rl import durable
 from lerobot_rl.cli.config.arguments import Argument, last_of
 from lerobot_rl.errors import ConfigError, spelled, suggestion
+from lerobot_rl.runs import decay
 from lerobot_rl.runs.choices import EnvChoice
 
 CONFIGS = Path(str(importlib.resources.files("lerobot_rl.configs")))
@@ -82,9 +83,8 @@ def _with_choices_first(said: dict[str, Argument]) -> Iterator[Argument]:
             name = said[key].text
             gym = group == "env" and name not in ("null", *EnvChoice.names())
             yield said[key]._replace(key=group, text="gym" if gym else name)
-    decay, offline = said.get("agent.decay_steps"), said.get("offline_steps")
-    if decay and offline and decay.text == offline.text:
-        del said[decay.key]
+    if decay.was_filled_in({key: each.text for key, each in said.items()}):
+        del said[f"agent.{decay.SETTING}"]
     yield from said.values()
 
 

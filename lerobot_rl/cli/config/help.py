@@ -6,17 +6,18 @@ from collections.abc import Iterator, Sequence
 
 from omegaconf import DictConfig, OmegaConf
 
-from lerobot_rl.cli.config import compose, experiments, schema
+from lerobot_rl.cli.config import compose, experiments
 from lerobot_rl.cli.config.arguments import split_paths
+from lerobot_rl.runs.options import groups_of
 
 
 def describe(kind: type, typed: Sequence[str]) -> str:
-    config, groups = compose.composed(kind, compose.read(kind, split_paths(typed)[1]), {}), schema.groups_of(kind)
+    config, groups = compose.composed(kind, compose.read(kind, split_paths(typed)[1]), {}), groups_of(kind)
     if not (own := [name for name in map(str, config) if name not in groups]):
         return "It has no options."
     sections = ["Options, with their defaults:", "\n".join(_lines(config, own, ""))]
     for name, group in groups.items():
-        chosen = compose.implied(group, OmegaConf.to_container(config[name])[group.KEY])  # type: ignore[call-overload,index]
+        chosen = group.implied(OmegaConf.to_container(config[name])[group.KEY])  # type: ignore[call-overload,index]
         settings = _lines(config[name], [key for key in config[name] if key != "name"], f"  {name}.")
         sections.append("\n".join([f"{name}={'|'.join(sorted(group.names()))}", f"  With {name}={chosen}:", *settings]))
     if hasattr(kind, "experiment"):

@@ -9,15 +9,11 @@ from typing import Annotated, Any
 from hydra.core.config_store import ConfigStore
 from omegaconf import MISSING, DictConfig, OmegaConf, open_dict
 
-from lerobot_rl.agents.catalogue import CLONES, DECAY_STEPS
+from lerobot_rl.runs import decay
 from lerobot_rl.runs.choices import PLAIN, Choice, EnvChoice
+from lerobot_rl.runs.options import groups_of
 
 _SCALARS = [*(plain := (bool, int, float, str)), *(kind | None for kind in plain)]
-
-
-def groups_of(options: type) -> dict[str, Choice]:
-    """The config groups of a command, each with its default choice."""
-    return {each.name: each.default for each in dataclasses.fields(options) if isinstance(each.default, Choice)}
 
 
 def register(options: type, own_agent: str | None) -> str:
@@ -47,7 +43,9 @@ def drop_unused(choice: DictConfig) -> None:
 def _choice(group: Choice, name: str) -> type:
     label = {"gym": MISSING, "none": None}.get(name, name) if isinstance(group, EnvChoice) else name
     parameters = [
-        each.replace(default="${offline_steps}") if name in CLONES and each.name == DECAY_STEPS else each
+        each.replace(default=f"${{{decay.LENGTH}}}")
+        if each.name == decay.SETTING and decay.follows_length(name)
+        else each
         for each in group.parameters(name)
     ]
     unused = [(key, Any, dataclasses.field(default=None, metadata={"unused": True})) for key in group.unused(name)]

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+pytest_plugins = ["tests.skips"]
+
 # The networks here are tiny, and threads that spin while they wait make the tests crawl on a busy machine.
 os.environ["OMP_NUM_THREADS"] = "1"
 

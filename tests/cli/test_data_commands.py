@@ -12,6 +12,8 @@ import lerobot_rl as lr
 from tests.fakes import make_episode
 from tests.layouts import flat, save
 
+CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
+
 
 @pytest.fixture
 def buffer(cli):
@@ -88,7 +90,7 @@ def test_the_page_is_self_contained_and_holds_the_files_text_as_data(page):
     assert "<img" not in Path("hostile.html").read_text()
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+@pytest.mark.skipif(not CHROMIUM, reason="needs Chromium or Chrome")
 def test_a_browser_draws_the_page(page, tmp_path):
     def render(path):
         quiet = [
@@ -104,7 +106,7 @@ def test_a_browser_draws_the_page(page, tmp_path):
             *["--no-sandbox"] * (os.geteuid() == 0),
         ]
         return subprocess.run(
-            ["chromium", *flags, "--dump-dom", path.absolute().as_uri()], capture_output=True, text=True, timeout=120
+            [CHROMIUM, *flags, "--dump-dom", path.absolute().as_uri()], capture_output=True, text=True, timeout=120
         ).stdout
 
     document = render(page)

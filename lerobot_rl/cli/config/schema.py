@@ -42,12 +42,8 @@ def drop_unused(choice: DictConfig) -> None:
 
 def _choice(group: Choice, name: str) -> type:
     label = {"gym": MISSING, "none": None}.get(name, name) if isinstance(group, EnvChoice) else name
-    parameters = [
-        each.replace(default=f"${{{decay.LENGTH}}}")
-        if each.name == decay.SETTING and decay.follows_length(name)
-        else each
-        for each in group.parameters(name)
-    ]
+    following = {decay.SETTING: "${" + decay.LENGTH + "}"} if decay.follows_length(name) else {}
+    parameters = [each.replace(default=following.get(each.name, each.default)) for each in group.parameters(name)]
     unused = [(key, Any, dataclasses.field(default=None, metadata={"unused": True})) for key in group.unused(name)]
     return _structured(parameters, (group.KEY, str | None, dataclasses.field(default=label)), *unused)
 

@@ -29,7 +29,7 @@ from lerobot_rl.replay.writer import EpisodeWriter
 
 log = logging.getLogger(__name__)
 
-RULES_VERSION = 5
+RULES_VERSION = 6
 """Raise this when a change to the import's rules would give other episodes, so that caches are rebuilt."""
 
 _LARGE_STEP = 2048  # bytes; data with smaller steps is not worth the pass that counts them

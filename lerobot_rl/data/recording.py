@@ -46,6 +46,7 @@ class Recording:
     numbered: bool = False  # the source lists it as an episode, so a flag inside it ends nothing
     unread: tuple[str, ...] = ()  # keys that it lists but has no column for, such as unwanted videos
     damaged_in: Path | None = None  # the buffer in which it fails its checksums; it then only holds its place
+    is_dropped: bool = False  # by an edit of its buffer; it too only holds its place
     meaning: Meaning | None = None  # under the file's own keys; one object for all the recordings of a source
     stops: np.ndarray | None = None  # if it is several whole episodes that were joined, the row at which each stops
     own_env: bool = False  # it is one of several envs that ran side by side, so it continues no other recording

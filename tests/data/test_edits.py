@@ -1,5 +1,6 @@
 """Edits of imported datasets, and the command."""
 
+import json
 import os
 import pickle
 import shutil
@@ -10,7 +11,8 @@ import numpy as np
 import pytest
 
 import lerobot_rl as lr
-from lerobot_rl.replay.labels.imports import edits_folder
+from lerobot_rl.data.editor import Editor
+from lerobot_rl.replay.labels.imports import LINK, edits_folder, read_ledger
 from tests.fakes import assert_same
 from tests.replay.naive_labels import sparse_episode
 
@@ -121,6 +123,26 @@ def test_the_edits_of_version_1_apply(tmp_path, monkeypatch):
     monkeypatch.setattr("lerobot_rl.replay.labels.imports.scope_of", lambda parts: ["fixture"])
     shutil.copytree(FIXTURES / "import_edits_v1", edits_folder())
     assert summary(lr.load_dataset(save(tmp_path / "demos.pkl", range(4)))) == EDITED
+
+
+def test_a_cache_with_a_link_of_version_1_is_edited_by_its_sources_numbers(tmp_path):
+    root = lr.load_dataset(save(tmp_path / "demos.pkl", range(4)), drop=[1]).root
+    written, stored = (json.loads((each / LINK).read_text()) for each in (root, FIXTURES / "import_link_v1"))
+    assert written | {"files": stored["files"]} == stored
+    shutil.copy(FIXTURES / "import_link_v1" / LINK, root)
+    assert Editor(root).apply(drop="2") == [2]
+    assert [tag for tag, *_ in summary(lr.ExperienceReplay(root))] == [0, 3]
+    assert len(read_ledger(stored["files"]).edits().by_episode) == 1
+
+
+@pytest.mark.parametrize("destination", ["merged", "merged.pkl"])
+def test_an_episode_that_an_edit_has_dropped_keeps_its_number_in_a_merge(cli, destination):
+    for name, tags in ("a", [0, 1, 2]), ("b", [3, 4, 5]):
+        lr.convert(save(Path(f"{name}.pkl"), tags), name)
+    cli("edit", "a", "drop=[1]")
+    cli("convert", "a", "b", destination, "drop=[4]")
+    assert [tag for tag, *_ in summary(lr.load_dataset(destination))] == [0, 2, 3, 5]
+    assert [tag for tag, *_ in summary(lr.load_dataset("a", drop=[1, 2]))] == [0]
 
 
 def test_many_short_episodes_of_a_buffer_are_read_together_as_they_are_alone(cli):

@@ -1,5 +1,6 @@
 """Our own buffers, for exports, inspection, and imports with options."""
 
+import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,8 @@ from lerobot_rl.replay.disk.verify import Extent, is_sound
 class BufferRecordings:
     """The episodes that were stored when this was made, verified before they are read. Short ones come together.
 
-    One that is damaged or unwanted is a single blank step, which holds its place among the episodes' positions.
+    One that is damaged, unwanted or dropped by an edit is a single blank step, which holds its place among the
+    episodes' positions.
     """
 
     def __init__(self, path: Path, options: ImportOptions) -> None:
@@ -39,7 +41,8 @@ class BufferRecordings:
 
     def _alone(self, source: SourceFolder, number: int) -> Recording | None:
         if not (extent := source.edited_extent(number)):
-            return None
+            dropped = _recording(f"{source.root}, episode {number}", _blank_step(source), number)
+            return dataclasses.replace(dropped, is_dropped=True)
         wanted = self._options.wants(number)
         if wanted and number not in self._is_sound:
             self._is_sound[number] = is_sound(source.files, extent)

@@ -89,6 +89,9 @@ class Importer:
             if not seen:
                 self._check_mapped_keys(recording)
             seen.update(numbers.tolist())
+            if recording.is_dropped:
+                self.report.count("episodes dropped by edits")
+                continue
             wanted = np.flatnonzero(self._wanted(numbers))
             self.report.count("episodes left out as asked", len(numbers) - len(wanted))
             if len(wanted) and recording.damaged_in:

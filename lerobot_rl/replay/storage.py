@@ -111,12 +111,12 @@ class EpisodeStorage(StorageBase):
         """The commit and the served columns of the last `refresh`; the same object for as long as neither changes."""
         return self._reading
 
-    def read(self, pick: Pick, keys: Sequence[Key] | None = None) -> Columns:
+    def read(self, pick: Pick, keys: Sequence[Key] | None = None, *, twins: bool = True) -> Columns:
         """Copy steps that were stored at the last `refresh` or earlier. This needs no lock."""
         snapshot, source = self._reading
         stored = None if keys is None else [key for key in keys if key not in SEQUENCE_KEYS]
         if stored is not None:
-            source = BatchColumns({key: source.columns[key] for key in stored})
+            source = BatchColumns({key: source.columns[key] for key in stored}, twins=twins)
         return gather(snapshot, source, pick, ONE_STEP if keys and stored == list(keys) else Plan(sequence_keys=True))
 
     def read_at(

@@ -40,7 +40,7 @@ def test_branches_and_keys_that_a_function_makes_from_frames_are_whole(tmp_path)
     assert torch.equal(view["action"], episode[IMAGE][:, 0, 0])
 
 
-@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="needs a way to empty the page cache")
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="only Linux has a way to empty the page cache")
 def test_a_cold_buffer_reads_little_for_a_batch_and_reads_ahead_for_a_pass(tmp_path):
     def cost(read):
         """Bytes read from the disk, and the times that the reader had to wait for a page."""
@@ -66,3 +66,15 @@ def test_a_cold_buffer_reads_little_for_a_batch_and_reads_ahead_for_a_pass(tmp_p
     read, waits = cost(lambda replay: replay.sample(16))
     assert read < 2 * (16 * 2 * frame)
     assert waits < read / mmap.PAGESIZE / 5
+
+
+def test_one_key_of_many_steps_is_whole_across_the_rings_seam_and_under_edits(tmp_path, monkeypatch):
+    monkeypatch.setattr("lerobot_rl.replay.sampling.one_key._BLOCK", 4)
+    replay = lr.ExperienceReplay(tmp_path, capacity=23)
+    for tag in range(6):
+        replay.extend(make_episode(tag, 5))
+    replay.edit(3, drop=True)
+    replay.edit(4, reward=7.0)
+    everything = replay[:]
+    for key in ("action", "index", ("next", "reward"), ("observation", "state"), ("next", "observation", "state")):
+        assert torch.equal(replay[key], everything[key])

@@ -16,6 +16,7 @@ from lerobot_rl.errors import SchemaError, VideoError
 from lerobot_rl.frames import jpeg
 from lerobot_rl.frames.encoded import EncodedFrames
 from lerobot_rl.given import NOTHING_GIVEN, Given, split_given
+from lerobot_rl.meaning import Meaning
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.checks import BOOKKEEPING
 from lerobot_rl.replay.disk.commit import Origin
@@ -23,7 +24,7 @@ from lerobot_rl.upstream import to_columns
 
 _MALFORMED = (safetensors.SafetensorError, AttributeError, KeyError, RuntimeError, TypeError, ValueError, VideoError)
 _MAX_KEY_DEPTH = 8
-_GIVEN = json.dumps({"given": 1})
+_GIVEN, _MEANING = json.dumps({"given": 1}), json.dumps({"meaning": 1})
 
 
 class Delivery(NamedTuple):
@@ -32,6 +33,7 @@ class Delivery(NamedTuple):
     steps: TensorDictBase
     frames: dict[Key, EncodedFrames] = {}  # noqa: RUF012 (never changed)
     given: Given = NOTHING_GIVEN
+    meaning: Meaning | None = None  # from a Ray worker, for a receiver that has no env of its own
 
     def columns(self) -> dict[Key, Any]:
         return to_columns(self.steps, BOOKKEEPING) | self.frames | self.given.columns(len(self.steps))
@@ -43,21 +45,26 @@ class Delivery(NamedTuple):
         return bool(len(replay.extend(self.steps, origin=origin, task=self.given.task, per_episode=self.given.values)))
 
 
-def encode_episode(episode: TensorDictBase, frames: str | None = None) -> bytes:
+def encode_episode(episode: TensorDictBase, frames: str | None = None, meaning: Meaning | None = None) -> bytes:
     """With `frames="jpeg"`, large images are encoded as a buffer with that setting would."""
     columns: dict[Key, Any] = to_columns(episode, BOOKKEEPING)
     large = [key for key, c in columns.items() if frames == "jpeg" and Field.of(c).is_image and jpeg.suits(c.shape[1:])]
     columns = _joined(columns)
-    return encode_columns(columns | {key: EncodedFrames.of_pixels(columns[key]) for key in large if key in columns})
+    encoded = {key: EncodedFrames.of_pixels(columns[key]) for key in large if key in columns}
+    return encode_columns(columns | encoded, meaning)
 
 
-def encode_columns(columns: dict[Key, Any]) -> bytes:
+def encode_columns(columns: dict[Key, Any], meaning: Meaning | None = None) -> bytes:
     """Each tensor is named by its key, in JSON. Encoded frames are several arrays, each named `{"frames", "array"}`.
 
-    The task and per-episode values, if there are any, are JSON in an array of bytes.
+    The task and per-episode values, if there are any, are JSON in an array of bytes. So is the meaning.
     """
     columns, given = split_given(columns)
-    arrays = {_GIVEN: np.frombuffer(json.dumps(given.to_json()).encode(), np.uint8)} if given else {}
+    arrays = {
+        name: np.frombuffer(json.dumps(record.to_json()).encode(), np.uint8)
+        for name, record in ((_GIVEN, given), (_MEANING, meaning))
+        if record
+    }
     for key, column in _joined(columns).items():
         if isinstance(column, EncodedFrames):
             arrays |= {json.dumps({"frames": key, "array": name}): part for name, part in column.to_arrays().items()}
@@ -73,6 +80,7 @@ def decode_episode(payload: bytes) -> Delivery:
         encoded: dict[Key, dict[str, np.ndarray]] = collections.defaultdict(dict)
         arrays = safetensors.numpy.load(payload)
         given = Given.from_json(json.loads(arrays.pop(_GIVEN).tobytes())) if _GIVEN in arrays else NOTHING_GIVEN
+        meaning = Meaning.from_json(json.loads(arrays.pop(_MEANING).tobytes())) if _MEANING in arrays else None
         for text, array in arrays.items():
             if isinstance(name := json.loads(text), dict):
                 encoded[tuple(name["frames"])][name["array"]] = array
@@ -88,7 +96,7 @@ def decode_episode(payload: bytes) -> Delivery:
         frames = {key: columns.pop(key) for key in list(columns) if isinstance(columns[key], EncodedFrames)}
         if not all(len(each) == length and all(isinstance(part, str) for part in key) for key, each in frames.items()):
             raise ValueError("its frames are not one for each step")
-        return Delivery(TensorDict(columns, [length]), frames, given)
+        return Delivery(TensorDict(columns, [length]), frames, given, meaning)
     except _MALFORMED as error:
         raise SchemaError(f"These bytes are not an episode: {error!r:.200}") from error
 

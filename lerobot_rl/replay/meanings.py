@@ -3,10 +3,13 @@
 import dataclasses
 import logging
 import weakref
+from collections.abc import Hashable
 
-from tensordict import TensorDictBase
+import torch
+from tensordict import TensorDict, TensorDictBase
 
 from lerobot_rl import durable
+from lerobot_rl.episode import ACTION
 from lerobot_rl.meaning import Meaning
 from lerobot_rl.replay.disk.folder import BufferFolder
 from lerobot_rl.replay.writer import EpisodeWriter
@@ -34,19 +37,34 @@ def admit(folder: BufferFolder, writer: EpisodeWriter, meaning: Meaning, source:
         durable.write_json(folder.root / _FILE, others | meaning.to_json())
 
 
-_of_episodes: dict[int, Meaning] = {}
-"""By the `id` of a living episode, so that it stays a plain TensorDict. What is made from one has no meaning."""
+_of_episodes: dict[Hashable, Meaning] = {}
+"""By the `id` of a living episode, so that it stays a plain TensorDict, and by the memory that its slices share.
+
+Anything else that is made from one may have other units or another rate, and has no meaning.
+"""
 
 
 def attach(episode: TensorDictBase, meaning: Meaning) -> None:
-    """Have `extend` take this meaning with the episode."""
+    """Have `extend` take this meaning with the episode, or with a slice of it."""
     if meaning != Meaning():
-        _of_episodes[id(episode)] = meaning
-        weakref.finalize(episode, _of_episodes.pop, id(episode), None)
+        for name, owner in (id(episode), episode), (_memory_of(episode), episode[ACTION].untyped_storage()):
+            _of_episodes[name] = meaning
+            weakref.finalize(owner, _of_episodes.pop, name, None)
 
 
 def attached_to(steps: TensorDictBase) -> Meaning | None:
-    return _of_episodes.get(id(steps))
+    if not (_of_episodes and isinstance(steps, TensorDict)):
+        return None
+    return _of_episodes.get(id(steps)) or _of_episodes.get(_memory_of(steps))
+
+
+def _memory_of(steps: TensorDictBase) -> Hashable:
+    """Where the actions and observations lie, which is the same for any run of consecutive steps."""
+    return frozenset(
+        (key, leaf.untyped_storage().data_ptr(), leaf.shape[1:], leaf.stride())
+        for key, leaf in steps.select(ACTION, "observation", strict=False).items(True, True)
+        if type(leaf) is torch.Tensor
+    )
 
 
 def _with_shared_limits(stored: Meaning, new: Meaning) -> Meaning:

@@ -49,7 +49,7 @@ class Writable(Contents):
 
         Each episode among them gets the `task`, a sentence or an id, and the arrays or texts in `per_episode`.
         Returns the numbers of the committed steps: none if this `origin`, a `(sender, sequence)`, was stored before.
-        An episode from `rollout` brings its env's meaning, and is refused if that conflicts with the buffer's.
+        An episode from `rollout`, or a slice of one, brings its env's meaning, which must fit the buffer's.
         """
         if (meaning := meanings.attached_to(tensordicts)) and not self.has_transforms:
             meanings.admit(self._steps.folder, self._episode_writer, meaning, "the episode")

@@ -1,5 +1,6 @@
 """Names, units and rates: read from a file, kept in a buffer, compared, and resampled."""
 
+import gc
 import json
 import shutil
 from pathlib import Path
@@ -278,3 +279,20 @@ def test_version_1_of_an_exports_notes_is_read(dataset):
     shutil.copy(Path(__file__).parents[1] / "fixtures/export_notes_v1.json", path / "meta/lerobot_rl.json")
     metadata = lr.load_dataset(path, units="percent").metadata
     assert (metadata["units"]["action"][0], metadata["env"]["max_speed"]) == ("percent", 1.5)
+
+
+@pytest.mark.parametrize(
+    ("derive", "has_meaning"),
+    [
+        (lambda episode: episode[3:], True),
+        (lambda episode: episode.exclude("intervention"), True),
+        (lambda episode: episode.copy().set("action", episode["action"] * 2), False),
+        (lambda episode: episode[::1000], False),
+    ],
+)
+def test_a_slice_of_an_episode_has_its_meaning_but_other_values_do_not(tmp_path, derive, has_meaning):
+    steps = derive(next(lr.rollout(lr.make_env("so101_lift"), lr.make_expert(), seed=0)))
+    gc.collect()  # the episode itself is gone
+    replay = lr.ExperienceReplay(tmp_path, 1000)
+    replay.extend(steps)
+    assert ("fps" in replay.metadata) == has_meaning

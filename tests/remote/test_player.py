@@ -1,5 +1,6 @@
 """What a worker does with what it is sent, here in the test's own process."""
 
+import dataclasses
 import functools
 import shutil
 
@@ -45,3 +46,16 @@ def test_a_backbone_needs_no_shared_disk_and_the_learner_need_not_run_it_again(t
     replay = lr.ExperienceReplay(tmp_path / "replay", 100)
     replay.extend(take_features(agent.policy, wire.decode_episode(payload).steps))
     assert agent.update(agent.view(replay).sample(4))["critic_loss"].isfinite()
+
+
+def test_a_sampler_gives_its_buffer_the_meaning_of_the_workers_env(tmp_path):
+    player = Player(lambda: portable(functools.partial(lr.make_env, "so101_lift"), lr.make_expert()), cpus=1, gpus=0)
+    delivery = wire.decode_episode(play(player, seed=0))
+    here, there = (lr.ExperienceReplay(tmp_path / name, 1000) for name in ("here", "there"))
+    here.extend(next(lr.rollout(player.env, player.policy)))
+    lr.RemoteSampler("so101_lift", None, there)._write(delivery, ("worker", 0))
+    assert there.metadata == here.metadata and there.metadata["fps"]
+    with pytest.raises(lr.LeRobotRLError, match="does not fit"):
+        faster = dataclasses.replace(delivery.meaning, fps=1000)
+        lr.RemoteSampler("so101_lift", None, there)._write(delivery._replace(meaning=faster), ("worker", 1))
+    assert there.num_episodes == 1

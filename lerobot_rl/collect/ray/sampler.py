@@ -25,6 +25,7 @@ from lerobot_rl.envs.registry import make_env
 from lerobot_rl.episode import REWARD
 from lerobot_rl.errors import ConfigError, StorageError, check_count, check_number
 from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.description import prepare_for
 from lerobot_rl.replay.disk.commit import Origin
 from lerobot_rl.signals import StopRequest
 
@@ -152,6 +153,8 @@ class RemoteSampler:
 
     def _write(self, delivery: wire.Delivery, origin: Origin | None) -> None:
         assert origin
+        if delivery.meaning and not self._replay.has_transforms:  # as for `extend`
+            prepare_for(self._replay, delivery.meaning, "the env")
         episode = take_features(self._policy, delivery.steps)
         delivery._replace(steps=episode).write_to(self._replay, origin)
         state, episode_return = self._state, episode[REWARD].sum().item()

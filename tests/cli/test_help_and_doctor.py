@@ -65,3 +65,10 @@ def test_doctor_reports_each_fault_and_goes_on(capsys, monkeypatch, tmp_path):
     for expected in ("libegl1", "Cannot encode", "-      hdf5: needs h5py", "grpcio is 1.0, but must be >=", "dialout"):
         assert expected in report
     assert "Rendering and Video and Extras" in error
+
+
+def test_doctor_checks_the_file_of_a_gamepad_that_sdl_reads(tmp_path):
+    for name in ("js0/device/event9000", "mouse0/device/event9001"):
+        (tmp_path / name).mkdir(parents=True)
+    ((state, finding),) = doctor._gamepads(tmp_path)
+    assert (state, finding.split(":")[0]) == (doctor.BROKEN, "/dev/input/event9000")

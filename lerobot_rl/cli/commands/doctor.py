@@ -103,9 +103,16 @@ def _devices() -> Findings:
     yield OK, f"{os.cpu_count()} CPU cores"
     gpus = [f"cuda:{number}: {torch.cuda.get_device_name(number)}" for number in range(torch.cuda.device_count())]
     yield from [(OK, gpu) for gpu in gpus] or [(ABSENT, "no CUDA device")]
-    for kind, pattern, group in (("camera", "video*", "video"), ("gamepad", "input/js*", "input")):
-        found = [_access(str(path), kind, group, os.R_OK) for path in sorted(Path("/dev").glob(pattern))]
-        yield from found or [(ABSENT, f"no {kind} at /dev/{pattern}")]
+    cameras = [_access(str(path), "camera", "video", os.R_OK) for path in sorted(Path("/dev").glob("video*"))]
+    yield from cameras or [(ABSENT, "no camera at /dev/video*")]
+    yield from _gamepads(Path("/sys/class/input"))
+
+
+def _gamepads(inputs: Path) -> Findings:
+    """A js file shows which inputs are pads, and anyone may read it. But SDL reads the event file beside it."""
+    events = sorted(inputs.glob("js*/device/event*"))
+    found = [_access(f"/dev/input/{event.name}", "gamepad", "input", os.R_OK) for event in events]
+    yield from found or [(ABSENT, "no gamepad in /dev/input")]
 
 
 def _serial_ports() -> Findings:

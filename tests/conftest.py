@@ -59,6 +59,7 @@ def private_cache(tmp_path_factory, monkeypatch):
     """Keeps tests out of the user's cache and data, and off the Hub."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.setenv("XDG_DATA_HOME", os.environ["XDG_CACHE_HOME"] + "_data")
+    monkeypatch.setenv("XDG_CONFIG_HOME", os.environ["XDG_CACHE_HOME"] + "_config")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
 

@@ -26,6 +26,7 @@ COMMANDS = {
     "repair": "copy the sound episodes out of a damaged buffer",
     "scan": "list the serial ports, or the servos on one",
     "ids": "give new servos their ids, one at a time",
+    "setup": "set an arm up under a name: its port, calibration, cameras, workspace and leader",
     "calibrate": "calibrate an arm by moving it by hand",
     "workspace": "record the box in which an arm's gripper may move",
     "preview": "save a picture of what the cameras see, with their crops",

@@ -1,6 +1,6 @@
 """The options that run an arm as some data was made, or as an agent was trained."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, Self
 
 from lerobot_rl.envs.real.env import LEADER_SPEED
@@ -10,6 +10,7 @@ from lerobot_rl.meaning import DEGREES, DEGREES_OR_PERCENT, PERCENT, Meaning
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.description import recorded_meaning, with_home
 from lerobot_rl.robot.description import arm_of
+from lerobot_rl.robot.setups import without_cameras
 
 _TOOL_ACTION = (4,)
 _CAPTURED_SIDE = 360  # whole frames with a shorter side have usually been resized since a camera took them
@@ -38,9 +39,11 @@ class Like(NamedTuple):
     def check(self, env: Meaning) -> None:
         self.meaning.check_fits(env, (self.name, "the env"), "Leave that option of the env out.")
 
-    def robot_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """`given`, and what the source says of each option that it leaves out."""
-        meaning = self.meaning
+    def robot_options(self, given: Mapping[str, Any], spare_cameras: Collection[str] = ()) -> dict[str, Any]:
+        """`given`, and what the source says of each option that it leaves out. Spare cameras that it lacks go."""
+        meaning, used = self.meaning, {key[-1] for key, field in self.schema.items() if field.is_image}
+        if self.schema:
+            given = without_cameras(given, set(spare_cameras) - used)
         options = {name: meaning.env[name] for name in _TAKEN_OVER if name in meaning.env}
         if isinstance(options.get("workspace"), str):
             del options["workspace"]
@@ -54,7 +57,9 @@ class Like(NamedTuple):
         speed = options.get("max_speed", LEADER_SPEED if meaning.env.get("leader") else None)
         if isinstance(speed, int | float):
             options["max_speed"] = min(speed, LEADER_SPEED)  # only the user can allow more
-        return options | self._cameras(given.get("cameras") or {}) | dict(given)
+        options |= self._cameras(given.get("cameras") or {})
+        by_camera = [name for name in ("crop", "capture") if options.get(name) and isinstance(given.get(name), Mapping)]
+        return options | dict(given) | {name: options[name] | dict(given[name]) for name in by_camera}
 
     def _units(self, given: str | None) -> dict[str, Any]:
         units = self.meaning.units.get("action", [])

@@ -25,6 +25,7 @@ from lerobot_rl.envs.wrappers.pacing import Paced
 from lerobot_rl.envs.wrappers.takeover import Takeover, Teleoperator
 from lerobot_rl.episode import STATE, as_key
 from lerobot_rl.errors import ConfigError, LeRobotRLError, check_count, check_keywords, suggestion
+from lerobot_rl.robot.setups import Setup
 
 _NO_BATCH = "A robot, or an env with a teleoperator, cannot be batched. Leave out num_envs."
 _RENDERED: dict[str, Any] = {"render_mode": "rgb_array"}
@@ -52,6 +53,9 @@ def make_env(
     Around the env go, from the inside out: pacing at `fps` steps a second; whatever `wrap` adds, such as a learned
     reward; and takeover by `teleop`, which is a teleoperator or what `make_teleop` takes, and is closed with the env.
 
+    The "robot" takes the `name` of an arm from `lerobot-rl setup`, for its port, calibration, cameras, workspace and
+    leader. An option that is given as well wins.
+
     `like` is a dataset or an agent. The "robot" takes each option that is left out from it: its kind of arm, control,
     units, rate, cameras' sizes and crops. Any env that conflicts with it is refused.
     """
@@ -64,9 +68,14 @@ def make_env(
         )
     if fps is not None and isinstance(env, str) and env in OWN_ENVS and OWN_ENVS[env].paces_itself:
         options, fps = options | {"fps": fps}, None
+    spare_cameras: set[str] = set()
+    if env == "robot" and "name" in options:
+        setup = Setup.load(options.pop("name"))
+        spare_cameras = {name for name in setup.env.get("cameras", ()) if name not in (options.get("cameras") or ())}
+        options, teleop = setup.env_options(options), _with_leader_of(setup, teleop)
     if like is not None:
         like = Like.of(like)
-        options = like.robot_options(options) if env == "robot" else options
+        options = like.robot_options(options, spare_cameras) if env == "robot" else options
     batched = num_envs is not None
     single = functools.partial(_make_single, env, options, fps, wrap, teleop, info, batched, batched and parallel)
     if num_envs is None:
@@ -133,6 +142,12 @@ def class_of(env: object) -> object:
 def declares_hardware(env: object) -> bool:
     """Whether an env's id or class says `is_hardware`. Once it is made, `traits.is_hardware` sees its wrappers too."""
     return getattr(class_of(env), "is_hardware", False) is True
+
+
+def _with_leader_of(setup: Setup, teleop: Any) -> Any:
+    settings = {"name": teleop} if isinstance(teleop, str) else teleop
+    is_leader = isinstance(settings, Mapping) and settings.get("name") == "leader"
+    return setup.leader_options() | dict(settings) if is_leader else teleop
 
 
 def _as_json(recipe: dict[str, Any]) -> dict[str, Any] | None:

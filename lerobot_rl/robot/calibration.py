@@ -61,16 +61,25 @@ def calibration_path(name: durable.PathLike | None, kind: ArmKind, *, leader: bo
     """
     if name is not None and (os.sep in str(name) or str(name).lower().endswith(".json")):
         return Path(name).expanduser()
+    known, folder = known_calibrations(kind, leader=leader), _folders(kind, leader)[0]
+    if name is None and len(known) > 1:
+        root = folder.parents[1]
+        raise ConfigError(f"{root} has several calibrations. Set `calibration` to one of: {', '.join(sorted(known))}.")
+    chosen = next(iter(known), "default") if name is None else str(name)
+    return known.get(chosen, folder / f"{chosen}.json")
+
+
+def known_calibrations(kind: ArmKind, *, leader: bool = False) -> dict[str, Path]:
+    """Those in LeRobot's folders for this kind of arm, by id."""
+    return {path.stem: path for folder in reversed(_folders(kind, leader)) for path in sorted(folder.glob("*.json"))}
+
+
+def _folders(kind: ArmKind, leader: bool) -> list[Path]:
     hub = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     home = os.environ.get("HF_LEROBOT_HOME") or Path(hub, "lerobot")
     root = Path(os.environ.get("HF_LEROBOT_CALIBRATION") or Path(home, "calibration")).expanduser()
     group, role = ("teleoperators", "leader") if leader else ("robots", "follower")
-    folders = [root / group / f"{family}_{role}" for family in kind.families]
-    known = {path.stem: path for folder in reversed(folders) for path in folder.glob("*.json")}
-    if name is None and len(known) > 1:
-        raise ConfigError(f"{root} has several calibrations. Set `calibration` to one of: {', '.join(sorted(known))}.")
-    chosen = next(iter(known), "default") if name is None else str(name)
-    return known.get(chosen, folders[0] / f"{chosen}.json")
+    return [root / group / f"{family}_{role}" for family in kind.families]
 
 
 def read_calibration(path: Path, kind: ArmKind) -> Calibration:

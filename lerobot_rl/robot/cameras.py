@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -184,19 +184,25 @@ class Cameras:
         return picture
 
 
-def _modes(capture: Mapping[str, Any], names: list[str]) -> dict[str, Mode]:
-    """From {camera: {setting: value}}, or {"camera.setting": value} as a command line gives it."""
-    settings: dict[str, dict[str, Any]] = {name: {} for name in names}
+def capture_settings(capture: Mapping[str, Any], names: Collection[str] = ()) -> dict[str, dict[str, Any]]:
+    """As {camera: {setting: value}}, also from {"camera.setting": value} as a command line gives it."""
+    settings: dict[str, dict[str, Any]] = {}
     for key, value in capture.items():
         name, given = key, value or {}
         if key not in names and "." in str(key):
             name, _, setting = key.rpartition(".")
             given = {setting: value}
-        check_known([name], names, "There is a capture for a camera, but no camera")
         if not isinstance(given, Mapping):
             raise ConfigError(f"capture.{name} takes size, fps and format, as in capture.{name}.size=[720,1280].")
-        settings[name] |= {spelled(str(setting)): value for setting, value in given.items() if value is not None}
-    return {name: _mode(f"capture.{name}", given) for name, given in settings.items()}
+        settings[name] = settings.get(name, {}) | {spelled(str(setting)): value for setting, value in given.items()}
+    return settings
+
+
+def _modes(capture: Mapping[str, Any], names: list[str]) -> dict[str, Mode]:
+    settings = capture_settings(capture, names)
+    check_known(settings, names, "There is a capture for a camera, but no camera")
+    given = {name: {key: value for key, value in settings.get(name, {}).items() if value is not None} for name in names}
+    return {name: _mode(f"capture.{name}", each) for name, each in given.items()}
 
 
 def _mode(where: str, given: dict[str, Any]) -> Mode:

@@ -68,6 +68,12 @@ def store(bus: Bus, kind: ArmKind, calibration: Calibration) -> None:
         settings.update(bus, joint.id, modes | stored_settings(joint))
 
 
+def holds(bus: Bus, calibration: Calibration) -> bool:
+    """Whether the servos have this calibration."""
+    stored = ((joint.id, *setting) for joint in calibration.values() for setting in stored_settings(joint).items())
+    return all(bus.read(motor, register) == value for motor, register, value in stored)
+
+
 def stored_settings(joint: JointCalibration) -> dict[str, int]:
     """The registers by which a servo is known to have this calibration."""
     return {"homing_offset": joint.homing_offset, "min_position": joint.range_min, "max_position": joint.range_max}

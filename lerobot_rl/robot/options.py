@@ -10,10 +10,12 @@ Calibration = Annotated[str | None, "an id in LeRobot's folders, or a JSON file;
 Timeout = Annotated[float, "seconds to wait for a reply; it doubles in each of six attempts"]
 Model = Annotated[str | None, "an MJCF or URDF file; by default the SO-101"]
 Tool = Annotated[str, "the site or link in the model that is the end effector"]
+Robot = Annotated[str | None, "an arm's name from `lerobot-rl setup`, in place of its port, cameras and the rest"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ArmOptions:
+    robot: Robot = None
     port: Annotated[str, "`lerobot-rl scan` lists them"]
     arm: Kind = "so101"
     calibration: Calibration = None

@@ -76,7 +76,8 @@ class EnvChoice(Choice):
     """`name` is an id for `make_env`, or None for no env.
 
     `named` are the keys that the user gave in person. A file may name a device, but only a person can have it used.
-    `given` are those, and the keys in the user's experiment files.
+    `given` are those, and the keys in the user's experiment files and in the arm's set-up.
+    `spare_cameras` are the set-up's, which are left off if the data or the policy has no use for them.
     """
 
     KEY = "id"
@@ -84,6 +85,7 @@ class EnvChoice(Choice):
 
     named: frozenset[str] = frozenset()
     given: frozenset[str] = frozenset()
+    spare_cameras: frozenset[str] = frozenset()
 
     @classmethod
     def names(cls) -> list[str]:

@@ -17,8 +17,9 @@ from lerobot_rl.envs.traits import is_hardware
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.frames import jpeg
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.runs.choices import OBJECT, EnvChoice
-from lerobot_rl.runs.options import CollectionOptions, RunOptions, ScoreOptions
+from lerobot_rl.replay.description import recorded_meaning
+from lerobot_rl.runs.choices import OBJECT, EnvChoice, TeleopChoice
+from lerobot_rl.runs.options import CollectionOptions, RunOptions, ScoreOptions, TrainOptions
 from lerobot_rl.training.checkpoints import LeRobotCheckpoint
 from lerobot_rl.training.reward import RewardClassifier, load_classifier
 
@@ -80,7 +81,10 @@ class Envs:
             key = "port" if "port" in choice.settings else "id"
             if key not in choice.named:
                 value = choice.as_dict()[key] or key.upper()
-                raise ConfigError(f"This would move an arm. To do so, name its {key} yourself: env.{key}={value}")
+                by_name = ", or robot=NAME" if choice.name == "robot" else ""
+                raise ConfigError(
+                    f"This would move an arm. To do so, name its {key} yourself: env.{key}={value}{by_name}"
+                )
         if choice.settings.get("teleop") and "teleop" not in choice.named:
             raise ConfigError(
                 "The saved env has a teleoperator. Name it yourself, or leave it out with env.teleop=null."
@@ -96,13 +100,22 @@ def as_made(options: Options, source: Any) -> Options:
     )
 
 
+def without_unfit_default(options: TrainOptions, prior: ExperienceReplay | None) -> TrainOptions:
+    """No simulator takes an arm's joint goals. So unless an env was asked for, such data is learned without one."""
+    by_joints = prior is not None and recorded_meaning(prior).env.get("control") == "joints"
+    if not by_joints or options.env.given or options.env.name != TrainOptions.env.name or options.online_steps:
+        return options
+    print("The data is an arm's, so nothing is scored here. `lerobot-rl eval` with robot=NAME does that.", flush=True)
+    return dataclasses.replace(options, env=EnvChoice(None))
+
+
 def as_made_env(env: EnvChoice, source: Any, fps: float | None = None) -> EnvChoice:
     if env.name != "robot":
         return env
     defaults = EnvChoice.of("robot", "env").settings
     given = {name: value for name, value in env.settings.items() if name in env.given or value != defaults.get(name)}
     given |= {"fps": fps} if fps else {}
-    taken = given if source is None else Like.of(source).robot_options(given)
+    taken = given if source is None else Like.of(source).robot_options(given, env.spare_cameras)
     if isinstance(source, LeRobotCheckpoint | LeRobotAgent) and not (taken.get("fps") and taken.get("units")):
         raise ConfigError(
             "A LeRobot checkpoint does not say at what rate or in which units it was trained. Give the arm env.fps= "
@@ -145,6 +158,12 @@ def frames_for(options: CollectionOptions, spaces: Spaces, hardware: bool) -> st
 
 def for_scoring(options: ScoreOptions) -> dict[str, Any]:
     return {"num_envs": options.num_envs, "parallel": options.parallel} if options.num_envs > 1 else {}
+
+
+def judged_by(teleop: TeleopChoice, envs: Envs) -> dict[str, Any]:
+    """Options of `make_env` for scoring. Hardware cannot tell a success, so a person who is there does."""
+    is_a_person = teleop.name not in ("none", "scripted")
+    return {"teleop": teleop.as_dict()} if is_a_person and declares_hardware(envs.kind) else {}
 
 
 def rewarded_by(reward: RewardClassifier | None, *, only_hardware: bool = False) -> dict[str, Any]:

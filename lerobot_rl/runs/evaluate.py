@@ -12,10 +12,12 @@ from lerobot_rl import durable
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.collect.policies import Policy, check_suits
 from lerobot_rl.console.board import Board, Job
+from lerobot_rl.envs.wrappers.takeover import unaided
+from lerobot_rl.errors import ConfigError
 from lerobot_rl.evaluation.on_workers import eval_on_workers
 from lerobot_rl.evaluation.scores import Scores, eval_policy, summarise
 from lerobot_rl.runs.console import name_of_policy, open_console, open_env
-from lerobot_rl.runs.envs import Envs, as_made, for_scoring, load_reward, rewarded_by
+from lerobot_rl.runs.envs import Envs, as_made, for_scoring, judged_by, load_reward, rewarded_by
 from lerobot_rl.runs.folder import check_new, claim
 from lerobot_rl.runs.options import EvalOptions, TrainOptions, as_dict
 from lerobot_rl.runs.sources import check_workers, start_workers
@@ -32,9 +34,13 @@ def evaluate(options: EvalOptions) -> Scores:
     options = as_made(options, checkpoint)
     check_workers(options, envs := Envs(options.env))
     reward = rewarded_by(load_reward(options))
+    if not (judge := judged_by(options.teleop, envs)) and options.teleop.name != "none":
+        raise ConfigError("In eval, teleop= is a person who judges an arm. A simulator or the emulator judges itself.")
     with contextlib.ExitStack() as stack:
-        board = stack.enter_context(open_console(options, "eval"))
-        env = stack.enter_context(open_env(envs, for_scoring(options.eval) | reward, board))
+        board = stack.enter_context(open_console(options, "eval", options.teleop.name))
+        env = stack.enter_context(open_env(envs, for_scoring(options.eval) | reward | judge, board))
+        if judge:
+            stack.enter_context(unaided(env))
         policy = load_policy(checkpoint, env, options.device, options.agent) if checkpoint else None
         workers = start_workers(options, envs, reward, policy, stack)
         folder = stack.enter_context(claim(options, "eval"))

@@ -21,7 +21,7 @@ DEMONSTRATIONS = "demonstrations"  # scripted ones
 SPOOL = "spool"  # an actor's, which may share its learner's folder
 # What a resumed run may change: its length, how it is watched, and where it runs.
 _CHANGEABLE = {"offline_steps", "online_steps", "log_every", "checkpoint_every", "logger", "device", "compile", "eval"}
-_CHANGEABLE |= {"source", "link", "teleop", "fps", "frames", "env.port", "classifier", "task"}
+_CHANGEABLE |= {"source", "link", "teleop", "fps", "frames", "env.port", "robot", "classifier", "task"}
 _CHANGEABLE |= {"console", "console_host", "console_port", "countdown"}
 _CHANGEABLE |= {"resume", "output_dir", "config_dir", "dataset.path", "dataset.root", "agent.decay_steps"}
 _CHANGEABLE |= {"init_from"}  # which it no longer reads

@@ -10,6 +10,7 @@ from lerobot_rl.collect.link.options import LinkOptions
 from lerobot_rl.console.options import ConsoleOptions
 from lerobot_rl.errors import ConfigError, check_count, check_flag, check_known, check_number
 from lerobot_rl.frames.resize import Framing
+from lerobot_rl.robot.options import Robot
 from lerobot_rl.runs.choices import (
     OBJECT,
     AgentChoice,
@@ -56,6 +57,7 @@ class PeriodicScoreOptions(ScoreOptions):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunOptions(ConsoleOptions):
     env: EnvChoice = EnvChoice("so101_lift")
+    robot: Robot = None
     source: SourceChoice = SourceChoice("local")
     seed: int = 0
     device: Annotated[str, "or cpu, cuda, cuda:1"] = "auto"
@@ -88,6 +90,7 @@ class CollectionOptions(RunOptions):
 class EvalOptions(RunOptions):
     checkpoint: Annotated[str | None, "a run's folder or one checkpoint; it brings its own env"] = None
     agent: OwnAgent = None
+    teleop: TeleopChoice = TeleopChoice("none")  # who judges each episode on an arm, and never drives
     eval: ScoreOptions = ScoreOptions()
 
 

@@ -1,6 +1,7 @@
 """Recording episodes into a buffer, and playing a recorded one again."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
@@ -33,6 +34,7 @@ from lerobot_rl.runs.console import correct_in, name_of_policy, open_console, op
 from lerobot_rl.runs.envs import Envs, as_made, as_made_env, for_collecting, frames_for, load_reward
 from lerobot_rl.runs.evaluate import load_policy
 from lerobot_rl.runs.folder import check_new, new_folder
+from lerobot_rl.runs.named_robot import for_a_new_recording
 from lerobot_rl.runs.options import RecordOptions
 from lerobot_rl.runs.sources import check_workers, start_workers
 from lerobot_rl.signals import StopRequest
@@ -48,6 +50,8 @@ def record(options: RecordOptions) -> None:
     checkpoint = Checkpoint.load(options.checkpoint) if options.checkpoint else None
     models = _models(options, bool(continuing))
     model = next(iter(models.values()), None)
+    if options.robot and model is None and checkpoint is None:
+        options = dataclasses.replace(options, env=for_a_new_recording(options.env, str(options.teleop.name)))
     knows_less = isinstance(checkpoint, LeRobotCheckpoint) and model is not None  # no rate, and no units
     options = as_made(options, model if checkpoint is None or knows_less else checkpoint)
     envs, count = Envs(options.env), options.episodes

@@ -19,11 +19,13 @@ from lerobot_rl.envs.traits import recipe_of
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.sampling.hindsight import Hindsight
+from lerobot_rl.robot.setups import Setup
 from lerobot_rl.runs import decay
 from lerobot_rl.runs.choices import OBJECT, AgentChoice, DatasetChoice
 from lerobot_rl.runs.envs import Envs
 from lerobot_rl.runs.folder import defaults_for_resuming, leaves
 from lerobot_rl.runs.init_from import inherited
+from lerobot_rl.runs.named_robot import of_setup, with_setup
 from lerobot_rl.runs.options import TrainOptions, choices_in, from_dict
 from lerobot_rl.runs.result import Run
 from lerobot_rl.runs.training_run import Objects, run_training
@@ -77,18 +79,25 @@ def train(
     elif not isinstance(start, str | os.PathLike | None):
         raise ConfigError(f"init_from must be a run, a checkpoint's path, an agent or a policy; not {start!r:.200}.")
     chosen = choices_in(TrainOptions, given)
+    saved: dict[str, Any] = {}
     if given.get("resume"):
-        given = _over(defaults_for_resuming(given.get("output_dir"), chosen), given)
+        saved = defaults_for_resuming(given.get("output_dir"), chosen)
     elif isinstance(start, str | os.PathLike):
-        given = _over(inherited(start, given.keys() & {"env", "dataset"}, chosen.get("agent")), given)
+        saved = inherited(start, given.keys() & {"env", "dataset"}, chosen.get("agent"))
     elif isinstance(start, Agent) and start.blueprint and not isinstance(agent, Agent):
         settings = decay.taken_out(_describe_agent(start))
         if chosen.get("agent") in (None, settings["name"]):
-            given = _over({"agent": settings}, given)
-    typed = _typed(given)
+            saved = {"agent": settings}
+    if setup := Setup.load(given["robot"]) if given.get("robot") else None:
+        if given.get("env", {}).get("id", "robot") != "robot":
+            raise ConfigError("robot= names an arm, so it cannot go with another env.")
+        saved = with_setup(saved, setup, (given.get("teleop") or {}).get("name"), resuming=bool(given.get("resume")))
+    typed = _typed(_over(saved, given))
     if env is not ...:
         named = frozenset({"id", *described["env"]})
         typed = dataclasses.replace(typed, env=dataclasses.replace(typed.env, named=named, given=named))
+    if setup:
+        typed = dataclasses.replace(typed, env=of_setup(typed.env, setup, in_person=True))
     ready = env if isinstance(env, EnvBase) else None
     objects = Objects(
         agent if isinstance(agent, Agent) or callable(agent) else None,

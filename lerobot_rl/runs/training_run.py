@@ -32,7 +32,16 @@ from lerobot_rl.replay.soundness import check_sound
 from lerobot_rl.runs import datasets, evaluate, init_from
 from lerobot_rl.runs.absent_hardware import spaces_of_absent_hardware
 from lerobot_rl.runs.choices import OBJECT
-from lerobot_rl.runs.envs import Envs, as_made, for_scoring, frames_for, load_reward, rewarded_by
+from lerobot_rl.runs.envs import (
+    Envs,
+    as_made,
+    for_scoring,
+    frames_for,
+    judged_by,
+    load_reward,
+    rewarded_by,
+    without_unfit_default,
+)
 from lerobot_rl.runs.folder import DEMONSTRATIONS, check_startable, claim, save_options
 from lerobot_rl.runs.goals import prepare_hindsight
 from lerobot_rl.runs.options import TrainOptions, as_dict
@@ -78,6 +87,7 @@ def run_training(options: TrainOptions, given: Objects = Objects(), *, for_actor
     check_logger(options.logger)
     check_workers(options, envs)
     prior = datasets.load_prior(options, given.dataset)
+    options = without_unfit_default(options, prior)
     made = as_made(options, prior if prior is not None else given.agent if isinstance(given.agent, Agent) else source)
     options = made if envs.ready is None else dataclasses.replace(options, task=made.task)
     envs = dataclasses.replace(envs, choice=options.env)
@@ -123,7 +133,8 @@ def run_training(options: TrainOptions, given: Objects = Objects(), *, for_actor
         if resumed:  # already, since what an agent samples can depend on its weights
             resumed.restore(agent)
         watched = [each for each in (env, collection and collection.env) if each is not None]
-        scoring = None if env is None else _Scoring(env, agent, options, folder)
+        scored = collection.env if collection and judged_by(options.teleop, envs) else env  # which has the operator
+        scoring = None if scored is None else _Scoring(scored, agent, options, folder)
         metrics = MetricsLog(folder, stack.enter_context(open_logger(options.logger, folder, as_dict(options))))
         learner = Learner(
             agent,
@@ -201,7 +212,8 @@ def _open_for_scoring(
     if leave_hardware and declares_hardware(envs.kind):
         return None, spaces_of_absent_hardware(envs, prior)
     reward = rewarded_by(load_reward(options), only_hardware=True)
-    env = stack.enter_context(envs.open(**for_scoring(options.eval), **reward))
+    judge = {} if options.online_steps else judged_by(options.teleop, envs)
+    env = stack.enter_context(envs.open(**for_scoring(options.eval), **reward, **judge))
     spaces = Spaces.of_env(env)
     if leave_hardware and is_hardware(env):  # which only a wrapper or the env itself could say
         env.close()

@@ -1,7 +1,10 @@
 """Score and film a checkpoint or, without one, a random policy.
 
 lerobot-rl eval checkpoint=DIR eval.episodes=50 seed=1 output_dir=DIR2
+lerobot-rl eval checkpoint=DIR robot=desk teleop=keyboard
 lerobot-rl eval checkpoint=DIR source=ray source.workers=8
+
+On an arm, the person at `teleop` judges each episode with the success and failure keys, and does not drive.
 """
 
 from collections.abc import Sequence

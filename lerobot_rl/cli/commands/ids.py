@@ -14,13 +14,14 @@ from lerobot_rl.errors import check_count, check_known, spelled
 from lerobot_rl.robot.emulator_client import EmulatorClient
 from lerobot_rl.robot.ids import assign_id
 from lerobot_rl.robot.kinds import arm_kind
-from lerobot_rl.robot.options import ArmOptions, Kind, Timeout
+from lerobot_rl.robot.options import ArmOptions, Kind, Robot, Timeout
 from lerobot_rl.robot.prompts import until_enter
 from lerobot_rl.robot.servos.bus import TIMEOUT
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
+    robot: Robot = None
     port: Annotated[str, "`lerobot-rl scan` lists them"]
     arm: Kind = ArmOptions.arm
     joint: Annotated[str | None, "only this one; by default each, from the gripper down"] = None

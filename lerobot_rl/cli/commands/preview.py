@@ -1,5 +1,6 @@
 """Save a picture of each camera's frame, with its crop outlined, beside what a policy would see. No arm is needed.
 
+lerobot-rl preview robot=desk
 lerobot-rl preview env.cameras.front=/dev/video0 env.crop.front=[0,80,480,480]
 
 Of the arm's options it uses the cameras, capture, crop and image_size, and the port only for the emulator's cameras.
@@ -13,11 +14,13 @@ from lerobot_rl import durable
 from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.robot.cameras import Cameras
+from lerobot_rl.robot.options import Robot
 from lerobot_rl.runs.choices import EnvChoice
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
+    robot: Robot = None
     env: EnvChoice = EnvChoice("robot")
     path: str = "preview.png"
 

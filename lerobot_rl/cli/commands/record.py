@@ -2,6 +2,7 @@
 
 lerobot-rl record episodes=20 output_dir=DIR
 lerobot-rl record checkpoint=RUN output_dir=DIR
+lerobot-rl record robot=desk teleop=leader task="Lift the cube" output_dir=DIR
 lerobot-rl record teleop=keyboard env=robot env.port=PORT env.cameras.front=/dev/video0 output_dir=DIR
 """
 

@@ -11,6 +11,7 @@ from typing import Annotated
 
 from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.errors import RobotError, check_count
+from lerobot_rl.robot.options import Robot
 from lerobot_rl.robot.servos.bus import BAUD_RATE, TIMEOUT, Bus
 from lerobot_rl.robot.servos.dynamixel import DYNAMIXEL
 from lerobot_rl.robot.servos.feetech import FEETECH
@@ -19,6 +20,7 @@ from lerobot_rl.robot.servos.ports import usb_ports
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
+    robot: Robot = None
     port: str | None = None
     max_id: int = 10
     baud_rates: Sequence[int] = (BAUD_RATE, 57600, 115200, 500000)

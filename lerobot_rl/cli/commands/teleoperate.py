@@ -1,5 +1,6 @@
 """Drive an arm or a simulator by hand until q or Ctrl-C. Nothing is recorded.
 
+lerobot-rl teleoperate robot=desk
 lerobot-rl teleoperate env.port=/dev/ttyACM0 teleop.port=/dev/ttyACM1
 lerobot-rl teleoperate env.port=/dev/ttyACM0 teleop=keyboard
 
@@ -12,11 +13,13 @@ from typing import Annotated
 
 from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.console.options import ConsoleOptions
+from lerobot_rl.robot.options import Robot
 from lerobot_rl.runs.choices import EnvChoice, TeleopChoice
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(ConsoleOptions):
+    robot: Robot = None
     env: EnvChoice = EnvChoice("robot")
     teleop: TeleopChoice = TeleopChoice("leader")
     seconds: Annotated[float | None, "stop by itself after this long"] = None

@@ -13,9 +13,11 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException, Vali
 
 from lerobot_rl.cli.config import experiments, schema
 from lerobot_rl.cli.config.arguments import Argument, last_of, literal, split_paths
+from lerobot_rl.cli.config.robots import NamedRobot
 from lerobot_rl.errors import ConfigError, spelled, suggestion
 from lerobot_rl.runs.choices import OBJECT, Choice
 from lerobot_rl.runs.folder import defaults_for_resuming, leaves
+from lerobot_rl.runs.named_robot import of_setup
 from lerobot_rl.runs.options import Options, choices_in, from_dict, groups_of
 
 _ELSEWHERE = {"learning_rate": "lr", "gamma": "discount", "utd_ratio": "replay_ratio"}  # other tools' names for ours
@@ -28,16 +30,20 @@ _ADVICE = {
 
 
 def compose(kind: type[Options], typed: Sequence[str], *, may_resume: bool = True) -> Options:
-    """Later wins: defaults, our experiment, a resumed run or a checkpoint's env, the user's files, the arguments."""
+    """Later wins: defaults, our experiment, a resumed run or checkpoint, the user's files, a robot, the arguments."""
     arguments = read(kind, typed)
-    config = composed(kind, arguments, _saved(kind, arguments, may_resume))
+    if robot := NamedRobot.among(arguments, kind):
+        arguments = robot.arguments(arguments)
+    saved = _saved(kind, arguments, may_resume)
+    config = composed(kind, arguments, robot.defaults(arguments, saved) if robot else saved)
     with _naming(""):
         options: Any = from_dict(kind, OmegaConf.to_container(config, resolve=True, throw_on_missing=True))  # type: ignore[arg-type]
     if "env" not in groups_of(kind):
         return options
     named = _keys_of_env(each.name for each in arguments if not each.origin)
-    given = _keys_of_env(each.key for each in arguments)
-    return dataclasses.replace(options, env=dataclasses.replace(options.env, named=named, given=given))
+    given = _keys_of_env(each.key for each in arguments) | ({"id"} if last_of(arguments, "env") else set())
+    env = dataclasses.replace(options.env, named=named, given=given)
+    return dataclasses.replace(options, env=of_setup(env, robot.setup, in_person=robot.in_person) if robot else env)
 
 
 def _keys_of_env(names: Iterable[str]) -> frozenset[str]:

@@ -10,18 +10,17 @@ from pathlib import Path
 
 import yaml
 
-from lerobot_rl import durable
 from lerobot_rl.cli.config.arguments import Argument, last_of
 from lerobot_rl.errors import ConfigError, spelled, suggestion
 from lerobot_rl.runs import decay
 from lerobot_rl.runs.choices import EnvChoice
+from lerobot_rl.yaml_file import MAX_DEPTH, NULL, parse_mapping
 
 CONFIGS = Path(str(importlib.resources.files("lerobot_rl.configs")))
 
 _SUFFIXES = (".yaml", ".yml")
-_MAX_BYTES, _MAX_DEPTH, _MAX_ALIASES, _MAX_FILES = 100_000, 16, 16, 32
+_MAX_FILES = 32
 _IDENTITIES = {"env.id": "env"} | {f"{group}.name": group for group in ("agent", "dataset", "source", "teleop")}
-_NULL = "tag:yaml.org,2002:null"
 
 
 def ours() -> list[str]:
@@ -88,39 +87,9 @@ def _with_choices_first(said: dict[str, Argument]) -> Iterator[Argument]:
     yield from said.values()
 
 
-def _parse(path: Path) -> yaml.MappingNode:
-    """Nodes rather than values: they keep their lines, their text as it was typed, and a key that is given twice."""
-    with durable.disk_errors(f"read {path}"), path.open("rb") as file:
-        content = file.read(_MAX_BYTES + 1)
-    if len(content) > _MAX_BYTES:
-        raise ConfigError(f"{path} is over the limit of {_MAX_BYTES:,} bytes for an experiment.")
-    try:
-        text = yaml.reader.Reader(content).buffer.rstrip("\0")
-        # Text that is pasted from a web page may have no-break spaces in its layout.
-        text = re.sub(r"^[ \xa0]+|(?<=[:-])\xa0", lambda gap: " " * len(gap[0]), text, flags=re.MULTILINE)
-        depth = aliases = 0
-        for event in yaml.parse(text, yaml.SafeLoader):
-            if isinstance(event, yaml.CollectionStartEvent | yaml.CollectionEndEvent):
-                depth += 1 if isinstance(event, yaml.CollectionStartEvent) else -1
-            elif isinstance(event, yaml.AliasEvent):
-                aliases += 1
-            if depth > _MAX_DEPTH or aliases > _MAX_ALIASES:
-                raise ConfigError(f"{path} is over the limit of {_MAX_DEPTH} levels or {_MAX_ALIASES} aliases.")
-        root = yaml.compose(text, yaml.SafeLoader)
-    except yaml.reader.ReaderError as error:
-        raise ConfigError(f"{path} is not UTF-8 text, at byte {error.position}. Save it as UTF-8.") from error
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        advice = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
-        raise ConfigError(f"{path}, line {line}: This is not YAML: {error.problem}.{advice}") from error
-    if not isinstance(root, yaml.MappingNode):
-        raise ConfigError(f"{path} must hold lines such as 'batch_size: 128', with a space after each colon.")
-    return root
-
-
 def _settings(path: Path) -> Iterator[Argument]:
     lines: dict[str, int] = {}
-    for key, node in _leaves(_parse(path), path):
+    for key, node in _leaves(parse_mapping(path, "batch_size: 128"), path):
         line = node.start_mark.line + 1
         origin, scalar = f"{path}, line {line}: ", isinstance(node, yaml.ScalarNode)
         if node.value == "" and key in (*_IDENTITIES.values(), "experiment", "eval", "link"):  # an empty heading
@@ -128,7 +97,7 @@ def _settings(path: Path) -> Iterator[Argument]:
         if key in lines and key != "experiment":
             raise ConfigError(f"{origin}{key} was already set in line {lines[key]}.")
         lines[key] = line
-        text = "null" if node.tag == _NULL else node.value.strip() if scalar else yaml.serialize(node)
+        text = "null" if node.tag == NULL else node.value.strip() if scalar else yaml.serialize(node)
         if key == "resume" and text.lower() != "false":
             raise ConfigError(f"{origin}resume belongs on the command line.")
         if text != "???":  # Hydra's mark for what the command line must give
@@ -137,7 +106,7 @@ def _settings(path: Path) -> Iterator[Argument]:
 
 
 def _leaves(mapping: yaml.MappingNode, path: Path, prefix: str = "") -> Iterator[tuple[str, yaml.Node]]:
-    if prefix.count(".") > _MAX_DEPTH:
+    if prefix.count(".") > MAX_DEPTH:
         raise ConfigError(f"{path}: '{prefix.partition('.')[0]}' contains itself.")
     for name_node, node in mapping.value:
         name = str(name_node.value).strip()

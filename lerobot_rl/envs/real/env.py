@@ -102,7 +102,7 @@ class RobotEnv(gymnasium.Env):
         emulator_reward: Annotated[bool, "let the emulator reward and end a lift"] = True,
     ) -> None:
         if not port:
-            raise ConfigError("A robot needs its `port`. `lerobot-rl scan` lists them.")
+            raise ConfigError("A robot needs its `port`, which `lerobot-rl scan` lists, or its set-up's name.")
         open_arm = functools.partial(Arm, str(port), arm, calibration, baud_rate=baud_rate, timeout=timeout)
         open_arm = functools.partial(open_arm, max_temperature=max_temperature, p_gain=p_gain)
         self.units = None if units is None else JointUnits(check_units(units), calibrated_ends(arm, calibration))

@@ -1,0 +1,48 @@
+"""`robot=NAME`: the options that an arm's saved set-up stands for in a run."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from lerobot_rl.robot.setups import Setup, without_cameras
+from lerobot_rl.runs.choices import EnvChoice
+
+_AS_LEROBOT = {"control": "joints", "fps": 30, "image_size": None}
+_PERSONS_EPISODE = 30  # seconds
+
+
+def with_setup(saved: Mapping[str, Any], setup: Setup, teleop: str | None, *, resuming: bool) -> dict[str, Any]:
+    """Options as nested dicts, over those that were `saved`. Of the arm's, a resumed run takes only the port."""
+    groups = {"env": {"id": "robot"} | setup.env}
+    if resuming:
+        groups["env"] = {**saved["env"], "port": setup.env["port"]}
+    if (teleop or saved.get("teleop", {}).get("name")) == "leader":
+        before = saved["teleop"] if saved.get("teleop", {}).get("name") == "leader" else {}
+        groups["teleop"] = {**before, "name": "leader", **setup.leader_options()}
+    return {**saved, **groups}
+
+
+def of_setup(env: EnvChoice, setup: Setup, *, in_person: bool) -> EnvChoice:
+    """An env's options, with a note of which came from the set-up. Naming that `in_person` is naming its port."""
+    cameras, theirs = env.settings.get("cameras") or {}, setup.env.get("cameras", {})
+    if not isinstance(cameras, Mapping):  # which the env refuses
+        return env
+    removed = [name for name in theirs if cameras.get(name) is None]
+    return dataclasses.replace(
+        env,
+        settings=without_cameras(env.settings, removed),
+        named=env.named | {"port"} if in_person else env.named,
+        given=env.given | setup.env.keys(),
+        spare_cameras=frozenset(name for name, source in theirs.items() if cameras.get(name) == source),
+    )
+
+
+def for_a_new_recording(env: EnvChoice, teleop: str) -> EnvChoice:
+    """Where a leader or its scripted stand-in drives, the arm records as it does in LeRobot, unless told otherwise."""
+    if teleop not in ("leader", "scripted") or ("control" in env.given and env.settings["control"] != "joints"):
+        return env
+    defaults = _AS_LEROBOT | {"units": "percent" if env.settings["arm"] == "koch" else "degrees"}
+    if teleop == "leader":
+        defaults["max_steps"] = round(_PERSONS_EPISODE * (env.settings["fps"] if "fps" in env.given else 30))
+    settings = {**env.settings, **{name: value for name, value in defaults.items() if name not in env.given}}
+    return dataclasses.replace(env, settings=settings)

@@ -36,6 +36,8 @@ def test_its_commands_and_experiments_mean_what_they_did():
             now["backbone"] = "microsoft/resnet-18" if now["backbone"] is True else now["backbone"]
         if then.get("env.id") == "robot":  # null stands for these, at the rate that they had and without a leader
             now["env.max_steps"], now["env.max_speed"] = now["env.max_steps"] or 100, now["env.max_speed"] or 1.5
+        if "batch_size" in then:  # null stands for this, with each agent that it had
+            now["batch_size"] = now["batch_size"] or 256
         assert {key: now.get(key) for key in then} == then, case["arguments"]
 
 

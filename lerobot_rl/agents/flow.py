@@ -65,8 +65,8 @@ class Flow(NetworkAgent):
         actions, real = chunks_in(batch, settings.chunk, self.device)
         chunks = network.chunks(actions - network.origins(batch))
         # A camera costs far more than the velocity field, so each frame's features serve several draws of noise.
-        per_draw = (each.repeat_interleave(settings.draws, 0) for each in (chunks, real))
-        return self._errors(network.velocity.context(features).repeat_interleave(settings.draws, 0), *per_draw)
+        parts = network.velocity.context(features), chunks, real
+        return self._errors(*(part.repeat_interleave(settings.draws or 1, 0) for part in parts))
 
     def _update(self, batch: TensorDictBase) -> Metrics:
         loss, settings = self.loss_on(batch), self._settings

@@ -67,18 +67,19 @@ class FlowSettings(CloningSettings):
     keypoints: Annotated[int, "that each camera's CNN learns to locate; 0 for a plain CNN"] = 16
     chunk: Annotated[int, "actions that are predicted at once"] = 16
     play: Annotated[int | None, "how many of those are played before the next plan; by default half"] = None
-    relative: Annotated[bool, "learn actions less the state's first entries, for which they are targets"] = False
+    relative: Annotated[bool | None, "learn actions less the state's first entries; a run does, for joint goals"] = None
     angles: Annotated[Sequence[int], "the state's entries that are angles in radians, and wrap around"] = ()
     flow_steps: Annotated[int, "Euler steps from noise to a chunk"] = 8
-    draws: Annotated[int, "of noise for each sample in a batch; several make the most of costly frames"] = 1
+    draws: Annotated[int | None, "of noise for each sample in a batch; 1, but a run takes 4 with cameras"] = None
     weight_decay: float = 0.05
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.hidden:
             raise ConfigError("hidden must have at least one size.")
-        for name in ("flow_steps", "draws"):
-            check_count(name, getattr(self, name))
+        object.__setattr__(self, "relative", self.relative is not None and check_flag("relative", self.relative))
+        check_count("flow_steps", self.flow_steps)
+        check_count("draws", 1 if self.draws is None else self.draws)
         if self.play is not None and check_count("play", self.play) > self.chunk:
             raise ConfigError(f"play is {self.play}, but a chunk has only {self.chunk} actions.")
         if not isinstance(self.angles, Sequence):

@@ -17,9 +17,8 @@ from lerobot_rl.envs.traits import is_hardware
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.frames import jpeg
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.description import recorded_meaning
 from lerobot_rl.runs.choices import OBJECT, EnvChoice, TeleopChoice
-from lerobot_rl.runs.options import CollectionOptions, RunOptions, ScoreOptions, TrainOptions
+from lerobot_rl.runs.options import CollectionOptions, RunOptions, ScoreOptions
 from lerobot_rl.training.checkpoints import LeRobotCheckpoint
 from lerobot_rl.training.reward import RewardClassifier, load_classifier
 
@@ -98,15 +97,6 @@ def as_made(options: Options, source: Any) -> Options:
     return dataclasses.replace(
         options, env=env, task=tasks[0] if options.task is None and len(tasks) == 1 else options.task
     )
-
-
-def without_unfit_default(options: TrainOptions, prior: ExperienceReplay | None) -> TrainOptions:
-    """No simulator takes an arm's joint goals. So unless an env was asked for, such data is learned without one."""
-    by_joints = prior is not None and recorded_meaning(prior).env.get("control") == "joints"
-    if not by_joints or options.env.given or options.env.name != TrainOptions.env.name or options.online_steps:
-        return options
-    print("The data is an arm's, so nothing is scored here. `lerobot-rl eval` with robot=NAME does that.", flush=True)
-    return dataclasses.replace(options, env=EnvChoice(None))
 
 
 def as_made_env(env: EnvChoice, source: Any, fps: float | None = None) -> EnvChoice:

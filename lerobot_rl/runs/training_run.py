@@ -40,13 +40,13 @@ from lerobot_rl.runs.envs import (
     judged_by,
     load_reward,
     rewarded_by,
-    without_unfit_default,
 )
 from lerobot_rl.runs.folder import DEMONSTRATIONS, check_startable, claim, save_options
 from lerobot_rl.runs.goals import prepare_hindsight
 from lerobot_rl.runs.options import TrainOptions, as_dict
 from lerobot_rl.runs.result import Run
 from lerobot_rl.runs.sources import Collection, check_workers, prepare_source
+from lerobot_rl.runs.suited import suited_to, without_unfit_default
 from lerobot_rl.signals import StopRequest
 from lerobot_rl.training.checkpoints import Checkpoint
 from lerobot_rl.training.learner import Callback, Learner
@@ -92,7 +92,6 @@ def run_training(options: TrainOptions, given: Objects = Objects(), *, for_actor
     options = made if envs.ready is None else dataclasses.replace(options, task=made.task)
     envs = dataclasses.replace(envs, choice=options.env)
     scripted = prior is None and options.dataset.name == "scripted"
-    schedule = options if prior is not None or scripted else dataclasses.replace(options, offline_steps=0)
     with contextlib.ExitStack() as stack:
         env, spaces = _open_for_scoring(options, envs, prior, stack, leave_hardware=for_actors is not None)
         if env is not None and options.online_steps and (limit := step_limit(env) or 0) > options.capacity:
@@ -100,6 +99,8 @@ def run_training(options: TrainOptions, given: Objects = Objects(), *, for_actor
         options, spaces = _with_frame_size(
             options, given.agent if source is None or not source.spaces.schema else source, spaces, prior
         )
+        options = suited_to(options, spaces, is_new=not (source or options.resume or isinstance(given.agent, Agent)))
+        schedule = options if prior is not None or scripted else dataclasses.replace(options, offline_steps=0)
         # Only now, and with a view of the data, so that a run depends on nothing that was drawn before it.
         torch.manual_seed(options.seed)
         prior = None if prior is None else prior.view(seed=fresh_seed())
@@ -149,7 +150,7 @@ def run_training(options: TrainOptions, given: Objects = Objects(), *, for_actor
             has_success=lambda: bool(options.classifier) or any(map(reports_success, watched)),
             callback=given.callback,
             hindsight=hindsight,
-            validate=dict if held_out is None else Validation(agent, held_out, options.batch_size),
+            validate=dict if held_out is None else Validation(agent, held_out, options.samples_a_batch),
         )
         if resumed:
             learner.restore(resumed)

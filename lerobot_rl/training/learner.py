@@ -70,7 +70,13 @@ class Learner:
         self._reported: dict[str, float] = {}  # what the callback was given last
         self._validate = validate
         self._batches = Batches(
-            agent, prior, replay, schedule.batch_size, schedule.prior_share, hindsight, schedule.takeover_share or 0
+            agent,
+            prior,
+            replay,
+            schedule.samples_a_batch,
+            schedule.prior_share,
+            hindsight,
+            schedule.takeover_share or 0,
         )
         self._normalising = replay if schedule.normalise_by_warmup and prior is None else None
         self._checkpoint: Checkpoint | None = None

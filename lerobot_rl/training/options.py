@@ -6,6 +6,8 @@ from typing import Annotated
 
 from lerobot_rl.errors import ConfigError, check_count, check_flag, check_known, check_number
 
+BATCH_SIZE = 256
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Schedule:
@@ -18,15 +20,16 @@ class Schedule:
     replay_ratio: Annotated[float, "updates for each of the others: the update-to-data ratio"] = 1.0
     prior_share: Annotated[float, "of each online batch, from the dataset and the takeovers"] = 0.5
     takeover_share: Annotated[float | None, "of an offline run's batches; 0.5 for a clone in init_from"] = None
-    batch_size: int = 256
+    batch_size: Annotated[int | None, "by default 256, or 32 for flow from cameras"] = None
     log_every: Annotated[int, "updates per row of metrics.csv"] = 50
     checkpoint_every: Annotated[int, "updates"] = 5000
 
     def __post_init__(self) -> None:
         for name in ("offline_steps", "online_steps", "warmup_steps"):
             check_count(name, getattr(self, name), least=0)
-        for name in ("batch_size", "log_every", "checkpoint_every"):
+        for name in ("log_every", "checkpoint_every"):
             check_count(name, getattr(self, name))
+        check_count("batch_size", self.samples_a_batch)
         if check_flag("normalise_by_warmup", self.normalise_by_warmup) and not self.warmup_steps:
             raise ConfigError("normalise_by_warmup needs warmup_steps: enough for some tens of episodes.")
         check_number("replay_ratio", self.replay_ratio, above=0)
@@ -36,6 +39,10 @@ class Schedule:
             raise ConfigError(
                 "There is nothing to do: set offline_steps with a dataset, or online_steps past warmup_steps."
             )
+
+    @property
+    def samples_a_batch(self) -> int:
+        return BATCH_SIZE if self.batch_size is None else self.batch_size
 
     @property
     def updates(self) -> int:

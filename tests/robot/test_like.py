@@ -10,6 +10,7 @@ import torch
 import lerobot_rl as lr
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.collect.link.protocol import describe, first_disagreement
+from lerobot_rl.runs.folder import read_options
 from tests import lerobot_arm as arm
 from tests import videos
 
@@ -177,3 +178,20 @@ def test_a_recording_by_joints_is_exported_in_lerobots_units(rig, closing, tmp_p
         )
     again = closing(lr.make_env("robot", **reach, like=lr.load_dataset(tmp_path / "export")))
     assert (again.recipe["units"], again.recipe["fps"]) == (units, 50)
+
+
+@pytest.mark.parametrize(
+    ("camera", "given", "chosen"),
+    [
+        ("observation.images.front", [], (32, 4, True)),
+        (None, [], (256, 1, True)),
+        ("observation.images.front", ["batch_size=8", "agent.draws=1", "agent.relative=false"], (8, 1, False)),
+    ],
+)
+def test_an_arms_data_is_cloned_with_no_env_and_with_settings_that_suit_it(cli, tmp_path, camera, given, chosen):
+    arm.write(tmp_path / "data", arm.demonstrations("degrees"), camera=camera)
+    cli("train", "agent=flow", "dataset.path=data", "offline_steps=1", *given, "output_dir=run")
+    saved, settings = read_options(tmp_path / "run"), lr.load_agent(tmp_path / "run").blueprint.settings
+    assert saved["env"]["id"] is None
+    assert (saved["batch_size"], settings["draws"], settings["relative"]) == chosen
+    assert "does not fit" in cli("train", "dataset.path=data", "env=so101_lift", status=1)

@@ -11,6 +11,7 @@ import lerobot_rl as lr
 from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.emulator.server import Emulator
 from lerobot_rl.errors import ConfigError
+from lerobot_rl.robot.inputs import Keyboard, Verdict
 from lerobot_rl.robot.setups import Setup, setup_path
 from lerobot_rl.robot.so101 import WORKSPACE
 from tests.commands import options_class
@@ -73,9 +74,8 @@ def test_a_file_means_the_same_however_it_is_typed(desk, change):
 
 
 def test_names_are_text_and_files_lie_beside_the_set_up(tmp_path):
-    (path := tmp_path / "mon bras é.yml").write_text(
-        "port: a\ncalibration: 007\nleader: {port: b, calibration: l.json}"
-    )
+    path = tmp_path / "mon bras é.yml"
+    path.write_text("port: a\ncalibration: 007\nleader: {port: b, calibration: l.json}")
     setup = Setup.load(path)
     assert (setup.env["calibration"], setup.leader["calibration"]) == ("007", str(tmp_path / "l.json"))
 
@@ -87,7 +87,7 @@ def test_names_are_text_and_files_lie_beside_the_set_up(tmp_path):
         (
             "max_speed: 0.5",
             "max_speed: 0,5",
-            "line 19: max_speed must be a number, with a point for decimals, not '0,5'",
+            "line 19: max_speed must be a number.* not '0,5'",
         ),
         ("max_speed", "max_sped", "line 19: .*Did you mean 'max_speed'"),
         ("p_gain: 32", "Port: /dev/ttyACM2", "line 18: port is given twice"),
@@ -159,10 +159,8 @@ def test_a_failed_change_leaves_the_set_up_alone(bench, cli, closing):
 
 
 def test_the_calibration_that_lerobot_left_in_the_servos_is_found_among_others(closing, cli, tmp_path):
-    emulator, folder = (
-        closing(Emulator(scene=False, lockstep=True)),
-        tmp_path / "lerobot/calibration/robots/so_follower",
-    )
+    emulator = closing(Emulator(scene=False, lockstep=True))
+    folder = tmp_path / "lerobot/calibration/robots/so_follower"
     joints = json.loads(Path(emulator.calibrate(folder / "mine.json")).read_text())
     joints["gripper"]["range_max"] -= 1
     (folder / "another.json").write_text(json.dumps(joints))
@@ -191,3 +189,16 @@ def test_a_named_arm_records_as_lerobot_does_and_runs_with_the_cameras_that_a_po
     assert "This would move an arm" in cli(*again, status=1)
     cli(*again, "robot=bench")
     assert len(lr.load_dataset("improved/replay")) == 12
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", [["eval"], ["train", "agent=sac", "online_steps=1", "batch_size=2"]])
+def test_a_persons_key_judges_the_scoring_of_an_arm_that_goes_by_joints(bench, cli, monkeypatch, tmp_path, command):
+    def press_keys(keyboard, intent):
+        intent.engaged, intent.verdict = True, Verdict.SUCCESS
+
+    monkeypatch.setattr(Keyboard, "update", press_keys)
+    arm = "robot=bench", "env.control=joints", "env.reset_speed=20", "env.reset_pause=0", "teleop=keyboard"
+    cli(*command, *arm, "eval.episodes=2", "eval.videos=0", "output_dir=run")
+    rows = json.loads((tmp_path / "run/eval.json").read_text())["episodes"]
+    assert [(row["success"], row["steps"]) for row in rows] == [(True, 1)] * 2

@@ -19,7 +19,7 @@ from lerobot_rl.robot.workspace import write_workspace
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(ArmOptions):
-    path: Annotated[str | None, "by default workspace.json; or, with robot=, that robot's set-up"] = None
+    path: Annotated[str, "with robot=, it goes into the set-up unless you name another file"] = "workspace.json"
     overwrite: bool = False
     model: Model = None
     tool: Tool = "tool"
@@ -27,13 +27,13 @@ class Options(ArmOptions):
 
 def run(arguments: Sequence[str]) -> None:
     options = compose(Options, arguments)
-    if options.robot and not options.path:
+    if options.robot and options.path == Options.path:
         setup = Setup.load(options.robot)
         setup.env["workspace"] = guided.record_workspace(options, options.model, options.tool).tolist()
         setup.save()
         print(f"Saved {setup.path}")
         return
-    path = Path(options.path or "workspace.json").expanduser()
+    path = Path(options.path).expanduser()
     if path.exists() and not options.overwrite:
         raise ConfigError(f"{path} exists. Pass another path, or overwrite=true.")
     write_workspace(path, guided.record_workspace(options, options.model, options.tool))

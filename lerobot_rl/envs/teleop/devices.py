@@ -13,22 +13,31 @@ from lerobot_rl.robot.inputs import Gamepad, Intent, Keyboard
 
 
 class _Nudging(Person):
-    """Moves the tool along x, y and z; a fourth action, from open to closed, is the gripper."""
+    """Moves the tool along x, y and z; a fourth action, from open to closed, is the gripper.
+
+    It cannot steer an arm by its joints. There it only judges the episodes of a policy.
+    """
 
     def __init__(self, device: Device, speed: float, drive: bool, grace: float) -> None:
         super().__init__(device, device.help, drive, grace)
         self._speed = check_number("speed", speed, above=0, most=1)
 
     def attach(self, env: gymnasium.Env) -> None:
-        space = env.action_space
-        if not isinstance(space, spaces.Box) or space.shape not in ((2,), (3,), (4,)):
+        space, robot = env.action_space, env.unwrapped if isinstance(env.unwrapped, RobotEnv) else None
+        self._space: spaces.Box | None = None
+        if robot and not robot.controller.by_tool and not self.drive:
+            self._usage = f"{self._usage} This arm goes by its joints, so only a leader can take over.".lstrip()
+        elif isinstance(space, spaces.Box) and space.shape in ((2,), (3,), (4,)):
+            self._space = space
+        else:
             raise ConfigError(f"A keyboard or gamepad needs actions that are x, y, z and a gripper, not {space}.")
-        self._space = space
-        if isinstance(env.unwrapped, RobotEnv):
-            self._robot = env.unwrapped
-            self._robot.attend(self, leads_throughout=False)
+        if robot:
+            self._robot = robot
+            robot.attend(self, leads_throughout=False)
 
     def act(self, observation: Any, info: dict[str, Any]) -> np.ndarray | None:
+        if self._space is None:
+            return None
         intent, low, high = self._intent, self._space.low, self._space.high
         if not self._in_control():
             intent.grip = None

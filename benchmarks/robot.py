@@ -138,7 +138,7 @@ def rate(episodes=6, steps=300):
 
 
 def sequence():
-    """The commands at the top of docs/robot.md, in real time."""
+    """From a new arm to a scored policy under end-effector control, in real time."""
     with tempfile.TemporaryDirectory() as scratch, emulator() as port:
         arm = f"env=robot env.port={port} env.workspace=workspace.json"
         arm += " env.cameras.front=emulator env.cameras.wrist=emulator"

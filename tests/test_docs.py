@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import string
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 
 import lerobot_rl as lr
 from lerobot_rl.cli.main import COMMANDS
+from lerobot_rl.robot.setups import setup_path
 from tests.commands import compose
 from tests.layouts import flat, save
 
@@ -39,6 +41,7 @@ def test_the_python_examples_run(page, monkeypatch):
 @pytest.mark.parametrize("page", [page for page in PAGES if "lerobot-rl " in "".join(blocks(page, "sh"))])
 def test_the_commands_have_valid_options(page):
     """Most take minutes, or an arm. The tests of each command run short forms of them."""
+    shutil.copytree(ROOT / "tests/fixtures/robot_v1", setup_path("desk").parent)
     Path("recipes").mkdir()
     Path("recipes/small.yaml").write_text(*blocks("training.md", "yaml"))
     variables, commands = {}, []

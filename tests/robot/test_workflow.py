@@ -1,4 +1,4 @@
-"""A short form of the sequence in docs/robot.md, with keys typed through a terminal."""
+"""From a new arm to a scored policy without a named set-up, with keys typed through a terminal."""
 
 import json
 import os

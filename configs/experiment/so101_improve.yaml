@@ -1,15 +1,8 @@
 # @package _global_
-# Twenty minutes of practice, with no operator, for the clone in init_from=RUN. The data is that of so101_clone.
+# Twenty minutes of practice for the clone in init_from=RUN, in its env and with its demonstrations.
 defaults:
   - override /agent: residual
-  - override /dataset: scripted
 
-env:
-  cameras: true
-dataset:
-  count: 6
-  noise: 0.2
-  misjudge: 0.012
 batch_size: 128
 offline_steps: 0
 online_steps: 12000

@@ -32,19 +32,24 @@ class ScriptedOperator:
     """
 
     def __init__(self, name: str, env: EnvBase, *, noise: float = 0.0, misjudge: float = 0.0) -> None:
-        self._target = _HOLE if _HOLE in env.observation_keys else _CUBE
+        self._target = next((key for key in (_HOLE, _CUBE) if key in env.observation_keys), None)
         self._expert = make_expert("so101_insert" if self._target == _HOLE else name)  # also behind an emulator
-        if self._target not in env.observation_keys:
+        if not set(self._expert.in_keys) <= set(env.observation_keys):
             raise ConfigError("The scripted expert cannot see a real cube. Pass teleop=keyboard, gamepad or leader.")
         self._actions = env.action_spec
         self._noise = check_number("noise", noise, least=0)
         self._misjudge = check_number("misjudge", misjudge, least=0)
+        if misjudge and self._target is None:
+            raise ConfigError(f"'{name}' has no cube or hole to misjudge. Make its expert poorer with noise instead.")
         self._error = torch.zeros(3)
 
     def __call__(self, step: TensorDictBase) -> TensorDictBase:
         if step[IS_INIT].any():
             self._error[:2] = self._misjudge * torch.randn(2)
-        action = self._expert(step.copy().set(self._target, step[self._target] + self._error))["action"]
+        believed = step.copy()
+        if self._target:
+            believed.set(self._target, step[self._target] + self._error)
+        action = self._expert(believed)["action"]
         return step.set("action", self._actions.project(action + self._noise * torch.randn_like(action)))
 
 

@@ -23,6 +23,7 @@ OWN_ENVS = {
     "xarm_lift": Task("sim.xarm.tasks:XArmLift", "sim.xarm.expert:lift_action"),
     "xarm_push": Task("sim.xarm.tasks:XArmPush", "sim.xarm.expert:push_action", ("cube_position", "goal_position")),
     "panda_pick": Task("sim.panda.pick:PandaPick", "sim.panda.expert:expert_action"),
+    "metaworld": Task("sim.metaworld:MetaWorld", "sim.metaworld:expert_action", ("scripted_action",)),
     "robot": Task("real.env:RobotEnv", "sim.so101.expert:expert_action", paces_itself=True),
 }
 TELEOPERATORS = {

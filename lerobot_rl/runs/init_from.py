@@ -31,7 +31,7 @@ def inherited(path: str | os.PathLike[str], chosen: Collection[str], agent: str 
     checkpoint = Checkpoint.load(path, weights=False)
     on_an_arm = checkpoint.env and checkpoint.env.get("id") == "robot"
     groups = {"env": checkpoint.env if checkpoint.env and not on_an_arm else {"id": None}}
-    if agent is None and checkpoint.agent["name"] not in agent_names():
+    if agent is None and "agent" not in chosen and checkpoint.agent["name"] not in agent_names():
         raise ConfigError(
             f"{checkpoint.path} holds a '{checkpoint.agent['name']}' agent. To improve it, pass agent=residual; "
             "to train an agent of your own further, name it with agent=package:Class."

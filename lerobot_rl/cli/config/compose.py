@@ -107,9 +107,9 @@ def _saved(kind: type, arguments: Sequence[Argument], may_resume: bool) -> dict[
 
 
 def _inherited(kind: type, arguments: Sequence[Argument]) -> dict[str, Any]:
-    """What the run in `init_from` supplies. An experiment says all of that itself."""
+    """What the run in `init_from` supplies, where neither the arguments nor an experiment choose."""
     start = last_of(arguments, "init_from")
-    if start is None or start.text == "null" or last_of(arguments, "experiment"):
+    if start is None or start.text == "null":
         return {}
 
     from lerobot_rl.runs.init_from import inherited
@@ -117,6 +117,8 @@ def _inherited(kind: type, arguments: Sequence[Argument]) -> dict[str, Any]:
     agent = _choices(kind, arguments).get("agent")
     chosen = {each.name for each in arguments if each.name in ("env", "dataset")}
     chosen |= {"dataset" for each in arguments if each.name == "dataset.path"}
+    if experiment := last_of(arguments, "experiment"):
+        chosen |= {"agent", *experiments.subjects_of(experiment.text)}
     groups = inherited(start.word, chosen, agent)
     _check_trusted(groups.get("env", {}), arguments)
     return groups

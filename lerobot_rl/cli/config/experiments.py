@@ -27,6 +27,15 @@ def ours() -> list[str]:
     return sorted(path.stem for path in CONFIGS.glob("experiment/*.yaml"))
 
 
+def subjects_of(name: str) -> set[str]:
+    """The options and groups of which one of our experiments says anything."""
+    said = yaml.safe_load((CONFIGS / f"experiment/{name}.yaml").read_bytes())
+    subjects = set(said)
+    for entry in said.get("defaults", []):
+        subjects |= subjects_of(entry) if isinstance(entry, str) else {key.rpartition("/")[2] for key in entry}
+    return subjects
+
+
 def expand(arguments: Sequence[Argument]) -> list[Argument]:
     """The arguments, after those of the experiment. Of `experiment=`, only one of ours is left."""
     config_dir, experiment = last_of(arguments, "config_dir"), last_of(arguments, "experiment")

@@ -1,0 +1,9 @@
+# @package _global_
+# Practice from a sparse reward for the clone in init_from=RUN, with one setting for every task of Meta-World.
+defaults:
+  - so101_improve
+
+online_steps: 50000
+replay_ratio: 0.5
+eval:
+  every: 5000

@@ -33,6 +33,6 @@ proto: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	# For its model files only; its own requirements pin an old MuJoCo.
-	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps gym-xarm
+	# Their own requirements pin an old MuJoCo.
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps gym-xarm metaworld
 	touch $@

@@ -18,7 +18,6 @@ from pathlib import Path
 
 COMMAND = Path(sys.executable).with_name("lerobot-rl")
 LIFT_DATA = "dataset.count=6 dataset.noise=0.2 dataset.misjudge=0.012"  # that of so101_clone
-INSERT = "env=so101_insert env.cameras=true dataset.count=20 dataset.noise=0.1 dataset.misjudge=0"
 METAWORLD = ("assembly", "box-close", "coffee-push")
 
 # In the arguments, {name} stands for the folder of that run with the same seed.
@@ -26,7 +25,7 @@ RUNS = {
     "clone": "train experiment=so101_clone",
     "improve": "train experiment=so101_improve init_from={clone}",
     "sac": f"train experiment=so101_cameras {LIFT_DATA} eval.every=4000",
-    "insert_clone": f"train experiment=so101_clone {INSERT}",
+    "insert_clone": "train experiment=so101_insert_clone",
     "insert_operator": "train experiment=so101_improve init_from={insert_clone} teleop=scripted",
     "insert_alone": "train experiment=so101_improve init_from={insert_clone}",
     "insert_clone_again": "train init_from={insert_clone} dataset.path={insert_operator}/replay batch_size=32",

@@ -6,7 +6,9 @@ defaults:
 
 dataset:
   count: 5
+agent:
+  state_noise: 0.1
 batch_size: 128
-offline_steps: 3000
+offline_steps: 1500
 eval:
   videos: 1

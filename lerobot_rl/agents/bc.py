@@ -8,6 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import nn
 
+from lerobot_rl.agents.augmentation import Augmentation
 from lerobot_rl.agents.base import Metrics
 from lerobot_rl.agents.chunks import QueuedPolicy
 from lerobot_rl.agents.contract import Proposal
@@ -68,7 +69,8 @@ class BehaviourCloning(NetworkAgent):
             self.sampling["action_chunk"] = settings.chunk
 
     def loss_on(self, batch: TensorDictBase) -> torch.Tensor:
-        return self._loss(self._perception(batch), *chunks_in(batch, self._settings.chunk, self.device))
+        features = self._perception(batch, vary=Augmentation(self._settings.recolour, self._settings.state_noise))
+        return self._loss(features, *chunks_in(batch, self._settings.chunk, self.device))
 
     def _update(self, batch: TensorDictBase) -> Metrics:
         loss = self.loss_on(batch)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 
+from lerobot_rl.agents.augmentation import Augmentation
 from lerobot_rl.agents.base import Agent, Metrics
 from lerobot_rl.agents.bc import chunks_in, decayed
 from lerobot_rl.agents.chunks import OverlappingPolicy
@@ -61,7 +62,7 @@ class Flow(NetworkAgent):
 
     def loss_on(self, batch: TensorDictBase) -> torch.Tensor:
         network, settings = self._network, self._settings
-        features = network.features(batch)
+        features = network.features(batch, vary=Augmentation(settings.recolour, settings.state_noise))
         actions, real = chunks_in(batch, settings.chunk, self.device)
         chunks = network.chunks(actions - network.origins(batch))
         # A camera costs far more than the velocity field, so each frame's features serve several draws of noise.

@@ -7,6 +7,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import nn
 
+from lerobot_rl.agents.augmentation import UNCHANGED, Augmentation
 from lerobot_rl.agents.contract import Proposal
 from lerobot_rl.agents.networks import Normaliser
 from lerobot_rl.agents.perception import Perception, Projection
@@ -91,10 +92,10 @@ class FlowNetwork(nn.Module):
         self.chunks = Normaliser([settings.chunk, self._action_size])
         self.actions = Normaliser([self._action_size])  # only to tell an env that takes other units
 
-    def features(self, steps: TensorDictBase, *, acting: bool = False) -> torch.Tensor:
-        features = self.perception(steps, acting=acting)
+    def features(self, steps: TensorDictBase, *, acting: bool = False, vary: Augmentation = UNCHANGED) -> torch.Tensor:
+        features = self.perception(steps, acting=acting, vary=vary)
         if self.motion:
-            features[self.perception.keys.index(STATE)] = self.motion(self.states(steps))
+            features[self.perception.keys.index(STATE)] = vary.vectors(self.motion(self.states(steps)), 1)
         return self.projection(features)
 
     def states(self, steps: TensorDictBase) -> torch.Tensor:

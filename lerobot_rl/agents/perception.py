@@ -9,6 +9,7 @@ from tensordict import TensorDictBase
 from torch import nn
 from tqdm.auto import tqdm
 
+from lerobot_rl.agents.augmentation import UNCHANGED, Augmentation
 from lerobot_rl.agents.backbone import Backbone, FrozenBackbone, Pretrained
 from lerobot_rl.agents.keypoints import Keypoints
 from lerobot_rl.agents.networks import Normaliser, mlp
@@ -61,13 +62,17 @@ class Perception(nn.Module):
             self.sizes.append(len(tasks))
         self.normalisers, self.trunks = nn.ModuleList(normalisers), nn.ModuleList(trunks)
 
-    def forward(self, steps: TensorDictBase, *, acting: bool = False) -> Features:
+    def forward(self, steps: TensorDictBase, *, acting: bool = False, vary: Augmentation = UNCHANGED) -> Features:
         """On this module's device. A frozen backbone runs only if `steps` do not carry its features."""
         device, features = next(self.buffers()).device, []
         frozen_features = self._features(steps, self.frozen, acting) if self.frozen else {}
         for key, normaliser, trunk in zip(self.keys, self.normalisers, self.trunks, strict=True):
             inputs = frozen_features[key] if key in frozen_features else self._read(steps, key)
-            values = trunk(normaliser(inputs.to(device)))
+            inputs = inputs.to(device)
+            if self.fields[key].is_image and key not in frozen_features:
+                inputs = vary.frames(inputs, self.history)
+            values = normaliser(inputs)
+            values = trunk(values if key in self.cameras else vary.vectors(values, self.history))
             values = self.backbone(values) if self.backbone and key in self.cameras else values
             features.append(values.reshape(steps.numel(), -1))
         if self.tasks:

@@ -135,7 +135,7 @@ class Residual(Agent):
         if self.online_updates > settings.actor_after and self.online_updates % settings.actor_every == 0:
             taken_over = batch[INTERVENTION].reshape(-1, 1).to(self.device)
             corrections = corrector(steps.situations)
-            metrics["actor_loss"] = self._actor_loss(steps, corrections, taken_over, outcomes)
+            metrics["actor_loss"] = self._actor_loss(steps, corrections, taken_over, outcomes, self._pull())
             metrics["correction"] = corrections.abs().mean()
             descend(self.actor_optimiser, metrics["actor_loss"])
         return {name: value.detach() for name, value in metrics.items()}
@@ -149,20 +149,37 @@ class Residual(Agent):
         with torch.no_grad():
             smoothed = corrector.effective(steps.later, corrector(steps.later, self._settings.noise / 2))
             later = self.value_range(self._values(self.targets, steps.later, smoothed).amin(0))
-            target = outcomes.reward + outcomes.discount * later
+            # An operator who rescues every episode would hide the mistakes that called for it.
+            rescued = steps.until_takeover <= self._settings.n_step * corrector.hold
+            credit = torch.where(rescued, 1 - self._settings.takeover_cost, 1)
+            target = credit * (outcomes.reward + outcomes.discount * later)
         values = self._values(self.critics, steps.situations, corrector.in_bounds(steps.differences))
         return outcomes.mean((values - target).square()), values, target
 
     def _actor_loss(
-        self, steps: CloneSteps, corrections: torch.Tensor, taken_over: torch.Tensor, outcomes: Outcomes
+        self,
+        steps: CloneSteps,
+        corrections: torch.Tensor,
+        taken_over: torch.Tensor,
+        outcomes: Outcomes,
+        pull: torch.Tensor,
     ) -> torch.Tensor:
         settings, corrector = self._settings, self.policy.corrector
         value = self._values(self.critics, steps.situations, corrector.effective(steps.situations, corrections)).mean(0)
         operators = corrector.in_bounds(steps.differences).clamp(-1, 1)
         pulls = torch.where(
-            taken_over, settings.imitation * (corrections - operators).square(), settings.pull * corrections.square()
+            taken_over, settings.imitation * (corrections - operators).square(), pull * corrections.square()
         )
         return outcomes.mean(pulls.sum(1, keepdim=True) - value)
+
+    def _pull(self) -> torch.Tensor:
+        """Young critics are wrong about actions that were never tried, and an actor that follows them loses the task.
+
+        The best correction is inversely proportional to the pull, so this lets it out at a steady rate.
+        """
+        settings = self._settings
+        learned = self.online_updates - settings.actor_after
+        return torch.tensor(settings.pull * max(settings.ease_in / learned, 1))
 
     def _values(self, critics: nn.ModuleList, situations: torch.Tensor, corrections: torch.Tensor) -> torch.Tensor:
         """`[members, N, 1]`."""

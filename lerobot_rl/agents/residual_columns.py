@@ -17,6 +17,7 @@ from lerobot_rl.replay.description import transformed_keys
 from lerobot_rl.replay.disk.folder import BufferFolder
 
 _STEPS_AT_ONCE = 32
+_NEVER = 1_000_000  # steps; a column must be finite
 
 
 class CloneSteps(NamedTuple):
@@ -24,6 +25,7 @@ class CloneSteps(NamedTuple):
 
     situations: torch.Tensor
     differences: torch.Tensor  # of the executed actions from the clone's, as a mean over the next `hold` steps
+    until_takeover: torch.Tensor  # the steps before an operator next takes over
     later: torch.Tensor  # the situations at the batch's "next"
 
 
@@ -45,7 +47,7 @@ class CloneColumns:
         """Have a view keep the columns up to date, and sample them in place of its observations."""
         if changed := [key_name(key) for key in (*self._observed, ACTION) if key in transformed_keys(view)]:
             raise ConfigError(f"'residual' runs its clone on the stored steps, so no transform may change {changed}.")
-        producer = f"residual within {self._corrector.low.tolist()} to {self._corrector.high.tolist()}, v1"
+        producer = f"residual within {self._corrector.low.tolist()} to {self._corrector.high.tolist()}, v2"
         view.derive(self._key, functools.partial(self._compute, view.storage.folder), producer=producer)
         view.derive(("next", *self._key), lambda episode: episode[self._key][:, -self._width :], producer=producer)
         if not view.has_transforms:
@@ -55,19 +57,22 @@ class CloneColumns:
         rows, later = batch.get(self._key, None), batch.get(("next", *self._key), None)
         if rows is None or later is None:
             raise SchemaError("This agent needs its clone's proposals in each batch: sample from agent.view(replay).")
-        situations, differences, _ = rows.flatten(0, -2).to(device).tensor_split([self._width, -self._width], 1)
-        return CloneSteps(situations, differences, later.flatten(0, -2).to(device))
+        sizes = [self._width, self._corrector.size, 1, self._width]
+        situations, differences, until_takeover, _ = rows.flatten(0, -2).to(device).split(sizes, 1)
+        return CloneSteps(situations, differences, until_takeover, later.flatten(0, -2).to(device))
 
     def _compute(self, folder: BufferFolder, episode: TensorDictBase) -> torch.Tensor:
         features, chunks = self._proposals(episode, _task_of(episode, folder))
-        ages = _ages(episode[INTERVENTION].reshape(-1)).to(chunks.device)
+        interventions = episode[INTERVENTION].reshape(-1)
+        ages = _ages(interventions).to(chunks.device)
         places = ages % self._base.chunk
         planned_at = torch.arange(len(ages), device=chunks.device) - places
         proposed = chunks[planned_at, places]
         situations = torch.cat([features, proposed], 1)
         clipped = self._corrector.clipped
         differences = clipped(episode[ACTION].to(proposed)) - clipped(proposed[:-1])
-        return torch.cat([situations[:-1], _means_ahead(differences, self.hold), situations[1:]], 1)
+        until_takeover = _until_takeover(interventions)[:, None].to(proposed)
+        return torch.cat([situations[:-1], _means_ahead(differences, self.hold), until_takeover, situations[1:]], 1)
 
     def _proposals(self, episode: TensorDictBase, task: Task | None) -> Proposal:
         """For each of an episode's `[T + 1]` observations."""
@@ -101,6 +106,14 @@ def _ages(interventions: torch.Tensor) -> torch.Tensor:
     times = torch.arange(len(interventions) + 1)
     afresh = torch.cat([torch.tensor([True]), interventions])
     return times - torch.where(afresh, times, 0).cummax(0).values
+
+
+def _until_takeover(interventions: torch.Tensor) -> torch.Tensor:
+    """At each of `[T]` steps, how many steps later the next takeover begins, or `_NEVER`."""
+    times = torch.arange(len(interventions))
+    begins_next = ~interventions & torch.cat([interventions[1:], torch.tensor([False])])
+    last_unaided = torch.where(begins_next, times, _NEVER + len(times)).flip(0).cummin(0).values.flip(0)
+    return (last_unaided + 1 - times).clamp_max(_NEVER)
 
 
 def _means_ahead(values: torch.Tensor, length: int) -> torch.Tensor:

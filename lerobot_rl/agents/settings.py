@@ -53,10 +53,16 @@ class CloningSettings(Settings):
     lr: Annotated[float, "the learning rate"] = 1e-3
     chunk: Annotated[int, "actions that are predicted at once, and played before the next prediction"] = 1
     decay_steps: Annotated[int | None, "updates over which the learning rate falls to 0"] = None
+    recolour: Annotated[float, "how strongly the frames' colours are changed at random in training; try 0.3"] = 0.0
+    state_noise: Annotated[float, "added to the state in training, in its standard deviations"] = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_count("chunk", self.chunk)
+        for name in ("recolour", "state_noise"):
+            check_number(name, getattr(self, name), least=0)
+        if self.recolour and self.backbone and self.freeze:
+            raise ConfigError("A frozen backbone's features are computed once, so recolour needs freeze=false.")
         check_count("decay_steps", self.decay_steps or 0, least=0)
 
 
@@ -176,7 +182,9 @@ class ResidualSettings:
     bound: Annotated[Any, "the largest correction in the actions' units, or one each; by default from the data"] = None
     noise: Annotated[float, "of exploration: its standard deviation, as a share of the bound"] = 0.2
     pull: Annotated[float, "how hard the correction is pulled toward none"] = 0.005
+    ease_in: Annotated[int, "updates after actor_after, over which the pull falls from far higher to `pull`"] = 20000
     imitation: Annotated[float, "how hard it is pulled toward an operator's, where one took over"] = 0.2
+    takeover_cost: Annotated[float, "the share of what follows a takeover that is not credited to the policy"] = 0.5
     actor_after: Annotated[int, "updates on practice in which only the critics learn"] = 2000
     actor_every: Annotated[int, "critic updates per actor update"] = 2
     discount: Annotated[float, "for each correction, and so for `hold` steps"] = 0.97
@@ -191,10 +199,12 @@ class ResidualSettings:
         ValueSettings(hidden=self.hidden, lr=self.lr, discount=self.discount, tau=self.tau, critics=self.critics)
         for name in ("actor_every", "n_step"):
             check_count(name, getattr(self, name))
-        check_count("actor_after", self.actor_after, least=0)
+        for name in ("actor_after", "ease_in"):
+            check_count(name, getattr(self, name), least=0)
         check_number("actor_lr", self.actor_lr, above=0)
         for name in ("noise", "pull", "imitation"):
             check_number(name, getattr(self, name), least=0)
+        check_number("takeover_cost", self.takeover_cost, least=0, most=1)
         if self.hold is not None:
             check_count("hold", self.hold)
         if self.bound is not None:

@@ -17,9 +17,11 @@ import lerobot_rl as lr
 from lerobot_rl.agents.bases import Base
 from lerobot_rl.agents.residual import ValueRange
 from lerobot_rl.agents.values import Outcomes
+from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.collect import wire
 from lerobot_rl.collect.ray.player import Player, play, portable
 from lerobot_rl.errors import ConfigError, SchemaError
+from lerobot_rl.runs.options import TrainOptions
 from tests.toy_env import Reach, random_play
 
 STATE = ("observation", "state")
@@ -164,6 +166,7 @@ def test_practice_mends_a_biased_clone():
     demos = recorded("demos", env, clone := biased(3), 3)
     assert lr.eval_policy(env, clone, 20)["pc_success"] == 0
     agent = {"name": "residual", "bound": 15.0, "noise": 0.4, "hidden": [32, 32], "actor_after": 300, "lr": 2e-3}
+    agent["ease_in"] = 300
     options = {"online_steps": 300, "offline_steps": 0, "replay_ratio": 3, "batch_size": 64}
     run = lr.train(agent, env, demos, init_from=clone, eval={"episodes": 20, "videos": 0}, **options)
     assert run.scores["pc_success"] >= 90
@@ -183,6 +186,29 @@ def test_an_operators_corrections_are_learned_without_any_reward():
         (policy(steps.clone())["action"] - steps["action"]).abs().mean() for policy in (clone, residual.policy.eval())
     )
     assert after < before / 4
+
+
+def test_the_steps_that_lead_to_a_takeover_are_credited_with_less():
+    env = lr.make_env(Slide, taken_over=(0, 4, 5, 8))
+    replay = recorded("helped", env, biased(11), 1)
+    targets = []
+    for cost in (0.0, 0.75):
+        torch.manual_seed(0)
+        residual = lr.make_agent("residual", env, replay, base=biased(11), n_step=2, takeover_cost=cost)
+        batch = residual.view(replay, seed=0).sample(200)
+        outcomes = Outcomes.of(batch, residual._action_scale, 0.97)._replace(reward=torch.ones(200, 1))
+        targets.append(residual._critic_loss(residual._clone_columns().read(batch, "cpu"), outcomes)[2][:, 0])
+    led_there = torch.isin(batch["index"], torch.tensor([2, 3, 6, 7]))
+    assert len(batch["index"].unique()) == 11
+    torch.testing.assert_close(targets[1], targets[0] * torch.where(led_there, 0.25, 1))
+
+
+def test_the_pull_toward_the_clone_eases_to_its_setting():
+    residual = lr.make_agent("residual", lr.make_env(Slide), base=biased(11), pull=0.5, actor_after=10, ease_in=100)
+    pulls = []
+    for residual.online_updates in (11, 60, 110, 5000):
+        pulls.append(float(residual._pull()))
+    assert pulls == [50, 1, 0.5, 0.5]
 
 
 @pytest.mark.parametrize(
@@ -218,6 +244,14 @@ def test_a_run_keeps_its_clone_frozen_and_resumes_exactly_without_its_folder(cli
     torch.testing.assert_close(whole.policy.base.policy.state_dict(), clone.agent.policy.state_dict(), atol=0, rtol=0)
     assert whole.online_updates == 18 and whole.policy.corrector.network[-1].weight.any()
     cli("eval", "checkpoint=halves", "eval.episodes=1", "eval.videos=0")
+
+
+def test_an_experiment_takes_from_the_clone_what_it_does_not_set(clone):
+    improve = compose(TrainOptions, ["experiment=metaworld_improve", "init_from=clone"])
+    assert (improve.agent.name, improve.env.name, improve.env.settings) == ("residual", "Reach-v0", {"camera": True})
+    assert Path(improve.dataset.options.path).samefile("demos")
+    other = compose(TrainOptions, ["experiment=metaworld_clone", "init_from=clone"])
+    assert (other.env.name, other.dataset.name, other.dataset.options.path) == ("metaworld", "scripted", None)
 
 
 def test_a_residual_is_trained_further_with_a_new_bound():

@@ -43,13 +43,16 @@ def dqn(spaces, device):
     return lr.LossAgent(policy, loss, optimiser, HardUpdate(loss, value_network_update_interval=7))
 
 
-def td3():
+def td3(device="cpu"):
     """For `Reach`."""
-    spec = Bounded(0.0, 4.0, (1,))
+    spec = Bounded(0.0, 4.0, (1,), device=device)
     actor = TensorDictSequential(
-        TensorDictModule(MLP(1, 1, num_cells=[32]), [STATE], ["raw"]), TanhModule(["raw"], ["action"], spec=spec)
+        TensorDictModule(MLP(1, 1, num_cells=[32], device=device), [STATE], ["raw"]),
+        TanhModule(["raw"], ["action"], spec=spec),
     )
-    loss = TD3Loss(actor, ValueOperator(MLP(2, 1, num_cells=[32, 32]), in_keys=[STATE, "action"]), action_spec=spec)
+    critic = ValueOperator(MLP(2, 1, num_cells=[32, 32], device=device), in_keys=[STATE, "action"])
+    loss = TD3Loss(actor, critic, action_spec=spec)
     loss.make_value_estimator(gamma=0.5)
-    policy = TensorDictSequential(actor, AdditiveGaussianModule(spec, sigma_init=1.0, annealing_num_steps=200))
-    return lr.LossAgent(policy, loss, torch.optim.Adam(loss.parameters(), 5e-3), SoftUpdate(loss, tau=0.1))
+    noise = AdditiveGaussianModule(spec, sigma_init=1.0, annealing_num_steps=200, device=device)
+    optimiser = torch.optim.Adam(loss.parameters(), 5e-3)
+    return lr.LossAgent(TensorDictSequential(actor, noise), loss, optimiser, SoftUpdate(loss, tau=0.1))

@@ -5,18 +5,17 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from nbclient import NotebookClient
+
+from tests.notebooks import EXAMPLES, as_stored, run
 
 pytestmark = pytest.mark.slow
-
-EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def execute(notebook, folder):
     """The HTML that it displays."""
     if isinstance(notebook, str):
         notebook = nbformat.read(EXAMPLES / f"{notebook}.ipynb", 4)
-    NotebookClient(notebook, timeout=600, kernel_name="python3", resources={"metadata": {"path": folder}}).execute()
+    run(notebook, folder)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert not [output.text for output in outputs if "Warning" in output.get("text", "")]
     return [output.data["text/html"] for output in outputs if "text/html" in output.get("data", {})]
@@ -30,18 +29,33 @@ def test_every_notebook_is_run_here():
     assert all(f'execute("{path.stem}"' in Path(__file__).read_text() for path in EXAMPLES.glob("*.ipynb"))
 
 
+@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.ipynb")), ids=lambda path: path.stem)
+def test_the_stored_outputs_are_small_pictures_without_this_machines_paths(path):
+    """`python -m tests.notebooks` renews them."""
+    cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    assert any("image/png" in output.get("data", {}) for cell in cells for output in cell.outputs)
+    assert not re.findall(r"<video|/(?:tmp|home|root|Users|var)/\w+[/.]", path.read_text())
+    assert path.stat().st_size < 300_000
+
+
 def test_looking_and_sampling(tmp_path):
-    dataset, episode, view = execute("1_look_and_sample", tmp_path)
+    dataset, episode, view, trained = execute("1_look_and_sample", tmp_path)
     assert "2,098 steps in 100 episodes" in dataset and "100% of episodes" in dataset
     assert "Episode 0: 21 steps, return 1, terminated, success" in episode
     assert "in 10 episodes" in view
+    assert "bc, 500 updates" in trained and success(trained) >= 50
 
 
 def test_offline_to_online(tmp_path):
-    _, replay, scores, episode = execute("2_offline_to_online", tmp_path)
-    assert "in 20 episodes" in replay
-    assert success(scores) >= 50 and scores.count("<video") == 2
+    offline, online, replay, episode = execute("2_offline_to_online", tmp_path)
+    assert "iql, 1,000 updates" in offline and "iql, 1,500 updates" in online
+    assert 500 <= int(re.search(r"(\d+) steps in", replay)[1]) < 600
+    assert success(online) >= 50 and online.count("<video") == 1
     assert (episode.count("<video"), episode.count("<img")) == (1, 3)
+    stored = as_stored(nbformat.v4.new_output("display_data", {"text/html": episode}))
+    kinds = [kind for output in stored for kind in output.data if kind != "text/html"]
+    assert kinds == ["image/jpeg", "image/jpeg", "image/jpeg", "image/png"]  # the video, each camera, the plots
 
 
 def test_bringing_your_own(tmp_path):

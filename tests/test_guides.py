@@ -68,7 +68,9 @@ def test_an_agent_of_your_own(monkeypatch, tmp_path):
 
 
 def test_the_buffer_in_torchrl_code():
-    names = follow("torchrl.md").names
+    followed = follow("torchrl.md")
+    names = followed.names
+    assert "Warnings\n  none" in followed.output_of("inspect")
     assert (len(names["replay"]), names["replay"].num_episodes) == (600, 3)
     assert names["optimiser"].state[names["loss"].log_alpha]["step"] == 50  # from the end of the first episode
     assert (names["windows"].shape, names["chunks"].shape) == ((32, 8), (256, 4, 1))

@@ -5,6 +5,7 @@ Every part may be unknown, and what is unknown conflicts with nothing.
 
 import dataclasses
 import math
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -64,6 +65,8 @@ class Meaning:
         for name, value in given.items():
             if not _FORMS[name](value):
                 raise SchemaError(f"{source}: '{name}' cannot be {value!r:.100}. Correct that entry, or delete it.")
+        if "units" in given:
+            given["units"] = {key: list(map(_unit_named, units)) for key, units in given["units"].items()}
         return cls(**given)
 
     def to_json(self) -> dict[str, Any]:
@@ -217,6 +220,12 @@ def _is_camera(value: Any) -> bool:
 
 def _mapping_of(check: Any) -> Any:
     return lambda value: isinstance(value, dict) and all(map(check, value.values()))
+
+
+def _unit_named(text: str) -> str:
+    """One of ours, however it was typed. Any other is the user's own, in which case may matter."""
+    plain = unicodedata.normalize("NFKC", text).strip(" .").lower()
+    return plain if plain in (*BOUNDS, RADIANS, METRES) else text
 
 
 _FORMS = {

@@ -11,6 +11,8 @@ import torch
 from torchrl.envs import ObservationNorm
 
 import lerobot_rl as lr
+from lerobot_rl.meaning import Meaning
+from lerobot_rl.replay.description import recorded_meaning
 from lerobot_rl.robot.units import units_shown
 from tests import layouts
 from tests import lerobot_arm as arm
@@ -296,3 +298,13 @@ def test_a_slice_of_an_episode_has_its_meaning_but_other_values_do_not(tmp_path,
     replay = lr.ExperienceReplay(tmp_path, 1000)
     replay.extend(steps)
     assert ("fps" in replay.metadata) == has_meaning
+
+
+def test_files_that_were_edited_by_hand_keep_their_meaning(tmp_path):
+    source = arm.write(tmp_path / "source", arm.demonstrations("degrees"))
+    clean = recorded_meaning(lr.load_dataset(source))
+    info = source / "meta/info.json"
+    info.write_text(info.read_text().replace('"shape": [6]', '"shape": ["6"]'))
+    assert recorded_meaning(lr.load_dataset(source)) == clean and clean.units["action"][0] == "degrees"
+    typed = {"units": {"action": [" Degrees ", "DEGREES.", "mN"]}}
+    assert Meaning.from_json(typed).units == {"action": ["degrees", "degrees", "mN"]}

@@ -64,7 +64,8 @@ def _names_of(feature: Mapping[str, Any]) -> list[str] | None:
     if not isinstance(names, list):
         return None
     flat = [name for group in names for name in (group if isinstance(group, list) else [group])]
-    return flat if shape == [len(flat)] and all(isinstance(name, str) for name in flat) else None
+    is_vector = shape in ([len(flat)], [str(len(flat))])
+    return flat if is_vector and all(isinstance(name, str) for name in flat) else None
 
 
 def _gather(tables: Iterable[Mapping[str, Any]], width: int) -> np.ndarray:

@@ -27,8 +27,11 @@ dataset: .venv/installed
 	$(BIN)/lerobot-rl convert build/demonstrations build/so101_lift.pkl
 	mv build/so101_lift.pkl datasets/so101_lift.pkl
 
-proto: .venv/installed
-	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. --grpc_python_out=. lerobot_rl/collect/link/link.proto
+# The generated code refuses a grpcio or protobuf older than its generator's, so this is the oldest that we allow.
+proto:
+	$(PYTHON) -m venv build/protoc
+	build/protoc/bin/pip install --quiet grpcio-tools==1.73.1
+	build/protoc/bin/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. --grpc_python_out=. lerobot_rl/collect/link/link.proto
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -34,7 +34,7 @@ class Hello(_message.Message):
     snapshot: int
     status: ActorStatus
     leaving: bool
-    def __init__(self, actor: _Optional[str] = ..., description: _Optional[_Mapping[str, str]] = ..., snapshot: _Optional[int] = ..., status: _Optional[_Union[ActorStatus, _Mapping]] = ..., leaving: _Optional[bool] = ...) -> None: ...
+    def __init__(self, actor: _Optional[str] = ..., description: _Optional[_Mapping[str, str]] = ..., snapshot: _Optional[int] = ..., status: _Optional[_Union[ActorStatus, _Mapping]] = ..., leaving: bool = ...) -> None: ...
 
 class ActorStatus(_message.Message):
     __slots__ = ("backlog", "policy_hz", "policy_slow_hz", "weight_age", "late_rate")
@@ -108,7 +108,7 @@ class Correction(_message.Message):
     sender: str
     sequence: int
     success: bool
-    def __init__(self, sender: _Optional[str] = ..., sequence: _Optional[int] = ..., success: _Optional[bool] = ...) -> None: ...
+    def __init__(self, sender: _Optional[str] = ..., sequence: _Optional[int] = ..., success: bool = ...) -> None: ...
 
 class Receipt(_message.Message):
     __slots__ = ()

@@ -5,7 +5,7 @@ import warnings
 
 from lerobot_rl.collect.link import link_pb2 as lerobot__rl_dot_collect_dot_link_dot_link__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
+GRPC_GENERATED_VERSION = '1.73.1'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -18,14 +18,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in lerobot_rl/collect/link/link_pb2_grpc.py depends on'
+        + f' but the generated code in lerobot_rl/collect/link/link_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class LinkStub:
+class LinkStub(object):
     """Missing associated documentation comment in .proto file."""
 
     def __init__(self, channel):
@@ -51,7 +51,7 @@ class LinkStub:
                 _registered_method=True)
 
 
-class LinkServicer:
+class LinkServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Sync(self, request, context):
@@ -103,7 +103,7 @@ def add_LinkServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class Link:
+class Link(object):
     """Missing associated documentation comment in .proto file."""
 
     @staticmethod

@@ -4,6 +4,6 @@ defaults:
   - so101_improve
 
 online_steps: 50000
-replay_ratio: 0.5
+replay_ratio: 1
 eval:
-  every: 5000
+  every: 10000

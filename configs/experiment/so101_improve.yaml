@@ -9,5 +9,5 @@ online_steps: 12000
 replay_ratio: 2
 log_every: 500
 eval:
-  every: 8000
+  every: 3000
   videos: 1

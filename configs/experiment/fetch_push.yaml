@@ -1,18 +1,16 @@
 # @package _global_
-# A harder goal env. Its large networks and batches want a GPU.
+# A harder goal env, at a length that a CPU can afford.
 defaults:
   - fetch_reach
 
 env:
   id: gymnasium_robotics:FetchPush-v4
 agent:
-  hidden: [512, 512, 512]
   tau: 0.05
   target_entropy: 0.0
-batch_size: 2048
-online_steps: 400000
-warmup_steps: 10000
-replay_ratio: 0.15
-log_every: 250
+online_steps: 125000
+warmup_steps: 5000
+replay_ratio: 0.35
+log_every: 1000
 eval:
-  every: null
+  every: 7000

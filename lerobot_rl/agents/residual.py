@@ -122,6 +122,7 @@ class Residual(Agent):
     def update(self, batch: TensorDictBase) -> Metrics:
         settings, corrector = self._settings, self.policy.corrector
         steps = self._clone_columns().read(batch, self.device)
+        steps = steps._replace(situations=corrector.jittered(steps.situations, settings.feature_noise))
         outcomes = Outcomes.of(batch, self._action_scale, self._step_discount())
         self.value_range.widen(outcomes)
         loss, values, target = self._critic_loss(steps, outcomes)

@@ -55,6 +55,14 @@ class Corrector(nn.Module):
         corrections = self.network(self.normaliser(situations)).tanh()
         return (corrections + noise * torch.randn_like(corrections)).clamp(-1, 1) if noise else corrections
 
+    def jittered(self, situations: torch.Tensor, noise: float) -> torch.Tensor:
+        """With noise on the features, so that a network cannot tell episodes apart by their exact values."""
+        if not noise:
+            return situations
+        offsets = noise * self.normaliser.std * torch.randn_like(situations)
+        offsets[:, -self.size :] = 0
+        return situations + offsets
+
     def corrected(self, proposed: torch.Tensor, corrections: torch.Tensor) -> torch.Tensor:
         """A correction takes no action out of the env's bounds, and leaves one that the clone put outside them."""
         return (proposed + self.bound * corrections).clamp(proposed.minimum(self.low), proposed.maximum(self.high))

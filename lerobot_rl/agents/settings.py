@@ -181,6 +181,7 @@ class ResidualSettings:
     hold: Annotated[int | None, "steps for which a correction is kept; by default a demonstration's 50th"] = None
     bound: Annotated[Any, "the largest correction in the actions' units, or one each; by default from the data"] = None
     noise: Annotated[float, "of exploration: its standard deviation, as a share of the bound"] = 0.2
+    feature_noise: Annotated[float, "added to the clone's features in updates, in their standard deviations"] = 0.0
     pull: Annotated[float, "how hard the correction is pulled toward none"] = 0.005
     ease_in: Annotated[int, "updates after actor_after, over which the pull falls from far higher to `pull`"] = 20000
     imitation: Annotated[float, "how hard it is pulled toward an operator's, where one took over"] = 0.2
@@ -202,7 +203,7 @@ class ResidualSettings:
         for name in ("actor_after", "ease_in"):
             check_count(name, getattr(self, name), least=0)
         check_number("actor_lr", self.actor_lr, above=0)
-        for name in ("noise", "pull", "imitation"):
+        for name in ("noise", "feature_noise", "pull", "imitation"):
             check_number(name, getattr(self, name), least=0)
         check_number("takeover_cost", self.takeover_cost, least=0, most=1)
         if self.hold is not None:

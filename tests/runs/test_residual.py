@@ -203,6 +203,22 @@ def test_the_steps_that_lead_to_a_takeover_are_credited_with_less():
     torch.testing.assert_close(targets[1], targets[0] * torch.where(led_there, 0.25, 1))
 
 
+def test_feature_noise_is_scaled_to_the_features_and_spares_the_clones_action():
+    env = lr.make_env(Slide)
+    replay = recorded("demos", env, biased(11), 2)
+    residual = lr.make_agent("residual", env, replay, base=biased(11), feature_noise=0.5)
+    corrector, seen = residual.policy.corrector, []
+    residual._critic_loss = lambda steps, outcomes, loss=residual._critic_loss: (
+        seen.append(steps) or loss(steps, outcomes)
+    )
+    batch = residual.view(replay, seed=0).sample(2000)
+    torch.manual_seed(0)
+    residual.update(batch)
+    offsets = (seen[0].situations - residual._clone_columns().read(batch, "cpu").situations) / corrector.normaliser.std
+    assert offsets[:, : -corrector.size].std() == pytest.approx(0.5, rel=0.1)
+    assert not offsets[:, -corrector.size :].any()
+
+
 def test_the_pull_toward_the_clone_eases_to_its_setting():
     residual = lr.make_agent("residual", lr.make_env(Slide), base=biased(11), pull=0.5, actor_after=10, ease_in=100)
     pulls = []

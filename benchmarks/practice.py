@@ -26,8 +26,8 @@ RUNS = {
     "improve": "train experiment=so101_improve init_from={clone}",
     "sac": f"train experiment=so101_cameras {LIFT_DATA} eval.every=4000",
     "insert_clone": "train experiment=so101_insert_clone",
-    "insert_operator": "train experiment=so101_improve init_from={insert_clone} teleop=scripted",
-    "insert_alone": "train experiment=so101_improve init_from={insert_clone}",
+    "insert_operator": "train experiment=so101_insert_improve init_from={insert_clone} teleop=scripted",
+    "insert_alone": "train experiment=so101_insert_improve init_from={insert_clone}",
     "insert_clone_again": "train init_from={insert_clone} dataset.path={insert_operator}/replay batch_size=32",
 }
 for task in METAWORLD:

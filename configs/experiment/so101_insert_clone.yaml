@@ -1,5 +1,5 @@
 # @package _global_
-# A clone of twenty scripted insertions, from two cameras. so101_improve teleop=scripted goes on from it.
+# A clone of twenty scripted insertions, from two cameras. so101_insert_improve goes on from it.
 defaults:
   - override /env: so101_insert
   - override /dataset: scripted

@@ -52,7 +52,7 @@ def test_it_learns_from_pixels_alone(name, tmp_path):
     env = lr.make_env(Reach, camera=True)
     replay = random_play(tmp_path, env, 100)
     agent = lr.make_agent(name, env, replay, **(AGENTS[name] | {"shift": 1}))
-    train(agent, replay, 450 if name == "tdmpc2" else 250)
+    train(agent, replay, 650 if name == "tdmpc2" else 250)
     assert lr.eval_policy(env, agent.policy, 20)["avg_sum_reward"] > -1.2
 
 

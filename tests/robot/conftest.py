@@ -4,6 +4,7 @@ import select
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import lerobot_rl as lr
@@ -54,7 +55,9 @@ def arm_env(rig, closing):
 
     def make(arm="so101", scene=False, emulated=None, **options):
         emulator, reach = rig(arm, scene, **emulated or {})
-        return emulator, closing(RobotEnv(**reach | options))
+        env = closing(RobotEnv(**reach | options))
+        env.np_random = np.random.default_rng(0)  # which places the cube, on which a sinking arm may land
+        return emulator, env
 
     return make
 

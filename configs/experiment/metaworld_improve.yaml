@@ -3,6 +3,8 @@
 defaults:
   - so101_improve
 
+agent:
+  actor_after: 2000
 online_steps: 50000
 replay_ratio: 1
 eval:

@@ -186,7 +186,7 @@ class ResidualSettings:
     ease_in: Annotated[int, "updates after actor_after, over which the pull falls from far higher to `pull`"] = 20000
     imitation: Annotated[float, "how hard it is pulled toward an operator's, where one took over"] = 0.2
     takeover_cost: Annotated[float, "the share of what follows a takeover that is not credited to the policy"] = 0.5
-    actor_after: Annotated[int, "updates on practice in which only the critics learn"] = 2000
+    actor_after: Annotated[int, "updates on practice in which only the critics learn"] = 4000
     actor_every: Annotated[int, "critic updates per actor update"] = 2
     discount: Annotated[float, "for each correction, and so for `hold` steps"] = 0.97
     n_step: Annotated[int, "corrections' worth of reward before bootstrapping"] = 3

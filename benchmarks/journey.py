@@ -20,10 +20,10 @@ from pathlib import Path
 import psutil
 import pyarrow.parquet as pq
 
+from tests import lerobot_arm
+
 COMMAND = [str(Path(sys.executable).with_name("lerobot-rl"))]
 TASK, FPS = "Lift the red cube", 30
-RECORDED_BY_LEROBOT = {"action", "observation.state", "observation.images.front", "observation.images.wrist"}
-RECORDED_BY_LEROBOT |= {"timestamp", "frame_index", "episode_index", "index", "task_index"}
 
 PREPARATION = {"setup": None, "record": "recording", "dataset": "demos"}  # each stage, and the folder that it makes
 JOURNEY = {"review": None, "label": None, "clone": "clone", "run": "scores", "improve": "improved", "export": "export"}
@@ -61,20 +61,10 @@ class Journey:
         return self.command(f"record robot=desk {demonstrate} task='{TASK}' output_dir=recording")
 
     def dataset(self):
-        """With only what `lerobot-record` writes: no rewards, no ends, and none of our notes."""
         measured, root = self.command("convert recording demos format=lerobot"), self.folder / "demos"
-        succeeded = set()
-        for path in root.glob("data/*/*.parquet"):
-            table = pq.read_table(path)
-            succeeded |= set(table.filter(table["next.success"])["episode_index"].to_pylist())
-            pq.write_table(table.select([name for name in table.column_names if name in RECORDED_BY_LEROBOT]), path)
-        info, stats = (json.loads((root / f"meta/{name}.json").read_text()) for name in ("info", "stats"))
-        for entries in (info["features"], stats):
-            for name in entries.keys() - RECORDED_BY_LEROBOT:
-                del entries[name]
-        (root / "meta/info.json").write_text(json.dumps(info))
-        (root / "meta/stats.json").write_text(json.dumps(stats))
-        (root / "meta/lerobot_rl.json").unlink()
+        info, rows, _ = lerobot_arm.read(root)
+        succeeded = set(rows["episode_index"][rows["next.success"].ravel()].tolist())
+        lerobot_arm.strip(root)
         failed = sorted(set(range(info["total_episodes"])) - succeeded)
         return measured | {"failed": failed, "result": f"{info['total_frames']:,} steps; {len(failed)} episodes failed"}
 

@@ -84,3 +84,19 @@ def read(root):
     indices, sentences = pq.read_table(root / "meta/tasks.parquet").to_pydict().values()
     tasks = dict(zip(indices, sentences, strict=True))
     return json.loads((root / "meta/info.json").read_text()), rows, [tasks[index] for index in rows["task_index"]]
+
+
+def strip(root):
+    """Leave of an export only what `lerobot-record` writes: no rewards, no ends, and none of our notes."""
+    info, stats = (json.loads((root / f"meta/{name}.json").read_text()) for name in ("info", "stats"))
+    kept = {"action", "observation.state", "timestamp", "frame_index", "episode_index", "index", "task_index"}
+    kept |= {name for name in info["features"] if name.startswith("observation.images.")}
+    for path in root.glob("data/*/*.parquet"):
+        table = pq.read_table(path)
+        pq.write_table(table.select([name for name in table.column_names if name in kept]), path)
+    for entries in (info["features"], stats):
+        for name in entries.keys() - kept:
+            del entries[name]
+    (root / "meta/info.json").write_text(json.dumps(info))
+    (root / "meta/stats.json").write_text(json.dumps(stats))
+    (root / "meta/lerobot_rl.json").unlink()

@@ -22,6 +22,7 @@ from lerobot_rl.episode import ACTION
 from lerobot_rl.errors import ConfigError, DatasetError, check_keywords
 from lerobot_rl.frames.resize import Framing
 from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.contents import TO_GET_REWARDS
 from lerobot_rl.replay.description import transformed_keys
 from lerobot_rl.replay.sampling.options import check_device
 
@@ -145,9 +146,7 @@ def spaces_for(env: EnvBase | Spaces | None, dataset: ExperienceReplay | None, f
 
 def check_rewards(agent: Agent, dataset: ExperienceReplay | None) -> None:
     if dataset is not None and agent.needs_rewards and not dataset.has_rewards:
-        raise DatasetError(
-            f"'{name_of(agent)}' learns from rewards, and the dataset has none. Load it with final_reward=1."
-        )
+        raise DatasetError(f"'{name_of(agent)}' learns from rewards, and the dataset has none. {TO_GET_REWARDS}")
 
 
 def name_of(agent: Agent) -> str:

@@ -5,13 +5,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
+import torch
+from tensordict import TensorDictBase
+
 from lerobot_rl.data.cache import cached_buffer
 from lerobot_rl.data.formats import is_buffer
 from lerobot_rl.data.locate import cache_root, locate
 from lerobot_rl.data.options import IMPORT_OPTIONS, ImportOptions
 from lerobot_rl.durable import PathLike
+from lerobot_rl.episode import DONE, REWARD, SUCCESS
 from lerobot_rl.errors import check_known
 from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.contents import TO_GET_REWARDS
 from lerobot_rl.replay.sampling.options import SampleOptions, check_options
 
 log = logging.getLogger(__name__)
@@ -26,9 +31,17 @@ def load_dataset(
     `options` are those of the import (`keys`, `cameras`, `episodes`, …) and of sampling (`batch_size`, `sampler`, …).
     """
     dataset = open_dataset(path, root, sha256, **options)
-    if len(dataset) and not dataset.has_rewards:
-        log.warning("%s has no rewards, so it serves imitation only. final_reward=1 rewards each last step.", path)
+    if dataset.has_rewards or not len(dataset):
+        return dataset
+    if any(edit.success for edit in dataset.storage.folder.latest().labels.edits.by_episode.values()):
+        dataset.derive(REWARD, _sparse_reward, producer="1 at a successful end", per_step=True)
+    else:
+        log.warning("%s has no rewards, so it serves imitation only. %s", path, TO_GET_REWARDS)
     return dataset
+
+
+def _sparse_reward(steps: TensorDictBase) -> torch.Tensor:
+    return (steps[SUCCESS] & steps[DONE]).float()
 
 
 def open_dataset(

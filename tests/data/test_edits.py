@@ -84,6 +84,29 @@ def test_a_failure_stays_one_when_all_episodes_are_loaded_as_successes(tmp_path)
         assert summary(loaded) == [(0, 0, 6, 1), (1, 0, 6, 0), (2, 0, 6, 1)]
 
 
+def test_marked_successes_give_sparse_rewards_to_a_dataset_without_any(tmp_path, caplog):
+    episodes = [{key: trajectory(tag)[key] for key in ("observations", "actions")} for tag in range(4)]
+    (path := tmp_path / "demos.pkl").write_bytes(pickle.dumps(episodes))
+    lr.load_dataset(path).edit(1, success=False)
+    unrewarded = lr.load_dataset(path)
+    assert not unrewarded.has_rewards
+    unrewarded.edit([0, 3], success=True)
+    caplog.clear()
+
+    def rewards(dataset):
+        return [episode["next", "reward"][:, 0].tolist() for episode in dataset.episodes()]
+
+    paid, unpaid, demos = [0, 0, 0, 0, 0, 1], [0] * 6, lr.load_dataset(path)
+    assert rewards(demos) == [paid, unpaid, unpaid, paid] and "no rewards" not in caplog.text
+    assert lr.make_agent("iql", dataset=demos).needs_rewards
+    demos.edit(0, success=False)
+    demos.edit(2, success=True, keep=range(3))
+    assert rewards(demos) == rewards(lr.load_dataset(path)) == [unpaid, unpaid, [0, 0, 1], paid]
+    assert rewards(pickle.loads(pickle.dumps(demos))) == rewards(demos)  # as a DataLoader's worker gets it
+    demos.derive(("next", "reward"), lambda steps: steps["action"] + 2, producer="a later relabelling")
+    assert rewards(demos)[1] == [2] * 6
+
+
 def test_one_of_two_equal_episodes_is_dropped(tmp_path):
     lr.load_dataset(path := save(tmp_path / "twice.pkl", [5, 5])).edit(1, drop=True)
     os.utime(path)

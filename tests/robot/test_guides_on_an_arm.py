@@ -67,7 +67,7 @@ def test_from_lerobot(devices, type_keys, tmp_path):
     recording = ["teleop=scripted", "episodes=3", "env.max_steps=12", f"task={TASK}", *QUICK.split()]
     assert main(["record", "robot=earlier", *recording, "output_dir=recording"]) == 0
     lr.convert("recording", data := tmp_path / "demos", format="lerobot")
-    (data / "meta/lerobot_rl.json").unlink()  # which LeRobot's own lack
+    lerobot_arm.strip(data)
     type_keys("\n\n")
 
     short = {

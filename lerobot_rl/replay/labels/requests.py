@@ -97,8 +97,6 @@ def requested_edits(folder: BufferFolder, requests: Mapping[int, Request], *, qu
                 cut_off.append(number)
         if (edit := edit.resolved(recorded, first)) != before:
             edits[number] = edit
-    if any(edit.success for edit in edits.values()) and REWARD not in snapshot.columns and not quietly:
-        log.warning("This data has no rewards to change. Load it with success=True, and mark the failures.")
     if dense and not quietly:
         log.warning("The rewards of episodes %.200s are not sparse, so they stay. reward= sets the last one.", dense)
     if cut_off and not quietly:

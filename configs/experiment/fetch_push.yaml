@@ -1,5 +1,5 @@
 # @package _global_
-# A harder goal env, at a length that a CPU can afford.
+# A harder goal env, which takes about an hour on one core.
 defaults:
   - fetch_reach
 
@@ -8,7 +8,7 @@ env:
 agent:
   tau: 0.05
   target_entropy: 0.0
-online_steps: 125000
+online_steps: 405000
 warmup_steps: 5000
 replay_ratio: 0.35
 log_every: 1000

@@ -24,7 +24,7 @@ _CHANGEABLE = {"offline_steps", "online_steps", "log_every", "checkpoint_every",
 _CHANGEABLE |= {"source", "link", "teleop", "fps", "frames", "env.port", "robot", "classifier", "task"}
 _CHANGEABLE |= {"console", "console_host", "console_port", "countdown"}
 _CHANGEABLE |= {"resume", "output_dir", "config_dir", "dataset.path", "dataset.root", "agent.decay_steps"}
-_CHANGEABLE |= {"init_from"}  # which it no longer reads
+_CHANGEABLE |= {"init_from"}  # since its weights come from its own checkpoint
 
 
 def check_new(output_dir: str | None, advice: str = "") -> None:

@@ -11,7 +11,7 @@ import subprocess
 from pathlib import Path
 
 import torch
-from learning import COMMAND, command
+from commands import COMMAND, command
 
 import lerobot_rl as lr
 

@@ -35,19 +35,19 @@ if __name__ == "__main__":
         axes = figure.add_subplot(1, len(arguments.names), number, title=name, ylabel="%", ylim=(-3, 103))
         for label, teleop in OPERATORS.items():
             folder = arguments.folder / f"{name}_{teleop}"
-            rows, seconds = run_once(folder, "hil", f"experiment={name}", f"teleop={teleop}")
+            rows, minutes = run_once(folder, "hil", f"experiment={name}", f"teleop={teleop}")
             axes.plot(
                 [row["step"] for row in rows], [row["pc_success"] for row in rows], ".-", label=f"success, {label}"
             )
             rates, curve = takeover_rates(folder), ", ".join(f"{row['pc_success']:.0f}" for row in rows)
-            lines.append(f"| `{name}` | {label} | {curve} | {rates[0]:.0f} → {rates[-1]:.0f} | {seconds / 60:.1f} |")
+            lines.append(f"| `{name}` | {label} | {curve} | {rates[0]:.0f} → {rates[-1]:.0f} | {minutes:.1f} |")
             if rates.any():
                 axes.plot(STRETCH * (np.arange(len(rates)) + 0.5), rates, "C3--", label="steps taken over")
         axes.set(xlabel="updates for success, env steps for takeovers", xlim=(0, None))
         axes.grid(alpha=0.3)
         axes.legend(frameon=False, loc="center right")
     print(
-        "| Experiment | | Unaided success at each evaluation | Steps taken over, % | Minutes |\n|---|---|---|---|---|"
+        "| Experiment | | Unaided success at each evaluation | Steps taken over, % | CPU minutes |\n" + "|---" * 5 + "|"
     )
     print("\n".join(lines))
     if arguments.chart:

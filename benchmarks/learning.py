@@ -1,4 +1,4 @@
-"""Run the shipped experiments through the command line, and print each seed's scores and wall time.
+"""Run the shipped experiments through the command line, and print each seed's scores and CPU time.
 
     python benchmarks/learning.py [NAME …] [--folder runs/benchmarks] [--chart docs/images/learning.png]
 
@@ -7,17 +7,14 @@ Each run has one thread, so two can share two cores. Runs that the folder alread
 
 import argparse
 import csv
-import os
-import subprocess
-import sys
-import time
+import json
 from pathlib import Path
 
+from commands import command
 from matplotlib.figure import Figure
 
 import lerobot_rl as lr
 
-COMMAND = Path(sys.executable).with_name("lerobot-rl")
 SEEDS = {
     "so101_rlpd": (0, 1, 2),
     "so101_iql": (0, 1, 2),
@@ -29,10 +26,6 @@ SEEDS = {
 }
 
 
-def command(*arguments: object) -> None:
-    subprocess.run([COMMAND, *map(str, arguments)], check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
-
-
 def xarm_pickle(folder: Path) -> Path:
     """100 scripted episodes in the layout of xarm_lift_medium."""
     if not (path := folder / "xarm/buffer.pkl").exists():
@@ -42,15 +35,13 @@ def xarm_pickle(folder: Path) -> Path:
 
 
 def run_once(output: Path, *arguments: object) -> tuple[list[dict[str, float]], float]:
-    """The rows of a run's evaluations, and its wall time with them."""
-    timing = output.with_name(f"{output.name}.seconds")
+    """The rows of a run's evaluations, and its minutes of CPU time with them."""
+    timing = output.with_name(f"{output.name}.json")
     if not timing.exists():
-        start = time.perf_counter()
-        command(*arguments, f"output_dir={output}")
-        timing.write_text(str(time.perf_counter() - start))
+        timing.write_text(json.dumps(command(*arguments, f"output_dir={output}")))
     rows = csv.DictReader((output / "metrics.csv").read_text().splitlines())
     scores = [{key: float(value) for key, value in row.items() if value} for row in rows if row["pc_success"]]
-    return scores, float(timing.read_text())
+    return scores, json.loads(timing.read_text())["cpu"]
 
 
 def run(name: str, seed: int, folder: Path) -> tuple[list[dict[str, float]], float]:
@@ -84,11 +75,11 @@ if __name__ == "__main__":
     parser.add_argument("--chart", type=Path)
     arguments = parser.parse_args()
     runs = {name: {seed: run(name, seed, arguments.folder) for seed in SEEDS[name]} for name in arguments.names}
-    print("| Experiment | Seed | Env steps | Score at each evaluation | Minutes |\n|---|---|---|---|---|")
+    print("| Experiment | Seed | Env steps | Score at each evaluation | CPU minutes |\n|---|---|---|---|---|")
     for name, seeds in runs.items():
-        for seed, (rows, seconds) in seeds.items():
+        for seed, (rows, minutes) in seeds.items():
             curve = ", ".join(f"{row[metric_of(name)]:.0f}" for row in rows)
-            print(f"| `{name}` | {seed} | {rows[-1].get('env_steps', 0):,.0f} | {curve} | {seconds / 60:.1f} |")
+            print(f"| `{name}` | {seed} | {rows[-1].get('env_steps', 0):,.0f} | {curve} | {minutes:.1f} |")
     for path in map(arguments.folder.joinpath, ("so101_iql_0/demonstrations", "xarm/recorded")):
         if path.exists():
             data = lr.load_dataset(path)

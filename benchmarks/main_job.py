@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from learning import COMMAND
+from commands import COMMAND
 
 import lerobot_rl as lr
 

@@ -9,14 +9,10 @@ run has one thread. Runs that the folder holds are only reported, and those that
 import argparse
 import csv
 import json
-import os
-import resource
-import subprocess
-import sys
-import time
 from pathlib import Path
 
-COMMAND = Path(sys.executable).with_name("lerobot-rl")
+from commands import command
+
 LIFT_DATA = "dataset.count=6 dataset.noise=0.2 dataset.misjudge=0.012"  # that of so101_clone
 METAWORLD = ("assembly", "box-close", "coffee-push")
 
@@ -45,21 +41,9 @@ class Runs(dict):
         output = self.folder / f"{name}_{self.seed}"
         if not (timing := output.with_suffix(".json")).exists():
             arguments = [argument.format_map(self) for argument in RUNS[name].split()]
-            timing.write_text(json.dumps(timed(*arguments, f"seed={self.seed}", f"output_dir={output}")))
+            minutes = command(*arguments, "eval.videos=0", f"seed={self.seed}", f"output_dir={output}")
+            timing.write_text(json.dumps(minutes))
         return output
-
-
-def timed(*arguments: str) -> dict[str, float]:
-    """The minutes that a command takes."""
-    before, start = cpu_seconds(), time.perf_counter()
-    one_thread = {"OMP_NUM_THREADS": "1", "LP_NUM_THREADS": "0"}  # the latter is for Mesa's software OpenGL
-    subprocess.run([COMMAND, *arguments, "eval.videos=0"], check=True, env=os.environ | one_thread)
-    return {"wall": (time.perf_counter() - start) / 60, "cpu": (cpu_seconds() - before) / 60}
-
-
-def cpu_seconds() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
 
 
 def row_of(output: Path) -> str:

@@ -11,6 +11,8 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from types import ModuleType
 
+TO_GET_REWARDS = "Mark its successes with `edit` and load it again, or reward every last step with final_reward=1."
+
 
 class LeRobotRLError(Exception):
     """Base of every error that comes from input, settings or the machine rather than from a bug."""

@@ -19,10 +19,9 @@ from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.agents.tasks import tell_tasks, warn_of_ignored_tasks, with_tasks_listed
 from lerobot_rl.envs.traits import recipe_of
 from lerobot_rl.episode import ACTION
-from lerobot_rl.errors import ConfigError, DatasetError, check_keywords
+from lerobot_rl.errors import TO_GET_REWARDS, ConfigError, DatasetError, check_keywords
 from lerobot_rl.frames.resize import Framing
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.contents import TO_GET_REWARDS
 from lerobot_rl.replay.description import transformed_keys
 from lerobot_rl.replay.sampling.options import check_device
 

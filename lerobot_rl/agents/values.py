@@ -11,7 +11,7 @@ from lerobot_rl.agents.networks import ActionScale, mlp
 from lerobot_rl.agents.perception import Features, Perception, Projection
 from lerobot_rl.agents.settings import ValueSettings
 from lerobot_rl.episode import ACTION, REWARD, TERMINATED, Key
-from lerobot_rl.errors import SchemaError
+from lerobot_rl.errors import TO_GET_REWARDS, SchemaError
 from lerobot_rl.replay.sampling.gather import MASK, STEPS_TO_NEXT
 
 PRIORITY_WEIGHT: Key = ("priority_weight",)
@@ -36,7 +36,7 @@ class Outcomes(NamedTuple):
 
         action, reward, terminated = column(ACTION), column(REWARD), column(TERMINATED)
         if action is None or reward is None or terminated is None:
-            raise SchemaError("This agent needs actions, rewards and terminations. Load a dataset with final_reward=1.")
+            raise SchemaError(f"This agent needs data with actions, rewards and terminations. {TO_GET_REWARDS}")
         steps, real, weight = column(STEPS_TO_NEXT), column(MASK), column(PRIORITY_WEIGHT)
         weight = torch.ones_like(reward) if weight is None else weight
         weight = weight / count if real is None else weight * real / real.sum()

@@ -14,9 +14,8 @@ from lerobot_rl.data.locate import cache_root, locate
 from lerobot_rl.data.options import IMPORT_OPTIONS, ImportOptions
 from lerobot_rl.durable import PathLike
 from lerobot_rl.episode import DONE, REWARD, SUCCESS
-from lerobot_rl.errors import check_known
+from lerobot_rl.errors import TO_GET_REWARDS, check_known
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.contents import TO_GET_REWARDS
 from lerobot_rl.replay.sampling.options import SampleOptions, check_options
 
 log = logging.getLogger(__name__)

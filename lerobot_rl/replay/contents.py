@@ -16,8 +16,6 @@ from lerobot_rl.replay.statistics import statistics
 from lerobot_rl.replay.storage import Episodes, EpisodeStorage
 from lerobot_rl.upstream import BufferBase
 
-TO_GET_REWARDS = "Mark its successes with `edit` and load it again, or reward every last step with final_reward=1."
-
 
 class Contents(BufferBase):
     """The part of `ExperienceReplay` that needs neither a sampler nor the write lock."""

@@ -31,7 +31,7 @@ from lerobot_rl.given import Given
 from lerobot_rl.observations import spell
 from lerobot_rl.replay.labels.imports import UNMATCHED, SourceEdits
 
-NO_REWARDS = "episodes without rewards, usable for imitation only (final_reward=1 rewards each last step)"
+NO_REWARDS = "episodes without rewards, for imitation only (mark successes with `edit`, or set final_reward=1)"
 
 GROUP_BYTES = 1 << 22
 """Short episodes are read together, up to about this size."""

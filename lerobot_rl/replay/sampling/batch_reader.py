@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lerobot_rl.episode import EPISODE, REWARD, TASK_INDEX, Columns, Key, key_name
-from lerobot_rl.errors import ConfigError, check_count, check_flag
+from lerobot_rl.errors import TO_GET_REWARDS, ConfigError, check_count, check_flag
 from lerobot_rl.given import Task
 from lerobot_rl.replay.disk.column import BatchColumns, Column
 from lerobot_rl.replay.disk.folder import Snapshot
@@ -109,7 +109,7 @@ class BatchReader:
     def _returns_to_go(self, snapshot: Snapshot, columns: dict[Key, Column]) -> Column:
         storage = self._storage
         if REWARD not in columns:
-            raise ConfigError("returns_to_go needs rewards, and this data has none. Load it with final_reward=1.")
+            raise ConfigError(f"returns_to_go needs rewards, and this data has none. {TO_GET_REWARDS}")
         if self._returns is None or self._revision != storage.revision:
             self._returns, self._revision = ReturnsToGo(self._options.gamma, storage.folder.capacity), storage.revision
         return self._returns.catch_up(snapshot, columns[REWARD])

@@ -27,6 +27,7 @@ from lerobot_rl.episode import (
 )
 from lerobot_rl.errors import SchemaError
 from lerobot_rl.inspection import pictures
+from lerobot_rl.inspection.rounding import rounded
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.sampling.gather import Pick
 from lerobot_rl.upstream import to_columns
@@ -59,7 +60,9 @@ def buffer_html(replay: ExperienceReplay) -> str:
     series = {"steps": np.diff(starts, append=len(outcomes[EPISODE]))}
     if REWARD in outcomes and not in_parts:
         series["return"] = np.add.reduceat(outcomes[REWARD][:, 0], starts, dtype=np.float64)
-    rows = [(name, f"mean {v.mean():.4g}, from {v.min():.4g} to {v.max():.4g}") for name, v in series.items()]
+    rows = [
+        (name, f"mean {rounded(v.mean())}, from {rounded(v.min())} to {rounded(v.max())}") for name, v in series.items()
+    ]
     if not in_parts:
         succeeded = np.logical_or.reduceat(outcomes[SUCCESS][:, 0], starts).mean()
         rows += [("success", f"{succeeded:.0%} of episodes" if succeeded else "no episode is marked as one")]
@@ -76,7 +79,7 @@ def episode_html(steps: TensorDict) -> str | None:
         return None
     length, facts = len(steps), [f"{len(steps):,} steps"]
     if REWARD in episode:
-        facts.append(f"return {episode[REWARD].sum():.4g}")
+        facts.append(f"return {rounded(episode[REWARD].sum())}")
     facts.append("terminated" if episode[TERMINATED][-1] else "truncated")
     if episode[SUCCESS].any():
         facts.append("success")
@@ -94,7 +97,7 @@ def episode_html(steps: TensorDict) -> str | None:
 
 def scores_html(scores: Mapping[str, Any], has_success: bool) -> str:
     episodes, (low, high) = scores["episodes"], scores["pc_success_ci"]
-    outcome = f"mean return of {scores['avg_sum_reward']:.4g} in {len(episodes):,} episodes"
+    outcome = f"mean return of {rounded(scores['avg_sum_reward'])} in {len(episodes):,} episodes"
     if has_success:
         parts = [_heading(f"{scores['pc_success']:.0f}% success (95% interval {low:.0f}–{high:.0f}%) and a {outcome}")]
     else:

@@ -27,6 +27,7 @@ from lerobot_rl.episode import (
 )
 from lerobot_rl.given import Task, as_task, is_given
 from lerobot_rl.inspection.checks import Checks
+from lerobot_rl.inspection.rounding import rounded
 from lerobot_rl.meaning import Meaning
 from lerobot_rl.replay.disk.folder import BufferFolder
 from lerobot_rl.replay.disk.verify import damaged_episodes
@@ -86,7 +87,7 @@ def summarise(
     meaning, schema = Meaning.from_json(importer.report.facts), []
     for key, field in sorted(fields.items()):
         low, high = checks.ranges.get(key, (None, None))
-        span = "" if low is None else f"{np.fmin.reduce(low):.4g} to {np.fmax.reduce(high):.4g}"  # type: ignore[arg-type]
+        span = "" if low is None else f"{rounded(np.fmin.reduce(low))} to {rounded(np.fmax.reduce(high))}"  # type: ignore[arg-type]
         schema.append(f"{key_name(key):<32}{field!s:<22}{span}".rstrip())
         schema += _dimensions(meaning, key_name(key), low, high)
     decisions, warnings = importer.report.lines(), list(checks.warnings(meaning))
@@ -157,4 +158,4 @@ def _dimensions(meaning: Meaning, key: str, low: np.ndarray | None, high: np.nda
         return []
     names, units = meaning.names.get(key, range(len(low))), meaning.units.get(key, [""] * len(low))
     rows = list(zip(names, units, low, high, strict=True))[:_MOST_LINES]
-    return [f"  {name:<30}{unit:<22}{least:.4g} to {most:.4g}" for name, unit, least, most in rows]
+    return [f"  {name:<30}{unit:<22}{rounded(least)} to {rounded(most)}" for name, unit, least, most in rows]

@@ -16,6 +16,7 @@ from lerobot_rl import durable
 from lerobot_rl.errors import ConfigError, suggestion
 from lerobot_rl.evaluation.intervals import bootstrap_interval, interquartile_mean
 from lerobot_rl.inspection import notebook
+from lerobot_rl.inspection.rounding import rounded
 from lerobot_rl.runs.choices import OBJECT
 from lerobot_rl.runs.folder import CONFIG, leaves, read_options
 from lerobot_rl.training.metrics import read_metrics
@@ -72,8 +73,8 @@ class Comparison(dict[str, dict[str, Any]]):
         table = [["", "runs", "updates", f"{self.metric} (IQM)", "95% interval"]]
         for name, group in self.items():
             steps = " to ".join(f"{step:,}" for step in sorted({min(group["steps"]), max(group["steps"])}))
-            interval = " to ".join(f"{end:.4g}" for end in group["ci"]) if group["ci"] else "needs more runs"
-            table.append([name, str(len(group["runs"])), steps, f"{group['iqm']:.4g}", interval])
+            interval = " to ".join(map(rounded, group["ci"])) if group["ci"] else "needs more runs"
+            table.append([name, str(len(group["runs"])), steps, rounded(group["iqm"]), interval])
         return table
 
     def _plot(self) -> bytes:

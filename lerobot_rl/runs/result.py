@@ -7,6 +7,7 @@ from lerobot_rl.agents.base import Agent
 from lerobot_rl.agents.registry import name_of
 from lerobot_rl.evaluation.scores import Scores
 from lerobot_rl.inspection import notebook
+from lerobot_rl.inspection.rounding import rounded
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -34,7 +35,7 @@ class Run:
         if self.scores and self.scores.has_success:
             facts.append(f"{self.scores['pc_success']:.0f}% success")
         if self.scores:
-            facts.append(f"return {self.scores['avg_sum_reward']:.4g}")
+            facts.append(f"return {rounded(self.scores['avg_sum_reward'])}")
         return f"Run({str(self.folder)!r}, {', '.join(facts)})"
 
     def _repr_html_(self) -> str:

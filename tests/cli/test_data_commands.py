@@ -40,6 +40,15 @@ def test_inspect_describes_a_dataset_and_writes_nothing(cli, buffer):
     assert os.listdir() == [buffer]
 
 
+def test_inspect_writes_large_numbers_out(cli):
+    episode = make_episode(0, 3)
+    episode["policy_version"] = np.array([[0], [7], [23_981]])
+    episode["next", "reward"] = np.float32([[-12_345.6], [0], [0.123456]])
+    lr.ExperienceReplay("large", capacity=10).extend(episode)
+    text = cli("inspect", "large")
+    assert "0 to 23,981" in text and "-12,346 to 0.1235" in text
+
+
 def test_inspect_warns_of_what_would_ruin_training(cli):
     random = np.random.default_rng(0)
 

@@ -45,7 +45,7 @@ if __name__ == "__main__":
                 axes.plot(STRETCH * (np.arange(len(rates)) + 0.5), rates, "C3--", label="steps taken over")
         axes.set(xlabel="updates for success, env steps for takeovers", xlim=(0, None))
         axes.grid(alpha=0.3)
-        axes.legend(frameon=False, loc="center right")
+    figure.legend(handles=axes.lines, loc="outside upper center", ncols=3, frameon=False)
     print(
         "| Experiment | | Unaided success at each evaluation | Steps taken over, % | CPU minutes |\n" + "|---" * 5 + "|"
     )

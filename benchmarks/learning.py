@@ -40,7 +40,7 @@ def run_once(output: Path, *arguments: object) -> tuple[list[dict[str, float]], 
     if not timing.exists():
         timing.write_text(json.dumps(command(*arguments, f"output_dir={output}")))
     rows = csv.DictReader((output / "metrics.csv").read_text().splitlines())
-    scores = [{key: float(value) for key, value in row.items() if value} for row in rows if row["pc_success"]]
+    scores = [{key: float(value) for key, value in row.items() if value} for row in rows if row["avg_sum_reward"]]
     return scores, json.loads(timing.read_text())["cpu"]
 
 

@@ -5,7 +5,6 @@ python benchmarks/many_episodes.py
 
 import contextlib
 import io
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -21,7 +20,7 @@ from lerobot_rl.cli.main import main
 
 EPISODES, LENGTH, WIDTH, TASKS = 100_000, 20, 31, 50
 BLOCK = 2_000  # episodes in one write
-REPEATS = 3
+REPEATS = 5  # the fastest counts, since a job that meets untouched memory pays several times as much
 
 
 def block(random: np.random.Generator) -> TensorDict:
@@ -78,11 +77,11 @@ def measure(folder: Path) -> None:
     for _ in range(REPEATS):
         for name, job in jobs.items():
             times[name].append(cpu_seconds(job))
-    medians = {name: statistics.median(each) for name, each in times.items()}
-    full_read = next(iter(medians.values()))
+    fastest = {name: min(each) for name, each in times.items()}
+    full_read = next(iter(fastest.values()))
     print(f"| {EPISODES:,} episodes of {LENGTH} steps | CPU ms | Full reads |")
-    for name, median in medians.items():
-        print(f"| {name} | {1000 * median:,.0f} | {median / full_read:.1f} |")
+    for name, seconds in fastest.items():
+        print(f"| {name} | {1000 * seconds:,.0f} | {seconds / full_read:.1f} |")
 
 
 if __name__ == "__main__":

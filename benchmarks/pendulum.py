@@ -27,7 +27,7 @@ from lerobot_rl.runs.options import TrainOptions, as_dict
 from lerobot_rl.signals import StopRequest
 from lerobot_rl.training.learner import Learner
 from lerobot_rl.training.metrics import MetricsLog
-from lerobot_rl.training.options import Schedule
+from lerobot_rl.training.options import BATCH_SIZE, Schedule
 
 TURN, GOAL, SEEDS = 1000, -200, (0, 1, 2)
 CONFIG = as_dict(compose(TrainOptions, ["experiment=pendulum_sac"]))
@@ -60,7 +60,7 @@ class Baselines:
             learning_rate=SETTINGS["lr"],
             gamma=SETTINGS["discount"],
             tau=SETTINGS["tau"],
-            batch_size=CONFIG["batch_size"],
+            batch_size=BATCH_SIZE,
             learning_starts=0,
             train_freq=(1, "episode"),
             gradient_steps=-1,

@@ -19,10 +19,10 @@ from pathlib import Path
 
 import psutil
 import pyarrow.parquet as pq
+from commands import COMMAND
 
 from tests import lerobot_arm
 
-COMMAND = [str(Path(sys.executable).with_name("lerobot-rl"))]
 TASK, FPS = "Lift the red cube", 30
 
 PREPARATION = {"setup": None, "record": "recording", "dataset": "demos"}  # each stage, and the folder that it makes
@@ -113,7 +113,7 @@ class Journey:
     def command(self, line):
         arguments = shlex.split(line)
         print(f"$ lerobot-rl {shlex.join(arguments)}", flush=True)
-        measured = self.measure([*COMMAND, *arguments], self.stage)
+        measured = self.measure([COMMAND, *arguments], self.stage)
         return measured | {"command": shlex.join(arguments), "options": sum("=" in word for word in arguments)}
 
     def measure(self, arguments, name):
@@ -147,7 +147,7 @@ class Journey:
     def travel(self):
         names = list(STAGES)[: list(STAGES).index(self.options.until) + 1]
         names = [name for name in names if name not in self.done and (name != "open" or self.options.lerobot)]
-        emulate = [*COMMAND, "emulate", "image_size=[480,640]", f"lockstep={not self.options.paced}"]
+        emulate = [COMMAND, "emulate", "image_size=[480,640]", f"lockstep={not self.options.paced}"]
         with psutil.Popen(emulate, stdout=subprocess.PIPE, text=True, env=self.environment) as self.emulator:
             try:
                 self.port, self.stage = self.emulator.stdout.readline().split()[-1], "reconnect"

@@ -7,10 +7,9 @@ Each run has one thread, so two can share two cores. Runs that the folder alread
 
 import argparse
 import csv
-import json
 from pathlib import Path
 
-from commands import command
+from commands import command, command_once, minutes_of
 from matplotlib.figure import Figure
 
 import lerobot_rl as lr
@@ -36,12 +35,10 @@ def xarm_pickle(folder: Path) -> Path:
 
 def run_once(output: Path, *arguments: object) -> tuple[list[dict[str, float]], float]:
     """The rows of a run's evaluations, and its minutes of CPU time with them."""
-    timing = output.with_name(f"{output.name}.json")
-    if not timing.exists():
-        timing.write_text(json.dumps(command(*arguments, f"output_dir={output}")))
+    command_once(output, *arguments)
     rows = csv.DictReader((output / "metrics.csv").read_text().splitlines())
     scores = [{key: float(value) for key, value in row.items() if value} for row in rows if row["avg_sum_reward"]]
-    return scores, json.loads(timing.read_text())["cpu"]
+    return scores, minutes_of(output)["cpu"]
 
 
 def run(name: str, seed: int, folder: Path) -> tuple[list[dict[str, float]], float]:

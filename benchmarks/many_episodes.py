@@ -20,7 +20,7 @@ from lerobot_rl.cli.main import main
 
 EPISODES, LENGTH, WIDTH, TASKS = 100_000, 20, 31, 50
 BLOCK = 2_000  # episodes in one write
-REPEATS = 5  # the fastest counts, since a job that meets untouched memory pays several times as much
+REPEATS = 5  # the fastest counts, since the large reads vary tenfold from run to run
 
 
 def block(random: np.random.Generator) -> TensorDict:

@@ -8,10 +8,9 @@ run has one thread. Runs that the folder holds are only reported, and those that
 
 import argparse
 import csv
-import json
 from pathlib import Path
 
-from commands import command
+from commands import command_once, minutes_of
 
 LIFT_DATA = "dataset.count=6 dataset.noise=0.2 dataset.misjudge=0.012"  # that of so101_clone
 METAWORLD = ("assembly", "box-close", "coffee-push")
@@ -39,17 +38,15 @@ class Runs(dict):
 
     def __missing__(self, name: str) -> Path:
         output = self.folder / f"{name}_{self.seed}"
-        if not (timing := output.with_suffix(".json")).exists():
-            arguments = [argument.format_map(self) for argument in RUNS[name].split()]
-            minutes = command(*arguments, "eval.videos=0", f"seed={self.seed}", f"output_dir={output}")
-            timing.write_text(json.dumps(minutes))
+        arguments = [argument.format_map(self) for argument in RUNS[name].split()]
+        command_once(output, *arguments, "eval.videos=0", f"seed={self.seed}")
         return output
 
 
 def row_of(output: Path) -> str:
     scored = [row for row in csv.DictReader((output / "metrics.csv").read_text().splitlines()) if row["pc_success"]]
     curve = ", ".join(f"{float(row['pc_success']):.0f} ({float(row.get('env_steps') or 0):,.0f})" for row in scored)
-    minutes = json.loads(output.with_suffix(".json").read_text())
+    minutes = minutes_of(output)
     return f"{curve} | {minutes['wall']:.1f} | {minutes['cpu']:.1f}"
 
 

@@ -9,20 +9,18 @@ import argparse
 import csv
 import os
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import psutil
+from commands import COMMAND
 from ray.cluster_utils import Cluster
 
 import lerobot_rl as lr
 from lerobot_rl.collect.rollout import episode_seeds
 from lerobot_rl.runs.sources import COLLECTION_SEEDS
 from tests.remote.loopback import cluster_of, workers_of
-
-COMMAND = Path(sys.executable).with_name("lerobot-rl")
 
 
 def train(folder: Path, steps: int, seed: int, *options: str) -> subprocess.Popen:

@@ -3,10 +3,11 @@ import shutil
 
 import pytest
 import torch
+from tqdm.auto import tqdm
 
 import lerobot_rl as lr
 from lerobot_rl.frames.resize import resize_frames
-from lerobot_rl.replay.derived import inputs
+from lerobot_rl.replay.derived import inputs, small_copy
 from lerobot_rl.replay.sampling.gather import SEQUENCE_KEYS
 from tests.fakes import WIDE, assert_same, make_episode, random_history
 
@@ -85,6 +86,15 @@ def test_the_copy_is_built_once_with_a_progress_bar(replay, capsys):
     lr.load_dataset(replay.root).view(resize=[3, 3]).sample(4)
     assert built == {path: path.stat().st_mtime_ns for path in replay.root.glob("derived/*/*.bin")}
     assert "Resizing" not in capsys.readouterr().err
+
+
+def test_episodes_that_arrive_later_draw_no_bar_into_a_log(replay, capsys, monkeypatch):
+    small = replay.view(resize=3)
+    capsys.readouterr()
+    monkeypatch.setattr(small_copy, "tqdm", lambda **options: tqdm(**options | {"delay": 0}))  # as if they took long
+    replay.extend(two_cameras(9))
+    assert small[-1]["observation", "wrist"].shape == (3, 3, 3)
+    assert not capsys.readouterr().err
 
 
 def test_a_view_may_be_made_before_the_first_episode_or_after_the_last_is_gone(tmp_path):

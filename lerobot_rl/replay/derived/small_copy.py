@@ -43,9 +43,10 @@ class SmallColumn(DerivedColumn):
         self.build = self.build or Build.create(self._folder, home, self.key, self.field)
         missing = snapshot.table[max(self.build.episodes, snapshot.first_episode) :]
         frames = int((missing["stop"] - np.maximum(missing["start"], snapshot.head.start)).sum()) + len(missing)
-        delay = 1 if self.build.episodes or not frames else 0  # a few new episodes need no bar
+        # Episodes that arrive later get a bar only if they take long, and never in a log, which they would fill.
+        delay, hidden = (1, None) if self.build.episodes or not frames else (0, False)
         label = f"Resizing {self.key[-1]}"
-        with tqdm(desc=label, total=frames, unit=" frames", delay=delay, leave=False) as self._progress:
+        with tqdm(desc=label, total=frames, unit=" frames", delay=delay, leave=False, disable=hidden) as self._progress:
             super()._fill(home, snapshot, sources, None)
 
     def _resize(self, piece: TensorDict) -> np.ndarray:

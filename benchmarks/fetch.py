@@ -19,10 +19,10 @@ import time
 from pathlib import Path
 
 import torch
+from commands import COMMAND
 
 import lerobot_rl as lr
 
-COMMAND = [sys.executable, "-c", "from lerobot_rl.cli.main import main; raise SystemExit(main())"]
 FIRST_PORT = 50151
 EPISODES = 100
 EPISODES_A_POINT = 500
@@ -31,7 +31,7 @@ EPISODES_A_POINT = 500
 def start(output: Path, *arguments: str, **variables: str) -> subprocess.Popen:
     with output.with_name(f"{output.name}.log").open("w") as log:
         variables = os.environ | {"OMP_NUM_THREADS": "1"} | variables
-        return subprocess.Popen([*COMMAND, *arguments, f"output_dir={output}"], stdout=log, stderr=log, env=variables)
+        return subprocess.Popen([COMMAND, *arguments, f"output_dir={output}"], stdout=log, stderr=log, env=variables)
 
 
 def start_run(output: Path, actors: int, port: int, options: list[str]) -> list[subprocess.Popen]:

@@ -17,6 +17,7 @@ import imageio_ffmpeg
 import numpy as np
 import scservo_sdk
 import torch
+from commands import COMMAND
 
 import lerobot_rl as lr
 from lerobot_rl.emulator.bus import Faults, VirtualBus
@@ -26,14 +27,13 @@ from lerobot_rl.robot.metronome import Metronome
 from lerobot_rl.robot.servos.bus import Bus
 from tests.robot.lines import IDS, count_wrong_readings
 
-COMMAND = [sys.executable, "-c", "import sys; from lerobot_rl.cli.main import main; sys.exit(main())"]
 ABSENT = 9  # no motor has this id
 
 
 @contextlib.contextmanager
 def emulator(*options):
     """In a process of its own, so that it does not share the interpreter with what is timed."""
-    with subprocess.Popen([*COMMAND, "emulate", *options], stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen([COMMAND, "emulate", *options], stdout=subprocess.PIPE, text=True) as process:
         try:
             yield process.stdout.readline().split()[-1]
         finally:
@@ -119,7 +119,7 @@ def rate(episodes=6, steps=300):
         video, calibration = Path(scratch, "clip.mp4"), f"{scratch}/arm.json"
         pattern = ["-f", "lavfi", "-i", "testsrc2=size=640x480:rate=30:duration=10", "-pix_fmt", "yuv420p"]
         subprocess.run([imageio_ffmpeg.get_ffmpeg_exe(), "-loglevel", "error", *pattern, video], check=True)
-        calibrate = [*COMMAND, "calibrate", f"port={port}", f"calibration={calibration}"]
+        calibrate = [COMMAND, "calibrate", f"port={port}", f"calibration={calibration}"]
         subprocess.run(calibrate, input=b"\n\n", stdout=subprocess.DEVNULL, check=True)
         cameras = dict.fromkeys(("front", "wrist"), str(video))
         env = lr.make_env("robot", port=port, calibration=calibration, cameras=cameras, fps=30, max_steps=steps)
@@ -150,7 +150,7 @@ def sequence():
             f"eval {arm} checkpoint=run output_dir=scores",
         ):
             start, environment = time.perf_counter(), os.environ | {"HF_LEROBOT_CALIBRATION": scratch}
-            subprocess.run([*COMMAND, *line.split()], input=b"\n\n", cwd=scratch, env=environment, check=True)
+            subprocess.run([COMMAND, *line.split()], input=b"\n\n", cwd=scratch, env=environment, check=True)
             print(f"{line.split()[0]} took {(time.perf_counter() - start) / 60:.1f} minutes", flush=True)
         rows = json.loads(Path(scratch, "scores/eval.json").read_text())["episodes"]
     print(f"{sum(row['late_steps'] for row in rows)} of {sum(row['steps'] for row in rows):,} steps were late")

@@ -1,5 +1,6 @@
 """The one rollout loop. Collection, recording and evaluation all get their episodes from it."""
 
+import contextlib
 import dataclasses
 import itertools
 import logging
@@ -10,6 +11,7 @@ from tensordict import TensorDictBase
 from torchrl.data import ReplayBuffer
 from torchrl.envs import EnvBase
 
+from lerobot_rl.collect.cores import one_core_spared
 from lerobot_rl.collect.episodes import EpisodeBuilder
 from lerobot_rl.collect.policies import Policy, PolicyCaller, check_policy, check_suits
 from lerobot_rl.envs.traits import is_hardware, meaning_of, tasks_of
@@ -149,11 +151,12 @@ class _Loop:
     def episodes(self, count: int | None, seed: int | None) -> Iterator[TensorDictBase]:
         """A wave is one episode in each member of the env's batch, as {member: the episode's number}."""
         numbers = itertools.count() if count is None else iter(range(count))
+        share_cores = one_core_spared if is_hardware(self.env) else contextlib.nullcontext
         while not self.stopped() and (wave := dict(enumerate(itertools.islice(numbers, self.env.batch_size.numel())))):
             finished: dict[int, TensorDictBase] = {}
             first_seed, error = seed, None
             while wave:
-                with torch.random.fork_rng(enabled=first_seed is not None), torch.no_grad():
+                with torch.random.fork_rng(enabled=first_seed is not None), torch.no_grad(), share_cores():
                     if first_seed is not None:
                         seed = self.env.set_seed(first_seed)
                         torch.manual_seed(first_seed)

@@ -23,6 +23,7 @@ from lerobot_rl.agents.policy import frozen_backbone
 from lerobot_rl.agents.registry import build_agent
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.agents.tasks import with_tasks_listed
+from lerobot_rl.collect.cores import one_core_spared
 from lerobot_rl.collect.link.actor import Actor
 from lerobot_rl.collect.link.protocol import describe
 from lerobot_rl.collect.link.server import LinkSource
@@ -48,9 +49,9 @@ def learn(options: TrainOptions) -> None:
     if not options.online_steps:
         raise ConfigError("A learner needs online_steps and an agent that learns from them. Try experiment=so101_hil.")
     options.link.check_guarded()
-    if options.link.is_loopback:  # so the actor is on this machine, and needs a core
-        torch.set_num_threads(max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) - 1)))
-    run_training(options, for_actors=_listen)
+    # On loopback the actor is on this machine, and needs a core.
+    with one_core_spared() if options.link.is_loopback else contextlib.nullcontext():
+        run_training(options, for_actors=_listen)
 
 
 def act(options: TrainOptions, stop: StopRequest) -> None:

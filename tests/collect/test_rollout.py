@@ -1,3 +1,6 @@
+import functools
+import os
+
 import pytest
 import torch
 from torchrl.envs import GymEnv, SerialEnv
@@ -6,7 +9,7 @@ import lerobot_rl as lr
 from lerobot_rl.collect.demonstrations import record
 from lerobot_rl.signals import StopRequest
 from tests.fakes import assert_same
-from tests.toy_env import Countdown, countdown, scripted
+from tests.toy_env import Countdown, Reach, countdown, scripted
 
 
 def test_an_episode_ends_with_its_true_last_observation():
@@ -21,6 +24,29 @@ def test_an_episode_ends_with_its_true_last_observation():
 def test_a_cut_is_truncated_and_never_terminated():
     episode = next(lr.rollout(countdown(), scripted, max_steps=1))
     assert [episode["next", flag].item() for flag in ("done", "truncated", "terminated")] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("hardware", "cores", "expected"), [(True, 4, 3), (True, 2, 1), (True, 1, 1), (True, 8, 4), (False, 4, 4)]
+)
+def test_torch_spares_a_core_only_while_hardware_plays(monkeypatch, request, hardware, cores, expected):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(4)
+    monkeypatch.setattr(os, "cpu_count", lambda: cores)
+    env, threads = lr.make_env(type("Arm", (Reach,), {"is_hardware": hardware})), []
+
+    def policy(step):
+        threads.append(torch.get_num_threads())
+        if len(threads) == 4:
+            raise RuntimeError("in the second episode")
+        return step.set("action", env.action_spec.zero())
+
+    episodes = lr.rollout(env, policy, 2)
+    next(episodes)
+    assert torch.get_num_threads() == 4  # a learner updates between episodes
+    with pytest.raises(RuntimeError, match="second episode"):
+        next(episodes)
+    assert (threads, torch.get_num_threads()) == ([expected] * 4, 4)
 
 
 def test_the_env_does_not_run_ahead():

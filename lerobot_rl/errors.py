@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 
 TO_GET_REWARDS = "Mark its successes with `edit` and load it again, or reward every last step with final_reward=1."
+LONGEST_SPAN = 100_000  # steps that one sample may reach over, as a window, a stack, a chunk or an n-step return
 
 
 class LeRobotRLError(Exception):
@@ -66,9 +67,11 @@ class RobotError(LeRobotRLError):
     """An arm, a camera or a teleoperator cannot be reached, is not set up, or reports a fault."""
 
 
-def check_count(name: str, value: object, least: int = 1) -> int:
+def check_count(name: str, value: object, least: int = 1, *, most: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, int | numbers.Integral) or int(value) < least:
         raise ConfigError(f"{name} must be a whole number from {least} up, not {value!r}.")
+    if int(value) > most:
+        raise ConfigError(f"{name} can be at most {most:,}, not {int(value):,}.")
     return int(value)
 
 

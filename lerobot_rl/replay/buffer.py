@@ -14,22 +14,20 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl.data import replay_buffers as stock
 from torchrl.envs import Compose, Transform
 
-from lerobot_rl import durable
 from lerobot_rl.durable import PathLike
 from lerobot_rl.episode import Key, as_key
-from lerobot_rl.errors import ConfigError, EmptyBufferError, SchemaError, StorageError, check_count
+from lerobot_rl.errors import ConfigError, EmptyBufferError, StorageError, check_count
 from lerobot_rl.frames.resize import Framing
 from lerobot_rl.given import Task
 from lerobot_rl.replay.derived.served import ServedColumns
 from lerobot_rl.replay.disk import commit, temporary
 from lerobot_rl.replay.disk.folder import MANIFEST, BufferFolder
-from lerobot_rl.replay.filters import AnyFilter, BySplit, ByTask, Filter, filter_of
+from lerobot_rl.replay.filters import AnyFilter, BySplit, ByTask, Filter, RunFilter, filter_of
 from lerobot_rl.replay.sampling import sampler_state
-from lerobot_rl.replay.sampling.gather import MASK
 from lerobot_rl.replay.sampling.one_key import steps_with_key
-from lerobot_rl.replay.sampling.options import SampleOptions, check_options, gather_options
+from lerobot_rl.replay.sampling.options import SampleOptions, check_options, gather_options, to_device
 from lerobot_rl.replay.sampling.pipeline import Pipeline
-from lerobot_rl.replay.sampling.prioritized import PrioritizedSampler
+from lerobot_rl.replay.sampling.prioritized import PrioritizedSampler, masked_priority, takes_priorities
 from lerobot_rl.replay.sampling.samplers import StepSampler, UniformSampler
 from lerobot_rl.replay.sampling.transforms import (
     RandomShift,
@@ -121,6 +119,11 @@ class ExperienceReplay(Writable):
         return self
 
     @property
+    def sampling(self) -> SampleOptions:
+        """The sampling options that it was given."""
+        return self._options.copy()
+
+    @property
     def tasks(self) -> list[Task]:
         """The list that a batch's `task_index` points into: `task_order`, or else every task in order of first use."""
         return list(self._options.get("task_order") or super().tasks)
@@ -200,17 +203,19 @@ class ExperienceReplay(Writable):
 
     def update_priority(self, index: Any, priority: Any) -> None:
         """Set priorities by a batch's `index`. A window takes the highest of its steps' priorities."""
-        if isinstance(sampler := self.sampler, PrioritizedSampler):
-            if getattr(index, "ndim", 1) == 2 and sampler.length:
-                index = index[:, sampler.burn_in]
-            if getattr(priority, "ndim", 1) > 1 and np.ndim(index) == 1 and len(priority) == len(index):
-                priority = torch.as_tensor(priority).flatten(1).amax(1)
-            sampler.update_priority(index, priority)
+        sampler = self.sampler
+        if not takes_priorities(sampler):
+            return
+        if getattr(index, "ndim", 1) == 2 and isinstance(sampler, StepSampler) and sampler.length:
+            index = index[:, sampler.burn_in]
+        if getattr(priority, "ndim", 1) > 1 and np.ndim(index) == 1 and len(priority) == len(index):
+            priority = torch.as_tensor(priority).flatten(1).amax(1)
+        self._pipeline.update_priority(sampler, index, priority)
 
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
         """Take priorities from the `td_error` that TorchRL's losses write into a batch."""
-        if isinstance(self.sampler, PrioritizedSampler):
-            self.update_priority(data["index"], _masked_priority(data, self.priority_key))
+        if takes_priorities(self.sampler):
+            self.update_priority(data["index"], masked_priority(data, self.priority_key))
 
     def view(
         self,
@@ -221,7 +226,9 @@ class ExperienceReplay(Writable):
         crop: Sequence[int] | Mapping[Any, Any] | None = None,
         **options: Unpack[SampleOptions],
     ) -> "ExperienceReplay":
-        """A read-only buffer over the same files that follows later writes. Options default to this buffer's.
+        """A read-only buffer over the same files that follows later writes.
+
+        It starts with this buffer's options and priorities.
 
         `where` is "intervention", "success", or a function from an episode without its frames to one bool, or one
         per step. Windows, chunks and n-step returns stay within consecutive selected steps. `task` keeps the
@@ -235,6 +242,14 @@ class ExperienceReplay(Writable):
             filters.append(ByTask.of(task, self._steps.folder, may_come=not self._episode_writer.refusal))
         return self._view(filters, Framing.of(resize, crop), options)
 
+    def narrowed(self, by: RunFilter) -> "ExperienceReplay":
+        """A view that stands in for this buffer: its own views get the seeds that this one's would."""
+        state = self._stock_generator.get_state()
+        view = self._view([by], None, {})
+        self._stock_generator.set_state(state)
+        view._stock_generator = self._stock_generator
+        return view
+
     def _view(self, filters: list[AnyFilter], framing: Framing | None, options: SampleOptions) -> "ExperienceReplay":
         if self._seeding.is_stale:
             self._reseed()
@@ -246,13 +261,19 @@ class ExperienceReplay(Writable):
         if framing:
             storage.refresh()
         writer = EpisodeWriter(storage.folder, refusal="this is a view of it")
-        return _blank()._assemble(storage, writer, self._current_options() | options, seeding)
+        view = _blank()._assemble(storage, writer, self._current_options() | options, seeding)
+        if isinstance(self.sampler, PrioritizedSampler) and "sampler" not in options:
+            with storage.folder.lock:
+                view.sampler.take_priorities(self.sampler)
+        return view
 
     def _current_options(self) -> SampleOptions:
         """For another buffer object, which gets a sampler of its own."""
         options = self._options.copy()
         if not isinstance(options.get("sampler"), StepSampler | None):
             options["sampler"] = unused_copy(self.sampler)
+        elif options.get("sampler") is not None:
+            options["sampler"] = self.sampler  # whose settings may have been changed since
         options["transform"] = self.transform if self.has_transforms else None
         return options
 
@@ -273,9 +294,8 @@ class ExperienceReplay(Writable):
         sampler_state.restore(self, self._pipeline, self._stock_generator, state_dict)
 
     def dumps(self, path: PathLike) -> None:
-        if not durable.needs_syncs(self.root):
-            log.warning("This buffer is temporary, and dumps copies no steps. lerobot_rl.convert(replay.root, …) does.")
-        sampler_state.write(Path(path), self.state_dict())
+        """Save `state_dict`. A temporary buffer's steps would not outlast it, so those are copied too."""
+        sampler_state.write(Path(path), self.state_dict(), self._steps.folder)
 
     def loads(self, path: PathLike) -> None:
         self.load_state_dict(sampler_state.read(Path(path)))
@@ -360,7 +380,7 @@ class ExperienceReplay(Writable):
     def _deliver(self, batch: Any) -> Any:
         if self._pin:
             batch = batch.pin_memory()
-        return batch if self._device is None else batch.to(self._device, non_blocking=self._pin)
+        return batch if self._device is None else to_device(batch, self._device, pinned=self._pin)
 
 
 def _blank() -> ExperienceReplay:
@@ -376,13 +396,3 @@ def _unpickle(recipe: bytes, seeding: Seeding, refusal: str | None) -> Experienc
     storage = storage_recipe.open()
     writer = EpisodeWriter(storage.folder, refusal=refusal, is_client=not refusal)
     return _blank()._assemble(storage, writer, options, seeding)
-
-
-def _masked_priority(batch: TensorDictBase, key: str) -> torch.Tensor:
-    """A batch's priorities, with zero where a window is padding."""
-    if (priority := batch.get(key, None)) is None:
-        raise SchemaError(f"The batch has no '{key}' to take priorities from.")
-    mask = batch.get(MASK, None)
-    if mask is None or priority.shape[:2] != mask.shape:
-        return priority
-    return torch.where(mask[..., None].to(priority.device), priority.reshape(*mask.shape, -1), 0)

@@ -9,6 +9,7 @@ from tensordict import TensorDict
 from lerobot_rl.episode import REWARD, Key, Schema, as_key
 from lerobot_rl.given import Task
 from lerobot_rl.replay.derived.column import Compute, DerivedColumn
+from lerobot_rl.replay.derived.fingerprint import fingerprint
 from lerobot_rl.replay.disk.verify import damaged_episodes
 from lerobot_rl.replay.labels import editing
 from lerobot_rl.replay.labels.requests import Request, episode_numbers
@@ -108,7 +109,15 @@ class Contents(BufferBase):
         """The numbers of the episodes whose bytes do not match their checksums."""
         return damaged_episodes(self._steps.folder)
 
-    def derive(self, key: str | Key, compute: Compute | None = None, *, producer: str, per_step: bool = False) -> None:
+    def derive(
+        self,
+        key: str | Key,
+        compute: Compute | None = None,
+        *,
+        producer: str,
+        per_step: bool = False,
+        trust_producer: bool = False,
+    ) -> None:
         """Serve a column that is computed once, kept on disk under `producer`, and extended as episodes arrive.
 
         For a key under "observation", `compute` gets an episode's `[T + 1]` observations, and batches get the result
@@ -116,8 +125,12 @@ class Contents(BufferBase):
         `compute` sees the columns that were derived before this one, and only the keys that it uses are read.
         `per_step` promises that each row of the result depends on its own row alone, so that a long episode can be
         given in pieces.
+
+        The column is computed again if the function's code, or a constant or weight that it refers to, has changed.
+        `trust_producer` promises that `producer` changes with all of those, so they are not looked at.
         """
-        column = DerivedColumn(self._steps.folder, as_key(key), producer, compute, per_step)
+        function = None if compute is None or trust_producer else fingerprint(compute)
+        column = DerivedColumn(self._steps.folder, as_key(key), producer, compute, per_step, function)
         with self._steps.folder.lock:
             self._steps.folder.refresh()
             self._steps.derived.add(column)

@@ -1,5 +1,6 @@
 """Which steps a view keeps. Our own filters judge many episodes in one pass; a user's function sees them one by one."""
 
+import abc
 import dataclasses
 import itertools
 import logging
@@ -70,7 +71,26 @@ class ByFlag:
     whole: bool
 
 
-AnyFilter = ByTask | BySplit | ByFlag | Filter
+class Runs(NamedTuple):
+    """For each of some episodes, the consecutive steps that are kept."""
+
+    numbers: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
+
+    def where(self, chosen: np.ndarray) -> "Runs":
+        return Runs(self.numbers[chosen], self.starts[chosen], self.stops[chosen])
+
+
+class RunFilter(abc.ABC):
+    """Drops or shortens episodes by what is stored of them."""
+
+    @abc.abstractmethod
+    def narrow(self, folder: BufferFolder, runs: Runs) -> Runs:
+        """The caller holds the folder's lock."""
+
+
+AnyFilter = ByTask | BySplit | ByFlag | RunFilter | Filter
 
 _NAMED = {"intervention": ByFlag(INTERVENTION, whole=False), "success": ByFlag(SUCCESS, whole=True)}
 
@@ -95,14 +115,16 @@ class Selection(NamedTuple):
 
 def select(folder: BufferFolder, columns: dict[Key, Column], filters: Sequence[AnyFilter], step: int) -> Selection:
     """What all the filters keep of the folder's snapshot, from `step` on. The caller holds the folder's lock."""
-    numbers, starts, stops = folder.snapshot.kept_from(step)
+    runs = Runs(*folder.snapshot.kept_from(step))
     of_steps = []
     for each in filters:
         if isinstance(each, ByTask | BySplit):
-            chosen = each.episodes(folder.snapshot, numbers)
-            numbers, starts, stops = numbers[chosen], starts[chosen], stops[chosen]
+            runs = runs.where(each.episodes(folder.snapshot, runs.numbers))
+        elif isinstance(each, RunFilter):
+            runs = each.narrow(folder, runs) if len(runs.numbers) else runs
         else:
             of_steps.append(each)
+    numbers, starts, stops = runs
     if not (of_steps and len(numbers)):
         return Selection(starts, stops, False)
     passes = (_Pass(folder, columns, numbers[part], starts[part], stops[part]) for part in _parts(stops - starts))
@@ -163,11 +185,12 @@ class _Pass:
         for place in np.flatnonzero(np.logical_or.reduceat(selected, self._beginnings)).tolist():
             columns = gather_episode(self._folder, snapshot, source, int(self._numbers[place])) or {}
             end, length = self._ends[place], len(columns.get(("index",), ()))
-            selected[self._beginnings[place] : end - length] = False  # evicted meanwhile
+            selected[self._beginnings[place] : max(end - length, 0)] = False  # evicted meanwhile
             if length:
                 episode = to_tensordict(columns, (length,))
+                own = min(length, self._lengths[place])  # a function sees the start that another filter left out
                 for where in functions:
-                    selected[end - length : end] &= _verdict(where, episode)
+                    selected[end - own : end] &= _verdict(where, episode)[-own:]
 
 
 def _verdict(where: Filter, episode: TensorDict) -> np.ndarray:

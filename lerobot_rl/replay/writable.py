@@ -7,12 +7,15 @@ from typing import Any, Self
 import torch
 from tensordict import TensorDictBase
 
+from lerobot_rl.episode import as_key, key_name
 from lerobot_rl.errors import EmptyBufferError
 from lerobot_rl.given import Given, Task
+from lerobot_rl.meaning import Meaning
 from lerobot_rl.replay import meanings
 from lerobot_rl.replay.contents import Contents
 from lerobot_rl.replay.disk import commit
 from lerobot_rl.replay.disk.lock import after_write
+from lerobot_rl.replay.sampling.transforms import flatten
 from lerobot_rl.replay.writer import EpisodeWriter, close_quietly
 
 
@@ -51,8 +54,8 @@ class Writable(Contents):
         Returns the numbers of the committed steps: none if this `origin`, a `(sender, sequence)`, was stored before.
         An episode from `rollout`, or a slice of one, brings its env's meaning, which must fit the buffer's.
         """
-        if (meaning := meanings.attached_to(tensordicts)) and not self.has_transforms:
-            meanings.admit(self._steps.folder, self._episode_writer, meaning, "the episode")
+        if meaning := meanings.attached_to(tensordicts):
+            meanings.admit(self._steps.folder, self._episode_writer, self._as_stored(meaning), "the episode")
         return self._episode_writer.extend(
             self._untransformed(tensordicts), stream, origin, Given.of(task, per_episode)
         )
@@ -86,6 +89,11 @@ class Writable(Contents):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _as_stored(self, meaning: Meaning) -> Meaning:
+        """What still holds of a meaning once the transforms' inverses have been applied, as they are in a write."""
+        inverted = [key for transform in flatten(self.transform) for key in transform.in_keys_inv or ()]
+        return meaning.without([key_name(as_key(key)) for key in inverted]) if inverted else meaning
 
     def _untransformed(self, data: TensorDictBase) -> TensorDictBase:
         return self.transform.inv(data.copy()) if self.has_transforms and isinstance(data, TensorDictBase) else data

@@ -1,4 +1,5 @@
 import copy
+import functools
 import os
 import pickle
 import shutil
@@ -86,7 +87,7 @@ def constant(value):
 
 @pytest.mark.parametrize("where", ["this process", "another process"])
 def test_a_column_that_is_rebuilt_elsewhere_is_followed_and_extended(replay, where):
-    replay.derive("mark", constant(1), producer="a")
+    replay.derive("mark", constant(1), producer="a", trust_producer=True)
     script = (
         f"import lerobot_rl as lr; other = lr.ExperienceReplay({str(replay.root)!r});"
         "other.delete_derived('mark', producer='a');"
@@ -447,3 +448,37 @@ def test_a_function_gets_the_pixels_of_encoded_frames(tmp_path, monkeypatch, cli
     steps = replay[:]
     assert torch.equal(steps["both"], both_sides(steps))
     assert torch.allclose(steps["next"][FEATURES], Backbone()(steps["next"]))
+
+
+SCALE = 1.0
+
+
+def by_a_global(episode):
+    return episode["action"] * SCALE
+
+
+def scaled(kind, scale, monkeypatch):
+    """Two functions of one kind differ only in `scale`, which each kind holds in another place."""
+    layer = torch.nn.Linear(2, 2, bias=False)
+    layer.weight.data = scale * torch.eye(2)
+    settings = {"scale": scale}
+    monkeypatch.setitem(globals(), "SCALE", scale)
+    return {
+        "code": (lambda episode: episode["action"] * 1.0) if scale == 1 else lambda episode: episode["action"] * 2.0,
+        "closure": lambda episode: episode["action"] * scale,
+        "dict": lambda episode: episode["action"] * settings["scale"],
+        "weights": lambda episode: layer(episode["action"]),
+        "global": lambda episode: by_a_global(episode),
+        "partial": functools.partial(lambda episode, by: episode["action"] * by, by=scale),
+    }[kind]
+
+
+@pytest.mark.parametrize("kind", ["code", "closure", "dict", "weights", "global", "partial"])
+def test_a_changed_function_is_not_served_the_old_values_and_the_same_one_is(replay, monkeypatch, kind):
+    builds = []
+    for scale in (1.0, 1.0, 2.0):
+        reopened = lr.ExperienceReplay(replay.root)
+        reopened.derive("scaled", scaled(kind, scale, monkeypatch), producer="a")
+        assert torch.equal(reopened["scaled"], scale * reopened["action"])
+        builds += replay.root.glob("derived/*/column.json")
+    assert builds[0] == builds[1] != builds[2]

@@ -1,5 +1,6 @@
 import itertools
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from torchrl.data import RandomSampler, SamplerWithoutReplacement, SliceSampler
 
 import lerobot_rl as lr
 from lerobot_rl.replay.disk import threaded_copy
+from lerobot_rl.replay.sampling.options import to_device
 from lerobot_rl.replay.sampling.sum_tree import SumTree
 from tests.fakes import assert_same, assert_untorn, make_episode
 from tests.replay.interrupts import interrupted
@@ -352,3 +354,28 @@ def test_statistics_are_exact_over_the_stored_steps(replay, monkeypatch):
         for name, value in (expected | {"min": values.amin(axes), "max": values.amax(axes)}).items():
             torch.testing.assert_close(statistics[key][name].flatten(), value.float(), rtol=1e-6, atol=0)
     assert statistics["observation", "image", "mean"].shape == (3, 1, 1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch_size": 10**12},
+        {"n_step": 10**10},
+        {"frame_stack": 10**10},
+        {"action_chunk": 10**10},
+        {"batch_size": 10**6, "frame_stack": 10**5},
+        {"batch_size": 10**7, "n_step": 10**5},
+    ],
+    ids=str,
+)
+def test_a_batch_that_no_machine_could_hold_is_refused(options):
+    replay = lr.ExperienceReplay(None, 10)
+    replay.extend(make_episode(0, 4))
+    with pytest.raises(lr.LeRobotRLError, match="can be at most 100,000|Lower batch_size"):
+        replay.view(**{"batch_size": 2} | options).sample()
+
+
+@pytest.mark.parametrize(("device", "without_blocking"), [("cuda:1", True), ("mps", False), ("cpu", False)])
+def test_only_a_copy_to_cuda_goes_on_behind_the_callers_back(device, without_blocking):
+    batch = types.SimpleNamespace(to=lambda device, non_blocking: non_blocking)
+    assert to_device(batch, device, pinned=True) is without_blocking

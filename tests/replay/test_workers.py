@@ -174,3 +174,18 @@ def test_a_temporary_buffer_never_syncs_and_goes_with_its_last_view(monkeypatch,
     assert not root.parent.exists()
     with pytest.raises(lr.LeRobotRLError, match="needs a capacity"):
         lr.ExperienceReplay(None)
+
+
+def test_dumps_keeps_the_steps_of_a_temporary_buffer(tmp_path):
+    replay = lr.ExperienceReplay(None, 20, seed=0)
+    replay.extend(make_episode(0, 6))
+    for _ in range(2):
+        replay.dumps(tmp_path / "saved")
+    expected = replay.sample(8)["index"]
+    replay.loads(tmp_path / "saved")
+    root = replay.root
+    del replay
+    gc.collect()
+    restored = lr.ExperienceReplay(None, 20)
+    restored.loads((tmp_path / "saved").rename(tmp_path / "moved"))
+    assert not root.exists() and torch.equal(restored.sample(8)["index"], expected)

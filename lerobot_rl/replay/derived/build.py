@@ -52,6 +52,7 @@ class Build:
         self.episodes = 0  # that are done
         self.edits: dict[int, str] = {}  # by episode, the `_stamp` that it was computed under, if it has one
         self.labels_position = 0  # in the labels' log, up to which `edits` has been compared
+        self.function: str | None = None  # the fingerprint of what computed it, unless its producer stands for that
         self.taken_on_trust = False  # copied from version 1, with no function to check it against
         self._folder = folder
         self._committed: list[list[int]] | None = None  # the files' states at the last commit
@@ -82,6 +83,7 @@ class Build:
         build.inputs, build.episodes, build.taken_on_trust = inputs, record["episodes"], record["taken_on_trust"]
         build.edits = {int(number): stamp for number, stamp in record.get("edits", {}).items()}
         build.labels_position = record.get("labels_position", 0)
+        build.function = record.get("function")
         # Within one tick of the clock, a file could have changed again and kept its state. A process that follows the
         # column already accepts that, or it would read all values again for each episode that another one adds.
         is_telling = (path / PROGRESS).stat().st_mtime_ns > max(state[-1] for state in record["files"])
@@ -221,6 +223,7 @@ class Build:
             "format": FORMAT,
             "version": VERSION,
             "producer": producer,
+            "function": self.function,
             "field": schema_to_json({self.key: self.field}),
             "inputs": [{"key": list(key), "build": build} for key, build in sorted(self.inputs.items())],
             "episodes": self.episodes,

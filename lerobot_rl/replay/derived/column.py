@@ -25,6 +25,8 @@ from lerobot_rl.replay.derived.version_1 import UnsealedColumn
 from lerobot_rl.replay.disk.folder import BufferFolder, Snapshot
 
 Compute = Callable[[TensorDict], Any]
+Arguments = tuple[Key, str, Compute | None, bool, str | None]
+"""Those of a `DerivedColumn`, after its folder."""
 
 _STEPS_PER_COMMIT = 10_000
 
@@ -65,11 +67,22 @@ def delete(folder: BufferFolder, key: Key, producer: str) -> None:
 
 
 class DerivedColumn:
-    """`compute` gets each episode whole or, with `per_step`, in pieces. Without one, only stored values are served."""
+    """`compute` gets each episode whole or, with `per_step`, in pieces. Without one, only stored values are served.
+
+    Given the `function`'s fingerprint, values that another function computed are replaced.
+    """
 
     _takes_any_layout = False
 
-    def __init__(self, folder: BufferFolder, key: Key, producer: str, compute: Compute | None, per_step: bool) -> None:
+    def __init__(
+        self,
+        folder: BufferFolder,
+        key: Key,
+        producer: str,
+        compute: Compute | None,
+        per_step: bool,
+        function: str | None = None,
+    ) -> None:
         if key in FLAGS[:3] or key in STAMPS or is_twin(key):
             raise ConfigError(f"'{key_name(key)}' follows from how the episodes were stored, and cannot be derived.")
         if not (isinstance(producer, str) and (compute is None or callable(compute))):
@@ -82,11 +95,12 @@ class DerivedColumn:
         self.followed: set[Key] = set()  # the derived keys that it has ever been computed from
         self._folder = folder
         self._compute = compute
+        self._function = function
         self._per_step = check_flag("per_step", per_step)
 
     @property
-    def arguments(self) -> tuple[Key, str, Compute | None, bool]:
-        return self.key, self.producer, self._compute, self._per_step
+    def arguments(self) -> Arguments:
+        return self.key, self.producer, self._compute, self._per_step, self._function
 
     def catch_up(self, snapshot: Snapshot, sources: Sources) -> Source | None:
         """Compute from `sources` what no process has computed yet. The caller holds the folder's lock."""
@@ -120,7 +134,7 @@ class DerivedColumn:
         paths.sort(key=lambda path: not (self.build and path == self.build.path))
         for path in paths:
             build = Build.load(self._folder, path, self.key, self.build)
-            if not build or (build.taken_on_trust and self._compute):
+            if not build or (build.taken_on_trust and self._compute) or self._function not in (None, build.function):
                 discard(path)
             elif any(build_of(sources, key) != name for key, name in build.inputs.items()):
                 if not all(_is_stored(name, homes) for name in build.inputs.values()):
@@ -167,6 +181,7 @@ class DerivedColumn:
                 if not self.build:
                     self.build = Build.create(self._folder, home, self.key, Field.of(first))
                     self.build.taken_on_trust = self._compute is None
+                    self.build.function = self._function
                     for earlier in snapshot.labels.edits.by_episode:  # those before this one have no step to compute
                         if earlier < number:
                             self.build.note_done(snapshot, earlier)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from lerobot_rl.episode import Key, Schema
 from lerobot_rl.frames.resize import Framing
 from lerobot_rl.replay.derived.build import RECORDED
-from lerobot_rl.replay.derived.column import Compute, DerivedColumn, delete, refuse_nesting
+from lerobot_rl.replay.derived.column import Arguments, DerivedColumn, delete, refuse_nesting
 from lerobot_rl.replay.derived.inputs import Source, Sources
 from lerobot_rl.replay.derived.small_copy import SmallCopy
 from lerobot_rl.replay.disk.column import Column
@@ -20,7 +20,7 @@ class Layer(NamedTuple):
     """What one buffer or view adds, in a form that can be pickled."""
 
     framing: Framing | None
-    columns: list[tuple[Key, str, Compute | None, bool]]  # as `derive` was given them
+    columns: list[Arguments]
 
 
 class _Resolved(NamedTuple):

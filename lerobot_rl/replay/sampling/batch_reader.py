@@ -2,13 +2,14 @@
 
 import dataclasses
 import numbers
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from lerobot_rl.episode import EPISODE, REWARD, TASK_INDEX, Columns, Key, key_name
-from lerobot_rl.errors import TO_GET_REWARDS, ConfigError, check_count, check_flag
+from lerobot_rl.episode import EPISODE, REWARD, TASK_INDEX, Columns, Key, is_observation, key_name
+from lerobot_rl.errors import LONGEST_SPAN, TO_GET_REWARDS, ConfigError, check_count, check_flag
 from lerobot_rl.given import Task
 from lerobot_rl.replay.disk.column import BatchColumns, Column
 from lerobot_rl.replay.disk.folder import Snapshot
@@ -20,6 +21,9 @@ from lerobot_rl.replay.sampling.offsets import Offsets, by_column, in_steps, par
 from lerobot_rl.replay.sampling.ranges import StepRanges
 from lerobot_rl.replay.sampling.returns import RETURN_TO_GO, ReturnsToGo
 from lerobot_rl.replay.storage import EpisodeStorage
+
+_MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+_SCRATCH = 48  # bytes of step numbers, masks and weights for each step that is looked at
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,10 +41,10 @@ class GatherOptions:
     task_order: Sequence[Task] | None = None
 
     def __post_init__(self) -> None:
-        check_count("n_step", self.n_step)
+        check_count("n_step", self.n_step, most=LONGEST_SPAN)
         for name in ("frame_stack", "action_chunk"):
             if getattr(self, name) is not None:
-                check_count(name, getattr(self, name))
+                check_count(name, getattr(self, name), most=LONGEST_SPAN)
         if not (isinstance(self.gamma, numbers.Real) and 0 <= self.gamma <= 1):
             raise ConfigError(f"gamma must be between 0 and 1, not {self.gamma!r}.")
         for name in ("offsets", "delta_timestamps"):
@@ -64,6 +68,7 @@ class BatchReader:
         self._followed: tuple[object, int] = None, 0
         self.reading: tuple[Snapshot, BatchColumns, Plan]  # one value, as the prefetch thread has no lock
         self.is_light = False  # whether a batch has no frames, and follows from its steps' numbers alone
+        self._step_bytes = 0  # that reading one step takes, once there is a schema
         self._returns: ReturnsToGo | None = None
         self._revision = storage.revision  # that the returns are of
         self._timed: Offsets | None = None if options.delta_timestamps else {}
@@ -78,12 +83,29 @@ class BatchReader:
             if snapshot.files:
                 self.reading = snapshot, *self._plan(snapshot, source.columns)
                 self.is_light = not (self._options.hindsight or self._has_frames())
+                self._step_bytes = self._step_bytes or self._measure_step()
             self._followed = reading, len(storage.unsampled)
         return ranges
+
+    def check_room(self, steps: int) -> None:
+        """Refuse a batch that the machine could not hold, before any of it is allocated."""
+        if steps * self._step_bytes > _MEMORY:
+            raise ConfigError(
+                f"A batch of {steps:,} steps would take {steps * self._step_bytes / 1e9:,.0f} GB, and this machine has "
+                f"{_MEMORY / 1e9:,.0f} GB. Lower batch_size, or n_step, frame_stack, action_chunk or a window's length."
+            )
 
     def read(self, pick: Pick) -> Columns:
         snapshot, source, plan = self.reading
         return gather(snapshot, source, pick, plan)
+
+    def _measure_step(self) -> int:
+        _, in_place, plan = self.reading
+        total = _SCRATCH * plan.n_step
+        for source, copies in [(in_place, 1), *((each.source, len(each.offsets)) for each in plan.shifted)]:
+            sizes = [column.field.nbytes * (1 + is_observation(key)) for key, column in source.columns.items()]
+            total += copies * (sum(sizes) + _SCRATCH)
+        return total
 
     def _has_frames(self) -> bool:
         _, in_place, plan = self.reading

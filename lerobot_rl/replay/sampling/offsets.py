@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lerobot_rl.episode import ACTION, Columns, Key, is_observation, is_twin, key_name
-from lerobot_rl.errors import ConfigError, suggestion
+from lerobot_rl.errors import LONGEST_SPAN, ConfigError, suggestion
 from lerobot_rl.observations import spell
 from lerobot_rl.replay.disk.column import BatchColumns, Column, Entries
 
@@ -18,7 +18,6 @@ ACTION_IS_PAD: Key = ("action_is_pad",)
 Offsets = dict[Key, tuple[int, ...]]
 
 _TOLERANCE = 1e-4  # seconds by which a time may miss a step, as in LeRobot
-_MOST_OFFSETS = 100_000
 _FARTHEST = 2**40
 
 
@@ -97,8 +96,8 @@ def shift(
 
 def _numbers(what: str, given: Any, *, whole: bool) -> tuple[Any, ...]:
     values = given.tolist() if hasattr(given, "tolist") else given
-    if isinstance(values, str | Mapping) or not isinstance(values, Collection) or not 0 < len(values) <= _MOST_OFFSETS:
-        raise ConfigError(f"{what} must be a list or a range of 1 to {_MOST_OFFSETS:,} numbers, not {given!r:.80}.")
+    if isinstance(values, str | Mapping) or not isinstance(values, Collection) or not 0 < len(values) <= LONGEST_SPAN:
+        raise ConfigError(f"{what} must be a list or a range of 1 to {LONGEST_SPAN:,} numbers, not {given!r:.80}.")
     for value in values:
         is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
         if not is_number or abs(value) > _FARTHEST:

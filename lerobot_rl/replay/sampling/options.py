@@ -101,3 +101,8 @@ def check_device(device: Any) -> torch.device:
     except (RuntimeError, TypeError, AssertionError, ImportError) as error:  # each backend fails in its own way
         reason = str(error).partition("\n")[0][:120]
         raise ConfigError(f"The device {device!r} cannot be used ({reason}). Try device=cpu.") from error
+
+
+def to_device(batch: Any, device: torch.device | str, *, pinned: bool) -> Any:
+    """Only CUDA holds on to pinned memory until a copy ends. Under any other's, the pool could hand it out again."""
+    return batch.to(device, non_blocking=pinned and torch.device(device).type == "cuda")

@@ -15,6 +15,7 @@ from lerobot_rl.errors import ConfigError, EmptyBufferError
 from lerobot_rl.replay.disk import forks
 from lerobot_rl.replay.sampling.batch_reader import BatchReader, GatherOptions
 from lerobot_rl.replay.sampling.gather import INDEX, OLDEST_READ, Pick
+from lerobot_rl.replay.sampling.prioritized import checked_priorities, takes_priorities
 from lerobot_rl.replay.sampling.read_ahead import ReadAhead
 from lerobot_rl.replay.sampling.samplers import EpochSampler, StepSampler, UniformSampler, WindowSampler
 from lerobot_rl.replay.storage import EpisodeStorage
@@ -51,6 +52,7 @@ class Pipeline:
         self._prefetch = prefetch
         self._queue: collections.deque[tuple[Order, Future[Served] | None]] = collections.deque()
         self._revision = storage.revision  # that the queue was drawn and read at
+        self._announced: tuple[Sampler | None, int] = None, 0  # a stock sampler, and the step up to which it knows
         self.after_fork()
         forks.watch(self)
 
@@ -92,6 +94,20 @@ class Pipeline:
         limits = ranges.stops(steps) if (ranges := reader.follow()) and self._storage.filters else None
         return reader.read(Pick(steps, limits=limits, chances=self._chances(len(steps))))
 
+    def update_priority(self, sampler: Sampler, index: Any, priority: Any) -> None:
+        """By step numbers. A stock sampler is given the positions that it draws, of the steps that are still there."""
+        with self._storage.folder.lock:
+            ranges = self._storage.refresh()
+            if isinstance(sampler, StepSampler):
+                sampler.update_priority(index, priority)
+                return
+            self._announce_new_steps(sampler)
+            steps, priorities = checked_priorities(index, priority)
+            held = ranges.holds(steps)
+            if held.any():
+                kept = torch.tensor(priorities[held], dtype=torch.float32)
+                sampler.update_priority(self._positions(steps[held]), kept, storage=self._storage)
+
     def reread(self) -> None:
         """Keep the queued orders, but forget the batches that were made of them."""
         self._queue = collections.deque((order, None) for order, _ in self._queue)
@@ -120,6 +136,19 @@ class Pipeline:
             parts: list[Any] = [part.numpy() if isinstance(part, torch.Tensor) else part for part in order["pick"]]
             info = {key: value.numpy() for key, value in order["info"].items()}
             self._queue.append((Order(Pick(*parts), info, *order["rest"]), None))
+
+    def _announce_new_steps(self, sampler: Sampler) -> None:
+        """As a stock buffer does at each write, so that a sampler can give them their first priority."""
+        told, stop = self._announced
+        self._announced = sampler, self._storage.folder.snapshot.head.stop
+        steps = self._storage.ranges.members(stop if told is sampler else 0)
+        if len(steps):
+            sampler.extend(self._positions(steps))
+            sampler.mark_update(self._positions(steps), storage=self._storage)
+
+    def _positions(self, steps: np.ndarray) -> torch.Tensor:
+        ranges = self._storage.ranges
+        return torch.from_numpy(ranges.ranks(steps) % len(ranges))
 
     def _is_selected(self, order: Order) -> bool:
         ranges, pick = self._storage.ranges, order.pick
@@ -150,6 +179,7 @@ class Pipeline:
     def _draw(self, sampler: Sampler, count: int) -> Order:
         storage = self._storage
         ranges = self._reader.follow()
+        self._reader.check_room(count * ((getattr(sampler, "length", None) or 1) + getattr(sampler, "burn_in", 0)))
         if isinstance(sampler, StepSampler):
             steps, info = sampler.draw(count)
             length, pad, burn_in = sampler.length, sampler.pad, sampler.burn_in
@@ -161,6 +191,8 @@ class Pipeline:
                     "This view keeps parts of episodes, which TorchRL's SliceSampler would join. "
                     "Use lerobot_rl.WindowSampler."
                 )
+            if takes_priorities(sampler):
+                self._announce_new_steps(sampler)
             storage.pinned = True
             try:
                 index, tensors = sampler.sample(storage, count)

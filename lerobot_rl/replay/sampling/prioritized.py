@@ -5,20 +5,27 @@ from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDictBase
+from torchrl.data.replay_buffers import Sampler
 
 from lerobot_rl.errors import ConfigError, SchemaError
+from lerobot_rl.replay.sampling.gather import MASK
 from lerobot_rl.replay.sampling.samplers import Draw, StepSampler
 from lerobot_rl.replay.sampling.sum_tree import SumTree
+
+_FIRST_WEIGHT = 1.0  # of new steps, while no other is stored
 
 
 class PrioritizedSampler(StepSampler):
     """Draws a step, or with `length` the window that starts at it, in proportion to `(priority + eps) ** alpha`.
 
-    New steps get the highest priority seen so far. Batches carry the importance weight `(P / min P) ** -beta` as
-    `priority_weight`, which TorchRL's losses apply. `beta` may be changed at any time.
+    New steps get the highest priority that is still stored. Batches carry the importance weight `(P / min P) ** -beta`
+    as `priority_weight`, which TorchRL's losses apply. `beta` may be changed at any time.
     """
 
-    _heaviest: float
+    _tree: SumTree
+    _start: int
+    _stop: int
 
     def __init__(
         self,
@@ -39,13 +46,7 @@ class PrioritizedSampler(StepSampler):
 
     def update_priority(self, index: Any, priority: Any, *, storage: Any = None) -> None:
         """Set the priorities of steps by their numbers. Steps that have since been evicted are ignored."""
-        steps, priorities = _to_array(index, np.int64), _to_array(priority, np.float64)
-        if len(priorities) != len(steps):
-            if len(priorities) != 1:
-                raise SchemaError(f"Got {len(priorities)} priorities for {len(steps)} steps.")
-            priorities = priorities.repeat(len(steps))
-        if not ((priorities >= 0) & (priorities < math.inf)).all():
-            raise SchemaError("Priorities must be finite and not negative.")
+        steps, priorities = checked_priorities(index, priority)
         folder = self._starts.folder
         with folder.lock:
             folder.refresh()
@@ -56,15 +57,18 @@ class PrioritizedSampler(StepSampler):
                 live &= self._tree.weights.take(slots, mode="clip") > 0
             if not live.all():
                 slots, weights = slots[live], weights[live]
-            if len(slots):
-                self._tree.set(slots, weights)
-                self._heaviest = max(self._heaviest, float(weights[weights.argmax()]))
+            self._tree.set(slots, weights)
+
+    def take_priorities(self, other: "PrioritizedSampler") -> None:
+        """Start from those of a sampler of the same folder. The caller holds the folder's lock."""
+        self._tree = SumTree(other._tree.weights)
+        self._start, self._stop = other._start, other._stop
+        self.restart()
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {
             "weights": torch.tensor(self._tree.weights),
             "span": [self._start, self._stop],
-            "heaviest": self._heaviest,
             "beta": float(self.beta),
         }
 
@@ -72,12 +76,11 @@ class PrioritizedSampler(StepSampler):
         super().load_state_dict(state_dict)
         self._tree = SumTree(state_dict["weights"].numpy())
         self._start, self._stop = state_dict["span"]
-        self._heaviest, self.beta = state_dict["heaviest"], state_dict["beta"]
+        self.beta = state_dict["beta"]
 
     def _reset(self) -> None:
         self._tree = SumTree(np.zeros(1))
         self._start = self._stop = 0  # the steps that the tree knows
-        self._heaviest = 1.0
         self._has_gaps = False
 
     def _draw(self, count: int) -> Draw:
@@ -90,16 +93,13 @@ class PrioritizedSampler(StepSampler):
     def _catch_up(self) -> None:
         folder = self._starts.folder
         head, capacity = folder.snapshot.head, folder.capacity
+        starts = self._starts.update()
         if head.start == self._start and head.stop == self._stop and self._checked:
             return
-        starts = self._starts.update()
         if self._checked and min(head.stop, capacity) <= len(self._tree.weights):
             evicted = np.arange(self._start, min(head.start, self._stop)) % capacity
-            added = starts.members(self._stop) % capacity
-            self._tree.weights[evicted] = 0
-            self._tree.weights[added] = self._heaviest
-            changed = np.concatenate([evicted, added])
-            self._tree.set(changed, self._tree.weights[changed])
+            self._tree.set(evicted, 0)
+            self._tree.set(starts.members(self._stop) % capacity, self._tree.heaviest or _FIRST_WEIGHT)
         else:
             self._rebuild(starts.members(), capacity, head.stop)
         self._start, self._stop, self._checked = head.start, head.stop, True
@@ -109,14 +109,43 @@ class PrioritizedSampler(StepSampler):
         """A tree of exactly these steps, with room to grow. Those that have a priority keep it."""
         old = self._tree.weights
         weights = np.zeros(len(old) if min(stop, capacity) <= len(old) else min(2 * stop, capacity))
-        weights[members % capacity] = self._heaviest
         known = members[slice(*members.searchsorted([self._start, self._stop]))] % capacity
         kept = old.take(known, mode="clip")
-        weights[known] = np.where(kept > 0, kept, self._heaviest)
+        heaviest = kept.max(initial=0) or _FIRST_WEIGHT
+        weights[members % capacity] = heaviest
+        weights[known] = np.where(kept > 0, kept, heaviest)
         self._tree = SumTree(weights)
+
+
+def takes_priorities(sampler: Sampler) -> bool:
+    """TorchRL's base class has an `update_priority` too, which only warns."""
+    return type(sampler).update_priority is not Sampler.update_priority
+
+
+def checked_priorities(index: Any, priority: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Step numbers `[N]`, and a priority for each."""
+    steps = _to_array(index, np.int64)
+    priorities = _to_array(priority, np.float64)
+    if len(priorities) != len(steps):
+        if len(priorities) != 1:
+            raise SchemaError(f"Got {len(priorities)} priorities for {len(steps)} steps.")
+        priorities = priorities.repeat(len(steps))
+    if not ((priorities >= 0) & (priorities < math.inf)).all():
+        raise SchemaError("Priorities must be finite and not negative.")
+    return steps, priorities
 
 
 def _to_array(values: Any, dtype: type) -> np.ndarray:
     if isinstance(values, torch.Tensor):
         values = values.numpy() if values.is_cpu and not values.requires_grad else values.numpy(force=True)
     return np.asarray(values, dtype).ravel()
+
+
+def masked_priority(batch: TensorDictBase, key: str) -> torch.Tensor:
+    """A batch's priorities, with zero where a window is padding."""
+    if (priority := batch.get(key, None)) is None:
+        raise SchemaError(f"The batch has no '{key}' to take priorities from.")
+    mask = batch.get(MASK, None)
+    if mask is None or priority.shape[:2] != mask.shape:
+        return priority
+    return torch.where(mask[..., None].to(priority.device), priority.reshape(*mask.shape, -1), 0)

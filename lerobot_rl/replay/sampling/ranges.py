@@ -31,6 +31,7 @@ class StepRanges:
         for follower in self.followers:
             follower.restart()
         self._head: Head | None = None
+        self._edits = self.folder.snapshot.labels.edits  # under which the ranges are found
         self._table = np.empty((3, 0), np.int64)  # starts, stops and the rank after each run; with room to grow
         self._low = self._high = 0
         self._starts, self._stops, self._end_ranks = self._table
@@ -62,7 +63,10 @@ class StepRanges:
 
     def update(self) -> "StepRanges":
         """Catch up with the folder's snapshot. The caller holds the folder's lock."""
-        head = self.folder.snapshot.head
+        snapshot = self.folder.snapshot
+        head = snapshot.head
+        if snapshot.labels.edits is not self._edits:
+            self.restart()
         if head is not self._head:
             if self._is_torn:
                 self.restart()
@@ -83,6 +87,11 @@ class StepRanges:
         else:
             run = self._end_ranks.searchsorted(ranks, "right")
         return ranks + (self._stops[run] - self._end_ranks[run])
+
+    def ranks(self, steps: np.ndarray) -> np.ndarray:
+        """The inverse of `steps`, for stored members."""
+        run = self._stops.searchsorted(steps, "right")
+        return steps - (self._stops[run] - self._end_ranks[run])
 
     def draw(self, fractions: np.ndarray) -> np.ndarray:
         """The members at these fractions of the way through. This is several times quicker than drawing integers."""

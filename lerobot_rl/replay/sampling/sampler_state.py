@@ -11,8 +11,10 @@ from torchrl.data.replay_buffers import Sampler
 
 from lerobot_rl import durable
 from lerobot_rl.errors import ConfigError, StorageError
+from lerobot_rl.replay.copying.backup import back_up
 from lerobot_rl.replay.disk.folder import BufferFolder
 from lerobot_rl.replay.disk.layout import Head
+from lerobot_rl.replay.filters import RunFilter
 from lerobot_rl.replay.labels.state import NO_EDITS
 from lerobot_rl.replay.sampling.pipeline import Pipeline
 from lerobot_rl.replay.sampling.ranges import Bounds
@@ -24,14 +26,14 @@ log = logging.getLogger(__name__)
 
 FORMAT = "lerobot_rl replay state"
 VERSION = 1
-_FILE = "replay.safetensors"
+_FILE, _STEPS = "replay.safetensors", "steps"
 
 
 def capture(buffer: BufferBase, pipeline: Pipeline, generator: torch.Generator) -> dict[str, Any]:
     folder: BufferFolder = buffer.storage.folder
     queue = pipeline.state_dict()
     with folder.lock:
-        selection = buffer.storage.refresh().bounds() if buffer.storage.filters else None
+        selection = buffer.storage.refresh().bounds() if _has_own_filter(buffer.storage) else None
         return {
             "format": FORMAT,
             "version": VERSION,
@@ -80,12 +82,17 @@ def restore(buffer: BufferBase, pipeline: Pipeline, generator: torch.Generator, 
         generator.set_state(state["generator"])
 
 
-def write(path: Path, state: dict[str, Any]) -> None:
+def write(path: Path, state: dict[str, Any], folder: BufferFolder) -> None:
+    if not durable.needs_syncs(folder.root):  # it is temporary
+        with durable.atomic_path(path / _STEPS, replace=True) as draft:
+            back_up(folder, draft, "Saving the steps")
+        state = state | {"root": _STEPS, "id": BufferFolder(path / _STEPS).id}
     save_state(path / _FILE, state)
 
 
 def read(path: Path) -> dict[str, Any]:
-    return load_state(path / _FILE)
+    state = load_state(path / _FILE)
+    return state | {"root": str(path / _STEPS)} if state.get("root") == _STEPS else state
 
 
 def _is_repair_of(folder: BufferFolder, state: dict[str, Any]) -> bool:
@@ -112,7 +119,7 @@ def _check_holds(folder: BufferFolder, saved: Head) -> None:
 
 def _check_selection(storage: EpisodeStorage, selection: list[torch.Tensor] | None, saved: Head) -> None:
     """Compare what a state and a buffer select, over the episodes that both hold whole."""
-    if not (selection or storage.filters):
+    if not (selection or _has_own_filter(storage)):
         return
     with storage.folder.lock:
         ours, snapshot = storage.refresh().bounds(), storage.folder.snapshot
@@ -124,6 +131,11 @@ def _check_selection(storage: EpisodeStorage, selection: list[torch.Tensor] | No
     theirs = (selection[0].numpy(), selection[1].numpy()) if selection else (whole, np.append(whole[1:], saved.stop))
     if not np.array_equal(_between(ours, whole[0], saved.stop), _between(theirs, whole[0], saved.stop)):
         raise ConfigError(f"This state is of another view of {storage.folder.root}. Load it into the same filter.")
+
+
+def _has_own_filter(storage: EpisodeStorage) -> bool:
+    """What an agent leaves out follows from the labels, as a drop does, and so makes no other view."""
+    return not all(isinstance(each, RunFilter) for each in storage.filters)
 
 
 def _between(bounds: Bounds, start: int, stop: int) -> np.ndarray:

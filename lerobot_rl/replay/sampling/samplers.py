@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from lerobot_rl.episode import Columns
-from lerobot_rl.errors import ConfigError, EmptyBufferError, check_count
+from lerobot_rl.errors import LONGEST_SPAN, ConfigError, EmptyBufferError, check_count
 from lerobot_rl.replay.sampling.ranges import StepRanges
 from lerobot_rl.replay.storage import EpisodeStorage
 from lerobot_rl.statefile import load_state, save_state
@@ -26,9 +26,9 @@ class StepSampler(SamplerBase):
     """Draws step numbers from the valid starts of one buffer. Subclasses choose the distribution."""
 
     def __init__(self, length: int | None = None, pad: bool = False, burn_in: int = 0) -> None:
-        self.length = None if length is None else check_count("length", length)
+        self.length = None if length is None else check_count("length", length, most=LONGEST_SPAN)
         self.pad = bool(pad)
-        self.burn_in = check_count("burn_in", burn_in, least=0)
+        self.burn_in = check_count("burn_in", burn_in, least=0, most=LONGEST_SPAN)
         if burn_in and length is None:
             raise ConfigError("burn_in comes before a window, so it needs a length.")
         self._bound = False

@@ -26,12 +26,15 @@ class SumTree:
         for _ in range(depth):
             self._levels.append(self._levels[-1].reshape(-1, _FAN) @ _ONES)
         self._lightest: tuple[int, float] | None = None
+        self._heaviest: tuple[int, float] | None = None
 
     def set(self, slots: np.ndarray, weights: np.ndarray | float) -> None:
         if not len(slots):
             return
         self.weights[slots] = weights
-        self._track_lightest(slots)
+        changed = self.weights[slots]  # of a slot that is named twice, only the last weight counts
+        self._track_heaviest(slots, changed)
+        self._track_lightest(slots, changed)
         for children, parents in zip(self._levels, self._levels[1:], strict=False):
             slots = slots // _FAN
             parents[slots] = children.reshape(-1, _FAN).take(slots, axis=0) @ _ONES
@@ -62,11 +65,28 @@ class SumTree:
             self._lightest = slot, float(positive[slot])
         return self._lightest[1]
 
-    def _track_lightest(self, changed: np.ndarray) -> None:
+    @property
+    def heaviest(self) -> float:
+        """The greatest weight. It is searched for only after its slot has become lighter."""
+        if self._heaviest is None:
+            slot = int(self.weights.argmax())
+            self._heaviest = slot, float(self.weights[slot])
+        return self._heaviest[1]
+
+    def _track_heaviest(self, changed: np.ndarray, weights: np.ndarray) -> None:
+        if self._heaviest is None:
+            return
+        slot, most = self._heaviest
+        best = weights.argmax()
+        if weights[best] >= most:
+            self._heaviest = int(changed[best]), float(weights[best])
+        elif self.weights[slot] != most:
+            self._heaviest = None
+
+    def _track_lightest(self, changed: np.ndarray, weights: np.ndarray) -> None:
         if self._lightest is None:
             return
         slot, least = self._lightest
-        weights = self.weights[changed]
         if not weights[best := weights.argmin()]:
             weights[weights == 0] = np.inf
             best = weights.argmin()

@@ -1,5 +1,6 @@
 """The episode layout: its key names, and the schema that describes one step."""
 
+import enum
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -24,9 +25,16 @@ FRAME_ID: Key = ("frame_id",)
 TASK: Key = ("task",)
 TASK_INDEX: Key = ("task_index",)
 PER_EPISODE = "per_episode"
+JUDGEMENT = "judgement"  # the per-episode value that holds a person's `Outcome`, or says that one was needed
 
 FLAGS = (TERMINATED, TRUNCATED, DONE, SUCCESS, INTERVENTION)
 STAMPS = (EPISODE, FRAME_ID)
+
+
+class Outcome(enum.StrEnum):
+    SUCCESS = "success"
+    FAILURE = "failure"
+    UNJUDGED = "unjudged"
 
 
 class Field(NamedTuple):

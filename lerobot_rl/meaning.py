@@ -4,6 +4,7 @@ Every part may be unknown, and what is unknown conflicts with nothing.
 """
 
 import dataclasses
+import itertools
 import math
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
@@ -33,6 +34,7 @@ BOUNDS = {
 _FAMILIES = {"so": "so", "so100": "so", "so101": "so", "koch": "koch"}
 _SAME_RATE = 0.005  # so that 29.97 is 30
 _SAME_LIMIT = math.radians(2)  # calibrating an arm again moves its limits by less
+_SAME_ZERO = math.radians(3)  # which is about a centimetre at the gripper
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Meaning:
         env: The `id` and those options of `make_env` that run the robot as the data was made; and `leader`, if
             a leader arm drove it.
         joint_limits: The ends of each joint's calibrated range in radians, which turn one unit into another.
+        joint_zeros: The angle of each joint's encoder at which its calibration has zero, in radians.
+        render_fps: The rate at which a Gymnasium env is shown, if that is not its own. Data may give either.
         features: The keys of a LeRobotDataset, by ours, where an export would spell them otherwise.
     """
 
@@ -57,6 +61,8 @@ class Meaning:
     env: dict[str, Any] = dataclasses.field(default_factory=dict)
     joint_limits: list[list[float]] | None = None
     features: dict[str, str] = dataclasses.field(default_factory=dict)
+    joint_zeros: list[float] | None = None
+    render_fps: float | None = None
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any], source: object = "The metadata") -> Self:
@@ -78,8 +84,50 @@ class Meaning:
         return _FAMILIES.get((self.robot or "").lower().removesuffix("_follower"))
 
     def check_fits(self, other: "Meaning", names: tuple[str, str], advice: str) -> None:
+        """For what is to run together. Data from two calibrations may be mixed, so `conflict` allows that."""
+        start = f"{names[0][:1].upper()}{names[0][1:]} does not fit {names[1]}"
         if conflict := self.conflict(other, names):
-            raise SchemaError(f"{names[0][:1].upper()}{names[0][1:]} does not fit {names[1]}: {conflict}. {advice}")
+            raise SchemaError(f"{start}: {conflict}. {advice}")
+        if recalibration := self.recalibration(other):
+            raise SchemaError(f"{start}: {recalibration}.")
+
+    def recalibration(self, other: "Meaning") -> str | None:
+        """A sentence on the joint whose same angle is another pose, or None. The gripper, last, is not compared."""
+        shifts = []
+        if self.joint_zeros and other.joint_zeros and len(self.joint_zeros) == len(other.joint_zeros):
+            turns = np.subtract(self.joint_zeros, other.joint_zeros)
+            shifts.append(np.abs((turns + math.pi) % math.tau - math.pi))
+        if self.joint_limits and other.joint_limits and len(self.joint_limits) == len(other.joint_limits):
+            shifts.append(np.abs(np.subtract(self.joint_limits, other.joint_limits)).max(1))
+        largest = np.max(shifts, 0)[:-1] if shifts else np.zeros(0)
+        if not (largest > _SAME_ZERO).any():
+            return None
+        joint = int(largest.argmax())
+        names = bare_names(self.names.get("observation.state", []))
+        name = names[joint] if joint < len(names) else f"joint {joint + 1}"
+        return (
+            f"the arm is calibrated otherwise, by {math.degrees(largest[joint]):.0f}° at {name}. Put the earlier "
+            "calibration back with `lerobot-rl calibrate restore=true`; or, if this is another arm whose zeros are the "
+            "same poses, give the env any_calibration=true"
+        )
+
+    def radians_per_unit(self, key: str) -> np.ndarray | None:
+        """For each entry of a dotted key, NaN unless it is a joint's angle. None if the units are not known.
+
+        Where a unit is a share of a range that is not known, that is taken to be a whole turn.
+        """
+        if not (units := self.units.get(key)):
+            return None
+        spans = [abs(high - low) for low, high in self.joint_limits or ()]
+        scales = []
+        for joint, unit in enumerate(units):
+            span = spans[joint] if joint < len(spans) else math.tau
+            in_radians = {RADIANS: 1.0, DEGREES: math.radians(1), PERCENT: span / 200}
+            in_radians[DEGREES_OR_PERCENT] = max(in_radians[DEGREES], in_radians[PERCENT])
+            if joint < len(units) - 1:  # the last is the gripper
+                in_radians[OF_RANGE] = span / 2
+            scales.append(in_radians.get(unit, math.nan))
+        return np.array(scales)
 
     def conflict(self, other: "Meaning", names: tuple[str, str]) -> str | None:
         """A sentence on the first thing about which both say something different, or None."""
@@ -114,6 +162,8 @@ class Meaning:
             _shared_options(self.env, other.env),
             self.joint_limits if _are_close(self.joint_limits, other.joint_limits) else None,
             {key: name for key, name in self.features.items() if name == other.features.get(key)},
+            self.joint_zeros if other.joint_zeros and not self.recalibration(other) else None,
+            self.render_fps or other.render_fps,
         )
 
     def without(self, keys: Sequence[str]) -> "Meaning":
@@ -139,6 +189,10 @@ def framed_camera(camera: Mapping[str, Any], box: Sequence[int] | None, size: Se
     return {"size": list(size), "captured": camera["captured"], "crop": None if crop == whole else crop}
 
 
+def is_rate(value: Any) -> bool:
+    return isinstance(value, int | float) and 0 < value < math.inf
+
+
 def same_rate(first: float, second: float) -> bool:
     return math.isclose(first, second, rel_tol=_SAME_RATE)
 
@@ -155,7 +209,8 @@ def units_in_words(units: Sequence[str]) -> str:
 def _differences(ours: Meaning, theirs: Meaning) -> Iterator[tuple[str, str, str]]:
     if ours.family and theirs.family and ours.family != theirs.family:
         yield "the robot is", str(ours.robot), str(theirs.robot)
-    if ours.fps and theirs.fps and not same_rate(ours.fps, theirs.fps):
+    rates = ([rate for rate in (each.fps, each.render_fps) if rate] for each in (ours, theirs))
+    if ours.fps and theirs.fps and not any(itertools.starmap(same_rate, itertools.product(*rates))):
         yield "the rate is", f"{ours.fps:g} fps", f"{theirs.fps:g} fps"
     controls = ours.env.get("control"), theirs.env.get("control")
     if all(controls) and controls[0] != controls[1]:
@@ -229,12 +284,14 @@ def _unit_named(text: str) -> str:
 
 
 _FORMS = {
-    "fps": lambda value: isinstance(value, int | float) and 0 < value < math.inf,
+    "fps": is_rate,
+    "render_fps": is_rate,
     "robot": lambda value: isinstance(value, str),
     "names": _mapping_of(lambda names: _is_list(names, str)),
     "units": _mapping_of(lambda units: _is_list(units, str)),
     "cameras": _mapping_of(_is_camera),
     "env": lambda value: isinstance(value, dict) and isinstance(value.get("max_steps", 0), int),
     "joint_limits": lambda value: isinstance(value, list) and all(_is_list(pair, int | float, 2) for pair in value),
+    "joint_zeros": lambda value: _is_list(value, int | float),
     "features": _mapping_of(lambda name: isinstance(name, str)),
 }

@@ -15,7 +15,9 @@ from lerobot_rl.data.options import IMPORT_OPTIONS, ImportOptions
 from lerobot_rl.durable import PathLike
 from lerobot_rl.episode import DONE, REWARD, SUCCESS
 from lerobot_rl.errors import TO_GET_REWARDS, check_known
+from lerobot_rl.plain import plain
 from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.outcomes import AS_JUDGED
 from lerobot_rl.replay.sampling.options import SampleOptions, check_options
 
 log = logging.getLogger(__name__)
@@ -29,11 +31,13 @@ def load_dataset(
     It is converted once, into a cache under `root`; one of our own buffers is opened where it is. A list is merged.
     `options` are those of the import (`keys`, `cameras`, `episodes`, …) and of sampling (`batch_size`, `sampler`, …).
     """
-    dataset = open_dataset(path, root, sha256, **options)
+    dataset = open_dataset(plain(path), root, sha256, **plain(options))
     if dataset.has_rewards or not len(dataset):
         return dataset
     if any(edit.success for edit in dataset.storage.folder.latest().labels.edits.by_episode.values()):
-        dataset.derive(REWARD, _sparse_reward, producer="1 at a successful end", per_step=True)
+        dataset.derive(
+            REWARD, _sparse_reward, producer=f"{AS_JUDGED}: 1 at a success", per_step=True, trust_producer=True
+        )
     else:
         log.warning("%s has no rewards, so it serves imitation only. %s", path, TO_GET_REWARDS)
     return dataset

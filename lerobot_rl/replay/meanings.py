@@ -1,7 +1,6 @@
 """How a meaning reaches a buffer's metadata: from an env, or with an episode that it has played."""
 
 import dataclasses
-import logging
 import weakref
 from collections.abc import Hashable
 
@@ -13,8 +12,6 @@ from lerobot_rl.episode import ACTION
 from lerobot_rl.meaning import Meaning
 from lerobot_rl.replay.disk.folder import BufferFolder
 from lerobot_rl.replay.writer import EpisodeWriter
-
-log = logging.getLogger(__name__)
 
 _FILE = "metadata.json"
 
@@ -68,7 +65,7 @@ def _memory_of(steps: TensorDictBase) -> Hashable:
 
 
 def _with_shared_limits(stored: Meaning, new: Meaning) -> Meaning:
-    if not (stored.joint_limits and new.joint_limits) or stored.shared_with(new).joint_limits:
+    """An arm with `any_calibration` says nothing of its own, so what was known no longer holds for every episode."""
+    if new.env.get("id") != "robot" or new.joint_limits:
         return stored
-    log.warning("The arm is calibrated otherwise than for the earlier episodes, so units= can no longer convert them.")
-    return dataclasses.replace(stored, joint_limits=None)
+    return dataclasses.replace(stored, joint_limits=None, joint_zeros=None)

@@ -1,6 +1,7 @@
 """Episodes as a LeRobotDataset v3.0."""
 
 import contextlib
+import dataclasses
 import io
 import itertools
 import json
@@ -18,7 +19,7 @@ from lerobot_rl.data.merge import stored_meaning
 from lerobot_rl.data.readers.lerobot_meaning import NOTES, NOTES_FORMAT, NOTES_VERSION
 from lerobot_rl.data.rules.described import lerobot_key
 from lerobot_rl.durable import write_json
-from lerobot_rl.episode import ACTION, TRUNCATED, Columns, Field, Key, is_twin, key_name
+from lerobot_rl.episode import ACTION, JUDGEMENT, SUCCESS, TRUNCATED, Columns, Field, Key, is_twin, key_name
 from lerobot_rl.errors import ConfigError, import_extra
 from lerobot_rl.given import split_given
 from lerobot_rl.meaning import DEGREES, OF_RANGE, PERCENT, Meaning, units_in_words
@@ -149,7 +150,9 @@ class _Export:
         }
         write_json(self._root / "meta/info.json", info)
         units = {self._names[key]: value for key, value in meaning.units.items() if key in self._names}
-        if notes := Meaning(None, None, {}, units, meaning.cameras, meaning.env, meaning.joint_limits).to_json():
+        if notes := dataclasses.replace(
+            meaning, fps=None, robot=None, names={}, units=units, features={}, render_fps=None
+        ).to_json():
             write_json(self._root / NOTES, {"format": NOTES_FORMAT, "version": NOTES_VERSION} | notes)
 
     def losses(self, meaning: Meaning) -> Iterator[str]:
@@ -169,6 +172,8 @@ class _Export:
 
     def _rows_of(self, steps: Columns, values: Mapping[str, Any]) -> Columns:
         own = {last_row.STEP, *last_row.NAMES.values()}
+        if steps[SUCCESS].any():  # which says all that a person's judgement would
+            own.add(JUDGEMENT)
         self._left_out |= dict.fromkeys(name for name in values if name not in own)
         if rows := last_row.with_last_row(steps, values):
             return rows

@@ -41,7 +41,9 @@ def table_meaning(table: Table, columns: Columns, options: ImportOptions) -> Mea
         if field.shape == (len(said.units.get(source.name, ())),):
             units[ours] = said.units[source.name]
     env = said.env if table.roles["action"].name == ACTION else {}
-    return Meaning(table.recording.fps, said.robot, names, units, cameras, env, said.joint_limits, features)
+    return Meaning(
+        table.recording.fps, said.robot, names, units, cameras, env, said.joint_limits, features, said.joint_zeros
+    )
 
 
 def lerobot_key(key: episode.Key, field: Field) -> str:

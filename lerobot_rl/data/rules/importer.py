@@ -10,6 +10,8 @@ import numpy as np
 from lerobot_rl.data.options import ImportOptions, Report, number_ranges
 from lerobot_rl.data.recording import Recording, damage_error, naming
 from lerobot_rl.data.rules.conform import Conformer
+from lerobot_rl.data.rules.keys import is_dropped_by_name
+from lerobot_rl.data.rules.observed import observation_names
 from lerobot_rl.data.rules.spans import Run, Spans, lengths_of, rows_between
 from lerobot_rl.data.rules.steps import StepReader
 from lerobot_rl.data.rules.survey import Recordings, Survey
@@ -148,7 +150,9 @@ class Importer:
 
     def _check_mapped_keys(self, first: Recording) -> None:
         """Each must be in some recording. The others are read for this only if the first lacks one."""
-        if not (unmatched := _unmatched(self._options.keys or (), first)):
+        ours = {name for name in observation_names(first) if is_dropped_by_name(name, self._options)}
+        named = [key for key in self._options.keys or () if spell(key) not in {("observation", name) for name in ours}]
+        if not (unmatched := _unmatched(named, first)):
             return
         for recording in self._recordings():
             if not (unmatched := _unmatched(unmatched, recording)):

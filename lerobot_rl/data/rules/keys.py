@@ -59,7 +59,26 @@ def role_of(name: str, options: ImportOptions) -> tuple[str, tuple[str, ...]]:
     if not path:
         return "dropped", ()
     role, within = _role_by_name(path)
+    is_observation = role.removeprefix("loose ").removeprefix("last ") in ("now", "next")
+    if is_observation and not renamed and _is_left_out(role, within, options):
+        return "dropped", ()
     return ("extra", path) if renamed and role.startswith(("other", "about", "last")) else (role, within)
+
+
+def _is_left_out(role: str, within: tuple[str, ...], options: ImportOptions) -> bool:
+    """Whether `keys=` drops the observation that this is the next one of."""
+    for source, target in (options.keys or {}).items():
+        if target is None and role.endswith("next") and _spell(source):
+            their_role, branch = _role_by_name(_spell(source))
+            if their_role == role.replace("next", "now") and branch and within[: len(branch)] == branch:
+                return True
+    return False
+
+
+def is_dropped_by_name(ours: str, options: ImportOptions) -> bool:
+    """Whether `keys=` drops an observation by the name that it would have here, as "observation.wrist"."""
+    dropped = (source for source, target in (options.keys or {}).items() if target is None)
+    return ("observation", ours) in map(_spell, dropped)
 
 
 @functools.lru_cache(4096)

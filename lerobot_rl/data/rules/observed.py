@@ -1,13 +1,14 @@
 """Which of a recording's columns make up the observation, and what they are called."""
 
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.recording import Array, FileColumn, Recording, is_text, shape_of
-from lerobot_rl.data.rules.keys import camera_name, clash, is_info, role_of, wants_camera
+from lerobot_rl.data.rules.keys import camera_name, clash, is_dropped_by_name, is_info, role_of, wants_camera
 from lerobot_rl.errors import DatasetError, suggestion
 from lerobot_rl.observations import is_rgb, observation_name
 
@@ -46,11 +47,19 @@ def find_observations(recording: Recording, found: dict[str, Names], options: Im
             if key not in now and source.values.shape[0] == rows and (key in twins or not later):
                 now[key] = source
                 later |= {key: twins[key]} if later else {}
-    unwanted = _unwanted_cameras(now, recording, options)
+    unwanted = _unwanted_cameras(now, recording, options) | {key for key in now if is_dropped_by_name(key, options)}
     if (now or recording.unread) and not now.keys() - unwanted:
         raise DatasetError("nothing is left of its observation.")
     now, later = ({key: source for key, source in side.items() if key not in unwanted} for side in (now, later))
     return Observed(now, later, stacked)
+
+
+def observation_names(recording: Recording) -> Iterator[str]:
+    """What each column that may be an observation would be called."""
+    for name, column in recording.columns.items():
+        role, path = role_of(name, _NO_OPTIONS)
+        if role.endswith("now") and column is not None:
+            yield observation_name(path, shape_of(column)[1:])
 
 
 def _is_footage(path: tuple[str, ...], column: Any) -> bool:

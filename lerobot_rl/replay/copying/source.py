@@ -153,9 +153,11 @@ class SourceFolder:
             columns[key] = values[:count]
             if is_observation(key):
                 columns[("next", *key)] = values[1:]
+        given = self.labels.given(extent.number, edited=bool(extent.edit))
         if extent.edit:
             columns = extent.edit.applied(columns, int(rows[layout.names[FRAME_ID]][0]))
-        return columns | self.labels.given(extent.number, edited=bool(extent.edit)).columns(count)
+            given = extent.edit.with_judgement(given)
+        return columns | given.columns(count)
 
     def _capacities(self, layout: Layout) -> list[int]:
         """What the manifest says, and what it may have said: a ring that has come round is as long as its rows."""

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lerobot_rl.episode import DONE, REWARD, SUCCESS, TERMINATED, TRUNCATED, Columns, Key
-from lerobot_rl.given import Task
+from lerobot_rl.episode import DONE, JUDGEMENT, REWARD, SUCCESS, TERMINATED, TRUNCATED, Columns, Key, Outcome
+from lerobot_rl.given import Given, Task
 
 OUTCOMES = (REWARD, SUCCESS, TERMINATED, TRUNCATED, DONE)
 """The keys that an edit can change."""
@@ -72,6 +72,13 @@ class Edit(NamedTuple):
             for step, most in ((self.stop, length), (self.last, length - 1))
         )
         return self._replace(start=max(self.start - lost, 0), stop=stop, last=last)
+
+    def with_judgement(self, given: Given) -> Given:
+        """For a copy that has this edit built in. Its flags alone would not show that a person judged it."""
+        if self.success is None or (self.success and JUDGEMENT not in given.values):
+            return given
+        outcome = Outcome.SUCCESS if self.success else Outcome.FAILURE
+        return given.updated(Given(values={JUDGEMENT: outcome.value}))
 
     def applied(self, columns: Columns, first: int) -> Columns:
         """Consecutive steps from `first` on, with the rewards and flags that they have now."""

@@ -18,7 +18,7 @@ import xxhash
 from lerobot_rl import durable
 from lerobot_rl.episode import ACTION, DONE, Columns, Field, Key, is_observation
 from lerobot_rl.errors import ConfigError, StorageError
-from lerobot_rl.given import Given
+from lerobot_rl.given import Given, split_given
 from lerobot_rl.replay.disk.folder import BufferFolder
 from lerobot_rl.replay.disk.layout import ROW_FIELD_BYTES
 from lerobot_rl.replay.labels import log
@@ -105,6 +105,7 @@ class SourceEdits:
             return None
         edit, length = edit.resolved(episode), len(episode[DONE])
         episode = edit.applied(episode, 0)
+        episode = episode | edit.with_judgement(split_given(episode)[1]).columns(length)
         if edit.task is not None:
             episode = episode | Given(edit.task).columns(length)
         return {key: column[edit.start : edit.stop] for key, column in episode.items()}

@@ -13,6 +13,8 @@ from lerobot_rl.agents.framing import small_view
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.agents.tasks import numbering_for
 from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.idle import WithoutIdleStart
+from lerobot_rl.replay.outcomes import WithoutFailures, WithoutUnjudged
 from lerobot_rl.replay.sampling.options import SampleOptions
 
 Metrics = dict[str, torch.Tensor]
@@ -37,9 +39,12 @@ class Agent(abc.ABC):
         spaces: `observations` and `action`, each with a `shape` and a `dtype`, and the action's `bounds` or `choices`.
         sampling: The options of `ExperienceReplay.view` with which batches should be sampled, such as `n_step`.
         needs_rewards: False for an agent that only imitates.
+        leaves_out: What its views lack. One that imitates leaves out the "failures" that a person judged, and the
+            "idle" start of each episode. Any other leaves out "unjudged" demonstrations, whose reward is not known.
     """
 
     needs_rewards = True
+    leaves_out = frozenset({"failures", "idle", "unjudged"})
     policy: nn.Module
 
     blueprint: Blueprint | None = None  # unless it was constructed directly
@@ -56,7 +61,25 @@ class Agent(abc.ABC):
 
     def view(self, replay: ExperienceReplay, **options: Unpack[SampleOptions]) -> ExperienceReplay:
         """A view of a buffer whose batches suit this agent."""
-        return small_view(self.spaces, replay).view(**(self._policy_needs(replay) | self.sampling | options))
+        steps = small_view(self.spaces, self.steps_to_learn(replay))
+        return steps.view(**(self._policy_needs(replay) | self.sampling | options))
+
+    def steps_to_learn(self, replay: ExperienceReplay) -> ExperienceReplay:
+        """A buffer less what the agent `leaves_out`."""
+        applied = set(map(type, replay.storage.filters))
+        if self.needs_rewards:
+            wanted = "unjudged" in self.leaves_out and WithoutUnjudged.applies_to(replay.storage)
+            return replay.narrowed(WithoutUnjudged()) if wanted and WithoutUnjudged not in applied else replay
+        if "failures" in self.leaves_out and WithoutFailures not in applied:
+            replay = replay.narrowed(WithoutFailures())
+        if "idle" in self.leaves_out and WithoutIdleStart not in applied:
+            idle = WithoutIdleStart.of(replay.storage)
+            replay = replay.narrowed(idle) if idle else replay
+        return replay
+
+    def chosen_settings(self) -> dict[str, Any]:
+        """Those that it took from its data, and that a person should know. A run prints and saves them."""
+        return {}
 
     def _policy_needs(self, replay: ExperienceReplay) -> SampleOptions:
         """The options with which a batch has a step as the policy is given it."""

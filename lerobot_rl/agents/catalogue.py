@@ -102,3 +102,11 @@ def settings_of(agent: str | Callable[..., Any]) -> list[inspect.Parameter]:
 
 def takes_base(agent: str | Callable[..., Any]) -> bool:
     return any(each.name == BASE for each in settings_of(agent))
+
+
+def with_former_settings(saved: dict[str, Any]) -> dict[str, Any]:
+    """A saved agent's name and settings. One that was saved without `flatten` gave only RGB images a CNN."""
+    if isinstance(saved.get(BASE), dict):
+        saved = saved | {BASE: with_former_settings(saved[BASE])}
+    has_it = saved.get("name") in OWN_AGENTS and any(each.name == "flatten" for each in settings_of(saved["name"]))
+    return saved | {"flatten": saved.get("flatten", True)} if has_it else saved

@@ -37,9 +37,10 @@ class QueuedPolicy(NetworkPolicy):
             self._queue = self.module.plan(steps, explore).actions
             self._played = torch.zeros(len(steps), dtype=torch.int64)
         elif (spent := stale | (self._played == self._queue.shape[1])).any():
-            self._queue[spent], self._played[spent] = self.module.plan(steps[spent], explore).actions, 0
+            self._queue = replaced(self._queue, spent, self.module.plan(steps[spent], explore).actions)
+            self._played = self._played.where(~spent, 0)
         actions = self._queue[torch.arange(len(steps)), self._played]
-        self._played += 1
+        self._played = self._played + 1
         return actions
 
 
@@ -83,6 +84,13 @@ class _Overlap:
             self._next = _planner().submit(network.plan, steps.clone(), explore, self._queue)
         action, self._queue = self._queue[:, 0], self._queue[:, 1:]
         return action.clone()
+
+
+def replaced(values: torch.Tensor, rows: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """A copy with `new` in these rows. A tensor that was made under `torch.inference_mode` cannot change in place."""
+    values = values.clone()
+    values[rows] = new
+    return values
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from lerobot_rl.agents.perception import Features, Perception, head
 from lerobot_rl.agents.policy import NetworkPolicy
 from lerobot_rl.agents.settings import IQLSettings
 from lerobot_rl.agents.spaces import Spaces
-from lerobot_rl.agents.values import Critics, Outcomes, report_errors
+from lerobot_rl.agents.values import Critics, Outcomes, report_errors, returns_for
 
 _MAX_WEIGHT = 100.0
 
@@ -58,7 +58,7 @@ class IQL(NetworkAgent):
             "value": self._value,
             "optimiser": self._optimiser,
         }
-        self.sampling |= {"n_step": settings.n_step, "gamma": settings.discount}
+        self.sampling |= returns_for(settings.n_step, settings.discount)
 
     def _update(self, batch: TensorDictBase) -> Metrics:
         outcomes = Outcomes.of(batch, self._actor.actions, self._settings.discount)

@@ -42,6 +42,7 @@ class LeRobotPolicy(nn.Module):
                 f"This '{config.type}' policy cannot be a base: of LeRobot's, only ACT can, and without a "
                 "temporal_ensemble_coeff. eval and record run it as it is."
             )
+        self.reset()  # a chunk that is still queued would keep its own state as the origin of relative actions
         batch, decoded = self._batch_of(steps), []
         with self.policy.model.action_head.register_forward_pre_hook(lambda _, given: decoded.append(given[0][:, 0])):
             chunks = self.policy.predict_action_chunk(batch)[:, : config.n_action_steps]
@@ -86,6 +87,9 @@ def _load(folder: Path, device: torch.device) -> tuple[Any, Any, Any]:
             config.pretrained_backbone_weights = None
         policy = factory.get_policy_class(config.type).from_pretrained(folder, config=config, strict=True)
         on_device = {"device_processor": {"device": str(device)}}
-        return policy, *factory.make_pre_post_processors(config, folder, preprocessor_overrides=on_device)
+        before, after = factory.make_pre_post_processors(config, folder, preprocessor_overrides=on_device)
+        # Or each action of a relative chunk would be added to the latest state, and the arm would run away.
+        importlib.import_module("lerobot.processor").bind_relative_anchor(policy, before)
+        return policy, before, after
     except Exception as error:  # LeRobot, its config parser and safetensors each have errors of their own
         raise StorageError(f"LeRobot cannot load {folder}: {' '.join(str(error).split()):.400}") from error

@@ -9,9 +9,11 @@ from torch import nn
 from torchrl.modules import AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModule
 
 from lerobot_rl.agents.base import Agent, Metrics
+from lerobot_rl.agents.n_step import discounting_by_steps, one_discount
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.episode import as_key
 from lerobot_rl.errors import ConfigError, check_number
+from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.sampling.options import SampleOptions, check_options
 
 _ANNEALED = AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModule
@@ -26,7 +28,7 @@ class LossAgent(Agent):
         optimiser: One, or several that share the loss's parameters between them.
         updater: What moves the target networks after each update, such as `SoftUpdate`.
         max_grad_norm: Clip the gradients to this norm.
-        sampling: Options of `ExperienceReplay.view`, such as `n_step` or `sampler`.
+        sampling: Options of `ExperienceReplay.view`, such as `n_step` or `sampler`. Their `gamma` is the loss's.
     """
 
     def __init__(
@@ -50,9 +52,16 @@ class LossAgent(Agent):
         self.updates = 0
         inputs = [as_key(key)[-1] for key in getattr(loss, "in_keys", ())]
         self.needs_rewards = not inputs or "reward" in inputs
+        if sampling.get("n_step", 1) > 1:
+            self.sampling |= one_discount(loss, sampling)
+
+    def view(self, replay: ExperienceReplay, **options: Unpack[SampleOptions]) -> ExperienceReplay:
+        asked = replay.sampling | self.sampling | options
+        return super().view(replay, **options | (one_discount(self.loss, asked) if asked.get("n_step", 1) > 1 else {}))
 
     def update(self, batch: TensorDictBase) -> Metrics:
-        outputs = self.loss(batch)
+        with discounting_by_steps(self.loss, batch):
+            outputs = self.loss(batch)
         losses = {name: value.mean() for name, value in outputs.items() if name.startswith("loss")}
         if not losses:
             raise ConfigError(

@@ -17,9 +17,9 @@ from lerobot_rl.agents.settings import DEFAULT_BACKBONE, Settings
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.episode import ACTION, TASK_INDEX
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.description import transformed_keys
 from lerobot_rl.replay.sampling.options import SampleOptions
 from lerobot_rl.replay.sampling.transforms import RandomShift
+from lerobot_rl.replay.transformed import sampled_statistics
 
 
 class NetworkAgent(Agent):
@@ -42,6 +42,7 @@ class NetworkAgent(Agent):
             history=settings.history,
             tasks=settings.tasks or (),
             keypoints=settings.keypoints,
+            flatten=settings.flatten,
         ).to(device)
         self._updates = 0
         self._parts: dict[str, nn.Module | torch.optim.Optimizer] = {}  # what is saved beside the policy
@@ -60,7 +61,9 @@ class NetworkAgent(Agent):
         """A view of a buffer whose batches suit this agent, and carry the features of its frozen backbone."""
         sampling = self.sampling.copy()
         shift = sampling.pop("transform", None)
-        view = small_view(self.spaces, replay).view(**(self._policy_needs(replay) | sampling | options))
+        view = small_view(self.spaces, self.steps_to_learn(replay)).view(
+            **(self._policy_needs(replay) | sampling | options)
+        )
         if isinstance(shift, RandomShift):  # after the buffer's own transforms, and with draws of its own
             view.append_transform(RandomShift(shift.pixels))
         self._perception.serve_features(view)
@@ -68,8 +71,8 @@ class NetworkAgent(Agent):
 
     def normalise_by(self, dataset: ExperienceReplay) -> None:
         self._perception.fit(dataset)
-        if ACTION not in transformed_keys(dataset) and not self.spaces.choices:
-            self._fit_actions(dataset.statistics([ACTION])[ACTION])
+        if not self.spaces.choices:
+            self._fit_actions(sampled_statistics(dataset, [ACTION])[ACTION])
 
     def compile(self) -> None:
         for name in self._LOSSES:

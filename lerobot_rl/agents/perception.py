@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import nn
@@ -11,6 +12,7 @@ from tqdm.auto import tqdm
 
 from lerobot_rl.agents.augmentation import UNCHANGED, Augmentation
 from lerobot_rl.agents.backbone import Backbone, FrozenBackbone, Pretrained
+from lerobot_rl.agents.frame_layout import FrameLayout
 from lerobot_rl.agents.keypoints import Keypoints
 from lerobot_rl.agents.networks import Normaliser, mlp
 from lerobot_rl.agents.spaces import FEATURES
@@ -18,16 +20,19 @@ from lerobot_rl.episode import TASK_INDEX, Field, Key, Schema, key_name
 from lerobot_rl.errors import ConfigError, SchemaError, StorageError
 from lerobot_rl.given import Task
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.description import transformed_keys
+from lerobot_rl.replay.transformed import sampled_statistics, transformed_keys
 
 Features = list[torch.Tensor]
 """One `[N, size]` tensor for each observation, in the order of `Perception.keys`, and then one for any task."""
 
 _PER_CAMERA = 64  # features after the projection
+_BYTE_SCALE = 127.5, 64.0  # the mean and the deviation that uint8 pixels are taken to have, without data
 
 
 class Perception(nn.Module):
     """Normalises vectors, and passes each camera through a small CNN of its own or through one shared backbone.
+
+    Stacked, grey and depth frames get a small CNN too, unless they are to be taken as vectors, with `flatten`.
 
     Each of a `history` of observations goes through alone, and their features are joined, oldest first. With `tasks`,
     the last of the features is `task_index` as a one-hot vector, which is all zeros for an episode without a task.
@@ -43,6 +48,7 @@ class Perception(nn.Module):
         history: int = 1,
         tasks: Sequence[Task] = (),
         keypoints: int = 0,
+        flatten: bool = False,
     ) -> None:
         super().__init__()
         self.history, self.tasks = history, tuple(tasks)
@@ -50,6 +56,8 @@ class Perception(nn.Module):
         self.fields = observations
         self.keys = list(observations)
         self.cameras = [key for key, field in observations.items() if len(field.shape) == 3 and field.shape[0] == 3]
+        others = {key: FrameLayout.of(field) for key, field in observations.items() if key not in self.cameras}
+        self.layouts = {key: layout for key, layout in others.items() if layout and not flatten}
         if backbone and not (self.cameras and all(observations[key].is_image for key in self.cameras)):
             raise ConfigError("A backbone needs cameras, as uint8 images. Leave it out, or observe cameras.")
         self.frozen = FrozenBackbone(backbone, device) if backbone and freeze else None
@@ -72,7 +80,7 @@ class Perception(nn.Module):
             if self.fields[key].is_image and key not in frozen_features:
                 inputs = vary.frames(inputs, self.history)
             values = normaliser(inputs)
-            values = trunk(values if key in self.cameras else vary.vectors(values, self.history))
+            values = trunk(values if key in self.cameras or key in self.layouts else vary.vectors(values, self.history))
             values = self.backbone(values) if self.backbone and key in self.cameras else values
             features.append(values.reshape(steps.numel(), -1))
         if self.tasks:
@@ -80,17 +88,21 @@ class Perception(nn.Module):
         return features
 
     def fit(self, dataset: ExperienceReplay) -> None:
-        """Normalise by a dataset's exact statistics."""
+        """Normalise by the statistics of a dataset's batches."""
         self.serve_features(dataset := dataset.view(seed=0))
-        stored = (dataset.schema.keys() | dataset.storage.derived.keys()) - transformed_keys(dataset)
+        changed = transformed_keys(dataset)
         for key, normaliser in zip(self.keys, self.normalisers, strict=True):
             assert isinstance(normaliser, Normaliser)
-            if key not in stored or (key in self.cameras and self.backbone):
-                continue
             features = key in self.cameras and self.frozen
+            if (features and key in changed) or (key in self.cameras and self.backbone):
+                continue
             source = self._features_key(key) if features else key
-            statistics = dataset.statistics([source])[source]
+            statistics = sampled_statistics(dataset, [source])[source]
             mean, std = statistics["mean"], statistics["std"]
+            if key in self.layouts:
+                mean, std = self.layouts[key].per_channel(mean, std)
+            elif key in self.cameras and not (features or self.fields[key].is_image):
+                mean, std = FrameLayout(self.fields[key].shape, 1).per_channel(mean, std)
             # Many features hardly vary in a few demonstrations, and would explode on the first new scene.
             normaliser.fit(mean, std + std.mean() if features else std)
 
@@ -108,7 +120,11 @@ class Perception(nn.Module):
                     return frozen.recall(steps[camera])
 
                 replay.derive(
-                    self._features_key(camera), encode, producer=f"backbone {frozen.digest}, v1", per_step=True
+                    self._features_key(camera),
+                    encode,
+                    producer=f"backbone {frozen.digest}, v1",
+                    per_step=True,
+                    trust_producer=True,
                 )
             if not replay.has_transforms:
                 replay.storage.unsampled.add(camera)
@@ -182,6 +198,12 @@ class Perception(nn.Module):
         return (indices.reshape(-1, 1).to(device) == torch.arange(len(self.tasks), device=device)).float()
 
     def _parts_for(self, key: Key, field: Field) -> tuple[int, Normaliser, nn.Module]:
+        if key in self.layouts:
+            layout = self.layouts[key]
+            channels = [1 if dim in layout.pixel_dims else size for dim, size in enumerate(field.shape)]
+            size, cnn = _cnn(layout.shape)
+            scale = _BYTE_SCALE if field.dtype == np.uint8 else ()
+            return size, Normaliser(channels, *scale), nn.Sequential(layout, *cnn)
         if key not in self.cameras:
             return math.prod(field.shape), Normaliser(field.shape), nn.Identity()
         if self.frozen:
@@ -189,7 +211,7 @@ class Perception(nn.Module):
             return size, Normaliser([size]), nn.Identity()
         if self.backbone:
             return self.backbone.size_for(field.shape), Normaliser([]), nn.Identity()
-        normaliser = Normaliser((3, 1, 1), *((127.5, 64.0) if field.is_image else ()))
+        normaliser = Normaliser((3, 1, 1), *(_BYTE_SCALE if field.is_image else ()))
         if self.keypoints:
             return 2 * self.keypoints, normaliser, Keypoints(field.shape, self.keypoints)
         size, cnn = _cnn(field.shape)
@@ -201,7 +223,8 @@ class Projection(nn.Module):
 
     def __init__(self, perception: Perception) -> None:
         super().__init__()
-        projected = [] if perception.keypoints else perception.cameras  # keypoints are few already
+        cameras = [] if perception.keypoints else perception.cameras  # keypoints are few already
+        projected = [*cameras, *perception.layouts]
         parts = [(size, key in projected) for size, key in itertools.zip_longest(perception.sizes, perception.keys)]
         self.size = sum(_PER_CAMERA if camera else size for size, camera in parts)
         self.parts = nn.ModuleList(
@@ -223,7 +246,7 @@ def head(perception: Perception, hidden: Sequence[int], outputs: int, *, layer_n
 
 def _cnn(shape: tuple[int, ...]) -> tuple[int, nn.Sequential]:
     """Strided throughout, which is what makes it affordable on a CPU. Larger frames get more layers."""
-    layers: list[nn.Module] = [nn.Conv2d(3, 16, 5, stride=4, padding=2), nn.ReLU()]
+    layers: list[nn.Module] = [nn.Conv2d(shape[0], 16, 5, stride=4, padding=2), nn.ReLU()]
     channels, height, width = 16, math.ceil(shape[1] / 4), math.ceil(shape[2] / 4)
     while max(height, width) > 6:
         layers += [nn.Conv2d(channels, 32, 3, stride=2, padding=1), nn.ReLU()]

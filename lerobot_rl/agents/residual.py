@@ -25,6 +25,7 @@ from lerobot_rl.replay.sampling.options import SampleOptions
 
 _CORRECTIONS_AN_EPISODE = 50  # at least, in a demonstration of the mean length, unless it has fewer steps
 _BOUND_IN_CHANGES = 3  # times the root mean square of how far the demonstrations' action moves in one hold
+_LARGEST_TURN = math.radians(5)  # by which a joint's target is corrected, unless `bound` says otherwise
 _SAMPLED_ACTIONS, _SAMPLED_FEATURES = 4096, 256
 
 
@@ -95,7 +96,8 @@ class Residual(Agent):
             corrector.hold.fill_(max(len(dataset) // dataset.num_episodes // _CORRECTIONS_AN_EPISODE, 1))
         if self._settings.bound is None:
             bound = _BOUND_IN_CHANGES * _typical_change(dataset, self.spaces, int(corrector.hold))
-            corrector.bound.copy_(bound.to(self.device).minimum((corrector.high - corrector.low) / 2))
+            bound = bound.minimum(_joint_bounds(self.spaces)).to(self.device)
+            corrector.bound.copy_(bound.minimum((corrector.high - corrector.low) / 2))
         steps = dataset.view(**(self._policy_needs(dataset) | SampleOptions(seed=0))).sample(_SAMPLED_FEATURES)
         features = torch.cat([base.propose(part).features.cpu() for part in steps.split(32)])
         actions = steps[ACTION].cpu().float()
@@ -103,6 +105,10 @@ class Residual(Agent):
         spread = features.std(0) + features.std(0).mean().clamp_max(1) / 4
         corrector.normaliser.fit(torch.cat([features, actions], 1).mean(0), torch.cat([spread, actions.std(0)]))
         self._columns = None
+
+    def chosen_settings(self) -> dict[str, Any]:
+        corrector = self.policy.corrector
+        return {"bound": corrector.bound.tolist(), "hold": int(corrector.hold)}
 
     def view(self, replay: ExperienceReplay, **options: Unpack[SampleOptions]) -> ExperienceReplay:
         """A view of a buffer whose batches carry what the clone sees and proposes, in place of the observations."""
@@ -113,9 +119,11 @@ class Residual(Agent):
             )
         if options.get("hindsight"):
             raise ConfigError("'residual' keeps what its clone saw at each step, so hindsight cannot change the goal.")
+        if replay.sampling.get("n_step", 1) > 1:
+            raise ConfigError("'residual' counts its returns in corrections. Give n_step to it, and not to the buffer.")
         hold = int(self.policy.corrector.hold)
         returns = SampleOptions(n_step=self._settings.n_step * hold, gamma=self._step_discount())
-        view = small_view(self.spaces, replay).view(**(returns | self.sampling | options))
+        view = small_view(self.spaces, self.steps_to_learn(replay)).view(**(returns | self.sampling | options))
         self._clone_columns().serve(view)
         return view
 
@@ -203,6 +211,14 @@ def _check_fits(settings: ResidualSettings, spaces: Spaces) -> None:
         raise ConfigError(f"'residual' corrects a vector of floats, not {spaces.action}.")
     if (given := torch.tensor(settings.bound or 0.0).numel()) not in (1, spaces.action.shape[0]):
         raise ConfigError(f"bound has {given} numbers, but there are {spaces.action.shape[0]} actions.")
+
+
+def _joint_bounds(spaces: Spaces) -> torch.Tensor:
+    """`_LARGEST_TURN` in each action's unit, and infinite for an action that is not known to be a joint's target."""
+    scales = spaces.meaning.radians_per_unit("action")
+    if scales is None or len(scales) != spaces.action.shape[0]:
+        return torch.tensor(math.inf)
+    return torch.tensor(_LARGEST_TURN / scales, dtype=torch.float32).nan_to_num(math.inf, math.inf)
 
 
 def _typical_change(dataset: ExperienceReplay, spaces: Spaces, steps: int) -> torch.Tensor:

@@ -13,8 +13,8 @@ from lerobot_rl.episode import ACTION, INTERVENTION, TASK, TASK_INDEX, Key, as_k
 from lerobot_rl.errors import ConfigError, SchemaError
 from lerobot_rl.given import Task
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.description import transformed_keys
 from lerobot_rl.replay.disk.folder import BufferFolder
+from lerobot_rl.replay.transformed import transformed_keys
 
 _STEPS_AT_ONCE = 32
 _NEVER = 1_000_000  # steps; a column must be finite
@@ -48,8 +48,15 @@ class CloneColumns:
         if changed := [key_name(key) for key in (*self._observed, ACTION) if key in transformed_keys(view)]:
             raise ConfigError(f"'residual' runs its clone on the stored steps, so no transform may change {changed}.")
         producer = f"residual within {self._corrector.low.tolist()} to {self._corrector.high.tolist()}, v2"
-        view.derive(self._key, functools.partial(self._compute, view.storage.folder), producer=producer)
-        view.derive(("next", *self._key), lambda episode: episode[self._key][:, -self._width :], producer=producer)
+        view.derive(
+            self._key, functools.partial(self._compute, view.storage.folder), producer=producer, trust_producer=True
+        )
+        view.derive(
+            ("next", *self._key),
+            lambda episode: episode[self._key][:, -self._width :],
+            producer=producer,
+            trust_producer=True,
+        )
         if not view.has_transforms:
             view.storage.unsampled.update(self._observed)
 

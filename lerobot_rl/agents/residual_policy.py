@@ -8,6 +8,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
 from lerobot_rl.agents.bases import Base
+from lerobot_rl.agents.chunks import replaced
 from lerobot_rl.agents.contract import must_replan
 from lerobot_rl.agents.networks import Normaliser, mlp
 from lerobot_rl.agents.policy import is_exploring
@@ -110,14 +111,15 @@ class ResidualPolicy(TensorDictModuleBase):
             self._ages = torch.zeros(len(steps), dtype=torch.int64)
             self._chunks = corrector.bound.new_zeros(len(steps), self.base.chunk, corrector.size)
             self._corrections = corrector.bound.new_zeros(len(steps), corrector.size)
-        self._ages[afresh] = 0
+        self._ages = self._ages.where(~afresh, 0)
         places = self._ages % self.base.chunk
         plans, corrects = places == 0, self._ages % int(corrector.hold) == 0
         if plans.any() or corrects.any():
             features, chunks = self.base.propose(steps)
-            self._chunks[plans] = chunks[plans]
+            self._chunks = replaced(self._chunks, plans, chunks[plans])
         proposed = self._chunks[torch.arange(len(steps)), places]
         if corrects.any():
-            self._corrections[corrects] = corrector(torch.cat([features, proposed], 1), noise)[corrects]
-        self._ages += 1
+            corrections = corrector(torch.cat([features, proposed], 1), noise)
+            self._corrections = replaced(self._corrections, corrects, corrections[corrects])
+        self._ages = self._ages + 1
         return corrector.corrected(proposed, self._corrections)

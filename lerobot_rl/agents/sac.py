@@ -14,7 +14,7 @@ from lerobot_rl.agents.perception import Features, Perception, head
 from lerobot_rl.agents.policy import NetworkPolicy
 from lerobot_rl.agents.settings import SACSettings
 from lerobot_rl.agents.spaces import Spaces
-from lerobot_rl.agents.values import Critics, Outcomes, report_errors
+from lerobot_rl.agents.values import Critics, Outcomes, report_errors, returns_for
 from lerobot_rl.errors import ConfigError
 
 _GRIPPER_EXPLORATION = 0.05  # the share of random gripper commands
@@ -74,7 +74,7 @@ class SAC(NetworkAgent):
             "critic_optimiser": self._critic_optimiser,
             "actor_optimiser": self._actor_optimiser,
         }
-        self.sampling |= {"n_step": settings.n_step, "gamma": settings.discount}
+        self.sampling |= returns_for(settings.n_step, settings.discount)
 
     def _update(self, batch: TensorDictBase) -> Metrics:
         outcomes = Outcomes.of(batch, self._actor.actions, self._settings.discount)

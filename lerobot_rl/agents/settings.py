@@ -8,6 +8,7 @@ from lerobot_rl.errors import ConfigError, check_count, check_flag, check_number
 
 DEFAULT_BACKBONE = "microsoft/resnet-18"
 SIMPLEX = 8  # the size of each group in TD-MPC2's latent
+_LONGEST_SEQUENCE = 10_000  # of observations or actions; the networks grow with it
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,7 +21,8 @@ class Settings:
     shift: Annotated[int, "pixels by which images are shifted at random, unless the backbone is frozen"] = 4
     keypoints: Annotated[int, "that each camera's CNN learns to locate; 0 for a plain CNN"] = 0
     history: Annotated[int, "of the latest observations that it sees"] = 1
-    tasks: Annotated[Any, "that it is conditioned on: true for the dataset's, or a list of sentences or ids"] = False
+    tasks: Annotated[Any, "that it is conditioned on: a list, or false; by default the data's, if several"] = None
+    flatten: Annotated[bool, "give stacked, grey and depth frames no CNN, as if they were state"] = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.hidden, Sequence):
@@ -30,14 +32,14 @@ class Settings:
         check_number("lr", self.lr, above=0)
         check_count("shift", self.shift, least=0)
         check_count("keypoints", self.keypoints, least=0)
-        check_count("history", self.history)
+        check_count("history", self.history, most=_LONGEST_SEQUENCE)
         self._check_tasks()
         if self.stages is not None:
             check_count("stages", self.stages)
         if not isinstance(self.backbone, str | bool | None):
             raise ConfigError(f"backbone must be a Hub name, a folder, or true for {DEFAULT_BACKBONE}.")
         for field in dataclasses.fields(self):
-            if isinstance(field.default, bool) and field.name != "tasks":
+            if isinstance(field.default, bool):
                 check_flag(field.name, getattr(self, field.name))
 
     def _check_tasks(self) -> None:
@@ -58,7 +60,7 @@ class CloningSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_count("chunk", self.chunk)
+        check_count("chunk", self.chunk, most=_LONGEST_SEQUENCE)
         for name in ("recolour", "state_noise"):
             check_number(name, getattr(self, name), least=0)
         if self.recolour and self.backbone and self.freeze:

@@ -3,10 +3,11 @@
 import dataclasses
 from typing import Any
 
+import gymnasium
 import numpy as np
 import torch
 from torchrl.data import Bounded, Categorical
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, GymWrapper, TransformedEnv
 
 from lerobot_rl.envs.traits import meaning_of
 from lerobot_rl.episode import (
@@ -27,8 +28,10 @@ from lerobot_rl.errors import ConfigError, DatasetError, SchemaError
 from lerobot_rl.frames.resize import Framing, check_fits
 from lerobot_rl.meaning import Meaning
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.description import recorded_meaning, sampled_meaning, with_home
+from lerobot_rl.replay.description import as_demonstrated, recorded_meaning, sampled_meaning
 from lerobot_rl.replay.disk.layout import schema_from_json, schema_to_json
+from lerobot_rl.replay.sampling.transforms import flatten, in_keys
+from lerobot_rl.replay.transformed import sampled_statistics
 
 FEATURES: Key = ("observation", "cached_features")  # where a frozen backbone's features are in a batch
 
@@ -45,6 +48,7 @@ class Spaces:
     @classmethod
     def of_env(cls, env: EnvBase) -> "Spaces":
         specs = {as_key(key): spec for key, spec in env.observation_spec_unbatched.items(True, True)}
+        _check_none_is_lost(env)
         specs = {key: spec for key, spec in specs.items() if is_observation(key)}
         specs[ACTION] = action = env.action_spec_unbatched
         schema = {key: Field.of(torch.zeros(0, *spec.shape, dtype=spec.dtype).numpy()) for key, spec in specs.items()}
@@ -59,7 +63,7 @@ class Spaces:
         single = dataset.view(seed=0, frame_stack=None, offsets=None, delta_timestamps=None, hindsight=None)
         example = {as_key(key): value for key, value in single[:1].cpu().items(True, True)}
         schema = {key: Field.of(value.numpy()) for key, value in example.items() if _concerns_an_agent(key)}
-        known: dict[str, Any] = {"meaning": with_home(sampled_meaning(dataset), dataset)}
+        known: dict[str, Any] = {"meaning": as_demonstrated(sampled_meaning(dataset), dataset)}
         if len(framings := dataset.storage.derived.framings()) == 1 and not dataset.has_transforms:
             recorded = dataset.storage.folder.schema
             full_size = {key: recorded[key] for key in schema if key in recorded and recorded[key].is_image}
@@ -67,7 +71,7 @@ class Spaces:
             known = {"framing": framings[0], "full_size": full_size, "meaning": meaning}
         if schema.get(ACTION) != Field((), np.dtype(np.int64)):
             return cls(schema, **known)
-        low, high = (int(dataset.statistics([ACTION])["action", end]) for end in ("min", "max"))
+        low, high = (int(sampled_statistics(dataset, [ACTION])["action", end]) for end in ("min", "max"))
         if low < 0:
             raise DatasetError(
                 f"The actions are whole numbers from {low} to {high}, but choices are numbered from 0. "
@@ -147,6 +151,22 @@ class Spaces:
     def _meaning_as_seen(self) -> Meaning:
         boxes = {key[-1]: box for key, box in self.framing.boxes(self.full_size).items()}
         return self.meaning.framed(boxes, self.framing.resize)
+
+
+def _check_none_is_lost(env: EnvBase) -> None:
+    """A stock env has each entry of a Dict observation at the top of its steps, where no agent looks."""
+    used = set()
+    inner = env
+    while isinstance(inner, TransformedEnv):
+        used |= {key for transform in flatten([inner.transform]) for key in in_keys(transform)}
+        inner = inner.base_env
+    declared = inner.observation_space if isinstance(inner, GymWrapper) else None
+    for name in declared if isinstance(declared, gymnasium.spaces.Dict) else ():
+        if not is_observation((name,)) and (name,) not in used and name in env.observation_spec:
+            raise ConfigError(
+                f"The env's '{name}' is outside its 'observation', so no agent would see it. Give the Gymnasium env "
+                "to make_env, which keeps every entry; or join them with CatTensors, or drop it with ExcludeTransform."
+            )
 
 
 def _concerns_an_agent(key: Key) -> bool:

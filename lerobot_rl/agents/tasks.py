@@ -1,6 +1,5 @@
 """Agents that are conditioned on a task. Their policy lists the tasks in `known_tasks`, and reads `task_index`."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,8 +12,6 @@ from lerobot_rl.given import Task, as_task
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.sampling.options import SampleOptions
 
-log = logging.getLogger(__name__)
-
 
 def known_tasks(policy: object) -> tuple[Task, ...]:
     """Empty for a policy that is not conditioned on a task."""
@@ -22,8 +19,11 @@ def known_tasks(policy: object) -> tuple[Task, ...]:
 
 
 def with_tasks_listed(settings: Mapping[str, Any], dataset: ExperienceReplay | None) -> Mapping[str, Any]:
-    """With the dataset's tasks in place of `tasks=True`, so that a checkpoint keeps them."""
-    if settings.get("tasks") is not True:
+    """With the dataset's tasks as the setting `tasks`, where that is True or is None and there are several."""
+    asked = settings.get("tasks", False)
+    if asked is None and dataset is not None and has_several_tasks(dataset):
+        return {**settings, "tasks": dataset.tasks}
+    if asked is not True:
         return settings
     if dataset is None or not dataset.tasks:
         raise ConfigError(
@@ -39,9 +39,17 @@ def tasks_in(replay: ExperienceReplay) -> list[Task]:
     return [replay.tasks[index] for index in indices if index >= 0]
 
 
-def warn_of_ignored_tasks(policy: object, dataset: ExperienceReplay) -> None:
-    if len(dataset.tasks) > 1 and not known_tasks(policy) and (count := len(tasks_in(dataset))) > 1:
-        log.warning("The dataset has %d tasks, and the agent cannot tell them apart without tasks=true.", count)
+def has_several_tasks(dataset: ExperienceReplay) -> bool:
+    return len(dataset.tasks) > 1 and len(tasks_in(dataset)) > 1
+
+
+def check_tells_tasks_apart(policy: object, dataset: ExperienceReplay) -> None:
+    """A policy that lists no tasks on purpose has an empty `known_tasks`."""
+    if not hasattr(policy, "known_tasks") and has_several_tasks(dataset):
+        raise ConfigError(
+            f"The dataset has {len(tasks_in(dataset))} tasks, and this policy would blend them. Choose one with "
+            "view(task=…), or list them in the policy's known_tasks and read 'task_index'. An empty list blends them."
+        )
 
 
 def numbering_for(policy: object, replay: ExperienceReplay) -> SampleOptions:

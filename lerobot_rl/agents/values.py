@@ -13,6 +13,7 @@ from lerobot_rl.agents.settings import ValueSettings
 from lerobot_rl.episode import ACTION, REWARD, TERMINATED, Key
 from lerobot_rl.errors import TO_GET_REWARDS, SchemaError
 from lerobot_rl.replay.sampling.gather import MASK, STEPS_TO_NEXT
+from lerobot_rl.replay.sampling.options import SampleOptions
 
 PRIORITY_WEIGHT: Key = ("priority_weight",)
 DEMONSTRATION: Key = ("demonstration",)  # which of a batch's steps are worth imitating
@@ -46,6 +47,11 @@ class Outcomes(NamedTuple):
     def mean(self, losses: torch.Tensor) -> torch.Tensor:
         """Of `[N, 1]` losses. Those of an ensemble, `[members, N, 1]`, are summed over its members."""
         return (losses * self.weight).sum()
+
+
+def returns_for(n_step: int, discount: float) -> SampleOptions:
+    """An agent that was given no `n_step` of its own takes that of the buffer."""
+    return SampleOptions(gamma=discount) if n_step == 1 else SampleOptions(gamma=discount, n_step=n_step)
 
 
 def report_errors(batch: TensorDictBase, errors: torch.Tensor) -> None:

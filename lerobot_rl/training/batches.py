@@ -7,12 +7,40 @@ import torch
 from tensordict import TensorDictBase
 
 from lerobot_rl.agents.base import Agent
-from lerobot_rl.agents.values import DEMONSTRATION
+from lerobot_rl.agents.values import DEMONSTRATION, PRIORITY_WEIGHT
+from lerobot_rl.errors import ConfigError
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.mix import Mix
+from lerobot_rl.replay.sampling.batch_reader import GatherOptions
 from lerobot_rl.replay.sampling.hindsight import Hindsight
-from lerobot_rl.replay.sampling.options import SampleOptions
+from lerobot_rl.replay.sampling.options import SampleOptions, to_device
+from lerobot_rl.replay.sampling.prioritized import takes_priorities
+from lerobot_rl.replay.sampling.samplers import StepSampler
 from lerobot_rl.training.takeovers import weighted_up
+from lerobot_rl.upstream import unused_copy
+
+_SHAPING = ("sampler", *GatherOptions.__annotations__)
+
+
+def shaping_options(view: ExperienceReplay) -> SampleOptions:
+    """Those of a view that say which steps a batch has, and what is read around them."""
+    given: Any = {name: value for name, value in view.sampling.items() if name in _SHAPING and value is not None}
+    if not isinstance(given.get("sampler"), StepSampler | None):
+        given["sampler"] = unused_copy(given["sampler"])
+    return given
+
+
+def check_honoured(agent: Agent, prior: ExperienceReplay) -> None:
+    """Refuse a view that asks for other batches than the agent does."""
+    ours, theirs = agent.sampling, shaping_options(prior)
+    for name in sorted(ours.keys() & theirs.keys()):
+        mine, asked = ours.get(name), theirs.get(name)
+        if name == "sampler" or mine != asked:
+            said = [type(each).__name__ if name == "sampler" else each for each in (asked, mine)]
+            raise ConfigError(
+                f"The dataset is a view with {name}={said[0]}, but the agent samples with {name}={said[1]}. "
+                "Leave it out of the view, or give the agent the same setting; its gamma is called discount."
+            )
 
 
 class _Drawn(NamedTuple):
@@ -38,6 +66,8 @@ class Batches:
         takeover_share: float = 0.0,
     ) -> None:
         buffers = {} if prior is None else {"prior": prior}
+        if replay is not None and prior is not None and (shared := shaping_options(prior)):
+            replay = replay.view(**shared)  # so that the two can be mixed
         if replay is not None:
             buffers |= {"takeovers": replay.view("intervention"), "replay": replay}
         options = SampleOptions(batch_size=batch_size)
@@ -49,6 +79,7 @@ class Batches:
         if takeover_share and prior is not None and replay is None:
             self._offline = weighted_up(agent, prior, takeover_share, options) or self._offline
         self._prior_share = prior_share
+        self._wants_errors = any(takes_priorities(view.sampler) for view in self._views.values())
         self._device = agent.device
         self._worker = None if agent.device.type == "cpu" else ThreadPoolExecutor(1, "lerobot_rl-batches")
         self._ahead: dict[bool, Future[_Drawn]] = {}  # the next batch, by whether it is an online one
@@ -73,7 +104,7 @@ class Batches:
             return self._last.batch
         self._last = (self._ahead.get(online) or self._worker.submit(self._draw, online)).result()
         self._ahead = {online: self._worker.submit(self._draw, online)}
-        return self._last.batch.to(self._device, non_blocking=True)
+        return to_device(self._last.batch, self._device, pinned=True)
 
     def update_priorities(self, errors: torch.Tensor) -> None:
         """Of the last batch."""
@@ -95,6 +126,8 @@ class Batches:
     def _draw(self, online: bool) -> _Drawn:
         source = self._online if online else self._offline
         batch = source.sample()
+        if self._wants_errors:  # which agents report for a batch with weights
+            batch.setdefault(PRIORITY_WEIGHT, torch.ones(batch.shape))
         if not online:
             batch.set(DEMONSTRATION, torch.ones(batch.shape, dtype=torch.bool))
         elif source is self._mix:

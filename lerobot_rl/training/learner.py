@@ -1,11 +1,12 @@
 """The one learner loop."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from tensordict import TensorDictBase
 from tqdm.auto import tqdm
 
 from lerobot_rl.agents.base import Agent
@@ -13,8 +14,8 @@ from lerobot_rl.agents.framing import small_view
 from lerobot_rl.agents.policy import take_features
 from lerobot_rl.collect.source import WARM_UP, Source
 from lerobot_rl.collect.wire import Delivery
-from lerobot_rl.episode import INTERVENTION, REWARD, SUCCESS
-from lerobot_rl.errors import StorageError, TrainingError
+from lerobot_rl.episode import INTERVENTION, JUDGEMENT, PER_EPISODE, REWARD, SUCCESS, Outcome
+from lerobot_rl.errors import ConfigError, StorageError, TrainingError
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.disk.commit import Origin
 from lerobot_rl.replay.sampling.hindsight import Hindsight
@@ -23,10 +24,11 @@ from lerobot_rl.training.batches import Batches
 from lerobot_rl.training.checkpoints import BEST, Checkpoint
 from lerobot_rl.training.metrics import MetricsLog
 from lerobot_rl.training.options import Schedule
+from lerobot_rl.training.reward_convention import SparseRewardCheck, with_reward
 from lerobot_rl.training.validation import VALIDATION_LOSS
 
 Evaluate = Callable[[Checkpoint, bool], dict[str, float]]
-"""Scores a checkpoint, and is told whether it is the run's last. Gives `avg_sum_reward`, and any `pc_success`."""
+"""Scores a checkpoint, and is told whether it is the run's last. Gives any `avg_sum_reward` and `pc_success`."""
 
 Callback = Callable[[dict[str, float]], bool | None]
 """Is given the metrics of each row and each evaluation, with their `step`, and returns True to end the run."""
@@ -41,7 +43,8 @@ class Learner:
     The buffer is the record of what was collected. So a run that resumes from an older checkpoint loses no episode,
     and makes up the updates that the replay ratio allows for those episodes before it collects again.
 
-    `has_success` says whether the env reports success, without which no success rate is logged.
+    `has_success` says whether the env reports success, without which no success rate is logged. `reward` is the
+    convention that `prior` has already, and that the collected episodes are served in.
     """
 
     def __init__(
@@ -60,24 +63,28 @@ class Learner:
         callback: Callback | None = None,
         hindsight: Hindsight | None = None,
         validate: Callable[[], dict[str, float]] = dict,
+        reward: str | Mapping[str, float] | None = None,
     ) -> None:
         self._agent, self._schedule = agent, schedule
         self._metrics, self._folder, self._evaluate = metrics, folder, evaluate
         self._replay, self._source = replay, source
         self._eval_every, self._has_success, self._callback = eval_every, has_success, callback
         self._saw_success = self._called_off = False
-        self._failure: Exception | None = None  # the callback's
+        self._failure: Exception | None = None  # the callback's, or the rewards'
         self._reported: dict[str, float] = {}  # what the callback was given last
         self._validate = validate
         self._batches = Batches(
             agent,
             prior,
-            replay,
+            None if replay is None else with_reward(replay, reward, "the env", has_success),
             schedule.samples_a_batch,
             schedule.prior_share,
             hindsight,
             schedule.takeover_share or 0,
         )
+        self._check_reward = None
+        if prior is not None and replay is not None and not isinstance(reward, str):
+            self._check_reward = SparseRewardCheck(prior, **reward or {})
         self._normalising = replay if schedule.normalise_by_warmup and prior is None else None
         self._checkpoint: Checkpoint | None = None
         self.step = 0  # updates so far
@@ -116,7 +123,7 @@ class Learner:
                 idle = self.step >= schedule.updates_allowed(self.env_steps)
                 if not self._collect(idle) and idle:
                     break
-                if idle:
+                if idle or self._called_off:
                     continue
                 self._update()
                 bar.update()
@@ -166,13 +173,22 @@ class Learner:
             self._agent.spaces.check_episode(delivery.columns())
             if not delivery._replace(steps=take_features(self._agent.policy, episode)).write_to(self._replay, origin):
                 return
+        self._check_rewards(episode)
         self._batches.follow()
         succeeded = bool(episode[SUCCESS].any())
         self._saw_success |= succeeded
         self._metrics.add({"episode_return": episode[REWARD].sum()})
-        if self._saw_success or self._has_success():
+        is_unjudged = episode.get_non_tensor((PER_EPISODE, JUDGEMENT), None) == Outcome.UNJUDGED
+        if (self._saw_success or self._has_success()) and not is_unjudged:
             self._metrics.add({"episode_success": 100 if succeeded else 0})
         self._metrics.add({"takeover_rate": 100 * episode[INTERVENTION].float().mean()})
+
+    def _check_rewards(self, episode: TensorDictBase) -> None:
+        try:
+            if self._check_reward:
+                self._check_reward(episode)
+        except ConfigError as error:  # which is raised once the run is saved
+            self._called_off, self._failure = True, error
 
     def _log(self) -> dict[str, float]:
         self._check_finite({})
@@ -212,7 +228,8 @@ class Learner:
             # Its own random state, so that how often a run is evaluated does not change what it learns.
             with stop.at_once(), torch.random.fork_rng():
                 scores = self._evaluate(self._checkpoint, last)
-            self._checkpoint.keep_if_best([scores.get("pc_success", 0.0), scores["avg_sum_reward"]])
+            if scores:
+                self._checkpoint.keep_if_best([scores.get("pc_success", 0.0), scores["avg_sum_reward"]])
             self._report(scores)
         self._metrics.write(last)
         return self._checkpoint

@@ -2,9 +2,10 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Annotated
 
-from lerobot_rl.errors import ConfigError, check_count, check_flag, check_known, check_number
+from lerobot_rl.errors import ConfigError, check_count, check_flag, check_known, check_number, spelled
 
 BATCH_SIZE = 256
 
@@ -51,6 +52,20 @@ class Schedule:
     def updates_allowed(self, env_steps: int) -> int:
         after_warmup = max(min(env_steps, self.online_steps) - self.warmup_steps, 0)
         return self.offline_steps + math.floor(self.replay_ratio * after_warmup)
+
+
+def checked_reward(reward: object) -> str | dict[str, float] | None:
+    """The option `reward`, in one spelling."""
+    if isinstance(reward, Mapping):
+        check_known(reward, ("scale", "shift"), "reward has no option")
+        scale = check_number("reward.scale", reward.get("scale", 1), above=0)
+        return {"scale": scale, "shift": check_number("reward.shift", reward.get("shift", 0))}
+    if reward is None:
+        return None
+    name = spelled(str(reward))
+    if name not in ("success", "recorded"):
+        raise ConfigError(f"reward must be 'success', 'recorded', or a dict of scale and shift; not {reward!r:.80}.")
+    return name
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

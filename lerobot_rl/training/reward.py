@@ -45,8 +45,8 @@ class RewardClassifier:
     def relabel(self, replay: ExperienceReplay) -> None:
         """Have a buffer serve this classifier's reward and success as derived columns. What was recorded stays."""
         producer = f"classifier {self._weights}, {self.frames} frames above {self.threshold!r}, v1"
-        replay.derive(REWARD, lambda episode: self._successes(episode).float(), producer=producer)
-        replay.derive(SUCCESS, self._successes, producer=producer)
+        replay.derive(REWARD, lambda episode: self._successes(episode).float(), producer=producer, trust_producer=True)
+        replay.derive(SUCCESS, self._successes, producer=producer, trust_producer=True)
 
     def share_backbone(self, agent: Agent) -> None:
         """If an agent has the same frozen backbone, each frame then goes through it once for both."""

@@ -148,11 +148,30 @@ def test_tasks_that_cannot_be_listed_are_refused(tasks):
         lr.make_agent("sac", lr.make_env(Cue), tasks=tasks)
 
 
-def test_an_agent_that_is_not_told_several_tasks_warns(told, caplog):
-    lr.make_agent("bc", dataset=told[1].view(task="Go left"))
-    assert not caplog.text
-    lr.make_agent("bc", dataset=told[1])
-    assert "2 tasks" in caplog.text
+def test_several_tasks_condition_an_agent_unless_it_is_told_to_blend_them(told):
+    assert not lr.make_agent("bc", dataset=told[1].view(task="Go left")).policy.known_tasks
+    assert not lr.make_agent("bc", dataset=told[1], tasks=False).policy.known_tasks
+    assert list(lr.make_agent("bc", dataset=told[1]).policy.known_tasks) == told[1].tasks
+
+
+def test_a_policy_that_cannot_tell_tasks_apart_is_refused_several(told):
+    one_task = lr.make_agent("bc", dataset=told[1].view(task="Go left"))
+    with pytest.raises(lr.LeRobotRLError, match="init_from cannot tell them apart"):
+        lr.make_agent("bc", dataset=told[1], init_from=one_task)
+    assert not lr.make_agent("bc", dataset=told[1], init_from=one_task, tasks=False).policy.known_tasks
+
+    class Own(lr.Agent):
+        needs_rewards = False
+
+        def __init__(self, spaces, device):
+            super().__init__(spaces, device)
+            self.policy = torch.nn.Identity()
+
+        def update(self, batch):
+            return {}
+
+    with pytest.raises(lr.LeRobotRLError, match="2 tasks, and this policy would blend them"):
+        lr.make_agent(Own, dataset=told[1])
 
 
 def test_a_stock_parallel_env_is_not_asked_for_its_task():

@@ -230,7 +230,7 @@ def test_off_the_cpu_batches_are_drawn_ahead_and_arrive_whole_and_priorities_com
     with pytest.raises(NotImplementedError, match="meta"):  # it is copied to the CPU, as only a real device can be
         batches.update_priorities(torch.ones(8, agent._settings.horizon, device="meta"))
     batches.update_priorities(torch.full((8, agent._settings.horizon), 99.0))
-    assert batches._views["prior"].sampler.state_dict()["heaviest"] > 10
+    assert batches._views["prior"].sampler.state_dict()["weights"].max() > 10
 
 
 @pytest.mark.parametrize("actions", [np.arange(50) % 3 - 1, np.arange(50, dtype="i1") % 2 - 2])

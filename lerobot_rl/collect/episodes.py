@@ -3,21 +3,24 @@
 from collections.abc import Sequence
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NonTensorData, TensorDictBase
 from torchrl.data import ReplayBuffer
 from torchrl.envs import EnvBase
 
-from lerobot_rl.envs.operator_reports import REPORT
-from lerobot_rl.envs.traits import clips_actions
+from lerobot_rl.envs.operator_reports import REPORT, TELLS_SUCCESS
+from lerobot_rl.envs.traits import clips_actions, reports_sent_action
 from lerobot_rl.episode import (
     ACTION,
     DONE,
     INTERVENTION,
+    JUDGEMENT,
+    PER_EPISODE,
     SUCCESS,
     TASK,
     TERMINATED,
     TRUNCATED,
     Key,
+    Outcome,
     as_key,
     is_observation,
 )
@@ -25,6 +28,7 @@ from lerobot_rl.given import Task
 from lerobot_rl.replay.buffer import ExperienceReplay
 
 _TIMESTAMP = ("info", "pace", "timestamp")
+_JUDGED = ("next", "info", "judged")
 _BLOCK = 64  # steps that are stacked along the way, since stacking all at the end would keep an arm waiting
 _UNSTORED = ("success", REPORT, ("next", REPORT), ("next", "_step"))
 
@@ -43,6 +47,8 @@ class EpisodeBuilder:
         self._kept = [*env.observation_keys, *env.action_keys, *keep, INTERVENTION, "next"]
         self._replay, self._frames = replay, frames
         self._bounds = env.action_spec if clips_actions(env) else None
+        self._sent = reports_sent_action(env)
+        self._judgement: dict[str, str] | None = None  # the per-episode value, as of the last step
         self._streaming = replay if isinstance(replay, ExperienceReplay) and not env.ndim else None
         specs = {as_key(key): spec for key, spec in env.observation_spec_unbatched.items(True, True)}
         self._cameras = [key for key, spec in specs.items() if is_observation(key) and spec.ndim >= 2]
@@ -65,11 +71,16 @@ class EpisodeBuilder:
         if len(self._steps) == _BLOCK:
             self._blocks, self._steps = self._in_blocks(), []
         taken_over = _raised(step, "is_intervention")
-        stored = _as_stored(step.select(*self._kept, strict=False), taken_over, _report_of(step, "teleop_action"))
-        if self._bounds is not None:
+        executed = _report_of(step, "teleop_action")
+        stored = _as_stored(step.select(*self._kept, strict=False), taken_over, executed)
+        if self._sent and executed is not None:
+            stored[ACTION] = executed.reshape(stored[ACTION].shape).to(stored[ACTION].dtype)
+        elif self._bounds is not None:
             stored[ACTION] = self._bounds.project(stored[ACTION].clone())
         if is_cut:
             _end(stored)
+        if not step.ndim and stored[DONE]:  # nobody judges a batch
+            self._judgement = _judgement_of(step)
         if (discards := _raised(step, "rerecord_episode")) is not None:
             self._discarded |= {member for member in members if discards.reshape(-1)[member]}
         for key, tape in self._tapes.items():
@@ -96,6 +107,8 @@ class EpisodeBuilder:
             for key, tape in self._tapes.items():
                 frames = tape.take(length + 1, member if record.ndim > 1 else None)
                 episode.update({key: frames[:-1], ("next", *key): frames[1:].clone()})
+            for name, value in (self._judgement or {}).items():
+                episode.set((PER_EPISODE, name), NonTensorData(value, batch_size=episode.shape))
             task = self._tasks[member]
             episodes[member] = episode if task is None else episode.set_non_tensor(TASK, task)
         if self._replay is not None and self._streaming is None:
@@ -115,10 +128,10 @@ class EpisodeBuilder:
             return
         before = replay.write_count
         try:
-            replay.add(step, stream=self, task=self._tasks[0])
+            replay.add(step, stream=self, task=self._tasks[0], per_episode=self._judgement)
         except KeyboardInterrupt:
             if replay.write_count == before:
-                replay.add(step, stream=self, task=self._tasks[0])
+                replay.add(step, stream=self, task=self._tasks[0], per_episode=self._judgement)
             raise
         except BaseException:
             self._steps.pop()  # so that the episode that is yielded is the one that is stored
@@ -170,6 +183,15 @@ def _as_stored(step: TensorDictBase, taken_over: torch.Tensor | None, executed: 
         where = taken_over.reshape(*step.shape, *[1] * (action.ndim - step.ndim))
         step[ACTION] = torch.where(where, executed.reshape(action.shape).to(action.dtype), action)
     return step
+
+
+def _judgement_of(step: TensorDictBase) -> dict[str, str] | None:
+    """A person's verdict; or, on hardware that cannot tell a success, that there is none yet. Else the flags stand."""
+    judged = step.get(_JUDGED, None)
+    if judged is not None and judged:
+        return {JUDGEMENT: Outcome.SUCCESS.value if step[SUCCESS] else Outcome.FAILURE.value}
+    told = step.get(("next", REPORT, TELLS_SUCCESS), None)
+    return None if told is None or told else {JUDGEMENT: Outcome.UNJUDGED.value}
 
 
 def _end(step: TensorDictBase) -> TensorDictBase:

@@ -6,9 +6,10 @@ from typing import Any
 from torchrl.envs import EnvBase
 
 from lerobot_rl.collect.policies import Policy
-from lerobot_rl.collect.rollout import episode_seeds, operator_stopped, rollout
+from lerobot_rl.collect.rollout import episode_seeds, rollout
 from lerobot_rl.collect.source import POLICY_VERSION, WARM_UP, Exploring, Source, Write
 from lerobot_rl.collect.wire import Delivery
+from lerobot_rl.envs.wrappers.takeover import operator_has_left
 from lerobot_rl.given import Task
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.signals import StopRequest
@@ -44,8 +45,8 @@ class LocalSource(Source):
         }
         for episode in rollout(self._env, policy, seed=next(self._seeds), stop=lambda: bool(self._stop), **options):
             write(Delivery(episode), None)
-            if operator_stopped(episode):
-                self._stop.set()
+        if operator_has_left(self._env):
+            self._stop.set()
 
     def close(self) -> None:
         self._env.close()

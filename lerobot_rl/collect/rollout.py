@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from tensordict import TensorDictBase
@@ -15,6 +15,7 @@ from lerobot_rl.collect.cores import one_core_spared
 from lerobot_rl.collect.episodes import EpisodeBuilder
 from lerobot_rl.collect.policies import Policy, PolicyCaller, check_policy, check_suits
 from lerobot_rl.envs.traits import is_hardware, meaning_of, tasks_of
+from lerobot_rl.envs.wrappers.takeover import operator_drives, takeover_of
 from lerobot_rl.episode import DONE, Key, as_key
 from lerobot_rl.errors import ConfigError, check_count
 from lerobot_rl.given import Task, as_task
@@ -29,13 +30,18 @@ log = logging.getLogger(__name__)
 # What the env's wrappers report after a step. A buffer stores nothing under "info".
 _STOP = ("next", "info", "stop_requested")
 _STOP_AT_RESET = _STOP[1:]
+_CUT_SHORT = ("next", "info", "cut_short")
 _LATE = ("next", "info", "pace", "late")
 
 Watcher = Callable[[dict[int, int]], None]
 """Called after each reset and step with the episodes that it concerned, as {position in the env's batch: number}.
 
-If it has a method `discard`, that is called with the number of an episode that is about to be run again.
+If it has a method `discard`, that is called with the number of an episode that is about to be run again. A method
+`mark` is called with an episode's number and `SOLVED_AT_RESET` or `STOPPED`, before that episode is yielded.
 """
+
+SOLVED_AT_RESET = "solved_at_reset"  # the env reported success before the first step
+STOPPED = "stopped"  # by a key, a signal or an error, before it had an outcome
 
 
 def rollout(
@@ -54,6 +60,8 @@ def rollout(
 ) -> Iterator[TensorDictBase]:
     """Yield whole episodes, in order; for ever if `num_episodes` is None. Without a policy, actions are random.
 
+    Hardware refuses that, unless its operator drives throughout; `env.rand_action` is the policy that asks for it.
+
     The env is never reset or stepped ahead of what has been asked for. With a `seed`, episode i starts the same way
     at any batch size, and torch's global random state is left as it was. `max_steps` cuts episodes as truncated.
     Once `stop()` is true, so are the episodes under way, and no other begins. Hardware takes no further step.
@@ -70,7 +78,7 @@ def rollout(
     are yielded without their images, so that no length of them fills the memory.
 
     Before anything moves, an agent's policy or a `replay` that means something else than the env is refused: another
-    rate, unit, crop or order of joints. An action that an arm clipped to its bounds is stored as clipped.
+    rate, unit, crop or order of joints. An arm's action is stored as it was sent, after its limits.
 
     Where an operator takes over, the stored action is theirs, and `intervention` is set. An episode that they discard
     is run again, and never yielded; their stop key acts as `stop` does. If anything raises in mid-episode, the steps
@@ -88,6 +96,10 @@ def rollout(
     if seed is not None and seed < 0:
         raise ConfigError(f"seed must not be negative, not {seed}.")
 
+    if policy is None and is_hardware(env) and not operator_drives(env):
+        raise ConfigError(
+            "Without a policy, this hardware would move at random. Give it one; if you mean that, env.rand_action."
+        )
     check_suits(policy, env)
     meaning = meaning_of(env)
     if isinstance(replay, ExperienceReplay):
@@ -105,11 +117,6 @@ def episode_seeds(seed: int) -> Iterator[int]:
     while True:
         yield seed
         seed = next_seed(seed)
-
-
-def operator_stopped(episode: TensorDictBase) -> bool:
-    """Whether this episode, fresh from `rollout`, ended with the operator's stop key."""
-    return _reported(episode, _STOP)
 
 
 def late_steps(episode: TensorDictBase) -> int | None:
@@ -173,9 +180,15 @@ class _Loop:
             if self.operator_left:
                 return
 
+    def _mark(self, numbers: Iterable[int], mark: str) -> None:
+        for number in numbers:
+            getattr(self.watch, "mark", lambda number, mark: None)(number, mark)
+
     def _play(self, running: dict[int, int]) -> tuple[dict[int, TensorDictBase | None], BaseException | None]:
         """An episode for each `running` member, or None if it is discarded; and any error that cut them short."""
         env, watch = self.env, self.watch
+        if takeover := takeover_of(env):
+            takeover.max_steps = self.max_steps
         now, taken_over, error = env.reset(), None, None
         if _reported(now, _STOP_AT_RESET):
             self.operator_left = True
@@ -185,6 +198,9 @@ class _Loop:
         builder = EpisodeBuilder(env, self.keep, self.replay, self.frames, tasks)
         moves_things = is_hardware(env)
         builder.begin(now)
+        solved = now.get("success", now.get("is_success", None))
+        if solved is not None:
+            self._mark([n for member, n in running.items() if solved.reshape(-1)[member]], SOLVED_AT_RESET)
         try:
             if watch:
                 watch(running)
@@ -195,18 +211,25 @@ class _Loop:
                 if len(running) < env.batch_size.numel():  # an env whose episode is over is left alone
                     now["_step"] = torch.tensor([member in running for member in range(len(now))])
                 step = env.step(now)
-                is_cut = len(builder) + 1 == self.max_steps or self.stopped()
+                is_at_limit = len(builder) + 1 == self.max_steps
+                is_cut = is_at_limit or self.stopped()
                 taken_over = builder.add(step, list(running), is_cut)
                 self.operator_left |= _reported(step, _STOP)
-                if watch:
-                    watch(running)
+                if _reported(step, _CUT_SHORT):
+                    self._mark(running.values(), STOPPED)
                 done = step[DONE].reshape(-1).tolist()
-                running = {member: n for member, n in running.items() if not (done[member] or is_cut)}
+                stepped = running
+                running = {member: n for member, n in stepped.items() if not (done[member] or is_at_limit)}
+                if watch:
+                    watch(stepped)
+                if is_cut:
+                    break
                 now = env.step_mdp(step)
         except BaseException as caught:
             if not len(builder):
                 raise
             error = caught
+        self._mark(running.values(), STOPPED)
         if not len(builder):
             return {}, None
         try:

@@ -13,8 +13,8 @@ from torchrl.data import Binary, Bounded, Categorical, Composite, MultiCategoric
 from torchrl.envs import EnvBase
 
 from lerobot_rl.envs.display import Display
-from lerobot_rl.envs.info import SUCCESS_NAMES, info_columns, info_fields, succeeded, with_plain_keys
-from lerobot_rl.envs.operator_reports import REPORT, operator_report
+from lerobot_rl.envs.info import SUCCESS_NAMES, info_columns, info_fields, succeeded, tells_success, with_plain_keys
+from lerobot_rl.envs.operator_reports import REPORT, TELLS_SUCCESS, operator_report
 from lerobot_rl.envs.traits import is_hardware, layers, meaning_of, step_limit
 from lerobot_rl.envs.wrappers.takeover import Takeover
 from lerobot_rl.episode import Columns, Field, Key, Schema
@@ -48,6 +48,9 @@ class GymnasiumEnv(EnvBase):
         self.metadata = env.metadata
         self.is_hardware, self.step_limit = is_hardware(env), step_limit(env)
         self.meaning, self.clips_actions = meaning_of(env), getattr(env.unwrapped, "clips_actions", False)
+        remapped = any(isinstance(layer, gymnasium.ActionWrapper) for layer in layers(env))
+        has_same_actions = env.action_space == env.unwrapped.action_space and not remapped
+        self.reports_sent_action = hasattr(env.unwrapped, "sent_action") and has_same_actions
         self._display = Display(env)
         self._in_worker = in_worker
         self._from_gym_hil = any(map(_is_gym_hil_input, layers(env)))
@@ -66,11 +69,13 @@ class GymnasiumEnv(EnvBase):
             self._observed[name] = path, space, _shades(name, space) if field.is_image else None
         self.action_spec = _action_spec(env.action_space)
         self._no_report = operator_report({}, np.zeros(env.action_space.shape or (), np.float32))
+        if self.is_hardware:
+            self._no_report[TELLS_SUCCESS] = False
         probed = _probe_info(env) if info and not self.is_hardware else {}
         self._info = _declared_info(env) | probed
         self._report = {(REPORT, name): field for (_, name), field in info_fields(self._no_report).items()}
         if self._from_gym_hil:  # whose reports are in `info` even if that was not asked for
-            self._info |= info_fields(self._no_report)
+            self._info |= info_fields(operator_report({}, self._no_report["teleop_action"]))
         self.reports_success = any(("info", name) in self._info for name in SUCCESS_NAMES)
         fields |= self._info | self._report
         fields |= {("step_count",): Field((1,), np.dtype(np.int64)), ("success",): _FLAG}
@@ -111,7 +116,10 @@ class GymnasiumEnv(EnvBase):
         report = operator_report(info, action)
         if self._first_choice is not None:
             report["teleop_action"] = report["teleop_action"] - self._first_choice
-        self.reports_success |= any(name in info for name in SUCCESS_NAMES)
+        if self.reports_sent_action:
+            report["teleop_action"] = self.gymnasium_env.unwrapped.sent_action  # type: ignore[attr-defined]
+        report[TELLS_SUCCESS] = tells_success(info)
+        self.reports_success |= report[TELLS_SUCCESS]
         if truncated and self._from_gym_hil and not succeeded(info):
             terminated = False  # gym-hil's input wrapper calls a time limit both
         return self._pack(
@@ -153,6 +161,11 @@ def _leaves(space: spaces.Space, path: Key = ()) -> Iterator[tuple[Key, spaces.S
         yield path, space
     elif not path:
         raise ConfigError(f"An observation space of {space} is not supported. Wrap the env to give it arrays.")
+    else:
+        raise ConfigError(
+            f"The env's observation '{'.'.join(map(str, path))}' is a {type(space).__name__}, of no fixed shape. "
+            "Wrap the env to give it as an array, or leave it out with gymnasium's FilterObservation."
+        )
 
 
 def _field_of(space: spaces.Space) -> Field:

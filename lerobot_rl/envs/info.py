@@ -47,6 +47,11 @@ def succeeded(info: Mapping[Any, Any]) -> bool:
     return any(is_set(info[name]) for name in SUCCESS_NAMES if name in info)
 
 
+def tells_success(info: Mapping[Any, Any]) -> bool:
+    """Whether `info` says either way."""
+    return any(name in info for name in SUCCESS_NAMES)
+
+
 def is_set(flag: Any) -> bool:
     """An array, such as one of goals, counts when all of it is true."""
     array = None if flag is None else numbers_in(flag)

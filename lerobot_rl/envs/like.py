@@ -3,18 +3,18 @@
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, Self
 
-from lerobot_rl.envs.real.env import LEADER_SPEED
+from lerobot_rl.envs.real.env import LEADER_SPEED, POLICY_SPEED
 from lerobot_rl.episode import ACTION, Schema
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.meaning import DEGREES, DEGREES_OR_PERCENT, PERCENT, Meaning
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.description import recorded_meaning, with_home
+from lerobot_rl.replay.description import as_demonstrated, recorded_meaning
 from lerobot_rl.robot.description import arm_of
 from lerobot_rl.robot.setups import without_cameras
 
 _TOOL_ACTION = (4,)
 _CAPTURED_SIDE = 360  # whole frames with a shorter side have usually been resized since a camera took them
-_TAKEN_OVER = ("arm", "control", "units", "workspace", "home", "max_steps", "max_speed")
+_TAKEN_OVER = ("arm", "control", "units", "workspace", "home", "max_steps", "max_speed", "policy_speed")
 """No other option is ever read from data, which therefore cannot name a device or a file."""
 
 
@@ -30,7 +30,7 @@ class Like(NamedTuple):
             return source
         if isinstance(source, ExperienceReplay):
             return cls(
-                "the dataset", with_home(recorded_meaning(source), source, episode), source.storage.folder.schema
+                "the dataset", as_demonstrated(recorded_meaning(source), source, episode), source.storage.folder.schema
             )
         if not isinstance(getattr(spaces := getattr(source, "spaces", None), "meaning", None), Meaning):
             raise ConfigError(f"like= takes a dataset from load_dataset, or an agent; not {source!r:.200}.")
@@ -54,9 +54,11 @@ class Like(NamedTuple):
         if ACTION in self.schema and self.schema[ACTION].shape != _TOOL_ACTION:
             options.setdefault("control", "joints")
         options |= self._units(given.get("units"))
-        speed = options.get("max_speed", LEADER_SPEED if meaning.env.get("leader") else None)
-        if isinstance(speed, int | float):
-            options["max_speed"] = min(speed, LEADER_SPEED)  # only the user can allow more
+        if meaning.env.get("leader"):  # whose limit says nothing of what a policy needs
+            options.setdefault("policy_speed", POLICY_SPEED)
+        for name in ("max_speed", "policy_speed"):
+            if isinstance(options.get(name), int | float):
+                options[name] = min(options[name], LEADER_SPEED)  # only the user can allow more
         options |= self._cameras(given.get("cameras") or {})
         by_camera = [name for name in ("crop", "capture") if options.get(name) and isinstance(given.get(name), Mapping)]
         return options | dict(given) | {name: options[name] | dict(given[name]) for name in by_camera}

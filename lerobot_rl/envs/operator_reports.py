@@ -10,6 +10,8 @@ from lerobot_rl.errors import SchemaError
 
 REPORT = "operator_report"
 """Where a step of `make_env` has the report, whichever keys its `info` has."""
+TELLS_SUCCESS = "tells_success"
+"""In the report of hardware: whether the step's `success` is anybody's word, or false for want of one."""
 
 
 def operator_report(info: Mapping[str, Any], action: Any) -> dict[str, Any]:

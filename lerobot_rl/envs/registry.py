@@ -25,6 +25,7 @@ from lerobot_rl.envs.wrappers.pacing import Paced
 from lerobot_rl.envs.wrappers.takeover import Takeover, Teleoperator
 from lerobot_rl.episode import STATE, as_key
 from lerobot_rl.errors import ConfigError, LeRobotRLError, check_count, check_keywords, suggestion
+from lerobot_rl.plain import plain
 from lerobot_rl.robot.setups import Setup
 
 _NO_BATCH = "A robot, or an env with a teleoperator, cannot be batched. Leave out num_envs."
@@ -60,6 +61,7 @@ def make_env(
     units, rate, cameras' sizes and crops. Any env that conflicts with it is refused.
     """
     choose_backend()
+    options, teleop = plain(options), plain(teleop)
     if num_envs is not None and (teleop is not None or declares_hardware(env)):
         raise ConfigError(_NO_BATCH)
     if options and isinstance(env, gymnasium.Env):

@@ -1,15 +1,18 @@
 """What an env says of itself, such as whether it is hardware and how long its episodes can be."""
 
+import dataclasses
+import math
 from typing import Any
 
 import gymnasium
-from torchrl.envs import EnvBase, TransformedEnv
+from torchrl.envs import EnvBase, FrameSkipTransform, TransformedEnv
 
 from lerobot_rl.envs.operator_reports import REPORT
 from lerobot_rl.envs.wrappers.pacing import Paced
 from lerobot_rl.episode import as_key, key_name
 from lerobot_rl.given import Task
-from lerobot_rl.meaning import Meaning
+from lerobot_rl.meaning import Meaning, is_rate
+from lerobot_rl.plain import plain
 
 
 def layers(env: gymnasium.Env) -> list[gymnasium.Env]:
@@ -37,21 +40,50 @@ def step_limit(env: gymnasium.Env | EnvBase) -> int | None:
 def meaning_of(env: gymnasium.Env | EnvBase) -> Meaning:
     """What our own envs say of their numbers, less what a wrapper or a transform has changed.
 
-    A pace is the rate of hardware. In a simulator it only sets how fast the same steps go by.
+    Another's env says only its rate, by its `dt` or else its `render_fps`. A pace is the rate of hardware. In a
+    simulator it only sets how fast the same steps go by.
     """
     if isinstance(env, TransformedEnv):
         written = [*(env.transform.out_keys or ()), *(env.transform.in_keys_inv or ())]
-        return meaning_of(env.base_env).without([key_name(as_key(key)) for key in written])
+        meaning = meaning_of(env.base_env).without([key_name(as_key(key)) for key in written])
+        repeats = math.prod(each.frame_skip for each in env.transform.modules() if isinstance(each, FrameSkipTransform))
+        if repeats > 1 and meaning.fps:
+            return dataclasses.replace(meaning, fps=meaning.fps / repeats, render_fps=None)
+        return meaning
     if isinstance(env, EnvBase):
         return next((each for each in _of_our_members(env, "meaning") if isinstance(each, Meaning)), Meaning())
     inner = env.unwrapped
-    meaning = said if isinstance(said := getattr(inner, "meaning", None), Meaning) else Meaning()
+    meaning = said if isinstance(said := getattr(inner, "meaning", None), Meaning) else _own_rate(env)
     if env.action_space != inner.action_space:
         meaning = meaning.without(["action"])
     if env.observation_space != inner.observation_space:
         meaning = meaning.without(["observation.state"])
     paces = [1 / layer.metronome.period for layer in layers(env) if isinstance(layer, Paced)]
-    return Meaning(min(paces)).completed_by(meaning) if paces and is_hardware(env) else meaning
+    return dataclasses.replace(meaning, fps=min(paces), render_fps=None) if paces and is_hardware(env) else meaning
+
+
+def _own_rate(env: gymnasium.Env) -> Meaning:
+    dt, shown = plain([getattr(env.unwrapped, "dt", None), env.metadata.get("render_fps")])
+    shown = float(shown) if is_rate(shown) else None
+    own = round(1 / dt, 6) if is_rate(dt) else shown
+    return Meaning(own, render_fps=None if shown == own else shown)
+
+
+def lacks_reward(env: EnvBase) -> bool:
+    """Whether each layer of an env, and its teleoperator, says with `gives_reward = False` that it has none to give."""
+    if isinstance(env, TransformedEnv):
+        rewritten = any(as_key(key)[-1] == "reward" for key in env.transform.out_keys or ())
+        return not rewritten and lacks_reward(env.base_env)
+    outermost = None if env.ndim else getattr(env, "gymnasium_env", None)
+    parts = [] if outermost is None else [getattr(layer, "teleoperator", layer) for layer in layers(outermost)]
+    return bool(parts) and not any(getattr(part, "gives_reward", True) for part in parts)
+
+
+def reports_sent_action(env: EnvBase) -> bool:
+    """Whether every step's report has the action that was carried out, in the terms in which the policy gave it."""
+    if isinstance(env, TransformedEnv):
+        return not env.transform.in_keys_inv and reports_sent_action(env.base_env)
+    return not env.ndim and bool(getattr(env, "reports_sent_action", False))
 
 
 def clips_actions(env: EnvBase) -> bool:

@@ -38,6 +38,8 @@ class Arm:
 
     Attributes:
         limits: `[N, 2]`, each joint's calibrated range.
+        encoder_zeros: `[N]`, where the calibration has each joint's zero.
+        warning: What a person must know if the torque could not be taken away.
         position, speed: `[N]`, as last read. The speed is the mean since the reading before.
         read_at: When that was, by `clock`.
         goal: `[N]`, as last sent.
@@ -60,6 +62,7 @@ class Arm:
         clock: Clock = time,
     ) -> None:
         self.powered = False
+        self.warning: str | None = None
         self.temperatures: list[int] = []
         self.kind, self.clock = arm_kind(arm), clock
         self.max_temperature = check_number("max_temperature", max_temperature, above=0)
@@ -72,7 +75,7 @@ class Arm:
         self._calibration = read_calibration(self._path, self.kind)
         self._ids = [joint.id for joint in self._calibration.values()]
         self._scale = Scale(self._calibration, self.kind)
-        self.limits = self._scale.limits
+        self.limits, self.encoder_zeros = self._scale.limits, self._scale.encoder_zeros
         self.lag, self._lead = _LAG, np.append(np.full(len(self._ids) - 1, _LEAD), _GRIP_LEAD)
         self.speed = self.stalled = np.zeros(len(self._ids))
         self._goal_has_moved = np.zeros(len(self._ids), bool)
@@ -195,7 +198,8 @@ class Arm:
         except RobotError:
             with contextlib.suppress(RobotError):
                 self.bus.sync_write("torque", dict.fromkeys(self._ids, 0))
-            log.warning("The arm on %s may still be holding its last goal. Switch its power off.", self.bus.port.path)
+            self.warning = f"The arm on {self.bus.port.path} may still be holding its last goal. Switch its power off."
+            log.warning("%s", self.warning)
         self.powered = False
 
     def close(self, *, hold: bool = False) -> None:

@@ -35,6 +35,7 @@ class Scale:
 
     Attributes:
         limits: `[N, 2]`, the calibrated range in radians.
+        encoder_zeros: `[N]`, the radians of each bare encoder at zero. Calibrations that agree in these are alike.
     """
 
     def __init__(self, calibration: Calibration, kind: ArmKind) -> None:
@@ -45,6 +46,8 @@ class Scale:
         self._zero = self.ranges.mean(axis=1)
         self._zero[-1] = self.ranges[-1, int(reverses[-1])] - SHUT / self._radians[-1]
         self.limits = np.sort([self.to_radians(ends) for ends in self.ranges.T], axis=0).T
+        offsets = kind.protocol.offset_sign * np.array([joint.homing_offset for joint in calibration.values()])
+        self.encoder_zeros = (self._zero - offsets) % TICKS * math.tau / TICKS
 
     def to_radians(self, ticks: np.ndarray) -> np.ndarray:
         return (ticks - self._zero) * self._radians

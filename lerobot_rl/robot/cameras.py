@@ -24,8 +24,15 @@ from lerobot_rl.robot.emulator_client import EmulatedCapture
 from lerobot_rl.robot.metronome import give_way
 
 _STARTUP = 30.0  # seconds to wait for a first frame
+_PATIENCE = 2.0  # seconds for which a picture may stay the same to the bit, or black as its exposure is found
+_BLACK = 16  # the level that nearly all of a black picture is below
 _PREVIEW = 360  # pixels
+_FROZEN = "is frozen: it sends the same picture again and again. Plug it in again."
 _FORMATS = {"mjpg": "mjpeg", "yuyv": "yuyv422", "yuy2": "yuyv422"}  # ffmpeg's names for what V4L2 and OpenCV say
+
+
+class CameraError(RobotError):
+    """A camera has failed or is blind. Nothing is wrong with the arm."""
 
 
 class FrameSource(Protocol):
@@ -46,6 +53,7 @@ class Camera:
         size: The height and width of the images that `read` gives, or their one side. None keeps that of the crop.
         crop: Top, left, height and width in the source's pixels.
         max_age: Seconds after which a frame is too old to act on.
+        has_noise: Whether two frames always differ, so that equal ones mean the camera has frozen.
     """
 
     def __init__(
@@ -55,11 +63,16 @@ class Camera:
         size: int | Sequence[int] | None,
         crop: Sequence[int] | None = None,
         max_age: float = 0.5,
+        *,
+        has_noise: bool = False,
     ) -> None:
         self._name, self._source, self._crop, self._max_age = name, source, crop, max_age
         self._size = None if size is None else check_size(size, "image_size")
         resize_frames(np.zeros((3, 1, 1), np.uint8), self._size)  # its first call is slow, and must not age a frame
         self._newest: tuple[float, Image.Image, np.ndarray] | None = None
+        self._has_noise = has_noise
+        self._pixels = np.empty(0)  # of the newest whole frame
+        self._changes, self._changed_at = 0, time.monotonic()
         self._error: Exception | None = None
         self._started = threading.Event()
         self._thread = threading.Thread(target=self._run, name=f"lerobot_rl-camera-{name}", daemon=True)
@@ -73,6 +86,14 @@ class Camera:
     def read_whole(self) -> Image.Image:
         """The frame as the source gave it."""
         return self._fresh()[0]
+
+    def check_sees(self) -> None:
+        """Before an episode. It waits for a new camera to show that it is neither black nor frozen."""
+        deadline = time.monotonic() + _PATIENCE
+        while (fault := self._blindness()) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        if fault:
+            raise CameraError(f"The camera '{self._name}' {fault} Check it with `lerobot-rl preview`.")
 
     def peek(self) -> Image.Image | None:
         """The newest whole frame, however old, if there has been one. Any thread may ask, and none waits."""
@@ -88,28 +109,41 @@ class Camera:
         if not self._source.on_demand:
             self._thread.join()
 
+    def _blindness(self) -> str | None:
+        if np.quantile(self.read(), 0.99) < _BLACK:
+            return "is black. Is its lens covered, or the light off?"
+        return _FROZEN if self._has_noise and self._changes < 2 else None
+
     def _fresh(self) -> tuple[Image.Image, np.ndarray]:
         if self._source.on_demand:
             self._newest = self._take()
             return self._newest[1:]
         self._started.wait(_STARTUP)
         if isinstance(self._error, LeRobotRLError):
-            raise RobotError(f"The camera '{self._name}' failed: {self._error}") from self._error
+            raise CameraError(f"The camera '{self._name}' failed: {self._error}") from self._error
         if self._error:
             raise self._error
         if self._newest is None:
-            raise RobotError(f"The camera '{self._name}' gave no frame in {_STARTUP:g} s. Check its cable.")
+            raise CameraError(f"The camera '{self._name}' gave no frame in {_STARTUP:g} s. Check its cable.")
         taken, whole, image = self._newest
         if (age := time.monotonic() - taken) > self._max_age:
-            raise RobotError(
+            raise CameraError(
                 f"The camera '{self._name}' is stale: its newest frame is {age:.1f} s old. Check its cable, give "
                 "each camera a USB controller of its own, or ask less of it with `capture`."
             )
+        if self._changes > 1 and taken - self._changed_at > _PATIENCE:
+            raise CameraError(f"The camera '{self._name}' {_FROZEN}")
         return whole, image
 
     def _take(self) -> tuple[float, Image.Image, np.ndarray]:
         whole, taken = self._source.grab()
-        image = resize_frames(np.asarray(whole).transpose(2, 0, 1), self._size, self._crop)
+        pixels = np.asarray(whole)
+        # A picture of one flat colour has no noise to go by, as when it is overexposed.
+        if self._has_noise and (not np.array_equal(pixels, self._pixels) or (pixels == pixels[0, 0]).all()):
+            self._changes += 1
+            self._changed_at = taken
+        self._pixels = pixels
+        image = resize_frames(pixels.transpose(2, 0, 1), self._size, self._crop)
         image = np.ascontiguousarray(image.transpose(1, 2, 0))
         image.flags.writeable = False  # every reader gets this same array
         return taken, whole, image
@@ -155,11 +189,16 @@ class Cameras:
     def start(self, port: str) -> None:
         for name, source in self.sources.items():
             mode = self._modes[name]
-            frames = EmulatedCapture(port, name, mode.fps) if source == "emulator" else Capture(source, mode)
-            self.running[name] = Camera(name, frames, self.size, self.crops.get(name), self._max_age)
+            is_real = source != "emulator"  # whose noise can be turned off
+            frames = Capture(source, mode) if is_real else EmulatedCapture(port, name, mode.fps)
+            self.running[name] = Camera(name, frames, self.size, self.crops.get(name), self._max_age, has_noise=is_real)
 
     def read(self) -> dict[str, np.ndarray]:
         return {name: camera.read() for name, camera in self.running.items()}
+
+    def check_see(self) -> None:
+        for camera in self.running.values():
+            camera.check_sees()
 
     def stop(self) -> None:
         while self.running:

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from fractions import Fraction
 from pathlib import Path
 
 import imageio_ffmpeg
@@ -19,6 +20,8 @@ from lerobot_rl.errors import RobotError
 
 _CONTAINERS = "mov,matroska,avi"  # no playlists, which could name other files or addresses
 _USUAL_SIZE = 480, 640
+_TIMESTAMP = "{pts}*{tb}"  # exact, whereas {t} has six digits, which after 28 hours are whole seconds
+_DRIFT = 1e-3  # the most by which a camera's clock runs slower than ours; a crystal is off by a tenth of that
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +36,10 @@ class Mode:
 
 
 class Capture:
-    """A `FrameSource` for a camera device, by its number or path, or a video file played in a loop at its own rate."""
+    """A `FrameSource` for a camera device, or a video file played in a loop at its own rate.
+
+    A device is its path or number; on macOS, its name.
+    """
 
     on_demand = False
 
@@ -41,10 +47,11 @@ class Capture:
         reader, self._size = _reader(str(source), mode)
         self._is_file = "-stream_loop" in reader
         self._soonest = math.inf  # the least by which a frame's arrival has followed its timestamp
+        self._arrived = time.monotonic()  # the last frame
         times, their_end = os.pipe()
         self._times = os.fdopen(times)
         writer = ["-an", "-fps_mode", "passthrough", "-threads", "1", "-pix_fmt", "rgb24", "-c:v", "ppm"]
-        writer += ["-stats_enc_pre", f"pipe:{their_end}", "-stats_enc_pre_fmt", "{t}", "-f", "image2pipe", "-"]
+        writer += ["-stats_enc_pre", f"pipe:{their_end}", "-stats_enc_pre_fmt", _TIMESTAMP, "-f", "image2pipe", "-"]
         self._messages = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
         # In its own session, so that Ctrl-C reaches us and not the camera.
         self._process = subprocess.Popen(
@@ -81,9 +88,13 @@ class Capture:
 
     def _taken(self) -> float:
         """The frame that came soonest after its timestamp counts as fresh. One that took longer has been in a queue."""
-        timestamp, now = float(self._times.readline()), time.monotonic()
-        if not self._is_file or self._soonest == math.inf:  # a file's last frames come early, as its decoder is emptied
-            self._soonest = min(self._soonest, now - timestamp)
+        timestamp = float(math.prod(map(Fraction, self._times.readline().split("*"))))
+        now = time.monotonic()
+        delay = now - timestamp
+        if self._is_file and self._soonest < math.inf:  # a file's last frames come early, as its decoder is emptied
+            delay = max(delay, self._soonest)
+        self._soonest = min(self._soonest + _DRIFT * (now - self._arrived), delay)
+        self._arrived = now
         return min(timestamp + self._soonest, now)
 
 
@@ -92,7 +103,8 @@ def _reader(source: str, mode: Mode) -> tuple[list[str], tuple[int, int] | None]
     path = Path(f"/dev/video{source}" if source.isdigit() else source).expanduser()
     height, width = mode.size or _USUAL_SIZE
     asked = ["-framerate", f"{mode.fps:g}", "-video_size", f"{width}x{height}"]
-    if sys.platform == "darwin" and source.isdigit():
+    if sys.platform == "darwin" and not path.is_file():
+        _check_names_one(source)
         asked += ["-pixel_format", mode.format] if mode.format else []
         return ["-f", "avfoundation", *asked, "-i", f"{source}:none"], mode.size
     if path.is_char_device():
@@ -105,7 +117,23 @@ def _reader(source: str, mode: Mode) -> tuple[list[str], tuple[int, int] | None]
     raise RobotError(f"There is no camera or video file at {path}. On Linux, cameras are /dev/video*.")
 
 
+def _check_names_one(source: str) -> None:
+    """OpenCV and FFmpeg number a Mac's cameras differently. FFmpeg opens the first whose name starts with `source`."""
+    listing = _listing("-f", "avfoundation", "-list_devices", "true", "-i", "").partition("audio devices")[0]
+    names = [name for name in re.findall(r"\] \[\d+\] (.+)", listing) if not name.startswith("Capture screen")]
+    known = f"They are: {', '.join(map(repr, names))}." if names else "System Information lists them."
+    if source[:1].isdigit() or ":" in source or source.startswith(("/", "Capture screen")):
+        raise RobotError(f"On macOS, choose a camera by its name: a number may be another's, or a screen. {known}")
+    matching = [name for name in names if name.startswith(source)]
+    if names and (matching[:1] != [source] or matching.count(source) > 1):
+        raise RobotError(f"'{source}' does not tell one camera from the others. {known}")
+
+
+def _listing(*arguments: str) -> str:
+    command = [imageio_ffmpeg.get_ffmpeg_exe(), "-hide_banner", *arguments]
+    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace").stderr
+
+
 def _offers_mjpeg(device: str, size: str) -> bool:
-    command = [imageio_ffmpeg.get_ffmpeg_exe(), "-hide_banner", "-f", "v4l2", "-list_formats", "all", "-i", device]
-    listing = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace").stderr
+    listing = _listing("-f", "v4l2", "-list_formats", "all", "-i", device)
     return bool(re.search(rf"\bmjpeg\b.*(\b{size}\b|\{{)", listing))  # a brace starts a range of sizes

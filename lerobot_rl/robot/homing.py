@@ -1,6 +1,5 @@
 """Measuring an arm that somebody moves by hand, and storing the result in its servos."""
 
-import logging
 from collections.abc import Iterable
 
 import numpy as np
@@ -11,8 +10,6 @@ from lerobot_rl.robot.calibration import LEAST_TRAVEL, Calibration, JointCalibra
 from lerobot_rl.robot.kinds import ArmKind
 from lerobot_rl.robot.servos.bus import Bus
 from lerobot_rl.robot.servos.packets import TICKS
-
-log = logging.getLogger(__name__)
 
 _MIDDLE = TICKS // 2 - 1  # also the largest offset that a Feetech holds
 _ASKEW = 30  # degrees between a joint's zero pose and the middle of its travel, beyond which one of them is wrong
@@ -51,8 +48,10 @@ def measure(
             )
         middle = int(path[0]) if free else (low + high) // 2
         if (askew := abs(middle - path[0]) * 360 / TICKS) > _ASKEW and joint != kind.joints[-1]:
-            advice = "If it did not reach both end stops, calibrate again with overwrite=true."
-            log.warning("%s was held %.0f° from the middle of its travel. %s", bus.describe(motor), askew, advice)
+            raise RobotError(
+                f"{bus.describe(motor)} was held {askew:.0f}° from the middle of its sweep, so its zero cannot be "
+                "trusted. Nothing was saved. Calibrate again: start with it half way, and move it to both end stops."
+            )
         shift = max(_MIDDLE - middle % TICKS, -_MIDDLE)
         centre = middle % TICKS + shift
         ends = (0, TICKS - 1) if free else (centre + low - middle, centre + high - middle)

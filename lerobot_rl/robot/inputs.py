@@ -16,6 +16,10 @@ import numpy as np
 from lerobot_rl.errors import RobotError
 
 
+class InputError(RobotError):
+    """An operator's device has failed. Nothing is wrong with the arm that it steers."""
+
+
 class Verdict(enum.StrEnum):
     """How an operator ends an episode."""
 
@@ -36,7 +40,7 @@ class Intent:
     verdict: Verdict | None = None
     stop: bool = False
     ready: bool = False
-    """The scene has been put back."""
+    """Go on: the scene has been put back."""
 
     def judge(self, verdict: Verdict) -> None:
         """The last word counts, and a stop comes on top of it."""
@@ -61,6 +65,7 @@ class Keyboard:
 
     ENDING_KEYS = "y success, n failure, r re-record, q stop"
     help = f"Keys: w/s ahead/back, a/d left/right, e/c up/down, g grip, o open, space take over/back; {ENDING_KEYS}."
+    judging_help = f"Keys: {ENDING_KEYS}."
     ready_key = "Enter"
 
     def __init__(self, *, moves: bool = True) -> None:
@@ -113,6 +118,7 @@ class Gamepad:
         "Gamepad: hold RB to take over; left stick moves, right stick up/down, RT grip, LT open; "
         "Y success, A failure, X re-record, Start stop."
     )
+    judging_help = "Gamepad: Y success, A failure, X re-record, Start stop."
     ready_key = "B"
 
     def __init__(self, device: str) -> None:
@@ -129,7 +135,11 @@ class Gamepad:
                 )
 
     def update(self, intent: Intent) -> None:
-        for button in self._pad.poll():
+        try:
+            pressed = self._pad.poll()
+        except RobotError as error:
+            raise InputError(*error.args) from error
+        for button in pressed:
             if button in _BUTTONS:
                 intent.judge(_BUTTONS[button])
             elif button == "b":

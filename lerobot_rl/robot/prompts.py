@@ -3,6 +3,7 @@
 import os
 import select
 import sys
+import termios
 from collections.abc import Iterable, Iterator
 
 from lerobot_rl.errors import RobotError
@@ -10,8 +11,10 @@ from lerobot_rl.errors import RobotError
 _POLL = 0.02  # seconds
 
 
-def until_enter(request: str, scripted: Iterable[None] | None = None) -> Iterator[None]:
-    """Ask, and then yield at a steady rate until Enter is pressed."""
+def until_enter(request: str, scripted: Iterable[None] | None = None, *, fresh: bool = False) -> Iterator[None]:
+    """Ask, and then yield at a steady rate until Enter is pressed. With `fresh`, what was typed before is void."""
+    if fresh and sys.stdin.isatty():
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)
     print(request, "Then press Enter.", sep="" if request.endswith("\n") else " ", flush=True)
     if scripted is not None:
         yield from scripted

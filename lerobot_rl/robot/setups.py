@@ -36,6 +36,8 @@ _LAYOUT = {
     **dict.fromkeys(("baud_rate", "p_gain"), int),
     **dict.fromkeys(("max_speed", "reset_speed", "reset_pause", "max_temperature", "max_frame_age"), float),
 }
+SETUP_OPTIONS = _LAYOUT.keys() - {"format", "version", "leader", "arm"}
+"""The robot env's options that say how an arm stands today, and not what it is."""
 _WANTED = {str: "text", int: "a whole number", float: "a number, with a point for decimals"}
 
 

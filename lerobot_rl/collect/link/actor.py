@@ -23,10 +23,11 @@ from lerobot_rl.collect.link.client import Connection, Weights
 from lerobot_rl.collect.link.options import LinkOptions
 from lerobot_rl.collect.link.spool import Spool
 from lerobot_rl.collect.link.takes import Takes
-from lerobot_rl.collect.rollout import late_steps, operator_stopped, rollout
+from lerobot_rl.collect.rollout import late_steps, rollout
 from lerobot_rl.collect.source import POLICY_VERSION, WARM_UP, Exploring
 from lerobot_rl.collect.wire import load_weights
 from lerobot_rl.envs.traits import reports_success
+from lerobot_rl.envs.wrappers.takeover import operator_has_left
 from lerobot_rl.episode import INTERVENTION, REWARD, SUCCESS
 from lerobot_rl.errors import LinkError
 from lerobot_rl.given import Task
@@ -135,7 +136,7 @@ class Actor:
             if self._weights
             else Exploring(self._env.rand_action, WARM_UP)
         )
-        seed, asked = secrets.randbits(32), False  # drawn afresh, so that no restart or second actor repeats a start
+        seed = secrets.randbits(32)  # drawn afresh, so that no restart or second actor repeats a start
         options: dict[str, Any] = {
             "task": self._task,
             "watch": show,
@@ -150,8 +151,7 @@ class Actor:
                     extra.update(to_columns(features))
                 self._review(episode, policy.seconds if self._weights else [])
                 self._origins.append(self._takes.origin)
-                asked = operator_stopped(episode)
-        return asked
+        return operator_has_left(self._env)
 
     def _review(self, episode: TensorDictBase, seconds: list[float]) -> None:
         self.episodes += 1

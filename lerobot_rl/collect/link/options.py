@@ -1,11 +1,11 @@
 """The settings of the link between an actor and its learner."""
 
 import dataclasses
-import ipaddress
 import os
 from typing import Annotated
 
 from lerobot_rl.errors import ConfigError, LinkError, check_count, check_number, suggestion
+from lerobot_rl.hosts import is_loopback
 
 _WARM_UPS = ("random", "operator")
 
@@ -38,12 +38,18 @@ class LinkOptions:
         if not self.secret and not self.is_loopback:
             raise ConfigError(f"Others can reach {self.host}, so both ends need the same secret in $LEROBOT_RL_TOKEN.")
 
+    def check_private(self, *, insecure: bool) -> None:
+        self.check_guarded()
+        if not (self.is_loopback or self.certificate or insecure):
+            raise ConfigError(
+                f"Over {self.host} the token and the data would travel in the clear. Use TLS: link.certificate= at "
+                f"both ends and link.key= at the learner; or stay on 127.0.0.1, and tunnel with `ssh -L {self.port}:"
+                f"127.0.0.1:{self.port} LEARNER`. On a network that you trust, pass insecure=true."
+            )
+
     @property
     def is_loopback(self) -> bool:
-        try:
-            return ipaddress.ip_address(self.host).is_loopback
-        except ValueError:
-            return self.host == "localhost"
+        return is_loopback(self.host)
 
     @property
     def address(self) -> str:

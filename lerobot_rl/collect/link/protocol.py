@@ -63,7 +63,7 @@ def first_disagreement(learner: Mapping[str, str], actor: Mapping[str, str]) -> 
         theirs, ours = (Meaning.from_json(json.loads(end.get(_MEANING, "{}"))) for end in (actor, learner))
     except (AttributeError, RecursionError, SchemaError, ValueError):
         return "the actor's description of its env cannot be read"
-    if conflict := theirs.conflict(ours, ("the actor", "the learner")):
+    if conflict := theirs.conflict(ours, ("the actor", "the learner")) or ours.recalibration(theirs):
         return f"{conflict:.1000}"
     for name in [*learner, *sorted(actor)]:
         here, there = learner.get(name, "missing"), actor.get(name, "missing")

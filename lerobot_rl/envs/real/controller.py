@@ -41,6 +41,7 @@ class Controller:
         size: Of an action.
         home: `[N]`, the pose in which episodes start.
         target: Under tool control, the point to which the actions so far lead.
+        held_back: Under tool control, the metres of the last move that the workspace did not allow.
         droop: The metres by which the tool is seen to rest below its goal.
     """
 
@@ -64,6 +65,7 @@ class Controller:
         self._orientation = HAND_DOWN if model is None else None
         self.home = self._default_home() if home is None else self.checked_pose("home", home)
         self.target, self.droop, self._time = self.tool(self.home), 0.0, 0.0
+        self.held_back = np.zeros(3)
         if not self.admits(self.home):
             raise ConfigError(
                 f"At its home pose the tool is at {self.tool(self.home).round(3).tolist()}, outside the workspace. "
@@ -121,6 +123,7 @@ class Controller:
         owed += move
         owed /= max(1.0, np.abs(owed).max() / _BACKLOG)
         self.target = (reached + owed).clip(*self._box())
+        self.held_back = (reached + owed - self.target).clip(np.minimum(move, 0), np.maximum(move, 0))
 
     def _measure_droop(self, arm: Arm) -> None:
         if self._workspace is None:

@@ -12,12 +12,12 @@ from typing import Annotated, Any
 import gymnasium
 import numpy as np
 from gymnasium import spaces
-from tqdm import tqdm
 
 from lerobot_rl import signals
 from lerobot_rl.envs.real.controller import Controller
-from lerobot_rl.envs.real.intermission import Attendant, Intermission
+from lerobot_rl.envs.real.intermission import Attendant, Intermission, announce
 from lerobot_rl.envs.real.rig import Rig
+from lerobot_rl.envs.real.start import AUTO, StartGate
 from lerobot_rl.envs.steps import Observation, Step, checked_action
 from lerobot_rl.errors import ConfigError, RenderingError, check_count, check_flag, check_number
 from lerobot_rl.meaning import Meaning
@@ -28,6 +28,7 @@ from lerobot_rl.robot.description import arm_meaning
 from lerobot_rl.robot.metronome import Metronome
 from lerobot_rl.robot.options import ArmOptions, Calibration, Kind, Model, Timeout, Tool
 from lerobot_rl.robot.servos.bus import BAUD_RATE, TIMEOUT
+from lerobot_rl.robot.so101 import STEP_SIZE
 from lerobot_rl.robot.units import JointUnits, calibrated_ends, check_units
 from lerobot_rl.robot.workspace import read_workspace
 
@@ -40,9 +41,9 @@ _EPISODE_SECONDS, _LEAST_STEPS = 10, 100
 class RobotEnv(gymnasium.Env):
     """An SO-100, SO-101 or Koch arm. docs/robot.md explains each option.
 
-    Making it only checks that the arm and the cameras answer. `reset` turns the torque on, and glides home. An
-    exception in `reset` or `step` takes the torque away before it goes on. So does `close`, unless `hold`, having
-    first brought the arm to rest if nothing has gone wrong.
+    Making it only checks that the arm and the cameras answer. `reset` waits to be told, turns the torque on, and glides
+    home. An exception in `reset` or `step` takes the torque away before it goes on. So does `close`, unless `hold`,
+    having first brought the arm to rest if nothing has gone wrong.
 
     Observation: `state`, the joints in radians and then, given a model, the tool point in metres; and a uint8
     image for each camera. Action: see `Controller`. With `units`, both are the joints as LeRobot has them. An
@@ -51,6 +52,9 @@ class RobotEnv(gymnasium.Env):
     The reward is 0: it is for an operator or a wrapper to say more. Only an emulator sees its own scene. It adds
     `cube_position` and `lifted` to `info` and, with `emulator_reward`, ends a lift with success and a reward of 1.
     With a peg, those are `hole_position`, `peg_position` and `inserted`.
+
+    Attributes:
+        sent_action: The last step's action as the arm was given it, after the workspace and the speed limit.
     """
 
     is_hardware = True
@@ -91,12 +95,17 @@ class RobotEnv(gymnasium.Env):
         fps: float = 10,
         max_steps: Annotated[int | None, "by default ten seconds' worth, and at least 100"] = None,
         max_speed: Annotated[float | None, "radians a second; by default 1.5, and 4 while a leader drives"] = None,
+        policy_speed: Annotated[float | None, "a limit for all but a leader; by default what the data needs"] = None,
         reset_speed: float = 0.8,
-        reset_pause: Annotated[float | None, "seconds in which to put the scene back; null waits for Enter"] = 3.0,
+        reset_pause: Annotated[
+            float | str | None,
+            "seconds before each start; null waits for Enter, as auto does for an operator",
+        ] = AUTO,
         p_gain: Annotated[int | None, "a Feetech's stiffness; by default LeRobot's 16. The factory's is 32"] = None,
         max_temperature: Annotated[float, "degrees Celsius"] = 65,
         max_frame_age: Annotated[float, "seconds"] = 0.5,
         hold: Annotated[bool, "keep the torque on after an orderly end"] = False,
+        any_calibration: Annotated[bool, "accept a policy or data from an arm with other zeros"] = False,
         baud_rate: int = BAUD_RATE,
         timeout: Timeout = TIMEOUT,
         emulator_reward: Annotated[bool, "let the emulator reward and end a lift"] = True,
@@ -114,18 +123,17 @@ class RobotEnv(gymnasium.Env):
         self._rig = Rig(str(port), open_arm, Cameras(cameras, image_size, crop, max_frame_age, capture))
         usual_steps = max(round(_EPISODE_SECONDS * fps), _LEAST_STEPS)
         self.step_limit = check_count("max_steps", usual_steps if max_steps is None else max_steps)
-        self._speed, self._leader_speed = POLICY_SPEED, LEADER_SPEED
-        if max_speed is not None:
-            self._speed = self._leader_speed = check_number("max_speed", max_speed, above=0)
+        self._speed, self._leader_speed = _speeds(max_speed, policy_speed)
         self._reset_speed = check_number("reset_speed", reset_speed, above=0)
-        self.reset_pause = None if reset_pause is None else check_number("reset_pause", reset_pause, least=0)
+        self._start = StartGate(reset_pause)
         self._hold = check_flag("hold", hold)
         self.emulator_reward = check_flag("emulator_reward", emulator_reward)
         self.scene: dict[str, Any] = {}  # what an emulator last reported of it
         self._attendant: Attendant | None = None
         self._frames: dict[str, np.ndarray] = {}
         self._steps = 0
-        self._scene_is_back = False
+        self.needs_sight = True  # whether a black or frozen camera keeps an episode from starting
+        self.sent_action = np.zeros(0)
         self._failure: BaseException | None = None  # of an intermission, for the next reset to raise
 
         self.render_mode = "rgb_array"
@@ -133,11 +141,17 @@ class RobotEnv(gymnasium.Env):
         bounds = self.units.bounds.astype(np.float32) if self.units else self.action_bounds
         self.action_space = spaces.Box(bounds[0], bounds[1], (self.controller.size,), np.float32)
         try:
-            self.limits = self._rig.connect(hold=False).limits
+            connected = self._rig.connect(hold=False)
+            self.limits = connected.limits
             example, self.example_info = self._observe()
             options: dict[str, Any] = {"arm": arm, "workspace": workspace, "home": home}
             options |= {"max_steps": self.step_limit, "max_speed": self._speed}
-            self.meaning = self._describe(options, fps, calibrated_ends(arm, calibration))
+            if policy_speed is not None:
+                options |= {"max_speed": self._leader_speed, "policy_speed": self._speed}
+            self.meaning = self._describe(options, fps)
+            if not check_flag("any_calibration", any_calibration):
+                ends, zeros = calibrated_ends(arm, calibration).tolist(), connected.encoder_zeros.tolist()
+                self.meaning = dataclasses.replace(self.meaning, joint_limits=ends, joint_zeros=zeros)
         finally:
             self._rig.disconnect()  # training may come first, and takes long
         state = spaces.Box(-np.inf, np.inf, example.pop("state").shape, np.float32)
@@ -154,6 +168,10 @@ class RobotEnv(gymnasium.Env):
     def rig(self) -> Rig:
         """For watching from another thread, which must not use the bus."""
         return self._rig
+
+    @property
+    def gives_reward(self) -> bool:
+        return self.emulator_reward and "success" in self.example_info
 
     def attend(self, attendant: Attendant, *, leads_throughout: bool) -> None:
         """Have a person's device take part in what happens between episodes."""
@@ -176,25 +194,24 @@ class RobotEnv(gymnasium.Env):
         signals.carry_on()
         with self._rig.guarded():
             arm = self._rig.arm or self._rig.connect(hold=True)
-            self._rig.cameras.read()  # nothing moves unless they work
+            self._check_cameras()
+            intermission, emulated = self._intermission(), bool(self._rig.emulator)
+            if not self._start.wait(intermission, self._attendant, powered=arm.powered, emulated=emulated):
+                return self._observe()
+            self._check_cameras()
             if not arm.powered:
-                if not self._intermission().wait_for_consent():
-                    return self._observe()
-                self._rig.cameras.read()
-                _announce("The torque comes on, and the arm moves.")
+                announce("The torque comes on, and the arm moves.")
                 if self._rig.emulator:
                     self._rig.emulator.ask("pick_up")
                 arm.power_on()
-                self._found, self._scene_is_back = arm.goal, False
-            intermission = self._intermission()
-            if not self._scene_is_back:
-                self._let_scene_be_put_back(0.0)
+                self._found = arm.goal
             intermission.go_to_start()
             if self._rig.emulator:
                 self._rig.emulator.ask("place_cube", seed=int(self.np_random.integers(2**32)))
             if self._rig.emulator or self._attendant:
                 intermission.refresh()
-            self._steps, self._scene_is_back = 0, False
+            self._steps = 0
+            self._start.note_motion()
             self.metronome.clock = arm.clock
             self.metronome.start()
             arm.read()
@@ -207,19 +224,23 @@ class RobotEnv(gymnasium.Env):
         signals.carry_on()
         with self._rig.guarded():
             self._advance(action, self.metronome)
+            self.sent_action = self._as_sent(action)
             self._steps += 1
+            self._start.note_motion()
             observation, info = self._observe()
             if signals.stop_requested():
                 arm.halt()
         success = info.get("success", False)
         return observation, float(success), success, not success and self._steps >= self.step_limit, info
 
-    def pause_early(self, at_least: float) -> None:
-        """Have the next reset's pause before the last step is handed over, so that the operator can still judge it.
+    def review(self, grace: float) -> None:
+        """Go to the start before the last step is handed over, so that the attendant can still judge it.
 
-        An error waits for that reset, so as not to lose the step.
+        An error waits for the next reset, so as not to lose the step.
         """
-        self._before_handing_over(lambda: self._let_scene_be_put_back(at_least))
+        attendant = self._attendant
+        assert attendant
+        self._before_handing_over(lambda: self._start.review(self._intermission(), attendant, grace))
 
     def wait_while_held(self) -> None:
         """Keep still between two steps, for as long as the attendant holds. An error waits for the next step."""
@@ -276,14 +297,19 @@ class RobotEnv(gymnasium.Env):
         fps, speeds = self.metadata["render_fps"], (self._reset_speed, self._leader_speed)
         return Intermission(self.arm, self.controller, self._attendant, self._advance, fps, speeds)
 
-    def _let_scene_be_put_back(self, at_least: float) -> None:
-        intermission = self._intermission()
-        scripted = self._rig.emulator and not self._attendant and self.reset_pause is not None
-        if not scripted:
-            _announce("Reset: the arm moves to its start.")
-        intermission.go_to_start()
-        intermission.pause(0.0 if scripted else self.reset_pause, at_least)
-        self._scene_is_back = True
+    def _check_cameras(self) -> None:
+        """Nothing moves unless they work."""
+        if self.needs_sight:
+            self._rig.cameras.check_see()
+        else:
+            self._rig.cameras.read()
+
+    def _as_sent(self, action: np.ndarray) -> np.ndarray:
+        asked = checked_action(action, self.action_space)
+        if self.controller.by_tool:
+            return asked - np.append(self.controller.held_back / STEP_SIZE, 0)
+        sent = self.action_for(self.arm.goal)
+        return np.where(np.isclose(sent, asked, atol=1e-6), asked, sent)
 
     def _go_to_rest(self, arm: Arm) -> None:
         """The gripper stays as it is, and keeps what it holds until the torque goes."""
@@ -305,7 +331,7 @@ class RobotEnv(gymnasium.Env):
         except (TypeError, ValueError):
             raise ConfigError(f"{name} must be a value in {self.units.units} for each joint, not {pose!r}.") from None
 
-    def _describe(self, options: dict[str, Any], fps: float, ends: np.ndarray) -> Meaning:
+    def _describe(self, options: dict[str, Any], fps: float) -> Meaning:
         """`options` are those that a run like this one takes over. A file's name is none of them."""
         units, has_model = self.units.units if self.units else None, bool(self.controller.kinematics)
         meaning = arm_meaning(options["arm"], fps, by_tool=self.controller.by_tool, has_model=has_model, units=units)
@@ -321,7 +347,7 @@ class RobotEnv(gymnasium.Env):
             }
             for name, camera in self._rig.cameras.running.items()
         }
-        return dataclasses.replace(meaning, cameras=cameras, env=env, joint_limits=ends.tolist())
+        return dataclasses.replace(meaning, cameras=cameras, env=env)
 
     def _scene_info(self, scene: dict[str, Any]) -> dict[str, Any]:
         """The positions and the outcome in an emulator's report."""
@@ -344,10 +370,14 @@ class RobotEnv(gymnasium.Env):
         return {"state": np.concatenate(parts, dtype=np.float32)} | self._frames, info
 
 
+def _speeds(max_speed: float | None, policy_speed: float | None) -> tuple[float, float]:
+    """The limits of a policy and of a leader."""
+    most = None if max_speed is None else check_number("max_speed", max_speed, above=0)
+    if policy_speed is None:
+        return most or POLICY_SPEED, most or LEADER_SPEED
+    return min(check_number("policy_speed", policy_speed, above=0), most or math.inf), most or LEADER_SPEED
+
+
 def _is_failing() -> bool:
     """Whether an exception is on its way up, or has ended the program whose exit is now closing the env."""
     return sys.exception() is not None or (hasattr(sys, "last_value") and not threading.main_thread().is_alive())
-
-
-def _announce(text: str) -> None:
-    tqdm.write(text, file=sys.stderr)

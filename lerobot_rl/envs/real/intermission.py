@@ -1,11 +1,11 @@
 """Between two episodes: bringing the arm to its start, and waiting while somebody puts the scene back."""
 
 import sys
-import time
 from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
+from tqdm import tqdm
 
 from lerobot_rl import signals
 from lerobot_rl.envs.real.controller import Controller
@@ -15,7 +15,7 @@ from lerobot_rl.robot.metronome import Metronome
 from lerobot_rl.robot.prompts import until_enter
 
 IN_STEP = 0.3  # radians within which a follower is with its leader, and keeps up at full speed
-_POLL, _FRESH, _LONGEST_REFRESH = 0.02, 0.3, 2.0  # seconds
+_FRESH, _LONGEST_REFRESH = 0.3, 2.0  # seconds
 _STILL, _MOVING = 0.03, 0.1  # radians a second
 
 
@@ -24,6 +24,8 @@ class Attendant(Protocol):
 
     leading: bool
     """Whether the action that is about to be executed is a leader arm's."""
+    drive: bool
+    """Whether they are in control from start to end."""
 
     def starting_pose(self) -> np.ndarray | None:
         """`[N]` angles at which the next episode must start, if not at home."""
@@ -31,11 +33,17 @@ class Attendant(Protocol):
     def steer(self) -> np.ndarray | None:
         """An action with which to move the arm between episodes, if any."""
 
-    def invite(self, seconds: float | None) -> None:
-        """Tell them of a pause that begins."""
+    def invite(self, seconds: float | None, powering: bool) -> None:
+        """Tell them of a wait that begins, at whose end the torque comes on if `powering`. Earlier keys are void."""
+
+    def is_undecided(self) -> bool:
+        """Whether they have said nothing yet of the episode that has just ended."""
+
+    def owes_verdict(self) -> bool:
+        """Whether they have been asked how the last episode went, and have neither answered nor declined."""
 
     def is_ready(self) -> bool:
-        """Whether they have said that the scene is back."""
+        """Whether they have said to go on."""
 
     def holds(self) -> bool:
         """Whether nothing is to move for now. No wait ends by itself while they do."""
@@ -74,22 +82,37 @@ class Intermission:
             motions.settle(arm)
         else:
             if not self._leader_is_inside():
-                print("\rMove the leader into the workspace.", file=sys.stderr)
+                announce("Move the leader into the workspace.")
                 self._wait(self._leader_is_inside, live=False)
             near = np.abs(self._start - arm.goal)[:-1].max() < IN_STEP
-            if not self._is_over():
+            if not self.is_over():
                 motions.glide(arm, self._leader_pose, self._leader_speed if near else self._glide_speed, "the leader")
         self._controller.start(arm)
 
-    def pause(self, seconds: float | None, at_least: float = 0.0) -> None:
-        """For `seconds` or until the attendant is ready; with None, only the latter."""
-        if self._attendant is None and seconds is None:
-            asking = until_enter("Put the scene back.")
+    def wait_for_start(self, seconds: float | None) -> bool:
+        """Until the attendant's key, or a countdown of `seconds` if there is one. False if they left instead."""
+        attendant, powering = self._attendant, not self._arm.powered
+        if powering:
+            self._arm.check_health()
+        coming = "the torque comes on, and the arm moves" if powering else "the arm moves"
+        if self.is_over():
+            return False
+        if attendant and (seconds != 0 or attendant.holds()):
+            attendant.invite(seconds, powering)
+        elif seconds is None:
+            asking = until_enter(f"Put the scene back, and stand clear: {coming} next.", fresh=True)
             self._wait(lambda: next(asking, True) is not None)
-            return
-        seconds = None if seconds is None else max(seconds, at_least)
-        if self._attendant and seconds != 0 and not self._is_over():
-            self._attendant.invite(seconds)
+            return not self.is_over()
+        elif seconds:
+            announce(f"Stand clear: in {seconds:g} s {coming}.")
+        self.linger(seconds)
+        return not self.is_over()
+
+    def wait_for_verdict(self) -> None:
+        self._wait(lambda: not (self._attendant and self._attendant.owes_verdict()))
+
+    def linger(self, seconds: float | None) -> None:
+        """For `seconds` or until the attendant is ready; with None, only the latter."""
         ends = self._arm.clock.monotonic() + (np.inf if seconds is None else seconds)
         self._wait(lambda: self._arm.clock.monotonic() >= ends or bool(self._attendant and self._attendant.is_ready()))
 
@@ -97,15 +120,6 @@ class Intermission:
         """Keep still while the attendant holds. What the speed limit had held back is given up."""
         self._wait(lambda: True)
         self._controller.start(self._arm)
-
-    def wait_for_consent(self) -> bool:
-        """Before the torque comes on. False if the attendant left instead."""
-        if self._attendant and self._attendant.holds():
-            self._arm.check_health()
-            while not self._is_over() and self._attendant.holds():
-                time.sleep(_POLL)
-            return not self._is_over()
-        return True
 
     def refresh(self) -> None:
         """Let the cameras show the scene as it now is, and the arm come to rest unless its leader keeps moving."""
@@ -119,13 +133,16 @@ class Intermission:
 
         self._wait(is_fresh, live=not self._controller.by_tool)
 
+    def is_over(self) -> bool:
+        return signals.stop_requested() or bool(self._attendant and self._attendant.is_leaving())
+
     def _wait(self, is_done: Callable[[], bool], *, live: bool = True) -> None:
         beat = Metronome(self._fps, self._arm.clock)
-        while not (self._is_over() or (is_done() and not (self._attendant and self._attendant.holds()))):
-            self._advance(self._attendant.steer() if self._attendant and live else None, beat)
-
-    def _is_over(self) -> bool:
-        return signals.stop_requested() or bool(self._attendant and self._attendant.is_leaving())
+        while not (self.is_over() or (is_done() and not (self._attendant and self._attendant.holds()))):
+            if self._arm.powered:
+                self._advance(self._attendant.steer() if self._attendant and live else None, beat)
+            else:
+                beat.wait()
 
     def _leader_is_inside(self) -> bool:
         assert self._attendant
@@ -139,3 +156,7 @@ class Intermission:
         """The last one that was inside the workspace."""
         self._leader_is_inside()
         return self._start
+
+
+def announce(text: str) -> None:
+    tqdm.write(text, file=sys.stderr)

@@ -11,12 +11,14 @@ from lerobot_rl import signals
 from lerobot_rl.errors import RobotError
 from lerobot_rl.robot import motions
 from lerobot_rl.robot.arm import Arm
-from lerobot_rl.robot.cameras import Cameras
+from lerobot_rl.robot.cameras import CameraError, Cameras
 from lerobot_rl.robot.emulator_client import EmulatorClient
+from lerobot_rl.robot.inputs import InputError
 
 log = logging.getLogger(__name__)
 
 _FADE, _FADE_AT_REST = 3.0, 0.5  # seconds
+_NOT_THE_ARMS = CameraError, InputError, motions.Blocked
 
 _holders: "weakref.WeakValueDictionary[str, Rig]" = weakref.WeakValueDictionary()
 """The rig that has each port. A run may make two envs for one arm, to collect and to evaluate."""
@@ -75,13 +77,12 @@ class Rig:
         """Whatever is raised within leaves the arm without torque: by degrees if it is sound, and else at once."""
         try:
             yield
-        except (KeyboardInterrupt, SystemExit, motions.Blocked):
-            if self.arm and not self.arm.powered:  # another rig may have left it holding
-                self.arm.release()
+        except BaseException as error:
+            arm = self.arm
+            is_faulty = isinstance(error, RobotError) and not isinstance(error, _NOT_THE_ARMS)
+            if arm and (is_faulty or not arm.powered):  # another rig may have left it holding
+                arm.release()
             self.abandon()
-            raise
-        except BaseException:
-            if self.arm:
-                self.arm.release()
-            self.disconnect()
+            if arm and arm.warning:
+                error.add_note(arm.warning)
             raise

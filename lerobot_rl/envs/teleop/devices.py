@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from lerobot_rl.envs.real.env import RobotEnv
-from lerobot_rl.envs.teleop.person import Device, Grace, Person
+from lerobot_rl.envs.teleop.person import GRACE, Device, Grace, Person
 from lerobot_rl.errors import ConfigError, check_number
 from lerobot_rl.robot.inputs import Gamepad, Intent, Keyboard
 
@@ -53,7 +53,7 @@ class _Nudging(Person):
 
 class KeyboardTeleop(_Nudging):
     def __init__(
-        self, *, speed: Annotated[float, "of the largest move"] = 0.7, drive: bool = False, grace: Grace = 1.0
+        self, *, speed: Annotated[float, "of the largest move"] = 0.7, drive: bool = False, grace: Grace = GRACE
     ) -> None:
         super().__init__(Keyboard(), speed, drive, grace)
 
@@ -65,7 +65,7 @@ class GamepadTeleop(_Nudging):
         device: Annotated[str, "its file, or SDL's number for it"] = "/dev/input/js0",
         speed: Annotated[float, "of the largest move"] = 1.0,
         drive: bool = False,
-        grace: Grace = 1.0,
+        grace: Grace = GRACE,
     ) -> None:
         super().__init__(Gamepad(str(device)), speed, drive, grace)
 
@@ -73,7 +73,8 @@ class GamepadTeleop(_Nudging):
 class NoDevice:
     """For a person whose only controls are their panel's."""
 
-    help, ready_key = "", "Start"
+    help = judging_help = ""
+    ready_key = "Start"
 
     def update(self, intent: Intent) -> None:
         pass
@@ -84,7 +85,7 @@ class NoDevice:
 
 class BrowserTeleop(_Nudging):
     def __init__(
-        self, *, speed: Annotated[float, "of the largest move"] = 0.7, drive: bool = False, grace: Grace = 1.0
+        self, *, speed: Annotated[float, "of the largest move"] = 0.7, drive: bool = False, grace: Grace = GRACE
     ) -> None:
         super().__init__(NoDevice(), speed, drive, grace)
 

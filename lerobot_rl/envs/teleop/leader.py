@@ -8,10 +8,10 @@ import numpy as np
 from lerobot_rl.envs.real.env import RobotEnv
 from lerobot_rl.envs.real.intermission import IN_STEP
 from lerobot_rl.envs.sim.so101.lift import SimulatedSO101
-from lerobot_rl.envs.teleop.person import Grace, Person
-from lerobot_rl.errors import ConfigError
+from lerobot_rl.envs.teleop.person import GRACE, Grace, Person
+from lerobot_rl.errors import ConfigError, RobotError
 from lerobot_rl.robot.arm import Arm
-from lerobot_rl.robot.inputs import Keyboard
+from lerobot_rl.robot.inputs import InputError, Keyboard
 from lerobot_rl.robot.kinematics import Kinematics
 from lerobot_rl.robot.options import ArmOptions, Calibration, Kind, Timeout
 from lerobot_rl.robot.servos.bus import TIMEOUT
@@ -36,7 +36,7 @@ class LeaderTeleop(Person):
         calibration: Calibration = None,
         timeout: Timeout = TIMEOUT,
         drive: bool = False,
-        grace: Grace = 1.0,
+        grace: Grace = GRACE,
     ) -> None:
         super().__init__(Keyboard(moves=False), f"Keys: space take over/back; {Keyboard.ENDING_KEYS}.", drive, grace)
         self._leader = Arm(str(port), arm, calibration, leader=True, timeout=timeout)
@@ -84,10 +84,16 @@ class LeaderTeleop(Person):
         super().close()
         self._leader.close()
 
+    def _read(self) -> np.ndarray:
+        try:
+            return self._leader.read()
+        except RobotError as error:
+            raise InputError(*error.args) from error
+
     def _pose(self) -> np.ndarray:
         """The leader's, for the follower. As in LeRobot, a gripper goes by its share of its range."""
         assert self._robot
-        pose = self._leader.read().copy()
+        pose = self._read().copy()
         pose[-1] = np.interp(pose[-1], self._leader.limits[-1], self._robot.limits[-1])
         return pose.clip(*self._robot.limits.T)
 
@@ -106,7 +112,7 @@ class LeaderTeleop(Person):
     def _move_tool(self, observation: Any, info: dict[str, Any]) -> np.ndarray:
         """A real arm's moves add up from its target, and the simulator's start from where it is."""
         assert self._kinematics
-        joints, travel = self._leader.read(), (GRIPPER_OPEN, GRIPPER_CLOSED)
+        joints, travel = self._read(), (GRIPPER_OPEN, GRIPPER_CLOSED)
         leader = self._kinematics.forward(joints[: len(self._kinematics.joint_names)])
         if self._robot:
             follower, grip = self._robot.controller.target, _within(self._robot.arm.goal[-1], *travel)

@@ -32,6 +32,7 @@ class Panel:
     Attributes:
         driver: Who is in control, or None between episodes.
         verdict: The operator's latest word on the take that is under way.
+        may_drive: False while they only judge, as in an evaluation.
     """
 
     has_controls = False
@@ -39,6 +40,7 @@ class Panel:
     def __init__(self) -> None:
         self.driver: Driver | None = None
         self.verdict: Verdict | None = None
+        self.may_drive = True
         self._take = 0
 
     def update(self, intent: Intent) -> None:
@@ -70,10 +72,16 @@ class Panel:
         """The take has had its last step, though it can still be judged."""
         self.driver = None
 
-    def invite(self, seconds: float | None, key: str, *, judging: bool) -> None:
+    def ask(self, keys: str, skip: str) -> None:
+        self.say(f"Was that take a success? {keys} {skip} leaves it unjudged.".replace("  ", " "))
+
+    def invite(self, seconds: float | None, key: str, *, judging: bool, powering: bool) -> None:
         until = f"then press {key}" if seconds is None else f"within {seconds:g} s ({key} goes on sooner)"
         offer = " You can still judge or re-record the last take." if judging else ""
-        self.say(f"Put the scene back, {until}.{offer}")
+        if powering:
+            self.say(f"Set the scene and stand clear, {until}. The arm is then powered, and moves.")
+        else:
+            self.say(f"Put the scene back, {until}.{offer}")
 
     def settle(self, *, stopping: bool) -> None:
         """The take, if there is one, is handed over with its verdict."""

@@ -1,6 +1,7 @@
 """What every teleoperator for a person shares: engaging, the verdicts, and the pause between an arm's episodes."""
 
 import time
+from collections.abc import Callable
 from typing import Annotated, Protocol
 
 import numpy as np
@@ -11,11 +12,13 @@ from lerobot_rl.envs.teleop.panel import Driver, Panel
 from lerobot_rl.errors import check_flag, check_number
 from lerobot_rl.robot.inputs import Intent, Verdict
 
-Grace = Annotated[float, "seconds to wait for a verdict after the env has ended an episode"]
+Grace = Annotated[float, "seconds after an episode in which it can still be judged or discarded"]
+GRACE = 2.0
 
 
 class Device(Protocol):
     help: str
+    judging_help: str
     ready_key: str
 
     def update(self, intent: Intent) -> None: ...
@@ -24,11 +27,11 @@ class Device(Protocol):
 
 
 class Person:
-    """On an arm it is the `Attendant` too, and an episode can be judged until the pause after it is over.
+    """On an arm it is the `Attendant` too, and nothing starts before their key.
 
     Args:
         drive: Be in control from start to end, as for demonstrations.
-        grace: Seconds to wait for a verdict after the env has ended an episode by itself.
+        grace: Seconds after an episode in which it can still be judged or discarded.
 
     Attributes:
         panel: What keeps them informed. The console puts its own here, before the env is made.
@@ -41,22 +44,38 @@ class Person:
         self.leading = self.stopping = False
         self._robot: RobotEnv | None = None
         self._intent = Intent()
-        self._has_begun = self._is_judging = False
+        self._has_begun = self._is_judging = self._is_asked = False
         self.panel = Panel()
 
     def begin(self) -> None:
         self._listen()
         if not self._robot:  # an arm has waited within its reset
             self.wait_while_held()
-        self._intent = Intent(stop=self._intent.stop)  # nothing else that was pressed is meant for this episode
-        self.leading, self.stopping = False, self._intent.stop and self.panel.has_controls
+        self.leading = False
+        self.stopping = self._intent.stop or signals.stop_requested()
+        self._intent = Intent()  # nothing that was pressed is meant for this episode
         if self.stopping:
             self.panel.settle(stopping=True)
             return
         if self._usage and not self._has_begun:
-            self.panel.say(self._usage)
+            self.panel.say(self._usage if self.panel.may_drive else self._device.judging_help)
         self._has_begun = True
         self.panel.begin(self._first_driver())
+
+    def allow_driving(self, allowed: bool) -> None:
+        self.panel.may_drive = allowed
+
+    def wait_for_start(self) -> bool:
+        """Before the reset of hardware that is not our arm, which waits within its own. False if they left instead."""
+        if self._robot:
+            return True
+        self.invite(None, powering=False)
+        self._wait(lambda: self.is_ready() and not self.holds())
+        return not (self._intent.stop or signals.stop_requested())
+
+    def expect_verdict(self) -> None:
+        """The episode has ended, and nothing but this person can say how it went."""
+        self._is_asked = True
 
     def verdict(self, ended: bool) -> Verdict | None:
         intent, self.leading = self._intent, False
@@ -65,16 +84,24 @@ class Person:
         self.wait_while_held()
         if (ended or intent.verdict) and not intent.stop:
             self.panel.end()
-            self._wait_for_last_word(0.0 if intent.verdict else self._grace)
+            self._wait_for_last_word()
         verdict, intent.verdict, self.stopping = intent.verdict, None, intent.stop
-        self._is_judging = False
+        self._is_judging = self._is_asked = False
         if ended or verdict or self.stopping:
             self.panel.settle(stopping=self.stopping)
-        intent.stop &= verdict is Verdict.RERECORD  # a discarded episode cannot tell everyone of it
+        intent.stop = False
         return verdict or (Verdict.STOP if self.stopping else None)
 
-    def invite(self, seconds: float | None) -> None:
-        self.panel.invite(seconds, self._device.ready_key, judging=self._is_judging)
+    def invite(self, seconds: float | None, powering: bool) -> None:
+        self._listen()
+        self._intent.ready = False  # a key that was pressed before they were asked starts nothing
+        self.panel.invite(seconds, self._device.ready_key, judging=self._is_judging, powering=powering)
+
+    def is_undecided(self) -> bool:
+        return self._intent.verdict is None
+
+    def owes_verdict(self) -> bool:
+        return self._is_asked and self.is_undecided() and not self._intent.ready
 
     def holds(self) -> bool:
         return self.panel.holds()
@@ -86,8 +113,7 @@ class Person:
         if self._robot:
             self._robot.wait_while_held()
             return
-        while not (self.is_leaving() or signals.stop_requested()) and self.holds():
-            time.sleep(0.02)
+        self._wait(lambda: not self.holds())
         self.panel.resume()
 
     def starting_pose(self) -> np.ndarray | None:
@@ -121,13 +147,24 @@ class Person:
         self.panel.hand_to(Driver.YOU if in_control else Driver.POLICY)
         return in_control
 
-    def _wait_for_last_word(self, grace: float) -> None:
-        intent = self._intent
+    def _wait_for_last_word(self) -> None:
+        """Keys that come in this gap are meant for the episode that has ended, and never for the next."""
+        self._intent.ready = False
+        if self.owes_verdict():
+            self.panel.ask(self._device.judging_help, self._device.ready_key)
         if self._robot:
-            intent.ready = False
-            self._robot.pause_early(grace)
+            self._robot.review(self._grace)
             return
-        deadline = time.monotonic() + grace
-        while not (intent.verdict or intent.stop) and time.monotonic() < deadline:
+        self._wait(lambda: not self.owes_verdict())
+        if self.is_undecided():
+            self._linger(lambda: not self.is_undecided())
+        if not self.is_undecided():
+            self._linger(lambda: False)
+
+    def _linger(self, is_done: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + self._grace
+        self._wait(lambda: is_done() or self.is_ready() or time.monotonic() >= deadline)
+
+    def _wait(self, is_done: Callable[[], bool]) -> None:
+        while not (self.is_leaving() or signals.stop_requested() or is_done()):
             time.sleep(0.02)
-            self._listen()

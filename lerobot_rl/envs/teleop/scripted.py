@@ -31,7 +31,8 @@ class ScriptedTeleop:
     With `drive`, it is in control from start to end.
 
     On the emulator under `control=joints` it stands in for a person with a leader arm. It counts in tenths of a second
-    in place of steps. Its success key is then the only reward, and it presses the failure key if the cube is lost.
+    in place of steps. Its success key is then the only reward, and it presses the failure key if the cube is lost
+    or a policy's time is up.
     """
 
     def __init__(
@@ -67,6 +68,10 @@ class ScriptedTeleop:
             steps_a_tenth = 1 / (FPS * task.metronome.period)
             self._patience, self._steps = (max(round(n * steps_a_tenth), 1) for n in (self._patience, self._steps))
 
+    @property
+    def gives_reward(self) -> bool:
+        return self._robot is not None
+
     def begin(self) -> None:
         self._best = math.inf
         self._stalled = self._helping = self._takeovers = self._succeeding = 0
@@ -98,7 +103,7 @@ class ScriptedTeleop:
         self._succeeding = self._succeeding + 1 if scene.get("lifted") or scene.get("inserted") else 0
         if self._succeeding >= round(_REACTION / self._robot.metronome.period) + 1 or (ended and self._succeeding):
             return Verdict.SUCCESS
-        if _CUBE in scene and _is_out_of_reach(scene[_CUBE]):
+        if (ended and not self.drive) or (_CUBE in scene and _is_out_of_reach(scene[_CUBE])):
             return Verdict.FAILURE
         return None
 

@@ -26,9 +26,8 @@ class LearnedReward(gymnasium.Wrapper):
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(**kwargs)
-        self._judge(dict(cameras_in(observation)))  # so that cameras that do not fit are refused before anything moves
         self._streak = 0
-        return observation, info | self.example_info
+        return observation, info | {"success": self._judge(dict(cameras_in(observation)))}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         observation, _, terminated, truncated, info = self.env.step(action)

@@ -10,6 +10,8 @@ from lerobot_rl.robot.metronome import Metronome
 class Paced(gymnasium.Wrapper):
     """Ends each step on a beat. `info["pace"]` has its measured `timestamp` within the episode, and `late`."""
 
+    gives_reward = False
+
     def __init__(self, env: gymnasium.Env, fps: float) -> None:
         super().__init__(env)
         self.metronome = Metronome(fps)

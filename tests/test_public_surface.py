@@ -22,9 +22,10 @@ from tests.commands import options_class
 RECORD = Path(__file__).with_name("public_surface.txt")
 SAMPLER = (
     "bind reseed restart draw sample can_sample state_dict load_state_dict dumps loads ran_out drops_short_batches"
+    " take_priorities"
 )
 INTERNAL = {name: SAMPLER.split() for name in ("EpochSampler", "PrioritizedSampler", "UniformSampler", "WindowSampler")}
-INTERNAL |= {"RandomShift": ["forward", "get_extra_state", "set_extra_state"]}
+INTERNAL |= {"RandomShift": ["forward", "get_extra_state", "set_extra_state"], "ExperienceReplay": ["narrowed"]}
 RETURNED = {
     "training.reward:RewardClassifier": ["wrap", "relabel"],
 }

@@ -14,6 +14,8 @@ from tests.layouts import flat, save
 RELEASE = Path(__file__).parent / "fixtures/release_1"
 COMMANDS = list(map(json.loads, (RELEASE / "commands.jsonl").read_text().splitlines()))
 
+NEW_DEFAULTS = ("teleop.grace", "env.reset_pause")  # CHANGELOG.md has each
+
 pytestmark = pytest.mark.usefixtures("cli")
 
 
@@ -38,6 +40,7 @@ def test_its_commands_and_experiments_mean_what_they_did():
             now["env.max_steps"], now["env.max_speed"] = now["env.max_steps"] or 100, now["env.max_speed"] or 1.5
         if "batch_size" in then:  # null stands for this, with each agent that it had
             now["batch_size"] = now["batch_size"] or 256
+        then = {key: value for key, value in then.items() if key not in NEW_DEFAULTS}
         assert {key: now.get(key) for key in then} == then, case["arguments"]
 
 

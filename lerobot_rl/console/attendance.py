@@ -9,19 +9,18 @@ import gymnasium
 import numpy as np
 
 from lerobot_rl.console.board import Board
-from lerobot_rl.envs.info import succeeded, with_plain_keys
+from lerobot_rl.envs.info import succeeded, tells_success, with_plain_keys
 from lerobot_rl.envs.real.env import RobotEnv
 from lerobot_rl.envs.teleop.devices import NoDevice
 from lerobot_rl.envs.teleop.panel import Driver
-from lerobot_rl.envs.teleop.person import Person
-from lerobot_rl.envs.traits import is_hardware, layers, step_limit
+from lerobot_rl.envs.teleop.person import GRACE, Person
+from lerobot_rl.envs.traits import layers, step_limit
 from lerobot_rl.envs.wrappers.learned_reward import cameras_in
 from lerobot_rl.envs.wrappers.pacing import Paced
 from lerobot_rl.envs.wrappers.takeover import Teleoperator
 from lerobot_rl.errors import RenderingError
 from lerobot_rl.robot.inputs import Verdict
 
-_GRACE = 1.0  # seconds
 _WHILE_LATE = 0.5  # seconds between a simulator's pictures, whose rendering may be why its steps are late
 
 
@@ -29,7 +28,7 @@ class Onlooker(Person):
     """Judges, pauses and stops from the page, while a policy or a `scripted` operator drives."""
 
     def __init__(self, scripted: Teleoperator | None) -> None:
-        super().__init__(NoDevice(), "", getattr(scripted, "drive", False), _GRACE)
+        super().__init__(NoDevice(), "", getattr(scripted, "drive", False), GRACE)
         self._scripted: Any = scripted
 
     def attach(self, env: gymnasium.Env) -> None:
@@ -55,6 +54,9 @@ class Onlooker(Person):
             self._intent.verdict = self._intent.verdict or self._scripted.verdict(ended)
         return super().verdict(ended)
 
+    def is_ready(self) -> bool:
+        return bool(self._scripted) or super().is_ready()  # a scripted operator presses Start itself
+
     def _first_driver(self) -> Driver:
         return Driver.SCRIPTED if self.drive else Driver.POLICY
 
@@ -66,9 +68,11 @@ class Watched(gymnasium.Wrapper):
         render_scene: Stands in for the cameras of an env that has none.
     """
 
-    def __init__(self, env: gymnasium.Env, board: Board, person: Person) -> None:
+    gives_reward = False
+
+    def __init__(self, env: gymnasium.Env, board: Board) -> None:
         super().__init__(env)
-        self._board, self._person = board, person
+        self._board = board
         self._robot = env.unwrapped if isinstance(env.unwrapped, RobotEnv) else None
         self._shown_at = 0.0
         self.render_scene: Callable[[], Any] | None = None
@@ -77,10 +81,6 @@ class Watched(gymnasium.Wrapper):
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         self._board.settle(stopping=False)  # an episode that the rollout cut was never put to the person
-        if is_hardware(self.env) and not self._robot:  # which may move as soon as it is reset
-            self._person.wait_while_held()
-            if self._board.holds():
-                raise KeyboardInterrupt
         with self._reporting_faults():
             observation, info = self.env.reset(**kwargs)
         self._show(observation)
@@ -90,7 +90,8 @@ class Watched(gymnasium.Wrapper):
         with self._reporting_faults():
             observation, *_, info = step = self.env.step(action)
         late = info.get("pace", {}).get("late", False)
-        self._board.count(success=succeeded(with_plain_keys(info)), late=late)
+        plain = with_plain_keys(info)
+        self._board.count(success=succeeded(plain) if tells_success(plain) else None, late=late)
         if self._board.cameras.is_wanted and not (late and time.monotonic() - self._shown_at < _WHILE_LATE):
             self._show(observation)
         return step

@@ -48,7 +48,7 @@ class Episode:
     number: int
     steps: int = 0
     taken_over: int = 0
-    success: bool = False
+    success: bool | None = None  # None while nobody has said
 
 
 class Board(Panel):
@@ -72,6 +72,7 @@ class Board(Panel):
         self.drives_throughout: Callable[[], bool] = lambda: False
         self._command, self._countdown, self._stop = command, countdown, stop
         self._is_attended = self._has_started = False  # by the control loop; by the operator
+        self._is_asking = False  # for a verdict
         self._pause: str | None = _READY
         self._moves_at = self._pause_ends_at = -math.inf
         self._ending: tuple[str, str] | None = None  # its kind, and what to say
@@ -115,12 +116,13 @@ class Board(Panel):
         self._episode, self._pause_ends_at = Episode(self.job.first + self._finished), -math.inf
         super().begin(driver)
 
-    def count(self, *, success: bool, late: bool) -> None:
-        """A step, with the env's own word on it."""
+    def count(self, *, success: bool | None, late: bool) -> None:
+        """A step, with the env's own word on it if it has one."""
         if episode := self._episode:
             episode.steps += 1
             episode.taken_over += self.driver is not Driver.POLICY
-            episode.success = episode.success or success
+            if success is not None:
+                episode.success = episode.success or success
             self._steps += 1
             self._late_steps += late
 
@@ -129,9 +131,14 @@ class Board(Panel):
             self._notify(verdict, "Discarded" if verdict is Verdict.RERECORD else verdict.capitalize())
         super().judge(verdict)
 
-    def invite(self, seconds: float | None, key: str, *, judging: bool) -> None:
+    def ask(self, keys: str, skip: str) -> None:
+        self._is_asking = True
+        super().ask(keys, skip)
+
+    def invite(self, seconds: float | None, key: str, *, judging: bool, powering: bool) -> None:
         self._pause_ends_at = time.monotonic() + (math.inf if seconds is None else seconds)
-        super().invite(seconds, key, judging=judging)
+        self._is_asking &= judging
+        super().invite(seconds, key, judging=judging, powering=powering)
 
     def settle(self, *, stopping: bool) -> None:
         super().settle(stopping=stopping)
@@ -144,7 +151,8 @@ class Board(Panel):
         if isinstance(error, KeyboardInterrupt):
             self._ending = "stopping", "Interrupted."
         elif not (self._ending and self._ending[0] == "fault"):
-            self._ending = "fault", str(error) if isinstance(error, LeRobotRLError) else repr(error)
+            message = str(error) if isinstance(error, LeRobotRLError) else repr(error)
+            self._ending = "fault", " ".join([message, *getattr(error, "__notes__", ())])
 
     def wind_down(self) -> None:
         """No more episodes come, and no further correction is taken."""
@@ -186,6 +194,7 @@ class Board(Panel):
             "command": self._command,
             "teleop": self.teleop,
             "drives_throughout": self.drives_throughout(),
+            "may_drive": self.may_drive,
             "phase": phase,
             "note": note,
             "countdown": seconds,
@@ -222,6 +231,8 @@ class Board(Panel):
         if driver:
             name = "The scripted operator" if driver is Driver.SCRIPTED else self.job.policy
             return "policy", f"{name} is in control.", None
+        if self._is_asking and not self.verdict:
+            return "reset", "Was that a success or a failure? Start leaves it unjudged.", None
         if self._pause_ends_at == math.inf:
             return "reset", "Put the scene back, then press Start.", None
         if now < self._pause_ends_at:
@@ -236,7 +247,7 @@ class Board(Panel):
         return self._recent[-1] if self._recent else None
 
     def _file(self) -> None:
-        self.driver = None
+        self.driver, self._is_asking = None, False
         last, episode, self._episode = self._last(), self._episode, None
         if last and episode and last.number == episode.number:
             self._recent.append(last)
@@ -255,7 +266,7 @@ class Board(Panel):
                 self._halt(_LEFT)
             case "stop" | "success" | "failure" | "rerecord":
                 intent.judge(Verdict(button))
-            case "take" | "give":
+            case "take" | "give" if self.may_drive:
                 intent.engaged = button == "take"
             case "grip" | "open" if self.teleop == "browser" and not self.holds():
                 intent.grip = button == "grip"
@@ -263,8 +274,10 @@ class Board(Panel):
     def _start(self, intent: Intent) -> None:
         now = time.monotonic()
         is_counting = not self._pause and now < self._pause_ends_at
+        intent.ready = True
+        if not (self._pause or is_counting):  # nothing is waiting to move
+            return
         seconds = min(self._countdown, self._pause_ends_at - now) if is_counting else self._countdown
-        intent.ready = self._has_started  # at first, the pause for setting the scene is still to come
         self._moves_at, self._pause_ends_at = now + seconds, -math.inf
         self._pause, self._has_started = None, True
         self.say(f"Starting in {math.ceil(seconds)} s.")

@@ -29,7 +29,9 @@ def serving(board: Board, options: ConsoleOptions) -> Iterator[None]:
     """Prints the page's address. An error that ends the block is the last thing that the page shows."""
     html = assemble(Path(__file__).with_name("web") / "live.html")
     routes: list[Route] = [("/", PageHandler, {"html": html}), ("/live", _Socket, {"board": board})]
-    with Server(options.console_host, options.console_port, routes, "console_port") as server:
+    with Server(
+        options.console_host, options.console_port, routes, "console_port", insecure=options.insecure
+    ) as server:
         print(f"The console is at {server.address}", flush=True)
         try:
             yield

@@ -23,7 +23,9 @@ _EDITS = ("success", "drop", "keep", "task", "reset")
 
 
 @contextlib.contextmanager
-def viewing(path: PathLike, host: str = LOOPBACK, port: int = 0, **loading: Any) -> Iterator[str]:
+def viewing(
+    path: PathLike, host: str = LOOPBACK, port: int = 0, *, insecure: bool = False, **loading: Any
+) -> Iterator[str]:
     """Serve the page, and give its address, which is printed before any import. `loading` is for `load_dataset`."""
     check_port("port", port)
     folder = Path(path).expanduser()
@@ -40,7 +42,7 @@ def viewing(path: PathLike, host: str = LOOPBACK, port: int = 0, **loading: Any)
             (r"/films/([0-9]{1,18})", _Film, given | {"turn": asyncio.Lock()}),
             ("/files/(.*)", _Video, given),
         ]
-        with Server(host, port, routes, "port") as server:
+        with Server(host, port, routes, "port", insecure=insecure) as server:
             print(f"Review it at {server.address}", flush=True)
             if not is_run:
                 subject.adopt(open_dataset(path, **loading))

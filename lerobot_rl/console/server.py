@@ -16,6 +16,7 @@ import tornado.netutil
 import tornado.web
 
 from lerobot_rl.errors import ConsoleError, LeRobotRLError
+from lerobot_rl.hosts import is_loopback
 from lerobot_rl.inspection.page import content_policy
 from lerobot_rl.robot.metronome import give_way
 
@@ -105,9 +106,15 @@ class Server:
         address: With the token, which is new each time.
     """
 
-    def __init__(self, host: str, port: int, routes: Sequence[Route], port_option: str) -> None:
+    def __init__(self, host: str, port: int, routes: Sequence[Route], port_option: str, *, insecure: bool) -> None:
         if not host.strip():  # which a socket would take for every address
             raise ConsoleError("The page's host is empty. Leave it out to serve this machine only.")
+        if not (is_loopback(host) or insecure):
+            raise ConsoleError(
+                f"On {host} the page's token would travel in the clear, and whoever took it could use it. Leave the "
+                f"host out, set {port_option}=8000, and tunnel with `ssh -L 8000:127.0.0.1:8000 THIS_MACHINE`. On a "
+                "network that you trust, pass insecure=true."
+            )
         self._host, self._routes = host.lower(), routes
         try:
             self._sockets = tornado.netutil.bind_sockets(port, host)

@@ -16,7 +16,7 @@ from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.training.metrics import TABLE, read_metrics
 
 _CONFIG, _SCORES = "config.yaml", "eval.json"
-_OF_A_YOUNG_RUN = {_CONFIG, "checkpoints", "demonstrations", "replay", "spool", "videos"}
+_OF_A_YOUNG_RUN = {_CONFIG, "setup.yaml", "checkpoints", "demonstrations", "replay", "spool", "videos"}
 _KEPT_FILMS, _MOST_VIDEOS = 32, 60
 
 

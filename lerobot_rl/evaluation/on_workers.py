@@ -3,6 +3,7 @@
 import functools
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from tqdm.auto import tqdm
@@ -11,7 +12,9 @@ from lerobot_rl import durable
 from lerobot_rl.collect.ray.player import Player
 from lerobot_rl.collect.ray.workers import Workers
 from lerobot_rl.collect.rollout import episode_seeds
-from lerobot_rl.evaluation.scores import Scores, eval_policy, summarise
+from lerobot_rl.episode import Outcome
+from lerobot_rl.evaluation.scores import eval_policy
+from lerobot_rl.evaluation.trials import Scores, Trial, failed_unless_judged, summarise
 from lerobot_rl.evaluation.videos import video_path
 from lerobot_rl.given import Task
 
@@ -25,6 +28,7 @@ def eval_on_workers(
     seed: int,
     max_videos: int | None,
     task: Task | None = None,
+    on_trial: Callable[[Trial], None] = lambda trial: None,
 ) -> Scores:
     """Videos are encoded where they are filmed, and come back as bytes, so no disk is shared."""
     start, videos = time.perf_counter(), num_episodes if max_videos is None else max_videos
@@ -32,16 +36,18 @@ def eval_on_workers(
         functools.partial(_score, seed=episode_seed, max_steps=max_steps, film=number < videos, task=task)
         for number, episode_seed in zip(range(num_episodes), episode_seeds(seed), strict=False)
     )
-    rows, has_success = [], False
+    rows: list[Trial] = []
     for number, (scores, video) in enumerate(tqdm(workers.map(jobs), "Evaluating", num_episodes, False, disable=None)):
         (row,) = scores["episodes"]
-        has_success |= scores.has_success
         path = video and video_path(video_dir, number)
         if path:
             with durable.atomic_path(path) as draft:
                 draft.write_bytes(video)
         rows.append(row | {"episode": number, "video": path and str(path)})
-    return summarise(rows, time.perf_counter() - start, has_success)
+        on_trial(rows[-1])
+    if any(row["outcome"] != Outcome.UNJUDGED for row in rows):
+        rows = list(map(failed_unless_judged, rows))
+    return summarise(rows, time.perf_counter() - start)
 
 
 def _score(

@@ -1,10 +1,10 @@
 """`eval_policy`: scores, and videos, over a fixed set of episodes."""
 
+import collections
 import contextlib
 import logging
-import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,27 +15,33 @@ from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 from tqdm.auto import tqdm
 
 from lerobot_rl.collect.policies import Policy
-from lerobot_rl.collect.rollout import episode_seeds, late_steps, rollout
+from lerobot_rl.collect.rollout import episode_seeds, rollout
 from lerobot_rl.durable import PathLike
-from lerobot_rl.envs.traits import reports_success, step_limit
-from lerobot_rl.episode import REWARD, SUCCESS
+from lerobot_rl.envs.traits import is_hardware, reports_success, step_limit
 from lerobot_rl.errors import RobotError, check_count, check_number
-from lerobot_rl.evaluation.intervals import wilson_interval
+from lerobot_rl.evaluation.trials import Trial, failed_unless_judged, summarise, trial_of
 from lerobot_rl.evaluation.videos import Filming
 from lerobot_rl.given import Task
-from lerobot_rl.inspection import notebook
 
 log = logging.getLogger(__name__)
 
 
-class Scores(dict[str, Any]):
-    """A dict that Jupyter shows with its videos."""
+class _Observer:
+    """Films the episodes, and keeps what the rollout says of each."""
 
-    has_success = True
-    """Whether the env reports success at all. If not, `pc_success` is 0 and means nothing."""
+    def __init__(self, filming: Filming) -> None:
+        self._filming = filming
+        self.marks: dict[int, set[str]] = collections.defaultdict(set)
 
-    def _repr_html_(self) -> str:
-        return notebook.scores_html(self, self.has_success)
+    def __call__(self, running: dict[int, int]) -> None:
+        self._filming(running)
+
+    def mark(self, number: int, mark: str) -> None:
+        self.marks[number].add(mark)
+
+    def discard(self, number: int) -> None:
+        self._filming.discard(number)
+        self.marks.pop(number, None)
 
 
 def eval_policy(
@@ -52,11 +58,14 @@ def eval_policy(
     max_videos: int | None = None,
     replay: ReplayBuffer | None = None,
     task: Task | None = None,
+    on_trial: Callable[[Trial], None] | None = None,
 ) -> Any:
     """Score a policy's deterministic actions, or random ones if it is None, over exactly `num_episodes` episodes.
 
     Returns a dict of `avg_sum_reward`, `avg_max_reward`, `pc_success` (in percent), its 95% Wilson interval
     `pc_success_ci`, the seconds `eval_s` and `eval_ep_s`, and a row for each of the `episodes`.
+    The rate is of the `counted` ones; those `left_out` were stopped, aided, solved at their reset, or unjudged.
+    `on_trial` is given each row as its episode ends, so that an interrupt or an error loses none.
     With `return_first_video`, it returns that and the first episode as a uint8 `[T + 1, 3, H, W]` tensor.
     Videos go to `video_dir/eval_episode_N.mp4`, for the first `max_videos` episodes. Steps go to `replay`.
     `task` is given to the policy, as by `rollout`.
@@ -68,55 +77,43 @@ def eval_policy(
     start = time.perf_counter()
     videos = (num_episodes if max_videos is None else max_videos) if save_video else 0
     filming = Filming(env, Path(video_dir or "videos").expanduser(), videos, fps, keep_first=return_first_video)
+    observer = _Observer(filming)
     episodes = rollout(
-        env, policy, num_episodes, seed=seed, max_steps=max_steps, watch=filming, replay=replay, frames=False, task=task
+        env,
+        policy,
+        num_episodes,
+        seed=seed,
+        max_steps=max_steps,
+        watch=observer,
+        replay=replay,
+        frames=False,
+        task=task,
     )
     if max_steps and (limit := step_limit(env)) and limit < max_steps:
         log.warning("max_steps is %d, but the env itself ends its episodes after %d steps.", max_steps, limit)
-    rows: list[dict[str, Any]] = []
+    rows: list[Trial] = []
     with contextlib.ExitStack() as stack:
         stack.callback(filming.cancel)
         stack.enter_context(_deterministic(policy))
         progress = stack.enter_context(tqdm(episodes, "Evaluating", num_episodes, leave=False, disable=None))
         for number, (episode, episode_seed) in enumerate(zip(progress, episode_seeds(seed), strict=False)):
-            rewards, video = episode[REWARD].double(), filming.finish(number)
-            rows.append(
-                {
-                    "episode": number,
-                    "seed": episode_seed,
-                    "steps": len(episode),
-                    "sum_reward": rewards.sum().item(),
-                    "max_reward": rewards.max().item(),
-                    "success": bool(episode[SUCCESS].any()),
-                    "video": video and str(video),
-                }
-            )
-            if (late := late_steps(episode)) is not None:
-                rows[-1]["late_steps"] = late
+            row: Trial = {"episode": number, "seed": episode_seed, "video": None}
+            row |= trial_of(episode, observer.marks.pop(number, set()), env_tells_success=reports_success(env))
+            try:
+                video = filming.finish(number)
+                row["video"] = video and str(video)
+            finally:
+                rows.append(row)
+                if on_trial:
+                    on_trial(row)
     if not rows:
         raise RobotError("The operator stopped before any episode had ended, so there are no scores.")
-    result = summarise(rows, time.perf_counter() - start, reports_success(env))
+    if reports_success(env) and not is_hardware(env):  # some envs say so only once they succeed
+        rows = list(map(failed_unless_judged, rows))
+    result = summarise(rows, time.perf_counter() - start)
     if filming.first is None:
         return result
     return result, torch.from_numpy(np.stack(filming.first)).permute(0, 3, 1, 2).contiguous()
-
-
-def summarise(rows: list[dict[str, Any]], seconds: float, has_success: bool) -> Scores:
-    """What `eval_policy` returns, from the rows of its episodes."""
-    successes = sum(row["success"] for row in rows)
-    scores = Scores(
-        {
-            "avg_sum_reward": statistics.fmean(row["sum_reward"] for row in rows),
-            "avg_max_reward": statistics.fmean(row["max_reward"] for row in rows),
-            "pc_success": 100 * successes / len(rows),
-            "pc_success_ci": wilson_interval(successes, len(rows)),
-            "eval_s": seconds,
-            "eval_ep_s": seconds / len(rows),
-            "episodes": rows,
-        }
-    )
-    scores.has_success = has_success or successes > 0
-    return scores
 
 
 @contextlib.contextmanager

@@ -99,7 +99,9 @@ def scores_html(scores: Mapping[str, Any], has_success: bool) -> str:
     episodes, (low, high) = scores["episodes"], scores["pc_success_ci"]
     outcome = f"mean return of {rounded(scores['avg_sum_reward'])} in {len(episodes):,} episodes"
     if has_success:
-        parts = [_heading(f"{scores['pc_success']:.0f}% success (95% interval {low:.0f}–{high:.0f}%) and a {outcome}")]
+        counted = f" in the {scores['counted']:,} that count" if scores["left_out"] else ""
+        rate = f"{scores['pc_success']:.0f}% success{counted} (95% interval {low:.0f}–{high:.0f}%)"
+        parts = [_heading(f"{rate} and a {outcome}")]
     else:
         parts = [_heading(f"A {outcome}")]
         episodes = [{name: value for name, value in row.items() if name != "success"} for row in episodes]

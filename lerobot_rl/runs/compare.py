@@ -148,8 +148,6 @@ def _group(runs: list[Path]) -> dict[str, list[Path]]:
         run: {key: value for key, value in leaves(read_options(run)) if key.partition(".")[0] not in _INCIDENTAL}
         for run in runs
     }
-    if len(runs) > 1 and any(OBJECT in each.values() for each in options.values()):
-        log.warning("Runs that differ only in a Python object look alike. If these do, name the groups in a dict.")
     keys = dict.fromkeys(key for each in options.values() for key in each)
     telling = [key for key in keys if len({json.dumps(each.get(key)) for each in options.values()}) > 1]
     telling.sort(key=lambda key: not (key == "experiment" or key.endswith((".name", ".id"))))
@@ -163,7 +161,22 @@ def _group(runs: list[Path]) -> dict[str, list[Path]]:
                 label = f"{name} {key.removesuffix('.name')}={value}".strip() if differ else name
                 split.setdefault(label, []).append(run)
         groups = split
+    for members in groups.values():
+        if OBJECT in options[members[0]].values():
+            _check_are_seeds(members)
     return {name or str(options[runs[0]]["agent.name"]): members for name, members in groups.items()}
+
+
+def _check_are_seeds(runs: list[Path]) -> None:
+    """Runs that look alike and share a seed must differ in a Python object, and would be averaged as one method."""
+    seeds = [read_options(run).get("seed") for run in runs]
+    if len(set(seeds)) < len(seeds):
+        raise ConfigError(
+            f"{', '.join(map(str, runs)):.300} were given Python objects, which their options do not tell apart. "
+            "Name the groups in a dict: compare({'mine': [...], 'baseline': [...]})."
+        )
+    if len(runs) > 1:
+        log.warning("Runs that were given Python objects are taken for one method's seeds. A dict names other groups.")
 
 
 def _default_metric(tables: list[Rows]) -> str:

@@ -54,7 +54,7 @@ def open_env(envs: Envs, around: dict[str, Any], board: Board | None) -> Iterato
     person = teleoperator if isinstance(teleoperator, Person) else Onlooker(teleoperator)
     person.panel, board.teleop = board, _name_of(settings.get("teleop"))
     board.fps, board.drives_throughout = settings.get("fps") or WATCHABLE_FPS, lambda: person.drive
-    wrap = functools.partial(_watch, around.get("wrap"), board, person)
+    wrap = functools.partial(_watch, around.get("wrap"), board)
     with (
         contextlib.closing(person),  # also if the env cannot be made
         envs.open(**around | {"fps": board.fps, "wrap": wrap, "teleop": person}) as env,
@@ -76,8 +76,8 @@ def correct_in(folder: Path, number: int, success: bool) -> None:
     ExperienceReplay(folder, read_only=True).edit(number, success=success)
 
 
-def _watch(wrap: Any, board: Board, person: Person, env: gymnasium.Env) -> gymnasium.Env:
-    return Watched(wrap(env) if wrap else env, board, person)
+def _watch(wrap: Any, board: Board, env: gymnasium.Env) -> gymnasium.Env:
+    return Watched(wrap(env) if wrap else env, board)
 
 
 def _name_of(teleop: Any) -> str:

@@ -6,8 +6,10 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 from torchrl.envs import EnvBase
 
+from lerobot_rl.agents.base import Agent
 from lerobot_rl.collect.demonstrations import ScriptedOperator, record
 from lerobot_rl.data.dataset import load_dataset
 from lerobot_rl.data.locate import BUNDLED
@@ -16,12 +18,14 @@ from lerobot_rl.episode import FRAME_ID
 from lerobot_rl.errors import ConfigError, DatasetError, check_count
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.disk.layout import UNLIMITED
+from lerobot_rl.replay.sampling.transforms import fresh_seed
 from lerobot_rl.replay.soundness import check_sound
 from lerobot_rl.runs.choices import OBJECT, DatasetChoice, DatasetOptions, ScriptedOptions
 from lerobot_rl.runs.envs import Envs
 from lerobot_rl.runs.options import TrainOptions
 from lerobot_rl.signals import StopRequest
 from lerobot_rl.training.reward import load_classifier
+from lerobot_rl.training.reward_convention import with_reward
 from lerobot_rl.training.validation import hold_out
 
 log = logging.getLogger(__name__)
@@ -85,6 +89,28 @@ def prepare_demonstrations(
         return _load(folder, dataset, options.device)
 
     return demonstrate
+
+
+def for_the_run(prior: ExperienceReplay, options: TrainOptions) -> ExperienceReplay:
+    """A view with the run's rewards, whose draws follow from its own seed or else from the run's."""
+    seed = fresh_seed()
+    own = prior.sampling.get("seed")
+    return with_reward(prior.view(seed=seed if own is None else own), options.reward, "the dataset")
+
+
+def steps_to_learn(agent: Agent, prior: ExperienceReplay) -> ExperienceReplay:
+    """Less what the agent leaves out, of which the user is told."""
+    kept = agent.steps_to_learn(prior)
+    numbers = kept.storage.episode_numbers()
+    if episodes := prior.num_episodes - len(numbers):
+        why, option = ("nobody has judged", "unjudged") if agent.needs_rewards else ("were judged failures", "failures")
+        print(f"Leaving out {episodes:,} episodes that {why}; keep_{option}=true keeps them.", flush=True)
+    with prior.storage.folder.lock:
+        starts, stops = prior.storage.refresh().bounds()
+        is_kept = np.isin(prior.storage.folder.snapshot.table["stop"].searchsorted(starts, "right"), numbers)
+    if idle := int((stops - starts)[is_kept].sum()) - len(kept):
+        print(f"Leaving out {idle:,} idle steps at the starts of episodes; keep_idle=true keeps them.", flush=True)
+    return kept
 
 
 def split(

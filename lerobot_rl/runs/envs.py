@@ -25,6 +25,7 @@ from lerobot_rl.training.reward import RewardClassifier, load_classifier
 Options = TypeVar("Options", bound=RunOptions)
 
 WATCHABLE_FPS = 10
+_NEVER_INHERITED = ("reset_pause", "any_calibration")  # from a run or a checkpoint, since each lifts a guard
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,6 +106,9 @@ def as_made_env(env: EnvChoice, source: Any, fps: float | None = None) -> EnvCho
     defaults = EnvChoice.of("robot", "env").settings
     given = {name: value for name, value in env.settings.items() if name in env.given or value != defaults.get(name)}
     given |= {"fps": fps} if fps else {}
+    for name in _NEVER_INHERITED:
+        if name not in env.given and env.settings.get(name) is not None:
+            given[name] = defaults[name]
     taken = given if source is None else Like.of(source).robot_options(given, env.spare_cameras)
     if isinstance(source, LeRobotCheckpoint | LeRobotAgent) and not (taken.get("fps") and taken.get("units")):
         raise ConfigError(

@@ -20,9 +20,8 @@ from lerobot_rl import durable
 from lerobot_rl.agents.base import Agent
 from lerobot_rl.agents.framing import choose_framing
 from lerobot_rl.agents.policy import frozen_backbone
-from lerobot_rl.agents.registry import build_agent
+from lerobot_rl.agents.registry import build_agent, settings_for
 from lerobot_rl.agents.spaces import Spaces
-from lerobot_rl.agents.tasks import with_tasks_listed
 from lerobot_rl.collect.cores import one_core_spared
 from lerobot_rl.collect.link.actor import Actor
 from lerobot_rl.collect.link.protocol import describe
@@ -39,7 +38,7 @@ from lerobot_rl.runs.datasets import local_dataset
 from lerobot_rl.runs.envs import Envs, as_made, for_collecting, frames_for, load_reward, pace_of
 from lerobot_rl.runs.folder import SPOOL, check_startable, new_folder
 from lerobot_rl.runs.options import TrainOptions
-from lerobot_rl.runs.sources import Collection
+from lerobot_rl.runs.sources import Collection, check_has_reward, check_random_warmup
 from lerobot_rl.runs.training_run import run_training
 from lerobot_rl.signals import StopRequest
 
@@ -48,7 +47,7 @@ def learn(options: TrainOptions) -> None:
     """Train on the episodes that actors send, and serve them the weights."""
     if not options.online_steps:
         raise ConfigError("A learner needs online_steps and an agent that learns from them. Try experiment=so101_hil.")
-    options.link.check_guarded()
+    options.link.check_private(insecure=options.insecure)
     # On loopback the actor is on this machine, and needs a core.
     with one_core_spared() if options.link.is_loopback else contextlib.nullcontext():
         run_training(options, for_actors=_listen)
@@ -62,18 +61,19 @@ def act(options: TrainOptions, stop: StopRequest) -> None:
 
 def _act(options: TrainOptions, stop: StopRequest, board: Board | None, *, learner_is_starting: bool) -> None:
     link = options.link
-    link.check_guarded()
+    link.check_private(insecure=options.insecure)
     if link.warmup == "operator" and options.teleop.name == "none":
         raise ConfigError("link.warmup=operator needs an operator: pass teleop=keyboard, gamepad, leader or scripted.")
     torch.set_num_threads(1)  # one step at a time gains nothing from more, and a learner may be next door
     folder = Path(options.output_dir or "runs/actor").expanduser() / SPOOL
     reward = load_reward(options)
     options, source = init_from.prepare(options, None)
-    needs_dataset = options.env.name == "robot" or options.agent.settings.get("tasks") is True
+    needs_dataset = options.env.name == "robot" or options.agent.settings.get("tasks", False) in (True, None)
     dataset = local_dataset(options) if needs_dataset else None
     options = as_made(options, source if dataset is None else dataset)
-    settings = with_tasks_listed(options.agent.settings, dataset)
+    settings = settings_for(str(options.agent.name), options.agent.settings, dataset, source)
     with open_env(Envs(options.env), for_collecting(options, reward), board) as env:
+        check_has_reward(env)
         spaces = Spaces.of_env(env)
         framing = Framing.of(options.resize, options.crop)
         spaces = spaces.framed(framing if options.resume or source else choose_framing(spaces, framing))
@@ -86,6 +86,8 @@ def _act(options: TrainOptions, stop: StopRequest, board: Board | None, *, learn
         def warming_up(now: bool) -> None:
             if link.warmup == "operator":
                 env.gymnasium_env.teleoperator.drive = now
+            elif now:
+                check_random_warmup(options, env)
 
         with durable.disk_errors(f"create {folder}"):
             folder.mkdir(parents=True, exist_ok=True)

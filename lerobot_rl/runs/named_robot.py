@@ -4,7 +4,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from lerobot_rl.robot.setups import Setup, without_cameras
+import numpy as np
+
+from lerobot_rl.robot.setups import PER_CAMERA, Setup, without_cameras
+from lerobot_rl.robot.workspace import check_workspace, read_workspace
 from lerobot_rl.runs.choices import EnvChoice
 
 _AS_LEROBOT = {"control": "joints", "fps": 30, "image_size": None}
@@ -12,14 +15,35 @@ _PERSONS_EPISODE = 30  # seconds
 
 
 def with_setup(saved: Mapping[str, Any], setup: Setup, teleop: str | None, *, resuming: bool) -> dict[str, Any]:
-    """Options as nested dicts, over those that were `saved`. Of the arm's, a resumed run takes only the port."""
-    groups = {"env": {"id": "robot"} | setup.env}
-    if resuming:
-        groups["env"] = {**saved["env"], "port": setup.env["port"]}
+    """Options as nested dicts, over those that were `saved`."""
+    groups = {"env": _resumed_on(saved["env"], setup) if resuming else {"id": "robot"} | setup.env}
     if (teleop or saved.get("teleop", {}).get("name")) == "leader":
         before = saved["teleop"] if saved.get("teleop", {}).get("name") == "leader" else {}
         groups["teleop"] = {**before, "name": "leader", **setup.leader_options()}
     return {**saved, **groups}
+
+
+def without_setup(env: Mapping[str, Any], setup: Setup) -> dict[str, Any]:
+    """A run's saved options of the arm, less those that came from the set-up as it then was. Its cameras stay named."""
+    return {name: value for name, value in env.items() if name in PER_CAMERA or setup.env.get(name, ...) != value}
+
+
+def _resumed_on(saved: Mapping[str, Any], setup: Setup) -> dict[str, Any]:
+    """The set-up as it is now, for the cameras that the run uses. A limit of the run's own stays, if it is tighter."""
+    used = saved.get("cameras") or {}
+    env = {**saved, **without_cameras(setup.env, setup.env.get("cameras", {}).keys() - used.keys())}
+    for name in PER_CAMERA:
+        env[name] = (saved.get(name) or {}) | (env.get(name) or {}) or saved.get(name)
+    for name in ("max_speed", "reset_speed"):
+        if name in setup.env and saved.get(name):
+            env[name] = min(saved[name], setup.env[name])
+    if "workspace" in setup.env and (own := saved.get("workspace")):
+        own_low, own_high = read_workspace(own) if isinstance(own, str) else own
+        low, high = setup.env["workspace"]
+        shared = [np.maximum(own_low, low), np.minimum(own_high, high)]
+        where = "The part of the run's workspace that is in the set-up's (env.workspace= gives another)"
+        env["workspace"] = check_workspace(np.array(shared).tolist(), where).tolist()
+    return env
 
 
 def of_setup(env: EnvChoice, setup: Setup, *, in_person: bool) -> EnvChoice:

@@ -21,7 +21,7 @@ from lerobot_rl.runs.choices import (
     SourceChoice,
     TeleopChoice,
 )
-from lerobot_rl.training.options import HindsightOptions, Schedule
+from lerobot_rl.training.options import HindsightOptions, Schedule, checked_reward
 
 Options = TypeVar("Options")
 OwnAgent = Annotated[str | None, "package:Class, if the checkpoint is of an agent of your own"]
@@ -89,9 +89,16 @@ class CollectionOptions(RunOptions):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EvalOptions(RunOptions):
     checkpoint: Annotated[str | None, "a run's folder or one checkpoint; it brings its own env"] = None
+    policy: Annotated[str | None, "random, to let an arm move without a checkpoint"] = None
     agent: OwnAgent = None
     teleop: TeleopChoice = TeleopChoice("none")  # who judges each episode on an arm, and never drives
     eval: ScoreOptions = ScoreOptions()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_known([self.policy or "random"], ["random"], "There is no policy")
+        if self.policy and self.checkpoint:
+            raise ConfigError("policy=random and checkpoint= are two policies. Leave one out.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -114,6 +121,11 @@ class TrainOptions(CollectionOptions, Schedule):
     agent: AgentChoice = AgentChoice("bc")
     init_from: Annotated[str | None, "a run or a checkpoint: its agent is trained further, or is the base"] = None
     validation: Annotated[float | None, "the share of episodes held out for a loss; 0.1 for flow with no env"] = None
+    keep_failures: Annotated[bool, "imitate the episodes that a person judged a failure too"] = False
+    keep_idle: Annotated[bool, "imitate the wait at the start of each demonstration too"] = False
+    keep_unjudged: Annotated[bool, "learn from demonstrations that nobody has judged, as if unrewarded"] = False
+    reward: Annotated[Any, "of data and env alike: success, recorded, or reward.scale= and reward.shift="] = None
+    random_warmup: Annotated[bool, "let hardware move at random during warmup_steps"] = False
     resize: Annotated[Any, "[height,width] at which the agent sees frames; by default 96 px if they are large"] = None
     crop: Annotated[Any, "[top,left,height,width] of them that it sees, or per camera: crop.front=[...]"] = None
     capacity: Annotated[int, "steps in replay/"] = 1_000_000
@@ -133,8 +145,15 @@ class TrainOptions(CollectionOptions, Schedule):
         check_number("validation", self.validation or 0, least=0, most=0.9)
         for name, value in vars(Framing.of(self.resize, self.crop)).items():
             object.__setattr__(self, name, value)  # in one spelling, so that a resume can compare them
-        check_flag("compile", self.compile)
-        check_flag("resume", self.resume)
+        for name in ("compile", "resume", "keep_failures", "keep_idle", "keep_unjudged", "random_warmup"):
+            check_flag(name, getattr(self, name))
+        object.__setattr__(self, "reward", checked_reward(self.reward))
+
+    @property
+    def leaves_out(self) -> frozenset[str]:
+        """As an agent has it."""
+        kept = {"failures": self.keep_failures, "idle": self.keep_idle, "unjudged": self.keep_unjudged}
+        return frozenset(name for name, is_kept in kept.items() if not is_kept)
 
 
 def groups_of(options: type) -> dict[str, Choice]:

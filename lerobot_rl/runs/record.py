@@ -24,7 +24,6 @@ from lerobot_rl.envs.like import Like
 from lerobot_rl.envs.traits import is_hardware, meaning_of, reports_success
 from lerobot_rl.episode import ACTION, DONE, EPISODE, STATE
 from lerobot_rl.errors import ConfigError, SchemaError
-from lerobot_rl.meaning import Meaning
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.description import prepare_for, recorded_meaning
 from lerobot_rl.replay.disk.layout import UNLIMITED
@@ -69,12 +68,14 @@ def record(options: RecordOptions) -> None:
         elif demonstrating and options.teleop.name == "none":
             policy = demonstrations.ScriptedOperator(envs.kind, env, noise=options.noise, misjudge=options.misjudge)
         workers = start_workers(options, envs, around, policy, stack)
+        if options.policy == "random" and checkpoint is None:
+            policy = env.rand_action
         folder = new_folder(options.output_dir, "record")
         # A capacity takes the write lock before anything moves.
         capacity = ExperienceReplay(folder).capacity if continuing else UNLIMITED
         frames = None if continuing else frames_for(options, Spaces.of_env(env), is_hardware(env))
         with ExperienceReplay(folder, capacity, frames=frames) as replay, StopRequest() as stop:
-            prepare_for(replay, _meaning_to_record(env, replay), "the env")
+            prepare_for(replay, meaning_of(env), "the env")
             if board:
                 _describe(board, options, replay, policy, checkpoint)
             if workers is not None:
@@ -110,12 +111,6 @@ def _check_alike(env: EnvBase, dataset: ExperienceReplay, path: str) -> None:
     Spaces.of_env(env).check_fits(recorded, ("the env", path), "Record as that was recorded, or into a new folder.")
 
 
-def _meaning_to_record(env: EnvBase, replay: ExperienceReplay) -> Meaning:
-    """A Gymnasium env has no rate but that at which it is shown, which is good enough to start a recording with."""
-    shown_at = None if replay.episodes_written else getattr(env, "metadata", {}).get("render_fps")
-    return meaning_of(env).completed_by(Meaning(shown_at and float(shown_at)))
-
-
 def _record_on(
     workers: Workers, replay: ExperienceReplay, options: RecordOptions, stop: StopRequest
 ) -> Iterator[TensorDictBase]:
@@ -144,8 +139,6 @@ def play_back(path: str, number: int, choice: EnvChoice) -> None:
                 f"{path}: its actions are {list(actions.shape[1:])} and reach {actions.abs().max():.3g}, "
                 f"which does not fit this env's {list(env.action_spec.shape)}. Use the env that recorded it."
             )
-        if (fps := theirs.fps) and not ours.fps and fps != env.metadata.get("render_fps", fps):
-            raise ConfigError(f"{path} was recorded at {fps:g} steps a second. Pass env.fps={fps:g}.")
         queue = iter(actions)
         episodes = rollout(
             env, lambda step: step.set(ACTION, next(queue)), max_steps=len(actions), stop=stop.__bool__, frames=False

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lerobot_rl.agents.base import Agent
 from lerobot_rl.agents.registry import name_of
-from lerobot_rl.evaluation.scores import Scores
+from lerobot_rl.evaluation.trials import Scores
 from lerobot_rl.inspection import notebook
 from lerobot_rl.inspection.rounding import rounded
 

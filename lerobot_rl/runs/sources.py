@@ -13,6 +13,7 @@ from lerobot_rl.collect.ray.player import check_unattended
 from lerobot_rl.collect.ray.source import RaySource
 from lerobot_rl.collect.ray.workers import Workers
 from lerobot_rl.collect.source import Source
+from lerobot_rl.envs.traits import is_hardware, lacks_reward
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.runs.envs import Envs, for_collecting, load_reward
@@ -44,7 +45,26 @@ def prepare_source(
     env = stack.enter_context(envs.open(**around))
     if env.ndim:
         raise ConfigError("A run collects from one env, not from a batch. For several at once, use source=ray.")
+    check_has_reward(env)
+    if options.warmup_steps:
+        check_random_warmup(options, env)
     return Collection(lambda replay: LocalSource(env, seed, replay, stop, options.task), env)
+
+
+def check_has_reward(env: EnvBase) -> None:
+    if lacks_reward(env):
+        raise ConfigError(
+            "Nothing would ever reward this arm, so it could learn nothing. Judge its episodes yourself, with "
+            "teleop=keyboard, gamepad or leader; or give it a reward classifier, with classifier=FOLDER."
+        )
+
+
+def check_random_warmup(options: TrainOptions, env: EnvBase) -> None:
+    if is_hardware(env) and not options.random_warmup:
+        raise ConfigError(
+            "During warmup_steps this hardware would move at random. Set warmup_steps=0, let an actor's operator drive "
+            "with link.warmup=operator or, if you mean it, pass random_warmup=true."
+        )
 
 
 def check_workers(options: RunOptions, envs: Envs) -> None:

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from lerobot_rl.console.options import ConsoleOptions
+from lerobot_rl.envs.real.env import RobotEnv
 from lerobot_rl.errors import ConfigError, check_number
 from lerobot_rl.runs.choices import EnvChoice, TeleopChoice
 from lerobot_rl.runs.console import open_console, open_env
 from lerobot_rl.runs.envs import WATCHABLE_FPS, Envs
 from lerobot_rl.signals import StopRequest
 
-_ENDLESS = {"max_steps": sys.maxsize, "reset_pause": 0, "emulator_reward": False}
+_ENDLESS = {"max_steps": sys.maxsize, "emulator_reward": False}
 _WITH_A_LEADER = {"control": "joints", "fps": 30}
 
 
@@ -35,6 +36,8 @@ def teleoperate(
         StopRequest() as stop,
     ):
         env, ended = made.gymnasium_env, True
+        if isinstance(env.unwrapped, RobotEnv):  # this is how one looks into a camera's trouble
+            env.unwrapped.needs_sight = False
         period = 1 / {**choice.settings, **around}["fps"]
         while not stop:
             if ended:

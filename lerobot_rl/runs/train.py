@@ -7,7 +7,6 @@ from types import EllipsisType
 from typing import Any
 
 import gymnasium
-import numpy as np
 import torch
 from torchrl.envs import EnvBase
 
@@ -17,18 +16,20 @@ from lerobot_rl.agents.registry import check_agent, place_of
 from lerobot_rl.envs.registry import make_env
 from lerobot_rl.envs.traits import recipe_of
 from lerobot_rl.errors import ConfigError
+from lerobot_rl.plain import plain
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.sampling.hindsight import Hindsight
 from lerobot_rl.robot.setups import Setup
 from lerobot_rl.runs import decay
 from lerobot_rl.runs.choices import OBJECT, AgentChoice, DatasetChoice
 from lerobot_rl.runs.envs import Envs
-from lerobot_rl.runs.folder import defaults_for_resuming, leaves
+from lerobot_rl.runs.folder import check_imports_nothing, defaults_for_resuming, leaves
 from lerobot_rl.runs.init_from import inherited
 from lerobot_rl.runs.named_robot import of_setup, with_setup
 from lerobot_rl.runs.options import TrainOptions, choices_in, from_dict
 from lerobot_rl.runs.result import Run
 from lerobot_rl.runs.training_run import Objects, run_training
+from lerobot_rl.training.batches import shaping_options
 from lerobot_rl.training.learner import Callback
 
 Named = str | Mapping[str, Any]
@@ -68,6 +69,7 @@ def train(
         raise ConfigError("Experiment files are for the command line. Give train their options as keywords.")
     if not (callback is None or callable(callback)):
         raise ConfigError(f"callback must be a function of the metrics, not {callback!r:.200}.")
+    agent, env, dataset, options = plain(agent), plain(env), plain(dataset), plain(options)
     env = make_env(env) if isinstance(env, gymnasium.Env) else env
     described = {"agent": _describe_agent(agent), "env": _describe_env(env), "dataset": _describe_dataset(dataset)}
     given = options | {name: value for name, value in described.items() if value is not ...}
@@ -81,13 +83,15 @@ def train(
     chosen = choices_in(TrainOptions, given)
     saved: dict[str, Any] = {}
     if given.get("resume"):
-        saved = defaults_for_resuming(given.get("output_dir"), chosen)
+        saved = defaults_for_resuming(given.get("output_dir"), chosen, names_robot="robot" in given)
     elif isinstance(start, str | os.PathLike):
         saved = inherited(start, given.keys() & {"env", "dataset"}, chosen.get("agent"))
     elif isinstance(start, Agent) and start.blueprint and not isinstance(agent, Agent):
         settings = decay.taken_out(_describe_agent(start))
         if chosen.get("agent") in (None, settings["name"]):
             saved = {"agent": settings}
+    if "id" not in given.get("env", {}):
+        check_imports_nothing(saved.get("env", {}))
     if setup := Setup.load(given["robot"]) if given.get("robot") else None:
         if given.get("env", {}).get("id", "robot") != "robot":
             raise ConfigError("robot= names an arm, so it cannot go with another env.")
@@ -114,17 +118,11 @@ def _typed(given: dict[str, Any]) -> TrainOptions:
     for key, value in leaves(given):
         if isinstance(value, str) and value == OBJECT and key not in _GIVEN_APART:
             raise ConfigError(f"This run's {key} is a Python object. To resume it, give that again.")
-    typed = from_dict(TrainOptions, _without_numpy(given))
+    typed = from_dict(TrainOptions, given)
     if not decay.follows_length(typed.agent.name) or decay.SETTING in given.get("agent", {}):
         return typed
     settings = {**typed.agent.settings, decay.SETTING: typed.offline_steps}
     return dataclasses.replace(typed, agent=AgentChoice(typed.agent.name, settings))
-
-
-def _without_numpy(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _without_numpy(item) for key, item in value.items()}
-    return value.item() if isinstance(value, np.generic) else value
 
 
 def _over(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
@@ -163,7 +161,8 @@ def _describe_env(env: Any) -> Any:
 
 def _describe_dataset(dataset: Any) -> Any:
     if isinstance(dataset, ExperienceReplay):
-        as_stored = not (dataset.storage.filters or dataset.storage.derived or dataset.has_transforms)
+        is_changed = dataset.storage.filters or dataset.storage.derived or dataset.has_transforms
+        as_stored = not (is_changed or shaping_options(dataset))
         return {"path": str(dataset.root)} if as_stored else {"name": OBJECT}
     if dataset is None or (isinstance(dataset, str) and dataset in DatasetChoice.names()):
         return {"name": dataset or "none"}

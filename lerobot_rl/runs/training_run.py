@@ -14,24 +14,23 @@ from tqdm.auto import tqdm
 
 from lerobot_rl.agents.base import Agent
 from lerobot_rl.agents.framing import choose_framing
-from lerobot_rl.agents.registry import adopt, check_rewards, make_agent, name_of, normalise, spaces_for
+from lerobot_rl.agents.registry import adopt, check_dataset, make_agent, name_of, normalise, spaces_for
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.agents.tasks import index_of, known_tasks
 from lerobot_rl.envs.registry import declares_hardware
 from lerobot_rl.envs.traits import is_hardware, reports_success, step_limit, tasks_of
 from lerobot_rl.envs.wrappers.takeover import unaided
 from lerobot_rl.errors import ConfigError, StorageError
-from lerobot_rl.evaluation.scores import Scores
+from lerobot_rl.evaluation.trials import Scores
 from lerobot_rl.frames.resize import Framing
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.description import prepare_for
 from lerobot_rl.replay.disk.folder import MANIFEST
 from lerobot_rl.replay.sampling.hindsight import Hindsight
-from lerobot_rl.replay.sampling.transforms import fresh_seed
 from lerobot_rl.replay.soundness import check_sound
 from lerobot_rl.runs import datasets, evaluate, init_from
 from lerobot_rl.runs.absent_hardware import spaces_of_absent_hardware
-from lerobot_rl.runs.choices import OBJECT
+from lerobot_rl.runs.choices import OBJECT, AgentChoice
 from lerobot_rl.runs.envs import (
     Envs,
     as_made,
@@ -45,13 +44,16 @@ from lerobot_rl.runs.folder import DEMONSTRATIONS, check_startable, claim, save_
 from lerobot_rl.runs.goals import prepare_hindsight
 from lerobot_rl.runs.options import TrainOptions, as_dict
 from lerobot_rl.runs.result import Run
+from lerobot_rl.runs.scorecard import print_scores
 from lerobot_rl.runs.sources import Collection, check_workers, prepare_source
 from lerobot_rl.runs.suited import suited_to, without_unfit_default
 from lerobot_rl.signals import StopRequest
+from lerobot_rl.training.batches import check_honoured
 from lerobot_rl.training.checkpoints import Checkpoint
 from lerobot_rl.training.learner import Callback, Learner
 from lerobot_rl.training.loggers import check_logger, open_logger
 from lerobot_rl.training.metrics import TABLE, MetricsLog
+from lerobot_rl.training.reward_convention import with_reward
 from lerobot_rl.training.validation import VALIDATION_LOSS, Validation, check_validates
 
 log = logging.getLogger(__name__)
@@ -88,6 +90,8 @@ def run_training(options: TrainOptions, given: Objects = Objects(), *, for_actor
     check_workers(options, envs)
     prior = datasets.load_prior(options, given.dataset)
     options = without_unfit_default(options, prior)
+    if prior is not None and options.batch_size is None:
+        options = dataclasses.replace(options, batch_size=prior.batch_size)
     made = as_made(options, prior if prior is not None else given.agent if isinstance(given.agent, Agent) else source)
     options = made if envs.ready is None else dataclasses.replace(options, task=made.task)
     envs = dataclasses.replace(envs, choice=options.env)
@@ -103,7 +107,7 @@ def run_training(options: TrainOptions, given: Objects = Objects(), *, for_actor
         schedule = options if prior is not None or scripted else dataclasses.replace(options, offline_steps=0)
         # Only now, and with a view of the data, so that a run depends on nothing that was drawn before it.
         torch.manual_seed(options.seed)
-        prior = None if prior is None else prior.view(seed=fresh_seed())
+        prior = None if prior is None else datasets.for_the_run(prior, options)
         agent = _make_agent(options, given.agent, spaces, prior, source)
         if options.validation:
             check_validates(agent)
@@ -119,9 +123,12 @@ def run_training(options: TrainOptions, given: Objects = Objects(), *, for_actor
         if resumed:
             resumed.spaces.meaning.check_fits(spaces.meaning, ("the saved run", "this one"), _CHANGED)
         if demonstrate:
-            prior = demonstrate(folder / DEMONSTRATIONS)
+            prior = with_reward(demonstrate(folder / DEMONSTRATIONS), options.reward, "the dataset")
+            check_dataset(agent, prior)
             if agent is not given.agent:
                 normalise(agent, prior, source)
+        if prior is not None:
+            prior = datasets.steps_to_learn(agent, prior)
         if env is not None and prior is not None:
             datasets.warn_of_short_episodes(env, prior)
         prior, held_out = datasets.split(options, prior, has_env=env is not None)
@@ -150,11 +157,12 @@ def run_training(options: TrainOptions, given: Objects = Objects(), *, for_actor
             has_success=lambda: bool(options.classifier) or any(map(reports_success, watched)),
             callback=given.callback,
             hindsight=hindsight,
+            reward=options.reward,
             validate=dict if held_out is None else Validation(agent, held_out, options.samples_a_batch),
         )
         if resumed:
             learner.restore(resumed)
-        save_options(options, folder)  # as a resume may have changed them
+        save_options(_with_chosen_settings(options, agent), folder)  # as a resume may have changed them
         _announce(name_of(agent), schedule, prior, learner)
         try:
             with stop:
@@ -185,14 +193,18 @@ class _Scoring:
         if self.agent.blueprint and checkpoint.builder:
             policy = evaluate.load_policy(checkpoint, self.env, str(self.agent.device), self.agent.blueprint.build)
         videos = self.folder / "videos" / ("" if last else checkpoint.path.name)
-        with unaided(self.env):
-            scores = evaluate.score(
-                evaluate.in_process(self.env, policy), checkpoint, self.options, self.folder, videos
-            )
-        self.latest = scores
-        if last:
-            evaluate.print_scores(scores, checkpoint, self.folder)
-        else:
+        card = evaluate.new_scorecard(checkpoint, self.options, self.folder, self.env)
+        try:
+            with unaided(self.env):
+                evaluate.score(evaluate.in_process(self.env, policy), card, self.options, videos)
+        finally:
+            self.latest = scores = card.save()
+            if scores and last:
+                print_scores(scores, checkpoint.path, self.folder)
+        assert scores
+        if all(trial["stopped"] for trial in scores["episodes"]):
+            return {}
+        if not last:
             success = f"{scores['pc_success']:.0f}% success, " if scores.has_success else ""
             tqdm.write(f"Update {checkpoint.step:,}: {success}return {scores['avg_sum_reward']:.2f}")
         names = ("pc_success", "avg_sum_reward") if scores.has_success else ("avg_sum_reward",)
@@ -255,7 +267,8 @@ def _make_agent(
             agent.spaces.check_fits(spaces, ("the agent", "this run"), "Make it for this env and dataset.")
         else:
             adopt(agent, spaces)
-        check_rewards(agent, prior)
+        agent.leaves_out &= options.leaves_out
+        check_dataset(agent, prior)
         if options.compile:
             agent.compile()
     elif (kind := agent or str(options.agent.name)) == OBJECT:
@@ -268,13 +281,28 @@ def _make_agent(
             device=options.device,
             compile=options.compile,
             init_from=source,
+            leaves_out=options.leaves_out,
             **options.agent.settings,
         )
     if options.online_steps and not agent.needs_rewards:
         raise ConfigError(f"'{name_of(agent)}' only imitates, so it cannot learn online. Try agent=sac.")
+    if prior is not None:
+        check_honoured(agent, prior)
     recipe = as_dict(options.env)
     agent.env_recipe = recipe if options.env.name and OBJECT not in recipe.values() else None
     return agent
+
+
+def _with_chosen_settings(options: TrainOptions, agent: Agent) -> TrainOptions:
+    """What an agent took from its data is told, and kept."""
+    chosen = agent.chosen_settings()
+    unset = {name: value for name, value in chosen.items() if options.agent.settings.get(name) is None}
+    for name, value in chosen.items():
+        shown = ",".join(f"{number:.3g}" for number in value).join("[]") if isinstance(value, list) else value
+        print(f"The agent has agent.{name}={shown}.", flush=True)
+    if not unset or options.agent.name == OBJECT:
+        return options
+    return dataclasses.replace(options, agent=AgentChoice(options.agent.name, {**options.agent.settings, **unset}))
 
 
 def _check_task(options: TrainOptions, agent: Agent, env: EnvBase) -> None:

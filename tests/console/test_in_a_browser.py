@@ -70,13 +70,11 @@ def test_record_take_over_correct_and_review(arm, tab, closing, tmp_path):
     you.wait_for(lambda state: state["phase"] == "ready")
     page.wait_for_selector("figure .crop")
     assert (page.inner_text("#word"), page.inner_text("#task"), page.locator("img").count()) == ("STOPPED", TASK, 0)
-    for ending in (None, "rerecord", "failure"):
-        if ending:
-            you.sees("YOU", 0)
-            you.hold("s" if ending == "rerecord" else "a")
-            page.click(f"#{ending}")
-        else:
-            page.click("#start")
+    page.click("#start")
+    for ending in ("rerecord", "failure"):
+        you.sees("YOU", 0)
+        you.hold("s" if ending == "rerecord" else "a")
+        page.click(f"#{ending}")
         you.wait_for(lambda state: "then press Start" in state["note"])
         if ending == "failure":  # a change of mind, in the pause
             page.click("#correct")
@@ -96,7 +94,7 @@ def test_record_take_over_correct_and_review(arm, tab, closing, tmp_path):
     you.steps_pass()
     you.hold("d")
     you.sees("YOU", 1)
-    you.hold("e")
+    you.hold("c")
     you.keys.press("Space")
     you.sees("POLICY", 1)
     you.steps_pass()
@@ -133,7 +131,7 @@ def test_record_take_over_correct_and_review(arm, tab, closing, tmp_path):
     shown, helped, stopped = replay.episodes()
     assert [moves_in(each) for each in (shown, helped, stopped)] == [
         [[0, 0.7, 0]],
-        [[0, -0.7, 0], [0, 0, 0.7]],
+        [[0, -0.7, 0], [0, 0, -0.7]],
         [[0, 0.7, 0]],
     ]
     assert shown["intervention"].all() and shown["next", "success"][-1] and shown["next", "reward"].sum() == 1

@@ -263,11 +263,11 @@ def test_what_cannot_have_a_console_says_so(cli, monkeypatch):
 def test_the_terminal_says_who_drives_and_confirms_each_verdict(rig, closing, type_keys, capsys):
     env = closing(lr.make_env("robot", **rig()[1], teleop="keyboard", reset_speed=20, reset_pause=1))
     keys = iter(["", "w", " ", "y"])
-    list(lr.rollout(env, watch=lambda running: type_keys(next(keys, ""))))
+    list(lr.rollout(env, env.rand_action, watch=lambda running: type_keys(next(keys, ""))))
     said = [line.partition(":")[0] if "Keys" in line else line for line in capsys.readouterr().err.splitlines()]
     assert [line for line in said if not line.startswith("Put the scene back")] == [
+        "Set the scene and stand clear, within 1 s (Enter goes on sooner). The arm is then powered, and moves.",
         "The torque comes on, and the arm moves.",
-        "Reset: the arm moves to its start.",
         "Keys",
         "Take 1: go. The policy is in control.",
         "You are in control.",
@@ -275,3 +275,47 @@ def test_the_terminal_says_who_drives_and_confirms_each_verdict(rig, closing, ty
         "That take is a success.",
         "Reset: the arm moves to its start.",
     ]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["record", "console=true", "console_host=0.0.0.0"],
+        ["view", ".", "host=0.0.0.0"],
+        ["learner", "experiment=so101_hil", "link.host=0.0.0.0"],
+        ["actor", "experiment=so101_hil", "link.host=learner.invalid"],
+    ],
+    ids=lambda arguments: arguments[0],
+)
+def test_no_token_crosses_a_network_in_the_clear_unasked(cli, monkeypatch, arguments):
+    monkeypatch.setenv("LEROBOT_RL_TOKEN", "secret")
+    for opener in ("tornado.netutil.bind_sockets", "grpc.server", "grpc.insecure_channel"):
+        monkeypatch.setattr(opener, lambda *given, **options: pytest.fail("It went on to open a socket."))
+    refusal = cli(*arguments, status=1)
+    assert "in the clear" in refusal and "ssh -L" in refusal and "insecure=true" in refusal
+
+
+def test_in_an_evaluation_the_page_only_judges_and_each_trial_waits_for_start(start, arm):
+    _, options = arm()
+    judging = ["teleop=browser", "policy=random", "countdown=0", "env.reset_pause=auto", "env.max_steps=3"]
+    job, page = start("eval", *options, *judging, "eval.episodes=2", "eval.videos=0", "output_dir=scores")
+    assert page.wait_for()["may_drive"] is False
+    page.send(press="start")
+    page.send(press="take")
+    assert page.wait_for(lambda state: "success or a failure" in state["note"])["last"]["success"] is None
+    page.send(press="success")
+    page.wait_for(note="Put the scene back, then press Start.")
+    page.send(press="start")
+    page.wait_for(lambda state: "success or a failure" in state["note"])
+    page.send(press="start")
+    assert "100% of 1 episodes (95% interval 21-100%); not counted: 1 unjudged" in job.finish()
+
+
+def test_the_page_says_that_an_arm_whose_port_is_lost_may_still_be_powered(start, arm):
+    emulator, options = arm()
+    job, page = start("record", *options, "env.timeout=0.2", "console=true", "policy=random", "countdown=0")
+    page.send(press="start")
+    playing(page, 0)
+    emulator.close()
+    assert "Switch its power off" in page.wait_for(phase="fault")["note"]
+    job.finish(status=1)

@@ -10,6 +10,7 @@ import pytest
 import lerobot_rl as lr
 from lerobot_rl.emulator.server import Emulator
 from lerobot_rl.envs.real.env import RobotEnv
+from tests.robot.operator import Answers
 
 
 @pytest.fixture(autouse=True)
@@ -69,3 +70,8 @@ def type_keys(monkeypatch):
     with os.fdopen(theirs) as terminal, os.fdopen(ours, "wb", buffering=0) as keys:
         monkeypatch.setattr(sys, "stdin", terminal)
         yield lambda text: text and keys.write(text.encode()) and select.select([terminal], [], [], 30)
+
+
+@pytest.fixture
+def answers(monkeypatch, type_keys):
+    return Answers(monkeypatch, type_keys)

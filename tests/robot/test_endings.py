@@ -153,7 +153,7 @@ def test_a_signal_during_the_reset_ends_the_glide_and_records_nothing(robot):
     emulator, env = robot(reset_speed=0.5)
     Log(emulator, lambda log: len(log.times) == 20 and signal.pthread_kill(MAIN, signal.SIGINT))
     with signals.StopRequest() as stop:
-        assert list(lr.rollout(env, stop=stop.__bool__)) == []
+        assert list(lr.rollout(env, env.rand_action, stop=stop.__bool__)) == []
     env.close()
     assert 0.05 < np.abs(emulator.mechanism.angles[:5]).max() < 0.3  # home is 1.5 rad away
 

@@ -9,6 +9,7 @@ import pytest
 import lerobot_rl as lr
 from lerobot_rl.cli.main import main
 from lerobot_rl.emulator.server import Emulator
+from lerobot_rl.envs.teleop.panel import Panel
 from lerobot_rl.robot.inputs import Keyboard, Verdict
 from lerobot_rl.robot.so101 import ELBOW_UP
 from tests import lerobot_arm
@@ -16,24 +17,34 @@ from tests.guides import follow
 
 pytestmark = pytest.mark.slow
 
-QUICK = "env.reset_speed=20 env.reset_pause=0 env.max_frame_age=60"
+QUICK = "env.reset_speed=20 env.max_frame_age=60"
 TASK = "Lift the cube"
 
 
 @pytest.fixture
 def devices(closing, tmp_path, monkeypatch, type_keys):
-    """The guides' variables. The person holds the leader over the table, and presses y after a few steps."""
+    """The guides' variables. The person holds the leader over the table, presses Enter when asked, and soon y."""
     monkeypatch.chdir(tmp_path)
     arm, leader = closing(Emulator(lockstep=True, image_size=[24, 32])), closing(Emulator(scene=False, lockstep=True))
     type_keys("\n" * 6)
-    listened = []
+    listened, asked, playing = [], [], []
 
     def press_keys(keyboard, intent):
         leader.mechanism.angles[:] = np.append(ELBOW_UP, 0.5) + 0.001 * (len(listened) % 20)
         listened.append(intent)
-        if len(listened) >= 12 and listened[-12] is intent:  # each episode has its own
+        if len(listened) >= 12 and listened[-12] is intent and playing:  # each episode has its own
             intent.verdict = Verdict.SUCCESS
+        if asked:
+            intent.ready = bool(asked.pop())
 
+    def hear(panel, text):
+        if "then press Enter" in text:
+            asked.append(text)
+            playing.clear()
+        elif ": go." in text:
+            playing.append(text)
+
+    monkeypatch.setattr(Panel, "say", hear)
     monkeypatch.setattr(Keyboard, "update", press_keys)
     return {"PORT": arm.port, "LEADER": leader.port, "FRONT": "emulator", "WRIST": "emulator"}
 

@@ -120,14 +120,8 @@ def test_a_fault_in_the_pause_loses_neither_the_last_step_nor_its_verdict(pair, 
         next(episodes)
 
 
-def test_without_an_operator_the_reset_can_wait_for_enter_too(arm_env, type_keys, capsys):
-    _, env = arm_env(reset_pause=None, reset_speed=4)
-    type_keys("\n")
-    env.reset()
-    assert capsys.readouterr().out == "Put the scene back. Then press Enter.\n"
-
-
-def test_teleoperate_follows_the_leader_and_writes_nothing(rig, type_keys, tmp_path, monkeypatch):
+def test_teleoperate_follows_the_leader_and_writes_nothing(rig, type_keys, in_pauses, tmp_path, monkeypatch):
+    in_pauses(lambda: type_keys("\n"))
     (leader, held), (follower, reach) = rig(), rig()
     leader.mechanism.angles[:] = AWAY
     (folder := tmp_path / "here").mkdir()

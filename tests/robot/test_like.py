@@ -53,7 +53,7 @@ def test_a_clone_of_lerobot_data_drives_the_arm_to_the_demonstrated_pose(rig, cl
     env = closing(
         lr.make_env("robot", like=agent, port=reach["port"], calibration=reach["calibration"], cameras=cameras)
     )
-    (episode,) = lr.rollout(env, agent.policy.eval())
+    (episode,) = lr.rollout(env, agent.policy.eval(), task=arm.TASKS[0])
     assert (len(episode), env.metadata["render_fps"]) == (60, 30)
     assert np.abs(ticks(emulator) - target).max() < 60
     assert (episode[STATE][0] - torch.tensor(env.meaning.env["home"])).abs().max() < 6
@@ -130,7 +130,7 @@ def test_commands_take_the_arms_options_from_the_data_and_refuse_others(rig, cli
 def test_an_actor_is_refused_for_a_conflict_and_not_for_what_only_it_knows(rig, closing, tmp_path):
     _, reach = rig()
     demos = lr.load_dataset(arm.write(tmp_path / "data", arm.demonstrations("degrees")))
-    learner = describe(lr.make_agent("bc", None, demos))
+    learner = describe(lr.make_agent("bc", None, demos, tasks=False))
 
     def actor(**options):
         env = closing(lr.make_env("robot", **reach, control="joints", **options))

@@ -183,6 +183,7 @@ def test_a_named_arm_records_as_lerobot_does_and_runs_with_the_cameras_that_a_po
     env = closing(lr.make_env("robot", name="bench", like=demos))
     assert set(env.observation_spec["observation"].keys()) == {"state", "front"}
 
+    demos.edit([0, 1], success=True)
     brief = {"batch_size": 4, "offline_steps": 0, "eval": {"episodes": 1, "videos": 0}, "output_dir": "improved"}
     lr.train("residual", {"reset_speed": 20}, init_from="clone", robot="bench", online_steps=6, **brief)
     again = "train", "output_dir=improved", "resume=true", "online_steps=12"
@@ -192,7 +193,9 @@ def test_a_named_arm_records_as_lerobot_does_and_runs_with_the_cameras_that_a_po
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("command", [["eval"], ["train", "agent=sac", "online_steps=1", "batch_size=2"]])
+@pytest.mark.parametrize(
+    "command", [["eval", "policy=random"], ["train", "agent=sac", "online_steps=1", "batch_size=2"]]
+)
 def test_a_persons_key_judges_the_scoring_of_an_arm_that_goes_by_joints(bench, cli, monkeypatch, tmp_path, command):
     def press_keys(keyboard, intent):
         intent.engaged, intent.verdict = True, Verdict.SUCCESS

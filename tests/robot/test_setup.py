@@ -94,12 +94,12 @@ def test_an_so101s_wrist_roll_is_calibrated_between_its_stops_and_an_so100s_is_f
     assert spans == pytest.approx([338, 360], abs=0.2)
 
 
-def test_a_joint_that_was_swept_to_one_stop_only_gets_a_warning(closing, caplog):
+def test_a_joint_that_was_swept_to_one_stop_only_is_refused(closing):
     emulator = closing(Emulator(scene=False, lockstep=True))
     hand = closing(EmulatorClient.at(emulator.port))
     sweep = hand.guide(np.array([[-1, -1, -1, -1, 0, 0], np.zeros(6), [1, 1, 1, 1, 2.9, 1]]))
-    measure(closing(Bus(emulator.port, SO101.protocol, timeout=0.2)), SO101, [], sweep)
-    assert re.findall(r"motor (\d) was held 83°", caplog.text) == ["5"] and len(caplog.records) == 1
+    with pytest.raises(RobotError, match="motor 5 was held 83°"):
+        measure(closing(Bus(emulator.port, SO101.protocol, timeout=0.2)), SO101, [], sweep)
 
 
 @pytest.mark.parametrize("arm", ["so101", "koch"])
@@ -228,6 +228,7 @@ def test_a_stalled_camera_is_an_error(closing):
 @pytest.mark.parametrize(("size", "shapes"), [(None, [(96, 128), (40, 60)]), ([30, 50], [(30, 50), (30, 50)])])
 def test_an_arms_frames_need_not_be_square_or_resized(robot, clip, size, shapes):
     _, env = robot(cameras={"front": clip, "wrist": clip}, crop={"wrist": [0, 0, 40, 60]}, image_size=size)
-    observation = next(lr.rollout(env, max_steps=1))["observation"]
+    env.gymnasium_env.needs_sight = False  # the clip is a still
+    observation = next(lr.rollout(env, env.rand_action, max_steps=1))["observation"]
     assert [tuple(observation[name].shape[-2:]) for name in ("front", "wrist")] == shapes
     assert env.render().shape == (shapes[0][0], shapes[0][1] + shapes[1][1], 3)

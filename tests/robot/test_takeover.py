@@ -63,7 +63,7 @@ def test_a_discarded_episode_leaves_no_steps_or_frames_and_stop_ends_the_run(typ
     policy = typing(type_keys, "", "", "", "r", "", "y", "q")
     scores, video = lr.eval_policy(env, policy, 5, return_first_video=True)
     assert [(row["steps"], row["success"]) for row in scores["episodes"]] == [(2, True), (1, False)]
-    assert (scores["pc_success"], len(video)) == (50, 3)
+    assert (scores["pc_success"], scores["left_out"], len(video)) == (100, {"stopped": 1}, 3)
 
 
 @pytest.mark.parametrize("follower", ["simulated", "tool", "joints"])

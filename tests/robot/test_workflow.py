@@ -60,7 +60,9 @@ def test_calibrate_record_train_evaluate_and_replay(closing, tmp_path, monkeypat
     arm = ["env=robot", f"env.port={port}", "env.workspace=workspace.json", "env.cameras.front=emulator"]
     arm += ["env.image_size=32", "env.reset_speed=5", "env.timeout=0.1", "env.max_frame_age=60"]
     recording = closing(Terminal("record", *arm, "env.max_steps=9999", "teleop=keyboard", "output_dir=demos"))
-    recording.answer(("Take 1", "wr"), ("Take 2", "cgy"), ("Take 3", "an"), ("Take 4", "")).kill()
+    for take, keys in enumerate(["wr", "cgy", "an", ""], 1):
+        recording.answer(("then press Enter", "\n"), (f"Take {take}", keys))
+    recording.process.kill()
     recording.process.wait()
     episodes = lr.load_dataset("demos").episodes()  # a crash loses only the episode under way
     assert [episode["next", "success"].any() for episode in episodes] == [True, False]

@@ -87,3 +87,15 @@ def test_the_interval_holds_the_true_mean_about_as_often_as_it_says():
     low, high = np.array(list(map(bootstrap_interval, samples))).T
     assert 0.88 < ((low < 0) & (high > 0)).mean() < 0.99
     assert (high - low).mean() == pytest.approx(2 * 1.96 * interquartile_mean(samples).std(), rel=0.2)
+
+
+def test_runs_that_differ_only_in_a_python_object_are_not_taken_for_seeds():
+    demos = lr.load_dataset("so101_lift", episodes=range(4))
+    views = {"first": demos.view(lambda episode: episode["episode"] < 2), "all": demos.view(lambda episode: True)}
+    runs = {
+        name: lr.train("bc", None, view, offline_steps=1, validation=0.5, output_dir=name)
+        for name, view in views.items()
+    }
+    with pytest.raises(lr.LeRobotRLError, match="Name the groups"):
+        lr.compare(list(runs.values()))
+    assert "first" in str(lr.compare(runs))

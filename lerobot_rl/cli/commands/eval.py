@@ -4,7 +4,8 @@ lerobot-rl eval checkpoint=DIR eval.episodes=50 seed=1 output_dir=DIR2
 lerobot-rl eval checkpoint=DIR robot=desk teleop=keyboard
 lerobot-rl eval checkpoint=DIR source=ray source.workers=8
 
-On an arm, the person at `teleop` judges each episode with the success and failure keys, and does not drive.
+On an arm, the person at `teleop` judges each episode with the success and failure keys, and does not drive. An arm
+moves at random only with policy=random.
 """
 
 from collections.abc import Sequence

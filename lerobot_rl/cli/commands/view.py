@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from lerobot_rl.cli.config.arguments import split_paths
 from lerobot_rl.cli.config.compose import compose
-from lerobot_rl.console.options import LOOPBACK, Host, Port
+from lerobot_rl.console.options import LOOPBACK, Host, Insecure, Port
 from lerobot_rl.errors import ConfigError, import_extra
 from lerobot_rl.runs.choices import LoadOptions
 from lerobot_rl.signals import StopRequest
@@ -20,6 +20,7 @@ from lerobot_rl.signals import StopRequest
 class Options(LoadOptions):
     host: Host = LOOPBACK
     port: Port = 0
+    insecure: Insecure = False
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -31,6 +32,9 @@ def run(arguments: Sequence[str]) -> None:
 
     from lerobot_rl.console.review import viewing
 
-    with viewing(paths[0], options.host, options.port, **options.for_loading()), StopRequest() as stop:
+    with (
+        viewing(paths[0], options.host, options.port, insecure=options.insecure, **options.for_loading()),
+        StopRequest() as stop,
+    ):
         while not stop:
             time.sleep(0.1)

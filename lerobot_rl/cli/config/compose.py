@@ -16,7 +16,7 @@ from lerobot_rl.cli.config.arguments import Argument, last_of, literal, split_pa
 from lerobot_rl.cli.config.robots import NamedRobot
 from lerobot_rl.errors import ConfigError, spelled, suggestion
 from lerobot_rl.runs.choices import OBJECT, Choice
-from lerobot_rl.runs.folder import defaults_for_resuming, leaves
+from lerobot_rl.runs.folder import check_imports_nothing, defaults_for_resuming, leaves
 from lerobot_rl.runs.named_robot import of_setup
 from lerobot_rl.runs.options import Options, choices_in, from_dict, groups_of
 
@@ -88,7 +88,11 @@ def _saved(kind: type, arguments: Sequence[Argument], may_resume: bool) -> dict[
         folder = last_of(arguments, "output_dir")
         interpolated = folder and folder.origin and "${" in folder.text
         where = composed(kind, arguments if interpolated else [resume, *filter(None, [folder])], {})
-        saved = defaults_for_resuming(where.output_dir, _choices(kind, arguments)) if where.resume else {}
+        if not where.resume:
+            return {}
+        names_robot = bool(last_of(arguments, "robot"))
+        saved = defaults_for_resuming(where.output_dir, _choices(kind, arguments), names_robot=names_robot)
+        _check_trusted(saved.get("env", {}), arguments)
         if OBJECT in dict(leaves(saved)).values():
             raise ConfigError("This run was given Python objects. Resume it with lerobot_rl.train, and those objects.")
         return saved
@@ -125,8 +129,8 @@ def _inherited(kind: type, arguments: Sequence[Argument]) -> dict[str, Any]:
 
 
 def _check_trusted(env: Mapping[str, Any], arguments: Sequence[Argument]) -> None:
-    if ":" in (name := env.get("id") or "") and not last_of(arguments, "env.id"):
-        raise ConfigError(f"Making the checkpoint's env would import a module. If you trust it, pass env.id={name}.")
+    if not last_of(arguments, "env.id"):
+        check_imports_nothing(env)
 
 
 def _choices(kind: type, arguments: Sequence[Argument]) -> dict[str, str]:

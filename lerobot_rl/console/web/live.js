@@ -35,7 +35,7 @@ function connect() {
 function take(state) {
   const before = link.state;
   link.state = state;
-  driving.isOn = state.teleop === "browser";
+  driving.isOn = state.teleop === "browser" && state.may_drive;
   showState(state);
   if (isFinal()) link.socket.close();
   if (!before) return;

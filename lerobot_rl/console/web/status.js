@@ -3,6 +3,7 @@
 const WORDS = { policy: "POLICY", you: "YOU", reset: "RESET", countdown: "RESET", offline: "OFFLINE" };
 const LINK_WORDS = { connecting: "connecting", connected: "linked", lost: "NO LINK" };
 const OVER = ["stopping", "ended", "fault", "offline"];
+const OUTCOMES = { true: "good", false: "bad", null: "unjudged" };
 const RECENT = 20; // episodes, as on the board
 const NEAR_LIMIT = 10; // degrees below the limit at which a motor is shown as warm
 
@@ -22,7 +23,7 @@ function showState(state) {
   const seconds = fps ? episode.steps / fps : 0;
   showBanner(state);
   for (const node of document.querySelectorAll(".judged")) node.hidden = !isJudged;
-  byId("takeover-card").hidden = !isJudged || state.drives_throughout;
+  byId("takeover-card").hidden = !isJudged || state.drives_throughout || !state.may_drive;
   const place = state.to_go ? ` · ${state.to_go} to go` : "";
   byId("clock").hidden = OVER.includes(state.phase);
   setText("number", isJudged ? `Episode ${episode.number}` : "Not recording");
@@ -39,9 +40,10 @@ function showRates({ recent, episode }) {
   const counted = recent.some((each) => each.number === episode.number) ? recent : [...recent, episode];
   const sum = (episodes, name) => episodes.reduce((total, each) => total + each[name], 0);
   const steps = sum(counted, "steps");
-  setText("success-rate", recent.length ? percent(sum(recent, "success") / recent.length) : "–");
+  const judged = recent.filter((each) => each.success !== null);
+  setText("success-rate", judged.length ? percent(sum(judged, "success") / judged.length) : "–");
   setText("takeover-rate", steps ? percent(sum(counted, "taken_over") / steps) : "–");
-  showHistory("outcomes", recent, (each) => ({ class: each.success ? "good" : "bad" }));
+  showHistory("outcomes", recent, (each) => ({ class: OUTCOMES[each.success] }));
   showHistory("takeovers", recent, (each) => ({ class: "warm", style: `--share: ${percent(each.taken_over / each.steps)}` }));
 }
 
@@ -94,9 +96,9 @@ function showButtons(state, isJudged) {
     correct: true,
   };
   for (const [id, value] of Object.entries(enabled)) byId(id).disabled = !(isLive && value);
-  byId("takeover").hidden = state.drives_throughout || !["browser", "keyboard", "leader"].includes(state.teleop);
+  byId("takeover").hidden = !state.may_drive || state.drives_throughout || !["browser", "keyboard", "leader"].includes(state.teleop);
   setText("takeover-label", phase === "you" ? "Hand back" : "Take over");
   byId("correct").hidden = !(isJudged && last);
   if (last) setText("correct-label", `Make episode ${last.number} a ${last.success ? "failure" : "success"}`);
-  byId("keys").hidden = state.teleop !== "browser";
+  byId("keys").hidden = state.teleop !== "browser" || !state.may_drive;
 }

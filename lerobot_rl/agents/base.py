@@ -1,7 +1,7 @@
 """`Agent`: all that the learner loop, checkpoints, actors and Ray workers know of an agent."""
 
 import abc
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple, Unpack
 
 import torch
@@ -44,7 +44,7 @@ class Agent(abc.ABC):
     """
 
     needs_rewards = True
-    leaves_out = frozenset({"failures", "idle", "unjudged"})
+    leaves_out: Collection[str] = ("failures", "idle", "unjudged")
     policy: nn.Module
 
     blueprint: Blueprint | None = None  # unless it was constructed directly

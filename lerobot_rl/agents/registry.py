@@ -58,7 +58,7 @@ def make_agent(
         spaces = spaces_for(env, dataset, framing or check_agent(init_from).spaces.framing)
         agent = build_from(init_from, name, spaces, device, settings)
     agent.env_recipe = recipe_of(env)
-    agent.leaves_out = frozenset(leaves_out)
+    agent.leaves_out = tuple(leaves_out)
     check_dataset(agent, dataset)
     if dataset is not None:
         normalise(agent, dataset, init_from)

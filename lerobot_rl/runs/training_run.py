@@ -267,7 +267,7 @@ def _make_agent(
             agent.spaces.check_fits(spaces, ("the agent", "this run"), "Make it for this env and dataset.")
         else:
             adopt(agent, spaces)
-        agent.leaves_out &= options.leaves_out
+        agent.leaves_out = options.leaves_out.intersection(agent.leaves_out)
         check_dataset(agent, prior)
         if options.compile:
             agent.compile()

@@ -219,8 +219,8 @@ def test_the_stored_action_is_the_one_that_the_limits_let_through(robot):
 
 
 def test_a_move_that_the_workspace_holds_back_is_stored_as_none(robot):
-    _, env = robot(max_steps=20)
+    _, env = robot(max_steps=10)
     episode = next(lr.rollout(env, lambda step: step.set("action", torch.tensor([0, 0.3, 1, -1]))))
     risen = episode["next", "observation", "state"][-1, 8] - episode["observation", "state"][0, 8]
-    assert episode["action"][:, 2].sum().item() / 100 == pytest.approx(risen.item(), abs=0.004)  # of 0.2 m
+    assert episode["action"][:, 2].sum().item() / 100 == pytest.approx(risen.item(), abs=0.004)  # of 0.1 m
     assert episode["action"][-1].tolist() == pytest.approx([0, 0.3, 0, -1], abs=0.02)

@@ -41,7 +41,7 @@ class Controller:
         size: Of an action.
         home: `[N]`, the pose in which episodes start.
         target: Under tool control, the point to which the actions so far lead.
-        held_back: Under tool control, the metres of the last move that the workspace did not allow.
+        held_back: Under tool control, the metres of the last move that the target did not follow.
         droop: The metres by which the tool is seen to rest below its goal.
     """
 
@@ -122,8 +122,8 @@ class Controller:
         owed[(owed * move < 0) & (np.abs(owed) > _MARGIN)] = 0
         owed += move
         owed /= max(1.0, np.abs(owed).max() / _BACKLOG)
-        self.target = (reached + owed).clip(*self._box())
-        self.held_back = (reached + owed - self.target).clip(np.minimum(move, 0), np.maximum(move, 0))
+        before, self.target = self.target, (reached + owed).clip(*self._box())
+        self.held_back = (before + move - self.target).clip(np.minimum(move, 0), np.maximum(move, 0))
 
     def _measure_droop(self, arm: Arm) -> None:
         if self._workspace is None:

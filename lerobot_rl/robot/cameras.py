@@ -89,6 +89,7 @@ class Camera:
 
     def check_sees(self) -> None:
         """Before an episode. It waits for a new camera to show that it is neither black nor frozen."""
+        self.read()  # its first frame may take longer than all that
         deadline = time.monotonic() + _PATIENCE
         while (fault := self._blindness()) and time.monotonic() < deadline:
             time.sleep(0.02)

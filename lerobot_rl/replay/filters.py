@@ -83,7 +83,7 @@ class Runs(NamedTuple):
 
 
 class RunFilter(abc.ABC):
-    """Drops or shortens episodes by what is stored of them."""
+    """Drops episodes, or their first steps, by what is stored of them."""
 
     @abc.abstractmethod
     def narrow(self, folder: BufferFolder, runs: Runs) -> Runs:

@@ -19,6 +19,8 @@ _JITTER = 3.5  # median second differences, which for white noise is four deviat
 _LEAST_STEPS, _LEAST_SECONDS = 3, 0.3  # of a wait
 _EPISODES_MEASURED, _STEPS_MEASURED = 100, 5000  # and of each
 _LARGEST_VECTOR = 1024
+_STEPS_AT_ONCE = 1 << 13  # so that their rows stay in the processor's cache
+_STILL_WAITING = -1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +36,7 @@ class WithoutIdleStart(RunFilter):
 
     tolerances: dict[Key, np.ndarray]
     least: int
+    _latest: dict[bytes, np.ndarray] = dataclasses.field(default_factory=dict, repr=False)
 
     @classmethod
     def of(cls, storage: EpisodeStorage) -> Self | None:
@@ -53,44 +56,61 @@ class WithoutIdleStart(RunFilter):
         return cls(tolerances, max(_LEAST_STEPS, round(_LEAST_SECONDS * (folder.metadata.get("fps") or 0))))
 
     def narrow(self, folder: BufferFolder, runs: Runs) -> Runs:
-        waits = np.zeros(len(runs.starts), np.int64)
-        for settling in (0, 2 * self.least):
-            long_enough = np.flatnonzero(runs.stops - runs.starts > settling + self.least)
-            firsts = runs.starts[long_enough]
-            is_still = self._motion(folder, firsts, firsts + settling + self.least - 1, settling) <= 1
-            for place in long_enough[is_still]:
-                steps = np.arange(runs.starts[place], runs.stops[place])
-                wait = _onset(self._motion(folder, steps[:1], steps, settling))
-                if wait >= settling + self.least:
-                    waits[place] = max(waits[place], wait)
+        """The views of one view share their filters, so the latest answer is kept for the next of them."""
+        asked = runs.starts.tobytes() + runs.stops.tobytes()
+        if (waits := self._latest.get(asked)) is None:
+            waits = np.maximum(self._waits(folder, runs, 0), self._waits(folder, runs, 2 * self.least))
+            self._latest.clear()
+            self._latest[asked] = waits
         return runs._replace(starts=runs.starts + waits)
 
+    def _waits(self, folder: BufferFolder, runs: Runs, settling: int) -> np.ndarray:
+        """Each pass looks twice as far into the episodes that are still waiting, so the rest are hardly read."""
+        lengths = runs.stops - runs.starts
+        waits = np.zeros(len(lengths), np.int64)
+        shortest = settling + self.least
+        waiting = np.flatnonzero(lengths > shortest)
+        firsts = runs.starts[waiting, None]
+        waiting = waiting[self._motion(folder, firsts, firsts + shortest - 1, settling)[:, 0] <= 1]
+        reach = 2 * shortest
+        while len(waiting):
+            for block in np.array_split(waiting, min(len(waiting) * reach // _STEPS_AT_ONCE + 1, len(waiting))):
+                firsts = runs.starts[block, None]
+                steps = firsts + np.minimum(np.arange(reach), lengths[block, None] - 1)
+                waits[block] = _onsets(self._motion(folder, firsts, steps, settling))
+            waiting = waiting[(waits[waiting] == _STILL_WAITING) & (lengths[waiting] > reach)]
+            reach *= 2
+        return np.where(waits >= shortest, waits, 0)
+
     def _motion(self, folder: BufferFolder, firsts: np.ndarray, steps: np.ndarray, settling: int) -> np.ndarray:
-        """How far each step is from its episode's first, in tolerances of the entry that has moved most.
+        """How far `[N, T]` steps are from their `[N, 1]` firsts, in tolerances of the entry that has moved most.
 
         For `settling` steps the state may sag, and one entry, such as a gripper, may follow the first action. The state
         is then measured from there.
         """
         snapshot = folder.snapshot
-        motion = np.zeros(len(steps))
+        motion = np.zeros(steps.shape, np.float32)
         for key, tolerance in self.tolerances.items():
-            lag = 0 if key == ACTION else settling
+            origins = firsts if key == ACTION else firsts + settling
             column = snapshot.columns[key]
-            moved = np.abs(_rows(column, steps - snapshot.lap) - _rows(column, firsts + lag - snapshot.lap))
-            moved = np.sort(moved / tolerance, axis=1)
-            but_for_one = moved[:, -2 if len(tolerance) > 2 else -1]
-            is_settling = (steps < firsts + lag) & (but_for_one < _SETTLING)
-            motion = np.maximum(motion, np.where(is_settling, 0, moved[:, -1]))
+            moved = np.abs(_rows(column, steps - snapshot.lap) - _rows(column, origins - snapshot.lap)) / tolerance
+            most = moved.max(-1)
+            early = steps < origins
+            is_settling = (moved[early] >= _SETTLING).sum(-1) <= (1 if len(tolerance) > 2 else 0)
+            most[early] *= ~is_settling
+            motion = np.maximum(motion, most)
         return motion
 
 
-def _onset(motion: np.ndarray) -> int:
-    """The step at which the first real move sets out, however gently it does; or 0 if there is none."""
-    step = int((motion > 1).argmax())
-    rises = np.diff(motion[: step + 1], prepend=0)
-    while step > 1 and rises[step - 1] > _CREEP * min(rises[-1], 1):
-        step -= 1
-    return step
+def _onsets(motion: np.ndarray) -> np.ndarray:
+    """For each row, the step at which the first real move sets out, however gently it does."""
+    has_moved = motion > 1
+    leaving = has_moved.argmax(1)[:, None]
+    rises = np.diff(motion, prepend=0)
+    is_flat = rises <= _CREEP * np.take_along_axis(rises, leaving, 1).clip(max=1)
+    steps = np.arange(motion.shape[1])
+    last_flat = np.where(is_flat & (steps < leaving), steps, -1).max(1)
+    return np.where(has_moved.any(1), last_flat + 1, _STILL_WAITING)
 
 
 def _tolerance(episodes: list[np.ndarray]) -> np.ndarray:
@@ -110,4 +130,4 @@ def _is_vector(key: Key, column: Column) -> bool:
 
 
 def _rows(column: Column, slots: np.ndarray) -> np.ndarray:
-    return column.take(slots).astype(np.float64)
+    return column.take(slots.ravel()).reshape(*slots.shape, *column.field.shape).astype(np.float32, copy=False)

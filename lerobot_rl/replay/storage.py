@@ -12,7 +12,7 @@ from lerobot_rl.errors import StorageError
 from lerobot_rl.replay.derived.served import ServedColumns
 from lerobot_rl.replay.disk.column import BatchColumns, Column
 from lerobot_rl.replay.disk.folder import BufferFolder, Snapshot
-from lerobot_rl.replay.filters import AnyFilter, select
+from lerobot_rl.replay.filters import AnyFilter, RunFilter, select
 from lerobot_rl.replay.sampling.gather import OLDEST_READ, ONE_STEP, SEQUENCE_KEYS, Pick, Plan, gather, gather_episode
 from lerobot_rl.replay.sampling.ranges import Bounds, StepRanges
 from lerobot_rl.upstream import StorageBase, to_tensordict
@@ -30,6 +30,8 @@ class EpisodeStorage(StorageBase):
         super().__init__(folder.capacity)
         self.folder = folder
         self.filters = tuple(filters)
+        # What an agent leaves out follows from the data, as a drop does, and never cuts an episode's end.
+        self.has_own_filter = not all(isinstance(each, RunFilter) for each in filters)
         self.derived = ServedColumns(folder) if derived is None else derived
         self.unsampled: set[Key] = set()  # frames that batches leave out, because features stand for them
         self.ranges = StepRanges(folder, self._find_selected) if filters else StepRanges.of_episodes(folder)

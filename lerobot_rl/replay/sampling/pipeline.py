@@ -91,7 +91,7 @@ class Pipeline:
     def read_steps(self, steps: np.ndarray) -> Columns:
         """These steps with all the options. The caller holds the folder's lock, and checks for evictions afterwards."""
         reader = self._index_reader if self._storage.unsampled else self._reader
-        limits = ranges.stops(steps) if (ranges := reader.follow()) and self._storage.filters else None
+        limits = ranges.stops(steps) if (ranges := reader.follow()) and self._storage.has_own_filter else None
         return reader.read(Pick(steps, limits=limits, chances=self._chances(len(steps))))
 
     def update_priority(self, sampler: Sampler, index: Any, priority: Any) -> None:
@@ -200,7 +200,7 @@ class Pipeline:
                 storage.pinned = False
             steps, length, pad, burn_in = storage.steps_at(index), None, False, 0
             info = {as_key(key): torch.as_tensor(value).numpy() for key, value in tensors.items()}
-        limits = ranges.stops(steps) if storage.filters else None
+        limits = ranges.stops(steps) if storage.has_own_filter else None
         pick = Pick(steps, length, pad, limits, burn_in, self._chances(len(steps)))
         return Order(pick, info, sampler.ran_out, storage.folder.snapshot.head.start)
 

@@ -14,7 +14,6 @@ from lerobot_rl.errors import ConfigError, StorageError
 from lerobot_rl.replay.copying.backup import back_up
 from lerobot_rl.replay.disk.folder import BufferFolder
 from lerobot_rl.replay.disk.layout import Head
-from lerobot_rl.replay.filters import RunFilter
 from lerobot_rl.replay.labels.state import NO_EDITS
 from lerobot_rl.replay.sampling.pipeline import Pipeline
 from lerobot_rl.replay.sampling.ranges import Bounds
@@ -33,7 +32,7 @@ def capture(buffer: BufferBase, pipeline: Pipeline, generator: torch.Generator) 
     folder: BufferFolder = buffer.storage.folder
     queue = pipeline.state_dict()
     with folder.lock:
-        selection = buffer.storage.refresh().bounds() if _has_own_filter(buffer.storage) else None
+        selection = buffer.storage.refresh().bounds() if buffer.storage.has_own_filter else None
         return {
             "format": FORMAT,
             "version": VERSION,
@@ -119,7 +118,7 @@ def _check_holds(folder: BufferFolder, saved: Head) -> None:
 
 def _check_selection(storage: EpisodeStorage, selection: list[torch.Tensor] | None, saved: Head) -> None:
     """Compare what a state and a buffer select, over the episodes that both hold whole."""
-    if not (selection or _has_own_filter(storage)):
+    if not (selection or storage.has_own_filter):
         return
     with storage.folder.lock:
         ours, snapshot = storage.refresh().bounds(), storage.folder.snapshot
@@ -131,11 +130,6 @@ def _check_selection(storage: EpisodeStorage, selection: list[torch.Tensor] | No
     theirs = (selection[0].numpy(), selection[1].numpy()) if selection else (whole, np.append(whole[1:], saved.stop))
     if not np.array_equal(_between(ours, whole[0], saved.stop), _between(theirs, whole[0], saved.stop)):
         raise ConfigError(f"This state is of another view of {storage.folder.root}. Load it into the same filter.")
-
-
-def _has_own_filter(storage: EpisodeStorage) -> bool:
-    """What an agent leaves out follows from the labels, as a drop does, and so makes no other view."""
-    return not all(isinstance(each, RunFilter) for each in storage.filters)
 
 
 def _between(bounds: Bounds, start: int, stop: int) -> np.ndarray:

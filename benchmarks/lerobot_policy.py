@@ -20,6 +20,7 @@ from lerobot.policies.act.configuration_act import ACTConfig
 from lerobot.policies.act.modeling_act import ACTPolicy
 from lerobot.policies.factory import make_pre_post_processors
 from lerobot.policies.utils import prepare_observation_for_inference
+from lerobot.processor import AbsoluteActionsProcessorStep, RelativeActionsProcessorStep
 
 import lerobot_rl as lr
 from lerobot_rl.agents.bases import make_base
@@ -54,7 +55,7 @@ class Joints(gymnasium.Env):
         return {"agent_pos": self.joints, "pixels": {"wrist": frame}}
 
 
-def save_act(folder, **settings):
+def save_act(folder, relative=False, **settings):
     """Returns the policy and its processors, as they are in memory."""
     config = ACTConfig(
         input_features={
@@ -76,6 +77,11 @@ def save_act(folder, **settings):
     colours = {"mean": torch.tensor([0.4, 0.5, 0.6]).view(3, 1, 1), "std": torch.full((3, 1, 1), 0.2)}
     statistics = {"observation.state": joints, "action": joints, CAMERA: colours}
     parts = ACTPolicy(config), *make_pre_post_processors(config, dataset_stats=statistics)
+    if relative:  # with the two steps that pi0 saves for use_relative_actions
+        _, before, after = parts
+        anchor = RelativeActionsProcessorStep(enabled=True)
+        before.steps = [anchor, *before.steps]
+        after.steps = [*after.steps, AbsoluteActionsProcessorStep(enabled=True, relative_step=anchor)]
     config.pretrained_backbone_weights = ACTConfig.pretrained_backbone_weights  # as most have it: a pickle to download
     for part in parts:
         part.save_pretrained(folder)
@@ -113,6 +119,15 @@ def check_recording(what, folder, parts):
     return agree(what, ours, torch.cat([in_lerobot(parts, episode) for episode in episodes])) and recorded
 
 
+def check_relative(folder):
+    """Whether each chunk is added to the state at which it was planned, and not to the latest."""
+    policy, before, after = save_act(folder, relative=True, n_action_steps=PLAYED)
+    after.steps = after.steps[:-1]  # which leaves the offsets
+    episode = next(lr.rollout(lr.make_env("Joints-v0"), lr.load_agent(folder, device="cpu").policy, seed=0))
+    origins = episode["observation", "state"][::PLAYED].repeat_interleave(PLAYED, 0)[:STEPS]
+    return agree("with relative actions", episode["action"], origins + in_lerobot((policy, before, after), episode))
+
+
 def check_base(folder, parts):
     agent, episode = lr.load_agent(folder, device="cpu"), lr.load_dataset(f"{folder}_episodes").episodes()[0]
     proposed = make_base(agent, agent.spaces, torch.device("cpu")).propose(episode[::PLAYED]).actions
@@ -145,6 +160,7 @@ if __name__ == "__main__":
         passed = [
             check_recording("with a queue", queued, act),
             check_base(queued, act),
+            check_relative(Path(scratch, "relative")),
             check_residual(queued),
             run("eval", f"checkpoint={queued}", *ENV, *SCORING, f"output_dir={scratch}/eval"),
             check_recording(

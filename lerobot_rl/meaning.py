@@ -50,6 +50,7 @@ class Meaning:
         joint_limits: The ends of each joint's calibrated range in radians, which turn one unit into another.
         joint_zeros: The angle of each joint's encoder at which its calibration has zero, in radians.
         render_fps: The rate at which a Gymnasium env is shown, if that is not its own. Data may give either.
+        any_calibration: Whether an arm's user accepts policies and data from other calibrations. It is never stored.
         features: The keys of a LeRobotDataset, by ours, where an export would spell them otherwise.
     """
 
@@ -63,6 +64,7 @@ class Meaning:
     features: dict[str, str] = dataclasses.field(default_factory=dict)
     joint_zeros: list[float] | None = None
     render_fps: float | None = None
+    any_calibration: bool = dataclasses.field(default=False, compare=False)
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any], source: object = "The metadata") -> Self:
@@ -76,7 +78,7 @@ class Meaning:
         return cls(**given)
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in dataclasses.asdict(self).items() if value}
+        return {name: value for name, value in dataclasses.asdict(self).items() if value and name in _FORMS}
 
     @property
     def family(self) -> str | None:
@@ -93,6 +95,8 @@ class Meaning:
 
     def recalibration(self, other: "Meaning") -> str | None:
         """A sentence on the joint whose same angle is another pose, or None. The gripper, last, is not compared."""
+        if self.any_calibration or other.any_calibration:
+            return None
         shifts = []
         if self.joint_zeros and other.joint_zeros and len(self.joint_zeros) == len(other.joint_zeros):
             turns = np.subtract(self.joint_zeros, other.joint_zeros)
@@ -142,7 +146,7 @@ class Meaning:
     def completed_by(self, other: "Meaning") -> "Meaning":
         """For two descriptions of one thing: all that this says, and what only `other` knows."""
         told = {key: units for key, units in self.units.items() if DEGREES_OR_PERCENT not in units}
-        known = Meaning(**(other.to_json() | self.to_json()))
+        known = Meaning(**(other.to_json() | self.to_json()), any_calibration=self.any_calibration)
         units, cameras = self.units | other.units | told, other.cameras | self.cameras
         return dataclasses.replace(known, names=other.names | self.names, units=units, cameras=cameras)
 
@@ -165,6 +169,9 @@ class Meaning:
             self.joint_zeros if other.joint_zeros and not self.recalibration(other) else None,
             self.render_fps or other.render_fps,
         )
+
+    def uncalibrated(self) -> "Meaning":
+        return dataclasses.replace(self, joint_limits=None, joint_zeros=None)
 
     def without(self, keys: Sequence[str]) -> "Meaning":
         """Once these dotted keys hold something else, such as a transform's output."""

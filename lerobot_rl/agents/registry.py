@@ -108,8 +108,7 @@ def build_from(
     if source.spaces.schema:
         theirs = source.spaces
         if same_kind and not source.needs_rewards:  # imitating new demonstrations is how it learns a new calibration
-            uncalibrated = dataclasses.replace(theirs.meaning, joint_limits=None, joint_zeros=None)
-            theirs = dataclasses.replace(theirs, meaning=uncalibrated)
+            theirs = dataclasses.replace(theirs, meaning=theirs.meaning.uncalibrated())
         theirs.check_fits(spaces, ("init_from", "this run"), "Use data and an env like those it was trained on.")
         spaces = dataclasses.replace(spaces, meaning=spaces.meaning.completed_by(source.spaces.meaning))
     if same_kind and source.blueprint:
@@ -230,7 +229,7 @@ def build_agent(
 def adopt(agent: Agent, spaces: Spaces) -> None:
     """Give an agent that was put together directly, as a `LossAgent` is, its spaces and their framing."""
     agent.spaces = spaces
-    setattr(agent.policy, TRAINED_ON, spaces.meaning)
+    setattr(agent.policy, TRAINED_ON, dataclasses.replace(spaces.meaning, any_calibration=False))
     frame_policy(spaces, agent.policy)
     tell_tasks(agent.policy)
 

@@ -10,6 +10,7 @@ from torchrl.envs import EnvBase
 from tqdm.auto import tqdm
 
 from lerobot_rl.agents.contract import IS_INIT
+from lerobot_rl.collect.episodes import is_unjudged
 from lerobot_rl.collect.policies import Policy
 from lerobot_rl.collect.rollout import episode_seeds, late_steps, rollout
 from lerobot_rl.envs.registry import make_expert
@@ -61,8 +62,8 @@ def record(
     seed: int,
     stop: StopRequest,
     task: Task | None = None,
-) -> list[bool]:
-    """Add `count` episodes with starts that the buffer has not had, step by step. Returns which succeeded."""
+) -> list[bool | None]:
+    """Add `count` episodes with starts that the buffer has not had, step by step. Returns their successes."""
     seed = next(unused_seeds(replay, seed))
     episodes = rollout(env, policy, count, seed=seed, stop=lambda: bool(stop), replay=replay, frames=False, task=task)
     return follow_recording(episodes, count)
@@ -72,11 +73,14 @@ def unused_seeds(replay: ExperienceReplay, seed: int) -> Iterator[int]:
     return itertools.islice(episode_seeds(seed), replay.episodes_written, None)
 
 
-def follow_recording(episodes: Iterable[TensorDictBase], count: int) -> list[bool]:
-    """Show the progress of episodes that are stored by the time that they come. Returns which succeeded."""
-    successes = []
+def follow_recording(episodes: Iterable[TensorDictBase], count: int) -> list[bool | None]:
+    """Show the progress of episodes that are stored by the time that they come.
+
+    Returns whether each succeeded, or None if it is unjudged.
+    """
+    successes: list[bool | None] = []
     for episode in tqdm(episodes, "Recording", count, leave=False, disable=None):
-        successes.append(bool(episode[SUCCESS].any()))
+        successes.append(None if is_unjudged(episode) else bool(episode[SUCCESS].any()))
         if late := late_steps(episode):
             log.warning("%d of that episode's %d steps were late. Its timestamps say when.", late, len(episode))
     return successes

@@ -185,6 +185,10 @@ def _as_stored(step: TensorDictBase, taken_over: torch.Tensor | None, executed: 
     return step
 
 
+def is_unjudged(episode: TensorDictBase) -> bool:
+    return bool(episode.get_non_tensor((PER_EPISODE, JUDGEMENT), None) == Outcome.UNJUDGED)
+
+
 def _judgement_of(step: TensorDictBase) -> dict[str, str] | None:
     """A person's verdict; or, on hardware that cannot tell a success, that there is none yet. Else the flags stand."""
     judged = step.get(_JUDGED, None)

@@ -15,7 +15,7 @@ from lerobot_rl.collect.cores import one_core_spared
 from lerobot_rl.collect.episodes import EpisodeBuilder
 from lerobot_rl.collect.policies import Policy, PolicyCaller, check_policy, check_suits
 from lerobot_rl.envs.traits import is_hardware, meaning_of, tasks_of
-from lerobot_rl.envs.wrappers.takeover import operator_drives, takeover_of
+from lerobot_rl.envs.wrappers.takeover import OperatorLeft, operator_drives, takeover_of
 from lerobot_rl.episode import DONE, Key, as_key
 from lerobot_rl.errors import ConfigError, check_count
 from lerobot_rl.given import Task, as_task
@@ -189,8 +189,10 @@ class _Loop:
         env, watch = self.env, self.watch
         if takeover := takeover_of(env):
             takeover.max_steps = self.max_steps
-        now, taken_over, error = env.reset(), None, None
-        if _reported(now, _STOP_AT_RESET):
+        now = taken_over = error = None
+        with contextlib.suppress(OperatorLeft):
+            now = env.reset()
+        if now is None or _reported(now, _STOP_AT_RESET):
             self.operator_left = True
             return {}, None
         tasks = tasks_of(env) if self.task is None else [self.task] * env.batch_size.numel()

@@ -15,7 +15,7 @@ from torchrl.envs import EnvBase
 from lerobot_rl.envs.display import Display
 from lerobot_rl.envs.info import SUCCESS_NAMES, info_columns, info_fields, succeeded, tells_success, with_plain_keys
 from lerobot_rl.envs.operator_reports import REPORT, TELLS_SUCCESS, operator_report
-from lerobot_rl.envs.traits import is_hardware, layers, meaning_of, step_limit
+from lerobot_rl.envs.traits import action_as_sent, is_hardware, layers, meaning_of, step_limit
 from lerobot_rl.envs.wrappers.takeover import Takeover
 from lerobot_rl.episode import Columns, Field, Key, Schema
 from lerobot_rl.errors import ConfigError, RenderingError
@@ -48,9 +48,7 @@ class GymnasiumEnv(EnvBase):
         self.metadata = env.metadata
         self.is_hardware, self.step_limit = is_hardware(env), step_limit(env)
         self.meaning, self.clips_actions = meaning_of(env), getattr(env.unwrapped, "clips_actions", False)
-        remapped = any(isinstance(layer, gymnasium.ActionWrapper) for layer in layers(env))
-        has_same_actions = env.action_space == env.unwrapped.action_space and not remapped
-        self.reports_sent_action = hasattr(env.unwrapped, "sent_action") and has_same_actions
+        self.reports_sent_action = action_as_sent(env) is not None
         self._display = Display(env)
         self._in_worker = in_worker
         self._from_gym_hil = any(map(_is_gym_hil_input, layers(env)))
@@ -117,7 +115,7 @@ class GymnasiumEnv(EnvBase):
         if self._first_choice is not None:
             report["teleop_action"] = report["teleop_action"] - self._first_choice
         if self.reports_sent_action:
-            report["teleop_action"] = self.gymnasium_env.unwrapped.sent_action  # type: ignore[attr-defined]
+            report["teleop_action"] = action_as_sent(self.gymnasium_env)
         report[TELLS_SUCCESS] = tells_success(info)
         self.reports_success |= report[TELLS_SUCCESS]
         if truncated and self._from_gym_hil and not succeeded(info):

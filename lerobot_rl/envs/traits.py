@@ -5,7 +5,10 @@ import math
 from typing import Any
 
 import gymnasium
-from torchrl.envs import EnvBase, FrameSkipTransform, TransformedEnv
+import numpy as np
+from gymnasium.spaces import Box
+from gymnasium.wrappers import ClipAction, RescaleAction, StickyAction
+from torchrl.envs import EnvBase, FrameSkipTransform, GymWrapper, TransformedEnv
 
 from lerobot_rl.envs.operator_reports import REPORT
 from lerobot_rl.envs.wrappers.pacing import Paced
@@ -13,6 +16,8 @@ from lerobot_rl.episode import as_key, key_name
 from lerobot_rl.given import Task
 from lerobot_rl.meaning import Meaning, is_rate
 from lerobot_rl.plain import plain
+
+_REPEATS = ("_skip", "frame_skip", "num_repeats", "action_repeat")  # as wrappers name how often they repeat an action
 
 
 def layers(env: gymnasium.Env) -> list[gymnasium.Env]:
@@ -47,9 +52,9 @@ def meaning_of(env: gymnasium.Env | EnvBase) -> Meaning:
         written = [*(env.transform.out_keys or ()), *(env.transform.in_keys_inv or ())]
         meaning = meaning_of(env.base_env).without([key_name(as_key(key)) for key in written])
         repeats = math.prod(each.frame_skip for each in env.transform.modules() if isinstance(each, FrameSkipTransform))
-        if repeats > 1 and meaning.fps:
-            return dataclasses.replace(meaning, fps=meaning.fps / repeats, render_fps=None)
-        return meaning
+        return _repeated(meaning, repeats)
+    if isinstance(env, GymWrapper) and not env.ndim and isinstance(env.unwrapped, gymnasium.Env):
+        return _repeated(_own_rate(env.unwrapped), env.wrapper_frame_skip)
     if isinstance(env, EnvBase):
         return next((each for each in _of_our_members(env, "meaning") if isinstance(each, Meaning)), Meaning())
     inner = env.unwrapped
@@ -63,20 +68,54 @@ def meaning_of(env: gymnasium.Env | EnvBase) -> Meaning:
 
 
 def _own_rate(env: gymnasium.Env) -> Meaning:
-    dt, shown = plain([getattr(env.unwrapped, "dt", None), env.metadata.get("render_fps")])
+    """A wrapper that gives a `dt` or `metadata` of its own has the last word. Others may repeat each action."""
+    says = vars(env) | vars(type(env)) if isinstance(env, gymnasium.Wrapper) else {}
+    if isinstance(env, gymnasium.Wrapper) and not (says.get("dt") or _has_own_fps(env)):
+        counts = [says[name] for name in _REPEATS if isinstance(says.get(name), int)]
+        skips_frames = counts and not isinstance(env, StickyAction)  # whose `num_repeats` counts single steps
+        return _repeated(_own_rate(env.env), counts[0] if skips_frames else 1)
+    dt, shown = plain([getattr(env, "dt", None), env.metadata.get("render_fps")])
     shown = float(shown) if is_rate(shown) else None
     own = round(1 / dt, 6) if is_rate(dt) else shown
     return Meaning(own, render_fps=None if shown == own else shown)
 
 
+def _has_own_fps(wrapper: gymnasium.Wrapper) -> bool:
+    return wrapper.metadata.get("render_fps") != wrapper.env.metadata.get("render_fps")
+
+
+def _repeated(meaning: Meaning, repeats: int) -> Meaning:
+    if repeats > 1 and meaning.fps:
+        return dataclasses.replace(meaning, fps=meaning.fps / repeats, render_fps=None)
+    return meaning
+
+
 def lacks_reward(env: EnvBase) -> bool:
-    """Whether each layer of an env, and its teleoperator, says with `gives_reward = False` that it has none to give."""
+    """Whether no layer of an env, nor its teleoperator, has any to give. Each may say so with `gives_reward`."""
     if isinstance(env, TransformedEnv):
         rewritten = any(as_key(key)[-1] == "reward" for key in env.transform.out_keys or ())
         return not rewritten and lacks_reward(env.base_env)
     outermost = None if env.ndim else getattr(env, "gymnasium_env", None)
     parts = [] if outermost is None else [getattr(layer, "teleoperator", layer) for layer in layers(outermost)]
-    return bool(parts) and not any(getattr(part, "gives_reward", True) for part in parts)
+    return bool(parts) and not any(getattr(part, "gives_reward", not _only_passes_reward_on(part)) for part in parts)
+
+
+def _only_passes_reward_on(part: object) -> bool:
+    if not isinstance(part, gymnasium.Wrapper) or isinstance(part, gymnasium.RewardWrapper):
+        return False
+    return type(part).step.__module__.startswith("gymnasium.")
+
+
+def action_as_sent(env: gymnasium.Env) -> np.ndarray | None:
+    """The `sent_action` of an env that has one, as its outermost wrapper takes it. None if that cannot be told."""
+    if not isinstance(env, gymnasium.Wrapper):
+        return getattr(env, "sent_action", None)
+    sent, outer, inner = action_as_sent(env.env), env.action_space, env.env.action_space
+    if sent is None or isinstance(env, ClipAction):
+        return sent
+    if isinstance(env, RescaleAction) and isinstance(outer, Box) and isinstance(inner, Box):
+        return outer.low + (sent - inner.low) * (outer.high - outer.low) / (inner.high - inner.low)
+    return None if isinstance(env, gymnasium.ActionWrapper) or outer != inner else sent
 
 
 def reports_sent_action(env: EnvBase) -> bool:

@@ -19,11 +19,15 @@ from lerobot_rl.collect.rollout import episode_seeds, rollout
 from lerobot_rl.durable import PathLike
 from lerobot_rl.envs.traits import is_hardware, reports_success, step_limit
 from lerobot_rl.errors import RobotError, check_count, check_number
-from lerobot_rl.evaluation.trials import Trial, failed_unless_judged, summarise, trial_of
+from lerobot_rl.evaluation.trials import Trial, failed_unless_judged, reason_left_out, summarise, trial_of
 from lerobot_rl.evaluation.videos import Filming
 from lerobot_rl.given import Task
 
 log = logging.getLogger(__name__)
+
+
+class NoTrials(RobotError):
+    """The operator stopped an evaluation before its first episode."""
 
 
 class _Observer:
@@ -65,7 +69,7 @@ def eval_policy(
     Returns a dict of `avg_sum_reward`, `avg_max_reward`, `pc_success` (in percent), its 95% Wilson interval
     `pc_success_ci`, the seconds `eval_s` and `eval_ep_s`, and a row for each of the `episodes`.
     The rate is of the `counted` ones; those `left_out` were stopped, aided, solved at their reset, or unjudged.
-    `on_trial` is given each row as its episode ends, so that an interrupt or an error loses none.
+    `on_trial` is given each row as its episode ends, and an interrupt or an error has the `scores` so far.
     With `return_first_video`, it returns that and the first episode as a uint8 `[T + 1, 3, H, W]` tensor.
     Videos go to `video_dir/eval_episode_N.mp4`, for the first `max_videos` episodes. Steps go to `replay`.
     `task` is given to the policy, as by `rollout`.
@@ -94,6 +98,7 @@ def eval_policy(
     rows: list[Trial] = []
     with contextlib.ExitStack() as stack:
         stack.callback(filming.cancel)
+        stack.enter_context(_keeping(rows, start))
         stack.enter_context(_deterministic(policy))
         progress = stack.enter_context(tqdm(episodes, "Evaluating", num_episodes, leave=False, disable=None))
         for number, (episode, episode_seed) in enumerate(zip(progress, episode_seeds(seed), strict=False)):
@@ -107,13 +112,26 @@ def eval_policy(
                 if on_trial:
                     on_trial(row)
     if not rows:
-        raise RobotError("The operator stopped before any episode had ended, so there are no scores.")
+        raise NoTrials("The operator stopped before any episode had ended, so there are no scores.")
     if reports_success(env) and not is_hardware(env):  # some envs say so only once they succeed
         rows = list(map(failed_unless_judged, rows))
     result = summarise(rows, time.perf_counter() - start)
     if filming.first is None:
         return result
     return result, torch.from_numpy(np.stack(filming.first)).permute(0, 3, 1, 2).contiguous()
+
+
+@contextlib.contextmanager
+def _keeping(rows: list[Trial], start: float) -> Iterator[None]:
+    """An exception carries the trials so far, and shows their outcomes in its traceback."""
+    try:
+        yield
+    except BaseException as error:
+        if rows:
+            vars(error)["scores"] = summarise(rows, time.perf_counter() - start)
+            outcomes = ", ".join(reason_left_out(row) or row["outcome"] for row in rows)
+            error.add_note(f"This exception's `scores` has the trials so far: {outcomes:.2000}.")
+        raise
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from lerobot_rl.episode import ACTION, Key, is_observation
 from lerobot_rl.replay.disk.column import Column
 from lerobot_rl.replay.disk.folder import BufferFolder
 from lerobot_rl.replay.filters import RunFilter, Runs
+from lerobot_rl.replay.meanings import stored_in
 from lerobot_rl.replay.storage import EpisodeStorage
 
 _TOLERANCE = 0.02  # of an entry's range, within which it counts as still
@@ -32,15 +33,17 @@ class WithoutIdleStart(RunFilter):
     Attributes:
         tolerances: For the action and each vector that is observed, by how much each entry may stray while still.
         least: The steps that make a wait.
+        needs_zero: Whether a steady action may be a steady move, so that only zero is still, but for a gripper's.
     """
 
     tolerances: dict[Key, np.ndarray]
     least: int
+    needs_zero: bool = False
     _latest: dict[bytes, np.ndarray] = dataclasses.field(default_factory=dict, repr=False)
 
     @classmethod
     def of(cls, storage: EpisodeStorage) -> Self | None:
-        """None unless some observed vector moves smoothly enough to tell a wait by."""
+        """None if nothing can tell a wait. Where only cameras are observed, the action alone does."""
         folder = storage.folder
         with folder.lock:
             starts, stops = storage.refresh().bounds()
@@ -50,10 +53,15 @@ class WithoutIdleStart(RunFilter):
             vectors = {key: column for key, column in folder.snapshot.columns.items() if _is_vector(key, column)}
             if not slots:
                 return None
-            tolerances = {key: _tolerance([_rows(column, each) for each in slots]) for key, column in vectors.items()}
-        if not any(np.isfinite(tolerance).any() for key, tolerance in tolerances.items() if key != ACTION):
-            return None
-        return cls(tolerances, max(_LEAST_STEPS, round(_LEAST_SECONDS * (folder.metadata.get("fps") or 0))))
+            episodes = {key: [_rows(column, each) for each in slots] for key, column in vectors.items()}
+        meaning = stored_in(folder)
+        least = max(_LEAST_STEPS, round(_LEAST_SECONDS * (meaning.fps or 0)))
+        if episodes.keys() == {ACTION}:
+            tolerance = _TOLERANCE * np.ptp(np.concatenate(episodes[ACTION]), axis=0) + np.finfo(np.float32).tiny
+            return cls({ACTION: tolerance}, least, needs_zero=meaning.env.get("control") != "joints")
+        tolerances = {key: _tolerance(rows) for key, rows in episodes.items()}
+        has_state = any(np.isfinite(tolerance).any() for key, tolerance in tolerances.items() if key != ACTION)
+        return cls(tolerances, least) if has_state else None
 
     def narrow(self, folder: BufferFolder, runs: Runs) -> Runs:
         """The views of one view share their filters, so the latest answer is kept for the next of them."""
@@ -70,6 +78,10 @@ class WithoutIdleStart(RunFilter):
         waits = np.zeros(len(lengths), np.int64)
         shortest = settling + self.least
         waiting = np.flatnonzero(lengths > shortest)
+        if self.needs_zero:
+            actions = _rows(folder.snapshot.columns[ACTION], runs.starts[waiting] - folder.snapshot.lap)
+            is_zero = np.abs(actions) <= self.tolerances[ACTION]
+            waiting = waiting[is_zero[:, : -1 if is_zero.shape[1] > 2 else None].all(1)]
         firsts = runs.starts[waiting, None]
         waiting = waiting[self._motion(folder, firsts, firsts + shortest - 1, settling)[:, 0] <= 1]
         reach = 2 * shortest
@@ -114,11 +126,11 @@ def _onsets(motion: np.ndarray) -> np.ndarray:
 
 
 def _tolerance(episodes: list[np.ndarray]) -> np.ndarray:
-    """Infinite for an entry that never moves within an episode, or only flickers."""
+    """Infinite for an entry that never moves within an episode, only flickers, or is a clock."""
     changes = np.concatenate([np.diff(rows, axis=0) for rows in episodes])
     deviations = np.concatenate([rows - rows.mean(0) for rows in episodes])
     moves = np.square(changes).mean(0) < _FLICKER**2 * np.square(deviations).mean(0)
-    moves &= changes.any(0)
+    moves &= changes.std(0) > _CREEP * np.abs(changes.mean(0))  # unlike a constant, or a clock
     bends = np.concatenate([np.diff(rows, 2, axis=0) for rows in episodes])  # of which a smooth move has little
     jitter = _JITTER * np.median(np.abs(bends), axis=0)
     return np.where(moves, np.maximum(_TOLERANCE * np.ptp(np.concatenate(episodes), axis=0), jitter), np.inf)

@@ -65,7 +65,5 @@ def _memory_of(steps: TensorDictBase) -> Hashable:
 
 
 def _with_shared_limits(stored: Meaning, new: Meaning) -> Meaning:
-    """An arm with `any_calibration` says nothing of its own, so what was known no longer holds for every episode."""
-    if new.env.get("id") != "robot" or new.joint_limits:
-        return stored
-    return dataclasses.replace(stored, joint_limits=None, joint_zeros=None)
+    """Once an arm with `any_calibration` has added its episodes, no one calibration may hold for all."""
+    return stored.uncalibrated() if stored.recalibration(dataclasses.replace(new, any_calibration=False)) else stored

@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.envs import Compose
 
-from lerobot_rl.episode import Key, as_key
+from lerobot_rl.episode import REWARD, Key, as_key
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.sampling.one_key import steps_with_key
 from lerobot_rl.replay.sampling.transforms import RandomShift, apply_transforms, flatten
@@ -20,7 +20,8 @@ _MOST_BYTES = 1 << 30  # that are transformed for statistics; of more, evenly sp
 
 def declared_keys(replay: ExperienceReplay) -> set[Key]:
     """The keys that a buffer's transforms say they write."""
-    return {as_key(key) for transform in replay.transform for key in transform.out_keys or ()}
+    keys = {as_key(key) for transform in replay.transform for key in transform.out_keys or ()}
+    return {REWARD if key == ("reward",) else key for key in keys}  # as TorchRL's reward transforms name it
 
 
 def transformed_keys(replay: ExperienceReplay) -> set[Key]:

@@ -25,7 +25,13 @@ def with_setup(saved: Mapping[str, Any], setup: Setup, teleop: str | None, *, re
 
 def without_setup(env: Mapping[str, Any], setup: Setup) -> dict[str, Any]:
     """A run's saved options of the arm, less those that came from the set-up as it then was. Its cameras stay named."""
-    return {name: value for name, value in env.items() if name in PER_CAMERA or setup.env.get(name, ...) != value}
+    own = {name: value for name, value in env.items() if setup.env.get(name, ...) != value}
+    for name in PER_CAMERA:
+        theirs = setup.env.get(name, {})
+        by_camera = (env.get(name) or {}).items()
+        own[name] = {camera: value for camera, value in by_camera if theirs.get(camera) != value} or None
+    own["cameras"] = dict.fromkeys(env.get("cameras") or ()) | (own["cameras"] or {}) or None
+    return own
 
 
 def _resumed_on(saved: Mapping[str, Any], setup: Setup) -> dict[str, Any]:

@@ -84,7 +84,10 @@ def record(options: RecordOptions) -> None:
             else:
                 successes = demonstrations.record(env, policy, replay, count, options.seed, stop, options.task)
         judged = any(successes) or reports_success(env) or options.classifier or options.teleop.name != "none"
-    print(f"Recorded {len(successes)} episodes{f', {sum(successes)} of them successful' if judged else ''}.")
+    outcomes = f", {successes.count(True)} of them successful" if judged else ""
+    if judged and None in successes:
+        outcomes += f" and {successes.count(None)} unjudged"
+    print(f"Recorded {len(successes)} episodes{outcomes}.")
     print(f"{folder} holds {len(replay):,} steps.")
     if stop:
         raise KeyboardInterrupt

@@ -46,9 +46,15 @@ def prepare_source(
     if env.ndim:
         raise ConfigError("A run collects from one env, not from a batch. For several at once, use source=ray.")
     check_has_reward(env)
-    if options.warmup_steps:
+    if options.warmup_steps and not options.resume:
         check_random_warmup(options, env)
-    return Collection(lambda replay: LocalSource(env, seed, replay, stop, options.task), env)
+
+    def start_here(replay: ExperienceReplay) -> Source:
+        if replay.write_count < options.warmup_steps:  # which only now is known of a resumed run
+            check_random_warmup(options, env)
+        return LocalSource(env, seed, replay, stop, options.task)
+
+    return Collection(start_here, env)
 
 
 def check_has_reward(env: EnvBase) -> None:
@@ -62,8 +68,8 @@ def check_has_reward(env: EnvBase) -> None:
 def check_random_warmup(options: TrainOptions, env: EnvBase) -> None:
     if is_hardware(env) and not options.random_warmup:
         raise ConfigError(
-            "During warmup_steps this hardware would move at random. Set warmup_steps=0, let an actor's operator drive "
-            "with link.warmup=operator or, if you mean it, pass random_warmup=true."
+            "During warmup_steps this hardware would move at random. Start a run without them, let an actor's operator "
+            "drive with link.warmup=operator or, if you mean it, pass random_warmup=true."
         )
 
 

@@ -19,8 +19,9 @@ from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.agents.tasks import index_of, known_tasks
 from lerobot_rl.envs.registry import declares_hardware
 from lerobot_rl.envs.traits import is_hardware, reports_success, step_limit, tasks_of
-from lerobot_rl.envs.wrappers.takeover import unaided
+from lerobot_rl.envs.wrappers.takeover import operator_has_left, unaided
 from lerobot_rl.errors import ConfigError, StorageError
+from lerobot_rl.evaluation.scores import NoTrials
 from lerobot_rl.evaluation.trials import Scores
 from lerobot_rl.frames.resize import Framing
 from lerobot_rl.replay.buffer import ExperienceReplay
@@ -121,7 +122,7 @@ def run_training(options: TrainOptions, given: Objects = Objects(), *, for_actor
         folder = stack.enter_context(claim(options, "learner" if for_actors else "train", resume=options.resume))
         resumed = Checkpoint.load(folder) if _has_begun(folder) else None
         if resumed:
-            resumed.spaces.meaning.check_fits(spaces.meaning, ("the saved run", "this one"), _CHANGED)
+            resumed.spaces.check_fits(spaces, ("the saved run", "this one"), _CHANGED)
         if demonstrate:
             prior = with_reward(demonstrate(folder / DEMONSTRATIONS), options.reward, "the dataset")
             check_dataset(agent, prior)
@@ -142,7 +143,7 @@ def run_training(options: TrainOptions, given: Objects = Objects(), *, for_actor
             resumed.restore(agent)
         watched = [each for each in (env, collection and collection.env) if each is not None]
         scored = collection.env if collection and judged_by(options.teleop, envs) else env  # which has the operator
-        scoring = None if scored is None else _Scoring(scored, agent, options, folder)
+        scoring = None if scored is None else _Scoring(scored, agent, options, folder, stop)
         metrics = MetricsLog(folder, stack.enter_context(open_logger(options.logger, folder, as_dict(options))))
         learner = Learner(
             agent,
@@ -185,6 +186,7 @@ class _Scoring:
     agent: Agent
     options: TrainOptions
     folder: Path
+    stop: StopRequest
     latest: Scores | None = None
 
     def __call__(self, checkpoint: Checkpoint, last: bool) -> dict[str, float]:
@@ -197,10 +199,16 @@ class _Scoring:
         try:
             with unaided(self.env):
                 evaluate.score(evaluate.in_process(self.env, policy), card, self.options, videos)
+        except NoTrials:
+            if last:
+                raise
         finally:
             self.latest = scores = card.save()
             if scores and last:
                 print_scores(scores, checkpoint.path, self.folder)
+        if not last and operator_has_left(self.env):  # which ends the run, and leaves too few trials to compare
+            self.stop.set()
+            return {}
         assert scores
         if all(trial["stopped"] for trial in scores["episodes"]):
             return {}

@@ -12,9 +12,10 @@ from tqdm.auto import tqdm
 from lerobot_rl.agents.base import Agent
 from lerobot_rl.agents.framing import small_view
 from lerobot_rl.agents.policy import take_features
+from lerobot_rl.collect.episodes import is_unjudged
 from lerobot_rl.collect.source import WARM_UP, Source
 from lerobot_rl.collect.wire import Delivery
-from lerobot_rl.episode import INTERVENTION, JUDGEMENT, PER_EPISODE, REWARD, SUCCESS, Outcome
+from lerobot_rl.episode import INTERVENTION, REWARD, SUCCESS
 from lerobot_rl.errors import ConfigError, StorageError, TrainingError
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.disk.commit import Origin
@@ -178,8 +179,7 @@ class Learner:
         succeeded = bool(episode[SUCCESS].any())
         self._saw_success |= succeeded
         self._metrics.add({"episode_return": episode[REWARD].sum()})
-        is_unjudged = episode.get_non_tensor((PER_EPISODE, JUDGEMENT), None) == Outcome.UNJUDGED
-        if (self._saw_success or self._has_success()) and not is_unjudged:
+        if (self._saw_success or self._has_success()) and not is_unjudged(episode):
             self._metrics.add({"episode_success": 100 if succeeded else 0})
         self._metrics.add({"takeover_rate": 100 * episode[INTERVENTION].float().mean()})
 

@@ -12,7 +12,7 @@ from lerobot_rl.errors import ConfigError
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.derived.column import Compute
 from lerobot_rl.replay.outcomes import AS_JUDGED
-from lerobot_rl.replay.transformed import sampled_values
+from lerobot_rl.replay.transformed import sampled_values, transformed_keys
 
 _EPISODES_AT_THE_TOP = 2  # in which an env pays only the data's higher reward, before that counts as its ordinary one
 
@@ -26,6 +26,8 @@ def with_reward(
     """A view that serves the rewards that the option `reward` asks for. `tells_success` is asked of an env."""
     if reward in (None, "recorded"):
         return replay
+    if REWARD in transformed_keys(replay):
+        raise ConfigError(f"A transform changes the rewards of {whose}, and so would reward=. Leave one of them out.")
     source: Compute | None = _recorded
     origin = AS_JUDGED
     if served := replay.storage.derived.get(REWARD):  # which the new column would not see, as it has the same key
@@ -89,13 +91,16 @@ class SparseRewardCheck:
         self._scale, self._shift = scale, shift
         self._theirs = sampled_values(prior, REWARD, most=2)
         self._ours = np.zeros(0, np.float32)
-        self._episodes = 0
+        self._episodes = self._steps = self._penalties = 0
 
     def __call__(self, episode: TensorDictBase) -> None:
         if self._theirs is None or len(self._theirs) < 2:
             return
         self._episodes += 1
-        self._ours = np.union1d(self._ours, episode[REWARD].numpy(force=True) * self._scale + self._shift)
+        rewards = episode[REWARD].numpy(force=True) * self._scale + self._shift
+        self._steps += len(rewards)
+        self._penalties += int((rewards < self._theirs[0] - 1e-4 * np.ptp(self._theirs)).sum())
+        self._ours = np.union1d(self._ours, rewards)
         if not self._agrees(self._theirs):
             raise ConfigError(
                 f"The dataset's sparse rewards are {_in_words(self._theirs)}, but the env's are "
@@ -108,7 +113,8 @@ class SparseRewardCheck:
         shared = np.isclose(self._ours[:, None], theirs, rtol=1e-4)
         if not shared[:, 0].any():
             return bool(shared.any(1).all()) and self._episodes < _EPISODES_AT_THE_TOP
-        return bool((shared.any(1) | (self._ours < theirs[0])).all())  # the demonstrations may never earn a penalty
+        # The demonstrations may never earn a penalty, but what most steps get is none.
+        return bool((shared.any(1) | (self._ours < theirs[0])).all()) and 2 * self._penalties <= self._steps
 
 
 def _in_words(values: np.ndarray) -> str:

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from torchrl.envs import CatTensors, GymWrapper
+from torchrl.envs import CatTensors, GymEnv, GymWrapper
 
 import lerobot_rl as lr
 from lerobot_rl.agents.frame_layout import FrameLayout
+from lerobot_rl.envs.traits import meaning_of
 from lerobot_rl.episode import Field
 from lerobot_rl.errors import ConfigError, SchemaError
 from tests.toy_env import random_play
@@ -115,3 +116,17 @@ def test_a_policy_that_has_played_under_inference_mode_plays_outside_it(kind):
     with torch.inference_mode():
         env.rollout(3, agent.policy)
     assert len(next(lr.rollout(env, agent.policy))) == 5
+
+
+def test_the_rate_follows_what_repeats_an_action():
+    class Slower(gymnasium.Wrapper):
+        dt = 0.5
+
+    skipping = lr.make_env("Pendulum-v1", wrap=lambda env: gymnasium.wrappers.MaxAndSkipObservation(env, 4))
+    envs = (
+        lr.make_env("Pendulum-v1"),
+        skipping,
+        lr.make_env("Pendulum-v1", wrap=Slower),
+        GymEnv("Pendulum-v1", frame_skip=2),
+    )
+    assert [meaning_of(env).fps for env in envs] == [20, 5, 2, 10]

@@ -67,3 +67,9 @@ def test_an_arms_earlier_evaluation_is_never_overwritten(tmp_path, on_hardware, 
         for trial in trials:
             card.add(trial)
     assert sorted(path.name for path in tmp_path.iterdir()) == files
+
+
+def test_an_exception_carries_the_trials_so_far():
+    with pytest.raises(lr.LeRobotRLError, match="aided, success, failure, stopped") as caught:
+        lr.eval_policy(lr.make_env(Eventful, info=False), scripted, 9)
+    assert caught.value.scores["pc_success"] == 50

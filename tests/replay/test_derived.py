@@ -1,5 +1,6 @@
 import copy
 import functools
+import importlib
 import os
 import pickle
 import shutil
@@ -482,3 +483,15 @@ def test_a_changed_function_is_not_served_the_old_values_and_the_same_one_is(rep
         assert torch.equal(reopened["scaled"], scale * reopened["action"])
         builds += replay.root.glob("derived/*/column.json")
     assert builds[0] == builds[1] != builds[2]
+
+
+@pytest.mark.parametrize("use", ["helper.scale()", "helper.SCALE", "helper.Rule.scale()"])
+def test_a_change_in_the_users_helper_file_is_a_changed_function(replay, tmp_path_factory, monkeypatch, use):
+    for scale in (1, 22):
+        source = f"SCALE = {scale}\ndef scale(): return {scale}\nclass Rule:\n  scale = staticmethod(lambda: {scale})"
+        (path := tmp_path_factory.mktemp("code") / "helper.py").write_text(source)
+        monkeypatch.syspath_prepend(path.parent)
+        monkeypatch.delitem(sys.modules, "helper", raising=False)
+        compute = eval(f"lambda episode: episode['action'] * {use}", {"helper": importlib.import_module("helper")})
+        replay.derive("scaled", compute, producer="a")
+        assert torch.equal(replay["scaled"], scale * replay["action"])

@@ -214,3 +214,16 @@ def test_a_resume_keeps_its_own_limits_where_they_are_tighter(resumed):
 
 def test_a_resume_may_always_go_slower(resumed):
     assert resumed([], {}, "robot=desk", "env.max_speed=0.2")["max_speed"] == 0.2
+
+
+def test_a_resume_is_refused_a_camera_that_the_set_up_has_lost(resumed, cli):
+    resumed([], {"cameras": {"wrist": "emulator"}}, "robot=desk")
+    refusal = cli("train", "output_dir=run", "resume=true", "robot=desk", "online_steps=4", status=1)
+    assert "'observation.front' is uint8 [3, 64, 64] in the saved run but missing" in refusal
+
+
+def test_an_arm_that_accepts_any_calibration_still_records_its_own(robot):
+    _, env = robot(any_calibration=True, max_steps=2)
+    demos = lr.ExperienceReplay(None, 10)
+    list(lr.rollout(env, still, replay=demos))
+    assert len(demos.metadata["joint_zeros"]) == 6 and "any_calibration" not in demos.metadata

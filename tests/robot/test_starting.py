@@ -6,6 +6,7 @@ import signal
 import threading
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -123,10 +124,11 @@ def test_hardware_of_ones_own_waits_for_the_key_before_each_reset(answers, closi
             answers.heard.append("reset")
             return super().reset(**options)
 
-    answers.on(START, "\n", "\n").on(ASKED, "y\n", "\n")
+    answers.on(START, "\n", "\n", "q").on(ASKED, "y\n", "\n")
     env = closing(lr.make_env(lambda: Arm(gripper=True), teleop="keyboard"))
-    scores = lr.eval_policy(env, env.rand_action, 2)
-    assert [word for line in answers.heard for word in (START, "reset") if word in line] == [START, "reset"] * 2
+    scores = lr.eval_policy(env, env.rand_action, 9)
+    events = [word for line in answers.heard for word in (START, "reset") if word in line]
+    assert events == [START, "reset", START, "reset", START]
     assert [trial["outcome"] for trial in scores["episodes"]] == ["success", "unjudged"]
 
 
@@ -218,9 +220,38 @@ def test_the_stored_action_is_the_one_that_the_limits_let_through(robot):
     assert actions[-1, 1:5].tolist() == [0] * 4
 
 
-def test_a_move_that_the_workspace_holds_back_is_stored_as_none(robot):
-    _, env = robot(max_steps=10)
+@pytest.mark.parametrize("wrap", [None, gymnasium.wrappers.ClipAction])
+def test_a_move_that_the_workspace_holds_back_is_stored_as_none(robot, wrap):
+    _, env = robot(max_steps=10, wrap=wrap)
     episode = next(lr.rollout(env, lambda step: step.set("action", torch.tensor([0, 0.3, 1, -1]))))
     risen = episode["next", "observation", "state"][-1, 8] - episode["observation", "state"][0, 8]
     assert episode["action"][:, 2].sum().item() / 100 == pytest.approx(risen.item(), abs=0.004)  # of 0.1 m
     assert episode["action"][-1].tolist() == pytest.approx([0, 0.3, 0, -1], abs=0.02)
+
+
+def test_a_rescaled_action_is_stored_as_sent_in_its_own_scale(robot):
+    _, env = robot(max_steps=5, wrap=lambda env: gymnasium.wrappers.RescaleAction(env, 0.0, 10.0))
+    episode = next(lr.rollout(env, lambda step: step.set("action", torch.tensor([5, 5, 10, 0.0]))))
+    assert episode["action"][[0, -1]].flatten().tolist() == pytest.approx([5, 5, 10, 0, 5, 5, 5, 0], abs=0.01)
+
+
+def test_a_stock_wrapper_is_no_source_of_reward(robot):
+    _, env = robot(wrap=lambda env: gymnasium.wrappers.TimeLimit(env, 5))
+    with pytest.raises(ConfigError, match="Nothing would ever reward"):
+        lr.train("sac", lambda: env, None, online_steps=5)
+
+
+@pytest.mark.parametrize("trials", [0, 1])
+def test_the_stop_key_in_a_periodic_evaluation_ends_the_run(desk, answers, cli, trials):
+    answers.on(START, *["\n"] * (1 + trials), "q").on(ASKED, "y\n", "y\n")
+    training = ["agent=sac", "dataset=none", "online_steps=9", "batch_size=2", "eval.every=3", "eval.videos=0"]
+    cli("train", *desk[1], *training, "teleop=keyboard", "output_dir=run", status=130)
+    assert answers.count(START) == 2 + trials
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step_00000003"]
+
+
+def test_a_resume_whose_warm_up_is_over_moves_nothing_at_random(desk, answers, cli):
+    training = ["agent=sac", "dataset=none", "warmup_steps=3", "batch_size=2", "eval.episodes=1", "eval.videos=0"]
+    arm = [*desk[1], "teleop=keyboard", "env.reset_pause=0", "output_dir=run"]
+    cli("train", *arm, *training, "online_steps=4", "random_warmup=true")
+    assert "Resuming" in cli("train", *arm, "resume=true", "online_steps=7", "random_warmup=false")

@@ -10,7 +10,7 @@ import torch
 import yaml
 from omegaconf import OmegaConf
 from torchrl.data.replay_buffers import RandomSampler
-from torchrl.envs import ObservationNorm
+from torchrl.envs import ObservationNorm, RewardScaling
 
 import lerobot_rl as lr
 from lerobot_rl.errors import ConfigError, DatasetError, SchemaError
@@ -131,6 +131,7 @@ ONLINE = {"online_steps": 12, "replay_ratio": 0.5}
         ([0, 0, 0, 1], [0, 0, 0, 10]),
         ([-1, -1, -1, 0], [0, 0, 0, 0]),
         ([0, 0, 0, 1], [-1, -1, -1, -1]),
+        ([0, 0, 0, 1], [-1, -1, -1, 0]),
         ([0, 0, 0, 1], [0.1, 0.2, 0.3, 0.4]),
     ],
 )
@@ -260,3 +261,18 @@ def test_unjudged_demonstrations_stay_out_under_any_convention_but_not_under_a_r
     demos.derive(("next", "reward"), lambda episode: 0 * episode["action"][:, :1], producer="mine")
     batch = torch.cat(batches_of("iql", None, demos, reward={"shift": -1}))
     assert (batch["episode"].unique().tolist(), batch["next", "reward"].unique().tolist()) == ([0, 1, 2], [-1])
+
+
+def test_reward_is_refused_beside_a_transform_that_changes_it_again():
+    view = sparse_data([0, 0, 0, 1]).view(transform=RewardScaling(loc=-1, scale=10))
+    with pytest.raises(ConfigError, match="A transform changes the rewards"):
+        lr.train("iql", None, view, reward="success")
+
+
+@pytest.mark.parametrize(("observed", "first", "kept"), [("clock", 0, 30), ("cameras", 0, 30), ("cameras", 0.5, 50)])
+def test_a_wait_is_found_beside_a_clock_and_by_a_zero_action_alone(observed, first, kept):
+    actions = np.where(np.arange(50)[:, None] < 20, [first, 0, -1], [1, -1, -1])
+    states = np.column_stack([np.arange(51) / 10, np.append(0, actions[:, 0].cumsum())])
+    observations = states if observed == "clock" else np.zeros((51, 8, 8, 3), np.uint8)
+    demos = lr.load_dataset(save(Path("demos.pkl"), [{"observations": observations, "actions": actions.astype("f4")}]))
+    assert len(lr.make_agent("bc", None, demos).steps_to_learn(demos)) == kept

@@ -45,7 +45,8 @@ def read_pem(path: str) -> bytes:
 
 def describe(agent: Agent) -> dict[str, str]:
     """What an actor and its learner must agree on, the most telling first."""
-    description = {_MEANING: json.dumps(agent.spaces.meaning.to_json())}
+    meaning = agent.spaces.meaning
+    description = {_MEANING: json.dumps((meaning.uncalibrated() if meaning.any_calibration else meaning).to_json())}
     description |= {key_name(key): str(field) for key, field in sorted(agent.spaces.unframed.schema.items())}
     if framing := agent.spaces.framing:
         description["the frames' size and crop"] = json.dumps(dataclasses.asdict(framing), sort_keys=True)

@@ -133,7 +133,7 @@ class RobotEnv(gymnasium.Env):
         self._frames: dict[str, np.ndarray] = {}
         self._steps = 0
         self.needs_sight = True  # whether a black or frozen camera keeps an episode from starting
-        self.sent_action = np.zeros(0)
+        self.sent_action = np.zeros(self.controller.size)
         self._failure: BaseException | None = None  # of an intermission, for the next reset to raise
 
         self.render_mode = "rgb_array"
@@ -148,10 +148,12 @@ class RobotEnv(gymnasium.Env):
             options |= {"max_steps": self.step_limit, "max_speed": self._speed}
             if policy_speed is not None:
                 options |= {"max_speed": self._leader_speed, "policy_speed": self._speed}
-            self.meaning = self._describe(options, fps)
-            if not check_flag("any_calibration", any_calibration):
-                ends, zeros = calibrated_ends(arm, calibration).tolist(), connected.encoder_zeros.tolist()
-                self.meaning = dataclasses.replace(self.meaning, joint_limits=ends, joint_zeros=zeros)
+            self.meaning = dataclasses.replace(
+                self._describe(options, fps),
+                joint_limits=calibrated_ends(arm, calibration).tolist(),
+                joint_zeros=connected.encoder_zeros.tolist(),
+                any_calibration=check_flag("any_calibration", any_calibration),
+            )
         finally:
             self._rig.disconnect()  # training may come first, and takes long
         state = spaces.Box(-np.inf, np.inf, example.pop("state").shape, np.float32)

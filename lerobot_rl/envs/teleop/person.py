@@ -71,7 +71,10 @@ class Person:
             return True
         self.invite(None, powering=False)
         self._wait(lambda: self.is_ready() and not self.holds())
-        return not (self._intent.stop or signals.stop_requested())
+        has_left, self._intent.stop = self._intent.stop or signals.stop_requested(), False
+        if has_left:
+            self.panel.settle(stopping=True)
+        return not has_left
 
     def expect_verdict(self) -> None:
         """The episode has ended, and nothing but this person can say how it went."""

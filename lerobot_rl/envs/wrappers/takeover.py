@@ -37,6 +37,10 @@ class Teleoperator(Protocol):
     def close(self) -> None: ...
 
 
+class OperatorLeft(KeyboardInterrupt):
+    """They stopped the run in place of starting a reset, which so has no observation to return."""
+
+
 class Takeover(gymnasium.Wrapper):
     """Reports as gym-hil does: `is_intervention`, `teleop_action` (the one executed) and `rerecord_episode`.
 
@@ -64,7 +68,8 @@ class Takeover(gymnasium.Wrapper):
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         if self._is_hardware and not getattr(self.teleoperator, "wait_for_start", lambda: True)():
-            raise KeyboardInterrupt  # since there is no observation to return
+            self.has_left = True
+            raise OperatorLeft
         self._seen = observation, info = self.env.reset(**kwargs)
         self._steps = 0
         if self.judges:

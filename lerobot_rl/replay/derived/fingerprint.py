@@ -4,6 +4,7 @@ import dis
 import functools
 import inspect
 import itertools
+import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import PurePath
@@ -18,7 +19,7 @@ _DEPTH = 12  # of references that are followed
 
 
 def fingerprint(function: Callable[..., Any]) -> str:
-    """Covers its code, and the constants, arrays, weights and functions of its own package that it refers to.
+    """Covers its code, and the constants, arrays, weights and functions that it refers to, short of other libraries.
 
     A name that it assigns or appends to, such as a counter, is no input. Neither is a file that it reads.
     """
@@ -30,7 +31,7 @@ def fingerprint(function: Callable[..., Any]) -> str:
 class _Walk:
     def __init__(self, package: str) -> None:
         self.digest = xxhash.xxh3_64()
-        self._packages = {package, "__main__"}
+        self._package = package
         self._seen: dict[int, object] = {}  # which also keeps each id in use
 
     def visit(self, value: Any, depth: int) -> None:
@@ -51,14 +52,17 @@ class _Walk:
             self.digest.update(b"" if value.dtype.hasobject else value.tobytes())
         elif isinstance(value, types.CodeType):
             yield from (value.co_code, *value.co_names, *value.co_consts)
-        elif isinstance(value, types.FunctionType) and _package_of(value) in self._packages:
+        elif isinstance(value, types.FunctionType) and self._is_followed(value):
             yield from (value.__code__, value.__defaults__, value.__kwdefaults__, *_inputs_of(value))
         elif isinstance(value, types.MethodType):
             yield from (value.__func__, value.__self__)
         elif isinstance(value, functools.partial):
             yield from (value.func, value.args, value.keywords)
-        elif isinstance(value, type) and _package_of(value) in self._packages:
-            yield from (item for name, item in vars(value).items() if callable(item) or not name.startswith("_"))
+        elif isinstance(value, staticmethod | classmethod | property):
+            yield value.fget if isinstance(value, property) else value.__func__
+        elif isinstance(value, type) and self._is_followed(value):
+            yield from value.__bases__
+            yield from (item for name, item in vars(value).items() if callable(item) or not name.startswith("__"))
         elif isinstance(value, type | types.ModuleType) or inspect.isroutine(value):
             yield getattr(value, "__name__", None)
         elif isinstance(value, Mapping):
@@ -79,13 +83,17 @@ class _Walk:
         methods = [getattr(kind, name, None) for name in ("__call__", "forward")]
         codes = [method.__code__ for method in methods if isinstance(method, types.FunctionType)]
         assigned = {each.argval for code in codes for each in _instructions(code) if each.opname == "STORE_ATTR"}
-        is_foreign = _package_of(kind) not in self._packages
+        is_foreign = not self._is_followed(kind)
         attributes = getattr(owner, "__dict__", {})
         return {
             name: item
             for name, item in attributes.items()
             if name not in assigned and not (is_foreign and name.startswith("_"))
         }
+
+    def _is_followed(self, definition: object) -> bool:
+        package = _package_of(definition)
+        return package == self._package or _is_the_users(package)
 
     def _note(self, text: str) -> None:
         self.digest.update(text.encode(errors="backslashreplace") + b"\0")
@@ -100,12 +108,28 @@ def _inputs_of(function: types.FunctionType) -> Iterator[Any]:
         is_added_to = this.opname in ("LOAD_DEREF", "LOAD_GLOBAL") and following.argval in ("append", "extend")
         if is_assigned or is_added_to:
             written.add(this.argval)
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+    read = {each.argval: function.__globals__.get(each.argval) for each in instructions if each.opname == "LOAD_GLOBAL"}
+    read |= dict(zip(function.__code__.co_freevars, map(_contents, function.__closure__ or ()), strict=True))
+    attributes = [each.argval for each in instructions if each.opname in ("LOAD_ATTR", "LOAD_METHOD")]
+    for name, value in read.items():
         if name not in written:
-            yield _contents(cell)
-    for name in dict.fromkeys(each.argval for each in instructions if each.opname == "LOAD_GLOBAL"):
-        if name not in written:
-            yield function.__globals__.get(name)
+            yield from _with_attributes(value, attributes)
+
+
+def _with_attributes(value: Any, names: list[str]) -> Iterator[Any]:
+    """A value and, if it is one of the user's modules, whatever it has under these names."""
+    yield value
+    if isinstance(value, types.ModuleType) and _is_the_users(value.__name__.partition(".")[0]):
+        for position, name in enumerate(names):
+            yield from _with_attributes(vars(value).get(name), names[position + 1 :])
+
+
+def _is_the_users(package: str) -> bool:
+    """Whether it is a script, a notebook or a file beside them, and no installed library."""
+    file = getattr(sys.modules.get(package), "__file__", None)
+    if package in ("__main__", "lerobot_rl") or package in sys.stdlib_module_names or file is None:
+        return package == "__main__"
+    return {"site-packages", "dist-packages"}.isdisjoint(PurePath(file).parts)
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import lerobot_rl as lr
 from lerobot_rl.collect.demonstrations import ScriptedOperator
 from lerobot_rl.emulator.server import Emulator
-from lerobot_rl.envs.catalogue import OWN_ENVS
+from lerobot_rl.envs.registry import OWN_ENVS
 
 EPISODES, STEPS = 3, 5
 

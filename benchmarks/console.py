@@ -15,7 +15,7 @@ from tensordict import TensorDict
 
 import lerobot_rl as lr
 from lerobot_rl.emulator.server import Emulator
-from tests.console.operating import LAPTOP, Command, Socket, chromium, save_test_card, until
+from lerobot_rl.testing.console import LAPTOP, Command, Socket, chromium, save_test_card, until
 
 COUNT_PICTURES = "() => { const show = showPictures; window.shown = 0; showPictures = (data) => (shown++, show(data)) }"
 AT_REST = 3  # ticks of 0.088°, about 1 mm at the tool

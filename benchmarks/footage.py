@@ -15,8 +15,8 @@ import pyarrow.parquet as pq
 import torch
 
 import lerobot_rl as lr
-from lerobot_rl.frames.mp4 import Mp4
-from lerobot_rl.frames.resize import resize_frames
+from lerobot_rl.media.mp4 import Mp4
+from lerobot_rl.media.resize import resize_frames
 
 FPS = 30
 JOINTS = 6

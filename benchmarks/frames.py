@@ -22,7 +22,7 @@ import footage
 from workloads import PeakMemory, bytes_on_disk, machine
 
 import lerobot_rl as lr
-from lerobot_rl.frames import clips
+from lerobot_rl.media import clips
 
 SIDE = 96
 BATCH = 256

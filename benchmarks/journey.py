@@ -21,7 +21,7 @@ import psutil
 import pyarrow.parquet as pq
 from commands import COMMAND
 
-from tests import lerobot_arm
+from lerobot_rl.testing import lerobot_arm
 
 TASK, FPS = "Lift the red cube", 30
 

@@ -10,7 +10,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.crashing import kill_repeatedly, kill_streams
+from lerobot_rl.testing.crashes import kill_repeatedly, kill_streams
 
 FPS = 30
 AT_ONCE = 8

@@ -21,7 +21,7 @@ import torch
 
 import lerobot_rl as lr
 from lerobot_rl.emulator.server import Emulator
-from tests import lerobot_arm, videos
+from lerobot_rl.testing import lerobot_arm, videos
 
 TASK = 'Wave, "gently"'
 STEPS, FPS = 120, 30

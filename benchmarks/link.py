@@ -19,12 +19,12 @@ import torch
 from workloads import interleaved, machine
 
 import lerobot_rl as lr
-from lerobot_rl.collect.link import link_pb2 as messages
-from lerobot_rl.collect.link import link_pb2_grpc as service
-from lerobot_rl.collect.link import protocol, server
-from lerobot_rl.collect.link.options import LinkOptions
+from lerobot_rl.collect.grpc import link_pb2 as messages
+from lerobot_rl.collect.grpc import link_pb2_grpc as service
+from lerobot_rl.collect.grpc import protocol, server
+from lerobot_rl.collect.grpc.options import LinkOptions
 from lerobot_rl.collect.wire import decode_episode, encode_episode
-from tests.link.chaos import COMMAND, free_port, survive, until
+from lerobot_rl.testing.network_faults import COMMAND, free_port, survive, until
 
 
 def as_step_dicts(episode):

@@ -20,7 +20,7 @@ from ray.cluster_utils import Cluster
 import lerobot_rl as lr
 from lerobot_rl.collect.rollout import episode_seeds
 from lerobot_rl.runs.sources import COLLECTION_SEEDS
-from tests.remote.loopback import cluster_of, workers_of
+from lerobot_rl.testing.ray_cluster import cluster_of, workers_of
 
 
 def train(folder: Path, steps: int, seed: int, *options: str) -> subprocess.Popen:

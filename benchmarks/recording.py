@@ -21,7 +21,7 @@ from workloads import machine
 
 import lerobot_rl as lr
 from lerobot_rl.collect.rollout import late_steps
-from lerobot_rl.frames import jpeg
+from lerobot_rl.media import jpeg
 
 FPS = 30
 

@@ -22,10 +22,10 @@ from commands import COMMAND
 import lerobot_rl as lr
 from lerobot_rl.emulator.bus import Faults, VirtualBus
 from lerobot_rl.errors import RobotError
-from lerobot_rl.robot.kinds import ARMS
-from lerobot_rl.robot.metronome import Metronome
-from lerobot_rl.robot.servos.bus import Bus
-from tests.robot.lines import IDS, count_wrong_readings
+from lerobot_rl.robots.kinds import ARMS
+from lerobot_rl.robots.metronome import Metronome
+from lerobot_rl.robots.servos.bus import Bus
+from lerobot_rl.testing.serial_line import IDS, count_wrong_readings
 
 ABSENT = 9  # no motor has this id
 

@@ -14,7 +14,7 @@ import numpy as np
 import lerobot_rl as lr
 from lerobot_rl.emulator.server import Emulator
 from lerobot_rl.envs.real.env import RobotEnv
-from tests.robot.trials import drift, leader_lag, lifts, moves
+from lerobot_rl.testing.arm_trials import drift, leader_lag, lifts, moves
 
 SERVOS = list(itertools.product((16, 32), (5, 7.4)))
 SLOW = {"max_speed": 0.3, "reset_speed": 0.2}  # the checklist's

@@ -14,7 +14,7 @@ from torchrl.objectives import SACLoss, SoftUpdate
 from workloads import interleaved, machine
 
 import lerobot_rl as lr
-from lerobot_rl.agents.networks import mlp
+from lerobot_rl.agents.networks.blocks import mlp
 from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.runs.options import TrainOptions, as_dict
 

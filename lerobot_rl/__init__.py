@@ -9,19 +9,18 @@ from lerobot_rl.errors import LeRobotRLError
 
 if TYPE_CHECKING:
     from lerobot_rl.agents.base import Agent
-    from lerobot_rl.agents.catalogue import register_agent
     from lerobot_rl.agents.loss_agent import LossAgent
-    from lerobot_rl.agents.registry import make_agent
+    from lerobot_rl.agents.make import make_agent
+    from lerobot_rl.agents.registry import register_agent
     from lerobot_rl.collect.ray.sampler import RemoteSampler
     from lerobot_rl.collect.rollout import rollout
     from lerobot_rl.data.convert import convert
     from lerobot_rl.data.dataset import load_dataset
     from lerobot_rl.data.formats import register_reader
     from lerobot_rl.data.simxarm import SimxarmExperienceReplay
-    from lerobot_rl.envs.registry import make_env, make_expert
+    from lerobot_rl.envs.make import make_env, make_expert
     from lerobot_rl.evaluation.scores import eval_policy
     from lerobot_rl.replay.buffer import ExperienceReplay
-    from lerobot_rl.replay.copying.repair import repair
     from lerobot_rl.replay.mix import Mix
     from lerobot_rl.replay.sampling.hindsight import Hindsight
     from lerobot_rl.replay.sampling.prioritized import PrioritizedSampler
@@ -30,6 +29,7 @@ if TYPE_CHECKING:
     from lerobot_rl.runs.compare import compare
     from lerobot_rl.runs.result import Run
     from lerobot_rl.runs.train import train
+    from lerobot_rl.store.copying.repair import repair
     from lerobot_rl.training.checkpoints import load_agent, save_agent
     from lerobot_rl.training.reward import load_classifier
     from lerobot_rl.training.reward_training import train_classifier
@@ -55,12 +55,12 @@ _MODULES = {
     "load_agent": "training.checkpoints",
     "load_classifier": "training.reward",
     "load_dataset": "data.dataset",
-    "make_agent": "agents.registry",
-    "make_env": "envs.registry",
-    "make_expert": "envs.registry",
-    "register_agent": "agents.catalogue",
+    "make_agent": "agents.make",
+    "make_env": "envs.make",
+    "make_expert": "envs.make",
+    "register_agent": "agents.registry",
     "register_reader": "data.formats",
-    "repair": "replay.copying.repair",
+    "repair": "store.copying.repair",
     "rollout": "collect.rollout",
     "save_agent": "training.checkpoints",
     "train": "runs.train",

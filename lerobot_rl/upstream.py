@@ -14,8 +14,8 @@ from tensordict.utils import is_non_tensor
 from torchrl._utils import seed_generator
 from torchrl.data.replay_buffers import Sampler, TensorDictReplayBuffer, TensorStorage, Writer
 
-from lerobot_rl.episode import PER_EPISODE, TASK, Columns, Key, key_name
 from lerobot_rl.errors import ConfigError, SchemaError, StorageError
+from lerobot_rl.spec.episode import PER_EPISODE, TASK, Columns, Key, key_name
 
 
 def to_tensordict(columns: Columns, batch_size: tuple[int, ...]) -> TensorDict:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-pytest_plugins = ["tests.skips"]
+pytest_plugins = ["tests.skips", "tests.arm_fixtures", "tests.buffer_fixtures"]
 
 # The networks here are tiny, and threads that spin while they wait make the tests crawl on a busy machine.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -20,13 +20,13 @@ if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
 
 # Few tests and many seconds. Were they to start last, one process would finish long after the other.
 SLOW = (
-    "tests/remote/",
-    "tests/link/",
+    "tests/collect/ray/",
+    "tests/collect/grpc/",
     "tests/test_examples.py",
     "tests/cli/",
     "tests/runs/",
     "tests/agents/",
-    "tests/robot/",
+    "tests/robots/",
 )
 
 
@@ -60,6 +60,8 @@ def private_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.setenv("XDG_DATA_HOME", os.environ["XDG_CACHE_HOME"] + "_data")
     monkeypatch.setenv("XDG_CONFIG_HOME", os.environ["XDG_CACHE_HOME"] + "_config")
+    monkeypatch.setenv("HF_LEROBOT_HOME", os.environ["XDG_CACHE_HOME"] + "_lerobot")
+    monkeypatch.delenv("HF_LEROBOT_CALIBRATION", raising=False)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
 

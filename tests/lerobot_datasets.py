@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tests import videos
+from lerobot_rl.testing import videos
 
 PLACE = "chunk-{chunk_index:03d}/file-{file_index:03d}"
 TASKS = ["Lift the cube", "Pose « zéro »"]

@@ -8,9 +8,9 @@ from tensordict.nn import TensorDictModule
 from torchrl.envs import ExplorationType, set_exploration_type
 
 import lerobot_rl as lr
+from lerobot_rl.testing.envs import Reach, random_play
 from lerobot_rl.training.batches import Batches
 from tests.own_agents import STATE, td3
-from tests.toy_env import Reach, random_play
 
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 SMALL = {"batch_size": 32, "log_every": 50, "eval": {"episodes": 20, "videos": 0}}

@@ -10,11 +10,11 @@ import pytest
 
 import lerobot_rl as lr
 from lerobot_rl.cli.main import COMMANDS
-from lerobot_rl.robot.setups import setup_path
+from lerobot_rl.robots.setups import setup_path
 from tests.commands import compose
 from tests.layouts import flat, save
+from tests.paths import FIXTURES, ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 GUIDES = sorted(ROOT.glob("docs/guides/*.md"))  # tests/guides.py runs their examples
 
@@ -41,7 +41,7 @@ def test_the_python_examples_run(page, monkeypatch):
 @pytest.mark.parametrize("page", [page for page in PAGES if "lerobot-rl " in "".join(blocks(page, "sh"))])
 def test_the_commands_have_valid_options(page):
     """Most take minutes, or an arm. The tests of each command run short forms of them."""
-    shutil.copytree(ROOT / "tests/fixtures/robot_v1", setup_path("desk").parent)
+    shutil.copytree(FIXTURES / "robot_v1", setup_path("desk").parent)
     Path("recipes").mkdir()
     Path("recipes/small.yaml").write_text(*blocks("training.md", "yaml"))
     variables, commands = {}, []

@@ -1,11 +1,9 @@
 import tomllib
-from pathlib import Path
 
 from packaging.requirements import Requirement
 
 import lerobot_rl as lr
-
-ROOT = Path(__file__).parents[1]
+from tests.paths import ROOT
 
 
 def test_every_public_name_can_be_imported():

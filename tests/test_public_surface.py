@@ -9,12 +9,12 @@ import pkgutil
 from pathlib import Path
 
 import lerobot_rl as lr
-from lerobot_rl.agents import catalogue as catalogue_of_agents
+from lerobot_rl.agents import registry as catalogue_of_agents
 from lerobot_rl.cli.config import compose, experiments
 from lerobot_rl.cli.main import COMMANDS
-from lerobot_rl.collect.link import link_pb2
+from lerobot_rl.collect.grpc import link_pb2
 from lerobot_rl.data.options import IMPORT_OPTIONS
-from lerobot_rl.envs import catalogue
+from lerobot_rl.envs import registry
 from lerobot_rl.replay.sampling.options import SampleOptions
 from lerobot_rl.runs.options import groups_of
 from tests.commands import options_class
@@ -58,8 +58,8 @@ def library():
     yield f"import options: {' '.join(sorted(IMPORT_OPTIONS))}"
     for name, (_, settings) in catalogue_of_agents.OWN_AGENTS.items():
         yield f"agent {name}: {' '.join(sorted(field.name for field in dataclasses.fields(settings)))}"
-    yield from (signature(f"env {name}", catalogue.load(task.env)) for name, task in catalogue.OWN_ENVS.items())
-    yield from (signature(f"teleop {name}", catalogue.load(place)) for name, place in catalogue.TELEOPERATORS.items())
+    yield from (signature(f"env {name}", registry.load(task.env)) for name, task in registry.OWN_ENVS.items())
+    yield from (signature(f"teleop {name}", registry.load(place)) for name, place in registry.TELEOPERATORS.items())
 
 
 def command_line():

@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 from torch import nn
 
 from lerobot_rl.agents.contract import history_of
-from lerobot_rl.agents.framing import small_view
+from lerobot_rl.agents.crop_resize import small_view
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.agents.tasks import numbering_for
 from lerobot_rl.replay.buffer import ExperienceReplay

@@ -12,14 +12,14 @@ from torch import nn
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from lerobot_rl.agents.base import Agent, Metrics
-from lerobot_rl.agents.catalogue import is_at_hand
 from lerobot_rl.agents.contract import Proposal, history_of, resets_of
-from lerobot_rl.agents.registry import build_agent
+from lerobot_rl.agents.make import build_agent
+from lerobot_rl.agents.registry import is_at_hand
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.agents.tasks import known_tasks
-from lerobot_rl.episode import ACTION, TASK_INDEX
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.replay.sampling.gather import IS_INIT
+from lerobot_rl.spec.episode import ACTION, TASK_INDEX
 
 FEATURES_OUT = "features"  # where a user's policy may leave its own features in the step
 _THUMBNAIL = 8  # pixels a side

@@ -8,19 +8,19 @@ import torch
 from tensordict import TensorDictBase
 from torch import nn
 
-from lerobot_rl.agents.augmentation import Augmentation
 from lerobot_rl.agents.base import Metrics
 from lerobot_rl.agents.chunks import QueuedPolicy
 from lerobot_rl.agents.contract import Proposal
 from lerobot_rl.agents.network_agent import NetworkAgent, adam, descend
-from lerobot_rl.agents.networks import Normaliser
-from lerobot_rl.agents.perception import Features, Perception, head
+from lerobot_rl.agents.networks.augmentation import Augmentation
+from lerobot_rl.agents.networks.blocks import Normaliser
+from lerobot_rl.agents.networks.encoder import Features, Perception, head
 from lerobot_rl.agents.settings import CloningSettings
 from lerobot_rl.agents.spaces import Spaces
-from lerobot_rl.episode import ACTION
 from lerobot_rl.errors import ConfigError, SchemaError
 from lerobot_rl.replay.sampling.gather import MASK
 from lerobot_rl.replay.sampling.offsets import ACTION_CHUNK, ACTION_IS_PAD
+from lerobot_rl.spec.episode import ACTION
 
 log = logging.getLogger(__name__)
 

@@ -8,12 +8,12 @@ from torch import nn
 
 from lerobot_rl.agents.base import Metrics
 from lerobot_rl.agents.network_agent import NetworkAgent, adam, descend
-from lerobot_rl.agents.perception import Features, Perception, head
+from lerobot_rl.agents.networks.encoder import Features, Perception, head
 from lerobot_rl.agents.policy import NetworkPolicy
 from lerobot_rl.agents.settings import Settings
 from lerobot_rl.agents.spaces import Spaces
-from lerobot_rl.episode import SUCCESS
 from lerobot_rl.replay.sampling.prioritized import PrioritizedSampler
+from lerobot_rl.spec.episode import SUCCESS
 
 _LEAST_PRIORITY = 0.01
 

@@ -8,9 +8,9 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictSequential
 
-from lerobot_rl.episode import Key
 from lerobot_rl.errors import check_count
 from lerobot_rl.replay.sampling.gather import INDEX, IS_INIT
+from lerobot_rl.spec.episode import Key
 
 HANDED_BACK: Key = ("handed_back",)  # an operator drove the step before this one
 REAL_TIME: Key = ("real_time",)  # present if the env is hardware, which does not wait for a policy

@@ -8,8 +8,8 @@ from torch import nn
 
 from lerobot_rl.agents.base import Metrics
 from lerobot_rl.agents.network_agent import NetworkAgent, adam, descend
-from lerobot_rl.agents.networks import ActionScale, Target, log_density
-from lerobot_rl.agents.perception import Features, Perception, head
+from lerobot_rl.agents.networks.blocks import ActionScale, Target, log_density
+from lerobot_rl.agents.networks.encoder import Features, Perception, head
 from lerobot_rl.agents.policy import NetworkPolicy
 from lerobot_rl.agents.settings import IQLSettings
 from lerobot_rl.agents.spaces import Spaces

@@ -11,10 +11,10 @@ from torchrl.modules import AdditiveGaussianModule, EGreedyModule, OrnsteinUhlen
 from lerobot_rl.agents.base import Agent, Metrics
 from lerobot_rl.agents.n_step import discounting_by_steps, one_discount
 from lerobot_rl.agents.spaces import Spaces
-from lerobot_rl.episode import as_key
 from lerobot_rl.errors import ConfigError, check_number
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.sampling.options import SampleOptions, check_options
+from lerobot_rl.spec.episode import as_key
 
 _ANNEALED = AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModule
 

@@ -8,18 +8,18 @@ import torch
 from tensordict import TensorDictBase
 from torch import nn
 
-from lerobot_rl.agents.backbone import Pretrained
 from lerobot_rl.agents.base import Agent, Metrics
-from lerobot_rl.agents.framing import small_view
-from lerobot_rl.agents.perception import Perception
+from lerobot_rl.agents.crop_resize import small_view
+from lerobot_rl.agents.networks.backbone import Pretrained
+from lerobot_rl.agents.networks.encoder import Perception
 from lerobot_rl.agents.policy import NetworkPolicy
 from lerobot_rl.agents.settings import DEFAULT_BACKBONE, Settings
 from lerobot_rl.agents.spaces import Spaces
-from lerobot_rl.episode import ACTION, TASK_INDEX
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.sampling.options import SampleOptions
 from lerobot_rl.replay.sampling.transforms import RandomShift
 from lerobot_rl.replay.transformed import sampled_statistics
+from lerobot_rl.spec.episode import ACTION, TASK_INDEX
 
 
 class NetworkAgent(Agent):

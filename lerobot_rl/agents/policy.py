@@ -6,7 +6,7 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 from torchrl.envs import ExplorationType, exploration_type
 
-from lerobot_rl.agents.backbone import FrozenBackbone
+from lerobot_rl.agents.networks.backbone import FrozenBackbone
 
 
 class NetworkPolicy(TensorDictModule):

@@ -1,245 +1,112 @@
-"""`make_agent`."""
+"""Agents by name: our own, those that a user has registered, and those in a user's package."""
 
-import dataclasses
-import json
-from collections.abc import Callable, Collection, Mapping, Sequence
+import inspect
+import pkgutil
+import sys
+from collections.abc import Callable
 from typing import Any
 
-import torch
-from torchrl.envs import EnvBase
+from lerobot_rl.agents.settings import (
+    CloningSettings,
+    FlowSettings,
+    IQLSettings,
+    LeRobotSettings,
+    ResidualSettings,
+    SACSettings,
+    Settings,
+    TDMPC2Settings,
+)
+from lerobot_rl.errors import ConfigError, search_working_directory, suggestion
 
-from lerobot_rl.agents.base import Agent, Blueprint
-from lerobot_rl.agents.catalogue import BASE, builder_named, is_at_hand, settings_of, takes_base
-from lerobot_rl.agents.contract import TRAINED_ON
-from lerobot_rl.agents.framing import frame_policy, small_view
-from lerobot_rl.agents.network_agent import NetworkAgent
-from lerobot_rl.agents.ranges import check_typical_action
-from lerobot_rl.agents.spaces import Spaces
-from lerobot_rl.agents.tasks import check_tells_tasks_apart, tell_tasks, with_tasks_listed
-from lerobot_rl.envs.traits import recipe_of
-from lerobot_rl.episode import ACTION, key_name
-from lerobot_rl.errors import TO_GET_REWARDS, ConfigError, DatasetError, check_keywords, check_known
-from lerobot_rl.frames.resize import Framing
-from lerobot_rl.plain import plain
-from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.sampling.options import check_device
-from lerobot_rl.replay.transformed import sampled_statistics
+OBJECT = "<object>"
+"""Stands in saved options for what was given as a Python object, and cannot be made again from them."""
+
+BASE = "base"
+"""The setting of an agent that learns on top of another, which `init_from` fills in."""
+
+OWN_AGENTS: dict[str, tuple[str, type]] = {
+    "bc": ("bc:BehaviourCloning", CloningSettings),
+    "flow": ("flow.agent:Flow", FlowSettings),
+    "iql": ("iql:IQL", IQLSettings),
+    "residual": ("residual.agent:Residual", ResidualSettings),
+    "sac": ("sac:SAC", SACSettings),
+    "tdmpc2": ("tdmpc2:TDMPC2", TDMPC2Settings),
+}
+_IN_CHECKPOINTS = OWN_AGENTS | {
+    "classifier": ("classifier:Classifier", Settings),
+    "lerobot": ("lerobot.agent:LeRobotAgent", LeRobotSettings),
+}
+
+_registered: dict[str, Callable[..., Any]] = {}
 
 
-def make_agent(
-    name: str | Callable[..., Agent],
-    env: EnvBase | Spaces | None = None,
-    dataset: ExperienceReplay | None = None,
-    *,
-    device: str | torch.device = "auto",
-    compile: bool = False,
-    resize: int | Sequence[int] | None = None,
-    crop: Sequence[int] | Mapping[str, Any] | None = None,
-    init_from: Agent | None = None,
-    leaves_out: Collection[str] = Agent.leaves_out,
-    **settings: Any,
-) -> Agent:
-    """An untrained agent for an env, a dataset, or both, in which case they must fit.
+def register_agent(name: str, agent: Callable[..., Any]) -> None:
+    """Let `make_agent`, `train` and `load_agent` know an agent by a name. Registering a name again replaces it.
 
-    `name` is one of ours, a registered one, "package:Class", or a subclass of `Agent` itself.
-    The dataset's exact statistics normalise the agent's inputs; the env's bounds limit its actions.
-    With `resize` or `crop`, or a dataset that is such a view, it learns from small frames and acts on full-size ones.
-    `init_from` is a trained agent: one of the same kind, whose weights, settings and normalisation it then has, or
-    the base of an agent that learns on top of one. `leaves_out` is as an `Agent` has it.
+    `agent` is a subclass of `Agent`, or a function from `spaces`, `device` and settings to an agent.
     """
-    check_known(leaves_out, Agent.leaves_out, "An agent cannot leave out")
-    if not isinstance(env, EnvBase | Spaces | None) or not isinstance(dataset, ExperienceReplay | None):
-        raise ConfigError("make_agent takes an env from make_env, and then a dataset from load_dataset.")
-    framing = Framing.of(plain(resize), plain(crop))
-    settings = settings_for(name, plain(settings), dataset, init_from)
-    if init_from is None:
-        agent = build_agent(name, spaces_for(env, dataset, framing), device, settings)
-    else:
-        spaces = spaces_for(env, dataset, framing or check_agent(init_from).spaces.framing)
-        agent = build_from(init_from, name, spaces, device, settings)
-    agent.env_recipe = recipe_of(env)
-    agent.leaves_out = tuple(leaves_out)
-    check_dataset(agent, dataset)
-    if dataset is not None:
-        normalise(agent, dataset, init_from)
-    elif isinstance(agent, NetworkAgent) and agent.needs_rewards and not agent.spaces.bounds:
-        raise ConfigError(f"'{name}' needs the range of the actions: give the env bounds, or pass a dataset.")
-    if compile:
-        agent.compile()
-    return agent
+    if not (isinstance(name, str) and name and ":" not in name and callable(agent)):
+        raise ConfigError(f"register_agent takes a name without a colon, and a class; not {name!r} and {agent!r}.")
+    if name in _IN_CHECKPOINTS:
+        raise ConfigError(f"'{name}' is one of our own agents. Choose another name.")
+    _registered[name] = agent
 
 
-def settings_for(
-    kind: str | Callable[..., Agent], given: Mapping[str, Any], dataset: ExperienceReplay | None, source: Agent | None
-) -> dict[str, Any]:
-    """With the tasks that the agent is to be conditioned on. One that is trained further keeps those it has."""
-    settings = dict(given)
-    default = next((each.default for each in settings_of(kind) if each.name == "tasks"), False)
-    if settings.get("tasks", default) is not None:
-        return dict(with_tasks_listed(settings, dataset))
-    settings.pop("tasks", None)
-    is_trained_further = source is not None and _is_made_by(source, kind)
-    if is_trained_further and source and source.blueprint and source.blueprint.settings.get("tasks") is not None:
-        return settings
-    listed = with_tasks_listed(settings | {"tasks": None}, dataset)
-    if is_trained_further and listed["tasks"]:
-        raise ConfigError(
-            "The dataset has several tasks, and the agent in init_from cannot tell them apart. Train a new agent, "
-            "choose one task with view(task=…), or blend them with agent.tasks=false."
-        )
-    return dict(listed)
+def agent_names() -> list[str]:
+    return [*OWN_AGENTS, *_registered]
 
 
-def normalise(agent: Agent, dataset: ExperienceReplay, init_from: Agent | None) -> None:
-    """An agent that is trained further keeps the normalisation that its weights were learned with."""
-    if init_from is None or not (agent.blueprint and _is_made_by(init_from, agent.blueprint.build)):
-        agent.normalise_by(small_view(agent.spaces, agent.steps_to_learn(dataset)))
-
-
-def build_from(
-    source: Agent,
-    kind: str | Callable[..., Agent],
-    spaces: Spaces,
-    device: str | torch.device,
-    settings: Mapping[str, Any],
-) -> Agent:
-    """An agent that goes on from `source`, or has it as its base."""
-    same_kind = _is_made_by(source, kind)
-    if source.spaces.schema:
-        theirs = source.spaces
-        if same_kind and not source.needs_rewards:  # imitating new demonstrations is how it learns a new calibration
-            theirs = dataclasses.replace(theirs, meaning=theirs.meaning.uncalibrated())
-        theirs.check_fits(spaces, ("init_from", "this run"), "Use data and an env like those it was trained on.")
-        spaces = dataclasses.replace(spaces, meaning=spaces.meaning.completed_by(source.spaces.meaning))
-    if same_kind and source.blueprint:
-        settings = {**source.blueprint.settings, **settings}
-        settings |= {BASE: source.blueprint.settings[BASE]} if takes_base(kind) else {}
-    elif takes_base(kind):
-        settings = {**settings, BASE: base_for(kind, source)}
-    elif not same_kind:
-        raise ConfigError(
-            f"init_from holds a '{name_of(source)}' agent. Train it further as that, or improve it with agent=residual."
-        )
-    agent = build_agent(kind, spaces, device, settings)
+def builder_named(name: str) -> Callable[..., Any]:
+    """The class or function behind a name that the user gave. A name such as "package:Class" is imported."""
+    if name in _IN_CHECKPOINTS:
+        return pkgutil.resolve_name(f"lerobot_rl.agents.{_IN_CHECKPOINTS[name][0]}")
+    if name in _registered:
+        return _registered[name]
+    if ":" not in name:
+        raise ConfigError(f"There is no agent '{name}'. {suggestion(name, agent_names())} Yours is package:Class.")
+    search_working_directory()
     try:
-        if same_kind and takes_base(kind):
-            Agent.start_from(agent, source)  # its own `start_from` expects a base
-        else:
-            agent.start_from(source)
-    except (KeyError, RuntimeError) as error:
-        reason = " ".join(str(error).split())
-        raise ConfigError(f"The weights in init_from do not fit these settings of the agent: {reason:.300}") from error
-    return agent
+        builder = pkgutil.resolve_name(name)
+    except (AttributeError, ImportError, ValueError) as error:
+        raise ConfigError(f"Cannot import the agent '{name}': {error}.") from error
+    if not callable(builder):
+        raise ConfigError(f"'{name}' is neither a subclass of lerobot_rl.Agent nor a function that makes one.")
+    return builder
 
 
-def base_for(kind: str | Callable[..., Agent], source: Agent) -> dict[str, Any] | Agent:
-    """The setting `base` of an agent that starts from `source`: a name and settings in JSON, where those suffice."""
-    if not (source.blueprint and is_at_hand(source.blueprint.name)):
-        return source
-    if _is_made_by(source, kind):
-        return source.blueprint.settings[BASE]
-    try:
-        return json.loads(json.dumps({"name": source.blueprint.name, **source.blueprint.settings}))
-    except (TypeError, ValueError):
-        return source
+def is_at_hand(name: str) -> bool:
+    """Whether a name from a file may be used: that imports nothing, and calls only what the user has made an agent."""
+    if name in _IN_CHECKPOINTS or name in _registered:
+        return True
+    module, _, attribute = name.partition(":")
+    found = vars(sys.modules[module]).get(attribute) if module in sys.modules else None
+    base = sys.modules.get("lerobot_rl.agents.base")  # without which nothing can be an agent
+    return bool(base and inspect.isclass(found) and issubclass(found, base.Agent))
 
 
-def _is_made_by(agent: Agent, kind: str | Callable[..., Agent]) -> bool:
-    builder = builder_named(kind) if isinstance(kind, str) else kind
-    return builder is (agent.blueprint.build if agent.blueprint else type(agent))
+def settings_of(agent: str | Callable[..., Any]) -> list[inspect.Parameter]:
+    """The keywords that an agent takes after `spaces` and `device`."""
+    if isinstance(agent, str) and agent in _IN_CHECKPOINTS:
+        return list(inspect.signature(_IN_CHECKPOINTS[agent][1]).parameters.values())
+    builder = builder_named(agent) if isinstance(agent, str) else agent
+    parameters = list(inspect.signature(builder).parameters.values())
+    positional = [each for each in parameters if each.kind not in (each.KEYWORD_ONLY, each.VAR_KEYWORD)]
+    if len(positional) < 2 and not any(each.kind is each.VAR_POSITIONAL for each in positional):
+        raise ConfigError(f"The agent '{agent}' must take spaces and device, and then its settings.")
+    settings = [each for each in parameters if each not in positional[:2] and each.kind is not each.VAR_POSITIONAL]
+    if (inherited := getattr(builder, "SETTINGS", None)) and any(each.kind is each.VAR_KEYWORD for each in settings):
+        settings = [each for each in settings if each.kind is not each.VAR_KEYWORD]  # a subclass of one of ours
+        settings += inspect.signature(inherited).parameters.values()
+    return settings
 
 
-def spaces_for(env: EnvBase | Spaces | None, dataset: ExperienceReplay | None, framing: Framing) -> Spaces:
-    """The env's or else the dataset's. Given both, they must fit."""
-    if dataset is not None and not len(dataset):
-        raise DatasetError(f"{dataset.root} has no steps to learn from.")
-    recorded = None if dataset is None else Spaces.of_dataset(dataset)
-    spaces = Spaces.of_env(env) if isinstance(env, EnvBase) else env or recorded
-    if spaces is None:
-        raise ConfigError("An agent needs an env or a dataset to take the observations and actions from.")
-    if not framing and recorded and recorded.full_size and recorded.full_size == spaces.unframed.cameras:
-        framing = recorded.framing
-    spaces = spaces.framed(framing) if framing else spaces
-    if dataset is None or recorded is None:
-        return spaces
-    recorded.check_fits(spaces, ("the dataset", "the env"), _how_to_fit(recorded, spaces))
-    if spaces.bounds and not recorded.meaning.shares_units_with(spaces.meaning):
-        actions = sampled_statistics(dataset, [ACTION])[ACTION]
-        check_typical_action(actions["mean"], actions["std"], spaces.bounds, "the dataset")
-    return dataclasses.replace(spaces, meaning=spaces.meaning.completed_by(recorded.meaning))
+def takes_base(agent: str | Callable[..., Any]) -> bool:
+    return any(each.name == BASE for each in settings_of(agent))
 
 
-def _how_to_fit(recorded: Spaces, env: Spaces) -> str:
-    spare = [key_name(key) for key in recorded.observations if key not in env.observations]
-    if not spare or env.observations.keys() - recorded.observations.keys():
-        return "Use the env it was recorded in, or none (env=none)."
-    entries = ", ".join(f"'{name}': None" for name in spare)
-    options = " ".join(f"dataset.keys.{name}=null" for name in spare)
-    return f"To leave out what the env lacks, load it with keys={{{entries}}}; on the command line, {options}."
-
-
-def check_dataset(agent: Agent, dataset: ExperienceReplay | None) -> None:
-    """Refuse data from which this agent would learn nothing, or the wrong thing."""
-    if dataset is None:
-        return
-    if agent.needs_rewards and not dataset.has_rewards:
-        raise DatasetError(f"'{name_of(agent)}' learns from rewards, and the dataset has none. {TO_GET_REWARDS}")
-    if len(agent.steps_to_learn(dataset)):
-        check_tells_tasks_apart(agent.policy, dataset)
-    elif agent.needs_rewards:
-        raise DatasetError(
-            f"'{name_of(agent)}' learns from rewards, and nobody has judged any episode of the dataset. "
-            "Mark its successes and failures with `edit`, or in `view`."
-        )
-    else:
-        raise DatasetError(
-            "Every episode of the dataset was judged a failure, so there is nothing to imitate. Correct that with "
-            "`edit`, or imitate them all the same with keep_failures=true."
-        )
-
-
-def name_of(agent: Agent) -> str:
-    return agent.blueprint.name if agent.blueprint else place_of(type(agent))
-
-
-def place_of(builder: Callable[..., Any]) -> str:
-    """Where a class or a function can be imported from, as "package:Class"."""
-    return f"{builder.__module__}:{getattr(builder, '__qualname__', type(builder).__qualname__)}"
-
-
-def build_agent(
-    kind: str | Callable[..., Agent], spaces: Spaces, device: str | torch.device, settings: Mapping[str, Any]
-) -> Agent:
-    if not (isinstance(kind, str) or callable(kind)):
-        raise ConfigError(f"An agent is made from its name or its class, not from {type(kind).__name__}.")
-    name, builder = (kind, builder_named(kind)) if isinstance(kind, str) else (place_of(kind), kind)
-    parameters = settings_of(kind)
-    settings = plain(dict(settings))
-    check_keywords(settings, parameters, f"The agent '{name}'", "setting")
-    if device == "auto":  # the networks are too small to gain from other accelerators than CUDA's
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    agent = check_agent(builder(spaces, check_device(device), **settings))
-    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
-    simple = {key: value for key, value in defaults.items() if isinstance(value, int | float | str | tuple | None)}
-    agent.blueprint = Blueprint(name, simple | dict(settings), builder)
-    adopt(agent, spaces)
-    return agent
-
-
-def adopt(agent: Agent, spaces: Spaces) -> None:
-    """Give an agent that was put together directly, as a `LossAgent` is, its spaces and their framing."""
-    agent.spaces = spaces
-    setattr(agent.policy, TRAINED_ON, dataclasses.replace(spaces.meaning, any_calibration=False))
-    frame_policy(spaces, agent.policy)
-    tell_tasks(agent.policy)
-
-
-def check_agent(agent: object) -> Agent:
-    kind = type(agent).__name__
-    if not isinstance(agent, Agent):
-        raise ConfigError(f"An agent must be a lerobot_rl.Agent, unlike {kind}. LossAgent wraps a TorchRL loss.")
-    if not hasattr(agent, "sampling"):
-        raise ConfigError(f"{kind}.__init__ must call super().__init__(spaces, device).")
-    if not isinstance(getattr(agent, "policy", None), torch.nn.Module):
-        raise ConfigError(f"{kind}.__init__ must set self.policy to a torch module, such as a TensorDictModule.")
-    return agent
+def with_former_settings(saved: dict[str, Any]) -> dict[str, Any]:
+    """A saved agent's name and settings. One that was saved without `flatten` gave only RGB images a CNN."""
+    if isinstance(saved.get(BASE), dict):
+        saved = saved | {BASE: with_former_settings(saved[BASE])}
+    has_it = saved.get("name") in OWN_AGENTS and any(each.name == "flatten" for each in settings_of(saved["name"]))
+    return saved | {"flatten": saved.get("flatten", True)} if has_it else saved

@@ -10,7 +10,14 @@ from torchrl.data import Bounded, Categorical
 from torchrl.envs import EnvBase, GymWrapper, TransformedEnv
 
 from lerobot_rl.envs.traits import meaning_of
-from lerobot_rl.episode import (
+from lerobot_rl.errors import ConfigError, DatasetError, SchemaError
+from lerobot_rl.media.resize import Framing, check_fits
+from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.data_specs import as_demonstrated, recorded_meaning, sampled_meaning
+from lerobot_rl.replay.sampling.transforms import flatten, in_keys
+from lerobot_rl.replay.transformed import sampled_statistics
+from lerobot_rl.spec.data_spec import Meaning
+from lerobot_rl.spec.episode import (
     ACTION,
     INTERVENTION,
     REWARD,
@@ -24,14 +31,7 @@ from lerobot_rl.episode import (
     is_observation,
     key_name,
 )
-from lerobot_rl.errors import ConfigError, DatasetError, SchemaError
-from lerobot_rl.frames.resize import Framing, check_fits
-from lerobot_rl.meaning import Meaning
-from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.description import as_demonstrated, recorded_meaning, sampled_meaning
-from lerobot_rl.replay.disk.layout import schema_from_json, schema_to_json
-from lerobot_rl.replay.sampling.transforms import flatten, in_keys
-from lerobot_rl.replay.transformed import sampled_statistics
+from lerobot_rl.store.layout import schema_from_json, schema_to_json
 
 FEATURES: Key = ("observation", "cached_features")  # where a frozen backbone's features are in a batch
 

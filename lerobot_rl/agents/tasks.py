@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 
-from lerobot_rl.episode import TASK, TASK_INDEX
 from lerobot_rl.errors import ConfigError, DatasetError, suggestion
-from lerobot_rl.given import Task, as_task
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.sampling.options import SampleOptions
+from lerobot_rl.spec.episode import TASK, TASK_INDEX
+from lerobot_rl.spec.metadata import Task, as_task
 
 
 def known_tasks(policy: object) -> tuple[Task, ...]:

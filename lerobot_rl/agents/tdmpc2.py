@@ -16,8 +16,8 @@ from torchrl.objectives.tdmpc2 import symlog_two_hot_cross_entropy
 from lerobot_rl.agents.base import Metrics
 from lerobot_rl.agents.contract import must_replan
 from lerobot_rl.agents.network_agent import NetworkAgent, adam, descend
-from lerobot_rl.agents.networks import ActionScale, gaussian_of, mlp, squashed_sample
-from lerobot_rl.agents.perception import Perception, Projection
+from lerobot_rl.agents.networks.blocks import ActionScale, gaussian_of, mlp, squashed_sample
+from lerobot_rl.agents.networks.encoder import Perception, Projection
 from lerobot_rl.agents.policy import NetworkPolicy
 from lerobot_rl.agents.settings import SIMPLEX, TDMPC2Settings
 from lerobot_rl.agents.spaces import Spaces

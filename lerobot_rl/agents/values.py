@@ -7,13 +7,13 @@ import torch
 from tensordict import TensorDictBase
 from torch import nn
 
-from lerobot_rl.agents.networks import ActionScale, mlp
-from lerobot_rl.agents.perception import Features, Perception, Projection
+from lerobot_rl.agents.networks.blocks import ActionScale, mlp
+from lerobot_rl.agents.networks.encoder import Features, Perception, Projection
 from lerobot_rl.agents.settings import ValueSettings
-from lerobot_rl.episode import ACTION, REWARD, TERMINATED, Key
 from lerobot_rl.errors import TO_GET_REWARDS, SchemaError
 from lerobot_rl.replay.sampling.gather import MASK, STEPS_TO_NEXT
 from lerobot_rl.replay.sampling.options import SampleOptions
+from lerobot_rl.spec.episode import ACTION, REWARD, TERMINATED, Key
 
 PRIORITY_WEIGHT: Key = ("priority_weight",)
 DEMONSTRATION: Key = ("demonstration",)  # which of a batch's steps are worth imitating

@@ -7,16 +7,16 @@ import numpy as np
 
 from lerobot_rl.envs.rendering import choose_backend
 from lerobot_rl.errors import ConfigError
-from lerobot_rl.robot.arm import Arm
-from lerobot_rl.robot.calibration import write_calibration
-from lerobot_rl.robot.emulator_client import EmulatorClient
-from lerobot_rl.robot.homing import measure, store
-from lerobot_rl.robot.kinds import ArmKind, arm_kind
-from lerobot_rl.robot.options import ArmOptions
-from lerobot_rl.robot.prompts import until_enter
-from lerobot_rl.robot.servos.bus import Bus
-from lerobot_rl.robot.servos.packets import TICKS
-from lerobot_rl.robot.workspace import check_workspace
+from lerobot_rl.robots.arm import Arm
+from lerobot_rl.robots.calibration import write_calibration
+from lerobot_rl.robots.emulator_client import EmulatorClient
+from lerobot_rl.robots.homing import measure, store
+from lerobot_rl.robots.kinds import ArmKind, arm_kind
+from lerobot_rl.robots.options import ArmOptions
+from lerobot_rl.robots.prompts import until_enter
+from lerobot_rl.robots.servos.bus import Bus
+from lerobot_rl.robots.servos.packets import TICKS
+from lerobot_rl.robots.workspace import check_workspace
 
 _ZERO_POSE = """\
 Hold the arm in an L, pointing straight ahead of its base:

@@ -13,12 +13,12 @@ from lerobot_rl.agents.contract import IS_INIT
 from lerobot_rl.collect.episodes import is_unjudged
 from lerobot_rl.collect.policies import Policy
 from lerobot_rl.collect.rollout import episode_seeds, late_steps, rollout
-from lerobot_rl.envs.registry import make_expert
-from lerobot_rl.episode import SUCCESS
+from lerobot_rl.envs.make import make_expert
 from lerobot_rl.errors import ConfigError, check_number
-from lerobot_rl.given import Task
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.signals import StopRequest
+from lerobot_rl.spec.episode import SUCCESS
+from lerobot_rl.spec.metadata import Task
 
 log = logging.getLogger(__name__)
 

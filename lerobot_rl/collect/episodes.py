@@ -9,7 +9,8 @@ from torchrl.envs import EnvBase
 
 from lerobot_rl.envs.operator_reports import REPORT, TELLS_SUCCESS
 from lerobot_rl.envs.traits import clips_actions, reports_sent_action
-from lerobot_rl.episode import (
+from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.spec.episode import (
     ACTION,
     DONE,
     INTERVENTION,
@@ -24,8 +25,7 @@ from lerobot_rl.episode import (
     as_key,
     is_observation,
 )
-from lerobot_rl.given import Task
-from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.spec.metadata import Task
 
 _TIMESTAMP = ("info", "pace", "timestamp")
 _JUDGED = ("next", "info", "judged")

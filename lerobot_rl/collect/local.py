@@ -9,10 +9,10 @@ from lerobot_rl.collect.policies import Policy
 from lerobot_rl.collect.rollout import episode_seeds, rollout
 from lerobot_rl.collect.source import POLICY_VERSION, WARM_UP, Exploring, Source, Write
 from lerobot_rl.collect.wire import Delivery
-from lerobot_rl.envs.wrappers.takeover import operator_has_left
-from lerobot_rl.given import Task
+from lerobot_rl.envs.wrappers.intervention import operator_has_left
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.signals import StopRequest
+from lerobot_rl.spec.metadata import Task
 
 
 class LocalSource(Source):

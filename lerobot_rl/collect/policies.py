@@ -12,10 +12,10 @@ from lerobot_rl.agents.contract import HANDED_BACK, IS_INIT, REAL_TIME, TRAINED_
 from lerobot_rl.agents.policy import NetworkPolicy
 from lerobot_rl.agents.ranges import check_typical_action
 from lerobot_rl.envs.traits import is_hardware, meaning_of
-from lerobot_rl.episode import TASK, Key, as_key, is_observation, key_name
 from lerobot_rl.errors import ConfigError
-from lerobot_rl.given import Task
-from lerobot_rl.meaning import Meaning
+from lerobot_rl.spec.data_spec import Meaning
+from lerobot_rl.spec.episode import TASK, Key, as_key, is_observation, key_name
+from lerobot_rl.spec.metadata import Task
 
 Policy = Callable[[TensorDictBase], TensorDictBase]
 """From a step to that step with an `action`. `rollout` gives the rest of the contract."""

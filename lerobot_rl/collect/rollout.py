@@ -15,14 +15,14 @@ from lerobot_rl.collect.cores import one_core_spared
 from lerobot_rl.collect.episodes import EpisodeBuilder
 from lerobot_rl.collect.policies import Policy, PolicyCaller, check_policy, check_suits
 from lerobot_rl.envs.traits import is_hardware, meaning_of, tasks_of
-from lerobot_rl.envs.wrappers.takeover import OperatorLeft, operator_drives, takeover_of
-from lerobot_rl.episode import DONE, Key, as_key
+from lerobot_rl.envs.wrappers.intervention import OperatorLeft, operator_drives, takeover_of
 from lerobot_rl.errors import ConfigError, check_count
-from lerobot_rl.given import Task, as_task
-from lerobot_rl.meaning import Meaning
 from lerobot_rl.replay import meanings
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.description import prepare_for
+from lerobot_rl.replay.data_specs import prepare_for
+from lerobot_rl.spec.data_spec import Meaning
+from lerobot_rl.spec.episode import DONE, Key, as_key
+from lerobot_rl.spec.metadata import Task, as_task
 from lerobot_rl.upstream import next_seed
 
 log = logging.getLogger(__name__)

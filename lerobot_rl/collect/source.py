@@ -11,7 +11,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 
 from lerobot_rl.collect.policies import Policy
 from lerobot_rl.collect.wire import Delivery
-from lerobot_rl.replay.disk.commit import Origin
+from lerobot_rl.store.commit import Origin
 
 POLICY_VERSION = "policy_version"  # the number of updates behind the weights that a step was taken with
 WARM_UP = -1  # the version of steps that no trained policy took

@@ -11,15 +11,15 @@ import safetensors.torch
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from lerobot_rl.episode import ACTION, Field, Key, is_observation, rows_differ
 from lerobot_rl.errors import SchemaError, VideoError
-from lerobot_rl.frames import jpeg
-from lerobot_rl.frames.encoded import EncodedFrames
-from lerobot_rl.given import NOTHING_GIVEN, Given, split_given
-from lerobot_rl.meaning import Meaning
+from lerobot_rl.media import jpeg
+from lerobot_rl.media.encoded import EncodedFrames
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.checks import BOOKKEEPING
-from lerobot_rl.replay.disk.commit import Origin
+from lerobot_rl.spec.data_spec import Meaning
+from lerobot_rl.spec.episode import ACTION, Field, Key, is_observation, rows_differ
+from lerobot_rl.spec.metadata import NOTHING_GIVEN, Given, split_given
+from lerobot_rl.store.checks import BOOKKEEPING
+from lerobot_rl.store.commit import Origin
 from lerobot_rl.upstream import to_columns
 
 _MALFORMED = (safetensors.SafetensorError, AttributeError, KeyError, RuntimeError, TypeError, ValueError, VideoError)

@@ -8,7 +8,7 @@ import PIL.Image
 import simplejpeg
 
 from lerobot_rl.envs.real.rig import Rig
-from lerobot_rl.frames.resize import Framing
+from lerobot_rl.media.resize import Framing
 
 _QUALITY, _QUALITY_IF_SMALL = 75, 95
 _SMALL, _WIDEST = 160, 960  # pixels

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from lerobot_rl.episode import INTERVENTION, REWARD, SUCCESS, TERMINATED, Columns, Key, is_observation
 from lerobot_rl.errors import ConsoleError
 from lerobot_rl.inspection import pictures
 from lerobot_rl.inspection.page import details_of, rounded
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.description import recorded_meaning
-from lerobot_rl.replay.disk.folder import Snapshot
-from lerobot_rl.replay.labels.edit import Edit
-from lerobot_rl.replay.labels.imports import ImportLink
-from lerobot_rl.replay.labels.state import NO_TASK
+from lerobot_rl.replay.data_specs import recorded_meaning
 from lerobot_rl.replay.sampling.gather import read_episode
+from lerobot_rl.spec.episode import INTERVENTION, REWARD, SUCCESS, TERMINATED, Columns, Key, is_observation
+from lerobot_rl.store.folder import Snapshot
+from lerobot_rl.store.labels.edit import Edit
+from lerobot_rl.store.labels.imports import ImportLink
+from lerobot_rl.store.labels.state import NO_TASK
 
 _SUMMED = (REWARD, SUCCESS, TERMINATED, INTERVENTION)
 _EPISODES_AT_ONCE, _FRAMES_AT_ONCE = 1000, 64

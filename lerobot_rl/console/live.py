@@ -11,8 +11,8 @@ from typing import Any
 
 import tornado.websocket
 
-from lerobot_rl.console.board import Board
 from lerobot_rl.console.cameras import Picture
+from lerobot_rl.console.operator_state import Board
 from lerobot_rl.console.options import ConsoleOptions
 from lerobot_rl.console.server import Guarded, PageHandler, Route, Server
 from lerobot_rl.errors import ConsoleError

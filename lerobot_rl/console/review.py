@@ -11,8 +11,8 @@ from typing import Any
 import tornado.web
 
 from lerobot_rl.console.options import LOOPBACK, check_port
+from lerobot_rl.console.review_target import Subject, is_run_or_empty
 from lerobot_rl.console.server import Guarded, Handler, PageHandler, Refusal, Route, Server
-from lerobot_rl.console.subject import Subject, is_run_or_empty
 from lerobot_rl.data.dataset import open_dataset
 from lerobot_rl.data.locate import locate
 from lerobot_rl.durable import PathLike

@@ -16,9 +16,9 @@ import tornado.netutil
 import tornado.web
 
 from lerobot_rl.errors import ConsoleError, LeRobotRLError
-from lerobot_rl.hosts import is_loopback
+from lerobot_rl.host import is_loopback
 from lerobot_rl.inspection.page import content_policy
-from lerobot_rl.robot.metronome import give_way
+from lerobot_rl.robots.metronome import give_way
 
 MESSAGE_BYTES = 2**16
 Result = TypeVar("Result")

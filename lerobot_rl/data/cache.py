@@ -17,15 +17,15 @@ from lerobot_rl.data.formats import is_buffer, read_episodes, registered_reader
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.rules.importer import Importer
 from lerobot_rl.data.rules.lazy import in_pieces
-from lerobot_rl.episode import ACTION, DONE, Columns, Field, is_twin
 from lerobot_rl.errors import DatasetError, StorageError
-from lerobot_rl.frames.encoded import EncodedFrames
-from lerobot_rl.replay.copying.backup import record_files
-from lerobot_rl.replay.disk import commit
-from lerobot_rl.replay.disk.folder import BufferFolder
-from lerobot_rl.replay.disk.layout import UNLIMITED
-from lerobot_rl.replay.labels.imports import UNMATCHED, ImportLink, SourceEdits
-from lerobot_rl.replay.writer import EpisodeWriter
+from lerobot_rl.media.encoded import EncodedFrames
+from lerobot_rl.spec.episode import ACTION, DONE, Columns, Field, is_twin
+from lerobot_rl.store import commit
+from lerobot_rl.store.copying.backup import record_files
+from lerobot_rl.store.folder import BufferFolder
+from lerobot_rl.store.labels.imports import UNMATCHED, ImportLink, SourceEdits
+from lerobot_rl.store.layout import UNLIMITED
+from lerobot_rl.store.writer import EpisodeWriter
 
 log = logging.getLogger(__name__)
 

@@ -8,17 +8,17 @@ from typing import Any, cast
 import torch
 from tensordict import TensorDictBase
 
+from lerobot_rl.config.plain import plain
 from lerobot_rl.data.cache import cached_buffer
 from lerobot_rl.data.formats import is_buffer
 from lerobot_rl.data.locate import cache_root, locate
 from lerobot_rl.data.options import IMPORT_OPTIONS, ImportOptions
 from lerobot_rl.durable import PathLike
-from lerobot_rl.episode import DONE, REWARD, SUCCESS
 from lerobot_rl.errors import TO_GET_REWARDS, check_known
-from lerobot_rl.plain import plain
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.outcomes import AS_JUDGED
 from lerobot_rl.replay.sampling.options import SampleOptions, check_options
+from lerobot_rl.spec.episode import DONE, REWARD, SUCCESS
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from lerobot_rl.data.dataset import open_dataset
 from lerobot_rl.data.options import number_ranges
 from lerobot_rl.durable import PathLike
 from lerobot_rl.errors import ConfigError
-from lerobot_rl.given import Task
-from lerobot_rl.replay.labels import editing
-from lerobot_rl.replay.labels.imports import ImportLink
-from lerobot_rl.replay.labels.requests import Request
+from lerobot_rl.spec.metadata import Task
+from lerobot_rl.store.labels import editing
+from lerobot_rl.store.labels.imports import ImportLink
+from lerobot_rl.store.labels.requests import Request
 
 _WHOLE = re.compile(r"-?[0-9]{1,18}")
 _SPAN = re.compile(r"\s*(-?\d{1,18})?\s*:\s*(-?\d{1,18})?\s*")

@@ -16,8 +16,8 @@ from lerobot_rl.data.recording import NoStepsError, Recording, check_is_data, fl
 from lerobot_rl.data.rules.importer import Importer
 from lerobot_rl.data.rules.table import lacks
 from lerobot_rl.errors import DatasetError
-from lerobot_rl.replay.disk.folder import MANIFEST
-from lerobot_rl.replay.labels.imports import SourceEdits
+from lerobot_rl.store.folder import MANIFEST
+from lerobot_rl.store.labels.imports import SourceEdits
 
 Read = Callable[[Path], Iterable[Mapping[str, Any]]]
 

@@ -10,16 +10,16 @@ from typing import Any
 from lerobot_rl import durable
 from lerobot_rl.data.options import ImportOptions, number_ranges
 from lerobot_rl.data.recording import damage_error
-from lerobot_rl.episode import first_difference, key_name
 from lerobot_rl.errors import DatasetError, StorageError
-from lerobot_rl.meaning import Meaning
-from lerobot_rl.replay.copying.backup import back_up, side_files
-from lerobot_rl.replay.copying.source import SourceFolder
-from lerobot_rl.replay.copying.target import TargetFolder, bytes_to_copy, origin_of, progress_bar
-from lerobot_rl.replay.disk import journal
-from lerobot_rl.replay.disk.folder import BufferFolder
-from lerobot_rl.replay.disk.layout import UNLIMITED
-from lerobot_rl.replay.disk.verify import Extent, damaged_episodes, is_sound
+from lerobot_rl.spec.data_spec import Meaning
+from lerobot_rl.spec.episode import first_difference, key_name
+from lerobot_rl.store import journal
+from lerobot_rl.store.copying.backup import back_up, side_files
+from lerobot_rl.store.copying.source import SourceFolder
+from lerobot_rl.store.copying.target import TargetFolder, bytes_to_copy, origin_of, progress_bar
+from lerobot_rl.store.folder import BufferFolder
+from lerobot_rl.store.layout import UNLIMITED
+from lerobot_rl.store.verify import Extent, damaged_episodes, is_sound
 
 Chosen = dict[int, tuple[SourceFolder, Extent]]
 """By the numbers that `episodes=` and `drop=` use: a buffer's own, or positions in a merge."""

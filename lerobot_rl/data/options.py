@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from lerobot_rl.data.recording import flatten
 from lerobot_rl.errors import ConfigError, check_known, spelled
-from lerobot_rl.robot.units import check_units
+from lerobot_rl.robots.units import check_units
 
 
 @dataclasses.dataclass(frozen=True)

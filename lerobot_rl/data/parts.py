@@ -10,7 +10,7 @@ from lerobot_rl.data.limits import MAX_NESTING
 from lerobot_rl.data.readers import arrow, folders, foreign, memmap, zarr
 from lerobot_rl.data.recording import natural_order
 from lerobot_rl.errors import DatasetError
-from lerobot_rl.replay.disk.folder import MANIFEST
+from lerobot_rl.store.folder import MANIFEST
 
 SUFFIXES = {".pkl", ".pickle", ".p", ".gz", ".pt", ".pth", ".npz", ".npy", ".h5", ".hdf5", ".hdf"}
 _RARER_SUFFIXES = arrow.SUFFIXES | {".bz2", ".xz", ".joblib", ".zip"}  # which count in a folder that has no others

@@ -14,11 +14,11 @@ import PIL.Image
 
 from lerobot_rl import durable
 from lerobot_rl.data.limits import check_nesting
-from lerobot_rl.episode import first_non_finite
 from lerobot_rl.errors import DatasetError, VideoError
-from lerobot_rl.frames.encoded import EncodedFrames
-from lerobot_rl.given import NOTHING_GIVEN, Given
-from lerobot_rl.meaning import Meaning
+from lerobot_rl.media.encoded import EncodedFrames
+from lerobot_rl.spec.data_spec import Meaning
+from lerobot_rl.spec.episode import first_non_finite
+from lerobot_rl.spec.metadata import NOTHING_GIVEN, Given
 
 LFS_POINTER = b"version https://git-lfs"
 

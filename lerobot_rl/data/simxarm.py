@@ -16,9 +16,9 @@ from lerobot_rl.data.locate import cache_root
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.errors import ConfigError, DatasetError, StorageError, suggestion
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.disk.folder import BufferFolder
 from lerobot_rl.replay.sampling.options import SampleOptions, check_options
 from lerobot_rl.replay.sampling.samplers import EpochSampler
+from lerobot_rl.store.folder import BufferFolder
 
 _OPTIONS = ImportOptions(ends="truncated")  # these envs never terminate, which matters where `masks` is absent
 

@@ -20,8 +20,8 @@ from lerobot_rl.emulator import registers as presets
 from lerobot_rl.emulator.servo import VirtualServo
 from lerobot_rl.emulator.shafts import FreeShafts, Mechanism
 from lerobot_rl.errors import check_flag, check_known, check_number
-from lerobot_rl.robot.kinds import arm_kind
-from lerobot_rl.robot.servos.packets import BROADCAST, OVERLOAD, Instruction, Packet
+from lerobot_rl.robots.kinds import arm_kind
+from lerobot_rl.robots.servos.packets import BROADCAST, OVERLOAD, Instruction, Packet
 
 FAILURES = ("overheat", "overload", "unplug", "brownout")
 

@@ -1,7 +1,7 @@
 """What a servo's registers hold when it is new, and after LeRobot has used it."""
 
-from lerobot_rl.robot.servos.feetech import FEETECH, MULTI_TURN_PHASE
-from lerobot_rl.robot.servos.packets import TICKS, Protocol
+from lerobot_rl.robots.servos.feetech import FEETECH, MULTI_TURN_PHASE
+from lerobot_rl.robots.servos.packets import TICKS, Protocol
 
 PRESETS = ("lerobot", "factory")
 

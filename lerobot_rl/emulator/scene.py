@@ -12,8 +12,8 @@ from lerobot_rl.emulator.servo import VirtualServo
 from lerobot_rl.envs.sim.so101.heavy import heavy_model, set_drives
 from lerobot_rl.envs.sim.so101.lift import CUBE_PATCH, CUBE_SIZE, SCENE, SimulatedSO101, is_lifted
 from lerobot_rl.envs.sim.so101.peg import PegAndHole, peg_scene
-from lerobot_rl.robot.kinematics import Kinematics
-from lerobot_rl.robot.so101 import ELBOW_UP, HAND_DOWN, WORKSPACE
+from lerobot_rl.robots.kinematics import Kinematics
+from lerobot_rl.robots.so101 import ELBOW_UP, HAND_DOWN, WORKSPACE
 
 
 class LiveScene(abc.ABC):

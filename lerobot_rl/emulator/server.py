@@ -16,11 +16,11 @@ from lerobot_rl.emulator.bus import Faults, VirtualBus
 from lerobot_rl.emulator.shafts import Mechanism
 from lerobot_rl.envs.rendering import choose_backend
 from lerobot_rl.errors import ConfigError, LeRobotRLError, RobotError, check_number
-from lerobot_rl.frames.resize import check_size
-from lerobot_rl.robot import homing
-from lerobot_rl.robot.calibration import SHUT, write_calibration
-from lerobot_rl.robot.emulator_client import EmulatorClient, is_private, socket_path
-from lerobot_rl.robot.servos.bus import Bus
+from lerobot_rl.media.resize import check_size
+from lerobot_rl.robots import homing
+from lerobot_rl.robots.calibration import SHUT, write_calibration
+from lerobot_rl.robots.emulator_client import EmulatorClient, is_private, socket_path
+from lerobot_rl.robots.servos.bus import Bus
 
 CAMERA_LATENCY, CAMERA_NOISE = 0.06, 2.0  # seconds, and levels of 255. Both are guesses.
 

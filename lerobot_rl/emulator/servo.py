@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 
 from lerobot_rl.emulator import registers as presets
-from lerobot_rl.robot.servos.dynamixel import CURRENT_MODE, MULTI_TURN_MODES
-from lerobot_rl.robot.servos.feetech import FEETECH, MULTI_TURN_PHASE
-from lerobot_rl.robot.servos.motor import ROOM, STS3215, XL330, Drive
-from lerobot_rl.robot.servos.packets import (
+from lerobot_rl.robots.servos.dynamixel import CURRENT_MODE, MULTI_TURN_MODES
+from lerobot_rl.robots.servos.feetech import FEETECH, MULTI_TURN_PHASE
+from lerobot_rl.robots.servos.motor import ROOM, STS3215, XL330, Drive
+from lerobot_rl.robots.servos.packets import (
     BROADCAST,
     OVERHEATING,
     OVERLOAD,

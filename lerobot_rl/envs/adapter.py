@@ -16,11 +16,11 @@ from lerobot_rl.envs.display import Display
 from lerobot_rl.envs.info import SUCCESS_NAMES, info_columns, info_fields, succeeded, tells_success, with_plain_keys
 from lerobot_rl.envs.operator_reports import REPORT, TELLS_SUCCESS, operator_report
 from lerobot_rl.envs.traits import action_as_sent, is_hardware, layers, meaning_of, step_limit
-from lerobot_rl.envs.wrappers.takeover import Takeover
-from lerobot_rl.episode import Columns, Field, Key, Schema
+from lerobot_rl.envs.wrappers.intervention import Takeover
 from lerobot_rl.errors import ConfigError, RenderingError
-from lerobot_rl.given import Task, as_task
-from lerobot_rl.observations import observation_name, spell, standard_field, standardise
+from lerobot_rl.spec.episode import Columns, Field, Key, Schema
+from lerobot_rl.spec.metadata import Task, as_task
+from lerobot_rl.spec.observations import observation_name, spell, standard_field, standardise
 from lerobot_rl.upstream import to_tensordict
 
 _FLAG = Field((1,), np.dtype(bool))

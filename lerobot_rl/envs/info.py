@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lerobot_rl.episode import Columns, Field, Key, Schema
+from lerobot_rl.spec.episode import Columns, Field, Key, Schema
 
 SUCCESS_NAMES = ("success", "is_success", "succeed", "next.success")  # the last is gym-hil's success key
 

@@ -4,13 +4,13 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, Self
 
 from lerobot_rl.envs.real.env import LEADER_SPEED, POLICY_SPEED
-from lerobot_rl.episode import ACTION, Schema
 from lerobot_rl.errors import ConfigError
-from lerobot_rl.meaning import DEGREES, DEGREES_OR_PERCENT, PERCENT, Meaning
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.description import as_demonstrated, recorded_meaning
-from lerobot_rl.robot.description import arm_of
-from lerobot_rl.robot.setups import without_cameras
+from lerobot_rl.replay.data_specs import as_demonstrated, recorded_meaning
+from lerobot_rl.robots.data_spec import arm_of
+from lerobot_rl.robots.setups import without_cameras
+from lerobot_rl.spec.data_spec import DEGREES, DEGREES_OR_PERCENT, PERCENT, Meaning
+from lerobot_rl.spec.episode import ACTION, Schema
 
 _TOOL_ACTION = (4,)
 _CAPTURED_SIDE = 360  # whole frames with a shorter side have usually been resized since a camera took them

@@ -10,12 +10,12 @@ from gymnasium.spaces import Box
 from gymnasium.wrappers import ClipAction, RescaleAction, StickyAction
 from torchrl.envs import EnvBase, FrameSkipTransform, GymWrapper, TransformedEnv
 
+from lerobot_rl.config.plain import plain
 from lerobot_rl.envs.operator_reports import REPORT
 from lerobot_rl.envs.wrappers.pacing import Paced
-from lerobot_rl.episode import as_key, key_name
-from lerobot_rl.given import Task
-from lerobot_rl.meaning import Meaning, is_rate
-from lerobot_rl.plain import plain
+from lerobot_rl.spec.data_spec import Meaning, is_rate
+from lerobot_rl.spec.episode import as_key, key_name
+from lerobot_rl.spec.metadata import Task
 
 _REPEATS = ("_skip", "frame_skip", "num_repeats", "action_repeat")  # as wrappers name how often they repeat an action
 

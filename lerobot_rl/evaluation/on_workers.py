@@ -12,11 +12,11 @@ from lerobot_rl import durable
 from lerobot_rl.collect.ray.player import Player
 from lerobot_rl.collect.ray.workers import Workers
 from lerobot_rl.collect.rollout import episode_seeds
-from lerobot_rl.episode import Outcome
 from lerobot_rl.evaluation.scores import eval_policy
 from lerobot_rl.evaluation.trials import Scores, Trial, failed_unless_judged, summarise
 from lerobot_rl.evaluation.videos import video_path
-from lerobot_rl.given import Task
+from lerobot_rl.spec.episode import Outcome
+from lerobot_rl.spec.metadata import Task
 
 
 def eval_on_workers(

@@ -21,7 +21,7 @@ from lerobot_rl.envs.traits import is_hardware, reports_success, step_limit
 from lerobot_rl.errors import RobotError, check_count, check_number
 from lerobot_rl.evaluation.trials import Trial, failed_unless_judged, reason_left_out, summarise, trial_of
 from lerobot_rl.evaluation.videos import Filming
-from lerobot_rl.given import Task
+from lerobot_rl.spec.metadata import Task
 
 log = logging.getLogger(__name__)
 

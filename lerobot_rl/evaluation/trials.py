@@ -7,9 +7,9 @@ from typing import Any
 from tensordict import TensorDictBase
 
 from lerobot_rl.collect.rollout import SOLVED_AT_RESET, STOPPED, late_steps
-from lerobot_rl.episode import INTERVENTION, JUDGEMENT, PER_EPISODE, REWARD, SUCCESS, Outcome
 from lerobot_rl.evaluation.intervals import wilson_interval
 from lerobot_rl.inspection import notebook
+from lerobot_rl.spec.episode import INTERVENTION, JUDGEMENT, PER_EPISODE, REWARD, SUCCESS, Outcome
 
 Trial = dict[str, Any]
 

@@ -8,7 +8,7 @@ import numpy as np
 from torchrl.envs import EnvBase
 
 from lerobot_rl.errors import RenderingError
-from lerobot_rl.video import VideoWriter
+from lerobot_rl.media.video import VideoWriter
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,9 @@ import numpy as np
 
 from lerobot_rl.data.options import number_ranges
 from lerobot_rl.data.rules.importer import Group
-from lerobot_rl.episode import (
+from lerobot_rl.errors import VideoError
+from lerobot_rl.spec.data_spec import BOUNDS, Meaning, units_in_words
+from lerobot_rl.spec.episode import (
     ACTION,
     Columns,
     Field,
@@ -16,8 +18,6 @@ from lerobot_rl.episode import (
     is_twin,
     key_name,
 )
-from lerobot_rl.errors import VideoError
-from lerobot_rl.meaning import BOUNDS, Meaning, units_in_words
 
 _BLACK = 8  # a frame with no brighter pixel shows nothing
 _FROZEN_STEPS = 10  # a real sensor's noise changes some pixel in every frame

@@ -10,7 +10,12 @@ from typing import Any
 import numpy as np
 from tensordict import TensorDict
 
-from lerobot_rl.episode import (
+from lerobot_rl.errors import SchemaError
+from lerobot_rl.inspection import pictures
+from lerobot_rl.inspection.rounding import rounded
+from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.sampling.gather import Pick
+from lerobot_rl.spec.episode import (
     ACTION,
     DONE,
     EPISODE,
@@ -25,11 +30,6 @@ from lerobot_rl.episode import (
     is_twin,
     key_name,
 )
-from lerobot_rl.errors import SchemaError
-from lerobot_rl.inspection import pictures
-from lerobot_rl.inspection.rounding import rounded
-from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.sampling.gather import Pick
 from lerobot_rl.upstream import to_columns
 
 SUMMARISED_STEPS = 100_000  # the newest of a buffer

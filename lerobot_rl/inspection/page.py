@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from lerobot_rl.durable import atomic_path
-from lerobot_rl.episode import INTERVENTION, Columns, key_name
 from lerobot_rl.errors import VideoError
 from lerobot_rl.inspection import pictures
 from lerobot_rl.inspection.summary import Summary
-from lerobot_rl.meaning import Meaning, units_in_words
+from lerobot_rl.spec.data_spec import Meaning, units_in_words
+from lerobot_rl.spec.episode import INTERVENTION, Columns, key_name
 
 log = logging.getLogger(__name__)
 

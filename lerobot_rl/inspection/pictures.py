@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import PIL.Image
 
-from lerobot_rl.episode import ACTION, REWARD, Columns, Field, Key, is_observation
-from lerobot_rl.frames.resize import resize_frames
-from lerobot_rl.video import VideoWriter
+from lerobot_rl.media.resize import resize_frames
+from lerobot_rl.media.video import VideoWriter
+from lerobot_rl.spec.episode import ACTION, REWARD, Columns, Field, Key, is_observation
 
 DEFAULT_FPS = 10
 

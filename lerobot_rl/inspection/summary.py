@@ -12,7 +12,10 @@ from tqdm.auto import tqdm
 from lerobot_rl.data.formats import is_buffer, read_episodes
 from lerobot_rl.data.options import ImportOptions, number_ranges
 from lerobot_rl.data.rules.importer import Group
-from lerobot_rl.episode import (
+from lerobot_rl.inspection.checks import Checks
+from lerobot_rl.inspection.rounding import rounded
+from lerobot_rl.spec.data_spec import Meaning
+from lerobot_rl.spec.episode import (
     DONE,
     INTERVENTION,
     REWARD,
@@ -25,12 +28,9 @@ from lerobot_rl.episode import (
     is_twin,
     key_name,
 )
-from lerobot_rl.given import Task, as_task, is_given
-from lerobot_rl.inspection.checks import Checks
-from lerobot_rl.inspection.rounding import rounded
-from lerobot_rl.meaning import Meaning
-from lerobot_rl.replay.disk.folder import BufferFolder
-from lerobot_rl.replay.disk.verify import damaged_episodes
+from lerobot_rl.spec.metadata import Task, as_task, is_given
+from lerobot_rl.store.folder import BufferFolder
+from lerobot_rl.store.verify import damaged_episodes
 
 _MOST_LINES = 32  # of tasks, and of one key's dimensions
 

@@ -1,1 +1,1 @@
-"""Replay: the folder on disk, the one write path, and every way to sample."""
+"""`ExperienceReplay`, its views, and every way to sample."""

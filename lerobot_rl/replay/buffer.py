@@ -15,13 +15,8 @@ from torchrl.data import replay_buffers as stock
 from torchrl.envs import Compose, Transform
 
 from lerobot_rl.durable import PathLike
-from lerobot_rl.episode import Key, as_key
 from lerobot_rl.errors import ConfigError, EmptyBufferError, StorageError, check_count
-from lerobot_rl.frames.resize import Framing
-from lerobot_rl.given import Task
-from lerobot_rl.replay.derived.served import ServedColumns
-from lerobot_rl.replay.disk import commit, temporary
-from lerobot_rl.replay.disk.folder import MANIFEST, BufferFolder
+from lerobot_rl.media.resize import Framing
 from lerobot_rl.replay.filters import AnyFilter, BySplit, ByTask, Filter, RunFilter, filter_of
 from lerobot_rl.replay.sampling import sampler_state
 from lerobot_rl.replay.sampling.one_key import steps_with_key
@@ -40,7 +35,12 @@ from lerobot_rl.replay.sampling.transforms import (
 from lerobot_rl.replay.storage import EpisodeStorage
 from lerobot_rl.replay.workers import Batches, Seeding, StorageRecipe
 from lerobot_rl.replay.writable import Writable
-from lerobot_rl.replay.writer import EpisodeWriter
+from lerobot_rl.spec.episode import Key, as_key
+from lerobot_rl.spec.metadata import Task
+from lerobot_rl.store import commit, temporary
+from lerobot_rl.store.derived.served import ServedColumns
+from lerobot_rl.store.folder import MANIFEST, BufferFolder
+from lerobot_rl.store.writer import EpisodeWriter
 from lerobot_rl.upstream import unused_copy
 
 log = logging.getLogger(__name__)

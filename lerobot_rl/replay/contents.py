@@ -6,15 +6,15 @@ from typing import Any
 
 from tensordict import TensorDict
 
-from lerobot_rl.episode import REWARD, Key, Schema, as_key
-from lerobot_rl.given import Task
-from lerobot_rl.replay.derived.column import Compute, DerivedColumn
-from lerobot_rl.replay.derived.fingerprint import fingerprint
-from lerobot_rl.replay.disk.verify import damaged_episodes
-from lerobot_rl.replay.labels import editing
-from lerobot_rl.replay.labels.requests import Request, episode_numbers
 from lerobot_rl.replay.statistics import statistics
 from lerobot_rl.replay.storage import Episodes, EpisodeStorage
+from lerobot_rl.spec.episode import REWARD, Key, Schema, as_key
+from lerobot_rl.spec.metadata import Task
+from lerobot_rl.store.derived.column import Compute, DerivedColumn
+from lerobot_rl.store.derived.fingerprint import fingerprint
+from lerobot_rl.store.labels import editing
+from lerobot_rl.store.labels.requests import Request, episode_numbers
+from lerobot_rl.store.verify import damaged_episodes
 from lerobot_rl.upstream import BufferBase
 
 

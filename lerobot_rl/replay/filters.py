@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from tensordict import TensorDict
 
-from lerobot_rl.episode import INTERVENTION, SUCCESS, Key
 from lerobot_rl.errors import ConfigError, suggestion
-from lerobot_rl.given import Task, as_task
-from lerobot_rl.replay.disk.column import BatchColumns, Column
-from lerobot_rl.replay.disk.folder import BufferFolder, Snapshot
 from lerobot_rl.replay.sampling.gather import gather_episode
+from lerobot_rl.spec.episode import INTERVENTION, SUCCESS, Key
+from lerobot_rl.spec.metadata import Task, as_task
+from lerobot_rl.store.column import BatchColumns, Column
+from lerobot_rl.store.folder import BufferFolder, Snapshot
 from lerobot_rl.upstream import to_tensordict
 
 log = logging.getLogger(__name__)

@@ -5,12 +5,12 @@ from typing import Self
 
 import numpy as np
 
-from lerobot_rl.episode import ACTION, Key, is_observation
-from lerobot_rl.replay.disk.column import Column
-from lerobot_rl.replay.disk.folder import BufferFolder
 from lerobot_rl.replay.filters import RunFilter, Runs
 from lerobot_rl.replay.meanings import stored_in
 from lerobot_rl.replay.storage import EpisodeStorage
+from lerobot_rl.spec.episode import ACTION, Key, is_observation
+from lerobot_rl.store.column import Column
+from lerobot_rl.store.folder import BufferFolder
 
 _TOLERANCE = 0.02  # of an entry's range, within which it counts as still
 _SETTLING = 12  # tolerances, which is about a quarter of the range

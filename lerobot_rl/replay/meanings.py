@@ -8,10 +8,10 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from lerobot_rl import durable
-from lerobot_rl.episode import ACTION
-from lerobot_rl.meaning import Meaning
-from lerobot_rl.replay.disk.folder import BufferFolder
-from lerobot_rl.replay.writer import EpisodeWriter
+from lerobot_rl.spec.data_spec import Meaning
+from lerobot_rl.spec.episode import ACTION
+from lerobot_rl.store.folder import BufferFolder
+from lerobot_rl.store.writer import EpisodeWriter
 
 _FILE = "metadata.json"
 

@@ -4,10 +4,10 @@ import dataclasses
 
 import numpy as np
 
-from lerobot_rl.episode import INTERVENTION, JUDGEMENT, REWARD, SUCCESS, TERMINATED, Key, Outcome
-from lerobot_rl.replay.disk.folder import BufferFolder, Snapshot
 from lerobot_rl.replay.filters import RunFilter, Runs
 from lerobot_rl.replay.storage import EpisodeStorage
+from lerobot_rl.spec.episode import INTERVENTION, JUDGEMENT, REWARD, SUCCESS, TERMINATED, Key, Outcome
+from lerobot_rl.store.folder import BufferFolder, Snapshot
 
 AS_JUDGED = "as judged"
 """Starts the producer of a derived reward that says no more of an unjudged episode than the record does."""

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from lerobot_rl.episode import ACTION, REWARD, Field, Key, is_observation, key_name
 from lerobot_rl.errors import EmptyBufferError, SchemaError, StorageError
-from lerobot_rl.frames.encoded import group_rows
-from lerobot_rl.replay.disk.column import EncodedColumn
-from lerobot_rl.replay.disk.folder import BufferFolder
+from lerobot_rl.media.encoded import group_rows
 from lerobot_rl.replay.storage import EpisodeStorage
+from lerobot_rl.spec.episode import ACTION, REWARD, Field, Key, is_observation, key_name
+from lerobot_rl.store.column import EncodedColumn
+from lerobot_rl.store.folder import BufferFolder
 
 _CHUNK_BYTES = 1 << 23
 

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from tensordict import NonTensorData, TensorDict
 
-from lerobot_rl.episode import PER_EPISODE, TASK, Columns, Key, as_key, is_twin
 from lerobot_rl.errors import StorageError
-from lerobot_rl.replay.derived.served import ServedColumns
-from lerobot_rl.replay.disk.column import BatchColumns, Column
-from lerobot_rl.replay.disk.folder import BufferFolder, Snapshot
 from lerobot_rl.replay.filters import AnyFilter, RunFilter, select
 from lerobot_rl.replay.sampling.gather import OLDEST_READ, ONE_STEP, SEQUENCE_KEYS, Pick, Plan, gather, gather_episode
 from lerobot_rl.replay.sampling.ranges import Bounds, StepRanges
+from lerobot_rl.spec.episode import PER_EPISODE, TASK, Columns, Key, as_key, is_twin
+from lerobot_rl.store.column import BatchColumns, Column
+from lerobot_rl.store.derived.served import ServedColumns
+from lerobot_rl.store.folder import BufferFolder, Snapshot
 from lerobot_rl.upstream import StorageBase, to_tensordict
 
 

@@ -7,11 +7,11 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.envs import Compose
 
-from lerobot_rl.episode import REWARD, Key, as_key
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.sampling.one_key import steps_with_key
 from lerobot_rl.replay.sampling.transforms import RandomShift, apply_transforms, flatten
 from lerobot_rl.replay.statistics import Moments
+from lerobot_rl.spec.episode import REWARD, Key, as_key
 
 _TRIED_STEPS = 64  # on which a function shows what it changes
 _CHUNK_BYTES = 1 << 25

@@ -10,13 +10,13 @@ import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
 from lerobot_rl import durable
-from lerobot_rl.episode import Key
 from lerobot_rl.errors import StorageError
-from lerobot_rl.replay.derived.served import Layer, ServedColumns
-from lerobot_rl.replay.disk import forks
-from lerobot_rl.replay.disk.folder import BufferFolder
 from lerobot_rl.replay.filters import AnyFilter
 from lerobot_rl.replay.storage import EpisodeStorage
+from lerobot_rl.spec.episode import Key
+from lerobot_rl.store import forks
+from lerobot_rl.store.derived.served import Layer, ServedColumns
+from lerobot_rl.store.folder import BufferFolder
 
 
 class StorageRecipe(NamedTuple):

@@ -7,16 +7,16 @@ from typing import Any, Self
 import torch
 from tensordict import TensorDictBase
 
-from lerobot_rl.episode import as_key, key_name
 from lerobot_rl.errors import EmptyBufferError
-from lerobot_rl.given import Given, Task
-from lerobot_rl.meaning import Meaning
 from lerobot_rl.replay import meanings
 from lerobot_rl.replay.contents import Contents
-from lerobot_rl.replay.disk import commit
-from lerobot_rl.replay.disk.lock import after_write
 from lerobot_rl.replay.sampling.transforms import flatten
-from lerobot_rl.replay.writer import EpisodeWriter, close_quietly
+from lerobot_rl.spec.data_spec import Meaning
+from lerobot_rl.spec.episode import as_key, key_name
+from lerobot_rl.spec.metadata import Given, Task
+from lerobot_rl.store import commit
+from lerobot_rl.store.lock import after_write
+from lerobot_rl.store.writer import EpisodeWriter, close_quietly
 
 
 class Writable(Contents):

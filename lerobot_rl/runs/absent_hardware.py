@@ -7,13 +7,13 @@ import gymnasium
 import numpy as np
 
 from lerobot_rl.agents.spaces import Spaces
-from lerobot_rl.envs.registry import class_of
+from lerobot_rl.envs.make import class_of
 from lerobot_rl.errors import ConfigError
-from lerobot_rl.meaning import PERCENT, Meaning
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.robot.description import joint_units
-from lerobot_rl.robot.units import JointUnits, check_units
+from lerobot_rl.robots.data_spec import joint_units
+from lerobot_rl.robots.units import JointUnits, check_units
 from lerobot_rl.runs.envs import Envs
+from lerobot_rl.spec.data_spec import PERCENT, Meaning
 
 log = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Self
 
-from lerobot_rl.agents.catalogue import OBJECT, agent_names, settings_of
+from lerobot_rl.agents.registry import OBJECT, agent_names, settings_of
 from lerobot_rl.collect.ray.options import WorkerOptions
 from lerobot_rl.data.options import ImportOptions
-from lerobot_rl.envs.catalogue import OWN_ENVS, TELEOPERATORS, load
+from lerobot_rl.envs.registry import OWN_ENVS, TELEOPERATORS, load
 from lerobot_rl.errors import ConfigError, check_known
 
 PLAIN = int | float | str | tuple | list | None

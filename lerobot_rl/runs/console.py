@@ -9,10 +9,10 @@ from typing import Any
 import gymnasium
 from torchrl.envs import EnvBase
 
-from lerobot_rl.console.attendance import Onlooker, Watched
-from lerobot_rl.console.board import Board
+from lerobot_rl.console.operator_state import Board
 from lerobot_rl.console.options import ConsoleOptions
-from lerobot_rl.envs.registry import make_teleop
+from lerobot_rl.console.wrappers import Onlooker, Watched
+from lerobot_rl.envs.make import make_teleop
 from lerobot_rl.envs.teleop.person import Person
 from lerobot_rl.errors import ConfigError, import_extra
 from lerobot_rl.replay.buffer import ExperienceReplay

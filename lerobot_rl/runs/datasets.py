@@ -14,16 +14,16 @@ from lerobot_rl.collect.demonstrations import ScriptedOperator, record
 from lerobot_rl.data.dataset import load_dataset
 from lerobot_rl.data.locate import BUNDLED
 from lerobot_rl.envs.traits import step_limit
-from lerobot_rl.episode import FRAME_ID
 from lerobot_rl.errors import ConfigError, DatasetError, check_count
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.disk.layout import UNLIMITED
+from lerobot_rl.replay.integrity import check_sound
 from lerobot_rl.replay.sampling.transforms import fresh_seed
-from lerobot_rl.replay.soundness import check_sound
 from lerobot_rl.runs.choices import OBJECT, DatasetChoice, DatasetOptions, ScriptedOptions
 from lerobot_rl.runs.envs import Envs
 from lerobot_rl.runs.options import TrainOptions
 from lerobot_rl.signals import StopRequest
+from lerobot_rl.spec.episode import FRAME_ID
+from lerobot_rl.store.layout import UNLIMITED
 from lerobot_rl.training.reward import load_classifier
 from lerobot_rl.training.reward_convention import with_reward
 from lerobot_rl.training.validation import hold_out

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 import gymnasium
 from torchrl.envs import EnvBase
 
-from lerobot_rl.agents.lerobot import LeRobotAgent
+from lerobot_rl.agents.lerobot.agent import LeRobotAgent
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.envs.like import Like
-from lerobot_rl.envs.registry import declares_hardware, make_env
+from lerobot_rl.envs.make import declares_hardware, make_env
 from lerobot_rl.envs.traits import is_hardware
 from lerobot_rl.errors import ConfigError
-from lerobot_rl.frames import jpeg
+from lerobot_rl.media import jpeg
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.runs.choices import OBJECT, EnvChoice, TeleopChoice
 from lerobot_rl.runs.options import CollectionOptions, RunOptions, ScoreOptions

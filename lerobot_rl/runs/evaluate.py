@@ -9,10 +9,10 @@ from torchrl.envs import EnvBase
 
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.collect.policies import Policy, check_suits
-from lerobot_rl.console.board import Job
-from lerobot_rl.envs.registry import declares_hardware
+from lerobot_rl.console.operator_state import Job
+from lerobot_rl.envs.make import declares_hardware
 from lerobot_rl.envs.traits import is_hardware
-from lerobot_rl.envs.wrappers.takeover import unaided
+from lerobot_rl.envs.wrappers.intervention import unaided
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.evaluation.on_workers import eval_on_workers
 from lerobot_rl.evaluation.scores import eval_policy

@@ -12,9 +12,9 @@ from typing import Any
 import yaml
 
 from lerobot_rl import durable
-from lerobot_rl.agents.catalogue import is_at_hand, with_former_settings
+from lerobot_rl.agents.registry import is_at_hand, with_former_settings
 from lerobot_rl.errors import ConfigError, StorageError
-from lerobot_rl.robot.setups import SETUP_OPTIONS, Setup
+from lerobot_rl.robots.setups import SETUP_OPTIONS, Setup
 from lerobot_rl.runs import decay
 from lerobot_rl.runs.choices import OBJECT, DatasetChoice
 from lerobot_rl.runs.named_robot import with_setup, without_setup

@@ -10,8 +10,8 @@ import torch
 
 from lerobot_rl.agents.base import Agent
 from lerobot_rl.agents.bases import PolicyOnly
-from lerobot_rl.agents.catalogue import BASE, OBJECT, agent_names, takes_base
-from lerobot_rl.agents.registry import base_for
+from lerobot_rl.agents.make import base_for
+from lerobot_rl.agents.registry import BASE, OBJECT, agent_names, takes_base
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.runs import decay

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from lerobot_rl.robot.setups import PER_CAMERA, Setup, without_cameras
-from lerobot_rl.robot.workspace import check_workspace, read_workspace
+from lerobot_rl.robots.setups import PER_CAMERA, Setup, without_cameras
+from lerobot_rl.robots.workspace import check_workspace, read_workspace
 from lerobot_rl.runs.choices import EnvChoice
 
 _AS_LEROBOT = {"control": "joints", "fps": 30, "image_size": None}

@@ -6,11 +6,11 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
-from lerobot_rl.collect.link.options import LinkOptions
+from lerobot_rl.collect.grpc.options import LinkOptions
 from lerobot_rl.console.options import ConsoleOptions
 from lerobot_rl.errors import ConfigError, check_count, check_flag, check_known, check_number
-from lerobot_rl.frames.resize import Framing
-from lerobot_rl.robot.options import Robot
+from lerobot_rl.media.resize import Framing
+from lerobot_rl.robots.options import Robot
 from lerobot_rl.runs.choices import (
     OBJECT,
     AgentChoice,

@@ -17,16 +17,14 @@ from lerobot_rl.collect.policies import Policy
 from lerobot_rl.collect.ray.player import play
 from lerobot_rl.collect.ray.workers import Workers
 from lerobot_rl.collect.rollout import rollout
-from lerobot_rl.console.board import Board, Job
+from lerobot_rl.console.operator_state import Board, Job
 from lerobot_rl.data.dataset import load_dataset
 from lerobot_rl.data.formats import is_buffer
 from lerobot_rl.envs.like import Like
 from lerobot_rl.envs.traits import is_hardware, meaning_of, reports_success
-from lerobot_rl.episode import ACTION, DONE, EPISODE, STATE
 from lerobot_rl.errors import ConfigError, SchemaError
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.description import prepare_for, recorded_meaning
-from lerobot_rl.replay.disk.layout import UNLIMITED
+from lerobot_rl.replay.data_specs import prepare_for, recorded_meaning
 from lerobot_rl.replay.sampling.gather import read_episode
 from lerobot_rl.runs.choices import EnvChoice
 from lerobot_rl.runs.console import correct_in, name_of_policy, open_console, open_env
@@ -37,6 +35,8 @@ from lerobot_rl.runs.named_robot import for_a_new_recording
 from lerobot_rl.runs.options import RecordOptions
 from lerobot_rl.runs.sources import check_workers, start_workers
 from lerobot_rl.signals import StopRequest
+from lerobot_rl.spec.episode import ACTION, DONE, EPISODE, STATE
+from lerobot_rl.store.layout import UNLIMITED
 from lerobot_rl.training.checkpoints import Checkpoint, LeRobotCheckpoint
 from lerobot_rl.upstream import to_tensordict
 

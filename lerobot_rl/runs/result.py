@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 
 from lerobot_rl.agents.base import Agent
-from lerobot_rl.agents.registry import name_of
+from lerobot_rl.agents.make import name_of
 from lerobot_rl.evaluation.trials import Scores
 from lerobot_rl.inspection import notebook
 from lerobot_rl.inspection.rounding import rounded

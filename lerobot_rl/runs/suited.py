@@ -3,12 +3,12 @@
 import dataclasses
 
 from lerobot_rl.agents.spaces import Spaces
-from lerobot_rl.meaning import DEGREES, DEGREES_OR_PERCENT, PERCENT, Meaning, bare_names
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.description import recorded_meaning
-from lerobot_rl.robot.description import ACTION, STATE
+from lerobot_rl.replay.data_specs import recorded_meaning
+from lerobot_rl.robots.data_spec import ACTION, STATE
 from lerobot_rl.runs.choices import AgentChoice, EnvChoice
 from lerobot_rl.runs.options import TrainOptions
+from lerobot_rl.spec.data_spec import DEGREES, DEGREES_OR_PERCENT, PERCENT, Meaning, bare_names
 from lerobot_rl.training.options import BATCH_SIZE
 
 # A frame costs far more than a draw of noise, so a flow policy takes few frames and several draws for each.

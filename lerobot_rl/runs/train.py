@@ -11,15 +11,15 @@ import torch
 from torchrl.envs import EnvBase
 
 from lerobot_rl.agents.base import Agent
-from lerobot_rl.agents.catalogue import is_at_hand
-from lerobot_rl.agents.registry import check_agent, place_of
-from lerobot_rl.envs.registry import make_env
+from lerobot_rl.agents.make import check_agent, place_of
+from lerobot_rl.agents.registry import is_at_hand
+from lerobot_rl.config.plain import plain
+from lerobot_rl.envs.make import make_env
 from lerobot_rl.envs.traits import recipe_of
 from lerobot_rl.errors import ConfigError
-from lerobot_rl.plain import plain
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.sampling.hindsight import Hindsight
-from lerobot_rl.robot.setups import Setup
+from lerobot_rl.robots.setups import Setup
 from lerobot_rl.runs import decay
 from lerobot_rl.runs.choices import OBJECT, AgentChoice, DatasetChoice
 from lerobot_rl.runs.envs import Envs

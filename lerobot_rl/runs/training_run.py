@@ -13,22 +13,21 @@ from torchrl.envs import EnvBase
 from tqdm.auto import tqdm
 
 from lerobot_rl.agents.base import Agent
-from lerobot_rl.agents.framing import choose_framing
-from lerobot_rl.agents.registry import adopt, check_dataset, make_agent, name_of, normalise, spaces_for
+from lerobot_rl.agents.crop_resize import choose_framing
+from lerobot_rl.agents.make import adopt, check_dataset, make_agent, name_of, normalise, spaces_for
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.agents.tasks import index_of, known_tasks
-from lerobot_rl.envs.registry import declares_hardware
+from lerobot_rl.envs.make import declares_hardware
 from lerobot_rl.envs.traits import is_hardware, reports_success, step_limit, tasks_of
-from lerobot_rl.envs.wrappers.takeover import operator_has_left, unaided
+from lerobot_rl.envs.wrappers.intervention import operator_has_left, unaided
 from lerobot_rl.errors import ConfigError, StorageError
 from lerobot_rl.evaluation.scores import NoTrials
 from lerobot_rl.evaluation.trials import Scores
-from lerobot_rl.frames.resize import Framing
+from lerobot_rl.media.resize import Framing
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.description import prepare_for
-from lerobot_rl.replay.disk.folder import MANIFEST
+from lerobot_rl.replay.data_specs import prepare_for
+from lerobot_rl.replay.integrity import check_sound
 from lerobot_rl.replay.sampling.hindsight import Hindsight
-from lerobot_rl.replay.soundness import check_sound
 from lerobot_rl.runs import datasets, evaluate, init_from
 from lerobot_rl.runs.absent_hardware import spaces_of_absent_hardware
 from lerobot_rl.runs.choices import OBJECT, AgentChoice
@@ -49,6 +48,7 @@ from lerobot_rl.runs.scorecard import print_scores
 from lerobot_rl.runs.sources import Collection, check_workers, prepare_source
 from lerobot_rl.runs.suited import suited_to, without_unfit_default
 from lerobot_rl.signals import StopRequest
+from lerobot_rl.store.folder import MANIFEST
 from lerobot_rl.training.batches import check_honoured
 from lerobot_rl.training.checkpoints import Checkpoint
 from lerobot_rl.training.learner import Callback, Learner

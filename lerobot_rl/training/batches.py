@@ -16,7 +16,7 @@ from lerobot_rl.replay.sampling.hindsight import Hindsight
 from lerobot_rl.replay.sampling.options import SampleOptions, to_device
 from lerobot_rl.replay.sampling.prioritized import takes_priorities
 from lerobot_rl.replay.sampling.samplers import StepSampler
-from lerobot_rl.training.takeovers import weighted_up
+from lerobot_rl.training.interventions import weighted_up
 from lerobot_rl.upstream import unused_copy
 
 _SHAPING = ("sampler", *GatherOptions.__annotations__)

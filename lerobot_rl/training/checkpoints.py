@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import torch
 
 from lerobot_rl import durable
-from lerobot_rl.agents import lerobot_files
 from lerobot_rl.agents.base import Agent
-from lerobot_rl.agents.catalogue import OBJECT, is_at_hand, with_former_settings
-from lerobot_rl.agents.registry import adopt, build_agent, check_agent, name_of, place_of
+from lerobot_rl.agents.lerobot import files as lerobot_files
+from lerobot_rl.agents.make import adopt, build_agent, check_agent, name_of, place_of
+from lerobot_rl.agents.registry import OBJECT, is_at_hand, with_former_settings
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.errors import ConfigError, StorageError
 from lerobot_rl.statefile import load_state, save_state

@@ -10,17 +10,17 @@ from tensordict import TensorDictBase
 from tqdm.auto import tqdm
 
 from lerobot_rl.agents.base import Agent
-from lerobot_rl.agents.framing import small_view
+from lerobot_rl.agents.crop_resize import small_view
 from lerobot_rl.agents.policy import take_features
 from lerobot_rl.collect.episodes import is_unjudged
 from lerobot_rl.collect.source import WARM_UP, Source
 from lerobot_rl.collect.wire import Delivery
-from lerobot_rl.episode import INTERVENTION, REWARD, SUCCESS
 from lerobot_rl.errors import ConfigError, StorageError, TrainingError
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.disk.commit import Origin
 from lerobot_rl.replay.sampling.hindsight import Hindsight
 from lerobot_rl.signals import StopRequest
+from lerobot_rl.spec.episode import INTERVENTION, REWARD, SUCCESS
+from lerobot_rl.store.commit import Origin
 from lerobot_rl.training.batches import Batches
 from lerobot_rl.training.checkpoints import BEST, Checkpoint
 from lerobot_rl.training.metrics import MetricsLog

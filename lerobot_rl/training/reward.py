@@ -11,15 +11,15 @@ from tensordict import TensorDict, TensorDictBase
 
 from lerobot_rl import durable
 from lerobot_rl.agents.base import Agent
-from lerobot_rl.agents.framing import framed
+from lerobot_rl.agents.crop_resize import framed
 from lerobot_rl.agents.policy import frozen_backbone
 from lerobot_rl.agents.spaces import FEATURES
 from lerobot_rl.envs.traits import meaning_of
 from lerobot_rl.envs.wrappers.learned_reward import LearnedReward
-from lerobot_rl.episode import REWARD, SUCCESS, TERMINATED
 from lerobot_rl.errors import StorageError, check_count, check_number
-from lerobot_rl.meaning import Meaning
 from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.spec.data_spec import Meaning
+from lerobot_rl.spec.episode import REWARD, SUCCESS, TERMINATED
 from lerobot_rl.training.checkpoints import Checkpoint
 
 FORMAT = "lerobot_rl reward classifier"

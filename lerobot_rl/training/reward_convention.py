@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from lerobot_rl.episode import REWARD, SUCCESS
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.derived.column import Compute
 from lerobot_rl.replay.outcomes import AS_JUDGED
 from lerobot_rl.replay.transformed import sampled_values, transformed_keys
+from lerobot_rl.spec.episode import REWARD, SUCCESS
+from lerobot_rl.store.derived.column import Compute
 
 _EPISODES_AT_THE_TOP = 2  # in which an env pays only the data's higher reward, before that counts as its ordinary one
 

@@ -14,13 +14,13 @@ from tensordict import TensorDictBase
 
 from lerobot_rl import durable
 from lerobot_rl.agents.base import Agent
-from lerobot_rl.agents.framing import choose_framing, size_for, small_view
-from lerobot_rl.agents.registry import build_agent
+from lerobot_rl.agents.crop_resize import choose_framing, size_for, small_view
+from lerobot_rl.agents.make import build_agent
 from lerobot_rl.agents.spaces import Spaces
-from lerobot_rl.episode import ACTION, EPISODE, SUCCESS
 from lerobot_rl.errors import ConfigError, DatasetError
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.signals import StopRequest
+from lerobot_rl.spec.episode import ACTION, EPISODE, SUCCESS
 from lerobot_rl.training import reward
 from lerobot_rl.training.checkpoints import Checkpoint
 from lerobot_rl.training.learner import Learner

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from lerobot_rl.agents.base import Agent
-from lerobot_rl.agents.registry import name_of
+from lerobot_rl.agents.make import name_of
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.replay.buffer import ExperienceReplay
 

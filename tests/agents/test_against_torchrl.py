@@ -9,8 +9,8 @@ from torchrl.modules import IndependentNormal, ProbabilisticActor, TanhNormal, V
 from torchrl.objectives import IQLLoss, SACLoss, SoftUpdate
 
 import lerobot_rl as lr
-from lerobot_rl.agents.networks import gaussian_of
-from tests.toy_env import countdown, random_play
+from lerobot_rl.agents.networks.blocks import gaussian_of
+from lerobot_rl.testing.envs import countdown, random_play
 
 STATE = ("observation", "state")
 FROZEN = {"hidden": [16], "lr": 1e-30, "discount": 0.9}  # so that each loss of an update sees the same weights

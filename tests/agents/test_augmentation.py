@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import lerobot_rl as lr
-from lerobot_rl.agents.augmentation import Augmentation
+from lerobot_rl.agents.networks.augmentation import Augmentation
 from lerobot_rl.errors import ConfigError
-from tests.toy_env import Reach, random_play
+from lerobot_rl.testing.envs import Reach, random_play
 
 
 def test_a_history_is_changed_as_one_and_each_sample_in_its_own_way():

@@ -3,10 +3,10 @@ import torch
 import transformers
 
 import lerobot_rl as lr
-from lerobot_rl.agents.backbone import Backbone
+from lerobot_rl.agents.networks.backbone import Backbone
 from lerobot_rl.agents.policy import add_features, take_features
 from lerobot_rl.collect.wire import decode_episode, encode_episode, encode_weights, load_weights
-from tests.toy_env import Reach, random_play
+from lerobot_rl.testing.envs import Reach, random_play
 
 SMALL = {"hidden": [32], "lr": 3e-3}
 

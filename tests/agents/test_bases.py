@@ -11,9 +11,9 @@ from lerobot_rl.agents.bases import make_base
 from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.runs.evaluate import evaluate
 from lerobot_rl.runs.options import EvalOptions
+from lerobot_rl.testing.envs import Reach, countdown, random_play
 from lerobot_rl.training.checkpoints import Checkpoint
 from tests.own_agents import STATE, Weighted
-from tests.toy_env import Reach, countdown, random_play
 
 CPU = torch.device("cpu")
 

@@ -5,9 +5,9 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 
 import lerobot_rl as lr
-from tests.fakes import make_episode
+from lerobot_rl.testing.envs import countdown
+from lerobot_rl.testing.episodes import make_episode
 from tests.layouts import flat, save
-from tests.toy_env import countdown
 
 STATE = ("observation", "state")
 

@@ -11,8 +11,8 @@ from gymnasium import spaces
 from tensordict import TensorDict
 
 import lerobot_rl as lr
-from lerobot_rl.agents.flow_network import FlowNetwork
-from tests.toy_env import Reach, countdown, random_play
+from lerobot_rl.agents.flow.network import FlowNetwork
+from lerobot_rl.testing.envs import Reach, countdown, random_play
 
 STATE = ("observation", "state")
 SMALL = {"hidden": [64], "lr": 1e-2}

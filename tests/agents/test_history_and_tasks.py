@@ -9,7 +9,7 @@ import torch
 from torchrl.envs import GymEnv, ParallelEnv
 
 import lerobot_rl as lr
-from tests.toy_env import Reach, random_play
+from lerobot_rl.testing.envs import Reach, random_play
 
 STATE = ("observation", "state")
 SIDES = {"Go left": -0.5, "Go right": 0.5}

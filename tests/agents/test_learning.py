@@ -11,10 +11,10 @@ from torchrl.envs import ExplorationType, set_exploration_type
 
 import lerobot_rl as lr
 from lerobot_rl.statefile import load_state, save_state
+from lerobot_rl.testing.envs import Reach, countdown, random_play
+from lerobot_rl.testing.episodes import make_episode
 from lerobot_rl.training.batches import Batches
-from tests.fakes import make_episode
 from tests.layouts import flat, save
-from tests.toy_env import Reach, countdown, random_play
 
 SMALL = {"hidden": [32, 32], "lr": 3e-3, "discount": 0.5, "tau": 0.1}
 AGENTS = {

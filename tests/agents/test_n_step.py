@@ -10,7 +10,7 @@ from torchrl.objectives.value import advantages
 
 import lerobot_rl as lr
 from lerobot_rl.errors import ConfigError
-from tests.fakes import make_episode
+from lerobot_rl.testing.episodes import make_episode
 
 STATE = ("observation", "state")
 SPEC = Bounded(-1, 1, (2,))

@@ -10,11 +10,11 @@ from gymnasium import spaces
 from torchrl.envs import CatTensors, GymEnv, GymWrapper
 
 import lerobot_rl as lr
-from lerobot_rl.agents.frame_layout import FrameLayout
+from lerobot_rl.agents.networks.frame_layout import FrameLayout
 from lerobot_rl.envs.traits import meaning_of
-from lerobot_rl.episode import Field
 from lerobot_rl.errors import ConfigError, SchemaError
-from tests.toy_env import random_play
+from lerobot_rl.spec.episode import Field
+from lerobot_rl.testing.envs import random_play
 
 
 class Observing(gymnasium.Env):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import lerobot_rl as lr
-from tests.fakes import make_episode
+from lerobot_rl.testing.episodes import make_episode
 from tests.layouts import flat, save
 
 CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")

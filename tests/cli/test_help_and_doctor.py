@@ -57,7 +57,7 @@ def test_doctor_renders_and_encodes(cli, monkeypatch):
 def test_doctor_reports_each_fault_and_goes_on(capsys, monkeypatch, tmp_path):
     monkeypatch.setenv("MUJOCO_GL", "disable")
     monkeypatch.setenv("IMAGEIO_FFMPEG_EXE", "/bin/false")
-    monkeypatch.setattr("lerobot_rl.robot.servos.ports.usb_ports", lambda: {str(tmp_path / "ttyACM0"): "USB serial"})
+    monkeypatch.setattr("lerobot_rl.robots.servos.ports.usb_ports", lambda: {str(tmp_path / "ttyACM0"): "USB serial"})
     real = doctor._version
     monkeypatch.setattr(doctor, "_version", lambda name: {"h5py": None, "grpcio": "1.0"}.get(name, real(name)))
     assert main(["doctor"]) == 1

@@ -17,10 +17,10 @@ from lerobot_rl import durable
 from lerobot_rl.agents.network_agent import NetworkAgent
 from lerobot_rl.cli.config import experiments
 from lerobot_rl.runs.folder import read_options
+from lerobot_rl.testing.envs import Reach, random_play
+from lerobot_rl.testing.episodes import assert_same, make_episode
 from lerobot_rl.training.checkpoints import Checkpoint
 from tests.commands import compose
-from tests.fakes import assert_same, make_episode
-from tests.toy_env import Reach, random_play
 
 SMALL = ("agent.hidden=[8]", "batch_size=8", "log_every=5", "eval.episodes=1", "eval.videos=0", "eval.max_steps=2")
 ONLINE = ("agent=sac", "env=gym", "env.id=Reach-v0", "online_steps=30", *SMALL)

@@ -9,7 +9,7 @@ import torch
 from tensordict.nn import TensorDictModule
 
 import lerobot_rl as lr
-from tests.toy_env import countdown, scripted
+from lerobot_rl.testing.envs import countdown, scripted
 
 Events = enum.Enum("Events", {"IS_INTERVENTION": "is_intervention", "RERECORD_EPISODE": "rerecord_episode"})
 Numbered = enum.Enum("Numbered", ["IS_INTERVENTION", "RERECORD_EPISODE"])

@@ -8,8 +8,8 @@ from torchrl.envs import GymEnv, SerialEnv
 import lerobot_rl as lr
 from lerobot_rl.collect.demonstrations import record
 from lerobot_rl.signals import StopRequest
-from tests.fakes import assert_same
-from tests.toy_env import Countdown, Reach, countdown, scripted
+from lerobot_rl.testing.envs import Countdown, Reach, countdown, scripted
+from lerobot_rl.testing.episodes import assert_same
 
 
 def test_an_episode_ends_with_its_true_last_observation():

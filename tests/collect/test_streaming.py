@@ -13,14 +13,14 @@ import torch
 
 import lerobot_rl as lr
 from lerobot_rl.collect import wire
-from lerobot_rl.collect.link.spool import Spool
-from lerobot_rl.collect.link.takes import Takes
+from lerobot_rl.collect.grpc.staging import Takes
+from lerobot_rl.collect.grpc.upload_queue import Spool
 from lerobot_rl.collect.ray.player import Player, play
-from lerobot_rl.replay import autosave
 from lerobot_rl.replay.sampling.gather import read_episode
+from lerobot_rl.store import autosave
+from lerobot_rl.testing.envs import Webcam, countdown, scripted
+from lerobot_rl.testing.episodes import IMAGE, assert_same
 from tests.collect.test_policies import Helped, still
-from tests.fakes import IMAGE, assert_same
-from tests.toy_env import Webcam, countdown, scripted
 
 
 @pytest.fixture(autouse=True)

@@ -1,11 +1,10 @@
 import pytest
 
-from tests.console import operating
-from tests.robot.conftest import closing, private_calibrations, rig, type_keys  # noqa: F401
+from lerobot_rl.testing import console
 
 
 @pytest.fixture
-def arm(rig):  # noqa: F811
+def arm(rig):
     """Makes an emulator that runs in real time, and returns it with the arguments for a quick env on it."""
 
     def make(**emulated):
@@ -18,15 +17,15 @@ def arm(rig):  # noqa: F811
 
 @pytest.fixture(scope="module")
 def browser():
-    with operating.chromium() as opened:
+    with console.chromium() as opened:
         yield opened
 
 
 @pytest.fixture
 def tab(browser):
     """Opens an address, and afterwards checks that no script failed and that nothing was asked of another place."""
-    context, troubles = browser.new_context(viewport=operating.LAPTOP), []
-    context.set_default_timeout(1000 * operating.PATIENCE)
+    context, troubles = browser.new_context(viewport=console.LAPTOP), []
+    context.set_default_timeout(1000 * console.PATIENCE)
 
     def open_(address, script=""):
         page, home = context.new_page(), address.partition("?")[0]

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import lerobot_rl as lr
+from lerobot_rl.testing.console import PHONE, Command, until
 from tests.console.endless import ARGUMENTS
-from tests.console.operating import PHONE, Command, until
 
 pytestmark = pytest.mark.slow
 

@@ -18,9 +18,9 @@ from lerobot_rl.cli.main import main
 from lerobot_rl.console.cameras import Cameras
 from lerobot_rl.console.server import MESSAGE_BYTES, Server
 from lerobot_rl.errors import ConfigError
-from lerobot_rl.frames.resize import Framing
+from lerobot_rl.media.resize import Framing
+from lerobot_rl.testing.console import PATIENCE, Socket, fetch, save_test_card, until
 from tests.console.endless import ARGUMENTS
-from tests.console.operating import PATIENCE, Socket, fetch, save_test_card, until
 
 SIM = [*ARGUMENTS, "countdown=0", "console=true"]
 

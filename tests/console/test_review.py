@@ -11,9 +11,9 @@ import lerobot_rl as lr
 from lerobot_rl.console.review import viewing
 from lerobot_rl.console.server import MESSAGE_BYTES
 from lerobot_rl.inspection import pictures
-from lerobot_rl.video import read_frames, video_size
-from tests.console.operating import fetch
-from tests.fakes import make_episode
+from lerobot_rl.media.video import read_frames, video_size
+from lerobot_rl.testing.console import fetch
+from lerobot_rl.testing.episodes import make_episode
 
 
 @pytest.fixture

@@ -14,11 +14,11 @@ import torch
 
 import lerobot_rl as lr
 from lerobot_rl import durable
-from lerobot_rl.replay.copying import backup
 from lerobot_rl.replay.sampling.gather import read_episode
-from tests.fakes import IMAGE, WIDE, assert_same, make_episode
+from lerobot_rl.store.copying import backup
+from lerobot_rl.testing.episodes import IMAGE, WIDE, assert_same, make_episode
 from tests.layouts import flat, save
-from tests.replay.damage import damage
+from tests.store.damage import damage
 
 
 def unusual_episode(tag, length, width=7):
@@ -161,7 +161,7 @@ def test_a_cut_file_costs_only_its_last_episode(tmp_path):
 def test_a_copy_holds_far_less_than_an_episode(tmp_path, monkeypatch, options):
     for name in ("disk.verify._BLOCK", "copying.backup._BLOCK", "copying.target.PIECE", "autosave.MOST_UNSAVED"):
         monkeypatch.setattr(f"lerobot_rl.replay.{name}_BYTES", 100_000)
-    monkeypatch.setattr("lerobot_rl.replay.disk.journal._READ_BYTES", 100_000)
+    monkeypatch.setattr("lerobot_rl.store.journal._READ_BYTES", 100_000)
     source = lr.ExperienceReplay(tmp_path / "source", 5000)
     source.extend(torch.cat([make_episode(0, 1, width=128), episode := make_episode(1, 4000, width=128)]))
     lr.convert(source.root, tmp_path / "warm", **options)

@@ -13,8 +13,8 @@ from torchrl.envs import RewardScaling
 
 import lerobot_rl as lr
 from lerobot_rl.data import cache
-from tests.crashing import processes
-from tests.fakes import assert_same, make_episode
+from lerobot_rl.testing.crashes import processes
+from lerobot_rl.testing.episodes import assert_same, make_episode
 from tests.layouts import flat, save
 from tests.serving import serving
 
@@ -47,7 +47,7 @@ def test_a_damaged_cache_is_converted_again(tmp_path):
 
 
 def die_while_converting(path, root):
-    from lerobot_rl.replay.writer import EpisodeWriter
+    from lerobot_rl.store.writer import EpisodeWriter
 
     write = EpisodeWriter.write
     EpisodeWriter.write = lambda *arguments: (write(*arguments), os.kill(os.getpid(), signal.SIGKILL))

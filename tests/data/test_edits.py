@@ -12,12 +12,12 @@ import pytest
 
 import lerobot_rl as lr
 from lerobot_rl.data.editor import Editor
-from lerobot_rl.replay.labels.imports import LINK, edits_folder, read_ledger
-from tests.fakes import assert_same
-from tests.replay.naive_labels import sparse_episode
+from lerobot_rl.store.labels.imports import LINK, edits_folder, read_ledger
+from lerobot_rl.testing.episodes import assert_same
+from tests.paths import FIXTURES
+from tests.store.naive_labels import sparse_episode
 
 STATE = ("observation", "state")
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def trajectory(tag):
@@ -143,7 +143,7 @@ def test_a_resampled_import_is_made_again_with_its_sources_edits(source, tmp_pat
 
 
 def test_the_edits_of_version_1_apply(tmp_path, monkeypatch):
-    monkeypatch.setattr("lerobot_rl.replay.labels.imports.scope_of", lambda parts: ["fixture"])
+    monkeypatch.setattr("lerobot_rl.store.labels.imports.scope_of", lambda parts: ["fixture"])
     shutil.copytree(FIXTURES / "import_edits_v1", edits_folder())
     assert summary(lr.load_dataset(save(tmp_path / "demos.pkl", range(4)))) == EDITED
 

@@ -8,7 +8,7 @@ from tensordict import TensorDict
 import lerobot_rl as lr
 from lerobot_rl.data.formats import read_episodes
 from lerobot_rl.data.options import ImportOptions
-from tests.fakes import assert_same
+from lerobot_rl.testing.episodes import assert_same
 from tests.layouts import flat, outline, report, rows, unpaired
 
 TERMINAL, SHORTENED = (3, "terminated"), (2, "truncated")

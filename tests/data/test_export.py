@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import lerobot_rl as lr
+from lerobot_rl.testing.episodes import assert_same, make_episode
 from tests import layouts
-from tests.fakes import assert_same, make_episode
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import urllib.parse
 from pathlib import Path
 
 import lerobot_rl as lr
-from tests.crashing import processes
+from lerobot_rl.testing.crashes import processes
 from tests.lerobot_datasets import write_v3
 from tests.serving import serving
 

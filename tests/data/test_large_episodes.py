@@ -10,8 +10,8 @@ import lerobot_rl as lr
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.inspection.page import Page
 from lerobot_rl.inspection.summary import summarise
-from tests import videos
-from tests.fakes import assert_same
+from lerobot_rl.testing import videos
+from lerobot_rl.testing.episodes import assert_same
 from tests.layouts import flat, save
 
 LENGTH, HEIGHT, WIDTH = 400, 95, 127

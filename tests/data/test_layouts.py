@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import lerobot_rl as lr
-from tests.fakes import assert_same
+from lerobot_rl.testing.episodes import assert_same
 from tests.layouts import LAYOUTS, Habits, expected_steps, random_dataset
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import lerobot_rl as lr
-from tests import videos
+from lerobot_rl.testing import videos
 from tests.layouts import report
 from tests.lerobot_datasets import TASKS, write_v3
 

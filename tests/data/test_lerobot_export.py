@@ -8,8 +8,8 @@ import pytest
 
 import lerobot_rl as lr
 from lerobot_rl.data.exporters import lerobot_stats
-from tests import lerobot_arm as arm
-from tests import videos
+from lerobot_rl.testing import lerobot_arm as arm
+from lerobot_rl.testing import videos
 
 CAMERA = "observation.images.Top"
 CODECS = {

@@ -1,19 +1,19 @@
 """Files that other libraries wrote give back what was put in. benchmarks/other_libraries.py made them, and has more."""
 
 import json
-from pathlib import Path
 
 import pytest
 
 from benchmarks import other_libraries
+from tests.paths import FIXTURES
 
-FIXTURES = Path(__file__).parents[1] / "fixtures/libraries"
-EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
+LIBRARIES = FIXTURES / "libraries"
+EXPECTED = json.loads((LIBRARIES / "expected.json").read_text())
 
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_a_librarys_file_gives_exactly_its_transitions(tmp_path, name):
-    found = other_libraries.loaded_episodes(FIXTURES / name, tmp_path, EXPECTED[name]["options"])
+    found = other_libraries.loaded_episodes(LIBRARIES / name, tmp_path, EXPECTED[name]["options"])
     assert other_libraries.same_episodes(found, EXPECTED[name]["episodes"])
 
 

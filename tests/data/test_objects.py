@@ -18,8 +18,8 @@ from tensordict import TensorDict
 
 import lerobot_rl as lr
 from lerobot_rl.data.readers.unpickle import unpickle
+from lerobot_rl.testing.crashes import processes
 from tests import pickle_fuzz
-from tests.crashing import processes
 from tests.layouts import Calls, flat, outline, report, rows, save_hdf5
 from tests.pickle_fuzz import Mode, Slotted, Transition, Tripwire
 

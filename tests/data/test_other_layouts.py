@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import lerobot_rl as lr
-from tests.fakes import assert_same
+from lerobot_rl.testing.episodes import assert_same
 from tests.layouts import dotted, expected_steps, flat, outline, random_dataset, report, rows, save, save_hdf5, unpaired
 
 DATA = random_dataset(np.random.default_rng(0))

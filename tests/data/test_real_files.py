@@ -3,7 +3,7 @@
 import pytest
 
 import lerobot_rl as lr
-from tests.fakes import assert_same
+from lerobot_rl.testing.episodes import assert_same
 
 
 def outline(dataset):

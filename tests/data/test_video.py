@@ -10,10 +10,10 @@ import pytest
 
 import lerobot_rl as lr
 from lerobot_rl.data.options import ImportOptions
-from lerobot_rl.frames.resize import resize_frames
 from lerobot_rl.inspection.page import Page
 from lerobot_rl.inspection.summary import summarise
-from tests import videos
+from lerobot_rl.media.resize import resize_frames
+from lerobot_rl.testing import videos
 from tests.layouts import report
 
 KEY, TOP = "observation.images.top", ("observation", "top")
@@ -102,7 +102,7 @@ def test_timestamps_that_find_no_frames_are_refused_with_advice_that_works(tmp_p
 def test_importing_and_merging_decode_nothing(tmp_path, monkeypatch, ends):
     pixels = dataset(source := tmp_path / "source", TWO, 16)
     with monkeypatch.context() as patch:
-        patch.delattr("lerobot_rl.frames.clips._open_decoder")
+        patch.delattr("lerobot_rl.media.clips._open_decoder")
         cached = lr.load_dataset(source, ends=ends)
         lr.convert(source, tmp_path / "copy", ends=ends)
         lr.convert([cached.root, tmp_path / "copy"], tmp_path / "merged", drop=[0], final_reward=1)

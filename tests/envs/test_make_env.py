@@ -6,7 +6,7 @@ from gymnasium import spaces
 from torchrl.envs import EnvBase, ObservationNorm, check_env_specs
 
 import lerobot_rl as lr
-from tests.toy_env import Countdown, countdown, scripted
+from lerobot_rl.testing.envs import Countdown, countdown, scripted
 
 STATE = ("observation", "state")
 

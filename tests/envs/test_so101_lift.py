@@ -11,8 +11,8 @@ from lerobot_rl.envs.sim.so101 import lift as so101_lift
 from lerobot_rl.envs.sim.so101.expert import expert_action
 from lerobot_rl.envs.sim.so101.lift import CUBE_SIZE, LIFT_HEIGHT, MAX_STEPS, SCENE, SO101Lift
 from lerobot_rl.errors import ConfigError, SchemaError
-from lerobot_rl.robot.kinematics import SO101_MODEL, Kinematics
-from lerobot_rl.robot.so101 import STEP_SIZE, WORKSPACE
+from lerobot_rl.robots.kinematics import SO101_MODEL, Kinematics
+from lerobot_rl.robots.so101 import STEP_SIZE, WORKSPACE
 
 
 @pytest.fixture(scope="module")

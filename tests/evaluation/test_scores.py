@@ -8,8 +8,8 @@ import torch
 
 import lerobot_rl as lr
 from lerobot_rl.evaluation.intervals import wilson_interval
-from lerobot_rl.video import VideoWriter, read_frames, video_size
-from tests.toy_env import Blind, Countdown, countdown, scripted
+from lerobot_rl.media.video import VideoWriter, read_frames, video_size
+from lerobot_rl.testing.envs import Blind, Countdown, countdown, scripted
 
 
 def frames_of(path):

@@ -8,7 +8,7 @@ import pytest
 
 import lerobot_rl as lr
 from lerobot_rl.runs.scorecard import Scorecard
-from tests.toy_env import Countdown, scripted
+from lerobot_rl.testing.envs import Countdown, scripted
 
 
 class Eventful(gymnasium.Wrapper):

@@ -9,8 +9,8 @@ import torch
 
 import lerobot_rl as lr
 from lerobot_rl.inspection import notebook, pictures
-from lerobot_rl.video import read_frames, video_size
-from tests.fakes import make_episode
+from lerobot_rl.media.video import read_frames, video_size
+from lerobot_rl.testing.episodes import make_episode
 
 
 def frames_in(html, folder):

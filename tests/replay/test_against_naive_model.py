@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDict
 
 import lerobot_rl as lr
-from tests.fakes import IMAGE, assert_same, random_history
+from lerobot_rl.testing.episodes import IMAGE, assert_same, random_history
 
 STATE = ("observation", "state")
 KINDS = ["exact"] * 5 + ["streamed", "jpeg", "video"]  # all but the first kind go through journals

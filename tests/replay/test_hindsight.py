@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lerobot_rl as lr
-from tests.fakes import assert_same
+from lerobot_rl.testing.episodes import assert_same
 
 ACHIEVED, DESIRED = ("observation", "achieved_goal"), ("observation", "desired_goal")
 

@@ -9,7 +9,7 @@ import torch
 from torchrl.envs import Compose, RewardScaling, ToTensorImage
 
 import lerobot_rl as lr
-from tests.fakes import IMAGE, WIDE, assert_same, make_episode
+from lerobot_rl.testing.episodes import IMAGE, WIDE, assert_same, make_episode
 
 TRANSFORMS = {
     "none": lambda: None,

@@ -4,7 +4,7 @@ from torchrl.data import SliceSampler
 from torchrl.envs import ToTensorImage
 
 import lerobot_rl as lr
-from tests.fakes import assert_same, assert_untorn, make_episode
+from lerobot_rl.testing.episodes import assert_same, assert_untorn, make_episode
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import torch
 import lerobot_rl as lr
 from lerobot_rl import durable
 from lerobot_rl.replay.sampling import batch_reader, returns
-from tests.fakes import IMAGE, assert_same, make_episode
+from lerobot_rl.testing.episodes import IMAGE, assert_same, make_episode
 
 STATE = ("observation", "state")
 

@@ -6,7 +6,7 @@ import torch
 from torchrl.data.replay_buffers import RandomSampler
 
 import lerobot_rl as lr
-from tests.fakes import make_episode
+from lerobot_rl.testing.episodes import make_episode
 
 
 @pytest.mark.parametrize("seed", range(5))

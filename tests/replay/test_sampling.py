@@ -8,11 +8,11 @@ import torch
 from torchrl.data import RandomSampler, SamplerWithoutReplacement, SliceSampler
 
 import lerobot_rl as lr
-from lerobot_rl.replay.disk import threaded_copy
 from lerobot_rl.replay.sampling.options import to_device
 from lerobot_rl.replay.sampling.sum_tree import SumTree
-from tests.fakes import assert_same, assert_untorn, make_episode
-from tests.replay.interrupts import interrupted
+from lerobot_rl.store import threaded_copy
+from lerobot_rl.testing.episodes import assert_same, assert_untorn, make_episode
+from tests.store.interrupts import interrupted
 
 LENGTHS = [1, 3, 12, 6]
 

@@ -22,7 +22,7 @@ from torchrl.modules import EGreedyModule, LSTMModule, QValueModule, set_recurre
 from torchrl.objectives import DQNLoss, SoftUpdate
 
 import lerobot_rl as lr
-from tests.fakes import assert_same, make_episode
+from lerobot_rl.testing.episodes import assert_same, make_episode
 
 PLACE = "is_init", "step_count", ("next", "is_init"), ("next", "step_count"), ("collector", "traj_ids")
 

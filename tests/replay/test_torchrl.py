@@ -18,7 +18,7 @@ from torchrl.modules import MLP, ProbabilisticActor, TanhNormal, ValueOperator
 from torchrl.objectives import IQLLoss, SACLoss, SoftUpdate
 
 import lerobot_rl as lr
-from tests.fakes import assert_same, assert_untorn, make_episode
+from lerobot_rl.testing.episodes import assert_same, assert_untorn, make_episode
 
 STATE = ("observation", "state")
 

@@ -12,7 +12,7 @@ from torchrl.envs import (
 )
 
 import lerobot_rl as lr
-from tests.fakes import make_episode
+from lerobot_rl.testing.episodes import make_episode
 
 STATE, NEXT_STATE, REWARD = ("observation", "state"), ("next", "observation", "state"), ("next", "reward")
 

@@ -7,7 +7,7 @@ from torchrl.data import SamplerWithoutReplacement, SliceSampler
 from torchrl.envs import ObservationNorm
 
 import lerobot_rl as lr
-from tests.fakes import assert_same, make_episode
+from lerobot_rl.testing.episodes import assert_same, make_episode
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader
 from torchrl.data import SliceSampler, tensordict_collate
 
 import lerobot_rl as lr
-from tests.crashing import processes
-from tests.fakes import IMAGE, assert_same, assert_untorn, make_episode
+from lerobot_rl.testing.crashes import processes
+from lerobot_rl.testing.episodes import IMAGE, assert_same, assert_untorn, make_episode
 
 
 @pytest.fixture

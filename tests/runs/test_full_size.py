@@ -11,9 +11,9 @@ import yaml
 from tensordict.nn import TensorDictModule
 
 import lerobot_rl as lr
-from tests.fakes import IMAGE
+from lerobot_rl.testing.envs import Webcam, random_play
+from lerobot_rl.testing.episodes import IMAGE
 from tests.runs.test_train import SMALL, TYPED
-from tests.toy_env import Webcam, random_play
 
 pytestmark = pytest.mark.usefixtures("cli")
 FRAMING = {"resize": [12, 16], "crop": {"image": [10, 20, 90, 200]}}
@@ -88,7 +88,7 @@ def test_no_update_decodes_a_frame_even_if_none_is_resized(monkeypatch):
     env, demos = lr.make_env(Webcam, width=200), lr.ExperienceReplay("demos", 99, frames="jpeg")
     list(lr.rollout(env, None, replay=demos))
     view = lr.make_agent("bc", env, demos, hidden=[8]).view(demos)
-    monkeypatch.setattr("lerobot_rl.frames.jpeg.decode", None)
+    monkeypatch.setattr("lerobot_rl.media.jpeg.decode", None)
     assert view.sample(4)[IMAGE].shape == (4, 3, 150, 200)
 
 

@@ -11,7 +11,7 @@ from lerobot_rl.collect.source import Source
 from lerobot_rl.runs.options import TrainOptions, from_dict
 from lerobot_rl.runs.sources import Collection
 from lerobot_rl.runs.training_run import Objects, run_training
-from tests.toy_env import Reach, random_play
+from lerobot_rl.testing.envs import Reach, random_play
 
 moves = []
 

@@ -8,12 +8,12 @@ from tensordict.nn import TensorDictModule
 
 import lerobot_rl as lr
 from lerobot_rl.agents.bases import make_base
-from lerobot_rl.agents.flow import Flow
+from lerobot_rl.agents.flow.agent import Flow
 from lerobot_rl.runs.folder import read_options
+from lerobot_rl.testing.envs import Reach, countdown, random_play
+from lerobot_rl.testing.episodes import make_episode
 from lerobot_rl.training.batches import Batches
-from tests.fakes import make_episode
 from tests.own_agents import STATE, Weighted
-from tests.toy_env import Reach, countdown, random_play
 
 SMALL = {"batch_size": 8, "log_every": 5, "eval": {"episodes": 1, "videos": 0}}
 TYPED = ("batch_size=8", "eval.episodes=1", "eval.videos=0")

@@ -13,17 +13,17 @@ import pytest
 import torch
 
 import lerobot_rl as lr
-from lerobot_rl.agents import catalogue
+from lerobot_rl.agents import registry
+from lerobot_rl.testing.envs import Reach, random_play
 from tests import own_agents
 from tests.runs.test_train import SMALL, weights
-from tests.toy_env import Reach, random_play
 
 pytestmark = pytest.mark.usefixtures("cli")
 
 
 @pytest.fixture(autouse=True)
 def nothing_registered(monkeypatch):
-    monkeypatch.setattr(catalogue, "_registered", {})
+    monkeypatch.setattr(registry, "_registered", {})
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield
     sys.modules.pop("my_agents", None)

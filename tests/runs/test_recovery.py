@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import lerobot_rl as lr
+from lerobot_rl.testing.envs import Reach
 from lerobot_rl.training import checkpoints
 from tests.runs.test_train import SAC, SMALL, weights
-from tests.toy_env import Reach
 
 pytestmark = pytest.mark.usefixtures("cli")
 QUICK = "eval.episodes=1", "eval.videos=0"

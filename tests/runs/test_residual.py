@@ -15,14 +15,14 @@ from tensordict.nn import TensorDictModule
 
 import lerobot_rl as lr
 from lerobot_rl.agents.bases import Base
-from lerobot_rl.agents.residual import ValueRange
+from lerobot_rl.agents.residual.agent import ValueRange
 from lerobot_rl.agents.values import Outcomes
 from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.collect import wire
 from lerobot_rl.collect.ray.player import Player, play, portable
 from lerobot_rl.errors import ConfigError, SchemaError
 from lerobot_rl.runs.options import TrainOptions
-from tests.toy_env import Reach, random_play
+from lerobot_rl.testing.envs import Reach, random_play
 
 STATE = ("observation", "state")
 SMALL = {"batch_size": 8, "eval": {"episodes": 1, "videos": 0}}

@@ -11,12 +11,12 @@ from torchrl.envs import RewardScaling, TransformedEnv
 
 import lerobot_rl as lr
 from lerobot_rl.cli.config.multirun import _alternatives
-from lerobot_rl.envs.wrappers.takeover import unaided
-from lerobot_rl.robot.inputs import Verdict
+from lerobot_rl.envs.wrappers.intervention import unaided
+from lerobot_rl.robots.inputs import Verdict
+from lerobot_rl.testing.envs import Reach, random_play
 from lerobot_rl.training.checkpoints import Checkpoint
 from tests.commands import compose
 from tests.runs.test_train import SAC, SMALL
-from tests.toy_env import Reach, random_play
 
 STATE = ("observation", "state")
 

@@ -11,8 +11,8 @@ import yaml
 from torchrl.envs import GymEnv
 
 import lerobot_rl as lr
+from lerobot_rl.testing.envs import Countdown, Reach, random_play
 from lerobot_rl.training.checkpoints import Checkpoint
-from tests.toy_env import Countdown, Reach, random_play
 
 SMALL = {"batch_size": 8, "log_every": 5, "eval": {"episodes": 2, "videos": 0, "max_steps": 3}}
 TYPED = ("batch_size=8", "log_every=5", "eval.episodes=2", "eval.videos=0", "eval.max_steps=3", "agent.hidden=[8]")

@@ -8,10 +8,11 @@ from tensordict import TensorDict
 
 import lerobot_rl as lr
 from lerobot_rl.signals import StopRequest
+from lerobot_rl.testing.episodes import make_episode
 from lerobot_rl.training.learner import Learner
 from lerobot_rl.training.metrics import MetricsLog
 from lerobot_rl.training.options import Schedule
-from tests.fakes import make_episode
+from tests.paths import FIXTURES
 
 SETTINGS = {"hidden": [8], "chunk": 2}
 
@@ -76,7 +77,7 @@ def test_a_damaged_or_newer_checkpoint_is_refused(run, name, harm, message):
 
 
 def test_format_version_2_opens_whole():
-    folder = Path(__file__).parents[1] / "fixtures/checkpoint_v2"
+    folder = FIXTURES / "checkpoint_v2"
     agent, expected = lr.load_agent(folder), torch.tensor(json.loads((folder / "expected_actions.json").read_text()))
     torch.testing.assert_close(agent.policy(make_episode(3, 9))["action"], expected, atol=1e-3, rtol=0)
     assert (agent.state_dict()["updates"], agent.spaces.framing.crop) == (10, (1, 1, 4, 6))
@@ -84,7 +85,7 @@ def test_format_version_2_opens_whole():
 
 @pytest.mark.parametrize("name", ["bc", "iql", "sac", "tdmpc2"])
 def test_format_version_1_opens_whole(name):
-    folder = Path(__file__).parents[1] / "fixtures/checkpoint_v1" / name
+    folder = FIXTURES / "checkpoint_v1" / name
     step = TensorDict(observation=make_episode(3, 9, image=name == "bc")["observation"], batch_size=[9])
     agent = lr.load_agent(folder)
     expected = torch.tensor(json.loads((folder / "expected_actions.json").read_text()))

@@ -8,11 +8,11 @@ import lerobot_rl as lr
 from lerobot_rl.collect.local import LocalSource
 from lerobot_rl.collect.source import stamp
 from lerobot_rl.signals import StopRequest
+from lerobot_rl.testing.envs import Reach, random_play
 from lerobot_rl.training.checkpoints import Checkpoint
 from lerobot_rl.training.learner import Learner
 from lerobot_rl.training.metrics import MetricsLog
 from lerobot_rl.training.options import Schedule
-from tests.toy_env import Reach, random_play
 
 SETTINGS = {"hidden": [32, 32], "lr": 3e-3, "discount": 0.5, "tau": 0.1}
 

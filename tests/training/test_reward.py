@@ -1,6 +1,5 @@
 import json
 import shutil
-from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -10,8 +9,9 @@ from gymnasium import spaces
 
 import lerobot_rl as lr
 from lerobot_rl.cli.main import main
-from lerobot_rl.robot.inputs import Verdict
+from lerobot_rl.robots.inputs import Verdict
 from lerobot_rl.training.reward_training import _threshold
+from tests.paths import FIXTURES
 
 
 class Lamp(gymnasium.Env):
@@ -116,7 +116,7 @@ def test_unsuitable_data_and_cameras_are_refused(trained, tmp_path):
 
 
 def test_format_version_1_opens_whole():
-    classifier = lr.load_classifier(Path(__file__).parents[1] / "fixtures/classifier_v1")
+    classifier = lr.load_classifier(FIXTURES / "classifier_v1")
     assert len(play(lr.make_env(Lamp, wrap=classifier.wrap), lighting(2, 3, 4))) == 5
 
 

@@ -18,7 +18,7 @@ def run(arguments: Sequence[str]) -> None:
     options = compose(Options, arguments, may_resume=False)
     import_extra("grpc", "grpc")
 
-    from lerobot_rl.runs.link import act
+    from lerobot_rl.runs.actor_learner import act
 
     act(options, stop := StopRequest())
     if stop:

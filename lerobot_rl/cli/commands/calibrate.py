@@ -13,10 +13,10 @@ from typing import Annotated
 from lerobot_rl.cli import guided
 from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.errors import ConfigError
-from lerobot_rl.robot.calibration import calibration_path, read_calibration
-from lerobot_rl.robot.homing import store
-from lerobot_rl.robot.kinds import arm_kind
-from lerobot_rl.robot.options import ArmOptions
+from lerobot_rl.robots.calibration import calibration_path, read_calibration
+from lerobot_rl.robots.homing import store
+from lerobot_rl.robots.kinds import arm_kind
+from lerobot_rl.robots.options import ArmOptions
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

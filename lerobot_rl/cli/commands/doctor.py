@@ -59,7 +59,7 @@ def _packages() -> Findings:
 
 
 def _rendering() -> Findings:
-    from lerobot_rl.envs.registry import make_env
+    from lerobot_rl.envs.make import make_env
 
     env = make_env("so101_lift", info=False)
     env.reset()
@@ -72,7 +72,7 @@ def _rendering() -> Findings:
 def _video() -> Findings:
     import numpy as np
 
-    from lerobot_rl.video import VideoWriter, read_frames
+    from lerobot_rl.media.video import VideoWriter, read_frames
 
     shades = [0, 128, 255]
     with tempfile.TemporaryDirectory() as folder:
@@ -116,7 +116,7 @@ def _gamepads(inputs: Path) -> Findings:
 
 
 def _serial_ports() -> Findings:
-    from lerobot_rl.robot.servos.ports import usb_ports
+    from lerobot_rl.robots.servos.ports import usb_ports
 
     found = [_access(path, description, "dialout", os.R_OK | os.W_OK) for path, description in usb_ports().items()]
     yield from found or [(ABSENT, "no USB serial port; `lerobot-rl emulate` stands in for an arm")]

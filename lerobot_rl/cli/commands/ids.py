@@ -11,12 +11,12 @@ from typing import Annotated
 
 from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.errors import check_count, check_known, spelled
-from lerobot_rl.robot.emulator_client import EmulatorClient
-from lerobot_rl.robot.ids import assign_id
-from lerobot_rl.robot.kinds import arm_kind
-from lerobot_rl.robot.options import ArmOptions, Kind, Robot, Timeout
-from lerobot_rl.robot.prompts import until_enter
-from lerobot_rl.robot.servos.bus import TIMEOUT
+from lerobot_rl.robots.emulator_client import EmulatorClient
+from lerobot_rl.robots.ids import assign_id
+from lerobot_rl.robots.kinds import arm_kind
+from lerobot_rl.robots.options import ArmOptions, Kind, Robot, Timeout
+from lerobot_rl.robots.prompts import until_enter
+from lerobot_rl.robots.servos.bus import TIMEOUT
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

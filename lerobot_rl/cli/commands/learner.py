@@ -16,6 +16,6 @@ def run(arguments: Sequence[str]) -> None:
     options = compose(Options, arguments)
     import_extra("grpc", "grpc")
 
-    from lerobot_rl.runs.link import learn
+    from lerobot_rl.runs.actor_learner import learn
 
     learn(options)

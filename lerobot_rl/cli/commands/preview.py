@@ -13,8 +13,8 @@ from pathlib import Path
 from lerobot_rl import durable
 from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.errors import ConfigError
-from lerobot_rl.robot.cameras import Cameras
-from lerobot_rl.robot.options import Robot
+from lerobot_rl.robots.cameras import Cameras
+from lerobot_rl.robots.options import Robot
 from lerobot_rl.runs.choices import EnvChoice
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from lerobot_rl.cli.config.arguments import split_paths
 from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.errors import ConfigError, check_count
-from lerobot_rl.robot.options import Robot
+from lerobot_rl.robots.options import Robot
 from lerobot_rl.runs.choices import EnvChoice
 
 

@@ -11,11 +11,11 @@ from typing import Annotated
 
 from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.errors import RobotError, check_count
-from lerobot_rl.robot.options import Robot
-from lerobot_rl.robot.servos.bus import BAUD_RATE, TIMEOUT, Bus
-from lerobot_rl.robot.servos.dynamixel import DYNAMIXEL
-from lerobot_rl.robot.servos.feetech import FEETECH
-from lerobot_rl.robot.servos.ports import usb_ports
+from lerobot_rl.robots.options import Robot
+from lerobot_rl.robots.servos.bus import BAUD_RATE, TIMEOUT, Bus
+from lerobot_rl.robots.servos.dynamixel import DYNAMIXEL
+from lerobot_rl.robots.servos.feetech import FEETECH
+from lerobot_rl.robots.servos.ports import usb_ports
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

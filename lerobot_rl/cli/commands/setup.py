@@ -17,15 +17,15 @@ from lerobot_rl.cli import guided
 from lerobot_rl.cli.config.arguments import Argument, split_paths
 from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.errors import ConfigError, StorageError, spelled
-from lerobot_rl.robot.arm import Arm
-from lerobot_rl.robot.calibration import calibration_path, known_calibrations, read_calibration
-from lerobot_rl.robot.cameras import Cameras, capture_settings
-from lerobot_rl.robot.homing import holds
-from lerobot_rl.robot.kinds import arm_kind
-from lerobot_rl.robot.options import ArmOptions, Kind, Model, Timeout, Tool
-from lerobot_rl.robot.servos.bus import BAUD_RATE, TIMEOUT
-from lerobot_rl.robot.setups import PER_CAMERA, Setup, saved_setups, setup_path
-from lerobot_rl.robot.workspace import read_workspace
+from lerobot_rl.robots.arm import Arm
+from lerobot_rl.robots.calibration import calibration_path, known_calibrations, read_calibration
+from lerobot_rl.robots.cameras import Cameras, capture_settings
+from lerobot_rl.robots.homing import holds
+from lerobot_rl.robots.kinds import arm_kind
+from lerobot_rl.robots.options import ArmOptions, Kind, Model, Timeout, Tool
+from lerobot_rl.robots.servos.bus import BAUD_RATE, TIMEOUT
+from lerobot_rl.robots.setups import PER_CAMERA, Setup, saved_setups, setup_path
+from lerobot_rl.robots.workspace import read_workspace
 
 Found = Annotated[str | None, "an id in LeRobot's folders, or a JSON file; by default the one that the servos hold"]
 

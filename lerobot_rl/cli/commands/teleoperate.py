@@ -13,7 +13,7 @@ from typing import Annotated
 
 from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.console.options import ConsoleOptions
-from lerobot_rl.robot.options import Robot
+from lerobot_rl.robots.options import Robot
 from lerobot_rl.runs.choices import EnvChoice, TeleopChoice
 
 

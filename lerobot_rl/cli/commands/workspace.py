@@ -12,9 +12,9 @@ from typing import Annotated
 from lerobot_rl.cli import guided
 from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.errors import ConfigError
-from lerobot_rl.robot.options import ArmOptions, Model, Tool
-from lerobot_rl.robot.setups import Setup
-from lerobot_rl.robot.workspace import write_workspace
+from lerobot_rl.robots.options import ArmOptions, Model, Tool
+from lerobot_rl.robots.setups import Setup
+from lerobot_rl.robots.workspace import write_workspace
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

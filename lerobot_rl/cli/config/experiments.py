@@ -11,10 +11,10 @@ from pathlib import Path
 import yaml
 
 from lerobot_rl.cli.config.arguments import Argument, last_of
+from lerobot_rl.config.yaml_file import MAX_DEPTH, NULL, parse_mapping
 from lerobot_rl.errors import ConfigError, spelled, suggestion
 from lerobot_rl.runs import decay
 from lerobot_rl.runs.choices import EnvChoice
-from lerobot_rl.yaml_file import MAX_DEPTH, NULL, parse_mapping
 
 CONFIGS = Path(str(importlib.resources.files("lerobot_rl.configs")))
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 from lerobot_rl.cli.config.arguments import Argument, last_of
 from lerobot_rl.errors import ConfigError, spelled
-from lerobot_rl.robot.setups import Setup
+from lerobot_rl.robots.setups import Setup
 from lerobot_rl.runs.named_robot import with_setup
 from lerobot_rl.runs.options import groups_of
 

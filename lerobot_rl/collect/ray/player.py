@@ -15,11 +15,11 @@ from lerobot_rl.agents.policy import add_features, frozen_backbone
 from lerobot_rl.collect import wire
 from lerobot_rl.collect.policies import Policy, check_policy
 from lerobot_rl.collect.rollout import rollout
-from lerobot_rl.envs.registry import declares_hardware
+from lerobot_rl.envs.make import declares_hardware
 from lerobot_rl.envs.rendering import choose_backend
 from lerobot_rl.envs.traits import is_hardware, meaning_of
 from lerobot_rl.errors import ConfigError, import_extra
-from lerobot_rl.given import Task
+from lerobot_rl.spec.metadata import Task
 
 OpenEnv = Callable[[], EnvBase]
 Job = Callable[["Player"], Any]

@@ -21,13 +21,13 @@ from lerobot_rl.collect.ray.player import check_unattended
 from lerobot_rl.collect.ray.source import RaySource
 from lerobot_rl.collect.ray.workers import MOMENT, Workers
 from lerobot_rl.collect.source import WARM_UP
-from lerobot_rl.envs.registry import make_env
-from lerobot_rl.episode import REWARD
+from lerobot_rl.envs.make import make_env
 from lerobot_rl.errors import ConfigError, StorageError, check_count, check_number
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.description import prepare_for
-from lerobot_rl.replay.disk.commit import Origin
+from lerobot_rl.replay.data_specs import prepare_for
 from lerobot_rl.signals import StopRequest
+from lerobot_rl.spec.episode import REWARD
+from lerobot_rl.store.commit import Origin
 
 FORMAT = "lerobot_rl remote sampler"
 VERSION = 1

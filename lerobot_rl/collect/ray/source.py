@@ -14,8 +14,8 @@ from lerobot_rl.collect.ray.player import play
 from lerobot_rl.collect.ray.workers import MOMENT, Workers
 from lerobot_rl.collect.rollout import episode_seeds
 from lerobot_rl.collect.source import WARM_UP, Source, Write, stamp
-from lerobot_rl.given import Task
 from lerobot_rl.signals import StopRequest
+from lerobot_rl.spec.metadata import Task
 
 
 class RaySource(Source):

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from lerobot_rl.data.rules.lazy import LazyFrames, batches
-from lerobot_rl.episode import ACTION, DONE, FLAGS, REWARD, SUCCESS, TRUNCATED, Columns, is_observation, is_twin
-from lerobot_rl.frames.encoded import EncodedFrames
+from lerobot_rl.media.encoded import EncodedFrames
+from lerobot_rl.spec.episode import ACTION, DONE, FLAGS, REWARD, SUCCESS, TRUNCATED, Columns, is_observation, is_twin
 
 NAMES = {ACTION: "last_action", REWARD: "last_reward", SUCCESS: "last_success"}
 STEP = "last_step"

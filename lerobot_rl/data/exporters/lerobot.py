@@ -16,13 +16,13 @@ from lerobot_rl.data.exporters import last_row, lerobot_video
 from lerobot_rl.data.exporters.lerobot_stats import Stats
 from lerobot_rl.data.exporters.lerobot_video import FILES_PER_CHUNK, VIDEO_PATH, CameraFiles, place_of
 from lerobot_rl.data.merge import stored_meaning
-from lerobot_rl.data.readers.lerobot_meaning import NOTES, NOTES_FORMAT, NOTES_VERSION
+from lerobot_rl.data.readers.lerobot_spec import NOTES, NOTES_FORMAT, NOTES_VERSION
 from lerobot_rl.data.rules.described import lerobot_key
 from lerobot_rl.durable import write_json
-from lerobot_rl.episode import ACTION, JUDGEMENT, SUCCESS, TRUNCATED, Columns, Field, Key, is_twin, key_name
 from lerobot_rl.errors import ConfigError, import_extra
-from lerobot_rl.given import split_given
-from lerobot_rl.meaning import DEGREES, OF_RANGE, PERCENT, Meaning, units_in_words
+from lerobot_rl.spec.data_spec import DEGREES, OF_RANGE, PERCENT, Meaning, units_in_words
+from lerobot_rl.spec.episode import ACTION, JUDGEMENT, SUCCESS, TRUNCATED, Columns, Field, Key, is_twin, key_name
+from lerobot_rl.spec.metadata import split_given
 
 _DATA = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 _BYTES_PER_FILE = 1 << 30  # before compression

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from lerobot_rl.episode import Field
 from lerobot_rl.replay.statistics import Moments
+from lerobot_rl.spec.episode import Field
 
 _QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 _KEPT_BYTES = 1 << 24  # of a feature's values. Its quantiles are exact up to here, and of an even sample beyond.

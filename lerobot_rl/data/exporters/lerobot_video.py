@@ -7,10 +7,10 @@ import numpy as np
 
 from lerobot_rl.data.exporters.lerobot_stats import Stats
 from lerobot_rl.data.rules.lazy import batches
-from lerobot_rl.frames.clips import Stream
-from lerobot_rl.frames.encoded import EncodedFrames
-from lerobot_rl.frames.remux import Mp4Writer, excerpt_of
-from lerobot_rl.video import VideoWriter
+from lerobot_rl.media.clips import Stream
+from lerobot_rl.media.encoded import EncodedFrames
+from lerobot_rl.media.remux import Mp4Writer, excerpt_of
+from lerobot_rl.media.video import VideoWriter
 
 VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
 FILES_PER_CHUNK = 1000

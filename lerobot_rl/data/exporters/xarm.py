@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from lerobot_rl.episode import (
+from lerobot_rl.spec.episode import (
     ACTION,
     DONE,
     FLAGS,
@@ -24,7 +24,7 @@ from lerobot_rl.episode import (
     is_observation,
     key_name,
 )
-from lerobot_rl.given import split_given
+from lerobot_rl.spec.metadata import split_given
 
 
 def write_xarm(episodes: Iterable[Columns], path: Path, facts: Mapping[str, Any]) -> list[str]:

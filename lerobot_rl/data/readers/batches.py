@@ -9,7 +9,7 @@ from lerobot_rl.data.readers.selection import Roles
 from lerobot_rl.data.recording import flatten, shape_of
 from lerobot_rl.data.rules.keys import END_FLAGS
 from lerobot_rl.errors import DatasetError
-from lerobot_rl.observations import is_rgb
+from lerobot_rl.spec.observations import is_rgb
 
 
 def batch_size(columns: dict[str, Any], roles: Roles) -> int:

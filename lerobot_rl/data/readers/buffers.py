@@ -9,12 +9,12 @@ import numpy as np
 
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.recording import Recording
-from lerobot_rl.episode import DONE, TRUNCATED, Key, is_observation, key_name
 from lerobot_rl.errors import DatasetError, StorageError
-from lerobot_rl.given import split_given
-from lerobot_rl.meaning import Meaning
-from lerobot_rl.replay.copying.source import SourceFolder
-from lerobot_rl.replay.disk.verify import Extent, is_sound
+from lerobot_rl.spec.data_spec import Meaning
+from lerobot_rl.spec.episode import DONE, TRUNCATED, Key, is_observation, key_name
+from lerobot_rl.spec.metadata import split_given
+from lerobot_rl.store.copying.source import SourceFolder
+from lerobot_rl.store.verify import Extent, is_sound
 
 
 class BufferRecordings:

@@ -12,16 +12,16 @@ from lerobot_rl.data.options import ImportOptions, Report
 from lerobot_rl.data.readers.arrow import column_of, columns_of
 from lerobot_rl.data.readers.lerobot_depth import DepthFrames, distances
 from lerobot_rl.data.readers.lerobot_listing import Episode, Listing, is_wanted
-from lerobot_rl.data.readers.lerobot_meaning import STATE, describe
 from lerobot_rl.data.readers.lerobot_partial import rows_in, whole_episodes
+from lerobot_rl.data.readers.lerobot_spec import STATE, describe
 from lerobot_rl.data.readers.lerobot_video import cut_episode
 from lerobot_rl.data.recording import DeferredFrames, Recording, check_is_data, naming
 from lerobot_rl.data.rules.keys import role_of
 from lerobot_rl.data.rules.markers import numbers
 from lerobot_rl.errors import DatasetError
-from lerobot_rl.frames.clips import Clip
-from lerobot_rl.frames.encoded import EncodedFrames
-from lerobot_rl.frames.mp4 import Mp4
+from lerobot_rl.media.clips import Clip
+from lerobot_rl.media.encoded import EncodedFrames
+from lerobot_rl.media.mp4 import Mp4
 
 
 def read(root: Path, options: ImportOptions, report: Report) -> Iterator[Recording]:

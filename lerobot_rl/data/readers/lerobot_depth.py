@@ -10,7 +10,7 @@ from lerobot_rl.data.options import ImportOptions, Report
 from lerobot_rl.data.rules.images import crop_of
 from lerobot_rl.data.rules.keys import camera_name
 from lerobot_rl.errors import DatasetError
-from lerobot_rl.frames.clips import Clip
+from lerobot_rl.media.clips import Clip
 
 _BITS = 12
 _DEFAULTS = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5, "use_log": True}

@@ -22,7 +22,7 @@ from lerobot_rl.data.readers.lerobot_video import VideoSpan
 from lerobot_rl.data.readers.unfinished_parquet import is_unfinished, with_footer
 from lerobot_rl.data.rules.keys import camera_name
 from lerobot_rl.errors import DatasetError, VideoError, import_extra
-from lerobot_rl.frames.mp4 import Mp4
+from lerobot_rl.media.mp4 import Mp4
 
 
 def whole_episodes(listing: Listing, options: ImportOptions, report: Report) -> list[Episode]:

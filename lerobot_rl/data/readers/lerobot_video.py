@@ -6,8 +6,8 @@ import numpy as np
 
 from lerobot_rl.data.options import Report
 from lerobot_rl.errors import DatasetError
-from lerobot_rl.frames.clips import Clip
-from lerobot_rl.frames.mp4 import Mp4
+from lerobot_rl.media.clips import Clip
+from lerobot_rl.media.mp4 import Mp4
 
 _BY_COUNT = "keys={'timestamp': None} spaces the steps evenly instead"
 

@@ -13,7 +13,7 @@ from lerobot_rl.data.readers.selection import Roles, select
 from lerobot_rl.data.recording import flatten, shape_of
 from lerobot_rl.data.rules.keys import ATTRIBUTES, END_FLAGS
 from lerobot_rl.errors import DatasetError
-from lerobot_rl.observations import spell
+from lerobot_rl.spec.observations import spell
 
 BATCH_SIZE = "_batch_size"
 """The key under which a reader puts a TensorDict's batch size."""

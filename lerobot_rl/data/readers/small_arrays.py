@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from lerobot_rl.data.readers.stand_ins import DType
+from lerobot_rl.data.readers.safe_constructors import DType
 
 RECONSTRUCT, FROM_BUFFER = "numpy.core.multiarray._reconstruct", "numpy.core.numeric._frombuffer"
 

@@ -14,10 +14,10 @@ from typing import IO, Any, ClassVar
 import numpy as np
 
 from lerobot_rl.data.limits import check_size
-from lerobot_rl.data.readers import stand_ins
+from lerobot_rl.data.readers import safe_constructors
 from lerobot_rl.data.readers.instances import OBJECT_BYTES, Instance, Name, measure
+from lerobot_rl.data.readers.safe_constructors import STAND_INS, DType, Storage, count_of, new_instance, text
 from lerobot_rl.data.readers.small_arrays import RECONSTRUCT, SmallArrays
-from lerobot_rl.data.readers.stand_ins import STAND_INS, DType, Storage, count_of, new_instance, text
 from lerobot_rl.errors import DatasetError
 
 _TORCH_MAGIC = 0x1950A86A20F9469CFC6C
@@ -228,7 +228,7 @@ class _Unpickler(pickle._Unpickler):
         return _Unpickler(io.BytesIO(data), self._budget).load_all()[0]
 
     def _consolidated(self, about: Any, storage: Any) -> Instance:
-        return stand_ins.consolidated(about, storage, self._budget.spend)
+        return safe_constructors.consolidated(about, storage, self._budget.spend)
 
     def _load_reduce(self) -> None:
         arguments = self.stack.pop()
@@ -280,7 +280,9 @@ class _Unpickler(pickle._Unpickler):
             return array
         if about.get("numpy_array_alignment_bytes") is not None:
             self._sized(1)
-        return stand_ins.from_buffer(self._take(count_of(shape) * dtype.real.itemsize), dtype, shape, about["order"])
+        return safe_constructors.from_buffer(
+            self._take(count_of(shape) * dtype.real.itemsize), dtype, shape, about["order"]
+        )
 
     def _set_items(self, items: list[Any]) -> None:
         if not isinstance(target := self.stack[-1], dict):

@@ -11,8 +11,8 @@ from lerobot_rl.data.recording import FileColumn, check_finite, naming
 from lerobot_rl.data.rules.ends import chunks
 from lerobot_rl.data.rules.images import FrameImport
 from lerobot_rl.data.rules.lazy import LazyFrames
-from lerobot_rl.episode import Field
-from lerobot_rl.frames.encoded import EncodedFrames
+from lerobot_rl.media.encoded import EncodedFrames
+from lerobot_rl.spec.episode import Field
 
 EAGER_BYTES = 1 << 25
 """A camera's frames are read at once if an episode of them is no larger."""

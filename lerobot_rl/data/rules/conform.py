@@ -7,9 +7,9 @@ from lerobot_rl.data.options import ImportOptions, Report
 from lerobot_rl.data.rules.described import Changes, in_units, table_meaning
 from lerobot_rl.data.rules.resample import ActionKinds, action_kinds, resample
 from lerobot_rl.data.rules.table import Table
-from lerobot_rl.episode import ACTION, Columns
 from lerobot_rl.errors import DatasetError
-from lerobot_rl.meaning import Meaning, bare_names, same_rate
+from lerobot_rl.spec.data_spec import Meaning, bare_names, same_rate
+from lerobot_rl.spec.episode import ACTION, Columns
 
 
 @dataclasses.dataclass

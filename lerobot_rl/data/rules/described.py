@@ -6,17 +6,25 @@ from typing import Any
 
 import numpy as np
 
-from lerobot_rl import episode
 from lerobot_rl.data.options import ImportOptions, Report
 from lerobot_rl.data.recording import FileColumn
 from lerobot_rl.data.rules.images import crop_of
 from lerobot_rl.data.rules.table import Table
-from lerobot_rl.episode import Columns, Field
 from lerobot_rl.errors import DatasetError
-from lerobot_rl.meaning import DEGREES, DEGREES_OR_PERCENT, OF_RANGE, PERCENT, Meaning, framed_camera, units_in_words
-from lerobot_rl.observations import standard_field
-from lerobot_rl.robot.description import ACTION, STATE, joint_units
-from lerobot_rl.robot.units import JointUnits
+from lerobot_rl.robots.data_spec import ACTION, STATE, joint_units
+from lerobot_rl.robots.units import JointUnits
+from lerobot_rl.spec import episode
+from lerobot_rl.spec.data_spec import (
+    DEGREES,
+    DEGREES_OR_PERCENT,
+    OF_RANGE,
+    PERCENT,
+    Meaning,
+    framed_camera,
+    units_in_words,
+)
+from lerobot_rl.spec.episode import Columns, Field
+from lerobot_rl.spec.observations import standard_field
 
 Changes = list[tuple[str, Callable[[np.ndarray], np.ndarray]]]
 """What is done to columns, by dotted key and in order."""

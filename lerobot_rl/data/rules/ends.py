@@ -10,9 +10,9 @@ from lerobot_rl.data.rules.autoreset import filler_rows
 from lerobot_rl.data.rules.keys import END_FLAGS
 from lerobot_rl.data.rules.spans import End, Spans
 from lerobot_rl.data.rules.table import Table
-from lerobot_rl.episode import Field, rows_differ
 from lerobot_rl.errors import DatasetError
-from lerobot_rl.observations import is_rgb, standard_field, standardise
+from lerobot_rl.spec.episode import Field, rows_differ
+from lerobot_rl.spec.observations import is_rgb, standard_field, standardise
 
 CHUNK_BYTES = 1 << 24
 

@@ -7,10 +7,10 @@ import numpy as np
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.recording import FileColumn
 from lerobot_rl.data.rules.keys import camera_name
-from lerobot_rl.episode import Field
 from lerobot_rl.errors import DatasetError
-from lerobot_rl.frames.resize import resize_frames
-from lerobot_rl.observations import standard_field, standardise
+from lerobot_rl.media.resize import resize_frames
+from lerobot_rl.spec.episode import Field
+from lerobot_rl.spec.observations import standard_field, standardise
 
 
 def crop_of(options: ImportOptions, camera: str) -> Sequence[int] | None:

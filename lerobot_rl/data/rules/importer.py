@@ -15,7 +15,8 @@ from lerobot_rl.data.rules.observed import observation_names
 from lerobot_rl.data.rules.spans import Run, Spans, lengths_of, rows_between
 from lerobot_rl.data.rules.steps import StepReader
 from lerobot_rl.data.rules.survey import Recordings, Survey
-from lerobot_rl.episode import (
+from lerobot_rl.errors import DatasetError, suggestion
+from lerobot_rl.spec.episode import (
     ACTION,
     DONE,
     INTERVENTION,
@@ -28,10 +29,9 @@ from lerobot_rl.episode import (
     Schema,
     first_difference,
 )
-from lerobot_rl.errors import DatasetError, suggestion
-from lerobot_rl.given import Given
-from lerobot_rl.observations import spell
-from lerobot_rl.replay.labels.imports import UNMATCHED, SourceEdits
+from lerobot_rl.spec.metadata import Given
+from lerobot_rl.spec.observations import spell
+from lerobot_rl.store.labels.imports import UNMATCHED, SourceEdits
 
 NO_REWARDS = "episodes without rewards, for imitation only (mark successes with `edit`, or set final_reward=1)"
 

@@ -5,7 +5,7 @@ import re
 
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.errors import DatasetError
-from lerobot_rl.observations import observation_name, spell
+from lerobot_rl.spec.observations import observation_name, spell
 
 ATTRIBUTES = "attrs"
 """The key under which a reader puts the attributes of a group."""

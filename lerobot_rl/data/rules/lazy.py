@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lerobot_rl.episode import ACTION, Columns, Field, is_twin
+from lerobot_rl.spec.episode import ACTION, Columns, Field, is_twin
 
 BATCH_BYTES = 1 << 23
 

@@ -10,7 +10,7 @@ from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.recording import Array, FileColumn, Recording, is_text, shape_of
 from lerobot_rl.data.rules.keys import camera_name, clash, is_dropped_by_name, is_info, role_of, wants_camera
 from lerobot_rl.errors import DatasetError, suggestion
-from lerobot_rl.observations import is_rgb, observation_name
+from lerobot_rl.spec.observations import is_rgb, observation_name
 
 Names = dict[tuple[str, ...], str]
 """The file's keys that have one role, by their path."""

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lerobot_rl.episode import ACTION, FLAGS, REWARD, STATE, Columns
 from lerobot_rl.errors import DatasetError
-from lerobot_rl.meaning import OF_STEP, Meaning
+from lerobot_rl.spec.data_spec import OF_STEP, Meaning
+from lerobot_rl.spec.episode import ACTION, FLAGS, REWARD, STATE, Columns
 
 _NEAR = 0.25  # of its own size, within which a target is to the state that follows it
 

@@ -8,9 +8,9 @@ from lerobot_rl.data.rules.cameras import Cameras
 from lerobot_rl.data.rules.ends import chunks
 from lerobot_rl.data.rules.spans import End, Spans, rows_between
 from lerobot_rl.data.rules.table import Table
-from lerobot_rl.episode import ACTION, INTERVENTION, REWARD, SUCCESS, Columns, Field, first_non_finite
 from lerobot_rl.errors import DatasetError
-from lerobot_rl.observations import is_rgb, standard_field, standardise
+from lerobot_rl.spec.episode import ACTION, INTERVENTION, REWARD, SUCCESS, Columns, Field, first_non_finite
+from lerobot_rl.spec.observations import is_rgb, standard_field, standardise
 
 
 class StepReader:

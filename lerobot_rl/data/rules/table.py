@@ -10,12 +10,12 @@ import numpy as np
 from lerobot_rl.data.options import ImportOptions, Report
 from lerobot_rl.data.recording import FileColumn, Recording, natural_order, shape_of
 from lerobot_rl.data.rules import markers
-from lerobot_rl.data.rules.given import Constant, as_constant, find_constants, is_number_per_step
 from lerobot_rl.data.rules.keys import END_FLAGS, FROM_INFO, SPELLINGS, clash, mapped, preference, role_of
+from lerobot_rl.data.rules.metadata import Constant, as_constant, find_constants, is_number_per_step
 from lerobot_rl.data.rules.observed import Names, find_observations
-from lerobot_rl.episode import PER_EPISODE, TASK, Field, Key
 from lerobot_rl.errors import DatasetError
-from lerobot_rl.observations import spell
+from lerobot_rl.spec.episode import PER_EPISODE, TASK, Field, Key
+from lerobot_rl.spec.observations import spell
 
 _STAMPS = {("frame_id",), ("frame_index",), ("index",), ("episode_ends",)}
 _LENGTHS = ("episode_lengths", "traj_lengths", "trajectory_lengths")

@@ -6,11 +6,11 @@ import numpy as np
 
 from lerobot_rl.durable import PathLike
 from lerobot_rl.errors import ConfigError, suggestion
-from lerobot_rl.robot.arm import Arm
-from lerobot_rl.robot.kinds import arm_kind
-from lerobot_rl.robot.kinematics import SO101_MODEL, Kinematics
-from lerobot_rl.robot.so101 import ELBOW_UP, GRIPPER_CLOSED, GRIPPER_OPEN, HAND_DOWN, STEP_SIZE, WORKSPACE
-from lerobot_rl.robot.workspace import check_workspace, read_workspace
+from lerobot_rl.robots.arm import Arm
+from lerobot_rl.robots.kinds import arm_kind
+from lerobot_rl.robots.kinematics import SO101_MODEL, Kinematics
+from lerobot_rl.robots.so101 import ELBOW_UP, GRIPPER_CLOSED, GRIPPER_OPEN, HAND_DOWN, STEP_SIZE, WORKSPACE
+from lerobot_rl.robots.workspace import check_workspace, read_workspace
 
 _CONTROLS = ("tool", "joints")
 _MARGIN = 0.001  # metres outside the workspace that still count as inside

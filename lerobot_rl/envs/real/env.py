@@ -15,22 +15,22 @@ from gymnasium import spaces
 
 from lerobot_rl import signals
 from lerobot_rl.envs.real.controller import Controller
-from lerobot_rl.envs.real.intermission import Attendant, Intermission, announce
+from lerobot_rl.envs.real.reset_phase import Attendant, Intermission, announce
 from lerobot_rl.envs.real.rig import Rig
 from lerobot_rl.envs.real.start import AUTO, StartGate
 from lerobot_rl.envs.steps import Observation, Step, checked_action
 from lerobot_rl.errors import ConfigError, RenderingError, check_count, check_flag, check_number
-from lerobot_rl.meaning import Meaning
-from lerobot_rl.robot import motions
-from lerobot_rl.robot.arm import Arm
-from lerobot_rl.robot.cameras import Cameras
-from lerobot_rl.robot.description import arm_meaning
-from lerobot_rl.robot.metronome import Metronome
-from lerobot_rl.robot.options import ArmOptions, Calibration, Kind, Model, Timeout, Tool
-from lerobot_rl.robot.servos.bus import BAUD_RATE, TIMEOUT
-from lerobot_rl.robot.so101 import STEP_SIZE
-from lerobot_rl.robot.units import JointUnits, calibrated_ends, check_units
-from lerobot_rl.robot.workspace import read_workspace
+from lerobot_rl.robots import motions
+from lerobot_rl.robots.arm import Arm
+from lerobot_rl.robots.cameras import Cameras
+from lerobot_rl.robots.data_spec import arm_meaning
+from lerobot_rl.robots.metronome import Metronome
+from lerobot_rl.robots.options import ArmOptions, Calibration, Kind, Model, Timeout, Tool
+from lerobot_rl.robots.servos.bus import BAUD_RATE, TIMEOUT
+from lerobot_rl.robots.so101 import STEP_SIZE
+from lerobot_rl.robots.units import JointUnits, calibrated_ends, check_units
+from lerobot_rl.robots.workspace import read_workspace
+from lerobot_rl.spec.data_spec import Meaning
 
 log = logging.getLogger(__name__)
 

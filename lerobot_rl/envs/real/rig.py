@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 
 from lerobot_rl import signals
 from lerobot_rl.errors import RobotError
-from lerobot_rl.robot import motions
-from lerobot_rl.robot.arm import Arm
-from lerobot_rl.robot.cameras import CameraError, Cameras
-from lerobot_rl.robot.emulator_client import EmulatorClient
-from lerobot_rl.robot.inputs import InputError
+from lerobot_rl.robots import motions
+from lerobot_rl.robots.arm import Arm
+from lerobot_rl.robots.cameras import CameraError, Cameras
+from lerobot_rl.robots.emulator_client import EmulatorClient
+from lerobot_rl.robots.inputs import InputError
 
 log = logging.getLogger(__name__)
 

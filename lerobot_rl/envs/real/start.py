@@ -3,7 +3,7 @@
 import math
 import time
 
-from lerobot_rl.envs.real.intermission import Attendant, Intermission, announce
+from lerobot_rl.envs.real.reset_phase import Attendant, Intermission, announce
 from lerobot_rl.errors import check_number
 
 AUTO = "auto"

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from lerobot_rl.envs.real.env import RobotEnv
 from lerobot_rl.envs.teleop.person import GRACE, Device, Grace, Person
 from lerobot_rl.errors import ConfigError, check_number
-from lerobot_rl.robot.inputs import Gamepad, Intent, Keyboard
+from lerobot_rl.robots.inputs import Gamepad, Intent, Keyboard
 
 
 class _Nudging(Person):

@@ -6,16 +6,16 @@ import gymnasium
 import numpy as np
 
 from lerobot_rl.envs.real.env import RobotEnv
-from lerobot_rl.envs.real.intermission import IN_STEP
+from lerobot_rl.envs.real.reset_phase import IN_STEP
 from lerobot_rl.envs.sim.so101.lift import SimulatedSO101
 from lerobot_rl.envs.teleop.person import GRACE, Grace, Person
 from lerobot_rl.errors import ConfigError, RobotError
-from lerobot_rl.robot.arm import Arm
-from lerobot_rl.robot.inputs import InputError, Keyboard
-from lerobot_rl.robot.kinematics import Kinematics
-from lerobot_rl.robot.options import ArmOptions, Calibration, Kind, Timeout
-from lerobot_rl.robot.servos.bus import TIMEOUT
-from lerobot_rl.robot.so101 import GRIPPER_CLOSED, GRIPPER_OPEN, STEP_SIZE
+from lerobot_rl.robots.arm import Arm
+from lerobot_rl.robots.inputs import InputError, Keyboard
+from lerobot_rl.robots.kinematics import Kinematics
+from lerobot_rl.robots.options import ArmOptions, Calibration, Kind, Timeout
+from lerobot_rl.robots.servos.bus import TIMEOUT
+from lerobot_rl.robots.so101 import GRIPPER_CLOSED, GRIPPER_OPEN, STEP_SIZE
 
 _CATCH_UP = 0.3  # radians a second, at which a follower that could not be aligned closes the gap to its leader
 _SQUEEZE = 0.1  # radians that a leader's gripper must move before it counts

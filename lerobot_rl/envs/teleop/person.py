@@ -8,9 +8,9 @@ import numpy as np
 
 from lerobot_rl import signals
 from lerobot_rl.envs.real.env import RobotEnv
-from lerobot_rl.envs.teleop.panel import Driver, Panel
+from lerobot_rl.envs.teleop.operator_ui import Driver, Panel
 from lerobot_rl.errors import check_flag, check_number
-from lerobot_rl.robot.inputs import Intent, Verdict
+from lerobot_rl.robots.inputs import Intent, Verdict
 
 Grace = Annotated[float, "seconds after an episode in which it can still be judged or discarded"]
 GRACE = 2.0

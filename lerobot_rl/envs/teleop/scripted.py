@@ -15,8 +15,8 @@ from lerobot_rl.envs.sim.so101.lift import FPS, SimulatedSO101
 from lerobot_rl.envs.sim.so101.peg import INSERTED_DEPTH
 from lerobot_rl.envs.teleop.scripted_leader import ScriptedLeader
 from lerobot_rl.errors import ConfigError, check_count, check_flag, check_number
-from lerobot_rl.robot.inputs import Verdict
-from lerobot_rl.robot.so101 import WORKSPACE
+from lerobot_rl.robots.inputs import Verdict
+from lerobot_rl.robots.so101 import WORKSPACE
 
 _PROGRESS = 0.003  # metres
 _REACTION = 0.3  # seconds for which a success must last before the key is pressed

@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 
 from lerobot_rl.envs.info import SUCCESS_NAMES, with_plain_keys
-from lerobot_rl.observations import is_rgb, observation_name, spell, standardise
+from lerobot_rl.spec.observations import is_rgb, observation_name, spell, standardise
 
 Judge = Callable[[dict[str, np.ndarray]], bool]
 """Whether uint8 `[1, 3, H, W]` frames, by camera, look like success."""

@@ -4,7 +4,7 @@ from typing import Any
 
 import gymnasium
 
-from lerobot_rl.robot.metronome import Metronome
+from lerobot_rl.robots.metronome import Metronome
 
 
 class Paced(gymnasium.Wrapper):

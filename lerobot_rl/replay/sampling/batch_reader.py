@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from lerobot_rl.episode import EPISODE, REWARD, TASK_INDEX, Columns, Key, is_observation, key_name
 from lerobot_rl.errors import LONGEST_SPAN, TO_GET_REWARDS, ConfigError, check_count, check_flag
-from lerobot_rl.given import Task
-from lerobot_rl.replay.disk.column import BatchColumns, Column
-from lerobot_rl.replay.disk.folder import Snapshot
-from lerobot_rl.replay.labels.columns import LabelledColumn
-from lerobot_rl.replay.labels.state import NO_TASK
 from lerobot_rl.replay.sampling.gather import Pick, Plan, gather
 from lerobot_rl.replay.sampling.hindsight import Hindsight, Relabelling
 from lerobot_rl.replay.sampling.offsets import Offsets, by_column, in_steps, parse_offsets, shift
 from lerobot_rl.replay.sampling.ranges import StepRanges
 from lerobot_rl.replay.sampling.returns import RETURN_TO_GO, ReturnsToGo
 from lerobot_rl.replay.storage import EpisodeStorage
+from lerobot_rl.spec.episode import EPISODE, REWARD, TASK_INDEX, Columns, Key, is_observation, key_name
+from lerobot_rl.spec.metadata import Task
+from lerobot_rl.store.column import BatchColumns, Column
+from lerobot_rl.store.folder import Snapshot
+from lerobot_rl.store.labels.columns import LabelledColumn
+from lerobot_rl.store.labels.state import NO_TASK
 
 _MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 _SCRATCH = 48  # bytes of step numbers, masks and weights for each step that is looked at

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lerobot_rl.episode import DONE, EPISODE, FRAME_ID, REWARD, TERMINATED, Columns, Key
 from lerobot_rl.errors import StorageError
-from lerobot_rl.replay.disk.column import BatchColumns, Column, EncodedColumn
-from lerobot_rl.replay.disk.folder import BufferFolder, Snapshot
 from lerobot_rl.replay.sampling.hindsight import Goals, Relabelling
 from lerobot_rl.replay.sampling.offsets import Shifted
 from lerobot_rl.replay.sampling.slots import Slots, Spans, by_sample
+from lerobot_rl.spec.episode import DONE, EPISODE, FRAME_ID, REWARD, TERMINATED, Columns, Key
+from lerobot_rl.store.column import BatchColumns, Column, EncodedColumn
+from lerobot_rl.store.folder import BufferFolder, Snapshot
 
 INDEX: Key = ("index",)
 MASK: Key = ("collector", "mask")  # TorchRL's losses skip the steps where this is false

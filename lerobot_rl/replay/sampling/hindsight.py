@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from lerobot_rl.episode import (
+from lerobot_rl.errors import ConfigError, check_known, check_number, suggestion
+from lerobot_rl.replay.sampling.slots import Slots, Spans
+from lerobot_rl.spec.episode import (
     ACTION,
     DONE,
     REWARD,
@@ -21,10 +23,8 @@ from lerobot_rl.episode import (
     as_key,
     key_name,
 )
-from lerobot_rl.errors import ConfigError, check_known, check_number, suggestion
-from lerobot_rl.replay.disk.column import Column, EncodedColumn
-from lerobot_rl.replay.disk.folder import Snapshot
-from lerobot_rl.replay.sampling.slots import Slots, Spans
+from lerobot_rl.store.column import Column, EncodedColumn
+from lerobot_rl.store.folder import Snapshot
 
 _OUTCOMES = (REWARD, SUCCESS, TERMINATED, TRUNCATED, DONE)
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lerobot_rl.episode import ACTION, Columns, Key, is_observation, is_twin, key_name
 from lerobot_rl.errors import LONGEST_SPAN, ConfigError, suggestion
-from lerobot_rl.observations import spell
-from lerobot_rl.replay.disk.column import BatchColumns, Column, Entries
+from lerobot_rl.spec.episode import ACTION, Columns, Key, is_observation, is_twin, key_name
+from lerobot_rl.spec.observations import spell
+from lerobot_rl.store.column import BatchColumns, Column, Entries
 
 ACTION_CHUNK: Key = ("action_chunk",)
 ACTION_IS_PAD: Key = ("action_is_pad",)

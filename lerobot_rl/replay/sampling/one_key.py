@@ -7,10 +7,10 @@ import numpy as np
 from tensordict import TensorDictBase
 from torchrl.envs import Compose, Transform
 
-from lerobot_rl.episode import Columns, Key, as_key
 from lerobot_rl.replay.sampling.gather import SEQUENCE_KEYS, Pick
 from lerobot_rl.replay.sampling.transforms import RandomShift, apply_transforms, flatten, in_keys
 from lerobot_rl.replay.storage import EpisodeStorage
+from lerobot_rl.spec.episode import Columns, Key, as_key
 
 _BLOCK = 4096  # steps whose rows fit in the processor's cache
 

@@ -10,10 +10,10 @@ from torchrl.data import replay_buffers as stock
 from torchrl.envs import Transform
 
 from lerobot_rl.errors import ConfigError, check_count, check_known
-from lerobot_rl.given import Task
 from lerobot_rl.replay.sampling.batch_reader import GatherOptions
 from lerobot_rl.replay.sampling.hindsight import Hindsight
 from lerobot_rl.replay.sampling.transforms import check_seed, check_transform
+from lerobot_rl.spec.metadata import Task
 
 log = logging.getLogger(__name__)
 

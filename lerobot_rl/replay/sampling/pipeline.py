@@ -10,15 +10,15 @@ import torch
 from tensordict import TensorDict
 from torchrl.data.replay_buffers import Sampler, SliceSampler
 
-from lerobot_rl.episode import Columns, Key, as_key
 from lerobot_rl.errors import ConfigError, EmptyBufferError
-from lerobot_rl.replay.disk import forks
 from lerobot_rl.replay.sampling.batch_reader import BatchReader, GatherOptions
 from lerobot_rl.replay.sampling.gather import INDEX, OLDEST_READ, Pick
 from lerobot_rl.replay.sampling.prioritized import checked_priorities, takes_priorities
 from lerobot_rl.replay.sampling.read_ahead import ReadAhead
 from lerobot_rl.replay.sampling.samplers import EpochSampler, StepSampler, UniformSampler, WindowSampler
 from lerobot_rl.replay.storage import EpisodeStorage
+from lerobot_rl.spec.episode import Columns, Key, as_key
+from lerobot_rl.store import forks
 from lerobot_rl.upstream import to_tensordict
 
 

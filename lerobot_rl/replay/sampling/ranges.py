@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from lerobot_rl.replay.disk.folder import BufferFolder
-from lerobot_rl.replay.disk.layout import Head
+from lerobot_rl.store.folder import BufferFolder
+from lerobot_rl.store.layout import Head
 
 Bounds = tuple[np.ndarray, np.ndarray]
 """The starts and (exclusive) stops of ascending ranges."""

@@ -3,8 +3,8 @@
 import collections
 from collections.abc import Callable
 
-from lerobot_rl.episode import Columns
 from lerobot_rl.replay.sampling.samplers import StepSampler
+from lerobot_rl.spec.episode import Columns
 
 _MOST_BATCHES = 16
 _MOST_BYTES = 1 << 21  # of all of them, which should stay in the processor's cache

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from lerobot_rl.episode import EPISODE, Key
-from lerobot_rl.replay.disk.column import Column
-from lerobot_rl.replay.disk.folder import Snapshot
 from lerobot_rl.replay.sampling.slots import Slots
+from lerobot_rl.spec.episode import EPISODE, Key
+from lerobot_rl.store.column import Column
+from lerobot_rl.store.folder import Snapshot
 
 RETURN_TO_GO: Key = ("return_to_go",)
 

@@ -11,14 +11,14 @@ from torchrl.data.replay_buffers import Sampler
 
 from lerobot_rl import durable
 from lerobot_rl.errors import ConfigError, StorageError
-from lerobot_rl.replay.copying.backup import back_up
-from lerobot_rl.replay.disk.folder import BufferFolder
-from lerobot_rl.replay.disk.layout import Head
-from lerobot_rl.replay.labels.state import NO_EDITS
 from lerobot_rl.replay.sampling.pipeline import Pipeline
 from lerobot_rl.replay.sampling.ranges import Bounds
 from lerobot_rl.replay.storage import EpisodeStorage
 from lerobot_rl.statefile import load_state, save_state
+from lerobot_rl.store.copying.backup import back_up
+from lerobot_rl.store.folder import BufferFolder
+from lerobot_rl.store.labels.state import NO_EDITS
+from lerobot_rl.store.layout import Head
 from lerobot_rl.upstream import BufferBase
 
 log = logging.getLogger(__name__)

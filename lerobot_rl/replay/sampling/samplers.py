@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from lerobot_rl.episode import Columns
 from lerobot_rl.errors import LONGEST_SPAN, ConfigError, EmptyBufferError, check_count
 from lerobot_rl.replay.sampling.ranges import StepRanges
 from lerobot_rl.replay.storage import EpisodeStorage
+from lerobot_rl.spec.episode import Columns
 from lerobot_rl.statefile import load_state, save_state
 from lerobot_rl.upstream import SamplerBase
 

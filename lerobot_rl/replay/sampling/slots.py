@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from lerobot_rl.episode import DONE, EPISODE, Columns, Key
-from lerobot_rl.replay.disk.column import Entries
-from lerobot_rl.replay.disk.folder import Snapshot
-from lerobot_rl.replay.labels.columns import LabelledColumn
+from lerobot_rl.spec.episode import DONE, EPISODE, Columns, Key
+from lerobot_rl.store.column import Entries
+from lerobot_rl.store.folder import Snapshot
+from lerobot_rl.store.labels.columns import LabelledColumn
 
 Finals = tuple[tuple[np.ndarray, ...], np.ndarray]
 """Positions in a batch whose observation follows an episode's last step, and the final slots that hold those."""

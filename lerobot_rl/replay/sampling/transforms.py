@@ -10,8 +10,8 @@ from tensordict import TensorDictBase
 from torchrl.data import MultiStep
 from torchrl.envs import CatFrames, Compose, MultiStepTransform, RewardScaling, Transform
 
-from lerobot_rl.episode import REWARD, Key, as_key, is_observation, key_name
 from lerobot_rl.errors import ConfigError, SchemaError, check_count
+from lerobot_rl.spec.episode import REWARD, Key, as_key, is_observation, key_name
 
 
 def check_transform(transform: Any, n_step: int) -> None:

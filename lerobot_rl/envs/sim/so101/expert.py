@@ -4,7 +4,7 @@ import numpy as np
 
 from lerobot_rl.envs.sim.ramp import ramp
 from lerobot_rl.envs.sim.so101.lift import CUBE_SIZE
-from lerobot_rl.robot.so101 import GRIPPER_OPEN, STEP_SIZE
+from lerobot_rl.robots.so101 import GRIPPER_OPEN, STEP_SIZE
 
 # The hand's shape, from so101.xml.
 _FIXED_FINGER = 0.02  # metres from the tool point along +y to that finger's face

@@ -3,7 +3,7 @@
 import mujoco
 import numpy as np
 
-from lerobot_rl.robot.servos import motor
+from lerobot_rl.robots.servos import motor
 
 GEARS, PLAY = slice(0, 12, 2), slice(1, 12, 2)  # in the state, where each of the six joints is followed by its play
 

@@ -9,8 +9,8 @@ from lerobot_rl.envs.sim.so101.heavy import GEARS, PLAY, heavy_model, set_drives
 from lerobot_rl.envs.sim.so101.lift import MAX_STEPS, SimulatedSO101
 from lerobot_rl.envs.sim.so101.peg import PegAndHole, peg_scene
 from lerobot_rl.envs.steps import Observation, Step
-from lerobot_rl.robot.servos.motor import STS3215
-from lerobot_rl.robot.so101 import ELBOW_UP, GRIPPER_CLOSED, HAND_DOWN
+from lerobot_rl.robots.servos.motor import STS3215
+from lerobot_rl.robots.so101 import ELBOW_UP, GRIPPER_CLOSED, HAND_DOWN
 
 GOAL_START = np.array([[0.17, -0.03, 0.095], [0.23, 0.03, 0.11]])  # the tool comes to rest about 2 cm lower
 

@@ -10,9 +10,9 @@ from gymnasium import spaces
 from lerobot_rl.envs.rendering import Renderer
 from lerobot_rl.envs.sim.simulator import Simulator
 from lerobot_rl.envs.steps import Observation, Step
-from lerobot_rl.robot.description import arm_meaning
-from lerobot_rl.robot.kinematics import Kinematics
-from lerobot_rl.robot.so101 import ELBOW_UP, GRIPPER_CLOSED, GRIPPER_OPEN, HAND_DOWN, STEP_SIZE, WORKSPACE
+from lerobot_rl.robots.data_spec import arm_meaning
+from lerobot_rl.robots.kinematics import Kinematics
+from lerobot_rl.robots.so101 import ELBOW_UP, GRIPPER_CLOSED, GRIPPER_OPEN, HAND_DOWN, STEP_SIZE, WORKSPACE
 
 SCENE = Path(__file__).with_name("lift.xml")
 FPS = 10

@@ -1,0 +1,1 @@
+"""Imitation by flow matching."""

@@ -1,0 +1,1 @@
+"""RL fine-tuning of a frozen base policy."""

@@ -1,0 +1,230 @@
+"""Practice that improves a frozen clone: TD3 on a bounded correction of its actions."""
+
+import math
+from typing import Any, Unpack
+
+import torch
+from tensordict import TensorDictBase
+from torch import nn
+
+from lerobot_rl.agents.base import Agent, Metrics
+from lerobot_rl.agents.bases import make_base
+from lerobot_rl.agents.crop_resize import small_view
+from lerobot_rl.agents.network_agent import adam, descend
+from lerobot_rl.agents.networks.blocks import ActionScale, Target, mlp
+from lerobot_rl.agents.residual.columns import CloneColumns, CloneSteps
+from lerobot_rl.agents.residual.policy import ResidualPolicy
+from lerobot_rl.agents.settings import ResidualSettings
+from lerobot_rl.agents.spaces import Spaces
+from lerobot_rl.agents.values import DEMONSTRATION, Outcomes, report_errors
+from lerobot_rl.errors import ConfigError
+from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.sampling.offsets import ACTION_CHUNK
+from lerobot_rl.replay.sampling.options import SampleOptions
+from lerobot_rl.spec.episode import ACTION, INTERVENTION
+
+_CORRECTIONS_AN_EPISODE = 50  # at least, in a demonstration of the mean length, unless it has fewer steps
+_BOUND_IN_CHANGES = 3  # times the root mean square of how far the demonstrations' action moves in one hold
+_LARGEST_TURN = math.radians(5)  # by which a joint's target is corrected, unless `bound` says otherwise
+_SAMPLED_ACTIONS, _SAMPLED_FEATURES = 4096, 256
+
+
+class ValueRange(nn.Module):
+    """What a value can be, judging by the rewards so far. Clipping to that keeps a critic's errors from growing.
+
+    While every reward has been a positive one that ended its episode, no value is above the largest of them.
+    """
+
+    lowest: torch.Tensor
+    highest: torch.Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("lowest", torch.zeros(()))
+        self.register_buffer("highest", torch.zeros(()))
+
+    def widen(self, outcomes: Outcomes) -> None:
+        unlimited = torch.finfo(torch.float32).max  # and not infinity, which would be taken for divergence
+        may_add_up = (outcomes.reward > 0) & (outcomes.discount > 0)
+        self.highest = torch.where(may_add_up, unlimited, outcomes.reward).max().maximum(self.highest)
+        self.lowest = torch.where((outcomes.reward < 0).any(), -unlimited, self.lowest)
+
+    def forward(self, values: torch.Tensor) -> torch.Tensor:
+        return values.clamp(self.lowest, self.highest)
+
+
+class Residual(Agent):
+    """The critics score a correction that is held for `hold` steps, so a long episode is as few decisions as a short.
+
+    The actor is pulled toward no correction at all and, where an operator took over, toward the operator's.
+    """
+
+    SETTINGS = ResidualSettings
+    policy: ResidualPolicy
+
+    def __init__(self, spaces: Spaces, device: torch.device, **keywords: Any) -> None:
+        super().__init__(spaces, device)
+        self._settings = settings = ResidualSettings(**keywords)
+        _check_fits(settings, spaces)
+        self.policy = ResidualPolicy(make_base(settings.base, spaces, device), spaces, settings).to(device)
+        corrector = self.policy.corrector
+        inputs = self.policy.base.feature_size + 2 * corrector.size
+        members = (mlp(inputs, settings.hidden, 1, layer_norm=True) for _ in range(settings.critics))
+        self.critics = nn.ModuleList(members).to(device)
+        self._target = Target(self.critics, settings.tau)
+        self.targets = self._target.network
+        self.value_range = ValueRange().to(device)
+        self.critic_optimiser = adam(settings.lr, self.critics)
+        self.actor_optimiser = adam(settings.actor_lr, corrector)
+        self.online_updates = 0
+        self._action_scale = ActionScale(spaces).to(device)
+        self._columns: CloneColumns | None = None
+
+    def start_from(self, other: Agent) -> None:
+        self.policy.base.take_weights(other)
+        self._columns = None
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.policy.corrector.follow(self._settings)  # which differ if a residual is trained further
+        self._columns = None
+
+    def normalise_by(self, dataset: ExperienceReplay) -> None:
+        """Also takes `hold` and `bound` from the demonstrations, unless they were given."""
+        corrector, base = self.policy.corrector, self.policy.base
+        if self._settings.hold is None:
+            corrector.hold.fill_(max(len(dataset) // dataset.num_episodes // _CORRECTIONS_AN_EPISODE, 1))
+        if self._settings.bound is None:
+            bound = _BOUND_IN_CHANGES * _typical_change(dataset, self.spaces, int(corrector.hold))
+            bound = bound.minimum(_joint_bounds(self.spaces)).to(self.device)
+            corrector.bound.copy_(bound.minimum((corrector.high - corrector.low) / 2))
+        steps = dataset.view(**(self._policy_needs(dataset) | SampleOptions(seed=0))).sample(_SAMPLED_FEATURES)
+        features = torch.cat([base.propose(part).features.cpu() for part in steps.split(32)])
+        actions = steps[ACTION].cpu().float()
+        # Many features hardly vary in a few demonstrations, and would explode on the first new scene.
+        spread = features.std(0) + features.std(0).mean().clamp_max(1) / 4
+        corrector.normaliser.fit(torch.cat([features, actions], 1).mean(0), torch.cat([spread, actions.std(0)]))
+        self._columns = None
+
+    def chosen_settings(self) -> dict[str, Any]:
+        corrector = self.policy.corrector
+        return {"bound": corrector.bound.tolist(), "hold": int(corrector.hold)}
+
+    def view(self, replay: ExperienceReplay, **options: Unpack[SampleOptions]) -> ExperienceReplay:
+        """A view of a buffer whose batches carry what the clone sees and proposes, in place of the observations."""
+        if not self.policy.corrector.bound.any():
+            raise ConfigError(
+                "'residual' takes the size of its corrections from demonstrations whose actions vary. Give it the "
+                "clone's, as dataset.path=DATA, or set agent.bound= in the actions' own units."
+            )
+        if options.get("hindsight"):
+            raise ConfigError("'residual' keeps what its clone saw at each step, so hindsight cannot change the goal.")
+        if replay.sampling.get("n_step", 1) > 1:
+            raise ConfigError("'residual' counts its returns in corrections. Give n_step to it, and not to the buffer.")
+        hold = int(self.policy.corrector.hold)
+        returns = SampleOptions(n_step=self._settings.n_step * hold, gamma=self._step_discount())
+        view = small_view(self.spaces, self.steps_to_learn(replay)).view(**(returns | self.sampling | options))
+        self._clone_columns().serve(view)
+        return view
+
+    def update(self, batch: TensorDictBase) -> Metrics:
+        settings, corrector = self._settings, self.policy.corrector
+        steps = self._clone_columns().read(batch, self.device)
+        steps = steps._replace(situations=corrector.jittered(steps.situations, settings.feature_noise))
+        outcomes = Outcomes.of(batch, self._action_scale, self._step_discount())
+        self.value_range.widen(outcomes)
+        loss, values, target = self._critic_loss(steps, outcomes)
+        report_errors(batch, values - target)
+        descend(self.critic_optimiser, loss)
+        self._target.follow()
+        metrics = {"critic_loss": loss, "value": values.mean()}
+        is_offline = DEMONSTRATION in batch.keys(True) and "member" not in batch
+        if not is_offline:  # demonstrations alone do not show what another action would have led to
+            self.online_updates += 1
+        if self.online_updates > settings.actor_after and self.online_updates % settings.actor_every == 0:
+            taken_over = batch[INTERVENTION].reshape(-1, 1).to(self.device)
+            corrections = corrector(steps.situations)
+            metrics["actor_loss"] = self._actor_loss(steps, corrections, taken_over, outcomes, self._pull())
+            metrics["correction"] = corrections.abs().mean()
+            descend(self.actor_optimiser, metrics["actor_loss"])
+        return {name: value.detach() for name, value in metrics.items()}
+
+    def compile(self) -> None:
+        for name in ("_critic_loss", "_actor_loss"):
+            setattr(self, name, torch.compile(getattr(self, name)))
+
+    def _critic_loss(self, steps: CloneSteps, outcomes: Outcomes) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        corrector = self.policy.corrector
+        with torch.no_grad():
+            smoothed = corrector.effective(steps.later, corrector(steps.later, self._settings.noise / 2))
+            later = self.value_range(self._values(self.targets, steps.later, smoothed).amin(0))
+            # An operator who rescues every episode would hide the mistakes that called for it.
+            rescued = steps.until_takeover <= self._settings.n_step * corrector.hold
+            credit = torch.where(rescued, 1 - self._settings.takeover_cost, 1)
+            target = credit * (outcomes.reward + outcomes.discount * later)
+        values = self._values(self.critics, steps.situations, corrector.in_bounds(steps.differences))
+        return outcomes.mean((values - target).square()), values, target
+
+    def _actor_loss(
+        self,
+        steps: CloneSteps,
+        corrections: torch.Tensor,
+        taken_over: torch.Tensor,
+        outcomes: Outcomes,
+        pull: torch.Tensor,
+    ) -> torch.Tensor:
+        settings, corrector = self._settings, self.policy.corrector
+        value = self._values(self.critics, steps.situations, corrector.effective(steps.situations, corrections)).mean(0)
+        operators = corrector.in_bounds(steps.differences).clamp(-1, 1)
+        pulls = torch.where(
+            taken_over, settings.imitation * (corrections - operators).square(), pull * corrections.square()
+        )
+        return outcomes.mean(pulls.sum(1, keepdim=True) - value)
+
+    def _pull(self) -> torch.Tensor:
+        """Young critics are wrong about actions that were never tried, and an actor that follows them loses the task.
+
+        The best correction is inversely proportional to the pull, so this lets it out at a steady rate.
+        """
+        settings = self._settings
+        learned = self.online_updates - settings.actor_after
+        return torch.tensor(settings.pull * max(settings.ease_in / learned, 1))
+
+    def _values(self, critics: nn.ModuleList, situations: torch.Tensor, corrections: torch.Tensor) -> torch.Tensor:
+        """`[members, N, 1]`."""
+        inputs = torch.cat([self.policy.corrector.normaliser(situations), corrections], 1)
+        return torch.stack([critic(inputs) for critic in critics])
+
+    def _step_discount(self) -> float:
+        return math.pow(self._settings.discount, 1 / self._clone_columns().hold)
+
+    def _clone_columns(self) -> CloneColumns:
+        """Made when they are first needed, since naming them reads all the clone's weights."""
+        self._columns = self._columns or CloneColumns(self.policy)
+        return self._columns
+
+
+def _check_fits(settings: ResidualSettings, spaces: Spaces) -> None:
+    if settings.base is None:
+        raise ConfigError("'residual' improves a clone. Name the run that trained it, as init_from=RUN.")
+    if spaces.action.dtype.kind != "f" or len(spaces.action.shape) != 1:
+        raise ConfigError(f"'residual' corrects a vector of floats, not {spaces.action}.")
+    if (given := torch.tensor(settings.bound or 0.0).numel()) not in (1, spaces.action.shape[0]):
+        raise ConfigError(f"bound has {given} numbers, but there are {spaces.action.shape[0]} actions.")
+
+
+def _joint_bounds(spaces: Spaces) -> torch.Tensor:
+    """`_LARGEST_TURN` in each action's unit, and infinite for an action that is not known to be a joint's target."""
+    scales = spaces.meaning.radians_per_unit("action")
+    if scales is None or len(scales) != spaces.action.shape[0]:
+        return torch.tensor(math.inf)
+    return torch.tensor(_LARGEST_TURN / scales, dtype=torch.float32).nan_to_num(math.inf, math.inf)
+
+
+def _typical_change(dataset: ExperienceReplay, spaces: Spaces, steps: int) -> torch.Tensor:
+    """The root mean square of how far each action moves in so many steps."""
+    view = dataset.view(seed=0, action_chunk=steps + 1)
+    if not view.has_transforms:
+        view.storage.unsampled.update(spaces.observations)
+    chunks = view.sample(_SAMPLED_ACTIONS)[ACTION_CHUNK].float()
+    return (chunks[:, -1] - chunks[:, 0]).square().mean(0).sqrt()

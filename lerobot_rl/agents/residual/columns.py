@@ -1,0 +1,129 @@
+"""What a frozen clone sees and proposes at each stored step. It is kept in the buffer, so no update runs the clone."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+
+from lerobot_rl.agents.bases import Base, Proposal
+from lerobot_rl.agents.residual.policy import ResidualPolicy
+from lerobot_rl.agents.tasks import index_of
+from lerobot_rl.errors import ConfigError, SchemaError
+from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.transformed import transformed_keys
+from lerobot_rl.spec.episode import ACTION, INTERVENTION, TASK, TASK_INDEX, Key, as_key, key_name
+from lerobot_rl.spec.metadata import Task
+from lerobot_rl.store.folder import BufferFolder
+
+_STEPS_AT_ONCE = 32
+_NEVER = 1_000_000  # steps; a column must be finite
+
+
+class CloneSteps(NamedTuple):
+    """A batch as a `Corrector` sees it, each part `[N, ...]`."""
+
+    situations: torch.Tensor
+    differences: torch.Tensor  # of the executed actions from the clone's, as a mean over the next `hold` steps
+    until_takeover: torch.Tensor  # the steps before an operator next takes over
+    later: torch.Tensor  # the situations at the batch's "next"
+
+
+class CloneColumns:
+    """Two derived columns, whose key names the clone's weights so that no batch can offer them to another's agent.
+
+    The first has `CloneSteps` for one step, side by side. The second repeats its last part under "next", from where
+    n-step sampling reads it at the right step.
+    """
+
+    def __init__(self, policy: ResidualPolicy) -> None:
+        self._base, self._corrector = policy.base, policy.corrector
+        self._observed = [as_key(key) for key in policy.in_keys]
+        self.hold = int(policy.corrector.hold)
+        self._key: Key = (f"clone_{policy.base.digest()}_hold_{self.hold}",)
+        self._width = policy.base.feature_size + policy.corrector.size  # of a situation
+
+    def serve(self, view: ExperienceReplay) -> None:
+        """Have a view keep the columns up to date, and sample them in place of its observations."""
+        if changed := [key_name(key) for key in (*self._observed, ACTION) if key in transformed_keys(view)]:
+            raise ConfigError(f"'residual' runs its clone on the stored steps, so no transform may change {changed}.")
+        producer = f"residual within {self._corrector.low.tolist()} to {self._corrector.high.tolist()}, v2"
+        view.derive(
+            self._key, functools.partial(self._compute, view.storage.folder), producer=producer, trust_producer=True
+        )
+        view.derive(
+            ("next", *self._key),
+            lambda episode: episode[self._key][:, -self._width :],
+            producer=producer,
+            trust_producer=True,
+        )
+        if not view.has_transforms:
+            view.storage.unsampled.update(self._observed)
+
+    def read(self, batch: TensorDictBase, device: torch.device) -> CloneSteps:
+        rows, later = batch.get(self._key, None), batch.get(("next", *self._key), None)
+        if rows is None or later is None:
+            raise SchemaError("This agent needs its clone's proposals in each batch: sample from agent.view(replay).")
+        sizes = [self._width, self._corrector.size, 1, self._width]
+        situations, differences, until_takeover, _ = rows.flatten(0, -2).to(device).split(sizes, 1)
+        return CloneSteps(situations, differences, until_takeover, later.flatten(0, -2).to(device))
+
+    def _compute(self, folder: BufferFolder, episode: TensorDictBase) -> torch.Tensor:
+        features, chunks = self._proposals(episode, _task_of(episode, folder))
+        interventions = episode[INTERVENTION].reshape(-1)
+        ages = _ages(interventions).to(chunks.device)
+        places = ages % self._base.chunk
+        planned_at = torch.arange(len(ages), device=chunks.device) - places
+        proposed = chunks[planned_at, places]
+        situations = torch.cat([features, proposed], 1)
+        clipped = self._corrector.clipped
+        differences = clipped(episode[ACTION].to(proposed)) - clipped(proposed[:-1])
+        until_takeover = _until_takeover(interventions)[:, None].to(proposed)
+        return torch.cat([situations[:-1], _means_ahead(differences, self.hold), until_takeover, situations[1:]], 1)
+
+    def _proposals(self, episode: TensorDictBase, task: Task | None) -> Proposal:
+        """For each of an episode's `[T + 1]` observations."""
+        observed = {key: torch.cat([episode[key], episode["next", *key][-1:]]) for key in self._observed}
+        known, parts = self._base.known_tasks, []
+        for times in torch.arange(len(episode) + 1).split(_STEPS_AT_ONCE):
+            seen = _with_history(times, self._base)
+            steps = TensorDict({key: values[seen] for key, values in observed.items()}, [len(times)])
+            if task is not None:
+                steps.set_non_tensor(TASK, task)
+            if known:
+                steps[TASK_INDEX] = torch.full_like(times, index_of(task, known))
+            parts.append(self._base.propose(steps))
+        return Proposal(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def _task_of(episode: TensorDictBase, folder: BufferFolder) -> Task | None:
+    indices = episode.get(TASK_INDEX, None)
+    return None if indices is None or indices[0] < 0 else folder.latest().labels.tasks[int(indices[0])]
+
+
+def _with_history(times: torch.Tensor, base: Base) -> torch.Tensor:
+    """The times of the observations that the clone is given. Before an episode's start, its first one is repeated."""
+    if not base.observation_history:
+        return times
+    return (times[:, None] + torch.arange(1 - base.observation_history, 1)).clamp_min(0)
+
+
+def _ages(interventions: torch.Tensor) -> torch.Tensor:
+    """At each of `[T + 1]` observations, the steps since the policy last started afresh: after an operator's step."""
+    times = torch.arange(len(interventions) + 1)
+    afresh = torch.cat([torch.tensor([True]), interventions])
+    return times - torch.where(afresh, times, 0).cummax(0).values
+
+
+def _until_takeover(interventions: torch.Tensor) -> torch.Tensor:
+    """At each of `[T]` steps, how many steps later the next takeover begins, or `_NEVER`."""
+    times = torch.arange(len(interventions))
+    begins_next = ~interventions & torch.cat([interventions[1:], torch.tensor([False])])
+    last_unaided = torch.where(begins_next, times, _NEVER + len(times)).flip(0).cummin(0).values.flip(0)
+    return (last_unaided + 1 - times).clamp_max(_NEVER)
+
+
+def _means_ahead(values: torch.Tensor, length: int) -> torch.Tensor:
+    """Of each of `[T, D]` rows and those after it, up to `length` in all."""
+    padded = torch.cat([values, values.new_full((length - 1, values.shape[1]), torch.nan)])
+    return padded.unfold(0, length, 1).nanmean(-1)

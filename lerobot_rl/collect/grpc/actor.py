@@ -1,0 +1,195 @@
+"""An actor: the rollout loop, between a learner's weights and a spool."""
+
+import collections
+import contextlib
+import logging
+import secrets
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
+from tqdm.auto import tqdm
+
+from lerobot_rl.agents.policy import add_features
+from lerobot_rl.agents.spaces import FEATURES
+from lerobot_rl.collect.grpc import link_pb2 as messages
+from lerobot_rl.collect.grpc.client import Connection, Weights
+from lerobot_rl.collect.grpc.options import LinkOptions
+from lerobot_rl.collect.grpc.staging import Takes
+from lerobot_rl.collect.grpc.upload_queue import Spool
+from lerobot_rl.collect.rollout import late_steps, rollout
+from lerobot_rl.collect.source import POLICY_VERSION, WARM_UP, Exploring
+from lerobot_rl.collect.wire import load_weights
+from lerobot_rl.envs.traits import reports_success
+from lerobot_rl.envs.wrappers.intervention import operator_has_left
+from lerobot_rl.errors import LinkError
+from lerobot_rl.signals import StopRequest
+from lerobot_rl.spec.episode import INTERVENTION, REWARD, SUCCESS
+from lerobot_rl.spec.metadata import Task
+from lerobot_rl.store.commit import Origin
+from lerobot_rl.upstream import to_columns
+
+log = logging.getLogger(__name__)
+
+_RECENT_EPISODES = 20
+_PATIENCE_IF_STOPPED, _PATIENCE_IF_FINISHED = 2.0, 300.0  # seconds in which to send what is left
+
+
+class Actor:
+    """`policy` is only a vessel: it is never run until the learner's weights are in it.
+
+    `fps` is the control rate that the policy should keep up with, and `frames` is as a buffer takes it.
+    With `send_features`, episodes carry those of the policy's frozen backbone.
+    `warming_up` is told, before each episode, whether it belongs to the warm-up.
+    """
+
+    def __init__(
+        self,
+        env: EnvBase,
+        policy: torch.nn.Module,
+        spool: Spool,
+        link: LinkOptions,
+        *,
+        fps: float | None = None,
+        frames: str | None = None,
+        task: Task | None = None,
+        send_features: bool = False,
+        warming_up: Callable[[bool], None] = lambda now: None,
+    ) -> None:
+        self._env, self._policy, self._spool, self._link = env, policy, spool, link
+        self._fps, self._task, self._warming_up = fps, task, warming_up
+        self._weights: Weights | None = None
+        self._takes = Takes(spool, frames)
+        self._sends_features = send_features
+        self._timing: dict[str, float] = {}  # of the last one
+        self._recent: collections.deque[tuple[float, float, float]] = collections.deque(maxlen=_RECENT_EPISODES)
+        self._too_slow = False
+        self._connection: Connection | None = None
+        self._origins: list[Origin] = []  # by which the learner knows each episode
+        self.episodes = 0
+
+    def correct(self, number: int, success: bool) -> None:
+        """Change the success of this actor's episode, counted from 1, in the learner's buffer."""
+        assert self._connection
+        self._connection.correct(self._origins[number - 1], success)
+
+    def link_report(self) -> dict[str, Any]:
+        """The link's `state`, the `backlog`, and the learner's `updates_per_s`. Any thread may ask."""
+        connection = self._connection
+        state, rate = (connection.state, connection.news.updates_per_s) if connection else ("connecting", 0.0)
+        return {"state": state, "backlog": len(self._spool), "updates_per_s": round(rate)}
+
+    def run(self, description: dict[str, str], stop: StopRequest, *, learner_is_starting: bool = False) -> None:
+        """Until the learner has enough, or `stop`. However it ends, the env is closed before any wait for the link."""
+        connection = Connection(self._link, description, self._spool, self._status, quiet=learner_is_starting)
+        self._connection = connection
+
+        def halted() -> bool:
+            return bool(stop or connection.error or connection.news.phase == messages.News.FINISHED)
+
+        interval = 0.5 if sys.stderr.isatty() else 30
+        try:
+            with tqdm(bar_format="{desc}", mininterval=interval, miniters=0) as line:
+
+                def show(*_: object) -> None:
+                    line.set_description_str(self._status_line(connection), refresh=False)
+                    line.update(0)
+
+                while not halted():
+                    if self._play(connection, show, halted):
+                        stop.set()
+        finally:
+            try:
+                with contextlib.closing(self._takes):
+                    self._env.close()
+            finally:
+                finished = connection.news.phase == messages.News.FINISHED and not stop
+                with stop.at_once():
+                    connection.close(_PATIENCE_IF_FINISHED if finished else _PATIENCE_IF_STOPPED)
+        if connection.error:
+            raise connection.error
+
+    def _play(self, connection: Connection, show: Callable[..., None], halted: Callable[[], bool]) -> bool:
+        """One episode, or a short wait if it is not yet time for one. Returns whether the operator asked to stop."""
+        if (newest := connection.weights) is not self._weights and newest:
+            load_weights(self._policy, newest.payload)
+            self._weights = newest
+        full = self._spool.megabytes >= self._link.spool_mb
+        if full and self.episodes:
+            raise LinkError(
+                f"{self._spool.folder} holds {len(self._spool):,} unsent episodes, which is its cap of "
+                f"link.spool_mb={self._link.spool_mb:g}. They are safe, and are sent when this actor is started again."
+            )
+        if full or not (self._weights or connection.news.phase == messages.News.WARM_UP):
+            show()
+            time.sleep(0.05)
+            return False
+        self._warming_up(not self._weights)
+        policy = (
+            Exploring(self._policy, self._weights.version)
+            if self._weights
+            else Exploring(self._env.rand_action, WARM_UP)
+        )
+        seed = secrets.randbits(32)  # drawn afresh, so that no restart or second actor repeats a start
+        options: dict[str, Any] = {
+            "task": self._task,
+            "watch": show,
+            "stop": halted,
+            "keep": [POLICY_VERSION],
+            "frames": self._sends_features,
+        }
+        with self._takes.new() as (take, extra):
+            for episode in rollout(self._env, policy, seed=seed, replay=take, **options):
+                if self._sends_features:
+                    features = add_features(self._policy, episode).select(FEATURES, ("next", *FEATURES))
+                    extra.update(to_columns(features))
+                self._review(episode, policy.seconds if self._weights else [])
+                self._origins.append(self._takes.origin)
+        return operator_has_left(self._env)
+
+    def _review(self, episode: TensorDictBase, seconds: list[float]) -> None:
+        self.episodes += 1
+        metrics = episode[REWARD].sum(), episode[SUCCESS].any(), episode[INTERVENTION].float().mean()
+        self._recent.append((float(metrics[0]), float(metrics[1]), float(metrics[2])))
+        timing = {} if (late := late_steps(episode)) is None else {"late_rate": 100 * late / len(episode)}
+        if seconds:
+            slow_hz = 1 / float(np.quantile(seconds, 0.9))
+            timing |= {"policy_hz": 1 / statistics.fmean(seconds), "policy_slow_hz": slow_hz}
+            too_slow = bool(self._fps and slow_hz < self._fps)
+            if too_slow and not self._too_slow:
+                log.warning(
+                    "The policy's slowest tenth of steps ran at %.1f Hz, below the control rate of %g Hz.",
+                    slow_hz,
+                    self._fps,
+                )
+            self._too_slow = too_slow
+        self._timing = timing
+
+    def _status(self) -> messages.ActorStatus:
+        weights = self._weights
+        age = time.monotonic() - weights.arrived_at if weights else None
+        return messages.ActorStatus(backlog=len(self._spool), weight_age=age, **self._timing)
+
+    def _status_line(self, connection: Connection) -> str:
+        status, parts = self._status(), [f"episode {self.episodes + 1}"]
+        if self._recent:
+            reward, success, takeover = (sum(values) / len(values) for values in zip(*self._recent, strict=True))
+            parts.append(f"return {reward:.2f}")
+            if success or reports_success(self._env):
+                parts.append(f"success {success:.0%}")
+            parts.append(f"takeover {takeover:.0%}")
+        if status.HasField("policy_hz"):
+            parts.append(f"policy {status.policy_hz:.0f} Hz (slow {status.policy_slow_hz:.0f})")
+        if self._weights:
+            parts.append(f"weights {status.weight_age:.0f} s old")
+        else:
+            parts.append("warming up" if connection.news.phase == messages.News.WARM_UP else "waiting for weights")
+        rate = f"{connection.news.updates_per_s:.0f} updates/s"
+        link = {"connecting": "connecting", "connected": rate, "lost": "NO LINK"}[connection.state]
+        return ", ".join([*parts, f"backlog {status.backlog}", link])

@@ -1,0 +1,175 @@
+"""The actor's end of the link: two threads, so that the control loop never waits for the network."""
+
+import contextlib
+import itertools
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import grpc
+from grpc import StatusCode
+
+from lerobot_rl.collect.grpc import link_pb2 as messages
+from lerobot_rl.collect.grpc import link_pb2_grpc as service
+from lerobot_rl.collect.grpc import protocol
+from lerobot_rl.collect.grpc.options import LinkOptions
+from lerobot_rl.collect.grpc.upload_queue import Spool
+from lerobot_rl.errors import LinkError
+from lerobot_rl.store.commit import Origin
+
+log = logging.getLogger(__name__)
+
+_HOPELESS = (StatusCode.UNAUTHENTICATED, StatusCode.FAILED_PRECONDITION, StatusCode.UNIMPLEMENTED)
+_UNFIT = (StatusCode.INVALID_ARGUMENT, StatusCode.OUT_OF_RANGE)
+_NOT_CORRECTED = {StatusCode.UNAVAILABLE: "There is no link.", StatusCode.UNIMPLEMENTED: "It needs an upgrade."}
+_START_SECONDS, _CORRECTION_SECONDS = 60.0, 10.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 3.0  # seconds between attempts
+
+
+class Weights(NamedTuple):
+    payload: bytes
+    version: int
+    arrived_at: float
+
+
+class Connection:
+    """Empties a spool into the learner, and keeps its latest `news` and `weights`. It reconnects by itself.
+
+    If either thread meets something that trying again cannot mend, it leaves that in `error`.
+    """
+
+    def __init__(
+        self,
+        link: LinkOptions,
+        description: dict[str, str],
+        spool: Spool,
+        status: Callable[[], messages.ActorStatus],
+        *,
+        quiet: bool = False,
+    ) -> None:
+        """If `quiet`, the learner is given a minute to start before the lack of a link is reported."""
+        link.check_guarded()
+        self._link, self._description, self._spool, self._status = link, description, spool, status
+        self.news = messages.News()
+        self.weights: Weights | None = None
+        self.error: BaseException | None = None
+        self.connected = threading.Event()  # the last handshake passed
+        self._has_connected = False
+        self._closing, self._complained = threading.Event(), False
+        self._quiet_until = time.monotonic() + (_START_SECONDS if quiet else 0)
+        self._metadata = (protocol.VERSION_KEY, protocol.VERSION), (protocol.TOKEN_KEY, link.secret)
+        options: list[tuple[str, int | str]] = [
+            *protocol.KEEPALIVE,
+            ("grpc.enable_http_proxy", 0),
+            ("grpc.initial_reconnect_backoff_ms", 100),
+        ]
+        options += [("grpc.max_reconnect_backoff_ms", int(1000 * _LONGEST_PAUSE))]
+        if link.certificate:
+            credentials = grpc.ssl_channel_credentials(protocol.read_pem(link.certificate))
+            if link.host == "localhost":  # which `address` gives as a number
+                options.append(("grpc.ssl_target_name_override", link.host))
+            self._channel = grpc.secure_channel(link.address, credentials, options)
+        else:
+            self._channel = grpc.insecure_channel(link.address, options)
+        self._learner = service.LinkStub(self._channel)
+        self._threads = [
+            threading.Thread(target=self._keep_at, args=[job], daemon=True) for job in (self._sync, self._upload)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    @property
+    def state(self) -> str:
+        """One of "connecting", "connected" and "lost". Only a link that there has been can be lost."""
+        if self.connected.is_set():
+            return "connected"
+        return "lost" if self._has_connected else "connecting"
+
+    def correct(self, origin: Origin, success: bool) -> None:
+        """Change the success of an episode that the learner has. This waits, so it is not for the control loop."""
+        correction = messages.Correction(sender=str(origin[0]), sequence=origin[1], success=success)
+        try:
+            self._learner.Correct(correction, timeout=_CORRECTION_SECONDS, metadata=self._metadata)
+        except grpc.RpcError as error:
+            reason = _NOT_CORRECTED.get(error.code()) or error.details()
+            raise LinkError(f"The learner has not corrected that episode. {reason}") from error
+        except ValueError as error:  # from a closed channel
+            raise LinkError("The link has closed. Correct that episode with `lerobot-rl view`.") from error
+
+    def close(self, patience: float) -> None:
+        """Go on sending for up to `patience` seconds. The rest stay in the spool."""
+        deadline = time.monotonic() + patience
+        try:
+            while self._spool and self.connected.is_set() and not self.error and time.monotonic() < deadline:
+                time.sleep(0.02)
+        finally:
+            self._closing.set()
+            with contextlib.suppress(grpc.RpcError):
+                list(self._learner.Sync(self._hello(leaving=True), timeout=1, metadata=self._metadata))
+            self._channel.close()
+            for thread in self._threads:
+                thread.join()
+
+    def _keep_at(self, job: Callable[[], None]) -> None:
+        pause = 0.0
+        try:
+            while not self._closing.wait(pause):
+                try:
+                    job()
+                    pause = 0.0
+                except grpc.RpcError as error:
+                    if error.code() in _HOPELESS:
+                        raise LinkError(f"{self._link.address} refused this actor: {error.details()}") from error
+                    self._lost(error.details())
+                    pause = min(max(2 * pause, _FIRST_PAUSE), _LONGEST_PAUSE)
+        except BaseException as error:
+            if not self._closing.is_set():
+                self.error = error
+
+    def _lost(self, reason: str) -> None:
+        self.connected.clear()
+        if not (self._complained or self._closing.is_set() or time.monotonic() < self._quiet_until):
+            self._complained = True
+            lack = "No link to %s; trying until there is." if self._has_connected else "Still connecting to %s."
+            log.warning(f"{lack} %s", self._link.address, reason)
+
+    def _hello(self, leaving: bool = False) -> messages.Hello:
+        return messages.Hello(
+            actor=self._spool.sender,
+            description=self._description,
+            snapshot=self.news.snapshot,
+            status=self._status(),
+            leaving=leaving,
+        )
+
+    def _sync(self) -> None:
+        answers = self._learner.Sync(self._hello(), metadata=self._metadata)
+        news = next(answers, messages.Answer()).news
+        self.connected.set()
+        self._has_connected = True
+        self._complained, self._quiet_until = False, 0.0
+        if news.HasField("weights"):
+            self._link.check_size(news.weights.size, "A policy")
+            if (payload := protocol.join_chunks(news.weights, (answer.chunk for answer in answers))) is None:
+                log.warning("Weights arrived damaged, so they are asked for again.")
+                return
+            self.weights = Weights(payload, news.version, time.monotonic())
+        self.news = news
+
+    def _upload(self) -> None:
+        if not self.connected.wait(0.1) or not (oldest := self._spool.oldest(0.1)):
+            return
+        entry, payload = oldest
+        envelope = messages.Envelope(size=len(payload), checksum=entry.checksum)
+        label = messages.Piece(label=messages.Label(sender=entry.sender, sequence=entry.sequence, episode=envelope))
+        chunks = (messages.Piece(chunk=chunk) for chunk in protocol.chunks_of(payload))
+        try:
+            self._learner.Upload(itertools.chain([label], chunks), metadata=self._metadata)
+        except grpc.RpcError as error:
+            if error.code() not in _UNFIT:
+                raise
+            self._spool.set_aside(entry, error.details())
+        else:
+            self._spool.remove(entry)

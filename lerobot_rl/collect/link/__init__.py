@@ -1,1 +1,0 @@
-"""The gRPC link between actors and a learner. Its modules need the `grpc` extra."""

@@ -1,0 +1,1 @@
+"""Typed options, their resolver, and the registry. None of it needs torch."""

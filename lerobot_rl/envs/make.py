@@ -1,0 +1,235 @@
+"""`make_env`, `make_expert` and `make_teleop`."""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import json
+import pkgutil
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from tensordict.nn import TensorDictModule
+from torchrl.envs import Compose, EnvBase, ParallelEnv, SerialEnv, Transform, TransformedEnv
+
+from lerobot_rl.config.plain import plain
+from lerobot_rl.envs.adapter import GymnasiumEnv
+from lerobot_rl.envs.like import Like
+from lerobot_rl.envs.registry import OWN_ENVS, TELEOPERATORS, load
+from lerobot_rl.envs.rendering import choose_backend
+from lerobot_rl.envs.traits import is_hardware, meaning_of
+from lerobot_rl.envs.wrappers.intervention import Takeover, Teleoperator
+from lerobot_rl.envs.wrappers.pacing import Paced
+from lerobot_rl.errors import ConfigError, LeRobotRLError, check_count, check_keywords, suggestion
+from lerobot_rl.robots.setups import Setup
+from lerobot_rl.spec.episode import STATE, as_key
+
+_NO_BATCH = "A robot, or an env with a teleoperator, cannot be batched. Leave out num_envs."
+_RENDERED: dict[str, Any] = {"render_mode": "rgb_array"}
+
+
+def make_env(
+    env: str | gymnasium.Env | Callable[[], gymnasium.Env] = "so101_lift",
+    *,
+    num_envs: int | None = None,
+    parallel: bool = False,
+    transform: Transform | None = None,
+    info: bool = True,
+    fps: float | None = None,
+    wrap: Callable[[gymnasium.Env], gymnasium.Env] | None = None,
+    teleop: str | Mapping[str, Any] | Teleoperator | None = None,
+    like: Any = None,
+    **options: Any,
+) -> EnvBase:
+    """A TorchRL env for one of our own names, a Gymnasium id, a Gymnasium env, or a function that makes one.
+
+    `options` go to the env's constructor. `num_envs` gives a batch, in processes of their own if `parallel`.
+    To learn the keys of `info`, the env is reset and given one neutral action, unless `info=False` or the env
+    has `is_hardware = True`, as our "robot" has.
+
+    Around the env go, from the inside out: pacing at `fps` steps a second; whatever `wrap` adds, such as a learned
+    reward; and takeover by `teleop`, which is a teleoperator or what `make_teleop` takes, and is closed with the env.
+
+    The "robot" takes the `name` of an arm from `lerobot-rl setup`, for its port, calibration, cameras, workspace and
+    leader. An option that is given as well wins.
+
+    `like` is a dataset or an agent. The "robot" takes each option that is left out from it: its kind of arm, control,
+    units, rate, cameras' sizes and crops. Any env that conflicts with it is refused.
+    """
+    choose_backend()
+    options, teleop = plain(options), plain(teleop)
+    if num_envs is not None and (teleop is not None or declares_hardware(env)):
+        raise ConfigError(_NO_BATCH)
+    if options and isinstance(env, gymnasium.Env):
+        raise ConfigError(
+            f"This env is already made, so it cannot be given {', '.join(options)}. Pass its id or its class instead."
+        )
+    if fps is not None and isinstance(env, str) and env in OWN_ENVS and OWN_ENVS[env].paces_itself:
+        options, fps = options | {"fps": fps}, None
+    spare_cameras: set[str] = set()
+    if env == "robot" and "name" in options:
+        setup = Setup.load(options.pop("name"))
+        spare_cameras = {name for name in setup.env.get("cameras", ()) if name not in (options.get("cameras") or ())}
+        options, teleop = setup.env_options(options), _with_leader_of(setup, teleop)
+    if like is not None:
+        like = Like.of(like)
+        options = like.robot_options(options, spare_cameras) if env == "robot" else options
+    batched = num_envs is not None
+    single = functools.partial(_make_single, env, options, fps, wrap, teleop, info, batched, batched and parallel)
+    if num_envs is None:
+        made = single()
+        if isinstance(env, str) and wrap is None and transform is None:
+            made.recipe = _as_json({"id": env} | options | ({} if info else {"info": False}))
+            made.exceeds_recipe = fps is not None or teleop is not None
+    elif isinstance(env, gymnasium.Env):
+        raise ConfigError("A batch needs an id or a function that makes an env, not an env.")
+    elif parallel:
+        made = ParallelEnv(check_count("num_envs", num_envs), single, mp_start_method="spawn")  # forks can hang in EGL
+    else:
+        made = SerialEnv(check_count("num_envs", num_envs), single)
+    made = made if transform is None else TransformedEnv(made, _for_env(transform))
+    if like is not None:
+        with contextlib.ExitStack() as on_conflict:
+            on_conflict.callback(made.close)
+            like.check(meaning_of(made))
+            on_conflict.pop_all()
+    return made
+
+
+def make_expert(env: str = "so101_lift") -> TensorDictModule:
+    """The scripted policy that solves one of our own envs, single or batched."""
+    if env not in OWN_ENVS:
+        raise ConfigError(f"'{env}' has no scripted expert. {suggestion(env, OWN_ENVS)}")
+    task = OWN_ENVS[env]
+    in_keys = [STATE, *(("info", name) for name in task.privileged)]
+    signature = ",".join(f"({key[-1]})" for key in in_keys) + "->(action)"
+    batched = np.vectorize(load(task.expert), signature=signature)
+
+    def act(*inputs: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(batched(*(value.numpy() for value in inputs)))
+
+    return TensorDictModule(act, in_keys=in_keys, out_keys=["action"])
+
+
+def make_teleop(settings: str | Mapping[str, Any]) -> Teleoperator | None:
+    """A teleoperator from its name, or from a mapping of `name` and its options. The name "none" gives None."""
+    options = {"name": settings} if isinstance(settings, str) else dict(settings)
+    if (name := options.pop("name", None)) == "none":
+        return None
+    if name not in TELEOPERATORS:
+        raise ConfigError(f"There is no teleoperator '{name}'. {suggestion(str(name), TELEOPERATORS)}")
+    return _build(name, TELEOPERATORS[name], options)
+
+
+def class_of(env: object) -> object:
+    """What `make_env` would call to make an env, found without making one. None if that cannot be told."""
+    if not isinstance(env, str):
+        return env
+    if env in OWN_ENVS:
+        return load(OWN_ENVS[env].env)
+    choose_backend()
+    module, _, name = env.rpartition(":")
+    with contextlib.suppress(gymnasium.error.Error, AttributeError, ImportError, TypeError):  # making it says why
+        if module:
+            importlib.import_module(module)
+        entry = gymnasium.spec(name).entry_point
+        return pkgutil.resolve_name(entry) if isinstance(entry, str) else entry
+    return None
+
+
+def declares_hardware(env: object) -> bool:
+    """Whether an env's id or class says `is_hardware`. Once it is made, `traits.is_hardware` sees its wrappers too."""
+    return getattr(class_of(env), "is_hardware", False) is True
+
+
+def _with_leader_of(setup: Setup, teleop: Any) -> Any:
+    settings = {"name": teleop} if isinstance(teleop, str) else teleop
+    is_leader = isinstance(settings, Mapping) and settings.get("name") == "leader"
+    return setup.leader_options() | dict(settings) if is_leader else teleop
+
+
+def _as_json(recipe: dict[str, Any]) -> dict[str, Any] | None:
+    try:
+        return json.loads(json.dumps(recipe))
+    except (TypeError, ValueError):
+        return None
+
+
+def _make_single(
+    env: Any,
+    options: dict[str, Any],
+    fps: float | None,
+    wrap: Any,
+    teleop: Any,
+    info: bool,
+    batched: bool,
+    in_worker: bool,
+) -> GymnasiumEnv:
+    if isinstance(env, str) or (callable(env) and not isinstance(env, gymnasium.Env)):
+        env = _construct(env, options)
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        raise ConfigError(
+            "A Gymnasium vector env is not supported. Pass the id, or a function that makes one env, "
+            f"with num_envs={env.num_envs}; parallel=True gives each its own process."
+        )
+    if not isinstance(env, gymnasium.Env):
+        raise ConfigError(f"Expected a Gymnasium env, its id, or a function that makes one, not {type(env).__name__}.")
+    env = env if fps is None else Paced(env, fps)
+    env = env if wrap is None else wrap(env)
+    if batched and is_hardware(env):
+        env.close()
+        raise ConfigError(_NO_BATCH)
+    teleop = make_teleop(teleop) if isinstance(teleop, str | Mapping) else teleop
+    return GymnasiumEnv(env if teleop is None else Takeover(env, teleop), info=info, in_worker=in_worker)
+
+
+def _construct(env: str | Callable[..., Any], options: dict[str, Any]) -> Any:
+    try:
+        if not isinstance(env, str):
+            return env(**options)
+        return _build(env, OWN_ENVS[env].env, options) if env in OWN_ENVS else _make_registered(env, options)
+    except LeRobotRLError:
+        raise
+    except (gymnasium.error.Error, AssertionError, ImportError, KeyError, TypeError, ValueError) as error:
+        name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
+        reason = str(error).split(" was raised from")[0]
+        if isinstance(error, gymnasium.error.NameNotFound | gymnasium.error.NamespaceNotFound):
+            reason += f" Our own envs: {', '.join(OWN_ENVS)}."
+            if ":" not in name:
+                reason += f" If a package registers this one, write its id as package:{name}."
+        elif isinstance(error, AssertionError | KeyError | ValueError):
+            reason = f"it raised {error!r}. Check its id and options" + (f": {options}." if options else ".")
+        raise ConfigError(f"Cannot make the env '{name}': {reason}") from error
+
+
+def _build(name: str, location: str, options: dict[str, Any]) -> Any:
+    kind = load(location)
+    check_keywords(options, inspect.signature(kind).parameters.values(), name, "option")
+    return kind(**options)
+
+
+def _make_registered(name: str, options: dict[str, Any]) -> gymnasium.Env:
+    with warnings.catch_warnings():
+        # A dataset fixes the env's version, and not every env renders.
+        warnings.filterwarnings("ignore", ".*(is out of date|render_mode)")
+        try:
+            return gymnasium.make(name, **(_RENDERED | options))
+        except (AssertionError, TypeError, ValueError, gymnasium.error.Error):  # each env refuses a mode in its own way
+            if "render_mode" in options:
+                raise
+            return gymnasium.make(name, **options)
+
+
+def _for_env(transform: Transform) -> Transform:
+    """A copy that the env can own. Keys under `next` are for buffers: in an env, the same transform covers them."""
+    transform = transform.clone()
+    for part in transform if isinstance(transform, Compose) else [transform]:
+        if part.in_keys and len(part.in_keys) == len(part.out_keys):
+            pairs = [pair for pair in zip(part.in_keys, part.out_keys, strict=True) if as_key(pair[0])[0] != "next"]
+            if 0 < len(pairs) < len(part.in_keys):
+                part.in_keys, part.out_keys = map(list, zip(*pairs, strict=True))
+    return transform

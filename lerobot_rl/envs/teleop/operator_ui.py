@@ -1,0 +1,93 @@
+"""Keeping an operator informed: who is in control, which verdict was taken, and what comes next."""
+
+import enum
+import sys
+
+from tqdm import tqdm
+
+from lerobot_rl.robots.inputs import Intent, Verdict
+
+
+class Driver(enum.StrEnum):
+    POLICY = "policy"
+    YOU = "you"
+    SCRIPTED = "scripted"
+
+
+_IN_CONTROL = {
+    Driver.POLICY: "The policy is in control.",
+    Driver.YOU: "You are in control.",
+    Driver.SCRIPTED: "The scripted operator is in control.",
+}
+_TAKEN = {
+    Verdict.SUCCESS: "is a success",
+    Verdict.FAILURE: "is a failure",
+    Verdict.RERECORD: "is discarded, and will be recorded again",
+}
+
+
+class Panel:
+    """Writes to the terminal. The console's panel also shows everything on its page, and has controls.
+
+    Attributes:
+        driver: Who is in control, or None between episodes.
+        verdict: The operator's latest word on the take that is under way.
+        may_drive: False while they only judge, as in an evaluation.
+    """
+
+    has_controls = False
+
+    def __init__(self) -> None:
+        self.driver: Driver | None = None
+        self.verdict: Verdict | None = None
+        self.may_drive = True
+        self._take = 0
+
+    def update(self, intent: Intent) -> None:
+        """Add what has been asked through the panel's own controls. It never waits."""
+
+    def holds(self) -> bool:
+        """Whether nothing is to move for now, as in a pause or a countdown."""
+        return False
+
+    def resume(self) -> None:
+        """An env that is not our arm has been held, and goes on."""
+
+    def begin(self, driver: Driver) -> None:
+        self._take += 1
+        self.driver, self.verdict = driver, None
+        self.say(f"Take {self._take}: go. {_IN_CONTROL[driver]}")
+
+    def hand_to(self, driver: Driver) -> None:
+        if self.driver not in (None, driver):
+            self.driver = driver
+            self.say(_IN_CONTROL[driver])
+
+    def judge(self, verdict: Verdict) -> None:
+        if verdict is not self.verdict:
+            self.verdict = verdict
+            self.say(f"That take {_TAKEN[verdict]}.")
+
+    def end(self) -> None:
+        """The take has had its last step, though it can still be judged."""
+        self.driver = None
+
+    def ask(self, keys: str, skip: str) -> None:
+        self.say(f"Was that take a success? {keys} {skip} leaves it unjudged.".replace("  ", " "))
+
+    def invite(self, seconds: float | None, key: str, *, judging: bool, powering: bool) -> None:
+        until = f"then press {key}" if seconds is None else f"within {seconds:g} s ({key} goes on sooner)"
+        offer = " You can still judge or re-record the last take." if judging else ""
+        if powering:
+            self.say(f"Set the scene and stand clear, {until}. The arm is then powered, and moves.")
+        else:
+            self.say(f"Put the scene back, {until}.{offer}")
+
+    def settle(self, *, stopping: bool) -> None:
+        """The take, if there is one, is handed over with its verdict."""
+        self.driver = None
+        if stopping:
+            self.say("Stopping.")
+
+    def say(self, text: str) -> None:
+        tqdm.write(text, file=sys.stderr)

@@ -1,1 +1,0 @@
-"""Camera frames: encoding, decoding and resizing them."""

@@ -1,0 +1,1 @@
+"""Camera frames and video: encoding, decoding and resizing them."""

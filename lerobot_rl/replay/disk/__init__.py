@@ -1,1 +1,0 @@
-"""A buffer's folder: its bytes, its commits and its locks."""

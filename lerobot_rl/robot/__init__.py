@@ -1,1 +1,0 @@
-"""Serial arms: buses, calibration, kinematics, cameras, input devices, and servos in software."""

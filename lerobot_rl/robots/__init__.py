@@ -1,0 +1,1 @@
+"""Serial arms: buses, calibration, kinematics, cameras and input devices."""

@@ -1,0 +1,176 @@
+"""Puts each end of the link together: a learner, an actor, or both on this machine."""
+
+import contextlib
+import dataclasses
+import multiprocessing
+import os
+import secrets
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from lerobot_rl import durable
+from lerobot_rl.agents.base import Agent
+from lerobot_rl.agents.crop_resize import choose_framing
+from lerobot_rl.agents.make import build_agent, settings_for
+from lerobot_rl.agents.policy import frozen_backbone
+from lerobot_rl.agents.spaces import Spaces
+from lerobot_rl.collect.cores import one_core_spared
+from lerobot_rl.collect.grpc.actor import Actor
+from lerobot_rl.collect.grpc.protocol import describe
+from lerobot_rl.collect.grpc.server import LinkSource
+from lerobot_rl.collect.grpc.upload_queue import Spool
+from lerobot_rl.console.operator_state import Board, Job
+from lerobot_rl.envs.traits import is_hardware
+from lerobot_rl.errors import ConfigError, LinkError
+from lerobot_rl.media.resize import Framing
+from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.runs import init_from
+from lerobot_rl.runs.console import open_console, open_env
+from lerobot_rl.runs.datasets import local_dataset
+from lerobot_rl.runs.envs import Envs, as_made, for_collecting, frames_for, load_reward, pace_of
+from lerobot_rl.runs.folder import SPOOL, check_startable, new_folder
+from lerobot_rl.runs.options import TrainOptions
+from lerobot_rl.runs.sources import Collection, check_has_reward, check_random_warmup
+from lerobot_rl.runs.training_run import run_training
+from lerobot_rl.signals import StopRequest
+
+
+def learn(options: TrainOptions) -> None:
+    """Train on the episodes that actors send, and serve them the weights."""
+    if not options.online_steps:
+        raise ConfigError("A learner needs online_steps and an agent that learns from them. Try experiment=so101_hil.")
+    options.link.check_private(insecure=options.insecure)
+    # On loopback the actor is on this machine, and needs a core.
+    with one_core_spared() if options.link.is_loopback else contextlib.nullcontext():
+        run_training(options, for_actors=_listen)
+
+
+def act(options: TrainOptions, stop: StopRequest) -> None:
+    """Run a learner's policy, and send the episodes back, until it has enough or `stop`."""
+    with open_console(options, "actor", options.teleop.name, stop) as board:
+        _act(options, stop, board, learner_is_starting=False)
+
+
+def _act(options: TrainOptions, stop: StopRequest, board: Board | None, *, learner_is_starting: bool) -> None:
+    link = options.link
+    link.check_private(insecure=options.insecure)
+    if link.warmup == "operator" and options.teleop.name == "none":
+        raise ConfigError("link.warmup=operator needs an operator: pass teleop=keyboard, gamepad, leader or scripted.")
+    torch.set_num_threads(1)  # one step at a time gains nothing from more, and a learner may be next door
+    folder = Path(options.output_dir or "runs/actor").expanduser() / SPOOL
+    reward = load_reward(options)
+    options, source = init_from.prepare(options, None)
+    needs_dataset = options.env.name == "robot" or options.agent.settings.get("tasks", False) in (True, None)
+    dataset = local_dataset(options) if needs_dataset else None
+    options = as_made(options, source if dataset is None else dataset)
+    settings = settings_for(str(options.agent.name), options.agent.settings, dataset, source)
+    with open_env(Envs(options.env), for_collecting(options, reward), board) as env:
+        check_has_reward(env)
+        spaces = Spaces.of_env(env)
+        framing = Framing.of(options.resize, options.crop)
+        spaces = spaces.framed(framing if options.resume or source else choose_framing(spaces, framing))
+        agent = build_agent(str(options.agent.name), spaces, options.device, settings)
+        frames = frames_for(options, spaces, is_hardware(env))
+        features = bool(frozen_backbone(agent.policy)) and not (frames or spaces.framing)  # else not of what is stored
+        if reward:
+            reward.share_backbone(agent)
+
+        def warming_up(now: bool) -> None:
+            if link.warmup == "operator":
+                env.gymnasium_env.teleoperator.drive = now
+            elif now:
+                check_random_warmup(options, env)
+
+        with durable.disk_errors(f"create {folder}"):
+            folder.mkdir(parents=True, exist_ok=True)
+        with durable.occupy(folder), stop:
+            spool = Spool(folder)
+            actor = Actor(
+                env,
+                agent.policy,
+                spool,
+                link,
+                fps=pace_of(options),
+                frames=frames,
+                task=options.task,
+                send_features=features,
+                warming_up=warming_up,
+            )
+            if board:
+                board.job = Job("The policy", options.task, first=1, correct=actor.correct, link=actor.link_report)
+                board.cameras.framing = spaces.framing
+            try:
+                actor.run(describe(agent), stop, learner_is_starting=learner_is_starting)
+            finally:
+                print(f"Played {actor.episodes:,} episodes. {len(spool):,} wait in {folder}.", flush=True)
+
+
+def learn_and_act(options: TrainOptions, report: Callable[..., int]) -> None:
+    """The actor is this process, because the operator's keys come from its terminal.
+
+    `report(function, *arguments)` runs the learner in its process, and turns its errors into an exit status.
+    """
+    check_startable(init_from.prepare(options, None)[0])
+    with open_console(options, "hil", options.teleop.name, stop := StopRequest()) as board:
+        _learn_and_act(options, report, stop, board)
+
+
+def _learn_and_act(options: TrainOptions, report: Callable[..., int], stop: StopRequest, board: Board | None) -> None:
+    options = dataclasses.replace(options, output_dir=str(new_folder(options.output_dir, "hil")))
+    # So that, should the port be another run's, this actor sends it nothing.
+    os.environ.setdefault("LEROBOT_RL_TOKEN", secrets.token_hex())
+    learner = multiprocessing.get_context("spawn").Process(target=_learn_apart, args=[options, report])
+    with mock.patch.dict(os.environ, TQDM_DISABLE="1"):  # the terminal's last line is the actor's
+        learner.start()
+    try:
+        _once_ended(learner, stop.set)
+        _act(options, stop, board, learner_is_starting=True)
+        with stop:
+            while not stop:
+                learner.join(0.1)
+    finally:
+        interrupted = learner.is_alive() and not wait([learner.sentinel], 0.2)
+        if interrupted:
+            learner.terminate()
+        learner.join()
+    if interrupted:
+        raise KeyboardInterrupt
+    if learner.exitcode:
+        raise LinkError("The learner has failed, so the actor has stopped too.")
+
+
+def _listen(
+    options: TrainOptions, envs: Envs, agent: Agent, stop: StopRequest, stack: contextlib.ExitStack
+) -> Collection:
+    source = stack.enter_context(contextlib.closing(LinkSource(options.link, describe(agent))))
+    print(f"Listening on {dataclasses.replace(options.link, port=source.port).address}", flush=True)
+
+    def start(replay: ExperienceReplay) -> LinkSource:
+        source.folder = replay.root
+        return source
+
+    return Collection(start)
+
+
+def _learn_apart(options: TrainOptions, report: Callable[..., int]) -> None:
+    # Out of the terminal's reach, so that it is stopped once, and only after the actor has sent its last episode.
+    os.setsid()
+    if parent := multiprocessing.parent_process():
+        _once_ended(parent, lambda: os.kill(os.getpid(), signal.SIGTERM))
+    sys.exit(report(learn, options))
+
+
+def _once_ended(process: BaseProcess, action: Callable[[], None]) -> None:
+    def watch() -> None:
+        wait([process.sentinel])
+        action()
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,1 @@
+"""A buffer's folder: its files, commits, labels, derived columns and copies."""

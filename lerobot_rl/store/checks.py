@@ -1,0 +1,119 @@
+"""What the writer demands of steps before it changes anything."""
+
+import numpy as np
+
+from lerobot_rl.errors import SchemaError
+from lerobot_rl.spec.episode import (
+    ACTION,
+    DONE,
+    ENVIRONMENT_STATE,
+    FLAGS,
+    INTERVENTION,
+    REWARD,
+    STAMPS,
+    STATE,
+    SUCCESS,
+    TASK_INDEX,
+    TERMINATED,
+    TRUNCATED,
+    Columns,
+    Field,
+    Key,
+    Schema,
+    first_difference,
+    first_non_finite,
+    is_observation,
+    is_twin,
+    key_name,
+)
+
+# What TorchRL's envs, collectors and losses add, and what our own samplers and writer stamp. None of it is stored.
+_BOOKKEEPING_ANYWHERE = frozenset({"_reset", "_step", "info", "is_init", "operator_report", "step_count"})
+BOOKKEEPING: dict[Key, frozenset[str]] = {
+    ("next",): _BOOKKEEPING_ANYWHERE,
+    (): _BOOKKEEPING_ANYWHERE
+    | {"done", "terminated", "truncated", "reward", "success", "collector"}
+    | {"episode", "frame_id", "index", "member", "priority_weight", "td_error"},
+}
+
+_FLAG = Field((1,), np.dtype(bool))
+_INDEX = Field((), np.dtype(np.int64))
+FIXED = {REWARD: Field((1,), np.dtype(np.float32)), **dict.fromkeys(FLAGS, _FLAG)}
+
+
+def complete_flags(columns: Columns) -> None:
+    """Add the flags that are missing. As in TorchRL, a `done` that is not marked as truncated is terminal."""
+    missing = set()
+    for key in FIXED:
+        if (column := columns.get(key)) is None:
+            missing.add(key)
+        elif column.ndim == 1:
+            columns[key] = column[:, None]
+    if missing <= {REWARD}:
+        return
+    if {DONE, TERMINATED, TRUNCATED} <= missing:
+        raise SchemaError(f"'{key_name(DONE)}' is missing, so nothing says where an episode ends.")
+    _check_fixed({key: Field.of(columns[key]) for key in FLAGS if key in columns})
+    never = np.zeros((len(next(iter(columns.values()))), 1), bool)
+    columns.setdefault(SUCCESS, never)
+    columns.setdefault(INTERVENTION, never)
+    done = columns.setdefault(DONE, columns.get(TERMINATED, never) | columns.get(TRUNCATED, never))
+    terminated = columns.setdefault(TERMINATED, done & ~columns.get(TRUNCATED, never))
+    columns.setdefault(TRUNCATED, done & ~terminated)
+
+
+def infer_schema(columns: Columns) -> Schema:
+    """The schema that a buffer's first steps give it."""
+    schema = {key: Field.of(column) for key, column in columns.items() if not is_twin(key)}
+    observations = {key: field for key, field in schema.items() if is_observation(key)}
+    if not observations or ACTION not in schema:
+        raise SchemaError(f"'{'action' if observations else 'observation'}' is missing.")
+    _check_fixed(schema)
+    for key, field in schema.items():
+        if not field.nbytes:
+            raise SchemaError(f"'{key_name(key)}' is {field}, which holds no value.")
+        if key in (STATE, ENVIRONMENT_STATE) and (field.dtype != np.float32 or len(field.shape) != 1):
+            raise SchemaError(f"'{key_name(key)}' is {field} but must be float32 [D].")
+        looks_like_image = len(field.shape) == 3 and 3 in (field.shape[0], field.shape[2])
+        if key[0] == "observation" and len(key) > 1 and looks_like_image and not field.is_image:
+            raise SchemaError(f"'{key_name(key)}' is {field} but images must be uint8 [3, H, W].")
+    return schema | dict.fromkeys(STAMPS, _INDEX)
+
+
+class StepCheck:
+    """Completes the flags of columns, and refuses those that do not fit a schema, naming the key."""
+
+    def __init__(self, schema: Schema) -> None:
+        self.schema = schema
+        self.observations = {key: ("next", *key) for key in schema if is_observation(key)}
+        self._expected = {key: field for key, field in schema.items() if key not in STAMPS}
+        self._expected |= {twin: schema[key] for key, twin in self.observations.items()}
+        self._floats = [key for key, field in self._expected.items() if field.dtype.kind == "f"]
+
+    def __call__(self, columns: Columns) -> None:
+        if {key: (column.shape[1:], column.dtype) for key, column in columns.items()} != self._expected:
+            complete_flags(columns)
+            if self._expected.get(TASK_INDEX) == _INDEX:  # as in a buffer that was first filled with another's batch
+                columns.setdefault(TASK_INDEX, np.full(len(columns[DONE]), -1))
+            found = {key: Field.of(column) for key, column in columns.items()}
+            if found != self._expected:
+                raise SchemaError(f"{first_difference(found, self._expected, ('these steps', 'the buffer'))}.")
+        # For a single step, one pass over all its floats is quicker than a pass over each key.
+        if len(columns[DONE]) > 1 or not self._all_finite(columns):
+            for key in self._floats:
+                if (step := first_non_finite(columns[key])) is not None:
+                    raise SchemaError(f"'{key_name(key)}' is not finite at step {step}.")
+        ended = columns[TERMINATED] | columns[TRUNCATED]
+        if ended.tobytes() != columns[DONE].tobytes():
+            step = int(np.argmax(ended != columns[DONE]))
+            raise SchemaError(f"'{key_name(DONE)}' must equal terminated or truncated, but differs at step {step}.")
+
+    def _all_finite(self, columns: Columns) -> bool:
+        floats = [columns[key] for key in self._floats]
+        return not floats or b"\0" not in np.isfinite(np.concatenate(floats, axis=None)).tobytes()
+
+
+def _check_fixed(schema: Schema) -> None:
+    for key, field in FIXED.items():
+        if schema.get(key, field) != field:
+            raise SchemaError(f"'{key_name(key)}' is {schema[key]} but must be {field}.")

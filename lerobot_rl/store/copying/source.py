@@ -1,0 +1,229 @@
+"""A buffer's folder as the source of a copy. Unlike `BufferFolder`, it opens whatever is cut, zeroed or missing."""
+
+import contextlib
+import json
+import time
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lerobot_rl import durable
+from lerobot_rl.errors import SchemaError, StorageError
+from lerobot_rl.spec.episode import DONE, FLAGS, FRAME_ID, STAMPS, Columns, Key, is_observation
+from lerobot_rl.store import layout as formats
+from lerobot_rl.store.checks import infer_schema
+from lerobot_rl.store.folder import MANIFEST, Files, check_needs
+from lerobot_rl.store.labels import log
+from lerobot_rl.store.labels.state import NO_LABELS, LabelState, Ledger
+from lerobot_rl.store.layout import EPISODE_RECORD, UNLIMITED, Head, Layout
+from lerobot_rl.store.verify import Extent, neighbours, read_records, sound_final, sound_finals, tolerating_loss
+
+_SCHEMAS = ("schema.json", "schema_copy.json")
+
+
+class SourceFolder:
+    """The last commit as of opening. Parts that cannot be read are None, and nothing on disk is changed.
+
+    `is_indexed` says that the head vouches for the capacity, the schema and `table`, so that `extents` can be used.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.manifest = _read_manifest(root)
+        self.head = _read_head(root)  # before the table, to which a writer appends first
+        content = _read_bytes(root / "episodes.bin")
+        self.table = np.frombuffer(content, EPISODE_RECORD, len(content) // EPISODE_RECORD.itemsize)
+        self.labels, self.has_sound_labels = _read_labels(root, self.manifest)
+        self.layouts = _read_layouts(root)
+        if not self.layouts:
+            raise StorageError(
+                f"{root} has no readable schema.json, without which its bytes mean nothing. Copy that file from a "
+                "buffer that was recorded in the same way, and try again: the checksums will tell if it is right."
+            )
+        candidates = [
+            self.files_for(layout, capacity) for layout in self.layouts for capacity in self._capacities(layout)
+        ]
+        vouched = [files for files in candidates if self._head_vouches_for(files)]
+        self.is_indexed = bool(vouched)
+        self.files = (vouched or candidates)[0]
+        self.has_two_equal_schemas = self.layouts[1:] == self.layouts[:1]
+
+    @classmethod
+    def indexed(cls, root: Path) -> "SourceFolder | None":
+        """A folder of which only steps may be damaged, or None if it never had an episode."""
+        if (head := _read_head(root)) and not head.episodes:
+            return None
+        if not (source := cls(root)).is_indexed:
+            raise StorageError(f"{root} is damaged: its head or its list of episodes is. {durable.repair_advice(root)}")
+        if not source.has_sound_labels:
+            raise log.damage_error(root)
+        return source
+
+    @property
+    def layout(self) -> Layout:
+        return self.files.layout
+
+    @property
+    def metadata(self) -> dict[str, Any] | None:
+        path = self.root / "metadata.json"
+        metadata = _read_json(path) if path.exists() else {}
+        return metadata if isinstance(metadata, dict) else None
+
+    def files_for(self, layout: Layout, capacity: int) -> Files:
+        return Files(self.root, capacity, layout.schema, layout.encoded)
+
+    def slots(self, layout: Layout) -> int:
+        """How many whole rows there are."""
+        path = self.root / "rows.bin"
+        return path.stat().st_size // layout.row.itemsize if path.exists() else 0
+
+    def extents(self) -> list[Extent]:
+        """The stored episodes as they were recorded, oldest first."""
+        assert self.is_indexed and self.head
+        table, oldest = self.table[: self.head.episodes], self.head.start
+        numbers = np.flatnonzero(table["stop"] > oldest).tolist()
+        return [Extent.of(number, table[number], oldest, self.files.rows.limit) for number in numbers]
+
+    def edited_extent(self, number: int) -> Extent | None:
+        """The steps that its edit keeps of a stored episode, if any. `read` gives them with their edited values."""
+        assert self.head
+        record, edit = self.table[number], self.labels.edits[number]
+        first = int(record["start"])
+        extent = Extent.of(number, record, max(self.head.start, first + edit.start), self.files.rows.limit)
+        if edit.stop is not None:
+            extent = extent._replace(length=first + edit.stop - extent.start)
+        return extent._replace(edit=edit) if extent.length > 0 and not edit.dropped else None
+
+    def runs(self, is_wanted: Callable[[int], bool]) -> list[range]:
+        """The stored episodes, with neighbours together where `read_run` can take them."""
+        assert self.is_indexed and self.head
+        table = self.table[: self.head.episodes]
+        stored = range(int(np.count_nonzero(table["stop"] <= self.head.start)), len(table))
+        special = self.labels.edits.by_episode.keys() | self.labels.episodes_with_values()
+        is_alone = np.array([number in special or not is_wanted(number) for number in stored], bool)
+        return neighbours(self.layout, table, stored, is_alone | bool(self.layout.large))
+
+    def read_run(self, numbers: range) -> tuple[Columns, np.ndarray] | None:
+        """Several episodes' steps, and the row at which each stops. None if any is damaged, or has been evicted."""
+        assert self.head
+        layout, extent = self.layout, Extent.of_run(self.table, numbers, self.head.start, self.files.rows.limit)
+        rows = read_records(self.files.rows, extent.slot, extent.length)
+        finals = sound_finals(self.files, self.table, numbers)
+        if finals is None or not np.array_equal(layout.step_checksums(rows, {}, extent.start), rows["checksum"]):
+            return None
+        stops = self.table["stop"][numbers.start : numbers.stop] - extent.start
+        columns = {key: rows[name].copy() for key, name in layout.names.items()}
+        for key in layout.observations:
+            columns[("next", *key)] = following = np.roll(columns[key], -1, axis=0)
+            following[stops - 1] = finals[layout.names[key]]
+        return columns, stops
+
+    def has_evicted(self, extent: Extent) -> bool:
+        """Whether a writer has begun to overwrite an episode since this was opened. Ask after reading it."""
+        head = _read_head(self.root) if self.head else None
+        return head is not None and head.start > extent.start
+
+    def read(self, extent: Extent, offset: int, count: int, keys: Collection[Key] | None = None) -> Columns:
+        """`count` steps of a sound episode from `offset` on, with their next observations. Nothing is decoded.
+
+        Without a record there is no final observation, so the episode's last step repeats its own.
+        The episode's task and per-episode values come too, whatever the `keys`.
+        """
+        layout, columns = self.layout, {}
+        ends = extent.record is not None and extent.start + offset + count == extent.record["stop"]
+        final = sound_final(self.files, extent) if ends else {}
+        if final is None:
+            raise StorageError(f"Episode {extent.number} of {self.root} changed while it was being read. Try again.")
+        rows = read_records(self.files.rows, extent.slot + offset, count + 1)
+        is_done = rows[layout.names[DONE]][count - 1, 0]
+        for key in layout.schema if keys is None else keys:
+            length = count + 1 if is_observation(key) else count
+            if key in layout.large:
+                values: Any = read_records(self.files.large[key], extent.slot + offset, length)
+            else:
+                values = rows[layout.names[key]][:length].copy()
+            if key in final:
+                values[-1] = final[key][0]
+            elif is_done and is_observation(key):
+                values[-1] = values[-2]
+            if key in layout.encoded:
+                values = self.files.frames.load(values, layout.schema[key])
+            columns[key] = values[:count]
+            if is_observation(key):
+                columns[("next", *key)] = values[1:]
+        given = self.labels.given(extent.number, edited=bool(extent.edit))
+        if extent.edit:
+            columns = extent.edit.applied(columns, int(rows[layout.names[FRAME_ID]][0]))
+            given = extent.edit.with_judgement(given)
+        return columns | given.columns(count)
+
+    def _capacities(self, layout: Layout) -> list[int]:
+        """What the manifest says, and what it may have said: a ring that has come round is as long as its rows."""
+        stated = [self.manifest["capacity"]] if self.manifest else []
+        return [*stated, max(self.slots(layout), 1), UNLIMITED]
+
+    def _head_vouches_for(self, files: Files) -> bool:
+        if self.head is None:
+            return False
+        digest = files.first_digest.copy()
+        digest.update(self.table[: self.head.episodes].view(np.uint8).data)
+        return digest.intdigest() == self.head.digest or not self.head.episodes
+
+
+def _read_manifest(root: Path) -> dict[str, Any] | None:
+    """One of a format that is too new is refused, since its files may mean something else."""
+    manifest = _read_json(root / MANIFEST)
+    if not isinstance(manifest, dict) or manifest.get("format") != formats.FORMAT:
+        return None
+    if not (isinstance(manifest.get("version"), int) and isinstance(manifest.get("capacity"), int)):
+        return None
+    durable.check_version(manifest, formats.FORMAT, formats.VERSION, root / MANIFEST)
+    check_needs(manifest, root)
+    return manifest if 0 < manifest["capacity"] <= UNLIMITED else None
+
+
+def _read_labels(root: Path, manifest: dict[str, Any] | None) -> tuple[LabelState, bool]:
+    """What the checksums vouch for, and whether that is all."""
+    has_head = (root / log.HEAD).exists()
+    if manifest and not (manifest.get("needs") or has_head):
+        return NO_LABELS, True
+    ledger = Ledger(root)
+    ledger.read(salvage=True)
+    is_whole = log.committed_length(root) is not None or not (manifest or has_head or ledger.position)
+    return LabelState(ledger), is_whole and not ledger.damaged_lines
+
+
+def _read_head(root: Path) -> Head | None:
+    for _ in range(5):  # a read can overlap the writer's update
+        if head := Head.unpack(_read_bytes(root / "head")[: formats.HEAD_BYTES]):
+            return head
+        time.sleep(0.002)
+    return None
+
+
+def _read_layouts(root: Path) -> list[Layout]:
+    """Those that the schema and its copy describe."""
+    layouts: list[Layout] = []
+    for name in _SCHEMAS:
+        with contextlib.suppress(KeyError, TypeError, ValueError, IndexError, SyntaxError, SchemaError):
+            layout = Layout.from_json(_read_json(root / name))
+            is_possible = all(field.dtype.kind in "biufc" for field in layout.schema.values())
+            if is_possible and {*STAMPS, *FLAGS} <= set(layout.small):
+                infer_schema({key: np.empty((0, *field.shape), field.dtype) for key, field in layout.schema.items()})
+                layouts.append(layout)
+    return layouts
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(_read_bytes(path))
+    except (ValueError, RecursionError):
+        return None
+
+
+def _read_bytes(path: Path) -> bytes:
+    with tolerating_loss(f"read {path}"):
+        return path.read_bytes()
+    return b""

@@ -1,0 +1,112 @@
+"""A new buffer that takes the stored episodes of others through the one writer, with encoded frames as they are."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from lerobot_rl.errors import StorageError
+from lerobot_rl.media import jpeg
+from lerobot_rl.media.encoded import Codec, EncodedFrames
+from lerobot_rl.spec.episode import DONE, FRAME_ID, TRUNCATED, Columns, Key, is_observation
+from lerobot_rl.store import commit
+from lerobot_rl.store.copying.source import SourceFolder
+from lerobot_rl.store.folder import BufferFolder
+from lerobot_rl.store.labels.edit import Edit
+from lerobot_rl.store.labels.state import edits_entry
+from lerobot_rl.store.labels.writing import labelling
+from lerobot_rl.store.verify import Extent, step_bytes, stretches
+from lerobot_rl.store.writer import EpisodeWriter
+
+PIECE_BYTES = 1 << 24
+
+Origin = tuple[bytes, int]
+
+
+def origin_of(record: np.void | None) -> Origin | None:
+    if record is None or record["sequence"] < 0 or not any(sender := bytes(record["sender"])):
+        return None
+    return sender, int(record["sequence"])
+
+
+def bytes_to_copy(source: SourceFolder, extents: Sequence[Extent]) -> int:
+    layout = source.layout
+    paths = [source.files.frames.path(extent.number) for extent in extents] if layout.encoded else []
+    lengths = [extent.length for extent in extents]
+    steps = sum(lengths) + max(lengths, default=0)  # a long episode passes through a journal
+    records = steps * step_bytes(layout) + len(extents) * layout.final.itemsize
+    return records + sum(path.stat().st_size for path in paths if path.exists())
+
+
+def progress_bar(label: str, extents: Sequence[Extent]) -> tqdm:
+    return tqdm(desc=label, total=sum(extent.length for extent in extents), unit=" steps", leave=False)
+
+
+class TargetFolder:
+    """Writes without syncs: the caller makes the finished draft durable. A camera is encoded if any source's is."""
+
+    def __init__(self, draft: Path, capacity: int, sources: Sequence[SourceFolder]) -> None:
+        self._encoded = {key for source in sources for key in source.layout.encoded}
+        exact = [field for key, field in sources[0].layout.schema.items() if key not in self._encoded]
+        would_encode_more = any(field.is_image and jpeg.suits(field.shape) for field in exact)
+        all_jpeg = all(source.manifest and source.manifest.get("frames") == "jpeg" for source in sources)
+        lock = commit.create(draft, capacity, "jpeg" if all_jpeg and not would_encode_more else None)
+        self.folder = BufferFolder(draft)
+        self.origins: set[Origin] = set()
+        self._edits: dict[int, Edit] = {}
+        self._writer = EpisodeWriter(self.folder, sync=False)
+        with lock.mutex:
+            self._writer.committer()
+
+    def copy(self, source: SourceFolder, extent: Extent, origin: Origin | None) -> bool:
+        """Store an episode that has been verified. False if its writer evicted it meanwhile.
+
+        An extent that stops short of its episode's end is stored as truncated. Its edit comes along as an edit, so
+        steps that are trimmed or dropped can still be brought back.
+        """
+        origin = None if origin in self.origins else origin  # or the writer would store nothing
+        # An origin needs the episode in one piece, which is how it once came.
+        parts = [(0, extent.length)] if origin else stretches(extent.length, step_bytes(source.layout), PIECE_BYTES)
+        for offset, count in parts:
+            try:
+                piece = source.read(extent, offset, count)
+            except StorageError:
+                if not source.has_evicted(extent):
+                    raise
+            if source.has_evicted(extent):
+                self._writer.discard()
+                return False
+            if not offset:
+                evicted = int(piece[FRAME_ID][0])
+            if offset + count == extent.length and not piece[DONE][-1, 0]:
+                piece[DONE][-1] = piece[TRUNCATED][-1] = True
+            for key in self._encoded - set(source.layout.encoded):
+                _wrap_exact_frames(piece, key)
+            self._writer.write([(None, piece)], origin)
+        if origin:
+            self.origins.add(origin)
+        if edit := source.labels.edits[extent.number]:
+            self._edits[self.folder.head.episodes - 1] = edit.shifted(evicted, extent.length)
+        return True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._writer.discard()  # what an error left unfinished
+        self._writer.close()
+        if self._edits:
+            with labelling(self.folder, sync=False) as labels:
+                labels.append([edits_entry(self._edits, copied=True)])
+
+
+def _wrap_exact_frames(piece: Columns, key: Key) -> None:
+    """For an encoded column, without changing a pixel."""
+    if not is_observation(key):
+        piece[key] = EncodedFrames.of_pixels(piece[key], Codec.RAW)
+        return
+    twin = ("next", *key)
+    frames = EncodedFrames.of_pixels(np.concatenate([piece[key], piece[twin][-1:]]), Codec.RAW)
+    piece[key], piece[twin] = frames[:-1], frames[1:]

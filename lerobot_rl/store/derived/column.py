@@ -1,0 +1,276 @@
+"""One derived column: find the build that fits its inputs, and compute what that lacks."""
+
+import contextlib
+import itertools
+import json
+import os
+import shutil
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from tensordict import TensorDict
+
+from lerobot_rl import durable
+from lerobot_rl.errors import ConfigError, SchemaError, check_flag
+from lerobot_rl.spec.episode import FLAGS, STAMPS, Field, Key, first_non_finite, is_observation, is_twin, key_name
+from lerobot_rl.store.checks import FIXED
+from lerobot_rl.store.derived.build import PROGRESS, RECORDED, Build, builds_at, discard
+from lerobot_rl.store.derived.inputs import EpisodeInputs, Source, Sources, build_of
+from lerobot_rl.store.derived.version_1 import UnsealedColumn
+from lerobot_rl.store.folder import BufferFolder, Snapshot
+
+Compute = Callable[[TensorDict], Any]
+Arguments = tuple[Key, str, Compute | None, bool, str | None]
+"""Those of a `DerivedColumn`, after its folder."""
+
+_STEPS_PER_COMMIT = 10_000
+
+
+class _Thread(threading.local):
+    computing: tuple[Path, ...] = ()  # the buffers whose compute functions are running
+
+
+_thread = _Thread()
+
+
+def refuse_nesting(folder: BufferFolder) -> None:
+    """A nested call would wait for ever for the column's lock, which this thread holds."""
+    if folder.root.resolve() in _thread.computing:
+        raise ConfigError(
+            f"A compute function cannot derive from or read {folder.root}, whose column it is computing. "
+            "Fetch what it needs, such as statistics, before calling derive."
+        )
+
+
+def homes_of(folder: BufferFolder, key: Key, producer: str) -> list[Path]:
+    """Where a column's builds may be. New ones go to the last, which is in the user's cache for a read-only folder."""
+    name = xxhash.xxh3_128_hexdigest(json.dumps([key, producer]).encode())
+    beside = folder.root / "derived"
+    if os.access(beside if beside.exists() else folder.root, os.W_OK):
+        return [beside / name]
+    identity = xxhash.xxh3_64_hexdigest(folder.id.encode())
+    return [beside / name, durable.cache_folder() / "derived" / identity / name]
+
+
+def delete(folder: BufferFolder, key: Key, producer: str) -> None:
+    refuse_nesting(folder)
+    homes = homes_of(folder, key, producer)
+    for path in [path for home in reversed(homes) for path in (home, *builds_at(home)) if path.exists()]:
+        with durable.exclusive(homes[-1].with_suffix(".lock")), durable.disk_errors(f"delete {path}"):
+            if path.exists():  # still, after the wait
+                shutil.rmtree(path)
+
+
+class DerivedColumn:
+    """`compute` gets each episode whole or, with `per_step`, in pieces. Without one, only stored values are served.
+
+    Given the `function`'s fingerprint, values that another function computed are replaced.
+    """
+
+    _takes_any_layout = False
+
+    def __init__(
+        self,
+        folder: BufferFolder,
+        key: Key,
+        producer: str,
+        compute: Compute | None,
+        per_step: bool,
+        function: str | None = None,
+    ) -> None:
+        if key in FLAGS[:3] or key in STAMPS or is_twin(key):
+            raise ConfigError(f"'{key_name(key)}' follows from how the episodes were stored, and cannot be derived.")
+        if not (isinstance(producer, str) and (compute is None or callable(compute))):
+            raise ConfigError(
+                f"derive takes a function and the name of its producer, not {compute!r} and {producer!r}."
+            )
+        self.key = key
+        self.producer = producer
+        self.build: Build | None = None  # once there is a step to derive it from
+        self.followed: set[Key] = set()  # the derived keys that it has ever been computed from
+        self._folder = folder
+        self._compute = compute
+        self._function = function
+        self._per_step = check_flag("per_step", per_step)
+
+    @property
+    def arguments(self) -> Arguments:
+        return self.key, self.producer, self._compute, self._per_step, self._function
+
+    def catch_up(self, snapshot: Snapshot, sources: Sources) -> Source | None:
+        """Compute from `sources` what no process has computed yet. The caller holds the folder's lock."""
+        with self._opened(sources) as homes:
+            is_new = not (self.build or snapshot.labels.edits)
+            unsealed = self._trusted_version_1(homes[0], snapshot, sources) if is_new else None
+            self._fill(homes[-1], snapshot, sources, unsealed)
+            if unsealed:
+                unsealed.remove()
+            if not self.build:  # everything was evicted before its turn
+                return None
+            self.followed |= {key for key, build in self.build.inputs.items() if build != RECORDED}
+            return Source(self.build.column(snapshot.head), self.build.name)
+
+    def field_for(self, sources: Sources) -> Field | None:
+        """The shape and dtype that values must have, where the key fixes them."""
+        return sources[self.key].column.field if self.key in sources else FIXED.get(self.key)
+
+    @contextlib.contextmanager
+    def _opened(self, sources: Sources) -> Iterator[list[Path]]:
+        """Hold the column's lock, with `build` set to a sound one that was computed from `sources`, if any is."""
+        refuse_nesting(self._folder)
+        homes = homes_of(self._folder, self.key, self.producer)
+        with durable.exclusive(homes[-1].with_suffix(".lock")), durable.disk_errors(f"write {homes[-1]}"):
+            self.build = next(self._fitting_builds(homes, sources), None)
+            yield homes
+
+    def _fitting_builds(self, homes: list[Path], sources: Sources) -> Iterator[Build]:
+        """Discards on the way those that are unfinished, unsound, or computed from builds that are gone."""
+        paths = [path for home in homes for path in builds_at(home)]
+        paths.sort(key=lambda path: not (self.build and path == self.build.path))
+        for path in paths:
+            build = Build.load(self._folder, path, self.key, self.build)
+            if not build or (build.taken_on_trust and self._compute) or self._function not in (None, build.function):
+                discard(path)
+            elif any(build_of(sources, key) != name for key, name in build.inputs.items()):
+                if not all(_is_stored(name, homes) for name in build.inputs.values()):
+                    discard(path)
+            elif build.field != (self.field_for(sources) or build.field) or not build.is_sound(self.producer):
+                discard(path)
+            elif path.parent == homes[-1].parent or self._is_complete(build):  # else it cannot be written to
+                yield build
+
+    def _is_complete(self, build: Build) -> bool:
+        snapshot = self._folder.latest()
+        return build.episodes == snapshot.head.episodes and not build.outdated(snapshot)
+
+    def _fill(self, home: Path, snapshot: Snapshot, sources: Sources, unsealed: UnsealedColumn | None) -> None:
+        if self.build and (outdated := self.build.outdated(snapshot)):
+            if self._compute is None and (kept := [number for number in outdated if len(snapshot.steps_of(number))]):
+                raise self._not_stored(kept[0])
+            self.build.reopen(snapshot, outdated, self.producer)
+            for number in outdated:
+                self._store_episode(home, snapshot, sources, number, None)
+            self.build.commit(snapshot.head, self.build.episodes, self.producer)
+        first = max(self.build.episodes if self.build else 0, snapshot.first_episode)
+        uncommitted = 0
+        for number in range(first, snapshot.head.episodes):
+            uncommitted += self._store_episode(home, snapshot, sources, number, unsealed)
+            if self.build and uncommitted >= _STEPS_PER_COMMIT:
+                self.build.commit(snapshot.head, number + 1, self.producer)
+                uncommitted = 0
+        if self.build and self.build.episodes < snapshot.head.episodes:
+            self.build.commit(snapshot.head, snapshot.head.episodes, self.producer)
+
+    def _store_episode(
+        self, home: Path, snapshot: Snapshot, sources: Sources, number: int, unsealed: UnsealedColumn | None
+    ) -> int:
+        """Returns the number of steps stored. Starts again on what is left if the writer evicts some meanwhile."""
+        while len((episode := self._inputs(snapshot, sources, number)).steps):
+            if unsealed and number < unsealed.episodes:
+                pieces = unsealed.pieces(snapshot, number, episode.steps)
+                episode.asked = unsealed.inputs
+            else:
+                pieces = self._computed(episode, sources, number)
+            with _unless_overwritten(episode):
+                first = next(pieces)
+                if not self.build:
+                    self.build = Build.create(self._folder, home, self.key, Field.of(first))
+                    self.build.taken_on_trust = self._compute is None
+                    self.build.function = self._function
+                    for earlier in snapshot.labels.edits.by_episode:  # those before this one have no step to compute
+                        if earlier < number:
+                            self.build.note_done(snapshot, earlier)
+                self.build.write(snapshot, number, episode.written, itertools.chain([first], pieces))
+                self.build.inputs |= {key: build_of(sources, key) for key in episode.asked}
+            if not episode.overwritten:
+                break
+        if self.build:
+            self.build.note_done(snapshot, number)
+        return len(episode.steps)
+
+    def _inputs(self, snapshot: Snapshot, sources: Sources, number: int) -> EpisodeInputs:
+        return EpisodeInputs(self._folder, snapshot, sources, number, observations=is_observation(self.key))
+
+    def _computed(self, episode: EpisodeInputs, sources: Sources, number: int) -> Iterator[np.ndarray]:
+        name = key_name(self.key)
+        if self._compute is None:
+            raise self._not_stored(number)
+        done = 0
+        for piece in episode.pieces(per_step=self._per_step, any_layout=self._takes_any_layout):
+            count, outer = len(piece), _thread.computing
+            try:
+                _thread.computing = (*outer, self._folder.root.resolve())
+                with torch.no_grad():
+                    values = _as_values(self._compute(piece), name, count, number)
+            finally:
+                _thread.computing = outer
+            field = self.build.field if self.build else self.field_for(sources) or Field.of(values)
+            if Field.of(values) != field:
+                raise SchemaError(f"'{name}' is {Field.of(values)} in episode {number}, but must be {field}.")
+            if (step := first_non_finite(values)) is not None:
+                raise SchemaError(f"'{name}' is not finite at step {done + step} of episode {number}.")
+            done += count
+            yield values
+
+    def _not_stored(self, number: int) -> ConfigError:
+        name = key_name(self.key)
+        return ConfigError(
+            f"'{name}' of '{self.producer}' is not stored for episode {number} as it is now; pass `compute`."
+        )
+
+    def _trusted_version_1(self, path: Path, snapshot: Snapshot, sources: Sources) -> UnsealedColumn | None:
+        """A column of version 1, if the function gives its values again for two episodes, from the record alone.
+
+        Without a function nothing can be checked, except that the cameras are the recorded ones.
+        """
+        if not (unsealed := UnsealedColumn.find(self._folder, path, self.key)):
+            return None
+        if self._compute is None:
+            unsealed.inputs = {key for key, column in snapshot.columns.items() if column.field.is_image}
+        agrees = True
+        for number in unsealed.episodes_to_check(snapshot) if self._compute else ():
+            episode = self._inputs(snapshot, sources, number)
+            if len(episode.steps):
+                with _unless_overwritten(episode):
+                    computed = self._computed(episode, sources, number)
+                    agrees &= unsealed.agrees(snapshot, number, episode.steps, computed)
+            if episode.overwritten or not len(episode.steps):
+                return None
+            unsealed.inputs |= episode.asked
+        if any(build_of(sources, key) != RECORDED for key in unsealed.inputs):
+            return None
+        if not agrees:
+            unsealed.remove()
+        return unsealed if agrees else None
+
+
+@contextlib.contextmanager
+def _unless_overwritten(episode: EpisodeInputs) -> Iterator[None]:
+    """Drop whatever error a compute function made of a read that came too late."""
+    try:
+        yield
+    except Exception:
+        if not episode.overwritten:
+            raise
+
+
+def _is_stored(build: str, homes: list[Path]) -> bool:
+    return build == RECORDED or any((home.parent / build / PROGRESS).exists() for home in homes)
+
+
+def _as_values(result: Any, name: str, count: int, number: int) -> np.ndarray:
+    try:
+        values = torch.as_tensor(result).numpy(force=True)
+    except (TypeError, ValueError, RuntimeError) as error:
+        found = getattr(result, "dtype", None) or type(result).__name__
+        raise SchemaError(f"'{name}' cannot be stored as {found}; return a tensor, such as of float32.") from error
+    if not values.size:
+        raise SchemaError(f"'{name}' has shape {list(values.shape)} in episode {number}, which holds no value.")
+    if values.shape[:1] != (count,):
+        raise SchemaError(f"'{name}' needs {count} rows for episode {number}, but got shape {list(values.shape)}.")
+    return values

@@ -1,0 +1,160 @@
+"""One episode's corrections, and what they make of its rewards and flags."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lerobot_rl.spec.episode import DONE, JUDGEMENT, REWARD, SUCCESS, TERMINATED, TRUNCATED, Columns, Key, Outcome
+from lerobot_rl.spec.metadata import Given, Task
+
+OUTCOMES = (REWARD, SUCCESS, TERMINATED, TRUNCATED, DONE)
+"""The keys that an edit can change."""
+
+_NO_STOP = 2**62
+
+
+class Edit(NamedTuple):
+    """All that differs from the record. Steps are named by their recorded `frame_id`, and None means as recorded."""
+
+    task: Task | None = None  # an empty one takes the recorded task away
+    success: bool | None = None
+    reward: float | None = None  # of the last step that is kept
+    dropped: bool = False
+    start: int = 0
+    stop: int | None = None
+    # What follows from those and the record. It is worked out once, as eviction may take the evidence.
+    last: int | None = None  # the last step that is kept
+    terminal: bool | None = None  # whether that step is terminated, or else truncated
+    ceiling: float | None = None  # on a failure's sparse rewards
+
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any]) -> "Edit":
+        return cls(**record)
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in self._asdict().items() if value != self._field_defaults[name]}
+
+    def __bool__(self) -> bool:
+        return self != UNEDITED
+
+    @property
+    def cuts(self) -> bool:
+        """Whether any step is left out."""
+        return self.dropped or self.start > 0 or self.stop is not None
+
+    def intent(self) -> "Edit":
+        """Without what follows from one buffer's record."""
+        return self._replace(last=None, terminal=None, ceiling=None)
+
+    def resolved(self, recorded: Columns, first: int = 0) -> "Edit":
+        """For an episode whose `OUTCOMES` are these, from the step `first` to its recorded end."""
+        length = first + len(recorded[DONE])
+        stop = length if self.stop is None else min(self.stop, length)
+        edit = self.intent()._replace(stop=stop if stop < length else None)
+        is_cut = stop < length
+        if edit.success is False:
+            is_cut |= bool(recorded[SUCCESS][-1, 0])  # an end that a false success brought about
+            if sparse := sparse_rewards(recorded):
+                is_cut |= bool(recorded[REWARD][-1, 0] > sparse.ordinary)
+                edit = edit._replace(ceiling=sparse.ordinary)
+        if edit.success or is_cut:
+            edit = edit._replace(terminal=bool(edit.success))
+        has_new_end = edit.terminal is not None or edit.reward is not None
+        return edit._replace(last=stop - 1) if has_new_end else edit
+
+    def shifted(self, lost: int, length: int) -> "Edit":
+        """For a copy that has `length` of the episode's steps after the first `lost`, and numbers them from 0."""
+        if (self.stop is not None and self.stop <= lost) or self.start >= lost + length:
+            return Edit(task=self.task, dropped=True)
+        stop, last = (
+            None if step is None else min(step - lost, most)
+            for step, most in ((self.stop, length), (self.last, length - 1))
+        )
+        return self._replace(start=max(self.start - lost, 0), stop=stop, last=last)
+
+    def with_judgement(self, given: Given) -> Given:
+        """For a copy that has this edit built in. Its flags alone would not show that a person judged it."""
+        if self.success is None or (self.success and JUDGEMENT not in given.values):
+            return given
+        outcome = Outcome.SUCCESS if self.success else Outcome.FAILURE
+        return given.updated(Given(values={JUDGEMENT: outcome.value}))
+
+    def applied(self, columns: Columns, first: int) -> Columns:
+        """Consecutive steps from `first` on, with the rewards and flags that they have now."""
+        rule = rules_of([self])[0]
+        keys = [key for key in OUTCOMES if key in columns]
+        return columns | {key: corrected(key, columns[key], rule, first + np.arange(len(columns[key]))) for key in keys}
+
+
+UNEDITED = Edit()
+
+
+class Sparse(NamedTuple):
+    ordinary: float
+    success: float | None  # if the episode shows it
+
+
+def sparse_rewards(recorded: Columns) -> Sparse | None:
+    """An episode's rewards if they are sparse: 0 or -1 on ordinary steps, and with at most one other value."""
+    if REWARD not in recorded:
+        return None
+    rewards, ordinary = recorded[REWARD][:, 0], ~recorded[SUCCESS][:, 0]
+    ordinary[-1] = False
+    base = float(rewards[ordinary][0]) if ordinary.any() else 0.0
+    others = np.unique(rewards[rewards != base])
+    if base not in (0, -1) or len(others) > 1:
+        return None
+    return Sparse(base, float(others[0]) if len(others) and others[0] > base else None)
+
+
+_AS_RECORDED = -1
+
+RULE = np.dtype(
+    [
+        ("start", np.int64),
+        ("stop", np.int64),
+        ("last", np.int64),
+        ("reward", np.float32),
+        ("ceiling", np.float32),
+        ("success", np.int8),
+        ("terminal", np.int8),
+    ],
+    align=True,
+)
+"""An edit as numbers, so that a batch's can be applied at once."""
+
+
+def rules_of(edits: list[Edit]) -> np.ndarray:
+    def given(value: Any, otherwise: float) -> Any:
+        return otherwise if value is None else value
+
+    rows = [
+        (
+            edit.start,
+            0 if edit.dropped else given(edit.stop, _NO_STOP),
+            given(edit.last, _AS_RECORDED),
+            given(edit.reward, np.nan),
+            given(edit.ceiling, np.inf),
+            given(edit.success, _AS_RECORDED),
+            given(edit.terminal, _AS_RECORDED),
+        )
+        for edit in edits
+    ]
+    return np.array(rows, RULE)
+
+
+def corrected(key: Key, recorded: np.ndarray, rules: Any, frame_ids: np.ndarray) -> np.ndarray:
+    """The values `[..., 1]` of one of the `OUTCOMES`, given each step's rule and `frame_id`."""
+    values, is_last = recorded[..., 0], frame_ids == rules["last"]
+    if key == DONE:
+        values = values | is_last
+    elif key == SUCCESS:
+        values = (values & (rules["success"] != 0)) | (is_last & (rules["success"] == 1))
+    elif key == REWARD:
+        is_set = is_last & ~np.isnan(rules["reward"])
+        values = np.where(is_set, rules["reward"], np.minimum(values, rules["ceiling"]))
+    else:
+        is_set = is_last & (rules["terminal"] != _AS_RECORDED)
+        values = np.where(is_set, rules["terminal"] == int(key == TERMINATED), values)
+    return values[..., None]

@@ -1,0 +1,73 @@
+"""Make and undo edits. Each call is one line of the log, so it takes effect whole or not at all."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from lerobot_rl.errors import ConfigError, StorageError
+from lerobot_rl.spec.metadata import Task, Value
+from lerobot_rl.store.folder import BufferFolder
+from lerobot_rl.store.labels.imports import ImportLink
+from lerobot_rl.store.labels.requests import Request, requested_edits
+from lerobot_rl.store.labels.state import edits_entry
+from lerobot_rl.store.labels.writing import labelling
+from lerobot_rl.store.lock import undisturbed
+
+
+class Labels(NamedTuple):
+    """What is said of an episode. `success`, `reward` and `keep` are None where the record stands."""
+
+    task: Task | None
+    success: bool | None
+    reward: float | None
+    dropped: bool
+    keep: range | None
+    per_episode: Mapping[str, Value]
+
+
+def labels_of(folder: BufferFolder, number: int) -> Labels:
+    snapshot = folder.latest()
+    given, edit, record = snapshot.labels.given(number), snapshot.labels.edits[number], snapshot.table[number]
+    every_step = range(int(record["stop"] - record["start"]))
+    kept = every_step[edit.start : edit.stop]
+    keep = None if kept == every_step else kept
+    return Labels(given.task, edit.success, edit.reward, edit.dropped, keep, dict(given.values))
+
+
+def change(folder: BufferFolder, requests: Mapping[int, Request]) -> list[int]:
+    """Returns the episodes whose labels changed."""
+    return undisturbed(folder, _change, folder, requests)
+
+
+def undo(folder: BufferFolder) -> list[int]:
+    """Take back the latest change that is still in force, whichever process made it. Returns its episodes."""
+    return undisturbed(folder, _undo, folder)
+
+
+def _change(folder: BufferFolder, requests: Mapping[int, Request]) -> list[int]:
+    _check_in_place(folder)
+    if link := ImportLink.of(folder):
+        return link.change(requests)
+    if not requested_edits(folder, requests, quietly=True):  # or a refused edit would leave a buffer that needs labels
+        return []
+    with labelling(folder) as labels:
+        if edits := requested_edits(folder, requests):
+            labels.append([edits_entry(edits)])
+    return list(edits)
+
+
+def _undo(folder: BufferFolder) -> list[int]:
+    _check_in_place(folder)
+    if link := ImportLink.of(folder):
+        return link.undo()
+    if folder.latest().labels.position:
+        with labelling(folder) as labels:
+            folder.latest()
+            if latest := folder.labels.ledger.latest_change():
+                labels.append([edits_entry(latest.before, undoes=latest.place)])
+                return list(latest.before)
+    raise ConfigError(f"{folder.root} has no edit to undo.")
+
+
+def _check_in_place(folder: BufferFolder) -> None:
+    if not folder.is_in_place():
+        raise StorageError(f"Cannot edit {folder.root}: it was deleted, moved or replaced. Open it anew.")

@@ -1,0 +1,296 @@
+"""What the log says at one moment, and how a process keeps up with it."""
+
+import functools
+import json
+import os
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from lerobot_rl import durable
+from lerobot_rl.spec.metadata import NOTHING_GIVEN, Given, Task
+from lerobot_rl.store import forks
+from lerobot_rl.store.labels import log
+from lerobot_rl.store.labels.edit import UNEDITED, Edit, rules_of
+from lerobot_rl.store.record_file import RecordFile, close_with
+
+NO_TASK = -1
+
+
+class Edits:
+    """The corrections in force, by episode. Never changed, so its identity tells whether any has been made since."""
+
+    def __init__(self, by_episode: Mapping[int, Edit], index_of: Mapping[Task, int]) -> None:
+        self.by_episode = by_episode
+        self._index_of = index_of
+
+    def __bool__(self) -> bool:
+        return bool(self.by_episode)
+
+    def __getitem__(self, number: int) -> Edit:
+        return self.by_episode.get(number, UNEDITED)
+
+    @functools.cached_property
+    def cuts(self) -> bool:
+        return any(edit.cuts for edit in self.by_episode.values())
+
+    @functools.cached_property
+    def numbers(self) -> np.ndarray:
+        return np.fromiter(self.by_episode, np.int64, len(self.by_episode))
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Equal for equal edits, however they came about."""
+        return xxhash.xxh3_64_hexdigest(json.dumps(sorted(self.by_episode.items())).encode())
+
+    def rules(self, numbers: np.ndarray) -> np.ndarray:
+        """Any number is allowed, since an overwritten row may name any episode."""
+        return self.every_rule.take(self._places.take(numbers, mode="clip"))
+
+    def retitled(self, numbers: np.ndarray, recorded: np.ndarray) -> np.ndarray:
+        """The task indices of episodes that were written with `recorded`."""
+        if self._tasks is None:
+            return recorded
+        tasks = self._tasks.take(self._places.take(numbers, mode="clip"))
+        return np.where(tasks < NO_TASK, recorded, tasks)
+
+    @functools.cached_property
+    def every_rule(self) -> np.ndarray:
+        return rules_of([UNEDITED, *self.by_episode.values()])
+
+    @functools.cached_property
+    def _places(self) -> np.ndarray:
+        """By episode, its place in `every_rule`. The last entry serves all later episodes."""
+        places = np.zeros(max(self.by_episode, default=-1) + 2, np.intp)
+        places[self.numbers] = np.arange(1, len(self.by_episode) + 1)
+        return places
+
+    @functools.cached_property
+    def _tasks(self) -> np.ndarray | None:
+        titles = [edit.task for edit in (UNEDITED, *self.by_episode.values())]
+        if all(title is None for title in titles):
+            return None
+        return np.array([NO_TASK - 1 if title is None else self._index_of.get(title, NO_TASK) for title in titles])
+
+
+class LabelState:
+    """The labels up to a `position` in the log. What they say of committed episodes never changes."""
+
+    def __init__(self, ledger: "Ledger") -> None:
+        self.position = ledger.position
+        self.edits = ledger.edits()
+        self.task_count = len(ledger.tasks)
+        self.end = ledger.end  # no later episode has a label
+        self._ledger = ledger
+        self._recorded_tasks = ledger.recorded_tasks
+
+    @property
+    def tasks(self) -> list[Task]:
+        return self._ledger.tasks[: self.task_count]
+
+    def index_of(self, task: Task) -> int | None:
+        return self._ledger.index_of.get(task)
+
+    def task_indices(self, numbers: np.ndarray) -> np.ndarray:
+        return self.edits.retitled(numbers, self._recorded_tasks.take(numbers, mode="clip"))
+
+    def given(self, number: int, *, edited: bool = True) -> Given:
+        if number >= self.end:
+            return NOTHING_GIVEN
+        numbers = np.array([number])
+        index = int((self.task_indices(numbers) if edited else self._recorded_tasks.take(numbers, mode="clip"))[0])
+        return Given(None if index == NO_TASK else self._ledger.tasks[index], self._ledger.values_of(number))
+
+    def tasks_of(self, numbers: range) -> np.ndarray:
+        """An array of objects, with None for an episode that has no task."""
+        return np.array([*self.tasks, None], object)[self.task_indices(np.array(numbers))]
+
+    def episodes_with_values(self) -> set[int]:
+        return set(self._ledger.values)
+
+    def trimmed(self, numbers: np.ndarray, records: np.ndarray) -> np.ndarray:
+        """Change a copy of these episodes' records to the steps that are kept, of which a dropped one has none."""
+        rules, starts = self.edits.rules(numbers), records["start"].copy()
+        records["stop"] = np.minimum(records["stop"], starts + rules["stop"])
+        records["start"] = starts + rules["start"]
+        return records
+
+
+class Change(NamedTuple):
+    """One call's edits, as what it would take to undo them."""
+
+    place: int  # in the log
+    before: dict[int, Edit]
+    files: list[str] | None
+
+
+class Ledger:
+    """Adds up the log's lines. Taking a line a second time changes nothing, so an interrupt does no harm.
+
+    With `files`, only the edits that were made for one of those count.
+    """
+
+    def __init__(self, root: Path, files: frozenset[str] | None = None) -> None:
+        self._files = files
+        self.root = root
+        self.position = 0
+        self.end = 0
+        self.tasks: list[Task] = []
+        self.index_of: dict[Task, int] = {}
+        self.recorded_tasks = np.full(1, NO_TASK)  # by episode; the last entry serves all later ones
+        self.damaged_lines = 0
+        self._undoable: dict[int, Change] = {}
+        self.values: dict[int, tuple[int, int]] = {}  # where they are in the log; they are read when asked for
+        self._by_episode: dict[int, Edit] = {}
+        self._edits: Edits | None = None
+        self._descriptor: int | None = None
+
+    def read(self, *, salvage: bool = False) -> None:
+        """Take all that is committed. With `salvage`, damage is counted and passed over."""
+        if (length := log.committed_length(self.root)) is None and not salvage:
+            raise log.damage_error(self.root)
+        self.advance(length, salvage=salvage)
+
+    def advance(self, stop: int | None, *, salvage: bool = False) -> None:
+        with durable.disk_errors(f"read {self.root / log.LOG}"):
+            for line in log.read_lines(self.root, self.position, stop):
+                if line.kind:
+                    self._take(line)
+                elif salvage:
+                    self.damaged_lines += 1
+                else:
+                    raise log.damage_error(self.root)
+                self.position = line.stop
+
+    def edits(self) -> Edits:
+        if self._edits is None:
+            self._edits = Edits(dict(self._by_episode), self.index_of) if self._by_episode else NO_EDITS
+        return self._edits
+
+    def latest_change(self) -> Change | None:
+        """That has not been undone."""
+        return next((change for change in reversed(self._undoable.values()) if change.before), None)
+
+    def values_of(self, number: int) -> Mapping[str, Any]:
+        if (place := self.values.get(number)) is None:
+            return NOTHING_GIVEN.values
+        assert self._descriptor is not None
+        with durable.disk_errors(f"read {self.root / log.LOG}"):
+            line = log.parse_line(os.pread(self._descriptor, place[1] - place[0], place[0]), place[0])
+        if not line.kind:
+            raise log.damage_error(self.root)
+        return Given.from_json({"values": line.content()[1]}).values
+
+    def _take(self, line: log.Line) -> None:
+        if line.kind == "episodes":
+            self._take_episodes(**line.content())
+        elif line.kind == "values":
+            if self._descriptor is None:  # kept open, since the folder may be replaced
+                self._descriptor = os.open(self.root / log.LOG, os.O_RDONLY)
+                close_with(self, self._descriptor)
+            self.values[int(line.text[1 : line.text.index(b",")])] = line.start, line.stop
+        elif line.kind == "edits":
+            self._take_edits(line.start, line.content())
+
+    def _take_episodes(self, first: int, tasks: list[Task], indices: list[int]) -> None:
+        if first < self.end:
+            self._forget_from(first)
+        stop = first + len(indices)
+        if stop >= len(self.recorded_tasks):
+            self.recorded_tasks = np.append(self.recorded_tasks, np.full(stop + 1, NO_TASK))
+        numbered = [*map(self._number, tasks), NO_TASK]
+        self.recorded_tasks[first:stop] = [numbered[index] for index in indices]
+        self.end = stop
+
+    def _forget_from(self, first: int) -> None:
+        """These numbers go to other episodes, since those that were labelled never reached their commit."""
+        self.recorded_tasks[first:] = NO_TASK
+        tables: list[dict[int, Any]] = [self.values, self._by_episode]
+        for table in tables + [change.before for change in self._undoable.values()]:
+            for number in [number for number in table if number >= first]:
+                del table[number]
+        self._edits = None
+
+    def _take_edits(self, place: int, entry: dict[str, Any]) -> None:
+        if self._files is not None and self._files.isdisjoint(entry["files"]):
+            return
+        changes = {int(number): Edit.from_json(edit) for number, edit in entry["episodes"].items()}
+        if "undoes" in entry:
+            self._undoable.pop(entry["undoes"], None)
+        elif not entry.get("copied"):
+            before = {number: self._by_episode.get(number, UNEDITED) for number in changes}
+            self._undoable.setdefault(place, Change(place, before, entry.get("files")))
+        self._edits = None
+        for number, edit in changes.items():
+            if edit.task not in (None, ""):
+                self._number(edit.task)
+            if edit:
+                self._by_episode[number] = edit
+            else:
+                self._by_episode.pop(number, None)
+        self.end = max(self.end, max(changes, default=-1) + 1)
+
+    def _number(self, task: Task) -> int:
+        if (index := self.index_of.setdefault(task, len(self.tasks))) == len(self.tasks):
+            self.tasks.append(task)
+        return index
+
+
+NO_EDITS = Edits({}, {})
+NO_LABELS = LabelState(Ledger(Path()))
+
+
+def episodes_entries(first: int, givens: list[Given]) -> list[log.Entry]:
+    """For the episodes of one commit, which are numbered from `first`."""
+    tasks = dict.fromkeys(given.task for given in givens if given.task is not None)
+    places = {task: place for place, task in enumerate(tasks)}
+    indices = [NO_TASK if given.task is None else places[given.task] for given in givens]
+    entries: list[log.Entry] = [("episodes", {"first": first, "tasks": list(tasks), "indices": indices})]
+    numbered = enumerate(givens, first)
+    return entries + [("values", [number, given.to_json()["values"]]) for number, given in numbered if given.values]
+
+
+def edits_entry(changes: Mapping[int, Edit], **remarks: Any) -> log.Entry:
+    return "edits", {"episodes": {number: edit.to_json() for number, edit in changes.items()}, **remarks}
+
+
+class LabelFollower:
+    """Keeps up with whichever processes append. Once there is a log, its head is read through a map."""
+
+    def __init__(self, root: Path, is_in_place: Callable[[], bool]) -> None:
+        self.ledger = Ledger(root)
+        self.head_file = RecordFile(root / log.HEAD, np.dtype(f"V{log.HEAD_BYTES}"), 1)
+        self._path = str(self.head_file.path)
+        self._is_in_place = is_in_place
+        self._read_head: Callable[[], bytes] | None = None
+        self._known = b"", NO_LABELS
+        self.after_fork()
+        forks.watch(self)
+
+    def after_fork(self) -> None:
+        self._mutex = threading.RLock()
+
+    def latest(self) -> LabelState:
+        if self._read_head is None:
+            # A folder that has taken this one's place has labels of its own.
+            if not (os.access(self._path, os.F_OK) and self._is_in_place()):
+                return NO_LABELS
+            if log.committed_length(self.ledger.root) is None:
+                raise log.damage_error(self.ledger.root)
+            self._read_head = self.head_file.cover(1).tobytes
+        raw, state = self._known
+        return state if self._read_head() == raw else self._follow(self._read_head)
+
+    def _follow(self, read_head: Callable[[], bytes]) -> LabelState:
+        with self._mutex:
+            length = log.unpack_head(read_head()) or log.committed_length(self.ledger.root)
+            if length is None:
+                raise log.damage_error(self.ledger.root)
+            if length > self._known[1].position:
+                self.ledger.advance(length)
+                self._known = log.pack_head(length), LabelState(self.ledger)
+            return self._known[1]

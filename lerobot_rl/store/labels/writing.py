@@ -1,0 +1,32 @@
+"""Append to a buffer's labels, having made sure that no reader overlooks them."""
+
+import contextlib
+from collections.abc import Iterator
+
+from lerobot_rl import durable
+from lerobot_rl.store import layout as formats
+from lerobot_rl.store.folder import LABELS, MANIFEST, BufferFolder
+from lerobot_rl.store.labels import log
+
+
+@contextlib.contextmanager
+def labelling(folder: BufferFolder, *, sync: bool = True) -> Iterator[log.Appender]:
+    """Hold the lock of a buffer's labels, which need not exist yet. The buffer's write lock is not needed."""
+    with log.appending(folder.root, sync=sync) as appender:
+        if not folder.needs_labels:
+            manifest = durable.read_json(folder.root / MANIFEST)
+            if not manifest.get("needs"):
+                appender.start()
+                if manifest["version"] < formats.VERSION and (files := folder.files):
+                    durable.write_json(folder.root / "schema_copy.json", files.layout.to_json())
+                # A reader of version 1 does not look at `needs`, so only a later version keeps it out.
+                durable.write_json(folder.root / MANIFEST, manifest | {"version": formats.VERSION, "needs": [LABELS]})
+            folder.needs_labels = True
+        yield appender
+
+
+def copy_labels(source: BufferFolder, target: BufferFolder) -> None:
+    """Give a new copy of a buffer that buffer's labels, with their history."""
+    if length := source.latest().labels.position:
+        with labelling(target) as appender:
+            appender.extend_to_match(source.root, length)

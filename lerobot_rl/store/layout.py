@@ -1,0 +1,157 @@
+"""The bytes of a buffer's folder. docs/format.md describes them; a change here needs a new `VERSION`."""
+
+import struct
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from lerobot_rl.spec.episode import STAMPS, Columns, Field, Key, Schema, is_observation
+
+FORMAT = "lerobot_rl buffer"
+VERSION = 2
+
+UNLIMITED = 2**62
+"""A capacity that is never reached. Files grow with their contents, so it costs nothing."""
+
+ROW_FIELD_BYTES = 1024
+"""Fields up to this size share one row, which one cache miss fetches and one sync commits."""
+
+EPISODE_RECORD = np.dtype(
+    [
+        ("start", "<i8"),
+        ("stop", "<i8"),
+        ("final_slot", "<i8"),
+        ("final_checksum", "<u8"),
+        ("sender", "V16"),
+        ("sequence", "<i8"),
+    ]
+)
+
+ID_BYTES = 16
+STREAMED = -1
+"""The `sequence` of an episode that was committed from a journal. Its `sender` is that journal's id."""
+
+FRAME_REFERENCE = np.dtype(
+    [
+        ("offset", "<u8"),
+        ("checksum", "<u8"),
+        ("size", "<u4"),
+        ("codec", "<u4"),
+        ("episode", "<u4"),
+        ("position", "<u4"),
+    ]
+)
+"""Stands for an encoded frame: a chunk of an episode's file in `frames`, and the frame's position in that chunk."""
+
+_HEAD = struct.Struct("<4qQ")
+
+
+class Head(NamedTuple):
+    """The commit record. Steps are numbered from 0 for ever, and those in `[start, stop)` are stored."""
+
+    start: int
+    stop: int
+    episodes: int  # ever committed
+    final_slots: int  # ever allocated
+    digest: int  # of the capacity, the schema and every episode record
+
+    def pack(self) -> bytes:
+        body = _HEAD.pack(*self)
+        return body + xxhash.xxh3_64_digest(body)
+
+    @classmethod
+    def unpack(cls, raw: bytes) -> "Head | None":
+        """The head, or None if its checksum fails."""
+        body = raw[: _HEAD.size]
+        return cls(*_HEAD.unpack(body)) if raw[_HEAD.size :] == xxhash.xxh3_64_digest(body) else None
+
+
+EMPTY_HEAD = Head(0, 0, 0, 0, 0)
+HEAD_BYTES = len(EMPTY_HEAD.pack())
+
+
+class Layout:
+    """Which file, and where in its record, holds each field of a schema. Of an `encoded` one, it holds a reference."""
+
+    def __init__(self, schema: Schema, encoded: Collection[Key] = ()) -> None:
+        self.schema = dict(sorted(schema.items()))
+        self.encoded = sorted(encoded)
+        self.stored = self.schema | dict.fromkeys(self.encoded, Field((), FRAME_REFERENCE))
+        self.names = {key: f"f{number}" for number, key in enumerate(self.schema)}
+        self.large = [key for key, field in self.schema.items() if field.is_image or field.nbytes > ROW_FIELD_BYTES]
+        self.small = [key for key in self.schema if key not in self.large]
+        self.observations = [key for key in self.schema if is_observation(key)]
+        self.row = self._record(self.small, ("checksum", "<u4"))
+        self.final = self._record(self.observations)
+        self.given = [key for key in self.schema if key not in STAMPS]
+        self.unstamped = self._record(self.given, align=False)  # a whole step in a journal
+
+    @classmethod
+    def from_json(cls, entries: list[dict[str, Any]]) -> "Layout":
+        return cls(schema_from_json(entries), encoded_from_json(entries))
+
+    def to_json(self) -> list[dict[str, Any]]:
+        return schema_to_json(self.schema, self.encoded)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and (self.schema, self.encoded) == (other.schema, other.encoded)
+
+    def _record(self, keys: list[Key], *trailer: tuple[str, str], align: bool = True) -> np.dtype:
+        # Widest items first, so that no padding is needed between fields.
+        keys = sorted(keys, key=lambda key: -self.stored[key].dtype.itemsize)
+        fields = [(self.names[key], self.stored[key].dtype, self.stored[key].shape) for key in keys]
+        return np.dtype([*fields, *trailer], align=align)
+
+    def pack_rows(self, columns: Columns, start: int) -> np.ndarray:
+        """The rows of consecutive steps, the first of which is numbered `start`."""
+        rows = np.zeros(len(columns[self.small[0]]), self.row)
+        for key in self.small:
+            rows[self.names[key]] = columns[key]
+        rows["checksum"] = self.step_checksums(rows, columns, start)
+        return rows
+
+    def pack_final(self, observation: Columns) -> np.ndarray:
+        final = np.zeros(len(observation[self.observations[0]]), self.final)
+        for key in self.observations:
+            final[self.names[key]] = observation[key]
+        return final
+
+    def step_checksums(self, rows: np.ndarray, large: Columns, start: int) -> np.ndarray:
+        """One checksum per step, so that a partly evicted episode can still be verified."""
+        hashes: Any = range(start, start + len(rows))
+        row_bytes = _bytes_by_row(rows)[:, : self.row.fields["checksum"][1]]  # type: ignore[index]
+        for block in (row_bytes, *(_bytes_by_row(large[key]) for key in self.large)):
+            hashes = list(map(xxhash.xxh3_64_intdigest, block, hashes))
+        return np.array(hashes, np.uint64).astype(np.uint32)
+
+
+def final_checksum(final: np.ndarray, episode: int) -> int:
+    return xxhash.xxh3_64_intdigest(final.view(np.uint8).data, episode)
+
+
+def sender_digest(sender: str | bytes) -> bytes:
+    """Bytes are a digest already, from another buffer's records."""
+    return sender if isinstance(sender, bytes) else xxhash.xxh3_128_digest(sender.encode())
+
+
+def schema_to_json(schema: Schema, encoded: Collection[Key] = ()) -> list[dict[str, Any]]:
+    entries: list[dict[str, Any]] = []
+    for key, field in sorted(schema.items()):
+        entries.append({"key": list(key), "shape": list(field.shape), "dtype": field.dtype.name})
+        if key in encoded:
+            entries[-1]["encoded"] = True
+    return entries
+
+
+def schema_from_json(entries: list[dict[str, Any]]) -> Schema:
+    return {tuple(entry["key"]): Field(tuple(entry["shape"]), np.dtype(entry["dtype"])) for entry in entries}
+
+
+def encoded_from_json(entries: list[dict[str, Any]]) -> list[Key]:
+    return [tuple(entry["key"]) for entry in entries if entry.get("encoded")]
+
+
+def _bytes_by_row(column: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(column).reshape(len(column), -1).view(np.uint8)

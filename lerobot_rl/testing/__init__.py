@@ -1,0 +1,1 @@
+"""Fakes and harnesses that tests, benchmarks and users share. Some need the `dev` extra."""

@@ -1,0 +1,61 @@
+"""What a worker does with what it is sent, here in the test's own process."""
+
+import dataclasses
+import functools
+import shutil
+
+import pytest
+import torch
+
+import lerobot_rl as lr
+from lerobot_rl.agents.networks.backbone import Backbone
+from lerobot_rl.agents.policy import take_features
+from lerobot_rl.collect import wire
+from lerobot_rl.collect.ray.player import Player, play, portable
+from lerobot_rl.testing.envs import Reach, random_play
+from tests.agents.test_backbone import save_resnet
+
+
+@pytest.fixture(autouse=True)
+def own_threads(monkeypatch):
+    monkeypatch.setenv("LP_NUM_THREADS", "0")  # or a Player would set it for the later tests
+
+
+@pytest.mark.parametrize("name", ["bc", "iql", "sac", "tdmpc2"])
+def test_a_copy_with_new_weights_plays_as_the_policy_does(name, tmp_path):
+    open_env = functools.partial(lr.make_env, Reach)
+    torch.manual_seed(0)
+    dataset = random_play(tmp_path, open_env(), 5)
+    old, new = (lr.make_agent(name, open_env(), dataset).policy for _ in range(2))
+    for weight in new.parameters():
+        weight.data += 0.1 * torch.randn_like(weight)
+    player, job = Player(lambda: portable(open_env, old), cpus=1, gpus=0), functools.partial(play, seed=1)
+    before, after = (
+        wire.decode_episode(player.run(job, weights)).steps for weights in (None, wire.encode_weights(new))
+    )
+    assert torch.equal(after["action"], next(lr.rollout(open_env(), new, seed=1))["action"])
+    assert not torch.equal(after["action"], before["action"])
+
+
+def test_a_backbone_needs_no_shared_disk_and_the_learner_need_not_run_it_again(tmp_path, monkeypatch):
+    open_env = functools.partial(lr.make_env, Reach, camera=True)
+    agent = lr.make_agent("sac", open_env(), backbone=save_resnet(tmp_path / "backbone", seed=0))
+    shutil.rmtree(tmp_path / "backbone")
+    payload = play(Player(lambda: portable(open_env, agent.policy), cpus=1, gpus=0), seed=0, features=True)
+    monkeypatch.setattr(Backbone, "forward", lambda *arguments: pytest.fail("a frame was encoded again"))
+    replay = lr.ExperienceReplay(tmp_path / "replay", 100)
+    replay.extend(take_features(agent.policy, wire.decode_episode(payload).steps))
+    assert agent.update(agent.view(replay).sample(4))["critic_loss"].isfinite()
+
+
+def test_a_sampler_gives_its_buffer_the_meaning_of_the_workers_env(tmp_path):
+    player = Player(lambda: portable(functools.partial(lr.make_env, "so101_lift"), lr.make_expert()), cpus=1, gpus=0)
+    delivery = wire.decode_episode(play(player, seed=0))
+    here, there = (lr.ExperienceReplay(tmp_path / name, 1000) for name in ("here", "there"))
+    here.extend(next(lr.rollout(player.env, player.policy)))
+    lr.RemoteSampler("so101_lift", None, there)._write(delivery, ("worker", 0))
+    assert there.metadata == here.metadata and there.metadata["fps"]
+    with pytest.raises(lr.LeRobotRLError, match="does not fit"):
+        faster = dataclasses.replace(delivery.meaning, fps=1000)
+        lr.RemoteSampler("so101_lift", None, there)._write(delivery._replace(meaning=faster), ("worker", 1))
+    assert there.num_episodes == 1

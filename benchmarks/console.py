@@ -1,6 +1,6 @@
 """The operator's pages, against the emulator and in headless Chromium. Without arguments, every part runs.
 
-PYTHONPATH=. python benchmarks/console.py [rate] [stop] [review]
+python benchmarks/console.py [rate] [stop] [review]
 """
 
 import contextlib
@@ -15,7 +15,8 @@ from tensordict import TensorDict
 
 import lerobot_rl as lr
 from lerobot_rl.emulator.server import Emulator
-from lerobot_rl.testing.console import LAPTOP, Command, Socket, chromium, save_test_card, until
+from lerobot_rl.testing.console import LAPTOP, Command, Socket, chromium, save_test_card
+from lerobot_rl.testing.waiting import until
 
 COUNT_PICTURES = "() => { const show = showPictures; window.shown = 0; showPictures = (data) => (shown++, show(data)) }"
 AT_REST = 3  # ticks of 0.088°, about 1 mm at the tool

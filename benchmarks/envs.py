@@ -1,6 +1,6 @@
 """The simulators' speed and their experts' scores; and, given its buffer.pkl, xarm_lift beside xarm_lift_medium.
 
-PYTHONPATH=. python benchmarks/envs.py [BUFFER.pkl]
+python benchmarks/envs.py [BUFFER.pkl]
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 import lerobot_rl as lr
+from lerobot_rl.testing.xarm import IMAGE, RECORDED_CUBES, STATE, replay
 
 
 def speed(name, episodes, **options):
@@ -32,8 +33,6 @@ def experts():
 
 def xarm(path):
     """Replays the first two episodes' actions, from five starts of the cube within 1 mm of where it seems to be."""
-    from tests.envs.test_xarm import IMAGE, RECORDED_CUBES, STATE, replay  # only now may MuJoCo be imported
-
     blind, seeing = (lr.make_env("xarm_lift", cameras=cameras).gymnasium_env for cameras in (False, True))
     nudges = [(0, 0, 0), *((x, y, 0) for x in (-0.001, 0.001) for y in (-0.001, 0.001))]
     for episode, cube in zip(lr.load_dataset(path).episodes(), RECORDED_CUBES, strict=False):

@@ -1,6 +1,6 @@
 """From a LeRobotDataset to an improved policy and back, through the command line, on the heavy emulator.
 
-    PYTHONPATH=. python benchmarks/journey.py FOLDER --lerobot PYTHON
+    python benchmarks/journey.py FOLDER --lerobot PYTHON
 
 A scripted operator makes the dataset, and later takes over and presses the success key. The emulator judges the scores.
 Everything is written under FOLDER. Run again, it goes on after the last stage that finished; `--redo STAGE` goes back.

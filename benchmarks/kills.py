@@ -1,6 +1,6 @@
 """Kill writing processes at random instants, and check the whole buffer after each.
 
-    PYTHONPATH=. python benchmarks/kills.py [--kills 1000]
+    python benchmarks/kills.py [--kills 1000]
 
 Writers are forked from a warm process. Those that keep a camera's pace mostly sleep, so several run at once.
 """

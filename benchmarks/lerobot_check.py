@@ -1,6 +1,6 @@
 """Our exports in the real LeRobot: they open, show the right frames, and replay the same motion on our emulator.
 
-    PYTHONPATH=. python benchmarks/lerobot_check.py PYTHON
+    python benchmarks/lerobot_check.py PYTHON
 
 PYTHON is the interpreter of an environment that has `lerobot[dataset,feetech,dynamixel]`. The exit status is 1 if a
 check fails.

@@ -1,6 +1,6 @@
 """The link between actors and a learner, on loopback. Without arguments, every part runs.
 
-PYTHONPATH=. python benchmarks/link.py [delivery] [actors] [kills]
+python benchmarks/link.py [delivery] [actors] [kills]
 """
 
 import contextlib
@@ -24,7 +24,8 @@ from lerobot_rl.collect.grpc import link_pb2_grpc as service
 from lerobot_rl.collect.grpc import protocol, server
 from lerobot_rl.collect.grpc.options import LinkOptions
 from lerobot_rl.collect.wire import decode_episode, encode_episode
-from lerobot_rl.testing.network_faults import COMMAND, free_port, survive, until
+from lerobot_rl.testing.network_faults import COMMAND, free_port, survive
+from lerobot_rl.testing.waiting import until
 
 
 def as_step_dicts(episode):

@@ -1,6 +1,6 @@
 """Train on so101_lift with local collection, and on a three-node Ray cluster while a worker and a node are killed.
 
-PYTHONPATH=. python benchmarks/ray_faults.py [--steps 5000] [--seed 0]
+python benchmarks/ray_faults.py [--steps 5000] [--seed 0]
 
 The cluster is on loopback. Both kills strike a worker in mid-episode.
 """

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 import lerobot_rl as lr
 from lerobot_rl.agents.base import Agent
 from lerobot_rl.collect import wire
-from lerobot_rl.collect.ray.cluster import Connection
+from lerobot_rl.collect.ray.cluster import RayConnection
 from lerobot_rl.collect.ray.options import WorkerOptions
 from lerobot_rl.collect.ray.player import Player, play
 from lerobot_rl.collect.ray.source import RaySource
@@ -51,7 +51,7 @@ def collection_rate(workers: Workers, agent: Agent, replay: lr.ExperienceReplay,
         while replay.num_episodes < episodes:
             if source.wants_policy(idle=True):
                 source.publish(agent.policy, replay.num_episodes)
-            source.poll(lambda delivery, origin: delivery.write_to(replay, origin), idle=True)
+            source.poll(lambda payload, origin: payload.write_to(replay, origin), idle=True)
         marks.append((len(replay), time.perf_counter()))
     return (marks[1][0] - marks[0][0]) / (marks[1][1] - marks[0][1])
 
@@ -103,7 +103,7 @@ def ceiling(name: str, options: dict, rounds: int) -> None:
 
 if __name__ == "__main__":
     print(f"{os.cpu_count()} cores, with a load of {os.getloadavg()[0]:.1f} at the start.\n")
-    with contextlib.closing(Connection(None)):  # one local Ray for them all
+    with contextlib.closing(RayConnection(None)):  # one local Ray for them all
         print("| Env | One worker, steps/s | Workers | Steps/s | Speed-up |\n|---|---|---|---|---|")
         compare("Two 64 px cameras", PIXELS, many=2, rounds=15, turns=3)
         compare("State, paced at 10 steps/s", PACED, many=8, rounds=1, cpus=0.1)

@@ -1,6 +1,6 @@
 """The servo buses and the robot env against the emulator. Without arguments, every part runs.
 
-PYTHONPATH=. python benchmarks/robot.py [faults] [takeovers] [cycle] [rate] [sequence]
+python benchmarks/robot.py [faults] [takeovers] [cycle] [rate] [sequence]
 """
 
 import contextlib

@@ -1,6 +1,6 @@
 """How the controller holds and tracks on the emulator's heavy arm, in lockstep, so that no figure depends on the CPU.
 
-PYTHONPATH=. python benchmarks/tracking.py [tool] [leader]
+python benchmarks/tracking.py [tool] [leader]
 """
 
 import contextlib

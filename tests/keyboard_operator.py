@@ -1,6 +1,6 @@
 """A scripted operator at the keyboard, who answers what the terminal asks and does nothing else."""
 
-from lerobot_rl.envs.teleop.operator_ui import Panel
+from lerobot_rl.envs.teleop.operator_ui import OperatorUI
 
 
 class Answers:
@@ -8,7 +8,7 @@ class Answers:
 
     def __init__(self, monkeypatch, type_keys):
         self.heard, self._scripts, self._type = [], {}, type_keys
-        monkeypatch.setattr(Panel, "say", lambda panel, text: self._hear(text))
+        monkeypatch.setattr(OperatorUI, "say", lambda ui, text: self._hear(text))
 
     def on(self, prompt, *keys):
         """Each of `keys` is text, or a function that is called instead."""

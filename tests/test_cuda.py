@@ -9,7 +9,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 
 import lerobot_rl as lr
 from lerobot_rl.testing.envs import Reach, random_play
-from lerobot_rl.training.batches import Batches
+from lerobot_rl.training.batches import TrainingBatches
 from tests.own_agents import STATE, td3
 
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -107,7 +107,7 @@ def test_an_agent_trains_from_a_camera(name, device, tmp_path):
 
 @pytest.mark.parametrize("freeze", [True, False])
 def test_an_agent_trains_on_a_backbone(freeze, device, tmp_path):
-    from tests.agents.test_backbone import save_resnet
+    from lerobot_rl.testing.backbones import save_resnet
 
     env = lr.make_env(Reach, camera=True)
     agent = {"name": "sac", **AGENTS["sac"], "backbone": save_resnet(tmp_path / "backbone", seed=0), "freeze": freeze}
@@ -157,7 +157,7 @@ def test_batches_that_are_drawn_ahead_are_those_of_the_cpu(device, tmp_path):
     for place in ("cpu", device):
         agent = lr.make_agent("bc", dataset=data, device=place, chunk=2, shift=0)
         torch.manual_seed(0)
-        batches = Batches(agent, data.view(seed=0), None, 64, 0.5)
+        batches = TrainingBatches(agent, data.view(seed=0), None, 64, 0.5)
         drawn[place] = [batches.sample(online=False) for _ in range(20)]
     for there, here in zip(drawn[device], drawn["cpu"], strict=True):
         assert {value.device.type for value in there.values(True, True)} == {device}

@@ -46,7 +46,7 @@ def test_improving_a_clone():
     followed = follow("improve-a-clone.md", extra=short)
     assert Path("runs/clone/videos/eval_episode_0.mp4").exists()
     for run in ("runs/improved", "runs/mine"):
-        assert lr.load_agent(run).blueprint.name == "residual"
+        assert lr.load_agent(run).agent_spec.name == "residual"
         assert len(lr.ExperienceReplay(f"{run}/replay")) >= 30
     assert re.findall(r"^agent=(\w+)", followed.output_of("compare"), re.M) == ["bc", "residual"]
     assert "data:video/mp4" in Path("practice.html").read_text()

@@ -9,8 +9,8 @@ import pytest
 import lerobot_rl as lr
 from lerobot_rl.cli.main import main
 from lerobot_rl.emulator.server import Emulator
-from lerobot_rl.envs.teleop.operator_ui import Panel
-from lerobot_rl.robots.inputs import Keyboard, Verdict
+from lerobot_rl.envs.teleop.operator_ui import OperatorUI
+from lerobot_rl.robots.inputs import Keyboard, OutcomeKey
 from lerobot_rl.robots.so101 import ELBOW_UP
 from lerobot_rl.testing import lerobot_arm
 from tests.guides import follow
@@ -33,18 +33,18 @@ def devices(closing, tmp_path, monkeypatch, type_keys):
         leader.mechanism.angles[:] = np.append(ELBOW_UP, 0.5) + 0.001 * (len(listened) % 20)
         listened.append(intent)
         if len(listened) >= 12 and listened[-12] is intent and playing:  # each episode has its own
-            intent.verdict = Verdict.SUCCESS
+            intent.outcome_key = OutcomeKey.SUCCESS
         if asked:
             intent.ready = bool(asked.pop())
 
-    def hear(panel, text):
+    def hear(ui, text):
         if "then press Enter" in text:
             asked.append(text)
             playing.clear()
         elif ": go." in text:
             playing.append(text)
 
-    monkeypatch.setattr(Panel, "say", hear)
+    monkeypatch.setattr(OperatorUI, "say", hear)
     monkeypatch.setattr(Keyboard, "update", press_keys)
     return {"PORT": arm.port, "LEADER": leader.port, "FRONT": "emulator", "WRIST": "emulator"}
 

@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 from torch import nn
 
 from lerobot_rl.agents.contract import history_of
-from lerobot_rl.agents.crop_resize import small_view
+from lerobot_rl.agents.crop_resize import resized_view
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.agents.tasks import numbering_for
 from lerobot_rl.replay.buffer import ExperienceReplay
@@ -20,7 +20,7 @@ from lerobot_rl.replay.sampling.options import SampleOptions
 Metrics = dict[str, torch.Tensor]
 
 
-class Blueprint(NamedTuple):
+class AgentSpec(NamedTuple):
     """How an agent was made, and so how to make it again."""
 
     name: str
@@ -47,7 +47,7 @@ class Agent(abc.ABC):
     leaves_out: Collection[str] = ("failures", "idle", "unjudged")
     policy: nn.Module
 
-    blueprint: Blueprint | None = None  # unless it was constructed directly
+    agent_spec: AgentSpec | None = None  # unless it was constructed directly
     env_recipe: dict[str, Any] | None = None  # of the env that it was made for, where that is known
 
     def __init__(self, spaces: Spaces, device: str | torch.device = "cpu") -> None:
@@ -61,7 +61,7 @@ class Agent(abc.ABC):
 
     def view(self, replay: ExperienceReplay, **options: Unpack[SampleOptions]) -> ExperienceReplay:
         """A view of a buffer whose batches suit this agent."""
-        steps = small_view(self.spaces, self.steps_to_learn(replay))
+        steps = resized_view(self.spaces, self.steps_to_learn(replay))
         return steps.view(**(self._policy_needs(replay) | self.sampling | options))
 
     def steps_to_learn(self, replay: ExperienceReplay) -> ExperienceReplay:

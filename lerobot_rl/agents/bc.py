@@ -14,7 +14,7 @@ from lerobot_rl.agents.contract import Proposal
 from lerobot_rl.agents.network_agent import NetworkAgent, adam, descend
 from lerobot_rl.agents.networks.augmentation import Augmentation
 from lerobot_rl.agents.networks.blocks import Normaliser
-from lerobot_rl.agents.networks.encoder import Features, Perception, head
+from lerobot_rl.agents.networks.encoder import Encoder, Features, head
 from lerobot_rl.agents.settings import CloningSettings
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.errors import ConfigError, SchemaError
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 class ChunkNetwork(nn.Module):
     """From the features to the next `chunk` actions: normalised if continuous, as logits if discrete."""
 
-    def __init__(self, perception: Perception, spaces: Spaces, settings: CloningSettings) -> None:
+    def __init__(self, perception: Encoder, spaces: Spaces, settings: CloningSettings) -> None:
         super().__init__()
         if not spaces.choices and (spaces.action.dtype.kind != "f" or len(spaces.action.shape) != 1):
             raise ConfigError(f"'bc' acts with a vector of floats or with one int64 choice, not with {spaces.action}.")

@@ -8,7 +8,7 @@ from torch import nn
 
 from lerobot_rl.agents.base import Metrics
 from lerobot_rl.agents.network_agent import NetworkAgent, adam, descend
-from lerobot_rl.agents.networks.encoder import Features, Perception, head
+from lerobot_rl.agents.networks.encoder import Encoder, Features, head
 from lerobot_rl.agents.policy import NetworkPolicy
 from lerobot_rl.agents.settings import Settings
 from lerobot_rl.agents.spaces import Spaces
@@ -19,7 +19,7 @@ _LEAST_PRIORITY = 0.01
 
 
 class SuccessNetwork(nn.Module):
-    def __init__(self, perception: Perception, settings: Settings) -> None:
+    def __init__(self, perception: Encoder, settings: Settings) -> None:
         super().__init__()
         self.perception = perception
         self.head = head(perception, settings.hidden, 1, layer_norm=True)

@@ -14,7 +14,7 @@ from lerobot_rl.spec.episode import Key
 
 HANDED_BACK: Key = ("handed_back",)  # an operator drove the step before this one
 REAL_TIME: Key = ("real_time",)  # present if the env is hardware, which does not wait for a policy
-TRAINED_ON = "trained_on"  # the attribute in which an agent's policy has the `Meaning` of its observations and actions
+TRAINED_ON = "trained_on"  # the attribute in which an agent's policy has the `DataSpec` of its observations and actions
 
 
 class Proposal(NamedTuple):

@@ -4,7 +4,7 @@ import torch
 from tensordict import TensorDictBase
 
 from lerobot_rl.agents.spaces import Spaces
-from lerobot_rl.media.resize import Framing, Size, resize_frames
+from lerobot_rl.media.resize import CropResize, Size, resize_frames
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.spec.episode import is_observation
 
@@ -22,31 +22,31 @@ def size_for(spaces: Spaces) -> Size | None:
     return max(round(height * scale), 1), max(round(width * scale), 1)
 
 
-def choose_framing(spaces: Spaces, asked: Framing) -> Framing:
+def choose_crop_resize(spaces: Spaces, asked: CropResize) -> CropResize:
     """What was asked for, with a size if that leaves the frames large. The choice is told."""
     if asked.resize or not (size := size_for(spaces.framed(asked))):
         return asked
     print(f"The frames are large, so it learns from them at resize=[{size[0]},{size[1]}].", flush=True)
-    return Framing(size, asked.crop)
+    return CropResize(size, asked.crop)
 
 
-def small_view(spaces: Spaces, replay: ExperienceReplay) -> ExperienceReplay:
+def resized_view(spaces: Spaces, replay: ExperienceReplay) -> ExperienceReplay:
     """A buffer with raw frames as an agent of these spaces sees them, unless it has them so already."""
-    if spaces.framing and not (replay.schema and spaces.cameras.items() <= replay.schema.items()):
-        return replay.view(resize=spaces.framing.resize, crop=spaces.framing.crop)
+    if spaces.crop_resize and not (replay.schema and spaces.cameras.items() <= replay.schema.items()):
+        return replay.view(resize=spaces.crop_resize.resize, crop=spaces.crop_resize.crop)
     # Frames that need no resizing are copied too if they are encoded, or will be.
     files, cameras = replay.storage.folder.files, replay.schema or spaces.cameras
     encoded = list(cameras) if replay.frames else []
     if files:
         encoded = list(files.layout.encoded)
-    if not encoded or replay.storage.derived.framings():
+    if not encoded or replay.storage.derived.crop_resizes():
         return replay
     return replay.view(crop={key: [0, 0, *cameras[key].shape[1:]] for key in encoded if is_observation(key)})
 
 
 def frame_policy(spaces: Spaces, policy: torch.nn.Module) -> None:
     """Have any policy take full-size frames too. Hooks do that and leave its class and its weights' names alone."""
-    if spaces.framing:
+    if spaces.crop_resize:
         hooks = _Hooks(spaces)
         policy.register_forward_pre_hook(hooks.before)
         policy.register_forward_hook(hooks.after, always_call=True)
@@ -55,9 +55,9 @@ def frame_policy(spaces: Spaces, policy: torch.nn.Module) -> None:
 def framed(spaces: Spaces, steps: TensorDictBase) -> TensorDictBase:
     """Steps with small frames in place of any full-size ones, pixel for pixel as the small copy has them."""
     steps = steps.copy()
-    for key, box in spaces.framing.boxes(spaces.full_size).items():
+    for key, box in spaces.crop_resize.boxes(spaces.full_size).items():
         if (frames := steps.get(key, None)) is not None and frames.shape[-3:] == spaces.full_size[key].shape:
-            small = resize_frames(frames.numpy(force=True), spaces.framing.resize, box)
+            small = resize_frames(frames.numpy(force=True), spaces.crop_resize.resize, box)
             steps[key] = torch.tensor(small, device=frames.device).contiguous()
     return steps
 

@@ -9,11 +9,11 @@ from torch import nn
 from lerobot_rl.agents.base import Metrics
 from lerobot_rl.agents.network_agent import NetworkAgent, adam, descend
 from lerobot_rl.agents.networks.blocks import ActionScale, Target, log_density
-from lerobot_rl.agents.networks.encoder import Features, Perception, head
+from lerobot_rl.agents.networks.encoder import Encoder, Features, head
 from lerobot_rl.agents.policy import NetworkPolicy
 from lerobot_rl.agents.settings import IQLSettings
 from lerobot_rl.agents.spaces import Spaces
-from lerobot_rl.agents.values import Critics, Outcomes, report_errors, returns_for
+from lerobot_rl.agents.values import Critics, Transitions, report_errors, returns_for
 
 _MAX_WEIGHT = 100.0
 
@@ -21,7 +21,7 @@ _MAX_WEIGHT = 100.0
 class GaussianActor(nn.Module):
     """Only the mean is squashed, so that a recorded action on a bound has a finite density."""
 
-    def __init__(self, perception: Perception, spaces: Spaces, settings: IQLSettings) -> None:
+    def __init__(self, perception: Encoder, spaces: Spaces, settings: IQLSettings) -> None:
         super().__init__()
         self.perception = perception
         self.actions = ActionScale(spaces)
@@ -61,7 +61,7 @@ class IQL(NetworkAgent):
         self.sampling |= returns_for(settings.n_step, settings.discount)
 
     def _update(self, batch: TensorDictBase) -> Metrics:
-        outcomes = Outcomes.of(batch, self._actor.actions, self._settings.discount)
+        outcomes = Transitions.of(batch, self._actor.actions, self._settings.discount)
         with torch.no_grad():
             target = outcomes.reward + outcomes.discount * self._value(self._perception(batch["next"]))
         losses, values = self._losses(self._perception(batch), outcomes, target)
@@ -70,7 +70,7 @@ class IQL(NetworkAgent):
         self._targets.follow()
         return losses | {"value": values.mean()}
 
-    def _losses(self, features: Features, outcomes: Outcomes, target: torch.Tensor) -> tuple[Metrics, torch.Tensor]:
+    def _losses(self, features: Features, outcomes: Transitions, target: torch.Tensor) -> tuple[Metrics, torch.Tensor]:
         with torch.no_grad():
             worth = self._targets.network(features, outcomes.action).amin(0)
         advantage = worth - self._value(features)

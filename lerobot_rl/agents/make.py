@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torchrl.envs import EnvBase
 
-from lerobot_rl.agents.base import Agent, Blueprint
+from lerobot_rl.agents.base import Agent, AgentSpec
 from lerobot_rl.agents.contract import TRAINED_ON
-from lerobot_rl.agents.crop_resize import frame_policy, small_view
+from lerobot_rl.agents.crop_resize import frame_policy, resized_view
 from lerobot_rl.agents.network_agent import NetworkAgent
 from lerobot_rl.agents.ranges import check_typical_action
 from lerobot_rl.agents.registry import BASE, builder_named, is_at_hand, settings_of, takes_base
@@ -19,7 +19,7 @@ from lerobot_rl.agents.tasks import check_tells_tasks_apart, tell_tasks, with_ta
 from lerobot_rl.config.plain import plain
 from lerobot_rl.envs.traits import recipe_of
 from lerobot_rl.errors import TO_GET_REWARDS, ConfigError, DatasetError, check_keywords, check_known
-from lerobot_rl.media.resize import Framing
+from lerobot_rl.media.resize import CropResize
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.sampling.options import check_device
 from lerobot_rl.replay.transformed import sampled_statistics
@@ -50,12 +50,12 @@ def make_agent(
     check_known(leaves_out, Agent.leaves_out, "An agent cannot leave out")
     if not isinstance(env, EnvBase | Spaces | None) or not isinstance(dataset, ExperienceReplay | None):
         raise ConfigError("make_agent takes an env from make_env, and then a dataset from load_dataset.")
-    framing = Framing.of(plain(resize), plain(crop))
+    crop_resize = CropResize.of(plain(resize), plain(crop))
     settings = settings_for(name, plain(settings), dataset, init_from)
     if init_from is None:
-        agent = build_agent(name, spaces_for(env, dataset, framing), device, settings)
+        agent = build_agent(name, spaces_for(env, dataset, crop_resize), device, settings)
     else:
-        spaces = spaces_for(env, dataset, framing or check_agent(init_from).spaces.framing)
+        spaces = spaces_for(env, dataset, crop_resize or check_agent(init_from).spaces.crop_resize)
         agent = build_from(init_from, name, spaces, device, settings)
     agent.env_recipe = recipe_of(env)
     agent.leaves_out = tuple(leaves_out)
@@ -79,7 +79,7 @@ def settings_for(
         return dict(with_tasks_listed(settings, dataset))
     settings.pop("tasks", None)
     is_trained_further = source is not None and _is_made_by(source, kind)
-    if is_trained_further and source and source.blueprint and source.blueprint.settings.get("tasks") is not None:
+    if is_trained_further and source and source.agent_spec and source.agent_spec.settings.get("tasks") is not None:
         return settings
     listed = with_tasks_listed(settings | {"tasks": None}, dataset)
     if is_trained_further and listed["tasks"]:
@@ -92,8 +92,8 @@ def settings_for(
 
 def normalise(agent: Agent, dataset: ExperienceReplay, init_from: Agent | None) -> None:
     """An agent that is trained further keeps the normalisation that its weights were learned with."""
-    if init_from is None or not (agent.blueprint and _is_made_by(init_from, agent.blueprint.build)):
-        agent.normalise_by(small_view(agent.spaces, agent.steps_to_learn(dataset)))
+    if init_from is None or not (agent.agent_spec and _is_made_by(init_from, agent.agent_spec.build)):
+        agent.normalise_by(resized_view(agent.spaces, agent.steps_to_learn(dataset)))
 
 
 def build_from(
@@ -108,12 +108,12 @@ def build_from(
     if source.spaces.schema:
         theirs = source.spaces
         if same_kind and not source.needs_rewards:  # imitating new demonstrations is how it learns a new calibration
-            theirs = dataclasses.replace(theirs, meaning=theirs.meaning.uncalibrated())
+            theirs = dataclasses.replace(theirs, data_spec=theirs.data_spec.uncalibrated())
         theirs.check_fits(spaces, ("init_from", "this run"), "Use data and an env like those it was trained on.")
-        spaces = dataclasses.replace(spaces, meaning=spaces.meaning.completed_by(source.spaces.meaning))
-    if same_kind and source.blueprint:
-        settings = {**source.blueprint.settings, **settings}
-        settings |= {BASE: source.blueprint.settings[BASE]} if takes_base(kind) else {}
+        spaces = dataclasses.replace(spaces, data_spec=spaces.data_spec.completed_by(source.spaces.data_spec))
+    if same_kind and source.agent_spec:
+        settings = {**source.agent_spec.settings, **settings}
+        settings |= {BASE: source.agent_spec.settings[BASE]} if takes_base(kind) else {}
     elif takes_base(kind):
         settings = {**settings, BASE: base_for(kind, source)}
     elif not same_kind:
@@ -134,22 +134,22 @@ def build_from(
 
 def base_for(kind: str | Callable[..., Agent], source: Agent) -> dict[str, Any] | Agent:
     """The setting `base` of an agent that starts from `source`: a name and settings in JSON, where those suffice."""
-    if not (source.blueprint and is_at_hand(source.blueprint.name)):
+    if not (source.agent_spec and is_at_hand(source.agent_spec.name)):
         return source
     if _is_made_by(source, kind):
-        return source.blueprint.settings[BASE]
+        return source.agent_spec.settings[BASE]
     try:
-        return json.loads(json.dumps({"name": source.blueprint.name, **source.blueprint.settings}))
+        return json.loads(json.dumps({"name": source.agent_spec.name, **source.agent_spec.settings}))
     except (TypeError, ValueError):
         return source
 
 
 def _is_made_by(agent: Agent, kind: str | Callable[..., Agent]) -> bool:
     builder = builder_named(kind) if isinstance(kind, str) else kind
-    return builder is (agent.blueprint.build if agent.blueprint else type(agent))
+    return builder is (agent.agent_spec.build if agent.agent_spec else type(agent))
 
 
-def spaces_for(env: EnvBase | Spaces | None, dataset: ExperienceReplay | None, framing: Framing) -> Spaces:
+def spaces_for(env: EnvBase | Spaces | None, dataset: ExperienceReplay | None, crop_resize: CropResize) -> Spaces:
     """The env's or else the dataset's. Given both, they must fit."""
     if dataset is not None and not len(dataset):
         raise DatasetError(f"{dataset.root} has no steps to learn from.")
@@ -157,16 +157,16 @@ def spaces_for(env: EnvBase | Spaces | None, dataset: ExperienceReplay | None, f
     spaces = Spaces.of_env(env) if isinstance(env, EnvBase) else env or recorded
     if spaces is None:
         raise ConfigError("An agent needs an env or a dataset to take the observations and actions from.")
-    if not framing and recorded and recorded.full_size and recorded.full_size == spaces.unframed.cameras:
-        framing = recorded.framing
-    spaces = spaces.framed(framing) if framing else spaces
+    if not crop_resize and recorded and recorded.full_size and recorded.full_size == spaces.unframed.cameras:
+        crop_resize = recorded.crop_resize
+    spaces = spaces.framed(crop_resize) if crop_resize else spaces
     if dataset is None or recorded is None:
         return spaces
     recorded.check_fits(spaces, ("the dataset", "the env"), _how_to_fit(recorded, spaces))
-    if spaces.bounds and not recorded.meaning.shares_units_with(spaces.meaning):
+    if spaces.bounds and not recorded.data_spec.shares_units_with(spaces.data_spec):
         actions = sampled_statistics(dataset, [ACTION])[ACTION]
         check_typical_action(actions["mean"], actions["std"], spaces.bounds, "the dataset")
-    return dataclasses.replace(spaces, meaning=spaces.meaning.completed_by(recorded.meaning))
+    return dataclasses.replace(spaces, data_spec=spaces.data_spec.completed_by(recorded.data_spec))
 
 
 def _how_to_fit(recorded: Spaces, env: Spaces) -> str:
@@ -199,7 +199,7 @@ def check_dataset(agent: Agent, dataset: ExperienceReplay | None) -> None:
 
 
 def name_of(agent: Agent) -> str:
-    return agent.blueprint.name if agent.blueprint else place_of(type(agent))
+    return agent.agent_spec.name if agent.agent_spec else place_of(type(agent))
 
 
 def place_of(builder: Callable[..., Any]) -> str:
@@ -221,7 +221,7 @@ def build_agent(
     agent = check_agent(builder(spaces, check_device(device), **settings))
     defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
     simple = {key: value for key, value in defaults.items() if isinstance(value, int | float | str | tuple | None)}
-    agent.blueprint = Blueprint(name, simple | dict(settings), builder)
+    agent.agent_spec = AgentSpec(name, simple | dict(settings), builder)
     adopt(agent, spaces)
     return agent
 
@@ -229,7 +229,7 @@ def build_agent(
 def adopt(agent: Agent, spaces: Spaces) -> None:
     """Give an agent that was put together directly, as a `LossAgent` is, its spaces and their framing."""
     agent.spaces = spaces
-    setattr(agent.policy, TRAINED_ON, dataclasses.replace(spaces.meaning, any_calibration=False))
+    setattr(agent.policy, TRAINED_ON, dataclasses.replace(spaces.data_spec, any_calibration=False))
     frame_policy(spaces, agent.policy)
     tell_tasks(agent.policy)
 

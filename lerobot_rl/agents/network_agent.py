@@ -9,9 +9,9 @@ from tensordict import TensorDictBase
 from torch import nn
 
 from lerobot_rl.agents.base import Agent, Metrics
-from lerobot_rl.agents.crop_resize import small_view
+from lerobot_rl.agents.crop_resize import resized_view
 from lerobot_rl.agents.networks.backbone import Pretrained
-from lerobot_rl.agents.networks.encoder import Perception
+from lerobot_rl.agents.networks.encoder import Encoder
 from lerobot_rl.agents.policy import NetworkPolicy
 from lerobot_rl.agents.settings import DEFAULT_BACKBONE, Settings
 from lerobot_rl.agents.spaces import Spaces
@@ -23,7 +23,7 @@ from lerobot_rl.spec.episode import ACTION, TASK_INDEX
 
 
 class NetworkAgent(Agent):
-    """An agent whose networks share one `Perception`, and so take any cameras and backbones."""
+    """An agent whose networks share one `Encoder`, and so take any cameras and backbones."""
 
     SETTINGS: ClassVar[type[Settings]]
     _LOSSES: ClassVar[tuple[str, ...]]  # the methods that `compile` wraps
@@ -34,7 +34,7 @@ class NetworkAgent(Agent):
         super().__init__(spaces, device)
         name = DEFAULT_BACKBONE if settings.backbone is True else settings.backbone
         backbone = Pretrained(name, settings.stages) if name else None
-        self._perception = Perception(
+        self._perception = Encoder(
             spaces.observations,
             backbone,
             settings.freeze,
@@ -61,7 +61,7 @@ class NetworkAgent(Agent):
         """A view of a buffer whose batches suit this agent, and carry the features of its frozen backbone."""
         sampling = self.sampling.copy()
         shift = sampling.pop("transform", None)
-        view = small_view(self.spaces, self.steps_to_learn(replay)).view(
+        view = resized_view(self.spaces, self.steps_to_learn(replay)).view(
             **(self._policy_needs(replay) | sampling | options)
         )
         if isinstance(shift, RandomShift):  # after the buffer's own transforms, and with draws of its own

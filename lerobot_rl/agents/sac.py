@@ -10,11 +10,11 @@ from torch import nn
 from lerobot_rl.agents.base import Metrics
 from lerobot_rl.agents.network_agent import NetworkAgent, adam, descend
 from lerobot_rl.agents.networks.blocks import ActionScale, Target, gaussian_of, squashed_sample
-from lerobot_rl.agents.networks.encoder import Features, Perception, head
+from lerobot_rl.agents.networks.encoder import Encoder, Features, head
 from lerobot_rl.agents.policy import NetworkPolicy
 from lerobot_rl.agents.settings import SACSettings
 from lerobot_rl.agents.spaces import Spaces
-from lerobot_rl.agents.values import Critics, Outcomes, report_errors, returns_for
+from lerobot_rl.agents.values import Critics, Transitions, report_errors, returns_for
 from lerobot_rl.errors import ConfigError
 
 _GRIPPER_EXPLORATION = 0.05  # the share of random gripper commands
@@ -23,7 +23,7 @@ _GRIPPER_EXPLORATION = 0.05  # the share of random gripper commands
 class SoftActor(nn.Module):
     """A squashed Gaussian. With a discrete gripper, the last action is instead the best of -1, 0 and 1 by `gripper`."""
 
-    def __init__(self, perception: Perception, spaces: Spaces, settings: SACSettings) -> None:
+    def __init__(self, perception: Encoder, spaces: Spaces, settings: SACSettings) -> None:
         super().__init__()
         self.perception = perception
         self.actions = ActionScale(spaces)
@@ -77,7 +77,7 @@ class SAC(NetworkAgent):
         self.sampling |= returns_for(settings.n_step, settings.discount)
 
     def _update(self, batch: TensorDictBase) -> Metrics:
-        outcomes = Outcomes.of(batch, self._actor.actions, self._settings.discount)
+        outcomes = Transitions.of(batch, self._actor.actions, self._settings.discount)
         with torch.no_grad():
             later = self._perception(batch["next"])
             target = self._target(later, outcomes)
@@ -96,7 +96,7 @@ class SAC(NetworkAgent):
             metrics |= {"actor_loss": actor_loss, "entropy": entropy, "temperature": self._log_temperature[0].exp()}
         return metrics
 
-    def _target(self, later: Features, outcomes: Outcomes) -> torch.Tensor:
+    def _target(self, later: Features, outcomes: Transitions) -> torch.Tensor:
         settings = self._settings
         action, log_density = squashed_sample(self._actor.head(later))
         subset = torch.randperm(settings.critics)[: settings.target_critics].tolist()
@@ -106,12 +106,14 @@ class SAC(NetworkAgent):
         return outcomes.reward + outcomes.discount * value
 
     def _critic_loss(
-        self, features: Features, outcomes: Outcomes, target: torch.Tensor
+        self, features: Features, outcomes: Transitions, target: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         values = self._critics(features, outcomes.action[:, : self._actor.size])
         return outcomes.mean((values - target).square()), values
 
-    def _actor_losses(self, features: Features, outcomes: Outcomes) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    def _actor_losses(
+        self, features: Features, outcomes: Transitions
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         outputs = self._actor.head(features)
         action, log_density = squashed_sample(outputs)
         values, log_temperature = self._critics(features, action), self._log_temperature[0]
@@ -124,7 +126,7 @@ class SAC(NetworkAgent):
         temperature_loss = outcomes.mean(-log_temperature * (log_density.detach() + self._target_entropy))
         return actor_loss, temperature_loss, -log_density.mean()
 
-    def _gripper_loss(self, features: Features, later: Features, outcomes: Outcomes) -> torch.Tensor:
+    def _gripper_loss(self, features: Features, later: Features, outcomes: Transitions) -> torch.Tensor:
         """Double DQN. The penalty follows from the action alone, so it holds for every source of data."""
         assert self._actor.gripper
         command = outcomes.action[:, -1:].round()

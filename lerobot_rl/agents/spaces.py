@@ -9,14 +9,14 @@ import torch
 from torchrl.data import Bounded, Categorical
 from torchrl.envs import EnvBase, GymWrapper, TransformedEnv
 
-from lerobot_rl.envs.traits import meaning_of
+from lerobot_rl.envs.traits import data_spec_of
 from lerobot_rl.errors import ConfigError, DatasetError, SchemaError
-from lerobot_rl.media.resize import Framing, check_fits
+from lerobot_rl.media.resize import CropResize, check_fits
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.data_specs import as_demonstrated, recorded_meaning, sampled_meaning
+from lerobot_rl.replay.data_specs import as_demonstrated, recorded_data_spec, sampled_data_spec
 from lerobot_rl.replay.sampling.transforms import flatten, in_keys
 from lerobot_rl.replay.transformed import sampled_statistics
-from lerobot_rl.spec.data_spec import Meaning
+from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.spec.episode import (
     ACTION,
     INTERVENTION,
@@ -41,9 +41,11 @@ class Spaces:
     schema: Schema  # the observations and the action
     bounds: tuple[list[float], list[float]] | None = None  # of a continuous action
     choices: int | None = None  # of a discrete one
-    framing: Framing = Framing()  # noqa: RUF009 (it is frozen)
-    full_size: Schema = dataclasses.field(default_factory=dict)  # the images before `framing` made those of `schema`
-    meaning: Meaning = dataclasses.field(default_factory=Meaning, compare=False)  # before `framing`
+    crop_resize: CropResize = CropResize()  # noqa: RUF009 (it is frozen)
+    full_size: Schema = dataclasses.field(
+        default_factory=dict
+    )  # the images before `crop_resize` made those of `schema`
+    data_spec: DataSpec = dataclasses.field(default_factory=DataSpec, compare=False)  # before `crop_resize`
 
     @classmethod
     def of_env(cls, env: EnvBase) -> "Spaces":
@@ -53,9 +55,9 @@ class Spaces:
         specs[ACTION] = action = env.action_spec_unbatched
         schema = {key: Field.of(torch.zeros(0, *spec.shape, dtype=spec.dtype).numpy()) for key, spec in specs.items()}
         if type(action) is Categorical and not action.shape:
-            return cls(schema, choices=action.space.n, meaning=meaning_of(env))
+            return cls(schema, choices=action.space.n, data_spec=data_spec_of(env))
         bounds = (action.low.tolist(), action.high.tolist()) if isinstance(action, Bounded) else None
-        return cls(schema, bounds, meaning=meaning_of(env))
+        return cls(schema, bounds, data_spec=data_spec_of(env))
 
     @classmethod
     def of_dataset(cls, dataset: ExperienceReplay) -> "Spaces":
@@ -63,12 +65,12 @@ class Spaces:
         single = dataset.view(seed=0, frame_stack=None, offsets=None, delta_timestamps=None, hindsight=None)
         example = {as_key(key): value for key, value in single[:1].cpu().items(True, True)}
         schema = {key: Field.of(value.numpy()) for key, value in example.items() if _concerns_an_agent(key)}
-        known: dict[str, Any] = {"meaning": as_demonstrated(sampled_meaning(dataset), dataset)}
-        if len(framings := dataset.storage.derived.framings()) == 1 and not dataset.has_transforms:
+        known: dict[str, Any] = {"data_spec": as_demonstrated(sampled_data_spec(dataset), dataset)}
+        if len(crop_resizes := dataset.storage.derived.crop_resizes()) == 1 and not dataset.has_transforms:
             recorded = dataset.storage.folder.schema
             full_size = {key: recorded[key] for key in schema if key in recorded and recorded[key].is_image}
-            meaning = dataclasses.replace(known["meaning"], cameras=recorded_meaning(dataset).cameras)
-            known = {"framing": framings[0], "full_size": full_size, "meaning": meaning}
+            data_spec = dataclasses.replace(known["data_spec"], cameras=recorded_data_spec(dataset).cameras)
+            known = {"crop_resize": crop_resizes[0], "full_size": full_size, "data_spec": data_spec}
         if schema.get(ACTION) != Field((), np.dtype(np.int64)):
             return cls(schema, **known)
         low, high = (int(sampled_statistics(dataset, [ACTION])["action", end]) for end in ("min", "max"))
@@ -94,32 +96,32 @@ class Spaces:
     @property
     def unframed(self) -> "Spaces":
         """With the images at the size at which they were captured."""
-        return Spaces(self.schema | self.full_size, self.bounds, self.choices, meaning=self.meaning)
+        return Spaces(self.schema | self.full_size, self.bounds, self.choices, data_spec=self.data_spec)
 
-    def framed(self, framing: Framing) -> "Spaces":
+    def framed(self, crop_resize: CropResize) -> "Spaces":
         """With the captured images cropped and resized."""
         spaces, small = self.unframed, {}
-        if framing and not spaces.cameras:
+        if crop_resize and not spaces.cameras:
             raise ConfigError("resize and crop are for cameras, and there are none.")
-        for key, box in framing.boxes(spaces.cameras).items():
+        for key, box in crop_resize.boxes(spaces.cameras).items():
             captured = spaces.schema[key].shape[1:]
             if box:
                 check_fits(box, captured, f"'{key_name(key)}'")
-            size = framing.resize or (box[2:] if box else captured)
+            size = crop_resize.resize or (box[2:] if box else captured)
             if size == captured and box and box[2:] != captured:  # nothing would tell a small frame from a full one
                 raise ConfigError(f"With a crop, resize cannot be {list(size)}, the size of '{key_name(key)}' itself.")
             small[key] = Field((3, *size), np.dtype(np.uint8))
         if small == spaces.cameras:
             return spaces
-        return Spaces(spaces.schema | small, self.bounds, self.choices, framing, spaces.cameras, self.meaning)
+        return Spaces(spaces.schema | small, self.bounds, self.choices, crop_resize, spaces.cameras, self.data_spec)
 
     def check_fits(self, other: "Spaces", names: tuple[str, str], advice: str) -> None:
         """Images fit if they are alike as they are seen, or as they were captured."""
         difference = first_difference(self.unframed.schema, other.unframed.schema, names)
-        ours, theirs = (each._meaning_as_seen() if difference else each.meaning for each in (self, other))
+        ours, theirs = (each._data_spec_as_seen() if difference else each.data_spec for each in (self, other))
         ours.check_fits(theirs, names, advice)
-        if self.framing and other.framing and self.framing != other.framing:
-            difference = f"the frames are {self.framing} in {names[0]} but {other.framing} in {names[1]}"
+        if self.crop_resize and other.crop_resize and self.crop_resize != other.crop_resize:
+            difference = f"the frames are {self.crop_resize} in {names[0]} but {other.crop_resize} in {names[1]}"
         elif self.schema == other.schema:
             difference = None
         if not difference and self.choices and other.choices and self.choices > other.choices:
@@ -138,19 +140,19 @@ class Spaces:
 
     def to_json(self) -> dict[str, Any]:
         record = {"schema": schema_to_json(self.unframed.schema), "bounds": self.bounds, "choices": self.choices}
-        return record | dataclasses.asdict(self.framing) | {"meaning": self.meaning.to_json()}
+        return record | dataclasses.asdict(self.crop_resize) | {"meaning": self.data_spec.to_json()}
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "Spaces":
         spaces = cls(
             schema_from_json(record["schema"]), record["bounds"] and tuple(record["bounds"]), record["choices"]
         )
-        spaces = dataclasses.replace(spaces, meaning=Meaning.from_json(record.get("meaning", {}), "The checkpoint"))
-        return spaces.framed(Framing.of(record.get("resize"), record.get("crop")))
+        spaces = dataclasses.replace(spaces, data_spec=DataSpec.from_json(record.get("meaning", {}), "The checkpoint"))
+        return spaces.framed(CropResize.of(record.get("resize"), record.get("crop")))
 
-    def _meaning_as_seen(self) -> Meaning:
-        boxes = {key[-1]: box for key, box in self.framing.boxes(self.full_size).items()}
-        return self.meaning.framed(boxes, self.framing.resize)
+    def _data_spec_as_seen(self) -> DataSpec:
+        boxes = {key[-1]: box for key, box in self.crop_resize.boxes(self.full_size).items()}
+        return self.data_spec.framed(boxes, self.crop_resize.resize)
 
 
 def _check_none_is_lost(env: EnvBase) -> None:

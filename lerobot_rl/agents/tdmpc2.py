@@ -17,11 +17,11 @@ from lerobot_rl.agents.base import Metrics
 from lerobot_rl.agents.contract import must_replan
 from lerobot_rl.agents.network_agent import NetworkAgent, adam, descend
 from lerobot_rl.agents.networks.blocks import ActionScale, gaussian_of, mlp, squashed_sample
-from lerobot_rl.agents.networks.encoder import Perception, Projection
+from lerobot_rl.agents.networks.encoder import Encoder, Projection
 from lerobot_rl.agents.policy import NetworkPolicy
 from lerobot_rl.agents.settings import SIMPLEX, TDMPC2Settings
 from lerobot_rl.agents.spaces import Spaces
-from lerobot_rl.agents.values import PRIORITY_WEIGHT, Outcomes, report_errors
+from lerobot_rl.agents.values import PRIORITY_WEIGHT, Transitions, report_errors
 from lerobot_rl.errors import SchemaError
 from lerobot_rl.replay.sampling.gather import MASK
 from lerobot_rl.replay.sampling.prioritized import PrioritizedSampler
@@ -47,7 +47,7 @@ class _Prior(nn.Sequential):
 
 
 class Model(nn.Module):
-    def __init__(self, perception: Perception, spaces: Spaces, settings: TDMPC2Settings) -> None:
+    def __init__(self, perception: Encoder, spaces: Spaces, settings: TDMPC2Settings) -> None:
         super().__init__()
         self.perception = perception
         self.projection = Projection(perception)
@@ -136,7 +136,7 @@ class TDMPC2(NetworkAgent):
 
     def _model_losses(self, batch: TensorDictBase) -> tuple[Metrics, torch.Tensor]:
         """Also the `[B, horizon + 1, latent]` imagined latents."""
-        outcomes = Outcomes.of(batch, self._model.actions, self._settings.discount)
+        outcomes = Transitions.of(batch, self._model.actions, self._settings.discount)
         action, reward, discount = (part.unflatten(0, batch.shape) for part in outcomes[:3])
         with torch.no_grad():
             later = TensorDict(latent=self._encode(batch["next"]).unflatten(0, batch.shape), batch_size=batch.shape)

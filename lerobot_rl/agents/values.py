@@ -8,7 +8,7 @@ from tensordict import TensorDictBase
 from torch import nn
 
 from lerobot_rl.agents.networks.blocks import ActionScale, mlp
-from lerobot_rl.agents.networks.encoder import Features, Perception, Projection
+from lerobot_rl.agents.networks.encoder import Encoder, Features, Projection
 from lerobot_rl.agents.settings import ValueSettings
 from lerobot_rl.errors import TO_GET_REWARDS, SchemaError
 from lerobot_rl.replay.sampling.gather import MASK, STEPS_TO_NEXT
@@ -19,7 +19,7 @@ PRIORITY_WEIGHT: Key = ("priority_weight",)
 DEMONSTRATION: Key = ("demonstration",)  # which of a batch's steps are worth imitating
 
 
-class Outcomes(NamedTuple):
+class Transitions(NamedTuple):
     """What a batch says besides its observations, as floats on the agent's device, each `[N, ...]`."""
 
     action: torch.Tensor  # within ±1
@@ -29,7 +29,7 @@ class Outcomes(NamedTuple):
     demonstration: torch.Tensor | None  # 1 for a demonstration
 
     @classmethod
-    def of(cls, batch: TensorDictBase, actions: ActionScale, discount: float) -> "Outcomes":
+    def of(cls, batch: TensorDictBase, actions: ActionScale, discount: float) -> "Transitions":
         count, device = batch.numel(), actions.low.device
 
         def column(key: Key) -> torch.Tensor | None:
@@ -63,7 +63,7 @@ def report_errors(batch: TensorDictBase, errors: torch.Tensor) -> None:
 class Critics(nn.Module):
     """An ensemble of action values over one projection."""
 
-    def __init__(self, perception: Perception, actions: int, settings: ValueSettings, layer_norm: bool) -> None:
+    def __init__(self, perception: Encoder, actions: int, settings: ValueSettings, layer_norm: bool) -> None:
         super().__init__()
         self.projection = Projection(perception)
         self.members = nn.ModuleList(

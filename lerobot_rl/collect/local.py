@@ -7,15 +7,15 @@ from torchrl.envs import EnvBase
 
 from lerobot_rl.collect.policies import Policy
 from lerobot_rl.collect.rollout import episode_seeds, rollout
-from lerobot_rl.collect.source import POLICY_VERSION, WARM_UP, Exploring, Source, Write
-from lerobot_rl.collect.wire import Delivery
+from lerobot_rl.collect.source import POLICY_VERSION, WARM_UP, EpisodeSource, Exploring, Write
+from lerobot_rl.collect.wire import EpisodePayload
 from lerobot_rl.envs.wrappers.intervention import operator_has_left
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.signals import StopRequest
 from lerobot_rl.spec.metadata import Task
 
 
-class LocalSource(Source):
+class LocalSource(EpisodeSource):
     """Takes turns with the learner, an episode at a time. Episode i has the i-th seed that follows from `seed`."""
 
     def __init__(
@@ -44,7 +44,7 @@ class LocalSource(Source):
             "task": self._task,
         }
         for episode in rollout(self._env, policy, seed=next(self._seeds), stop=lambda: bool(self._stop), **options):
-            write(Delivery(episode), None)
+            write(EpisodePayload(episode), None)
         if operator_has_left(self._env):
             self._stop.set()
 

@@ -11,9 +11,9 @@ from torchrl.envs import EnvBase
 from lerobot_rl.agents.contract import HANDED_BACK, IS_INIT, REAL_TIME, TRAINED_ON, history_of, resets_of
 from lerobot_rl.agents.policy import NetworkPolicy
 from lerobot_rl.agents.ranges import check_typical_action
-from lerobot_rl.envs.traits import is_hardware, meaning_of
+from lerobot_rl.envs.traits import data_spec_of, is_hardware
 from lerobot_rl.errors import ConfigError
-from lerobot_rl.spec.data_spec import Meaning
+from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.spec.episode import TASK, Key, as_key, is_observation, key_name
 from lerobot_rl.spec.metadata import Task
 
@@ -28,12 +28,14 @@ def check_policy(policy: Policy | None) -> None:
 
 def check_suits(policy: Policy | None, env: EnvBase) -> None:
     """Refuse an agent's policy that was trained on something else than this env: another rate, unit or crop."""
-    if not isinstance(trained_on := getattr(policy, TRAINED_ON, None), Meaning):
+    if not isinstance(trained_on := getattr(policy, TRAINED_ON, None), DataSpec):
         return
-    meaning = meaning_of(env)
-    trained_on.check_fits(meaning, ("the policy", "the env"), "Make the env with like=agent, or as the data was made.")
+    data_spec = data_spec_of(env)
+    trained_on.check_fits(
+        data_spec, ("the policy", "the env"), "Make the env with like=agent, or as the data was made."
+    )
     module, spec = getattr(policy, "__wrapped__", policy), env.full_action_spec_unbatched.get("action", None)
-    if isinstance(spec, Bounded) and not trained_on.shares_units_with(meaning):
+    if isinstance(spec, Bounded) and not trained_on.shares_units_with(data_spec):
         typical = getattr(module, "typical_action", lambda: None)()
         if typical:
             mean, std = (part.numpy(force=True) for part in typical)

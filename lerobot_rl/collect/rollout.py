@@ -14,13 +14,13 @@ from torchrl.envs import EnvBase
 from lerobot_rl.collect.cores import one_core_spared
 from lerobot_rl.collect.episodes import EpisodeBuilder
 from lerobot_rl.collect.policies import Policy, PolicyCaller, check_policy, check_suits
-from lerobot_rl.envs.traits import is_hardware, meaning_of, tasks_of
-from lerobot_rl.envs.wrappers.intervention import OperatorLeft, operator_drives, takeover_of
+from lerobot_rl.envs.traits import data_spec_of, is_hardware, tasks_of
+from lerobot_rl.envs.wrappers.intervention import OperatorLeft, intervention_wrapper_of, operator_drives
 from lerobot_rl.errors import ConfigError, check_count
-from lerobot_rl.replay import meanings
+from lerobot_rl.replay import stored_spec
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.data_specs import prepare_for
-from lerobot_rl.spec.data_spec import Meaning
+from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.spec.episode import DONE, Key, as_key
 from lerobot_rl.spec.metadata import Task, as_task
 from lerobot_rl.upstream import next_seed
@@ -101,13 +101,13 @@ def rollout(
             "Without a policy, this hardware would move at random. Give it one; if you mean that, env.rand_action."
         )
     check_suits(policy, env)
-    meaning = meaning_of(env)
+    data_spec = data_spec_of(env)
     if isinstance(replay, ExperienceReplay):
-        prepare_for(replay, meaning, "the env")
+        prepare_for(replay, data_spec, "the env")
 
     outputs = [as_key(key) for key in ([keep] if isinstance(keep, str) else keep)]
     loop = _Loop(
-        env, policy, max_steps, watch, stop or (lambda: False), outputs, replay, frames, as_task(task), meaning
+        env, policy, max_steps, watch, stop or (lambda: False), outputs, replay, frames, as_task(task), data_spec
     )
     return loop.episodes(num_episodes, seed)
 
@@ -152,7 +152,7 @@ class _Loop:
     replay: ReplayBuffer | None
     frames: bool
     task: Task | None
-    meaning: Meaning
+    data_spec: DataSpec
     operator_left: bool = False
 
     def episodes(self, count: int | None, seed: int | None) -> Iterator[TensorDictBase]:
@@ -175,7 +175,7 @@ class _Loop:
                 if error or self.operator_left or self.stopped():
                     break
             for episode in finished.values():
-                meanings.attach(episode, self.meaning)
+                stored_spec.attach(episode, self.data_spec)
             yield from _then_raise([finished[member] for member in sorted(finished)], error)
             if self.operator_left:
                 return
@@ -187,7 +187,7 @@ class _Loop:
     def _play(self, running: dict[int, int]) -> tuple[dict[int, TensorDictBase | None], BaseException | None]:
         """An episode for each `running` member, or None if it is discarded; and any error that cut them short."""
         env, watch = self.env, self.watch
-        if takeover := takeover_of(env):
+        if takeover := intervention_wrapper_of(env):
             takeover.max_steps = self.max_steps
         now = taken_over = error = None
         with contextlib.suppress(OperatorLeft):

@@ -10,20 +10,20 @@ from tensordict import TensorDictBase
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from lerobot_rl.collect.policies import Policy
-from lerobot_rl.collect.wire import Delivery
+from lerobot_rl.collect.wire import EpisodePayload
 from lerobot_rl.store.commit import Origin
 
 POLICY_VERSION = "policy_version"  # the number of updates behind the weights that a step was taken with
 WARM_UP = -1  # the version of steps that no trained policy took
 
-Write = Callable[[Delivery, Origin | None], None]
+Write = Callable[[EpisodePayload, Origin | None], None]
 """Returns once the episode is durable. It raises `SchemaError`, and stores nothing, if the episode is unfit.
 
 An episode without an origin is one that its source has written already, step by step.
 """
 
 
-class Source(abc.ABC):
+class EpisodeSource(abc.ABC):
     """The learner calls a source from one thread, between updates. The learner is `idle` if it has no update to make.
 
     A source collects nothing until something has been published to it.

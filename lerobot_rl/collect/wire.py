@@ -15,54 +15,56 @@ from lerobot_rl.errors import SchemaError, VideoError
 from lerobot_rl.media import jpeg
 from lerobot_rl.media.encoded import EncodedFrames
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.spec.data_spec import Meaning
+from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.spec.episode import ACTION, Field, Key, is_observation, rows_differ
-from lerobot_rl.spec.metadata import NOTHING_GIVEN, Given, split_given
+from lerobot_rl.spec.metadata import NO_METADATA, EpisodeMetadata, split_metadata
 from lerobot_rl.store.checks import BOOKKEEPING
 from lerobot_rl.store.commit import Origin
 from lerobot_rl.upstream import to_columns
 
 _MALFORMED = (safetensors.SafetensorError, AttributeError, KeyError, RuntimeError, TypeError, ValueError, VideoError)
 _MAX_KEY_DEPTH = 8
-_GIVEN, _MEANING = json.dumps({"given": 1}), json.dumps({"meaning": 1})
+_METADATA, _DATA_SPEC = json.dumps({"given": 1}), json.dumps({"meaning": 1})
 
 
-class Delivery(NamedTuple):
+class EpisodePayload(NamedTuple):
     """An episode on its way to a buffer. Frames that are encoded travel beside its tensors, and stay encoded."""
 
     steps: TensorDictBase
     frames: dict[Key, EncodedFrames] = {}  # noqa: RUF012 (never changed)
-    given: Given = NOTHING_GIVEN
-    meaning: Meaning | None = None  # from a Ray worker, for a receiver that has no env of its own
+    metadata: EpisodeMetadata = NO_METADATA
+    data_spec: DataSpec | None = None  # from a Ray worker, for a receiver that has no env of its own
 
     def columns(self) -> dict[Key, Any]:
-        return to_columns(self.steps, BOOKKEEPING) | self.frames | self.given.columns(len(self.steps))
+        return to_columns(self.steps, BOOKKEEPING) | self.frames | self.metadata.columns(len(self.steps))
 
     def write_to(self, replay: ExperienceReplay, origin: Origin | None) -> bool:
         """Durably. Returns False if the buffer knew the origin."""
         if self.frames:
             return bool(len(replay.writer.write([(None, self.columns())], origin)))
-        return bool(len(replay.extend(self.steps, origin=origin, task=self.given.task, per_episode=self.given.values)))
+        return bool(
+            len(replay.extend(self.steps, origin=origin, task=self.metadata.task, per_episode=self.metadata.values))
+        )
 
 
-def encode_episode(episode: TensorDictBase, frames: str | None = None, meaning: Meaning | None = None) -> bytes:
+def encode_episode(episode: TensorDictBase, frames: str | None = None, data_spec: DataSpec | None = None) -> bytes:
     """With `frames="jpeg"`, large images are encoded as a buffer with that setting would."""
     columns: dict[Key, Any] = to_columns(episode, BOOKKEEPING)
     large = [key for key, c in columns.items() if frames == "jpeg" and Field.of(c).is_image and jpeg.suits(c.shape[1:])]
     columns = _joined(columns)
     encoded = {key: EncodedFrames.of_pixels(columns[key]) for key in large if key in columns}
-    return encode_columns(columns | encoded, meaning)
+    return encode_columns(columns | encoded, data_spec)
 
 
-def encode_columns(columns: dict[Key, Any], meaning: Meaning | None = None) -> bytes:
+def encode_columns(columns: dict[Key, Any], data_spec: DataSpec | None = None) -> bytes:
     """Each tensor is named by its key, in JSON. Encoded frames are several arrays, each named `{"frames", "array"}`.
 
     The task and per-episode values, if there are any, are JSON in an array of bytes. So is the meaning.
     """
-    columns, given = split_given(columns)
+    columns, metadata = split_metadata(columns)
     arrays = {
         name: np.frombuffer(json.dumps(record.to_json()).encode(), np.uint8)
-        for name, record in ((_GIVEN, given), (_MEANING, meaning))
+        for name, record in ((_METADATA, metadata), (_DATA_SPEC, data_spec))
         if record
     }
     for key, column in _joined(columns).items():
@@ -73,14 +75,18 @@ def encode_columns(columns: dict[Key, Any], meaning: Meaning | None = None) -> b
     return safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
 
 
-def decode_episode(payload: bytes) -> Delivery:
+def decode_episode(payload: bytes) -> EpisodePayload:
     """Raises `SchemaError` for bytes that are no episode. Whether it suits a buffer is for the writer to say."""
     try:
         columns: dict[Key, Any] = {}
         encoded: dict[Key, dict[str, np.ndarray]] = collections.defaultdict(dict)
         arrays = safetensors.numpy.load(payload)
-        given = Given.from_json(json.loads(arrays.pop(_GIVEN).tobytes())) if _GIVEN in arrays else NOTHING_GIVEN
-        meaning = Meaning.from_json(json.loads(arrays.pop(_MEANING).tobytes())) if _MEANING in arrays else None
+        metadata = (
+            EpisodeMetadata.from_json(json.loads(arrays.pop(_METADATA).tobytes()))
+            if _METADATA in arrays
+            else NO_METADATA
+        )
+        data_spec = DataSpec.from_json(json.loads(arrays.pop(_DATA_SPEC).tobytes())) if _DATA_SPEC in arrays else None
         for text, array in arrays.items():
             if isinstance(name := json.loads(text), dict):
                 encoded[tuple(name["frames"])][name["array"]] = array
@@ -96,7 +102,7 @@ def decode_episode(payload: bytes) -> Delivery:
         frames = {key: columns.pop(key) for key in list(columns) if isinstance(columns[key], EncodedFrames)}
         if not all(len(each) == length and all(isinstance(part, str) for part in key) for key, each in frames.items()):
             raise ValueError("its frames are not one for each step")
-        return Delivery(TensorDict(columns, [length]), frames, given, meaning)
+        return EpisodePayload(TensorDict(columns, [length]), frames, metadata, data_spec)
     except _MALFORMED as error:
         raise SchemaError(f"These bytes are not an episode: {error!r:.200}") from error
 

@@ -8,7 +8,7 @@ import PIL.Image
 import simplejpeg
 
 from lerobot_rl.envs.real.rig import Rig
-from lerobot_rl.media.resize import Framing
+from lerobot_rl.media.resize import CropResize
 
 _QUALITY, _QUALITY_IF_SMALL = 75, 95
 _SMALL, _WIDEST = 160, 960  # pixels
@@ -20,7 +20,7 @@ class Picture(NamedTuple):
     crop: list[float] | None  # left, top, width and height of what the policy sees, as shares of the picture
 
 
-class Cameras:
+class CameraFeeds:
     """An arm's whole frames as they come, or else the frames that were last `shown`.
 
     Attributes:
@@ -32,7 +32,7 @@ class Cameras:
         self.rig: Rig | None = None
         self.shown: Mapping[str, np.ndarray] = {}
         self.is_wanted = False
-        self.framing: Framing | None = None
+        self.crop_resize: CropResize | None = None
         self._encoded: dict[str, tuple[Any, bytes]] = {}
 
     def pictures(self) -> list[Picture]:
@@ -70,7 +70,7 @@ class Cameras:
 
     def _crop(self, name: str, names: list[str], box: np.ndarray, observed: Any) -> list[float] | None:
         """`box` is the env's share of the picture, which it gives as a frame of the `observed` width and height."""
-        boxes = self.framing.boxes([("observation", each) for each in names]) if self.framing else {}
+        boxes = self.crop_resize.boxes([("observation", each) for each in names]) if self.crop_resize else {}
         if inner := boxes.get(("observation", name)):
             top, left, height, width = inner
             scale = box[2:] / observed

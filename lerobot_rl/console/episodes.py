@@ -11,7 +11,7 @@ from lerobot_rl.errors import ConsoleError
 from lerobot_rl.inspection import pictures
 from lerobot_rl.inspection.page import details_of, rounded
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.data_specs import recorded_meaning
+from lerobot_rl.replay.data_specs import recorded_data_spec
 from lerobot_rl.replay.sampling.gather import read_episode
 from lerobot_rl.spec.episode import INTERVENTION, REWARD, SUCCESS, TERMINATED, Columns, Key, is_observation
 from lerobot_rl.store.folder import Snapshot
@@ -24,7 +24,7 @@ _EPISODES_AT_ONCE, _FRAMES_AT_ONCE = 1000, 64
 _VIDEO_HEIGHT = 360
 
 
-class Episodes:
+class ReviewedEpisodes:
     """Follows whichever process writes or edits. Listing reads no frame, and each recorded step only once.
 
     Episodes go by their source's numbers, as in `inspect` and `edit`. A cache's differ where those have gaps.
@@ -67,7 +67,7 @@ class Episodes:
         length = len(record[INTERVENTION])
         first = int(snapshot.table["stop"][number] - snapshot.table["start"][number]) - length
         kept = labels.keep or range(first + length)
-        return details_of(snapshot.labels.edits[number].applied(record, first), recorded_meaning(self._replay)) | {
+        return details_of(snapshot.labels.edits[number].applied(record, first), recorded_data_spec(self._replay)) | {
             "cameras": [key[-1] for key in self._cameras()],
             "first": first,
             "keep": [max(kept.start - first, 0), max(kept.stop - first, 0)],
@@ -78,7 +78,7 @@ class Episodes:
         number = self._stored_as(number)
         if not self._cameras():
             raise ConsoleError("These episodes have no cameras.")
-        fps = recorded_meaning(self._replay).fps or pictures.DEFAULT_FPS
+        fps = recorded_data_spec(self._replay).fps or pictures.DEFAULT_FPS
         pictures.write_film(path, self._moments(number), fps, _VIDEO_HEIGHT)
 
     def edit(self, number: Any, changes: dict[str, Any]) -> list[int]:
@@ -121,7 +121,7 @@ def _summed(snapshot: Snapshot, numbers: np.ndarray) -> Iterator[dict[str, Any]]
     starts = np.maximum(records["start"], snapshot.head.start)
     lengths = records["stop"] - starts
     offsets = np.cumsum(lengths) - lengths
-    slots = np.arange(lengths.sum()) + np.repeat(starts - offsets, lengths) - snapshot.lap
+    slots = np.arange(lengths.sum()) + np.repeat(starts - offsets, lengths) - snapshot.ring_wrap
     stored = {key: snapshot.columns[key] for key in _SUMMED if key in snapshot.columns}
     slots %= len(stored[SUCCESS].records)
     columns = {key: column.records[column.name][slots] for key, column in stored.items()}

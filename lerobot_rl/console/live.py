@@ -12,7 +12,7 @@ from typing import Any
 import tornado.websocket
 
 from lerobot_rl.console.cameras import Picture
-from lerobot_rl.console.operator_state import Board
+from lerobot_rl.console.operator_state import OperatorState
 from lerobot_rl.console.options import ConsoleOptions
 from lerobot_rl.console.server import Guarded, PageHandler, Route, Server
 from lerobot_rl.errors import ConsoleError
@@ -25,10 +25,10 @@ _FAREWELL = 1.0  # seconds that the pages have to get the last state
 
 
 @contextlib.contextmanager
-def serving(board: Board, options: ConsoleOptions) -> Iterator[None]:
+def serving(operator_state: OperatorState, options: ConsoleOptions) -> Iterator[None]:
     """Prints the page's address. An error that ends the block is the last thing that the page shows."""
     html = assemble(Path(__file__).with_name("web") / "live.html")
-    routes: list[Route] = [("/", PageHandler, {"html": html}), ("/live", _Socket, {"board": board})]
+    routes: list[Route] = [("/", PageHandler, {"html": html}), ("/live", _Socket, {"operator_state": operator_state})]
     with Server(
         options.console_host, options.console_port, routes, "console_port", insecure=options.insecure
     ) as server:
@@ -36,12 +36,12 @@ def serving(board: Board, options: ConsoleOptions) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
-            board.fail(error)
+            operator_state.fail(error)
             raise
         finally:
-            board.close()
+            operator_state.close()
             deadline = time.monotonic() + _FAREWELL
-            while board.pages and time.monotonic() < deadline:  # a page hangs up once it knows
+            while operator_state.pages and time.monotonic() < deadline:  # a page hangs up once it knows
                 time.sleep(0.02)
 
 
@@ -50,17 +50,17 @@ class _Socket(Guarded, tornado.websocket.WebSocketHandler):
     it has asked for the next. So a slow page gets fewer of both, and a stalled one costs nothing.
     """
 
-    def initialize(self, board: Board) -> None:
-        self._board, self._server = board, self.settings["server"]
+    def initialize(self, operator_state: OperatorState) -> None:
+        self._operator_state, self._server = operator_state, self.settings["server"]
         self._wants_pictures = False
         self._sending: asyncio.Task[None] | None = None
 
     def open(self, *args: str, **kwargs: str) -> None:
-        if self._board.pages >= _MOST_PAGES:
+        if self._operator_state.pages >= _MOST_PAGES:
             self.close(1013, f"At most {_MOST_PAGES} pages can be open. Close one.")
             return
         self.set_nodelay(True)
-        self._board.pages += 1
+        self._operator_state.pages += 1
         self._server.on_close.add(self._hang_up)
         self._sending = asyncio.create_task(self._keep_informed())
 
@@ -68,15 +68,15 @@ class _Socket(Guarded, tornado.websocket.WebSocketHandler):
         try:
             self._take(json.loads(message))
         except (ConsoleError, RecursionError, ValueError) as error:
-            self._board.controls.leave(self)
+            self._operator_state.controls.leave(self)
             self.close(1008, str(error).encode()[:120].decode(errors="ignore"))
 
     def on_close(self) -> None:
-        self._board.controls.leave(self)
+        self._operator_state.controls.leave(self)
         if self._sending:
             self._sending.cancel()
             self._sending = None
-            self._board.pages -= 1
+            self._operator_state.pages -= 1
             self._server.on_close.discard(self._hang_up)
 
     def _hang_up(self) -> None:
@@ -86,15 +86,15 @@ class _Socket(Guarded, tornado.websocket.WebSocketHandler):
     def _take(self, message: Any) -> None:
         match message:
             case {"move": move}:
-                self._board.controls.steer(self, move)
+                self._operator_state.controls.steer(self, move)
             case {"press": button}:
-                self._board.press(self, button)
+                self._operator_state.press(self, button)
             case {"correct": int(number), "success": bool(success)}:
-                self._board.ask_to_correct(number, success)
+                self._operator_state.ask_to_correct(number, success)
             case {"away": True}:
-                self._board.controls.leave(self)
+                self._operator_state.controls.leave(self)
             case {"pictures": True}:
-                self._wants_pictures = self._board.cameras.is_wanted = True
+                self._wants_pictures = self._operator_state.cameras.is_wanted = True
             case _:
                 raise ConsoleError("That is no message of the console's.")
 
@@ -103,11 +103,11 @@ class _Socket(Guarded, tornado.websocket.WebSocketHandler):
         shown: list[Picture] = []
         with contextlib.suppress(tornado.websocket.WebSocketClosedError):
             while True:
-                state, now = json.dumps(self._board.state()), time.monotonic()
+                state, now = json.dumps(self._operator_state.state()), time.monotonic()
                 if state != told or now - told_at > _HEARTBEAT:
                     await self.write_message(state)
                     told, told_at = state, now
-                pictures = self._board.cameras.pictures() if self._wants_pictures else []
+                pictures = self._operator_state.cameras.pictures() if self._wants_pictures else []
                 if pictures and _identities(pictures) != _identities(shown):
                     self._wants_pictures, shown = False, pictures
                     await self.write_message(await self._server.apart(self._pack, pictures), binary=True)
@@ -115,7 +115,7 @@ class _Socket(Guarded, tornado.websocket.WebSocketHandler):
 
     def _pack(self, pictures: list[Picture]) -> bytes:
         """The length of a JSON list of the pictures, that list, and their JPEGs."""
-        files = [self._board.cameras.jpeg(picture) for picture in pictures]
+        files = [self._operator_state.cameras.jpeg(picture) for picture in pictures]
         entries = [
             {"name": picture.name, "crop": picture.crop, "bytes": len(file)}
             for picture, file in zip(pictures, files, strict=True)

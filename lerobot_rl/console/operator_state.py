@@ -8,12 +8,12 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from lerobot_rl.console.cameras import Cameras
+from lerobot_rl.console.cameras import CameraFeeds
 from lerobot_rl.console.controls import GONE, SILENT, Controls
-from lerobot_rl.envs.teleop.operator_ui import Driver, Panel
+from lerobot_rl.envs.teleop.operator_ui import Driver, OperatorUI
 from lerobot_rl.errors import LeRobotRLError
 from lerobot_rl.robots.arm import Arm
-from lerobot_rl.robots.inputs import Intent, Verdict
+from lerobot_rl.robots.inputs import Intent, OutcomeKey
 from lerobot_rl.robots.metronome import Metronome
 from lerobot_rl.signals import StopRequest
 from lerobot_rl.spec.metadata import Task
@@ -44,14 +44,14 @@ class Job:
 
 
 @dataclasses.dataclass
-class Episode:
+class EpisodeStatus:
     number: int
     steps: int = 0
     taken_over: int = 0
     success: bool | None = None  # None while nobody has said
 
 
-class Board(Panel):
+class OperatorState(OperatorUI):
     """Starts paused. `stop` is a run's that may have to end while no env is there to ask.
 
     Attributes:
@@ -64,7 +64,7 @@ class Board(Panel):
 
     def __init__(self, command: str, countdown: float, stop: StopRequest | None = None) -> None:
         super().__init__()
-        self.job, self.controls, self.cameras = Job(), Controls(), Cameras()
+        self.job, self.controls, self.cameras = Job(), Controls(), CameraFeeds()
         self.teleop, self.pages = "none", 0
         self.fps: float | None = None
         self.metronomes: list[Metronome] = []
@@ -77,8 +77,8 @@ class Board(Panel):
         self._moves_at = self._pause_ends_at = -math.inf
         self._ending: tuple[str, str] | None = None  # its kind, and what to say
         self._arm: Arm | None = None  # kept, so that its last temperatures are shown after a fault
-        self._episode: Episode | None = None
-        self._recent: collections.deque[Episode] = collections.deque(maxlen=RECENT)
+        self._episode: EpisodeStatus | None = None
+        self._recent: collections.deque[EpisodeStatus] = collections.deque(maxlen=RECENT)
         self._finished = self._steps = self._late_steps = 0
         self._corrections: collections.deque[tuple[int, bool]] = collections.deque(maxlen=8)
         self._corrector = ThreadPoolExecutor(1, "lerobot_rl-correction")  # a correction waits for the disk
@@ -113,7 +113,7 @@ class Board(Panel):
             metronome.resume()
 
     def begin(self, driver: Driver) -> None:
-        self._episode, self._pause_ends_at = Episode(self.job.first + self._finished), -math.inf
+        self._episode, self._pause_ends_at = EpisodeStatus(self.job.first + self._finished), -math.inf
         super().begin(driver)
 
     def count(self, *, success: bool | None, late: bool) -> None:
@@ -126,10 +126,10 @@ class Board(Panel):
             self._steps += 1
             self._late_steps += late
 
-    def judge(self, verdict: Verdict) -> None:
-        if self._episode and verdict is not self.verdict:
-            self._notify(verdict, "Discarded" if verdict is Verdict.RERECORD else verdict.capitalize())
-        super().judge(verdict)
+    def judge(self, outcome_key: OutcomeKey) -> None:
+        if self._episode and outcome_key is not self.outcome_key:
+            self._notify(outcome_key, "Discarded" if outcome_key is OutcomeKey.RERECORD else outcome_key.capitalize())
+        super().judge(outcome_key)
 
     def ask(self, keys: str, skip: str) -> None:
         self._is_asking = True
@@ -201,7 +201,7 @@ class Board(Panel):
             "can_judge": bool(episode),
             "notice": self._notice,
             "task": None if job.task is None else str(job.task),
-            "episode": dataclasses.asdict(episode or Episode(job.first + self._finished)),
+            "episode": dataclasses.asdict(episode or EpisodeStatus(job.first + self._finished)),
             "to_go": job.count and job.count - self._finished,
             "fps": self.fps,
             "step_limit": self.step_limit,
@@ -231,7 +231,7 @@ class Board(Panel):
         if driver:
             name = "The scripted operator" if driver is Driver.SCRIPTED else self.job.policy
             return "policy", f"{name} is in control.", None
-        if self._is_asking and not self.verdict:
+        if self._is_asking and not self.outcome_key:
             return "reset", "Was that a success or a failure? Start leaves it unjudged.", None
         if self._pause_ends_at == math.inf:
             return "reset", "Put the scene back, then press Start.", None
@@ -239,11 +239,13 @@ class Board(Panel):
             return "reset", "Put the scene back.", math.ceil(self._pause_ends_at - now)
         return "reset", "Going to the start.", None
 
-    def _last(self) -> Episode | None:
+    def _last(self) -> EpisodeStatus | None:
         """The latest episode that has ended and is kept, with its verdict so far."""
-        episode, verdict = self._episode, self.verdict
-        if episode and not self.driver and episode.steps and verdict is not Verdict.RERECORD:
-            return dataclasses.replace(episode, success=verdict is Verdict.SUCCESS if verdict else episode.success)
+        episode, outcome_key = self._episode, self.outcome_key
+        if episode and not self.driver and episode.steps and outcome_key is not OutcomeKey.RERECORD:
+            return dataclasses.replace(
+                episode, success=outcome_key is OutcomeKey.SUCCESS if outcome_key else episode.success
+            )
         return self._recent[-1] if self._recent else None
 
     def _file(self) -> None:
@@ -265,7 +267,7 @@ class Board(Panel):
             case "leave" if self._is_driven_by_page() or (intent.engaged and self.teleop == "browser"):
                 self._halt(_LEFT)
             case "stop" | "success" | "failure" | "rerecord":
-                intent.judge(Verdict(button))
+                intent.judge(OutcomeKey(button))
             case "take" | "give" if self.may_drive:
                 intent.engaged = button == "take"
             case "grip" | "open" if self.teleop == "browser" and not self.holds():
@@ -290,20 +292,20 @@ class Board(Panel):
     def _correct(self, number: int, success: bool, intent: Intent) -> None:
         if self._episode and self._episode.number == number:  # which has not been handed over
             if not self.driver:
-                intent.judge(Verdict.SUCCESS if success else Verdict.FAILURE)
+                intent.judge(OutcomeKey.SUCCESS if success else OutcomeKey.FAILURE)
         elif self._recent and self._recent[-1].number == number:
             self._corrector.submit(self._store_correction, self._recent[-1], success)
 
-    def _store_correction(self, episode: Episode, success: bool) -> None:
-        verdict = Verdict.SUCCESS if success else Verdict.FAILURE
+    def _store_correction(self, episode: EpisodeStatus, success: bool) -> None:
+        outcome_key = OutcomeKey.SUCCESS if success else OutcomeKey.FAILURE
         try:
             self.job.correct(episode.number, success)
         except LeRobotRLError as error:
             self._notify("error", str(error))
         else:
             episode.success = success
-            self._notify(verdict, f"Episode {episode.number} is now a {verdict}")
-            self.say(f"Corrected: episode {episode.number} is a {verdict}.")
+            self._notify(outcome_key, f"Episode {episode.number} is now a {outcome_key}")
+            self.say(f"Corrected: episode {episode.number} is a {outcome_key}.")
 
     def _notify(self, kind: str, text: str) -> None:
         self._notice = self._notice[0] + 1, str(kind), text

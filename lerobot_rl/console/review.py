@@ -11,7 +11,7 @@ from typing import Any
 import tornado.web
 
 from lerobot_rl.console.options import LOOPBACK, check_port
-from lerobot_rl.console.review_target import Subject, is_run_or_empty
+from lerobot_rl.console.review_target import ReviewTarget, is_run_or_empty
 from lerobot_rl.console.server import Guarded, Handler, PageHandler, Refusal, Route, Server
 from lerobot_rl.data.dataset import open_dataset
 from lerobot_rl.data.locate import locate
@@ -32,8 +32,8 @@ def viewing(
     is_run = is_run_or_empty(folder)
     if not is_run:
         locate(path, sha256=loading.get("sha256"))  # a wrong path is refused before there is a page
-    with contextlib.closing(Subject(os.fspath(path), folder if is_run else None)) as subject:
-        given: dict[str, Any] = {"subject": subject}
+    with contextlib.closing(ReviewTarget(os.fspath(path), folder if is_run else None)) as target:
+        given: dict[str, Any] = {"subject": target}
         routes: list[Route] = [
             ("/", PageHandler, {"html": assemble(REVIEW)}),
             ("/(episodes|run)", _Reading, given),
@@ -45,13 +45,13 @@ def viewing(
         with Server(host, port, routes, "port", insecure=insecure) as server:
             print(f"Review it at {server.address}", flush=True)
             if not is_run:
-                subject.adopt(open_dataset(path, **loading))
+                target.adopt(open_dataset(path, **loading))
             yield server.address
 
 
 class _Answering(Handler):
-    def initialize(self, subject: Subject) -> None:
-        self._subject = subject
+    def initialize(self, target: ReviewTarget) -> None:
+        self._target = target
 
     async def _answer(self, function: Any, *arguments: Any) -> None:
         text = await self.settings["server"].apart(lambda: json.dumps(function(*arguments), allow_nan=False))
@@ -62,18 +62,18 @@ class _Answering(Handler):
 class _Reading(_Answering):
     async def get(self, what: str, number: str | None = None) -> None:
         if what == "run":
-            await self._answer(self._subject.run)
+            await self._answer(self._target.run)
         elif number is None:
-            await self._answer(self._subject.listing, self.get_query_argument("known", ""))
+            await self._answer(self._target.listing, self.get_query_argument("known", ""))
         else:
-            await self._answer(self._subject.episodes().details, int(number))
+            await self._answer(self._target.episodes().details, int(number))
 
 
 class _Editing(_Answering):
     """Answers with the numbers of the episodes concerned."""
 
     async def post(self, what: str) -> None:
-        await self._answer(self._subject.episodes().undo if what == "undo" else self._edit)
+        await self._answer(self._target.episodes().undo if what == "undo" else self._edit)
 
     def _edit(self) -> list[int]:
         try:
@@ -85,14 +85,14 @@ class _Editing(_Answering):
         except (KeyError, RecursionError, TypeError, ValueError) as error:
             raise Refusal(400, 'An edit is JSON, as in {"episode": 3, "keep": [30, 400]}.') from error
         check_known(changes, _EDITS, "There is no edit")
-        return self._subject.episodes().edit(number, changes)
+        return self._target.episodes().edit(number, changes)
 
 
 class _File(Guarded, tornado.web.StaticFileHandler):
     """Tornado serves the ranges by which a browser seeks."""
 
-    def initialize(self, subject: Subject) -> None:  # type: ignore[override]
-        self._subject = subject
+    def initialize(self, target: ReviewTarget) -> None:  # type: ignore[override]
+        self._target = target
 
     def compute_etag(self) -> None:
         """Tornado's would read the whole file."""
@@ -105,21 +105,21 @@ class _File(Guarded, tornado.web.StaticFileHandler):
 class _Film(_File):
     """One is encoded at a time, and none for a page that has meanwhile moved on."""
 
-    def initialize(self, subject: Subject, turn: asyncio.Lock) -> None:  # type: ignore[override]
-        self._subject, self._turn, self._is_wanted = subject, turn, True
+    def initialize(self, target: ReviewTarget, turn: asyncio.Lock) -> None:  # type: ignore[override]
+        self._target, self._turn, self._is_wanted = target, turn, True
 
     def on_connection_close(self) -> None:
         self._is_wanted = False
 
     async def get(self, path: str, include_body: bool = True) -> None:
         async with self._turn:
-            film = self._is_wanted and await self.settings["server"].apart(self._subject.film, int(path))
+            film = self._is_wanted and await self.settings["server"].apart(self._target.film, int(path))
         if film:
             await self._send(film, include_body)
 
 
 class _Video(_File):
     async def get(self, path: str, include_body: bool = True) -> None:
-        if (file := self._subject.video(path)) is None:
+        if (file := self._target.video(path)) is None:
             raise Refusal(403, "Only videos inside the folder are served.")
         await self._send(file, include_body)

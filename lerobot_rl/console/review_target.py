@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from lerobot_rl import durable
-from lerobot_rl.console.episodes import Episodes
+from lerobot_rl.console.episodes import ReviewedEpisodes
 from lerobot_rl.data.formats import is_buffer
 from lerobot_rl.errors import ConsoleError, StorageError
 from lerobot_rl.inspection.page import plot_of, rounded
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.spec.data_spec import Meaning
+from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.training.metrics import TABLE, read_metrics
 
 _CONFIG, _SCORES = "config.yaml", "eval.json"
@@ -30,21 +30,21 @@ def is_run_or_empty(path: Path) -> bool:
     return _CONFIG in names and bool(names & {TABLE, _SCORES, "replay"})  # other tools' datasets have configs too
 
 
-class Subject:
+class ReviewTarget:
     """With a `folder`, its episodes, curves and videos are picked up as they appear. Without, it waits for `adopt`."""
 
     def __init__(self, name: str, folder: Path | None) -> None:
         self._name, self._folder = name, folder
-        self._episodes: Episodes | None = None
+        self._episodes: ReviewedEpisodes | None = None
         self._films = tempfile.TemporaryDirectory(prefix="lerobot_rl-films-")
 
     def adopt(self, dataset: ExperienceReplay) -> None:
-        self._episodes = Episodes(dataset)
+        self._episodes = ReviewedEpisodes(dataset)
 
     def close(self) -> None:
         self._films.cleanup()
 
-    def episodes(self) -> Episodes:
+    def episodes(self) -> ReviewedEpisodes:
         if (episodes := self._find_episodes()) is None:
             raise ConsoleError(f"{self._name} has no episodes yet.")
         return episodes
@@ -88,7 +88,7 @@ class Subject:
         path = (self._folder / name).resolve()
         return path if path.is_relative_to(self._folder.resolve()) and path.suffix == ".mp4" else None
 
-    def _find_episodes(self) -> Episodes | None:
+    def _find_episodes(self) -> ReviewedEpisodes | None:
         places = (self._folder, self._folder / "replay") if self._folder and not self._episodes else ()
         if root := next(filter(is_buffer, places), None):
             self.adopt(ExperienceReplay(root, read_only=True))
@@ -101,7 +101,7 @@ def _newest_first(path: Path) -> tuple[list[int], int, str]:
 
 
 def _curve(name: str, rows: list[dict[str, float]]) -> dict[str, Any]:
-    plot = plot_of(name, np.array([row[name] for row in rows], float), Meaning())
+    plot = plot_of(name, np.array([row[name] for row in rows], float), DataSpec())
     return plot | {"steps": [rows[position]["step"] for position in plot["steps"]]}
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from lerobot_rl.console.operator_state import Board
+from lerobot_rl.console.operator_state import OperatorState
 from lerobot_rl.envs.info import succeeded, tells_success, with_plain_keys
 from lerobot_rl.envs.real.env import RobotEnv
 from lerobot_rl.envs.teleop.devices import NoDevice
@@ -19,12 +19,12 @@ from lerobot_rl.envs.wrappers.intervention import Teleoperator
 from lerobot_rl.envs.wrappers.learned_reward import cameras_in
 from lerobot_rl.envs.wrappers.pacing import Paced
 from lerobot_rl.errors import RenderingError
-from lerobot_rl.robots.inputs import Verdict
+from lerobot_rl.robots.inputs import OutcomeKey
 
 _WHILE_LATE = 0.5  # seconds between a simulator's pictures, whose rendering may be why its steps are late
 
 
-class Onlooker(Person):
+class Observer(Person):
     """Judges, pauses and stops from the page, while a policy or a `scripted` operator drives."""
 
     def __init__(self, scripted: Teleoperator | None) -> None:
@@ -46,13 +46,13 @@ class Onlooker(Person):
 
     def act(self, observation: Any, info: dict[str, Any]) -> np.ndarray | None:
         action = self._scripted and self._scripted.act(observation, info)
-        self.panel.hand_to(Driver.POLICY if action is None else Driver.SCRIPTED)
+        self.ui.hand_to(Driver.POLICY if action is None else Driver.SCRIPTED)
         return action
 
-    def verdict(self, ended: bool) -> Verdict | None:
+    def outcome_key(self, ended: bool) -> OutcomeKey | None:
         if self._scripted:
-            self._intent.verdict = self._intent.verdict or self._scripted.verdict(ended)
-        return super().verdict(ended)
+            self._intent.outcome_key = self._intent.outcome_key or self._scripted.outcome_key(ended)
+        return super().outcome_key(ended)
 
     def is_ready(self) -> bool:
         return bool(self._scripted) or super().is_ready()  # a scripted operator presses Start itself
@@ -61,7 +61,7 @@ class Onlooker(Person):
         return Driver.SCRIPTED if self.drive else Driver.POLICY
 
 
-class Watched(gymnasium.Wrapper):
+class ConsoleWrapper(gymnasium.Wrapper):
     """Tells a board of each step, picture and fault. It goes just inside the takeover.
 
     Attributes:
@@ -70,17 +70,20 @@ class Watched(gymnasium.Wrapper):
 
     gives_reward = False
 
-    def __init__(self, env: gymnasium.Env, board: Board) -> None:
+    def __init__(self, env: gymnasium.Env, operator_state: OperatorState) -> None:
         super().__init__(env)
-        self._board = board
+        self._operator_state = operator_state
         self._robot = env.unwrapped if isinstance(env.unwrapped, RobotEnv) else None
         self._shown_at = 0.0
         self.render_scene: Callable[[], Any] | None = None
-        board.cameras.rig, board.step_limit = self._robot.rig if self._robot else None, step_limit(env)
-        board.metronomes = [layer.metronome for layer in layers(env) if isinstance(layer, Paced)]
+        operator_state.cameras.rig, operator_state.step_limit = (
+            self._robot.rig if self._robot else None,
+            step_limit(env),
+        )
+        operator_state.metronomes = [layer.metronome for layer in layers(env) if isinstance(layer, Paced)]
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        self._board.settle(stopping=False)  # an episode that the rollout cut was never put to the person
+        self._operator_state.settle(stopping=False)  # an episode that the rollout cut was never put to the person
         with self._reporting_faults():
             observation, info = self.env.reset(**kwargs)
         self._show(observation)
@@ -91,13 +94,13 @@ class Watched(gymnasium.Wrapper):
             observation, *_, info = step = self.env.step(action)
         late = info.get("pace", {}).get("late", False)
         plain = with_plain_keys(info)
-        self._board.count(success=succeeded(plain) if tells_success(plain) else None, late=late)
-        if self._board.cameras.is_wanted and not (late and time.monotonic() - self._shown_at < _WHILE_LATE):
+        self._operator_state.count(success=succeeded(plain) if tells_success(plain) else None, late=late)
+        if self._operator_state.cameras.is_wanted and not (late and time.monotonic() - self._shown_at < _WHILE_LATE):
             self._show(observation)
         return step
 
     def close(self) -> None:
-        self._board.wind_down()
+        self._operator_state.wind_down()
         self.env.close()
 
     @contextmanager
@@ -105,17 +108,17 @@ class Watched(gymnasium.Wrapper):
         try:
             yield
         except BaseException as error:
-            self._board.fail(error)
+            self._operator_state.fail(error)
             raise
 
     def _show(self, observation: Any) -> None:
         if self._robot:
             return
-        self._board.cameras.is_wanted, self._shown_at = False, time.monotonic()
+        self._operator_state.cameras.is_wanted, self._shown_at = False, time.monotonic()
         frames = {name: frame[0].transpose(1, 2, 0).copy() for name, frame in cameras_in(observation)}
         if not frames and self.render_scene:
             try:
                 frames = {"scene": np.array(self.render_scene())}
             except RenderingError:
                 self.render_scene = None
-        self._board.cameras.shown = {name: frame for name, frame in frames.items() if frame.dtype == np.uint8}
+        self._operator_state.cameras.shown = {name: frame for name, frame in frames.items() if frame.dtype == np.uint8}

@@ -19,7 +19,7 @@ from lerobot_rl.data.rules.importer import Importer
 from lerobot_rl.data.rules.lazy import in_pieces
 from lerobot_rl.errors import DatasetError, StorageError
 from lerobot_rl.media.encoded import EncodedFrames
-from lerobot_rl.spec.episode import ACTION, DONE, Columns, Field, is_twin
+from lerobot_rl.spec.episode import ACTION, DONE, Columns, Field, is_next_observation
 from lerobot_rl.store import commit
 from lerobot_rl.store.copying.backup import record_files
 from lerobot_rl.store.folder import BufferFolder
@@ -103,7 +103,7 @@ def decoded_bytes(episode: Columns) -> int:
 
 
 def _stored_bytes(episode: Columns) -> int:
-    columns = {key: column for key, column in episode.items() if not is_twin(key)}
+    columns = {key: column for key, column in episode.items() if not is_next_observation(key)}
     encoded = {key: column for key, column in columns.items() if isinstance(column, EncodedFrames)}
     chunks = [frames.chunks[number] for frames in encoded.values() for number in set(frames.numbers.tolist())]
     plain = {key: column for key, column in columns.items() if key not in encoded}

@@ -11,7 +11,7 @@ from lerobot_rl import durable
 from lerobot_rl.data.options import ImportOptions, number_ranges
 from lerobot_rl.data.recording import damage_error
 from lerobot_rl.errors import DatasetError, StorageError
-from lerobot_rl.spec.data_spec import Meaning
+from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.spec.episode import first_difference, key_name
 from lerobot_rl.store import journal
 from lerobot_rl.store.copying.backup import back_up, side_files
@@ -19,7 +19,7 @@ from lerobot_rl.store.copying.source import SourceFolder
 from lerobot_rl.store.copying.target import TargetFolder, bytes_to_copy, origin_of, progress_bar
 from lerobot_rl.store.folder import BufferFolder
 from lerobot_rl.store.layout import UNLIMITED
-from lerobot_rl.store.verify import Extent, damaged_episodes, is_sound
+from lerobot_rl.store.verify import Extent, damaged_episodes, is_intact
 
 Chosen = dict[int, tuple[SourceFolder, Extent]]
 """By the numbers that `episodes=` and `drop=` use: a buffer's own, or positions in a merge."""
@@ -27,14 +27,14 @@ Chosen = dict[int, tuple[SourceFolder, Extent]]
 
 def are_copyable(parts: Sequence[Path], fps: float | None) -> bool:
     """Whether buffers agree with each other and with `fps` as they are. If not, the import converts or refuses them."""
-    meanings = [Meaning(fps), *(stored_meaning(part) for part in parts)]
-    return not any(first.conflict(second, ("", "")) for first, second in itertools.combinations(meanings, 2))
+    data_specs = [DataSpec(fps), *(stored_data_spec(part) for part in parts)]
+    return not any(first.conflict(second, ("", "")) for first, second in itertools.combinations(data_specs, 2))
 
 
-def stored_meaning(part: Path) -> Meaning:
+def stored_data_spec(part: Path) -> DataSpec:
     """Of a buffer that may be damaged."""
     source = SourceFolder.indexed(part)
-    return Meaning.from_json((source and source.metadata) or {}, part / "metadata.json")
+    return DataSpec.from_json((source and source.metadata) or {}, part / "metadata.json")
 
 
 def copy_buffers(
@@ -122,7 +122,7 @@ def _copy_episodes(
         progress_bar(f"Copying {label}", [extent for _, extent in chosen.values()]) as progress,
     ):
         for number, (source, extent) in chosen.items():
-            if not is_sound(source.files, extent) and not source.has_evicted(extent):
+            if not is_intact(source.files, extent) and not source.has_evicted(extent):
                 damaged[number] = source.root
             elif not damaged and not target.copy(source, extent, origin_of(extent.record)):
                 evicted += 1
@@ -141,9 +141,9 @@ def _copy_episodes(
 
 def _merged_metadata(sources: Sequence[SourceFolder], fps: float | None) -> tuple[dict[str, Any], list[str]]:
     """The entries on which the sources do not disagree, and in words the others."""
-    meanings = [Meaning.from_json(source.metadata or {}) for source in sources]
-    shared = functools.reduce(Meaning.shared_with, meanings).completed_by(Meaning(fps)).to_json()
-    described = {name for meaning in meanings for name in meaning.to_json()}
+    data_specs = [DataSpec.from_json(source.metadata or {}) for source in sources]
+    shared = functools.reduce(DataSpec.shared_with, data_specs).completed_by(DataSpec(fps)).to_json()
+    described = {name for data_spec in data_specs for name in data_spec.to_json()}
     merged: dict[str, Any] = {}
     differing, losses = described - shared.keys(), []
     for source in sources:

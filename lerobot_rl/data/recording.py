@@ -16,9 +16,9 @@ from lerobot_rl import durable
 from lerobot_rl.data.limits import check_nesting
 from lerobot_rl.errors import DatasetError, VideoError
 from lerobot_rl.media.encoded import EncodedFrames
-from lerobot_rl.spec.data_spec import Meaning
+from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.spec.episode import first_non_finite
-from lerobot_rl.spec.metadata import NOTHING_GIVEN, Given
+from lerobot_rl.spec.metadata import NO_METADATA, EpisodeMetadata
 
 LFS_POINTER = b"version https://git-lfs"
 
@@ -47,13 +47,13 @@ class Recording:
     unread: tuple[str, ...] = ()  # keys that it lists but has no column for, such as unwanted videos
     damaged_in: Path | None = None  # the buffer in which it fails its checksums; it then only holds its place
     is_dropped: bool = False  # by an edit of its buffer; it too only holds its place
-    meaning: Meaning | None = None  # under the file's own keys; one object for all the recordings of a source
+    data_spec: DataSpec | None = None  # under the file's own keys; one object for all the recordings of a source
     stops: np.ndarray | None = None  # if it is several whole episodes that were joined, the row at which each stops
     own_env: bool = False  # it is one of several envs that ran side by side, so it continues no other recording
     keeps_last_row: bool = False  # a last row that cannot be a step is kept among the episode's values
     beside: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # what the file holds around it, by dotted key
     decisions: Mapping[str, int] = dataclasses.field(default_factory=dict)  # the reader's, with counts for the report
-    given: Given = NOTHING_GIVEN  # of one of our own episodes
+    metadata: EpisodeMetadata = NO_METADATA  # of one of our own episodes
     tasks: np.ndarray | None = None  # of several of our own that were joined
 
     def names(self) -> list[str]:

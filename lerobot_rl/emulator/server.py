@@ -73,8 +73,8 @@ class Emulator(VirtualBus):
                 raise RobotError(f"{self._address.parent} must be a folder that only you can enter. Remove it.")
             self._address.unlink(missing_ok=True)  # of a killed emulator, since the port is ours
             self._listener = socket.create_server(str(self._address), family=socket.AF_UNIX)
-        self._attendant = threading.Thread(target=self._attend, name="lerobot_rl-emulator-clients", daemon=True)
-        self._attendant.start()
+        self._operator = threading.Thread(target=self._attend, name="lerobot_rl-emulator-clients", daemon=True)
+        self._operator.start()
 
     def calibrate(self, path: durable.PathLike) -> str:
         """Do what `lerobot-rl calibrate` does, unattended. Returns the file's path, for `calibration=`."""
@@ -91,7 +91,7 @@ class Emulator(VirtualBus):
         if not self._closing.is_set():
             self._address.unlink(missing_ok=True)
             super().close()
-            self._attendant.join()
+            self._operator.join()
 
     def _make_mechanism(self) -> Mechanism:
         if not (self._wants_scene and self.kind.fits_so101):

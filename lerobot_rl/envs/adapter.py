@@ -15,8 +15,8 @@ from torchrl.envs import EnvBase
 from lerobot_rl.envs.display import Display
 from lerobot_rl.envs.info import SUCCESS_NAMES, info_columns, info_fields, succeeded, tells_success, with_plain_keys
 from lerobot_rl.envs.operator_reports import REPORT, TELLS_SUCCESS, operator_report
-from lerobot_rl.envs.traits import action_as_sent, is_hardware, layers, meaning_of, step_limit
-from lerobot_rl.envs.wrappers.intervention import Takeover
+from lerobot_rl.envs.traits import action_as_sent, data_spec_of, is_hardware, layers, step_limit
+from lerobot_rl.envs.wrappers.intervention import InterventionWrapper
 from lerobot_rl.errors import ConfigError, RenderingError
 from lerobot_rl.spec.episode import Columns, Field, Key, Schema
 from lerobot_rl.spec.metadata import Task, as_task
@@ -47,7 +47,7 @@ class GymnasiumEnv(EnvBase):
         self.gymnasium_env = env
         self.metadata = env.metadata
         self.is_hardware, self.step_limit = is_hardware(env), step_limit(env)
-        self.meaning, self.clips_actions = meaning_of(env), getattr(env.unwrapped, "clips_actions", False)
+        self.data_spec, self.clips_actions = data_spec_of(env), getattr(env.unwrapped, "clips_actions", False)
         self.reports_sent_action = action_as_sent(env) is not None
         self._display = Display(env)
         self._in_worker = in_worker
@@ -233,7 +233,7 @@ def _declared_info(env: gymnasium.Env) -> Schema:
 
 
 def _probe_info(env: gymnasium.Env) -> Schema:
-    env = env.env if isinstance(env, Takeover) else env  # the operator is not there yet
+    env = env.env if isinstance(env, InterventionWrapper) else env  # the operator is not there yet
     space = env.action_space
     neutral = np.zeros(space.shape or ())
     neutral = np.asarray(neutral.clip(space.low, space.high)) if isinstance(space, spaces.Box) else neutral

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, Self
 from lerobot_rl.envs.real.env import LEADER_SPEED, POLICY_SPEED
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.data_specs import as_demonstrated, recorded_meaning
+from lerobot_rl.replay.data_specs import as_demonstrated, recorded_data_spec
 from lerobot_rl.robots.data_spec import arm_of
 from lerobot_rl.robots.setups import without_cameras
-from lerobot_rl.spec.data_spec import DEGREES, DEGREES_OR_PERCENT, PERCENT, Meaning
+from lerobot_rl.spec.data_spec import DEGREES, DEGREES_OR_PERCENT, PERCENT, DataSpec
 from lerobot_rl.spec.episode import ACTION, Schema
 
 _TOOL_ACTION = (4,)
@@ -20,7 +20,7 @@ _TAKEN_OVER = ("arm", "control", "units", "workspace", "home", "max_steps", "max
 
 class Like(NamedTuple):
     name: str  # for messages
-    meaning: Meaning
+    data_spec: DataSpec
     schema: Schema  # with frames as the env gives them
 
     @classmethod
@@ -30,31 +30,33 @@ class Like(NamedTuple):
             return source
         if isinstance(source, ExperienceReplay):
             return cls(
-                "the dataset", as_demonstrated(recorded_meaning(source), source, episode), source.storage.folder.schema
+                "the dataset",
+                as_demonstrated(recorded_data_spec(source), source, episode),
+                source.storage.folder.schema,
             )
-        if not isinstance(getattr(spaces := getattr(source, "spaces", None), "meaning", None), Meaning):
+        if not isinstance(getattr(spaces := getattr(source, "spaces", None), "data_spec", None), DataSpec):
             raise ConfigError(f"like= takes a dataset from load_dataset, or an agent; not {source!r:.200}.")
-        return cls("the policy", spaces.meaning, spaces.unframed.schema)  # type: ignore[union-attr]
+        return cls("the policy", spaces.data_spec, spaces.unframed.schema)  # type: ignore[union-attr]
 
-    def check(self, env: Meaning) -> None:
-        self.meaning.check_fits(env, (self.name, "the env"), "Leave that option of the env out.")
+    def check(self, env: DataSpec) -> None:
+        self.data_spec.check_fits(env, (self.name, "the env"), "Leave that option of the env out.")
 
     def robot_options(self, given: Mapping[str, Any], spare_cameras: Collection[str] = ()) -> dict[str, Any]:
         """`given`, and what the source says of each option that it leaves out. Spare cameras that it lacks go."""
-        meaning, used = self.meaning, {key[-1] for key, field in self.schema.items() if field.is_image}
+        data_spec, used = self.data_spec, {key[-1] for key, field in self.schema.items() if field.is_image}
         if self.schema:
             given = without_cameras(given, set(spare_cameras) - used)
-        options = {name: meaning.env[name] for name in _TAKEN_OVER if name in meaning.env}
+        options = {name: data_spec.env[name] for name in _TAKEN_OVER if name in data_spec.env}
         if isinstance(options.get("workspace"), str):
             del options["workspace"]
-        if meaning.fps:
-            options["fps"] = meaning.fps
-        if arm := arm_of(meaning):
+        if data_spec.fps:
+            options["fps"] = data_spec.fps
+        if arm := arm_of(data_spec):
             options.setdefault("arm", arm)
         if ACTION in self.schema and self.schema[ACTION].shape != _TOOL_ACTION:
             options.setdefault("control", "joints")
         options |= self._units(given.get("units"))
-        if meaning.env.get("leader"):  # whose limit says nothing of what a policy needs
+        if data_spec.env.get("leader"):  # whose limit says nothing of what a policy needs
             options.setdefault("policy_speed", POLICY_SPEED)
         for name in ("max_speed", "policy_speed"):
             if isinstance(options.get(name), int | float):
@@ -64,7 +66,7 @@ class Like(NamedTuple):
         return options | dict(given) | {name: options[name] | dict(given[name]) for name in by_camera}
 
     def _units(self, given: str | None) -> dict[str, Any]:
-        units = self.meaning.units.get("action", [])
+        units = self.data_spec.units.get("action", [])
         if DEGREES_OR_PERCENT in units and not given:
             raise ConfigError(
                 f"The joints of {self.name} are in one of LeRobot's units, and their values do not show which. Say "
@@ -81,7 +83,7 @@ class Like(NamedTuple):
         if not used:
             return {}
         distinct = {sizes[name] for name in used}
-        known = {name: self.meaning.cameras[name] for name in used if name in self.meaning.cameras}
+        known = {name: self.data_spec.cameras[name] for name in used if name in self.data_spec.cameras}
         crops = {name: camera["crop"] for name, camera in known.items() if camera.get("crop")}
         capture = {
             name: {"size": camera["captured"]}

@@ -21,8 +21,8 @@ from lerobot_rl.envs.adapter import GymnasiumEnv
 from lerobot_rl.envs.like import Like
 from lerobot_rl.envs.registry import OWN_ENVS, TELEOPERATORS, load
 from lerobot_rl.envs.rendering import choose_backend
-from lerobot_rl.envs.traits import is_hardware, meaning_of
-from lerobot_rl.envs.wrappers.intervention import Takeover, Teleoperator
+from lerobot_rl.envs.traits import data_spec_of, is_hardware
+from lerobot_rl.envs.wrappers.intervention import InterventionWrapper, Teleoperator
 from lerobot_rl.envs.wrappers.pacing import Paced
 from lerobot_rl.errors import ConfigError, LeRobotRLError, check_count, check_keywords, suggestion
 from lerobot_rl.robots.setups import Setup
@@ -95,7 +95,7 @@ def make_env(
     if like is not None:
         with contextlib.ExitStack() as on_conflict:
             on_conflict.callback(made.close)
-            like.check(meaning_of(made))
+            like.check(data_spec_of(made))
             on_conflict.pop_all()
     return made
 
@@ -184,7 +184,7 @@ def _make_single(
         env.close()
         raise ConfigError(_NO_BATCH)
     teleop = make_teleop(teleop) if isinstance(teleop, str | Mapping) else teleop
-    return GymnasiumEnv(env if teleop is None else Takeover(env, teleop), info=info, in_worker=in_worker)
+    return GymnasiumEnv(env if teleop is None else InterventionWrapper(env, teleop), info=info, in_worker=in_worker)
 
 
 def _construct(env: str | Callable[..., Any], options: dict[str, Any]) -> Any:

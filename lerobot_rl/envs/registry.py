@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from lerobot_rl.envs.rendering import choose_backend
 
 
-class Task(NamedTuple):
+class EnvSpec(NamedTuple):
     """Where an env and its expert are. They are imported late, because MuJoCo fixes its rendering backend on import."""
 
     env: str
@@ -16,15 +16,15 @@ class Task(NamedTuple):
 
 
 OWN_ENVS = {
-    "so101_lift": Task("sim.so101.lift:SO101Lift", "sim.so101.expert:expert_action"),
-    "so101_insert": Task(
+    "so101_lift": EnvSpec("sim.so101.lift:SO101Lift", "sim.so101.expert:expert_action"),
+    "so101_insert": EnvSpec(
         "sim.so101.insert:SO101Insert", "sim.so101.insert_expert:expert_action", ("hole_position", "peg_position")
     ),
-    "xarm_lift": Task("sim.xarm.tasks:XArmLift", "sim.xarm.expert:lift_action"),
-    "xarm_push": Task("sim.xarm.tasks:XArmPush", "sim.xarm.expert:push_action", ("cube_position", "goal_position")),
-    "panda_pick": Task("sim.panda.pick:PandaPick", "sim.panda.expert:expert_action"),
-    "metaworld": Task("sim.metaworld:MetaWorld", "sim.metaworld:expert_action", ("scripted_action",)),
-    "robot": Task("real.env:RobotEnv", "sim.so101.expert:expert_action", paces_itself=True),
+    "xarm_lift": EnvSpec("sim.xarm.tasks:XArmLift", "sim.xarm.expert:lift_action"),
+    "xarm_push": EnvSpec("sim.xarm.tasks:XArmPush", "sim.xarm.expert:push_action", ("cube_position", "goal_position")),
+    "panda_pick": EnvSpec("sim.panda.pick:PandaPick", "sim.panda.expert:expert_action"),
+    "metaworld": EnvSpec("sim.metaworld:MetaWorld", "sim.metaworld:expert_action", ("scripted_action",)),
+    "robot": EnvSpec("real.env:RobotEnv", "sim.so101.expert:expert_action", paces_itself=True),
 }
 TELEOPERATORS = {
     "keyboard": "teleop.devices:KeyboardTeleop",

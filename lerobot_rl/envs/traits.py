@@ -13,7 +13,7 @@ from torchrl.envs import EnvBase, FrameSkipTransform, GymWrapper, TransformedEnv
 from lerobot_rl.config.plain import plain
 from lerobot_rl.envs.operator_reports import REPORT
 from lerobot_rl.envs.wrappers.pacing import Paced
-from lerobot_rl.spec.data_spec import Meaning, is_rate
+from lerobot_rl.spec.data_spec import DataSpec, is_rate
 from lerobot_rl.spec.episode import as_key, key_name
 from lerobot_rl.spec.metadata import Task
 
@@ -42,7 +42,7 @@ def step_limit(env: gymnasium.Env | EnvBase) -> int | None:
     return min((limit for limit in limits if isinstance(limit, int)), default=None)
 
 
-def meaning_of(env: gymnasium.Env | EnvBase) -> Meaning:
+def data_spec_of(env: gymnasium.Env | EnvBase) -> DataSpec:
     """What our own envs say of their numbers, less what a wrapper or a transform has changed.
 
     Another's env says only its rate, by its `dt` or else its `render_fps`. A pace is the rate of hardware. In a
@@ -50,24 +50,24 @@ def meaning_of(env: gymnasium.Env | EnvBase) -> Meaning:
     """
     if isinstance(env, TransformedEnv):
         written = [*(env.transform.out_keys or ()), *(env.transform.in_keys_inv or ())]
-        meaning = meaning_of(env.base_env).without([key_name(as_key(key)) for key in written])
+        data_spec = data_spec_of(env.base_env).without([key_name(as_key(key)) for key in written])
         repeats = math.prod(each.frame_skip for each in env.transform.modules() if isinstance(each, FrameSkipTransform))
-        return _repeated(meaning, repeats)
+        return _repeated(data_spec, repeats)
     if isinstance(env, GymWrapper) and not env.ndim and isinstance(env.unwrapped, gymnasium.Env):
         return _repeated(_own_rate(env.unwrapped), env.wrapper_frame_skip)
     if isinstance(env, EnvBase):
-        return next((each for each in _of_our_members(env, "meaning") if isinstance(each, Meaning)), Meaning())
+        return next((each for each in _of_our_members(env, "data_spec") if isinstance(each, DataSpec)), DataSpec())
     inner = env.unwrapped
-    meaning = said if isinstance(said := getattr(inner, "meaning", None), Meaning) else _own_rate(env)
+    data_spec = said if isinstance(said := getattr(inner, "data_spec", None), DataSpec) else _own_rate(env)
     if env.action_space != inner.action_space:
-        meaning = meaning.without(["action"])
+        data_spec = data_spec.without(["action"])
     if env.observation_space != inner.observation_space:
-        meaning = meaning.without(["observation.state"])
+        data_spec = data_spec.without(["observation.state"])
     paces = [1 / layer.metronome.period for layer in layers(env) if isinstance(layer, Paced)]
-    return dataclasses.replace(meaning, fps=min(paces), render_fps=None) if paces and is_hardware(env) else meaning
+    return dataclasses.replace(data_spec, fps=min(paces), render_fps=None) if paces and is_hardware(env) else data_spec
 
 
-def _own_rate(env: gymnasium.Env) -> Meaning:
+def _own_rate(env: gymnasium.Env) -> DataSpec:
     """A wrapper that gives a `dt` or `metadata` of its own has the last word. Others may repeat each action."""
     says = vars(env) | vars(type(env)) if isinstance(env, gymnasium.Wrapper) else {}
     if isinstance(env, gymnasium.Wrapper) and not (says.get("dt") or _has_own_fps(env)):
@@ -77,17 +77,17 @@ def _own_rate(env: gymnasium.Env) -> Meaning:
     dt, shown = plain([getattr(env, "dt", None), env.metadata.get("render_fps")])
     shown = float(shown) if is_rate(shown) else None
     own = round(1 / dt, 6) if is_rate(dt) else shown
-    return Meaning(own, render_fps=None if shown == own else shown)
+    return DataSpec(own, render_fps=None if shown == own else shown)
 
 
 def _has_own_fps(wrapper: gymnasium.Wrapper) -> bool:
     return wrapper.metadata.get("render_fps") != wrapper.env.metadata.get("render_fps")
 
 
-def _repeated(meaning: Meaning, repeats: int) -> Meaning:
-    if repeats > 1 and meaning.fps:
-        return dataclasses.replace(meaning, fps=meaning.fps / repeats, render_fps=None)
-    return meaning
+def _repeated(data_spec: DataSpec, repeats: int) -> DataSpec:
+    if repeats > 1 and data_spec.fps:
+        return dataclasses.replace(data_spec, fps=data_spec.fps / repeats, render_fps=None)
+    return data_spec
 
 
 def lacks_reward(env: EnvBase) -> bool:

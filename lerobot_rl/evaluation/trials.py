@@ -95,5 +95,5 @@ def summarise(trials: list[Trial], seconds: float) -> Scores:
 
 def _has_own_return(trial: Trial, others_are_judged: bool) -> bool:
     """Where verdicts are the reward, an unjudged trial's return of 0 says nothing."""
-    lacks_verdict = others_are_judged and trial["outcome"] == Outcome.UNJUDGED and not trial["sum_reward"]
-    return not (trial[STOPPED] or trial[AIDED] or lacks_verdict)
+    lacks_outcome_key = others_are_judged and trial["outcome"] == Outcome.UNJUDGED and not trial["sum_reward"]
+    return not (trial[STOPPED] or trial[AIDED] or lacks_outcome_key)

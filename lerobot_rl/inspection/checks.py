@@ -8,14 +8,14 @@ import numpy as np
 from lerobot_rl.data.options import number_ranges
 from lerobot_rl.data.rules.importer import Group
 from lerobot_rl.errors import VideoError
-from lerobot_rl.spec.data_spec import BOUNDS, Meaning, units_in_words
+from lerobot_rl.spec.data_spec import BOUNDS, DataSpec, units_in_words
 from lerobot_rl.spec.episode import (
     ACTION,
     Columns,
     Field,
     Key,
     first_non_finite,
-    is_twin,
+    is_next_observation,
     key_name,
 )
 
@@ -51,9 +51,11 @@ class Checks:
             outside = (episode[ACTION] < low - slack) | (episode[ACTION] > high + slack)
             self._out_of_bounds += int(outside.any(axis=1).sum())
         for key, column in episode.items():
-            if (step := first_non_finite(column)) is not None and not (is_twin(key) and step < len(column) - 1):
+            if (step := first_non_finite(column)) is not None and not (
+                is_next_observation(key) and step < len(column) - 1
+            ):
                 self._non_finite[key][number] = step
-            if is_twin(key):
+            if is_next_observation(key):
                 continue
             if Field.of(column).is_image:
                 self._look_at(key, number, column)
@@ -62,7 +64,7 @@ class Checks:
                 low, high = self.ranges.get(key, (np.nan, np.nan))
                 self.ranges[key] = np.fmin(low, np.fmin.reduce(values)), np.fmax(high, np.fmax.reduce(values))
 
-    def warnings(self, meaning: Meaning) -> Iterator[str]:
+    def warnings(self, data_spec: DataSpec) -> Iterator[str]:
         for key, places in self._non_finite.items():
             number, step = next(iter(places.items()))
             yield (
@@ -71,7 +73,7 @@ class Checks:
             )
         if self._out_of_bounds:
             low, high = self.ranges[ACTION]
-            units = meaning.units.get("action")
+            units = data_spec.units.get("action")
             bounds = f"for {units_in_words(units)}" if units else f"±{self._bound:g}, see action_bound="
             yield (
                 f"actions are out of bounds ({bounds}) at "
@@ -83,7 +85,7 @@ class Checks:
         for key, (low, high) in self.ranges.items():
             if self._steps > 1 and (constant := np.flatnonzero(low == high).tolist()):
                 where = f" in dimensions {number_ranges(constant)}" if len(low) > 1 else ""
-                if names := meaning.names.get(key_name(key)):
+                if names := data_spec.names.get(key_name(key)):
                     where += f" ({', '.join(names[dimension] for dimension in constant):.200})"
                 yield f"'{key_name(key)}' is constant{where}"
 

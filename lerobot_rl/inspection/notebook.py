@@ -27,7 +27,7 @@ from lerobot_rl.spec.episode import (
     Columns,
     Field,
     Schema,
-    is_twin,
+    is_next_observation,
     key_name,
 )
 from lerobot_rl.upstream import to_columns
@@ -92,7 +92,9 @@ def episode_html(steps: TensorDict) -> str | None:
     lines = {key_name(key): episode[key] for key in pictures.plottable(episode)}
     if lines:
         parts.append(_image(pictures.plot(lines, "step", np.arange(length), pictures.stretches(episode[INTERVENTION]))))
-    return "".join([*parts, _keys({key: Field.of(column) for key, column in episode.items() if not is_twin(key)})])
+    return "".join(
+        [*parts, _keys({key: Field.of(column) for key, column in episode.items() if not is_next_observation(key)})]
+    )
 
 
 def scores_html(scores: Mapping[str, Any], has_success: bool) -> str:

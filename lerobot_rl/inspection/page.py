@@ -15,7 +15,7 @@ from lerobot_rl.durable import atomic_path
 from lerobot_rl.errors import VideoError
 from lerobot_rl.inspection import pictures
 from lerobot_rl.inspection.summary import Summary
-from lerobot_rl.spec.data_spec import Meaning, units_in_words
+from lerobot_rl.spec.data_spec import DataSpec, units_in_words
 from lerobot_rl.spec.episode import INTERVENTION, Columns, key_name
 
 log = logging.getLogger(__name__)
@@ -30,10 +30,10 @@ class Page:
         self._limit = limit
         self._details: dict[int, dict[str, Any]] = {}
 
-    def __call__(self, number: int, episode: Columns, meaning: Meaning) -> None:
+    def __call__(self, number: int, episode: Columns, data_spec: DataSpec) -> None:
         if len(self._details) == self._limit:
             return
-        details, cameras = details_of(episode, meaning), pictures.cameras_of(episode)
+        details, cameras = details_of(episode, data_spec), pictures.cameras_of(episode)
         video = _film(episode, details["fps"]) if cameras else None
         self._details[number] = details | {"cameras": [key[-1] for key in cameras], "video": video}
 
@@ -71,22 +71,22 @@ def content_policy(html: str) -> str:
     )
 
 
-def details_of(episode: Columns, meaning: Meaning) -> dict[str, Any]:
+def details_of(episode: Columns, data_spec: DataSpec) -> dict[str, Any]:
     """What the page draws of an episode, but for its video."""
     return {
-        "fps": meaning.fps or pictures.DEFAULT_FPS,
+        "fps": data_spec.fps or pictures.DEFAULT_FPS,
         "length": len(episode[INTERVENTION]),
         "takeovers": pictures.stretches(episode[INTERVENTION]),
-        "plots": [plot_of(key_name(key), episode[key], meaning) for key in pictures.plottable(episode)],
+        "plots": [plot_of(key_name(key), episode[key], data_spec) for key in pictures.plottable(episode)],
     }
 
 
-def plot_of(name: str, column: np.ndarray, meaning: Meaning) -> dict[str, Any]:
+def plot_of(name: str, column: np.ndarray, data_spec: DataSpec) -> dict[str, Any]:
     steps, values = pictures.thinned(column)
     lines = [list(map(rounded, line)) for line in values.T.tolist()]
-    title = f"{name}, in {units_in_words(meaning.units[name])}" if name in meaning.units else name
+    title = f"{name}, in {units_in_words(data_spec.units[name])}" if name in data_spec.units else name
     plot = {"name": title, "dimensions": column[0].size, "steps": steps.tolist(), "lines": lines}
-    return plot | {"names": meaning.names.get(name, [])}
+    return plot | {"names": data_spec.names.get(name, [])}
 
 
 def rounded(value: float | None) -> float | None:

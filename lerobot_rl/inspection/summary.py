@@ -14,7 +14,7 @@ from lerobot_rl.data.options import ImportOptions, number_ranges
 from lerobot_rl.data.rules.importer import Group
 from lerobot_rl.inspection.checks import Checks
 from lerobot_rl.inspection.rounding import rounded
-from lerobot_rl.spec.data_spec import Meaning
+from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.spec.episode import (
     DONE,
     INTERVENTION,
@@ -25,10 +25,10 @@ from lerobot_rl.spec.episode import (
     Columns,
     Field,
     Key,
-    is_twin,
+    is_next_observation,
     key_name,
 )
-from lerobot_rl.spec.metadata import Task, as_task, is_given
+from lerobot_rl.spec.metadata import Task, as_task, is_metadata
 from lerobot_rl.store.folder import BufferFolder
 from lerobot_rl.store.verify import damaged_episodes
 
@@ -41,7 +41,7 @@ class EpisodeSummary(NamedTuple):
     total_reward: float | None
     success: bool
     terminated: bool
-    takeover_steps: int
+    intervention_steps: int
     task: Task | None
 
 
@@ -64,7 +64,7 @@ def summarise(
     parts: Sequence[Path],
     options: ImportOptions,
     action_bound: float,
-    show: Callable[[int, Columns, Meaning], None] | None = None,
+    show: Callable[[int, Columns, DataSpec], None] | None = None,
 ) -> Summary:
     """Reads the source itself rather than a cache, so that it can describe data that would be refused."""
     importer, checks = read_episodes(parts, options, lenient=True), Checks(action_bound)
@@ -72,31 +72,31 @@ def summarise(
     fields: dict[Key, Field] = {}
     with tqdm(desc="Reading", unit=" episodes", leave=False, disable=None) as progress:
         for group in importer.groups():
-            steps = {key: column for key, column in group.columns.items() if not is_given(key, column)}
-            fields = {key: Field.of(column) for key, column in steps.items() if not is_twin(key)}
+            steps = {key: column for key, column in group.columns.items() if not is_metadata(key, column)}
+            fields = {key: Field.of(column) for key, column in steps.items() if not is_next_observation(key)}
             episodes += _summaries(group)
             checks.add_group(Group(group.numbers, steps), importer.report.facts.get("units", {}).get("action", ()))
             if show:
-                so_far = Meaning.from_json(importer.report.facts)
+                so_far = DataSpec.from_json(importer.report.facts)
                 for episode in Group(group.numbers, steps).episodes():
                     show(*episode, so_far)
                 del episode
             progress.update(len(group.numbers))
             del group, steps  # before the next is read
 
-    meaning, schema = Meaning.from_json(importer.report.facts), []
+    data_spec, schema = DataSpec.from_json(importer.report.facts), []
     for key, field in sorted(fields.items()):
         low, high = checks.ranges.get(key, (None, None))
         span = "" if low is None else f"{rounded(np.fmin.reduce(low))} to {rounded(np.fmax.reduce(high))}"  # type: ignore[arg-type]
         schema.append(f"{key_name(key):<32}{field!s:<22}{span}".rstrip())
-        schema += _dimensions(meaning, key_name(key), low, high)
-    decisions, warnings = importer.report.lines(), list(checks.warnings(meaning))
+        schema += _dimensions(data_spec, key_name(key), low, high)
+    decisions, warnings = importer.report.lines(), list(checks.warnings(data_spec))
     for store in (BufferFolder(part) for part in parts if is_buffer(part)):
         decisions += [f"originally, {line}" for line in store.metadata.get("import", [])]
         if damaged := damaged_episodes(store):
             warnings.insert(0, f"episodes {number_ranges(damaged)} of {store.root} are damaged: their checksums fail")
     files = [file for part in parts for file in (part.rglob("*") if part.is_dir() else [part]) if file.is_file()]
-    counts = _counts(episodes, meaning.fps) + _setting(meaning)
+    counts = _counts(episodes, data_spec.fps) + _setting(data_spec)
     counts.append(f"{'size on disk':<14}{tqdm.format_sizeof(sum(file.stat().st_size for file in files), 'B')}")
     sections = {"Contents": counts} | ({"Tasks": tasks} if (tasks := _tasks(episodes)) else {})
     sections |= {"Schema": schema, "Import": decisions, "Warnings": warnings or ["none"]}
@@ -113,7 +113,7 @@ def _summaries(group: Group) -> list[EpisodeSummary]:
 
     rewards = totals(REWARD, np.float64) if REWARD in columns else [None] * count
     outcomes = totals(SUCCESS, bool), columns[TERMINATED][stops - 1, 0].tolist(), totals(INTERVENTION, int)
-    has_tasks = TASK in columns and is_given(TASK, columns[TASK])
+    has_tasks = TASK in columns and is_metadata(TASK, columns[TASK])
     tasks = map(as_task, columns[TASK][starts]) if has_tasks else [None] * count
     return list(map(EpisodeSummary, group.numbers.tolist(), (stops - starts).tolist(), rewards, *outcomes, tasks))
 
@@ -135,10 +135,10 @@ def _counts(episodes: list[EpisodeSummary], fps: float | None) -> list[str]:
     return [f"{name:<14}{value}" for name, value in rows.items()]
 
 
-def _setting(meaning: Meaning) -> list[str]:
-    control = f", with control={meaning.env['control']}" if "control" in meaning.env else ""
-    lines = [f"{'robot':<14}{meaning.robot}{control}"] if meaning.robot else []
-    for name, camera in meaning.cameras.items():
+def _setting(data_spec: DataSpec) -> list[str]:
+    control = f", with control={data_spec.env['control']}" if "control" in data_spec.env else ""
+    lines = [f"{'robot':<14}{data_spec.robot}{control}"] if data_spec.robot else []
+    for name, camera in data_spec.cameras.items():
         if camera.get("crop"):
             lines.append(f"{'crop':<14}{name}: {camera['crop']} of {'×'.join(map(str, camera['captured']))}")
     return lines
@@ -152,10 +152,10 @@ def _tasks(episodes: list[EpisodeSummary]) -> list[str]:
     return [*lines, f"and {len(counts) - _MOST_LINES:,} more"] if len(counts) > _MOST_LINES else lines
 
 
-def _dimensions(meaning: Meaning, key: str, low: np.ndarray | None, high: np.ndarray | None) -> list[str]:
+def _dimensions(data_spec: DataSpec, key: str, low: np.ndarray | None, high: np.ndarray | None) -> list[str]:
     """A line for each, if they have names or units."""
-    if low is None or high is None or not (key in meaning.names or key in meaning.units):
+    if low is None or high is None or not (key in data_spec.names or key in data_spec.units):
         return []
-    names, units = meaning.names.get(key, range(len(low))), meaning.units.get(key, [""] * len(low))
+    names, units = data_spec.names.get(key, range(len(low))), data_spec.units.get(key, [""] * len(low))
     rows = list(zip(names, units, low, high, strict=True))[:_MOST_LINES]
     return [f"  {name:<30}{unit:<22}{rounded(least)} to {rounded(most)}" for name, unit, least, most in rows]

@@ -50,14 +50,14 @@ def check_fits(box: Sequence[int], size: Sequence[int], what: str) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Framing:
-    """The options `resize` and `crop`, checked. `Framing.of(**dataclasses.asdict(framing))` survives JSON."""
+class CropResize:
+    """The options `resize` and `crop`, checked. `CropResize.of(**dataclasses.asdict(crop_resize))` survives JSON."""
 
     resize: Size | None = None
     crop: Box | dict[str, Box] | None = None
 
     @classmethod
-    def of(cls, resize: Any = None, crop: Any = None) -> "Framing":
+    def of(cls, resize: Any = None, crop: Any = None) -> "CropResize":
         """`resize` is a side or `[height, width]`; `crop` is `[top, left, height, width]`, or a dict of such."""
         size = None if resize is None else check_size(resize)
         if isinstance(crop, Mapping):

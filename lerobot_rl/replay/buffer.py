@@ -16,7 +16,7 @@ from torchrl.envs import Compose, Transform
 
 from lerobot_rl.durable import PathLike
 from lerobot_rl.errors import ConfigError, EmptyBufferError, StorageError, check_count
-from lerobot_rl.media.resize import Framing
+from lerobot_rl.media.resize import CropResize
 from lerobot_rl.replay.filters import AnyFilter, BySplit, ByTask, Filter, RunFilter, filter_of
 from lerobot_rl.replay.sampling import sampler_state
 from lerobot_rl.replay.sampling.one_key import steps_with_key
@@ -33,7 +33,7 @@ from lerobot_rl.replay.sampling.transforms import (
     fresh_seed,
 )
 from lerobot_rl.replay.storage import EpisodeStorage
-from lerobot_rl.replay.workers import Batches, Seeding, StorageRecipe
+from lerobot_rl.replay.workers import BatchDataset, Seeding, StorageRecipe
 from lerobot_rl.replay.writable import Writable
 from lerobot_rl.spec.episode import Key, as_key
 from lerobot_rl.spec.metadata import Task
@@ -183,11 +183,11 @@ class ExperienceReplay(Writable):
         """A DataLoader's batch, in one read."""
         return self._read_at(positions, numbered=False)
 
-    def as_dataset(self, *, num_batches: int | None = None) -> Batches:
+    def as_dataset(self, *, num_batches: int | None = None) -> BatchDataset:
         """For `DataLoader(…, batch_size=None)`: `num_batches` among its workers, or an epoch, or batches for ever."""
         self._count(None)
         count = None if num_batches is None else check_count("num_batches", num_batches, least=0)
-        return Batches(self, count)
+        return BatchDataset(self, count)
 
     def client(self) -> "ExperienceReplay":
         """A picklable handle through which any process or thread on this machine writes to this buffer.
@@ -240,7 +240,7 @@ class ExperienceReplay(Writable):
         filters = [] if where is None else [filter_of(where)]
         if task is not None:
             filters.append(ByTask.of(task, self._steps.folder, may_come=not self._episode_writer.refusal))
-        return self._view(filters, Framing.of(resize, crop), options)
+        return self._view(filters, CropResize.of(resize, crop), options)
 
     def narrowed(self, by: RunFilter) -> "ExperienceReplay":
         """A view that stands in for this buffer: its own views get the seeds that this one's would."""
@@ -250,15 +250,19 @@ class ExperienceReplay(Writable):
         view._stock_generator = self._stock_generator
         return view
 
-    def _view(self, filters: list[AnyFilter], framing: Framing | None, options: SampleOptions) -> "ExperienceReplay":
+    def _view(
+        self, filters: list[AnyFilter], crop_resize: CropResize | None, options: SampleOptions
+    ) -> "ExperienceReplay":
         if self._seeding.is_stale:
             self._reseed()
         drawn = int(torch.randint(2**62, (), generator=self._stock_generator))
         check_options(self._current_options() | options)
-        seeding = _seeding(options["seed"]) if "seed" in options else Seeding(drawn, is_given=self._seeding.is_given)
-        served = ServedColumns(self._steps.folder, self._steps.derived, framing)
+        seeding = (
+            _seeding(options["seed"]) if "seed" in options else Seeding(drawn, is_metadata=self._seeding.is_metadata)
+        )
+        served = ServedColumns(self._steps.folder, self._steps.derived, crop_resize)
         storage = EpisodeStorage(self._steps.folder, (*self._steps.filters, *filters), served)
-        if framing:
+        if crop_resize:
             storage.refresh()
         writer = EpisodeWriter(storage.folder, refusal="this is a view of it")
         view = _blank()._assemble(storage, writer, self._current_options() | options, seeding)
@@ -388,7 +392,7 @@ def _blank() -> ExperienceReplay:
 
 
 def _seeding(seed: int | None) -> Seeding:
-    return Seeding(fresh_seed() if seed is None else int(seed), is_given=seed is not None)
+    return Seeding(fresh_seed() if seed is None else int(seed), is_metadata=seed is not None)
 
 
 def _unpickle(recipe: bytes, seeding: Seeding, refusal: str | None) -> ExperienceReplay:

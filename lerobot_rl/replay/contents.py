@@ -7,7 +7,7 @@ from typing import Any
 from tensordict import TensorDict
 
 from lerobot_rl.replay.statistics import statistics
-from lerobot_rl.replay.storage import Episodes, EpisodeStorage
+from lerobot_rl.replay.storage import EpisodeSequence, EpisodeStorage
 from lerobot_rl.spec.episode import REWARD, Key, Schema, as_key
 from lerobot_rl.spec.metadata import Task
 from lerobot_rl.store.derived.column import Compute, DerivedColumn
@@ -71,7 +71,7 @@ class Contents(BufferBase):
 
     def episodes(self) -> Sequence[TensorDict]:
         """The episodes, oldest first, untransformed, each read when asked for. The oldest may have lost its start."""
-        return Episodes(self._steps, self._steps.episode_numbers())
+        return EpisodeSequence(self._steps, self._steps.episode_numbers())
 
     def statistics(self, keys: Sequence[str | Key] | None = None) -> TensorDict:
         """The exact `mean`, `std`, `min` and `max` over the steps, under each key; for images, per channel."""

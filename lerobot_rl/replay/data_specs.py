@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.meanings import admit, stored_in
 from lerobot_rl.replay.sampling.gather import Pick
+from lerobot_rl.replay.stored_spec import admit, stored_in
 from lerobot_rl.replay.transformed import declared_keys
-from lerobot_rl.spec.data_spec import Meaning
+from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.spec.episode import ACTION, STATE, Columns, key_name
 
 _EPISODES = 100  # that are enough to find a typical start and speed
@@ -19,29 +19,29 @@ _LEAST_SPEED = 0.5  # radians a second; the gripper may go six times as fast, an
 _MOST_DROOP = 5  # degrees or percent; an action that is further from the state is a move
 
 
-def recorded_meaning(replay: ExperienceReplay) -> Meaning:
+def recorded_data_spec(replay: ExperienceReplay) -> DataSpec:
     """Less what the buffer's transforms change, and before a view's `crop` and `resize`."""
-    meaning = stored_in(replay.storage.folder)
-    return meaning.without(list(map(key_name, declared_keys(replay))))
+    data_spec = stored_in(replay.storage.folder)
+    return data_spec.without(list(map(key_name, declared_keys(replay))))
 
 
-def as_demonstrated(meaning: Meaning, replay: ExperienceReplay, episode: int | None = None) -> Meaning:
+def as_demonstrated(data_spec: DataSpec, replay: ExperienceReplay, episode: int | None = None) -> DataSpec:
     """Where a leader drove, with the `home` and the `policy_speed` of its episodes, or of the one at a position."""
     numbers = replay.storage.episode_numbers()
-    if not (meaning.env.get("leader") and numbers and STATE in replay.schema):
-        return meaning
+    if not (data_spec.env.get("leader") and numbers and STATE in replay.schema):
+        return data_spec
     chosen = numbers[:: max(len(numbers) // _EPISODES, 1)] if episode is None else [numbers[episode]]
     with replay.storage.folder.lock:
         records = replay.storage.folder.snapshot.episodes_numbered(np.array(chosen))
         runs = [np.arange(start, stop) for start, stop in zip(records["start"], records["stop"], strict=True)]
         episodes = [replay.storage.read(Pick(steps), keys=[STATE, ACTION]) for steps in runs]
-    found: dict[str, Any] = {"policy_speed": _speed_of(episodes, meaning)}
-    if meaning.env.get("control") == "joints":
-        found["home"] = _home_of(episodes, meaning)
-    return dataclasses.replace(meaning, env=meaning.env | {name: value for name, value in found.items() if value})
+    found: dict[str, Any] = {"policy_speed": _speed_of(episodes, data_spec)}
+    if data_spec.env.get("control") == "joints":
+        found["home"] = _home_of(episodes, data_spec)
+    return dataclasses.replace(data_spec, env=data_spec.env | {name: value for name, value in found.items() if value})
 
 
-def _home_of(episodes: list[Columns], meaning: Meaning) -> list[float]:
+def _home_of(episodes: list[Columns], data_spec: DataSpec) -> list[float]:
     """Episodes began wherever the leader was, so this is the most typical of their starts.
 
     A loaded joint rests below its goal, and would sink as far again if it were sent to where it was measured. So in
@@ -51,34 +51,34 @@ def _home_of(episodes: list[Columns], meaning: Meaning) -> list[float]:
     starts = np.stack([episode[STATE][0, : actions.shape[1]] for episode in episodes])
     typical = np.abs(starts - np.median(starts, axis=0)).sum(axis=1).argmin()  # an average may be no pose at all
     home = starts[typical]
-    if meaning.units.get("action") and meaning.units["action"] == meaning.units.get("observation.state"):
+    if data_spec.units.get("action") and data_spec.units["action"] == data_spec.units.get("observation.state"):
         home = actions[typical].clip(home - _MOST_DROOP, home + _MOST_DROOP)
     return home.tolist()
 
 
-def _speed_of(episodes: list[Columns], meaning: Meaning) -> float | None:
+def _speed_of(episodes: list[Columns], data_spec: DataSpec) -> float | None:
     """The radians a second that the joints' goals need, with some to spare. None if the units do not tell."""
-    key = ACTION if meaning.env.get("control") == "joints" else STATE
-    scales = meaning.radians_per_unit(key_name(key))
-    if scales is None or not meaning.fps or len(scales) != episodes[0][key].shape[1]:
+    key = ACTION if data_spec.env.get("control") == "joints" else STATE
+    scales = data_spec.radians_per_unit(key_name(key))
+    if scales is None or not data_spec.fps or len(scales) != episodes[0][key].shape[1]:
         return None
-    names = meaning.names.get(key_name(key), [""] * len(scales))
+    names = data_spec.names.get(key_name(key), [""] * len(scales))
     joints = np.isfinite(scales) & np.array(["gripper" not in name for name in names])
     turns = np.concatenate([np.abs(np.diff(episode[key], axis=0)) for episode in episodes])[:, joints]
     if not turns.size:
         return None
-    fastest = np.quantile((turns * scales[joints]).max(1), _FASTEST) * meaning.fps
+    fastest = np.quantile((turns * scales[joints]).max(1), _FASTEST) * data_spec.fps
     return round(max(_SPEED_MARGIN * float(fastest), _LEAST_SPEED), 2)
 
 
-def sampled_meaning(replay: ExperienceReplay) -> Meaning:
-    meaning = recorded_meaning(replay)
-    for framing in replay.storage.derived.framings():
-        boxes = framing.boxes([key for key, field in replay.schema.items() if field.is_image])
-        meaning = meaning.framed({key[-1]: box for key, box in boxes.items()}, framing.resize)
-    return meaning
+def sampled_data_spec(replay: ExperienceReplay) -> DataSpec:
+    data_spec = recorded_data_spec(replay)
+    for crop_resize in replay.storage.derived.crop_resizes():
+        boxes = crop_resize.boxes([key for key, field in replay.schema.items() if field.is_image])
+        data_spec = data_spec.framed({key[-1]: box for key, box in boxes.items()}, crop_resize.resize)
+    return data_spec
 
 
-def prepare_for(replay: ExperienceReplay, meaning: Meaning, source: str) -> None:
+def prepare_for(replay: ExperienceReplay, data_spec: DataSpec, source: str) -> None:
     """Before episodes with this meaning are written: a new buffer takes it on, and any other must not conflict."""
-    admit(replay.storage.folder, replay.writer, meaning, source)
+    admit(replay.storage.folder, replay.writer, data_spec, source)

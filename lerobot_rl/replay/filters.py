@@ -174,7 +174,7 @@ class _Pass:
         return self._steps >= self._folder.head.start
 
     def _flagged(self, flag: ByFlag) -> np.ndarray:
-        is_set = self._columns[flag.key].take(self._steps - self._folder.snapshot.lap)[:, 0] & self._is_stored()
+        is_set = self._columns[flag.key].take(self._steps - self._folder.snapshot.ring_wrap)[:, 0] & self._is_stored()
         return np.repeat(np.logical_or.reduceat(is_set, self._beginnings), self._lengths) if flag.whole else is_set
 
     def _judge(self, functions: Sequence[Filter], selected: np.ndarray) -> None:
@@ -190,20 +190,20 @@ class _Pass:
                 episode = to_tensordict(columns, (length,))
                 own = min(length, self._lengths[place])  # a function sees the start that another filter left out
                 for where in functions:
-                    selected[end - own : end] &= _verdict(where, episode)[-own:]
+                    selected[end - own : end] &= _outcome_key(where, episode)[-own:]
 
 
-def _verdict(where: Filter, episode: TensorDict) -> np.ndarray:
+def _outcome_key(where: Filter, episode: TensorDict) -> np.ndarray:
     try:
-        verdict = np.asarray(where(episode)).reshape(-1)
+        outcome_key = np.asarray(where(episode)).reshape(-1)
     except KeyError as error:
         raise ConfigError(
             "A filter asked for a key that it is not given. It sees no images or other large fields: "
             f"derive a column from them, and filter on that. For a task, use view(task=). The error was: {error}"
         ) from error
-    if verdict.dtype != bool or len(verdict) not in (1, len(episode)):
+    if outcome_key.dtype != bool or len(outcome_key) not in (1, len(episode)):
         raise ConfigError(
             f"A filter must return one bool, or one for each of the episode's {len(episode)} steps; "
-            f"this one returned {len(verdict)} of {verdict.dtype}."
+            f"this one returned {len(outcome_key)} of {outcome_key.dtype}."
         )
-    return verdict
+    return outcome_key

@@ -6,8 +6,8 @@ from typing import Self
 import numpy as np
 
 from lerobot_rl.replay.filters import RunFilter, Runs
-from lerobot_rl.replay.meanings import stored_in
 from lerobot_rl.replay.storage import EpisodeStorage
+from lerobot_rl.replay.stored_spec import stored_in
 from lerobot_rl.spec.episode import ACTION, Key, is_observation
 from lerobot_rl.store.column import Column
 from lerobot_rl.store.folder import BufferFolder
@@ -49,16 +49,16 @@ class WithoutIdleStart(RunFilter):
             starts, stops = storage.refresh().bounds()
             chosen = slice(None, None, len(starts) // _EPISODES_MEASURED + 1)
             runs = [np.arange(*ends)[:_STEPS_MEASURED] for ends in zip(starts[chosen], stops[chosen], strict=True)]
-            slots = [steps - folder.snapshot.lap for steps in runs if len(steps) > _LEAST_STEPS]
+            slots = [steps - folder.snapshot.ring_wrap for steps in runs if len(steps) > _LEAST_STEPS]
             vectors = {key: column for key, column in folder.snapshot.columns.items() if _is_vector(key, column)}
             if not slots:
                 return None
             episodes = {key: [_rows(column, each) for each in slots] for key, column in vectors.items()}
-        meaning = stored_in(folder)
-        least = max(_LEAST_STEPS, round(_LEAST_SECONDS * (meaning.fps or 0)))
+        data_spec = stored_in(folder)
+        least = max(_LEAST_STEPS, round(_LEAST_SECONDS * (data_spec.fps or 0)))
         if episodes.keys() == {ACTION}:
             tolerance = _TOLERANCE * np.ptp(np.concatenate(episodes[ACTION]), axis=0) + np.finfo(np.float32).tiny
-            return cls({ACTION: tolerance}, least, needs_zero=meaning.env.get("control") != "joints")
+            return cls({ACTION: tolerance}, least, needs_zero=data_spec.env.get("control") != "joints")
         tolerances = {key: _tolerance(rows) for key, rows in episodes.items()}
         has_state = any(np.isfinite(tolerance).any() for key, tolerance in tolerances.items() if key != ACTION)
         return cls(tolerances, least) if has_state else None
@@ -79,7 +79,7 @@ class WithoutIdleStart(RunFilter):
         shortest = settling + self.least
         waiting = np.flatnonzero(lengths > shortest)
         if self.needs_zero:
-            actions = _rows(folder.snapshot.columns[ACTION], runs.starts[waiting] - folder.snapshot.lap)
+            actions = _rows(folder.snapshot.columns[ACTION], runs.starts[waiting] - folder.snapshot.ring_wrap)
             is_zero = np.abs(actions) <= self.tolerances[ACTION]
             waiting = waiting[is_zero[:, : -1 if is_zero.shape[1] > 2 else None].all(1)]
         firsts = runs.starts[waiting, None]
@@ -105,7 +105,10 @@ class WithoutIdleStart(RunFilter):
         for key, tolerance in self.tolerances.items():
             origins = firsts if key == ACTION else firsts + settling
             column = snapshot.columns[key]
-            moved = np.abs(_rows(column, steps - snapshot.lap) - _rows(column, origins - snapshot.lap)) / tolerance
+            moved = (
+                np.abs(_rows(column, steps - snapshot.ring_wrap) - _rows(column, origins - snapshot.ring_wrap))
+                / tolerance
+            )
             most = moved.max(-1)
             early = steps < origins
             is_settling = (moved[early] >= _SETTLING).sum(-1) <= (1 if len(tolerance) > 2 else 0)

@@ -29,7 +29,7 @@ States = dict[str, list[int]]
 """By path within the folder."""
 
 
-def check_sound(replay: ExperienceReplay) -> None:
+def check_integrity(replay: ExperienceReplay) -> None:
     """Raise `StorageError` if an episode in a buffer's folder fails its checksums.
 
     The files that pass are noted in the user's cache, so the folder may be read-only. They are not read again until

@@ -12,7 +12,7 @@ from torchrl.data import ReplayBuffer, SliceSampler, TensorDictReplayBuffer
 
 from lerobot_rl.errors import ConfigError, EmptyBufferError, SchemaError, check_count
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.data_specs import sampled_meaning
+from lerobot_rl.replay.data_specs import sampled_data_spec
 from lerobot_rl.replay.sampling.gather import MASK, STEPS_TO_NEXT, TRAJECTORY
 from lerobot_rl.replay.sampling.offsets import ACTION_CHUNK
 from lerobot_rl.spec.episode import TASK_INDEX, Field, Key, as_key, first_difference, is_observation
@@ -46,7 +46,7 @@ class Mix:
         self.batch_size = batch_size
         self._tasks: dict[Task, int] = {}
         self.shares = [1.0] * len(members) if shares is None else shares
-        _check_meanings(members)
+        _check_data_specs(members)
         for member in members:
             self._positions_of_tasks(member)
         examples = {number: member[:1] for number, member in enumerate(members) if len(member)}
@@ -196,8 +196,8 @@ def _field(value: torch.Tensor | None) -> Field | None:
     return None if value is None else Field(tuple(value.shape[1:]), value.dtype)  # type: ignore[arg-type]
 
 
-def _check_meanings(members: Sequence[ReplayBuffer]) -> None:
-    ours = [(n, sampled_meaning(member)) for n, member in enumerate(members) if isinstance(member, ExperienceReplay)]
+def _check_data_specs(members: Sequence[ReplayBuffer]) -> None:
+    ours = [(n, sampled_data_spec(member)) for n, member in enumerate(members) if isinstance(member, ExperienceReplay)]
     for (first, here), (second, there) in itertools.combinations(ours, 2):
         if conflict := here.conflict(there, (f"member {first}", f"member {second}")):
             raise SchemaError(f"These buffers cannot be mixed: {conflict}.")

@@ -21,7 +21,7 @@ def judgements(folder: BufferFolder, numbers: np.ndarray) -> np.ndarray:
     said = _implied_by_the_record(folder, numbers)
     labels = snapshot.labels
     for place in np.flatnonzero(np.isin(numbers, list(labels.episodes_with_values()))):
-        value = labels.given(int(numbers[place])).values.get(JUDGEMENT)
+        value = labels.metadata(int(numbers[place])).values.get(JUDGEMENT)
         if isinstance(value, str) and value in tuple(Outcome):
             said[place] = Outcome(value)
     edited = labels.edits.rules(numbers)["success"]
@@ -55,7 +55,7 @@ class WithoutUnjudged(RunFilter):
         kept = judgements(folder, runs.numbers) != Outcome.UNJUDGED
         for place in np.flatnonzero(~kept) if REWARD in snapshot.columns else ():
             steps = np.arange(runs.starts[place], runs.stops[place])
-            kept[place] = snapshot.labelled[REWARD].take(steps - snapshot.lap).any()
+            kept[place] = snapshot.labelled[REWARD].take(steps - snapshot.ring_wrap).any()
         return runs.where(kept)
 
 
@@ -74,4 +74,4 @@ def _implied_by_the_record(folder: BufferFolder, numbers: np.ndarray) -> np.ndar
 
 
 def _at_last_steps(snapshot: Snapshot, key: Key, numbers: np.ndarray) -> np.ndarray:
-    return snapshot.columns[key].take(snapshot.table["stop"][numbers] - 1 - snapshot.lap)[:, 0]
+    return snapshot.columns[key].take(snapshot.table["stop"][numbers] - 1 - snapshot.ring_wrap)[:, 0]

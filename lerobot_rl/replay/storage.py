@@ -11,7 +11,7 @@ from lerobot_rl.errors import StorageError
 from lerobot_rl.replay.filters import AnyFilter, RunFilter, select
 from lerobot_rl.replay.sampling.gather import OLDEST_READ, ONE_STEP, SEQUENCE_KEYS, Pick, Plan, gather, gather_episode
 from lerobot_rl.replay.sampling.ranges import Bounds, StepRanges
-from lerobot_rl.spec.episode import PER_EPISODE, TASK, Columns, Key, as_key, is_twin
+from lerobot_rl.spec.episode import PER_EPISODE, TASK, Columns, Key, as_key, is_next_observation
 from lerobot_rl.store.column import BatchColumns, Column
 from lerobot_rl.store.derived.served import ServedColumns
 from lerobot_rl.store.folder import BufferFolder, Snapshot
@@ -113,12 +113,12 @@ class EpisodeStorage(StorageBase):
         """The commit and the served columns of the last `refresh`; the same object for as long as neither changes."""
         return self._reading
 
-    def read(self, pick: Pick, keys: Sequence[Key] | None = None, *, twins: bool = True) -> Columns:
+    def read(self, pick: Pick, keys: Sequence[Key] | None = None, *, next_keys: bool = True) -> Columns:
         """Copy steps that were stored at the last `refresh` or earlier. This needs no lock."""
         snapshot, source = self._reading
         stored = None if keys is None else [key for key in keys if key not in SEQUENCE_KEYS]
         if stored is not None:
-            source = BatchColumns({key: source.columns[key] for key in stored}, twins=twins)
+            source = BatchColumns({key: source.columns[key] for key in stored}, next_keys=next_keys)
         return gather(snapshot, source, pick, ONE_STEP if keys and stored == list(keys) else Plan(sequence_keys=True))
 
     def read_at(
@@ -171,10 +171,10 @@ class EpisodeStorage(StorageBase):
             labels = self._reading[0].labels
         if not columns:
             return None
-        episode, given = to_tensordict(columns, columns.pop(("index",)).shape), labels.given(number)
+        episode, metadata = to_tensordict(columns, columns.pop(("index",)).shape), labels.metadata(number)
         if labels.task_count and TASK not in columns:
-            episode.set_non_tensor(TASK, given.task)
-        for name, value in given.values.items():
+            episode.set_non_tensor(TASK, metadata.task)
+        for name, value in metadata.values.items():
             if isinstance(value, str):
                 episode.set((PER_EPISODE, name), NonTensorData(value, batch_size=episode.shape))
             else:
@@ -230,7 +230,7 @@ class AllSteps:
         key = as_key(key)
         if key not in self._read:
             with self._storage.folder.lock:
-                stored = key[1:] if is_twin(key) and key not in self._storage.columns() else key
+                stored = key[1:] if is_next_observation(key) and key not in self._storage.columns() else key
             self._read[key] = self._storage.read_at(slice(None), keys=[stored])[key]
         return self._read[key]
 
@@ -241,7 +241,7 @@ class AllSteps:
             return default
 
 
-class Episodes(Sequence[TensorDict]):
+class EpisodeSequence(Sequence[TensorDict]):
     """The episodes that were stored when this was made. Each is copied from disk when it is asked for."""
 
     def __init__(self, storage: EpisodeStorage, numbers: Sequence[int]) -> None:
@@ -254,10 +254,10 @@ class Episodes(Sequence[TensorDict]):
     @overload
     def __getitem__(self, index: int) -> TensorDict: ...
     @overload
-    def __getitem__(self, index: slice) -> "Episodes": ...
-    def __getitem__(self, index: int | slice) -> "TensorDict | Episodes":
+    def __getitem__(self, index: slice) -> "EpisodeSequence": ...
+    def __getitem__(self, index: int | slice) -> "TensorDict | EpisodeSequence":
         if isinstance(index, slice):
-            return Episodes(self._storage, self._numbers[index])
+            return EpisodeSequence(self._storage, self._numbers[index])
         episode = self._storage.episode(self._numbers[index])
         if episode is None:
             raise StorageError(f"Episode {self._numbers[index]} has been evicted or dropped.")

@@ -53,8 +53,8 @@ class Seeding:
     generator; then a DataLoader's worker follows the seed that the loader gives it, as stock datasets do.
     """
 
-    def __init__(self, seed: int, *, is_given: bool) -> None:
-        self.seed, self.is_given = seed, is_given
+    def __init__(self, seed: int, *, is_metadata: bool) -> None:
+        self.seed, self.is_metadata = seed, is_metadata
         self.is_stale = False  # in a copy that has yet to call `renew`
         self._lineage: list[int] = []
         self._forks_before, self._pickles = forks.count(), 0
@@ -66,26 +66,26 @@ class Seeding:
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._pickles += 1
-        return _unpickle_seeding, (self.seed, self.is_given, [*self._lineage, 0, self._pickles], os.getpid())
+        return _unpickle_seeding, (self.seed, self.is_metadata, [*self._lineage, 0, self._pickles], os.getpid())
 
     def renew(self) -> int:
         """Not at the fork itself, since a worker learns its number later."""
         lineage, worker = self._lineage, get_worker_info()
         if worker:
-            lineage = [*lineage, worker.id] if self.is_given else [worker.seed]
+            lineage = [*lineage, worker.id] if self.is_metadata else [worker.seed]
         self.seed = int(np.random.SeedSequence(self.seed, spawn_key=lineage).generate_state(1, np.uint64)[0] >> 1)
         self._lineage, self.is_stale = [], False
         return self.seed
 
 
-def _unpickle_seeding(seed: int, is_given: bool, lineage: list[int], process: int) -> Seeding:
-    seeding = Seeding(seed, is_given=is_given)
+def _unpickle_seeding(seed: int, is_metadata: bool, lineage: list[int], process: int) -> Seeding:
+    seeding = Seeding(seed, is_metadata=is_metadata)
     if process != os.getpid():
         seeding._lineage, seeding.is_stale = lineage, True
     return seeding
 
 
-class Batches(IterableDataset):
+class BatchDataset(IterableDataset):
     """A buffer's batches, for a DataLoader with `batch_size=None`. Its workers share out `count` among them."""
 
     def __init__(self, replay: Any, count: int | None) -> None:
@@ -93,7 +93,7 @@ class Batches(IterableDataset):
 
     def __reduce__(self) -> tuple[Any, ...]:
         replay = self.replay_buffer  # which cannot be pickled itself if it is open for writing
-        return Batches, (replay if replay.writer.refusal else replay.view(), self._count)
+        return BatchDataset, (replay if replay.writer.refusal else replay.view(), self._count)
 
     def __iter__(self) -> Iterator[Any]:
         count, worker = self._count, get_worker_info()

@@ -8,12 +8,12 @@ import torch
 from tensordict import TensorDictBase
 
 from lerobot_rl.errors import EmptyBufferError
-from lerobot_rl.replay import meanings
+from lerobot_rl.replay import stored_spec
 from lerobot_rl.replay.contents import Contents
 from lerobot_rl.replay.sampling.transforms import flatten
-from lerobot_rl.spec.data_spec import Meaning
+from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.spec.episode import as_key, key_name
-from lerobot_rl.spec.metadata import Given, Task
+from lerobot_rl.spec.metadata import EpisodeMetadata, Task
 from lerobot_rl.store import commit
 from lerobot_rl.store.lock import after_write
 from lerobot_rl.store.writer import EpisodeWriter, close_quietly
@@ -36,7 +36,7 @@ class Writable(Contents):
 
         Until then a kill costs at most its last second: the next writer keeps the rest as truncated.
         """
-        return self._episode_writer.add(self._untransformed(data), stream, Given.of(task, per_episode))
+        return self._episode_writer.add(self._untransformed(data), stream, EpisodeMetadata.of(task, per_episode))
 
     def extend(
         self,
@@ -54,10 +54,10 @@ class Writable(Contents):
         Returns the numbers of the committed steps: none if this `origin`, a `(sender, sequence)`, was stored before.
         An episode from `rollout`, or a slice of one, brings its env's meaning, which must fit the buffer's.
         """
-        if meaning := meanings.attached_to(tensordicts):
-            meanings.admit(self._steps.folder, self._episode_writer, self._as_stored(meaning), "the episode")
+        if data_spec := stored_spec.attached_to(tensordicts):
+            stored_spec.admit(self._steps.folder, self._episode_writer, self._as_stored(data_spec), "the episode")
         return self._episode_writer.extend(
-            self._untransformed(tensordicts), stream, origin, Given.of(task, per_episode)
+            self._untransformed(tensordicts), stream, origin, EpisodeMetadata.of(task, per_episode)
         )
 
     def discard(self, stream: Hashable = None) -> None:
@@ -90,10 +90,10 @@ class Writable(Contents):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _as_stored(self, meaning: Meaning) -> Meaning:
+    def _as_stored(self, data_spec: DataSpec) -> DataSpec:
         """What still holds of a meaning once the transforms' inverses have been applied, as they are in a write."""
         inverted = [key for transform in flatten(self.transform) for key in transform.in_keys_inv or ()]
-        return meaning.without([key_name(as_key(key)) for key in inverted]) if inverted else meaning
+        return data_spec.without([key_name(as_key(key)) for key in inverted]) if inverted else data_spec
 
     def _untransformed(self, data: TensorDictBase) -> TensorDictBase:
         return self.transform.inv(data.copy()) if self.has_transforms and isinstance(data, TensorDictBase) else data

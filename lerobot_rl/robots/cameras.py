@@ -160,7 +160,7 @@ class Camera:
             self._started.set()
 
 
-class Cameras:
+class CameraGroup:
     """An arm's cameras, by name. Each source is a device, a video file, "emulator", or None for no such camera."""
 
     def __init__(

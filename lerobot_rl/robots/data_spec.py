@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from lerobot_rl.robots.kinds import ARMS, arm_kind
-from lerobot_rl.spec.data_spec import METRES, OF_RANGE, OF_STEP, PERCENT_OPEN, RADIANS, Meaning
+from lerobot_rl.spec.data_spec import METRES, OF_RANGE, OF_STEP, PERCENT_OPEN, RADIANS, DataSpec
 
 STATE, ACTION = "observation.state", "action"
 
 
-def arm_meaning(arm: str, fps: float, *, by_tool: bool, has_model: bool, units: str | None = None) -> Meaning:
+def arm_data_spec(arm: str, fps: float, *, by_tool: bool, has_model: bool, units: str | None = None) -> DataSpec:
     """With `units`, both are the joints as LeRobot has them. Otherwise a model adds the end effector to the state."""
     joints = [f"{joint}.pos" for joint in arm_kind(arm).joints]
     names = {STATE: joints, ACTION: joints}
@@ -21,12 +21,12 @@ def arm_meaning(arm: str, fps: float, *, by_tool: bool, has_model: bool, units: 
     if by_tool:
         names[ACTION] = ["tool.delta_x", "tool.delta_y", "tool.delta_z", "grip"]
         measures[ACTION] = [OF_STEP, OF_STEP, OF_STEP, OF_RANGE]
-    return Meaning(fps, f"{arm}_follower", names, measures, env={"control": "tool" if by_tool else "joints"})
+    return DataSpec(fps, f"{arm}_follower", names, measures, env={"control": "tool" if by_tool else "joints"})
 
 
-def arm_of(meaning: Meaning) -> str | None:
+def arm_of(data_spec: DataSpec) -> str | None:
     """The kind of arm that a robot is, if it is one of ours. LeRobot also has one name for both SO arms."""
-    name = (meaning.robot or "").lower().removesuffix("_follower")
+    name = (data_spec.robot or "").lower().removesuffix("_follower")
     return "so101" if name == "so" else name if name in ARMS else None
 
 

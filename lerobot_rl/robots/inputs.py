@@ -20,7 +20,7 @@ class InputError(RobotError):
     """An operator's device has failed. Nothing is wrong with the arm that it steers."""
 
 
-class Verdict(enum.StrEnum):
+class OutcomeKey(enum.StrEnum):
     """How an operator ends an episode."""
 
     SUCCESS = "success"
@@ -37,23 +37,23 @@ class Intent:
     move: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(3))
     """Along x (ahead), y (left) and z (up), each within ±1."""
     grip: bool | None = None
-    verdict: Verdict | None = None
+    outcome_key: OutcomeKey | None = None
     stop: bool = False
     ready: bool = False
     """Go on: the scene has been put back."""
 
-    def judge(self, verdict: Verdict) -> None:
+    def judge(self, outcome_key: OutcomeKey) -> None:
         """The last word counts, and a stop comes on top of it."""
-        if verdict is Verdict.STOP:
+        if outcome_key is OutcomeKey.STOP:
             self.stop = True
         else:
-            self.verdict = verdict
+            self.outcome_key = outcome_key
 
 
 _ARROWS = {"A": "w", "B": "s", "D": "a", "C": "d"}
 _MOVES = {"w": (0, 1), "s": (0, -1), "a": (1, 1), "d": (1, -1), "e": (2, 1), "c": (2, -1)}
 _GRIPS = {"g": True, "o": False}
-_VERDICTS = {"y": Verdict.SUCCESS, "n": Verdict.FAILURE, "r": Verdict.RERECORD, "q": Verdict.STOP}
+_OUTCOME_KEYS = {"y": OutcomeKey.SUCCESS, "n": OutcomeKey.FAILURE, "r": OutcomeKey.RERECORD, "q": OutcomeKey.STOP}
 _KEY = re.compile(r"\x1b[\[O][0-9;]*(.)|(.)", re.DOTALL)
 
 
@@ -90,8 +90,8 @@ class Keyboard:
                 intent.engaged = not intent.engaged
             elif key in ("\n", "\r"):
                 intent.ready = True
-            elif key in _VERDICTS:
-                intent.judge(_VERDICTS[key])
+            elif key in _OUTCOME_KEYS:
+                intent.judge(_OUTCOME_KEYS[key])
             elif self._moves and key in _GRIPS:
                 intent.engaged, intent.grip = True, _GRIPS[key]
             elif self._moves and key in _MOVES:
@@ -108,7 +108,7 @@ class Keyboard:
 _DEAD_ZONE, _PULLED = 0.15, 0.6
 _STICKS = ("lefty", "leftx", "righty")  # for x, y and z; each reads negative toward ahead, left and up
 _TRIGGERS = {"righttrigger": True, "lefttrigger": False}
-_BUTTONS = {"y": Verdict.SUCCESS, "a": Verdict.FAILURE, "x": Verdict.RERECORD, "start": Verdict.STOP}
+_BUTTONS = {"y": OutcomeKey.SUCCESS, "a": OutcomeKey.FAILURE, "x": OutcomeKey.RERECORD, "start": OutcomeKey.STOP}
 
 
 class Gamepad:

@@ -9,7 +9,7 @@ from lerobot_rl.robots.servos.feetech import FEETECH
 from lerobot_rl.robots.servos.packets import Protocol
 
 
-class Motor(NamedTuple):
+class MotorSpec(NamedTuple):
     id: int
     model: int
     settings: Mapping[str, int]
@@ -18,7 +18,7 @@ class Motor(NamedTuple):
 
 class ArmKind(NamedTuple):
     protocol: Protocol
-    motors: Mapping[str, Motor]
+    motors: Mapping[str, MotorSpec]
     """By joint, from the base outward. The last is the gripper."""
     families: tuple[str, ...]
     """How LeRobot's calibration folders for it begin. We write to the first."""
@@ -61,12 +61,12 @@ _XL = {"mode": 4, "return_delay": 0}
 _SO101 = ArmKind(
     FEETECH,
     {
-        "shoulder_pan": Motor(1, 777, _STS),
-        "shoulder_lift": Motor(2, 777, _STS),
-        "elbow_flex": Motor(3, 777, _STS),
-        "wrist_flex": Motor(4, 777, _STS),
-        "wrist_roll": Motor(5, 777, _STS),
-        "gripper": Motor(6, 777, _STS_GRIPPER),
+        "shoulder_pan": MotorSpec(1, 777, _STS),
+        "shoulder_lift": MotorSpec(2, 777, _STS),
+        "elbow_flex": MotorSpec(3, 777, _STS),
+        "wrist_flex": MotorSpec(4, 777, _STS),
+        "wrist_roll": MotorSpec(5, 777, _STS),
+        "gripper": MotorSpec(6, 777, _STS_GRIPPER),
     },
     families=("so", "so101"),
     fits_so101=True,
@@ -75,12 +75,12 @@ _SO101 = ArmKind(
 _KOCH = ArmKind(
     DYNAMIXEL,
     {
-        "shoulder_pan": Motor(1, 1060, _XL),
-        "shoulder_lift": Motor(2, 1060, _XL),
-        "elbow_flex": Motor(3, 1200, _XL | {"p_gain": 1500, "i_gain": 0, "d_gain": 600}),
-        "wrist_flex": Motor(4, 1200, _XL),
-        "wrist_roll": Motor(5, 1200, _XL),
-        "gripper": Motor(6, 1200, _XL | {"mode": 5}),
+        "shoulder_pan": MotorSpec(1, 1060, _XL),
+        "shoulder_lift": MotorSpec(2, 1060, _XL),
+        "elbow_flex": MotorSpec(3, 1200, _XL | {"p_gain": 1500, "i_gain": 0, "d_gain": 600}),
+        "wrist_flex": MotorSpec(4, 1200, _XL),
+        "wrist_roll": MotorSpec(5, 1200, _XL),
+        "gripper": MotorSpec(6, 1200, _XL | {"mode": 5}),
     },
     families=("koch",),
     full_turn=("shoulder_pan", "wrist_roll"),

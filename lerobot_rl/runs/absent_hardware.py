@@ -13,7 +13,7 @@ from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.robots.data_spec import joint_units
 from lerobot_rl.robots.units import JointUnits, check_units
 from lerobot_rl.runs.envs import Envs
-from lerobot_rl.spec.data_spec import PERCENT, Meaning
+from lerobot_rl.spec.data_spec import PERCENT, DataSpec
 
 log = logging.getLogger(__name__)
 
@@ -38,11 +38,11 @@ def spaces_of_absent_hardware(envs: Envs, prior: ExperienceReplay | None) -> Spa
 
 def _in_joint_units(spaces: Spaces, units: str) -> Spaces:
     """Degrees end where the arm's calibration says. Without that, actions stay within the demonstrations' range."""
-    meaning, count = spaces.meaning, spaces.action.shape[0]
+    data_spec, count = spaces.data_spec, spaces.action.shape[0]
     told = joint_units([*[""] * (count - 1), "gripper"], units)
-    meaning = meaning.completed_by(Meaning(units=dict.fromkeys(("action", "observation.state"), told)))
+    data_spec = data_spec.completed_by(DataSpec(units=dict.fromkeys(("action", "observation.state"), told)))
     bounds = None
-    if ends := meaning.joint_limits or (units == PERCENT and [[-1.0, 1.0]] * count):
+    if ends := data_spec.joint_limits or (units == PERCENT and [[-1.0, 1.0]] * count):
         low, high = JointUnits(units, np.array(ends)).bounds.tolist()
         bounds = low, high
-    return dataclasses.replace(spaces, bounds=bounds, meaning=meaning)
+    return dataclasses.replace(spaces, bounds=bounds, data_spec=data_spec)

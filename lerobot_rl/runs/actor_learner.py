@@ -12,13 +12,12 @@ from collections.abc import Callable
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from unittest import mock
 
 import torch
 
 from lerobot_rl import durable
 from lerobot_rl.agents.base import Agent
-from lerobot_rl.agents.crop_resize import choose_framing
+from lerobot_rl.agents.crop_resize import choose_crop_resize
 from lerobot_rl.agents.make import build_agent, settings_for
 from lerobot_rl.agents.policy import frozen_backbone
 from lerobot_rl.agents.spaces import Spaces
@@ -26,11 +25,12 @@ from lerobot_rl.collect.cores import one_core_spared
 from lerobot_rl.collect.grpc.actor import Actor
 from lerobot_rl.collect.grpc.protocol import describe
 from lerobot_rl.collect.grpc.server import LinkSource
-from lerobot_rl.collect.grpc.upload_queue import Spool
-from lerobot_rl.console.operator_state import Board, Job
+from lerobot_rl.collect.grpc.upload_queue import UploadQueue
+from lerobot_rl.console.operator_state import Job, OperatorState
 from lerobot_rl.envs.traits import is_hardware
 from lerobot_rl.errors import ConfigError, LinkError
-from lerobot_rl.media.resize import Framing
+from lerobot_rl.host import environment
+from lerobot_rl.media.resize import CropResize
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.runs import init_from
 from lerobot_rl.runs.console import open_console, open_env
@@ -55,11 +55,13 @@ def learn(options: TrainOptions) -> None:
 
 def act(options: TrainOptions, stop: StopRequest) -> None:
     """Run a learner's policy, and send the episodes back, until it has enough or `stop`."""
-    with open_console(options, "actor", options.teleop.name, stop) as board:
-        _act(options, stop, board, learner_is_starting=False)
+    with open_console(options, "actor", options.teleop.name, stop) as operator_state:
+        _act(options, stop, operator_state, learner_is_starting=False)
 
 
-def _act(options: TrainOptions, stop: StopRequest, board: Board | None, *, learner_is_starting: bool) -> None:
+def _act(
+    options: TrainOptions, stop: StopRequest, operator_state: OperatorState | None, *, learner_is_starting: bool
+) -> None:
     link = options.link
     link.check_private(insecure=options.insecure)
     if link.warmup == "operator" and options.teleop.name == "none":
@@ -72,14 +74,16 @@ def _act(options: TrainOptions, stop: StopRequest, board: Board | None, *, learn
     dataset = local_dataset(options) if needs_dataset else None
     options = as_made(options, source if dataset is None else dataset)
     settings = settings_for(str(options.agent.name), options.agent.settings, dataset, source)
-    with open_env(Envs(options.env), for_collecting(options, reward), board) as env:
+    with open_env(Envs(options.env), for_collecting(options, reward), operator_state) as env:
         check_has_reward(env)
         spaces = Spaces.of_env(env)
-        framing = Framing.of(options.resize, options.crop)
-        spaces = spaces.framed(framing if options.resume or source else choose_framing(spaces, framing))
+        crop_resize = CropResize.of(options.resize, options.crop)
+        spaces = spaces.framed(crop_resize if options.resume or source else choose_crop_resize(spaces, crop_resize))
         agent = build_agent(str(options.agent.name), spaces, options.device, settings)
         frames = frames_for(options, spaces, is_hardware(env))
-        features = bool(frozen_backbone(agent.policy)) and not (frames or spaces.framing)  # else not of what is stored
+        features = bool(frozen_backbone(agent.policy)) and not (
+            frames or spaces.crop_resize
+        )  # else not of what is stored
         if reward:
             reward.share_backbone(agent)
 
@@ -92,11 +96,11 @@ def _act(options: TrainOptions, stop: StopRequest, board: Board | None, *, learn
         with durable.disk_errors(f"create {folder}"):
             folder.mkdir(parents=True, exist_ok=True)
         with durable.occupy(folder), stop:
-            spool = Spool(folder)
+            upload_queue = UploadQueue(folder)
             actor = Actor(
                 env,
                 agent.policy,
-                spool,
+                upload_queue,
                 link,
                 fps=pace_of(options),
                 frames=frames,
@@ -104,13 +108,15 @@ def _act(options: TrainOptions, stop: StopRequest, board: Board | None, *, learn
                 send_features=features,
                 warming_up=warming_up,
             )
-            if board:
-                board.job = Job("The policy", options.task, first=1, correct=actor.correct, link=actor.link_report)
-                board.cameras.framing = spaces.framing
+            if operator_state:
+                operator_state.job = Job(
+                    "The policy", options.task, first=1, correct=actor.correct, link=actor.link_report
+                )
+                operator_state.cameras.crop_resize = spaces.crop_resize
             try:
                 actor.run(describe(agent), stop, learner_is_starting=learner_is_starting)
             finally:
-                print(f"Played {actor.episodes:,} episodes. {len(spool):,} wait in {folder}.", flush=True)
+                print(f"Played {actor.episodes:,} episodes. {len(upload_queue):,} wait in {folder}.", flush=True)
 
 
 def learn_and_act(options: TrainOptions, report: Callable[..., int]) -> None:
@@ -119,20 +125,22 @@ def learn_and_act(options: TrainOptions, report: Callable[..., int]) -> None:
     `report(function, *arguments)` runs the learner in its process, and turns its errors into an exit status.
     """
     check_startable(init_from.prepare(options, None)[0])
-    with open_console(options, "hil", options.teleop.name, stop := StopRequest()) as board:
-        _learn_and_act(options, report, stop, board)
+    with open_console(options, "hil", options.teleop.name, stop := StopRequest()) as operator_state:
+        _learn_and_act(options, report, stop, operator_state)
 
 
-def _learn_and_act(options: TrainOptions, report: Callable[..., int], stop: StopRequest, board: Board | None) -> None:
+def _learn_and_act(
+    options: TrainOptions, report: Callable[..., int], stop: StopRequest, operator_state: OperatorState | None
+) -> None:
     options = dataclasses.replace(options, output_dir=str(new_folder(options.output_dir, "hil")))
     # So that, should the port be another run's, this actor sends it nothing.
     os.environ.setdefault("LEROBOT_RL_TOKEN", secrets.token_hex())
     learner = multiprocessing.get_context("spawn").Process(target=_learn_apart, args=[options, report])
-    with mock.patch.dict(os.environ, TQDM_DISABLE="1"):  # the terminal's last line is the actor's
+    with environment(TQDM_DISABLE="1"):  # the terminal's last line is the actor's
         learner.start()
     try:
         _once_ended(learner, stop.set)
-        _act(options, stop, board, learner_is_starting=True)
+        _act(options, stop, operator_state, learner_is_starting=True)
         with stop:
             while not stop:
                 learner.join(0.1)

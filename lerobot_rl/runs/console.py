@@ -9,9 +9,9 @@ from typing import Any
 import gymnasium
 from torchrl.envs import EnvBase
 
-from lerobot_rl.console.operator_state import Board
+from lerobot_rl.console.operator_state import OperatorState
 from lerobot_rl.console.options import ConsoleOptions
-from lerobot_rl.console.wrappers import Onlooker, Watched
+from lerobot_rl.console.wrappers import ConsoleWrapper, Observer
 from lerobot_rl.envs.make import make_teleop
 from lerobot_rl.envs.teleop.person import Person
 from lerobot_rl.errors import ConfigError, import_extra
@@ -25,7 +25,7 @@ from lerobot_rl.training.checkpoints import Checkpoint
 @contextlib.contextmanager
 def open_console(
     options: ConsoleOptions, command: str, teleop: str | None = None, stop: StopRequest | None = None
-) -> Iterator[Board | None]:
+) -> Iterator[OperatorState | None]:
     """None unless the options, or a browser as the teleoperator, ask for one. Call it before anything is printed."""
     of_env = options.env.settings.get("teleop") if isinstance(options, RunOptions) else None
     if not (options.console or "browser" in (teleop, _name_of(of_env))):
@@ -36,14 +36,14 @@ def open_console(
     import_extra("tornado", "console")
     from lerobot_rl.console.live import serving
 
-    with serving(board := Board(command, options.countdown, stop), options):
-        yield board
+    with serving(operator_state := OperatorState(command, options.countdown, stop), options):
+        yield operator_state
 
 
 @contextlib.contextmanager
-def open_env(envs: Envs, around: dict[str, Any], board: Board | None) -> Iterator[EnvBase]:
+def open_env(envs: Envs, around: dict[str, Any], operator_state: OperatorState | None) -> Iterator[EnvBase]:
     """As `envs.open(**around)`. With a board, the env has a pace and a person, even if it had neither."""
-    if board is None:
+    if operator_state is None:
         with envs.open(**around) as env:
             yield env
         return
@@ -51,19 +51,19 @@ def open_env(envs: Envs, around: dict[str, Any], board: Board | None) -> Iterato
         raise ConfigError("The console shows one env. Leave out eval.num_envs.")
     settings = {**envs.choice.settings, **around}
     teleoperator = make_teleop(settings.get("teleop") or "none")
-    person = teleoperator if isinstance(teleoperator, Person) else Onlooker(teleoperator)
-    person.panel, board.teleop = board, _name_of(settings.get("teleop"))
-    board.fps, board.drives_throughout = settings.get("fps") or WATCHABLE_FPS, lambda: person.drive
-    wrap = functools.partial(_watch, around.get("wrap"), board)
+    person = teleoperator if isinstance(teleoperator, Person) else Observer(teleoperator)
+    person.ui, operator_state.teleop = operator_state, _name_of(settings.get("teleop"))
+    operator_state.fps, operator_state.drives_throughout = settings.get("fps") or WATCHABLE_FPS, lambda: person.drive
+    wrap = functools.partial(_watch, around.get("wrap"), operator_state)
     with (
         contextlib.closing(person),  # also if the env cannot be made
-        envs.open(**around | {"fps": board.fps, "wrap": wrap, "teleop": person}) as env,
+        envs.open(**around | {"fps": operator_state.fps, "wrap": wrap, "teleop": person}) as env,
     ):
         env.gymnasium_env.env.render_scene = env.render
         try:
             yield env
         except BaseException as error:  # told now, since an arm takes seconds to close
-            board.fail(error)
+            operator_state.fail(error)
             raise
 
 
@@ -76,8 +76,8 @@ def correct_in(folder: Path, number: int, success: bool) -> None:
     ExperienceReplay(folder, read_only=True).edit(number, success=success)
 
 
-def _watch(wrap: Any, board: Board, env: gymnasium.Env) -> gymnasium.Env:
-    return Watched(wrap(env) if wrap else env, board)
+def _watch(wrap: Any, operator_state: OperatorState, env: gymnasium.Env) -> gymnasium.Env:
+    return ConsoleWrapper(wrap(env) if wrap else env, operator_state)
 
 
 def _name_of(teleop: Any) -> str:

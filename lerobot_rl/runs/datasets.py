@@ -16,7 +16,7 @@ from lerobot_rl.data.locate import BUNDLED
 from lerobot_rl.envs.traits import step_limit
 from lerobot_rl.errors import ConfigError, DatasetError, check_count
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.integrity import check_sound
+from lerobot_rl.replay.integrity import check_integrity
 from lerobot_rl.replay.sampling.transforms import fresh_seed
 from lerobot_rl.runs.choices import OBJECT, DatasetChoice, DatasetOptions, ScriptedOptions
 from lerobot_rl.runs.envs import Envs
@@ -44,7 +44,7 @@ def with_absolute_path(dataset: DatasetChoice) -> DatasetChoice:
 def load_prior(options: TrainOptions, given: ExperienceReplay | None) -> ExperienceReplay | None:
     """None if there is none, or if it is yet to be scripted."""
     if given is not None:
-        check_sound(given)
+        check_integrity(given)
         return given
     if options.dataset.name == OBJECT:
         raise ConfigError("This run's dataset is a Python object. Give it to lerobot_rl.train again.")
@@ -134,7 +134,7 @@ def warn_of_short_episodes(env: EnvBase, prior: ExperienceReplay) -> None:
 
 def _load(path: str | Path, dataset: DatasetOptions, device: str) -> ExperienceReplay:
     loaded = load_dataset(path, dataset.root, **dataset.for_loading())
-    check_sound(loaded)
+    check_integrity(loaded)
     if dataset.relabel:
         load_classifier(dataset.relabel, device=device).relabel(loaded)
     return loaded

@@ -41,8 +41,8 @@ def evaluate(options: EvalOptions) -> Scores:
     if not (judge := judged_by(options.teleop, envs)) and options.teleop.name != "none":
         raise ConfigError("In eval, teleop= is a person who judges an arm. A simulator or the emulator judges itself.")
     with contextlib.ExitStack() as stack:
-        board = stack.enter_context(open_console(options, "eval", options.teleop.name))
-        env = stack.enter_context(open_env(envs, for_scoring(options.eval) | reward | judge, board))
+        operator_state = stack.enter_context(open_console(options, "eval", options.teleop.name))
+        env = stack.enter_context(open_env(envs, for_scoring(options.eval) | reward | judge, operator_state))
         _check_has_policy(options, is_hardware(env))  # which only the env itself may say
         if judge:
             stack.enter_context(unaided(env))
@@ -54,16 +54,16 @@ def evaluate(options: EvalOptions) -> Scores:
         else:
             scoring = in_process(env, env.rand_action if policy is None else policy)
         card = new_scorecard(checkpoint, options, folder, env)
-        if board:
-            board.job = Job(name_of_policy(checkpoint), options.task, 0, options.eval.episodes, card.correct)
-            board.cameras.framing = checkpoint.spaces.framing if checkpoint else None
+        if operator_state:
+            operator_state.job = Job(name_of_policy(checkpoint), options.task, 0, options.eval.episodes, card.correct)
+            operator_state.cameras.crop_resize = checkpoint.spaces.crop_resize if checkpoint else None
         stack.enter_context(stop := StopRequest())
         try:
             with stop.at_once():
                 score(scoring, card, options, folder / "videos")
         finally:
-            if board:
-                board.finish_corrections()
+            if operator_state:
+                operator_state.finish_corrections()
             if scores := card.save():
                 print_scores(scores, checkpoint.path if checkpoint else "random", folder)
         assert scores

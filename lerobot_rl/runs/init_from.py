@@ -20,7 +20,7 @@ from lerobot_rl.runs.folder import CONFIG, DEMONSTRATIONS, read_options
 from lerobot_rl.runs.options import TrainOptions
 from lerobot_rl.training.checkpoints import Checkpoint
 
-_TAKEOVER_SHARE = 0.5
+_INTERVENTION_SHARE = 0.5
 
 
 def inherited(path: str | os.PathLike[str], chosen: Collection[str], agent: str | None) -> dict[str, Any]:
@@ -61,14 +61,16 @@ def prepare(options: TrainOptions, given: Agent | torch.nn.Module | None) -> tup
         options = dataclasses.replace(options, init_from=str(Path(options.init_from).expanduser().absolute()))
         given = Checkpoint.load(str(options.init_from)).load_agent("cpu", _own_agent(options))
     source = given if isinstance(given, Agent) else PolicyOnly(given, Spaces({}))
-    framing = source.spaces.framing
-    options = dataclasses.replace(options, resize=options.resize or framing.resize, crop=options.crop or framing.crop)
+    crop_resize = source.spaces.crop_resize
+    options = dataclasses.replace(
+        options, resize=options.resize or crop_resize.resize, crop=options.crop or crop_resize.crop
+    )
     name, settings = str(options.agent.name), options.agent.settings
     if name != OBJECT and takes_base(name):
         recipe = base if isinstance(base := base_for(name, source), dict) else OBJECT
         options = dataclasses.replace(options, agent=AgentChoice(name, {**settings, BASE: recipe}))
     elif options.takeover_share is None and not source.needs_rewards:
-        options = dataclasses.replace(options, takeover_share=_TAKEOVER_SHARE)
+        options = dataclasses.replace(options, takeover_share=_INTERVENTION_SHARE)
     return options, source
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar
 from lerobot_rl.collect.grpc.options import LinkOptions
 from lerobot_rl.console.options import ConsoleOptions
 from lerobot_rl.errors import ConfigError, check_count, check_flag, check_known, check_number
-from lerobot_rl.media.resize import Framing
+from lerobot_rl.media.resize import CropResize
 from lerobot_rl.robots.options import Robot
 from lerobot_rl.runs.choices import (
     OBJECT,
@@ -143,7 +143,7 @@ class TrainOptions(CollectionOptions, Schedule):
         Schedule.__post_init__(self)
         check_count("capacity", self.capacity)
         check_number("validation", self.validation or 0, least=0, most=0.9)
-        for name, value in vars(Framing.of(self.resize, self.crop)).items():
+        for name, value in vars(CropResize.of(self.resize, self.crop)).items():
             object.__setattr__(self, name, value)  # in one spelling, so that a resume can compare them
         for name in ("compile", "resume", "keep_failures", "keep_idle", "keep_unjudged", "random_warmup"):
             check_flag(name, getattr(self, name))

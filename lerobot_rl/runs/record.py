@@ -17,14 +17,14 @@ from lerobot_rl.collect.policies import Policy
 from lerobot_rl.collect.ray.player import play
 from lerobot_rl.collect.ray.workers import Workers
 from lerobot_rl.collect.rollout import rollout
-from lerobot_rl.console.operator_state import Board, Job
+from lerobot_rl.console.operator_state import Job, OperatorState
 from lerobot_rl.data.dataset import load_dataset
 from lerobot_rl.data.formats import is_buffer
 from lerobot_rl.envs.like import Like
-from lerobot_rl.envs.traits import is_hardware, meaning_of, reports_success
+from lerobot_rl.envs.traits import data_spec_of, is_hardware, reports_success
 from lerobot_rl.errors import ConfigError, SchemaError
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.data_specs import prepare_for, recorded_meaning
+from lerobot_rl.replay.data_specs import prepare_for, recorded_data_spec
 from lerobot_rl.replay.sampling.gather import read_episode
 from lerobot_rl.runs.choices import EnvChoice
 from lerobot_rl.runs.console import correct_in, name_of_policy, open_console, open_env
@@ -58,8 +58,8 @@ def record(options: RecordOptions) -> None:
     demonstrating = options.policy == "expert" and not options.checkpoint
     around = for_collecting(options, load_reward(options), drive=demonstrating)
     with contextlib.ExitStack() as stack:
-        board = stack.enter_context(open_console(options, "record", options.teleop.name))
-        env = stack.enter_context(open_env(envs, around, board))
+        operator_state = stack.enter_context(open_console(options, "record", options.teleop.name))
+        env = stack.enter_context(open_env(envs, around, operator_state))
         policy: Policy | None = None
         for path, dataset in models.items():
             _check_alike(env, dataset, path)
@@ -75,9 +75,9 @@ def record(options: RecordOptions) -> None:
         capacity = ExperienceReplay(folder).capacity if continuing else UNLIMITED
         frames = None if continuing else frames_for(options, Spaces.of_env(env), is_hardware(env))
         with ExperienceReplay(folder, capacity, frames=frames) as replay, StopRequest() as stop:
-            prepare_for(replay, meaning_of(env), "the env")
-            if board:
-                _describe(board, options, replay, policy, checkpoint)
+            prepare_for(replay, data_spec_of(env), "the env")
+            if operator_state:
+                _describe(operator_state, options, replay, policy, checkpoint)
             if workers is not None:
                 episodes = _record_on(workers, replay, options, stop)
                 successes = demonstrations.follow_recording(episodes, count)
@@ -94,12 +94,16 @@ def record(options: RecordOptions) -> None:
 
 
 def _describe(
-    board: Board, options: RecordOptions, replay: ExperienceReplay, policy: Policy | None, checkpoint: Checkpoint | None
+    operator_state: OperatorState,
+    options: RecordOptions,
+    replay: ExperienceReplay,
+    policy: Policy | None,
+    checkpoint: Checkpoint | None,
 ) -> None:
     first = replay.episodes_written
     name = "The scripted expert" if isinstance(policy, demonstrations.ScriptedOperator) else name_of_policy(checkpoint)
-    board.job = Job(name, options.task, first, options.episodes, functools.partial(correct_in, replay.root))
-    board.cameras.framing = checkpoint.spaces.framing if checkpoint else None
+    operator_state.job = Job(name, options.task, first, options.episodes, functools.partial(correct_in, replay.root))
+    operator_state.cameras.crop_resize = checkpoint.spaces.crop_resize if checkpoint else None
 
 
 def _models(options: RecordOptions, continuing: bool) -> dict[str, ExperienceReplay]:
@@ -110,7 +114,7 @@ def _models(options: RecordOptions, continuing: bool) -> dict[str, ExperienceRep
 
 
 def _check_alike(env: EnvBase, dataset: ExperienceReplay, path: str) -> None:
-    recorded = Spaces(Spaces.of_dataset(dataset).schema, meaning=recorded_meaning(dataset))
+    recorded = Spaces(Spaces.of_dataset(dataset).schema, data_spec=recorded_data_spec(dataset))
     Spaces.of_env(env).check_fits(recorded, ("the env", path), "Record as that was recorded, or into a new folder.")
 
 
@@ -119,9 +123,9 @@ def _record_on(
 ) -> Iterator[TensorDictBase]:
     seeds = itertools.islice(demonstrations.unused_seeds(replay, options.seed), options.episodes)
     jobs = (functools.partial(play, seed=each, frames=replay.frames, task=options.task) for each in seeds)
-    for delivery in map(wire.decode_episode, workers.map(jobs, lambda: bool(stop))):
-        delivery.write_to(replay, None)
-        yield delivery.steps
+    for payload in map(wire.decode_episode, workers.map(jobs, lambda: bool(stop))):
+        payload.write_to(replay, None)
+        yield payload.steps
 
 
 def play_back(path: str, number: int, choice: EnvChoice) -> None:
@@ -134,7 +138,7 @@ def play_back(path: str, number: int, choice: EnvChoice) -> None:
     recorded = to_tensordict(columns, (len(columns[ACTION]),))
     actions = recorded[ACTION]
     with Envs(as_made_env(choice, Like.of(dataset, number))).open() as env, StopRequest() as stop:
-        ours, theirs = meaning_of(env), recorded_meaning(dataset)
+        ours, theirs = data_spec_of(env), recorded_data_spec(dataset)
         theirs.check_fits(ours, (path, "the env"), "Leave that option of the env out.")
         # Actions in other units, such as LeRobot's degrees, would be clipped to the ends of the joints' ranges.
         if actions.shape[1:] != env.action_spec.shape or not (ours.shares_units_with(theirs) or _within(env, actions)):

@@ -12,7 +12,7 @@ from lerobot_rl.collect.policies import Policy
 from lerobot_rl.collect.ray.player import check_unattended
 from lerobot_rl.collect.ray.source import RaySource
 from lerobot_rl.collect.ray.workers import Workers
-from lerobot_rl.collect.source import Source
+from lerobot_rl.collect.source import EpisodeSource
 from lerobot_rl.envs.traits import is_hardware, lacks_reward
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.replay.buffer import ExperienceReplay
@@ -24,7 +24,7 @@ COLLECTION_SEEDS = 2**31  # added to the run's seed, so that evaluation's starts
 
 
 class Collection(NamedTuple):
-    start: Callable[[ExperienceReplay], Source]
+    start: Callable[[ExperienceReplay], EpisodeSource]
     env: EnvBase | None = None  # if it is in this process
 
 
@@ -37,7 +37,7 @@ def prepare_source(
     around, seed = for_collecting(options, reward), (options.seed + COLLECTION_SEEDS) % 2**32
     if (workers := start_workers(options, envs, around, agent.policy, stack)) is not None:
 
-        def start(replay: ExperienceReplay) -> Source:
+        def start(replay: ExperienceReplay) -> EpisodeSource:
             source = RaySource(workers, seed, replay.episodes_written, stop, frames=replay.frames, task=options.task)
             return stack.enter_context(contextlib.closing(source))  # before the buffer is, since it may still write
 
@@ -49,7 +49,7 @@ def prepare_source(
     if options.warmup_steps and not options.resume:
         check_random_warmup(options, env)
 
-    def start_here(replay: ExperienceReplay) -> Source:
+    def start_here(replay: ExperienceReplay) -> EpisodeSource:
         if replay.write_count < options.warmup_steps:  # which only now is known of a resumed run
             check_random_warmup(options, env)
         return LocalSource(env, seed, replay, stop, options.task)

@@ -31,8 +31,8 @@ def teleoperate(
         around = {name: value for name, value in defaults.items() if name not in choice.named}
     around["teleop"] = teleop.as_dict() | {"drive": True}
     with (
-        open_console(page, "teleoperate", teleop.name) as board,
-        open_env(Envs(choice), around, board) as made,
+        open_console(page, "teleoperate", teleop.name) as operator_state,
+        open_env(Envs(choice), around, operator_state) as made,
         StopRequest() as stop,
     ):
         env, ended = made.gymnasium_env, True

@@ -86,7 +86,7 @@ def train(
         saved = defaults_for_resuming(given.get("output_dir"), chosen, names_robot="robot" in given)
     elif isinstance(start, str | os.PathLike):
         saved = inherited(start, given.keys() & {"env", "dataset"}, chosen.get("agent"))
-    elif isinstance(start, Agent) and start.blueprint and not isinstance(agent, Agent):
+    elif isinstance(start, Agent) and start.agent_spec and not isinstance(agent, Agent):
         settings = decay.taken_out(_describe_agent(start))
         if chosen.get("agent") in (None, settings["name"]):
             saved = {"agent": settings}
@@ -136,10 +136,10 @@ def _over(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
 
 def _describe_agent(agent: Any) -> Any:
     if isinstance(agent, Agent):
-        blueprint = check_agent(agent).blueprint
+        agent_spec = check_agent(agent).agent_spec
         return (
-            {"name": blueprint.name, **blueprint.settings}
-            if blueprint and is_at_hand(blueprint.name)
+            {"name": agent_spec.name, **agent_spec.settings}
+            if agent_spec and is_at_hand(agent_spec.name)
             else {"name": OBJECT}
         )
     if callable(agent) and not isinstance(agent, torch.nn.Module):

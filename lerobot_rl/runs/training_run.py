@@ -13,7 +13,7 @@ from torchrl.envs import EnvBase
 from tqdm.auto import tqdm
 
 from lerobot_rl.agents.base import Agent
-from lerobot_rl.agents.crop_resize import choose_framing
+from lerobot_rl.agents.crop_resize import choose_crop_resize
 from lerobot_rl.agents.make import adopt, check_dataset, make_agent, name_of, normalise, spaces_for
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.agents.tasks import index_of, known_tasks
@@ -23,10 +23,10 @@ from lerobot_rl.envs.wrappers.intervention import operator_has_left, unaided
 from lerobot_rl.errors import ConfigError, StorageError
 from lerobot_rl.evaluation.scores import NoTrials
 from lerobot_rl.evaluation.trials import Scores
-from lerobot_rl.media.resize import Framing
+from lerobot_rl.media.resize import CropResize
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.data_specs import prepare_for
-from lerobot_rl.replay.integrity import check_sound
+from lerobot_rl.replay.integrity import check_integrity
 from lerobot_rl.replay.sampling.hindsight import Hindsight
 from lerobot_rl.runs import datasets, evaluate, init_from
 from lerobot_rl.runs.absent_hardware import spaces_of_absent_hardware
@@ -138,7 +138,7 @@ def run_training(options: TrainOptions, given: Objects = Objects(), *, for_actor
             hardware = declares_hardware(envs.kind) if env is None else is_hardware(env)
             frames = None if resumed and resumed.env_steps else frames_for(options, spaces, hardware)
             replay = stack.enter_context(_open_replay(folder / "replay", options.capacity, frames, resumed))
-            prepare_for(replay, spaces.meaning, "the env")
+            prepare_for(replay, spaces.data_spec, "the env")
         if resumed:  # already, since what an agent samples can depend on its weights
             resumed.restore(agent)
         watched = [each for each in (env, collection and collection.env) if each is not None]
@@ -192,8 +192,8 @@ class _Scoring:
     def __call__(self, checkpoint: Checkpoint, last: bool) -> dict[str, float]:
         """Where the agent can be made again, the weights are read back, so that the score is that of the file."""
         policy: Any = self.agent.policy
-        if self.agent.blueprint and checkpoint.builder:
-            policy = evaluate.load_policy(checkpoint, self.env, str(self.agent.device), self.agent.blueprint.build)
+        if self.agent.agent_spec and checkpoint.builder:
+            policy = evaluate.load_policy(checkpoint, self.env, str(self.agent.device), self.agent.agent_spec.build)
         videos = self.folder / "videos" / ("" if last else checkpoint.path.name)
         card = evaluate.new_scorecard(checkpoint, self.options, self.folder, self.env)
         try:
@@ -246,16 +246,16 @@ def _with_frame_size(
     options: TrainOptions, agent: object, spaces: Spaces | None, prior: ExperienceReplay | None
 ) -> tuple[TrainOptions, Spaces]:
     """The agent's spaces, and the options with the size that was chosen. An agent that exists already has its own."""
-    spaces = spaces_for(spaces, prior, Framing.of(options.resize, options.crop))
+    spaces = spaces_for(spaces, prior, CropResize.of(options.resize, options.crop))
     made = isinstance(agent, Agent) and agent.spaces.schema and agent.spaces
-    if made and (options.resize or options.crop) and spaces.framing != made.framing:
+    if made and (options.resize or options.crop) and spaces.crop_resize != made.crop_resize:
         raise ConfigError("This agent's frame size is set already. Give resize and crop to make_agent.")
-    if isinstance(agent, Agent) and not spaces.framing:
-        spaces = spaces.framed(agent.spaces.framing)
+    if isinstance(agent, Agent) and not spaces.crop_resize:
+        spaces = spaces.framed(agent.spaces.crop_resize)
     elif not (isinstance(agent, Agent) or options.resume):
-        spaces = spaces.framed(choose_framing(spaces, spaces.framing))
+        spaces = spaces.framed(choose_crop_resize(spaces, spaces.crop_resize))
     return dataclasses.replace(
-        options, resize=options.resize or spaces.framing.resize, crop=spaces.framing.crop
+        options, resize=options.resize or spaces.crop_resize.resize, crop=spaces.crop_resize.crop
     ), spaces
 
 
@@ -330,7 +330,7 @@ def _open_replay(folder: Path, capacity: int, frames: str | None, resumed: Check
     if resumed and resumed.env_steps and not folder.exists():
         raise StorageError(f"{folder} is missing, so the run cannot resume with what it had collected.")
     if (folder / MANIFEST).exists():
-        check_sound(ExperienceReplay(folder, read_only=True))
+        check_integrity(ExperienceReplay(folder, read_only=True))
     return ExperienceReplay(folder, capacity, frames=frames)
 
 

@@ -38,7 +38,7 @@ _SAME_ZERO = math.radians(3)  # which is about a centimetre at the gripper
 
 
 @dataclasses.dataclass(frozen=True)
-class Meaning:
+class DataSpec:
     """Each attribute is plain JSON, and an entry of a buffer's metadata.
 
     Attributes:
@@ -85,7 +85,7 @@ class Meaning:
         """Arms of one family have the same joints and geometry. None for a robot that we do not know."""
         return _FAMILIES.get((self.robot or "").lower().removesuffix("_follower"))
 
-    def check_fits(self, other: "Meaning", names: tuple[str, str], advice: str) -> None:
+    def check_fits(self, other: "DataSpec", names: tuple[str, str], advice: str) -> None:
         """For what is to run together. Data from two calibrations may be mixed, so `conflict` allows that."""
         start = f"{names[0][:1].upper()}{names[0][1:]} does not fit {names[1]}"
         if conflict := self.conflict(other, names):
@@ -93,7 +93,7 @@ class Meaning:
         if recalibration := self.recalibration(other):
             raise SchemaError(f"{start}: {recalibration}.")
 
-    def recalibration(self, other: "Meaning") -> str | None:
+    def recalibration(self, other: "DataSpec") -> str | None:
         """A sentence on the joint whose same angle is another pose, or None. The gripper, last, is not compared."""
         if self.any_calibration or other.any_calibration:
             return None
@@ -133,31 +133,31 @@ class Meaning:
             scales.append(in_radians.get(unit, math.nan))
         return np.array(scales)
 
-    def conflict(self, other: "Meaning", names: tuple[str, str]) -> str | None:
+    def conflict(self, other: "DataSpec", names: tuple[str, str]) -> str | None:
         """A sentence on the first thing about which both say something different, or None."""
         for what, here, there in _differences(self, other):
             return f"{what} {here} in {names[0]} but {there} in {names[1]}"
         return None
 
-    def shares_units_with(self, other: "Meaning") -> bool:
+    def shares_units_with(self, other: "DataSpec") -> bool:
         """Whether both know the action's units. If not, only the size of the actions can show a conflict."""
         return all("action" in each.units for each in (self, other))
 
-    def completed_by(self, other: "Meaning") -> "Meaning":
+    def completed_by(self, other: "DataSpec") -> "DataSpec":
         """For two descriptions of one thing: all that this says, and what only `other` knows."""
         told = {key: units for key, units in self.units.items() if DEGREES_OR_PERCENT not in units}
-        known = Meaning(**(other.to_json() | self.to_json()), any_calibration=self.any_calibration)
+        known = DataSpec(**(other.to_json() | self.to_json()), any_calibration=self.any_calibration)
         units, cameras = self.units | other.units | told, other.cameras | self.cameras
         return dataclasses.replace(known, names=other.names | self.names, units=units, cameras=cameras)
 
-    def shared_with(self, other: "Meaning") -> "Meaning":
+    def shared_with(self, other: "DataSpec") -> "DataSpec":
         """For two sets of episodes that do not conflict: what holds for all of them."""
         units = {
             key: [a if a == b else DEGREES_OR_PERCENT for a, b in zip(ours, other.units[key], strict=True)]
             for key, ours in self.units.items()
             if len(ours) == len(other.units.get(key, ()))
         }
-        return Meaning(
+        return DataSpec(
             self.fps or other.fps,
             self.robot if self.robot == other.robot or (self.family and other.family) else None,
             {key: names for key, names in self.names.items() if key in other.names},
@@ -170,17 +170,17 @@ class Meaning:
             self.render_fps or other.render_fps,
         )
 
-    def uncalibrated(self) -> "Meaning":
+    def uncalibrated(self) -> "DataSpec":
         return dataclasses.replace(self, joint_limits=None, joint_zeros=None)
 
-    def without(self, keys: Sequence[str]) -> "Meaning":
+    def without(self, keys: Sequence[str]) -> "DataSpec":
         """Once these dotted keys hold something else, such as a transform's output."""
         names, units = ({k: v for k, v in part.items() if k not in keys} for part in (self.names, self.units))
         cameras = {name: camera for name, camera in self.cameras.items() if f"observation.{name}" not in keys}
         env = {} if "action" in keys else self.env
         return dataclasses.replace(self, names=names, units=units, cameras=cameras, env=env)
 
-    def framed(self, boxes: Mapping[str, Sequence[int] | None], size: Sequence[int] | None) -> "Meaning":
+    def framed(self, boxes: Mapping[str, Sequence[int] | None], size: Sequence[int] | None) -> "DataSpec":
         """Once each camera's frames are cut to its box, if it has one, and then resized."""
         cameras = {name: framed_camera(camera, boxes.get(name), size) for name, camera in self.cameras.items()}
         return dataclasses.replace(self, cameras=cameras)
@@ -213,7 +213,7 @@ def units_in_words(units: Sequence[str]) -> str:
     return " and ".join(dict.fromkeys(units))
 
 
-def _differences(ours: Meaning, theirs: Meaning) -> Iterator[tuple[str, str, str]]:
+def _differences(ours: DataSpec, theirs: DataSpec) -> Iterator[tuple[str, str, str]]:
     if ours.family and theirs.family and ours.family != theirs.family:
         yield "the robot is", str(ours.robot), str(theirs.robot)
     rates = ([rate for rate in (each.fps, each.render_fps) if rate] for each in (ours, theirs))

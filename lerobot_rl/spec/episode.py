@@ -28,7 +28,7 @@ PER_EPISODE = "per_episode"
 JUDGEMENT = "judgement"  # the per-episode value that holds a person's `Outcome`, or says that one was needed
 
 FLAGS = (TERMINATED, TRUNCATED, DONE, SUCCESS, INTERVENTION)
-STAMPS = (EPISODE, FRAME_ID)
+INDEX_COLUMNS = (EPISODE, FRAME_ID)
 
 
 class Outcome(enum.StrEnum):
@@ -68,7 +68,7 @@ def is_observation(key: Key) -> bool:
     return key[0] in ("observation", "pixels")
 
 
-def is_twin(key: Key) -> bool:
+def is_next_observation(key: Key) -> bool:
     """Whether a key is an observation's under `next`."""
     return len(key) > 1 and key[0] == "next" and is_observation(key[1:])
 

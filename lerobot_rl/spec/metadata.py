@@ -20,22 +20,22 @@ Task = str | int
 Value = np.ndarray | str
 
 
-class Given(NamedTuple):
+class EpisodeMetadata(NamedTuple):
     task: Task | None = None
     values: Mapping[str, Value] = MappingProxyType({})
 
     @classmethod
-    def of(cls, task: Any, values: Any) -> "Given":
+    def of(cls, task: Any, values: Any) -> "EpisodeMetadata":
         """Checked copies of a caller's arguments."""
-        if task is None and (values is None or values is NOTHING_GIVEN.values):
-            return NOTHING_GIVEN
+        if task is None and (values is None or values is NO_METADATA.values):
+            return NO_METADATA
         if not (values is None or hasattr(values, "items")):
             raise SchemaError(f"per_episode must be a dict of values by name, not a {type(values).__name__}.")
         named = () if values is None else values.items()
         return cls(as_task(task), {name: _as_value(name, value) for name, value in named})
 
     @classmethod
-    def from_json(cls, record: Mapping[str, Any]) -> "Given":
+    def from_json(cls, record: Mapping[str, Any]) -> "EpisodeMetadata":
         return cls.of(record.get("task"), {name: _from_json(value) for name, value in record.get("values", {}).items()})
 
     def to_json(self) -> dict[str, Any]:
@@ -44,11 +44,11 @@ class Given(NamedTuple):
     def __bool__(self) -> bool:
         return self.task is not None or bool(self.values)
 
-    def updated(self, later: "Given") -> "Given":
+    def updated(self, later: "EpisodeMetadata") -> "EpisodeMetadata":
         """With what `later` gives in place of its own. The result is this very object if nothing differs."""
         task = self.task if later.task is None else later.task
         changed = {name: value for name, value in later.values.items() if not _same(value, self.values.get(name))}
-        return Given(task, {**self.values, **changed}) if changed or task != self.task else self
+        return EpisodeMetadata(task, {**self.values, **changed}) if changed or task != self.task else self
 
     def columns(self, length: int) -> Columns:
         """Read-only columns of `length` equal rows. Text and the task have the dtype `object`."""
@@ -59,38 +59,40 @@ class Given(NamedTuple):
         return {key: np.broadcast_to(array, (length, *array.shape)) for key, array in arrays.items()}
 
 
-NOTHING_GIVEN = Given()
+NO_METADATA = EpisodeMetadata()
 
 
-def is_given(key: Key, column: Any) -> bool:
+def is_metadata(key: Key, column: Any) -> bool:
     """A tensor that is called "task" is a column like any other."""
     return (key[0] == PER_EPISODE and len(key) > 1) or (key == TASK and column.dtype == object)
 
 
-def split_given(columns: Columns) -> tuple[Columns, Given]:
+def split_metadata(columns: Columns) -> tuple[Columns, EpisodeMetadata]:
     """One episode's own columns, and what is given for it."""
     task, values, plain = None, {}, {}
     for key, column in columns.items():
-        if not is_given(key, column):
+        if not is_metadata(key, column):
             plain[key] = column
         elif key == TASK:
             task = _only_row(key, column)
         else:
             values[key_name(key[1:])] = _only_row(key, column)
-    return plain, Given.of(task, values or None)
+    return plain, EpisodeMetadata.of(task, values or None)
 
 
-def given_for_each(once: Columns, done: np.ndarray, for_all: Given) -> list[Given]:
+def metadata_for_each(once: Columns, done: np.ndarray, for_all: EpisodeMetadata) -> list[EpisodeMetadata]:
     """For whole episodes in a row, what each has in the columns that are given once, and then `for_all`."""
     stops = np.flatnonzero(done) + 1
     starts = np.append(0, stops[:-1])
     if not once:
         return [for_all] * len(stops)
     if once.keys() == {TASK} and (once[TASK] == np.repeat(once[TASK][starts], stops - starts)).all():
-        of_task = functools.lru_cache(None, typed=True)(lambda task: Given.of(task, None).updated(for_all))
+        of_task = functools.lru_cache(None, typed=True)(lambda task: EpisodeMetadata.of(task, None).updated(for_all))
         return list(map(of_task, once[TASK][starts]))
     bounds = zip(starts.tolist(), stops.tolist(), strict=True)
-    return [split_given({key: c[start:stop] for key, c in once.items()})[1].updated(for_all) for start, stop in bounds]
+    return [
+        split_metadata({key: c[start:stop] for key, c in once.items()})[1].updated(for_all) for start, stop in bounds
+    ]
 
 
 def as_task(task: Any) -> Task | None:

@@ -8,9 +8,9 @@ from lerobot_rl.spec.episode import (
     DONE,
     ENVIRONMENT_STATE,
     FLAGS,
+    INDEX_COLUMNS,
     INTERVENTION,
     REWARD,
-    STAMPS,
     STATE,
     SUCCESS,
     TASK_INDEX,
@@ -22,8 +22,8 @@ from lerobot_rl.spec.episode import (
     Schema,
     first_difference,
     first_non_finite,
+    is_next_observation,
     is_observation,
-    is_twin,
     key_name,
 )
 
@@ -64,7 +64,7 @@ def complete_flags(columns: Columns) -> None:
 
 def infer_schema(columns: Columns) -> Schema:
     """The schema that a buffer's first steps give it."""
-    schema = {key: Field.of(column) for key, column in columns.items() if not is_twin(key)}
+    schema = {key: Field.of(column) for key, column in columns.items() if not is_next_observation(key)}
     observations = {key: field for key, field in schema.items() if is_observation(key)}
     if not observations or ACTION not in schema:
         raise SchemaError(f"'{'action' if observations else 'observation'}' is missing.")
@@ -77,7 +77,7 @@ def infer_schema(columns: Columns) -> Schema:
         looks_like_image = len(field.shape) == 3 and 3 in (field.shape[0], field.shape[2])
         if key[0] == "observation" and len(key) > 1 and looks_like_image and not field.is_image:
             raise SchemaError(f"'{key_name(key)}' is {field} but images must be uint8 [3, H, W].")
-    return schema | dict.fromkeys(STAMPS, _INDEX)
+    return schema | dict.fromkeys(INDEX_COLUMNS, _INDEX)
 
 
 class StepCheck:
@@ -86,8 +86,8 @@ class StepCheck:
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
         self.observations = {key: ("next", *key) for key in schema if is_observation(key)}
-        self._expected = {key: field for key, field in schema.items() if key not in STAMPS}
-        self._expected |= {twin: schema[key] for key, twin in self.observations.items()}
+        self._expected = {key: field for key, field in schema.items() if key not in INDEX_COLUMNS}
+        self._expected |= {next_key: schema[key] for key, next_key in self.observations.items()}
         self._floats = [key for key, field in self._expected.items() if field.dtype.kind == "f"]
 
     def __call__(self, columns: Columns) -> None:

@@ -72,10 +72,10 @@ Entries = list[tuple[Key, Column]]
 class BatchColumns:
     """The columns of a batch, sorted in advance by which step each is read at.
 
-    Without `twins`, observations come without their twins under "next".
+    Without `next_keys`, observations come without their twins under "next".
     """
 
-    def __init__(self, columns: dict[Key, Column], *, twins: bool = True) -> None:
+    def __init__(self, columns: dict[Key, Column], *, next_keys: bool = True) -> None:
         self.columns = columns
         plain = [(key, column) for key, column in columns.items() if column.finals is None]
         seen = [(key, column) for key, column in columns.items() if column.finals is not None]
@@ -83,6 +83,6 @@ class BatchColumns:
         self.outcomes: Entries = [(key, column) for key, column in plain if key[0] == "next"]
         self.vectors: Entries = [(key, column) for key, column in seen if not column.field.is_image]
         self.frames: Entries = [(key, column) for key, column in seen if column.field.is_image]
-        self.next_vectors: Entries = [(("next", *key), column) for key, column in self.vectors if twins]
-        self.next_frames: Entries = [(("next", *key), column) for key, column in self.frames if twins]
+        self.next_vectors: Entries = [(("next", *key), column) for key, column in self.vectors if next_keys]
+        self.next_frames: Entries = [(("next", *key), column) for key, column in self.frames if next_keys]
         self.encoded = {key: column for key, column in columns.items() if isinstance(column, EncodedColumn)}

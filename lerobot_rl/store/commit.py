@@ -21,7 +21,7 @@ import numpy as np
 from lerobot_rl import durable
 from lerobot_rl.errors import ConfigError, StorageError
 from lerobot_rl.spec.episode import DONE, EPISODE, FRAME_ID, TRUNCATED, Columns
-from lerobot_rl.spec.metadata import NOTHING_GIVEN, Given
+from lerobot_rl.spec.metadata import NO_METADATA, EpisodeMetadata
 from lerobot_rl.store import frame_files, journal
 from lerobot_rl.store import layout as formats
 from lerobot_rl.store.clients import ClientPermit, Permit
@@ -44,7 +44,7 @@ class Several(NamedTuple):
     """Of whole episodes that are stored in one pass, since a pass for each would cost more than their steps."""
 
     lengths: np.ndarray
-    givens: list[Given]
+    all_metadata: list[EpisodeMetadata]
 
 
 class Finished(NamedTuple):
@@ -60,13 +60,13 @@ class Finished(NamedTuple):
     stream: Hashable
     journal: Journal | None = None
     saved: Progress = _NOTHING_SAVED
-    given: Given = NOTHING_GIVEN
+    metadata: EpisodeMetadata = NO_METADATA
     several: Several | None = None
 
     @property
-    def givens(self) -> list[Given]:
+    def all_metadata(self) -> list[EpisodeMetadata]:
         """One for each of its episodes."""
-        return self.several.givens if self.several else [self.given]
+        return self.several.all_metadata if self.several else [self.metadata]
 
 
 def check_frames(frames: object) -> None:
@@ -198,8 +198,8 @@ class Committer:
             later = itertools.count(head.episodes)  # a commit that failed may have left their files
             self._withdraw(list(itertools.takewhile(lambda number: self._frames.path(number).exists(), later)))
 
-        givens = [given for episode in episodes for given in episode.givens]
-        records = self._write(files, episodes, head, _free_final_slots(snapshot, head.start, len(givens)))
+        all_metadata = [metadata for episode in episodes for metadata in episode.all_metadata]
+        records = self._write(files, episodes, head, _free_final_slots(snapshot, head.start, len(all_metadata)))
         if origin:
             records["sender"], records["sequence"] = formats.sender_digest(origin[0]), origin[1]
         files.episodes.write(head.episodes, records)
@@ -209,9 +209,9 @@ class Committer:
             if layout.encoded:
                 durable.sync_path(self._frames.folder)
         self.check_in_place()
-        if any(givens) or snapshot.labels.end > head.episodes:  # what a failed commit left must not pass to these
+        if any(all_metadata) or snapshot.labels.end > head.episodes:  # what a failed commit left must not pass to these
             with labelling(self._folder, sync=self._sync) as labels:
-                labels.append(episodes_entries(head.episodes, givens))
+                labels.append(episodes_entries(head.episodes, all_metadata))
 
         digest = (snapshot.digest if snapshot.files else files.first_digest).copy()
         digest.update(records.view(np.uint8).data)
@@ -223,7 +223,7 @@ class Committer:
         records = np.zeros(len(slots), EPISODE_RECORD)
         start, place = head.stop, 0
         for episode in episodes:
-            number, count = head.episodes + place, len(episode.givens)
+            number, count = head.episodes + place, len(episode.all_metadata)
             if episode.several:
                 records[place : place + count] = _write_several(
                     files, episode, number, start, slots[place : place + count]
@@ -237,10 +237,10 @@ class Committer:
         written = 0
         for steps, following in self._parts(episode, files.layout, number):
             count = len(steps[DONE])
-            stamps = {EPISODE: np.full(count, number), FRAME_ID: np.arange(written, written + count)}
+            index_columns = {EPISODE: np.full(count, number), FRAME_ID: np.arange(written, written + count)}
             if written + count == episode.length:
                 steps, final = _ended(steps), files.layout.pack_final(following)
-            files.rows.write(start + written, files.layout.pack_rows(steps | stamps, start + written))
+            files.rows.write(start + written, files.layout.pack_rows(steps | index_columns, start + written))
             for key, file in files.large.items():
                 file.write(start + written, steps[key])
             written += count
@@ -253,7 +253,7 @@ class Committer:
     def _parts(self, episode: Finished, layout: Layout, number: int) -> Iterator[tuple[Columns, Columns]]:
         """Put an episode's encoded frames in place. Yields runs of its steps, each with the observation after it."""
         if episode.journal and episode.steps:
-            episode.journal.append(episode.saved, episode.steps, episode.final, episode.given)
+            episode.journal.append(episode.saved, episode.steps, episode.final, episode.metadata)
         parts = episode.journal.read(episode.length) if episode.journal else iter([(episode.steps, episode.final)])
         if layout.encoded:
             if not self._frames.folder.exists():
@@ -311,8 +311,11 @@ def _write_several(files: Files, episodes: Finished, first: int, start: int, slo
     assert episodes.several
     lengths, layout = episodes.several.lengths, files.layout
     numbers, starts = first + np.arange(len(lengths)), np.cumsum(lengths) - lengths
-    stamps = {EPISODE: np.repeat(numbers, lengths), FRAME_ID: np.arange(episodes.length) - np.repeat(starts, lengths)}
-    files.rows.write(start, layout.pack_rows(episodes.steps | stamps, start))
+    index_columns = {
+        EPISODE: np.repeat(numbers, lengths),
+        FRAME_ID: np.arange(episodes.length) - np.repeat(starts, lengths),
+    }
+    files.rows.write(start, layout.pack_rows(episodes.steps | index_columns, start))
     for key, file in files.large.items():
         file.write(start, episodes.steps[key])
     finals = layout.pack_final(episodes.final)

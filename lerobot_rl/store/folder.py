@@ -102,7 +102,7 @@ class Snapshot(NamedTuple):
     table: np.ndarray  # row i is episode i as recorded, evicted or not
     digest: Any  # the running hash behind `head.digest`, to be copied and extended
     first_episode: int  # the oldest that still has a step
-    lap: int  # the step at which the oldest one's lap of the ring began; subtracting is cheaper than `%`
+    ring_wrap: int  # the step at which the oldest one's lap of the ring began; subtracting is cheaper than `%`
     labels: LabelState
     labelled: dict[Key, Column]  # the columns as the labels have them
 
@@ -255,10 +255,10 @@ class BufferFolder:
         if digest.intdigest() != head.digest:
             raise _damaged(self.root / "episodes.bin", f"with {MANIFEST} and schema.json, it fails its checksum")
         first_episode = bisect.bisect_right(table["stop"], head.start, lo=known.first_episode)
-        lap = head.start - head.start % self.capacity
+        ring_wrap = head.start - head.start % self.capacity
         with _advising_repair(self.root):
             columns = files.columns(head, self._head_file.first_step)
-        return Snapshot(raw, head, files, columns, table, digest, first_episode, lap, NO_LABELS, columns)
+        return Snapshot(raw, head, files, columns, table, digest, first_episode, ring_wrap, NO_LABELS, columns)
 
     def _read_schema(self) -> tuple[Schema, list[Key]]:
         path = self.root / "schema.json"

@@ -81,10 +81,10 @@ class FrameFiles:
             numbers[rows] = number
         return EncodedFrames(field.shape[1:], chunks, numbers, references["position"].astype(np.int64))
 
-    def are_sound(self, references: np.ndarray) -> bool:
+    def are_intact(self, references: np.ndarray) -> bool:
         """Whether every chunk that is referred to matches its checksum."""
         by_episode = group_rows(references["episode"])
-        return all(chunks_are_sound(self.path(episode), references[rows]) for episode, rows in by_episode)
+        return all(chunks_are_intact(self.path(episode), references[rows]) for episode, rows in by_episode)
 
     def _decode_episode(self, episode: int, references: np.ndarray, out: np.ndarray, rows: np.ndarray) -> None:
         pages = self._map(episode)
@@ -95,7 +95,7 @@ class FrameFiles:
                 pages.fetch([place.offset], place.size)
         for place, chosen in places:
             data = _bytes_at(content, place)
-            # Of a clip only a few packets are read, so its checksum is left to `are_sound`.
+            # Of a clip only a few packets are read, so its checksum is left to `are_intact`.
             if place.codec != Codec.CLIP and xxhash.xxh3_64_intdigest(data) != place.checksum:
                 raise VideoError("a frame fails its checksum.")
             decode_chunk(Chunk(place.codec, data), references["position"][chosen], out, rows[chosen])
@@ -142,7 +142,7 @@ class ChunkWriter:
         return place
 
 
-def chunks_are_sound(path: Path, references: np.ndarray) -> bool:
+def chunks_are_intact(path: Path, references: np.ndarray) -> bool:
     """Whether a file has these chunks. Holds one of them in memory at a time."""
     try:
         file = path.open("rb")

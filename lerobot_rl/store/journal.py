@@ -20,7 +20,7 @@ import xxhash
 from lerobot_rl import durable
 from lerobot_rl.errors import StorageError
 from lerobot_rl.spec.episode import DONE, Columns, Key
-from lerobot_rl.spec.metadata import NOTHING_GIVEN, Given
+from lerobot_rl.spec.metadata import NO_METADATA, EpisodeMetadata
 from lerobot_rl.store import frame_files
 from lerobot_rl.store.frame_files import ChunkWriter, Place
 from lerobot_rl.store.layout import ID_BYTES, Layout
@@ -31,7 +31,7 @@ VERSION = 2
 FOLDER = "unfinished"
 
 _BLOCK_HEADER = struct.Struct("<QQ")  # the size of its content, and that content's checksum
-_IS_GIVEN = 1 << 63  # in the size
+_IS_METADATA = 1 << 63  # in the size
 _READ_BYTES = 1 << 23
 
 
@@ -41,7 +41,7 @@ class Progress(NamedTuple):
     step_bytes: int = 0
     frame_bytes: int = ID_BYTES
     last_chunks: frozenset[Place] = frozenset()  # the next block's first frame is among them
-    given: Given = NOTHING_GIVEN
+    metadata: EpisodeMetadata = NO_METADATA
 
 
 class Journal:
@@ -55,7 +55,9 @@ class Journal:
         self._close_frames: Callable[[], object] | None = None
         self._is_listed = False  # whether the files' names have been synced
 
-    def append(self, progress: Progress, steps: Columns, final: Columns, given: Given = NOTHING_GIVEN) -> Progress:
+    def append(
+        self, progress: Progress, steps: Columns, final: Columns, metadata: EpisodeMetadata = NO_METADATA
+    ) -> Progress:
         """Write steps and the `[1]` observation after them. They outlast a kill, and after `sync` power loss."""
         layout, offset = self.layout, progress.step_bytes
         content: list[tuple[list[bytes | memoryview], int]] = []
@@ -63,14 +65,14 @@ class Journal:
             self.steps_path.parent.mkdir(exist_ok=True)
             header = {"format": FORMAT, "version": VERSION, "schema": layout.to_json()}
             content.append(([json.dumps(header).encode()], 0))
-        if given is not progress.given:
-            content.append(([json.dumps(given.to_json()).encode()], _IS_GIVEN))
+        if metadata is not progress.metadata:
+            content.append(([json.dumps(metadata.to_json()).encode()], _IS_METADATA))
         if layout.encoded:
             chunks = ChunkWriter(self._open_frames(), progress.frame_bytes, progress.last_chunks)
             steps, final = (with_references(columns, layout, chunks) for columns in (steps, final))
             progress = progress._replace(frame_bytes=chunks.end, last_chunks=frozenset(chunks.used))
         records = np.empty(len(steps[DONE]), layout.unstamped)
-        for key in layout.given:
+        for key in layout.recorded_keys:
             records[layout.names[key]] = steps[key]
         content.append(([layout.pack_final(final).view(np.uint8).data, records.view(np.uint8).data], 0))
         descriptor = os.open(self.steps_path, os.O_WRONLY | (0 if offset else os.O_CREAT), 0o666)
@@ -79,7 +81,7 @@ class Journal:
                 offset += _write_block(descriptor, parts, offset, kind)
         finally:
             os.close(descriptor)
-        return progress._replace(step_bytes=offset, given=given)
+        return progress._replace(step_bytes=offset, metadata=metadata)
 
     def sync(self) -> None:
         """May run on any thread, and after the files have gone."""
@@ -105,21 +107,23 @@ class Journal:
                 return
         raise StorageError(f"{self.steps_path} is damaged. Call discard to give up this unfinished episode.")
 
-    def sound_length(self) -> int:
+    def intact_length(self) -> int:
         """How many steps from the start, with their frames, the checksums vouch for."""
         length, split = 0, self.layout.final.itemsize
         for block in self._step_blocks():
             steps, final = self._unpack(block[split:], block[:split])
             references = [columns[key] for columns in (steps, final) for key in self.layout.encoded if key in columns]
-            if references and not frame_files.chunks_are_sound(self.frames_path, np.concatenate(references)):
+            if references and not frame_files.chunks_are_intact(self.frames_path, np.concatenate(references)):
                 break
             length += len(steps[DONE])
         return length
 
-    def given(self) -> Given:
+    def metadata(self) -> EpisodeMetadata:
         """The latest that was saved."""
-        found = [Given.from_json(json.loads(bytes(block))) for block in _blocks(self.steps_path, _IS_GIVEN)]
-        return found[-1] if found else NOTHING_GIVEN
+        found = [
+            EpisodeMetadata.from_json(json.loads(bytes(block))) for block in _blocks(self.steps_path, _IS_METADATA)
+        ]
+        return found[-1] if found else NO_METADATA
 
     def move_frames(self, destination: Path) -> None:
         """Sync and rename them. The caller syncs the destination's folder."""
@@ -157,7 +161,7 @@ class Journal:
         layout = self.layout
         records, last = np.frombuffer(steps, layout.unstamped), np.frombuffer(final, layout.final)
         return (
-            {key: records[layout.names[key]].copy() for key in layout.given},
+            {key: records[layout.names[key]].copy() for key in layout.recorded_keys},
             {key: last[layout.names[key]].copy() for key in layout.observations},
         )
 
@@ -209,7 +213,7 @@ def _blocks(path: Path, wanted: int = 0) -> Iterator[memoryview]:
         offset, end = 0, os.fstat(file.fileno()).st_size
         while offset + _BLOCK_HEADER.size <= end:
             size, checksum = _BLOCK_HEADER.unpack(file.read(_BLOCK_HEADER.size))
-            kind, size = size & _IS_GIVEN, size & ~_IS_GIVEN
+            kind, size = size & _IS_METADATA, size & ~_IS_METADATA
             if not 0 < size <= end - offset:
                 return
             if xxhash.xxh3_64_intdigest(content := file.read(size), offset | kind) != checksum:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from lerobot_rl.spec.episode import STAMPS, Columns, Field, Key, Schema, is_observation
+from lerobot_rl.spec.episode import INDEX_COLUMNS, Columns, Field, Key, Schema, is_observation
 
 FORMAT = "lerobot_rl buffer"
 VERSION = 2
@@ -85,8 +85,8 @@ class Layout:
         self.observations = [key for key in self.schema if is_observation(key)]
         self.row = self._record(self.small, ("checksum", "<u4"))
         self.final = self._record(self.observations)
-        self.given = [key for key in self.schema if key not in STAMPS]
-        self.unstamped = self._record(self.given, align=False)  # a whole step in a journal
+        self.recorded_keys = [key for key in self.schema if key not in INDEX_COLUMNS]
+        self.unstamped = self._record(self.recorded_keys, align=False)  # a whole step in a journal
 
     @classmethod
     def from_json(cls, entries: list[dict[str, Any]]) -> "Layout":

@@ -31,8 +31,8 @@ def recover(folder: BufferFolder, committer: Committer) -> None:
 def _salvage(folder: BufferFolder, committer: Committer, identity: bytes) -> Finished | None:
     """A journal's episode. One that is stored already, or has no sound step, is deleted instead."""
     found = None if committer.knows((identity, STREAMED)) else journal.reopen(folder.root, identity)
-    if found and (length := found.sound_length()):
-        return Finished({}, {}, length, None, found, given=found.given())
+    if found and (length := found.intact_length()):
+        return Finished({}, {}, length, None, found, metadata=found.metadata())
     journal.delete(folder.root, identity)
     return None
 

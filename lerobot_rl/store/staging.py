@@ -7,7 +7,7 @@ import numpy as np
 
 from lerobot_rl.media.encoded import Codec, EncodedFrames
 from lerobot_rl.spec.episode import DONE, Columns, Key
-from lerobot_rl.spec.metadata import NOTHING_GIVEN, Given
+from lerobot_rl.spec.metadata import NO_METADATA, EpisodeMetadata
 from lerobot_rl.store.commit import Finished, Several
 from lerobot_rl.store.journal import Journal, Progress
 from lerobot_rl.store.layout import Layout
@@ -27,10 +27,10 @@ class Staged(NamedTuple):
     length: int
     journal: Journal | None
     saved: Progress
-    given: Given
+    metadata: EpisodeMetadata
 
 
-NOTHING_STAGED = Staged((), [], {}, 0, None, Progress(), NOTHING_GIVEN)
+NOTHING_STAGED = Staged((), [], {}, 0, None, Progress(), NO_METADATA)
 
 
 class Stager:
@@ -40,11 +40,11 @@ class Stager:
         self.layout = layout
         self._codecs = codecs
         self._observations = [key for key in layout.observations if key not in codecs]
-        self._others = [key for key in layout.given if key not in codecs and key not in layout.observations]
+        self._others = [key for key in layout.recorded_keys if key not in codecs and key not in layout.observations]
         self._plain = self._observations + self._others
-        self._twins = {key: ("next", *key) for key in self._observations + layout.observations}  # plain ones first
+        self._next_keys = {key: ("next", *key) for key in self._observations + layout.observations}  # plain ones first
         images = [key for key in self._plain if layout.schema[key].is_image]
-        self._raw_images = images + [self._twins[key] for key in images if key in self._twins]
+        self._raw_images = images + [self._next_keys[key] for key in images if key in self._next_keys]
         self._keep = _identity if layout.encoded else np.ndarray.tobytes
         self.step_bytes = sum(field.nbytes for field in layout.schema.values())
 
@@ -54,52 +54,52 @@ class Stager:
             columns[key] = np.asarray(columns[key])
 
     def leads_to(self, staged: Staged, columns: Columns) -> bool:
-        return staged.final == [self._keep(columns[key][:1]) for key in self._twins]
+        return staged.final == [self._keep(columns[key][:1]) for key in self._next_keys]
 
-    def extended(self, staged: Staged, piece: Columns, given: Given) -> Staged:
+    def extended(self, staged: Staged, piece: Columns, metadata: EpisodeMetadata) -> Staged:
         """With steps that it leads to."""
         length = len(piece[DONE])
         if staged.length and length == 1:  # its observation has been copied already
             values = staged.final[: len(self._observations)] + [piece[key].tobytes() for key in self._others]
-            final = [self._keep(piece[twin]) for twin in self._twins.values()]
+            final = [self._keep(piece[next_key]) for next_key in self._next_keys.values()]
         else:
             values = [piece[key].tobytes() for key in self._plain]
-            final = [self._keep(piece[twin][-1:]) for twin in self._twins.values()]
+            final = [self._keep(piece[next_key][-1:]) for next_key in self._next_keys.values()]
         frames, final_frames = self._encode(piece, staged.final_frames) if self._codecs else _NO_FRAMES
         pieces = staged.pieces, values, frames
-        given = staged.given if given is NOTHING_GIVEN else staged.given.updated(given)
-        return Staged(pieces, final, final_frames, staged.length + length, staged.journal, staged.saved, given)
+        metadata = staged.metadata if metadata is NO_METADATA else staged.metadata.updated(metadata)
+        return Staged(pieces, final, final_frames, staged.length + length, staged.journal, staged.saved, metadata)
 
     def saved(self, staged: Staged, journal: Journal) -> Staged:
         """Move the steps that are in memory to the journal."""
-        return staged._replace(pieces=(), saved=journal.append(staged.saved, *self._unsaved(staged), staged.given))
+        return staged._replace(pieces=(), saved=journal.append(staged.saved, *self._unsaved(staged), staged.metadata))
 
     def finished(self, stream: Hashable, staged: Staged) -> Finished:
         steps, final = self._unsaved(staged) if staged.pieces else ({}, {})
-        return Finished(steps, final, staged.length, stream, staged.journal, staged.saved, staged.given)
+        return Finished(steps, final, staged.length, stream, staged.journal, staged.saved, staged.metadata)
 
-    def whole(self, stream: Hashable, episode: Columns, given: Given) -> Finished:
+    def whole(self, stream: Hashable, episode: Columns, metadata: EpisodeMetadata) -> Finished:
         """An episode that came in one piece goes to disk without a copy."""
         frames, final_frames = self._encode(episode, {})
-        final = {key: episode[twin][-1:] for key, twin in self._twins.items()}
+        final = {key: episode[next_key][-1:] for key, next_key in self._next_keys.items()}
         steps = {key: episode[key] for key in self._plain}
-        return Finished(steps | frames, final | final_frames, len(episode[DONE]), stream, given=given)
+        return Finished(steps | frames, final | final_frames, len(episode[DONE]), stream, metadata=metadata)
 
-    def several(self, stream: Hashable, episodes: Columns, givens: list[Given]) -> Finished:
+    def several(self, stream: Hashable, episodes: Columns, all_metadata: list[EpisodeMetadata]) -> Finished:
         """Whole episodes in a row, for a layout without encoded frames."""
         lasts = np.flatnonzero(episodes[DONE])
-        final = {key: episodes[twin][lasts] for key, twin in self._twins.items()}
-        steps, several = {key: episodes[key] for key in self._plain}, Several(np.diff(lasts, prepend=-1), givens)
+        final = {key: episodes[next_key][lasts] for key, next_key in self._next_keys.items()}
+        steps, several = {key: episodes[key] for key in self._plain}, Several(np.diff(lasts, prepend=-1), all_metadata)
         return Finished(steps, final, len(episodes[DONE]), stream, several=several)
 
     def _encode(self, piece: Columns, first: Frames) -> tuple[Frames, Frames]:
         """A piece's frames, and those that follow it. The `first` of an observation's may be encoded already."""
         frames, final = {}, {}
         for key, codec in self._codecs.items():
-            if key not in self._twins:
+            if key not in self._next_keys:
                 frames[key] = _encoded(piece[key], codec)
                 continue
-            later = _encoded(piece[self._twins[key]], codec)
+            later = _encoded(piece[self._next_keys[key]], codec)
             start = first[key] if first else _encoded(piece[key][:1], codec)
             frames[key], final[key] = EncodedFrames.concatenate([start, later[:-1]]), later[-1:]
         return frames, final

@@ -8,14 +8,14 @@ import numpy as np
 from tensordict import TensorDictBase
 
 from lerobot_rl.spec.episode import DONE, PER_EPISODE, TASK, TASK_INDEX, Columns, is_observation, rows_differ
-from lerobot_rl.spec.metadata import is_given
+from lerobot_rl.spec.metadata import is_metadata
 from lerobot_rl.store.checks import BOOKKEEPING, StepCheck
 from lerobot_rl.upstream import has_entry, to_columns
 
 log = logging.getLogger(__name__)
 
 TRAJECTORY = ("collector", "traj_ids")
-_MAY_BE_GIVEN = frozenset({*TASK, PER_EPISODE})
+_MAY_BE_METADATA = frozenset({*TASK, PER_EPISODE})
 
 
 def is_episode(data: TensorDictBase) -> bool:
@@ -62,9 +62,9 @@ def belongs_to(name: Hashable, stream: Hashable) -> bool:
     return name == stream or (isinstance(name, tuple) and name[:-1] in ((stream, "env"), (stream, "trajectory")))
 
 
-def take_given(columns: Columns) -> Columns:
+def take_metadata(columns: Columns) -> Columns:
     """Remove the columns that are stored once for each episode, and return them."""
-    taken = {key: columns[key] for key in columns if key[0] in _MAY_BE_GIVEN and is_given(key, columns[key])}
+    taken = {key: columns[key] for key in columns if key[0] in _MAY_BE_METADATA and is_metadata(key, columns[key])}
     for key in taken:
         del columns[key]
     if TASK in taken:
@@ -81,8 +81,8 @@ def pieces(columns: Columns, check: StepCheck, *, together: bool = False) -> lis
         return [(columns, columns[DONE].item())]
     done = columns[DONE][:, 0]
     jumps = np.zeros(len(done) - 1, bool)
-    for key, twin in check.observations.items():
-        jumps |= rows_differ(columns[twin][:-1], columns[key][1:])
+    for key, next_key in check.observations.items():
+        jumps |= rows_differ(columns[next_key][:-1], columns[key][1:])
     if cuts := np.count_nonzero(jumps & ~done[:-1]):
         log.warning("%d next observations differ from the following observation; the episode is cut at each.", cuts)
     elif together and done[-1]:

@@ -46,17 +46,17 @@ class Extent(NamedTuple):
         return cls(numbers[0], start, int(table["stop"][numbers[-1]]) - start, start % capacity, None)
 
 
-def damaged_episodes(folder: BufferFolder, sound_frames: Container[int] = ()) -> list[int]:
-    """Reads every stored byte, but for the encoded frames of the episodes in `sound_frames`."""
+def damaged_episodes(folder: BufferFolder, intact_frames: Container[int] = ()) -> list[int]:
+    """Reads every stored byte, but for the encoded frames of the episodes in `intact_frames`."""
     snapshot = folder.latest()
     if not (files := snapshot.files):
         return []
     suspects: list[int] = []
     stored = range(snapshot.first_episode, snapshot.head.episodes)
     for numbers in neighbours(files.layout, snapshot.table, stored, is_alone=bool(files.layout.encoded)):
-        if len(numbers) == 1 or not are_sound(files, snapshot.table, numbers, snapshot.head.start):
+        if len(numbers) == 1 or not are_intact(files, snapshot.table, numbers, snapshot.head.start):
             suspects += numbers
-    return [number for number in suspects if not _is_sound(folder, number, frames=number not in sound_frames)]
+    return [number for number in suspects if not _is_intact(folder, number, frames=number not in intact_frames)]
 
 
 def neighbours(layout: Layout, table: np.ndarray, numbers: range, is_alone: np.ndarray | bool) -> list[range]:
@@ -69,14 +69,14 @@ def neighbours(layout: Layout, table: np.ndarray, numbers: range, is_alone: np.n
     return [numbers[start:stop] for start, stop in itertools.pairwise(edges) if stop > start]
 
 
-def are_sound(files: Files, table: np.ndarray, numbers: range, oldest: int) -> bool:
+def are_intact(files: Files, table: np.ndarray, numbers: range, oldest: int) -> bool:
     """Whether checksums vouch for all of a run of `neighbours`, from the step `oldest` on."""
-    return sound_finals(files, table, numbers) is not None and is_sound(
+    return intact_finals(files, table, numbers) is not None and is_intact(
         files, Extent.of_run(table, numbers, oldest, files.rows.limit), with_final=False
     )
 
 
-def sound_finals(files: Files, table: np.ndarray, numbers: range) -> np.ndarray | None:
+def intact_finals(files: Files, table: np.ndarray, numbers: range) -> np.ndarray | None:
     """The packed observations after consecutive episodes, if their records vouch for all."""
     records = table[numbers.start : numbers.stop]
     slots = records["final_slot"]
@@ -88,22 +88,22 @@ def sound_finals(files: Files, table: np.ndarray, numbers: range) -> np.ndarray 
     return content.view(files.finals.dtype) if checksums == records["final_checksum"].tolist() else None
 
 
-def _is_sound(folder: BufferFolder, number: int, *, frames: bool) -> bool:
+def _is_intact(folder: BufferFolder, number: int, *, frames: bool) -> bool:
     while True:
         snapshot = folder.latest()
         extent = Extent.of(number, snapshot.table[number], snapshot.head.start, folder.capacity)
         assert snapshot.files
-        if not extent.length or is_sound(snapshot.files, extent, frames=frames):
+        if not extent.length or is_intact(snapshot.files, extent, frames=frames):
             return True
         if folder.head.start <= extent.start:  # else the writer was overwriting it
             return False
 
 
-def is_sound(files: Files, extent: Extent, *, with_final: bool = True, frames: bool = True) -> bool:
+def is_intact(files: Files, extent: Extent, *, with_final: bool = True, frames: bool = True) -> bool:
     """Whether checksums vouch for the steps, for the observation after them, and for their encoded frames."""
     layout, references = files.layout, []
     if with_final:
-        if (final := sound_final(files, extent)) is None:
+        if (final := intact_final(files, extent)) is None:
             return False
         references += [final[key] for key in layout.encoded if key in final]
     for offset, count in stretches(extent.length, step_bytes(layout), _BLOCK_BYTES):
@@ -115,11 +115,11 @@ def is_sound(files: Files, extent: Extent, *, with_final: bool = True, frames: b
     if not (frames and references):
         return True
     with tolerating_loss(f"read {files.frames.path(extent.number)}"):
-        return files.frames.are_sound(np.concatenate(references))
+        return files.frames.are_intact(np.concatenate(references))
     return False
 
 
-def sound_final(files: Files, extent: Extent) -> Columns | None:
+def intact_final(files: Files, extent: Extent) -> Columns | None:
     """The `[1]` observation after an episode, as it is stored, if the episode's record vouches for it."""
     record, layout = extent.record, files.layout
     if record is None or not 0 <= record["final_slot"] <= extent.number:

@@ -14,8 +14,8 @@ from lerobot_rl import durable
 from lerobot_rl.errors import SchemaError, StorageError
 from lerobot_rl.media import jpeg
 from lerobot_rl.media.encoded import Codec, EncodedFrames
-from lerobot_rl.spec.episode import DONE, STAMPS, Columns, is_observation
-from lerobot_rl.spec.metadata import NOTHING_GIVEN, Given, given_for_each, is_given, split_given
+from lerobot_rl.spec.episode import DONE, INDEX_COLUMNS, Columns, is_observation
+from lerobot_rl.spec.metadata import NO_METADATA, EpisodeMetadata, is_metadata, metadata_for_each, split_metadata
 from lerobot_rl.store import forks
 from lerobot_rl.store.autosave import Autosave
 from lerobot_rl.store.checks import BOOKKEEPING, StepCheck, complete_flags, infer_schema
@@ -26,7 +26,7 @@ from lerobot_rl.store.layout import ID_BYTES, Head, Layout
 from lerobot_rl.store.lock import after_write, in_turn, undisturbed
 from lerobot_rl.store.recovery import recover
 from lerobot_rl.store.staging import NOTHING_STAGED, Staged, Stager
-from lerobot_rl.store.streams import TRAJECTORY, belongs_to, by_stream, is_episode, pieces, take_given
+from lerobot_rl.store.streams import TRAJECTORY, belongs_to, by_stream, is_episode, pieces, take_metadata
 from lerobot_rl.upstream import WriterBase, has_entry, to_columns
 
 log = logging.getLogger(__name__)
@@ -83,17 +83,23 @@ class EpisodeWriter(WriterBase):
     def steps_written(self) -> int:
         return self._folder.head.stop + sum(staged.length for staged in list(self._staged.values()))
 
-    def add(self, data: TensorDictBase, stream: Hashable = None, given: Given = NOTHING_GIVEN) -> torch.Tensor:
+    def add(
+        self, data: TensorDictBase, stream: Hashable = None, metadata: EpisodeMetadata = NO_METADATA
+    ) -> torch.Tensor:
         """Write one step, or one step of each env in a batch."""
         if _checked(data).batch_size or has_entry(data, "collector"):
             if (stream, "env", 0) not in self._staged and is_episode(data):
                 raise SchemaError(f"add takes one step, or one per env, but got {len(data)} in a row. Use extend.")
-            return self.extend(data.unsqueeze(-1), stream, None, given)
+            return self.extend(data.unsqueeze(-1), stream, None, metadata)
         streams = [(stream, to_columns(data, BOOKKEEPING, add_time=True))]
-        return undisturbed(self._folder, self._write, streams, None, given)
+        return undisturbed(self._folder, self._write, streams, None, metadata)
 
     def extend(
-        self, data: TensorDictBase, stream: Hashable = None, origin: Origin | None = None, given: Given = NOTHING_GIVEN
+        self,
+        data: TensorDictBase,
+        stream: Hashable = None,
+        origin: Origin | None = None,
+        metadata: EpisodeMetadata = NO_METADATA,
     ) -> torch.Tensor:
         """Write steps whose last batch dimension is time. Returns the numbers of the steps that were committed."""
         if not _checked(data).batch_size:
@@ -101,7 +107,7 @@ class EpisodeWriter(WriterBase):
         streams = list(by_stream(data, stream))
         if data.get(TRAJECTORY, None) is not None:
             self._allow_for_collector(streams)
-        return undisturbed(self._folder, self._write, streams, origin, given)
+        return undisturbed(self._folder, self._write, streams, origin, metadata)
 
     def write(self, streams: Iterable[tuple[Hashable, Columns]], origin: Origin | None = None) -> torch.Tensor:
         """Check everything, then commit the episodes that ended and stage the rest.
@@ -109,8 +115,10 @@ class EpisodeWriter(WriterBase):
         Images may be `EncodedFrames`, whose bytes an encoded column stores as they are. Stamps are made anew.
         Columns that hold a task or a per-episode value are stored once for each episode.
         """
-        unstamped = ((name, {key: columns[key] for key in columns if key not in STAMPS}) for name, columns in streams)
-        return undisturbed(self._folder, self._write, unstamped, origin, NOTHING_GIVEN)
+        unstamped = (
+            (name, {key: columns[key] for key in columns if key not in INDEX_COLUMNS}) for name, columns in streams
+        )
+        return undisturbed(self._folder, self._write, unstamped, origin, NO_METADATA)
 
     def discard(self, stream: Hashable = None) -> None:
         """Drop a stream's unfinished episode, or that of each env in it, from memory and from disk."""
@@ -148,7 +156,9 @@ class EpisodeWriter(WriterBase):
             self._committer = committer
         return self._committer
 
-    def _write(self, streams: Iterable[tuple[Hashable, Columns]], origin: Origin | None, given: Given) -> torch.Tensor:
+    def _write(
+        self, streams: Iterable[tuple[Hashable, Columns]], origin: Origin | None, metadata: EpisodeMetadata
+    ) -> torch.Tensor:
         committer = self._committer or self._take_lock()
         if self._autosave.is_due():  # first, so that a disk error refuses these steps and they can be written again
             self._save()
@@ -157,12 +167,12 @@ class EpisodeWriter(WriterBase):
         finished: list[Finished] = []
         count = 0
         for stream, columns in streams:
-            once = take_given(columns)
+            once = take_metadata(columns)
             intake = intake or self._intake_for(_first_layout(self._folder, columns))
             intake.check(columns)
             intake.stager.decode_raw_columns(columns)
             staged = None if origin else changes.get(stream, self._staged.get(stream))
-            changes[stream] = self._continue(stream, staged, columns, intake, finished, once, given)
+            changes[stream] = self._continue(stream, staged, columns, intake, finished, once, metadata)
             count += len(columns[DONE])
         if origin:
             _check_origin(origin, finished, unfinished=any(changes.values()), capacity=self._folder.capacity)
@@ -231,7 +241,7 @@ class EpisodeWriter(WriterBase):
         if schema := self._intake.check.schema if self._staged and self._intake else self._folder.schema:
             for _, columns in streams:
                 for key in [key for key in columns if key not in schema and key[0] != "next"]:
-                    if not (is_observation(key) or is_given(key, columns[key])):
+                    if not (is_observation(key) or is_metadata(key, columns[key])):
                         self._warn_once(f"The collector's '{key[0]}' is not stored, as the first steps lacked it.")
                         del columns[key]
         if streams and len(self._staged) > _MOST_STAGED_PER_STREAM_WRITTEN * len(streams):
@@ -265,11 +275,11 @@ class EpisodeWriter(WriterBase):
         intake: _Intake,
         finished: list[Finished],
         once: Columns,
-        given: Given,
+        metadata: EpisodeMetadata,
     ) -> Staged | None:
         """Append one stream's steps to `staged`; add what ends to `finished`, and return what does not.
 
-        Each episode gets what the columns in `once` hold for it, and then what is `given` for all.
+        Each episode gets what the columns in `once` hold for it, and then what is `metadata` for all.
         """
         check, stager = intake
         if staged and not stager.leads_to(staged, columns):
@@ -279,9 +289,9 @@ class EpisodeWriter(WriterBase):
         together = not staged and not stager.layout.encoded and len(columns[DONE]) <= self._folder.capacity
         for piece, ends in pieces(columns | once if once else columns, check, together=together):
             if together and len(piece[DONE]) > 1 and piece[DONE][:-1].any():
-                finished.append(stager.several(stream, piece, given_for_each(once, piece[DONE], given)))
+                finished.append(stager.several(stream, piece, metadata_for_each(once, piece[DONE], metadata)))
                 continue
-            its_given = split_given({key: piece[key] for key in once})[1].updated(given) if once else given
+            its_metadata = split_metadata({key: piece[key] for key in once})[1].updated(metadata) if once else metadata
             length = len(piece[DONE]) + (staged.length if staged else 0)
             if length > self._folder.capacity:
                 message = f"An episode of {length:,} steps exceeds the capacity of {self._folder.capacity:,}."
@@ -290,9 +300,9 @@ class EpisodeWriter(WriterBase):
                     message += " Its staged steps are dropped."
                 raise SchemaError(message)
             if ends and not staged:
-                finished.append(stager.whole(stream, piece, its_given))
+                finished.append(stager.whole(stream, piece, its_metadata))
                 continue
-            staged = stager.extended(staged or NOTHING_STAGED, piece, its_given)
+            staged = stager.extended(staged or NOTHING_STAGED, piece, its_metadata)
             if ends:
                 finished.append(stager.finished(stream, staged))
                 staged = None

@@ -1,22 +1,25 @@
 """Trials of an arm under tool control, which the benchmark runs at length. Lengths are in metres."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import numpy as np
 
 from lerobot_rl.envs.sim.so101.expert import expert_action
 
 
-def push(env, move, steps):
+def push(env: Any, move: Iterable[float], steps: int) -> list[np.ndarray]:
     """The tool point after each step."""
     return [env.step(np.array([*move, -1.0]))[0]["state"][6:] for _ in range(steps)]
 
 
-def drift(env, seconds):
+def drift(env: Any, seconds: float) -> float:
     """The farthest that the tool gets from its start under zero actions."""
     start = env.reset()[0]["state"][6:]
     return np.linalg.norm(push(env, [0, 0, 0], round(seconds / env.metronome.period)) - start, axis=1).max()
 
 
-def moves(env, axes):
+def moves(env: Any, axes: Iterable[int]) -> list[float]:
     """How far the tool goes for five steps of 7 mm, back and then forth along each axis."""
     before, covered = env.reset()[0]["state"][6:], []
     for direction in (sign * np.eye(3)[axis] for axis in axes for sign in (-1, 1)):
@@ -27,7 +30,7 @@ def moves(env, axes):
     return covered
 
 
-def lifts(env, episodes):
+def lifts(env: Any, episodes: int) -> int:
     lifted = 0
     for seed in range(episodes):
         (observation, info), terminated, truncated = env.reset(seed=seed), False, False
@@ -39,7 +42,7 @@ def lifts(env, episodes):
     return lifted
 
 
-def leader_lag(leader, env, speed, joint=0, sweep=1.2):
+def leader_lag(leader: Any, env: Any, speed: float, joint: int = 0, sweep: float = 1.2) -> float:
     """The most frames by which the follower trails an emulated leader that sweeps one joint at `speed`."""
     follower, step = env.unwrapped, speed * env.unwrapped.metronome.period
     leader.mechanism.angles[joint] = -sweep

@@ -10,51 +10,48 @@ import struct
 import subprocess
 import sys
 import threading
-import time
 import urllib.parse
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
 
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import Browser, sync_playwright
+
+from lerobot_rl.testing.waiting import PATIENCE, until
 
 COMMAND = [sys.executable, "-c", "import sys; from lerobot_rl.cli.main import main; sys.exit(main())"]
-PATIENCE = 240  # seconds, for a busy machine
 LAPTOP, PHONE = {"width": 1366, "height": 768}, {"width": 390, "height": 780}
-
-
-def until(condition, pause=0.02):
-    """Returns its first true value."""
-    deadline = time.monotonic() + PATIENCE
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"Gave up on line {condition.__code__.co_firstlineno}"
-        time.sleep(pause)
-    return value
 
 
 class Command:
     """In a process of its own. `address` is the end of the first line of all that it prints."""
 
-    def __init__(self, *arguments, **options):
-        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        self.process = subprocess.Popen([*COMMAND, *map(str, arguments)], text=True, **pipes, **options)
-        self.lines = [self.process.stdout.readline()]
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        pipes: Any = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        command = [*COMMAND, *map(str, arguments)]
+        self.process: subprocess.Popen = subprocess.Popen(command, text=True, **pipes, **options)
+        assert self.process.stdout
+        output = self.process.stdout
+        self.lines = [output.readline()]
         self.address = self.lines[0].split()[-1]
-        self._reading = threading.Thread(target=lambda: self.lines.extend(self.process.stdout), daemon=True)
+        self._reading = threading.Thread(target=lambda: self.lines.extend(output), daemon=True)
         self._reading.start()
 
-    def finish(self, status=0):
+    def finish(self, status: int = 0) -> str:
         """Returns its output."""
         actual = self.process.wait(PATIENCE)
         self._reading.join(PATIENCE)
         assert actual == status, "".join(self.lines)
         return "".join(self.lines)
 
-    def close(self):
+    def close(self) -> None:
         self.process.kill()
         self.process.wait()
         print("".join(self.lines), file=sys.stderr)
 
 
 @contextlib.contextmanager
-def chromium():
+def chromium() -> Iterator[Browser]:
     path = shutil.which("chromium") or shutil.which("google-chrome")
     assert path, "These tests need Chromium on the PATH, as from `apt-get install chromium`."
     flags = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
@@ -62,10 +59,12 @@ def chromium():
         yield browser
 
 
-def fetch(address, path="/", *, token=True, body=None, **headers):
+def fetch(
+    address: str, path: str = "/", *, token: bool = True, body: str | bytes | None = None, **headers: Any
+) -> tuple[int, bytes]:
     """The status and the content. It always goes to `address`, whatever the headers say."""
     parts = urllib.parse.urlsplit(address)
-    with contextlib.closing(http.client.HTTPConnection(parts.hostname, parts.port, timeout=PATIENCE)) as connection:
+    with contextlib.closing(http.client.HTTPConnection(parts.netloc, timeout=PATIENCE)) as connection:
         query = f"{'&' if '?' in path else '?'}{parts.query}" if token else ""
         connection.request("GET" if body is None else "POST", path + query, body, headers)
         response = connection.getresponse()
@@ -75,7 +74,7 @@ def fetch(address, path="/", *, token=True, body=None, **headers):
 class Socket:
     """The live page's WebSocket. It reads only when asked to, so it is a stalled client otherwise."""
 
-    def __init__(self, address, *, token=True, **headers):
+    def __init__(self, address: str, *, token: bool = True, **headers: Any) -> None:
         parts = urllib.parse.urlsplit(address)
         self._socket = socket.create_connection((parts.hostname, parts.port), PATIENCE)
         self._file = self._socket.makefile("rb")
@@ -86,15 +85,15 @@ class Socket:
         self.status = int(self._file.readline().split()[1])
         self.refusal = self._file.read(int(http.client.parse_headers(self._file).get("Content-Length", 0))).decode()
 
-    def send(self, **message):
+    def send(self, **message: Any) -> None:
         self.send_bytes(json.dumps(message).encode())
 
-    def send_bytes(self, payload, claimed=None):
+    def send_bytes(self, payload: bytes, claimed: int | None = None) -> None:
         size = claimed or len(payload)
         length = bytes([0x80 | size]) if size < 126 else struct.pack("!BQ", 0xFF, size)
         self._socket.sendall(b"\x81" + length + bytes(4) + payload)  # a mask of zeros changes nothing
 
-    def receive(self):
+    def receive(self) -> Any:
         """A state as a dict, pictures as bytes, or the code and reason of a close as a tuple."""
         opcode, size = self._file.read(2)
         if size > 125:
@@ -104,25 +103,25 @@ class Socket:
             return int.from_bytes(payload[:2]), payload[2:].decode()
         return json.loads(payload) if opcode == 0x81 else payload
 
-    def next_of(self, kind):
+    def next_of(self, kind: type) -> Any:
         return until(lambda: isinstance(message := self.receive(), kind) and message, pause=0)
 
-    def wait_for(self, condition=lambda state: True, **expected):
+    def wait_for(self, condition: Callable[..., Any] = lambda state: True, **expected: Any) -> dict[str, Any]:
         """Returns the first state that meets both."""
 
-        def matching():
+        def matching() -> Any:
             state = self.next_of(dict)
             assert state["phase"] != "fault" or expected.get("phase") == "fault", state["note"]
             return expected.items() <= state.items() and condition(state) and state
 
         return until(matching, pause=0)
 
-    def close(self):
+    def close(self) -> None:
         self._file.close()
         self._socket.close()
 
 
-def save_test_card(path, seconds=10):
+def save_test_card(path: Path, seconds: float = 10) -> Path:
     """A 640×480 H.264 video, to stand in for a camera."""
     import imageio_ffmpeg
 

@@ -8,7 +8,9 @@ import os
 import signal
 import threading
 import time
-from typing import NamedTuple
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,11 +27,11 @@ processes.set_forkserver_preload(["lerobot_rl.testing.crashes", "lerobot_rl.repl
 reaping = threading.Lock()
 
 
-def length_of(tag):
+def length_of(tag: int) -> int:
     return 1 + tag * 7 % 23
 
 
-def write_for_ever(folder, report, pause=0.0, frames=None):
+def write_for_ever(folder: Path, report: Connection, pause: float = 0.0, frames: str | None = None) -> None:
     """Write episode after episode, tagged with their numbers, and report each once `extend` has returned."""
     replay = lr.ExperienceReplay(folder, capacity=CAPACITY, frames=frames)
     tag = int(replay.episodes()[-1]["episode"][0]) + 1 if len(replay) else 0
@@ -40,7 +42,7 @@ def write_for_ever(folder, report, pause=0.0, frames=None):
         time.sleep(pause)
 
 
-def start_writer(folder, *arguments, target=write_for_ever):
+def start_writer(folder: Path, *arguments: Any, target: Any = write_for_ever) -> tuple[Any, Connection]:
     """A process that has written at least once, and the pipe on which it reports."""
     reports, report = processes.Pipe(duplex=False)
     writer = processes.Process(target=target, args=(folder, report, *arguments), daemon=True)
@@ -51,7 +53,7 @@ def start_writer(folder, *arguments, target=write_for_ever):
     return writer, reports
 
 
-def kill_after(seconds, writer, reports):
+def kill_after(seconds: float, writer: Any, reports: Any) -> list[Any]:
     """Returns all that the writer reported."""
     time.sleep(seconds)
     with reaping:
@@ -65,7 +67,7 @@ def kill_after(seconds, writer, reports):
     return received
 
 
-def assert_recovered(folder, acknowledged):
+def assert_recovered(folder: Path, acknowledged: int) -> bool:
     """The folder holds episode `acknowledged`, is exact, and lacks only what the write in flight had to evict."""
     replay = lr.ExperienceReplay(folder, read_only=True)
     episodes = list(replay.episodes())
@@ -82,7 +84,7 @@ def assert_recovered(folder, acknowledged):
     return len(replay) < min(written, CAPACITY)
 
 
-def kill_repeatedly(folder, kills, seed=0, frames=None):
+def kill_repeatedly(folder: Path, kills: int, seed: int = 0, frames: str | None = None) -> int:
     """Returns how many kills fell between an eviction and its commit."""
     random = np.random.default_rng(seed)
     while_overwriting = 0
@@ -99,15 +101,15 @@ class Take(NamedTuple):
     fps: int | None  # None: as fast as can be, and each step is saved by the next
 
     @property
-    def length(self):
+    def length(self) -> int:
         return 1 + length_of(self.tag) * (3 if self.fps else 1)
 
     @property
-    def is_discarded(self):
+    def is_discarded(self) -> bool:
         return self.tag % 4 == 3
 
 
-def stream_for_ever(folder, report, first_tag, fps):
+def stream_for_ever(folder: Path, report: Connection, first_tag: int, fps: int | None) -> None:
     """Reports the tag and the time whenever an `add` or a `discard` has returned."""
     if not fps:
         autosave.MOST_UNSAVED_BYTES = 0
@@ -122,7 +124,7 @@ def stream_for_ever(folder, report, first_tag, fps):
             time.sleep(1 / fps if fps else 0)
 
 
-def kill_streams(folder, kills, seed=0, fps=None):
+def kill_streams(folder: Path, kills: int, seed: int = 0, fps: int | None = None) -> list[float]:
     """Kill writers that stream JPEG frames. Returns the seconds of its unfinished episode that each kill cost."""
     random, losses = np.random.default_rng(seed), []
     lr.ExperienceReplay(folder, capacity=3 * CAPACITY, frames="jpeg").close()
@@ -135,7 +137,7 @@ def kill_streams(folder, kills, seed=0, fps=None):
     return losses
 
 
-def assert_streams_kept(replay, before, reports, fps):
+def assert_streams_kept(replay: Any, before: int, reports: Any, fps: int | None) -> float:
     """From episode `before` on, the buffer has each finished take once, and then the start of the one under way."""
     counts = collections.Counter(tag for tag, _ in reports)
     ended = [take for tag, count in counts.items() if count == (take := Take(tag, fps)).length]
@@ -149,7 +151,8 @@ def assert_streams_kept(replay, before, reports, fps):
     takes = dict(enumerate([*finished, under_way], before))
     for episode in replay.episodes():
         assert_untorn(episode)
-        if take := takes.get(int(episode["episode"][0])):
+        if int(episode["episode"][0]) in takes:
+            take = takes[int(episode["episode"][0])]
             assert episode["observation", "state"][0, 0] == take.tag
             is_whole = episode["frame_id"][-1] == take.length - 1
             assert episode["next", "terminated" if is_whole else "truncated"][-1]

@@ -1,9 +1,14 @@
 """A tiny Gymnasium env whose every value can be predicted from its seed."""
 
+from pathlib import Path
+from typing import Any
+
 import gymnasium
 import numpy as np
 import torch
 from gymnasium import spaces
+from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
 
 import lerobot_rl as lr
 from lerobot_rl.errors import RenderingError
@@ -16,37 +21,37 @@ class Countdown(gymnasium.Env):
     observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float64)
     action_space = spaces.Box(-1, 1, (1,))
 
-    def __init__(self, render_mode="rgb_array"):
+    def __init__(self, render_mode: str = "rgb_array") -> None:
         self.render_mode = render_mode
         self.resets = 0
 
-    def reset(self, *, seed=None, options=None):
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
         self.resets += 1
         self.length, self.time = int(self.np_random.integers(2, 7)), 0
         return np.array([self.length, 0.0]), {}
 
-    def step(self, action):
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         assert self.time < self.length, "stepped after the end"
         self.time += 1
         end = self.time == self.length
         info = {"is_success": end and self.length % 2 == 0, "effort": float(action[0]), "note": "text"}
         return np.array([self.length, self.time], float), -self.time - abs(float(action[0])), end, False, info
 
-    def render(self):
+    def render(self) -> Any:
         return np.full((84, 84, 3), 40 * self.time, np.uint8)
 
 
 class Blind(Countdown):
-    def render(self):
+    def render(self) -> Any:
         raise RenderingError("Install a driver.")
 
 
-def countdown(**options):
+def countdown(**options: Any) -> EnvBase:
     return lr.make_env(Countdown, **options)
 
 
-def scripted(step):
+def scripted(step: TensorDictBase) -> TensorDictBase:
     return step.set("action", step["observation", "state"][..., :1] / 8)
 
 
@@ -57,22 +62,22 @@ class Reach(gymnasium.Env):
     on the right, and does nothing on the left.
     """
 
-    def __init__(self, camera=False, gripper=False):
+    def __init__(self, camera: bool = False, gripper: bool = False) -> None:
         self.camera, self.gripper = camera, gripper
         self.observation_space = spaces.Box(0, 255, (32, 32, 3), np.uint8) if camera else spaces.Box(-9, 9, (1,))
         self.action_space = spaces.Box(0, 4, (1 + gripper,))
 
-    def reset(self, *, seed=None, options=None):
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
         self.place, self.time = self.np_random.choice([-1, 1]) * self.np_random.uniform(0.5, 1), 0
         return self.observe(), {}
 
-    def step(self, action):
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         bonus = float(self.gripper and action[-1] > 3 and self.place > 0)
         self.place, self.time = float(np.clip(self.place + (action[0] - 2) / 2, -1, 1)), self.time + 1
         return self.observe(), bonus - abs(self.place), False, self.time == 3, {}
 
-    def observe(self):
+    def observe(self) -> np.ndarray:
         if not self.camera:
             return np.array([self.place], np.float32)
         frame = np.zeros((32, 32, 3), np.uint8)
@@ -86,23 +91,23 @@ class Webcam(gymnasium.Env):
 
     action_space = spaces.Box(-1, 1, (1,))
 
-    def __init__(self, steps=6, width=300):
+    def __init__(self, steps: int = 6, width: int = 300) -> None:
         self.steps, self.observation_space = steps, spaces.Box(0, 255, (150, width, 3), np.uint8)
         self.picture = (np.indices((150, width, 3))[:2].sum(0) // 8 * 3).astype(np.uint8)
 
-    def reset(self, *, seed=None, options=None):
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         self.time = 0
         return self.picture, {}
 
-    def step(self, action):
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         self.time += 1
         return self.picture + np.uint8(self.time), 0.0, False, self.time == self.steps, {}
 
 
-def random_play(folder, env, episodes):
+def random_play(folder: Path, env: Any, episodes: int) -> lr.ExperienceReplay:
     replay = lr.ExperienceReplay(folder, capacity=10_000)
     replay.extend(torch.cat(list(lr.rollout(env, None, episodes, seed=0))))
     return replay
 
 
-gymnasium.register("Reach-v0", Reach)
+gymnasium.register("Reach-v0", f"{__name__}:Reach")

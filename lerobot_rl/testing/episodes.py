@@ -1,19 +1,34 @@
 """Episodes whose every value says which step it belongs to, and a naive model of a buffer."""
 
 import functools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
 
+import lerobot_rl as lr
+from lerobot_rl.media.clips import Clip
 from lerobot_rl.media.encoded import EncodedFrames
+from lerobot_rl.spec.episode import Columns
 from lerobot_rl.upstream import to_columns
 
 IMAGE = ("observation", "image")
 WIDE = 130  # enough for JPEG
 
 
-def make_episode(tag, length, *, terminal=False, image=True, success=False, takeover=(), width=7):
+def make_episode(
+    tag: int,
+    length: int,
+    *,
+    terminal: bool = False,
+    image: bool = True,
+    success: bool = False,
+    takeover: Iterable[int] = (),
+    width: int = 7,
+) -> TensorDictBase:
     """Observation t of episode `tag` has the state [tag, t], and an image computed from the same two numbers."""
     time = torch.arange(length + 1)
     observations = TensorDict({"state": torch.stack([torch.full_like(time, tag), time], 1).float()}, [length + 1])
@@ -38,24 +53,24 @@ def make_episode(tag, length, *, terminal=False, image=True, success=False, take
     )
 
 
-def image_numbers(tag, time):
+def image_numbers(tag: int, time: Any) -> Any:
     return (31 * tag + 7 * time) % 256
 
 
 @functools.cache
-def images(width):
+def images(width: int) -> torch.Tensor:
     """The 256 images that episodes are made of."""
     pixels = torch.arange(3 * 5 * width).reshape(3, 5, width)
     return ((pixels + torch.arange(256)[:, None, None, None]) % 256).to(torch.uint8)
 
 
 @functools.cache
-def stored_images(width):
+def stored_images(width: int) -> torch.Tensor:
     """As a buffer with `frames="jpeg"` gives them back."""
     return torch.from_numpy(EncodedFrames.of_pixels(images(width).numpy()).decode()) if width > 128 else images(width)
 
 
-def with_images(episode, table):
+def with_images(episode: TensorDictBase, table: torch.Tensor) -> TensorDictBase:
     """An episode of `make_episode` that takes its images from another table of 256."""
     episode = episode.clone()
     for side in (episode, episode["next"]):
@@ -63,20 +78,20 @@ def with_images(episode, table):
     return episode
 
 
-def with_clip(episode, clip):
+def with_clip(episode: TensorDictBase, clip: Clip) -> Columns:
     """The columns of an episode of `make_episode`, with its images still encoded in a clip of 256 frames."""
     tag, time = episode["observation", "state"][0].long().tolist()
     frames = EncodedFrames.of_clip(clip.select(image_numbers(tag, time + np.arange(len(episode) + 1))))
     return to_columns(episode) | {IMAGE: frames[:-1], ("next", *IMAGE): frames[1:]}
 
 
-def stamped(episode, number):
+def stamped(episode: TensorDictBase, number: int) -> TensorDictBase:
     return episode.clone().update(
         {"episode": torch.full(episode.shape, number), "frame_id": torch.arange(len(episode))}
     )
 
 
-def assert_same(actual, expected):
+def assert_same(actual: TensorDictBase, expected: TensorDictBase) -> None:
     """Bit for bit, on the keys of `expected`."""
     assert actual.shape == expected.shape
     for key, value in expected.items(True, True):
@@ -84,7 +99,7 @@ def assert_same(actual, expected):
         assert torch.equal(actual[key], value), key
 
 
-def assert_untorn(batch):
+def assert_untorn(batch: TensorDictBase) -> None:
     """Every key of every step comes from the same step of an episode of `make_episode`."""
     batch = batch.reshape(-1)
     state = batch["observation", "state"]
@@ -100,28 +115,28 @@ def assert_untorn(batch):
 class NaiveBuffer:
     """A list of all steps ever written, of which the last `capacity` count."""
 
-    def __init__(self, capacity):
+    def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.episodes = []
+        self.episodes: list[TensorDictBase] = []
 
-    def extend(self, episode):
+    def extend(self, episode: TensorDictBase) -> None:
         self.episodes.append(stamped(episode, len(self.episodes)))
-        self.steps = torch.cat(self.episodes)
+        self.steps: TensorDictBase = torch.cat(self.episodes)
         self.stored = range(max(len(self.steps) - self.capacity, 0), len(self.steps))
 
-    def rest_of_episode(self, step):
+    def rest_of_episode(self, step: int) -> list[int]:
         """The numbers of `step` and of the steps that follow it in its episode."""
         frame, episode = int(self.steps["frame_id"][step]), self.episodes[self.steps["episode"][step]]
         return list(range(step, step + len(episode) - frame))
 
 
-def random_history(folder, seed, frames=None, clip=None, **options):
+def random_history(
+    folder: Path, seed: int, frames: str | None = None, clip: Clip | None = None, **options: Any
+) -> Iterator[tuple[Any, NaiveBuffer]]:
     """Write random episodes to a real and a naive buffer, with reopens, and yield both after each.
 
     Their images are stored as `frames` says, or are those of a `clip`.
     """
-    import lerobot_rl as lr
-
     random = np.random.default_rng(seed)
     capacity = int(random.integers(1, 30))
     replay, model = lr.ExperienceReplay(folder, capacity, frames=frames, seed=seed, **options), NaiveBuffer(capacity)

@@ -1,6 +1,8 @@
 """LeRobotDatasets of an arm, made from encoder ticks as LeRobot makes them, with no code of ours."""
 
 import json
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +17,7 @@ RANGES = np.array([[758, 3292], [612, 2947], [871, 3087], [921, 3246], [0, 4095]
 TASKS = ['Pick up the "red" cube', "=SUM(A1) </script><b>café</b>"]
 
 
-def in_units(ticks, units, ranges=RANGES):
+def in_units(ticks: np.ndarray, units: str, ranges: np.ndarray = RANGES) -> np.ndarray:
     low, high = np.transpose(ranges)
     share = (np.asarray(ticks) - low) / (high - low)
     values = (ticks - (low + high) / 2) * 360 / 4095 if units == "degrees" else 200 * share - 100
@@ -23,16 +25,18 @@ def in_units(ticks, units, ranges=RANGES):
     return values.astype("f4")
 
 
-def reach(start, target, length):
+def reach(start: np.ndarray, target: Any, length: int) -> tuple[np.ndarray, np.ndarray]:
     """The ticks of a follower, and of the leader that it trails."""
     states = [np.asarray(start, float)]
     for _ in range(length):
         states.append(states[-1] + 0.15 * (target - states[-1]))
-    states = np.array(states[:-1])
-    return np.rint(states), np.rint(states + 0.8 * (target - states))
+    follower = np.array(states[:-1])
+    return np.rint(follower), np.rint(follower + 0.8 * (target - follower))
 
 
-def demonstrations(units, count=2, length=20, ranges=RANGES, target=None, seed=0):
+def demonstrations(
+    units: str, count: int = 2, length: int = 20, ranges: np.ndarray = RANGES, target: Any = None, seed: int = 0
+) -> list[tuple[np.ndarray, ...]]:
     """A (states, actions) for each episode."""
     random, middle = np.random.default_rng(seed), np.mean(ranges, axis=1)
     target = middle + np.array([500, -400, 450, 350, -600, 300]) if target is None else target
@@ -40,7 +44,17 @@ def demonstrations(units, count=2, length=20, ranges=RANGES, target=None, seed=0
     return [tuple(in_units(ticks, units, ranges) for ticks in reach(start, target, length)) for start in starts]
 
 
-def write(root, episodes, *, robot="so101_follower", fps=30, names=JOINTS, camera=None, codec=videos.H264, more=None):
+def write(
+    root: Path,
+    episodes: list[Any],
+    *,
+    robot: str = "so101_follower",
+    fps: float = 30,
+    names: Any = JOINTS,
+    camera: str | None = None,
+    codec: str = videos.H264,
+    more: dict[str, Any] | None = None,
+) -> Path:
     """As v3.0. `more` gives further columns, each for all the rows."""
     lengths = [len(states) for states, _ in episodes]
     numbers = np.repeat(np.arange(len(lengths)), lengths)
@@ -77,7 +91,7 @@ def write(root, episodes, *, robot="so101_follower", fps=30, names=JOINTS, camer
     return root
 
 
-def read(root):
+def read(root: Path) -> tuple[dict[str, Any], dict[str, np.ndarray], list[str]]:
     """A v3.0 dataset's info, its rows as arrays, and each row's task."""
     table = pa.concat_tables(map(pq.read_table, sorted(root.glob("data/*/*.parquet"))))
     rows = {name: np.array(table[name].to_pylist()) for name in table.column_names}
@@ -86,7 +100,7 @@ def read(root):
     return json.loads((root / "meta/info.json").read_text()), rows, [tasks[index] for index in rows["task_index"]]
 
 
-def strip(root):
+def strip(root: Path) -> None:
     """Leave of an export only what `lerobot-record` writes: no rewards, no ends, and none of our notes."""
     info, stats = (json.loads((root / f"meta/{name}.json").read_text()) for name in ("info", "stats"))
     kept = {"action", "observation.state", "timestamp", "frame_index", "episode_index", "index", "task_index"}

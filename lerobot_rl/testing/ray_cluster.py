@@ -4,33 +4,35 @@ import contextlib
 import os
 import signal
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from unittest import mock
+from typing import Any
 
 import psutil
 from ray.cluster_utils import Cluster
 
 from lerobot_rl.collect.ray.cluster import loopback_only
+from lerobot_rl.host import environment
 
-ROOT = Path(__file__).parents[2]
 
-
-def guarded(folder):
+def guarded(folder: Path) -> dict[str, str]:
     """Environment variables that load the guard, and keep Ray's files in `folder`, whose path must be short."""
-    path = os.pathsep.join([str(Path(__file__).with_name("loopback_guard")), str(ROOT)])
+    path = os.pathsep.join(
+        [str(Path(__file__).with_name("loopback_guard")), *filter(None, [os.environ.get("PYTHONPATH")])]
+    )
     return {"PYTHONPATH": path, "LOOPBACK_GUARD_LOG": str(folder / "guard.log"), "RAY_TMPDIR": str(folder)}
 
 
-def refusals(folder):
+def refusals(folder: Path) -> list[str]:
     return [line for line in (folder / "guard.log").read_text().splitlines() if line.startswith("refused")]
 
 
 @contextlib.contextmanager
-def cluster_of(*cpus, **head):
+def cluster_of(*cpus: int, **head: Any) -> Iterator[Cluster]:
     """A head that runs no worker, and a node with each number of CPUs. Child processes can join it too."""
     with tempfile.TemporaryDirectory(prefix="ray") as name:
         folder = Path(name)
-        with mock.patch.dict(os.environ, guarded(folder)), loopback_only(folder):
+        with environment(**guarded(folder)), loopback_only(folder):
             cluster, on_sigterm = Cluster(), signal.getsignal(signal.SIGTERM)
             try:
                 cluster.add_node(num_cpus=0, include_dashboard=False, **head)
@@ -43,7 +45,7 @@ def cluster_of(*cpus, **head):
         assert not refusals(folder)
 
 
-def workers_of(cluster):
+def workers_of(cluster: Cluster) -> list[tuple[psutil.Process, Any]]:
     """Each of our workers' processes, with its node."""
     found = []
     for node in cluster.worker_nodes:

@@ -1,11 +1,13 @@
 """A check of a bus against its emulator, which the benchmark runs at length."""
 
+from lerobot_rl.emulator.bus import VirtualBus
 from lerobot_rl.robots.kinds import ARMS
+from lerobot_rl.robots.servos.bus import Bus
 
 IDS = ARMS["so101"].ids
 
 
-def count_wrong_readings(line, bus, cycles):
+def count_wrong_readings(line: VirtualBus, bus: Bus, cycles: int) -> int:
     """Every joint moves before every read, so a stale, shifted or swapped value cannot pass for the right one."""
     wrong = 0
     for cycle in range(cycles):

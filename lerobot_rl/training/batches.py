@@ -48,7 +48,7 @@ class _Drawn(NamedTuple):
     source: ExperienceReplay | Mix
 
 
-class Batches:
+class TrainingBatches:
     """Online, `prior_share` of a batch is demonstrations: the prior data and the takeovers, each step equally likely.
 
     The takeovers are a view of `replay`, so their frames are stored once. For an agent that is not on the CPU, a thread

@@ -192,11 +192,11 @@ def _write(path: Path, step: int | None, env_steps: int, agent: Agent, loop: dic
         "env": agent.env_recipe,
         "spaces": agent.spaces.to_json(),
     }
-    if agent.blueprint:
-        record["agent"] |= {name: _as_json(value) for name, value in agent.blueprint.settings.items()}
+    if agent.agent_spec:
+        record["agent"] |= {name: _as_json(value) for name, value in agent.agent_spec.settings.items()}
         if OBJECT not in record["agent"].values():
-            own = agent.blueprint.build.__module__.startswith("lerobot_rl.")
-            record["builder"] = agent.blueprint.name if own else place_of(agent.blueprint.build)
+            own = agent.agent_spec.build.__module__.startswith("lerobot_rl.")
+            record["builder"] = agent.agent_spec.name if own else place_of(agent.agent_spec.build)
     with durable.atomic_path(path, replace=True) as draft:
         save_state(draft / _POLICY, state.pop("policy"))
         save_state(draft / _TRAINING, {"agent": state, "loop": loop})

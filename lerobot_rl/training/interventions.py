@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 
 from lerobot_rl.agents.base import Agent
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.data_specs import recorded_meaning
+from lerobot_rl.replay.data_specs import recorded_data_spec
 from lerobot_rl.replay.mix import Mix
 from lerobot_rl.replay.sampling.options import SampleOptions
 from lerobot_rl.spec.episode import INTERVENTION
@@ -21,14 +21,14 @@ def weighted_up(agent: Agent, dataset: ExperienceReplay, share: float, options: 
     takeovers = dataset.view("intervention")
     if not len(takeovers):
         return None
-    reaction = round(_REACTION_SECONDS * (recorded_meaning(dataset).fps or _UNKNOWN_FPS))
-    others = dataset.view(functools.partial(_is_unaided_and_sound, reaction=reaction))
+    reaction = round(_REACTION_SECONDS * (recorded_data_spec(dataset).fps or _UNKNOWN_FPS))
+    others = dataset.view(functools.partial(_is_unaided_and_intact, reaction=reaction))
     share = max(share, len(takeovers) / (len(takeovers) + len(others)))
     views = [agent.view(each, **options) for each in (takeovers, others)]
     return Mix(views, [share, 1 - share], batch_size=options["batch_size"])
 
 
-def _is_unaided_and_sound(episode: TensorDictBase, reaction: int) -> torch.Tensor:
+def _is_unaided_and_intact(episode: TensorDictBase, reaction: int) -> torch.Tensor:
     """For each step, whether neither it nor any of the `reaction` steps after it is a takeover."""
     flags = torch.nn.functional.pad(episode[INTERVENTION].flatten(), [0, reaction])
     return ~flags.unfold(0, reaction + 1, 1).any(1)

@@ -10,18 +10,18 @@ from tensordict import TensorDictBase
 from tqdm.auto import tqdm
 
 from lerobot_rl.agents.base import Agent
-from lerobot_rl.agents.crop_resize import small_view
+from lerobot_rl.agents.crop_resize import resized_view
 from lerobot_rl.agents.policy import take_features
 from lerobot_rl.collect.episodes import is_unjudged
-from lerobot_rl.collect.source import WARM_UP, Source
-from lerobot_rl.collect.wire import Delivery
+from lerobot_rl.collect.source import WARM_UP, EpisodeSource
+from lerobot_rl.collect.wire import EpisodePayload
 from lerobot_rl.errors import ConfigError, StorageError, TrainingError
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.sampling.hindsight import Hindsight
 from lerobot_rl.signals import StopRequest
 from lerobot_rl.spec.episode import INTERVENTION, REWARD, SUCCESS
 from lerobot_rl.store.commit import Origin
-from lerobot_rl.training.batches import Batches
+from lerobot_rl.training.batches import TrainingBatches
 from lerobot_rl.training.checkpoints import BEST, Checkpoint
 from lerobot_rl.training.metrics import MetricsLog
 from lerobot_rl.training.options import Schedule
@@ -57,7 +57,7 @@ class Learner:
         *,
         prior: ExperienceReplay | None = None,
         replay: ExperienceReplay | None = None,
-        source: Source | None = None,
+        source: EpisodeSource | None = None,
         evaluate: Evaluate | None = None,
         eval_every: int | None = None,
         has_success: Callable[[], bool] = bool,
@@ -74,7 +74,7 @@ class Learner:
         self._failure: Exception | None = None  # the callback's, or the rewards'
         self._reported: dict[str, float] = {}  # what the callback was given last
         self._validate = validate
-        self._batches = Batches(
+        self._batches = TrainingBatches(
             agent,
             prior,
             None if replay is None else with_reward(replay, reward, "the env", has_success),
@@ -140,7 +140,7 @@ class Learner:
 
     def _update(self) -> None:
         if not self.step and self._normalising is not None:
-            self._agent.normalise_by(small_view(self._agent.spaces, self._normalising))
+            self._agent.normalise_by(resized_view(self._agent.spaces, self._normalising))
         batch = self._batches.sample(online=self.step >= self._schedule.offline_steps)
         self._metrics.add(self._agent.update(batch))
         self.step += 1
@@ -167,12 +167,12 @@ class Learner:
         source.poll(self._write, idle)
         return True
 
-    def _write(self, delivery: Delivery, origin: Origin | None) -> None:
+    def _write(self, payload: EpisodePayload, origin: Origin | None) -> None:
         assert self._replay is not None
-        episode = delivery.steps
+        episode = payload.steps
         if origin:
-            self._agent.spaces.check_episode(delivery.columns())
-            if not delivery._replace(steps=take_features(self._agent.policy, episode)).write_to(self._replay, origin):
+            self._agent.spaces.check_episode(payload.columns())
+            if not payload._replace(steps=take_features(self._agent.policy, episode)).write_to(self._replay, origin):
                 return
         self._check_rewards(episode)
         self._batches.follow()

@@ -14,11 +14,11 @@ from lerobot_rl.agents.base import Agent
 from lerobot_rl.agents.crop_resize import framed
 from lerobot_rl.agents.policy import frozen_backbone
 from lerobot_rl.agents.spaces import FEATURES
-from lerobot_rl.envs.traits import meaning_of
+from lerobot_rl.envs.traits import data_spec_of
 from lerobot_rl.envs.wrappers.learned_reward import LearnedReward
 from lerobot_rl.errors import StorageError, check_count, check_number
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.spec.data_spec import Meaning
+from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.spec.episode import REWARD, SUCCESS, TERMINATED
 from lerobot_rl.training.checkpoints import Checkpoint
 
@@ -38,8 +38,8 @@ class RewardClassifier:
 
     def wrap(self, env: gymnasium.Env) -> gymnasium.Env:
         """For `make_env(..., wrap=classifier.wrap)`."""
-        seen = Meaning(cameras=self._agent.spaces.meaning.cameras)
-        seen.check_fits(meaning_of(env), ("the reward classifier", "the env"), "Crop as its frames were cropped.")
+        seen = DataSpec(cameras=self._agent.spaces.data_spec.cameras)
+        seen.check_fits(data_spec_of(env), ("the reward classifier", "the env"), "Crop as its frames were cropped.")
         return LearnedReward(env, self._judge, self.frames)
 
     def relabel(self, replay: ExperienceReplay) -> None:

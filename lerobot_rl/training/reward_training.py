@@ -14,7 +14,7 @@ from tensordict import TensorDictBase
 
 from lerobot_rl import durable
 from lerobot_rl.agents.base import Agent
-from lerobot_rl.agents.crop_resize import choose_framing, size_for, small_view
+from lerobot_rl.agents.crop_resize import choose_crop_resize, resized_view, size_for
 from lerobot_rl.agents.make import build_agent
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.errors import ConfigError, DatasetError
@@ -34,7 +34,7 @@ _PICTURED = 6
 _BEFORE_THE_END = {"checkpoints", "metrics.csv", "curves.png", "mistakes.png"}
 
 
-class _Verdict(NamedTuple):
+class _OutcomeKey(NamedTuple):
     """The step at which a stretch of an episode looks most like success."""
 
     episode: int
@@ -69,8 +69,8 @@ def train_classifier(
     schedule = Schedule(offline_steps=options.steps, checkpoint_every=options.steps, batch_size=128)
     roles = _deal(dataset, seed)
     spaces = Spaces.of_dataset(dataset)
-    spaces = spaces.framed(choose_framing(spaces, spaces.framing)) if size_for(spaces) else spaces
-    dataset = small_view(spaces, dataset)
+    spaces = spaces.framed(choose_crop_resize(spaces, spaces.crop_resize)) if size_for(spaces) else spaces
+    dataset = resized_view(spaces, dataset)
     if not (cameras := spaces.cameras):
         raise DatasetError(f"A reward classifier looks at cameras, and {dataset.root} has none.")
 
@@ -91,12 +91,12 @@ def train_classifier(
             Learner(agent, schedule, MetricsLog(folder), folder, prior=lessons).run(StopRequest())
 
     failed, *_ = _judge(agent, dataset, roles, "threshold", frames, doubt)
-    threshold = _threshold([verdict.confidence for verdict in failed], false_positives)
+    threshold = _threshold([outcome_key.confidence for outcome_key in failed], false_positives)
     failed, successful, too_early = _judge(agent, dataset, roles, "test", frames, doubt)
     mistakes = {
-        "false_successes": [verdict for verdict in failed if verdict.confidence > threshold],
-        "missed_successes": [verdict for verdict in successful if verdict.confidence <= threshold],
-        "early_successes": [verdict for verdict in too_early if verdict.confidence > threshold],
+        "false_successes": [outcome_key for outcome_key in failed if outcome_key.confidence > threshold],
+        "missed_successes": [outcome_key for outcome_key in successful if outcome_key.confidence <= threshold],
+        "early_successes": [outcome_key for outcome_key in too_early if outcome_key.confidence > threshold],
     }
     report: dict[str, Any] = {
         "threshold": threshold,
@@ -104,7 +104,7 @@ def train_classifier(
         "failed_episodes": len(failed),
         "successful_episodes": len(successful),
     }
-    report |= {name: [verdict.episode for verdict in verdicts] for name, verdicts in mistakes.items()}
+    report |= {name: [outcome_key.episode for outcome_key in outcome_keys] for name, outcome_keys in mistakes.items()}
     _draw(failed, successful, too_early, threshold, folder / "mistakes.png")
     durable.write_json(folder / reward.RECORD, {"format": reward.FORMAT, "version": reward.VERSION} | report)
     return report
@@ -144,21 +144,21 @@ def _doubtful(episode: TensorDictBase, doubt: int) -> torch.Tensor:
 
 def _judge(
     agent: Agent, dataset: ExperienceReplay, roles: dict[int, str], role: str, frames: int, doubt: int
-) -> tuple[list[_Verdict], list[_Verdict], list[_Verdict]]:
+) -> tuple[list[_OutcomeKey], list[_OutcomeKey], list[_OutcomeKey]]:
     """Of failed episodes; of successful ones from when success is possible; and of those before then."""
-    failed: list[_Verdict] = []
-    successful: list[_Verdict] = []
-    too_early: list[_Verdict] = []
+    failed: list[_OutcomeKey] = []
+    successful: list[_OutcomeKey] = []
+    too_early: list[_OutcomeKey] = []
     for episode in agent.view(dataset.view(lambda steps: roles.get(int(steps[EPISODE][0])) == role)).episodes():
         confidence, flags = reward.confidence(agent, episode, frames), episode[SUCCESS][:, 0]
         possible = (flags | _doubtful(episode, doubt)).cummax(0).values
-        for verdicts, stretch in ((successful, possible), (too_early if flags.any() else failed, ~possible)):
+        for outcome_keys, stretch in ((successful, possible), (too_early if flags.any() else failed, ~possible)):
             if stretch.any():
                 step = int(stretch.nonzero()[confidence[stretch].argmax()])
                 seen = [episode["next", *key][step].permute(1, 2, 0).numpy() for key in agent.spaces.observations]
                 height = max(map(len, seen))
                 picture = np.hstack([np.pad(frame, ((0, height - len(frame)), (0, 0), (0, 0))) for frame in seen])
-                verdicts.append(_Verdict(int(episode[EPISODE][0]), step, float(confidence[step]), picture))
+                outcome_keys.append(_OutcomeKey(int(episode[EPISODE][0]), step, float(confidence[step]), picture))
     return failed, successful, too_early
 
 
@@ -172,21 +172,21 @@ def _threshold(failed: list[float], false_positives: float) -> float:
 
 
 def _draw(
-    failed: list[_Verdict], successful: list[_Verdict], too_early: list[_Verdict], threshold: float, path: Path
+    failed: list[_OutcomeKey], successful: list[_OutcomeKey], too_early: list[_OutcomeKey], threshold: float, path: Path
 ) -> None:
     """The worst of each kind: mistakes in red, and then the closest calls."""
     figure = Figure(figsize=(2.4 * _PICTURED, 5.4), layout="constrained")
     kinds = {"Failed episodes": (failed, True), "Successes": (successful, False), "Before a success": (too_early, True)}
     grid = figure.add_gridspec(len(kinds))
-    for number, (title, (verdicts, should_be_low)) in enumerate(kinds.items()):
+    for number, (title, (outcome_keys, should_be_low)) in enumerate(kinds.items()):
         row = figure.add_subfigure(grid[number])
         row.suptitle(f"{title}; the threshold is {threshold:.1f}")
-        worst = sorted(verdicts, key=lambda verdict: verdict.confidence, reverse=should_be_low)[:_PICTURED]
-        for place, verdict in enumerate(worst, 1):
-            axes, wrong = row.add_subplot(1, _PICTURED, place), (verdict.confidence > threshold) == should_be_low
-            label = f"episode {verdict.episode}, step {verdict.step}: {verdict.confidence:.1f}"
+        worst = sorted(outcome_keys, key=lambda outcome_key: outcome_key.confidence, reverse=should_be_low)[:_PICTURED]
+        for place, outcome_key in enumerate(worst, 1):
+            axes, wrong = row.add_subplot(1, _PICTURED, place), (outcome_key.confidence > threshold) == should_be_low
+            label = f"episode {outcome_key.episode}, step {outcome_key.step}: {outcome_key.confidence:.1f}"
             axes.set_title(label, fontsize=9, color="red" if wrong else "black")
-            axes.imshow(verdict.frames)
+            axes.imshow(outcome_key.frames)
             axes.set_axis_off()
     with durable.atomic_path(path) as draft:
         figure.savefig(draft, format="png", dpi=80)

@@ -6,16 +6,10 @@ import lerobot_rl as lr
 from lerobot_rl.agents.networks.backbone import Backbone
 from lerobot_rl.agents.policy import add_features, take_features
 from lerobot_rl.collect.wire import decode_episode, encode_episode, encode_weights, load_weights
+from lerobot_rl.testing.backbones import save_resnet
 from lerobot_rl.testing.envs import Reach, random_play
 
 SMALL = {"hidden": [32], "lr": 3e-3}
-
-
-def save_resnet(folder, seed):
-    torch.manual_seed(seed)
-    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1], layer_type="basic")
-    transformers.ResNetForImageClassification(config).save_pretrained(folder)
-    return str(folder)
 
 
 @pytest.fixture

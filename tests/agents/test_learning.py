@@ -13,7 +13,7 @@ import lerobot_rl as lr
 from lerobot_rl.statefile import load_state, save_state
 from lerobot_rl.testing.envs import Reach, countdown, random_play
 from lerobot_rl.testing.episodes import make_episode
-from lerobot_rl.training.batches import Batches
+from lerobot_rl.training.batches import TrainingBatches
 from tests.layouts import flat, save
 
 SMALL = {"hidden": [32, 32], "lr": 3e-3, "discount": 0.5, "tau": 0.1}
@@ -208,8 +208,8 @@ def test_a_copy_of_a_policy_acts_as_it_does_and_shares_no_weights(name, play):
     """Ray workers are made from such a copy."""
     agent, actions = lr.make_agent(name, dataset=play, **AGENTS[name]), []
     train(agent, play, 1)
-    twin = copy.deepcopy(agent.policy)
-    for policy in (agent.policy, twin):
+    next_key = copy.deepcopy(agent.policy)
+    for policy in (agent.policy, next_key):
         torch.manual_seed(0)
         actions.append(policy(play[:2])["action"])
         train(agent, play, 1)
@@ -222,7 +222,7 @@ def test_off_the_cpu_batches_are_drawn_ahead_and_arrive_whole_and_priorities_com
     prior, replay = (random_play(tmp_path / name, env, 3) for name in ("prior", "replay"))
     agent, threads = lr.make_agent("tdmpc2", env, device="meta", **AGENTS["tdmpc2"]), []
     agent.sampling["collate_fn"] = lambda batch: (threads.append(threading.current_thread()), batch)[1]
-    batches = Batches(agent, prior, replay, 8, 0.5)
+    batches = TrainingBatches(agent, prior, replay, 8, 0.5)
     batches.follow()
     assert all(value.is_meta for value in batches.sample(online).values(True, True))
     batches.follow()

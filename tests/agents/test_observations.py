@@ -11,7 +11,7 @@ from torchrl.envs import CatTensors, GymEnv, GymWrapper
 
 import lerobot_rl as lr
 from lerobot_rl.agents.networks.frame_layout import FrameLayout
-from lerobot_rl.envs.traits import meaning_of
+from lerobot_rl.envs.traits import data_spec_of
 from lerobot_rl.errors import ConfigError, SchemaError
 from lerobot_rl.spec.episode import Field
 from lerobot_rl.testing.envs import random_play
@@ -129,4 +129,4 @@ def test_the_rate_follows_what_repeats_an_action():
         lr.make_env("Pendulum-v1", wrap=Slower),
         GymEnv("Pendulum-v1", frame_skip=2),
     )
-    assert [meaning_of(env).fps for env in envs] == [20, 5, 2, 10]
+    assert [data_spec_of(env).fps for env in envs] == [20, 5, 2, 10]

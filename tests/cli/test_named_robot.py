@@ -11,7 +11,7 @@ import lerobot_rl as lr
 from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.emulator.server import Emulator
 from lerobot_rl.errors import ConfigError
-from lerobot_rl.robots.inputs import Keyboard, Verdict
+from lerobot_rl.robots.inputs import Keyboard, OutcomeKey
 from lerobot_rl.robots.setups import Setup, setup_path
 from lerobot_rl.robots.so101 import WORKSPACE
 from tests.commands import options_class
@@ -199,7 +199,7 @@ def test_a_named_arm_records_as_lerobot_does_and_runs_with_the_cameras_that_a_po
 )
 def test_a_persons_key_judges_the_scoring_of_an_arm_that_goes_by_joints(bench, cli, monkeypatch, tmp_path, command):
     def press_keys(keyboard, intent):
-        intent.engaged, intent.verdict = True, Verdict.SUCCESS
+        intent.engaged, intent.outcome_key = True, OutcomeKey.SUCCESS
 
     monkeypatch.setattr(Keyboard, "update", press_keys)
     arm = "robot=bench", "env.control=joints", "env.reset_speed=20", "env.reset_pause=0", "teleop=keyboard"

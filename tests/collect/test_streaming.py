@@ -13,14 +13,14 @@ import torch
 
 import lerobot_rl as lr
 from lerobot_rl.collect import wire
-from lerobot_rl.collect.grpc.staging import Takes
-from lerobot_rl.collect.grpc.upload_queue import Spool
+from lerobot_rl.collect.grpc.staging import EpisodeStaging
+from lerobot_rl.collect.grpc.upload_queue import UploadQueue
 from lerobot_rl.collect.ray.player import Player, play
 from lerobot_rl.replay.sampling.gather import read_episode
 from lerobot_rl.store import autosave
 from lerobot_rl.testing.envs import Webcam, countdown, scripted
 from lerobot_rl.testing.episodes import IMAGE, assert_same
-from tests.collect.test_policies import Helped, still
+from tests.collect.helped_env import Helped, still
 
 
 @pytest.fixture(autouse=True)
@@ -32,10 +32,10 @@ def stored_bytes(replay, number=0):
     return read_episode(replay.storage.folder, number)[IMAGE].to_arrays()["data"].tobytes()
 
 
-def waiting(spool):
-    while oldest := spool.oldest(0):
+def waiting(upload_queue):
+    while oldest := upload_queue.oldest(0):
         yield (oldest[0].sender, oldest[0].sequence), wire.decode_episode(oldest[1])
-        spool.remove(oldest[0])
+        upload_queue.remove(oldest[0])
 
 
 @pytest.mark.parametrize("options", [{}, {"num_envs": 2}], ids=str)
@@ -90,7 +90,7 @@ def _killed_after_four_steps(folder, where):
     env = lr.make_env(Webcam)
     if where == "evaluation":
         lr.eval_policy(env, policy, 1, replay=lr.ExperienceReplay(folder, 100, frames="jpeg"))
-    with Takes(Spool(folder), "jpeg").new() as (take, _):
+    with EpisodeStaging(UploadQueue(folder), "jpeg").new() as (take, _):
         next(lr.rollout(env, policy, replay=take))
 
 
@@ -102,23 +102,23 @@ def test_a_kill_keeps_the_episode_under_way_as_truncated_and_once(tmp_path, wher
     replay = lr.ExperienceReplay(tmp_path / ("a" if where == "evaluation" else "learner"), 100)
     if where == "actor":
         shutil.copytree(tmp_path / "a", tmp_path / "as if killed again while packing")
-        for spool in map(Spool, (tmp_path / "a", tmp_path / "as if killed again while packing")):
-            Takes(spool, None).close()
-            ((origin, delivery),) = waiting(spool)
-            delivery.write_to(replay, origin)
-            assert os.listdir(spool.folder) == ["spool.json"]
+        for upload_queue in map(UploadQueue, (tmp_path / "a", tmp_path / "as if killed again while packing")):
+            EpisodeStaging(upload_queue, None).close()
+            ((origin, payload),) = waiting(upload_queue)
+            payload.write_to(replay, origin)
+            assert os.listdir(upload_queue.folder) == ["spool.json"]
     assert replay["next", "truncated"][:, 0].tolist() == [False, False, False, True]
     np.testing.assert_allclose(replay[IMAGE][:, 0, 0, 0], range(4), atol=2)
 
 
 def test_an_actors_jpeg_bytes_reach_the_learners_buffer_unchanged(tmp_path):
-    takes = Takes(spool := Spool(tmp_path / "spool"), "jpeg")
+    takes = EpisodeStaging(upload_queue := UploadQueue(tmp_path / "spool"), "jpeg")
     with takes.new() as (take, _):
         next(lr.rollout(lr.make_env(Webcam), still, replay=take))
         played = stored_bytes(take)
     takes.close()
-    ((origin, delivery),) = waiting(spool)
-    assert delivery.write_to(replay := lr.ExperienceReplay(tmp_path / "replay", 100), origin)
+    ((origin, payload),) = waiting(upload_queue)
+    assert payload.write_to(replay := lr.ExperienceReplay(tmp_path / "replay", 100), origin)
     assert stored_bytes(replay) == played and len(played) < replay[IMAGE].numel() / 10
 
 
@@ -131,12 +131,12 @@ def test_a_workers_jpeg_bytes_are_those_that_the_buffer_would_have_made(tmp_path
 
 
 def test_a_damaged_take_is_set_aside(tmp_path, caplog):
-    Spool(tmp_path)
+    UploadQueue(tmp_path)
     with lr.ExperienceReplay(tmp_path / f"{1:020d}_{'a' * 32}.take", 2**62) as take:
         take.extend(next(lr.rollout(countdown(), scripted)))
     (take.root / "rows.bin").write_bytes(bytes((take.root / "rows.bin").stat().st_size))
-    Takes(spool := Spool(tmp_path), None).close()
-    assert not spool and list(tmp_path.glob("*.damaged/rows.bin")) and "set aside" in caplog.text
+    EpisodeStaging(upload_queue := UploadQueue(tmp_path), None).close()
+    assert not upload_queue and list(tmp_path.glob("*.damaged/rows.bin")) and "set aside" in caplog.text
 
 
 @pytest.mark.parametrize("steps", [64, 65, 130])

@@ -1,6 +1,7 @@
 import pytest
 
 from lerobot_rl.testing import console
+from lerobot_rl.testing.waiting import PATIENCE
 
 
 @pytest.fixture
@@ -25,7 +26,7 @@ def browser():
 def tab(browser):
     """Opens an address, and afterwards checks that no script failed and that nothing was asked of another place."""
     context, troubles = browser.new_context(viewport=console.LAPTOP), []
-    context.set_default_timeout(1000 * console.PATIENCE)
+    context.set_default_timeout(1000 * PATIENCE)
 
     def open_(address, script=""):
         page, home = context.new_page(), address.partition("?")[0]

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import lerobot_rl as lr
-from lerobot_rl.testing.console import PHONE, Command, until
+from lerobot_rl.testing.console import PHONE, Command
+from lerobot_rl.testing.waiting import until
 from tests.console.endless import ARGUMENTS
 
 pytestmark = pytest.mark.slow

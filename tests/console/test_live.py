@@ -15,11 +15,12 @@ import pytest
 
 import lerobot_rl as lr
 from lerobot_rl.cli.main import main
-from lerobot_rl.console.cameras import Cameras
+from lerobot_rl.console.cameras import CameraFeeds
 from lerobot_rl.console.server import MESSAGE_BYTES, Server
 from lerobot_rl.errors import ConfigError
-from lerobot_rl.media.resize import Framing
-from lerobot_rl.testing.console import PATIENCE, Socket, fetch, save_test_card, until
+from lerobot_rl.media.resize import CropResize
+from lerobot_rl.testing.console import Socket, fetch, save_test_card
+from lerobot_rl.testing.waiting import PATIENCE, until
 from tests.console.endless import ARGUMENTS
 
 SIM = [*ARGUMENTS, "countdown=0", "console=true"]
@@ -219,9 +220,9 @@ def test_a_page_gets_whole_frames_with_the_crop_and_only_as_it_asks(start, arm, 
 
 
 def test_an_agents_own_crop_is_outlined():
-    cameras = Cameras()
+    cameras = CameraFeeds()
     cameras.shown = dict.fromkeys(("front", "wrist"), np.zeros((40, 80, 3), np.uint8))
-    cameras.framing = Framing.of(8, {"wrist": [10, 40, 20, 20]})
+    cameras.crop_resize = CropResize.of(8, {"wrist": [10, 40, 20, 20]})
     assert [picture.crop for picture in cameras.pictures()] == [None, [0.5, 0.25, 0.25, 0.5]]
 
 

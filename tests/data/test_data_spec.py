@@ -10,9 +10,9 @@ import torch
 from torchrl.envs import ObservationNorm
 
 import lerobot_rl as lr
-from lerobot_rl.replay.data_specs import recorded_meaning
+from lerobot_rl.replay.data_specs import recorded_data_spec
 from lerobot_rl.robots.units import units_shown
-from lerobot_rl.spec.data_spec import Meaning
+from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.testing import lerobot_arm as arm
 from tests import layouts
 from tests.paths import FIXTURES
@@ -65,15 +65,15 @@ def test_a_lerobot_dataset_brings_its_meaning(dataset, names):
 def test_home_is_the_most_typical_start_of_the_steps_that_are_kept(dataset):
     ((states, _),) = arm.demonstrations("degrees", 1)
     demos = lr.load_dataset(dataset(episodes=[(states[start:], states[start:]) for start in (0, 9, 1)]))
-    assert lr.make_agent("bc", None, demos).spaces.meaning.env["home"] == states[1].tolist()
+    assert lr.make_agent("bc", None, demos).spaces.data_spec.env["home"] == states[1].tolist()
     demos.edit(0, keep=range(5, 19))
-    assert lr.make_agent("bc", None, demos).spaces.meaning.env["home"] == states[5].tolist()
+    assert lr.make_agent("bc", None, demos).spaces.data_spec.env["home"] == states[5].tolist()
 
 
 def test_home_is_the_goal_that_held_a_drooping_arm_at_its_start(dataset):
     ((states, _),) = arm.demonstrations("degrees", 1)
     demos = lr.load_dataset(dataset(episodes=[(states, states + np.float32([0, -2, -4, 0, 30, 0]))]))
-    home = lr.make_agent("bc", None, demos).spaces.meaning.env["home"]
+    home = lr.make_agent("bc", None, demos).spaces.data_spec.env["home"]
     assert home - states[0] == pytest.approx([0, -2, -4, 0, 5, 0], abs=1e-4)
 
 
@@ -284,7 +284,7 @@ def test_version_1_of_an_exports_notes_is_read(dataset):
 
 
 @pytest.mark.parametrize(
-    ("derive", "has_meaning"),
+    ("derive", "has_data_spec"),
     [
         (lambda episode: episode[3:], True),
         (lambda episode: episode.exclude("intervention"), True),
@@ -292,19 +292,19 @@ def test_version_1_of_an_exports_notes_is_read(dataset):
         (lambda episode: episode[::1000], False),
     ],
 )
-def test_a_slice_of_an_episode_has_its_meaning_but_other_values_do_not(tmp_path, derive, has_meaning):
+def test_a_slice_of_an_episode_has_its_meaning_but_other_values_do_not(tmp_path, derive, has_data_spec):
     steps = derive(next(lr.rollout(lr.make_env("so101_lift"), lr.make_expert(), seed=0)))
     gc.collect()  # the episode itself is gone
     replay = lr.ExperienceReplay(tmp_path, 1000)
     replay.extend(steps)
-    assert ("fps" in replay.metadata) == has_meaning
+    assert ("fps" in replay.metadata) == has_data_spec
 
 
 def test_files_that_were_edited_by_hand_keep_their_meaning(tmp_path):
     source = arm.write(tmp_path / "source", arm.demonstrations("degrees"))
-    clean = recorded_meaning(lr.load_dataset(source))
+    clean = recorded_data_spec(lr.load_dataset(source))
     info = source / "meta/info.json"
     info.write_text(info.read_text().replace('"shape": [6]', '"shape": ["6"]'))
-    assert recorded_meaning(lr.load_dataset(source)) == clean and clean.units["action"][0] == "degrees"
+    assert recorded_data_spec(lr.load_dataset(source)) == clean and clean.units["action"][0] == "degrees"
     typed = {"units": {"action": [" Degrees ", "DEGREES.", "mN"]}}
-    assert Meaning.from_json(typed).units == {"action": ["degrees", "degrees", "mN"]}
+    assert DataSpec.from_json(typed).units == {"action": ["degrees", "degrees", "mN"]}

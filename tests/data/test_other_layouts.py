@@ -229,19 +229,21 @@ def test_numbers_that_are_dimensions_are_not_taken_for_episodes(load):
 
 @pytest.mark.parametrize("place", ["attribute", "text", "metadata", "beside", "listed"])
 def test_success_may_be_one_value_for_the_episode(tmp_path, load, place):
-    episodes, verdicts = [unpaired(4, dones=None) for _ in range(3)], [True, False, True]
-    pairs = list(zip(episodes, verdicts, strict=True))
+    episodes, outcome_keys = [unpaired(4, dones=None) for _ in range(3)], [True, False, True]
+    pairs = list(zip(episodes, outcome_keys, strict=True))
     if place in ("attribute", "text"):
         path = save_hdf5(tmp_path / "a.h5", {f"demo_{n}": episode for n, episode in enumerate(episodes)})
-        attributes = {f"demo_{n}": {"success": str(v) if place == "text" else v} for n, v in enumerate(verdicts)}
+        attributes = {f"demo_{n}": {"success": str(v) if place == "text" else v} for n, v in enumerate(outcome_keys)}
         dataset = lr.load_dataset(with_attributes(path, attributes | {"/": {"success": 0.67}}))
     elif place == "listed":
-        dataset = load({"data": unpaired(12, dones=None), "meta": {"episode_ends": [4, 8, 12], "success": verdicts}})
+        dataset = load(
+            {"data": unpaired(12, dones=None), "meta": {"episode_ends": [4, 8, 12], "success": outcome_keys}}
+        )
     else:
         dataset = load(
             [e | {"metadata": {"success": v}} if place == "metadata" else {"steps": e, "success": v} for e, v in pairs]
         )
-    assert [bool(episode["next", "success"][-1]) for episode in dataset.episodes()] == verdicts
+    assert [bool(episode["next", "success"][-1]) for episode in dataset.episodes()] == outcome_keys
     assert outline(dataset) == [(4, "terminated"), (3, "truncated"), (4, "terminated")]
 
 

@@ -12,12 +12,9 @@ from lerobot_rl.envs.sim.xarm.expert import lift_action
 from lerobot_rl.envs.sim.xarm.model import WORKSPACE
 from lerobot_rl.envs.sim.xarm.tasks import XArmLift
 from lerobot_rl.errors import ConfigError, SchemaError
+from lerobot_rl.testing.xarm import IMAGE, RECORDED_CUBES, STATE, replay
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("gym_xarm"), reason="gym-xarm is not installed")
-
-STATE, IMAGE = ("observation", "state"), ("observation", "image")
-# The data does not hold the cube's position. These put it where each episode's first frame shows it.
-RECORDED_CUBES = np.array([[1.474, 0.227, 0.56625], [1.524, 0.196, 0.56625]])
 
 
 @pytest.fixture(scope="module")
@@ -34,12 +31,6 @@ def seeing():
 @pytest.fixture
 def recorded(real_data, tmp_path):
     return lr.load_dataset(real_data / "xarm_lift_medium/buffer.pkl", root=tmp_path)
-
-
-def replay(env, episode, cube):
-    env.reset(options={"hand": episode[STATE][0, :3].numpy(), "cube": cube})
-    steps = [env.step(action) for action in episode["action"].numpy()]
-    return np.array([step[0]["state"] for step in steps]), np.array([step[1] for step in steps])
 
 
 def test_it_has_the_observations_and_action_of_the_real_dataset(opengl, recorded):

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import lerobot_rl as lr
-from lerobot_rl.media.resize import Framing, resize_frames
+from lerobot_rl.media.resize import CropResize, resize_frames
 from lerobot_rl.robots.cameras import Camera
 
 PICTURES = np.random.default_rng(0).integers(0, 256, (4, 45, 70, 3), np.uint8)
@@ -60,11 +60,11 @@ def test_an_import_and_a_camera_give_the_same_bits(tmp_path, size, box):
 
 def test_a_crop_names_a_camera_as_we_or_its_file_do():
     front, wrist, top = (("observation", name) for name in ("front", "wrist", "top"))
-    framing = Framing.of(8, {"observation": {"images": {"front": [0, 1, 2, 3]}}, wrist: np.array([1, 1, 1, 1])})
-    assert framing.boxes([front, wrist, top]) == {front: (0, 1, 2, 3), wrist: (1, 1, 1, 1), top: None}
-    assert Framing.of(**json.loads(json.dumps(dataclasses.asdict(framing)))) == framing
+    crop_resize = CropResize.of(8, {"observation": {"images": {"front": [0, 1, 2, 3]}}, wrist: np.array([1, 1, 1, 1])})
+    assert crop_resize.boxes([front, wrist, top]) == {front: (0, 1, 2, 3), wrist: (1, 1, 1, 1), top: None}
+    assert CropResize.of(**json.loads(json.dumps(dataclasses.asdict(crop_resize)))) == crop_resize
     with pytest.raises(lr.LeRobotRLError, match="'wirst', but no such camera. Did you mean 'wrist'"):
-        Framing.of(crop={"wirst": [0, 0, 1, 1]}).boxes([front, wrist])
+        CropResize.of(crop={"wirst": [0, 0, 1, 1]}).boxes([front, wrist])
 
 
 @pytest.mark.parametrize(
@@ -74,4 +74,4 @@ def test_a_crop_names_a_camera_as_we_or_its_file_do():
 )
 def test_impossible_sizes_and_boxes_are_refused_by_name(options):
     with pytest.raises(lr.LeRobotRLError, match=next(iter(options))):
-        Framing.of(**options)
+        CropResize.of(**options)

@@ -12,7 +12,7 @@ import pytest
 from lerobot_rl import durable
 from lerobot_rl.errors import ConfigError, RobotError
 from lerobot_rl.media.video import VideoWriter
-from lerobot_rl.robots.cameras import Cameras
+from lerobot_rl.robots.cameras import CameraGroup
 from lerobot_rl.robots.capture import Capture, Mode
 from lerobot_rl.robots.servos.ports import _settable
 
@@ -33,7 +33,7 @@ def device(tmp_path, monkeypatch):
             exec sleep 60""")
         script.chmod(0o700)
         monkeypatch.setenv("IMAGEIO_FFMPEG_EXE", str(script))
-        cameras = Cameras({"front": "/dev/null"}, None, None, 60, capture)
+        cameras = CameraGroup({"front": "/dev/null"}, None, None, 60, capture)
         try:
             cameras.start("")
             cameras.read()
@@ -74,7 +74,7 @@ def test_a_camera_that_gives_another_size_than_was_chosen_is_refused(device):
 )
 def test_a_bad_capture_is_refused(capture, cause):
     with pytest.raises(ConfigError, match=cause):
-        Cameras({"front": 0}, 64, None, 0.5, capture)
+        CameraGroup({"front": 0}, 64, None, 0.5, capture)
 
 
 def test_a_frame_that_waited_in_a_queue_is_as_old_as_its_wait(tmp_path, closing):

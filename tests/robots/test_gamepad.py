@@ -6,7 +6,7 @@ import torch
 import lerobot_rl as lr
 from lerobot_rl.errors import RobotError
 from lerobot_rl.robots.gamepad import sdl2
-from lerobot_rl.robots.inputs import Gamepad, Intent, Verdict
+from lerobot_rl.robots.inputs import Gamepad, Intent, OutcomeKey
 
 USB = "a:b0,b:b1,x:b2,y:b3,start:b7,rightshoulder:b5,leftx:a0,lefty:a1,lefttrigger:a2,righty:a4,righttrigger:a5"
 BLUETOOTH = "a:b0,b:b1,x:b3,y:b4,start:b11,rightshoulder:b7,leftx:a0,lefty:a1,righty:a3,righttrigger:a4,lefttrigger:a5"
@@ -51,7 +51,7 @@ def test_the_same_hands_do_the_same_on_either_layout(closing, layout):
     pad.set(x=0, b=0)  # both between two steps
     gamepad.update(intent)
     assert (intent.move.tolist(), intent.grip, intent.engaged) == ([0, 0, 1], True, True)
-    assert (intent.verdict, intent.ready) == (Verdict.RERECORD, True)
+    assert (intent.outcome_key, intent.ready) == (OutcomeKey.RERECORD, True)
 
 
 def test_a_pad_that_starts_deflected_is_refused(closing):

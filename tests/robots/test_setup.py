@@ -18,7 +18,7 @@ from lerobot_rl.errors import ConfigError, LeRobotRLError, RobotError
 from lerobot_rl.media.video import VideoWriter
 from lerobot_rl.robots.arm import Arm
 from lerobot_rl.robots.calibration import Scale, calibration_path, read_calibration, write_calibration
-from lerobot_rl.robots.cameras import Camera, Cameras
+from lerobot_rl.robots.cameras import Camera, CameraGroup
 from lerobot_rl.robots.emulator_client import EmulatorClient
 from lerobot_rl.robots.homing import measure
 from lerobot_rl.robots.ids import assign_id
@@ -201,7 +201,7 @@ def test_the_preview_shows_the_crop_that_a_policy_sees(clip, tmp_path):
 )
 def test_a_camera_that_cannot_work_says_why(clip, tmp_path, name, crop, cause):
     (tmp_path / "text").write_text("hello")
-    cameras = Cameras({"front": tmp_path / name if name else clip}, 16, {"front": crop}, 60)
+    cameras = CameraGroup({"front": tmp_path / name if name else clip}, 16, {"front": crop}, 60)
     with pytest.raises(RobotError, match=cause):
         cameras.start("")
         cameras.read()

@@ -13,7 +13,7 @@ from tensordict.nn import TensorDictModule
 import lerobot_rl as lr
 from lerobot_rl.testing.envs import Webcam, random_play
 from lerobot_rl.testing.episodes import IMAGE
-from tests.runs.test_train import SMALL, TYPED
+from tests.runs.small_runs import SMALL, TYPED
 
 pytestmark = pytest.mark.usefixtures("cli")
 FRAMING = {"resize": [12, 16], "crop": {"image": [10, 20, 90, 200]}}

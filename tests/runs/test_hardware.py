@@ -7,7 +7,7 @@ import pytest
 
 import lerobot_rl as lr
 from lerobot_rl.collect.ray.player import Player
-from lerobot_rl.collect.source import Source
+from lerobot_rl.collect.source import EpisodeSource
 from lerobot_rl.runs.options import TrainOptions, from_dict
 from lerobot_rl.runs.sources import Collection
 from lerobot_rl.runs.training_run import Objects, run_training
@@ -16,13 +16,13 @@ from lerobot_rl.testing.envs import Reach, random_play
 moves = []
 
 
-class Watched(Reach):
+class ConsoleWrapper(Reach):
     def reset(self, **options):
         moves.append("reset")
         return super().reset(**options)
 
 
-class Arm(Watched):
+class Arm(ConsoleWrapper):
     is_hardware = True
     action_space = gymnasium.spaces.Box(0, 4, (1,))
 
@@ -32,7 +32,7 @@ class Guard(gymnasium.Wrapper):
 
 
 gymnasium.register("Arm-v0", Arm)
-gymnasium.register("WrappedArm-v0", lambda: Guard(Watched()))
+gymnasium.register("WrappedArm-v0", lambda: Guard(ConsoleWrapper()))
 either = pytest.mark.parametrize("name", ["Arm-v0", "WrappedArm-v0"])
 
 
@@ -43,7 +43,7 @@ def never_moved(cli):
     assert not moves
 
 
-class Finished(Source):
+class Finished(EpisodeSource):
     wants_policy = publish = poll = close = lambda *arguments: None
 
 

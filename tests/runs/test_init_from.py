@@ -12,7 +12,7 @@ from lerobot_rl.agents.flow.agent import Flow
 from lerobot_rl.runs.folder import read_options
 from lerobot_rl.testing.envs import Reach, countdown, random_play
 from lerobot_rl.testing.episodes import make_episode
-from lerobot_rl.training.batches import Batches
+from lerobot_rl.training.batches import TrainingBatches
 from tests.own_agents import STATE, Weighted
 
 SMALL = {"batch_size": 8, "log_every": 5, "eval": {"episodes": 1, "videos": 0}}
@@ -96,7 +96,9 @@ def test_takeovers_get_their_share_and_the_steps_before_them_none():
     replay, episode = lr.ExperienceReplay("corrected", 100), make_episode(0, 40)
     episode["intervention"] = ((torch.arange(40) >= 20) & (torch.arange(40) < 23))[:, None]
     replay.extend(episode)
-    batch = Batches(lr.make_agent("flow", dataset=replay), replay, None, 2000, 0.5, takeover_share=0.5).sample(False)
+    batch = TrainingBatches(lr.make_agent("flow", dataset=replay), replay, None, 2000, 0.5, takeover_share=0.5).sample(
+        False
+    )
     assert batch["intervention"].sum() == 1000
     assert set(batch["frame_id"].tolist()) == {*range(12), *range(20, 40)}
 

@@ -16,7 +16,7 @@ import lerobot_rl as lr
 from lerobot_rl.agents import registry
 from lerobot_rl.testing.envs import Reach, random_play
 from tests import own_agents
-from tests.runs.test_train import SMALL, weights
+from tests.runs.small_runs import SMALL, weights
 
 pytestmark = pytest.mark.usefixtures("cli")
 

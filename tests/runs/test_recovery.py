@@ -13,7 +13,7 @@ import pytest
 import lerobot_rl as lr
 from lerobot_rl.testing.envs import Reach
 from lerobot_rl.training import checkpoints
-from tests.runs.test_train import SAC, SMALL, weights
+from tests.runs.small_runs import SAC, SMALL, weights
 
 pytestmark = pytest.mark.usefixtures("cli")
 QUICK = "eval.episodes=1", "eval.videos=0"

@@ -16,7 +16,7 @@ from tensordict.nn import TensorDictModule
 import lerobot_rl as lr
 from lerobot_rl.agents.bases import Base
 from lerobot_rl.agents.residual.agent import ValueRange
-from lerobot_rl.agents.values import Outcomes
+from lerobot_rl.agents.values import Transitions
 from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.collect import wire
 from lerobot_rl.collect.ray.player import Player, play, portable
@@ -123,7 +123,7 @@ def test_the_buffer_has_the_situations_and_corrections_that_the_policy_had(kind,
     situations, corrections = map(torch.cat, zip(*seen, strict=True))
     batch = view.sample(200)
     monkeypatch.setattr(Base, "propose", lambda *arguments: pytest.fail("the clone ran"))
-    steps, times = residual._clone_columns().read(batch, "cpu"), batch["index"]
+    steps, times = residual._base_columns().read(batch, "cpu"), batch["index"]
     assert len(times.unique()) == 11 and corrections.any() and STATE not in batch.keys(True)
     close = functools.partial(torch.testing.assert_close, atol=1e-3, rtol=1e-4)
     close(steps.situations, situations[times])
@@ -143,7 +143,7 @@ def test_a_correction_is_held_and_bounded_and_the_critics_see_its_mean():
     assert (corrections.diff().abs() > 1e-4).any(0).nonzero().flatten().tolist() == [3, 7]
     batch = residual.view(replay).sample(32)
     expected = [corrections[index // 11, index % 11 :][:4].mean() for index in batch["index"]]
-    found = residual._clone_columns().read(batch, "cpu").differences[:, 0]
+    found = residual._base_columns().read(batch, "cpu").differences[:, 0]
     torch.testing.assert_close(found, torch.stack(expected), atol=1e-4, rtol=0)
 
 
@@ -196,8 +196,8 @@ def test_the_steps_that_lead_to_a_takeover_are_credited_with_less():
         torch.manual_seed(0)
         residual = lr.make_agent("residual", env, replay, base=biased(11), n_step=2, takeover_cost=cost)
         batch = residual.view(replay, seed=0).sample(200)
-        outcomes = Outcomes.of(batch, residual._action_scale, 0.97)._replace(reward=torch.ones(200, 1))
-        targets.append(residual._critic_loss(residual._clone_columns().read(batch, "cpu"), outcomes)[2][:, 0])
+        outcomes = Transitions.of(batch, residual._action_scale, 0.97)._replace(reward=torch.ones(200, 1))
+        targets.append(residual._critic_loss(residual._base_columns().read(batch, "cpu"), outcomes)[2][:, 0])
     led_there = torch.isin(batch["index"], torch.tensor([2, 3, 6, 7]))
     assert len(batch["index"].unique()) == 11
     torch.testing.assert_close(targets[1], targets[0] * torch.where(led_there, 0.25, 1))
@@ -214,7 +214,7 @@ def test_feature_noise_is_scaled_to_the_features_and_spares_the_clones_action():
     batch = residual.view(replay, seed=0).sample(2000)
     torch.manual_seed(0)
     residual.update(batch)
-    offsets = (seen[0].situations - residual._clone_columns().read(batch, "cpu").situations) / corrector.normaliser.std
+    offsets = (seen[0].situations - residual._base_columns().read(batch, "cpu").situations) / corrector.normaliser.std
     assert offsets[:, : -corrector.size].std() == pytest.approx(0.5, rel=0.1)
     assert not offsets[:, -corrector.size :].any()
 
@@ -233,7 +233,7 @@ def test_the_pull_toward_the_clone_eases_to_its_setting():
 def test_values_are_clipped_only_to_what_the_rewards_rule_out(reward, discount, expected):
     values = ValueRange()
     for each in (reward, 0.0):
-        values.widen(Outcomes(None, torch.tensor([[each]]), torch.tensor([[discount]]), None, None))
+        values.widen(Transitions(None, torch.tensor([[each]]), torch.tensor([[discount]]), None, None))
     assert values(torch.tensor([-9.0, 9.0])).tolist() == expected
 
 

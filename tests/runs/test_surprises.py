@@ -12,11 +12,11 @@ from torchrl.envs import RewardScaling, TransformedEnv
 import lerobot_rl as lr
 from lerobot_rl.cli.config.multirun import _alternatives
 from lerobot_rl.envs.wrappers.intervention import unaided
-from lerobot_rl.robots.inputs import Verdict
+from lerobot_rl.robots.inputs import OutcomeKey
 from lerobot_rl.testing.envs import Reach, random_play
 from lerobot_rl.training.checkpoints import Checkpoint
 from tests.commands import compose
-from tests.runs.test_train import SAC, SMALL
+from tests.runs.small_runs import SAC, SMALL
 
 STATE = ("observation", "state")
 
@@ -29,8 +29,8 @@ class Operator:
     def act(self, observation, info):
         return np.ones(Reach().action_space.shape, "f4")
 
-    def verdict(self, ended):
-        return Verdict.SUCCESS
+    def outcome_key(self, ended):
+        return OutcomeKey.SUCCESS
 
 
 class Late(lr.Agent):

@@ -12,17 +12,9 @@ from torchrl.envs import GymEnv
 
 import lerobot_rl as lr
 from lerobot_rl.testing.envs import Countdown, Reach, random_play
-from lerobot_rl.training.checkpoints import Checkpoint
-
-SMALL = {"batch_size": 8, "log_every": 5, "eval": {"episodes": 2, "videos": 0, "max_steps": 3}}
-TYPED = ("batch_size=8", "log_every=5", "eval.episodes=2", "eval.videos=0", "eval.max_steps=3", "agent.hidden=[8]")
-SAC = {"name": "sac", "hidden": [8]}
+from tests.runs.small_runs import SAC, SMALL, TYPED, weights
 
 pytestmark = pytest.mark.usefixtures("cli")
-
-
-def weights(run):
-    return (Checkpoint.find(run).path / "policy.safetensors").read_bytes()
 
 
 def test_the_defaults_are_the_commands(cli):

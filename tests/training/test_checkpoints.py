@@ -80,7 +80,7 @@ def test_format_version_2_opens_whole():
     folder = FIXTURES / "checkpoint_v2"
     agent, expected = lr.load_agent(folder), torch.tensor(json.loads((folder / "expected_actions.json").read_text()))
     torch.testing.assert_close(agent.policy(make_episode(3, 9))["action"], expected, atol=1e-3, rtol=0)
-    assert (agent.state_dict()["updates"], agent.spaces.framing.crop) == (10, (1, 1, 4, 6))
+    assert (agent.state_dict()["updates"], agent.spaces.crop_resize.crop) == (10, (1, 1, 4, 6))
 
 
 @pytest.mark.parametrize("name", ["bc", "iql", "sac", "tdmpc2"])

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 import lerobot_rl as lr
 from lerobot_rl.cli.main import main
-from lerobot_rl.robots.inputs import Verdict
+from lerobot_rl.robots.inputs import OutcomeKey
 from lerobot_rl.training.reward_training import _threshold
 from tests.paths import FIXTURES
 
@@ -81,13 +81,15 @@ def test_success_takes_several_frames_in_a_row_and_replaces_the_envs_reward(trai
     assert steady["next", "terminated"][-1] and steady["next", "success"][-1]
 
 
-@pytest.mark.parametrize(("verdict", "lit", "reward"), [(Verdict.FAILURE, (0, 1, 2), 0), (Verdict.SUCCESS, (), 1)])
-def test_the_operators_key_overrides_it(trained, verdict, lit, reward):
+@pytest.mark.parametrize(
+    ("outcome_key", "lit", "reward"), [(OutcomeKey.FAILURE, (0, 1, 2), 0), (OutcomeKey.SUCCESS, (), 1)]
+)
+def test_the_operators_key_overrides_it(trained, outcome_key, lit, reward):
     class Operator:
         attach = begin = act = close = lambda *arguments: None
 
-        def verdict(self, ended):
-            return verdict if ended else None
+        def outcome_key(self, ended):
+            return outcome_key if ended else None
 
     episode = play(lr.make_env(Lamp, wrap=lr.load_classifier(trained).wrap, teleop=Operator()), lighting(*lit))
     assert (episode["next", "reward"].sum(), episode["next", "success"].any()) == (reward, bool(reward))

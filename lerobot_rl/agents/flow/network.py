@@ -10,7 +10,7 @@ from torch import nn
 from lerobot_rl.agents.contract import Proposal
 from lerobot_rl.agents.networks.augmentation import UNCHANGED, Augmentation
 from lerobot_rl.agents.networks.blocks import Normaliser
-from lerobot_rl.agents.networks.encoder import Perception, Projection
+from lerobot_rl.agents.networks.encoder import Encoder, Projection
 from lerobot_rl.agents.settings import FlowSettings
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.errors import ConfigError
@@ -75,7 +75,7 @@ class Velocity(nn.Module):
 class FlowNetwork(nn.Module):
     """Chunks are learned less their `origins`, and with each step of them normalised by itself."""
 
-    def __init__(self, perception: Perception, spaces: Spaces, settings: FlowSettings) -> None:
+    def __init__(self, perception: Encoder, spaces: Spaces, settings: FlowSettings) -> None:
         super().__init__()
         _check_suits(spaces, settings)
         self.perception, self.projection = perception, Projection(perception)
@@ -136,7 +136,7 @@ def _check_suits(spaces: Spaces, settings: FlowSettings) -> None:
         raise ConfigError(f"angles is {list(settings.angles)}, but the state has {entries} entries, numbered from 0.")
     if not settings.relative:
         return
-    (size,), units = action.shape, spaces.meaning.units
+    (size,), units = action.shape, spaces.data_spec.units
     wanted = f"relative=true needs actions that are targets for the state's first {size} entries"
     if entries < size:
         raise ConfigError(f"{wanted}, but the state has {entries}.")

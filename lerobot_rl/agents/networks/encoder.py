@@ -23,13 +23,13 @@ from lerobot_rl.spec.episode import TASK_INDEX, Field, Key, Schema, key_name
 from lerobot_rl.spec.metadata import Task
 
 Features = list[torch.Tensor]
-"""One `[N, size]` tensor for each observation, in the order of `Perception.keys`, and then one for any task."""
+"""One `[N, size]` tensor for each observation, in the order of `Encoder.keys`, and then one for any task."""
 
 _PER_CAMERA = 64  # features after the projection
 _BYTE_SCALE = 127.5, 64.0  # the mean and the deviation that uint8 pixels are taken to have, without data
 
 
-class Perception(nn.Module):
+class Encoder(nn.Module):
     """Normalises vectors, and passes each camera through a small CNN of its own or through one shared backbone.
 
     Stacked, grey and depth frames get a small CNN too, unless they are to be taken as vectors, with `flatten`.
@@ -221,7 +221,7 @@ class Perception(nn.Module):
 class Projection(nn.Module):
     """The features as one `[N, size]` vector, in which no camera drowns the state."""
 
-    def __init__(self, perception: Perception) -> None:
+    def __init__(self, perception: Encoder) -> None:
         super().__init__()
         cameras = [] if perception.keypoints else perception.cameras  # keypoints are few already
         projected = [*cameras, *perception.layouts]
@@ -238,7 +238,7 @@ class Projection(nn.Module):
         return torch.cat([part(values) for part, values in zip(self.parts, features, strict=True)], 1)
 
 
-def head(perception: Perception, hidden: Sequence[int], outputs: int, *, layer_norm: bool = False) -> nn.Sequential:
+def head(perception: Encoder, hidden: Sequence[int], outputs: int, *, layer_norm: bool = False) -> nn.Sequential:
     """A network from the features to `[N, outputs]`."""
     projection = Projection(perception)
     return nn.Sequential(projection, *mlp(projection.size, hidden, outputs, layer_norm=layer_norm))

@@ -9,14 +9,14 @@ from torch import nn
 
 from lerobot_rl.agents.base import Agent, Metrics
 from lerobot_rl.agents.bases import make_base
-from lerobot_rl.agents.crop_resize import small_view
+from lerobot_rl.agents.crop_resize import resized_view
 from lerobot_rl.agents.network_agent import adam, descend
 from lerobot_rl.agents.networks.blocks import ActionScale, Target, mlp
-from lerobot_rl.agents.residual.columns import CloneColumns, CloneSteps
+from lerobot_rl.agents.residual.columns import BasePolicyColumns, BasePolicySteps
 from lerobot_rl.agents.residual.policy import ResidualPolicy
 from lerobot_rl.agents.settings import ResidualSettings
 from lerobot_rl.agents.spaces import Spaces
-from lerobot_rl.agents.values import DEMONSTRATION, Outcomes, report_errors
+from lerobot_rl.agents.values import DEMONSTRATION, Transitions, report_errors
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.sampling.offsets import ACTION_CHUNK
@@ -43,7 +43,7 @@ class ValueRange(nn.Module):
         self.register_buffer("lowest", torch.zeros(()))
         self.register_buffer("highest", torch.zeros(()))
 
-    def widen(self, outcomes: Outcomes) -> None:
+    def widen(self, outcomes: Transitions) -> None:
         unlimited = torch.finfo(torch.float32).max  # and not infinity, which would be taken for divergence
         may_add_up = (outcomes.reward > 0) & (outcomes.discount > 0)
         self.highest = torch.where(may_add_up, unlimited, outcomes.reward).max().maximum(self.highest)
@@ -78,7 +78,7 @@ class Residual(Agent):
         self.actor_optimiser = adam(settings.actor_lr, corrector)
         self.online_updates = 0
         self._action_scale = ActionScale(spaces).to(device)
-        self._columns: CloneColumns | None = None
+        self._columns: BasePolicyColumns | None = None
 
     def start_from(self, other: Agent) -> None:
         self.policy.base.take_weights(other)
@@ -123,15 +123,15 @@ class Residual(Agent):
             raise ConfigError("'residual' counts its returns in corrections. Give n_step to it, and not to the buffer.")
         hold = int(self.policy.corrector.hold)
         returns = SampleOptions(n_step=self._settings.n_step * hold, gamma=self._step_discount())
-        view = small_view(self.spaces, self.steps_to_learn(replay)).view(**(returns | self.sampling | options))
-        self._clone_columns().serve(view)
+        view = resized_view(self.spaces, self.steps_to_learn(replay)).view(**(returns | self.sampling | options))
+        self._base_columns().serve(view)
         return view
 
     def update(self, batch: TensorDictBase) -> Metrics:
         settings, corrector = self._settings, self.policy.corrector
-        steps = self._clone_columns().read(batch, self.device)
+        steps = self._base_columns().read(batch, self.device)
         steps = steps._replace(situations=corrector.jittered(steps.situations, settings.feature_noise))
-        outcomes = Outcomes.of(batch, self._action_scale, self._step_discount())
+        outcomes = Transitions.of(batch, self._action_scale, self._step_discount())
         self.value_range.widen(outcomes)
         loss, values, target = self._critic_loss(steps, outcomes)
         report_errors(batch, values - target)
@@ -153,7 +153,9 @@ class Residual(Agent):
         for name in ("_critic_loss", "_actor_loss"):
             setattr(self, name, torch.compile(getattr(self, name)))
 
-    def _critic_loss(self, steps: CloneSteps, outcomes: Outcomes) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    def _critic_loss(
+        self, steps: BasePolicySteps, outcomes: Transitions
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         corrector = self.policy.corrector
         with torch.no_grad():
             smoothed = corrector.effective(steps.later, corrector(steps.later, self._settings.noise / 2))
@@ -167,10 +169,10 @@ class Residual(Agent):
 
     def _actor_loss(
         self,
-        steps: CloneSteps,
+        steps: BasePolicySteps,
         corrections: torch.Tensor,
         taken_over: torch.Tensor,
-        outcomes: Outcomes,
+        outcomes: Transitions,
         pull: torch.Tensor,
     ) -> torch.Tensor:
         settings, corrector = self._settings, self.policy.corrector
@@ -196,11 +198,11 @@ class Residual(Agent):
         return torch.stack([critic(inputs) for critic in critics])
 
     def _step_discount(self) -> float:
-        return math.pow(self._settings.discount, 1 / self._clone_columns().hold)
+        return math.pow(self._settings.discount, 1 / self._base_columns().hold)
 
-    def _clone_columns(self) -> CloneColumns:
+    def _base_columns(self) -> BasePolicyColumns:
         """Made when they are first needed, since naming them reads all the clone's weights."""
-        self._columns = self._columns or CloneColumns(self.policy)
+        self._columns = self._columns or BasePolicyColumns(self.policy)
         return self._columns
 
 
@@ -215,7 +217,7 @@ def _check_fits(settings: ResidualSettings, spaces: Spaces) -> None:
 
 def _joint_bounds(spaces: Spaces) -> torch.Tensor:
     """`_LARGEST_TURN` in each action's unit, and infinite for an action that is not known to be a joint's target."""
-    scales = spaces.meaning.radians_per_unit("action")
+    scales = spaces.data_spec.radians_per_unit("action")
     if scales is None or len(scales) != spaces.action.shape[0]:
         return torch.tensor(math.inf)
     return torch.tensor(_LARGEST_TURN / scales, dtype=torch.float32).nan_to_num(math.inf, math.inf)

@@ -20,7 +20,7 @@ _STEPS_AT_ONCE = 32
 _NEVER = 1_000_000  # steps; a column must be finite
 
 
-class CloneSteps(NamedTuple):
+class BasePolicySteps(NamedTuple):
     """A batch as a `Corrector` sees it, each part `[N, ...]`."""
 
     situations: torch.Tensor
@@ -29,10 +29,11 @@ class CloneSteps(NamedTuple):
     later: torch.Tensor  # the situations at the batch's "next"
 
 
-class CloneColumns:
+class BasePolicyColumns:
     """Two derived columns, whose key names the clone's weights so that no batch can offer them to another's agent.
 
-    The first has `CloneSteps` for one step, side by side. The second repeats its last part under "next", from where
+    The first has `BasePolicySteps` for one step, side by side. The second repeats its last part under "next",
+    from where
     n-step sampling reads it at the right step.
     """
 
@@ -60,13 +61,13 @@ class CloneColumns:
         if not view.has_transforms:
             view.storage.unsampled.update(self._observed)
 
-    def read(self, batch: TensorDictBase, device: torch.device) -> CloneSteps:
+    def read(self, batch: TensorDictBase, device: torch.device) -> BasePolicySteps:
         rows, later = batch.get(self._key, None), batch.get(("next", *self._key), None)
         if rows is None or later is None:
             raise SchemaError("This agent needs its clone's proposals in each batch: sample from agent.view(replay).")
         sizes = [self._width, self._corrector.size, 1, self._width]
         situations, differences, until_takeover, _ = rows.flatten(0, -2).to(device).split(sizes, 1)
-        return CloneSteps(situations, differences, until_takeover, later.flatten(0, -2).to(device))
+        return BasePolicySteps(situations, differences, until_takeover, later.flatten(0, -2).to(device))
 
     def _compute(self, folder: BufferFolder, episode: TensorDictBase) -> torch.Tensor:
         features, chunks = self._proposals(episode, _task_of(episode, folder))

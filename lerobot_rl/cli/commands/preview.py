@@ -13,7 +13,7 @@ from pathlib import Path
 from lerobot_rl import durable
 from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.errors import ConfigError
-from lerobot_rl.robots.cameras import Cameras
+from lerobot_rl.robots.cameras import CameraGroup
 from lerobot_rl.robots.options import Robot
 from lerobot_rl.runs.choices import EnvChoice
 
@@ -30,7 +30,7 @@ def run(arguments: Sequence[str]) -> None:
     env, path = options.env.settings, Path(options.path).expanduser()
     if "crop" not in env:
         raise ConfigError("preview shows the cameras of env=robot.")
-    cameras = Cameras(env["cameras"], env["image_size"], env["crop"], env["max_frame_age"], env["capture"])
+    cameras = CameraGroup(env["cameras"], env["image_size"], env["crop"], env["max_frame_age"], env["capture"])
     if not cameras.sources:
         raise ConfigError("Name a camera, as in env.cameras.front=/dev/video0.")
     if "emulator" in cameras.sources.values() and not env["port"]:

@@ -19,7 +19,7 @@ from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.errors import ConfigError, StorageError, spelled
 from lerobot_rl.robots.arm import Arm
 from lerobot_rl.robots.calibration import calibration_path, known_calibrations, read_calibration
-from lerobot_rl.robots.cameras import Cameras, capture_settings
+from lerobot_rl.robots.cameras import CameraGroup, capture_settings
 from lerobot_rl.robots.homing import holds
 from lerobot_rl.robots.kinds import arm_kind
 from lerobot_rl.robots.options import ArmOptions, Kind, Model, Timeout, Tool
@@ -124,7 +124,7 @@ def _reaching(options: Mapping[str, Any]) -> ArmOptions:
 
 
 def _check_cameras(env: Mapping[str, Any]) -> None:
-    cameras = Cameras(env.get("cameras"), None, env.get("crop"), 30, env.get("capture"))
+    cameras = CameraGroup(env.get("cameras"), None, env.get("crop"), 30, env.get("capture"))
     try:
         cameras.start(env["port"])
         for name, frame in cameras.read().items():

@@ -105,7 +105,7 @@ def _saved(kind: type, arguments: Sequence[Argument], may_resume: bool) -> dict[
     from lerobot_rl.training.checkpoints import Checkpoint
 
     found = Checkpoint.load(checkpoint.word, weights=False)
-    recipe = found.env or {"id": "robot" if found.spaces.meaning.env.get("id") == "robot" else None}
+    recipe = found.env or {"id": "robot" if found.spaces.data_spec.env.get("id") == "robot" else None}
     _check_trusted(recipe, arguments)
     return {"env": recipe}
 

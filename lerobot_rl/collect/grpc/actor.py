@@ -19,10 +19,10 @@ from tqdm.auto import tqdm
 from lerobot_rl.agents.policy import add_features
 from lerobot_rl.agents.spaces import FEATURES
 from lerobot_rl.collect.grpc import link_pb2 as messages
-from lerobot_rl.collect.grpc.client import Connection, Weights
+from lerobot_rl.collect.grpc.client import LearnerClient, Weights
 from lerobot_rl.collect.grpc.options import LinkOptions
-from lerobot_rl.collect.grpc.staging import Takes
-from lerobot_rl.collect.grpc.upload_queue import Spool
+from lerobot_rl.collect.grpc.staging import EpisodeStaging
+from lerobot_rl.collect.grpc.upload_queue import UploadQueue
 from lerobot_rl.collect.rollout import late_steps, rollout
 from lerobot_rl.collect.source import POLICY_VERSION, WARM_UP, Exploring
 from lerobot_rl.collect.wire import load_weights
@@ -53,7 +53,7 @@ class Actor:
         self,
         env: EnvBase,
         policy: torch.nn.Module,
-        spool: Spool,
+        upload_queue: UploadQueue,
         link: LinkOptions,
         *,
         fps: float | None = None,
@@ -62,15 +62,15 @@ class Actor:
         send_features: bool = False,
         warming_up: Callable[[bool], None] = lambda now: None,
     ) -> None:
-        self._env, self._policy, self._spool, self._link = env, policy, spool, link
+        self._env, self._policy, self._upload_queue, self._link = env, policy, upload_queue, link
         self._fps, self._task, self._warming_up = fps, task, warming_up
         self._weights: Weights | None = None
-        self._takes = Takes(spool, frames)
+        self._takes = EpisodeStaging(upload_queue, frames)
         self._sends_features = send_features
         self._timing: dict[str, float] = {}  # of the last one
         self._recent: collections.deque[tuple[float, float, float]] = collections.deque(maxlen=_RECENT_EPISODES)
         self._too_slow = False
-        self._connection: Connection | None = None
+        self._connection: LearnerClient | None = None
         self._origins: list[Origin] = []  # by which the learner knows each episode
         self.episodes = 0
 
@@ -82,16 +82,16 @@ class Actor:
     def link_report(self) -> dict[str, Any]:
         """The link's `state`, the `backlog`, and the learner's `updates_per_s`. Any thread may ask."""
         connection = self._connection
-        state, rate = (connection.state, connection.news.updates_per_s) if connection else ("connecting", 0.0)
-        return {"state": state, "backlog": len(self._spool), "updates_per_s": round(rate)}
+        state, rate = (connection.state, connection.learner_status.updates_per_s) if connection else ("connecting", 0.0)
+        return {"state": state, "backlog": len(self._upload_queue), "updates_per_s": round(rate)}
 
     def run(self, description: dict[str, str], stop: StopRequest, *, learner_is_starting: bool = False) -> None:
         """Until the learner has enough, or `stop`. However it ends, the env is closed before any wait for the link."""
-        connection = Connection(self._link, description, self._spool, self._status, quiet=learner_is_starting)
+        connection = LearnerClient(self._link, description, self._upload_queue, self._status, quiet=learner_is_starting)
         self._connection = connection
 
         def halted() -> bool:
-            return bool(stop or connection.error or connection.news.phase == messages.News.FINISHED)
+            return bool(stop or connection.error or connection.learner_status.phase == messages.LearnerStatus.FINISHED)
 
         interval = 0.5 if sys.stderr.isatty() else 30
         try:
@@ -109,24 +109,24 @@ class Actor:
                 with contextlib.closing(self._takes):
                     self._env.close()
             finally:
-                finished = connection.news.phase == messages.News.FINISHED and not stop
+                finished = connection.learner_status.phase == messages.LearnerStatus.FINISHED and not stop
                 with stop.at_once():
                     connection.close(_PATIENCE_IF_FINISHED if finished else _PATIENCE_IF_STOPPED)
         if connection.error:
             raise connection.error
 
-    def _play(self, connection: Connection, show: Callable[..., None], halted: Callable[[], bool]) -> bool:
+    def _play(self, connection: LearnerClient, show: Callable[..., None], halted: Callable[[], bool]) -> bool:
         """One episode, or a short wait if it is not yet time for one. Returns whether the operator asked to stop."""
         if (newest := connection.weights) is not self._weights and newest:
             load_weights(self._policy, newest.payload)
             self._weights = newest
-        full = self._spool.megabytes >= self._link.spool_mb
+        full = self._upload_queue.megabytes >= self._link.spool_mb
         if full and self.episodes:
             raise LinkError(
-                f"{self._spool.folder} holds {len(self._spool):,} unsent episodes, which is its cap of "
+                f"{self._upload_queue.folder} holds {len(self._upload_queue):,} unsent episodes, which is its cap of "
                 f"link.spool_mb={self._link.spool_mb:g}. They are safe, and are sent when this actor is started again."
             )
-        if full or not (self._weights or connection.news.phase == messages.News.WARM_UP):
+        if full or not (self._weights or connection.learner_status.phase == messages.LearnerStatus.WARM_UP):
             show()
             time.sleep(0.05)
             return False
@@ -174,9 +174,9 @@ class Actor:
     def _status(self) -> messages.ActorStatus:
         weights = self._weights
         age = time.monotonic() - weights.arrived_at if weights else None
-        return messages.ActorStatus(backlog=len(self._spool), weight_age=age, **self._timing)
+        return messages.ActorStatus(backlog=len(self._upload_queue), weight_age=age, **self._timing)
 
-    def _status_line(self, connection: Connection) -> str:
+    def _status_line(self, connection: LearnerClient) -> str:
         status, parts = self._status(), [f"episode {self.episodes + 1}"]
         if self._recent:
             reward, success, takeover = (sum(values) / len(values) for values in zip(*self._recent, strict=True))
@@ -189,7 +189,11 @@ class Actor:
         if self._weights:
             parts.append(f"weights {status.weight_age:.0f} s old")
         else:
-            parts.append("warming up" if connection.news.phase == messages.News.WARM_UP else "waiting for weights")
-        rate = f"{connection.news.updates_per_s:.0f} updates/s"
+            parts.append(
+                "warming up"
+                if connection.learner_status.phase == messages.LearnerStatus.WARM_UP
+                else "waiting for weights"
+            )
+        rate = f"{connection.learner_status.updates_per_s:.0f} updates/s"
         link = {"connecting": "connecting", "connected": rate, "lost": "NO LINK"}[connection.state]
         return ", ".join([*parts, f"backlog {status.backlog}", link])

@@ -15,7 +15,7 @@ from lerobot_rl.collect.grpc import link_pb2 as messages
 from lerobot_rl.collect.grpc import link_pb2_grpc as service
 from lerobot_rl.collect.grpc import protocol
 from lerobot_rl.collect.grpc.options import LinkOptions
-from lerobot_rl.collect.grpc.upload_queue import Spool
+from lerobot_rl.collect.grpc.upload_queue import UploadQueue
 from lerobot_rl.errors import LinkError
 from lerobot_rl.store.commit import Origin
 
@@ -34,8 +34,8 @@ class Weights(NamedTuple):
     arrived_at: float
 
 
-class Connection:
-    """Empties a spool into the learner, and keeps its latest `news` and `weights`. It reconnects by itself.
+class LearnerClient:
+    """Empties a spool into the learner, and keeps its latest `learner_status` and `weights`. It reconnects by itself.
 
     If either thread meets something that trying again cannot mend, it leaves that in `error`.
     """
@@ -44,15 +44,15 @@ class Connection:
         self,
         link: LinkOptions,
         description: dict[str, str],
-        spool: Spool,
+        upload_queue: UploadQueue,
         status: Callable[[], messages.ActorStatus],
         *,
         quiet: bool = False,
     ) -> None:
         """If `quiet`, the learner is given a minute to start before the lack of a link is reported."""
         link.check_guarded()
-        self._link, self._description, self._spool, self._status = link, description, spool, status
-        self.news = messages.News()
+        self._link, self._description, self._upload_queue, self._status = link, description, upload_queue, status
+        self.learner_status = messages.LearnerStatus()
         self.weights: Weights | None = None
         self.error: BaseException | None = None
         self.connected = threading.Event()  # the last handshake passed
@@ -102,7 +102,7 @@ class Connection:
         """Go on sending for up to `patience` seconds. The rest stay in the spool."""
         deadline = time.monotonic() + patience
         try:
-            while self._spool and self.connected.is_set() and not self.error and time.monotonic() < deadline:
+            while self._upload_queue and self.connected.is_set() and not self.error and time.monotonic() < deadline:
                 time.sleep(0.02)
         finally:
             self._closing.set()
@@ -137,29 +137,29 @@ class Connection:
 
     def _hello(self, leaving: bool = False) -> messages.Hello:
         return messages.Hello(
-            actor=self._spool.sender,
+            actor=self._upload_queue.sender,
             description=self._description,
-            snapshot=self.news.snapshot,
+            snapshot=self.learner_status.snapshot,
             status=self._status(),
             leaving=leaving,
         )
 
     def _sync(self) -> None:
         answers = self._learner.Sync(self._hello(), metadata=self._metadata)
-        news = next(answers, messages.Answer()).news
+        learner_status = next(answers, messages.Answer()).learner_status
         self.connected.set()
         self._has_connected = True
         self._complained, self._quiet_until = False, 0.0
-        if news.HasField("weights"):
-            self._link.check_size(news.weights.size, "A policy")
-            if (payload := protocol.join_chunks(news.weights, (answer.chunk for answer in answers))) is None:
+        if learner_status.HasField("weights"):
+            self._link.check_size(learner_status.weights.size, "A policy")
+            if (payload := protocol.join_chunks(learner_status.weights, (answer.chunk for answer in answers))) is None:
                 log.warning("Weights arrived damaged, so they are asked for again.")
                 return
-            self.weights = Weights(payload, news.version, time.monotonic())
-        self.news = news
+            self.weights = Weights(payload, learner_status.version, time.monotonic())
+        self.learner_status = learner_status
 
     def _upload(self) -> None:
-        if not self.connected.wait(0.1) or not (oldest := self._spool.oldest(0.1)):
+        if not self.connected.wait(0.1) or not (oldest := self._upload_queue.oldest(0.1)):
             return
         entry, payload = oldest
         envelope = messages.Envelope(size=len(payload), checksum=entry.checksum)
@@ -170,6 +170,6 @@ class Connection:
         except grpc.RpcError as error:
             if error.code() not in _UNFIT:
                 raise
-            self._spool.set_aside(entry, error.details())
+            self._upload_queue.set_aside(entry, error.details())
         else:
-            self._spool.remove(entry)
+            self._upload_queue.remove(entry)

@@ -51,36 +51,36 @@ class ActorStatus(_message.Message):
     def __init__(self, backlog: _Optional[int] = ..., policy_hz: _Optional[float] = ..., policy_slow_hz: _Optional[float] = ..., weight_age: _Optional[float] = ..., late_rate: _Optional[float] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("news", "chunk")
-    NEWS_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("learner_status", "chunk")
+    LEARNER_STATUS_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
-    news: News
+    learner_status: LearnerStatus
     chunk: bytes
-    def __init__(self, news: _Optional[_Union[News, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, learner_status: _Optional[_Union[LearnerStatus, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
 
-class News(_message.Message):
+class LearnerStatus(_message.Message):
     __slots__ = ("phase", "snapshot", "version", "weights", "updates_per_s")
     class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
-        WAIT: _ClassVar[News.Phase]
-        WARM_UP: _ClassVar[News.Phase]
-        ACT: _ClassVar[News.Phase]
-        FINISHED: _ClassVar[News.Phase]
-    WAIT: News.Phase
-    WARM_UP: News.Phase
-    ACT: News.Phase
-    FINISHED: News.Phase
+        WAIT: _ClassVar[LearnerStatus.Phase]
+        WARM_UP: _ClassVar[LearnerStatus.Phase]
+        ACT: _ClassVar[LearnerStatus.Phase]
+        FINISHED: _ClassVar[LearnerStatus.Phase]
+    WAIT: LearnerStatus.Phase
+    WARM_UP: LearnerStatus.Phase
+    ACT: LearnerStatus.Phase
+    FINISHED: LearnerStatus.Phase
     PHASE_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     UPDATES_PER_S_FIELD_NUMBER: _ClassVar[int]
-    phase: News.Phase
+    phase: LearnerStatus.Phase
     snapshot: int
     version: int
     weights: Envelope
     updates_per_s: float
-    def __init__(self, phase: _Optional[_Union[News.Phase, str]] = ..., snapshot: _Optional[int] = ..., version: _Optional[int] = ..., weights: _Optional[_Union[Envelope, _Mapping]] = ..., updates_per_s: _Optional[float] = ...) -> None: ...
+    def __init__(self, phase: _Optional[_Union[LearnerStatus.Phase, str]] = ..., snapshot: _Optional[int] = ..., version: _Optional[int] = ..., weights: _Optional[_Union[Envelope, _Mapping]] = ..., updates_per_s: _Optional[float] = ...) -> None: ...
 
 class Piece(_message.Message):
     __slots__ = ("label", "chunk")

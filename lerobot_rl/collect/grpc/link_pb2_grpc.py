@@ -3,7 +3,7 @@
 import grpc
 import warnings
 
-from lerobot_rl.collect.grpc import link_pb2 as lerobot__rl_dot_collect_dot_link_dot_link__pb2
+from lerobot_rl.collect.grpc import link_pb2 as lerobot__rl_dot_collect_dot_grpc_dot_link__pb2
 
 GRPC_GENERATED_VERSION = '1.73.1'
 GRPC_VERSION = grpc.__version__
@@ -36,18 +36,18 @@ class LinkStub(object):
         """
         self.Sync = channel.unary_stream(
                 '/lerobot_rl.Link/Sync',
-                request_serializer=lerobot__rl_dot_collect_dot_link_dot_link__pb2.Hello.SerializeToString,
-                response_deserializer=lerobot__rl_dot_collect_dot_link_dot_link__pb2.Answer.FromString,
+                request_serializer=lerobot__rl_dot_collect_dot_grpc_dot_link__pb2.Hello.SerializeToString,
+                response_deserializer=lerobot__rl_dot_collect_dot_grpc_dot_link__pb2.Answer.FromString,
                 _registered_method=True)
         self.Upload = channel.stream_unary(
                 '/lerobot_rl.Link/Upload',
-                request_serializer=lerobot__rl_dot_collect_dot_link_dot_link__pb2.Piece.SerializeToString,
-                response_deserializer=lerobot__rl_dot_collect_dot_link_dot_link__pb2.Receipt.FromString,
+                request_serializer=lerobot__rl_dot_collect_dot_grpc_dot_link__pb2.Piece.SerializeToString,
+                response_deserializer=lerobot__rl_dot_collect_dot_grpc_dot_link__pb2.Receipt.FromString,
                 _registered_method=True)
         self.Correct = channel.unary_unary(
                 '/lerobot_rl.Link/Correct',
-                request_serializer=lerobot__rl_dot_collect_dot_link_dot_link__pb2.Correction.SerializeToString,
-                response_deserializer=lerobot__rl_dot_collect_dot_link_dot_link__pb2.Receipt.FromString,
+                request_serializer=lerobot__rl_dot_collect_dot_grpc_dot_link__pb2.Correction.SerializeToString,
+                response_deserializer=lerobot__rl_dot_collect_dot_grpc_dot_link__pb2.Receipt.FromString,
                 _registered_method=True)
 
 
@@ -82,18 +82,18 @@ def add_LinkServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Sync': grpc.unary_stream_rpc_method_handler(
                     servicer.Sync,
-                    request_deserializer=lerobot__rl_dot_collect_dot_link_dot_link__pb2.Hello.FromString,
-                    response_serializer=lerobot__rl_dot_collect_dot_link_dot_link__pb2.Answer.SerializeToString,
+                    request_deserializer=lerobot__rl_dot_collect_dot_grpc_dot_link__pb2.Hello.FromString,
+                    response_serializer=lerobot__rl_dot_collect_dot_grpc_dot_link__pb2.Answer.SerializeToString,
             ),
             'Upload': grpc.stream_unary_rpc_method_handler(
                     servicer.Upload,
-                    request_deserializer=lerobot__rl_dot_collect_dot_link_dot_link__pb2.Piece.FromString,
-                    response_serializer=lerobot__rl_dot_collect_dot_link_dot_link__pb2.Receipt.SerializeToString,
+                    request_deserializer=lerobot__rl_dot_collect_dot_grpc_dot_link__pb2.Piece.FromString,
+                    response_serializer=lerobot__rl_dot_collect_dot_grpc_dot_link__pb2.Receipt.SerializeToString,
             ),
             'Correct': grpc.unary_unary_rpc_method_handler(
                     servicer.Correct,
-                    request_deserializer=lerobot__rl_dot_collect_dot_link_dot_link__pb2.Correction.FromString,
-                    response_serializer=lerobot__rl_dot_collect_dot_link_dot_link__pb2.Receipt.SerializeToString,
+                    request_deserializer=lerobot__rl_dot_collect_dot_grpc_dot_link__pb2.Correction.FromString,
+                    response_serializer=lerobot__rl_dot_collect_dot_grpc_dot_link__pb2.Receipt.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -121,8 +121,8 @@ class Link(object):
             request,
             target,
             '/lerobot_rl.Link/Sync',
-            lerobot__rl_dot_collect_dot_link_dot_link__pb2.Hello.SerializeToString,
-            lerobot__rl_dot_collect_dot_link_dot_link__pb2.Answer.FromString,
+            lerobot__rl_dot_collect_dot_grpc_dot_link__pb2.Hello.SerializeToString,
+            lerobot__rl_dot_collect_dot_grpc_dot_link__pb2.Answer.FromString,
             options,
             channel_credentials,
             insecure,
@@ -148,8 +148,8 @@ class Link(object):
             request_iterator,
             target,
             '/lerobot_rl.Link/Upload',
-            lerobot__rl_dot_collect_dot_link_dot_link__pb2.Piece.SerializeToString,
-            lerobot__rl_dot_collect_dot_link_dot_link__pb2.Receipt.FromString,
+            lerobot__rl_dot_collect_dot_grpc_dot_link__pb2.Piece.SerializeToString,
+            lerobot__rl_dot_collect_dot_grpc_dot_link__pb2.Receipt.FromString,
             options,
             channel_credentials,
             insecure,
@@ -175,8 +175,8 @@ class Link(object):
             request,
             target,
             '/lerobot_rl.Link/Correct',
-            lerobot__rl_dot_collect_dot_link_dot_link__pb2.Correction.SerializeToString,
-            lerobot__rl_dot_collect_dot_link_dot_link__pb2.Receipt.FromString,
+            lerobot__rl_dot_collect_dot_grpc_dot_link__pb2.Correction.SerializeToString,
+            lerobot__rl_dot_collect_dot_grpc_dot_link__pb2.Receipt.FromString,
             options,
             channel_credentials,
             insecure,

@@ -16,7 +16,7 @@ from lerobot_rl.collect.grpc import link_pb2 as messages
 from lerobot_rl.collect.wire import weights_of
 from lerobot_rl.durable import disk_errors
 from lerobot_rl.errors import ConfigError, SchemaError
-from lerobot_rl.spec.data_spec import Meaning
+from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.spec.episode import key_name
 
 VERSION = "2"
@@ -31,7 +31,7 @@ KEEPALIVE = [
 ]
 KEEPALIVE += [("grpc.keepalive_permit_without_calls", 1), ("grpc.http2.max_pings_without_data", 0)]
 
-_MEANING = "meaning"
+_DATA_SPEC = "meaning"
 _CHUNK = 1 << 20  # gRPC refuses messages over 4 MB
 
 
@@ -45,11 +45,13 @@ def read_pem(path: str) -> bytes:
 
 def describe(agent: Agent) -> dict[str, str]:
     """What an actor and its learner must agree on, the most telling first."""
-    meaning = agent.spaces.meaning
-    description = {_MEANING: json.dumps((meaning.uncalibrated() if meaning.any_calibration else meaning).to_json())}
+    data_spec = agent.spaces.data_spec
+    description = {
+        _DATA_SPEC: json.dumps((data_spec.uncalibrated() if data_spec.any_calibration else data_spec).to_json())
+    }
     description |= {key_name(key): str(field) for key, field in sorted(agent.spaces.unframed.schema.items())}
-    if framing := agent.spaces.framing:
-        description["the frames' size and crop"] = json.dumps(dataclasses.asdict(framing), sort_keys=True)
+    if crop_resize := agent.spaces.crop_resize:
+        description["the frames' size and crop"] = json.dumps(dataclasses.asdict(crop_resize), sort_keys=True)
     if tasks := known_tasks(agent.policy):
         description["the list of tasks"] = json.dumps(tasks)
     frozen = frozen_backbone(agent.policy)
@@ -61,14 +63,14 @@ def describe(agent: Agent) -> dict[str, str]:
 def first_disagreement(learner: Mapping[str, str], actor: Mapping[str, str]) -> str | None:
     """Meanings need only not conflict: a learner knows its data, an actor its arm, and an older actor says none."""
     try:
-        theirs, ours = (Meaning.from_json(json.loads(end.get(_MEANING, "{}"))) for end in (actor, learner))
+        theirs, ours = (DataSpec.from_json(json.loads(end.get(_DATA_SPEC, "{}"))) for end in (actor, learner))
     except (AttributeError, RecursionError, SchemaError, ValueError):
         return "the actor's description of its env cannot be read"
     if conflict := theirs.conflict(ours, ("the actor", "the learner")) or ours.recalibration(theirs):
         return f"{conflict:.1000}"
     for name in [*learner, *sorted(actor)]:
         here, there = learner.get(name, "missing"), actor.get(name, "missing")
-        if here != there and name != _MEANING:
+        if here != there and name != _DATA_SPEC:
             return f"{name:.200} is {there:.200} on the actor but {here} on the learner"
     return None
 

@@ -23,7 +23,7 @@ from lerobot_rl.collect.grpc import link_pb2 as messages
 from lerobot_rl.collect.grpc import link_pb2_grpc as service
 from lerobot_rl.collect.grpc import protocol
 from lerobot_rl.collect.grpc.options import LinkOptions
-from lerobot_rl.collect.source import Source, Write
+from lerobot_rl.collect.source import EpisodeSource, Write
 from lerobot_rl.collect.wire import decode_episode, encode_weights
 from lerobot_rl.errors import ConfigError, LeRobotRLError, LinkError, SchemaError
 from lerobot_rl.replay.buffer import ExperienceReplay
@@ -38,11 +38,11 @@ _STALLED = 60.0  # seconds without a chunk of an upload
 
 
 class _Snapshot(NamedTuple):
-    news: messages.News
+    learner_status: messages.LearnerStatus
     weights: bytes = b""
 
 
-class LinkSource(Source, service.LinkServicer):
+class LinkSource(EpisodeSource, service.LinkServicer):
     """gRPC's threads only receive and send. Episodes are written, and so acknowledged, when the learner polls.
 
     An actor uploads one episode at a time, so the learner holds at most one of each in memory.
@@ -52,7 +52,7 @@ class LinkSource(Source, service.LinkServicer):
         link.check_guarded()
         self._link, self._description = link, description
         self.folder: Path | None = None  # the buffer's, in which operators' corrections are made
-        self._snapshot = _Snapshot(messages.News())
+        self._snapshot = _Snapshot(messages.LearnerStatus())
         self._changed = threading.Condition()  # guards `_snapshot` and `_actors`
         self._published_at = -link.publish_every
         self._actors: dict[str, tuple[float, messages.ActorStatus]] = {}
@@ -72,18 +72,21 @@ class LinkSource(Source, service.LinkServicer):
         return time.monotonic() - self._published_at >= self._link.publish_every
 
     def publish(self, policy: torch.nn.Module | None, version: int) -> None:
-        last, now = self._snapshot.news, time.monotonic()
+        last, now = self._snapshot.learner_status, time.monotonic()
         rate, self._published_at = max(version - last.version, 0) / (now - self._published_at), now
         if policy is None:
-            self._announce(messages.News(phase=messages.News.WARM_UP, version=version))
-        elif (last.phase, last.version) != (messages.News.ACT, version):
+            self._announce(messages.LearnerStatus(phase=messages.LearnerStatus.WARM_UP, version=version))
+        elif (last.phase, last.version) != (messages.LearnerStatus.ACT, version):
             weights = encode_weights(policy)
             self._link.check_size(len(weights), "A policy")
-            if last.phase != messages.News.ACT:  # there is no earlier snapshot to measure from
+            if last.phase != messages.LearnerStatus.ACT:  # there is no earlier snapshot to measure from
                 rate = 0.0
             envelope = protocol.envelope_of(weights)
             self._announce(
-                messages.News(phase=messages.News.ACT, version=version, weights=envelope, updates_per_s=rate), weights
+                messages.LearnerStatus(
+                    phase=messages.LearnerStatus.ACT, version=version, weights=envelope, updates_per_s=rate
+                ),
+                weights,
             )
 
     def poll(self, write: Write, idle: bool) -> None:
@@ -105,8 +108,8 @@ class LinkSource(Source, service.LinkServicer):
                 refusal.set_result(str(error))
 
     def finish(self) -> bool:
-        if self._snapshot.news.phase != messages.News.FINISHED:
-            self._announce(messages.News(phase=messages.News.FINISHED))
+        if self._snapshot.learner_status.phase != messages.LearnerStatus.FINISHED:
+            self._announce(messages.LearnerStatus(phase=messages.LearnerStatus.FINISHED))
         return not self._statuses() and self._inbox.empty()
 
     def metrics(self) -> dict[str, float]:
@@ -130,11 +133,11 @@ class LinkSource(Source, service.LinkServicer):
                 self._actors.pop(hello.actor, None)
                 return
             self._actors[hello.actor] = time.monotonic(), hello.status
-            fresh = self._changed.wait_for(lambda: self._snapshot.news.snapshot != hello.snapshot, _HEARTBEAT)
-            news, weights = self._snapshot
-        answer = messages.Answer(news=news)
+            fresh = self._changed.wait_for(lambda: self._snapshot.learner_status.snapshot != hello.snapshot, _HEARTBEAT)
+            learner_status, weights = self._snapshot
+        answer = messages.Answer(learner_status=learner_status)
         if not fresh:
-            answer.news.ClearField("weights")
+            answer.learner_status.ClearField("weights")
         yield answer
         yield from (messages.Answer(chunk=chunk) for chunk in protocol.chunks_of(weights if fresh else b""))
 
@@ -191,10 +194,10 @@ class LinkSource(Source, service.LinkServicer):
             difference = f"The protocol's version is {theirs:.20} on the actor but {protocol.VERSION} on the learner."
             _refuse(context, StatusCode.FAILED_PRECONDITION, f"{difference} Upgrade the older one.")
 
-    def _announce(self, news: messages.News, weights: bytes = b"") -> None:
-        news.snapshot = secrets.randbits(64)
+    def _announce(self, learner_status: messages.LearnerStatus, weights: bytes = b"") -> None:
+        learner_status.snapshot = secrets.randbits(64)
         with self._changed:
-            self._snapshot = _Snapshot(news, weights)
+            self._snapshot = _Snapshot(learner_status, weights)
             self._changed.notify_all()
 
     def _statuses(self) -> list[messages.ActorStatus]:

@@ -9,12 +9,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from lerobot_rl import durable
-from lerobot_rl.collect.grpc.upload_queue import Spool
+from lerobot_rl.collect.grpc.upload_queue import UploadQueue
 from lerobot_rl.collect.wire import encode_columns
 from lerobot_rl.errors import StorageError
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.sampling.gather import read_episode
-from lerobot_rl.spec.episode import STAMPS, Columns
+from lerobot_rl.spec.episode import INDEX_COLUMNS, Columns
 from lerobot_rl.store.folder import MANIFEST
 from lerobot_rl.store.layout import UNLIMITED
 
@@ -23,18 +23,18 @@ log = logging.getLogger(__name__)
 _NAME = re.compile(r"(\d{20})_([0-9a-f]{32})\.take")
 
 
-class Takes:
+class EpisodeStaging:
     """Each episode is played into a buffer of its own in the spool's folder. A thread then packs that into the spool.
 
     The buffer is named for the episode's origin, so one that is packed again after a kill is still stored only once.
     """
 
-    def __init__(self, spool: Spool, frames: str | None) -> None:
+    def __init__(self, upload_queue: UploadQueue, frames: str | None) -> None:
         """What an earlier actor left is packed at once, an unfinished episode as truncated."""
-        self._spool, self._frames = spool, frames
+        self._upload_queue, self._frames = upload_queue, frames
         self._worker = ThreadPoolExecutor(1, "lerobot_rl-packing")
         self._packing: list[Future[None]] = []
-        for folder in sorted(spool.folder.glob("*.take")):
+        for folder in sorted(upload_queue.folder.glob("*.take")):
             self._pack(folder, {})
 
     @contextlib.contextmanager
@@ -42,8 +42,8 @@ class Takes:
         """A buffer for the next episode, and a place for columns to send with it that need not outlast a kill."""
         self._raise_any_error()
         extra: Columns = {}
-        self.origin = sender, sequence = self._spool.sender, self._spool.next_sequence()
-        folder = self._spool.folder / f"{sequence:020d}_{sender}.take"
+        self.origin = sender, sequence = self._upload_queue.sender, self._upload_queue.next_sequence()
+        folder = self._upload_queue.folder / f"{sequence:020d}_{sender}.take"
         try:
             with ExperienceReplay(folder, UNLIMITED, frames=self._frames) as take:
                 yield take, extra
@@ -70,7 +70,7 @@ class Takes:
             return
         for number, columns in enumerate(episodes):  # several only if the writer had to cut it
             payload = encode_columns(columns | extra if len(episodes) == 1 else columns)
-            self._spool.put(payload, (origin[2], int(origin[1]) + number))
+            self._upload_queue.put(payload, (origin[2], int(origin[1]) + number))
         with durable.disk_errors(f"delete {folder}"):
             (folder / MANIFEST).unlink(missing_ok=True)  # first, so that what a kill leaves of it counts as empty
             shutil.rmtree(folder, ignore_errors=True)
@@ -81,4 +81,4 @@ def _read(folder: Path) -> list[Columns]:
         if take.verify():
             raise StorageError("It was damaged on this disk.")
         episodes = (read_episode(take.storage.folder, number) or {} for number in range(take.episodes_written))
-        return [{key: column for key, column in episode.items() if key not in STAMPS} for episode in episodes]
+        return [{key: column for key, column in episode.items() if key not in INDEX_COLUMNS} for episode in episodes]

@@ -33,7 +33,7 @@ class Entry(NamedTuple):
         return f"{self.sequence:020d}_{self.sender}_{self.checksum:016x}.safetensors"
 
 
-class Spool:
+class UploadQueue:
     """One thread puts, and another takes. The caller keeps other processes out of the folder.
 
     Each opening is a new sender, so no origin is used twice, whatever was lost in a crash or copied to another robot.

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import secrets
 import signal
 import socket
@@ -15,24 +14,25 @@ from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
 from lerobot_rl.errors import ClusterError, ConfigError, import_extra
+from lerobot_rl.host import environment
 
 _LOCAL = "local"  # Ray's word for a new instance, whatever RAY_ADDRESS says
 _REACH_SECONDS = 10
 
 
-class Connection:
+class RayConnection:
     """A share in this process's one connection to Ray, which ends with the last share unless the user made it."""
 
-    _shares: ClassVar[set["Connection"]] = set()
+    _shares: ClassVar[set["RayConnection"]] = set()
     _session: ClassVar[contextlib.ExitStack] = contextlib.ExitStack()
     _address: ClassVar[str | None] = None  # as it was asked for, if the connection is ours
 
     def __init__(self, address: str | None) -> None:
         self._ray = ray = import_extra("ray", "ray")
         if not ray.is_initialized():
-            Connection._end_session()  # of a Ray that somebody else shut down
-            Connection._session.enter_context(_connected(ray, address or _LOCAL))
-            Connection._address = address or _LOCAL
+            RayConnection._end_session()  # of a Ray that somebody else shut down
+            RayConnection._session.enter_context(_connected(ray, address or _LOCAL))
+            RayConnection._address = address or _LOCAL
         elif address not in (None, "auto", self._address, current := ray.get_runtime_context().gcs_address):
             raise ConfigError(f"This process is connected to the Ray at {current}, so it cannot also join {address}.")
         self._shares.add(self)
@@ -51,7 +51,7 @@ class Connection:
     def close(self) -> None:
         self._shares.discard(self)
         if not self._shares:
-            Connection._end_session()
+            RayConnection._end_session()
 
     @classmethod
     def _end_session(cls) -> None:
@@ -77,16 +77,14 @@ def loopback_only(home: Path) -> Iterator[None]:
         "RAY_USAGE_STATS_REPORT_URL": "off",
         "RAY_worker_niceness": "0",  # Ray's 15 would starve them on a busy machine, with the learner waiting
     }
-    before, clustered = {name: os.environ.get(name) for name in settings}, constants.ENABLE_RAY_CLUSTER
-    try:
-        os.environ.update(settings)
-        constants.ENABLE_RAY_CLUSTER = False  # it was read when Ray was imported, which importing TorchRL does
-        _forget_token()
-        yield
-    finally:
-        constants.ENABLE_RAY_CLUSTER = clustered
-        for name, value in before.items():
-            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+    clustered = constants.ENABLE_RAY_CLUSTER
+    with environment(**settings):
+        try:
+            constants.ENABLE_RAY_CLUSTER = False  # it was read when Ray was imported, which importing TorchRL does
+            _forget_token()
+            yield
+        finally:
+            constants.ENABLE_RAY_CLUSTER = clustered
 
 
 @contextlib.contextmanager

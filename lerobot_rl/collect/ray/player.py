@@ -17,7 +17,7 @@ from lerobot_rl.collect.policies import Policy, check_policy
 from lerobot_rl.collect.rollout import rollout
 from lerobot_rl.envs.make import declares_hardware
 from lerobot_rl.envs.rendering import choose_backend
-from lerobot_rl.envs.traits import is_hardware, meaning_of
+from lerobot_rl.envs.traits import data_spec_of, is_hardware
 from lerobot_rl.errors import ConfigError, import_extra
 from lerobot_rl.spec.metadata import Task
 
@@ -92,7 +92,7 @@ def play(
         (episode,) = rollout(player.env, None if random else player.policy, seed=seed, task=task)
     if features and not frames:  # those of JPEG frames are computed from what is stored
         episode = add_features(player.policy, episode)
-    return wire.encode_episode(episode, frames, meaning_of(player.env))
+    return wire.encode_episode(episode, frames, data_spec_of(player.env))
 
 
 def check_unattended(env: object, teleop: object) -> None:

@@ -151,12 +151,12 @@ class RemoteSampler:
                 self._state["policy_version"] += 1
         return WARM_UP if self._policy is None else self._state["policy_version"]
 
-    def _write(self, delivery: wire.Delivery, origin: Origin | None) -> None:
+    def _write(self, payload: wire.EpisodePayload, origin: Origin | None) -> None:
         assert origin
-        if delivery.meaning and not self._replay.has_transforms:  # as for `extend`
-            prepare_for(self._replay, delivery.meaning, "the env")
-        episode = take_features(self._policy, delivery.steps)
-        delivery._replace(steps=episode).write_to(self._replay, origin)
+        if payload.data_spec and not self._replay.has_transforms:  # as for `extend`
+            prepare_for(self._replay, payload.data_spec, "the env")
+        episode = take_features(self._policy, payload.steps)
+        payload._replace(steps=episode).write_to(self._replay, origin)
         state, episode_return = self._state, episode[REWARD].sum().item()
         state["best_return"] = (
             episode_return if state["best_return"] is None else max(episode_return, state["best_return"])

@@ -13,12 +13,12 @@ from lerobot_rl.collect.policies import Policy
 from lerobot_rl.collect.ray.player import play
 from lerobot_rl.collect.ray.workers import MOMENT, Workers
 from lerobot_rl.collect.rollout import episode_seeds
-from lerobot_rl.collect.source import WARM_UP, Source, Write, stamp
+from lerobot_rl.collect.source import WARM_UP, EpisodeSource, Write, stamp
 from lerobot_rl.signals import StopRequest
 from lerobot_rl.spec.metadata import Task
 
 
-class RaySource(Source):
+class RaySource(EpisodeSource):
     """`LocalSource`, with the next few episodes already under way. Episode i has the i-th seed after `seed`.
 
     Each time that the learner runs out of updates, one more episode is asked for, with the weights of that moment, and
@@ -74,9 +74,9 @@ class RaySource(Source):
             return False
         episode, version, number = self._workers.take(), self._versions.popleft(), self.next_episode
         self.next_episode += 1
-        delivery = wire.decode_episode(episode)
-        stamp(delivery.steps, version)
-        write(delivery, (self._sender, number))
+        payload = wire.decode_episode(episode)
+        stamp(payload.steps, version)
+        write(payload, (self._sender, number))
         return True
 
     def finish(self) -> bool:

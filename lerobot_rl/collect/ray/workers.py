@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from lerobot_rl.collect.policies import Policy
-from lerobot_rl.collect.ray.cluster import Connection
+from lerobot_rl.collect.ray.cluster import RayConnection
 from lerobot_rl.collect.ray.options import WorkerOptions, describe
 from lerobot_rl.collect.ray.player import Job, OpenEnv, Player, portable
 from lerobot_rl.errors import ClusterError, LeRobotRLError, import_extra
@@ -61,7 +61,7 @@ class Workers:
         self._workers: list[_Worker] = []
         self._warned = False
         parts = portable(open_env, policy)
-        self._connection = Connection(options.address)
+        self._connection = RayConnection(options.address)
         try:
             options.check_fit(node["Resources"] for node in self._connection.ray.nodes() if node["Alive"])
             self._parts = self.share(parts)
@@ -151,8 +151,8 @@ class Workers:
             begun = {worker.task for worker in self._workers}
             waiting = (task for task in self._tasks if not task.done and task not in begun)
             for worker, task in zip(idle, waiting, strict=False):
-                news = None if task.weights is worker.weights else task.weights
-                worker.begin(worker.actor.run.remote(task.job, news), task)
+                new_weights = None if task.weights is worker.weights else task.weights
+                worker.begin(worker.actor.run.remote(task.job, new_weights), task)
                 worker.weights = task.weights
 
     def _hear(self, worker: _Worker) -> None:

@@ -15,14 +15,24 @@ import PIL.Image
 from lerobot_rl.data.exporters import last_row, lerobot_video
 from lerobot_rl.data.exporters.lerobot_stats import Stats
 from lerobot_rl.data.exporters.lerobot_video import FILES_PER_CHUNK, VIDEO_PATH, CameraFiles, place_of
-from lerobot_rl.data.merge import stored_meaning
+from lerobot_rl.data.merge import stored_data_spec
 from lerobot_rl.data.readers.lerobot_spec import NOTES, NOTES_FORMAT, NOTES_VERSION
 from lerobot_rl.data.rules.described import lerobot_key
 from lerobot_rl.durable import write_json
 from lerobot_rl.errors import ConfigError, import_extra
-from lerobot_rl.spec.data_spec import DEGREES, OF_RANGE, PERCENT, Meaning, units_in_words
-from lerobot_rl.spec.episode import ACTION, JUDGEMENT, SUCCESS, TRUNCATED, Columns, Field, Key, is_twin, key_name
-from lerobot_rl.spec.metadata import split_given
+from lerobot_rl.spec.data_spec import DEGREES, OF_RANGE, PERCENT, DataSpec, units_in_words
+from lerobot_rl.spec.episode import (
+    ACTION,
+    JUDGEMENT,
+    SUCCESS,
+    TRUNCATED,
+    Columns,
+    Field,
+    Key,
+    is_next_observation,
+    key_name,
+)
+from lerobot_rl.spec.metadata import split_metadata
 
 _DATA = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 _BYTES_PER_FILE = 1 << 30  # before compression
@@ -40,9 +50,9 @@ class _Episode(NamedTuple):
 
 def lerobot_units(buffers: Sequence[Path]) -> str | None:
     """For our own recordings by joints, the units in which LeRobot drives that kind of arm unless told otherwise."""
-    for meaning in map(stored_meaning, buffers):
-        if meaning.joint_limits and set(meaning.units.get("action", ())) == {OF_RANGE}:
-            return PERCENT if meaning.family == "koch" else DEGREES
+    for data_spec in map(stored_data_spec, buffers):
+        if data_spec.joint_limits and set(data_spec.units.get("action", ())) == {OF_RANGE}:
+            return PERCENT if data_spec.family == "koch" else DEGREES
     return None
 
 
@@ -55,22 +65,22 @@ def write_lerobot(
     if "fps" not in facts:
         raise ConfigError("A LeRobotDataset needs a frame rate, and the source has none. Pass fps=.")
     with contextlib.ExitStack() as stack:
-        export = _Export(root, Meaning.from_json(facts), video, stack)
+        export = _Export(root, DataSpec.from_json(facts), video, stack)
         named = export.named(itertools.chain([first], episodes), task)
         for number, group in itertools.groupby(named, lambda episode: episode.file):
             export.write_file(number, group)
-    meaning = Meaning.from_json(facts)
-    export.write_meta(meaning)
-    return list(export.losses(meaning))
+    data_spec = DataSpec.from_json(facts)
+    export.write_meta(data_spec)
+    return list(export.losses(data_spec))
 
 
 class _Export:
-    def __init__(self, root: Path, meaning: Meaning, video: bool, stack: contextlib.ExitStack) -> None:
-        assert meaning.fps
+    def __init__(self, root: Path, data_spec: DataSpec, video: bool, stack: contextlib.ExitStack) -> None:
+        assert data_spec.fps
         self._arrow, self._parquet = import_extra("pyarrow", "lerobot"), import_extra("pyarrow.parquet", "lerobot")
         self._root, self._video, self._stack = root, video, stack
-        self._fps = int(meaning.fps) if meaning.fps == int(meaning.fps) else meaning.fps
-        self._spellings = meaning.features
+        self._fps = int(data_spec.fps) if data_spec.fps == int(data_spec.fps) else data_spec.fps
+        self._spellings = data_spec.features
         self._names: dict[str, str] = {}  # LeRobot's, by our dotted keys
         self._fields: dict[str, Field] = {}
         self._cameras: dict[str, CameraFiles] = {}
@@ -83,9 +93,11 @@ class _Export:
     def named(self, episodes: Iterable[Columns], task: str) -> Iterator[_Episode]:
         file, seconds, size = 0, 0.0, 0
         for number, episode in enumerate(episodes):
-            steps, given = split_given(episode)
-            sentence = task or ("" if given.task is None else str(given.task))
-            rows = {self._name(key, column): column for key, column in self._rows_of(steps, given.values).items()}
+            steps, episode_metadata = split_metadata(episode)
+            sentence = task or ("" if episode_metadata.task is None else str(episode_metadata.task))
+            rows = {
+                self._name(key, column): column for key, column in self._rows_of(steps, episode_metadata.values).items()
+            }
             frames = np.arange(len(rows[self._name(ACTION, steps[ACTION])]))
             rows["timestamp"] = (frames / self._fps).astype(np.float32)
             rows |= {
@@ -118,7 +130,7 @@ class _Export:
                     writer.write_table(table)
                 self._episodes.append(self._describe(rows, task, stats) | entry)
 
-    def write_meta(self, meaning: Meaning) -> None:
+    def write_meta(self, data_spec: DataSpec) -> None:
         episodes = self._arrow.Table.from_pylist(self._episodes)
         # LeRobot reads this through pandas, and expects the text as the index.
         columns = [
@@ -132,10 +144,10 @@ class _Export:
             with self._open(name, table.schema) as writer:
                 writer.write_table(table)
         write_json(self._root / "meta/stats.json", {name: stats.result() for name, stats in self._stats.items()})
-        names = {self._names[key]: value for key, value in meaning.names.items() if key in self._names}
+        names = {self._names[key]: value for key, value in data_spec.names.items() if key in self._names}
         info = {
             "codebase_version": "v3.0",
-            "robot_type": meaning.robot,
+            "robot_type": data_spec.robot,
             "total_episodes": len(self._episodes),
             "total_frames": self._frames,
             "total_tasks": len(self._tasks),
@@ -149,13 +161,13 @@ class _Export:
             "features": {name: self._feature(name, names.get(name)) for name in self._fields},
         }
         write_json(self._root / "meta/info.json", info)
-        units = {self._names[key]: value for key, value in meaning.units.items() if key in self._names}
+        units = {self._names[key]: value for key, value in data_spec.units.items() if key in self._names}
         if notes := dataclasses.replace(
-            meaning, fps=None, robot=None, names={}, units=units, features={}, render_fps=None
+            data_spec, fps=None, robot=None, names={}, units=units, features={}, render_fps=None
         ).to_json():
             write_json(self._root / NOTES, {"format": NOTES_FORMAT, "version": NOTES_VERSION} | notes)
 
-    def losses(self, meaning: Meaning) -> Iterator[str]:
+    def losses(self, data_spec: DataSpec) -> Iterator[str]:
         if self._unfinished:
             dropped = f"; reading it back drops the last step of the {self._truncated:,} truncated ones"
             final = f"the observation after each of the {self._unfinished:,} episodes' last steps"
@@ -164,7 +176,7 @@ class _Export:
             yield "exact pixel values, since video is lossy (video=False keeps them)"
         if self._left_out:
             yield f"the values that are given once per episode: {', '.join(self._left_out)}"
-        if meaning.env.get("id") == "robot" and OF_RANGE in (units := meaning.units.get("action", [])):
+        if data_spec.env.get("id") == "robot" and OF_RANGE in (units := data_spec.units.get("action", [])):
             yield (
                 f"a form that LeRobot can replay: the actions stay in {units_in_words(units)}, since only a recording "
                 "with control=joints and one calibration converts to its units"
@@ -179,7 +191,7 @@ class _Export:
             return rows
         self._unfinished += 1
         self._truncated += int(steps[TRUNCATED][-1, 0])
-        return {key: column for key, column in steps.items() if not is_twin(key)}
+        return {key: column for key, column in steps.items() if not is_next_observation(key)}
 
     def _name(self, key: Key, column: np.ndarray) -> str:
         # LeRobot finds frames by its own `timestamp`, which must be the nominal time.

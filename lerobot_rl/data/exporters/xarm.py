@@ -24,7 +24,7 @@ from lerobot_rl.spec.episode import (
     is_observation,
     key_name,
 )
-from lerobot_rl.spec.metadata import split_given
+from lerobot_rl.spec.metadata import split_metadata
 
 
 def write_xarm(episodes: Iterable[Columns], path: Path, facts: Mapping[str, Any]) -> list[str]:
@@ -59,8 +59,8 @@ def write_xarm(episodes: Iterable[Columns], path: Path, facts: Mapping[str, Any]
 
 def _steps_of(episodes: Iterable[Columns], left_out: dict[str, None]) -> Iterator[Columns]:
     for episode in episodes:
-        steps, given = split_given(episode)
-        left_out |= dict.fromkeys([*([] if given.task is None else ["task"]), *given.values])
+        steps, metadata = split_metadata(episode)
+        left_out |= dict.fromkeys([*([] if metadata.task is None else ["task"]), *metadata.values])
         yield steps
 
 
@@ -75,16 +75,16 @@ def _joined(episodes: Iterable[Columns], folder: Path) -> Columns:
     with contextlib.ExitStack() as stack:
         for episode in episodes:
             for key in [key for key, column in episode.items() if is_observation(key) and Field.of(column).is_image]:
-                twin = "next", *key
+                next_key = "next", *key
                 if key not in files:
-                    for side in (key, twin):
+                    for side in (key, next_key):
                         files[side] = stack.enter_context(tempfile.TemporaryFile(dir=folder))
                         shapes[side] = episode[key].shape[1:]
                 # A twin is its observation a step later, so each frame is read once for both.
-                frames = map(np.ndarray.tobytes, itertools.chain(episode[key], episode[twin][-1:]))
+                frames = map(np.ndarray.tobytes, itertools.chain(episode[key], episode[next_key][-1:]))
                 for now, later in itertools.pairwise(frames):
                     files[key].write(now)
-                    files[twin].write(later)
+                    files[next_key].write(later)
             for key, column in episode.items():
                 pieces.setdefault(key, []).extend([] if key in files else [column])
         return {

@@ -10,11 +10,11 @@ import numpy as np
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.recording import Recording
 from lerobot_rl.errors import DatasetError, StorageError
-from lerobot_rl.spec.data_spec import Meaning
+from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.spec.episode import DONE, TRUNCATED, Key, is_observation, key_name
-from lerobot_rl.spec.metadata import split_given
+from lerobot_rl.spec.metadata import split_metadata
 from lerobot_rl.store.copying.source import SourceFolder
-from lerobot_rl.store.verify import Extent, is_sound
+from lerobot_rl.store.verify import Extent, is_intact
 
 
 class BufferRecordings:
@@ -27,16 +27,16 @@ class BufferRecordings:
     def __init__(self, path: Path, options: ImportOptions) -> None:
         self._source = SourceFolder.indexed(path)
         self._options = options
-        self._is_sound: dict[int, bool] = {}
+        self._is_intact: dict[int, bool] = {}
 
     def __iter__(self) -> Iterator[Recording]:
         if not (source := self._source):
             return
-        meaning = Meaning.from_json(source.metadata or {}, source.root / "metadata.json")
+        data_spec = DataSpec.from_json(source.metadata or {}, source.root / "metadata.json")
         for numbers in source.runs(self._options.wants):
             joined = _joined(source, numbers) if len(numbers) > 1 else None
             for recording in [joined] if joined else filter(None, (self._alone(source, each) for each in numbers)):
-                recording.keep_all, recording.fps, recording.meaning = True, meaning.fps, meaning
+                recording.keep_all, recording.fps, recording.data_spec = True, data_spec.fps, data_spec
                 yield recording
 
     def _alone(self, source: SourceFolder, number: int) -> Recording | None:
@@ -44,19 +44,19 @@ class BufferRecordings:
             dropped = _recording(f"{source.root}, episode {number}", _blank_step(source), number)
             return dataclasses.replace(dropped, is_dropped=True)
         wanted = self._options.wants(number)
-        if wanted and number not in self._is_sound:
-            self._is_sound[number] = is_sound(source.files, extent)
+        if wanted and number not in self._is_intact:
+            self._is_intact[number] = is_intact(source.files, extent)
         try:
-            columns = _columns(source, extent) if wanted and self._is_sound[number] else _blank_step(source)
+            columns = _columns(source, extent) if wanted and self._is_intact[number] else _blank_step(source)
         except StorageError:
             if not source.has_evicted(extent):
                 raise
         if source.has_evicted(extent):
             return None
-        columns, given = split_given(columns)
+        columns, episode_metadata = split_metadata(columns)
         recording = _recording(f"{source.root}, episode {number}", columns, number)
-        recording.given = given
-        recording.damaged_in = source.root if wanted and not self._is_sound[number] else None
+        recording.metadata = episode_metadata
+        recording.damaged_in = source.root if wanted and not self._is_intact[number] else None
         return recording
 
 

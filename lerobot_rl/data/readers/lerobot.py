@@ -11,7 +11,7 @@ import numpy as np
 from lerobot_rl.data.options import ImportOptions, Report
 from lerobot_rl.data.readers.arrow import column_of, columns_of
 from lerobot_rl.data.readers.lerobot_depth import DepthFrames, distances
-from lerobot_rl.data.readers.lerobot_listing import Episode, Listing, is_wanted
+from lerobot_rl.data.readers.lerobot_listing import ListedEpisode, Listing, is_wanted
 from lerobot_rl.data.readers.lerobot_partial import rows_in, whole_episodes
 from lerobot_rl.data.readers.lerobot_spec import STATE, describe
 from lerobot_rl.data.readers.lerobot_video import cut_episode
@@ -32,7 +32,7 @@ def read(root: Path, options: ImportOptions, report: Report) -> Iterator[Recordi
     steps = sum(episode.length for episode in episodes if options.wants(episode.number))
     report.expected_steps = (report.expected_steps or 0) + steps
     with naming(str(root)):
-        meaning = describe(root, listing.info, [e.length for e in episodes], _joint_tables(episodes, listing))
+        data_spec = describe(root, listing.info, [e.length for e in episodes], _joint_tables(episodes, listing))
     open_video = functools.lru_cache(len(listing.cameras))(_open_video)  # episodes that share a file follow one another
     for path, group in itertools.groupby(episodes, lambda episode: episode.data):
         with naming(str(path)):
@@ -58,7 +58,7 @@ def read(root: Path, options: ImportOptions, report: Report) -> Iterator[Recordi
                         columns[key] = DepthFrames(key, video.size, episode.length, cut, metres, options, report)
             recording = Recording(source, f"LeRobotDataset {listing.version}", columns, True, episode.number, fps)
             recording.numbered = recording.keeps_last_row = True
-            recording.unread, recording.meaning = unread, meaning
+            recording.unread, recording.data_spec = unread, data_spec
             yield recording
 
 
@@ -66,7 +66,7 @@ def _frames(cut: Callable[[], Clip]) -> EncodedFrames:
     return EncodedFrames.of_clip(cut())
 
 
-def _joint_tables(episodes: list[Episode], listing: Listing) -> Iterator[dict[str, Any]]:
+def _joint_tables(episodes: list[ListedEpisode], listing: Listing) -> Iterator[dict[str, Any]]:
     """The states in each data file."""
     for path in dict.fromkeys(episode.data for episode in episodes):
         with naming(path.name):
@@ -74,7 +74,7 @@ def _joint_tables(episodes: list[Episode], listing: Listing) -> Iterator[dict[st
         yield {name: column_of(name, table[name]) for name in table.column_names if name == STATE}
 
 
-def _task_column(columns: dict[str, Any], episode: Episode, tasks: dict[int, str]) -> dict[str, Any]:
+def _task_column(columns: dict[str, Any], episode: ListedEpisode, tasks: dict[int, str]) -> dict[str, Any]:
     """Each row's sentence; or else the one that is listed for the episode."""
     indices = numbers(columns.get("task_index"), episode.length)
     if indices is not None and tasks.keys() >= set(indices.tolist()):

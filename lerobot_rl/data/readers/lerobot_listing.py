@@ -23,7 +23,7 @@ from lerobot_rl.errors import DatasetError, LeRobotRLError
 _WHOLE_FILE = VideoSpan(0, math.inf)
 
 
-class Episode(NamedTuple):
+class ListedEpisode(NamedTuple):
     number: int
     length: int
     data: Path
@@ -86,7 +86,7 @@ class Listing:
         """A glob for a template's files, below the root. Fields that are not given may be anything."""
         return re.sub(r"\{(\w*)[^}]*\}", lambda field: fields.get(field[1], "*"), self.info[template])
 
-    def episode(self, row: dict[str, Any]) -> Episode:
+    def episode(self, row: dict[str, Any]) -> ListedEpisode:
         number, task = int(row["episode_index"]), (row.get("tasks") or [None])[0]
         if self.version.startswith("v2"):
             fields = {"episode_index": number, "episode_chunk": number // int(self.number("chunks_size", 1000))}
@@ -98,7 +98,7 @@ class Listing:
                 start, stop = row[f"videos/{key}/from_timestamp"], row.get(f"videos/{key}/to_timestamp", math.inf)
                 path = self.file("video_path", video_key=key, **_file_fields(row, f"videos/{key}"))
                 clips[key] = path, VideoSpan(float(start), float(stop))
-        return Episode(number, int(row["length"]), data, clips, task if isinstance(task, str) else None)
+        return ListedEpisode(number, int(row["length"]), data, clips, task if isinstance(task, str) else None)
 
     def _rows(self) -> Iterator[dict[str, Any]]:
         if self.version.startswith("v2"):
@@ -130,7 +130,7 @@ def is_wanted(key: str, options: ImportOptions) -> bool:
     return role != "dropped" and wants_camera(".".join(path), options)
 
 
-def with_leeway(episodes: list[Episode], fps: float) -> list[Episode]:
+def with_leeway(episodes: list[ListedEpisode], fps: float) -> list[ListedEpisode]:
     """A listed span may be one frame short. It gets the frame after it, unless another episode begins there."""
     starts = {(file, np.rint(span.start * fps)) for episode in episodes for file, span in episode.videos.values()}
     for episode in episodes:

@@ -17,7 +17,7 @@ from lerobot_rl.data.limits import check_size, size_limit
 from lerobot_rl.data.options import ImportOptions, Report, number_ranges
 from lerobot_rl.data.readers.arrow import read_parquet, read_table
 from lerobot_rl.data.readers.foreign import is_pointer
-from lerobot_rl.data.readers.lerobot_listing import Episode, Listing, with_leeway
+from lerobot_rl.data.readers.lerobot_listing import ListedEpisode, Listing, with_leeway
 from lerobot_rl.data.readers.lerobot_video import VideoSpan
 from lerobot_rl.data.readers.unfinished_parquet import is_unfinished, with_footer
 from lerobot_rl.data.rules.keys import camera_name
@@ -25,7 +25,7 @@ from lerobot_rl.errors import DatasetError, VideoError, import_extra
 from lerobot_rl.media.mp4 import Mp4
 
 
-def whole_episodes(listing: Listing, options: ImportOptions, report: Report) -> list[Episode]:
+def whole_episodes(listing: Listing, options: ImportOptions, report: Report) -> list[ListedEpisode]:
     """The episodes that have all their files. The wanted ones must, unless `partial` is set."""
     total, root = int(listing.number("total_episodes", 0)), listing.root
     check_size("its list of episodes", total, 10**7)
@@ -74,7 +74,7 @@ def _fault(path: Path, partial: bool) -> str | None:
     return ", which is cut off" if partial and not len(_frame_times(path)) else None
 
 
-def _advice(listing: Listing, whole: list[Episode], missing: list[Episode | None], partial: bool) -> str:
+def _advice(listing: Listing, whole: list[ListedEpisode], missing: list[ListedEpisode | None], partial: bool) -> str:
     advice = []
     if whole:
         advice.append(
@@ -89,7 +89,9 @@ def _advice(listing: Listing, whole: list[Episode], missing: list[Episode | None
     return " ".join(advice) or "No episode is whole."
 
 
-def _with_recovered(listing: Listing, listed: dict[int, Episode], total: int, report: Report) -> dict[int, Episode]:
+def _with_recovered(
+    listing: Listing, listed: dict[int, ListedEpisode], total: int, report: Report
+) -> dict[int, ListedEpisode]:
     """With the episodes that only the data files show, and without those that unfinished ones lack."""
     episodes = dict(listed)
     files = sorted(path for path in listing.root.glob(listing.pattern("data_path")) if not is_pointer(path))
@@ -110,12 +112,12 @@ def _with_recovered(listing: Listing, listed: dict[int, Episode], total: int, re
         if not listing.cameras or before or number == 0:
             clips = {key: _clip_after(before, key, length, listing) for key in listing.cameras}
             if all(clips.values()):
-                episodes[number] = Episode(number, length, path, clips)  # type: ignore[arg-type]
+                episodes[number] = ListedEpisode(number, length, path, clips)  # type: ignore[arg-type]
     report.count("episodes recovered from an interrupted recording", len(episodes.keys() - listed.keys()))
     return episodes
 
 
-def _clip_after(before: Episode | None, key: str, length: int, listing: Listing) -> tuple[Path, VideoSpan] | None:
+def _clip_after(before: ListedEpisode | None, key: str, length: int, listing: Listing) -> tuple[Path, VideoSpan] | None:
     """In the same file if that goes on, and else at the start of the next."""
     files, step = sorted(listing.root.glob(listing.pattern("video_path", video_key=key))), 1 / listing.fps
     path, start = (before.videos[key][0], before.videos[key][1].stop) if before else (None, 0.0)

@@ -13,7 +13,7 @@ from lerobot_rl import durable
 from lerobot_rl.robots.data_spec import ACTION, STATE, arm_of, joint_units
 from lerobot_rl.robots.kinds import ARMS
 from lerobot_rl.robots.units import units_shown
-from lerobot_rl.spec.data_spec import DEGREES_OR_PERCENT, PERCENT_OPEN, Meaning, bare_names
+from lerobot_rl.spec.data_spec import DEGREES_OR_PERCENT, PERCENT_OPEN, DataSpec, bare_names
 
 NOTES = "meta/lerobot_rl.json"
 """Where an export keeps the parts of its meaning for which LeRobot has no place."""
@@ -25,34 +25,38 @@ _SLACK = 1.5  # a policy may be this much slower than the slowest demonstration
 
 def describe(
     root: Path, info: Mapping[str, Any], lengths: Sequence[int], tables: Iterable[Mapping[str, Any]]
-) -> Meaning:
+) -> DataSpec:
     """Under the dataset's own keys. `tables` are its files' states, and are read only for an arm."""
     features = {key: feature for key, feature in info["features"].items() if isinstance(feature, dict)}
     robot = info.get("robot_type")
-    meaning = Meaning(
+    data_spec = DataSpec(
         robot=robot if isinstance(robot, str) else None,
         names={key: names for key, feature in features.items() if (names := _names_of(feature))},
         features={key: key for key in features},
     )
     if (root / NOTES).exists():
         durable.check_version(notes := durable.read_json(root / NOTES), NOTES_FORMAT, NOTES_VERSION, root / NOTES)
-        meaning = meaning.completed_by(Meaning.from_json(notes, root / NOTES))
+        data_spec = data_spec.completed_by(DataSpec.from_json(notes, root / NOTES))
     joints = [
-        key for key in (STATE, ACTION) if sorted(bare_names(meaning.names.get(key, ()))) == sorted(ARMS["so101"].joints)
+        key
+        for key in (STATE, ACTION)
+        if sorted(bare_names(data_spec.names.get(key, ()))) == sorted(ARMS["so101"].joints)
     ]
-    if meaning.units or STATE not in joints or not lengths:
-        return meaning
+    if data_spec.units or STATE not in joints or not lengths:
+        return data_spec
 
-    names = meaning.names[STATE]
+    names = data_spec.names[STATE]
     states = _gather(tables, len(names))
     units = units_shown(states[:, np.array(joint_units(names, "")) != PERCENT_OPEN])
     env: dict[str, Any] = {}
-    if (arm := arm_of(meaning)) and ACTION in joints:
+    if (arm := arm_of(data_spec)) and ACTION in joints:
         env = {"id": "robot", "arm": arm, "control": "joints", "leader": True}
         env["max_steps"] = math.ceil(_SLACK * max(lengths))
         if units != DEGREES_OR_PERCENT:
             env["units"] = units
-    return dataclasses.replace(meaning, units={key: joint_units(meaning.names[key], units) for key in joints}, env=env)
+    return dataclasses.replace(
+        data_spec, units={key: joint_units(data_spec.names[key], units) for key in joints}, env=env
+    )
 
 
 def _names_of(feature: Mapping[str, Any]) -> list[str] | None:

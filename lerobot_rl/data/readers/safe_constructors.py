@@ -164,7 +164,7 @@ def _reconstructed(kind: Name, base: Name, contents: Any) -> Any:
     return instance
 
 
-STAND_INS: dict[str, Callable[..., Any]] = {
+SAFE_CONSTRUCTORS: dict[str, Callable[..., Any]] = {
     "numpy.dtype": DType,
     "numpy.core.multiarray.scalar": _scalar,
     "numpy.core.numeric._frombuffer": from_buffer,

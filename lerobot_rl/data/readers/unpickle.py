@@ -16,7 +16,7 @@ import numpy as np
 from lerobot_rl.data.limits import check_size
 from lerobot_rl.data.readers import safe_constructors
 from lerobot_rl.data.readers.instances import OBJECT_BYTES, Instance, Name, measure
-from lerobot_rl.data.readers.safe_constructors import STAND_INS, DType, Storage, count_of, new_instance, text
+from lerobot_rl.data.readers.safe_constructors import SAFE_CONSTRUCTORS, DType, Storage, count_of, new_instance, text
 from lerobot_rl.data.readers.small_arrays import RECONSTRUCT, SmallArrays
 from lerobot_rl.errors import DatasetError
 
@@ -109,7 +109,7 @@ class _Unpickler(pickle._Unpickler):
         self._read_storage = read_storage
         self._storages: dict[str, Storage] = {}
         self._unbuilt: dict[int, np.ndarray] = {}
-        self._stand_ins: dict[str, Any] = STAND_INS | {
+        self._stand_ins: dict[str, Any] = SAFE_CONSTRUCTORS | {
             RECONSTRUCT: self._new_array,
             "torch.storage._load_from_bytes": self._load_storage,
             "tensordict._reductions._rebuild_tensordict_files_consolidated": self._consolidated,

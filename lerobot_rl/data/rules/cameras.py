@@ -21,7 +21,7 @@ Part = tuple[FileColumn, np.ndarray]
 """A column and rows of it."""
 
 
-class Cameras:
+class CameraKeys:
     """With `lenient`, NaNs and infinities in float images are let through as black or white."""
 
     def __init__(self, options: ImportOptions, *, lenient: bool) -> None:

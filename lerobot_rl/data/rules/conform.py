@@ -4,11 +4,11 @@ import dataclasses
 import math
 
 from lerobot_rl.data.options import ImportOptions, Report
-from lerobot_rl.data.rules.described import Changes, in_units, table_meaning
+from lerobot_rl.data.rules.described import Changes, in_units, table_data_spec
 from lerobot_rl.data.rules.resample import ActionKinds, action_kinds, resample
 from lerobot_rl.data.rules.table import Table
 from lerobot_rl.errors import DatasetError
-from lerobot_rl.spec.data_spec import Meaning, bare_names, same_rate
+from lerobot_rl.spec.data_spec import DataSpec, bare_names, same_rate
 from lerobot_rl.spec.episode import ACTION, Columns
 
 
@@ -16,8 +16,8 @@ from lerobot_rl.spec.episode import ACTION, Columns
 class _Source:
     """What is done to each episode of one source."""
 
-    given: tuple[Meaning | None, float | None]
-    meaning: Meaning  # afterwards
+    given: tuple[DataSpec | None, float | None]
+    data_spec: DataSpec  # afterwards
     changes: Changes
     ratio: float  # of its rate to the import's
     kinds: ActionKinds | None = None
@@ -29,12 +29,12 @@ class Conformer:
     def __init__(self, options: ImportOptions, report: Report) -> None:
         self._options, self._report = options, report
         self._source: _Source | None = None
-        self._shared: Meaning | None = None
-        self._seen: list[Meaning] = []
+        self._shared: DataSpec | None = None
+        self._seen: list[DataSpec] = []
 
     def rearrange(self, table: Table, columns: Columns) -> Columns:
         """Steps from this table, in the import's units and order."""
-        given = table.recording.meaning, table.recording.fps
+        given = table.recording.data_spec, table.recording.fps
         if self._source is None or self._source.given != given:
             self._source = self._admit(table, columns)
         for name, change in self._source.changes:
@@ -47,47 +47,47 @@ class Conformer:
         if (source := self._source) is None or source.ratio == 1:
             return episode
         if source.kinds is None:
-            source.kinds = action_kinds(source.meaning, episode, self._options.relative)
+            source.kinds = action_kinds(source.data_spec, episode, self._options.relative)
         steps = " or ".join(map(str, sorted({math.floor(source.ratio), math.ceil(source.ratio)})))
         self._report.count(f"episodes resampled from {source.given[1]:g} fps, with {steps} steps made into one")
         return resample(episode, source.ratio, source.kinds)
 
     def _admit(self, table: Table, columns: Columns) -> _Source:
-        meaning, changes = table_meaning(table, columns, self._options), Changes()
+        data_spec, changes = table_data_spec(table, columns, self._options), Changes()
         if self._options.units:
-            meaning, changes = in_units(meaning, self._options.units, columns[ACTION].shape[1:], self._report)
-        meaning, ratio = self._at_rate(meaning)
+            data_spec, changes = in_units(data_spec, self._options.units, columns[ACTION].shape[1:], self._report)
+        data_spec, ratio = self._at_rate(data_spec)
         for earlier in self._seen:
-            meaning, reorderings = self._in_order_of(earlier, meaning)
+            data_spec, reorderings = self._in_order_of(earlier, data_spec)
             changes += reorderings
-            if conflict := meaning.conflict(earlier, ("it", "the episodes before")):
+            if conflict := data_spec.conflict(earlier, ("it", "the episodes before")):
                 raise DatasetError(
                     f"{conflict}. Convert each source on its own with fps=, units= or crop=, then merge."
                 )
-        if meaning not in self._seen:
-            self._seen.append(meaning)
-        self._shared = meaning if self._shared is None else self._shared.shared_with(meaning)
-        for field in dataclasses.fields(Meaning):
+        if data_spec not in self._seen:
+            self._seen.append(data_spec)
+        self._shared = data_spec if self._shared is None else self._shared.shared_with(data_spec)
+        for field in dataclasses.fields(DataSpec):
             self._report.facts.pop(field.name, None)
         self._report.facts |= self._shared.to_json()
-        return _Source((table.recording.meaning, table.recording.fps), meaning, changes, ratio)
+        return _Source((table.recording.data_spec, table.recording.fps), data_spec, changes, ratio)
 
-    def _at_rate(self, meaning: Meaning) -> tuple[Meaning, float]:
-        own, wanted = meaning.fps, self._options.fps
+    def _at_rate(self, data_spec: DataSpec) -> tuple[DataSpec, float]:
+        own, wanted = data_spec.fps, self._options.fps
         if not own or not wanted or same_rate(own, wanted):
-            return dataclasses.replace(meaning, fps=wanted or own), 1
+            return dataclasses.replace(data_spec, fps=wanted or own), 1
         if wanted > own:
             raise DatasetError(
                 f"it has {own:g} fps, not {wanted:g}, and steps are never invented. fps= can only lower it."
             )
         ratio = round(own / wanted) if same_rate(own, wanted * round(own / wanted)) else own / wanted
-        env = dict(meaning.env)
+        env = dict(data_spec.env)
         if "max_steps" in env:
             env["max_steps"] = math.ceil(env["max_steps"] / ratio)
-        return dataclasses.replace(meaning, fps=wanted, env=env), ratio
+        return dataclasses.replace(data_spec, fps=wanted, env=env), ratio
 
-    def _in_order_of(self, earlier: Meaning, meaning: Meaning) -> tuple[Meaning, Changes]:
-        names, units, changes = dict(meaning.names), dict(meaning.units), Changes()
+    def _in_order_of(self, earlier: DataSpec, data_spec: DataSpec) -> tuple[DataSpec, Changes]:
+        names, units, changes = dict(data_spec.names), dict(data_spec.units), Changes()
         for key in names.keys() & earlier.names.keys():
             ours, wanted = bare_names(names[key]), bare_names(earlier.names[key])
             if ours != wanted and sorted(ours) == sorted(wanted) and len(set(ours)) == len(ours):
@@ -97,4 +97,4 @@ class Conformer:
                 if key in units:
                     units[key] = [units[key][position] for position in order]
                 self._report.count(f"sources whose '{key}' was put into the first one's order, by name")
-        return dataclasses.replace(meaning, names=names, units=units), changes
+        return dataclasses.replace(data_spec, names=names, units=units), changes

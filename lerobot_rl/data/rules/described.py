@@ -19,7 +19,7 @@ from lerobot_rl.spec.data_spec import (
     DEGREES_OR_PERCENT,
     OF_RANGE,
     PERCENT,
-    Meaning,
+    DataSpec,
     framed_camera,
     units_in_words,
 )
@@ -30,9 +30,9 @@ Changes = list[tuple[str, Callable[[np.ndarray], np.ndarray]]]
 """What is done to columns, by dotted key and in order."""
 
 
-def table_meaning(table: Table, columns: Columns, options: ImportOptions) -> Meaning:
+def table_data_spec(table: Table, columns: Columns, options: ImportOptions) -> DataSpec:
     """`columns` are some of the table's steps, as they are imported."""
-    said = table.recording.meaning or Meaning()
+    said = table.recording.data_spec or DataSpec()
     sources: dict[episode.Key, FileColumn] = {
         ("observation", name): source for name, source in table.observations.items()
     }
@@ -49,7 +49,7 @@ def table_meaning(table: Table, columns: Columns, options: ImportOptions) -> Mea
         if field.shape == (len(said.units.get(source.name, ())),):
             units[ours] = said.units[source.name]
     env = said.env if table.roles["action"].name == ACTION else {}
-    return Meaning(
+    return DataSpec(
         table.recording.fps, said.robot, names, units, cameras, env, said.joint_limits, features, said.joint_zeros
     )
 
@@ -59,26 +59,28 @@ def lerobot_key(key: episode.Key, field: Field) -> str:
     return f"observation.images.{key[-1]}" if field.is_image and episode.is_observation(key) else episode.key_name(key)
 
 
-def in_units(meaning: Meaning, units: str, action_shape: tuple[int, ...], report: Report) -> tuple[Meaning, Changes]:
+def in_units(
+    data_spec: DataSpec, units: str, action_shape: tuple[int, ...], report: Report
+) -> tuple[DataSpec, Changes]:
     """Joints whose unit is not known are said to be in `units`. Those of our own recordings are converted to it."""
-    known = set(meaning.units.get(ACTION, ())) | set(meaning.units.get(STATE, ()))
-    env = meaning.env | {"units": units} if meaning.env else {}
+    known = set(data_spec.units.get(ACTION, ())) | set(data_spec.units.get(STATE, ()))
+    env = data_spec.env | {"units": units} if data_spec.env else {}
     if not known or known & {units, DEGREES_OR_PERCENT}:
         if len(action_shape) != 1:
             raise DatasetError("its actions are not the positions of joints, so units= does not apply.")
         unnamed = [*[""] * (action_shape[0] - 1), "gripper"]
-        keys = meaning.units or (STATE, ACTION)
-        told = {key: joint_units(meaning.names.get(key, unnamed), units) for key in keys if key in (STATE, ACTION)}
-        return dataclasses.replace(meaning, units=meaning.units | told, env=env), []
-    if not meaning.joint_limits or meaning.env.get("control") != "joints" or STATE not in meaning.names:
-        said = units_in_words(meaning.units.get(ACTION) or meaning.units[STATE])
+        keys = data_spec.units or (STATE, ACTION)
+        told = {key: joint_units(data_spec.names.get(key, unnamed), units) for key in keys if key in (STATE, ACTION)}
+        return dataclasses.replace(data_spec, units=data_spec.units | told, env=env), []
+    if not data_spec.joint_limits or data_spec.env.get("control") != "joints" or STATE not in data_spec.names:
+        said = units_in_words(data_spec.units.get(ACTION) or data_spec.units[STATE])
         raise DatasetError(
             f"its units are {said}, not {units}. Only a recording of ours with control=joints has the calibration "
             "to convert them. Leave units= out."
         )
 
-    ends = np.array(meaning.joint_limits)
-    wanted, joints = JointUnits(units, ends), meaning.names[ACTION]
+    ends = np.array(data_spec.joint_limits)
+    wanted, joints = JointUnits(units, ends), data_spec.names[ACTION]
     own = next((JointUnits(each, ends) for each in (DEGREES, PERCENT) if each in known), None)
 
     def convert_state(values: np.ndarray) -> np.ndarray:
@@ -91,11 +93,11 @@ def in_units(meaning: Meaning, units: str, action_shape: tuple[int, ...], report
         env["home"] = convert_state(np.array(env["home"])).tolist()
     report.count(f"sources whose joints were converted to {units}, which leaves the end effector out of the state")
     names, told = dict.fromkeys((STATE, ACTION), joints), dict.fromkeys((STATE, ACTION), joint_units(joints, units))
-    converted = dataclasses.replace(meaning, names=meaning.names | names, units=meaning.units | told, env=env)
+    converted = dataclasses.replace(data_spec, names=data_spec.names | names, units=data_spec.units | told, env=env)
     return converted, [(STATE, convert_state), (ACTION, convert_action)]
 
 
-def _camera(said: Meaning, name: str, source: FileColumn, field: Field, options: ImportOptions) -> dict[str, Any]:
+def _camera(said: DataSpec, name: str, source: FileColumn, field: Field, options: ImportOptions) -> dict[str, Any]:
     """Empty where nothing is known of how the frames were cut."""
     own = list(standard_field(name, Field(source.values.shape[1:], source.values.dtype)).shape[1:])
     box = crop_of(options, name)

@@ -8,7 +8,7 @@ from lerobot_rl.data.options import ImportOptions, Report
 from lerobot_rl.data.recording import FileColumn
 from lerobot_rl.data.rules.autoreset import filler_rows
 from lerobot_rl.data.rules.keys import END_FLAGS
-from lerobot_rl.data.rules.spans import End, Spans
+from lerobot_rl.data.rules.spans import End, EpisodeBounds
 from lerobot_rl.data.rules.table import Table
 from lerobot_rl.errors import DatasetError
 from lerobot_rl.spec.episode import Field, rows_differ
@@ -20,7 +20,7 @@ EverSet = Callable[[Table, Sequence[str]], bool]
 """Whether a table has one of these flags, and it is raised there or anywhere else in the dataset."""
 
 
-def find_spans(table: Table, ever_set: EverSet, options: ImportOptions, report: Report) -> Spans:
+def find_spans(table: Table, ever_set: EverSet, options: ImportOptions, report: Report) -> EpisodeBounds:
     """The table's rows, split at end flags, changes of episode and jumps in the observations."""
     flagged, terminal = _flags(table, ever_set)
     jump, boundary = _jumps(table), _boundaries(table)
@@ -40,11 +40,11 @@ def find_spans(table: Table, ever_set: EverSet, options: ImportOptions, report: 
         has_final |= np.isin(lasts + 1, table.stops)
     starts = np.append(0, lasts[:-1] + 1)
     starts += filler[starts]
-    spans = Spans(table, starts, lasts + 1, np.where(flagged[lasts], as_flagged, otherwise), has_final)
+    spans = EpisodeBounds(table, starts, lasts + 1, np.where(flagged[lasts], as_flagged, otherwise), has_final)
     return spans[starts <= lasts]
 
 
-def continues(earlier: Spans, later: Spans) -> bool:
+def continues(earlier: EpisodeBounds, later: EpisodeBounds) -> bool:
     """Whether a shard picks up the episode that the one before it left unfinished."""
     before, after, stop = earlier.table.next_observations, later.table.observations, int(earlier.stops[-1])
     return (

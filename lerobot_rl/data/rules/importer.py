@@ -12,7 +12,7 @@ from lerobot_rl.data.recording import Recording, damage_error, naming
 from lerobot_rl.data.rules.conform import Conformer
 from lerobot_rl.data.rules.keys import is_dropped_by_name
 from lerobot_rl.data.rules.observed import observation_names
-from lerobot_rl.data.rules.spans import Run, Spans, lengths_of, rows_between
+from lerobot_rl.data.rules.spans import EpisodeBounds, Run, lengths_of, rows_between
 from lerobot_rl.data.rules.steps import StepReader
 from lerobot_rl.data.rules.survey import Recordings, Survey
 from lerobot_rl.errors import DatasetError, suggestion
@@ -29,7 +29,7 @@ from lerobot_rl.spec.episode import (
     Schema,
     first_difference,
 )
-from lerobot_rl.spec.metadata import Given
+from lerobot_rl.spec.metadata import EpisodeMetadata
 from lerobot_rl.spec.observations import spell
 from lerobot_rl.store.labels.imports import UNMATCHED, SourceEdits
 
@@ -186,7 +186,7 @@ class Importer:
             self.report.count("episodes changed by edits" if edited else "episodes dropped by edits")
         return edited
 
-    def _read(self, spans: Spans, counts: np.ndarray) -> Columns:
+    def _read(self, spans: EpisodeBounds, counts: np.ndarray) -> Columns:
         columns = self._conformer.rearrange(spans.table, self._reader.read(spans, counts))
         schema = {key: Field.of(column) for key, column in columns.items()}
         if schema != (self._schema or schema):
@@ -219,7 +219,7 @@ class Importer:
         elif REWARD not in columns:
             self.report.count(NO_REWARDS, len(lengths))
 
-    def _given(self, spans: Spans, counts: np.ndarray, lengths: np.ndarray) -> Columns:
+    def _given(self, spans: EpisodeBounds, counts: np.ndarray, lengths: np.ndarray) -> Columns:
         """Tasks and other values of whole episodes, as columns."""
         table, columns = spans.table, {}
         for key, constant in table.constants.items():
@@ -228,10 +228,10 @@ class Importer:
             shape = (lengths[0], *values.shape[1:])
             columns[key] = np.broadcast_to(values, shape) if len(spans) == 1 else np.repeat(values, lengths, axis=0)
         if table.recording.keeps_last_row and len(spans) == 1 and spans.starts[0] + counts[0] < spans.stops[0]:
-            columns |= Given(values=self._last_row(spans)).columns(lengths[0])
+            columns |= EpisodeMetadata(values=self._last_row(spans)).columns(lengths[0])
         return columns
 
-    def _last_row(self, spans: Spans) -> dict[str, np.ndarray]:
+    def _last_row(self, spans: EpisodeBounds) -> dict[str, np.ndarray]:
         """What is in a row that did not become a step, so that an export can write it back."""
         table, lenient = spans.table, StepReader(self._options, Report(), lenient=True)
         row = self._conformer.rearrange(table, lenient.outcomes(table, spans.stops - 1))

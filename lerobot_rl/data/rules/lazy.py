@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lerobot_rl.spec.episode import ACTION, Columns, Field, is_twin
+from lerobot_rl.spec.episode import ACTION, Columns, Field, is_next_observation
 
 BATCH_BYTES = 1 << 23
 
@@ -55,7 +55,11 @@ def batches(frames: np.ndarray) -> Iterator[np.ndarray]:
 
 def in_pieces(episode: Columns) -> Iterator[Columns]:
     """An imported episode for the writer: whole, or if it has lazy frames, as stretches of steps with those read."""
-    lazy = {key: column for key, column in episode.items() if isinstance(column, LazyFrames) and not is_twin(key)}
+    lazy = {
+        key: column
+        for key, column in episode.items()
+        if isinstance(column, LazyFrames) and not is_next_observation(key)
+    }
     if not lazy:
         yield episode
         return

@@ -41,7 +41,7 @@ class Constant:
 
 def find_constants(recording: Recording, stops: np.ndarray, options: ImportOptions) -> dict[Key, Constant]:
     """By their keys in an episode. `stops` are the ends of the episodes that the recording lists."""
-    constants = {key: Constant("", column, stops[-1:]) for key, column in recording.given.columns(1).items()}
+    constants = {key: Constant("", column, stops[-1:]) for key, column in recording.metadata.columns(1).items()}
     if recording.tasks is not None:
         constants[TASK] = Constant("", recording.tasks, stops)
     tasks: list[tuple[tuple[int, ...], Constant]] = []  # each with its rank

@@ -37,16 +37,16 @@ def find_observations(recording: Recording, found: dict[str, Names], options: Im
         sides = [found.get(kind + side, {}) for side in ("now", "next")]
         if kind == "other " or (kind and has_own):
             sides = [{p: n for p, n in side.items() if _is_footage(p, recording.columns[n])} for side in sides]
-        (more, depth), (twins, _) = (_sources(recording, side) for side in sides)
+        (more, depth), (next_keys, _) = (_sources(recording, side) for side in sides)
         stacked = max(stacked, depth)
         if not now:
-            now, later = more, twins
+            now, later = more, next_keys
             continue
         rows = next(iter(now.values())).values.shape[0]
         for key, source in more.items():
-            if key not in now and source.values.shape[0] == rows and (key in twins or not later):
+            if key not in now and source.values.shape[0] == rows and (key in next_keys or not later):
                 now[key] = source
-                later |= {key: twins[key]} if later else {}
+                later |= {key: next_keys[key]} if later else {}
     unwanted = _unwanted_cameras(now, recording, options) | {key for key in now if is_dropped_by_name(key, options)}
     if (now or recording.unread) and not now.keys() - unwanted:
         raise DatasetError("nothing is left of its observation.")

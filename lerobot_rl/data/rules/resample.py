@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lerobot_rl.errors import DatasetError
-from lerobot_rl.spec.data_spec import OF_STEP, Meaning
+from lerobot_rl.spec.data_spec import OF_STEP, DataSpec
 from lerobot_rl.spec.episode import ACTION, FLAGS, REWARD, STATE, Columns
 
 _NEAR = 0.25  # of its own size, within which a target is to the state that follows it
@@ -20,14 +20,14 @@ class ActionKinds(NamedTuple):
     bounded: np.ndarray  # its sum must stay within ±1
 
 
-def action_kinds(meaning: Meaning, episode: Columns, relative: Sequence[int] | None) -> ActionKinds:
+def action_kinds(data_spec: DataSpec, episode: Columns, relative: Sequence[int] | None) -> ActionKinds:
     """By what the user says, by the units, by the names or, for targets, by the states that follow them."""
     actions = episode[ACTION]
     if actions.dtype.kind != "f":
         raise DatasetError("its actions are choices, and several cannot be made into one. Leave fps= out.")
     width = actions.shape[1]
-    names = [name.lower() for name in meaning.names.get("action", [""] * width)]
-    units = meaning.units.get("action")
+    names = [name.lower() for name in data_spec.names.get("action", [""] * width)]
+    units = data_spec.units.get("action")
     bounded = np.array(units or [""] * width) == OF_STEP
     averaged = np.array([name.endswith(".vel") for name in names])
     summed = bounded | np.array(["delta" in name for name in names])

@@ -19,7 +19,7 @@ class End(enum.IntEnum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Spans:
+class EpisodeBounds:
     """Each array has an entry for each episode, in the order of the rows."""
 
     table: Table
@@ -31,15 +31,17 @@ class Spans:
     def __len__(self) -> int:
         return len(self.starts)
 
-    def __getitem__(self, chosen: Any) -> "Spans":
-        return Spans(self.table, self.starts[chosen], self.stops[chosen], self.ends[chosen], self.has_final[chosen])
+    def __getitem__(self, chosen: Any) -> "EpisodeBounds":
+        return EpisodeBounds(
+            self.table, self.starts[chosen], self.stops[chosen], self.ends[chosen], self.has_final[chosen]
+        )
 
     def last_values(self, role: str) -> np.ndarray:
         """Of each episode's last row; zeros if the table lacks the column."""
         return self.table.scalars(role)[self.stops - 1] if role in self.table.roles else np.zeros(len(self), bool)
 
 
-Run = list[Spans]
+Run = list[EpisodeBounds]
 """Episodes of one table; or the parts of one episode that runs across shards."""
 
 

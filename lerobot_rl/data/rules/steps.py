@@ -4,9 +4,9 @@ import numpy as np
 
 from lerobot_rl.data.options import ImportOptions, Report
 from lerobot_rl.data.recording import FileColumn, StepList
-from lerobot_rl.data.rules.cameras import Cameras
+from lerobot_rl.data.rules.cameras import CameraKeys
 from lerobot_rl.data.rules.ends import chunks
-from lerobot_rl.data.rules.spans import End, Spans, rows_between
+from lerobot_rl.data.rules.spans import End, EpisodeBounds, rows_between
 from lerobot_rl.data.rules.table import Table
 from lerobot_rl.errors import DatasetError
 from lerobot_rl.spec.episode import ACTION, INTERVENTION, REWARD, SUCCESS, Columns, Field, first_non_finite
@@ -19,9 +19,9 @@ class StepReader:
     def __init__(self, options: ImportOptions, report: Report, *, lenient: bool) -> None:
         self._report = report
         self._lenient = lenient
-        self._cameras = Cameras(options, lenient=lenient)
+        self._cameras = CameraKeys(options, lenient=lenient)
 
-    def step_counts(self, spans: Spans, terminal: np.ndarray) -> np.ndarray:
+    def step_counts(self, spans: EpisodeBounds, terminal: np.ndarray) -> np.ndarray:
         """How many of each episode's rows become steps: a last one needs its next observation, or to be terminal."""
         table, report = spans.table, self._report
         counts = spans.stops - spans.starts - table.lag
@@ -43,7 +43,7 @@ class StepReader:
         report.count("episodes with no step left", (counts == dropped).sum())
         return counts - dropped
 
-    def read(self, spans: Spans, counts: np.ndarray) -> Columns:
+    def read(self, spans: EpisodeBounds, counts: np.ndarray) -> Columns:
         """The first `counts` steps of each episode, none of them zero, without the flags that end it."""
         table, rows = spans.table, rows_between(spans.starts, spans.starts + counts)
         columns: Columns = {}
@@ -78,14 +78,14 @@ class StepReader:
             columns[REWARD] = self._check_finite(table.roles["reward"], rewards, rows)
         return columns
 
-    def _paired(self, key: str, spans: Spans, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _paired(self, key: str, spans: EpisodeBounds, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         table = spans.table
         now, later = table.observations[key], table.next_observations[key]
         if len(spans) == 1 and is_rgb(now.values.shape[1:]):
             return self._cameras.paired(key, now, later, range(rows[0], rows[-1] + 1), table.recording.source)
         return self._values(key, now, rows), self._values(key, later, rows)
 
-    def _unpaired(self, key: str, spans: Spans, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _unpaired(self, key: str, spans: EpisodeBounds, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each row is read once, for the step that it begins and the step that it ends."""
         table, source = spans.table, spans.table.observations[key]
         starts = table.observation_rows(spans.starts)

@@ -11,7 +11,7 @@ from lerobot_rl.data.options import ImportOptions, Report
 from lerobot_rl.data.recording import Recording, naming
 from lerobot_rl.data.rules.ends import continues, find_spans
 from lerobot_rl.data.rules.keys import END_FLAGS
-from lerobot_rl.data.rules.spans import End, Run, Spans, lengths_of, rows_between
+from lerobot_rl.data.rules.spans import End, EpisodeBounds, Run, lengths_of, rows_between
 from lerobot_rl.data.rules.table import Table, make_table
 
 Recordings = Callable[[], Iterable[Recording]]
@@ -57,7 +57,7 @@ class Survey:
         if unfinished:
             yield unfinished
 
-    def final_ends(self, spans: Spans) -> np.ndarray:
+    def final_ends(self, spans: EpisodeBounds) -> np.ndarray:
         """Once no shard continues them. Without end flags, no episode is more unfinished than another."""
         is_open = (spans.ends == End.UNMARKED) | (spans.ends == End.UNFINISHED)
         succeeded = is_open & spans.last_values("success")

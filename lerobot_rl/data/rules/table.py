@@ -17,7 +17,7 @@ from lerobot_rl.errors import DatasetError
 from lerobot_rl.spec.episode import PER_EPISODE, TASK, Field, Key
 from lerobot_rl.spec.observations import spell
 
-_STAMPS = {("frame_id",), ("frame_index",), ("index",), ("episode_ends",)}
+_INDEX_COLUMNS = {("frame_id",), ("frame_index",), ("index",), ("episode_ends",)}
 _LENGTHS = ("episode_lengths", "traj_lengths", "trajectory_lengths")
 MARKERS = {"frame_id", "frame_index", "episode_ends", "discount", "indices", *_LENGTHS}
 """The keys that have a role only if their values fit."""
@@ -109,7 +109,7 @@ def make_table(recording: Recording, options: ImportOptions, report: Report) -> 
     names = {role: choice[()] for role in SPELLINGS if (choice := choose(f"next {role}", role, f"info {role}"))}
     human_actions = recording.columns[names.pop("human_action")] if "human_action" in names else None
     for name in choose("about success").values():
-        if _is_verdict(recording.columns[name], stops):
+        if _is_outcome_key(recording.columns[name], stops):
             names.setdefault("success", name)
     roles |= {role: source for role, name in names.items() if (source := _step_source(recording, role, name, stops))}
     constants = find_constants(recording, stops, options) if length else {}
@@ -126,7 +126,9 @@ def make_table(recording: Recording, options: ImportOptions, report: Report) -> 
     if TASK in constants:
         used.add("task_index")
     used |= {name for name, column in recording.columns.items() if column is human_actions is not None}
-    report.ignored |= {name: None for name in recording.names() if name not in used and spell(name) not in _STAMPS}
+    report.ignored |= {
+        name: None for name in recording.names() if name not in used and spell(name) not in _INDEX_COLUMNS
+    }
     return table
 
 
@@ -203,7 +205,7 @@ def _listed_stops(
     return np.array([length]), ""
 
 
-def _is_verdict(value: Any, stops: np.ndarray) -> bool:
+def _is_outcome_key(value: Any, stops: np.ndarray) -> bool:
     """Whether something that is said about episodes is true or false for each. It may be a rate of success instead."""
     return markers.end_flags(value if shape_of(value) else [value], len(stops)) is not None
 
@@ -234,7 +236,7 @@ def _extras(
     extras, taken = {}, {constant.name for constant in constants.values()}
     for path, name in names.items():
         column = recording.columns[name]
-        if path in _STAMPS or name in taken or (len(path) == 1 and path[0] in _LENGTHS and len(stops) > 1):
+        if path in _INDEX_COLUMNS or name in taken or (len(path) == 1 and path[0] in _LENGTHS and len(stops) > 1):
             continue
         is_listed = recording.whole or len(stops) > 1
         if is_number_per_step(column, stops[-1]) or not (is_listed or not shape_of(column)):

@@ -15,22 +15,22 @@ from gymnasium import spaces
 
 from lerobot_rl import signals
 from lerobot_rl.envs.real.controller import Controller
-from lerobot_rl.envs.real.reset_phase import Attendant, Intermission, announce
+from lerobot_rl.envs.real.reset_phase import Operator, ResetPhase, announce
 from lerobot_rl.envs.real.rig import Rig
 from lerobot_rl.envs.real.start import AUTO, StartGate
 from lerobot_rl.envs.steps import Observation, Step, checked_action
 from lerobot_rl.errors import ConfigError, RenderingError, check_count, check_flag, check_number
 from lerobot_rl.robots import motions
 from lerobot_rl.robots.arm import Arm
-from lerobot_rl.robots.cameras import Cameras
-from lerobot_rl.robots.data_spec import arm_meaning
+from lerobot_rl.robots.cameras import CameraGroup
+from lerobot_rl.robots.data_spec import arm_data_spec
 from lerobot_rl.robots.metronome import Metronome
 from lerobot_rl.robots.options import ArmOptions, Calibration, Kind, Model, Timeout, Tool
 from lerobot_rl.robots.servos.bus import BAUD_RATE, TIMEOUT
 from lerobot_rl.robots.so101 import STEP_SIZE
 from lerobot_rl.robots.units import JointUnits, calibrated_ends, check_units
 from lerobot_rl.robots.workspace import read_workspace
-from lerobot_rl.spec.data_spec import Meaning
+from lerobot_rl.spec.data_spec import DataSpec
 
 log = logging.getLogger(__name__)
 
@@ -120,7 +120,7 @@ class RobotEnv(gymnasium.Env):
         self.controller = Controller(control, arm, model, tool, workspace, self._in_radians("home", home))
         self._rest = None if rest is None else self.controller.checked_pose("rest", self._in_radians("rest", rest))
         self.metronome = Metronome(fps)
-        self._rig = Rig(str(port), open_arm, Cameras(cameras, image_size, crop, max_frame_age, capture))
+        self._rig = Rig(str(port), open_arm, CameraGroup(cameras, image_size, crop, max_frame_age, capture))
         usual_steps = max(round(_EPISODE_SECONDS * fps), _LEAST_STEPS)
         self.step_limit = check_count("max_steps", usual_steps if max_steps is None else max_steps)
         self._speed, self._leader_speed = _speeds(max_speed, policy_speed)
@@ -129,7 +129,7 @@ class RobotEnv(gymnasium.Env):
         self._hold = check_flag("hold", hold)
         self.emulator_reward = check_flag("emulator_reward", emulator_reward)
         self.scene: dict[str, Any] = {}  # what an emulator last reported of it
-        self._attendant: Attendant | None = None
+        self._operator: Operator | None = None
         self._frames: dict[str, np.ndarray] = {}
         self._steps = 0
         self.needs_sight = True  # whether a black or frozen camera keeps an episode from starting
@@ -148,7 +148,7 @@ class RobotEnv(gymnasium.Env):
             options |= {"max_steps": self.step_limit, "max_speed": self._speed}
             if policy_speed is not None:
                 options |= {"max_speed": self._leader_speed, "policy_speed": self._speed}
-            self.meaning = dataclasses.replace(
+            self.data_spec = dataclasses.replace(
                 self._describe(options, fps),
                 joint_limits=calibrated_ends(arm, calibration).tolist(),
                 joint_zeros=connected.encoder_zeros.tolist(),
@@ -175,12 +175,12 @@ class RobotEnv(gymnasium.Env):
     def gives_reward(self) -> bool:
         return self.emulator_reward and "success" in self.example_info
 
-    def attend(self, attendant: Attendant, *, leads_throughout: bool) -> None:
+    def attend(self, operator: Operator, *, leads_throughout: bool) -> None:
         """Have a person's device take part in what happens between episodes."""
-        self._attendant = attendant
+        self._operator = operator
         if leads_throughout:  # a policy that imitates them needs their speed, and starts where they did
             led = {"max_speed": self._leader_speed, "leader": True}
-            self.meaning = dataclasses.replace(self.meaning, env=self.meaning.env | led)
+            self.data_spec = dataclasses.replace(self.data_spec, env=self.data_spec.env | led)
 
     def action_for(self, goal: np.ndarray) -> np.ndarray:
         """Under `control=joints`, the action that asks for `[N]` angles in radians."""
@@ -197,8 +197,8 @@ class RobotEnv(gymnasium.Env):
         with self._rig.guarded():
             arm = self._rig.arm or self._rig.connect(hold=True)
             self._check_cameras()
-            intermission, emulated = self._intermission(), bool(self._rig.emulator)
-            if not self._start.wait(intermission, self._attendant, powered=arm.powered, emulated=emulated):
+            reset_phase, emulated = self._reset_phase(), bool(self._rig.emulator)
+            if not self._start.wait(reset_phase, self._operator, powered=arm.powered, emulated=emulated):
                 return self._observe()
             self._check_cameras()
             if not arm.powered:
@@ -207,11 +207,11 @@ class RobotEnv(gymnasium.Env):
                     self._rig.emulator.ask("pick_up")
                 arm.power_on()
                 self._found = arm.goal
-            intermission.go_to_start()
+            reset_phase.go_to_start()
             if self._rig.emulator:
                 self._rig.emulator.ask("place_cube", seed=int(self.np_random.integers(2**32)))
-            if self._rig.emulator or self._attendant:
-                intermission.refresh()
+            if self._rig.emulator or self._operator:
+                reset_phase.refresh()
             self._steps = 0
             self._start.note_motion()
             self.metronome.clock = arm.clock
@@ -240,13 +240,13 @@ class RobotEnv(gymnasium.Env):
 
         An error waits for the next reset, so as not to lose the step.
         """
-        attendant = self._attendant
-        assert attendant
-        self._before_handing_over(lambda: self._start.review(self._intermission(), attendant, grace))
+        operator = self._operator
+        assert operator
+        self._before_handing_over(lambda: self._start.review(self._reset_phase(), operator, grace))
 
     def wait_while_held(self) -> None:
         """Keep still between two steps, for as long as the attendant holds. An error waits for the next step."""
-        self._before_handing_over(lambda: self._intermission().hold())
+        self._before_handing_over(lambda: self._reset_phase().hold())
         self.metronome.resume()
 
     def render(self) -> np.ndarray:
@@ -283,7 +283,7 @@ class RobotEnv(gymnasium.Env):
 
     def _advance(self, action: np.ndarray | None, beat: Metronome) -> None:
         """None holds the arm where it was last sent."""
-        arm, led = self.arm, self._attendant and self._attendant.leading
+        arm, led = self.arm, self._operator and self._operator.leading
         max_step = motions.max_step(arm, self._leader_speed if led else self._speed, 1 / beat.period)
         goal = arm.goal
         if action is not None:
@@ -295,9 +295,9 @@ class RobotEnv(gymnasium.Env):
         beat.wait()
         arm.read()
 
-    def _intermission(self) -> Intermission:
+    def _reset_phase(self) -> ResetPhase:
         fps, speeds = self.metadata["render_fps"], (self._reset_speed, self._leader_speed)
-        return Intermission(self.arm, self.controller, self._attendant, self._advance, fps, speeds)
+        return ResetPhase(self.arm, self.controller, self._operator, self._advance, fps, speeds)
 
     def _check_cameras(self) -> None:
         """Nothing moves unless they work."""
@@ -333,14 +333,16 @@ class RobotEnv(gymnasium.Env):
         except (TypeError, ValueError):
             raise ConfigError(f"{name} must be a value in {self.units.units} for each joint, not {pose!r}.") from None
 
-    def _describe(self, options: dict[str, Any], fps: float) -> Meaning:
+    def _describe(self, options: dict[str, Any], fps: float) -> DataSpec:
         """`options` are those that a run like this one takes over. A file's name is none of them."""
         units, has_model = self.units.units if self.units else None, bool(self.controller.kinematics)
-        meaning = arm_meaning(options["arm"], fps, by_tool=self.controller.by_tool, has_model=has_model, units=units)
+        data_spec = arm_data_spec(
+            options["arm"], fps, by_tool=self.controller.by_tool, has_model=has_model, units=units
+        )
         if isinstance(options["workspace"], str):
             options["workspace"] = read_workspace(options["workspace"])
         env = {name: np.asarray(value).tolist() for name, value in options.items() if value is not None}
-        env = {"id": "robot"} | env | meaning.env | ({"units": units} if units else {})
+        env = {"id": "robot"} | env | data_spec.env | ({"units": units} if units else {})
         cameras = {
             name: {
                 "size": list(camera.read().shape[:2]),
@@ -349,7 +351,7 @@ class RobotEnv(gymnasium.Env):
             }
             for name, camera in self._rig.cameras.running.items()
         }
-        return dataclasses.replace(meaning, cameras=cameras, env=env)
+        return dataclasses.replace(data_spec, cameras=cameras, env=env)
 
     def _scene_info(self, scene: dict[str, Any]) -> dict[str, Any]:
         """The positions and the outcome in an emulator's report."""

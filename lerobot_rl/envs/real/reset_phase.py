@@ -19,7 +19,7 @@ _FRESH, _LONGEST_REFRESH = 0.3, 2.0  # seconds
 _STILL, _MOVING = 0.03, 0.1  # radians a second
 
 
-class Attendant(Protocol):
+class Operator(Protocol):
     """A person at the arm."""
 
     leading: bool
@@ -39,7 +39,7 @@ class Attendant(Protocol):
     def is_undecided(self) -> bool:
         """Whether they have said nothing yet of the episode that has just ended."""
 
-    def owes_verdict(self) -> bool:
+    def owes_outcome_key(self) -> bool:
         """Whether they have been asked how the last episode went, and have neither answered nor declined."""
 
     def is_ready(self) -> bool:
@@ -52,7 +52,7 @@ class Attendant(Protocol):
         """Whether they have asked to stop. It is asked first at each beat."""
 
 
-class Intermission:
+class ResetPhase:
     """Each of its parts ends early at a stop signal, or when the attendant leaves.
 
     Args:
@@ -64,19 +64,19 @@ class Intermission:
         self,
         arm: Arm,
         controller: Controller,
-        attendant: Attendant | None,
+        operator: Operator | None,
         advance: Callable[[np.ndarray | None, Metronome], None],
         fps: float,
         speeds: tuple[float, float],
     ) -> None:
-        self._arm, self._controller, self._attendant = arm, controller, attendant
+        self._arm, self._controller, self._operator = arm, controller, operator
         self._advance, self._fps = advance, fps
         self._glide_speed, self._leader_speed = speeds
         self._start = controller.home
 
     def go_to_start(self) -> None:
         """Home, or to a leader that drives the joints, so that no episode begins by catching up with it."""
-        arm, leader = self._arm, self._attendant.starting_pose() if self._attendant else None
+        arm, leader = self._arm, self._operator.starting_pose() if self._operator else None
         if leader is None:
             motions.glide(arm, lambda: self._controller.home, self._glide_speed, "its home pose")
             motions.settle(arm)
@@ -91,14 +91,14 @@ class Intermission:
 
     def wait_for_start(self, seconds: float | None) -> bool:
         """Until the attendant's key, or a countdown of `seconds` if there is one. False if they left instead."""
-        attendant, powering = self._attendant, not self._arm.powered
+        operator, powering = self._operator, not self._arm.powered
         if powering:
             self._arm.check_health()
         coming = "the torque comes on, and the arm moves" if powering else "the arm moves"
         if self.is_over():
             return False
-        if attendant and (seconds != 0 or attendant.holds()):
-            attendant.invite(seconds, powering)
+        if operator and (seconds != 0 or operator.holds()):
+            operator.invite(seconds, powering)
         elif seconds is None:
             asking = until_enter(f"Put the scene back, and stand clear: {coming} next.", fresh=True)
             self._wait(lambda: next(asking, True) is not None)
@@ -108,13 +108,13 @@ class Intermission:
         self.linger(seconds)
         return not self.is_over()
 
-    def wait_for_verdict(self) -> None:
-        self._wait(lambda: not (self._attendant and self._attendant.owes_verdict()))
+    def wait_for_outcome_key(self) -> None:
+        self._wait(lambda: not (self._operator and self._operator.owes_outcome_key()))
 
     def linger(self, seconds: float | None) -> None:
         """For `seconds` or until the attendant is ready; with None, only the latter."""
         ends = self._arm.clock.monotonic() + (np.inf if seconds is None else seconds)
-        self._wait(lambda: self._arm.clock.monotonic() >= ends or bool(self._attendant and self._attendant.is_ready()))
+        self._wait(lambda: self._arm.clock.monotonic() >= ends or bool(self._operator and self._operator.is_ready()))
 
     def hold(self) -> None:
         """Keep still while the attendant holds. What the speed limit had held back is given up."""
@@ -134,19 +134,19 @@ class Intermission:
         self._wait(is_fresh, live=not self._controller.by_tool)
 
     def is_over(self) -> bool:
-        return signals.stop_requested() or bool(self._attendant and self._attendant.is_leaving())
+        return signals.stop_requested() or bool(self._operator and self._operator.is_leaving())
 
     def _wait(self, is_done: Callable[[], bool], *, live: bool = True) -> None:
         beat = Metronome(self._fps, self._arm.clock)
-        while not (self.is_over() or (is_done() and not (self._attendant and self._attendant.holds()))):
+        while not (self.is_over() or (is_done() and not (self._operator and self._operator.holds()))):
             if self._arm.powered:
-                self._advance(self._attendant.steer() if self._attendant and live else None, beat)
+                self._advance(self._operator.steer() if self._operator and live else None, beat)
             else:
                 beat.wait()
 
     def _leader_is_inside(self) -> bool:
-        assert self._attendant
-        pose = self._attendant.starting_pose()
+        assert self._operator
+        pose = self._operator.starting_pose()
         if pose is None or not self._controller.admits(pose):
             return False
         self._start = pose

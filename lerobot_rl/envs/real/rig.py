@@ -11,7 +11,7 @@ from lerobot_rl import signals
 from lerobot_rl.errors import RobotError
 from lerobot_rl.robots import motions
 from lerobot_rl.robots.arm import Arm
-from lerobot_rl.robots.cameras import CameraError, Cameras
+from lerobot_rl.robots.cameras import CameraError, CameraGroup
 from lerobot_rl.robots.emulator_client import EmulatorClient
 from lerobot_rl.robots.inputs import InputError
 
@@ -27,7 +27,7 @@ _holders: "weakref.WeakValueDictionary[str, Rig]" = weakref.WeakValueDictionary(
 class Rig:
     """`arm` is None unless it is connected. So is `emulator`, and also if the port is a real one."""
 
-    def __init__(self, port: str, open_arm: Callable[..., Arm], cameras: Cameras) -> None:
+    def __init__(self, port: str, open_arm: Callable[..., Arm], cameras: CameraGroup) -> None:
         self._port, self._open_arm, self.cameras = port, open_arm, cameras
         self.arm: Arm | None = None
         self.emulator: EmulatorClient | None = None

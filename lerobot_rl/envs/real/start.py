@@ -3,7 +3,7 @@
 import math
 import time
 
-from lerobot_rl.envs.real.reset_phase import Attendant, Intermission, announce
+from lerobot_rl.envs.real.reset_phase import Operator, ResetPhase, announce
 from lerobot_rl.errors import check_number
 
 AUTO = "auto"
@@ -30,41 +30,41 @@ class StartGate:
         self._moved_at = time.monotonic()
         self._cleared_at = -math.inf
 
-    def review(self, intermission: Intermission, attendant: Attendant, grace: float) -> None:
+    def review(self, reset_phase: ResetPhase, operator: Operator, grace: float) -> None:
         """After an episode, while it can still be judged. `grace` is the least time that there is for that.
 
         Nothing is learned between demonstrations, so their wait is had here, and they can be redone until it ends.
         """
         announce("Reset: the arm moves to its start.")
-        intermission.go_to_start()
+        reset_phase.go_to_start()
         self._is_at_start = True
         seconds = self._seconds
-        if seconds is None and not attendant.drive:
-            intermission.wait_for_verdict()
-            intermission.linger(grace)
+        if seconds is None and not operator.drive:
+            reset_phase.wait_for_outcome_key()
+            reset_phase.linger(grace)
             return
-        if seconds is not None and attendant.is_undecided():
+        if seconds is not None and operator.is_undecided():
             seconds = max(seconds, grace)
-        if intermission.wait_for_start(seconds):
+        if reset_phase.wait_for_start(seconds):
             self._cleared_at = time.monotonic()
 
-    def wait(self, intermission: Intermission, attendant: Attendant | None, *, powered: bool, emulated: bool) -> bool:
+    def wait(self, reset_phase: ResetPhase, operator: Operator | None, *, powered: bool, emulated: bool) -> bool:
         """Until an episode may start. False if the run is to stop instead."""
         seconds = self._seconds
-        if self._is_auto and attendant is None:
+        if self._is_auto and operator is None:
             seconds = 0.0 if emulated and powered else _COUNTDOWN  # the emulator puts its own scene back
         if not powered:
-            return intermission.wait_for_start(seconds)
+            return reset_phase.wait_for_start(seconds)
         if _is_fresh(self._cleared_at):
-            return not intermission.is_over()
+            return not reset_phase.is_over()
         if not self._is_at_start:
-            if not (_is_fresh(self._moved_at) or intermission.wait_for_start(seconds)):
+            if not (_is_fresh(self._moved_at) or reset_phase.wait_for_start(seconds)):
                 return False
             if seconds != 0:
                 announce("Reset: the arm moves to its start.")
-            intermission.go_to_start()
+            reset_phase.go_to_start()
             self._is_at_start = True
-        return intermission.wait_for_start(seconds)
+        return reset_phase.wait_for_start(seconds)
 
 
 def _is_fresh(moment: float) -> bool:

@@ -90,6 +90,6 @@ class BrowserTeleop(_Nudging):
         super().__init__(NoDevice(), speed, drive, grace)
 
     def attach(self, env: gymnasium.Env) -> None:
-        if not self.panel.has_controls:
+        if not self.ui.has_controls:
             raise ConfigError("teleop=browser needs the page that record, teleoperate, eval, actor and hil serve.")
         super().attach(env)

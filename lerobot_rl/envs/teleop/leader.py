@@ -101,9 +101,9 @@ class LeaderTeleop(Person):
         assert self._robot
         robot, pose = self._robot, self._pose()
         if self._gap is None:
-            self._gap, self._grip_at_takeover = robot.arm.goal[:-1] - pose[:-1], pose[-1]
+            self._gap, self._grip_at_intervention = robot.arm.goal[:-1] - pose[:-1], pose[-1]
             if self.drive and np.abs(self._gap).max() < IN_STEP:
-                self._gap[:], self._grip_at_takeover = 0, np.inf
+                self._gap[:], self._grip_at_intervention = 0, np.inf
         elif self.drive:
             self._gap -= self._gap.clip(-_CATCH_UP * robot.metronome.period, _CATCH_UP * robot.metronome.period)
         grip = pose[-1] if self._grip_has_moved(pose[-1]) else robot.arm.goal[-1]
@@ -120,7 +120,7 @@ class LeaderTeleop(Person):
             follower, grip = observation["state"][6:9], _within(observation["state"][5], *travel)
         grip = info["teleop_action"][-1] if "teleop_action" in info else grip
         if self._gap is None:
-            self._gap, self._grip_at_takeover = follower - leader, joints[-1]
+            self._gap, self._grip_at_intervention = follower - leader, joints[-1]
         move = (leader + self._gap - follower) / STEP_SIZE
         move /= max(1.0, np.abs(move).max())
         if self._grip_has_moved(joints[-1]):
@@ -129,9 +129,9 @@ class LeaderTeleop(Person):
 
     def _grip_has_moved(self, grip: float) -> bool:
         """Until it has, the follower's goes on as it was, so that taking over drops nothing."""
-        if abs(grip - self._grip_at_takeover) > _SQUEEZE:
-            self._grip_at_takeover = np.inf
-        return self._grip_at_takeover == np.inf
+        if abs(grip - self._grip_at_intervention) > _SQUEEZE:
+            self._grip_at_intervention = np.inf
+        return self._grip_at_intervention == np.inf
 
 
 def _within(value: Any, start: Any, end: Any) -> Any:

@@ -5,7 +5,7 @@ import sys
 
 from tqdm import tqdm
 
-from lerobot_rl.robots.inputs import Intent, Verdict
+from lerobot_rl.robots.inputs import Intent, OutcomeKey
 
 
 class Driver(enum.StrEnum):
@@ -20,13 +20,13 @@ _IN_CONTROL = {
     Driver.SCRIPTED: "The scripted operator is in control.",
 }
 _TAKEN = {
-    Verdict.SUCCESS: "is a success",
-    Verdict.FAILURE: "is a failure",
-    Verdict.RERECORD: "is discarded, and will be recorded again",
+    OutcomeKey.SUCCESS: "is a success",
+    OutcomeKey.FAILURE: "is a failure",
+    OutcomeKey.RERECORD: "is discarded, and will be recorded again",
 }
 
 
-class Panel:
+class OperatorUI:
     """Writes to the terminal. The console's panel also shows everything on its page, and has controls.
 
     Attributes:
@@ -39,7 +39,7 @@ class Panel:
 
     def __init__(self) -> None:
         self.driver: Driver | None = None
-        self.verdict: Verdict | None = None
+        self.outcome_key: OutcomeKey | None = None
         self.may_drive = True
         self._take = 0
 
@@ -55,7 +55,7 @@ class Panel:
 
     def begin(self, driver: Driver) -> None:
         self._take += 1
-        self.driver, self.verdict = driver, None
+        self.driver, self.outcome_key = driver, None
         self.say(f"Take {self._take}: go. {_IN_CONTROL[driver]}")
 
     def hand_to(self, driver: Driver) -> None:
@@ -63,10 +63,10 @@ class Panel:
             self.driver = driver
             self.say(_IN_CONTROL[driver])
 
-    def judge(self, verdict: Verdict) -> None:
-        if verdict is not self.verdict:
-            self.verdict = verdict
-            self.say(f"That take {_TAKEN[verdict]}.")
+    def judge(self, outcome_key: OutcomeKey) -> None:
+        if outcome_key is not self.outcome_key:
+            self.outcome_key = outcome_key
+            self.say(f"That take {_TAKEN[outcome_key]}.")
 
     def end(self) -> None:
         """The take has had its last step, though it can still be judged."""

@@ -8,9 +8,9 @@ import numpy as np
 
 from lerobot_rl import signals
 from lerobot_rl.envs.real.env import RobotEnv
-from lerobot_rl.envs.teleop.operator_ui import Driver, Panel
+from lerobot_rl.envs.teleop.operator_ui import Driver, OperatorUI
 from lerobot_rl.errors import check_flag, check_number
-from lerobot_rl.robots.inputs import Intent, Verdict
+from lerobot_rl.robots.inputs import Intent, OutcomeKey
 
 Grace = Annotated[float, "seconds after an episode in which it can still be judged or discarded"]
 GRACE = 2.0
@@ -27,7 +27,7 @@ class Device(Protocol):
 
 
 class Person:
-    """On an arm it is the `Attendant` too, and nothing starts before their key.
+    """On an arm it is the `Operator` too, and nothing starts before their key.
 
     Args:
         drive: Be in control from start to end, as for demonstrations.
@@ -45,7 +45,7 @@ class Person:
         self._robot: RobotEnv | None = None
         self._intent = Intent()
         self._has_begun = self._is_judging = self._is_asked = False
-        self.panel = Panel()
+        self.ui = OperatorUI()
 
     def begin(self) -> None:
         self._listen()
@@ -55,15 +55,15 @@ class Person:
         self.stopping = self._intent.stop or signals.stop_requested()
         self._intent = Intent()  # nothing that was pressed is meant for this episode
         if self.stopping:
-            self.panel.settle(stopping=True)
+            self.ui.settle(stopping=True)
             return
         if self._usage and not self._has_begun:
-            self.panel.say(self._usage if self.panel.may_drive else self._device.judging_help)
+            self.ui.say(self._usage if self.ui.may_drive else self._device.judging_help)
         self._has_begun = True
-        self.panel.begin(self._first_driver())
+        self.ui.begin(self._first_driver())
 
     def allow_driving(self, allowed: bool) -> None:
-        self.panel.may_drive = allowed
+        self.ui.may_drive = allowed
 
     def wait_for_start(self) -> bool:
         """Before the reset of hardware that is not our arm, which waits within its own. False if they left instead."""
@@ -73,41 +73,41 @@ class Person:
         self._wait(lambda: self.is_ready() and not self.holds())
         has_left, self._intent.stop = self._intent.stop or signals.stop_requested(), False
         if has_left:
-            self.panel.settle(stopping=True)
+            self.ui.settle(stopping=True)
         return not has_left
 
-    def expect_verdict(self) -> None:
+    def expect_outcome_key(self) -> None:
         """The episode has ended, and nothing but this person can say how it went."""
         self._is_asked = True
 
-    def verdict(self, ended: bool) -> Verdict | None:
+    def outcome_key(self, ended: bool) -> OutcomeKey | None:
         intent, self.leading = self._intent, False
         self._is_judging = True
         self._listen()
         self.wait_while_held()
-        if (ended or intent.verdict) and not intent.stop:
-            self.panel.end()
+        if (ended or intent.outcome_key) and not intent.stop:
+            self.ui.end()
             self._wait_for_last_word()
-        verdict, intent.verdict, self.stopping = intent.verdict, None, intent.stop
+        outcome_key, intent.outcome_key, self.stopping = intent.outcome_key, None, intent.stop
         self._is_judging = self._is_asked = False
-        if ended or verdict or self.stopping:
-            self.panel.settle(stopping=self.stopping)
+        if ended or outcome_key or self.stopping:
+            self.ui.settle(stopping=self.stopping)
         intent.stop = False
-        return verdict or (Verdict.STOP if self.stopping else None)
+        return outcome_key or (OutcomeKey.STOP if self.stopping else None)
 
     def invite(self, seconds: float | None, powering: bool) -> None:
         self._listen()
         self._intent.ready = False  # a key that was pressed before they were asked starts nothing
-        self.panel.invite(seconds, self._device.ready_key, judging=self._is_judging, powering=powering)
+        self.ui.invite(seconds, self._device.ready_key, judging=self._is_judging, powering=powering)
 
     def is_undecided(self) -> bool:
-        return self._intent.verdict is None
+        return self._intent.outcome_key is None
 
-    def owes_verdict(self) -> bool:
+    def owes_outcome_key(self) -> bool:
         return self._is_asked and self.is_undecided() and not self._intent.ready
 
     def holds(self) -> bool:
-        return self.panel.holds()
+        return self.ui.holds()
 
     def wait_while_held(self) -> None:
         """Nothing moves, and no step is taken."""
@@ -117,7 +117,7 @@ class Person:
             self._robot.wait_while_held()
             return
         self._wait(lambda: not self.holds())
-        self.panel.resume()
+        self.ui.resume()
 
     def starting_pose(self) -> np.ndarray | None:
         return None
@@ -140,25 +140,25 @@ class Person:
 
     def _listen(self) -> None:
         self._device.update(self._intent)
-        self.panel.update(self._intent)
-        if self._is_judging and self._intent.verdict:
-            self.panel.judge(self._intent.verdict)
+        self.ui.update(self._intent)
+        if self._is_judging and self._intent.outcome_key:
+            self.ui.judge(self._intent.outcome_key)
 
     def _in_control(self) -> bool:
         self._listen()
         in_control = self.drive or self._intent.engaged
-        self.panel.hand_to(Driver.YOU if in_control else Driver.POLICY)
+        self.ui.hand_to(Driver.YOU if in_control else Driver.POLICY)
         return in_control
 
     def _wait_for_last_word(self) -> None:
         """Keys that come in this gap are meant for the episode that has ended, and never for the next."""
         self._intent.ready = False
-        if self.owes_verdict():
-            self.panel.ask(self._device.judging_help, self._device.ready_key)
+        if self.owes_outcome_key():
+            self.ui.ask(self._device.judging_help, self._device.ready_key)
         if self._robot:
             self._robot.review(self._grace)
             return
-        self._wait(lambda: not self.owes_verdict())
+        self._wait(lambda: not self.owes_outcome_key())
         if self.is_undecided():
             self._linger(lambda: not self.is_undecided())
         if not self.is_undecided():

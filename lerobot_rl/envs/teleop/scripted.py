@@ -15,7 +15,7 @@ from lerobot_rl.envs.sim.so101.lift import FPS, SimulatedSO101
 from lerobot_rl.envs.sim.so101.peg import INSERTED_DEPTH
 from lerobot_rl.envs.teleop.scripted_leader import ScriptedLeader
 from lerobot_rl.errors import ConfigError, check_count, check_flag, check_number
-from lerobot_rl.robots.inputs import Verdict
+from lerobot_rl.robots.inputs import OutcomeKey
 from lerobot_rl.robots.so101 import WORKSPACE
 
 _PROGRESS = 0.003  # metres
@@ -74,7 +74,7 @@ class ScriptedTeleop:
 
     def begin(self) -> None:
         self._best = math.inf
-        self._stalled = self._helping = self._takeovers = self._succeeding = 0
+        self._stalled = self._helping = self._interventions = self._succeeding = 0
         self._in_control = False
 
     def act(self, observation: Any, info: dict[str, Any]) -> np.ndarray | None:
@@ -96,15 +96,15 @@ class ScriptedTeleop:
             self._leader.take_hold()
         return self._leader.action(move)
 
-    def verdict(self, ended: bool) -> Verdict | None:
+    def outcome_key(self, ended: bool) -> OutcomeKey | None:
         if self._robot is None:
             return None
         scene = self._robot.scene
         self._succeeding = self._succeeding + 1 if scene.get("lifted") or scene.get("inserted") else 0
         if self._succeeding >= round(_REACTION / self._robot.metronome.period) + 1 or (ended and self._succeeding):
-            return Verdict.SUCCESS
+            return OutcomeKey.SUCCESS
         if (ended and not self.drive) or (_CUBE in scene and _is_out_of_reach(scene[_CUBE])):
-            return Verdict.FAILURE
+            return OutcomeKey.FAILURE
         return None
 
     def close(self) -> None:
@@ -116,8 +116,8 @@ class ScriptedTeleop:
         else:
             self._stalled += 1
         if not self._helping and (self._stalled >= self._patience or remaining > self._best + self._stray):
-            self._takeovers += 1
-            self._helping = self._steps * self._takeovers
+            self._interventions += 1
+            self._helping = self._steps * self._interventions
         if not (self._helping or self.drive):
             return False
         self._best, self._helping = math.inf, max(0, self._helping - 1)  # the policy starts afresh afterwards

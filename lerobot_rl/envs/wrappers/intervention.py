@@ -11,7 +11,7 @@ from gymnasium.spaces import Box
 from lerobot_rl.envs.info import SUCCESS_NAMES, tells_success, with_plain_keys
 from lerobot_rl.envs.operator_reports import operator_report
 from lerobot_rl.envs.traits import is_hardware
-from lerobot_rl.robots.inputs import Verdict
+from lerobot_rl.robots.inputs import OutcomeKey
 
 
 class Teleoperator(Protocol):
@@ -27,7 +27,7 @@ class Teleoperator(Protocol):
         After an episode's first step, `info["teleop_action"]` is the action that was executed last, by anyone.
         """
 
-    def verdict(self, ended: bool) -> Verdict | None:
+    def outcome_key(self, ended: bool) -> OutcomeKey | None:
         """Asked after every step. It may wait if the env has `ended` the episode by itself, or if there is a verdict.
 
         To stop the run after a verdict, set an attribute `stopping` beside returning that. If that is true after
@@ -41,7 +41,7 @@ class OperatorLeft(KeyboardInterrupt):
     """They stopped the run in place of starting a reset, which so has no observation to return."""
 
 
-class Takeover(gymnasium.Wrapper):
+class InterventionWrapper(gymnasium.Wrapper):
     """Reports as gym-hil does: `is_intervention`, `teleop_action` (the one executed) and `rerecord_episode`.
 
     Success and failure terminate the episode, and replace the reward (by 1 or 0) and the success that the env inside
@@ -89,19 +89,19 @@ class Takeover(gymnasium.Wrapper):
         truncated = truncated or (self._steps == self.max_steps and not terminated)
         ended = bool(terminated or truncated)
         if ended and self._is_hardware and not tells_success(info):
-            getattr(self.teleoperator, "expect_verdict", lambda: None)()
-        verdict = self.teleoperator.verdict(ended)
-        info |= _report(info, theirs is not None, action, verdict)
+            getattr(self.teleoperator, "expect_outcome_key", lambda: None)()
+        outcome_key = self.teleoperator.outcome_key(ended)
+        info |= _report(info, theirs is not None, action, outcome_key)
         info["stop_requested"] |= getattr(self.teleoperator, "stopping", False)
         info["cut_short"] = info["stop_requested"] and not (ended or info["judged"])
         self.has_left = info["stop_requested"]
         self._seen = observation, info
-        if verdict in (Verdict.SUCCESS, Verdict.FAILURE):
-            success = verdict == Verdict.SUCCESS
+        if outcome_key in (OutcomeKey.SUCCESS, OutcomeKey.FAILURE):
+            success = outcome_key == OutcomeKey.SUCCESS
             info |= {name: success for name in SUCCESS_NAMES if name in info or name == "success"}
             timed_out = bool(truncated and not terminated and not success)
             return observation, float(success), not timed_out, timed_out, info
-        return observation, reward, terminated, truncated or (verdict is not None and not terminated), info
+        return observation, reward, terminated, truncated or (outcome_key is not None and not terminated), info
 
     def close(self) -> None:
         try:
@@ -110,27 +110,27 @@ class Takeover(gymnasium.Wrapper):
             self.teleoperator.close()
 
 
-def takeover_of(env: Any) -> Takeover | None:
+def intervention_wrapper_of(env: Any) -> InterventionWrapper | None:
     """The wrapper through which `make_env` gave an env its teleoperator, if it did."""
     outermost = None if env.ndim else getattr(env, "gymnasium_env", None)
-    return outermost if isinstance(outermost, Takeover) else None
+    return outermost if isinstance(outermost, InterventionWrapper) else None
 
 
 def operator_has_left(env: Any) -> bool:
-    takeover = takeover_of(env)
+    takeover = intervention_wrapper_of(env)
     return takeover is not None and takeover.has_left
 
 
 def operator_drives(env: Any) -> bool:
     """Whether the teleoperator is in control from start to end."""
-    takeover = takeover_of(env)
+    takeover = intervention_wrapper_of(env)
     return takeover is not None and takeover.drives and bool(getattr(takeover.teleoperator, "drive", False))
 
 
 @contextlib.contextmanager
 def unaided(env: Any) -> Iterator[None]:
     """Within this, the teleoperator that `make_env` gave an env does not drive. It still stops and judges hardware."""
-    takeover = takeover_of(env)
+    takeover = intervention_wrapper_of(env)
     if takeover is None:
         yield
         return
@@ -144,13 +144,13 @@ def unaided(env: Any) -> Iterator[None]:
         allow_driving(True)
 
 
-def _report(info: dict[str, Any], intervened: bool, action: Any, verdict: Verdict | None) -> dict[str, Any]:
+def _report(info: dict[str, Any], intervened: bool, action: Any, outcome_key: OutcomeKey | None) -> dict[str, Any]:
     inner = operator_report(info, action)
     return {
         "is_intervention": intervened or inner["is_intervention"],
         "teleop_action": inner["teleop_action"] if inner["is_intervention"] else action,
-        "rerecord_episode": verdict == Verdict.RERECORD or inner["rerecord_episode"],
-        "stop_requested": verdict == Verdict.STOP,
-        "judged": verdict in (Verdict.SUCCESS, Verdict.FAILURE),
+        "rerecord_episode": outcome_key == OutcomeKey.RERECORD or inner["rerecord_episode"],
+        "stop_requested": outcome_key == OutcomeKey.STOP,
+        "judged": outcome_key in (OutcomeKey.SUCCESS, OutcomeKey.FAILURE),
         "cut_short": False,
     }

@@ -8,7 +8,7 @@ import numpy as np
 from lerobot_rl.errors import StorageError
 from lerobot_rl.replay.sampling.hindsight import Goals, Relabelling
 from lerobot_rl.replay.sampling.offsets import Shifted
-from lerobot_rl.replay.sampling.slots import Slots, Spans, by_sample
+from lerobot_rl.replay.sampling.slots import SampleBounds, Slots, by_sample
 from lerobot_rl.spec.episode import DONE, EPISODE, FRAME_ID, REWARD, TERMINATED, Columns, Key
 from lerobot_rl.store.column import BatchColumns, Column, EncodedColumn
 from lerobot_rl.store.folder import BufferFolder, Snapshot
@@ -71,7 +71,7 @@ class _Gathering:
         self._batch: Columns = {}
         self._steps = self._oldest_read = pick.starts
         self._goals: Goals | None = None
-        self._known_spans: Spans | None = None
+        self._known_spans: SampleBounds | None = None
         self._is_padded = pick.pad or pick.burn_in
         self._runs_on = pick.length and plan.n_step == 1  # each next observation is the following step's own
         if pick.length:
@@ -82,10 +82,10 @@ class _Gathering:
         self._last, self._outcome = self._steps, self._here  # the step whose outcome is under "next"
 
     @property
-    def _spans(self) -> Spans:
+    def _spans(self) -> SampleBounds:
         if self._known_spans is None:  # `cached_property` takes a lock, which a fork could leave held
-            episodes = Slots(self._snapshot, self._pick.starts).stamps(EPISODE)
-            self._known_spans = Spans(self._snapshot, episodes, self._pick.limits)
+            episodes = Slots(self._snapshot, self._pick.starts).index_column(EPISODE)
+            self._known_spans = SampleBounds(self._snapshot, episodes, self._pick.limits)
         return self._known_spans
 
     def read(self, source: BatchColumns) -> Columns:
@@ -133,7 +133,7 @@ class _Gathering:
         ahead = self._spans.clip(wanted)
         counts = ahead == wanted
         counts[..., 0] = True  # even for a step that has been overwritten
-        outcomes = {} if reward is None else {REWARD: reward.take(ahead - self._snapshot.lap)}
+        outcomes = {} if reward is None else {REWARD: reward.take(ahead - self._snapshot.ring_wrap)}
         if self._goals:
             outcomes[TERMINATED] = np.zeros((*ahead.shape, 1), bool)
             self._goals.replace_outcomes(outcomes, list(outcomes), ahead)
@@ -153,11 +153,11 @@ class _Gathering:
         if self._snapshot.labels.edits.cuts:
             count = (steps - by_sample(self._spans.starts, steps))[..., None]
         else:
-            count = self._here.stamps(FRAME_ID).copy()[..., None]
+            count = self._here.index_column(FRAME_ID).copy()[..., None]
         batch[STEP_COUNT], batch[IS_INIT] = count, count == 0
         batch[_NEXT_STEP_COUNT] = count + (1 if self._last is steps else (self._last - steps + 1)[..., None])
         batch[_NEXT_IS_INIT] = np.zeros(count.shape, bool)
-        batch[TRAJECTORY] = self._here.stamps(EPISODE).copy()
+        batch[TRAJECTORY] = self._here.index_column(EPISODE).copy()
 
     def _read_in_place(self, source: BatchColumns) -> None:
         batch, now = self._batch, self._here
@@ -170,8 +170,8 @@ class _Gathering:
         elif self._runs_on and source.vectors:
             now.read_into(batch, source.vectors)
             now.last_of_windows().successors().read_into(batch, source.next_vectors)
-            for (key, _), (twin, _) in zip(source.vectors, source.next_vectors, strict=True):
-                batch[twin] = _one_step_on(batch[key], batch[twin])
+            for (key, _), (next_key, _) in zip(source.vectors, source.next_vectors, strict=True):
+                batch[next_key] = _one_step_on(batch[key], batch[next_key])
         elif source.vectors or source.frames:
             later = self._outcome.successors()
             now.read_into(batch, source.vectors)
@@ -262,7 +262,7 @@ def read_episode(
             if folder.head.start <= chosen[0]:
                 raise
         if folder.head.start <= chosen[0]:  # else the writer was overwriting them
-            return episode | snapshot.labels.given(number).columns(len(chosen)) if keys is None else episode
+            return episode | snapshot.labels.metadata(number).columns(len(chosen)) if keys is None else episode
     return None
 
 
@@ -271,9 +271,9 @@ def _load(episode: Columns, key: Key, column: EncodedColumn) -> None:
     if column.finals is None:
         episode[key] = column.files.load(episode[key], column.field)
         return
-    twin = ("next", *key)
-    frames = column.files.load(np.concatenate([episode[key], episode[twin][-1:]]), column.field)
-    episode[key], episode[twin] = frames[:-1], frames[1:]
+    next_key = ("next", *key)
+    frames = column.files.load(np.concatenate([episode[key], episode[next_key][-1:]]), column.field)
+    episode[key], episode[next_key] = frames[:-1], frames[1:]
 
 
 def _one_step_on(windows: np.ndarray, last: np.ndarray) -> np.ndarray:

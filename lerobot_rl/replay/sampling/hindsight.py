@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from lerobot_rl.errors import ConfigError, check_known, check_number, suggestion
-from lerobot_rl.replay.sampling.slots import Slots, Spans
+from lerobot_rl.replay.sampling.slots import SampleBounds, Slots
 from lerobot_rl.spec.episode import (
     ACTION,
     DONE,
@@ -102,7 +102,7 @@ class Goals:
     """The new goals of one batch. All the steps of a window share one, which follows the `newest` of them."""
 
     def __init__(
-        self, snapshot: Snapshot, relabelling: Relabelling, spans: Spans, newest: np.ndarray, chances: np.ndarray
+        self, snapshot: Snapshot, relabelling: Relabelling, spans: SampleBounds, newest: np.ndarray, chances: np.ndarray
     ) -> None:
         self._snapshot = snapshot
         self._hindsight = hindsight = relabelling.hindsight

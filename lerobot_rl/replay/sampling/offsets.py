@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lerobot_rl.errors import LONGEST_SPAN, ConfigError, suggestion
-from lerobot_rl.spec.episode import ACTION, Columns, Key, is_observation, is_twin, key_name
+from lerobot_rl.spec.episode import ACTION, Columns, Key, is_next_observation, is_observation, key_name
 from lerobot_rl.spec.observations import spell
 from lerobot_rl.store.column import BatchColumns, Column, Entries
 
@@ -116,7 +116,7 @@ def _resolve(key: Key, columns: Collection[Key]) -> Key:
     for candidate in (key, dotted, spelled, camera, ("next", *spelled)):
         if candidate in known:
             return candidate
-    if is_twin(spelled):
+    if is_next_observation(spelled):
         raise ConfigError(f"Give offsets to '{key_name(spelled[1:])}'. Its twin under 'next' follows, one step later.")
     names = [key_name(column) for column in columns]
     raise ConfigError(f"There is no '{key_name(key)}' to take offsets of. {suggestion(key_name(key), names)}")

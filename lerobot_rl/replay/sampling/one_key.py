@@ -38,7 +38,7 @@ def _read_branch(
     """What is under `key`, at these steps. Small fields are cut from whole rows, so those are taken in blocks."""
 
     def read(chosen: np.ndarray) -> Columns:
-        columns = storage.read(Pick(chosen), sources, twins=key[0] == "next")
+        columns = storage.read(Pick(chosen), sources, next_keys=key[0] == "next")
         return {name: values for name, values in columns.items() if name[: len(key)] == key}
 
     if block is None:

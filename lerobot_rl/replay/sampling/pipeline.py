@@ -165,14 +165,14 @@ class Pipeline:
         reader = self._reader
         if type(sampler) not in (UniformSampler, WindowSampler) or not (reader.follow() and reader.is_light):
             return self._read(sampler, self._draw(sampler, count))
-        if columns := self._read_ahead.take(reader.reading, sampler, count, self._read_if_sound):
+        if columns := self._read_ahead.take(reader.reading, sampler, count, self._read_if_intact):
             return columns, _UNIFORM
         columns, order = self._read(sampler, self._draw(sampler, count))
         assert columns
         self._read_ahead.measure(columns)
         return columns, order
 
-    def _read_if_sound(self, sampler: StepSampler, count: int) -> Columns | None:
+    def _read_if_intact(self, sampler: StepSampler, count: int) -> Columns | None:
         columns, sound = self._gather(self._draw(sampler, count))
         return columns if sound is None else None
 

@@ -28,8 +28,8 @@ class ReturnsToGo:
         later = 0.0  # the return of the step after the piece
         for stop in range(head.stop, oldest := max(self._stop, head.start), -_STEPS_AT_ONCE):
             steps = np.arange(max(stop - _STEPS_AT_ONCE, oldest), stop)
-            ends = snapshot.episodes_numbered(Slots(snapshot, steps).stamps(EPISODE))["stop"]
-            returns = self._sum(reward.take(steps - snapshot.lap)[:, 0], steps + 1 < ends, later)
+            ends = snapshot.episodes_numbered(Slots(snapshot, steps).index_column(EPISODE))["stop"]
+            returns = self._sum(reward.take(steps - snapshot.ring_wrap)[:, 0], steps + 1 < ends, later)
             self._values[steps % self._capacity, 0], later = returns, returns[0]
         self._stop = head.stop
         return Column(self._values)

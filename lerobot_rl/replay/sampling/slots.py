@@ -18,7 +18,7 @@ def by_sample(values: np.ndarray, like: np.ndarray) -> np.ndarray:
     return values.reshape(-1, *[1] * (like.ndim - 1))
 
 
-class Spans:
+class SampleBounds:
     """For each sample, the steps of its episode that may be read with it."""
 
     def __init__(self, snapshot: Snapshot, episodes: np.ndarray, limits: np.ndarray | None) -> None:
@@ -52,7 +52,7 @@ class Slots:
     def __init__(self, snapshot: Snapshot, steps: np.ndarray, finals: Finals | None = None) -> None:
         self._snapshot = snapshot
         self._steps = steps
-        self._slots = steps - snapshot.lap if snapshot.lap else steps
+        self._slots = steps - snapshot.ring_wrap if snapshot.ring_wrap else steps
         self._finals = finals
         self._rows: np.ndarray | None = None
 
@@ -80,7 +80,7 @@ class Slots:
                 values[self._finals[0]] = column.finals[self._finals[1]]  # type: ignore[index]
             batch[key] = values
 
-    def stamps(self, key: Key) -> np.ndarray:
+    def index_column(self, key: Key) -> np.ndarray:
         """Each step's `episode` or `frame_id`, as a view of its row."""
         rows = self._take_rows() if self._rows is None else self._rows
         return rows[self._snapshot.columns[key].name]
@@ -99,7 +99,7 @@ class Slots:
         if not len(ends[0]):
             return Slots(snapshot, steps)
         steps[ends] = self._steps[ends]  # the slot after an episode may lie past the end of the files
-        episodes = snapshot.episodes_numbered(self.stamps(EPISODE)[ends])
+        episodes = snapshot.episodes_numbered(self.index_column(EPISODE)[ends])
         return Slots(snapshot, steps, (ends, episodes["final_slot"]))
 
     def _take_rows(self) -> np.ndarray:

@@ -44,12 +44,12 @@ def apply_transforms(transforms: Iterable[Transform], batch: TensorDictBase) -> 
         (type(part), key[1:]) for part, keys in chain for key in keys if key[0] == "next" and key[1:] not in keys
     }
     for transform, keys in chain:
-        twinned = [key for key in keys if ("next", *key) not in keys and batch.get(("next", *key), None) is not None]
-        only_next = [key for key in twinned if batch.get(key, None) is None]  # as the reward is
-        twinned = [key for key in twinned if key in only_next or (type(transform), key) not in partners]
+        with_next = [key for key in keys if ("next", *key) not in keys and batch.get(("next", *key), None) is not None]
+        only_next = [key for key in with_next if batch.get(key, None) is None]  # as the reward is
+        with_next = [key for key in with_next if key in only_next or (type(transform), key) not in partners]
         # A transform that merges its keys, as CatTensors does, needs all of them on a side.
-        if twinned and (twinned == keys or len(transform.out_keys) == len(keys)):
-            batch.set("next", _narrowed(transform, keys, twinned)(batch.get("next")))
+        if with_next and (with_next == keys or len(transform.out_keys) == len(keys)):
+            batch.set("next", _narrowed(transform, keys, with_next)(batch.get("next")))
             if only_next == keys or (only_next and len(transform.out_keys) != len(keys)):
                 continue
             transform = _narrowed(transform, keys, [key for key in keys if key not in only_next])

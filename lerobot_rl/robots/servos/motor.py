@@ -18,7 +18,7 @@ class Drive(NamedTuple):
     damping: float
 
 
-class Motor(NamedTuple):
+class DCMotor(NamedTuple):
     """A geared DC motor, given a share of the supply, the duty, that is proportional to its goal's lead."""
 
     gain: float
@@ -41,9 +41,9 @@ class Motor(NamedTuple):
 
 
 # As Rhoban's bam project identified the 7.4 V model.
-STS3215 = Motor(gain=0.166, constant=1.21, resistance=2.68, full_duty=0.97)
+STS3215 = DCMotor(gain=0.166, constant=1.21, resistance=2.68, full_duty=0.97)
 STS3215_FRICTION, STS3215_VISCOSITY, STS3215_INERTIA = 0.052, 0.06, 0.026  # N·m, N·m·s/rad, kg·m²
 STS3215_BACKLASH = math.radians(0.87)  # as Robonine measured it
 
 # A guess, for every Dynamixel: a PWM of P / 128 a tick, out of 885, and an XL330's stall current and top speed.
-XL330 = Motor(gain=TICKS / math.tau / 128 / 885, constant=0.46, resistance=3.4)
+XL330 = DCMotor(gain=TICKS / math.tau / 128 / 885, constant=0.46, resistance=3.4)

@@ -18,7 +18,7 @@ from lerobot_rl.store.copying.source import SourceFolder
 from lerobot_rl.store.copying.target import TargetFolder, bytes_to_copy, origin_of, progress_bar
 from lerobot_rl.store.folder import MANIFEST, BufferFolder
 from lerobot_rl.store.layout import ID_BYTES, STREAMED, UNLIMITED
-from lerobot_rl.store.verify import Extent, is_sound, read_records
+from lerobot_rl.store.verify import Extent, is_intact, read_records
 from lerobot_rl.store.writer import EpisodeWriter
 
 
@@ -67,7 +67,7 @@ class _Repair:
         ):
             for extent in self._extents:
                 origin = origin_of(extent.record) if self._trusts_origins else None
-                if (sound := self._sound_part(extent)) and target.copy(source, sound, origin):
+                if (sound := self._intact_part(extent)) and target.copy(source, sound, origin):
                     self._kept.append(sound)
                 progress.update(extent.length)
         unfinished = self._recover_unfinished(draft)
@@ -90,13 +90,13 @@ class _Repair:
             return max(source.manifest["capacity"], rows)
         return rows if self._has_come_round else UNLIMITED
 
-    def _sound_part(self, extent: Extent) -> Extent | None:
+    def _intact_part(self, extent: Extent) -> Extent | None:
         """All of an episode, or all that does not need its final observation, or nothing."""
         files, names = self._source.files, self._source.layout.names
         has_record = extent.record is not None and extent.record["stop"] == extent.start + extent.length
-        if has_record and is_sound(files, extent):
+        if has_record and is_intact(files, extent):
             return extent
-        if not is_sound(files, extent, with_final=False):
+        if not is_intact(files, extent, with_final=False):
             return None
         last = read_records(files.rows, extent.slot + extent.length - 1, 1)
         if self._keep_terminals and last[names[TERMINATED]].any():
@@ -181,7 +181,7 @@ class _Repair:
         if not source.manifest:
             capacity = "no limit" if self._capacity() == UNLIMITED else f"a capacity of {self._capacity():,}"
             losses.append(f"{MANIFEST}, so the copy has {capacity}, and keeps new frames exact")
-        if not source.has_sound_labels:
+        if not source.has_intact_labels:
             losses.append("perhaps some tasks and edits, as the files of the labels are damaged")
         if source.metadata is None:
             losses.append("metadata.json, with the frame rate")

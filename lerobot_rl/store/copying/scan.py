@@ -18,7 +18,7 @@ from lerobot_rl.store.verify import Extent, read_records, stretches
 
 _BLOCK_BYTES = 1 << 23
 _SEARCHED_RUNS = 16
-_MOST_LAPS = 1_000_000
+_MOST_RING_WRAPS = 1_000_000
 
 
 class _Run(NamedTuple):
@@ -41,8 +41,8 @@ def scan(source: SourceFolder, layout: Layout) -> Scan:
     files = source.files_for(layout, max(source.slots(layout), 1))
     runs = _runs(files, source.slots(layout))
     capacities = {files.rows.limit, *([source.manifest["capacity"]] if source.manifest else [])}
-    laps = _laps(source, files, runs, capacities)
-    offsets = {lap * capacity for lap in laps for capacity in capacities}
+    ring_wraps = _ring_wraps(source, files, runs, capacities)
+    offsets = {ring_wrap * capacity for ring_wrap in ring_wraps for capacity in capacities}
     extents = []
     for run in runs:
         if (start := _start_among(files, run, (run.slot + offset for offset in offsets))) is not None:
@@ -76,28 +76,28 @@ def _runs(files: Files, slots: int) -> list[_Run]:
     return [_Run(*run) for run in table[plausible].tolist()]
 
 
-def _laps(source: SourceFolder, files: Files, runs: list[_Run], capacities: set[int]) -> range:
+def _ring_wraps(source: SourceFolder, files: Files, runs: list[_Run], capacities: set[int]) -> range:
     """The laps that stored steps may be in. If what is left of the head and the list is no help, all are tried."""
     spread = runs[:: max(len(runs) // _SEARCHED_RUNS, 1)]
     longest_first = sorted(spread, key=lambda run: -run.length)  # damage makes short ones
-    for search, searched in ((_hinted_laps, runs), (_possible_laps, longest_first)):
+    for search, searched in ((_hinted_ring_wraps, runs), (_possible_ring_wraps, longest_first)):
         for run, capacity in itertools.product(searched, sorted(capacities)):
-            starts = (run.slot + lap * capacity for lap in search(source, run, capacity))
+            starts = (run.slot + ring_wrap * capacity for ring_wrap in search(source, run, capacity))
             if (start := _start_among(files, run, starts)) is not None:
                 return range(max(start // capacity - 1, 0), start // capacity + 2)
     return range(1)
 
 
-def _hinted_laps(source: SourceFolder, run: _Run, capacity: int) -> Iterable[int]:
+def _hinted_ring_wraps(source: SourceFolder, run: _Run, capacity: int) -> Iterable[int]:
     steps = [0, *([source.head.start, source.head.stop] if source.head else [])]
     if run.number < len(source.table):
         steps.append(int(source.table["stop"][run.number]) - run.length)
     return {step // capacity for step in steps if step >= 0}
 
 
-def _possible_laps(source: SourceFolder, run: _Run, capacity: int) -> Iterable[int]:
+def _possible_ring_wraps(source: SourceFolder, run: _Run, capacity: int) -> Iterable[int]:
     """No episode is longer than a lap."""
-    return range(min(run.number + 2, _MOST_LAPS))
+    return range(min(run.number + 2, _MOST_RING_WRAPS))
 
 
 def _start_among(files: Files, run: _Run, starts: Iterable[int]) -> int | None:

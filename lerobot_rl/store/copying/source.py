@@ -11,14 +11,14 @@ import numpy as np
 
 from lerobot_rl import durable
 from lerobot_rl.errors import SchemaError, StorageError
-from lerobot_rl.spec.episode import DONE, FLAGS, FRAME_ID, STAMPS, Columns, Key, is_observation
+from lerobot_rl.spec.episode import DONE, FLAGS, FRAME_ID, INDEX_COLUMNS, Columns, Key, is_observation
 from lerobot_rl.store import layout as formats
 from lerobot_rl.store.checks import infer_schema
 from lerobot_rl.store.folder import MANIFEST, Files, check_needs
 from lerobot_rl.store.labels import log
 from lerobot_rl.store.labels.state import NO_LABELS, LabelState, Ledger
 from lerobot_rl.store.layout import EPISODE_RECORD, UNLIMITED, Head, Layout
-from lerobot_rl.store.verify import Extent, neighbours, read_records, sound_final, sound_finals, tolerating_loss
+from lerobot_rl.store.verify import Extent, intact_final, intact_finals, neighbours, read_records, tolerating_loss
 
 _SCHEMAS = ("schema.json", "schema_copy.json")
 
@@ -35,7 +35,7 @@ class SourceFolder:
         self.head = _read_head(root)  # before the table, to which a writer appends first
         content = _read_bytes(root / "episodes.bin")
         self.table = np.frombuffer(content, EPISODE_RECORD, len(content) // EPISODE_RECORD.itemsize)
-        self.labels, self.has_sound_labels = _read_labels(root, self.manifest)
+        self.labels, self.has_intact_labels = _read_labels(root, self.manifest)
         self.layouts = _read_layouts(root)
         if not self.layouts:
             raise StorageError(
@@ -57,7 +57,7 @@ class SourceFolder:
             return None
         if not (source := cls(root)).is_indexed:
             raise StorageError(f"{root} is damaged: its head or its list of episodes is. {durable.repair_advice(root)}")
-        if not source.has_sound_labels:
+        if not source.has_intact_labels:
             raise log.damage_error(root)
         return source
 
@@ -110,7 +110,7 @@ class SourceFolder:
         assert self.head
         layout, extent = self.layout, Extent.of_run(self.table, numbers, self.head.start, self.files.rows.limit)
         rows = read_records(self.files.rows, extent.slot, extent.length)
-        finals = sound_finals(self.files, self.table, numbers)
+        finals = intact_finals(self.files, self.table, numbers)
         if finals is None or not np.array_equal(layout.step_checksums(rows, {}, extent.start), rows["checksum"]):
             return None
         stops = self.table["stop"][numbers.start : numbers.stop] - extent.start
@@ -133,7 +133,7 @@ class SourceFolder:
         """
         layout, columns = self.layout, {}
         ends = extent.record is not None and extent.start + offset + count == extent.record["stop"]
-        final = sound_final(self.files, extent) if ends else {}
+        final = intact_final(self.files, extent) if ends else {}
         if final is None:
             raise StorageError(f"Episode {extent.number} of {self.root} changed while it was being read. Try again.")
         rows = read_records(self.files.rows, extent.slot + offset, count + 1)
@@ -153,11 +153,11 @@ class SourceFolder:
             columns[key] = values[:count]
             if is_observation(key):
                 columns[("next", *key)] = values[1:]
-        given = self.labels.given(extent.number, edited=bool(extent.edit))
+        episode_metadata = self.labels.metadata(extent.number, edited=bool(extent.edit))
         if extent.edit:
             columns = extent.edit.applied(columns, int(rows[layout.names[FRAME_ID]][0]))
-            given = extent.edit.with_judgement(given)
-        return columns | given.columns(count)
+            episode_metadata = extent.edit.with_judgement(episode_metadata)
+        return columns | episode_metadata.columns(count)
 
     def _capacities(self, layout: Layout) -> list[int]:
         """What the manifest says, and what it may have said: a ring that has come round is as long as its rows."""
@@ -210,7 +210,7 @@ def _read_layouts(root: Path) -> list[Layout]:
         with contextlib.suppress(KeyError, TypeError, ValueError, IndexError, SyntaxError, SchemaError):
             layout = Layout.from_json(_read_json(root / name))
             is_possible = all(field.dtype.kind in "biufc" for field in layout.schema.values())
-            if is_possible and {*STAMPS, *FLAGS} <= set(layout.small):
+            if is_possible and {*INDEX_COLUMNS, *FLAGS} <= set(layout.small):
                 infer_schema({key: np.empty((0, *field.shape), field.dtype) for key, field in layout.schema.items()})
                 layouts.append(layout)
     return layouts

@@ -107,6 +107,6 @@ def _wrap_exact_frames(piece: Columns, key: Key) -> None:
     if not is_observation(key):
         piece[key] = EncodedFrames.of_pixels(piece[key], Codec.RAW)
         return
-    twin = ("next", *key)
-    frames = EncodedFrames.of_pixels(np.concatenate([piece[key], piece[twin][-1:]]), Codec.RAW)
-    piece[key], piece[twin] = frames[:-1], frames[1:]
+    next_key = ("next", *key)
+    frames = EncodedFrames.of_pixels(np.concatenate([piece[key], piece[next_key][-1:]]), Codec.RAW)
+    piece[key], piece[next_key] = frames[:-1], frames[1:]

@@ -37,7 +37,7 @@ RECORDED = ""
 """Stands for the record where a build's name would: the key was not a derived one."""
 
 _UNFINISHED = "unfinished"
-_SEAL = np.dtype([("step", "<u4"), ("value", "<u4")])
+_CHECKSUM = np.dtype([("step", "<u4"), ("value", "<u4")])
 _CHECKED_BYTES = 1 << 23
 
 
@@ -98,7 +98,7 @@ class Build:
     def bytes_to_add(self, head: Head) -> int:
         return max(size_on_disk(self._folder, head, self.key, self.field) - sum(_sizes(self._paths)), 0)
 
-    def is_sound(self, producer: str) -> bool:
+    def is_intact(self, producer: str) -> bool:
         """Whether the files hold what was computed from the steps that are stored now."""
         snapshot = self._folder.latest()
         if self.episodes > snapshot.head.episodes or not all(path.exists() for path in self._paths):
@@ -112,10 +112,10 @@ class Build:
             return False
         start = max(snapshot.head.start, self._compared if untouched else 0)
         for steps in _stretches(start, stop, 1 if untouched else self.field.nbytes):
-            seals = self._seals.read(steps % self._folder.capacity)
-            wrong = seals["step"] != step_checksums(snapshot, steps)
+            checksums = self._checksums.read(steps % self._folder.capacity)
+            wrong = checksums["step"] != step_checksums(snapshot, steps)
             if not untouched:
-                wrong |= seals["value"] != self._stored_checksums(snapshot, steps)
+                wrong |= checksums["value"] != self._stored_checksums(snapshot, steps)
             suspects = steps[wrong & (steps >= self._folder.head.start)]  # the writer has overwritten the others
             if self._count_any(snapshot, suspects):
                 return False
@@ -147,24 +147,24 @@ class Build:
 
     def write(self, snapshot: Snapshot, number: int, steps: np.ndarray, pieces: Iterator[np.ndarray]) -> None:
         """Store the values of an episode's `steps`, followed for an observation by the final one."""
-        seals = np.zeros(len(steps), _SEAL)
-        seals["step"] = step_checksums(snapshot, steps)
+        checksums = np.zeros(len(steps), _CHECKSUM)
+        checksums["step"] = step_checksums(snapshot, steps)
         done = 0
         for piece in pieces:
             values, final = np.split(piece, [len(steps) - done])
             if len(values):
                 self._values.write(int(steps[done]), values)
-                seals["value"][done : done + len(values)] = _value_checksums(values)
+                checksums["value"][done : done + len(values)] = _value_checksums(values)
                 done += len(values)
             if len(final):
                 self._finals.write(int(snapshot.table["final_slot"][number]), final)
-                seals["value"][-1:] += _value_checksums(final)
-        self._seals.write(int(steps[0]), seals)
+                checksums["value"][-1:] += _value_checksums(final)
+        self._checksums.write(int(steps[0]), checksums)
 
     def commit(self, head: Head, episodes: int, producer: str) -> None:
         """Make the first `episodes` count. Slots of those that were evicted before their turn stay unwritten."""
         slots, final_slots = _slot_counts(self._folder, head, self.key)
-        for file, count in ((self._values, slots), (self._seals, slots), (self._finals, final_slots)):
+        for file, count in ((self._values, slots), (self._checksums, slots), (self._finals, final_slots)):
             file.lengthen(count)
             file.sync()
         self.episodes, self._known = episodes, list(map(durable.file_state, self._paths))
@@ -200,15 +200,15 @@ class Build:
         dtype = np.dtype((self.field.dtype, self.field.shape))
         self._values = RecordFile(self.path / "steps.bin", dtype, self._folder.capacity)
         self._finals = RecordFile(self.path / "finals.bin", dtype, UNLIMITED)
-        self._seals = RecordFile(self.path / "seals.bin", _SEAL, self._folder.capacity)
-        self._paths = [self._values.path, self._finals.path, self._seals.path]
+        self._checksums = RecordFile(self.path / "seals.bin", _CHECKSUM, self._folder.capacity)
+        self._paths = [self._values.path, self._finals.path, self._checksums.path]
 
     def _reaches(self, snapshot: Snapshot, stop: int) -> bool:
         """Whether no file has been cut. Reading a map past its file's end would kill the process."""
         slots, final_slots = min(stop, self._folder.capacity), 0
         if is_observation(self.key):
             final_slots = int(snapshot.table["final_slot"][: self.episodes].max(initial=-1)) + 1
-        needed = slots * self.field.nbytes, final_slots * self.field.nbytes, slots * _SEAL.itemsize
+        needed = slots * self.field.nbytes, final_slots * self.field.nbytes, slots * _CHECKSUM.itemsize
         return all(size >= least for size, least in zip(_sizes(self._paths), needed, strict=True))
 
     def _stored_checksums(self, snapshot: Snapshot, steps: np.ndarray) -> np.ndarray:
@@ -262,7 +262,7 @@ def discard(path: Path) -> None:
 
 def size_on_disk(folder: BufferFolder, head: Head, key: Key, field: Field) -> int:
     slots, final_slots = _slot_counts(folder, head, key)
-    return (slots + final_slots) * field.nbytes + slots * _SEAL.itemsize
+    return (slots + final_slots) * field.nbytes + slots * _CHECKSUM.itemsize
 
 
 def step_checksums(snapshot: Snapshot, steps: np.ndarray) -> np.ndarray:

@@ -17,10 +17,19 @@ from tensordict import TensorDict
 
 from lerobot_rl import durable
 from lerobot_rl.errors import ConfigError, SchemaError, check_flag
-from lerobot_rl.spec.episode import FLAGS, STAMPS, Field, Key, first_non_finite, is_observation, is_twin, key_name
+from lerobot_rl.spec.episode import (
+    FLAGS,
+    INDEX_COLUMNS,
+    Field,
+    Key,
+    first_non_finite,
+    is_next_observation,
+    is_observation,
+    key_name,
+)
 from lerobot_rl.store.checks import FIXED
 from lerobot_rl.store.derived.build import PROGRESS, RECORDED, Build, builds_at, discard
-from lerobot_rl.store.derived.inputs import EpisodeInputs, Source, Sources, build_of
+from lerobot_rl.store.derived.inputs import EpisodeInputs, InputColumn, Sources, build_of
 from lerobot_rl.store.derived.version_1 import UnsealedColumn
 from lerobot_rl.store.folder import BufferFolder, Snapshot
 
@@ -83,7 +92,7 @@ class DerivedColumn:
         per_step: bool,
         function: str | None = None,
     ) -> None:
-        if key in FLAGS[:3] or key in STAMPS or is_twin(key):
+        if key in FLAGS[:3] or key in INDEX_COLUMNS or is_next_observation(key):
             raise ConfigError(f"'{key_name(key)}' follows from how the episodes were stored, and cannot be derived.")
         if not (isinstance(producer, str) and (compute is None or callable(compute))):
             raise ConfigError(
@@ -102,7 +111,7 @@ class DerivedColumn:
     def arguments(self) -> Arguments:
         return self.key, self.producer, self._compute, self._per_step, self._function
 
-    def catch_up(self, snapshot: Snapshot, sources: Sources) -> Source | None:
+    def catch_up(self, snapshot: Snapshot, sources: Sources) -> InputColumn | None:
         """Compute from `sources` what no process has computed yet. The caller holds the folder's lock."""
         with self._opened(sources) as homes:
             is_new = not (self.build or snapshot.labels.edits)
@@ -113,7 +122,7 @@ class DerivedColumn:
             if not self.build:  # everything was evicted before its turn
                 return None
             self.followed |= {key for key, build in self.build.inputs.items() if build != RECORDED}
-            return Source(self.build.column(snapshot.head), self.build.name)
+            return InputColumn(self.build.column(snapshot.head), self.build.name)
 
     def field_for(self, sources: Sources) -> Field | None:
         """The shape and dtype that values must have, where the key fixes them."""
@@ -139,7 +148,7 @@ class DerivedColumn:
             elif any(build_of(sources, key) != name for key, name in build.inputs.items()):
                 if not all(_is_stored(name, homes) for name in build.inputs.values()):
                     discard(path)
-            elif build.field != (self.field_for(sources) or build.field) or not build.is_sound(self.producer):
+            elif build.field != (self.field_for(sources) or build.field) or not build.is_intact(self.producer):
                 discard(path)
             elif path.parent == homes[-1].parent or self._is_complete(build):  # else it cannot be written to
                 yield build

@@ -10,7 +10,7 @@ from tensordict import TensorDict
 
 from lerobot_rl.errors import StorageError
 from lerobot_rl.media.encoded import Codec, EncodedFrames
-from lerobot_rl.spec.episode import Key, is_observation, is_twin
+from lerobot_rl.spec.episode import Key, is_next_observation, is_observation
 from lerobot_rl.store.column import Column, EncodedColumn
 from lerobot_rl.store.derived.build import RECORDED
 from lerobot_rl.store.folder import BufferFolder, Snapshot
@@ -19,14 +19,14 @@ from lerobot_rl.upstream import lazy_tensordict
 _PIECE_BYTES = 1 << 23
 
 
-class Source(NamedTuple):
+class InputColumn(NamedTuple):
     """A column that can be read, and the name of the build that it comes from."""
 
     column: Column
     build: str = RECORDED
 
 
-Sources = dict[Key, Source]
+Sources = dict[Key, InputColumn]
 
 
 def build_of(sources: Sources, key: Key) -> str:
@@ -53,7 +53,7 @@ class EpisodeInputs:
         is_cut_short = len(self.steps) and self.steps[-1] + 1 < snapshot.table["stop"][number]
         with_following = np.append(self.steps, self.steps[-1] + 1) if is_cut_short else self.steps
         self.written = with_following if observations else self.steps  # whose slots the results go to
-        self._slots = with_following - snapshot.lap
+        self._slots = with_following - snapshot.ring_wrap
         self._number = number
         self._final_slot = int(snapshot.table["final_slot"][number])
         self._observations = observations
@@ -85,7 +85,7 @@ class EpisodeInputs:
         return lazy_tensordict(readers, (stop - start,), self._note)
 
     def _note(self, key: Key) -> None:
-        self.asked.add(key[1:] if is_twin(key) else key)
+        self.asked.add(key[1:] if is_next_observation(key) else key)
 
     def _read(self, key: Key, shift: int, start: int, stop: int) -> np.ndarray:
         """Rows `start` to `stop` of a key, or with a `shift` of 1 of its twin."""

@@ -8,7 +8,7 @@ from tqdm.auto import tqdm
 
 from lerobot_rl import durable
 from lerobot_rl.errors import ConfigError
-from lerobot_rl.media.resize import Box, Framing, Size, check_fits, resize_frames
+from lerobot_rl.media.resize import Box, CropResize, Size, check_fits, resize_frames
 from lerobot_rl.spec.episode import Field, Key, key_name
 from lerobot_rl.store.column import EncodedColumn
 from lerobot_rl.store.derived.build import Build, size_on_disk
@@ -18,7 +18,7 @@ from lerobot_rl.store.derived.version_1 import UnsealedColumn
 from lerobot_rl.store.folder import BufferFolder, Snapshot
 
 
-class SmallColumn(DerivedColumn):
+class ResizedColumn(DerivedColumn):
     """Shadows a camera with its frames cut to `box` and resized to `size`."""
 
     _takes_any_layout = True
@@ -55,13 +55,13 @@ class SmallColumn(DerivedColumn):
         return resize_frames(piece[self.key].numpy(), self._size, self._box)
 
 
-class SmallCopy:
-    """The small columns of a view, one for each camera that `framing` changes or that is stored encoded."""
+class ResizedFrames:
+    """The small columns of a view, one for each camera that `crop_resize` changes or that is stored encoded."""
 
-    def __init__(self, folder: BufferFolder, framing: Framing) -> None:
-        self.columns: dict[Key, SmallColumn] = {}
+    def __init__(self, folder: BufferFolder, crop_resize: CropResize) -> None:
+        self.columns: dict[Key, ResizedColumn] = {}
         self._folder = folder
-        self._framing = framing
+        self._crop_resize = crop_resize
 
     def catch_up(self, snapshot: Snapshot, sources: Sources) -> Sources:
         """The cameras are looked up each time, since a buffer has none before its first episode."""
@@ -77,16 +77,16 @@ class SmallCopy:
         small = {key: column.catch_up(snapshot, sources) for key, column in columns.items()}
         return {key: source for key, source in small.items() if source}
 
-    def _plan(self, sources: Sources) -> list[SmallColumn]:
+    def _plan(self, sources: Sources) -> list[ResizedColumn]:
         cameras = {key: source.column.field for key, source in sources.items() if source.column.field.is_image}
         if not cameras:
             raise ConfigError(f"{self._folder.root} has no camera, so resize and crop do not apply. Leave them out.")
         columns = []
-        for key, box in self._framing.boxes(cameras).items():
+        for key, box in self._crop_resize.boxes(cameras).items():
             height, width = cameras[key].shape[1:]
             if box:
                 check_fits(box, (height, width), f"'{key_name(key)}'")
-            size = self._framing.resize or (box[2:] if box else (height, width))
+            size = self._crop_resize.resize or (box[2:] if box else (height, width))
             if box or size != (height, width) or isinstance(sources[key].column, EncodedColumn):
-                columns.append(SmallColumn(self._folder, key, size, box))
+                columns.append(ResizedColumn(self._folder, key, size, box))
         return columns

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from lerobot_rl.media.resize import Framing
+from lerobot_rl.media.resize import CropResize
 from lerobot_rl.spec.episode import Key, Schema
 from lerobot_rl.store.column import Column
 from lerobot_rl.store.derived.build import RECORDED
 from lerobot_rl.store.derived.column import Arguments, DerivedColumn, delete, refuse_nesting
-from lerobot_rl.store.derived.inputs import Source, Sources
-from lerobot_rl.store.derived.resized_frames import SmallCopy
+from lerobot_rl.store.derived.inputs import InputColumn, Sources
+from lerobot_rl.store.derived.resized_frames import ResizedFrames
 from lerobot_rl.store.folder import BufferFolder, Snapshot
 
 _last_change: dict[str, object] = {}
@@ -19,7 +19,7 @@ _last_change: dict[str, object] = {}
 class Layer(NamedTuple):
     """What one buffer or view adds, in a form that can be pickled."""
 
-    framing: Framing | None
+    crop_resize: CropResize | None
     columns: list[Arguments]
 
 
@@ -33,33 +33,33 @@ class _Resolved(NamedTuple):
 
 
 class ServedColumns(Mapping[Key, DerivedColumn]):
-    """Those of the `parent`, then the small copy that `framing` asks for, then its own.
+    """Those of the `parent`, then the small copy that `crop_resize` asks for, then its own.
 
     A column is computed from what comes before it, but never from another column of its own key. Callers hold the
     folder's lock.
     """
 
     def __init__(
-        self, folder: BufferFolder, parent: "ServedColumns | None" = None, framing: Framing | None = None
+        self, folder: BufferFolder, parent: "ServedColumns | None" = None, crop_resize: CropResize | None = None
     ) -> None:
         self._folder = folder
         self._parent = parent
-        self._framing = framing
-        self._small = SmallCopy(folder, framing) if framing else None
+        self._crop_resize = crop_resize
+        self._small = ResizedFrames(folder, crop_resize) if crop_resize else None
         self._own: dict[Key, DerivedColumn] = {}
         self._resolved: _Resolved | None = None
 
     @classmethod
     def of_layers(cls, folder: BufferFolder, layers: list[Layer]) -> "ServedColumns | None":
         served = None
-        for framing, columns in layers:
-            served = cls(folder, served, framing)
+        for crop_resize, columns in layers:
+            served = cls(folder, served, crop_resize)
             served._own = {arguments[0]: DerivedColumn(folder, *arguments) for arguments in columns}
         return served
 
     def layers(self) -> list[Layer]:
         inherited = [] if self._parent is None else self._parent.layers()
-        return [*inherited, Layer(self._framing, [column.arguments for column in self._own.values()])]
+        return [*inherited, Layer(self._crop_resize, [column.arguments for column in self._own.values()])]
 
     def __bool__(self) -> bool:
         return bool(self._own or self._small or self._parent)
@@ -91,10 +91,10 @@ class ServedColumns(Mapping[Key, DerivedColumn]):
             schema |= {key: plain[key].column.field for key in self._small.columns if key in schema}
         return schema
 
-    def framings(self) -> list[Framing]:
+    def crop_resizes(self) -> list[CropResize]:
         """How the served frames were made from the recorded ones, in order."""
-        inherited = [] if self._parent is None else self._parent.framings()
-        return [*inherited, self._framing] if self._framing else inherited
+        inherited = [] if self._parent is None else self._parent.crop_resizes()
+        return [*inherited, self._crop_resize] if self._crop_resize else inherited
 
     def add(self, column: DerivedColumn) -> None:
         """Catch up and serve a column, after all those that are not computed from its key; or change nothing."""
@@ -140,7 +140,7 @@ class ServedColumns(Mapping[Key, DerivedColumn]):
         if known and known.snapshot is snapshot and known.change is change:
             return known
         if self._parent is None:
-            plain = served = {key: Source(column) for key, column in snapshot.labelled.items()}
+            plain = served = {key: InputColumn(column) for key, column in snapshot.labelled.items()}
         else:
             inherited = self._parent._resolve(snapshot)
             plain, served = inherited.plain, inherited.served

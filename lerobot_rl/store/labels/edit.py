@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lerobot_rl.spec.episode import DONE, JUDGEMENT, REWARD, SUCCESS, TERMINATED, TRUNCATED, Columns, Key, Outcome
-from lerobot_rl.spec.metadata import Given, Task
+from lerobot_rl.spec.metadata import EpisodeMetadata, Task
 
 OUTCOMES = (REWARD, SUCCESS, TERMINATED, TRUNCATED, DONE)
 """The keys that an edit can change."""
@@ -73,12 +73,12 @@ class Edit(NamedTuple):
         )
         return self._replace(start=max(self.start - lost, 0), stop=stop, last=last)
 
-    def with_judgement(self, given: Given) -> Given:
+    def with_judgement(self, metadata: EpisodeMetadata) -> EpisodeMetadata:
         """For a copy that has this edit built in. Its flags alone would not show that a person judged it."""
-        if self.success is None or (self.success and JUDGEMENT not in given.values):
-            return given
+        if self.success is None or (self.success and JUDGEMENT not in metadata.values):
+            return metadata
         outcome = Outcome.SUCCESS if self.success else Outcome.FAILURE
-        return given.updated(Given(values={JUDGEMENT: outcome.value}))
+        return metadata.updated(EpisodeMetadata(values={JUDGEMENT: outcome.value}))
 
     def applied(self, columns: Columns, first: int) -> Columns:
         """Consecutive steps from `first` on, with the rewards and flags that they have now."""
@@ -126,18 +126,18 @@ RULE = np.dtype(
 
 
 def rules_of(edits: list[Edit]) -> np.ndarray:
-    def given(value: Any, otherwise: float) -> Any:
+    def or_else(value: Any, otherwise: float) -> Any:
         return otherwise if value is None else value
 
     rows = [
         (
             edit.start,
-            0 if edit.dropped else given(edit.stop, _NO_STOP),
-            given(edit.last, _AS_RECORDED),
-            given(edit.reward, np.nan),
-            given(edit.ceiling, np.inf),
-            given(edit.success, _AS_RECORDED),
-            given(edit.terminal, _AS_RECORDED),
+            0 if edit.dropped else or_else(edit.stop, _NO_STOP),
+            or_else(edit.last, _AS_RECORDED),
+            or_else(edit.reward, np.nan),
+            or_else(edit.ceiling, np.inf),
+            or_else(edit.success, _AS_RECORDED),
+            or_else(edit.terminal, _AS_RECORDED),
         )
         for edit in edits
     ]

@@ -26,11 +26,11 @@ class Labels(NamedTuple):
 
 def labels_of(folder: BufferFolder, number: int) -> Labels:
     snapshot = folder.latest()
-    given, edit, record = snapshot.labels.given(number), snapshot.labels.edits[number], snapshot.table[number]
+    metadata, edit, record = snapshot.labels.metadata(number), snapshot.labels.edits[number], snapshot.table[number]
     every_step = range(int(record["stop"] - record["start"]))
     kept = every_step[edit.start : edit.stop]
     keep = None if kept == every_step else kept
-    return Labels(given.task, edit.success, edit.reward, edit.dropped, keep, dict(given.values))
+    return Labels(metadata.task, edit.success, edit.reward, edit.dropped, keep, dict(metadata.values))
 
 
 def change(folder: BufferFolder, requests: Mapping[int, Request]) -> list[int]:

@@ -18,7 +18,7 @@ import xxhash
 from lerobot_rl import durable
 from lerobot_rl.errors import ConfigError, StorageError
 from lerobot_rl.spec.episode import ACTION, DONE, Columns, Field, Key, is_observation
-from lerobot_rl.spec.metadata import Given, split_given
+from lerobot_rl.spec.metadata import EpisodeMetadata, split_metadata
 from lerobot_rl.store.folder import BufferFolder
 from lerobot_rl.store.labels import log
 from lerobot_rl.store.labels.edit import UNEDITED, Edit
@@ -105,9 +105,9 @@ class SourceEdits:
             return None
         edit, length = edit.resolved(episode), len(episode[DONE])
         episode = edit.applied(episode, 0)
-        episode = episode | edit.with_judgement(split_given(episode)[1]).columns(length)
+        episode = episode | edit.with_judgement(split_metadata(episode)[1]).columns(length)
         if edit.task is not None:
-            episode = episode | Given(edit.task).columns(length)
+            episode = episode | EpisodeMetadata(edit.task).columns(length)
         return {key: column[edit.start : edit.stop] for key, column in episode.items()}
 
 

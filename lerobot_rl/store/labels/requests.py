@@ -64,7 +64,7 @@ def recorded_outcomes(folder: BufferFolder, snapshot: Snapshot, number: int) -> 
     """The rewards and flags of an episode's stored steps, and the `frame_id` of the first of those."""
     start, stop = int(snapshot.table["start"][number]), int(snapshot.table["stop"][number])
     first = max(start, snapshot.head.start)
-    rows = snapshot.columns[EPISODE].records.take(np.arange(first, stop) - snapshot.lap, mode="wrap")
+    rows = snapshot.columns[EPISODE].records.take(np.arange(first, stop) - snapshot.ring_wrap, mode="wrap")
     oldest = max(first, folder.head.start)  # the writer may have overwritten those before it
     if oldest >= stop:
         raise ConfigError(f"Episode {number} of {folder.root} has just been evicted.")
@@ -129,6 +129,6 @@ def _success_reward(folder: BufferFolder, snapshot: Snapshot) -> float | None:
     if REWARD not in snapshot.columns:
         return None
     lasts = snapshot.table["stop"][snapshot.first_episode :][-_EPISODES_SEARCHED:] - 1
-    rewards, succeeded = (snapshot.columns[key].take(lasts - snapshot.lap)[:, 0] for key in (REWARD, SUCCESS))
+    rewards, succeeded = (snapshot.columns[key].take(lasts - snapshot.ring_wrap)[:, 0] for key in (REWARD, SUCCESS))
     values, counts = np.unique(rewards[succeeded & (lasts >= folder.head.start)], return_counts=True)
     return float(values[counts.argmax()]) if len(values) else None

@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from lerobot_rl import durable
-from lerobot_rl.spec.metadata import NOTHING_GIVEN, Given, Task
+from lerobot_rl.spec.metadata import NO_METADATA, EpisodeMetadata, Task
 from lerobot_rl.store import forks
 from lerobot_rl.store.labels import log
 from lerobot_rl.store.labels.edit import UNEDITED, Edit, rules_of
@@ -98,12 +98,12 @@ class LabelState:
     def task_indices(self, numbers: np.ndarray) -> np.ndarray:
         return self.edits.retitled(numbers, self._recorded_tasks.take(numbers, mode="clip"))
 
-    def given(self, number: int, *, edited: bool = True) -> Given:
+    def metadata(self, number: int, *, edited: bool = True) -> EpisodeMetadata:
         if number >= self.end:
-            return NOTHING_GIVEN
+            return NO_METADATA
         numbers = np.array([number])
         index = int((self.task_indices(numbers) if edited else self._recorded_tasks.take(numbers, mode="clip"))[0])
-        return Given(None if index == NO_TASK else self._ledger.tasks[index], self._ledger.values_of(number))
+        return EpisodeMetadata(None if index == NO_TASK else self._ledger.tasks[index], self._ledger.values_of(number))
 
     def tasks_of(self, numbers: range) -> np.ndarray:
         """An array of objects, with None for an episode that has no task."""
@@ -177,13 +177,13 @@ class Ledger:
 
     def values_of(self, number: int) -> Mapping[str, Any]:
         if (place := self.values.get(number)) is None:
-            return NOTHING_GIVEN.values
+            return NO_METADATA.values
         assert self._descriptor is not None
         with durable.disk_errors(f"read {self.root / log.LOG}"):
             line = log.parse_line(os.pread(self._descriptor, place[1] - place[0], place[0]), place[0])
         if not line.kind:
             raise log.damage_error(self.root)
-        return Given.from_json({"values": line.content()[1]}).values
+        return EpisodeMetadata.from_json({"values": line.content()[1]}).values
 
     def _take(self, line: log.Line) -> None:
         if line.kind == "episodes":
@@ -244,14 +244,16 @@ NO_EDITS = Edits({}, {})
 NO_LABELS = LabelState(Ledger(Path()))
 
 
-def episodes_entries(first: int, givens: list[Given]) -> list[log.Entry]:
+def episodes_entries(first: int, all_metadata: list[EpisodeMetadata]) -> list[log.Entry]:
     """For the episodes of one commit, which are numbered from `first`."""
-    tasks = dict.fromkeys(given.task for given in givens if given.task is not None)
+    tasks = dict.fromkeys(metadata.task for metadata in all_metadata if metadata.task is not None)
     places = {task: place for place, task in enumerate(tasks)}
-    indices = [NO_TASK if given.task is None else places[given.task] for given in givens]
+    indices = [NO_TASK if metadata.task is None else places[metadata.task] for metadata in all_metadata]
     entries: list[log.Entry] = [("episodes", {"first": first, "tasks": list(tasks), "indices": indices})]
-    numbered = enumerate(givens, first)
-    return entries + [("values", [number, given.to_json()["values"]]) for number, given in numbered if given.values]
+    numbered = enumerate(all_metadata, first)
+    return entries + [
+        ("values", [number, metadata.to_json()["values"]]) for number, metadata in numbered if metadata.values
+    ]
 
 
 def edits_entry(changes: Mapping[int, Edit], **remarks: Any) -> log.Entry:

@@ -18,16 +18,17 @@ from lerobot_rl.collect.grpc import link_pb2 as messages
 from lerobot_rl.collect.grpc import link_pb2_grpc as service
 from lerobot_rl.collect.grpc import protocol, server
 from lerobot_rl.collect.grpc.actor import Actor
-from lerobot_rl.collect.grpc.client import Connection
+from lerobot_rl.collect.grpc.client import LearnerClient
 from lerobot_rl.collect.grpc.options import LinkOptions
 from lerobot_rl.collect.grpc.protocol import describe
-from lerobot_rl.collect.grpc.staging import Takes
-from lerobot_rl.collect.grpc.upload_queue import Spool
+from lerobot_rl.collect.grpc.staging import EpisodeStaging
+from lerobot_rl.collect.grpc.upload_queue import UploadQueue
 from lerobot_rl.collect.wire import decode_episode, encode_episode, encode_weights, load_weights
 from lerobot_rl.signals import StopRequest
 from lerobot_rl.testing.envs import Reach, random_play
 from lerobot_rl.testing.episodes import assert_same, assert_untorn, make_episode
-from lerobot_rl.testing.network_faults import Relay, until
+from lerobot_rl.testing.network_faults import Relay
+from lerobot_rl.testing.waiting import until
 from tests.paths import FIXTURES, ROOT
 
 METADATA = (protocol.VERSION_KEY, protocol.VERSION), (protocol.TOKEN_KEY, b"")
@@ -53,22 +54,22 @@ class Ends:
         stack.callback(thread.join)
         stack.callback(done.set)
 
-    def write(self, delivery, origin):
-        delivery.write_to(self.replay, origin)
+    def write(self, payload, origin):
+        payload.write_to(self.replay, origin)
 
     def connect(self, *episodes, name="spool", description=None, **link):
-        spool = Spool(self.folder / name)
+        upload_queue = UploadQueue(self.folder / name)
         for episode in episodes:
-            spool.put(episode if isinstance(episode, bytes) else encode_episode(episode))
+            upload_queue.put(episode if isinstance(episode, bytes) else encode_episode(episode))
         link = dataclasses.replace(self.link, **link)
-        connection = Connection(link, description or self.description, spool, messages.ActorStatus)
+        connection = LearnerClient(link, description or self.description, upload_queue, messages.ActorStatus)
         self.stack.callback(connection.close, 0)
-        return connection, spool
+        return connection, upload_queue
 
     def still_works(self):
         before = self.replay.num_episodes
-        _, spool = self.connect(make_episode(9, 2), name="afterwards")
-        until(lambda: not spool)
+        _, upload_queue = self.connect(make_episode(9, 2), name="afterwards")
+        until(lambda: not upload_queue)
         return self.replay.num_episodes == before + 1
 
 
@@ -98,11 +99,11 @@ def test_an_episode_travels_whole_with_each_observation_once():
 
 def test_an_episode_larger_than_a_grpc_message_is_stored_once_however_often_it_is_sent(ends, tmp_path):
     ends, episode = ends(), make_episode(1, 3).set("large", torch.rand(3, 500_000))
-    Spool(tmp_path / "spool").put(encode_episode(episode))
+    UploadQueue(tmp_path / "spool").put(encode_episode(episode))
     shutil.copytree(tmp_path / "spool", tmp_path / "as if the receipt was lost")
     for name in ("spool", "as if the receipt was lost"):
-        spool = ends.connect(name=name)[1]
-        until(lambda spool=spool: not spool)
+        upload_queue = ends.connect(name=name)[1]
+        until(lambda upload_queue=upload_queue: not upload_queue)
     (stored,) = ends.replay.episodes()
     assert_same(stored, episode)
 
@@ -110,24 +111,27 @@ def test_an_episode_larger_than_a_grpc_message_is_stored_once_however_often_it_i
 def test_an_episode_is_acknowledged_only_once_it_is_written(ends):
     ends, arrived, proceed = ends(), threading.Event(), threading.Event()
     ends.write = lambda *arguments: (arrived.set(), proceed.wait(60), Ends.write(ends, *arguments))
-    _, spool = ends.connect(make_episode(1, 3))
-    assert arrived.wait(60) and len(spool) == len(list(spool.folder.glob("*.safetensors"))) == 1
+    _, upload_queue = ends.connect(make_episode(1, 3))
+    assert arrived.wait(60) and len(upload_queue) == len(list(upload_queue.folder.glob("*.safetensors"))) == 1
     proceed.set()
-    until(lambda: not spool)
+    until(lambda: not upload_queue)
 
 
 def test_unfit_episodes_are_set_aside_and_block_nothing(ends, tmp_path, caplog):
     ends, broken = ends(max_mb=0.1), make_episode(2, 3)
     broken["action"][1] = torch.nan
-    Spool(tmp_path / "spool").put(encode_episode(make_episode(0, 3)))
+    UploadQueue(tmp_path / "spool").put(encode_episode(make_episode(0, 3)))
     next((tmp_path / "spool").glob("*.safetensors")).write_bytes(b"bit rot")
-    _, spool = ends.connect(make_episode(1, 3), broken, b"garbage", make_episode(3, 2000), make_episode(4, 3))
-    until(lambda: not spool)
+    _, upload_queue = ends.connect(make_episode(1, 3), broken, b"garbage", make_episode(3, 2000), make_episode(4, 3))
+    until(lambda: not upload_queue)
     assert [int(episode["observation", "state"][0, 0]) for episode in ends.replay.episodes()] == [1, 4]
-    reasons = [path.read_text() for path in sorted((spool.folder / "refused").glob("*.txt"))]
+    reasons = [path.read_text() for path in sorted((upload_queue.folder / "refused").glob("*.txt"))]
     expected = ["damaged on this disk", "'action' is not finite at step 1", "not an episode", "over link.max_mb"]
     assert all(words in reason for words, reason in zip(expected, reasons, strict=True))
-    assert (len(list((spool.folder / "refused").glob("*.safetensors"))), caplog.text.count("set aside")) == (4, 4)
+    assert (len(list((upload_queue.folder / "refused").glob("*.safetensors"))), caplog.text.count("set aside")) == (
+        4,
+        4,
+    )
 
 
 @pytest.mark.parametrize(
@@ -140,11 +144,11 @@ def test_unfit_episodes_are_set_aside_and_block_nothing(ends, tmp_path, caplog):
 )
 def test_a_wrong_actor_is_refused_and_keeps_its_episodes(ends, options, message):
     ends = ends(token="sésame")
-    connection, spool = ends.connect(make_episode(1, 3), **options)
+    connection, upload_queue = ends.connect(make_episode(1, 3), **options)
     until(lambda: connection.error)
     with pytest.raises(lr.LeRobotRLError, match=message):
         raise connection.error
-    assert len(spool) == 1 and ends.still_works()
+    assert len(upload_queue) == 1 and ends.still_works()
 
 
 def test_the_handshake_tells_policies_apart():
@@ -207,9 +211,9 @@ def test_tls(ends, tmp_path, caplog, kind, host):
     with pytest.raises(lr.LeRobotRLError, match="not the unencrypted key"):
         ends(certificate=str(tmp_path / "ours.pem"), key=str(tmp_path / "other.key"))
     ends = ends(host=host, certificate=str(tmp_path / "ours.pem"), key=str(tmp_path / "ours.key"))
-    _, spool = ends.connect(make_episode(1, 3), certificate=str(tmp_path / "other.pem"))
+    _, upload_queue = ends.connect(make_episode(1, 3), certificate=str(tmp_path / "other.pem"))
     until(lambda: "CERTIFICATE_VERIFY_FAILED" in caplog.text)
-    assert ends.still_works() and len(spool) == 1
+    assert ends.still_works() and len(upload_queue) == 1
 
 
 def test_a_100_mb_model_gets_through(ends):
@@ -261,9 +265,9 @@ class Acting:
 
     def __init__(self, ends, fps=None, **link):
         env = lr.make_env(Reach, fps=500)
-        self.spool, self.stop, self.error = Spool(ends.folder / "spool"), StopRequest(), None
+        self.upload_queue, self.stop, self.error = UploadQueue(ends.folder / "spool"), StopRequest(), None
         link = dataclasses.replace(ends.link, **link)
-        self.actor = Actor(env, lr.make_agent("sac", env, hidden=[8]).policy, self.spool, link, fps=fps)
+        self.actor = Actor(env, lr.make_agent("sac", env, hidden=[8]).policy, self.upload_queue, link, fps=fps)
         self.thread = threading.Thread(target=self.run, args=[ends.description])
         self.thread.start()
         ends.stack.callback(self.thread.join)
@@ -293,7 +297,7 @@ def test_an_actor_waits_warms_up_swaps_weights_between_episodes_and_finishes(end
     until(lambda: {"policy_hz", "policy_slow_hz", "weight_age", "late_rate"} <= ends.source.metrics().keys())
     until(ends.source.finish)
     acting.thread.join()
-    assert (acting.error, len(acting.spool), ends.replay.num_episodes) == (None, 0, acting.actor.episodes)
+    assert (acting.error, len(acting.upload_queue), ends.replay.num_episodes) == (None, 0, acting.actor.episodes)
     assert all(len(episode["policy_version"].unique()) == 1 for episode in ends.replay.episodes())
     trained = ends.replay.view(lambda episode: episode["policy_version"] > 0)[:]
     assert torch.equal(trained["action"], trained["policy_version"].float())
@@ -309,15 +313,15 @@ def test_without_a_link_an_actor_plays_on_until_its_spool_is_full(ends):
     relay.cut()
     acting.thread.join(120)
     assert "which is its cap" in str(acting.error)
-    _, spool = ends.connect()
-    until(lambda: not spool)
+    _, upload_queue = ends.connect()
+    until(lambda: not upload_queue)
     assert ends.replay.num_episodes == acting.actor.episodes > 40
 
 
 def test_a_dead_thread_ends_the_actor_with_its_error(ends, monkeypatch):
     ends = ends()
     ends.source.publish(None, -1)
-    monkeypatch.setattr(Spool, "remove", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(UploadQueue, "remove", lambda *arguments: 1 / 0)
     acting = Acting(ends)
     acting.thread.join(120)
     assert isinstance(acting.error, ZeroDivisionError)
@@ -331,8 +335,8 @@ def test_an_actor_of_protocol_version_1_is_still_served(ends, monkeypatch):
 def test_spool_format_version_3_opens_whole(ends, tmp_path):
     shutil.copytree(FIXTURES / "spool_v3", tmp_path / "spool")
     ends = ends()
-    _, spool = ends.connect()
-    until(lambda: not spool)
+    _, upload_queue = ends.connect()
+    until(lambda: not upload_queue)
     assert (len(ends.replay), ends.replay.tasks) == (4, ["Stack the cubes"])
     assert_untorn(ends.replay[:])
 
@@ -340,10 +344,10 @@ def test_spool_format_version_3_opens_whole(ends, tmp_path):
 def test_spool_format_version_2_opens_whole(ends, tmp_path):
     """One episode with JPEG frames that was waiting, and one that a kill had left unfinished."""
     shutil.copytree(FIXTURES / "spool_v2", tmp_path / "spool")
-    Takes(Spool(tmp_path / "spool"), None).close()
+    EpisodeStaging(UploadQueue(tmp_path / "spool"), None).close()
     ends = ends()
-    _, spool = ends.connect()
-    until(lambda: not spool)
+    _, upload_queue = ends.connect()
+    until(lambda: not upload_queue)
     assert [len(episode) for episode in ends.replay.episodes()] == [2, 1]
     assert_untorn(ends.replay[:])
 
@@ -351,9 +355,9 @@ def test_spool_format_version_2_opens_whole(ends, tmp_path):
 def test_spool_format_version_1_opens_whole(ends, tmp_path):
     shutil.copytree(FIXTURES / "spool_v1", tmp_path / "spool")
     ends = ends()
-    _, spool = ends.connect()
-    until(lambda: not spool)
+    _, upload_queue = ends.connect()
+    until(lambda: not upload_queue)
     assert_same(ends.replay.episodes()[0], make_episode(3, 4, takeover=[1]))
     (tmp_path / "spool/spool.json").write_text('{"format": "lerobot_rl spool", "version": 99}')
     with pytest.raises(lr.LeRobotRLError, match="Upgrade"):
-        Spool(tmp_path / "spool")
+        UploadQueue(tmp_path / "spool")

@@ -9,7 +9,8 @@ import subprocess
 import pytest
 
 import lerobot_rl as lr
-from lerobot_rl.testing.network_faults import COMMAND, Pair, free_port, survive, until
+from lerobot_rl.testing.network_faults import COMMAND, Pair, free_port, survive
+from lerobot_rl.testing.waiting import until
 from lerobot_rl.training.checkpoints import Checkpoint
 
 pytestmark = pytest.mark.slow

@@ -24,7 +24,8 @@ from lerobot_rl.collect.ray.workers import Workers
 from lerobot_rl.collect.source import WARM_UP
 from lerobot_rl.signals import StopRequest
 from lerobot_rl.testing.envs import Countdown, countdown
-from lerobot_rl.testing.ray_cluster import ROOT, workers_of
+from lerobot_rl.testing.ray_cluster import workers_of
+from tests.paths import ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -80,9 +81,9 @@ class TestOnePool:
         replay, policy = lr.ExperienceReplay(tmp_path, 1000), constant_policy()
         source = RaySource(workers, seed=5, episodes_so_far=2, stop=StopRequest())
 
-        def write(delivery, origin):
-            assert delivery.write_to(replay, origin)
-            assert not delivery.write_to(replay, origin)
+        def write(payload, origin):
+            assert payload.write_to(replay, origin)
+            assert not payload.write_to(replay, origin)
 
         while replay.num_episodes < 6:
             version = replay.num_episodes
@@ -105,7 +106,7 @@ class TestOnePool:
         source = RaySource(workers, seed=5, episodes_so_far=0, stop=stop)
         source.publish(None, WARM_UP)
         while not all(task.done for task in workers._tasks):
-            source.poll(lambda delivery, origin: written.append(delivery.steps), idle=False)
+            source.poll(lambda payload, origin: written.append(payload.steps), idle=False)
         assert not written
         stop.set()
         source.close()

@@ -12,8 +12,8 @@ from lerobot_rl.agents.networks.backbone import Backbone
 from lerobot_rl.agents.policy import take_features
 from lerobot_rl.collect import wire
 from lerobot_rl.collect.ray.player import Player, play, portable
+from lerobot_rl.testing.backbones import save_resnet
 from lerobot_rl.testing.envs import Reach, random_play
-from tests.agents.test_backbone import save_resnet
 
 
 @pytest.fixture(autouse=True)
@@ -50,12 +50,12 @@ def test_a_backbone_needs_no_shared_disk_and_the_learner_need_not_run_it_again(t
 
 def test_a_sampler_gives_its_buffer_the_meaning_of_the_workers_env(tmp_path):
     player = Player(lambda: portable(functools.partial(lr.make_env, "so101_lift"), lr.make_expert()), cpus=1, gpus=0)
-    delivery = wire.decode_episode(play(player, seed=0))
+    payload = wire.decode_episode(play(player, seed=0))
     here, there = (lr.ExperienceReplay(tmp_path / name, 1000) for name in ("here", "there"))
     here.extend(next(lr.rollout(player.env, player.policy)))
-    lr.RemoteSampler("so101_lift", None, there)._write(delivery, ("worker", 0))
+    lr.RemoteSampler("so101_lift", None, there)._write(payload, ("worker", 0))
     assert there.metadata == here.metadata and there.metadata["fps"]
     with pytest.raises(lr.LeRobotRLError, match="does not fit"):
-        faster = dataclasses.replace(delivery.meaning, fps=1000)
-        lr.RemoteSampler("so101_lift", None, there)._write(delivery._replace(meaning=faster), ("worker", 1))
+        faster = dataclasses.replace(payload.data_spec, fps=1000)
+        lr.RemoteSampler("so101_lift", None, there)._write(payload._replace(data_spec=faster), ("worker", 1))
     assert there.num_episodes == 1

@@ -144,9 +144,9 @@ def test_a_policy_and_a_recording_are_refused_an_arm_with_other_zeros(rig, cli, 
 
 def test_a_calibration_that_only_counts_ticks_otherwise_is_the_same(rig, cli, closing):
     _, reach = rig()
-    before = closing(lr.make_env("robot", **reach)).meaning
+    before = closing(lr.make_env("robot", **reach)).data_spec
     recalibrate(cli, reach, homing_offset=-120, range_min=120, range_max=120)
-    assert before.recalibration(closing(lr.make_env("robot", **reach)).meaning) is None
+    assert before.recalibration(closing(lr.make_env("robot", **reach)).data_spec) is None
 
 
 def sweeping(folder, degrees_a_second):

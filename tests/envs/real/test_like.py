@@ -56,7 +56,7 @@ def test_a_clone_of_lerobot_data_drives_the_arm_to_the_demonstrated_pose(rig, cl
     (episode,) = lr.rollout(env, agent.policy.eval(), task=arm.TASKS[0])
     assert (len(episode), env.metadata["render_fps"]) == (60, 30)
     assert np.abs(ticks(emulator) - target).max() < 60
-    assert (episode[STATE][0] - torch.tensor(env.meaning.env["home"])).abs().max() < 6
+    assert (episode[STATE][0] - torch.tensor(env.data_spec.env["home"])).abs().max() < 6
 
 
 @pytest.mark.parametrize("units", ["degrees", "percent"])
@@ -89,7 +89,7 @@ def test_units_that_the_data_does_not_show_are_asked_for(rig, closing, tmp_path,
         with pytest.raises(lr.LeRobotRLError, match="'action' are degrees or percent.* but ±1 of the range in the env"):
             refused()
     told = closing(lr.make_env("robot", **reach, like=demos, units="percent"))
-    assert lr.make_agent("bc", told, demos).spaces.meaning.units["action"][0] == "percent"
+    assert lr.make_agent("bc", told, demos).spaces.data_spec.units["action"][0] == "percent"
 
 
 def test_commands_take_the_arms_options_from_the_data_and_refuse_others(rig, cli, tmp_path, still):
@@ -191,7 +191,7 @@ def test_a_recording_by_joints_is_exported_in_lerobots_units(rig, closing, tmp_p
 def test_an_arms_data_is_cloned_with_no_env_and_with_settings_that_suit_it(cli, tmp_path, camera, given, chosen):
     arm.write(tmp_path / "data", arm.demonstrations("degrees"), camera=camera)
     cli("train", "agent=flow", "dataset.path=data", "offline_steps=1", *given, "output_dir=run")
-    saved, settings = read_options(tmp_path / "run"), lr.load_agent(tmp_path / "run").blueprint.settings
+    saved, settings = read_options(tmp_path / "run"), lr.load_agent(tmp_path / "run").agent_spec.settings
     assert saved["env"]["id"] is None
     assert (saved["batch_size"], settings["draws"], settings["relative"]) == chosen
     assert "does not fit" in cli("train", "dataset.path=data", "env=so101_lift", status=1)

@@ -43,7 +43,7 @@ def test_a_leader_at_its_usual_top_speed_is_followed_within_five_frames(pair):
     leader, _, env = pair(scene=True)
     leader.mechanism.angles[:] = 0, -0.5, 0, 0, 0, 0
     assert 3.5 < leader_lag(leader, env.gymnasium_env, speed=1.8) <= 5  # public recordings show 4 to 5
-    assert env.meaning.env["max_speed"] == 4
+    assert env.data_spec.env["max_speed"] == 4
 
 
 def test_a_max_speed_that_is_given_holds_for_a_leader_too(pair):

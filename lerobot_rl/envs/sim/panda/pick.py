@@ -1,8 +1,10 @@
 """gym-hil's PandaPickCube, the task of LeRobot's HIL-SERL tutorial, with our seeding and rendering."""
 
+import contextlib
+import types
 import warnings
+from collections.abc import Iterator
 from typing import Annotated, Any
-from unittest import mock
 
 import mujoco
 import numpy as np
@@ -64,8 +66,7 @@ class PandaPick(Simulator):
         self.shadows = check_flag("shadows", shadows)
         tasks = import_extra("gym_hil.envs", "panda")
         wrappers = import_extra("gym_hil.wrappers.hil_wrappers", "panda")
-        # Its constructor opens a renderer even for state alone, which needs OpenGL and prints a traceback at exit.
-        with mock.patch.object(mujoco, "Renderer", create=True):
+        with _without_renderers():
             self._task = tasks.PandaPickCubeGymEnv()
         penalised = wrappers.GripperPenaltyWrapper(self._task, penalty=GRIPPER_PENALTY)
         with warnings.catch_warnings():
@@ -98,3 +99,15 @@ class PandaPick(Simulator):
         cube = self.data.sensor("block_pos").data.astype(np.float32)
         info = {"success": success, "cube_position": cube, "discrete_penalty": penalty}
         return self._observation(self._task.get_robot_state(), cube), info
+
+
+@contextlib.contextmanager
+def _without_renderers() -> Iterator[None]:
+    """gym-hil's constructor opens one even for state alone, which needs OpenGL and prints a traceback at exit."""
+    before = vars(mujoco).copy()
+    mujoco.Renderer = lambda *_, **__: types.SimpleNamespace(render=lambda: None)
+    try:
+        yield
+    finally:
+        del mujoco.Renderer  # MuJoCo has none where it could not load OpenGL
+        vars(mujoco).update(before)

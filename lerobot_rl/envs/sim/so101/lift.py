@@ -10,7 +10,7 @@ from gymnasium import spaces
 from lerobot_rl.envs.rendering import Renderer
 from lerobot_rl.envs.sim.simulator import Simulator
 from lerobot_rl.envs.steps import Observation, Step
-from lerobot_rl.robots.data_spec import arm_meaning
+from lerobot_rl.robots.data_spec import arm_data_spec
 from lerobot_rl.robots.kinematics import Kinematics
 from lerobot_rl.robots.so101 import ELBOW_UP, GRIPPER_CLOSED, GRIPPER_OPEN, HAND_DOWN, STEP_SIZE, WORKSPACE
 
@@ -32,7 +32,7 @@ class SimulatedSO101(Simulator):
     """What the SO-101's tasks share: the cameras, the state's layout, and what an action means."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": FPS}  # noqa: RUF012 (Gymnasium's own declaration)
-    meaning = arm_meaning("so101", FPS, by_tool=True, has_model=True)
+    data_spec = arm_data_spec("so101", FPS, by_tool=True, has_model=True)
     camera_names = {"front": "front", "wrist": "wrist"}  # noqa: RUF012
     video_camera = "video"
     step_limit = MAX_STEPS

@@ -9,7 +9,7 @@ from pathlib import Path
 import lerobot_rl as lr
 from lerobot_rl.collect.demonstrations import ScriptedOperator
 from lerobot_rl.emulator.server import Emulator
-from lerobot_rl.envs.registry import OWN_ENVS
+from lerobot_rl.envs.registry import ENVS
 
 EPISODES, STEPS = 3, 5
 
@@ -24,7 +24,7 @@ def emulated_arm():
 
 def check(name):
     with emulated_arm() if name == "emulator" else contextlib.closing(lr.make_env(name)) as env:
-        if name in OWN_ENVS:
+        if name in ENVS:
             episodes = lr.rollout(env, ScriptedOperator(name, env), EPISODES, seed=0)
             successes = sum(bool(episode["next", "success"].any()) for episode in episodes)
             assert successes > EPISODES / 2, f"the expert of {name} succeeded in {successes} of {EPISODES} episodes"

@@ -23,7 +23,8 @@ from workloads import machine
 import lerobot_rl as lr
 from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.collect.local import LocalSource
-from lerobot_rl.runs.options import TrainOptions, as_dict
+from lerobot_rl.config.options import as_dict
+from lerobot_rl.runs.options import TrainOptions
 from lerobot_rl.signals import StopRequest
 from lerobot_rl.training.learner import Learner
 from lerobot_rl.training.metrics import MetricsLog

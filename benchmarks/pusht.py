@@ -19,7 +19,8 @@ import torch
 import lerobot_rl as lr
 from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.runs.options import TrainOptions
-from lerobot_rl.runs.training_run import Objects, run_training
+from lerobot_rl.runs.plan import Objects
+from lerobot_rl.runs.training_run import run_training
 
 STATE = ("observation", "state")
 FROM_IMAGES = ["env=gym", "env.id=gym_pusht:gym_pusht/PushT-v0", "+env.obs_type=pixels_agent_pos", "dataset.keys=null"]

@@ -16,7 +16,8 @@ from workloads import interleaved, machine
 import lerobot_rl as lr
 from lerobot_rl.agents.networks.blocks import mlp
 from lerobot_rl.cli.config.compose import compose
-from lerobot_rl.runs.options import TrainOptions, as_dict
+from lerobot_rl.config.options import as_dict
+from lerobot_rl.runs.options import TrainOptions
 
 STATE = ("observation", "state")
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from lerobot_rl.data.formats import register_reader
     from lerobot_rl.data.simxarm import SimxarmExperienceReplay
     from lerobot_rl.envs.make import make_env, make_expert
+    from lerobot_rl.envs.registry import register_env
     from lerobot_rl.evaluation.scores import eval_policy
     from lerobot_rl.replay.buffer import ExperienceReplay
     from lerobot_rl.replay.mix import Mix
@@ -59,6 +60,7 @@ _MODULES = {
     "make_env": "envs.make",
     "make_expert": "envs.make",
     "register_agent": "agents.registry",
+    "register_env": "envs.registry",
     "register_reader": "data.formats",
     "repair": "store.copying.repair",
     "rollout": "collect.rollout",
@@ -92,6 +94,7 @@ __all__ = [
     "make_env",
     "make_expert",
     "register_agent",
+    "register_env",
     "register_reader",
     "repair",
     "rollout",

@@ -4,7 +4,7 @@ import importlib
 
 from lerobot_rl.cli.config.arguments import split_paths
 from lerobot_rl.cli.config.compose import compose as compose_typed
-from lerobot_rl.runs.options import as_dict
+from lerobot_rl.config.options import as_dict
 
 
 def options_class(command):

@@ -4,6 +4,10 @@ from pathlib import Path
 
 import pytest
 
+from lerobot_rl.agents.registry import AGENTS
+from lerobot_rl.envs.registry import ENVS
+from lerobot_rl.robots.kinds import ARMS
+
 pytest_plugins = ["tests.skips", "tests.arm_fixtures", "tests.buffer_fixtures"]
 
 # The networks here are tiny, and threads that spin while they wait make the tests crawl on a busy machine.
@@ -79,3 +83,10 @@ def cli(capsys, tmp_path, monkeypatch):
         return printed.err[printed.err.rindex("error: ") :] if status == 1 else printed.out
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def private_registries(monkeypatch):
+    """What a test registers is gone after it."""
+    for registry in (AGENTS, ARMS, ENVS):
+        monkeypatch.setattr(registry, "_entries", dict(registry))

@@ -13,10 +13,10 @@ from lerobot_rl.agents import registry as catalogue_of_agents
 from lerobot_rl.cli.config import compose, experiments
 from lerobot_rl.cli.main import COMMANDS
 from lerobot_rl.collect.grpc import link_pb2
+from lerobot_rl.config.options import groups_of
 from lerobot_rl.data.options import IMPORT_OPTIONS
 from lerobot_rl.envs import registry
 from lerobot_rl.replay.sampling.options import SampleOptions
-from lerobot_rl.runs.options import groups_of
 from tests.commands import options_class
 
 RECORD = Path(__file__).with_name("public_surface.txt")

@@ -41,10 +41,15 @@ class Agent(abc.ABC):
         needs_rewards: False for an agent that only imitates.
         leaves_out: What its views lack. One that imitates leaves out the "failures" that a person judged, and the
             "idle" start of each episode. Any other leaves out "unjudged" demonstrations, whose reward is not known.
+        follows_schedule: The settings among its `defaults` that depend on a run's length, and not on its weights.
+            A resumed run may change them, and `init_from` does not pass them on.
+        validation_share: Of the episodes, which a run holds out by default if no env scores it.
     """
 
     needs_rewards = True
     leaves_out: Collection[str] = ("failures", "idle", "unjudged")
+    follows_schedule: Collection[str] = ()
+    validation_share = 0.0
     policy: nn.Module
 
     agent_spec: AgentSpec | None = None  # unless it was constructed directly
@@ -54,6 +59,14 @@ class Agent(abc.ABC):
         self.spaces = spaces
         self.device = torch.device(device)
         self.sampling = SampleOptions()
+
+    @classmethod
+    def defaults(cls, spaces: Spaces, schedule: Any) -> dict[str, Any]:
+        """What a training run takes for the options that the user left alone: "batch_size", and "agent.SETTING".
+
+        `schedule` has the run's `offline_steps`, `online_steps`, `warmup_steps` and `replay_ratio`.
+        """
+        return {}
 
     @abc.abstractmethod
     def update(self, batch: TensorDictBase) -> Mapping[str, Any]:

@@ -56,6 +56,7 @@ class BehaviourCloning(NetworkAgent):
 
     SETTINGS = CloningSettings
     needs_rewards = False
+    follows_schedule = ("decay_steps",)
     _LOSSES = ("_loss",)
 
     def __init__(self, spaces: Spaces, device: torch.device, **keywords: Any) -> None:
@@ -67,6 +68,10 @@ class BehaviourCloning(NetworkAgent):
         self._parts["optimiser"] = self._optimiser = adam(settings.lr, self._network)
         if settings.chunk > 1:
             self.sampling["action_chunk"] = settings.chunk
+
+    @classmethod
+    def defaults(cls, spaces: Spaces, schedule: Any) -> dict[str, Any]:
+        return {"agent.decay_steps": schedule.offline_steps}
 
     def loss_on(self, batch: TensorDictBase) -> torch.Tensor:
         features = self._perception(batch, vary=Augmentation(self._settings.recolour, self._settings.state_noise))

@@ -13,7 +13,7 @@ from lerobot_rl.agents.contract import TRAINED_ON
 from lerobot_rl.agents.crop_resize import frame_policy, resized_view
 from lerobot_rl.agents.network_agent import NetworkAgent
 from lerobot_rl.agents.ranges import check_typical_action
-from lerobot_rl.agents.registry import BASE, builder_named, is_at_hand, settings_of, takes_base
+from lerobot_rl.agents.registry import BASE, builder_of, is_at_hand, settings_of, takes_base
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.agents.tasks import check_tells_tasks_apart, tell_tasks, with_tasks_listed
 from lerobot_rl.config.plain import plain
@@ -145,7 +145,7 @@ def base_for(kind: str | Callable[..., Agent], source: Agent) -> dict[str, Any] 
 
 
 def _is_made_by(agent: Agent, kind: str | Callable[..., Agent]) -> bool:
-    builder = builder_named(kind) if isinstance(kind, str) else kind
+    builder = builder_of(kind)
     return builder is (agent.agent_spec.build if agent.agent_spec else type(agent))
 
 
@@ -212,7 +212,7 @@ def build_agent(
 ) -> Agent:
     if not (isinstance(kind, str) or callable(kind)):
         raise ConfigError(f"An agent is made from its name or its class, not from {type(kind).__name__}.")
-    name, builder = (kind, builder_named(kind)) if isinstance(kind, str) else (place_of(kind), kind)
+    name, builder = (kind, builder_of(kind)) if isinstance(kind, str) else (place_of(kind), kind)
     parameters = settings_of(kind)
     settings = plain(dict(settings))
     check_keywords(settings, parameters, f"The agent '{name}'", "setting")

@@ -54,7 +54,9 @@ class Settings:
 class CloningSettings(Settings):
     lr: Annotated[float, "the learning rate"] = 1e-3
     chunk: Annotated[int, "actions that are predicted at once, and played before the next prediction"] = 1
-    decay_steps: Annotated[int | None, "updates over which the learning rate falls to 0"] = None
+    decay_steps: Annotated[
+        int | None, "updates over which the learning rate falls to 0; if left out, offline_steps"
+    ] = None
     recolour: Annotated[float, "how strongly the frames' colours are changed at random in training; try 0.3"] = 0.0
     state_noise: Annotated[float, "added to the state in training, in its standard deviations"] = 0.0
 

@@ -17,14 +17,15 @@ from tensordict.nn import TensorDictModule
 from torchrl.envs import Compose, EnvBase, ParallelEnv, SerialEnv, Transform, TransformedEnv
 
 from lerobot_rl.config.plain import plain
+from lerobot_rl.config.registry import Lazy
 from lerobot_rl.envs.adapter import GymnasiumEnv
 from lerobot_rl.envs.like import Like
-from lerobot_rl.envs.registry import OWN_ENVS, TELEOPERATORS, load
+from lerobot_rl.envs.registry import ENVS, GYMNASIUM_EXTRAS, TELEOPERATORS, for_another_process, is_arm, load, spec_of
 from lerobot_rl.envs.rendering import choose_backend
 from lerobot_rl.envs.traits import data_spec_of, is_hardware
 from lerobot_rl.envs.wrappers.intervention import InterventionWrapper, Teleoperator
 from lerobot_rl.envs.wrappers.pacing import Paced
-from lerobot_rl.errors import ConfigError, LeRobotRLError, check_count, check_keywords, suggestion
+from lerobot_rl.errors import ConfigError, LeRobotRLError, check_count, check_keywords, import_extra, suggestion
 from lerobot_rl.robots.setups import Setup
 from lerobot_rl.spec.episode import STATE, as_key
 
@@ -68,18 +69,21 @@ def make_env(
         raise ConfigError(
             f"This env is already made, so it cannot be given {', '.join(options)}. Pass its id or its class instead."
         )
-    if fps is not None and isinstance(env, str) and env in OWN_ENVS and OWN_ENVS[env].paces_itself:
-        options, fps = options | {"fps": fps}, None
+    if fps is not None and is_arm(env):  # which must wait between acting and sensing
+        options = options | {"fps": fps}
+        fps = None
     spare_cameras: set[str] = set()
-    if env == "robot" and "name" in options:
+    if is_arm(env) and "name" in options:
         setup = Setup.load(options.pop("name"))
         spare_cameras = {name for name in setup.env.get("cameras", ()) if name not in (options.get("cameras") or ())}
         options, teleop = setup.env_options(options), _with_leader_of(setup, teleop)
     if like is not None:
         like = Like.of(like)
-        options = like.robot_options(options, spare_cameras) if env == "robot" else options
+        options = like.robot_options(options, spare_cameras) if is_arm(env) else options
     batched = num_envs is not None
-    single = functools.partial(_make_single, env, options, fps, wrap, teleop, info, batched, batched and parallel)
+    in_worker = batched and parallel
+    kind = for_another_process(env) if in_worker else env
+    single = functools.partial(_make_single, kind, options, fps, wrap, teleop, info, batched, in_worker)
     if num_envs is None:
         made = single()
         if isinstance(env, str) and wrap is None and transform is None:
@@ -101,13 +105,14 @@ def make_env(
 
 
 def make_expert(env: str = "so101_lift") -> TensorDictModule:
-    """The scripted policy that solves one of our own envs, single or batched."""
-    if env not in OWN_ENVS:
-        raise ConfigError(f"'{env}' has no scripted expert. {suggestion(env, OWN_ENVS)}")
-    task = OWN_ENVS[env]
-    in_keys = [STATE, *(("info", name) for name in task.privileged)]
+    """The scripted policy that solves a registered env, single or batched."""
+    spec = spec_of(env)
+    if spec is None or spec.expert is None:
+        with_experts = [name for name, each in ENVS.items() if each.expert]
+        raise ConfigError(f"'{env}' has no scripted expert. {suggestion(str(env), with_experts)}")
+    in_keys = [STATE, *(("info", name) for name in spec.privileged)]
     signature = ",".join(f"({key[-1]})" for key in in_keys) + "->(action)"
-    batched = np.vectorize(load(task.expert), signature=signature)
+    batched = np.vectorize(load(spec.expert), signature=signature)
 
     def act(*inputs: torch.Tensor) -> torch.Tensor:
         return torch.from_numpy(batched(*(value.numpy() for value in inputs)))
@@ -120,17 +125,15 @@ def make_teleop(settings: str | Mapping[str, Any]) -> Teleoperator | None:
     options = {"name": settings} if isinstance(settings, str) else dict(settings)
     if (name := options.pop("name", None)) == "none":
         return None
-    if name not in TELEOPERATORS:
-        raise ConfigError(f"There is no teleoperator '{name}'. {suggestion(str(name), TELEOPERATORS)}")
-    return _build(name, TELEOPERATORS[name], options)
+    return _build(str(name), TELEOPERATORS.find(str(name)).make, options)
 
 
 def class_of(env: object) -> object:
     """What `make_env` would call to make an env, found without making one. None if that cannot be told."""
     if not isinstance(env, str):
         return env
-    if env in OWN_ENVS:
-        return load(OWN_ENVS[env].env)
+    if env in ENVS:
+        return load(ENVS[env].make)
     choose_backend()
     module, _, name = env.rpartition(":")
     with contextlib.suppress(gymnasium.error.Error, AttributeError, ImportError, TypeError):  # making it says why
@@ -191,14 +194,19 @@ def _construct(env: str | Callable[..., Any], options: dict[str, Any]) -> Any:
     try:
         if not isinstance(env, str):
             return env(**options)
-        return _build(env, OWN_ENVS[env].env, options) if env in OWN_ENVS else _make_registered(env, options)
+        if env not in ENVS:
+            return _make_by_gymnasium(env, options)
+        spec = ENVS[env]
+        if spec.extra:
+            import_extra(*spec.extra)
+        return _build(env, spec.make, options)
     except LeRobotRLError:
         raise
     except (gymnasium.error.Error, AssertionError, ImportError, KeyError, TypeError, ValueError) as error:
         name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
         reason = str(error).split(" was raised from")[0]
         if isinstance(error, gymnasium.error.NameNotFound | gymnasium.error.NamespaceNotFound):
-            reason += f" Our own envs: {', '.join(OWN_ENVS)}."
+            reason += f" Our own envs: {', '.join(ENVS)}."
             if ":" not in name:
                 reason += f" If a package registers this one, write its id as package:{name}."
         elif isinstance(error, AssertionError | KeyError | ValueError):
@@ -206,13 +214,16 @@ def _construct(env: str | Callable[..., Any], options: dict[str, Any]) -> Any:
         raise ConfigError(f"Cannot make the env '{name}': {reason}") from error
 
 
-def _build(name: str, location: str, options: dict[str, Any]) -> Any:
-    kind = load(location)
+def _build(name: str, make: Lazy, options: dict[str, Any]) -> Any:
+    kind = load(make)
     check_keywords(options, inspect.signature(kind).parameters.values(), name, "option")
     return kind(**options)
 
 
-def _make_registered(name: str, options: dict[str, Any]) -> gymnasium.Env:
+def _make_by_gymnasium(name: str, options: dict[str, Any]) -> gymnasium.Env:
+    module = name.rpartition(":")[0]
+    if module in GYMNASIUM_EXTRAS:
+        import_extra(module, GYMNASIUM_EXTRAS[module])
     with warnings.catch_warnings():
         # A dataset fixes the env's version, and not every env renders.
         warnings.filterwarnings("ignore", ".*(is out of date|render_mode)")

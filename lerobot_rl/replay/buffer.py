@@ -258,7 +258,7 @@ class ExperienceReplay(Writable):
         drawn = int(torch.randint(2**62, (), generator=self._stock_generator))
         check_options(self._current_options() | options)
         seeding = (
-            _seeding(options["seed"]) if "seed" in options else Seeding(drawn, is_metadata=self._seeding.is_metadata)
+            _seeding(options["seed"]) if "seed" in options else Seeding(drawn, is_given=self._seeding.is_given)
         )
         served = ServedColumns(self._steps.folder, self._steps.derived, crop_resize)
         storage = EpisodeStorage(self._steps.folder, (*self._steps.filters, *filters), served)
@@ -392,7 +392,7 @@ def _blank() -> ExperienceReplay:
 
 
 def _seeding(seed: int | None) -> Seeding:
-    return Seeding(fresh_seed() if seed is None else int(seed), is_metadata=seed is not None)
+    return Seeding(fresh_seed() if seed is None else int(seed), is_given=seed is not None)
 
 
 def _unpickle(recipe: bytes, seeding: Seeding, refusal: str | None) -> ExperienceReplay:

@@ -53,8 +53,8 @@ class Seeding:
     generator; then a DataLoader's worker follows the seed that the loader gives it, as stock datasets do.
     """
 
-    def __init__(self, seed: int, *, is_metadata: bool) -> None:
-        self.seed, self.is_metadata = seed, is_metadata
+    def __init__(self, seed: int, *, is_given: bool) -> None:
+        self.seed, self.is_given = seed, is_given
         self.is_stale = False  # in a copy that has yet to call `renew`
         self._lineage: list[int] = []
         self._forks_before, self._pickles = forks.count(), 0
@@ -66,20 +66,20 @@ class Seeding:
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._pickles += 1
-        return _unpickle_seeding, (self.seed, self.is_metadata, [*self._lineage, 0, self._pickles], os.getpid())
+        return _unpickle_seeding, (self.seed, self.is_given, [*self._lineage, 0, self._pickles], os.getpid())
 
     def renew(self) -> int:
         """Not at the fork itself, since a worker learns its number later."""
         lineage, worker = self._lineage, get_worker_info()
         if worker:
-            lineage = [*lineage, worker.id] if self.is_metadata else [worker.seed]
+            lineage = [*lineage, worker.id] if self.is_given else [worker.seed]
         self.seed = int(np.random.SeedSequence(self.seed, spawn_key=lineage).generate_state(1, np.uint64)[0] >> 1)
         self._lineage, self.is_stale = [], False
         return self.seed
 
 
-def _unpickle_seeding(seed: int, is_metadata: bool, lineage: list[int], process: int) -> Seeding:
-    seeding = Seeding(seed, is_metadata=is_metadata)
+def _unpickle_seeding(seed: int, is_given: bool, lineage: list[int], process: int) -> Seeding:
+    seeding = Seeding(seed, is_given=is_given)
     if process != os.getpid():
         seeding._lineage, seeding.is_stale = lineage, True
     return seeding

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from lerobot_rl.errors import ConfigError, suggestion
+from lerobot_rl.config.registry import Registry
 from lerobot_rl.robots.servos.dynamixel import DYNAMIXEL
 from lerobot_rl.robots.servos.feetech import FEETECH
 from lerobot_rl.robots.servos.packets import Protocol
@@ -86,10 +86,9 @@ _KOCH = ArmKind(
     full_turn=("shoulder_pan", "wrist_roll"),
     inverted_in_leader=("elbow_flex",),
 )
-ARMS = {"so101": _SO101, "so100": _SO101._replace(families=("so", "so100"), full_turn=("wrist_roll",)), "koch": _KOCH}
+_SO100 = _SO101._replace(families=("so", "so100"), full_turn=("wrist_roll",))
+ARMS = Registry("arm", {"so101": _SO101, "so100": _SO100, "koch": _KOCH})
 
 
 def arm_kind(name: str) -> ArmKind:
-    if not isinstance(name, str) or name not in ARMS:
-        raise ConfigError(f"There is no arm '{name}'. {suggestion(str(name), ARMS)}")
-    return ARMS[name]
+    return ARMS.find(str(name))

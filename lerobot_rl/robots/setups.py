@@ -17,7 +17,7 @@ from lerobot_rl.robots.workspace import check_workspace
 
 PER_CAMERA = ("cameras", "capture", "crop")
 
-_FORMAT, _VERSION = "lerobot_rl.robots", 1
+_FORMAT, _VERSION = "lerobot_rl.robot", 1
 _SUFFIXES = (".yaml", ".yml")
 _HEADING = "# An arm's set-up, which may be edited. `lerobot-rl record env=robot --help` explains the options.\n"
 _ANY_NAME = "*"

@@ -12,15 +12,13 @@ from collections.abc import Callable
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from lerobot_rl import durable
 from lerobot_rl.agents.base import Agent
-from lerobot_rl.agents.crop_resize import choose_crop_resize
-from lerobot_rl.agents.make import build_agent, settings_for
 from lerobot_rl.agents.policy import frozen_backbone
-from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.collect.cores import one_core_spared
 from lerobot_rl.collect.grpc.actor import Actor
 from lerobot_rl.collect.grpc.protocol import describe
@@ -30,16 +28,14 @@ from lerobot_rl.console.operator_state import Job, OperatorState
 from lerobot_rl.envs.traits import is_hardware
 from lerobot_rl.errors import ConfigError, LinkError
 from lerobot_rl.host import environment
-from lerobot_rl.media.resize import CropResize
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.runs import init_from
-from lerobot_rl.runs.console import open_console, open_env
-from lerobot_rl.runs.datasets import local_dataset
-from lerobot_rl.runs.envs import Envs, as_made, for_collecting, frames_for, load_reward, pace_of
-from lerobot_rl.runs.folder import SPOOL, check_startable, new_folder
+from lerobot_rl.runs.console import open_console
+from lerobot_rl.runs.envs import Envs, frames_for, pace_of
+from lerobot_rl.runs.folder import SPOOL, new_folder
 from lerobot_rl.runs.options import TrainOptions
+from lerobot_rl.runs.plan import Role, make_plan
 from lerobot_rl.runs.sources import Collection, check_has_reward, check_random_warmup
-from lerobot_rl.runs.training_run import run_training
+from lerobot_rl.runs.training_run import check_startable, run_training
 from lerobot_rl.signals import StopRequest
 
 
@@ -68,24 +64,19 @@ def _act(
         raise ConfigError("link.warmup=operator needs an operator: pass teleop=keyboard, gamepad, leader or scripted.")
     torch.set_num_threads(1)  # one step at a time gains nothing from more, and a learner may be next door
     folder = Path(options.output_dir or "runs/actor").expanduser() / SPOOL
-    reward = load_reward(options)
-    options, source = init_from.prepare(options, None)
-    needs_dataset = options.env.name == "robot" or options.agent.settings.get("tasks", False) in (True, None)
-    dataset = local_dataset(options) if needs_dataset else None
-    options = as_made(options, source if dataset is None else dataset)
-    settings = settings_for(str(options.agent.name), options.agent.settings, dataset, source)
-    with open_env(Envs(options.env), for_collecting(options, reward), operator_state) as env:
+    with contextlib.ExitStack() as stack:
+        plan = make_plan(Role.ACTOR, options, stack, console=operator_state)
+        options = plan.options
+        spaces = plan.spaces
+        agent = plan.agent
+        env: Any = plan.env
+        assert agent
         check_has_reward(env)
-        spaces = Spaces.of_env(env)
-        crop_resize = CropResize.of(options.resize, options.crop)
-        spaces = spaces.framed(crop_resize if options.resume or source else choose_crop_resize(spaces, crop_resize))
-        agent = build_agent(str(options.agent.name), spaces, options.device, settings)
         frames = frames_for(options, spaces, is_hardware(env))
-        features = bool(frozen_backbone(agent.policy)) and not (
-            frames or spaces.crop_resize
-        )  # else not of what is stored
-        if reward:
-            reward.share_backbone(agent)
+        is_stored_as_seen = not (frames or spaces.crop_resize)
+        features = is_stored_as_seen and bool(frozen_backbone(agent.policy))
+        if plan.reward:
+            plan.reward.share_backbone(agent)
 
         def warming_up(now: bool) -> None:
             if link.warmup == "operator":
@@ -124,7 +115,7 @@ def learn_and_act(options: TrainOptions, report: Callable[..., int]) -> None:
 
     `report(function, *arguments)` runs the learner in its process, and turns its errors into an exit status.
     """
-    check_startable(init_from.prepare(options, None)[0])
+    check_startable(options)
     with open_console(options, "hil", options.teleop.name, stop := StopRequest()) as operator_state:
         _learn_and_act(options, report, stop, operator_state)
 

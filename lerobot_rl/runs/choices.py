@@ -3,69 +3,20 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any
 
-from lerobot_rl.agents.registry import OBJECT, agent_names, settings_of
+from lerobot_rl.agents.registry import agent_names, settings_of
 from lerobot_rl.collect.ray.options import WorkerOptions
+from lerobot_rl.config.options import REQUIRED, Choice, Origin
 from lerobot_rl.data.options import ImportOptions
-from lerobot_rl.envs.registry import OWN_ENVS, TELEOPERATORS, load
-from lerobot_rl.errors import ConfigError, check_known
+from lerobot_rl.envs.registry import ENVS, TELEOPERATORS, is_arm, is_person, load
 
-PLAIN = int | float | str | tuple | list | None
-
-
-@dataclasses.dataclass(frozen=True)
-class Choice:
-    KEY: ClassVar[str] = "name"
-    CLOSED: ClassVar[bool] = True  # whether `parameters` are all that it takes
-
-    name: str | None
-    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
-
-    @classmethod
-    def names(cls) -> list[str]:
-        raise NotImplementedError
-
-    @classmethod
-    def parameters(cls, name: str) -> list[inspect.Parameter]:
-        raise NotImplementedError
-
-    @classmethod
-    def of(cls, value: Any, label: str, default: str | None = None) -> Self:
-        """From a name, or from a mapping of the name and settings. Each setting that is left out gets its default."""
-        if not isinstance(value, str | Mapping | None):
-            raise ConfigError(f"{label} must be a name, or a dict of '{cls.KEY}' and settings; not {value!r:.200}.")
-        given = dict(value) if isinstance(value, Mapping) else {cls.KEY: value or "none"}
-        name = given.pop(cls.KEY, default) or "none"
-        if name == OBJECT:
-            return cls(name)
-        if cls.CLOSED:
-            check_known([name], cls.names(), f"There is no {label}")
-        parameters = cls.parameters(name)
-        if cls.CLOSED:
-            check_known(given, [each.name for each in parameters], f"The {label} '{name}' has no option")
-        return cls(name, {each.name: each.default for each in parameters if isinstance(each.default, PLAIN)} | given)
-
-    @classmethod
-    def implied(cls, saved: str | None) -> str:
-        """The choice that a saved `name` or `id` stands for."""
-        return saved or "none"
-
-    @classmethod
-    def unused(cls, name: str) -> list[str]:
-        """The settings of other kinds, which an experiment may give and this kind ignores."""
-        if name != "none" and cls is not DatasetChoice:
-            return []
-        every = {each.name for other in cls.names() for each in cls.parameters(other)}
-        return sorted(every - {each.name for each in cls.parameters(name)})
-
-    def as_dict(self) -> dict[str, Any]:
-        return {self.KEY: self.name, **self.settings}
+GYM = "gym"  # the kind of every env that is not registered with us
 
 
 @dataclasses.dataclass(frozen=True)
 class AgentChoice(Choice):
-    CLOSED = False  # `make_agent` checks them
+    IS_OPEN = True  # `make_agent` checks them
 
     names = staticmethod(agent_names)
     parameters = staticmethod(settings_of)  # type: ignore[assignment]
@@ -73,36 +24,51 @@ class AgentChoice(Choice):
 
 @dataclasses.dataclass(frozen=True)
 class EnvChoice(Choice):
-    """`name` is an id for `make_env`, or None for no env.
-
-    `named` are the keys that the user gave in person. A file may name a device, but only a person can have it used.
-    `given` are those, and the keys in the user's experiment files and in the arm's set-up.
-    `spare_cameras` are the set-up's, which are left off if the data or the policy has no use for them.
-    """
+    """`name` is an id for `make_env`, or None for no env."""
 
     KEY = "id"
-    CLOSED = False
-
-    named: frozenset[str] = frozenset()
-    given: frozenset[str] = frozenset()
-    spare_cameras: frozenset[str] = frozenset()
+    IS_OPEN = True
 
     @classmethod
     def names(cls) -> list[str]:
-        return [*OWN_ENVS, "gym", "none"]
+        return [*ENVS, GYM, "none"]
 
     @classmethod
     def parameters(cls, name: str) -> list[inspect.Parameter]:
-        return _keywords(load(OWN_ENVS[name].env), but="render_mode") if name in OWN_ENVS else []
+        return _keywords(load(ENVS[name].make), but="render_mode") if name in ENVS else []
 
     @classmethod
-    def of(cls, value: Any, label: str, default: str | None = None) -> Self:
-        choice = super().of(value, label, default)
-        return cls(None) if choice.name == "none" else choice
+    def kind_of(cls, name: str | None) -> str:
+        return GYM if name and name not in cls.names() else super().kind_of(name)
 
     @classmethod
-    def implied(cls, saved: str | None) -> str:
-        return "gym" if saved and saved not in cls.names() else super().implied(saved)
+    def name_among(cls, choices: list[str | None]) -> int:
+        """`env=gym` goes with the latest Gymnasium id."""
+        ids = [place for place, name in enumerate(choices) if name != GYM and cls.kind_of(name) == GYM]
+        return ids[-1] if ids and choices[-1] == GYM else len(choices) - 1
+
+    @classmethod
+    def stored_name(cls, name: str | None) -> str | None:
+        return {GYM: REQUIRED, "none": None}.get(name or "none", name)
+
+    @property
+    def is_arm(self) -> bool:
+        return is_arm(self.name)
+
+    def was_given(self, setting: str) -> bool:
+        """Whether the user, their files or their arm's set-up say anything of a setting."""
+        return any(origin >= Origin.SETUP for key, origin in self.origins.items() if key.partition(".")[0] == setting)
+
+    def was_named(self, setting: str) -> bool:
+        """Whether the user gave it in person. A file may name a device, but only a person can have it used."""
+        return self.origin_of(setting) is Origin.USER
+
+    @property
+    def spare_cameras(self) -> set[str]:
+        """The set-up's, which are left off if the data or the policy has no use for them."""
+        cameras = self.settings.get("cameras")
+        names = cameras if isinstance(cameras, Mapping) else ()
+        return {name for name in names if self.origin_of(f"cameras.{name}") is Origin.SETUP}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +79,11 @@ class TeleopChoice(Choice):
 
     @classmethod
     def parameters(cls, name: str) -> list[inspect.Parameter]:
-        return _keywords(load(TELEOPERATORS[name]), but="drive") if name in TELEOPERATORS else []
+        return _keywords(load(TELEOPERATORS[name].make), but="drive") if name in TELEOPERATORS else []
+
+    @property
+    def is_person(self) -> bool:
+        return is_person(self.name)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,9 +103,13 @@ class SourceChoice(Choice):
         return WorkerOptions(**self.settings) if self.name == "ray" else None
 
 
+Sha256 = Annotated[str | None, "required for a URL"]
+CacheRoot = Annotated[str | None, "the cache; by default ~/.cache/lerobot_rl"]
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LoadOptions(ImportOptions):
-    sha256: Annotated[str | None, "required for a URL"] = None
+    sha256: Sha256 = None
 
     def for_loading(self) -> dict[str, Any]:
         """The keywords of `load_dataset` and `convert`."""
@@ -147,7 +121,7 @@ class DatasetOptions(LoadOptions):
     path: Annotated[str | None, "a file, folder, glob, URL or Hub id; without one, the bundled demonstrations"] = None
     count: Annotated[int, "how many of the bundled demonstrations"] = 100
     relabel: Annotated[str | None, "a reward classifier's folder, whose rewards replace the recorded ones"] = None
-    root: Annotated[str | None, "the cache; by default ~/.cache/lerobot_rl"] = None
+    root: CacheRoot = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -174,9 +148,14 @@ class DatasetChoice(Choice):
         return [each for each in keywords if each.name == "path"] if name == "none" else keywords
 
     @property
+    def is_scripted(self) -> bool:
+        return self.name == "scripted"
+
+    @property
     def options(self) -> DatasetOptions:
-        return ScriptedOptions(**self.settings) if self.name == "scripted" else DatasetOptions(**self.settings)
+        return ScriptedOptions(**self.settings) if self.is_scripted else DatasetOptions(**self.settings)
 
 
 def _keywords(kind: Callable[..., Any], but: str = "") -> list[inspect.Parameter]:
-    return [each for each in inspect.signature(kind).parameters.values() if each.name != but]
+    parameters = inspect.signature(kind).parameters.values()
+    return [each for each in parameters if each.name != but and each.kind is not each.VAR_POSITIONAL]

@@ -13,12 +13,13 @@ from lerobot_rl.agents.base import Agent
 from lerobot_rl.collect.demonstrations import ScriptedOperator, record
 from lerobot_rl.data.dataset import load_dataset
 from lerobot_rl.data.locate import BUNDLED
+from lerobot_rl.envs.registry import spec_of
 from lerobot_rl.envs.traits import step_limit
 from lerobot_rl.errors import ConfigError, DatasetError, check_count
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.integrity import check_integrity
 from lerobot_rl.replay.sampling.transforms import fresh_seed
-from lerobot_rl.runs.choices import OBJECT, DatasetChoice, DatasetOptions, ScriptedOptions
+from lerobot_rl.runs.choices import DatasetChoice, DatasetOptions, ScriptedOptions
 from lerobot_rl.runs.envs import Envs
 from lerobot_rl.runs.options import TrainOptions
 from lerobot_rl.signals import StopRequest
@@ -30,14 +31,12 @@ from lerobot_rl.training.validation import hold_out
 
 log = logging.getLogger(__name__)
 
-_HELD_OUT = 0.1
-
 
 def with_absolute_path(dataset: DatasetChoice) -> DatasetChoice:
     """So that the run resumes from any working directory."""
     path = dataset.settings.get("path")
     if isinstance(path, str | Path) and path and (local := Path(path).expanduser()).exists():
-        return DatasetChoice(dataset.name, {**dataset.settings, "path": str(local.absolute())})
+        return dataset.with_settings({"path": str(local.absolute())})
     return dataset
 
 
@@ -46,19 +45,20 @@ def load_prior(options: TrainOptions, given: ExperienceReplay | None) -> Experie
     if given is not None:
         check_integrity(given)
         return given
-    if options.dataset.name == OBJECT:
-        raise ConfigError("This run's dataset is a Python object. Give it to lerobot_rl.train again.")
     dataset = options.dataset.options
     if dataset.path:
         return _load(dataset.path, dataset, options.device)
-    if options.dataset.name != "so101_lift":
+    name = str(options.dataset.name)
+    if name not in BUNDLED:
         return None
-    if options.env.name in ("so101_lift", None) and not options.env.settings.get("cameras"):
+    spec = spec_of(options.env.name)
+    fits = options.env.name is None or (spec is not None and spec.demonstrations == name)
+    if fits and not options.env.settings.get("cameras"):
         episodes = range(check_count("dataset.count", dataset.count)) if dataset.episodes is None else dataset.episodes
-        return _load(BUNDLED["so101_lift"], dataclasses.replace(dataset, episodes=episodes), options.device)
+        return _load(BUNDLED[name], dataclasses.replace(dataset, episodes=episodes), options.device)
     if not options.online_steps:
         raise ConfigError(
-            "The bundled dataset is for so101_lift without cameras. For this env, pass dataset.path=FILE, "
+            f"The bundled dataset is for {name} without cameras. For this env, pass dataset.path=FILE, "
             "dataset=scripted, or online_steps=N with agent=sac."
         )
     return None
@@ -114,14 +114,12 @@ def steps_to_learn(agent: Agent, prior: ExperienceReplay) -> ExperienceReplay:
 
 
 def split(
-    options: TrainOptions, prior: ExperienceReplay | None, *, has_env: bool
-) -> tuple[ExperienceReplay | None, ExperienceReplay | None]:
-    """The episodes to learn from, and any that are held out. By default that is done for `flow` with no env."""
-    if prior is None:
-        return None, None
+    options: TrainOptions, agent: Agent, prior: ExperienceReplay, *, has_env: bool
+) -> tuple[ExperienceReplay, ExperienceReplay | None]:
+    """The episodes to learn from, and any that are held out."""
     share = options.validation
-    if share is None and options.agent.name == "flow" and not has_env and prior.num_episodes * _HELD_OUT >= 1:
-        share = _HELD_OUT
+    if share is None and not has_env and prior.num_episodes * agent.validation_share >= 1:
+        share = agent.validation_share
     return hold_out(prior, share) if share else (prior, None)
 
 

@@ -4,27 +4,28 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import gymnasium
 from torchrl.envs import EnvBase
 
 from lerobot_rl.agents.lerobot.agent import LeRobotAgent
 from lerobot_rl.agents.spaces import Spaces
+from lerobot_rl.config.options import OBJECT
 from lerobot_rl.envs.like import Like
 from lerobot_rl.envs.make import declares_hardware, make_env
+from lerobot_rl.envs.registry import for_another_process
 from lerobot_rl.envs.traits import is_hardware
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.media import jpeg
-from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.runs.choices import OBJECT, EnvChoice, TeleopChoice
+from lerobot_rl.runs.choices import EnvChoice, TeleopChoice
 from lerobot_rl.runs.options import CollectionOptions, RunOptions, ScoreOptions
 from lerobot_rl.training.checkpoints import LeRobotCheckpoint
 from lerobot_rl.training.reward import RewardClassifier, load_classifier
 
-Options = TypeVar("Options", bound=RunOptions)
-
 WATCHABLE_FPS = 10
+_AS_LEROBOT: dict[str, Any] = {"control": "joints", "fps": 30, "image_size": None}
+_PERSONS_EPISODE = 30  # seconds
 _NEVER_INHERITED = ("reset_pause", "any_calibration")  # from a run or a checkpoint, since each lifts a guard
 
 
@@ -52,7 +53,7 @@ class Envs:
                 "makes the env, or the env with all that it needs."
             )
         self._check_consent(declares_hardware(self.kind))
-        if self.factory and not around:  # it may make a TorchRL env
+        if self.factory and not (around or self.choice.settings):  # it may make a TorchRL env
             return env if isinstance(env := self.factory(), EnvBase) else make_env(env)
         env = make_env(self.kind, **{**self.choice.settings, **around})
         try:
@@ -72,50 +73,56 @@ class Envs:
                 yield env
 
     def for_workers(self, **around: Any) -> Callable[[], EnvBase]:
-        return functools.partial(Envs(self.choice, self.factory).make, **around)
+        kind = for_another_process(self.kind)
+        factory = kind if callable(kind) else None
+        return functools.partial(Envs(self.choice, factory).make, **around)
 
     def _check_consent(self, hardware: bool) -> None:
         """A checkpoint or an experiment may name a device, but only a person can ask for it to be used."""
         choice = self.choice
         if hardware and not self.factory:
             key = "port" if "port" in choice.settings else "id"
-            if key not in choice.named:
+            if not choice.was_named(key):
                 value = choice.as_dict()[key] or key.upper()
-                by_name = ", or robot=NAME" if choice.name == "robot" else ""
+                by_name = ", or robot=NAME" if choice.is_arm else ""
                 raise ConfigError(
                     f"This would move an arm. To do so, name its {key} yourself: env.{key}={value}{by_name}"
                 )
-        if choice.settings.get("teleop") and "teleop" not in choice.named:
+        if choice.settings.get("teleop") and not choice.was_named("teleop"):
             raise ConfigError(
                 "The saved env has a teleoperator. Name it yourself, or leave it out with env.teleop=null."
             )
 
 
-def as_made(options: Options, source: Any) -> Options:
-    """With the task and an arm's options, where the user has left them alone, as a dataset or a checkpoint says."""
-    env = as_made_env(options.env, source, getattr(options, "fps", None))
-    tasks: list[Any] = source.tasks if isinstance(source, ExperienceReplay) else []
-    return dataclasses.replace(
-        options, env=env, task=tasks[0] if options.task is None and len(tasks) == 1 else options.task
-    )
-
-
-def as_made_env(env: EnvChoice, source: Any, fps: float | None = None) -> EnvChoice:
-    if env.name != "robot":
+def as_recorded(env: EnvChoice, source: Any, fps: float | None = None) -> EnvChoice:
+    """An arm's options as a dataset, a checkpoint or an agent says, where the user has left them alone."""
+    if not env.is_arm:
         return env
-    defaults = EnvChoice.of("robot", "env").settings
-    given = {name: value for name, value in env.settings.items() if name in env.given or value != defaults.get(name)}
-    given |= {"fps": fps} if fps else {}
+    defaults = {name: option.default for name, option in env.options_of(env.name).items()}
+    kept = {name: value for name, value in env.settings.items() if env.was_given(name) or value != defaults.get(name)}
+    if fps:
+        kept["fps"] = fps
     for name in _NEVER_INHERITED:
-        if name not in env.given and env.settings.get(name) is not None:
-            given[name] = defaults[name]
-    taken = given if source is None else Like.of(source).robot_options(given, env.spare_cameras)
+        if not env.was_given(name) and env.settings.get(name) is not None:
+            kept[name] = defaults[name]
+    taken = kept if source is None else Like.of(source).robot_options(kept, env.spare_cameras)
     if isinstance(source, LeRobotCheckpoint | LeRobotAgent) and not (taken.get("fps") and taken.get("units")):
         raise ConfigError(
             "A LeRobot checkpoint does not say at what rate or in which units it was trained. Give the arm env.fps= "
             "and env.units=degrees or percent; or name its dataset, with like= in record and dataset.path= in train."
         )
-    return dataclasses.replace(env, settings={**env.settings, **taken})
+    return env.with_settings(taken)
+
+
+def for_a_new_recording(env: EnvChoice, teleop: TeleopChoice) -> EnvChoice:
+    """Where a leader or its scripted stand-in drives, the arm records as it does in LeRobot, unless told otherwise."""
+    if teleop.name not in ("leader", "scripted") or (env.was_given("control") and env.settings["control"] != "joints"):
+        return env
+    defaults: dict[str, Any] = _AS_LEROBOT | {"units": "percent" if env.settings["arm"] == "koch" else "degrees"}
+    if teleop.is_person:
+        fps = env.settings["fps"] if env.was_given("fps") else _AS_LEROBOT["fps"]
+        defaults["max_steps"] = round(_PERSONS_EPISODE * fps)
+    return env.with_settings({name: value for name, value in defaults.items() if not env.was_given(name)})
 
 
 def load_reward(options: RunOptions) -> RewardClassifier | None:
@@ -124,7 +131,7 @@ def load_reward(options: RunOptions) -> RewardClassifier | None:
 
 
 def pace_of(options: CollectionOptions) -> float | None:
-    is_watched = options.console or options.teleop.name not in ("none", "scripted")
+    is_watched = options.console or options.teleop.is_person
     for_a_person = WATCHABLE_FPS if is_watched else None
     return options.fps or options.env.settings.get("fps") or for_a_person
 
@@ -156,8 +163,7 @@ def for_scoring(options: ScoreOptions) -> dict[str, Any]:
 
 def judged_by(teleop: TeleopChoice, envs: Envs) -> dict[str, Any]:
     """Options of `make_env` for scoring. Hardware cannot tell a success, so a person who is there does."""
-    is_a_person = teleop.name not in ("none", "scripted")
-    return {"teleop": teleop.as_dict()} if is_a_person and declares_hardware(envs.kind) else {}
+    return {"teleop": teleop.as_dict()} if teleop.is_person and declares_hardware(envs.kind) else {}
 
 
 def rewarded_by(reward: RewardClassifier | None, *, only_hardware: bool = False) -> dict[str, Any]:

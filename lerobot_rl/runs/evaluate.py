@@ -1,30 +1,36 @@
 """Scoring a policy as a run's options say, and telling the outcome."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from torchrl.envs import EnvBase
+from tqdm.auto import tqdm
 
-from lerobot_rl.agents.spaces import Spaces
-from lerobot_rl.collect.policies import Policy, check_suits
+from lerobot_rl.agents.base import Agent
+from lerobot_rl.collect.policies import Policy
+from lerobot_rl.config.options import as_dict
 from lerobot_rl.console.operator_state import Job
 from lerobot_rl.envs.make import declares_hardware
 from lerobot_rl.envs.traits import is_hardware
-from lerobot_rl.envs.wrappers.intervention import unaided
+from lerobot_rl.envs.wrappers.intervention import operator_has_left, unaided
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.evaluation.on_workers import eval_on_workers
-from lerobot_rl.evaluation.scores import eval_policy
+from lerobot_rl.evaluation.scores import NoTrials, eval_policy
 from lerobot_rl.evaluation.trials import Scores
-from lerobot_rl.runs.console import name_of_policy, open_console, open_env
-from lerobot_rl.runs.envs import Envs, as_made, for_scoring, judged_by, load_reward, rewarded_by
+from lerobot_rl.runs.agents import for_playing
+from lerobot_rl.runs.console import name_of_policy, open_console
+from lerobot_rl.runs.envs import Envs, judged_by, rewarded_by
 from lerobot_rl.runs.folder import check_new, claim
-from lerobot_rl.runs.options import EvalOptions, TrainOptions, as_dict
+from lerobot_rl.runs.options import EvalOptions, TrainOptions
+from lerobot_rl.runs.plan import Role, make_plan
 from lerobot_rl.runs.scorecard import Scorecard, print_scores
 from lerobot_rl.runs.sources import check_workers, start_workers
 from lerobot_rl.signals import StopRequest
-from lerobot_rl.training.checkpoints import AgentOrKind, Checkpoint
+from lerobot_rl.training.checkpoints import Checkpoint
 
 Evaluate = Callable[..., Scores]
 """`eval_policy` with its env and its policy."""
@@ -33,22 +39,27 @@ Evaluate = Callable[..., Scores]
 def evaluate(options: EvalOptions) -> Scores:
     """Score a checkpoint, or a random policy, into a folder of its own. A signal or a fault loses no trial."""
     check_new(options.output_dir)
-    checkpoint = Checkpoint.load(options.checkpoint) if options.checkpoint else None
-    options = as_made(options, checkpoint)
-    check_workers(options, envs := Envs(options.env))
+    envs = Envs(options.env)
+    check_workers(options, envs)
     _check_has_policy(options, declares_hardware(envs.kind))
-    reward = rewarded_by(load_reward(options))
-    if not (judge := judged_by(options.teleop, envs)) and options.teleop.name != "none":
+    has_judge = bool(judged_by(options.teleop, envs))
+    if options.teleop.name != "none" and not has_judge:
         raise ConfigError("In eval, teleop= is a person who judges an arm. A simulator or the emulator judges itself.")
+
     with contextlib.ExitStack() as stack:
-        operator_state = stack.enter_context(open_console(options, "eval", options.teleop.name))
-        env = stack.enter_context(open_env(envs, for_scoring(options.eval) | reward | judge, operator_state))
+        operator_state = stack.enter_context(open_console(options, Role.EVAL, options.teleop.name))
+        plan = make_plan(Role.EVAL, options, stack, console=operator_state)
+        options = plan.options
+        checkpoint = plan.checkpoint
+        env = plan.env
+        assert env is not None
         _check_has_policy(options, is_hardware(env))  # which only the env itself may say
-        if judge:
+        if has_judge:
             stack.enter_context(unaided(env))
-        policy = load_policy(checkpoint, env, options.device, options.agent) if checkpoint else None
-        workers = start_workers(options, envs, reward, policy, stack)
-        folder = stack.enter_context(claim(options, "eval"))
+        policy = plan.agent.policy if plan.agent else None
+        workers = start_workers(options, plan.envs, rewarded_by(plan.reward), policy, stack)
+        folder = stack.enter_context(claim(options, Role.EVAL))
+
         if workers is not None:
             scoring: Evaluate = functools.partial(eval_on_workers, workers)
         else:
@@ -57,7 +68,7 @@ def evaluate(options: EvalOptions) -> Scores:
         if operator_state:
             operator_state.job = Job(name_of_policy(checkpoint), options.task, 0, options.eval.episodes, card.correct)
             operator_state.cameras.crop_resize = checkpoint.spaces.crop_resize if checkpoint else None
-        stack.enter_context(stop := StopRequest())
+        stop = stack.enter_context(StopRequest())
         try:
             with stop.at_once():
                 score(scoring, card, options, folder / "videos")
@@ -70,20 +81,52 @@ def evaluate(options: EvalOptions) -> Scores:
         return scores
 
 
+@dataclasses.dataclass
+class PeriodicScoring:
+    """Scores a training run's checkpoints."""
+
+    env: EnvBase
+    agent: Agent
+    options: TrainOptions
+    folder: Path
+    stop: StopRequest
+    latest: Scores | None = None
+
+    def __call__(self, checkpoint: Checkpoint, last: bool) -> dict[str, float]:
+        """Where the agent can be made again, the weights are read back, so that the score is that of the file."""
+        policy: Any = self.agent.policy
+        if self.agent.agent_spec and checkpoint.builder:
+            policy = for_playing(checkpoint, self.env, str(self.agent.device), self.agent.agent_spec.build).policy
+        videos = self.folder / "videos" / ("" if last else checkpoint.path.name)
+        card = new_scorecard(checkpoint, self.options, self.folder, self.env)
+        try:
+            with unaided(self.env):
+                score(in_process(self.env, policy), card, self.options, videos)
+        except NoTrials:
+            if last:
+                raise
+        finally:
+            self.latest = scores = card.save()
+            if scores and last:
+                print_scores(scores, checkpoint.path, self.folder)
+        if not last and operator_has_left(self.env):  # which ends the run, and leaves too few trials to compare
+            self.stop.set()
+            return {}
+        assert scores
+        if all(trial["stopped"] for trial in scores["episodes"]):
+            return {}
+        if not last:
+            success = f"{scores['pc_success']:.0f}% success, " if scores.has_success else ""
+            tqdm.write(f"Update {checkpoint.step:,}: {success}return {scores['avg_sum_reward']:.2f}")
+        names = ("pc_success", "avg_sum_reward") if scores.has_success else ("avg_sum_reward",)
+        return {name: scores[name] for name in names}
+
+
 def _check_has_policy(options: EvalOptions, on_hardware: bool) -> None:
     if on_hardware and not options.checkpoint and options.policy != "random":
         raise ConfigError(
             "Without checkpoint=, this would move an arm at random. Name one or, if you mean that, policy=random."
         )
-
-
-def load_policy(checkpoint: Checkpoint, env: EnvBase, device: str, agent: AgentOrKind | None) -> Policy:
-    if checkpoint.spaces.schema:
-        advice = "Use the env it was trained for."
-        checkpoint.spaces.check_fits(Spaces.of_env(env), ("the checkpoint", "the env"), advice)
-    policy = checkpoint.load_agent(device, agent).policy.eval()
-    check_suits(policy, env)
-    return policy
 
 
 def in_process(env: EnvBase, policy: Policy | None) -> Evaluate:

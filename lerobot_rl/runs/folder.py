@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import sys
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,28 +11,20 @@ from typing import Any
 import yaml
 
 from lerobot_rl import durable
-from lerobot_rl.agents.registry import is_at_hand, with_former_settings
+from lerobot_rl.config.options import as_dict
 from lerobot_rl.errors import ConfigError, StorageError
-from lerobot_rl.robots.setups import SETUP_OPTIONS, Setup
-from lerobot_rl.runs import decay
-from lerobot_rl.runs.choices import OBJECT, DatasetChoice
-from lerobot_rl.runs.named_robot import with_setup, without_setup
-from lerobot_rl.runs.options import RunOptions, TrainOptions, as_dict, choices_in, from_dict
+from lerobot_rl.migrations.runs import upgrade_options
+from lerobot_rl.robots.setups import Setup
+from lerobot_rl.runs.options import RunOptions
 
 CONFIG = "config.yaml"
 DEMONSTRATIONS = "demonstrations"  # scripted ones
 SETUP = "setup.yaml"  # the arm's, as it was when the options were saved
-SPOOL = "spool"  # an actor's, which may share its learner's folder
-_OF_OUR_EXTRAS = ("gymnasium_robotics", "gym_pusht")  # which our own experiments name
-_AS_FIRST_RELEASED = {"keep_failures": True, "keep_idle": True, "keep_unjudged": True}  # for a run without these
-# What a resumed run may change: its length, how it is watched, and where it runs.
-_CHANGEABLE = {"offline_steps", "online_steps", "log_every", "checkpoint_every", "logger", "device", "compile", "eval"}
-_CHANGEABLE |= {"source", "link", "teleop", "fps", "frames", "env.port", "robot", "classifier", "task"}
-_CHANGEABLE |= {"console", "console_host", "console_port", "countdown"}
-_CHANGEABLE |= {"resume", "output_dir", "config_dir", "dataset.path", "dataset.root", "agent.decay_steps"}
-_CHANGEABLE |= {"insecure", "reward", "random_warmup"}
-_CHANGEABLE |= {f"env.{name}" for name in (*SETUP_OPTIONS, "policy_speed", "any_calibration")}
-_CHANGEABLE |= {"init_from"}  # since its weights come from its own checkpoint
+SPOOL = "spool"  # an actor's upload queue, which may share its learner's folder
+
+VERSION = 2  # of CONFIG
+FILLED_IN = "filled_in"
+"""In CONFIG, the agent's settings that only follow the run's length. A longer run works them out afresh."""
 
 
 def check_new(output_dir: str | None, advice: str = "") -> None:
@@ -58,106 +49,47 @@ def new_folder(output_dir: str | None, command: str) -> Path:
 
 
 @contextlib.contextmanager
-def claim(options: RunOptions, command: str, *, resume: bool = False) -> Iterator[Path]:
+def claim(
+    options: RunOptions, command: str, *, resume: bool = False, filled_in: Mapping[str, Any] | None = None
+) -> Iterator[Path]:
     """Hold the run's folder against other processes. A new run's options are saved in it."""
     folder = new_folder(options.output_dir, command)
     with durable.occupy(folder):
         if not resume:
             check_new(options.output_dir)
-            save_options(options, folder)
+            save_options(options, folder, filled_in)
         yield folder
 
 
-def save_options(options: RunOptions, folder: Path) -> None:
+def save_options(options: RunOptions, folder: Path, filled_in: Mapping[str, Any] | None = None) -> None:
+    record = {"version": VERSION, **as_dict(options)}
+    if filled_in:
+        record[FILLED_IN] = as_dict(filled_in)
     with durable.atomic_path(folder / CONFIG) as draft:
-        draft.write_text(yaml.safe_dump(as_dict(options), sort_keys=False, allow_unicode=True), encoding="utf-8")
+        draft.write_text(yaml.safe_dump(record, sort_keys=False, allow_unicode=True), encoding="utf-8")
     if options.robot:
         dataclasses.replace(Setup.load(options.robot), path=folder / SETUP).save()
 
 
-def read_options(folder: Path) -> dict[str, Any]:
-    """A training run's options as they were saved. Reading them imports nothing."""
+def read_options(folder: Path, *, filled_in: bool = True) -> dict[str, Any]:
+    """A training run's saved options, with or without those that were `FILLED_IN`. Reading them imports nothing."""
     path = folder / CONFIG
     try:
         with durable.disk_errors(f"read {path}"):
             saved = yaml.safe_load(path.read_bytes())
     except yaml.YAMLError as error:
         raise StorageError(f"{path} is damaged: {' '.join(str(error).split())}") from error
+    version = saved.pop("version", 1) if isinstance(saved, dict) else 1
+    check_version(version, path)
     if not (isinstance(saved, dict) and all(isinstance(saved.get(part), dict) for part in ("agent", "env", "dataset"))):
         raise StorageError(f"{path} does not hold the options of a training run.")
+    if version == 1:
+        saved = upgrade_options(saved)
+    following = saved.pop(FILLED_IN, None) or {}
+    if not filled_in:
+        saved["agent"] = {name: value for name, value in saved["agent"].items() if following.get(name, ...) != value}
     return saved
 
 
-def defaults_for_resuming(
-    output_dir: durable.PathLike | None, chosen: Mapping[str, str], *, names_robot: bool
-) -> dict[str, Any]:
-    """The run's saved options, without the groups in which the user has now `chosen` another kind.
-
-    An arm's set-up is read afresh: by the caller if the user `names_robot`, and else here.
-    """
-    saved = _resumable_options(output_dir, chosen.get("agent"))
-    if saved.get("robot") and (copy := Path(str(output_dir)).expanduser() / SETUP).is_file():
-        saved["env"] = without_setup(saved["env"], Setup.load(copy))
-    if saved.get("robot") and not names_robot:
-        saved = with_setup(saved, Setup.load(saved["robot"]), None, resuming=True)
-    before = choices_in(TrainOptions, saved)
-    return {name: value for name, value in saved.items() if name not in chosen or chosen[name] == before.get(name)}
-
-
-def _resumable_options(output_dir: durable.PathLike | None, agent: str | None) -> dict[str, Any]:
-    """`agent` is the name that the user gave for the run's agent this time, if any."""
-    if not output_dir:
-        raise ConfigError("resume=true needs the run's folder, as output_dir=DIR.")
-    if not ((folder := Path(output_dir).expanduser()) / CONFIG).is_file():
-        raise ConfigError(f"There is no run to resume in {folder}: it has no {CONFIG}.")
-    saved = read_options(folder)
-    name = str(saved["agent"].get("name"))
-    if name not in (agent, OBJECT) and not is_at_hand(name):
-        advice = f"If you trust it, pass agent={name}." if ":" in name else "Register it, and resume from Python."
-        raise ConfigError(f"This run has the agent '{name}', and a run's folder never imports one by itself. {advice}")
-    if decay.follows_length(name) and decay.was_filled_in(dict(leaves(saved))):
-        saved["agent"] = decay.taken_out(saved["agent"])
-    saved["agent"] = with_former_settings(saved["agent"])
-    saved = _AS_FIRST_RELEASED | saved
-    if (dataset := saved["dataset"].get("name")) in DatasetChoice.names():
-        for setting in DatasetChoice.unused(dataset):
-            saved["dataset"].pop(setting, None)
-    return saved
-
-
-def check_startable(options: TrainOptions) -> None:
-    """A new run needs a new folder, and a resumed one may not contradict its saved options."""
-    if not options.resume:
-        check_new(options.output_dir, ", or continue that run with resume=true")
-        return
-    saved = _resumable_options(options.output_dir, options.agent.name)
-    before, asked = (dict(leaves(as_dict(each))) for each in (from_dict(TrainOptions, saved), options))
-    for key in ["experiment", *asked, *before]:
-        if before.get(key) != asked.get(key) and not _is_changeable(key, options):
-            raise ConfigError(f"This run has {key}={before.get(key)}, and cannot resume with {key}={asked.get(key)}.")
-
-
-def _is_changeable(key: str, options: TrainOptions) -> bool:
-    parts = key.split(".")
-    if parts[0] == "env" and options.env.name != "robot":  # a simulator's cameras are what it observes
-        return key == "env.port"
-    return bool({parts[0], ".".join(parts[:2])} & _CHANGEABLE)
-
-
-def check_imports_nothing(env: Mapping[str, Any]) -> None:
-    """Of an env that only a run's files name. Gymnasium imports the module in an id such as "package:Task-v0"."""
-    name = str(env.get("id") or "")
-    module = name.rpartition(":")[0]
-    if module and module not in (*sys.modules, *_OF_OUR_EXTRAS):
-        raise ConfigError(
-            f"Making the saved env would import a module, which no file can ask for. If you trust it, pass "
-            f"env.id={name}; in Python, give that as the env."
-        )
-
-
-def leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in tree.items():
-        if isinstance(value, Mapping):
-            yield from leaves(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
+def check_version(version: object, path: Path) -> None:
+    durable.check_version({"format": CONFIG, "version": version}, CONFIG, VERSION, path)

@@ -1,10 +1,8 @@
 """The options of runs. Their types, defaults and descriptions here are also the command line's. This needs no torch."""
 
 import dataclasses
-import os
 import re
-from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from lerobot_rl.collect.grpc.options import LinkOptions
 from lerobot_rl.console.options import ConsoleOptions
@@ -12,9 +10,7 @@ from lerobot_rl.errors import ConfigError, check_count, check_flag, check_known,
 from lerobot_rl.media.resize import CropResize
 from lerobot_rl.robots.options import Robot
 from lerobot_rl.runs.choices import (
-    OBJECT,
     AgentChoice,
-    Choice,
     DatasetChoice,
     EnvChoice,
     ExpertOptions,
@@ -23,7 +19,6 @@ from lerobot_rl.runs.choices import (
 )
 from lerobot_rl.training.options import HindsightOptions, Schedule, checked_reward
 
-Options = TypeVar("Options")
 OwnAgent = Annotated[str | None, "package:Class, if the checkpoint is of an agent of your own"]
 
 
@@ -114,13 +109,19 @@ class RecordOptions(ExpertOptions, CollectionOptions):
         check_count("episodes", self.episodes)
         check_known([self.policy], ("expert", "random"), "There is no policy")
 
+    @property
+    def is_demonstration(self) -> bool:
+        return self.policy == "expert" and not self.checkpoint
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainOptions(CollectionOptions, Schedule):
     dataset: DatasetChoice = DatasetChoice("so101_lift")
     agent: AgentChoice = AgentChoice("bc")
     init_from: Annotated[str | None, "a run or a checkpoint: its agent is trained further, or is the base"] = None
-    validation: Annotated[float | None, "the share of episodes held out for a loss; 0.1 for flow with no env"] = None
+    validation: Annotated[
+        float | None, "the share of episodes held out for a loss; by default the agent's own, if there is no env"
+    ] = None
     keep_failures: Annotated[bool, "imitate the episodes that a person judged a failure too"] = False
     keep_idle: Annotated[bool, "imitate the wait at the start of each demonstration too"] = False
     keep_unjudged: Annotated[bool, "learn from demonstrations that nobody has judged, as if unrewarded"] = False
@@ -154,51 +155,3 @@ class TrainOptions(CollectionOptions, Schedule):
         """As an agent has it."""
         kept = {"failures": self.keep_failures, "idle": self.keep_idle, "unjudged": self.keep_unjudged}
         return frozenset(name for name, is_kept in kept.items() if not is_kept)
-
-
-def groups_of(options: type) -> dict[str, Choice]:
-    """The config groups of a command, each with its default choice."""
-    return {each.name: each.default for each in dataclasses.fields(options) if isinstance(each.default, Choice)}
-
-
-def choices_in(options: type, given: Mapping[str, Any]) -> dict[str, str]:
-    """The kind that nested options choose in each group, if they name one."""
-    return {
-        name: group.implied(given[name][group.KEY])
-        for name, group in groups_of(options).items()
-        if isinstance(given.get(name), Mapping) and group.KEY in given[name]
-    }
-
-
-def from_dict(kind: type[Options], given: Mapping[str, Any], prefix: str = "") -> Options:
-    """Typed options from nested dicts, as a caller writes them and as a run saves them."""
-    fields = {field.name: field for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
-    if not isinstance(given, Mapping):
-        raise ConfigError(f"{prefix.rstrip('.')} must be a dict of {', '.join(fields)}; not {given!r:.200}.")
-    check_known((f"{prefix}{name}" for name in given), [prefix + name for name in fields])
-    values = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}
-    for name, field in fields.items():
-        if isinstance(default := field.default, Choice):
-            values[name] = default.of(given.get(name, default.name), name, default.name)
-        elif dataclasses.is_dataclass(default) and name in given:
-            values[name] = from_dict(type(default), given[name], f"{prefix}{name}.")
-    return kind(**values)
-
-
-def as_dict(value: Any) -> Any:
-    """Options as YAML can hold them, without the link's secret."""
-    if isinstance(value, Choice):
-        return as_dict(value.as_dict())
-    if dataclasses.is_dataclass(value):
-        return {
-            each.name: as_dict(getattr(value, each.name)) if each.repr else None for each in dataclasses.fields(value)
-        }
-    if isinstance(value, Mapping):
-        return {".".join(key) if isinstance(key, tuple) else key: as_dict(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | range):
-        return list(map(as_dict, value))
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if isinstance(value, int | float | str | None):
-        return value
-    return OBJECT if callable(value) else str(value)

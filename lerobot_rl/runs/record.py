@@ -1,11 +1,9 @@
 """Recording episodes into a buffer, and playing a recorded one again."""
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 from tensordict import TensorDictBase
@@ -19,7 +17,6 @@ from lerobot_rl.collect.ray.workers import Workers
 from lerobot_rl.collect.rollout import rollout
 from lerobot_rl.console.operator_state import Job, OperatorState
 from lerobot_rl.data.dataset import load_dataset
-from lerobot_rl.data.formats import is_buffer
 from lerobot_rl.envs.like import Like
 from lerobot_rl.envs.traits import data_spec_of, is_hardware, reports_success
 from lerobot_rl.errors import ConfigError, SchemaError
@@ -27,62 +24,58 @@ from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.data_specs import prepare_for, recorded_data_spec
 from lerobot_rl.replay.sampling.gather import read_episode
 from lerobot_rl.runs.choices import EnvChoice
-from lerobot_rl.runs.console import correct_in, name_of_policy, open_console, open_env
-from lerobot_rl.runs.envs import Envs, as_made, as_made_env, for_collecting, frames_for, load_reward
-from lerobot_rl.runs.evaluate import load_policy
+from lerobot_rl.runs.console import correct_in, name_of_policy, open_console
+from lerobot_rl.runs.envs import Envs, as_recorded, frames_for
 from lerobot_rl.runs.folder import check_new, new_folder
-from lerobot_rl.runs.named_robot import for_a_new_recording
 from lerobot_rl.runs.options import RecordOptions
-from lerobot_rl.runs.sources import check_workers, start_workers
+from lerobot_rl.runs.plan import Role, is_continued, make_plan, models_of_recording
+from lerobot_rl.runs.sources import start_workers
 from lerobot_rl.signals import StopRequest
 from lerobot_rl.spec.episode import ACTION, DONE, EPISODE, STATE
 from lerobot_rl.store.layout import UNLIMITED
-from lerobot_rl.training.checkpoints import Checkpoint, LeRobotCheckpoint
+from lerobot_rl.training.checkpoints import Checkpoint
 from lerobot_rl.upstream import to_tensordict
 
 
 def record(options: RecordOptions) -> None:
     """Into a new buffer, or on at the end of an existing one."""
-    continuing = options.output_dir and is_buffer(Path(options.output_dir).expanduser())
+    continuing = is_continued(options.output_dir)
     if not continuing:
         check_new(options.output_dir)
-    checkpoint = Checkpoint.load(options.checkpoint) if options.checkpoint else None
-    models = _models(options, bool(continuing))
-    model = next(iter(models.values()), None)
-    if options.robot and model is None and checkpoint is None:
-        options = dataclasses.replace(options, env=for_a_new_recording(options.env, str(options.teleop.name)))
-    knows_less = isinstance(checkpoint, LeRobotCheckpoint) and model is not None  # no rate, and no units
-    options = as_made(options, model if checkpoint is None or knows_less else checkpoint)
-    envs, count = Envs(options.env), options.episodes
-    check_workers(options, envs)
-    demonstrating = options.policy == "expert" and not options.checkpoint
-    around = for_collecting(options, load_reward(options), drive=demonstrating)
+
     with contextlib.ExitStack() as stack:
-        operator_state = stack.enter_context(open_console(options, "record", options.teleop.name))
-        env = stack.enter_context(open_env(envs, around, operator_state))
-        policy: Policy | None = None
-        for path, dataset in models.items():
-            _check_alike(env, dataset, path)
-        if checkpoint:
-            policy = load_policy(checkpoint, env, options.device, options.agent)
-        elif demonstrating and options.teleop.name == "none":
-            policy = demonstrations.ScriptedOperator(envs.kind, env, noise=options.noise, misjudge=options.misjudge)
-        workers = start_workers(options, envs, around, policy, stack)
-        if options.policy == "random" and checkpoint is None:
+        operator_state = stack.enter_context(open_console(options, Role.RECORD, options.teleop.name))
+        plan = make_plan(Role.RECORD, options, stack, console=operator_state)
+        options = plan.options
+        env = plan.env
+        assert env is not None
+        for path, dataset in models_of_recording(options).items():
+            _check_alike(plan.spaces, dataset, path)
+
+        policy: Policy | None = plan.agent.policy if plan.agent else None
+        if options.is_demonstration and options.teleop.name == "none":
+            policy = demonstrations.ScriptedOperator(
+                plan.envs.kind, env, noise=options.noise, misjudge=options.misjudge
+            )
+        workers = start_workers(options, plan.envs, plan.wrappers, policy, stack)
+        if options.policy == "random" and policy is None:
             policy = env.rand_action
-        folder = new_folder(options.output_dir, "record")
+
+        folder = new_folder(options.output_dir, Role.RECORD)
         # A capacity takes the write lock before anything moves.
         capacity = ExperienceReplay(folder).capacity if continuing else UNLIMITED
-        frames = None if continuing else frames_for(options, Spaces.of_env(env), is_hardware(env))
+        frames = None if continuing else frames_for(options, plan.spaces, is_hardware(env))
         with ExperienceReplay(folder, capacity, frames=frames) as replay, StopRequest() as stop:
             prepare_for(replay, data_spec_of(env), "the env")
             if operator_state:
-                _describe(operator_state, options, replay, policy, checkpoint)
+                _describe(operator_state, options, replay, policy, plan.checkpoint)
             if workers is not None:
                 episodes = _record_on(workers, replay, options, stop)
-                successes = demonstrations.follow_recording(episodes, count)
+                successes = demonstrations.follow_recording(episodes, options.episodes)
             else:
-                successes = demonstrations.record(env, policy, replay, count, options.seed, stop, options.task)
+                successes = demonstrations.record(
+                    env, policy, replay, options.episodes, options.seed, stop, options.task
+                )
         judged = any(successes) or reports_success(env) or options.classifier or options.teleop.name != "none"
     outcomes = f", {successes.count(True)} of them successful" if judged else ""
     if judged and None in successes:
@@ -106,16 +99,9 @@ def _describe(
     operator_state.cameras.crop_resize = checkpoint.spaces.crop_resize if checkpoint else None
 
 
-def _models(options: RecordOptions, continuing: bool) -> dict[str, ExperienceReplay]:
-    """By path, the episodes that the new ones must be like."""
-    models = {str(options.output_dir): ExperienceReplay(str(options.output_dir), read_only=True)} if continuing else {}
-    models |= {options.like: load_dataset(options.like)} if options.like else {}
-    return {path: dataset for path, dataset in models.items() if len(dataset)}
-
-
-def _check_alike(env: EnvBase, dataset: ExperienceReplay, path: str) -> None:
+def _check_alike(env: Spaces, dataset: ExperienceReplay, path: str) -> None:
     recorded = Spaces(Spaces.of_dataset(dataset).schema, data_spec=recorded_data_spec(dataset))
-    Spaces.of_env(env).check_fits(recorded, ("the env", path), "Record as that was recorded, or into a new folder.")
+    env.check_fits(recorded, ("the env", path), "Record as that was recorded, or into a new folder.")
 
 
 def _record_on(
@@ -137,7 +123,7 @@ def play_back(path: str, number: int, choice: EnvChoice) -> None:
     columns = read_episode(dataset.storage.folder, dataset.storage.episode_numbers()[number], keys) or {}
     recorded = to_tensordict(columns, (len(columns[ACTION]),))
     actions = recorded[ACTION]
-    with Envs(as_made_env(choice, Like.of(dataset, number))).open() as env, StopRequest() as stop:
+    with Envs(as_recorded(choice, Like.of(dataset, number))).open() as env, StopRequest() as stop:
         ours, theirs = data_spec_of(env), recorded_data_spec(dataset)
         theirs.check_fits(ours, (path, "the env"), "Leave that option of the env out.")
         # Actions in other units, such as LeRobot's degrees, would be clipped to the ends of the joints' ranges.

@@ -22,13 +22,13 @@ def teleoperate(
     choice: EnvChoice, teleop: TeleopChoice, seconds: float | None = None, page: ConsoleOptions = ConsoleOptions()
 ) -> None:
     """No episode is built, so no length of time fills the memory. A verdict resets the env."""
-    if teleop.name in ("none", "scripted"):
+    if not teleop.is_person:
         raise ConfigError("teleoperate needs a person: pass teleop=leader, keyboard, gamepad or browser.")
     remaining = math.inf if seconds is None else check_number("seconds", seconds, above=0)
     around: dict[str, Any] = {"fps": WATCHABLE_FPS}
-    if choice.name == "robot":
+    if choice.is_arm:
         defaults = _ENDLESS | (_WITH_A_LEADER if teleop.name == "leader" else {})
-        around = {name: value for name, value in defaults.items() if name not in choice.named}
+        around = {name: value for name, value in defaults.items() if not choice.was_named(name)}
     around["teleop"] = teleop.as_dict() | {"drive": True}
     with (
         open_console(page, "teleoperate", teleop.name) as operator_state,

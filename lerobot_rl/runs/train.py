@@ -1,6 +1,5 @@
 """`train`: from names or ready objects to the typed options of a run."""
 
-import dataclasses
 import os
 from collections.abc import Callable, Mapping
 from types import EllipsisType
@@ -13,35 +12,24 @@ from torchrl.envs import EnvBase
 from lerobot_rl.agents.base import Agent
 from lerobot_rl.agents.make import check_agent, place_of
 from lerobot_rl.agents.registry import is_at_hand
+from lerobot_rl.config.options import OBJECT, Origin
 from lerobot_rl.config.plain import plain
+from lerobot_rl.config.resolve import settings_in
 from lerobot_rl.envs.make import make_env
 from lerobot_rl.envs.traits import recipe_of
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.sampling.hindsight import Hindsight
-from lerobot_rl.robots.setups import Setup
-from lerobot_rl.runs import decay
-from lerobot_rl.runs.choices import OBJECT, AgentChoice, DatasetChoice
-from lerobot_rl.runs.envs import Envs
-from lerobot_rl.runs.folder import check_imports_nothing, defaults_for_resuming, leaves
-from lerobot_rl.runs.init_from import inherited
-from lerobot_rl.runs.named_robot import of_setup, with_setup
-from lerobot_rl.runs.options import TrainOptions, choices_in, from_dict
+from lerobot_rl.runs.choices import DatasetChoice
+from lerobot_rl.runs.layers import resolve_run
+from lerobot_rl.runs.options import TrainOptions
+from lerobot_rl.runs.plan import Objects
 from lerobot_rl.runs.result import Run
-from lerobot_rl.runs.training_run import Objects, run_training
+from lerobot_rl.runs.training_run import run_training
 from lerobot_rl.training.batches import shaping_options
 from lerobot_rl.training.learner import Callback
 
 Named = str | Mapping[str, Any]
-
-_GIVEN_APART = (
-    "agent.name",
-    "env.id",
-    "dataset.name",
-    "hindsight.reward",
-    "init_from",
-    "agent.base",
-)  # as `Objects`, beside the options
 
 
 def train(
@@ -69,79 +57,40 @@ def train(
         raise ConfigError("Experiment files are for the command line. Give train their options as keywords.")
     if not (callback is None or callable(callback)):
         raise ConfigError(f"callback must be a function of the metrics, not {callback!r:.200}.")
-    agent, env, dataset, options = plain(agent), plain(env), plain(dataset), plain(options)
-    env = make_env(env) if isinstance(env, gymnasium.Env) else env
-    described = {"agent": _describe_agent(agent), "env": _describe_env(env), "dataset": _describe_dataset(dataset)}
-    given = options | {name: value for name, value in described.items() if value is not ...}
-    given |= {group: {"name": given[group]} for group in ("source", "teleop") if isinstance(given.get(group), str)}
-    if isinstance(hindsight := given.get("hindsight"), Hindsight):
-        given["hindsight"] = {"share": hindsight.share, "strategy": hindsight.strategy, "reward": OBJECT}
-    if isinstance(start := given.get("init_from"), Agent | torch.nn.Module):
-        given["init_from"] = OBJECT
-    elif not isinstance(start, str | os.PathLike | None):
+    agent, env, dataset, options = plain([agent, env, dataset, options])
+    if isinstance(env, gymnasium.Env):
+        env = make_env(env)
+    start = options.get("init_from")
+    if not isinstance(start, str | os.PathLike | Agent | torch.nn.Module | None):
         raise ConfigError(f"init_from must be a run, a checkpoint's path, an agent or a policy; not {start!r:.200}.")
-    chosen = choices_in(TrainOptions, given)
-    saved: dict[str, Any] = {}
-    if given.get("resume"):
-        saved = defaults_for_resuming(given.get("output_dir"), chosen, names_robot="robot" in given)
-    elif isinstance(start, str | os.PathLike):
-        saved = inherited(start, given.keys() & {"env", "dataset"}, chosen.get("agent"))
-    elif isinstance(start, Agent) and start.agent_spec and not isinstance(agent, Agent):
-        settings = decay.taken_out(_describe_agent(start))
-        if chosen.get("agent") in (None, settings["name"]):
-            saved = {"agent": settings}
-    if "id" not in given.get("env", {}):
-        check_imports_nothing(saved.get("env", {}))
-    if setup := Setup.load(given["robot"]) if given.get("robot") else None:
-        if given.get("env", {}).get("id", "robot") != "robot":
-            raise ConfigError("robot= names an arm, so it cannot go with another env.")
-        saved = with_setup(saved, setup, (given.get("teleop") or {}).get("name"), resuming=bool(given.get("resume")))
-    typed = _typed(_over(saved, given))
-    if env is not ...:
-        named = frozenset({"id", *described["env"]})
-        typed = dataclasses.replace(typed, env=dataclasses.replace(typed.env, named=named, given=named))
-    if setup:
-        typed = dataclasses.replace(typed, env=of_setup(typed.env, setup, in_person=True))
-    ready = env if isinstance(env, EnvBase) else None
+    hindsight = options.get("hindsight")
     objects = Objects(
-        agent if isinstance(agent, Agent) or callable(agent) else None,
-        Envs(typed.env, env if callable(env) and ready is None else None, ready),
-        dataset if isinstance(dataset, ExperienceReplay) else None,
-        callback,
-        hindsight if isinstance(hindsight, Hindsight) else None,
-        start if isinstance(start, Agent | torch.nn.Module) else None,
+        agent=agent if isinstance(agent, Agent) or callable(agent) else None,
+        env=env if callable(env) else None,
+        dataset=dataset if isinstance(dataset, ExperienceReplay) else None,
+        init_from=start if isinstance(start, Agent | torch.nn.Module) else None,
+        hindsight=hindsight if isinstance(hindsight, Hindsight) else None,
+        callback=callback,
     )
-    return run_training(typed, objects)
 
+    # Each object is described as the command line would name it, so that the run can be saved and resumed.
+    described = {"agent": _describe_agent(agent), "env": _describe_env(env), "dataset": _describe_dataset(dataset)}
+    options |= {name: value for name, value in described.items() if value is not ...}
+    if objects.init_from is not None:
+        options["init_from"] = OBJECT
+    if objects.hindsight:
+        options["hindsight"] = {"share": hindsight.share, "strategy": hindsight.strategy, "reward": OBJECT}
+    inherits = isinstance(start, Agent) and start.agent_spec and not isinstance(agent, Agent)
 
-def _typed(given: dict[str, Any]) -> TrainOptions:
-    for key, value in leaves(given):
-        if isinstance(value, str) and value == OBJECT and key not in _GIVEN_APART:
-            raise ConfigError(f"This run's {key} is a Python object. To resume it, give that again.")
-    typed = from_dict(TrainOptions, given)
-    if not decay.follows_length(typed.agent.name) or decay.SETTING in given.get("agent", {}):
-        return typed
-    settings = {**typed.agent.settings, decay.SETTING: typed.offline_steps}
-    return dataclasses.replace(typed, agent=AgentChoice(typed.agent.name, settings))
-
-
-def _over(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """Within a group, what is given changes the saved settings."""
-    merged = saved | given
-    for name, value in given.items():
-        if isinstance(value, Mapping) and isinstance(before := saved.get(name), Mapping):
-            merged[name] = {**before, **value}
-    return merged
+    settings = settings_in(TrainOptions, options, Origin.USER)
+    resolved = resolve_run(TrainOptions, settings, start=_describe_agent(start) if inherits else None)
+    return run_training(resolved, objects)
 
 
 def _describe_agent(agent: Any) -> Any:
     if isinstance(agent, Agent):
-        agent_spec = check_agent(agent).agent_spec
-        return (
-            {"name": agent_spec.name, **agent_spec.settings}
-            if agent_spec and is_at_hand(agent_spec.name)
-            else {"name": OBJECT}
-        )
+        spec = check_agent(agent).agent_spec
+        return {"name": spec.name, **spec.settings} if spec and is_at_hand(spec.name) else {"name": OBJECT}
     if callable(agent) and not isinstance(agent, torch.nn.Module):
         return {"name": place_of(agent) if is_at_hand(place_of(agent)) else OBJECT}
     if not isinstance(agent, str | Mapping | EllipsisType):
@@ -153,7 +102,8 @@ def _describe_agent(agent: Any) -> Any:
 
 def _describe_env(env: Any) -> Any:
     if isinstance(env, EnvBase):
-        return recipe if (recipe := recipe_of(env)) and not env.exceeds_recipe else {"id": OBJECT}
+        recipe = recipe_of(env)
+        return recipe if recipe and not env.exceeds_recipe else {"id": OBJECT}
     if callable(env):
         return {"id": OBJECT}
     return env if isinstance(env, Mapping | EllipsisType) else {"id": env}

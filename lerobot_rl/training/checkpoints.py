@@ -18,9 +18,11 @@ from lerobot_rl import durable
 from lerobot_rl.agents.base import Agent
 from lerobot_rl.agents.lerobot import files as lerobot_files
 from lerobot_rl.agents.make import adopt, build_agent, check_agent, name_of, place_of
-from lerobot_rl.agents.registry import OBJECT, is_at_hand, with_former_settings
+from lerobot_rl.agents.registry import is_at_hand
 from lerobot_rl.agents.spaces import Spaces
+from lerobot_rl.config.options import OBJECT
 from lerobot_rl.errors import ConfigError, StorageError
+from lerobot_rl.migrations.runs import upgrade_agent
 from lerobot_rl.statefile import load_state, save_state
 
 FORMAT = "lerobot_rl checkpoint"
@@ -64,7 +66,7 @@ class Checkpoint:
         record = durable.read_json(path / _RECORD)
         durable.check_version(record, FORMAT, VERSION, path / _RECORD)
         try:
-            agent = with_former_settings({"name": str(record["agent"]["name"])} | record["agent"])
+            agent = upgrade_agent({"name": str(record["agent"]["name"])} | record["agent"])
             builder, spaces = record.get("builder", agent["name"]), Spaces.from_json(record["spaces"])
             return cls(path, record["step"], record["env_steps"], agent, builder, record["env"], spaces)
         except (KeyError, TypeError, ValueError) as error:

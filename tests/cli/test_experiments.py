@@ -7,6 +7,7 @@ import yaml
 
 from lerobot_rl.data.locate import BUNDLED
 from lerobot_rl.errors import LeRobotRLError
+from lerobot_rl.runs.folder import read_options
 from tests.commands import compose
 
 MINE = """\
@@ -112,8 +113,7 @@ def test_a_runs_saved_options_are_an_experiment(arguments):
         ("hydra: {run: {dir: x}}\n", "Did you mean 'output_dir'"),
         ("resume: true\n", "belongs on the command line"),
         ("defaults: [so101_rlp]\n", "line 1: There is no experiment 'so101_rlp'. Did you mean 'so101_rlpd'"),
-        ("defaults: [so101_rlpd, so101_iql]\n", "not on both"),
-        ("defaults: [_self_, so101_iql]\n", "put _self_ last"),
+        ("version: 3\n", "format version 3.*Upgrade"),
         ("defaults: [mine]\n", "included already"),
         ("dataset:\n  episodes: &a [*a]\n", "line 2: Cannot read the value"),
         ("a: &a {b: *a}\n", "contains itself"),
@@ -162,9 +162,23 @@ def test_a_later_choice_overrules_a_files_name_or_id():
     assert options_of("agent: {lr: 0.1}\ndefaults: [base, override /agent: iql]\n")["agent"]["name"] == "iql"
 
 
-def test_a_saved_run_with_more_steps_does_not_spend_them_at_a_rate_of_zero():
-    assert options_of(yaml.safe_dump(compose("train", [])), "offline_steps=9000")["agent"]["decay_steps"] == 9000
-    assert options_of("agent: {decay_steps: 10}\n")["agent"]["decay_steps"] == 10
+@pytest.mark.parametrize(("given", "decay_steps"), [([], 6), (["agent.decay_steps=3"], 3)])
+def test_a_saved_run_with_more_steps_does_not_spend_them_at_a_rate_of_zero(cli, given, decay_steps):
+    cli("train", "env=none", "dataset.count=1", "offline_steps=3", "agent.hidden=[8]", *given, "output_dir=short")
+    cli("train", "experiment=short/config.yaml", "offline_steps=6", "output_dir=long")
+    assert read_options(Path("long"))["agent"]["decay_steps"] == decay_steps
+
+
+def test_the_defaults_list_is_hydras():
+    assert options_of("defaults: [_self_, so101_rlpd]\nonline_steps: 5\n")["online_steps"] == 8000
+    both = options_of("defaults: [so101_cameras, so101_hil]\n")
+    assert (both["env"]["cameras"], both["teleop"]["name"]) == (True, "scripted")
+
+
+def test_a_reference_sees_defaults_other_references_and_the_arguments():
+    config = options_of("log_every: ${eval.episodes}\noutput_dir: ${agent.name}_${log_every}_${seed}\n", "seed=4")
+    assert (config["log_every"], config["output_dir"]) == (50, "bc_50_4")
+    assert compose("train", ["output_dir=${seed}"])["output_dir"] == "${seed}"
 
 
 def test_an_envs_own_options_arrive_as_they_were_written():

@@ -7,7 +7,7 @@ import pytest
 
 from lerobot_rl.cli.commands import doctor
 from lerobot_rl.cli.main import COMMANDS, main
-from lerobot_rl.runs.folder import leaves
+from lerobot_rl.config.options import leaves
 from tests.commands import compose
 
 

@@ -1,6 +1,7 @@
 """An arm that is set up once, under a name."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -66,7 +67,7 @@ def test_version_1_is_read_and_written(desk):
         lambda text: text.encode("utf-16"),
         lambda text: text.replace("port", "Port").replace("p_gain", "P-Gain").replace("front", "FRONT").encode(),
         lambda text: text.replace("32", "'32.0'").replace("0.5", "5e-1").replace("so101", "SO-101").encode(),
-        lambda text: (text.replace("format: lerobot_rl.robots\nversion: 1\n", "") + "model:\n").encode(),
+        lambda text: (text.replace("format: lerobot_rl.robot\nversion: 1\n", "") + "model:\n").encode(),
     ],
 )
 def test_a_file_means_the_same_however_it_is_typed(desk, change):
@@ -107,7 +108,7 @@ def test_a_faulty_file_is_refused_with_its_line(desk, old, new, cause):
 @pytest.mark.parametrize("command", ["record", "train", "hil", "actor", "eval", "replay", "preview", "teleoperate"])
 def test_each_command_with_an_env_takes_the_name(desk, command):
     env = options_of(command, "robot=desk", "env.cameras.wrist=other.mp4").env
-    assert env.name == "robot" and "port" in env.named
+    assert env.name == "robot" and env.was_named("port")
     assert env.settings.items() >= (DESK | {"cameras": {"front": "/dev/video0", "wrist": "other.mp4"}}).items()
 
 
@@ -161,7 +162,7 @@ def test_a_failed_change_leaves_the_set_up_alone(bench, cli, closing):
 
 def test_the_calibration_that_lerobot_left_in_the_servos_is_found_among_others(closing, cli, tmp_path):
     emulator = closing(Emulator(scene=False, lockstep=True))
-    folder = tmp_path / "lerobot/calibration/robots/so_follower"
+    folder = Path(os.environ["HF_LEROBOT_HOME"]) / "calibration/robots/so_follower"
     joints = json.loads(Path(emulator.calibrate(folder / "mine.json")).read_text())
     joints["gripper"]["range_max"] -= 1
     (folder / "another.json").write_text(json.dumps(joints))

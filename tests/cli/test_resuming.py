@@ -16,9 +16,8 @@ import lerobot_rl as lr
 from lerobot_rl import durable
 from lerobot_rl.agents.network_agent import NetworkAgent
 from lerobot_rl.cli.config import experiments
-from lerobot_rl.runs.folder import read_options
 from lerobot_rl.testing.envs import Reach, random_play
-from lerobot_rl.testing.episodes import assert_same, make_episode
+from lerobot_rl.testing.episodes import assert_same
 from lerobot_rl.training.checkpoints import Checkpoint
 from tests.commands import compose
 
@@ -170,18 +169,3 @@ def test_an_experiment_sets_only_options_that_exist(name):
     plain = compose("train", groups)
     assert all(config[key].keys() == plain[key].keys() for key in ("agent", "dataset", "eval"))
     assert config.keys() == plain.keys()
-
-
-@pytest.mark.parametrize(("decay", "resumed"), [({}, 6), ({"decay_steps": 9}, 9), ({"decay_steps": None}, None)])
-def test_the_command_and_the_function_resume_with_the_same_options(cli, decay, resumed):
-    def options(run):
-        return read_options(Path(run)) | {"output_dir": None}
-
-    with lr.ExperienceReplay("demos", capacity=50) as demos:
-        demos.extend(make_episode(0, 10))
-    lr.train({"name": "bc", "hidden": [8], **decay}, None, "demos", offline_steps=3, batch_size=4, output_dir="a")
-    shutil.copytree("a", "b", symlinks=True)
-    lr.train("bc", output_dir="a", resume=True, offline_steps=6, eval={"videos": 0})
-    cli("train", "agent=bc", "output_dir=b", "resume=true", "offline_steps=6", "eval.videos=0")
-    assert options("a") == options("b")
-    assert (options("a")["agent"]["hidden"], options("a")["agent"]["decay_steps"]) == ([8], resumed)

@@ -1,48 +1,20 @@
-"""What was written for the first release, or by it: its manual's programs and commands, an experiment, and a run."""
+"""A run that the first release made, whose config.yaml has no version; and one whose config.yaml is of version 2."""
 
 import json
 import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 
 import lerobot_rl as lr
-from lerobot_rl.runs.folder import leaves
+from lerobot_rl.runs.folder import read_options
 from tests.commands import compose
-from tests.layouts import flat, save
 from tests.paths import FIXTURES
 
 RELEASE = FIXTURES / "release_1"
-COMMANDS = list(map(json.loads, (RELEASE / "commands.jsonl").read_text().splitlines()))
-
-NEW_DEFAULTS = ("teleop.grace", "env.reset_pause")  # CHANGELOG.md has each
 
 pytestmark = pytest.mark.usefixtures("cli")
-
-
-@pytest.mark.parametrize("program", sorted(RELEASE.glob("programs/*.txt")), ids=lambda path: path.stem)
-def test_the_manuals_programs_run(program, monkeypatch):
-    monkeypatch.setattr("lerobot_rl.data.formats._registered", {})
-    for name in ("buffer.pkl", "data/xarm_lift_medium/buffer.pkl"):
-        save(Path(name), flat())
-    names = {}
-    exec(program.read_text(), names)
-    assert len(names.get("replay", names.get("demos"))) > 0
-
-
-def test_its_commands_and_experiments_mean_what_they_did():
-    Path("recipes").mkdir()
-    shutil.copy(RELEASE / "small.yaml", "recipes")
-    for case in COMMANDS:
-        then, now = dict(leaves(case["options"])), dict(leaves(compose(case["command"], case["arguments"])))
-        if case["command"] == "classifier":  # true stands for this one
-            now["backbone"] = "microsoft/resnet-18" if now["backbone"] is True else now["backbone"]
-        if then.get("env.id") == "robot":  # null stands for these, at the rate that they had and without a leader
-            now["env.max_steps"], now["env.max_speed"] = now["env.max_steps"] or 100, now["env.max_speed"] or 1.5
-        if "batch_size" in then:  # null stands for this, with each agent that it had
-            now["batch_size"] = now["batch_size"] or 256
-        then = {key: value for key, value in then.items() if key not in NEW_DEFAULTS}
-        assert {key: now.get(key) for key in then} == then, case["arguments"]
 
 
 def test_its_run_is_scored_resumed_and_used_as_an_experiment(cli):
@@ -54,3 +26,33 @@ def test_its_run_is_scored_resumed_and_used_as_an_experiment(cli):
     run = lr.train(output_dir="run", resume=True, online_steps=20)
     assert [row["step"] for row in run.metrics] == [5, 10, 15, 20] and len(lr.load_dataset("run/replay")) == 20
     assert "step_00000010" in cli("train", f"experiment={RELEASE / 'run/config.yaml'}", "output_dir=again")
+
+
+def unstamped(**changes):
+    saved = yaml.safe_load((RELEASE / "run/config.yaml").read_text()) | changes
+    Path("run").mkdir()
+    Path("run/config.yaml").write_text(yaml.safe_dump(saved))
+
+
+def test_it_resumes_with_the_defaults_that_it_had():
+    unstamped()
+    options = compose("train", ["output_dir=run", "resume=true"])
+    assert options["keep_idle"] and options["keep_failures"] and options["agent"]["flatten"]
+
+
+def test_it_resumes_with_its_experiments_settings_for_another_dataset():
+    unstamped(dataset={"name": "none", "path": None, "count": 20})
+    assert compose("train", ["output_dir=run", "resume=true"])["dataset"] == {"name": "none", "path": None}
+
+
+@pytest.mark.parametrize(("decay_steps", "kept"), [(5000, False), (70, True)])
+def test_a_decay_as_long_as_the_run_followed_its_length(decay_steps, kept):
+    unstamped(agent={"name": "bc", "decay_steps": decay_steps})
+    assert ("decay_steps" in read_options(Path("run"), filled_in=False)["agent"]) == kept
+    assert (compose("train", ["experiment=run/config.yaml"])["agent"]["decay_steps"] is not None) == kept
+
+
+def test_version_2_opens():
+    options = read_options(FIXTURES / "config_v2")
+    assert (options["agent"]["decay_steps"], options["keep_idle"], options["agent"]["flatten"]) == (3, False, False)
+    assert "decay_steps" not in read_options(FIXTURES / "config_v2", filled_in=False)["agent"]

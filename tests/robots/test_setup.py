@@ -1,4 +1,5 @@
 import json
+import os
 import queue
 import re
 import shutil
@@ -50,7 +51,7 @@ def test_a_joint_that_was_not_moved_is_refused_and_nothing_is_stored(closing):
 @pytest.mark.parametrize(("name", "leader"), [("so101_follower", False), ("so101_leader", True)])
 def test_lerobots_files_are_found_read_and_written_back_the_same(real_data, tmp_path, name, leader):
     original = real_data / "calibration" / f"{name}.json"
-    folder = tmp_path / "lerobot/calibration" / ("teleoperators" if leader else "robots") / name
+    folder = Path(os.environ["HF_LEROBOT_HOME"], "calibration") / ("teleoperators" if leader else "robots") / name
     folder.mkdir(parents=True)
     shutil.copy(original, folder / "mine.json")
     assert calibration_path(None, SO101, leader=leader) == calibration_path("mine", SO101, leader=leader)
@@ -125,7 +126,7 @@ def test_no_id_is_given_while_the_arm_is_chained(closing, ids, cause):
 @pytest.mark.parametrize("joints", [3, 8])
 def test_a_kind_with_another_joint_count_needs_only_its_entry(robot, monkeypatch, joints):
     motors = {f"axis_{number}": SO101.motors["elbow_flex"]._replace(id=10 + number) for number in range(joints)}
-    monkeypatch.setitem(ARMS, "other", ArmKind(SO101.protocol, motors, ("other",)))
+    ARMS.register("other", ArmKind(SO101.protocol, motors, ("other",)))
     _, env = robot("other", control="joints", max_steps=40)
     episode = next(lr.rollout(env, lambda step: step.set("action", torch.full((joints,), 0.5))))
     assert episode["next", "observation", "state"][-1] == pytest.approx([0.8] * (joints - 1) + [1.265], abs=0.02)

@@ -1,16 +1,17 @@
 """A user's env that declares `is_hardware` is guarded as our own arm is."""
 
-import dataclasses
-
 import gymnasium
 import pytest
 
 import lerobot_rl as lr
 from lerobot_rl.collect.ray.player import Player
 from lerobot_rl.collect.source import EpisodeSource
-from lerobot_rl.runs.options import TrainOptions, from_dict
+from lerobot_rl.config.options import Origin
+from lerobot_rl.config.resolve import resolve, settings_in
+from lerobot_rl.runs.options import TrainOptions
+from lerobot_rl.runs.plan import Objects
 from lerobot_rl.runs.sources import Collection
-from lerobot_rl.runs.training_run import Objects, run_training
+from lerobot_rl.runs.training_run import run_training
 from lerobot_rl.testing.envs import Reach, random_play
 
 moves = []
@@ -72,8 +73,8 @@ def test_a_file_alone_never_moves_it(cli, name):
 def test_a_learner_leaves_it_to_the_actor(cli, name):
     random_play("demos", lr.make_env(Reach), 2).close()
     stopping = {"offline_steps": 2, "online_steps": 1, "eval": {"every": 1}, "batch_size": 2, "output_dir": "run"}
-    options = from_dict(TrainOptions, {"agent": "sac", "env": name, "dataset": {"path": "demos"}} | stopping)
-    options = dataclasses.replace(options, env=dataclasses.replace(options.env, named=frozenset({"id"})))
+    options = {"agent": "sac", "env": name, "dataset": {"path": "demos"}} | stopping
+    options = resolve(TrainOptions, settings_in(TrainOptions, options, Origin.USER))
     given = Objects(callback=lambda metrics: metrics["step"] >= 1)
     run = run_training(options, given, for_actors=lambda *arguments: Collection(lambda replay: Finished()))
     assert (run.scores, run.agent.spaces.bounds) == (None, ([0.0], [4.0]))

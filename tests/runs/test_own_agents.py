@@ -13,7 +13,6 @@ import pytest
 import torch
 
 import lerobot_rl as lr
-from lerobot_rl.agents import registry
 from lerobot_rl.testing.envs import Reach, random_play
 from tests import own_agents
 from tests.runs.small_runs import SMALL, weights
@@ -23,7 +22,6 @@ pytestmark = pytest.mark.usefixtures("cli")
 
 @pytest.fixture(autouse=True)
 def nothing_registered(monkeypatch):
-    monkeypatch.setattr(registry, "_registered", {})
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield
     sys.modules.pop("my_agents", None)

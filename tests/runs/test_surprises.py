@@ -1,11 +1,8 @@
 """What a notebook hands to `lr.train` is used as it is, or refused."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
-import yaml
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.envs import RewardScaling, TransformedEnv
 
@@ -116,14 +113,6 @@ def test_an_experiment_takes_another_dataset_or_no_env():
     assert compose("train", ["experiment=so101_cameras", "env=none"])["env"] == {"id": None}
     with pytest.raises(lr.LeRobotRLError, match="no option 'dataset.noise'"):
         compose("train", ["dataset.noise=0.1"])
-
-
-def test_a_run_resumes_with_its_experiments_unused_settings():
-    lr.train(SAC, "Reach-v0", None, online_steps=3, output_dir="run", **SMALL)
-    saved = yaml.safe_load((config := Path("run/config.yaml")).read_text())
-    saved["dataset"]["count"] = 20
-    config.write_text(yaml.safe_dump(saved))
-    assert compose("train", ["output_dir=run", "resume=true"])["dataset"] == {"name": "none", "path": None}
 
 
 def test_a_sweeps_values_stay_as_they_were_typed():

@@ -111,7 +111,7 @@ def test_it_runs_on_any_thread():
         ({"eval": 5}, "eval must be a dict"),
         ({"agent": {"name": "sac", "critic": 2}}, "Did you mean 'critics'"),
         ({"agent": torch.nn.Linear(1, 1)}, "LossAgent"),
-        ({"source": {"name": "ray", "worker": 1}}, "Did you mean 'workers'"),
+        ({"source": {"name": "ray", "worker": 1}}, "Did you mean 'source.workers'"),
         ({"seed": "1"}, "seed must be"),
         ({"experiment": "so101_rlpd"}, "command line"),
         ({"env": Reach(), "teleop": "keyboard"}, "cannot be given teleop"),

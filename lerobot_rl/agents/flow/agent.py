@@ -15,6 +15,7 @@ from lerobot_rl.agents.settings import FlowSettings
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.spec.data_spec import DEGREES, DEGREES_OR_PERCENT, PERCENT, DataSpec, bare_names
 
 _WARM_UP = 200  # updates
 _WITH_PREFIX = 0.25  # the share of chunks whose first actions are given, as they are on an arm
@@ -26,6 +27,8 @@ class Flow(NetworkAgent):
 
     SETTINGS = FlowSettings
     needs_rewards = False
+    follows_schedule = ("decay_steps",)
+    validation_share = 0.1
     _LOSSES = ("_errors",)
 
     def __init__(self, spaces: Spaces, device: torch.device, **keywords: Any) -> None:
@@ -38,6 +41,17 @@ class Flow(NetworkAgent):
         )
         if settings.chunk > 1:
             self.sampling["action_chunk"] = settings.chunk
+
+    @classmethod
+    def defaults(cls, spaces: Spaces, schedule: Any) -> dict[str, Any]:
+        defaults = {
+            "agent.decay_steps": schedule.offline_steps,
+            "agent.relative": _has_joint_goals(spaces.data_spec),
+            "agent.draws": 1,
+        }
+        if spaces.cameras:  # a frame costs far more than a draw of noise, so take few frames and several draws of each
+            defaults |= {"batch_size": 32, "agent.draws": 4}
+        return defaults
 
     def normalise_by(self, dataset: ExperienceReplay) -> None:
         """Chunks and changes of state are not stored as such, so their statistics are those of a fixed sample."""
@@ -89,3 +103,13 @@ class Flow(NetworkAgent):
 
     def _fit_actions(self, statistics: TensorDictBase) -> None:
         self._network.actions.fit(statistics["mean"], statistics["std"])
+
+
+def _has_joint_goals(spec: DataSpec) -> bool:
+    """Whether the actions are goals for the state's first entries, in one of LeRobot's units."""
+    names = bare_names(spec.names.get("action", []))
+    units = spec.units.get("action", [])
+    state_names = bare_names(spec.names.get("observation.state", []))
+    state_units = spec.units.get("observation.state", [])
+    alike = names == state_names[: len(names)] and units == state_units[: len(units)]
+    return alike and bool(names and {DEGREES, PERCENT, DEGREES_OR_PERCENT} & set(units))

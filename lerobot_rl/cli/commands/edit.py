@@ -15,6 +15,7 @@ from typing import Annotated
 from lerobot_rl.cli.config.arguments import split_paths
 from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.errors import ConfigError
+from lerobot_rl.runs.choices import CacheRoot, Sha256
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,8 +30,8 @@ class Options:
     reward: Annotated[float | None, "the reward of their last step"] = None
     undo: Annotated[bool, "take back the latest edit"] = False
     keys: Annotated[Mapping[str, str | None] | None, "for the import, as you load this dataset: keys.u=action"] = None
-    root: Annotated[str | None, "the cache; by default ~/.cache/lerobot_rl"] = None
-    sha256: Annotated[str | None, "required for a URL"] = None
+    root: CacheRoot = None
+    sha256: Sha256 = None
 
 
 def run(arguments: Sequence[str]) -> None:

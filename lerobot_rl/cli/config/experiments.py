@@ -1,117 +1,155 @@
-"""A user's experiment file, as the arguments that it stands for.
+"""Experiment files, ours and a user's alike, as the arguments that they stand for.
 
-Hydra composes our own experiments. It would take a user's only in its own spelling and in UTF-8, and name no line.
+Hydra composes them, by their `defaults` lists. But it reads a file only in its own spelling and in UTF-8, and names no
+line in an error. So it is given each file as a config in which every value is the number of an `Argument`.
 """
 
+import dataclasses
 import importlib.resources
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import hydra
 import yaml
+from hydra.core.config_store import ConfigStore
 
-from lerobot_rl.cli.config.arguments import Argument, last_of
+from lerobot_rl.cli.config.arguments import Argument
+from lerobot_rl.config.options import REQUIRED, Choice, Origin, groups_of
+from lerobot_rl.config.resolve import Setting, last_of, value_of
 from lerobot_rl.config.yaml_file import MAX_DEPTH, NULL, parse_mapping
 from lerobot_rl.errors import ConfigError, spelled, suggestion
-from lerobot_rl.runs import decay
-from lerobot_rl.runs.choices import EnvChoice
+from lerobot_rl.migrations import runs as migrations
+from lerobot_rl.runs.choices import GYM
+from lerobot_rl.runs.folder import FILLED_IN, check_version
 
-CONFIGS = Path(str(importlib.resources.files("lerobot_rl.configs")))
+OURS = Path(str(importlib.resources.files("lerobot_rl.configs"))) / "experiment"
 
 _SUFFIXES = (".yaml", ".yml")
 _MAX_FILES = 32
-_IDENTITIES = {"env.id": "env"} | {f"{group}.name": group for group in ("agent", "dataset", "source", "teleop")}
+_SELF = "_self_"
 
 
 def ours() -> list[str]:
-    return sorted(path.stem for path in CONFIGS.glob("experiment/*.yaml"))
+    return sorted(path.stem for path in OURS.glob("*.yaml"))
 
 
-def subjects_of(name: str) -> set[str]:
-    """The options and groups of which one of our experiments says anything."""
-    said = yaml.safe_load((CONFIGS / f"experiment/{name}.yaml").read_bytes())
-    subjects = set(said)
-    for entry in said.get("defaults", []):
-        subjects |= subjects_of(entry) if isinstance(entry, str) else {key.rpartition("/")[2] for key in entry}
-    return subjects
-
-
-def expand(arguments: Sequence[Argument]) -> list[Argument]:
-    """The arguments, after those of the experiment. Of `experiment=`, only one of ours is left."""
-    config_dir, experiment = last_of(arguments, "config_dir"), last_of(arguments, "experiment")
-    folders = [Path(config_dir.word).expanduser()] if config_dir and config_dir.as_text() else []
+def expand(kind: type, arguments: Sequence[Setting]) -> list[Setting]:
+    """The arguments, after those of their experiment. `experiment` is left as the one of ours that it builds on."""
+    config_dir = value_of(kind, arguments, "config_dir")
+    folders = [Path(config_dir).expanduser()] if config_dir else []
     if folders and not folders[0].is_dir():
         raise ConfigError(f"config_dir={folders[0]} is not a folder.")
+    experiment = last_of(arguments, "experiment")
     rest = [argument for argument in arguments if argument.name != "experiment"]
-    expanded = [*_arguments_of(experiment, folders, []), *rest] if experiment else rest
-    bases = list({each.text: each for each in expanded if each.name == "experiment"}.values())
-    if len(bases) > 1:
-        both = " and ".join(each.text for each in bases[:2])
-        raise ConfigError(f"{bases[1].origin}Build on one of our experiments, not on both {both}.")
-    return [each for place, each in enumerate(expanded, 1) if not _is_overruled(each, expanded[place:])]
+    if not isinstance(experiment, Argument) or experiment.value == "null":
+        return rest
+
+    library = _Library(groups_of(kind), folders)
+    name = library.add(experiment, [])
+    with hydra.initialize_config_dir(str(OURS.parent), version_base=None):
+        composed = hydra.compose(name)
+    settings = [library.arguments[number] for number in sorted(composed.values())]
+    built_on = [Setting("experiment", base, Origin.FILE) for base in library.of_ours[-1:]]
+    return [*settings, *built_on, *rest]
 
 
-def _is_overruled(argument: Argument, later: list[Argument]) -> bool:
-    """Whether it is a file's `name` or `id` in a group in which something else is chosen afterwards."""
-    choice = last_of(later, _IDENTITIES[argument.key]) if argument.origin and argument.key in _IDENTITIES else None
-    return choice is not None and spelled(choice.word) != "gym"
+@dataclasses.dataclass
+class _Library:
+    """The files of one experiment, as Hydra's configs."""
 
+    groups: dict[str, Choice]
+    folders: list[Path]
+    arguments: list[Argument] = dataclasses.field(default_factory=list)
+    of_ours: list[str] = dataclasses.field(default_factory=list)
+    count: int = 0
 
-def _arguments_of(experiment: Argument, folders: list[Path], read: list[Path]) -> Iterator[Argument]:
-    """The user's files are searched first, and then ours. `read` gathers the files so far."""
-    name, origin = experiment.word, experiment.origin
-    places = [place for folder in reversed(folders) for place in (folder, folder / "experiment")]
-    files = [file for place in places for file in place.glob("*") if file.suffix.lower() in _SUFFIXES]
-    own = {spelled(key): file for file in files for key in (file.stem, file.name)}
-    path = own.get(spelled(name), Path(name).expanduser() if name.lower().endswith(_SUFFIXES) else None)
-    if path and path.resolve() not in read:
-        read.append(path.resolve())
-        if len(read) > _MAX_FILES:
+    def add(self, experiment: Argument, including: list[Path]) -> str:
+        """Store a file and all that it builds on. Returns the name of its config."""
+        path = self._find(experiment, including)
+        self.count += 1
+        if self.count > _MAX_FILES:
             raise ConfigError(f"{path}: An experiment is limited to {_MAX_FILES} files.")
-        folders.append(path.parent)
-        settings = list(_settings(path))
-        for base in (each for each in settings if each.key == "experiment" and each.text != "null"):
-            yield from _arguments_of(base, folders, read)
-        yield from _with_choices_first({each.key: each for each in settings if each.key != "experiment"})
-    elif spelled(name) in ours():
-        yield Argument("experiment", spelled(name), origin=origin)
-    elif path:
-        raise ConfigError(f"{origin}'{name}' has been included already.")
-    else:
+        name = f"experiment_{self.count}"
+        is_ours = path.parent == OURS
+        if not is_ours:
+            self.folders.append(path.parent)
+        said = list(_arguments_in(path, Origin.EXPERIMENT if is_ours else Origin.FILE, self.groups))
+
+        bases = [each for each in said if each.key == "experiment" and each.value != "null"]
+        including = [*including, path.resolve()]
+        defaults = [_SELF if base.value == _SELF else self.add(base, including) for base in bases]
+        config: dict[str, object] = {"defaults": defaults if _SELF in defaults else [*defaults, _SELF]}
+        own = _without_stamp({each.key: each for each in said if each.key != "experiment"}, path)
+        for key, argument in _with_choices(own, self.groups).items():
+            config[key] = len(self.arguments)
+            self.arguments.append(argument)
+        ConfigStore.instance().store(name, config)
+        if is_ours:
+            self.of_ours.append(path.stem)
+        return name
+
+    def _find(self, experiment: Argument, including: list[Path]) -> Path:
+        """The user's files are searched first. One of theirs may build on one of ours that has its name."""
+        name = experiment.word
+        folders = [] if experiment.origin is Origin.EXPERIMENT else reversed(self.folders)
+        places = [place for folder in folders for place in (folder, folder / "experiment")]
+        files = [file for place in places for file in place.glob("*") if file.suffix.lower() in _SUFFIXES]
+        own = {spelled(key): file for file in files for key in (file.stem, file.name)}
+        path = own.get(spelled(name), Path(name).expanduser() if name.lower().endswith(_SUFFIXES) else None)
+        if path and path.resolve() not in including:
+            return path
+        if spelled(name) in ours():
+            return OURS / f"{spelled(name)}.yaml"
+        if path:
+            raise ConfigError(f"{experiment.place}'{name}' has been included already.")
         hint = suggestion(name, [*ours(), *(file.stem for file in files)])
-        raise ConfigError(f"{origin}There is no experiment '{name}'. {hint} For your own, pass config_dir=FOLDER.")
+        advice = "For your own, pass config_dir=FOLDER."
+        raise ConfigError(f"{experiment.place}There is no experiment '{name}'. {hint} {advice}")
 
 
-def _with_choices_first(said: dict[str, Argument]) -> Iterator[Argument]:
-    """A run's config.yaml is an experiment too. It chooses by `name` and `id`, and has `decay_steps` as a number."""
-    for key, group in _IDENTITIES.items():
-        if group in said:
-            yield said.pop(group)
-        elif key in said:
-            name = said[key].text
-            gym = group == "env" and name not in ("null", *EnvChoice.names())
-            yield said[key]._replace(key=group, text="gym" if gym else name)
-    if decay.was_filled_in({key: each.text for key, each in said.items()}):
-        del said[f"agent.{decay.SETTING}"]
-    yield from said.values()
+def _without_stamp(said: dict[str, Argument], path: Path) -> dict[str, Argument]:
+    """A run's config.yaml is an experiment too. What followed that run's length follows the new run's."""
+    texts = {key: each.value for key, each in said.items()}
+    if "version" in said:
+        check_version(said["version"].as_yaml(), path)
+        following = {key.partition(".")[2]: text for key, text in texts.items() if key.startswith(f"{FILLED_IN}.")}
+    else:
+        following = migrations.filled_in(texts.get("agent.decay_steps"), texts.get("offline_steps"))
+    unwanted = {f"agent.{name}" for name, text in following.items() if texts.get(f"agent.{name}") == text}
+    unwanted |= {key for key in said if key.partition(".")[0] in ("version", FILLED_IN)}
+    return {key: each for key, each in said.items() if key not in unwanted}
 
 
-def _settings(path: Path) -> Iterator[Argument]:
+def _with_choices(said: dict[str, Argument], groups: dict[str, Choice]) -> dict[str, Argument]:
+    """`agent: sac` and `agent.name: sac` say the same, so a later file's one must replace an earlier file's other."""
+    said = dict(said)
+    for group, default in groups.items():
+        named = said.pop(f"{group}.{default.KEY}", None)
+        if named and (group not in said or spelled(said[group].value) == GYM):
+            said[group] = named
+    return said
+
+
+def _arguments_in(path: Path, origin: Origin, groups: dict[str, Choice]) -> Iterator[Argument]:
     lines: dict[str, int] = {}
     for key, node in _leaves(parse_mapping(path, "batch_size: 128"), path):
         line = node.start_mark.line + 1
-        origin, scalar = f"{path}, line {line}: ", isinstance(node, yaml.ScalarNode)
-        if node.value == "" and key in (*_IDENTITIES.values(), "experiment", "eval", "link"):  # an empty heading
+        place = f"{path}, line {line}: "
+        if node.value == "" and key in (*groups, "experiment", "eval", "link"):  # an empty heading
             continue
         if key in lines and key != "experiment":
-            raise ConfigError(f"{origin}{key} was already set in line {lines[key]}.")
+            raise ConfigError(f"{place}{key} was already set in line {lines[key]}.")
         lines[key] = line
-        text = "null" if node.tag == NULL else node.value.strip() if scalar else yaml.serialize(node)
+        is_nested = not isinstance(node, yaml.ScalarNode)
+        text = yaml.serialize(node) if is_nested else node.value.strip()
+        if node.tag == NULL:
+            text = "null"
         if key == "resume" and text.lower() != "false":
-            raise ConfigError(f"{origin}resume belongs on the command line.")
-        if text != "???":  # Hydra's mark for what the command line must give
-            quoted = isinstance(node, yaml.ScalarNode) and bool(node.style)
-            yield Argument(key, text, key.startswith("env."), origin, quoted, nested=not scalar)
+            raise ConfigError(f"{place}resume belongs on the command line.")
+        if text != REQUIRED:  # which the command line must give
+            is_quoted = isinstance(node, yaml.ScalarNode) and bool(node.style)
+            yield Argument(key, text, origin, place, key.startswith("env."), is_quoted, is_nested)
 
 
 def _leaves(mapping: yaml.MappingNode, path: Path, prefix: str = "") -> Iterator[tuple[str, yaml.Node]]:
@@ -120,22 +158,20 @@ def _leaves(mapping: yaml.MappingNode, path: Path, prefix: str = "") -> Iterator
     for name_node, node in mapping.value:
         name = str(name_node.value).strip()
         key = prefix + (name if prefix.startswith("env.") else spelled(name))  # an env's own options keep their case
+        has_users_keys = spelled(name) in ("keys", "crop")
         if key == "defaults":
-            for entry in node.value if isinstance(node, yaml.SequenceNode) else [node]:
-                if isinstance(entry, yaml.MappingNode):  # `- override /agent: sac` says what `agent: sac` does
-                    yield from ((spelled(re.split("[ /]", str(k.value).strip())[-1]), v) for k, v in entry.value)
-                elif entry.value != "_self_":
-                    yield "experiment", entry
-            _check_self_is_last(node, path)
-        elif (
-            isinstance(node, yaml.MappingNode) and spelled(name) not in ("keys", "crop") and (node.value or not prefix)
-        ):
+            yield from _defaults(node)
+        elif isinstance(node, yaml.MappingNode) and not has_users_keys and (node.value or not prefix):
             yield from _leaves(node, path, f"{key}.")
         else:
             yield key, node
 
 
-def _check_self_is_last(defaults: yaml.Node, path: Path) -> None:
-    names = [entry.value for entry in defaults.value if isinstance(entry, yaml.ScalarNode)]
-    if "_self_" in names[:-1]:
-        raise ConfigError(f"{path}, line {defaults.start_mark.line + 1}: A file's own settings win; put _self_ last.")
+def _defaults(listing: yaml.Node) -> Iterator[tuple[str, yaml.Node]]:
+    """`- override /agent: sac` says what `agent: sac` does, and `- name` what `experiment: name` does."""
+    for entry in listing.value if isinstance(listing, yaml.SequenceNode) else [listing]:
+        if not isinstance(entry, yaml.MappingNode):
+            yield "experiment", entry
+            continue
+        for group, choice in entry.value:
+            yield spelled(re.split("[ /]", str(group.value).strip())[-1]), choice

@@ -1,25 +1,25 @@
 """What `COMMAND --help` lists: the options as the other arguments leave them, with their descriptions."""
 
-import dataclasses
 import json
-from collections.abc import Iterator, Sequence
-
-from omegaconf import DictConfig, OmegaConf
+from collections.abc import Sequence
 
 from lerobot_rl.cli.config import compose, experiments
 from lerobot_rl.cli.config.arguments import split_paths
-from lerobot_rl.runs.options import groups_of
+from lerobot_rl.config.options import groups_of, options_of
+from lerobot_rl.config.resolve import Layered, layer
 
 
 def describe(kind: type, typed: Sequence[str]) -> str:
-    config, groups = compose.composed(kind, compose.read(kind, split_paths(typed)[1]), {}), groups_of(kind)
-    if not (own := [name for name in map(str, config) if name not in groups]):
+    layered = layer(kind, compose.read(kind, split_paths(typed)[1]))
+    groups = groups_of(kind)
+    if not options_of(kind):
         return "It has no options."
-    sections = ["Options, with their defaults:", "\n".join(_lines(config, own, ""))]
+    sections = ["Options, with their defaults:", "\n".join(_line(key, layered) for key in options_of(kind))]
     for name, group in groups.items():
-        chosen = group.implied(OmegaConf.to_container(config[name])[group.KEY])  # type: ignore[call-overload,index]
-        settings = _lines(config[name], [key for key in config[name] if key != "name"], f"  {name}.")
-        sections.append("\n".join([f"{name}={'|'.join(sorted(group.names()))}", f"  With {name}={chosen}:", *settings]))
+        chosen = group.kind_of(layered.values[f"{name}.{group.KEY}"])
+        keys = [key for key in layered.values if key.startswith(f"{name}.") and key != f"{name}.name"]
+        heading = [f"{name}={'|'.join(sorted(group.names()))}", f"  With {name}={chosen}:"]
+        sections.append("\n".join([*heading, *(_line(key, layered, "  ") for key in keys)]))
     if hasattr(kind, "experiment"):
         sections.append(f"experiment={'|'.join(experiments.ours())}")
     if groups:
@@ -27,12 +27,8 @@ def describe(kind: type, typed: Sequence[str]) -> str:
     return "\n\n".join(sections)
 
 
-def _lines(config: DictConfig, names: Sequence[str], prefix: str) -> Iterator[str]:
-    values: dict = OmegaConf.to_container(config)  # type: ignore[assignment]
-    descriptions = {each.name: each.metadata.get("help") for each in dataclasses.fields(OmegaConf.get_type(config))}  # type: ignore[arg-type]
-    for name in names:
-        if isinstance(value := values[name], dict) and dataclasses.is_dataclass(OmegaConf.get_type(config[name])):
-            yield from _lines(config[name], list(value), f"{prefix}{name}.")
-        else:
-            text = json.dumps(value, separators=(",", ":")) if value == "" or not isinstance(value, str) else value
-            yield f"{f'{prefix}{name}={text}':<32}  {descriptions.get(name) or ''}".rstrip()
+def _line(key: str, layered: Layered, indent: str = "") -> str:
+    value = layered.values[key]
+    text = value if value and isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+    description = layered.options[key].description if key in layered.options else ""
+    return f"{f'{indent}{key}={text}':<32}  {description}".rstrip()

@@ -13,7 +13,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from lerobot_rl.cli.config.arguments import Argument, split_paths
-from lerobot_rl.cli.config.compose import compose, composed, read
+from lerobot_rl.cli.config.compose import compose, read
+from lerobot_rl.config.resolve import value_of
 from lerobot_rl.errors import ConfigError, LeRobotRLError
 from lerobot_rl.runs.folder import CONFIG, new_folder
 
@@ -31,7 +32,7 @@ def run_all(command: ModuleType, arguments: Sequence[str]) -> None:
     resuming = [option for option in options if Argument.typed(option).name == "resume"]
     runs = [[option for option in run if option not in resuming] for run in itertools.product(*axes)]
     folders = [compose(kind, run).output_dir for run in runs]  # a misspelling is found before any run starts
-    resume = bool(resuming) and composed(kind, read(kind, resuming), {}).resume
+    resume = value_of(kind, read(kind, resuming), "resume")
     if resume and None in folders:
         raise ConfigError("resume=true needs the sweep's folder, as output_dir=DIR.")
     swept = {option for axis in axes if len(axis) > 1 for option in axis}

@@ -8,9 +8,9 @@ from pathlib import Path
 import xxhash
 
 from lerobot_rl.agents.base import Agent
-from lerobot_rl.agents.make import name_of
+from lerobot_rl.agents.make import place_of
 from lerobot_rl.agents.policy import frozen_backbone
-from lerobot_rl.agents.registry import OWN_AGENTS
+from lerobot_rl.agents.registry import AGENTS
 from lerobot_rl.agents.tasks import known_tasks
 from lerobot_rl.collect.grpc import link_pb2 as messages
 from lerobot_rl.collect.wire import weights_of
@@ -55,7 +55,7 @@ def describe(agent: Agent) -> dict[str, str]:
     if tasks := known_tasks(agent.policy):
         description["the list of tasks"] = json.dumps(tasks)
     frozen = frozen_backbone(agent.policy)
-    name = name_of(agent) if name_of(agent) in OWN_AGENTS else type(agent).__name__  # however each end named it
+    name = _kind_of(agent)
     description |= {"the agent": name, "the frozen backbone": frozen.digest if frozen else "none"}
     return description | {f"the policy's {name}": str(list(w.shape)) for name, w in weights_of(agent.policy).items()}
 
@@ -91,3 +91,9 @@ def join_chunks(envelope: messages.Envelope, chunks: Iterable[bytes]) -> bytes |
             return None
         parts.append(chunk)
     return payload if envelope_of(payload := b"".join(parts)) == envelope else None
+
+
+def _kind_of(agent: Agent) -> str:
+    """The same however each end named it. One of ours goes by its registered name."""
+    place = place_of(type(agent))
+    return next((name for name, entry in AGENTS.items() if entry.build == place), type(agent).__name__)

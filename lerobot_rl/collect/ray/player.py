@@ -16,6 +16,7 @@ from lerobot_rl.collect import wire
 from lerobot_rl.collect.policies import Policy, check_policy
 from lerobot_rl.collect.rollout import rollout
 from lerobot_rl.envs.make import declares_hardware
+from lerobot_rl.envs.registry import is_person
 from lerobot_rl.envs.rendering import choose_backend
 from lerobot_rl.envs.traits import data_spec_of, is_hardware
 from lerobot_rl.errors import ConfigError, import_extra
@@ -100,7 +101,7 @@ def check_unattended(env: object, teleop: object) -> None:
     name = teleop.get("name") if isinstance(teleop, Mapping) else teleop
     if declares_hardware(env):
         raise ConfigError(_SIMULATORS_ONLY.format("the arm"))
-    if name not in (None, "none", "scripted"):
+    if is_person(name) or not isinstance(name, str | None):
         raise ConfigError(_SIMULATORS_ONLY.format(f"the teleoperator '{name}'"))
 
 

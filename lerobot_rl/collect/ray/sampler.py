@@ -22,6 +22,7 @@ from lerobot_rl.collect.ray.source import RaySource
 from lerobot_rl.collect.ray.workers import MOMENT, Workers
 from lerobot_rl.collect.source import WARM_UP
 from lerobot_rl.envs.make import make_env
+from lerobot_rl.envs.registry import for_another_process
 from lerobot_rl.errors import ConfigError, StorageError, check_count, check_number
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.data_specs import prepare_for
@@ -136,7 +137,10 @@ class RemoteSampler:
         state = self._state
         # The buffer may have outlived the last saved state, and its episodes' seeds must not be used again.
         state["next_episode"] = max(state["next_episode"], self._replay.episodes_written)
-        workers = Workers(functools.partial(_open, self._env), self._policy, self._options)
+        recipe = self._env
+        if isinstance(recipe, dict):
+            recipe = recipe | {"id": for_another_process(recipe["id"])}
+        workers = Workers(functools.partial(_open, recipe), self._policy, self._options)
         frames = None if self._replay.has_transforms else self._replay.frames  # an inverse transform needs pixels
         source = RaySource(workers, state["seed"], state["next_episode"], StopRequest(), explore=False, frames=frames)
         self._running = workers, source, weakref.finalize(self, source.close)

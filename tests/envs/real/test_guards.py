@@ -20,8 +20,7 @@ from lerobot_rl.media.video import VideoWriter
 from lerobot_rl.robots import cameras, capture, motions
 from lerobot_rl.robots.setups import Setup, setup_path
 from lerobot_rl.robots.so101 import WORKSPACE
-from lerobot_rl.runs.envs import as_made
-from lerobot_rl.runs.folder import check_startable
+from lerobot_rl.runs.envs import as_recorded
 from lerobot_rl.runs.options import TrainOptions
 from lerobot_rl.testing import lerobot_arm
 
@@ -191,9 +190,8 @@ def resumed(rig, cli):
         few = ["env.max_steps=2", "online_steps=2", "batch_size=2", "eval.episodes=1", "eval.videos=0"]
         cli("train", "agent=sac", "dataset=none", "robot=desk", "output_dir=run", *few, *trained_with)
         dataclasses.replace(setup, env=setup.env | changes).save()
-        options = as_made(compose(TrainOptions, ["output_dir=run", "resume=true", *arguments]), None)
-        check_startable(options)
-        return options.env.settings
+        options = compose(TrainOptions, ["output_dir=run", "resume=true", *arguments])
+        return as_recorded(options.env, None).settings
 
     return resume
 

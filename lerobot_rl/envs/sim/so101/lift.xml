@@ -1,6 +1,6 @@
 <!-- The SO-101 on a table whose top is z = 0, with a 3 cm cube in front of it. -->
 <mujoco model="so101_lift">
-  <include file="../../../robot/so101.xml"/>
+  <include file="../../../robots/so101.xml"/>
 
   <statistic center="0.15 0 0.1" extent="0.5"/>
   <visual>

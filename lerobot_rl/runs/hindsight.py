@@ -7,7 +7,6 @@ from torchrl.envs import EnvBase
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.errors import ConfigError, check_known
 from lerobot_rl.replay.sampling.hindsight import Hindsight, check_fits
-from lerobot_rl.runs.choices import OBJECT
 from lerobot_rl.runs.envs import Envs
 from lerobot_rl.training.options import HindsightOptions
 
@@ -24,8 +23,6 @@ def prepare_hindsight(
     if given is None:
         if not options.share:
             return None
-        if options.reward == OBJECT:
-            raise ConfigError("This run's hindsight is a Python object. Give it to lerobot_rl.train again.")
         check_known([options.reward], ["env"], "There is no hindsight.reward")
         if scored_in is None:
             raise ConfigError(

@@ -1,4 +1,4 @@
-"""The spaces of a robot that a learner never opens."""
+"""The spaces that a run's agent is made for."""
 
 import dataclasses
 import logging
@@ -6,24 +6,44 @@ import logging
 import gymnasium
 import numpy as np
 
+from lerobot_rl.agents.base import Agent
+from lerobot_rl.agents.crop_resize import choose_crop_resize
+from lerobot_rl.agents.make import spaces_for
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.envs.make import class_of
 from lerobot_rl.errors import ConfigError
+from lerobot_rl.media.resize import CropResize
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.robots.data_spec import joint_units
 from lerobot_rl.robots.units import JointUnits, check_units
 from lerobot_rl.runs.envs import Envs
+from lerobot_rl.runs.options import TrainOptions
 from lerobot_rl.spec.data_spec import PERCENT, DataSpec
 
 log = logging.getLogger(__name__)
+
+
+def agents_spaces(
+    options: TrainOptions, env: Spaces | None, dataset: ExperienceReplay | None, existing: Agent | None
+) -> Spaces:
+    """The env's or else the dataset's, with the frames as the agent sees them. An `existing` one has chosen that."""
+    spaces = spaces_for(env, dataset, CropResize.of(options.resize, options.crop))
+    if existing is None:
+        return spaces if options.resume else spaces.framed(choose_crop_resize(spaces, spaces.crop_resize))
+    was_asked = options.resize or options.crop
+    if existing.spaces.schema and was_asked and spaces.crop_resize != existing.spaces.crop_resize:
+        raise ConfigError("This agent's frame size is set already. Give resize and crop to make_agent.")
+    return spaces if spaces.crop_resize else spaces.framed(existing.spaces.crop_resize)
 
 
 def spaces_of_absent_hardware(envs: Envs, prior: ExperienceReplay | None) -> Spaces:
     """The hardware is the actor's, so a learner goes by the demonstrations, and by the bounds that the class has."""
     if prior is None or not len(prior):
         raise ConfigError("A learner never opens hardware, so it needs demonstrations, as dataset.path=FOLDER.")
-    spaces, kind = Spaces.of_dataset(prior), class_of(envs.kind)
-    if envs.kind == "robot" and (units := envs.choice.settings.get("units")):
+    spaces = Spaces.of_dataset(prior)
+    kind = class_of(envs.kind)
+    units = envs.choice.settings.get("units")
+    if envs.choice.is_arm and units:
         return _in_joint_units(spaces, check_units(units))
     space = getattr(kind, "action_space", None)
     bounds = (

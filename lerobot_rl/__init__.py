@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from lerobot_rl.collect.rollout import rollout
     from lerobot_rl.data.convert import convert
     from lerobot_rl.data.dataset import load_dataset
-    from lerobot_rl.data.formats import register_reader
+    from lerobot_rl.data.exporters.registry import register_exporter
+    from lerobot_rl.data.readers.registry import register_reader
     from lerobot_rl.data.simxarm import SimxarmExperienceReplay
     from lerobot_rl.envs.make import make_env, make_expert
     from lerobot_rl.envs.registry import register_env
@@ -25,12 +26,12 @@ if TYPE_CHECKING:
     from lerobot_rl.replay.mix import Mix
     from lerobot_rl.replay.sampling.hindsight import Hindsight
     from lerobot_rl.replay.sampling.prioritized import PrioritizedSampler
-    from lerobot_rl.replay.sampling.samplers import EpochSampler, UniformSampler, WindowSampler
+    from lerobot_rl.replay.sampling.samplers import EpochSampler, StepSampler, UniformSampler, WindowSampler
     from lerobot_rl.replay.sampling.transforms import RandomShift
     from lerobot_rl.runs.compare import compare
     from lerobot_rl.runs.result import Run
     from lerobot_rl.runs.train import train
-    from lerobot_rl.store.copying.repair import repair
+    from lerobot_rl.store.episode_store import repair
     from lerobot_rl.training.checkpoints import load_agent, save_agent
     from lerobot_rl.training.reward import load_classifier
     from lerobot_rl.training.reward_training import train_classifier
@@ -48,6 +49,7 @@ _MODULES = {
     "RemoteSampler": "collect.ray.sampler",
     "Run": "runs.result",
     "SimxarmExperienceReplay": "data.simxarm",
+    "StepSampler": "replay.sampling.samplers",
     "UniformSampler": "replay.sampling.samplers",
     "WindowSampler": "replay.sampling.samplers",
     "compare": "runs.compare",
@@ -61,8 +63,9 @@ _MODULES = {
     "make_expert": "envs.make",
     "register_agent": "agents.registry",
     "register_env": "envs.registry",
-    "register_reader": "data.formats",
-    "repair": "store.copying.repair",
+    "register_exporter": "data.exporters.registry",
+    "register_reader": "data.readers.registry",
+    "repair": "store.episode_store",
     "rollout": "collect.rollout",
     "save_agent": "training.checkpoints",
     "train": "runs.train",
@@ -82,6 +85,7 @@ __all__ = [
     "RemoteSampler",
     "Run",
     "SimxarmExperienceReplay",
+    "StepSampler",
     "UniformSampler",
     "WindowSampler",
     "compare",
@@ -95,6 +99,7 @@ __all__ = [
     "make_expert",
     "register_agent",
     "register_env",
+    "register_exporter",
     "register_reader",
     "repair",
     "rollout",

@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import inspect
+import itertools
 import math
 import numbers
 import re
@@ -104,6 +105,14 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     if close := difflib.get_close_matches(word, known, n=1):
         return f"Did you mean '{close[0]}'?"
     return f"Choose from: {', '.join(known)}."
+
+
+def number_ranges(numbers: Iterable[int], most: int | None = 20) -> str:
+    """As in "0–28, 31", up to `most` runs."""
+    by_gap = itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
+    runs = [[number for _, number in run] for _, run in by_gap]
+    texts = [f"{run[0]}–{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    return ", ".join(texts if most is None or len(texts) <= most else [*texts[:most], "…"])
 
 
 def check_known(names: Iterable[str], known: Collection[str], lack: str = "There is no option") -> None:

@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 
 from lerobot_rl.agents.registry import AGENTS
+from lerobot_rl.data.exporters.registry import EXPORTERS
+from lerobot_rl.data.readers.registry import READERS
 from lerobot_rl.envs.registry import ENVS
 from lerobot_rl.robots.kinds import ARMS
 
@@ -88,5 +90,5 @@ def cli(capsys, tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def private_registries(monkeypatch):
     """What a test registers is gone after it."""
-    for registry in (AGENTS, ARMS, ENVS):
+    for registry in (AGENTS, ARMS, ENVS, EXPORTERS, READERS):
         monkeypatch.setattr(registry, "_entries", dict(registry))

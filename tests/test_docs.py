@@ -30,7 +30,6 @@ def scratch(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
 def test_the_python_examples_run(page, monkeypatch):
-    monkeypatch.setattr("lerobot_rl.data.formats._registered", {})
     for name in ("buffer.pkl", "data/xarm_lift_medium/buffer.pkl"):
         save(Path(name), flat())
     names = {}

@@ -13,9 +13,9 @@ from lerobot_rl.agents.crop_resize import resized_view
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.agents.tasks import numbering_for
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.idle import WithoutIdleStart
-from lerobot_rl.replay.outcomes import WithoutFailures, WithoutUnjudged
+from lerobot_rl.replay.leaving_out import leaving_out
 from lerobot_rl.replay.sampling.options import SampleOptions
+from lerobot_rl.spec.episode import Key
 
 Metrics = dict[str, torch.Tensor]
 
@@ -79,20 +79,21 @@ class Agent(abc.ABC):
 
     def steps_to_learn(self, replay: ExperienceReplay) -> ExperienceReplay:
         """A buffer less what the agent `leaves_out`."""
-        applied = set(map(type, replay.storage.filters))
-        if self.needs_rewards:
-            wanted = "unjudged" in self.leaves_out and WithoutUnjudged.applies_to(replay.storage)
-            return replay.narrowed(WithoutUnjudged()) if wanted and WithoutUnjudged not in applied else replay
-        if "failures" in self.leaves_out and WithoutFailures not in applied:
-            replay = replay.narrowed(WithoutFailures())
-        if "idle" in self.leaves_out and WithoutIdleStart not in applied:
-            idle = WithoutIdleStart.of(replay.storage)
-            replay = replay.narrowed(idle) if idle else replay
-        return replay
+        concerns_it = ("unjudged",) if self.needs_rewards else ("failures", "idle")
+        return leaving_out(replay, [name for name in concerns_it if name in self.leaves_out])
 
     def chosen_settings(self) -> dict[str, Any]:
         """Those that it took from its data, and that a person should know. A run prints and saves them."""
         return {}
+
+    def _with_features_for(
+        self, keys: Collection[Key], replay: ExperienceReplay, options: SampleOptions
+    ) -> SampleOptions:
+        """The options of a view that samples no frames that features stand for, unless a transform may want them."""
+        if replay.has_transforms or options.get("transform") or not keys:
+            return options
+        excluded = options.get("exclude") or replay.sampling.get("exclude") or ()
+        return options | SampleOptions(exclude=[*excluded, *keys])
 
     def _policy_needs(self, replay: ExperienceReplay) -> SampleOptions:
         """The options with which a batch has a step as the policy is given it."""

@@ -35,11 +35,11 @@ def resized_view(spaces: Spaces, replay: ExperienceReplay) -> ExperienceReplay:
     if spaces.crop_resize and not (replay.schema and spaces.cameras.items() <= replay.schema.items()):
         return replay.view(resize=spaces.crop_resize.resize, crop=spaces.crop_resize.crop)
     # Frames that need no resizing are copied too if they are encoded, or will be.
-    files, cameras = replay.storage.folder.files, replay.schema or spaces.cameras
-    encoded = list(cameras) if replay.frames else []
-    if files:
-        encoded = list(files.layout.encoded)
-    if not encoded or replay.storage.derived.crop_resizes():
+    cameras = replay.schema or spaces.cameras
+    encoded = replay.store.encoded_keys
+    if replay.frames and not replay.schema:
+        encoded = list(cameras)
+    if not encoded or replay.crop_resizes:
         return replay
     return replay.view(crop={key: [0, 0, *cameras[key].shape[1:]] for key in encoded if is_observation(key)})
 

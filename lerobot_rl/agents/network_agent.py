@@ -61,9 +61,10 @@ class NetworkAgent(Agent):
         """A view of a buffer whose batches suit this agent, and carry the features of its frozen backbone."""
         sampling = self.sampling.copy()
         shift = sampling.pop("transform", None)
-        view = resized_view(self.spaces, self.steps_to_learn(replay)).view(
-            **(self._policy_needs(replay) | sampling | options)
-        )
+        options = self._policy_needs(replay) | sampling | options
+        if self._perception.frozen:
+            options = self._with_features_for(self._perception.cameras, replay, options)
+        view = resized_view(self.spaces, self.steps_to_learn(replay)).view(**options)
         if isinstance(shift, RandomShift):  # after the buffer's own transforms, and with draws of its own
             view.append_transform(RandomShift(shift.pixels))
         self._perception.serve_features(view)

@@ -32,6 +32,7 @@ AGENTS = Registry(
         "classifier": AgentEntry("lerobot_rl.agents.classifier:Classifier", own.Settings, is_trainable=False),
         "lerobot": AgentEntry("lerobot_rl.agents.lerobot.agent:LeRobotAgent", own.LeRobotSettings, is_trainable=False),
     },
+    importable=True,
 )
 
 

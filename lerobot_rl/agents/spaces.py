@@ -30,8 +30,9 @@ from lerobot_rl.spec.episode import (
     first_difference,
     is_observation,
     key_name,
+    schema_from_json,
+    schema_to_json,
 )
-from lerobot_rl.store.layout import schema_from_json, schema_to_json
 
 FEATURES: Key = ("observation", "cached_features")  # where a frozen backbone's features are in a batch
 
@@ -63,11 +64,13 @@ class Spaces:
     def of_dataset(cls, dataset: ExperienceReplay) -> "Spaces":
         """As its batches have them, after any transform but without offsets."""
         single = dataset.view(seed=0, frame_stack=None, offsets=None, delta_timestamps=None, hindsight=None)
-        example = {as_key(key): value for key, value in single[:1].cpu().items(True, True)}
+        excluded = dataset.sampling.get("exclude") or ()
+        example = {as_key(key): value for key, value in single[:1].cpu().exclude(*excluded).items(True, True)}
         schema = {key: Field.of(value.numpy()) for key, value in example.items() if _concerns_an_agent(key)}
         known: dict[str, Any] = {"data_spec": as_demonstrated(sampled_data_spec(dataset), dataset)}
-        if len(crop_resizes := dataset.storage.derived.crop_resizes()) == 1 and not dataset.has_transforms:
-            recorded = dataset.storage.folder.schema
+        crop_resizes = dataset.crop_resizes
+        if len(crop_resizes) == 1 and not dataset.has_transforms:
+            recorded = dataset.store.schema
             full_size = {key: recorded[key] for key in schema if key in recorded and recorded[key].is_image}
             data_spec = dataclasses.replace(known["data_spec"], cameras=recorded_data_spec(dataset).cameras)
             known = {"crop_resize": crop_resizes[0], "full_size": full_size, "data_spec": data_spec}

@@ -95,7 +95,7 @@ class EpisodeBuilder:
         if self._streaming is not None and self._discarded:
             self._streaming.discard(self)
         elif self._streaming is not None:
-            self._streaming.writer.cut(self)  # after an error, no step has said that it was the last
+            self._streaming.cut(self)  # after an error, no step has said that it was the last
         blocks = self._in_blocks()
         record: TensorDictBase = torch.cat([block for block, _ in blocks], -1).cpu()
         takers = [members for _, steps in blocks for members in steps]

@@ -17,12 +17,11 @@ from lerobot_rl.collect.policies import Policy, PolicyCaller, check_policy, chec
 from lerobot_rl.envs.traits import data_spec_of, is_hardware, tasks_of
 from lerobot_rl.envs.wrappers.intervention import OperatorLeft, intervention_wrapper_of, operator_drives
 from lerobot_rl.errors import ConfigError, check_count
-from lerobot_rl.replay import stored_spec
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.data_specs import prepare_for
 from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.spec.episode import DONE, Key, as_key
 from lerobot_rl.spec.metadata import Task, as_task
+from lerobot_rl.spec.tag import tag
 from lerobot_rl.upstream import next_seed
 
 log = logging.getLogger(__name__)
@@ -103,7 +102,7 @@ def rollout(
     check_suits(policy, env)
     data_spec = data_spec_of(env)
     if isinstance(replay, ExperienceReplay):
-        prepare_for(replay, data_spec, "the env")
+        replay.admit([data_spec], "the env")
 
     outputs = [as_key(key) for key in ([keep] if isinstance(keep, str) else keep)]
     loop = _Loop(
@@ -175,7 +174,7 @@ class _Loop:
                 if error or self.operator_left or self.stopped():
                     break
             for episode in finished.values():
-                stored_spec.attach(episode, self.data_spec)
+                tag(episode, self.data_spec)
             yield from _then_raise([finished[member] for member in sorted(finished)], error)
             if self.operator_left:
                 return

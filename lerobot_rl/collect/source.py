@@ -11,12 +11,12 @@ from torchrl.envs import ExplorationType, set_exploration_type
 
 from lerobot_rl.collect.policies import Policy
 from lerobot_rl.collect.wire import EpisodePayload
-from lerobot_rl.store.commit import Origin
+from lerobot_rl.spec.episode import EpisodeOrigin
 
 POLICY_VERSION = "policy_version"  # the number of updates behind the weights that a step was taken with
 WARM_UP = -1  # the version of steps that no trained policy took
 
-Write = Callable[[EpisodePayload, Origin | None], None]
+Write = Callable[[EpisodePayload, EpisodeOrigin | None], None]
 """Returns once the episode is durable. It raises `SchemaError`, and stores nothing, if the episode is unfit.
 
 An episode without an origin is one that its source has written already, step by step.

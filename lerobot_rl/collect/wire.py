@@ -16,10 +16,8 @@ from lerobot_rl.media import jpeg
 from lerobot_rl.media.encoded import EncodedFrames
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.spec.data_spec import DataSpec
-from lerobot_rl.spec.episode import ACTION, Field, Key, is_observation, rows_differ
+from lerobot_rl.spec.episode import ACTION, BOOKKEEPING, EpisodeOrigin, Field, Key, is_observation, rows_differ
 from lerobot_rl.spec.metadata import NO_METADATA, EpisodeMetadata, split_metadata
-from lerobot_rl.store.checks import BOOKKEEPING
-from lerobot_rl.store.commit import Origin
 from lerobot_rl.upstream import to_columns
 
 _MALFORMED = (safetensors.SafetensorError, AttributeError, KeyError, RuntimeError, TypeError, ValueError, VideoError)
@@ -38,10 +36,10 @@ class EpisodePayload(NamedTuple):
     def columns(self) -> dict[Key, Any]:
         return to_columns(self.steps, BOOKKEEPING) | self.frames | self.metadata.columns(len(self.steps))
 
-    def write_to(self, replay: ExperienceReplay, origin: Origin | None) -> bool:
+    def write_to(self, replay: ExperienceReplay, origin: EpisodeOrigin | None) -> bool:
         """Durably. Returns False if the buffer knew the origin."""
         if self.frames:
-            return bool(len(replay.writer.write([(None, self.columns())], origin)))
+            return bool(len(replay.write_columns(self.columns(), origin)))
         return bool(
             len(replay.extend(self.steps, origin=origin, task=self.metadata.task, per_episode=self.metadata.values))
         )

@@ -13,10 +13,14 @@ Lazy = str | Callable[..., Any]
 
 
 class Registry(Mapping[str, Entry]):
-    """Entries by name, in the order of their registration. A user may replace their own, but none of ours."""
+    """Entries by name, in the order of their registration. A user may replace their own, but none of ours.
 
-    def __init__(self, noun: str, built_in: Mapping[str, Entry]) -> None:
+    With `importable`, a user may also choose by "package.module:name", so no entry's name may have a colon.
+    """
+
+    def __init__(self, noun: str, built_in: Mapping[str, Entry], *, importable: bool = False) -> None:
         self._noun = noun
+        self._importable = importable
         self._entries: dict[str, Entry] = {}
         self.built_in: frozenset[str] = frozenset()
         for name, entry in built_in.items():
@@ -24,10 +28,13 @@ class Registry(Mapping[str, Entry]):
         self.built_in = frozenset(built_in)
 
     def register(self, name: str, entry: Entry) -> None:
-        if not isinstance(name, str) or not name or ":" in name:
+        if not isinstance(name, str) or not name:
+            raise ConfigError(f"The name of the {self._noun} must be text, not {name!r}.")
+        if self._importable and ":" in name:
             raise ConfigError(f"The name of the {self._noun} must be text without a colon, not {name!r}.")
         if name in self.built_in:
             raise ConfigError(f"'{name}' is one of our own {self._noun}s. Choose another name.")
+        self._entries.pop(name, None)
         self._entries[name] = entry
 
     def find(self, name: str) -> Entry:

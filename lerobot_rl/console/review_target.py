@@ -8,7 +8,7 @@ import numpy as np
 
 from lerobot_rl import durable
 from lerobot_rl.console.episodes import ReviewedEpisodes
-from lerobot_rl.data.formats import is_buffer
+from lerobot_rl.data.readers.registry import is_buffer
 from lerobot_rl.errors import ConsoleError, StorageError
 from lerobot_rl.inspection.page import plot_of, rounded
 from lerobot_rl.replay.buffer import ExperienceReplay

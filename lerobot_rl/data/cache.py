@@ -13,19 +13,16 @@ import xxhash
 from tqdm.auto import tqdm
 
 from lerobot_rl import durable
-from lerobot_rl.data.formats import is_buffer, read_episodes, registered_reader
+from lerobot_rl.data.episodes import read_episodes
 from lerobot_rl.data.options import ImportOptions
+from lerobot_rl.data.readers.registry import custom_reader, is_read_as_buffer
 from lerobot_rl.data.rules.importer import Importer
 from lerobot_rl.data.rules.lazy import in_pieces
 from lerobot_rl.errors import DatasetError, StorageError
 from lerobot_rl.media.encoded import EncodedFrames
+from lerobot_rl.migrations.states import has_earlier_rules
 from lerobot_rl.spec.episode import ACTION, DONE, Columns, Field, is_next_observation
-from lerobot_rl.store import commit
-from lerobot_rl.store.copying.backup import record_files
-from lerobot_rl.store.folder import BufferFolder
-from lerobot_rl.store.labels.imports import UNMATCHED, ImportLink, SourceEdits
-from lerobot_rl.store.layout import UNLIMITED
-from lerobot_rl.store.writer import EpisodeWriter
+from lerobot_rl.store.episode_store import EpisodeStore, SourceEdits
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +34,7 @@ _LARGE_STEP = 2048  # bytes; data with smaller steps is not worth the pass that 
 
 def cached_buffer(parts: Sequence[Path], options: ImportOptions, root: Path) -> Path:
     """The folder under `root` that holds these parts and their edits, converted now unless that has been done."""
-    recipe = [[str(part) for part in parts], list(map(registered_reader, parts)), dataclasses.asdict(options)]
+    recipe = [[str(part) for part in parts], list(map(_reader_key, parts)), dataclasses.asdict(options)]
     label = (parts[0] if len(parts) == 1 else parts[0].parent).stem[:40].lstrip(".")
     folder = root / f"{label}-{_digest(recipe)[:12]}"
     stamp = _fingerprint(parts, root)
@@ -47,26 +44,32 @@ def cached_buffer(parts: Sequence[Path], options: ImportOptions, root: Path) -> 
     is_new = False
     if not _is_current(folder, stamps):
         with durable.exclusive(root / f".{folder.name}.lock"):
-            if is_new := not _is_current(folder, stamps):  # else another process converted it while this one waited
+            is_new = not _is_current(folder, stamps)  # else another process converted it while this one waited
+            if is_new:
                 durable.remove_drafts(folder)
                 with durable.atomic_path(folder, replace=True) as draft:
                     importer = read_episodes(parts, options)
                     importer.edits = edits
                     write_buffer(importer, draft, label, stamps)
-                    ImportLink.write(BufferFolder(draft), parts, importer.numbers, refusal)
+                    EpisodeStore(draft).link_to_source(parts, importer.numbers, refusal)
                     if _fingerprint(parts, root) != stamp:
                         raise DatasetError(
                             f"{parts[0]} changed while it was being read. Try again once it is complete."
                         )
-    unmatched = link.catch_up() if (link := ImportLink.of(BufferFolder(folder))) else 0
+    unmatched = EpisodeStore(folder).follow_source()
     if unmatched and is_new and options.episodes is None and not options.drop:
-        log.warning("%s: %s %s.", label, f"{unmatched:,}", UNMATCHED)
+        log.warning("%s: %s %s.", label, f"{unmatched:,}", SourceEdits.UNMATCHED)
     return folder
+
+
+def _reader_key(part: Path) -> Any:
+    reader = custom_reader(part)
+    return reader.cache_key(part) if reader else None
 
 
 def _why_not_editable(parts: Sequence[Path], options: ImportOptions) -> str | None:
     """Such a cache has its source's edits built in, and is made again when those change."""
-    if buffers := [part for part in parts if is_buffer(part) and not registered_reader(part)]:
+    if buffers := [part for part in parts if is_read_as_buffer(part)]:
         return f"it is a copy of {buffers[0]}. Edit that buffer, and load this again"
     if options.fps:
         return "its steps may not be its source's. Edit the dataset as it loads without fps=, and load this again"
@@ -75,19 +78,13 @@ def _why_not_editable(parts: Sequence[Path], options: ImportOptions) -> str | No
 
 def write_buffer(importer: Importer, draft: Path, label: str, metadata: dict[str, Any]) -> None:
     """Send the episodes through the one writer, without syncs: the caller makes the finished draft durable."""
-    lock = commit.create(draft, UNLIMITED)
-    writer = EpisodeWriter(BufferFolder(draft), sync=False)
-    try:
-        with lock.mutex:
-            for columns in with_progress(importer, label, Room(draft.parent, _stored_bytes), together=True):
-                for piece in in_pieces(columns):
-                    writer.write([(None, piece)])
-    except BaseException:
-        writer.discard()  # or its autosave would write to a draft that is gone
-        raise
-    writer.close()
+    store = EpisodeStore(draft)
+    with store.draft() as writer:
+        for columns in with_progress(importer, label, Room(draft.parent, _stored_bytes), together=True):
+            for piece in in_pieces(columns):
+                writer.write(piece)
     report = importer.report
-    durable.write_json(draft / "metadata.json", metadata | report.facts | {"import": report.lines()})
+    store.write_metadata(metadata | report.facts | {"import": report.lines()})
 
 
 class Room(NamedTuple):
@@ -137,8 +134,10 @@ def with_progress(
 
 def is_made_from(folder: Path, parts: Sequence[Path], cache: Path) -> bool:
     """Whether a buffer was imported from these parts as they are now, under today's rules or earlier ones."""
-    stamps = [_fingerprint(parts, cache, rules) for rules in range(1, RULES_VERSION + 1)]
-    return BufferFolder(folder).metadata.get("source") in stamps
+    stamp = EpisodeStore(folder).metadata.get("source")
+    return stamp == _fingerprint(parts, cache) or has_earlier_rules(
+        stamp, lambda rules: _fingerprint(parts, cache, rules), RULES_VERSION
+    )
 
 
 def _fingerprint(parts: Sequence[Path], cache: Path, rules: int | None = None) -> str:
@@ -151,8 +150,8 @@ def _fingerprint(parts: Sequence[Path], cache: Path, rules: int | None = None) -
 
 
 def _files_of(part: Path) -> list[Path]:
-    if is_buffer(part) and not registered_reader(part):  # its lock and derived columns change, but not its steps
-        return record_files(part)
+    if is_read_as_buffer(part):  # its lock and derived columns change, but not its steps
+        return EpisodeStore(part).record_files()
     return sorted(part.rglob("*")) if part.is_dir() else [part]
 
 
@@ -162,7 +161,7 @@ def _in_cache(file: Path, cache: Path) -> bool:
 
 def _is_current(folder: Path, stamps: dict[str, str]) -> bool:
     try:
-        metadata = BufferFolder(folder).metadata
+        metadata = EpisodeStore(folder).metadata
         return all(metadata.get(name) == stamps.get(name) for name in ("source", "edits"))
     except StorageError:  # missing or damaged; either way it is made again
         return False

@@ -10,9 +10,9 @@ from tensordict import TensorDictBase
 
 from lerobot_rl.config.plain import plain
 from lerobot_rl.data.cache import cached_buffer
-from lerobot_rl.data.formats import is_buffer
 from lerobot_rl.data.locate import cache_root, locate
 from lerobot_rl.data.options import IMPORT_OPTIONS, ImportOptions
+from lerobot_rl.data.readers.registry import is_buffer
 from lerobot_rl.durable import PathLike
 from lerobot_rl.errors import TO_GET_REWARDS, check_known
 from lerobot_rl.replay.buffer import ExperienceReplay
@@ -34,7 +34,7 @@ def load_dataset(
     dataset = open_dataset(plain(path), root, sha256, **plain(options))
     if dataset.has_rewards or not len(dataset):
         return dataset
-    if any(edit.success for edit in dataset.storage.folder.latest().labels.edits.by_episode.values()):
+    if any(edit.success for edit in dataset.store.edits.values()):
         dataset.derive(
             REWARD, _sparse_reward, producer=f"{AS_JUDGED}: 1 at a success", per_step=True, trust_producer=True
         )

@@ -5,13 +5,10 @@ import re
 from typing import Any
 
 from lerobot_rl.data.dataset import open_dataset
-from lerobot_rl.data.options import number_ranges
 from lerobot_rl.durable import PathLike
-from lerobot_rl.errors import ConfigError
+from lerobot_rl.errors import ConfigError, number_ranges
 from lerobot_rl.spec.metadata import Task
-from lerobot_rl.store.labels import editing
-from lerobot_rl.store.labels.imports import ImportLink
-from lerobot_rl.store.labels.requests import Request
+from lerobot_rl.store.episode_store import Request
 
 _WHOLE = re.compile(r"-?[0-9]{1,18}")
 _SPAN = re.compile(r"\s*(-?\d{1,18})?\s*:\s*(-?\d{1,18})?\s*")
@@ -21,17 +18,14 @@ class Editor:
     """Takes and returns the source's numbers. They differ from a cache's where the source's own have gaps."""
 
     def __init__(self, path: PathLike, **loading: Any) -> None:
-        self._replay = open_dataset(path, **loading)
-        self._folder = folder = self._replay.storage.folder
-        stored = range(folder.latest().first_episode, folder.head.episodes)
-        own = link.source_numbers if (link := ImportLink.of(folder)) else None
-        self._stored_as = dict(zip(own or stored, stored, strict=True))
+        self._store = open_dataset(path, **loading).store
+        self._stored_as = {number: stored for stored, number in self._store.source_numbers().items()}
 
     def edited(self) -> list[int]:
-        return self._in_source(list(self._folder.latest().labels.edits.by_episode))
+        return self._in_source(list(self._store.edits))
 
     def undo(self) -> list[int]:
-        return self._in_source(self._replay.undo())
+        return self._in_source(self._store.undo())
 
     def apply(
         self,
@@ -59,10 +53,10 @@ class Editor:
             for number in numbers:
                 fields.setdefault(self._stored_as[number], {}).update(change)
         requests = {number: Request(**each).checked() for number, each in fields.items()}
-        return self._in_source(editing.change(self._folder, requests))
+        return self._in_source(self._store.edit(requests))
 
     def describe(self, number: int) -> str:
-        labels, parts = self._replay.labels(self._stored_as[number]), []
+        labels, parts = self._store.labels(self._stored_as[number]), []
         if labels.dropped:
             parts.append("dropped")
         if labels.success is not None:
@@ -71,7 +65,8 @@ class Editor:
             parts.append(f"last reward {labels.reward:g}")
         if labels.keep:
             parts.append(f"keeps steps {labels.keep.start}:{labels.keep.stop}")
-        if self._folder.latest().labels.edits[self._stored_as[number]].task is not None:
+        edit = self._store.edits.get(self._stored_as[number])
+        if edit and edit.task is not None:
             parts.append("no task" if labels.task is None else f"task {json.dumps(labels.task, ensure_ascii=False)}")
         return f"episode {number}: {', '.join(parts) or 'as recorded'}"
 
@@ -99,7 +94,7 @@ class Editor:
 
     def _task(self, text: str | None) -> Task | None:
         """Digits are an id where the other tasks are."""
-        has_ids = any(isinstance(task, int) for task in self._replay.tasks)
+        has_ids = any(isinstance(task, int) for task in self._store.tasks)
         return int(text) if text and has_ids and _WHOLE.fullmatch(text) else text
 
 

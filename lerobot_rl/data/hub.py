@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lerobot_rl.data.options import ImportOptions
-from lerobot_rl.data.parts import SUFFIXES
+from lerobot_rl.data.readers.folders import SUFFIXES
 from lerobot_rl.data.readers.lerobot_listing import Listing
 from lerobot_rl.errors import DatasetError, LeRobotRLError, import_extra
 

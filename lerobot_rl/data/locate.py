@@ -16,9 +16,9 @@ from tqdm.auto import tqdm
 
 from lerobot_rl import durable
 from lerobot_rl.data import hub
-from lerobot_rl.data.formats import find_parts
 from lerobot_rl.data.limits import MAX_DOWNLOAD_BYTES
 from lerobot_rl.data.options import ImportOptions
+from lerobot_rl.data.parts import find_parts
 from lerobot_rl.errors import ConfigError, DatasetError
 
 # `datasets` has no `__init__.py`, but is the sibling of `configs` both in a checkout and in an installed wheel.

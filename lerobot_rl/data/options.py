@@ -81,17 +81,6 @@ def _by_parent(keys: Iterable[str]) -> list[str]:
     return [key for parent, family in families.items() for key in (family if len(family) < 8 else [f"{parent}.*"])]
 
 
-def number_ranges(values: Iterable[int]) -> str:
-    """As in "0–28, 31–99", shortened if there are many."""
-    runs: list[list[int]] = []
-    for value in sorted(values):
-        if runs and runs[-1][1] == value - 1:
-            runs[-1][1] = value
-        else:
-            runs.append([value, value])
-    return _first_of([str(a) if a == b else f"{a}–{b}" for a, b in runs], 20)
-
-
 def _first_of(items: list[str], most: int) -> str:
     return ", ".join(items if len(items) <= most else [*items[:most], "…"])
 

@@ -3,79 +3,64 @@
 import contextlib
 import glob
 import os
-from collections.abc import Callable
 from pathlib import Path
 
 from lerobot_rl.data.limits import MAX_NESTING
-from lerobot_rl.data.readers import arrow, folders, foreign, memmap, zarr
+from lerobot_rl.data.readers import folders, foreign
+from lerobot_rl.data.readers.registry import custom_reader, is_dataset
 from lerobot_rl.data.recording import natural_order
 from lerobot_rl.errors import DatasetError
-from lerobot_rl.store.folder import MANIFEST
-
-SUFFIXES = {".pkl", ".pickle", ".p", ".gz", ".pt", ".pth", ".npz", ".npy", ".h5", ".hdf5", ".hdf"}
-_RARER_SUFFIXES = arrow.SUFFIXES | {".bz2", ".xz", ".joblib", ".zip"}  # which count in a folder that has no others
-
-IsRegistered = Callable[[Path], object]
 
 
-def parts_of(source: str | os.PathLike[str], is_registered: IsRegistered) -> list[Path]:
+def find_parts(source: str | os.PathLike[str]) -> list[Path]:
+    """In order."""
     path = Path(source).expanduser().absolute()
     if path.exists():
-        return _expand(path, is_registered, 0)
+        return _expand(path, 0)
     matches = sorted(glob.glob(os.fspath(Path(source).expanduser()), recursive=True), key=natural_order)  # noqa: PTH207
     if not matches:
         raise DatasetError(f"{path} does not exist." if not glob.has_magic(str(source)) else f"Nothing matches {path}.")
-    return list(dict.fromkeys(part for match in matches for part in _expand(Path(match).absolute(), is_registered, 0)))
+    return list(dict.fromkeys(part for match in matches for part in _expand(Path(match).absolute(), 0)))
 
 
-def data_files(folder: Path) -> list[Path]:
-    files = [child for child in folders.listing(folder) if child.is_file() and child.name != "stats.pth"]
-    usual = [file for file in files if file.suffix.lower() in SUFFIXES]
-    return usual or [file for file in files if file.suffix.lower() in _RARER_SUFFIXES]
-
-
-def _is_one_dataset(folder: Path) -> bool:
-    markers = (MANIFEST, "meta/info.json", *zarr.MARKERS)
-    return any((folder / name).is_file() for name in markers) or memmap.is_memmap(folder) or arrow.is_minari(folder)
-
-
-def _expand(path: Path, is_registered: IsRegistered, depth: int, *, is_episode: bool = False) -> list[Path]:
-    if path.is_file() or is_registered(path) or _is_one_dataset(path):
+def _expand(path: Path, depth: int, *, is_episode: bool = False) -> list[Path]:
+    if path.is_file() or is_dataset(path):
         return [path]
     if (path / "data_dict.pth").is_file():  # its neighbours hold statistics
         return [path / "data_dict.pth"]
-    children, known = folders.listing(path), data_files(path)
-    registered = [child for child in children if child.is_file() and is_registered(child)]
-    if known and not registered and (is_episode or folders.has_a_file_per_key(known)):
+    children = folders.listing(path)
+    known = folders.data_files(path)
+    custom = [child for child in children if child.is_file() and custom_reader(child)]
+    if known and not custom and (is_episode or folders.has_a_file_per_key(known)):
         return [path]
-    if registered:
-        known = [file for file in known if file.suffix.lower() in SUFFIXES]
-    files = sorted({*known, *registered}, key=natural_order)
+    if custom:
+        known = [file for file in known if file.suffix.lower() in folders.SUFFIXES]
+    files = sorted({*known, *custom}, key=natural_order)
 
     inner = [child for child in children if child.is_dir()] if depth < MAX_NESTING else []
     episodes = [folder for folder in inner if folders.is_episode_name(folder.name)]
-    if parts := _of_series(episodes, is_registered, depth, are_episodes=len(episodes) > 1 or bool(files)):
+    if parts := _of_series(episodes, depth, are_episodes=len(episodes) > 1 or bool(files)):
         return files + parts if _outweigh(parts, files) else files
     if files:
         return files
     if len(inner) == 1:
-        return _expand(inner[0], is_registered, depth + 1)
+        return _expand(inner[0], depth + 1)
     stores = [folder for folder in inner if folder.suffix == ".zarr"]
     families = {folders.family_of(folder) for folder in inner}
     series = inner if len(families) == 1 and None not in families else stores if len(stores) == 1 else []
-    if parts := _of_series(series, is_registered, depth, are_episodes=False):
+    if parts := _of_series(series, depth, are_episodes=False):
         return parts
     foreign.check_folder(path)
     hint = f" Name one of its folders: {', '.join(folder.name for folder in inner[:10])}." if inner else ""
     raise DatasetError(f"{path} holds no dataset file of a known kind.{hint}")
 
 
-def _of_series(series: list[Path], is_registered: IsRegistered, depth: int, *, are_episodes: bool) -> list[Path]:
+def _of_series(series: list[Path], depth: int, *, are_episodes: bool) -> list[Path]:
     """The parts of numbered folders. If some have data, one that has none is a part too, and is refused when read."""
     found: dict[Path, list[Path]] = {}
     for folder in series:
         with contextlib.suppress(DatasetError):
-            found[folder] = _expand(folder, is_registered, depth + 1, is_episode=are_episodes)
+            found[folder] = _expand(folder, depth + 1, is_episode=are_episodes)
     return [part for folder in series for part in found.get(folder, [folder])] if found else []
 
 

@@ -5,14 +5,13 @@ import dataclasses
 import functools
 import io
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 import PIL.Image
 
-from lerobot_rl import durable
 from lerobot_rl.data.limits import check_nesting
 from lerobot_rl.errors import DatasetError, VideoError
 from lerobot_rl.media.encoded import EncodedFrames
@@ -114,16 +113,6 @@ def naming(source: str) -> Iterator[None]:
         raise DatasetError(f"{source}: it does not fit in memory. Images can be shrunk with resize=.") from error
     except OSError as error:
         raise DatasetError(f"{source}: it cannot be read ({error.strerror or error}).") from error
-
-
-def damage_error(damaged: Mapping[int, Path], dropped: Sequence[int] | None) -> DatasetError:
-    """For episodes, by number, and the buffers that they are in. A copy would hide the damage under fresh checksums."""
-    roots = list(dict.fromkeys(damaged.values()))
-    drop = ",".join(map(str, sorted({*damaged, *(dropped or ())})))  # without spaces, so that a shell takes it too
-    return DatasetError(
-        f"{', '.join(map(str, roots))}: episodes {list(damaged)} are damaged. Leave them out with drop=[{drop}], or: "
-        + " ".join(map(durable.repair_advice, roots))
-    )
 
 
 def check_finite(source: FileColumn, values: np.ndarray, start: int) -> np.ndarray:

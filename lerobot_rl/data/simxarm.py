@@ -10,15 +10,14 @@ from torchrl.data.replay_buffers import Sampler, Writer
 from torchrl.envs import Transform
 
 from lerobot_rl import durable
-from lerobot_rl.data.cache import cached_buffer, is_made_from, write_buffer
-from lerobot_rl.data.formats import read_episodes
+from lerobot_rl.data.cache import cached_buffer, is_made_from
 from lerobot_rl.data.locate import cache_root
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.errors import ConfigError, DatasetError, StorageError, suggestion
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.sampling.options import SampleOptions, check_options
 from lerobot_rl.replay.sampling.samplers import EpochSampler
-from lerobot_rl.store.folder import BufferFolder
+from lerobot_rl.store.episode_store import EpisodeStore
 
 _OPTIONS = ImportOptions(ends="truncated")  # these envs never terminate, which matters where `masks` is absent
 
@@ -89,10 +88,10 @@ def _cache_for(source: Path) -> Path:
 
 
 def _writable_copy(cache: Path, source: Path) -> Path:
-    folder, stamp = cache.with_name(f"{cache.name}-writable"), BufferFolder(cache).metadata["source"]
+    folder = cache.with_name(f"{cache.name}-writable")
     if not folder.exists():
         with durable.atomic_path(folder) as draft:
-            write_buffer(read_episodes([cache], ImportOptions()), draft, folder.name, {"source": stamp})
+            EpisodeStore(cache).copy_to(draft, folder.name)
     if not is_made_from(folder, [source], cache.parent):
         raise StorageError(f"buffer.pkl has changed since {folder} was made from it. Move that folder away first.")
     return folder

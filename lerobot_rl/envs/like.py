@@ -32,7 +32,7 @@ class Like(NamedTuple):
             return cls(
                 "the dataset",
                 as_demonstrated(recorded_data_spec(source), source, episode),
-                source.storage.folder.schema,
+                source.store.schema,
             )
         if not isinstance(getattr(spaces := getattr(source, "spaces", None), "data_spec", None), DataSpec):
             raise ConfigError(f"like= takes a dataset from load_dataset, or an agent; not {source!r:.200}.")

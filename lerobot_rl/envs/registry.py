@@ -56,6 +56,7 @@ ENVS = Registry(
         ),
         ARM: EnvSpec("lerobot_rl.envs.real.env:RobotEnv", f"{_SIM}.so101.expert:expert_action", is_arm=True),
     },
+    importable=True,
 )
 TELEOPERATORS = Registry(
     "teleoperator",

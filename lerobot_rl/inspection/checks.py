@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from lerobot_rl.data.options import number_ranges
 from lerobot_rl.data.rules.importer import Group
-from lerobot_rl.errors import VideoError
+from lerobot_rl.errors import VideoError, number_ranges
 from lerobot_rl.spec.data_spec import BOUNDS, DataSpec, units_in_words
 from lerobot_rl.spec.episode import (
     ACTION,

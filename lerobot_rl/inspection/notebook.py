@@ -14,7 +14,7 @@ from lerobot_rl.errors import SchemaError
 from lerobot_rl.inspection import pictures
 from lerobot_rl.inspection.rounding import rounded
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.sampling.gather import Pick
+from lerobot_rl.replay.statistics import newest_steps
 from lerobot_rl.spec.episode import (
     ACTION,
     DONE,
@@ -43,17 +43,12 @@ _STYLE = "text-align: left; padding: 0.1em 1em 0.1em 0"
 
 def buffer_html(replay: ExperienceReplay) -> str:
     """A summary of the newest steps, of which only a few frames are read."""
-    title, storage = repr(replay), replay.storage
-    with storage.folder.lock:
-        if not len(ranges := storage.refresh()):
-            return _heading(title)
-        schema = {key: column.field for key, column in storage.columns().items()}
-        steps = ranges.steps(np.arange(max(ranges.first, ranges.end - SUMMARISED_STEPS), ranges.end))
-        outcomes = storage.read(Pick(steps), keys=[key for key in OUTCOMES if key in schema])
-        newest = steps[outcomes[EPISODE] == outcomes[EPISODE][-1]]
-        glimpses = storage.read(Pick(newest[pictures.spread(len(newest), STRIP_FRAMES)]))
-    in_parts = storage.splits_episodes  # of a view that holds parts of episodes, returns and successes would mislead
-    scope = [("of", f"the newest {SUMMARISED_STEPS:,} steps")] if len(steps) == SUMMARISED_STEPS else []
+    title = repr(replay)
+    newest = newest_steps(replay, SUMMARISED_STEPS, OUTCOMES, lambda length: pictures.spread(length, STRIP_FRAMES))
+    if newest is None:
+        return _heading(title)
+    schema, outcomes, glimpses, in_parts = newest  # of parts of episodes, returns and successes would mislead
+    scope = [("of", f"the newest {SUMMARISED_STEPS:,} steps")] if len(outcomes[EPISODE]) == SUMMARISED_STEPS else []
     if not in_parts and outcomes[FRAME_ID][0] and (later := outcomes[EPISODE] > outcomes[EPISODE][0]).any():
         outcomes = {key: column[later] for key, column in outcomes.items()}  # the first has lost its start
     numbers, starts = np.unique(outcomes[EPISODE], return_index=True)

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm.auto import tqdm
 
-from lerobot_rl.data.formats import is_buffer, read_episodes
-from lerobot_rl.data.options import ImportOptions, number_ranges
+from lerobot_rl.data.episodes import read_episodes
+from lerobot_rl.data.options import ImportOptions
+from lerobot_rl.data.readers.registry import is_buffer
 from lerobot_rl.data.rules.importer import Group
+from lerobot_rl.errors import number_ranges
 from lerobot_rl.inspection.checks import Checks
 from lerobot_rl.inspection.rounding import rounded
 from lerobot_rl.spec.data_spec import DataSpec
@@ -29,8 +31,7 @@ from lerobot_rl.spec.episode import (
     key_name,
 )
 from lerobot_rl.spec.metadata import Task, as_task, is_metadata
-from lerobot_rl.store.folder import BufferFolder
-from lerobot_rl.store.verify import damaged_episodes
+from lerobot_rl.store.episode_store import EpisodeStore
 
 _MOST_LINES = 32  # of tasks, and of one key's dimensions
 
@@ -91,9 +92,9 @@ def summarise(
         schema.append(f"{key_name(key):<32}{field!s:<22}{span}".rstrip())
         schema += _dimensions(data_spec, key_name(key), low, high)
     decisions, warnings = importer.report.lines(), list(checks.warnings(data_spec))
-    for store in (BufferFolder(part) for part in parts if is_buffer(part)):
+    for store in (EpisodeStore(part) for part in parts if is_buffer(part)):
         decisions += [f"originally, {line}" for line in store.metadata.get("import", [])]
-        if damaged := damaged_episodes(store):
+        if damaged := store.verify():
             warnings.insert(0, f"episodes {number_ranges(damaged)} of {store.root} are damaged: their checksums fail")
     files = [file for part in parts for file in (part.rglob("*") if part.is_dir() else [part]) if file.is_file()]
     counts = _counts(episodes, data_spec.fps) + _setting(data_spec)

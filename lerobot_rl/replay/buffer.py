@@ -1,9 +1,9 @@
 """`ExperienceReplay`: a folder of episodes behind TorchRL's replay buffer interface."""
 
-import logging
 import numbers
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, Unpack
 
@@ -15,9 +15,11 @@ from torchrl.data import replay_buffers as stock
 from torchrl.envs import Compose, Transform
 
 from lerobot_rl.durable import PathLike
-from lerobot_rl.errors import ConfigError, EmptyBufferError, StorageError, check_count
+from lerobot_rl.errors import ConfigError, EmptyBufferError, check_count
 from lerobot_rl.media.resize import CropResize
+from lerobot_rl.replay.admission import admit
 from lerobot_rl.replay.filters import AnyFilter, BySplit, ByTask, Filter, RunFilter, filter_of
+from lerobot_rl.replay.parts import Parts, with_advice
 from lerobot_rl.replay.sampling import sampler_state
 from lerobot_rl.replay.sampling.one_key import steps_with_key
 from lerobot_rl.replay.sampling.options import SampleOptions, check_options, gather_options, to_device
@@ -32,23 +34,24 @@ from lerobot_rl.replay.sampling.transforms import (
     flatten,
     fresh_seed,
 )
-from lerobot_rl.replay.storage import EpisodeStorage
+from lerobot_rl.replay.statistics import statistics
+from lerobot_rl.replay.storage import EpisodeSequence
 from lerobot_rl.replay.workers import BatchDataset, Seeding, StorageRecipe
-from lerobot_rl.replay.writable import Writable
-from lerobot_rl.spec.episode import Key, as_key
-from lerobot_rl.spec.metadata import Task
-from lerobot_rl.store import commit, temporary
-from lerobot_rl.store.derived.served import ServedColumns
-from lerobot_rl.store.folder import MANIFEST, BufferFolder
-from lerobot_rl.store.writer import EpisodeWriter
-from lerobot_rl.upstream import unused_copy
-
-log = logging.getLogger(__name__)
+from lerobot_rl.spec.data_spec import DataSpec
+from lerobot_rl.spec.episode import REWARD, Columns, EpisodeOrigin, Key, Schema, as_key, key_name
+from lerobot_rl.spec.metadata import EpisodeMetadata, Task
+from lerobot_rl.spec.tag import tagged_specs
+from lerobot_rl.store.derived.column import Compute, Derivation
+from lerobot_rl.store.episode_store import EpisodeStore, Request
+from lerobot_rl.store.labels.editing import Labels
+from lerobot_rl.store.lock import after_write
+from lerobot_rl.store.writer import EpisodeWriter, close_quietly
+from lerobot_rl.upstream import BufferBase, unused_copy
 
 _INDEX: Key = ("index",)
 
 
-class ExperienceReplay(Writable):
+class ExperienceReplay(BufferBase):
     """Episodes in a memmapped folder that survives any crash, with each observation stored once.
 
     With a `capacity` in steps, the folder is created if need be and its write lock is taken at once. Without one, an
@@ -57,6 +60,9 @@ class ExperienceReplay(Writable):
 
     With `frames="jpeg"`, a new buffer stores images over 128 px on their longer side as JPEG. Without it pixels stay
     exact. An existing buffer keeps its own setting.
+
+    It is the interface to four parts: the `store` has the episodes and their labels, the writer adds to them, the
+    storage selects steps and serves their columns, and the pipeline samples those.
     """
 
     def __init__(
@@ -69,54 +75,83 @@ class ExperienceReplay(Writable):
         **options: Unpack[SampleOptions],
     ) -> None:
         check_options(options)
-        commit.check_frames(frames)
-        if capacity is not None:
-            check_count("capacity", capacity)
-        if (is_temporary := root is None) and (capacity is None or read_only):
-            raise ConfigError("A temporary buffer starts empty, so it needs a capacity and cannot be read-only.")
-        root = temporary.new_root() if root is None else Path(root).expanduser().absolute()
-        # Held until the writer has it too.
-        lock = None if capacity is None or read_only else commit.create(root, int(capacity), frames)
-        if not (root / MANIFEST).exists():
-            raise StorageError(f"{root} has no {MANIFEST}, so it is not a buffer. Pass a capacity to create one.")
-        folder = BufferFolder(root)
-        if is_temporary:
-            temporary.delete_with(folder, root)
-        if capacity not in (None, folder.capacity):
-            raise ConfigError(
-                f"{root} has a capacity of {folder.capacity:,}, not {capacity:,}. Leave the capacity out."
-            )
-        if frames not in (None, folder.frames):
-            log.warning("%s was made to keep exact pixels, and goes on doing so. JPEG needs a new folder.", root)
-        writer = EpisodeWriter(folder, refusal="it was opened read-only" if read_only else None)
-        if lock:
-            writer.committer()
-        self._assemble(EpisodeStorage(folder), writer, options, _seeding(options.get("seed")))
+        self._assemble(Parts.open(root, capacity, read_only, frames, options))
 
-    def _assemble(
-        self, storage: EpisodeStorage, writer: EpisodeWriter, options: SampleOptions, seeding: Seeding
-    ) -> Self:
-        self._options, self._seeding, seed = options, seeding, seeding.seed
-        self._steps, self._episode_writer = storage, writer
+    @staticmethod
+    def of_parts(parts: Parts) -> "ExperienceReplay":
+        return object.__new__(ExperienceReplay)._assemble(parts)
+
+    def _assemble(self, parts: Parts) -> Self:
+        storage, writer, options, seeding = parts
+        self.store = EpisodeStore(storage.folder.root, storage.folder)
+        self._steps = storage
+        self._episode_writer = writer
+        self._options = options
+        self._seeding = seeding
+        self._stock_generator = torch.Generator().manual_seed(seeding.seed)
         sampler = options.get("sampler") or UniformSampler()
-        transform, batch_size = options.get("transform"), options.get("batch_size")
+        transform = options.get("transform")
+        batch_size = options.get("batch_size")
         super().__init__(
             storage=storage,
             writer=writer,
-            sampler=sampler.bind(storage.ranges, seed) if isinstance(sampler, StepSampler) else sampler,
+            sampler=sampler.bind(storage.ranges, seeding.seed) if isinstance(sampler, StepSampler) else sampler,
             batch_size=batch_size and int(batch_size),
             collate_fn=options.get("collate_fn"),
             # A transform belongs to one parent, and the caller may give this one to an env as well.
             transform=transform.clone() if isinstance(transform, Transform) else transform,
-            generator=(generator := torch.Generator().manual_seed(seed)),
+            generator=self._stock_generator,
         )
-        self._stock_generator = generator
-        self._pipeline = Pipeline(storage, gather_options(options), options.get("prefetch") or 0, generator)
+        self._pipeline = Pipeline(storage, gather_options(options), options.get("prefetch") or 0, self._stock_generator)
         self._device = options.get("device")
         self._pin = bool(options.get("pin_memory")) and torch.cuda.is_available()
         if not writer.refusal:
-            self._close_when_dropped()
+            weakref.finalize(self, after_write, close_quietly, writer)
         return self
+
+    # What it holds
+
+    @property
+    def root(self) -> Path:
+        return self.store.root
+
+    @property
+    def capacity(self) -> int:
+        return self._steps.folder.capacity
+
+    @property
+    def frames(self) -> str | None:
+        """How large images that are written as pixels are stored: "jpeg", or None for exactly."""
+        return self._steps.folder.frames
+
+    @property
+    def schema(self) -> Schema:
+        """The shape and dtype of each recorded key, after a view's `resize`. Empty until the first episode ends."""
+        return self._steps.derived.schema()
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What is known about the data as a whole, such as its `fps` and the report of its import."""
+        return self.store.metadata
+
+    @property
+    def has_rewards(self) -> bool:
+        return REWARD in self.schema or REWARD in self._steps.derived
+
+    @property
+    def crop_resizes(self) -> list[CropResize]:
+        """How the frames that it serves were made from the recorded ones, in order."""
+        return self._steps.derived.crop_resizes()
+
+    @property
+    def is_as_stored(self) -> bool:
+        """Whether it serves its folder's steps, with no filter, derived column or transform."""
+        return not (self._steps.filters or self._steps.derived or self.has_transforms)
+
+    def __len__(self) -> int:
+        if self._steps.filters:
+            return len(self._steps)
+        return self._steps.folder.settled().length  # a writing thread that asks must not wait for a derived column
 
     @property
     def sampling(self) -> SampleOptions:
@@ -126,7 +161,175 @@ class ExperienceReplay(Writable):
     @property
     def tasks(self) -> list[Task]:
         """The list that a batch's `task_index` points into: `task_order`, or else every task in order of first use."""
-        return list(self._options.get("task_order") or super().tasks)
+        return list(self._options.get("task_order") or self.store.tasks)
+
+    @property
+    def num_episodes(self) -> int:
+        return len(self.episode_numbers())
+
+    @property
+    def episodes_written(self) -> int:
+        """Ever, the evicted ones too. So it is the number that the next episode gets."""
+        return self._steps.folder.head.episodes
+
+    def episode_numbers(self) -> Sequence[int]:
+        """Of the episodes that it holds, oldest first."""
+        return self._steps.episode_numbers()
+
+    def episodes(self) -> Sequence[TensorDict]:
+        """The episodes, oldest first, untransformed, each read when asked for. The oldest may have lost its start."""
+        return EpisodeSequence(self._steps, self.episode_numbers())
+
+    def statistics(self, keys: Sequence[str | Key] | None = None) -> TensorDict:
+        """The exact `mean`, `std`, `min` and `max` over the steps, under each key; for images, per channel."""
+        return statistics(self._steps, None if keys is None else [as_key(key) for key in keys])
+
+    # Writing
+
+    def add(
+        self,
+        data: TensorDictBase,
+        *,
+        stream: Hashable = None,
+        task: Task | None = None,
+        per_episode: Mapping[str, Any] | None = None,
+    ) -> torch.Tensor:
+        """Write one step, or one step per env. Its episode becomes durable and visible with the step that is `done`.
+
+        Until then a kill costs at most its last second: the next writer keeps the rest as truncated.
+        """
+        return self._episode_writer.add(self._untransformed(data), stream, EpisodeMetadata.of(task, per_episode))
+
+    def extend(
+        self,
+        tensordicts: TensorDictBase,
+        *,
+        stream: Hashable = None,
+        origin: EpisodeOrigin | None = None,
+        task: Task | None = None,
+        per_episode: Mapping[str, Any] | None = None,
+        update_priority: bool | None = None,  # part of TorchRL's signature; new steps always get the top priority
+    ) -> torch.Tensor:
+        """Write `[T]` or `[envs, T]` steps. Episodes that end are durable on return; the rest is staged per `stream`.
+
+        Each episode among them gets the `task`, a sentence or an id, and the arrays or texts in `per_episode`.
+        Returns the numbers of the committed steps: none if this `origin`, a `(sender, sequence)`, was stored before.
+        An episode from `rollout`, even sliced or joined, brings its env's data spec, which must fit the buffer's.
+        """
+        specs = tagged_specs(tensordicts) if isinstance(tensordicts, TensorDictBase) else []
+        if specs:
+            inverted = [key_name(as_key(key)) for each in flatten(self.transform) for key in each.in_keys_inv or ()]
+            self.admit([spec.without(inverted) for spec in specs], "the episode")
+        metadata = EpisodeMetadata.of(task, per_episode)
+        return self._episode_writer.extend(self._untransformed(tensordicts), stream, origin, metadata)
+
+    def write_columns(self, columns: Columns, origin: EpisodeOrigin | None = None) -> torch.Tensor:
+        """As `extend`, for arrays as the store reads them, among which frames may still be encoded."""
+        return self._episode_writer.write([(None, columns)], origin)
+
+    def admit(self, specs: Sequence[DataSpec], source: str) -> None:
+        """Before steps with these specs are written: a new buffer takes them on, and any other must not conflict."""
+        self._episode_writer.committer()  # only a writer changes the folder
+        admit(self.store, specs, source)
+
+    def cut(self, stream: Hashable) -> None:
+        """Commit one stream's unfinished episode as truncated."""
+        self._episode_writer.cut(stream)
+
+    def discard(self, stream: Hashable = None) -> None:
+        """Drop a stream's unfinished episode, or that of each env in it, so that nothing is left even after a kill."""
+        self._episode_writer.discard(stream)
+
+    def flush(self) -> None:
+        """Commit every unfinished episode as truncated."""
+        self._episode_writer.flush()
+
+    def close(self) -> None:
+        """Commit unfinished episodes as truncated and give up the write lock, which ends its clients' writing too.
+
+        Reading still works.
+        """
+        self._episode_writer.close()
+
+    def share(self, shared: bool = True) -> Self:
+        """Let copies of this buffer in other processes write as its clients. Stock collectors call this themselves."""
+        if not shared:
+            return super().share(False)
+        if not self._episode_writer.refusal:
+            self._episode_writer.share()
+        self.shared = True
+        return self
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    # Labels and derived columns
+
+    def labels(self, episode: int) -> Labels:
+        """The task, the per-episode values and the edits of the episode with this number, even if it is dropped."""
+        return self.store.labels(episode)
+
+    def edit(
+        self,
+        episodes: int | Iterable[int],
+        *,
+        success: bool | None = None,
+        reward: float | None = None,
+        drop: bool | None = None,
+        keep: range | slice | None = None,
+        task: Task | None = None,
+        reset: bool = False,
+    ) -> None:
+        """Correct episodes by their numbers, of which -1 is the latest. This is durable on return, and every process
+        sees it in its next batch. No step is rewritten, so it needs no write lock and works on a read-only buffer.
+
+        `success` sets the flags, the end's kind and a sparse reward; `reward` sets the last step's. `keep` is a range
+        of recorded `frame_id`s. `task=""` removes the task, and `reset` takes back all earlier edits.
+        """
+        request = Request(task, success, reward, drop, keep, reset).checked()
+        self.store.edit(dict.fromkeys(self.store.checked_numbers(episodes), request))
+
+    def undo(self) -> list[int]:
+        """Take back the latest `edit` that is still in force, whoever made it. Returns the episodes that it changed."""
+        return self.store.undo()
+
+    def verify(self) -> list[int]:
+        """The numbers of the episodes whose bytes do not match their checksums."""
+        return self.store.verify()
+
+    def derive(
+        self,
+        key: str | Key,
+        compute: Compute | None = None,
+        *,
+        producer: str,
+        per_step: bool = False,
+        trust_producer: bool = False,
+    ) -> None:
+        """Serve a column that is computed once, kept on disk under `producer`, and extended as episodes arrive.
+
+        For a key under "observation", `compute` gets an episode's `[T + 1]` observations, and batches get the result
+        on both sides. For any other key it gets the `[T]` episode. A recorded key is shadowed, never changed.
+        `compute` sees the columns that were derived before this one, and only the keys that it uses are read.
+        `per_step` promises that each row of the result depends on its own row alone, so that a long episode can be
+        given in pieces.
+
+        The column is computed again if the function's code, or a constant or weight that it refers to, has changed.
+        `trust_producer` promises that `producer` changes with all of those, so they are not looked at.
+        """
+        self._steps.derive(as_key(key), compute, producer, per_step=per_step, trusted=trust_producer)
+
+    def derivation_of(self, key: Key) -> Derivation | None:
+        column = self._steps.derived.get(key)
+        return column.arguments if column else None
+
+    def delete_derived(self, key: str | Key, *, producer: str) -> None:
+        self._steps.delete_derived(as_key(key), producer)
+
+    # Sampling
 
     def sample(
         self,
@@ -152,7 +355,7 @@ class ExperienceReplay(Writable):
                     self.sampler, count, self._finish, ahead=count == self.batch_size
                 )
         except EmptyBufferError as error:
-            raise self._with_advice(error) from None
+            raise with_advice(error, self._episode_writer, self._steps) from None
         self.count_sample(len(columns[_INDEX]))
         if include_info is False and isinstance(batch, TensorDictBase):
             batch = batch.exclude(_INDEX, *(key for key in order.info if key[0] != "next"))
@@ -198,8 +401,9 @@ class ExperienceReplay(Writable):
         self._episode_writer.admit_clients()
         inverted = [each.clone() for each in flatten(self.transform) if getattr(each, "in_keys_inv", None)]
         options: SampleOptions = {"transform": Compose(*inverted) if inverted else None}
-        storage = StorageRecipe.of(self._steps)._replace(layers=[], unsampled=set()).open()
-        return _blank()._assemble(storage, EpisodeWriter(storage.folder, is_client=True), options, _seeding(0))
+        return self.of_parts(Parts.of_client(self._steps, options))
+
+    # Priorities
 
     def update_priority(self, index: Any, priority: Any) -> None:
         """Set priorities by a batch's `index`. A window takes the highest of its steps' priorities."""
@@ -216,6 +420,8 @@ class ExperienceReplay(Writable):
         """Take priorities from the `td_error` that TorchRL's losses write into a batch."""
         if takes_priorities(self.sampler):
             self.update_priority(data["index"], masked_priority(data, self.priority_key))
+
+    # Views
 
     def view(
         self,
@@ -257,17 +463,12 @@ class ExperienceReplay(Writable):
             self._reseed()
         drawn = int(torch.randint(2**62, (), generator=self._stock_generator))
         check_options(self._current_options() | options)
-        seeding = (
-            _seeding(options["seed"]) if "seed" in options else Seeding(drawn, is_given=self._seeding.is_given)
+        seeding = Seeding.of(options["seed"]) if "seed" in options else Seeding(drawn, is_given=self._seeding.is_given)
+        view = self.of_parts(
+            Parts.of_view(self._steps, filters, crop_resize, self._current_options() | options, seeding)
         )
-        served = ServedColumns(self._steps.folder, self._steps.derived, crop_resize)
-        storage = EpisodeStorage(self._steps.folder, (*self._steps.filters, *filters), served)
-        if crop_resize:
-            storage.refresh()
-        writer = EpisodeWriter(storage.folder, refusal="this is a view of it")
-        view = _blank()._assemble(storage, writer, self._current_options() | options, seeding)
         if isinstance(self.sampler, PrioritizedSampler) and "sampler" not in options:
-            with storage.folder.lock:
+            with self._steps.folder.lock:
                 view.sampler.take_priorities(self.sampler)
         return view
 
@@ -288,6 +489,8 @@ class ExperienceReplay(Writable):
         phase = np.random.default_rng(check_seed(seed)).random()
         training, held_out = (self._view([BySplit(float(validation), phase, side)], None, {}) for side in (False, True))
         return training, held_out
+
+    # State, and other processes
 
     def state_dict(self) -> dict[str, Any]:
         """The sampling state and a reference to the folder. No step is copied: the folder is already durable."""
@@ -363,6 +566,9 @@ class ExperienceReplay(Writable):
             self._steps.read_at(index, numbered=numbered, read=self._pipeline.read_steps), collate=False
         )
 
+    def _untransformed(self, data: TensorDictBase) -> TensorDictBase:
+        return self.transform.inv(data.copy()) if self.has_transforms and isinstance(data, TensorDictBase) else data
+
     def _count(self, batch_size: int | None) -> int:
         count = self.batch_size if batch_size is None else batch_size
         if count is None:
@@ -387,16 +593,8 @@ class ExperienceReplay(Writable):
         return batch if self._device is None else to_device(batch, self._device, pinned=self._pin)
 
 
-def _blank() -> ExperienceReplay:
-    return object.__new__(ExperienceReplay)
-
-
-def _seeding(seed: int | None) -> Seeding:
-    return Seeding(fresh_seed() if seed is None else int(seed), is_given=seed is not None)
-
-
 def _unpickle(recipe: bytes, seeding: Seeding, refusal: str | None) -> ExperienceReplay:
     storage_recipe, options = cloudpickle.loads(recipe)
     storage = storage_recipe.open()
     writer = EpisodeWriter(storage.folder, refusal=refusal, is_client=not refusal)
-    return _blank()._assemble(storage, writer, options, seeding)
+    return ExperienceReplay.of_parts(Parts(storage, writer, options, seeding))

@@ -7,7 +7,6 @@ import numpy as np
 
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.sampling.gather import Pick
-from lerobot_rl.replay.stored_spec import admit, stored_in
 from lerobot_rl.replay.transformed import declared_keys
 from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.spec.episode import ACTION, STATE, Columns, key_name
@@ -21,7 +20,7 @@ _MOST_DROOP = 5  # degrees or percent; an action that is further from the state 
 
 def recorded_data_spec(replay: ExperienceReplay) -> DataSpec:
     """Less what the buffer's transforms change, and before a view's `crop` and `resize`."""
-    data_spec = stored_in(replay.storage.folder)
+    data_spec = replay.store.data_spec
     return data_spec.without(list(map(key_name, declared_keys(replay))))
 
 
@@ -77,8 +76,3 @@ def sampled_data_spec(replay: ExperienceReplay) -> DataSpec:
         boxes = crop_resize.boxes([key for key, field in replay.schema.items() if field.is_image])
         data_spec = data_spec.framed({key[-1]: box for key, box in boxes.items()}, crop_resize.resize)
     return data_spec
-
-
-def prepare_for(replay: ExperienceReplay, data_spec: DataSpec, source: str) -> None:
-    """Before episodes with this meaning are written: a new buffer takes it on, and any other must not conflict."""
-    admit(replay.storage.folder, replay.writer, data_spec, source)

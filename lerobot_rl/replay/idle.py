@@ -7,9 +7,9 @@ import numpy as np
 
 from lerobot_rl.replay.filters import RunFilter, Runs
 from lerobot_rl.replay.storage import EpisodeStorage
-from lerobot_rl.replay.stored_spec import stored_in
 from lerobot_rl.spec.episode import ACTION, Key, is_observation
 from lerobot_rl.store.column import Column
+from lerobot_rl.store.episode_store import EpisodeStore
 from lerobot_rl.store.folder import BufferFolder
 
 _TOLERANCE = 0.02  # of an entry's range, within which it counts as still
@@ -54,7 +54,7 @@ class WithoutIdleStart(RunFilter):
             if not slots:
                 return None
             episodes = {key: [_rows(column, each) for each in slots] for key, column in vectors.items()}
-        data_spec = stored_in(folder)
+        data_spec = EpisodeStore(folder.root, folder).data_spec
         least = max(_LEAST_STEPS, round(_LEAST_SECONDS * (data_spec.fps or 0)))
         if episodes.keys() == {ACTION}:
             tolerance = _TOLERANCE * np.ptp(np.concatenate(episodes[ACTION]), axis=0) + np.finfo(np.float32).tiny

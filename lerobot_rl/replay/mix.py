@@ -11,6 +11,7 @@ from tensordict import TensorDictBase
 from torchrl.data import ReplayBuffer, SliceSampler, TensorDictReplayBuffer
 
 from lerobot_rl.errors import ConfigError, EmptyBufferError, SchemaError, check_count
+from lerobot_rl.migrations.states import upgrade_mix
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.data_specs import sampled_data_spec
 from lerobot_rl.replay.sampling.gather import MASK, STEPS_TO_NEXT, TRAJECTORY
@@ -127,7 +128,7 @@ class Mix:
         for member, state in zip(self.members, state_dict["members"], strict=True):
             member.load_state_dict(state)
         self._shares, self._owed = np.array(state_dict["shares"]), np.array(state_dict["owed"])
-        self._tasks = {task: position for position, task in enumerate(state_dict.get("tasks", ()))}
+        self._tasks = {task: position for position, task in enumerate(upgrade_mix(state_dict)["tasks"])}
 
     def _positions_of_tasks(self, member: ReplayBuffer) -> list[int]:
         tasks = member.tasks if isinstance(member, ExperienceReplay) else []

@@ -1,6 +1,7 @@
 """Exact statistics of stored columns, in bounded memory."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,10 +9,12 @@ from tensordict import TensorDict
 
 from lerobot_rl.errors import EmptyBufferError, SchemaError, StorageError
 from lerobot_rl.media.encoded import group_rows
+from lerobot_rl.replay.sampling.gather import Pick
 from lerobot_rl.replay.storage import EpisodeStorage
-from lerobot_rl.spec.episode import ACTION, REWARD, Field, Key, is_observation, key_name
+from lerobot_rl.spec.episode import ACTION, EPISODE, REWARD, Columns, Field, Key, Schema, is_observation, key_name
 from lerobot_rl.store.column import EncodedColumn
 from lerobot_rl.store.folder import BufferFolder
+from lerobot_rl.upstream import BufferBase
 
 _CHUNK_BYTES = 1 << 23
 
@@ -120,3 +123,27 @@ def _image_moments(images: np.ndarray) -> _Sums:
     low, high = (counts > 0).argmax(axis=1), 255 - (counts[:, ::-1] > 0).argmax(axis=1)
     mean, squares, low, high = (value.astype(np.float64).reshape(3, 1, 1) for value in (mean, squares, low, high))
     return count, mean, squares, low, high
+
+
+class NewestSteps(NamedTuple):
+    schema: Schema  # of what is served
+    columns: Columns
+    glimpses: Columns  # every key, at a few steps of the newest episode
+    has_parts_of_episodes: bool
+
+
+def newest_steps(
+    replay: BufferBase, most: int, keys: Sequence[Key], choose_glimpses: Callable[[int], np.ndarray]
+) -> NewestSteps | None:
+    """Of one commit, for a summary. `keys` must include the episode's number. None if there is no step."""
+    storage: EpisodeStorage = replay.storage
+    with storage.folder.lock:
+        ranges = storage.refresh()
+        if not len(ranges):
+            return None
+        schema = {key: column.field for key, column in storage.columns().items()}
+        steps = ranges.steps(np.arange(max(ranges.first, ranges.end - most), ranges.end))
+        columns = storage.read(Pick(steps), keys=[key for key in keys if key in schema])
+        last_episode = steps[columns[EPISODE] == columns[EPISODE][-1]]
+        glimpses = storage.read(Pick(last_episode[choose_glimpses(len(last_episode))]))
+    return NewestSteps(schema, columns, glimpses, storage.splits_episodes)

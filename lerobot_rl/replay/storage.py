@@ -8,11 +8,14 @@ import torch
 from tensordict import NonTensorData, TensorDict
 
 from lerobot_rl.errors import StorageError
+from lerobot_rl.migrations.derived import upgrade_column
 from lerobot_rl.replay.filters import AnyFilter, RunFilter, select
 from lerobot_rl.replay.sampling.gather import OLDEST_READ, ONE_STEP, SEQUENCE_KEYS, Pick, Plan, gather, gather_episode
 from lerobot_rl.replay.sampling.ranges import Bounds, StepRanges
 from lerobot_rl.spec.episode import PER_EPISODE, TASK, Columns, Key, as_key, is_next_observation
 from lerobot_rl.store.column import BatchColumns, Column
+from lerobot_rl.store.derived.column import Compute, DerivedColumn
+from lerobot_rl.store.derived.fingerprint import fingerprint
 from lerobot_rl.store.derived.served import ServedColumns
 from lerobot_rl.store.folder import BufferFolder, Snapshot
 from lerobot_rl.upstream import StorageBase, to_tensordict
@@ -33,7 +36,6 @@ class EpisodeStorage(StorageBase):
         # What an agent leaves out follows from the data, as a drop does, and never cuts an episode's end.
         self.has_own_filter = not all(isinstance(each, RunFilter) for each in filters)
         self.derived = ServedColumns(folder) if derived is None else derived
-        self.unsampled: set[Key] = set()  # frames that batches leave out, because features stand for them
         self.ranges = StepRanges(folder, self._find_selected) if filters else StepRanges.of_episodes(folder)
         self.pinned = False  # set, under the folder's lock, while a sampler must see one commit throughout
         self.splits_episodes = False  # whether the filters have kept only part of some episode
@@ -189,6 +191,18 @@ class EpisodeStorage(StorageBase):
                 return range(self.folder.snapshot.first_episode, self.folder.snapshot.head.episodes)
             first, table = self.folder.snapshot.first_episode, self.folder.snapshot.table
             return (first + np.unique(table["stop"][first:].searchsorted(ranges.bounds()[0], "right"))).tolist()
+
+    def derive(self, key: Key, compute: Compute | None, producer: str, *, per_step: bool, trusted: bool) -> None:
+        function = None if compute is None or trusted else fingerprint(compute)
+        column = DerivedColumn(self.folder, key, producer, compute, per_step, function)
+        with self.folder.lock:
+            self.folder.refresh()
+            upgrade_column(self.folder, key, producer)
+            self.derived.add(column)
+
+    def delete_derived(self, key: Key, producer: str) -> None:
+        with self.folder.lock:
+            self.derived.delete(key, producer)
 
     def contains(self, item: Any) -> bool:
         return bool(np.all((np.asarray(item) >= 0) & (np.asarray(item) < len(self))))

@@ -12,8 +12,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 from lerobot_rl import durable
 from lerobot_rl.errors import StorageError
 from lerobot_rl.replay.filters import AnyFilter
+from lerobot_rl.replay.sampling.transforms import fresh_seed
 from lerobot_rl.replay.storage import EpisodeStorage
-from lerobot_rl.spec.episode import Key
 from lerobot_rl.store import forks
 from lerobot_rl.store.derived.served import Layer, ServedColumns
 from lerobot_rl.store.folder import BufferFolder
@@ -27,22 +27,19 @@ class StorageRecipe(NamedTuple):
     is_synced: bool
     filters: tuple[AnyFilter, ...]
     layers: list[Layer]
-    unsampled: set[Key]
 
     @classmethod
     def of(cls, storage: EpisodeStorage) -> "StorageRecipe":
         folder = storage.folder
         is_synced = durable.needs_syncs(folder.root)
-        return cls(folder.root, folder.id, is_synced, storage.filters, storage.derived.layers(), storage.unsampled)
+        return cls(folder.root, folder.id, is_synced, storage.filters, storage.derived.layers())
 
     def open(self) -> EpisodeStorage:
         if not self.root.exists() or (folder := BufferFolder(self.root)).id != self.id:
             raise StorageError(f"{self.root} has been deleted or replaced since this buffer was pickled.")
         if not self.is_synced:
             durable.unsynced.add(self.root.parent)
-        storage = EpisodeStorage(folder, self.filters, ServedColumns.of_layers(folder, self.layers))
-        storage.unsampled |= self.unsampled
-        return storage
+        return EpisodeStorage(folder, self.filters, ServedColumns.of_layers(folder, self.layers))
 
 
 class Seeding:
@@ -59,6 +56,10 @@ class Seeding:
         self._lineage: list[int] = []
         self._forks_before, self._pickles = forks.count(), 0
         forks.watch(self)
+
+    @classmethod
+    def of(cls, seed: int | None) -> "Seeding":
+        return cls(fresh_seed() if seed is None else int(seed), is_given=seed is not None)
 
     def after_fork(self) -> None:
         self._lineage += [forks.count() - self._forks_before, self._pickles]

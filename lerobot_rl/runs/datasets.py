@@ -6,7 +6,6 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
 from torchrl.envs import EnvBase
 
 from lerobot_rl.agents.base import Agent
@@ -17,14 +16,14 @@ from lerobot_rl.envs.registry import spec_of
 from lerobot_rl.envs.traits import step_limit
 from lerobot_rl.errors import ConfigError, DatasetError, check_count
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.integrity import check_integrity
+from lerobot_rl.replay.leaving_out import count_steps
 from lerobot_rl.replay.sampling.transforms import fresh_seed
 from lerobot_rl.runs.choices import DatasetChoice, DatasetOptions, ScriptedOptions
 from lerobot_rl.runs.envs import Envs
 from lerobot_rl.runs.options import TrainOptions
 from lerobot_rl.signals import StopRequest
 from lerobot_rl.spec.episode import FRAME_ID
-from lerobot_rl.store.layout import UNLIMITED
+from lerobot_rl.store.episode_store import UNLIMITED
 from lerobot_rl.training.reward import load_classifier
 from lerobot_rl.training.reward_convention import with_reward
 from lerobot_rl.training.validation import hold_out
@@ -43,7 +42,7 @@ def with_absolute_path(dataset: DatasetChoice) -> DatasetChoice:
 def load_prior(options: TrainOptions, given: ExperienceReplay | None) -> ExperienceReplay | None:
     """None if there is none, or if it is yet to be scripted."""
     if given is not None:
-        check_integrity(given)
+        given.store.check_integrity()
         return given
     dataset = options.dataset.options
     if dataset.path:
@@ -101,14 +100,12 @@ def for_the_run(prior: ExperienceReplay, options: TrainOptions) -> ExperienceRep
 def steps_to_learn(agent: Agent, prior: ExperienceReplay) -> ExperienceReplay:
     """Less what the agent leaves out, of which the user is told."""
     kept = agent.steps_to_learn(prior)
-    numbers = kept.storage.episode_numbers()
+    numbers = kept.episode_numbers()
     if episodes := prior.num_episodes - len(numbers):
         why, option = ("nobody has judged", "unjudged") if agent.needs_rewards else ("were judged failures", "failures")
         print(f"Leaving out {episodes:,} episodes that {why}; keep_{option}=true keeps them.", flush=True)
-    with prior.storage.folder.lock:
-        starts, stops = prior.storage.refresh().bounds()
-        is_kept = np.isin(prior.storage.folder.snapshot.table["stop"].searchsorted(starts, "right"), numbers)
-    if idle := int((stops - starts)[is_kept].sum()) - len(kept):
+    idle = count_steps(prior, numbers) - len(kept)
+    if idle:
         print(f"Leaving out {idle:,} idle steps at the starts of episodes; keep_idle=true keeps them.", flush=True)
     return kept
 
@@ -132,7 +129,7 @@ def warn_of_short_episodes(env: EnvBase, prior: ExperienceReplay) -> None:
 
 def _load(path: str | Path, dataset: DatasetOptions, device: str) -> ExperienceReplay:
     loaded = load_dataset(path, dataset.root, **dataset.for_loading())
-    check_integrity(loaded)
+    loaded.store.check_integrity()
     if dataset.relabel:
         load_classifier(dataset.relabel, device=device).relabel(loaded)
     return loaded

@@ -15,7 +15,7 @@ from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.config.options import Origin
 from lerobot_rl.console.operator_state import OperatorState
 from lerobot_rl.data.dataset import load_dataset
-from lerobot_rl.data.formats import is_buffer
+from lerobot_rl.data.readers.registry import is_buffer
 from lerobot_rl.envs.make import declares_hardware
 from lerobot_rl.envs.traits import is_hardware
 from lerobot_rl.replay.buffer import ExperienceReplay

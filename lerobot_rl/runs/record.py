@@ -21,8 +21,7 @@ from lerobot_rl.envs.like import Like
 from lerobot_rl.envs.traits import data_spec_of, is_hardware, reports_success
 from lerobot_rl.errors import ConfigError, SchemaError
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.data_specs import prepare_for, recorded_data_spec
-from lerobot_rl.replay.sampling.gather import read_episode
+from lerobot_rl.replay.data_specs import recorded_data_spec
 from lerobot_rl.runs.choices import EnvChoice
 from lerobot_rl.runs.console import correct_in, name_of_policy, open_console
 from lerobot_rl.runs.envs import Envs, as_recorded, frames_for
@@ -32,7 +31,8 @@ from lerobot_rl.runs.plan import Role, is_continued, make_plan, models_of_record
 from lerobot_rl.runs.sources import start_workers
 from lerobot_rl.signals import StopRequest
 from lerobot_rl.spec.episode import ACTION, DONE, EPISODE, STATE
-from lerobot_rl.store.layout import UNLIMITED
+from lerobot_rl.spec.metadata import split_metadata
+from lerobot_rl.store.episode_store import UNLIMITED
 from lerobot_rl.training.checkpoints import Checkpoint
 from lerobot_rl.upstream import to_tensordict
 
@@ -66,7 +66,7 @@ def record(options: RecordOptions) -> None:
         capacity = ExperienceReplay(folder).capacity if continuing else UNLIMITED
         frames = None if continuing else frames_for(options, plan.spaces, is_hardware(env))
         with ExperienceReplay(folder, capacity, frames=frames) as replay, StopRequest() as stop:
-            prepare_for(replay, data_spec_of(env), "the env")
+            replay.admit([data_spec_of(env)], "the env")
             if operator_state:
                 _describe(operator_state, options, replay, policy, plan.checkpoint)
             if workers is not None:
@@ -120,8 +120,8 @@ def play_back(path: str, number: int, choice: EnvChoice) -> None:
     if number >= dataset.num_episodes:
         raise ConfigError(f"{path} has {dataset.num_episodes} episodes, numbered from 0, so none is {number}.")
     keys = [key for key in (ACTION, STATE, DONE, EPISODE) if key in dataset.schema]  # and no frames
-    columns = read_episode(dataset.storage.folder, dataset.storage.episode_numbers()[number], keys) or {}
-    recorded = to_tensordict(columns, (len(columns[ACTION]),))
+    columns = dataset.store.read_episode(dataset.episode_numbers()[number], keys) or {}
+    recorded = to_tensordict(split_metadata(columns)[0], (len(columns[ACTION]),))
     actions = recorded[ACTION]
     with Envs(as_recorded(choice, Like.of(dataset, number))).open() as env, StopRequest() as stop:
         ours, theirs = data_spec_of(env), recorded_data_spec(dataset)

@@ -111,8 +111,7 @@ def _describe_env(env: Any) -> Any:
 
 def _describe_dataset(dataset: Any) -> Any:
     if isinstance(dataset, ExperienceReplay):
-        is_changed = dataset.storage.filters or dataset.storage.derived or dataset.has_transforms
-        as_stored = not (is_changed or shaping_options(dataset))
+        as_stored = dataset.is_as_stored and not shaping_options(dataset)
         return {"path": str(dataset.root)} if as_stored else {"name": OBJECT}
     if dataset is None or (isinstance(dataset, str) and dataset in DatasetChoice.names()):
         return {"name": dataset or "none"}

@@ -10,13 +10,11 @@ from lerobot_rl.agents.base import Agent
 from lerobot_rl.agents.make import check_dataset, name_of, normalise
 from lerobot_rl.agents.tasks import index_of, known_tasks
 from lerobot_rl.config.options import OBJECT, as_dict
-from lerobot_rl.data.formats import is_buffer
+from lerobot_rl.data.readers.registry import is_buffer
 from lerobot_rl.envs.make import declares_hardware
 from lerobot_rl.envs.traits import is_hardware, reports_success, step_limit, tasks_of
 from lerobot_rl.errors import ConfigError, StorageError
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.data_specs import prepare_for
-from lerobot_rl.replay.integrity import check_integrity
 from lerobot_rl.runs import datasets
 from lerobot_rl.runs.envs import (
     Envs,
@@ -31,6 +29,7 @@ from lerobot_rl.runs.plan import Objects, Plan, Role, make_plan
 from lerobot_rl.runs.result import Run
 from lerobot_rl.runs.sources import Collection, prepare_source
 from lerobot_rl.signals import StopRequest
+from lerobot_rl.store.episode_store import EpisodeStore
 from lerobot_rl.training.checkpoints import Checkpoint
 from lerobot_rl.training.learner import Learner
 from lerobot_rl.training.loggers import check_logger, open_logger
@@ -176,11 +175,11 @@ def _open_replay(plan: Plan[TrainOptions], folder: Path, resumed: Checkpoint | N
     if has_collected and not folder.exists():
         raise StorageError(f"{folder} is missing, so the run cannot resume with what it had collected.")
     if is_buffer(folder):
-        check_integrity(ExperienceReplay(folder, read_only=True))
+        EpisodeStore(folder).check_integrity()
     on_hardware = declares_hardware(plan.envs.kind) if plan.env is None else is_hardware(plan.env)
     frames = None if has_collected else frames_for(plan.options, plan.spaces, on_hardware)
     with ExperienceReplay(folder, plan.options.capacity, frames=frames) as replay:
-        prepare_for(replay, plan.spaces.data_spec, "the env")
+        replay.admit([plan.spaces.data_spec], "the env")
         yield replay
 
 

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +29,18 @@ JUDGEMENT = "judgement"  # the per-episode value that holds a person's `Outcome`
 
 FLAGS = (TERMINATED, TRUNCATED, DONE, SUCCESS, INTERVENTION)
 INDEX_COLUMNS = (EPISODE, FRAME_ID)
+
+# What TorchRL's envs, collectors and losses add, and what our own samplers and writer stamp. None of it is stored.
+_BOOKKEEPING_ANYWHERE = frozenset({"_reset", "_step", "info", "is_init", "operator_report", "step_count"})
+BOOKKEEPING: dict[Key, frozenset[str]] = {
+    ("next",): _BOOKKEEPING_ANYWHERE,
+    (): _BOOKKEEPING_ANYWHERE
+    | {"done", "terminated", "truncated", "reward", "success", "collector"}
+    | {"episode", "frame_id", "index", "member", "priority_weight", "td_error"},
+}
+
+EpisodeOrigin = tuple[str | bytes, int]
+"""Who sent an episode, by name or by the digest that a buffer's record has, and the sender's sequence number for it."""
 
 
 class Outcome(enum.StrEnum):
@@ -111,3 +123,16 @@ def rows_differ(first: np.ndarray | Any, second: np.ndarray | Any) -> np.ndarray
     word = next(word for word in (8, 4, 2, 1) if size % word == 0)  # wide words compare faster
     first, second = (np.ascontiguousarray(c).reshape(len(c), size // c.itemsize) for c in (first, second))
     return (first.view(f"u{word}") != second.view(f"u{word}")).any(axis=1)
+
+
+def schema_to_json(schema: Schema, encoded: Collection[Key] = ()) -> list[dict[str, Any]]:
+    entries: list[dict[str, Any]] = []
+    for key, field in sorted(schema.items()):
+        entries.append({"key": list(key), "shape": list(field.shape), "dtype": field.dtype.name})
+        if key in encoded:
+            entries[-1]["encoded"] = True
+    return entries
+
+
+def schema_from_json(entries: list[dict[str, Any]]) -> Schema:
+    return {tuple(entry["key"]): Field(tuple(entry["shape"]), np.dtype(entry["dtype"])) for entry in entries}

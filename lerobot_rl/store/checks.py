@@ -18,7 +18,6 @@ from lerobot_rl.spec.episode import (
     TRUNCATED,
     Columns,
     Field,
-    Key,
     Schema,
     first_difference,
     first_non_finite,
@@ -26,15 +25,6 @@ from lerobot_rl.spec.episode import (
     is_observation,
     key_name,
 )
-
-# What TorchRL's envs, collectors and losses add, and what our own samplers and writer stamp. None of it is stored.
-_BOOKKEEPING_ANYWHERE = frozenset({"_reset", "_step", "info", "is_init", "operator_report", "step_count"})
-BOOKKEEPING: dict[Key, frozenset[str]] = {
-    ("next",): _BOOKKEEPING_ANYWHERE,
-    (): _BOOKKEEPING_ANYWHERE
-    | {"done", "terminated", "truncated", "reward", "success", "collector"}
-    | {"episode", "frame_id", "index", "member", "priority_weight", "td_error"},
-}
 
 _FLAG = Field((1,), np.dtype(bool))
 _INDEX = Field((), np.dtype(np.int64))

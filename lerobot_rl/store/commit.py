@@ -10,7 +10,6 @@ An episode that comes from a journal has the journal's id in its record, so it i
 
 import itertools
 import os
-import shutil
 import uuid
 from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
@@ -20,22 +19,22 @@ import numpy as np
 
 from lerobot_rl import durable
 from lerobot_rl.errors import ConfigError, StorageError
-from lerobot_rl.spec.episode import DONE, EPISODE, FRAME_ID, TRUNCATED, Columns
+from lerobot_rl.migrations.buffers import upgrade_buffer
+from lerobot_rl.spec.episode import DONE, EPISODE, FRAME_ID, TRUNCATED, Columns, EpisodeOrigin
 from lerobot_rl.spec.metadata import NO_METADATA, EpisodeMetadata
 from lerobot_rl.store import frame_files, journal
 from lerobot_rl.store import layout as formats
 from lerobot_rl.store.clients import ClientPermit, Permit
+from lerobot_rl.store.copying.files import copy_files, files_to_copy
 from lerobot_rl.store.folder import MANIFEST, BufferFolder, Files, Snapshot
 from lerobot_rl.store.frame_files import ChunkWriter, FrameFiles
 from lerobot_rl.store.journal import Journal, Progress
+from lerobot_rl.store.labels import log
 from lerobot_rl.store.labels.state import episodes_entries
 from lerobot_rl.store.labels.writing import copy_labels, labelling
 from lerobot_rl.store.layout import EMPTY_HEAD, EPISODE_RECORD, ID_BYTES, STREAMED, Head, Layout
 from lerobot_rl.store.lock import WriteLock
 from lerobot_rl.store.record_file import close_with
-
-Origin = tuple[str | bytes, int]
-"""Who sent an episode, by name or by the digest that a buffer's record has, and the sender's sequence number for it."""
 
 _NOTHING_SAVED = Progress()
 
@@ -102,6 +101,9 @@ class Committer:
         self.action = f"write to {folder.root}"
         self.check_in_place()  # before taking the lock, which might be another buffer's
         self.lock: Permit = ClientPermit(folder.root) if is_client else WriteLock.acquire(folder.root)
+        if folder.version < formats.VERSION:
+            with log.appending(folder.root):  # whose lock is held by whatever else changes the manifest
+                upgrade_buffer(folder.root)
         with durable.disk_errors(self.action):
             self._head_descriptor = os.open(folder.root / "head", os.O_WRONLY)
         close_with(self, self._head_descriptor)
@@ -109,7 +111,7 @@ class Committer:
         self._origins: set[tuple[bytes, int]] = set()
         self._origins_read = 0
 
-    def append(self, episodes: Sequence[Finished], layout: Layout, origin: Origin | None = None) -> None:
+    def append(self, episodes: Sequence[Finished], layout: Layout, origin: EpisodeOrigin | None = None) -> None:
         """Commit episodes in as few commits as fit in the ring, each whole or not at all.
 
         A known origin stores nothing. Journals are deleted once their episodes are durable.
@@ -124,7 +126,7 @@ class Committer:
                     if episode.journal:
                         episode.journal.delete()
 
-    def knows(self, origin: Origin) -> bool:
+    def knows(self, origin: EpisodeOrigin) -> bool:
         """Whether an episode of this origin is durable."""
         snapshot = self._folder.latest()
         unread = snapshot.table[self._origins_read :]
@@ -161,30 +163,25 @@ class Committer:
 
     def clone(self, source: BufferFolder, head: Head) -> None:
         """Make this buffer, which was never written to, a copy of `source` as it was at `head`."""
-        folder, snapshot = self._folder, source.latest()
-        encoded = bool(snapshot.files and snapshot.files.layout.encoded)
+        folder = self._folder
         with self.lock.mutex, durable.disk_errors(self.action):
-            if folder.head.episodes or source.capacity != folder.capacity or (encoded and folder.version < 2):
+            if folder.head.episodes or source.capacity != folder.capacity:
                 raise StorageError(
                     f"A checkpoint of {source.root} loads into that buffer, or into a new one of capacity "
                     f"{source.capacity:,}; {folder.root} is neither."
                 )
             _check_unevicted(source, head)
-            paths = [*source.root.glob("*.bin"), *source.root.glob("*.json")]
-            if encoded:
-                paths += map(FrameFiles(source.root).path, range(snapshot.first_episode, head.episodes))
+            later = set(map(FrameFiles(source.root).path, range(head.episodes, source.head.episodes + 1)))
+            paths = [path for path in files_to_copy(source.root) if path not in later]
             try:
-                for path in paths:
-                    if path.name != MANIFEST:
-                        with durable.atomic_path(folder.root / path.relative_to(source.root)) as draft:
-                            shutil.copyfile(path, draft)
+                copy_files(paths, source.root, folder.root, f"Copying {source.root.name}", is_draft=False)
             finally:
                 _check_unevicted(source, head)  # its writer may have moved on during the copy
             durable.sync_path(folder.root)
             copy_labels(source, folder)
             self._publish(head)
 
-    def _commit(self, episodes: Sequence[Finished], layout: Layout, origin: Origin | None) -> None:
+    def _commit(self, episodes: Sequence[Finished], layout: Layout, origin: EpisodeOrigin | None) -> None:
         snapshot = self._folder.latest()
         head = snapshot.head
         files = snapshot.files or self._fix_layout(layout)
@@ -294,8 +291,8 @@ class Committer:
                 frame_files.delete(self._frames.path(number))
 
     def _fix_layout(self, layout: Layout) -> Files:
-        if self._folder.version >= 2:  # for a repair, since without a schema no step can be read
-            durable.write_json(self._folder.root / "schema_copy.json", layout.to_json())
+        # Twice, for a repair, since without a schema no step can be read.
+        durable.write_json(self._folder.root / "schema_copy.json", layout.to_json())
         durable.write_json(self._folder.root / "schema.json", layout.to_json())
         return Files(self._folder.root, self._folder.capacity, layout.schema, layout.encoded)
 

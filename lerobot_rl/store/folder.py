@@ -15,7 +15,7 @@ import xxhash
 
 from lerobot_rl import durable
 from lerobot_rl.errors import StorageError
-from lerobot_rl.spec.episode import Key, Schema
+from lerobot_rl.spec.episode import Key, Schema, schema_from_json
 from lerobot_rl.store import forks
 from lerobot_rl.store import layout as formats
 from lerobot_rl.store.column import Column, EncodedColumn
@@ -265,7 +265,7 @@ class BufferFolder:
         with _advising_repair(self.root):
             entries = durable.read_json(path)
         try:
-            return formats.schema_from_json(entries), formats.encoded_from_json(entries)
+            return schema_from_json(entries), formats.encoded_from_json(entries)
         except (KeyError, TypeError, ValueError) as error:
             raise _damaged(path, repr(error)) from error
 

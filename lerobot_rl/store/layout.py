@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from lerobot_rl.spec.episode import INDEX_COLUMNS, Columns, Field, Key, Schema, is_observation
+from lerobot_rl.spec.episode import (
+    INDEX_COLUMNS,
+    Columns,
+    Field,
+    Key,
+    Schema,
+    is_observation,
+    schema_from_json,
+    schema_to_json,
+)
 
 FORMAT = "lerobot_rl buffer"
 VERSION = 2
@@ -134,19 +143,6 @@ def final_checksum(final: np.ndarray, episode: int) -> int:
 def sender_digest(sender: str | bytes) -> bytes:
     """Bytes are a digest already, from another buffer's records."""
     return sender if isinstance(sender, bytes) else xxhash.xxh3_128_digest(sender.encode())
-
-
-def schema_to_json(schema: Schema, encoded: Collection[Key] = ()) -> list[dict[str, Any]]:
-    entries: list[dict[str, Any]] = []
-    for key, field in sorted(schema.items()):
-        entries.append({"key": list(key), "shape": list(field.shape), "dtype": field.dtype.name})
-        if key in encoded:
-            entries[-1]["encoded"] = True
-    return entries
-
-
-def schema_from_json(entries: list[dict[str, Any]]) -> Schema:
-    return {tuple(entry["key"]): Field(tuple(entry["shape"]), np.dtype(entry["dtype"])) for entry in entries}
 
 
 def encoded_from_json(entries: list[dict[str, Any]]) -> list[Key]:

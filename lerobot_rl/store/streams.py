@@ -7,9 +7,18 @@ from collections.abc import Hashable, Iterator
 import numpy as np
 from tensordict import TensorDictBase
 
-from lerobot_rl.spec.episode import DONE, PER_EPISODE, TASK, TASK_INDEX, Columns, is_observation, rows_differ
+from lerobot_rl.spec.episode import (
+    BOOKKEEPING,
+    DONE,
+    PER_EPISODE,
+    TASK,
+    TASK_INDEX,
+    Columns,
+    is_observation,
+    rows_differ,
+)
 from lerobot_rl.spec.metadata import is_metadata
-from lerobot_rl.store.checks import BOOKKEEPING, StepCheck
+from lerobot_rl.store.checks import StepCheck
 from lerobot_rl.upstream import has_entry, to_columns
 
 log = logging.getLogger(__name__)

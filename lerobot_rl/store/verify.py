@@ -7,12 +7,14 @@ process.
 import contextlib
 import errno
 import itertools
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from lerobot_rl import durable
+from lerobot_rl.errors import DatasetError
 from lerobot_rl.spec.episode import Columns
 from lerobot_rl.store.folder import BufferFolder, Files
 from lerobot_rl.store.labels.edit import UNEDITED, Edit
@@ -162,3 +164,13 @@ def tolerating_loss(action: str) -> Iterator[None]:
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.EIO):
                 raise
+
+
+def damage_error(damaged: Mapping[int, Path], dropped: Sequence[int] | None) -> DatasetError:
+    """For episodes, by number, and the buffers that they are in. A copy would hide the damage under fresh checksums."""
+    roots = list(dict.fromkeys(damaged.values()))
+    drop = ",".join(map(str, sorted({*damaged, *(dropped or ())})))  # without spaces, so that a shell takes it too
+    return DatasetError(
+        f"{', '.join(map(str, roots))}: episodes {list(damaged)} are damaged. Leave them out with drop=[{drop}], or: "
+        + " ".join(map(durable.repair_advice, roots))
+    )

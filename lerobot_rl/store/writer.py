@@ -14,12 +14,12 @@ from lerobot_rl import durable
 from lerobot_rl.errors import SchemaError, StorageError
 from lerobot_rl.media import jpeg
 from lerobot_rl.media.encoded import Codec, EncodedFrames
-from lerobot_rl.spec.episode import DONE, INDEX_COLUMNS, Columns, is_observation
+from lerobot_rl.spec.episode import BOOKKEEPING, DONE, INDEX_COLUMNS, Columns, EpisodeOrigin, is_observation
 from lerobot_rl.spec.metadata import NO_METADATA, EpisodeMetadata, is_metadata, metadata_for_each, split_metadata
 from lerobot_rl.store import forks
 from lerobot_rl.store.autosave import Autosave
-from lerobot_rl.store.checks import BOOKKEEPING, StepCheck, complete_flags, infer_schema
-from lerobot_rl.store.commit import Committer, Finished, Origin
+from lerobot_rl.store.checks import StepCheck, complete_flags, infer_schema
+from lerobot_rl.store.commit import Committer, Finished
 from lerobot_rl.store.folder import BufferFolder
 from lerobot_rl.store.journal import Journal
 from lerobot_rl.store.layout import ID_BYTES, Head, Layout
@@ -98,7 +98,7 @@ class EpisodeWriter(WriterBase):
         self,
         data: TensorDictBase,
         stream: Hashable = None,
-        origin: Origin | None = None,
+        origin: EpisodeOrigin | None = None,
         metadata: EpisodeMetadata = NO_METADATA,
     ) -> torch.Tensor:
         """Write steps whose last batch dimension is time. Returns the numbers of the steps that were committed."""
@@ -109,7 +109,7 @@ class EpisodeWriter(WriterBase):
             self._allow_for_collector(streams)
         return undisturbed(self._folder, self._write, streams, origin, metadata)
 
-    def write(self, streams: Iterable[tuple[Hashable, Columns]], origin: Origin | None = None) -> torch.Tensor:
+    def write(self, streams: Iterable[tuple[Hashable, Columns]], origin: EpisodeOrigin | None = None) -> torch.Tensor:
         """Check everything, then commit the episodes that ended and stage the rest.
 
         Images may be `EncodedFrames`, whose bytes an encoded column stores as they are. Stamps are made anew.
@@ -157,7 +157,7 @@ class EpisodeWriter(WriterBase):
         return self._committer
 
     def _write(
-        self, streams: Iterable[tuple[Hashable, Columns]], origin: Origin | None, metadata: EpisodeMetadata
+        self, streams: Iterable[tuple[Hashable, Columns]], origin: EpisodeOrigin | None, metadata: EpisodeMetadata
     ) -> torch.Tensor:
         committer = self._committer or self._take_lock()
         if self._autosave.is_due():  # first, so that a disk error refuses these steps and they can be written again
@@ -309,7 +309,7 @@ class EpisodeWriter(WriterBase):
         return staged
 
     def _commit(
-        self, committer: Committer, finished: list[Finished], changes: dict[Any, Any], origin: Origin | None
+        self, committer: Committer, finished: list[Finished], changes: dict[Any, Any], origin: EpisodeOrigin | None
     ) -> torch.Tensor:
         assert self._intake
         before = self._folder.head
@@ -367,13 +367,13 @@ def _first_layout(folder: BufferFolder, columns: Columns) -> Layout:
     """The layout that a buffer's first steps give it. Images are encoded if they come so, or are to become JPEG."""
     complete_flags(columns)
     schema = infer_schema(columns)
-    images = [key for key, field in schema.items() if field.is_image and folder.version >= 2]
+    images = [key for key, field in schema.items() if field.is_image]
     given_encoded = [key for key in images if isinstance(columns[key], EncodedFrames)]
     to_encode = [key for key in images if _codec(folder, schema[key].shape) == Codec.JPEG]
     return Layout(schema, {*given_encoded, *to_encode})
 
 
-def _check_origin(origin: Origin, finished: list[Finished], *, unfinished: bool, capacity: int) -> None:
+def _check_origin(origin: EpisodeOrigin, finished: list[Finished], *, unfinished: bool, capacity: int) -> None:
     match origin:
         case (str() | bytes() as sender, int() as sequence) if 0 <= sequence < 2**63 and _names_sender(sender):
             if unfinished or sum(episode.length for episode in finished) > capacity:

@@ -22,7 +22,7 @@ from lerobot_rl.agents.registry import is_at_hand
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.config.options import OBJECT
 from lerobot_rl.errors import ConfigError, StorageError
-from lerobot_rl.migrations.runs import upgrade_agent
+from lerobot_rl.migrations.states import upgrade_checkpoint
 from lerobot_rl.statefile import load_state, save_state
 
 FORMAT = "lerobot_rl checkpoint"
@@ -66,9 +66,11 @@ class Checkpoint:
         record = durable.read_json(path / _RECORD)
         durable.check_version(record, FORMAT, VERSION, path / _RECORD)
         try:
-            agent = upgrade_agent({"name": str(record["agent"]["name"])} | record["agent"])
-            builder, spaces = record.get("builder", agent["name"]), Spaces.from_json(record["spaces"])
-            return cls(path, record["step"], record["env_steps"], agent, builder, record["env"], spaces)
+            record = upgrade_checkpoint(record)
+            spaces = Spaces.from_json(record["spaces"])
+            return cls(
+                path, record["step"], record["env_steps"], record["agent"], record["builder"], record["env"], spaces
+            )
         except (KeyError, TypeError, ValueError) as error:
             raise StorageError(f"{path / _RECORD} is damaged: {error!r}.") from error
 

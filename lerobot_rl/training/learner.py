@@ -19,8 +19,7 @@ from lerobot_rl.errors import ConfigError, StorageError, TrainingError
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.sampling.hindsight import Hindsight
 from lerobot_rl.signals import StopRequest
-from lerobot_rl.spec.episode import INTERVENTION, REWARD, SUCCESS
-from lerobot_rl.store.commit import Origin
+from lerobot_rl.spec.episode import INTERVENTION, REWARD, SUCCESS, EpisodeOrigin
 from lerobot_rl.training.batches import TrainingBatches
 from lerobot_rl.training.checkpoints import BEST, Checkpoint
 from lerobot_rl.training.metrics import MetricsLog
@@ -167,7 +166,7 @@ class Learner:
         source.poll(self._write, idle)
         return True
 
-    def _write(self, payload: EpisodePayload, origin: Origin | None) -> None:
+    def _write(self, payload: EpisodePayload, origin: EpisodeOrigin | None) -> None:
         assert self._replay is not None
         episode = payload.steps
         if origin:

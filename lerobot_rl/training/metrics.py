@@ -2,6 +2,7 @@
 
 import collections
 import csv
+import functools
 import logging
 import time
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from torchrl.record.loggers import Logger
 
 from lerobot_rl.durable import atomic_path, disk_errors
 from lerobot_rl.errors import ConfigError, StorageError
+from lerobot_rl.migrations.states import upgrade_metrics
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +31,15 @@ def read_metrics(folder: Path) -> list[dict[str, float]]:
             return [{"step": int(row.pop("step"))} | _measured(row) for row in csv.DictReader(file)]
     except (AttributeError, KeyError, TypeError, ValueError, csv.Error) as error:
         raise StorageError(f"{path} is not a table of numbers with a column 'step': {error!r}.") from error
+
+
+def _write_table(folder: Path, rows: list[dict[str, float]]) -> None:
+    """Written whole, because a metric that first appears late needs a new column."""
+    names = dict.fromkeys(["step", *(name for row in rows for name in row)])
+    with atomic_path(folder / TABLE) as draft, draft.open("w", newline="", encoding="utf-8") as file:
+        table = csv.DictWriter(file, list(names))
+        table.writeheader()
+        table.writerows(rows)
 
 
 def _measured(row: dict[str, str]) -> dict[str, float]:
@@ -97,7 +108,7 @@ class MetricsLog:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Rows from after the state was saved are dropped, as their updates were."""
-        self._rows = state["rows"] if "rows" in state else self._read_up_to(state["last_row"])  # version 1 has them
+        self._rows = self._read_up_to(upgrade_metrics(state, functools.partial(_write_table, self._folder))["last_row"])
         self._logged_at = time.monotonic()
         self._started = self._logged_at - state["seconds"]
 
@@ -112,11 +123,7 @@ class MetricsLog:
         return {number: row for number, row in rows.items() if number <= step}
 
     def _write_table(self) -> None:
-        """Written whole, because a metric that first appears late needs a new column."""
-        with atomic_path(self._folder / TABLE) as draft, draft.open("w", newline="", encoding="utf-8") as file:
-            table = csv.DictWriter(file, ["step", *self._names()])
-            table.writeheader()
-            table.writerows(self.rows)
+        _write_table(self._folder, self.rows)
         self._written_at = time.monotonic()
 
     def _draw_curves(self) -> None:

@@ -8,11 +8,10 @@ import torch
 from tensordict import TensorDictBase
 
 from lerobot_rl.errors import ConfigError
-from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.buffer import Compute, ExperienceReplay
 from lerobot_rl.replay.outcomes import AS_JUDGED
 from lerobot_rl.replay.transformed import sampled_values, transformed_keys
 from lerobot_rl.spec.episode import REWARD, SUCCESS
-from lerobot_rl.store.derived.column import Compute
 
 _EPISODES_AT_THE_TOP = 2  # in which an env pays only the data's higher reward, before that counts as its ordinary one
 
@@ -30,9 +29,10 @@ def with_reward(
         raise ConfigError(f"A transform changes the rewards of {whose}, and so would reward=. Leave one of them out.")
     source: Compute | None = _recorded
     origin = AS_JUDGED
-    if served := replay.storage.derived.get(REWARD):  # which the new column would not see, as it has the same key
-        _, producer, source, _, function = served.arguments
-        origin = f"{producer} {function}"
+    derived = replay.derivation_of(REWARD)
+    if derived:  # which the new column would not see, as it has the same key
+        source = derived.compute
+        origin = f"{derived.producer} {derived.function}"
     if source is None:
         raise ConfigError("reward= needs the function of this dataset's derived rewards. Give that to derive.")
     view = replay.view()

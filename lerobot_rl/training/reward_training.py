@@ -125,7 +125,7 @@ def _is_unfinished(folder: Path) -> bool:
 
 def _deal(dataset: ExperienceReplay, seed: int) -> dict[int, str]:
     """Each episode's role, with successes and failures shared out alike."""
-    successful, every = (set(view.storage.episode_numbers()) for view in (dataset.view("success"), dataset))
+    successful, every = (set(view.episode_numbers()) for view in (dataset.view("success"), dataset))
     if min(len(successful), len(every - successful)) < len(_ROLES):
         raise DatasetError(
             f"A reward classifier needs at least {len(_ROLES)} successful and {len(_ROLES)} failed episodes, and "

@@ -16,7 +16,6 @@ from lerobot_rl.collect import wire
 from lerobot_rl.collect.grpc.staging import EpisodeStaging
 from lerobot_rl.collect.grpc.upload_queue import UploadQueue
 from lerobot_rl.collect.ray.player import Player, play
-from lerobot_rl.replay.sampling.gather import read_episode
 from lerobot_rl.store import autosave
 from lerobot_rl.testing.envs import Webcam, countdown, scripted
 from lerobot_rl.testing.episodes import IMAGE, assert_same
@@ -29,7 +28,7 @@ def saving_at_each_step(monkeypatch):
 
 
 def stored_bytes(replay, number=0):
-    return read_episode(replay.storage.folder, number)[IMAGE].to_arrays()["data"].tobytes()
+    return replay.store.read_episode(number)[IMAGE].to_arrays()["data"].tobytes()
 
 
 def waiting(upload_queue):

@@ -14,7 +14,6 @@ import torch
 
 import lerobot_rl as lr
 from lerobot_rl import durable
-from lerobot_rl.replay.sampling.gather import read_episode
 from lerobot_rl.store.copying import backup
 from lerobot_rl.testing.episodes import IMAGE, WIDE, assert_same, make_episode
 from tests.layouts import flat, save
@@ -45,7 +44,7 @@ def unnumbered(episodes):
 
 
 def jpegs(replay, number):
-    frames = read_episode(replay.storage.folder, number)[IMAGE]
+    frames = replay.store.read_episode(number)[IMAGE]
     return [bytes(frames.chunks[chunk].data) for chunk in frames.numbers]
 
 

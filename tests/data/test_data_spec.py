@@ -289,10 +289,12 @@ def test_version_1_of_an_exports_notes_is_read(dataset):
         (lambda episode: episode[3:], True),
         (lambda episode: episode.exclude("intervention"), True),
         (lambda episode: episode.copy().set("action", episode["action"] * 2), False),
-        (lambda episode: episode[::1000], False),
+        (lambda episode: episode[::1000], True),
+        (lambda episode: episode.clone(), True),
+        (lambda episode: torch.cat([episode[:3], episode[3:].clone()]), True),
     ],
 )
-def test_a_slice_of_an_episode_has_its_meaning_but_other_values_do_not(tmp_path, derive, has_data_spec):
+def test_an_episode_carries_its_data_spec_until_its_values_change(tmp_path, derive, has_data_spec):
     steps = derive(next(lr.rollout(lr.make_env("so101_lift"), lr.make_expert(), seed=0)))
     gc.collect()  # the episode itself is gone
     replay = lr.ExperienceReplay(tmp_path, 1000)

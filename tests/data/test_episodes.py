@@ -6,7 +6,7 @@ import pytest
 from tensordict import TensorDict
 
 import lerobot_rl as lr
-from lerobot_rl.data.formats import read_episodes
+from lerobot_rl.data.episodes import read_episodes
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.testing.episodes import assert_same
 from tests.layouts import flat, outline, report, rows, unpaired

@@ -181,7 +181,6 @@ def test_bad_options_are_explained(load, options, message):
 
 
 def test_a_registered_reader_gets_the_same_rules(tmp_path, monkeypatch):
-    monkeypatch.setattr("lerobot_rl.data.formats._registered", {})
 
     def read(path):
         table = np.loadtxt(path, delimiter=",")

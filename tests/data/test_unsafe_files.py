@@ -17,7 +17,7 @@ import pytest
 import torch
 
 import lerobot_rl as lr
-from lerobot_rl.data.formats import read_episodes
+from lerobot_rl.data.episodes import read_episodes
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.readers.unpickle import unpickle
 from tests import layouts

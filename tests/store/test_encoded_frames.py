@@ -13,7 +13,6 @@ import lerobot_rl as lr
 from lerobot_rl.media import jpeg
 from lerobot_rl.media.clips import Clip
 from lerobot_rl.media.encoded import EncodedFrames
-from lerobot_rl.replay.sampling.gather import read_episode
 from lerobot_rl.testing.episodes import (
     IMAGE,
     WIDE,
@@ -80,10 +79,10 @@ def test_cameras_of_several_sizes_and_an_image_that_is_no_observation(tmp_path):
 
 def test_eviction_deletes_an_episodes_frames_with_its_last_step(replay):
     assert sorted(os.listdir(replay.root / "frames")) == ["1.bin", "2.bin", "3.bin"]
-    kept = read_episode(replay.storage.folder, 3)
+    kept = replay.store.read_episode(3)
     replay.empty()
     assert os.listdir(replay.root / "frames") == []
-    assert read_episode(replay.storage.folder, 3) is None
+    assert replay.store.read_episode(3) is None
     assert np.array_equal(kept[IMAGE], with_images(wide(3), stored_images(WIDE))[IMAGE])
 
 
@@ -93,7 +92,7 @@ def test_an_episode_moves_between_buffers_without_being_decoded(request, tmp_pat
     with monkeypatch.context() as patch:
         for owner, name in ((jpeg, "encode"), (jpeg, "decode"), (Clip, "decode"), (Clip, "frames")):
             patch.delattr(owner, name)
-        columns = read_episode(source.storage.folder, 3)
+        columns = source.store.read_episode(3)
         both = EncodedFrames.concatenate([columns[IMAGE], columns["next", *IMAGE][-1:]])
         sent = EncodedFrames.from_arrays(both.to_arrays())
         columns |= {IMAGE: sent[:-1], ("next", *IMAGE): sent[1:]}
@@ -103,7 +102,7 @@ def test_an_episode_moves_between_buffers_without_being_decoded(request, tmp_pat
 
 
 def test_part_of_an_episode_can_be_read(replay):
-    part = read_episode(replay.storage.folder, 2, [IMAGE], steps=slice(1, 3))
+    part = replay.store.read_episode(2, [IMAGE], steps=slice(1, 3))
     expected = to_columns(replay.episodes()[1][1:3].select(IMAGE, ("next", *IMAGE)))
     assert part.keys() == expected.keys()
     assert all(np.array_equal(part[key], expected[key]) for key in part)
@@ -115,7 +114,7 @@ def test_pixels_stay_exact_in_a_video_column_and_video_is_decoded_for_a_raw_one(
     assert_same(video.episodes()[-1], episode)
     raw = lr.ExperienceReplay(tmp_path / "raw", capacity=10)
     raw.extend(episode)
-    raw.writer.write([(None, read_episode(video.storage.folder, 3))])
+    raw.writer.write([(None, video.store.read_episode(3))])
     assert_same(raw.episodes()[1], video.episodes()[-2].exclude("episode"))
     assert not (raw.root / "frames").exists()
 

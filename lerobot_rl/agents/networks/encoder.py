@@ -89,7 +89,8 @@ class Encoder(nn.Module):
 
     def fit(self, dataset: ExperienceReplay) -> None:
         """Normalise by the statistics of a dataset's batches."""
-        self.serve_features(dataset := dataset.view(seed=0))
+        dataset = dataset.view(seed=0)
+        self.serve_features(dataset)
         changed = transformed_keys(dataset)
         for key, normaliser in zip(self.keys, self.normalisers, strict=True):
             assert isinstance(normaliser, Normaliser)
@@ -107,7 +108,7 @@ class Encoder(nn.Module):
             normaliser.fit(mean, std + std.mean() if features else std)
 
     def serve_features(self, replay: ExperienceReplay) -> None:
-        """Have a view compute a frozen backbone's features once per frame, keep them, and sample them instead."""
+        """Have a view compute a frozen backbone's features once per frame, and keep them."""
         if not (frozen := self.frozen):
             return
         for camera in self.cameras:
@@ -126,8 +127,6 @@ class Encoder(nn.Module):
                     per_step=True,
                     trust_producer=True,
                 )
-            if not replay.has_transforms:
-                replay.storage.unsampled.add(camera)
 
     def add_features(self, episode: TensorDictBase) -> TensorDictBase:
         episode = episode.copy()

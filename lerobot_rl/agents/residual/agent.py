@@ -123,7 +123,8 @@ class Residual(Agent):
             raise ConfigError("'residual' counts its returns in corrections. Give n_step to it, and not to the buffer.")
         hold = int(self.policy.corrector.hold)
         returns = SampleOptions(n_step=self._settings.n_step * hold, gamma=self._step_discount())
-        view = resized_view(self.spaces, self.steps_to_learn(replay)).view(**(returns | self.sampling | options))
+        options = self._with_features_for(self._base_columns().observed, replay, returns | self.sampling | options)
+        view = resized_view(self.spaces, self.steps_to_learn(replay)).view(**options)
         self._base_columns().serve(view)
         return view
 
@@ -225,8 +226,7 @@ def _joint_bounds(spaces: Spaces) -> torch.Tensor:
 
 def _typical_change(dataset: ExperienceReplay, spaces: Spaces, steps: int) -> torch.Tensor:
     """The root mean square of how far each action moves in so many steps."""
-    view = dataset.view(seed=0, action_chunk=steps + 1)
-    if not view.has_transforms:
-        view.storage.unsampled.update(spaces.observations)
+    unneeded = None if dataset.has_transforms else list(spaces.observations)
+    view = dataset.view(seed=0, action_chunk=steps + 1, exclude=unneeded)
     chunks = view.sample(_SAMPLED_ACTIONS)[ACTION_CHUNK].float()
     return (chunks[:, -1] - chunks[:, 0]).square().mean(0).sqrt()

@@ -14,7 +14,7 @@ from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.transformed import transformed_keys
 from lerobot_rl.spec.episode import ACTION, INTERVENTION, TASK, TASK_INDEX, Key, as_key, key_name
 from lerobot_rl.spec.metadata import Task
-from lerobot_rl.store.folder import BufferFolder
+from lerobot_rl.store.episode_store import EpisodeStore
 
 _STEPS_AT_ONCE = 32
 _NEVER = 1_000_000  # steps; a column must be finite
@@ -39,27 +39,23 @@ class BasePolicyColumns:
 
     def __init__(self, policy: ResidualPolicy) -> None:
         self._base, self._corrector = policy.base, policy.corrector
-        self._observed = [as_key(key) for key in policy.in_keys]
+        self.observed = [as_key(key) for key in policy.in_keys]
         self.hold = int(policy.corrector.hold)
         self._key: Key = (f"clone_{policy.base.digest()}_hold_{self.hold}",)
         self._width = policy.base.feature_size + policy.corrector.size  # of a situation
 
     def serve(self, view: ExperienceReplay) -> None:
-        """Have a view keep the columns up to date, and sample them in place of its observations."""
-        if changed := [key_name(key) for key in (*self._observed, ACTION) if key in transformed_keys(view)]:
+        """Have a view keep the columns up to date."""
+        if changed := [key_name(key) for key in (*self.observed, ACTION) if key in transformed_keys(view)]:
             raise ConfigError(f"'residual' runs its clone on the stored steps, so no transform may change {changed}.")
         producer = f"residual within {self._corrector.low.tolist()} to {self._corrector.high.tolist()}, v2"
-        view.derive(
-            self._key, functools.partial(self._compute, view.storage.folder), producer=producer, trust_producer=True
-        )
+        view.derive(self._key, functools.partial(self._compute, view.store), producer=producer, trust_producer=True)
         view.derive(
             ("next", *self._key),
             lambda episode: episode[self._key][:, -self._width :],
             producer=producer,
             trust_producer=True,
         )
-        if not view.has_transforms:
-            view.storage.unsampled.update(self._observed)
 
     def read(self, batch: TensorDictBase, device: torch.device) -> BasePolicySteps:
         rows, later = batch.get(self._key, None), batch.get(("next", *self._key), None)
@@ -69,8 +65,8 @@ class BasePolicyColumns:
         situations, differences, until_takeover, _ = rows.flatten(0, -2).to(device).split(sizes, 1)
         return BasePolicySteps(situations, differences, until_takeover, later.flatten(0, -2).to(device))
 
-    def _compute(self, folder: BufferFolder, episode: TensorDictBase) -> torch.Tensor:
-        features, chunks = self._proposals(episode, _task_of(episode, folder))
+    def _compute(self, store: EpisodeStore, episode: TensorDictBase) -> torch.Tensor:
+        features, chunks = self._proposals(episode, _task_of(episode, store))
         interventions = episode[INTERVENTION].reshape(-1)
         ages = _ages(interventions).to(chunks.device)
         places = ages % self._base.chunk
@@ -84,7 +80,7 @@ class BasePolicyColumns:
 
     def _proposals(self, episode: TensorDictBase, task: Task | None) -> Proposal:
         """For each of an episode's `[T + 1]` observations."""
-        observed = {key: torch.cat([episode[key], episode["next", *key][-1:]]) for key in self._observed}
+        observed = {key: torch.cat([episode[key], episode["next", *key][-1:]]) for key in self.observed}
         known, parts = self._base.known_tasks, []
         for times in torch.arange(len(episode) + 1).split(_STEPS_AT_ONCE):
             seen = _with_history(times, self._base)
@@ -97,9 +93,9 @@ class BasePolicyColumns:
         return Proposal(*map(torch.cat, zip(*parts, strict=True)))
 
 
-def _task_of(episode: TensorDictBase, folder: BufferFolder) -> Task | None:
+def _task_of(episode: TensorDictBase, store: EpisodeStore) -> Task | None:
     indices = episode.get(TASK_INDEX, None)
-    return None if indices is None or indices[0] < 0 else folder.latest().labels.tasks[int(indices[0])]
+    return None if indices is None or indices[0] < 0 else store.tasks[int(indices[0])]
 
 
 def _with_history(times: torch.Tensor, base: Base) -> torch.Tensor:

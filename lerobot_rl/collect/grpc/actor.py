@@ -30,9 +30,8 @@ from lerobot_rl.envs.traits import reports_success
 from lerobot_rl.envs.wrappers.intervention import operator_has_left
 from lerobot_rl.errors import LinkError
 from lerobot_rl.signals import StopRequest
-from lerobot_rl.spec.episode import INTERVENTION, REWARD, SUCCESS
+from lerobot_rl.spec.episode import INTERVENTION, REWARD, SUCCESS, EpisodeOrigin
 from lerobot_rl.spec.metadata import Task
-from lerobot_rl.store.commit import Origin
 from lerobot_rl.upstream import to_columns
 
 log = logging.getLogger(__name__)
@@ -71,7 +70,7 @@ class Actor:
         self._recent: collections.deque[tuple[float, float, float]] = collections.deque(maxlen=_RECENT_EPISODES)
         self._too_slow = False
         self._connection: LearnerClient | None = None
-        self._origins: list[Origin] = []  # by which the learner knows each episode
+        self._origins: list[EpisodeOrigin] = []  # by which the learner knows each episode
         self.episodes = 0
 
     def correct(self, number: int, success: bool) -> None:

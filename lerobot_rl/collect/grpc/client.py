@@ -17,13 +17,12 @@ from lerobot_rl.collect.grpc import protocol
 from lerobot_rl.collect.grpc.options import LinkOptions
 from lerobot_rl.collect.grpc.upload_queue import UploadQueue
 from lerobot_rl.errors import LinkError
-from lerobot_rl.store.commit import Origin
+from lerobot_rl.spec.episode import EpisodeOrigin
 
 log = logging.getLogger(__name__)
 
 _HOPELESS = (StatusCode.UNAUTHENTICATED, StatusCode.FAILED_PRECONDITION, StatusCode.UNIMPLEMENTED)
 _UNFIT = (StatusCode.INVALID_ARGUMENT, StatusCode.OUT_OF_RANGE)
-_NOT_CORRECTED = {StatusCode.UNAVAILABLE: "There is no link.", StatusCode.UNIMPLEMENTED: "It needs an upgrade."}
 _START_SECONDS, _CORRECTION_SECONDS = 60.0, 10.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 3.0  # seconds between attempts
 
@@ -87,13 +86,13 @@ class LearnerClient:
             return "connected"
         return "lost" if self._has_connected else "connecting"
 
-    def correct(self, origin: Origin, success: bool) -> None:
+    def correct(self, origin: EpisodeOrigin, success: bool) -> None:
         """Change the success of an episode that the learner has. This waits, so it is not for the control loop."""
         correction = messages.Correction(sender=str(origin[0]), sequence=origin[1], success=success)
         try:
             self._learner.Correct(correction, timeout=_CORRECTION_SECONDS, metadata=self._metadata)
         except grpc.RpcError as error:
-            reason = _NOT_CORRECTED.get(error.code()) or error.details()
+            reason = "There is no link." if error.code() == StatusCode.UNAVAILABLE else error.details()
             raise LinkError(f"The learner has not corrected that episode. {reason}") from error
         except ValueError as error:  # from a closed channel
             raise LinkError("The link has closed. Correct that episode with `lerobot-rl view`.") from error

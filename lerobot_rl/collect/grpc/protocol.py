@@ -20,7 +20,6 @@ from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.spec.episode import key_name
 
 VERSION = "2"
-SERVED_VERSIONS = ("1", VERSION)  # version 2 adds encoded frames
 VERSION_KEY, TOKEN_KEY = "lerobot-rl-protocol", "lerobot-rl-token-bin"
 
 # A peer that has vanished without closing its connection is noticed within 25 seconds.
@@ -61,10 +60,10 @@ def describe(agent: Agent) -> dict[str, str]:
 
 
 def first_disagreement(learner: Mapping[str, str], actor: Mapping[str, str]) -> str | None:
-    """Meanings need only not conflict: a learner knows its data, an actor its arm, and an older actor says none."""
+    """Data specs need only not conflict: a learner knows its data, and an actor its arm."""
     try:
-        theirs, ours = (DataSpec.from_json(json.loads(end.get(_DATA_SPEC, "{}"))) for end in (actor, learner))
-    except (AttributeError, RecursionError, SchemaError, ValueError):
+        theirs, ours = (DataSpec.from_json(json.loads(end[_DATA_SPEC])) for end in (actor, learner))
+    except (AttributeError, KeyError, RecursionError, SchemaError, ValueError):
         return "the actor's description of its env cannot be read"
     if conflict := theirs.conflict(ours, ("the actor", "the learner")) or ours.recalibration(theirs):
         return f"{conflict:.1000}"

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import grpc
-import numpy as np
 import torch
 from grpc import StatusCode
 
@@ -27,7 +26,6 @@ from lerobot_rl.collect.source import EpisodeSource, Write
 from lerobot_rl.collect.wire import decode_episode, encode_weights
 from lerobot_rl.errors import ConfigError, LeRobotRLError, LinkError, SchemaError
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.store.layout import sender_digest
 
 log = logging.getLogger(__name__)
 
@@ -190,7 +188,8 @@ class LinkSource(EpisodeSource, service.LinkServicer):
             _refuse(
                 context, StatusCode.UNAUTHENTICATED, "The token is wrong. Give both ends the same $LEROBOT_RL_TOKEN."
             )
-        if (theirs := metadata.get(protocol.VERSION_KEY, "missing")) not in protocol.SERVED_VERSIONS:
+        theirs = metadata.get(protocol.VERSION_KEY, "missing")
+        if theirs != protocol.VERSION:
             difference = f"The protocol's version is {theirs:.20} on the actor but {protocol.VERSION} on the learner."
             _refuse(context, StatusCode.FAILED_PRECONDITION, f"{difference} Upgrade the older one.")
 
@@ -209,12 +208,10 @@ class LinkSource(EpisodeSource, service.LinkServicer):
 def _correct(folder: Path, correction: messages.Correction) -> bool:
     """Through a buffer of its own, so that the learner's loop need not be waited for."""
     replay = ExperienceReplay(folder, read_only=True)
-    table = replay.storage.folder.latest().table
-    is_theirs = table["sender"] == np.void(sender_digest(correction.sender))
-    numbers = np.flatnonzero(is_theirs & (table["sequence"] == correction.sequence))
-    if len(numbers):
+    numbers = replay.store.find((correction.sender, correction.sequence))
+    if numbers:
         replay.edit(numbers, success=correction.success)
-    return bool(len(numbers))
+    return bool(numbers)
 
 
 def _refuse(context: grpc.ServicerContext, code: StatusCode, reason: str) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import re
-import shutil
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -13,10 +12,8 @@ from lerobot_rl.collect.grpc.upload_queue import UploadQueue
 from lerobot_rl.collect.wire import encode_columns
 from lerobot_rl.errors import StorageError
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.sampling.gather import read_episode
 from lerobot_rl.spec.episode import INDEX_COLUMNS, Columns
-from lerobot_rl.store.folder import MANIFEST
-from lerobot_rl.store.layout import UNLIMITED
+from lerobot_rl.store.episode_store import UNLIMITED, EpisodeStore
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +60,7 @@ class EpisodeStaging:
         if not (origin := _NAME.fullmatch(folder.name)):
             return
         try:
-            episodes = _read(folder) if (folder / MANIFEST).exists() else []
+            episodes = _read(folder) if EpisodeStore(folder).exists() else []
         except StorageError as error:
             with durable.disk_errors(f"rename {folder}"):
                 log.warning("An episode was set aside as %s. %s", folder.rename(folder.with_suffix(".damaged")), error)
@@ -71,14 +68,12 @@ class EpisodeStaging:
         for number, columns in enumerate(episodes):  # several only if the writer had to cut it
             payload = encode_columns(columns | extra if len(episodes) == 1 else columns)
             self._upload_queue.put(payload, (origin[2], int(origin[1]) + number))
-        with durable.disk_errors(f"delete {folder}"):
-            (folder / MANIFEST).unlink(missing_ok=True)  # first, so that what a kill leaves of it counts as empty
-            shutil.rmtree(folder, ignore_errors=True)
+        EpisodeStore(folder).delete()
 
 
 def _read(folder: Path) -> list[Columns]:
     with ExperienceReplay(folder, UNLIMITED) as take:  # as its writer, which commits what was unfinished
         if take.verify():
             raise StorageError("It was damaged on this disk.")
-        episodes = (read_episode(take.storage.folder, number) or {} for number in range(take.episodes_written))
+        episodes = (take.store.read_episode(number) or {} for number in range(take.episodes_written))
         return [{key: column for key, column in episode.items() if key not in INDEX_COLUMNS} for episode in episodes]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import xxhash
 
 from lerobot_rl import durable
-from lerobot_rl.store.commit import Origin
+from lerobot_rl.spec.episode import EpisodeOrigin
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class UploadQueue:
         self._sequence = max(self._sequence + _MOST_PARTS, time.time_ns())
         return self._sequence
 
-    def put(self, payload: bytes, origin: Origin | None = None) -> None:
+    def put(self, payload: bytes, origin: EpisodeOrigin | None = None) -> None:
         """Add an encoded episode, which is durable on return. Without an `origin`, it gets the next one."""
         sender, sequence = origin or (self.sender, self.next_sequence())
         entry = Entry(sequence, str(sender), xxhash.xxh3_64_intdigest(payload))

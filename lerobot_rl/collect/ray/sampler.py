@@ -25,10 +25,8 @@ from lerobot_rl.envs.make import make_env
 from lerobot_rl.envs.registry import for_another_process
 from lerobot_rl.errors import ConfigError, StorageError, check_count, check_number
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.data_specs import prepare_for
 from lerobot_rl.signals import StopRequest
-from lerobot_rl.spec.episode import REWARD
-from lerobot_rl.store.commit import Origin
+from lerobot_rl.spec.episode import REWARD, EpisodeOrigin
 
 FORMAT = "lerobot_rl remote sampler"
 VERSION = 1
@@ -155,10 +153,10 @@ class RemoteSampler:
                 self._state["policy_version"] += 1
         return WARM_UP if self._policy is None else self._state["policy_version"]
 
-    def _write(self, payload: wire.EpisodePayload, origin: Origin | None) -> None:
+    def _write(self, payload: wire.EpisodePayload, origin: EpisodeOrigin | None) -> None:
         assert origin
         if payload.data_spec and not self._replay.has_transforms:  # as for `extend`
-            prepare_for(self._replay, payload.data_spec, "the env")
+            self._replay.admit([payload.data_spec], "the env")
         episode = take_features(self._policy, payload.steps)
         payload._replace(steps=episode).write_to(self._replay, origin)
         state, episode_return = self._state, episode[REWARD].sum().item()

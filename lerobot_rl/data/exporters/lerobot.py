@@ -15,7 +15,6 @@ import PIL.Image
 from lerobot_rl.data.exporters import last_row, lerobot_video
 from lerobot_rl.data.exporters.lerobot_stats import Stats
 from lerobot_rl.data.exporters.lerobot_video import FILES_PER_CHUNK, VIDEO_PATH, CameraFiles, place_of
-from lerobot_rl.data.merge import stored_data_spec
 from lerobot_rl.data.readers.lerobot_spec import NOTES, NOTES_FORMAT, NOTES_VERSION
 from lerobot_rl.data.rules.described import lerobot_key
 from lerobot_rl.durable import write_json
@@ -33,6 +32,7 @@ from lerobot_rl.spec.episode import (
     key_name,
 )
 from lerobot_rl.spec.metadata import split_metadata
+from lerobot_rl.store.episode_store import EpisodeStore
 
 _DATA = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 _BYTES_PER_FILE = 1 << 30  # before compression
@@ -50,7 +50,8 @@ class _Episode(NamedTuple):
 
 def lerobot_units(buffers: Sequence[Path]) -> str | None:
     """For our own recordings by joints, the units in which LeRobot drives that kind of arm unless told otherwise."""
-    for data_spec in map(stored_data_spec, buffers):
+    for buffer in buffers:
+        data_spec = EpisodeStore(buffer).salvaged_data_spec()
         if data_spec.joint_limits and set(data_spec.units.get("action", ())) == {OF_RANGE}:
             return PERCENT if data_spec.family == "koch" else DEGREES
     return None
@@ -59,7 +60,7 @@ def lerobot_units(buffers: Sequence[Path]) -> str | None:
 def write_lerobot(
     episodes: Iterable[Columns], root: Path, facts: Mapping[str, Any], *, task: str, video: bool
 ) -> list[str]:
-    """Returns what the format cannot keep. `facts` holds the meaning of the episodes that have arrived."""
+    """Returns what the format cannot keep. `facts` holds the data spec of the episodes that have arrived."""
     episodes = iter(episodes)
     first = next(episodes)
     if "fps" not in facts:

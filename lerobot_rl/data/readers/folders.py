@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lerobot_rl.data.options import ImportOptions
+from lerobot_rl.data.readers import arrow
 from lerobot_rl.data.readers.numbered import EPISODE_WORDS
 from lerobot_rl.data.readers.selection import Roles
 from lerobot_rl.data.readers.structures import recordings_in
@@ -17,6 +18,14 @@ from lerobot_rl.errors import LeRobotRLError
 _EPISODE = re.compile(rf"(.*[\s_-])?{EPISODE_WORDS}[\s_-]?\d.*|[\d\s_:.T-]+", re.IGNORECASE)
 _IMAGES = {".jpg", ".jpeg", ".png"}
 _LONGEST_NOTE = 1 << 20
+SUFFIXES = {".pkl", ".pickle", ".p", ".gz", ".pt", ".pth", ".npz", ".npy", ".h5", ".hdf5", ".hdf"}
+_RARER_SUFFIXES = arrow.SUFFIXES | {".bz2", ".xz", ".joblib", ".zip"}  # which count in a folder that has no others
+
+
+def data_files(folder: Path) -> list[Path]:
+    files = [child for child in listing(folder) if child.is_file() and child.name != "stats.pth"]
+    usual = [file for file in files if file.suffix.lower() in SUFFIXES]
+    return usual or [file for file in files if file.suffix.lower() in _RARER_SUFFIXES]
 
 
 def is_episode_name(name: str) -> bool:

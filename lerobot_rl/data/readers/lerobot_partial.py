@@ -14,14 +14,14 @@ from typing import Any
 import numpy as np
 
 from lerobot_rl.data.limits import check_size, size_limit
-from lerobot_rl.data.options import ImportOptions, Report, number_ranges
+from lerobot_rl.data.options import ImportOptions, Report
 from lerobot_rl.data.readers.arrow import read_parquet, read_table
 from lerobot_rl.data.readers.foreign import is_pointer
 from lerobot_rl.data.readers.lerobot_listing import ListedEpisode, Listing, with_leeway
 from lerobot_rl.data.readers.lerobot_video import VideoSpan
 from lerobot_rl.data.readers.unfinished_parquet import is_unfinished, with_footer
 from lerobot_rl.data.rules.keys import camera_name
-from lerobot_rl.errors import DatasetError, VideoError, import_extra
+from lerobot_rl.errors import DatasetError, VideoError, import_extra, number_ranges
 from lerobot_rl.media.mp4 import Mp4
 
 

@@ -30,6 +30,18 @@ MARKERS = (".zgroup", "zarr.json")
 _ARRAY, _LONGEST_METADATA = ".zarray", 1 << 24
 
 
+def is_folder(path: Path) -> bool:
+    return any((path / name).is_file() for name in MARKERS)
+
+
+def is_zip(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return root_in(archive) is not None
+    except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError):  # which the reader of other zips words
+        return False
+
+
 def root_in(archive: zipfile.ZipFile) -> str | None:
     """What the names of a store in this zip begin with, if there is one."""
     markers = [name for name in archive.namelist() if name.rpartition("/")[2] in MARKERS]

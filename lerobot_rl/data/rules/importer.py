@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lerobot_rl.data.options import ImportOptions, Report, number_ranges
-from lerobot_rl.data.recording import Recording, damage_error, naming
+from lerobot_rl.data.options import ImportOptions, Report
+from lerobot_rl.data.recording import Recording, naming
 from lerobot_rl.data.rules.conform import Conformer
 from lerobot_rl.data.rules.keys import is_dropped_by_name
 from lerobot_rl.data.rules.observed import observation_names
 from lerobot_rl.data.rules.spans import EpisodeBounds, Run, lengths_of, rows_between
 from lerobot_rl.data.rules.steps import StepReader
 from lerobot_rl.data.rules.survey import Recordings, Survey
-from lerobot_rl.errors import DatasetError, suggestion
+from lerobot_rl.errors import DatasetError, number_ranges, suggestion
 from lerobot_rl.spec.episode import (
     ACTION,
     DONE,
@@ -31,7 +31,7 @@ from lerobot_rl.spec.episode import (
 )
 from lerobot_rl.spec.metadata import EpisodeMetadata
 from lerobot_rl.spec.observations import spell
-from lerobot_rl.store.labels.imports import UNMATCHED, SourceEdits
+from lerobot_rl.store.episode_store import SourceEdits, damage_error
 
 NO_REWARDS = "episodes without rewards, for imitation only (mark successes with `edit`, or set final_reward=1)"
 
@@ -106,7 +106,7 @@ class Importer:
         if damaged and not self._lenient:
             raise damage_error(damaged, self._options.drop)
         if self.edits and self._options.episodes is None and not self._options.drop:
-            self.report.count(UNMATCHED, len(self.edits.unmatched))
+            self.report.count(SourceEdits.UNMATCHED, len(self.edits.unmatched))
         absent = {*(self._options.episodes or ()), *(self._options.drop or ())} - seen - self.report.unread
         if absent and (listed := seen | self.report.unread):
             raise DatasetError(f"There is no episode {number_ranges(absent)}; the source has {number_ranges(listed)}.")

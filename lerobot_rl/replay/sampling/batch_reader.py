@@ -3,19 +3,19 @@
 import dataclasses
 import numbers
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from lerobot_rl.errors import LONGEST_SPAN, TO_GET_REWARDS, ConfigError, check_count, check_flag
+from lerobot_rl.errors import LONGEST_SPAN, TO_GET_REWARDS, ConfigError, check_count, check_flag, check_known
 from lerobot_rl.replay.sampling.gather import Pick, Plan, gather
 from lerobot_rl.replay.sampling.hindsight import Hindsight, Relabelling
 from lerobot_rl.replay.sampling.offsets import Offsets, by_column, in_steps, parse_offsets, shift
 from lerobot_rl.replay.sampling.ranges import StepRanges
 from lerobot_rl.replay.sampling.returns import RETURN_TO_GO, ReturnsToGo
 from lerobot_rl.replay.storage import EpisodeStorage
-from lerobot_rl.spec.episode import EPISODE, REWARD, TASK_INDEX, Columns, Key, is_observation, key_name
+from lerobot_rl.spec.episode import EPISODE, REWARD, TASK_INDEX, Columns, Key, as_key, is_observation, key_name
 from lerobot_rl.spec.metadata import Task
 from lerobot_rl.store.column import BatchColumns, Column
 from lerobot_rl.store.folder import Snapshot
@@ -39,6 +39,7 @@ class GatherOptions:
     returns_to_go: bool = False
     hindsight: Hindsight | None = None
     task_order: Sequence[Task] | None = None
+    exclude: Collection[Any] | None = None
 
     def __post_init__(self) -> None:
         check_count("n_step", self.n_step, most=LONGEST_SPAN)
@@ -55,6 +56,8 @@ class GatherOptions:
             raise ConfigError(f"hindsight must be a lerobot_rl.Hindsight, not {self.hindsight!r:.80}.")
         if not isinstance(self.task_order, list | tuple | None):
             raise ConfigError(f"task_order must be a list of tasks, not {self.task_order!r:.80}.")
+        if self.exclude is not None:
+            object.__setattr__(self, "exclude", _observation_keys(self.exclude))
         if self.hindsight and self.returns_to_go:
             raise ConfigError("returns_to_go are for the recorded goals, so they cannot be had with hindsight.")
 
@@ -62,10 +65,10 @@ class GatherOptions:
 class BatchReader:
     """`follow` needs the folder's lock. `read` does not, and serves the steps that were stored at the last `follow`."""
 
-    def __init__(self, storage: EpisodeStorage, options: GatherOptions, *, all_frames: bool = False) -> None:
-        """With `all_frames`, it also reads those that samples leave out because features stand for them."""
-        self._storage, self._options, self._all_frames = storage, options, all_frames
-        self._followed: tuple[object, int] = None, 0
+    def __init__(self, storage: EpisodeStorage, options: GatherOptions) -> None:
+        self._storage = storage
+        self._options = options
+        self._followed: object = None
         self.reading: tuple[Snapshot, BatchColumns, Plan]  # one value, as the prefetch thread has no lock
         self.is_light = False  # whether a batch has no frames, and follows from its steps' numbers alone
         self._step_bytes = 0  # that reading one step takes, once there is a schema
@@ -77,14 +80,13 @@ class BatchReader:
         """Catch up with the last commit, and return the selected steps. Options that do not fit them are refused."""
         storage = self._storage
         ranges = storage.refresh()
-        reading, unsampled = self._followed
-        if reading is not storage.reading or unsampled != len(storage.unsampled):
+        if self._followed is not storage.reading:
             snapshot, source = reading = storage.reading
             if snapshot.files:
                 self.reading = snapshot, *self._plan(snapshot, source.columns)
                 self.is_light = not (self._options.hindsight or self._has_frames())
                 self._step_bytes = self._step_bytes or self._measure_step()
-            self._followed = reading, len(storage.unsampled)
+            self._followed = reading
         return ranges
 
     def check_room(self, steps: int) -> None:
@@ -123,7 +125,8 @@ class BatchReader:
         offsets = by_column([*(options.offsets or {}).items(), *self._timed.items()], columns)
         if options.n_step > 1 and (outcomes := [key for key in offsets if key[0] == "next"]):
             raise ConfigError(f"n_step moves '{key_name(outcomes[0])}' already, so it cannot have offsets too.")
-        left_out = () if self._all_frames else self._storage.unsampled
+        left_out = options.exclude or ()
+        check_known(map(key_name, left_out), list(map(key_name, columns)), "exclude names no stored key")
         sampled = {key: column for key, column in columns.items() if key not in left_out}
         in_place, shifted = shift(sampled, offsets, options.frame_stack, options.action_chunk)
         return in_place, Plan(True, options.n_step, options.gamma, shifted, relabelling)
@@ -144,3 +147,13 @@ def _task_indices(snapshot: Snapshot, order: Sequence[Task]) -> Column:
     without_task = 0 if len(order) == 1 else NO_TASK
     renumbered = np.array([*(positions.get(task, NO_TASK) for task in labels.tasks), without_task])
     return LabelledColumn(episodes, episodes.field, lambda rows: renumbered[labels.task_indices(rows[episodes.name])])
+
+
+def _observation_keys(exclude: Any) -> frozenset[Key]:
+    """Every batch needs its other keys."""
+    is_list = isinstance(exclude, list | set | frozenset) and all(isinstance(key, str | tuple) for key in exclude)
+    if not (is_list and all(is_observation(as_key(key)) for key in exclude)):
+        raise ConfigError(
+            f"exclude takes a list of observations, as in [('observation', 'image')]; not {exclude!r:.80}."
+        )
+    return frozenset(map(as_key, exclude))

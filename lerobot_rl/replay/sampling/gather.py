@@ -1,11 +1,9 @@
 """From step numbers to a batch. Transitions, windows, offsets and n-step returns are all index arithmetic."""
 
-from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
 
-from lerobot_rl.errors import StorageError
 from lerobot_rl.replay.sampling.hindsight import Goals, Relabelling
 from lerobot_rl.replay.sampling.offsets import Shifted
 from lerobot_rl.replay.sampling.slots import SampleBounds, Slots, by_sample
@@ -232,48 +230,6 @@ def gather_episode(folder: BufferFolder, snapshot: Snapshot, source: BatchColumn
     columns = gather(snapshot, source, Pick(steps), ONE_STEP)
     lost = max(folder.head.start - int(steps[0]), 0)
     return {key: column[lost:] for key, column in columns.items()} if lost < len(steps) else None
-
-
-def read_episode(
-    folder: BufferFolder,
-    number: int,
-    keys: Collection[Key] | None = None,
-    *,
-    steps: slice = slice(None),
-    edited: bool = True,
-) -> Columns | None:
-    """What is stored of an episode, with its labels, if anything is. Encoded frames stay encoded, and unread.
-
-    `keys` chooses among the schema's, and `steps` among the episode's stored steps. `EpisodeWriter.write` takes the
-    result as it is. Unless `edited`, it is the record, even if the episode is trimmed or dropped.
-    """
-    while len(
-        chosen := (snapshot := folder.latest() if edited else folder.latest().unlabelled()).steps_of(number)[steps]
-    ):
-        columns = {key: snapshot.labelled[key] for key in (snapshot.columns if keys is None else keys)}
-        encoded = {key: column for key, column in columns.items() if isinstance(column, EncodedColumn)}
-        source = BatchColumns(columns | {key: column.references for key, column in encoded.items()})
-        episode = gather(snapshot, source, Pick(chosen), ONE_STEP)
-        del episode[("index",)]
-        try:
-            for key, column in encoded.items():
-                _load(episode, key, column)
-        except StorageError:
-            if folder.head.start <= chosen[0]:
-                raise
-        if folder.head.start <= chosen[0]:  # else the writer was overwriting them
-            return episode | snapshot.labels.metadata(number).columns(len(chosen)) if keys is None else episode
-    return None
-
-
-def _load(episode: Columns, key: Key, column: EncodedColumn) -> None:
-    """Replace a key's references, and its twin's, with views of one run of encoded frames."""
-    if column.finals is None:
-        episode[key] = column.files.load(episode[key], column.field)
-        return
-    next_key = ("next", *key)
-    frames = column.files.load(np.concatenate([episode[key], episode[next_key][-1:]]), column.field)
-    episode[key], episode[next_key] = frames[:-1], frames[1:]
 
 
 def _one_step_on(windows: np.ndarray, last: np.ndarray) -> np.ndarray:

@@ -33,6 +33,7 @@ class SampleOptions(TypedDict, total=False):
     returns_to_go: bool
     hindsight: Hindsight | None
     task_order: Sequence[Task] | None
+    exclude: Collection[Any] | None
     sample_unit: stock.SampleUnit | None
     transform: Transform | Callable[[TensorDictBase], TensorDictBase] | None
     collate_fn: Callable[[TensorDictBase], Any] | None

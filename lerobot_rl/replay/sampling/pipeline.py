@@ -1,6 +1,7 @@
 """From a sampler to finished batches: drawing, gathering, surviving evictions, and working ahead."""
 
 import collections
+import dataclasses
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
@@ -47,7 +48,9 @@ class Pipeline:
     ) -> None:
         self._storage = storage
         self._reader = BatchReader(storage, options)
-        self._index_reader = BatchReader(storage, options, all_frames=True)
+        self._index_reader = self._reader
+        if options.exclude:  # only from samples
+            self._index_reader = BatchReader(storage, dataclasses.replace(options, exclude=None))
         self._goal_generator = generator if options.hindsight else None
         self._prefetch = prefetch
         self._queue: collections.deque[tuple[Order, Future[Served] | None]] = collections.deque()
@@ -90,7 +93,7 @@ class Pipeline:
 
     def read_steps(self, steps: np.ndarray) -> Columns:
         """These steps with all the options. The caller holds the folder's lock, and checks for evictions afterwards."""
-        reader = self._index_reader if self._storage.unsampled else self._reader
+        reader = self._index_reader
         limits = ranges.stops(steps) if (ranges := reader.follow()) and self._storage.has_own_filter else None
         return reader.read(Pick(steps, limits=limits, chances=self._chances(len(steps))))
 

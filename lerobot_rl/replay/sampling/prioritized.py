@@ -47,7 +47,7 @@ class PrioritizedSampler(StepSampler):
     def update_priority(self, index: Any, priority: Any, *, storage: Any = None) -> None:
         """Set the priorities of steps by their numbers. Steps that have since been evicted are ignored."""
         steps, priorities = checked_priorities(index, priority)
-        folder = self._starts.folder
+        folder = self.starts.folder
         with folder.lock:
             folder.refresh()
             self._catch_up()
@@ -78,22 +78,22 @@ class PrioritizedSampler(StepSampler):
         self._start, self._stop = state_dict["span"]
         self.beta = state_dict["beta"]
 
-    def _reset(self) -> None:
+    def reset(self) -> None:
         self._tree = SumTree(np.zeros(1))
         self._start = self._stop = 0  # the steps that the tree knows
         self._has_gaps = False
 
-    def _draw(self, count: int) -> Draw:
+    def choose(self, count: int) -> Draw:
         self._catch_up()
-        slots = self._tree.draw(self._generator, count)
+        slots = self._tree.draw(self.generator, count)
         importance = (self._tree.weights[slots] / self._tree.lightest) ** -self.beta
-        steps = (slots - self._start) % self._starts.folder.capacity + self._start
+        steps = (slots - self._start) % self.starts.folder.capacity + self._start
         return steps, {("priority_weight",): importance.astype(np.float32)}
 
     def _catch_up(self) -> None:
-        folder = self._starts.folder
+        folder = self.starts.folder
         head, capacity = folder.snapshot.head, folder.capacity
-        starts = self._starts.update()
+        starts = self.starts.update()
         if head.start == self._start and head.stop == self._stop and self._checked:
             return
         if self._checked and min(head.stop, capacity) <= len(self._tree.weights):

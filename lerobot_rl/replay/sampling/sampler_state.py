@@ -11,6 +11,7 @@ from torchrl.data.replay_buffers import Sampler
 
 from lerobot_rl import durable
 from lerobot_rl.errors import ConfigError, StorageError
+from lerobot_rl.migrations.states import upgrade_sampling
 from lerobot_rl.replay.sampling.pipeline import Pipeline
 from lerobot_rl.replay.sampling.ranges import Bounds
 from lerobot_rl.replay.storage import EpisodeStorage
@@ -32,14 +33,14 @@ def capture(buffer: BufferBase, pipeline: Pipeline, generator: torch.Generator) 
     folder: BufferFolder = buffer.storage.folder
     queue = pipeline.state_dict()
     with folder.lock:
-        selection = buffer.storage.refresh().bounds() if buffer.storage.has_own_filter else None
+        selection = _selection(buffer.storage)
         return {
             "format": FORMAT,
             "version": VERSION,
             "root": str(folder.root),
             "id": folder.id,
             "head": list(folder.snapshot.head if selection else folder.refresh()),
-            "selection": selection and [torch.tensor(edges) for edges in selection],
+            "selection": selection,
             "edits": folder.snapshot.labels.edits.digest,
             "batch_size": buffer.batch_size,
             "sampler_kind": _kind(buffer.sampler),
@@ -52,6 +53,7 @@ def capture(buffer: BufferBase, pipeline: Pipeline, generator: torch.Generator) 
 
 def restore(buffer: BufferBase, pipeline: Pipeline, generator: torch.Generator, state: dict[str, Any]) -> None:
     durable.check_version(state, FORMAT, VERSION, "This state")
+    state = upgrade_sampling(state, NO_EDITS.digest, lambda: _selection(buffer.storage))
     if state["sampler_kind"] != _kind(buffer.sampler):
         raise ConfigError(f"This state is of a {state['sampler_kind']}, but the buffer has a {_kind(buffer.sampler)}.")
     if differing := state["transform"].keys() ^ buffer.transform.state_dict().keys():
@@ -70,8 +72,8 @@ def restore(buffer: BufferBase, pipeline: Pipeline, generator: torch.Generator, 
         _check_holds(source, saved)
         buffer.writer.clone(source, saved)
     _check_holds(folder, saved)
-    is_edited = state.get("edits", NO_EDITS.digest) != folder.latest().labels.edits.digest
-    if "selection" in state and not is_edited:
+    is_edited = state["edits"] != folder.latest().labels.edits.digest
+    if not is_edited:
         _check_selection(buffer.storage, state["selection"], saved)
     _restore_transform(buffer, pipeline, state)
     pipeline.load_state_dict([] if is_edited else state["queue"])
@@ -92,6 +94,14 @@ def write(path: Path, state: dict[str, Any], folder: BufferFolder) -> None:
 def read(path: Path) -> dict[str, Any]:
     state = load_state(path / _FILE)
     return state | {"root": str(path / _STEPS)} if state.get("root") == _STEPS else state
+
+
+def _selection(storage: EpisodeStorage) -> list[torch.Tensor] | None:
+    """The starts and the stops of the steps that a view's filter keeps."""
+    if not storage.has_own_filter:
+        return None
+    with storage.folder.lock:
+        return [torch.tensor(edges) for edges in storage.refresh().bounds()]
 
 
 def _is_repair_of(folder: BufferFolder, state: dict[str, Any]) -> bool:

@@ -1,6 +1,7 @@
 """Which steps a batch starts from. A transition is a window without a length, so all samplers share one path."""
 
 import copy
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -11,7 +12,7 @@ from torch.utils.data import get_worker_info
 from lerobot_rl.errors import LONGEST_SPAN, ConfigError, EmptyBufferError, check_count
 from lerobot_rl.replay.sampling.ranges import StepRanges
 from lerobot_rl.replay.storage import EpisodeStorage
-from lerobot_rl.spec.episode import Columns
+from lerobot_rl.spec.episode import Columns, as_key
 from lerobot_rl.statefile import load_state, save_state
 from lerobot_rl.upstream import SamplerBase
 
@@ -19,11 +20,20 @@ Draw = tuple[np.ndarray, Columns]
 """The step numbers that were drawn, and values to add to the batch for each."""
 
 
-_OF_A_BUFFER = {"_starts", "_generator", "_rng", "_remaining", "_tree"}
-
-
 class StepSampler(SamplerBase):
-    """Draws step numbers from the valid starts of one buffer. Subclasses choose the distribution."""
+    """The base of samplers, which choose the steps that a batch starts from. With a `length`, each starts a window.
+
+    A subclass defines `choose`. What it learns of a buffer it sets up in `reset`, and saves by extending `state_dict`
+    and `load_state_dict`. With an `update_priority(index, priority)`, it is given priorities by step number.
+
+    Attributes:
+        starts: The steps that may be drawn now, in order of age: their `len`, `members()` for all their numbers,
+            `draw(fractions)` for those at fractions of the way from the oldest, and `holds(steps)`.
+        generator: NumPy's, seeded by the buffer.
+    """
+
+    starts: StepRanges
+    generator: np.random.Generator
 
     def __init__(self, length: int | None = None, pad: bool = False, burn_in: int = 0) -> None:
         self.length = None if length is None else check_count("length", length, most=LONGEST_SPAN)
@@ -31,26 +41,35 @@ class StepSampler(SamplerBase):
         self.burn_in = check_count("burn_in", burn_in, least=0, most=LONGEST_SPAN)
         if burn_in and length is None:
             raise ConfigError("burn_in comes before a window, so it needs a length.")
-        self._bound = False
+        self._of_buffer: set[str] = set()  # the attributes that binding added
         self._checked = True
+
+    def choose(self, count: int) -> np.ndarray | tuple[np.ndarray, Mapping[Any, np.ndarray]]:
+        """`count` step numbers from `starts`; or those, and arrays with a row for each to add to the batch."""
+        return self.starts.draw(self.generator.random(count)), {}
+
+    def reset(self) -> None:
+        """Forget whatever was learned about a buffer. It is called before the first draw from one."""
 
     def bind(self, ranges: StepRanges, seed: int) -> Self:
         """Attach to a buffer's steps. If this sampler already serves a buffer, a fresh copy is returned instead."""
-        sampler = copy.copy(self) if self._bound else self
-        sampler._bound = True
-        sampler._starts = ranges.window_starts(1 if self.pad else self.length or 1)
-        sampler._generator = np.random.default_rng(seed)
-        sampler._reset()
+        sampler = copy.copy(self) if self._of_buffer else self
+        settings = set(vars(sampler))
+        sampler.starts = ranges.window_starts(1 if self.pad else self.length or 1)
+        sampler.generator = np.random.default_rng(seed)
+        sampler.reset()
+        sampler._of_buffer = vars(sampler).keys() - settings | {"_rng"}  # TorchRL's buffer sets that one
         ranges.followers.add(sampler)
         return sampler
 
     def reseed(self, seed: int) -> None:
         """For a copy of the buffer in another process."""
-        self._generator = np.random.default_rng(seed)
+        self.generator = np.random.default_rng(seed)
 
     def __getstate__(self) -> dict[str, Any]:
         """Its settings, without what ties it to a buffer."""
-        return {name: value for name, value in vars(self).items() if name not in _OF_A_BUFFER} | {"_bound": False}
+        settings = {name: value for name, value in vars(self).items() if name not in self._of_buffer}
+        return settings | {"_of_buffer": set()}
 
     def restart(self) -> None:
         """The valid starts may have changed: check what is remembered of them before the next draw."""
@@ -58,45 +77,57 @@ class StepSampler(SamplerBase):
 
     def draw(self, count: int) -> Draw:
         """The caller holds the folder's lock and has refreshed it. A draw of nothing only marks an epoch's end."""
-        if not len(self._starts.update()):
-            if (
-                self._starts.folder.snapshot.head.stop == self._starts.folder.snapshot.head.start
-                or self.pad
-                or not self.length
-            ):
-                raise EmptyBufferError(f"{self._starts.folder.root} has no finished episode with steps to sample.")
+        if not len(self.starts.update()):
+            head = self.starts.folder.snapshot.head
+            if head.stop == head.start or self.pad or not self.length:
+                raise EmptyBufferError(f"{self.starts.folder.root} has no finished episode with steps to sample.")
             raise EmptyBufferError(f"No {self.length} steps in a row are stored. Use a shorter window, or pad=True.")
-        return self._draw(count)
+        chosen: Any = self.choose(count)
+        return chosen if type(self).__module__.startswith("lerobot_rl.") else self._as_checked(chosen, count)
+
+    def _as_checked(self, chosen: Any, count: int) -> Draw:
+        """Any other step than a valid start would be read from a slot that holds something else."""
+        steps, extras = chosen if isinstance(chosen, tuple) else (chosen, {})
+        steps = np.asarray(steps)
+        name = type(self).__name__
+        if steps.ndim != 1 or len(steps) > count or steps.dtype.kind not in "iu":
+            raise ConfigError(f"{name}.choose must give {count} step numbers, not {steps.dtype} {list(steps.shape)}.")
+        is_valid = self.starts.holds(steps)
+        if not is_valid.all():
+            raise ConfigError(f"{name}.choose gave step {steps[~is_valid][0]}, which is not among its starts.")
+        return steps.astype(np.int64), {as_key(key): np.asarray(values) for key, values in extras.items()}
 
     def sample(self, storage: EpisodeStorage, batch_size: int) -> tuple[torch.Tensor, dict[str, Any]]:
         """TorchRL's interface: the numbers of the first steps."""
-        if not self._bound:
+        if not self._of_buffer:
             raise ConfigError(f"{type(self).__name__} works with lerobot_rl's buffers only.")
         with storage.folder.lock:
             storage.refresh()
             steps, info = self.draw(batch_size)
             if not len(steps):
                 steps, info = self.draw(batch_size)
-        return torch.from_numpy(steps), {name: torch.from_numpy(value) for (name,), value in info.items()}
+        return torch.from_numpy(steps), {
+            key[0] if len(key) == 1 else key: torch.from_numpy(value) for key, value in info.items()
+        }
 
     def skip(self, count: int) -> np.ndarray:
         """Use up the random numbers of a uniform draw, and return them."""
-        return self._generator.random(count)
+        return self.generator.random(count)
 
     def rewind(self, count: int) -> None:
         """Take back a uniform draw."""
-        cast(np.random.PCG64, self._generator.bit_generator).advance(-count)
+        cast(np.random.PCG64, self.generator.bit_generator).advance(-count)
 
     def can_sample(self, storage: EpisodeStorage, batch_size: int) -> bool:
         with storage.folder.lock:
             storage.refresh()
-            return len(self._starts.update()) >= self._needed(batch_size)
+            return len(self.starts.update()) >= self._needed(batch_size)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"generator": self._generator.bit_generator.state}
+        return {"generator": self.generator.bit_generator.state}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._generator.bit_generator.state = state_dict["generator"]
+        self.generator.bit_generator.state = state_dict["generator"]
         self.restart()
 
     def dumps(self, path: str | Path) -> None:
@@ -105,15 +136,9 @@ class StepSampler(SamplerBase):
     def loads(self, path: str | Path) -> None:
         self.load_state_dict(load_state(Path(path)))
 
-    def _reset(self) -> None:
-        """Forget whatever was learned about a buffer."""
-
     def _needed(self, count: int) -> int:
         """How many valid starts a draw of `count` takes."""
         return 1
-
-    def _draw(self, count: int) -> Draw:
-        return self._starts.draw(self._generator.random(count)), {}
 
 
 class UniformSampler(StepSampler):
@@ -184,11 +209,11 @@ class EpochSampler(StepSampler):
         has_begun = len(self._remaining) and self.epoch == epoch + 1  # as it has where batches are prefetched
         if not has_begun:
             self.epoch = check_count("epoch", epoch, least=0)
-            self._reset()
+            self.reset()
 
     def reseed(self, seed: int) -> None:
         super().reseed(seed)
-        self._reset()
+        self.reset()
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"remaining": torch.tensor(self._remaining), "epoch": self.epoch}
@@ -196,9 +221,9 @@ class EpochSampler(StepSampler):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         self._remaining, self._oldest = state_dict["remaining"].numpy().copy(), 0
-        self.epoch = state_dict.get("epoch", 0)
+        self.epoch = state_dict["epoch"]
 
-    def _reset(self) -> None:
+    def reset(self) -> None:
         self._remaining = np.empty(0, np.int64)
         self._oldest = 0  # no remaining step is below this
         self._ran_out = False
@@ -208,7 +233,7 @@ class EpochSampler(StepSampler):
 
     def _share(self) -> np.ndarray:
         """The starts that this process visits in the next epoch."""
-        members, worker = self._starts.members(), get_worker_info()
+        members, worker = self.starts.members(), get_worker_info()
         if self.world_size == 1 and not worker:
             return members
         if self.shuffle:
@@ -217,12 +242,12 @@ class EpochSampler(StepSampler):
         of_rank = members[self.rank : divisible : self.world_size]
         return of_rank[worker.id :: worker.num_workers] if worker else of_rank
 
-    def _draw(self, count: int) -> Draw:
+    def choose(self, count: int) -> Draw:
         needed = count if self._drop_last else 1
         under_way = len(self._remaining) >= needed
         if not self._checked:
-            self._remaining, self._checked = self._remaining[self._starts.holds(self._remaining)], True
-        start = self._starts.folder.snapshot.head.start
+            self._remaining, self._checked = self._remaining[self.starts.holds(self._remaining)], True
+        start = self.starts.folder.snapshot.head.start
         if start > self._oldest:
             self._remaining, self._oldest = self._remaining[self._remaining >= start], start
         if len(self._remaining) < needed:
@@ -230,14 +255,14 @@ class EpochSampler(StepSampler):
                 self._ran_out = True
                 return self._remaining[:0], {}
             if len(share := self._share()) < needed:
-                whose = "" if len(share) == len(self._starts) else f", this process's share of {len(self._starts)},"
+                whose = "" if len(share) == len(self.starts) else f", this process's share of {len(self.starts)},"
                 rule = "With drop_last, " if self._drop_last else ""
                 raise EmptyBufferError(f"{rule}{len(share)} steps{whose} cannot fill a batch of {count}.")
             self._remaining = share
             if not get_worker_info():  # workers could fall out of step, as they may be stopped at different points
                 self.epoch += 1
             if self.shuffle:
-                self._generator.shuffle(self._remaining)
+                self.generator.shuffle(self._remaining)
         steps, self._remaining = self._remaining[:count].copy(), self._remaining[count:]
         self._ran_out = len(self._remaining) < needed
         return steps, {}

@@ -1,6 +1,5 @@
 """`repair`: every episode that its checksums vouch for, out of a damaged folder and into a new one."""
 
-import itertools
 import shutil
 import sys
 from collections.abc import Iterable
@@ -9,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from lerobot_rl import durable
-from lerobot_rl.errors import StorageError, check_flag
+from lerobot_rl.errors import StorageError, check_flag, number_ranges
 from lerobot_rl.spec.episode import REWARD, SUCCESS, TERMINATED
 from lerobot_rl.store import journal
 from lerobot_rl.store.copying.backup import side_files
@@ -189,7 +188,4 @@ class _Repair:
 
 
 def _ranges(numbers: Iterable[int]) -> str:
-    """As in "0–28, 31", however many there are."""
-    by_gap = itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
-    runs = [[number for _, number in run] for _, run in by_gap]
-    return ", ".join(f"{run[0]}–{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return number_ranges(numbers, most=None)

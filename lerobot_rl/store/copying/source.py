@@ -1,9 +1,9 @@
-"""A buffer's folder as the source of a copy. Unlike `BufferFolder`, it opens whatever is cut, zeroed or missing."""
+"""A buffer's folder in salvage mode, as the source of a copy: it opens whatever is cut, zeroed or missing."""
 
 import contextlib
 import json
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +11,15 @@ import numpy as np
 
 from lerobot_rl import durable
 from lerobot_rl.errors import SchemaError, StorageError
-from lerobot_rl.spec.episode import DONE, FLAGS, FRAME_ID, INDEX_COLUMNS, Columns, Key, is_observation
+from lerobot_rl.spec.episode import FLAGS, INDEX_COLUMNS
 from lerobot_rl.store import layout as formats
 from lerobot_rl.store.checks import infer_schema
 from lerobot_rl.store.folder import MANIFEST, Files, check_needs
 from lerobot_rl.store.labels import log
 from lerobot_rl.store.labels.state import NO_LABELS, LabelState, Ledger
 from lerobot_rl.store.layout import EPISODE_RECORD, UNLIMITED, Head, Layout
-from lerobot_rl.store.verify import Extent, intact_final, intact_finals, neighbours, read_records, tolerating_loss
+from lerobot_rl.store.reader import EpisodeReader
+from lerobot_rl.store.verify import Extent, neighbours, tolerating_loss
 
 _SCHEMAS = ("schema.json", "schema_copy.json")
 
@@ -71,6 +72,10 @@ class SourceFolder:
         metadata = _read_json(path) if path.exists() else {}
         return metadata if isinstance(metadata, dict) else None
 
+    @property
+    def reader(self) -> EpisodeReader:
+        return EpisodeReader(self.files, self.labels, self.table, self.head.start if self.head else 0)
+
     def files_for(self, layout: Layout, capacity: int) -> Files:
         return Files(self.root, capacity, layout.schema, layout.encoded)
 
@@ -86,18 +91,8 @@ class SourceFolder:
         numbers = np.flatnonzero(table["stop"] > oldest).tolist()
         return [Extent.of(number, table[number], oldest, self.files.rows.limit) for number in numbers]
 
-    def edited_extent(self, number: int) -> Extent | None:
-        """The steps that its edit keeps of a stored episode, if any. `read` gives them with their edited values."""
-        assert self.head
-        record, edit = self.table[number], self.labels.edits[number]
-        first = int(record["start"])
-        extent = Extent.of(number, record, max(self.head.start, first + edit.start), self.files.rows.limit)
-        if edit.stop is not None:
-            extent = extent._replace(length=first + edit.stop - extent.start)
-        return extent._replace(edit=edit) if extent.length > 0 and not edit.dropped else None
-
     def runs(self, is_wanted: Callable[[int], bool]) -> list[range]:
-        """The stored episodes, with neighbours together where `read_run` can take them."""
+        """The stored episodes, with neighbours together where the reader's `read_run` can take them."""
         assert self.is_indexed and self.head
         table = self.table[: self.head.episodes]
         stored = range(int(np.count_nonzero(table["stop"] <= self.head.start)), len(table))
@@ -105,59 +100,10 @@ class SourceFolder:
         is_alone = np.array([number in special or not is_wanted(number) for number in stored], bool)
         return neighbours(self.layout, table, stored, is_alone | bool(self.layout.large))
 
-    def read_run(self, numbers: range) -> tuple[Columns, np.ndarray] | None:
-        """Several episodes' steps, and the row at which each stops. None if any is damaged, or has been evicted."""
-        assert self.head
-        layout, extent = self.layout, Extent.of_run(self.table, numbers, self.head.start, self.files.rows.limit)
-        rows = read_records(self.files.rows, extent.slot, extent.length)
-        finals = intact_finals(self.files, self.table, numbers)
-        if finals is None or not np.array_equal(layout.step_checksums(rows, {}, extent.start), rows["checksum"]):
-            return None
-        stops = self.table["stop"][numbers.start : numbers.stop] - extent.start
-        columns = {key: rows[name].copy() for key, name in layout.names.items()}
-        for key in layout.observations:
-            columns[("next", *key)] = following = np.roll(columns[key], -1, axis=0)
-            following[stops - 1] = finals[layout.names[key]]
-        return columns, stops
-
     def has_evicted(self, extent: Extent) -> bool:
         """Whether a writer has begun to overwrite an episode since this was opened. Ask after reading it."""
         head = _read_head(self.root) if self.head else None
         return head is not None and head.start > extent.start
-
-    def read(self, extent: Extent, offset: int, count: int, keys: Collection[Key] | None = None) -> Columns:
-        """`count` steps of a sound episode from `offset` on, with their next observations. Nothing is decoded.
-
-        Without a record there is no final observation, so the episode's last step repeats its own.
-        The episode's task and per-episode values come too, whatever the `keys`.
-        """
-        layout, columns = self.layout, {}
-        ends = extent.record is not None and extent.start + offset + count == extent.record["stop"]
-        final = intact_final(self.files, extent) if ends else {}
-        if final is None:
-            raise StorageError(f"Episode {extent.number} of {self.root} changed while it was being read. Try again.")
-        rows = read_records(self.files.rows, extent.slot + offset, count + 1)
-        is_done = rows[layout.names[DONE]][count - 1, 0]
-        for key in layout.schema if keys is None else keys:
-            length = count + 1 if is_observation(key) else count
-            if key in layout.large:
-                values: Any = read_records(self.files.large[key], extent.slot + offset, length)
-            else:
-                values = rows[layout.names[key]][:length].copy()
-            if key in final:
-                values[-1] = final[key][0]
-            elif is_done and is_observation(key):
-                values[-1] = values[-2]
-            if key in layout.encoded:
-                values = self.files.frames.load(values, layout.schema[key])
-            columns[key] = values[:count]
-            if is_observation(key):
-                columns[("next", *key)] = values[1:]
-        episode_metadata = self.labels.metadata(extent.number, edited=bool(extent.edit))
-        if extent.edit:
-            columns = extent.edit.applied(columns, int(rows[layout.names[FRAME_ID]][0]))
-            episode_metadata = extent.edit.with_judgement(episode_metadata)
-        return columns | episode_metadata.columns(count)
 
     def _capacities(self, layout: Layout) -> list[int]:
         """What the manifest says, and what it may have said: a ring that has come round is as long as its rows."""

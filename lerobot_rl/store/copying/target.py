@@ -10,22 +10,21 @@ from tqdm.auto import tqdm
 from lerobot_rl.errors import StorageError
 from lerobot_rl.media import jpeg
 from lerobot_rl.media.encoded import Codec, EncodedFrames
-from lerobot_rl.spec.episode import DONE, FRAME_ID, TRUNCATED, Columns, Key, is_observation
+from lerobot_rl.spec.episode import DONE, FRAME_ID, TRUNCATED, Columns, EpisodeOrigin, Key, is_observation
 from lerobot_rl.store import commit
 from lerobot_rl.store.copying.source import SourceFolder
 from lerobot_rl.store.folder import BufferFolder
 from lerobot_rl.store.labels.edit import Edit
 from lerobot_rl.store.labels.state import edits_entry
 from lerobot_rl.store.labels.writing import labelling
+from lerobot_rl.store.layout import UNLIMITED
 from lerobot_rl.store.verify import Extent, step_bytes, stretches
 from lerobot_rl.store.writer import EpisodeWriter
 
 PIECE_BYTES = 1 << 24
 
-Origin = tuple[bytes, int]
 
-
-def origin_of(record: np.void | None) -> Origin | None:
+def origin_of(record: np.void | None) -> EpisodeOrigin | None:
     if record is None or record["sequence"] < 0 or not any(sender := bytes(record["sender"])):
         return None
     return sender, int(record["sequence"])
@@ -44,23 +43,42 @@ def progress_bar(label: str, extents: Sequence[Extent]) -> tqdm:
     return tqdm(desc=label, total=sum(extent.length for extent in extents), unit=" steps", leave=False)
 
 
-class TargetFolder:
-    """Writes without syncs: the caller makes the finished draft durable. A camera is encoded if any source's is."""
+class Draft:
+    """A new buffer that is written without syncs. The caller makes the finished folder durable."""
+
+    def __init__(self, root: Path, capacity: int = UNLIMITED, frames: str | None = None) -> None:
+        lock = commit.create(root, capacity, frames)
+        self.folder = BufferFolder(root)
+        self._writer = EpisodeWriter(self.folder, sync=False)
+        with lock.mutex:
+            self._writer.committer()
+
+    def write(self, steps: Columns, origin: EpisodeOrigin | None = None) -> None:
+        """Whole episodes, or the next part of one. What is unfinished at the end is kept as truncated."""
+        self._writer.write([(None, steps)], origin)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if exception[0]:
+            self._writer.discard()  # or its autosave would write to a draft that is gone
+        self._writer.close()
+
+
+class TargetFolder(Draft):
+    """The one way to copy episodes. A camera is encoded if any source's is."""
 
     def __init__(self, draft: Path, capacity: int, sources: Sequence[SourceFolder]) -> None:
         self._encoded = {key for source in sources for key in source.layout.encoded}
         exact = [field for key, field in sources[0].layout.schema.items() if key not in self._encoded]
         would_encode_more = any(field.is_image and jpeg.suits(field.shape) for field in exact)
         all_jpeg = all(source.manifest and source.manifest.get("frames") == "jpeg" for source in sources)
-        lock = commit.create(draft, capacity, "jpeg" if all_jpeg and not would_encode_more else None)
-        self.folder = BufferFolder(draft)
-        self.origins: set[Origin] = set()
+        super().__init__(draft, capacity, "jpeg" if all_jpeg and not would_encode_more else None)
+        self.origins: set[EpisodeOrigin] = set()
         self._edits: dict[int, Edit] = {}
-        self._writer = EpisodeWriter(self.folder, sync=False)
-        with lock.mutex:
-            self._writer.committer()
 
-    def copy(self, source: SourceFolder, extent: Extent, origin: Origin | None) -> bool:
+    def copy(self, source: SourceFolder, extent: Extent, origin: EpisodeOrigin | None) -> bool:
         """Store an episode that has been verified. False if its writer evicted it meanwhile.
 
         An extent that stops short of its episode's end is stored as truncated. Its edit comes along as an edit, so
@@ -71,7 +89,7 @@ class TargetFolder:
         parts = [(0, extent.length)] if origin else stretches(extent.length, step_bytes(source.layout), PIECE_BYTES)
         for offset, count in parts:
             try:
-                piece = source.read(extent, offset, count)
+                piece = source.reader.read(extent, offset, count)
             except StorageError:
                 if not source.has_evicted(extent):
                     raise
@@ -84,19 +102,15 @@ class TargetFolder:
                 piece[DONE][-1] = piece[TRUNCATED][-1] = True
             for key in self._encoded - set(source.layout.encoded):
                 _wrap_exact_frames(piece, key)
-            self._writer.write([(None, piece)], origin)
+            self.write(piece, origin)
         if origin:
             self.origins.add(origin)
         if edit := source.labels.edits[extent.number]:
             self._edits[self.folder.head.episodes - 1] = edit.shifted(evicted, extent.length)
         return True
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *exception: object) -> None:
-        self._writer.discard()  # what an error left unfinished
-        self._writer.close()
+        super().__exit__(*exception)
         if self._edits:
             with labelling(self.folder, sync=False) as labels:
                 labels.append([edits_entry(self._edits, copied=True)])

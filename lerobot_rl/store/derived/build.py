@@ -22,11 +22,11 @@ import numpy as np
 import xxhash
 
 from lerobot_rl import durable
-from lerobot_rl.spec.episode import TASK_INDEX, Field, Key, is_observation
+from lerobot_rl.spec.episode import TASK_INDEX, Field, Key, is_observation, schema_from_json, schema_to_json
 from lerobot_rl.store.column import Column
 from lerobot_rl.store.folder import BufferFolder, Snapshot
 from lerobot_rl.store.labels.edit import OUTCOMES, Edit
-from lerobot_rl.store.layout import UNLIMITED, Head, schema_from_json, schema_to_json
+from lerobot_rl.store.layout import UNLIMITED, Head
 from lerobot_rl.store.record_file import RecordFile
 
 FORMAT = "lerobot_rl derived column"

@@ -8,7 +8,7 @@ import shutil
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,12 +30,20 @@ from lerobot_rl.spec.episode import (
 from lerobot_rl.store.checks import FIXED
 from lerobot_rl.store.derived.build import PROGRESS, RECORDED, Build, builds_at, discard
 from lerobot_rl.store.derived.inputs import EpisodeInputs, InputColumn, Sources, build_of
-from lerobot_rl.store.derived.version_1 import UnsealedColumn
 from lerobot_rl.store.folder import BufferFolder, Snapshot
 
 Compute = Callable[[TensorDict], Any]
-Arguments = tuple[Key, str, Compute | None, bool, str | None]
-"""Those of a `DerivedColumn`, after its folder."""
+
+
+class Derivation(NamedTuple):
+    """The arguments of a `DerivedColumn`, after its folder."""
+
+    key: Key
+    producer: str
+    compute: Compute | None
+    per_step: bool
+    function: str | None
+
 
 _STEPS_PER_COMMIT = 10_000
 
@@ -108,17 +116,13 @@ class DerivedColumn:
         self._per_step = check_flag("per_step", per_step)
 
     @property
-    def arguments(self) -> Arguments:
-        return self.key, self.producer, self._compute, self._per_step, self._function
+    def arguments(self) -> Derivation:
+        return Derivation(self.key, self.producer, self._compute, self._per_step, self._function)
 
     def catch_up(self, snapshot: Snapshot, sources: Sources) -> InputColumn | None:
         """Compute from `sources` what no process has computed yet. The caller holds the folder's lock."""
         with self._opened(sources) as homes:
-            is_new = not (self.build or snapshot.labels.edits)
-            unsealed = self._trusted_version_1(homes[0], snapshot, sources) if is_new else None
-            self._fill(homes[-1], snapshot, sources, unsealed)
-            if unsealed:
-                unsealed.remove()
+            self._fill(homes[-1], snapshot, sources)
             if not self.build:  # everything was evicted before its turn
                 return None
             self.followed |= {key for key, build in self.build.inputs.items() if build != RECORDED}
@@ -157,39 +161,32 @@ class DerivedColumn:
         snapshot = self._folder.latest()
         return build.episodes == snapshot.head.episodes and not build.outdated(snapshot)
 
-    def _fill(self, home: Path, snapshot: Snapshot, sources: Sources, unsealed: UnsealedColumn | None) -> None:
+    def _fill(self, home: Path, snapshot: Snapshot, sources: Sources) -> None:
         if self.build and (outdated := self.build.outdated(snapshot)):
             if self._compute is None and (kept := [number for number in outdated if len(snapshot.steps_of(number))]):
                 raise self._not_stored(kept[0])
             self.build.reopen(snapshot, outdated, self.producer)
             for number in outdated:
-                self._store_episode(home, snapshot, sources, number, None)
+                self._store_episode(home, snapshot, sources, number)
             self.build.commit(snapshot.head, self.build.episodes, self.producer)
         first = max(self.build.episodes if self.build else 0, snapshot.first_episode)
         uncommitted = 0
         for number in range(first, snapshot.head.episodes):
-            uncommitted += self._store_episode(home, snapshot, sources, number, unsealed)
+            uncommitted += self._store_episode(home, snapshot, sources, number)
             if self.build and uncommitted >= _STEPS_PER_COMMIT:
                 self.build.commit(snapshot.head, number + 1, self.producer)
                 uncommitted = 0
         if self.build and self.build.episodes < snapshot.head.episodes:
             self.build.commit(snapshot.head, snapshot.head.episodes, self.producer)
 
-    def _store_episode(
-        self, home: Path, snapshot: Snapshot, sources: Sources, number: int, unsealed: UnsealedColumn | None
-    ) -> int:
+    def _store_episode(self, home: Path, snapshot: Snapshot, sources: Sources, number: int) -> int:
         """Returns the number of steps stored. Starts again on what is left if the writer evicts some meanwhile."""
         while len((episode := self._inputs(snapshot, sources, number)).steps):
-            if unsealed and number < unsealed.episodes:
-                pieces = unsealed.pieces(snapshot, number, episode.steps)
-                episode.asked = unsealed.inputs
-            else:
-                pieces = self._computed(episode, sources, number)
+            pieces = self._computed(episode, sources, number)
             with _unless_overwritten(episode):
                 first = next(pieces)
                 if not self.build:
                     self.build = Build.create(self._folder, home, self.key, Field.of(first))
-                    self.build.taken_on_trust = self._compute is None
                     self.build.function = self._function
                     for earlier in snapshot.labels.edits.by_episode:  # those before this one have no step to compute
                         if earlier < number:
@@ -231,31 +228,6 @@ class DerivedColumn:
         return ConfigError(
             f"'{name}' of '{self.producer}' is not stored for episode {number} as it is now; pass `compute`."
         )
-
-    def _trusted_version_1(self, path: Path, snapshot: Snapshot, sources: Sources) -> UnsealedColumn | None:
-        """A column of version 1, if the function gives its values again for two episodes, from the record alone.
-
-        Without a function nothing can be checked, except that the cameras are the recorded ones.
-        """
-        if not (unsealed := UnsealedColumn.find(self._folder, path, self.key)):
-            return None
-        if self._compute is None:
-            unsealed.inputs = {key for key, column in snapshot.columns.items() if column.field.is_image}
-        agrees = True
-        for number in unsealed.episodes_to_check(snapshot) if self._compute else ():
-            episode = self._inputs(snapshot, sources, number)
-            if len(episode.steps):
-                with _unless_overwritten(episode):
-                    computed = self._computed(episode, sources, number)
-                    agrees &= unsealed.agrees(snapshot, number, episode.steps, computed)
-            if episode.overwritten or not len(episode.steps):
-                return None
-            unsealed.inputs |= episode.asked
-        if any(build_of(sources, key) != RECORDED for key in unsealed.inputs):
-            return None
-        if not agrees:
-            unsealed.remove()
-        return unsealed if agrees else None
 
 
 @contextlib.contextmanager

@@ -14,7 +14,6 @@ from lerobot_rl.store.column import EncodedColumn
 from lerobot_rl.store.derived.build import Build, size_on_disk
 from lerobot_rl.store.derived.column import DerivedColumn, homes_of
 from lerobot_rl.store.derived.inputs import Sources
-from lerobot_rl.store.derived.version_1 import UnsealedColumn
 from lerobot_rl.store.folder import BufferFolder, Snapshot
 
 
@@ -38,7 +37,7 @@ class ResizedColumn(DerivedColumn):
                 return self.build.bytes_to_add(snapshot.head)
             return size_on_disk(self._folder, snapshot.head, self.key, self.field)
 
-    def _fill(self, home: Path, snapshot: Snapshot, sources: Sources, unsealed: UnsealedColumn | None) -> None:
+    def _fill(self, home: Path, snapshot: Snapshot, sources: Sources) -> None:
         # Even with no step to show, so that the large frames are never served in its place.
         self.build = self.build or Build.create(self._folder, home, self.key, self.field)
         missing = snapshot.table[max(self.build.episodes, snapshot.first_episode) :]
@@ -47,7 +46,7 @@ class ResizedColumn(DerivedColumn):
         delay, hidden = (1, None) if self.build.episodes or not frames else (0, False)
         label = f"Resizing {self.key[-1]}"
         with tqdm(desc=label, total=frames, unit=" frames", delay=delay, leave=False, disable=hidden) as self._progress:
-            super()._fill(home, snapshot, sources, None)
+            super()._fill(home, snapshot, sources)
 
     def _resize(self, piece: TensorDict) -> np.ndarray:
         if self._progress is not None:
@@ -56,7 +55,7 @@ class ResizedColumn(DerivedColumn):
 
 
 class ResizedFrames:
-    """The small columns of a view, one for each camera that `crop_resize` changes or that is stored encoded."""
+    """The resized columns of a view, one for each camera that `crop_resize` changes or that is stored encoded."""
 
     def __init__(self, folder: BufferFolder, crop_resize: CropResize) -> None:
         self.columns: dict[Key, ResizedColumn] = {}
@@ -71,11 +70,11 @@ class ResizedFrames:
         if new:
             needed = sum(column.bytes_to_add(snapshot, sources) for column in columns.values())
             place = homes_of(self._folder, new[0], columns[new[0]].producer)[-1]
-            job = f"The small copy of {self._folder.root.name}"
+            job = f"The resized frame cache of {self._folder.root.name}"
             durable.check_room(place, needed, job, "Free some space, or choose a smaller resize=.")
         self.columns = columns
-        small = {key: column.catch_up(snapshot, sources) for key, column in columns.items()}
-        return {key: source for key, source in small.items() if source}
+        resized = {key: column.catch_up(snapshot, sources) for key, column in columns.items()}
+        return {key: source for key, source in resized.items() if source}
 
     def _plan(self, sources: Sources) -> list[ResizedColumn]:
         cameras = {key: source.column.field for key, source in sources.items() if source.column.field.is_image}

@@ -7,7 +7,7 @@ from lerobot_rl.media.resize import CropResize
 from lerobot_rl.spec.episode import Key, Schema
 from lerobot_rl.store.column import Column
 from lerobot_rl.store.derived.build import RECORDED
-from lerobot_rl.store.derived.column import Arguments, DerivedColumn, delete, refuse_nesting
+from lerobot_rl.store.derived.column import Derivation, DerivedColumn, delete, refuse_nesting
 from lerobot_rl.store.derived.inputs import InputColumn, Sources
 from lerobot_rl.store.derived.resized_frames import ResizedFrames
 from lerobot_rl.store.folder import BufferFolder, Snapshot
@@ -20,7 +20,7 @@ class Layer(NamedTuple):
     """What one buffer or view adds, in a form that can be pickled."""
 
     crop_resize: CropResize | None
-    columns: list[Arguments]
+    columns: list[Derivation]
 
 
 class _Resolved(NamedTuple):

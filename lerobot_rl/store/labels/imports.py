@@ -30,7 +30,6 @@ from lerobot_rl.store.layout import ROW_FIELD_BYTES
 FORMAT = "lerobot_rl import link"
 VERSION = 1
 LINK, IDENTITIES = "import.link", "import.ids"
-UNMATCHED = "edits that match no episode: the data has changed, or was edited with other keys="
 
 
 def edits_folder() -> Path:
@@ -83,6 +82,8 @@ class Identities:
 
 class SourceEdits:
     """Applies the edits of some files to their episodes as those are read, for whatever has no cache to mirror them."""
+
+    UNMATCHED = "edits that match no episode: the data has changed, or was edited with other keys="
 
     def __init__(self, parts: Sequence[Path]) -> None:
         edits = read_ledger(scope_of(parts)).edits()

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from lerobot_rl import durable
-from lerobot_rl.store import layout as formats
+from lerobot_rl.migrations.buffers import upgrade_buffer
 from lerobot_rl.store.folder import LABELS, MANIFEST, BufferFolder
 from lerobot_rl.store.labels import log
 
@@ -14,13 +14,11 @@ def labelling(folder: BufferFolder, *, sync: bool = True) -> Iterator[log.Append
     """Hold the lock of a buffer's labels, which need not exist yet. The buffer's write lock is not needed."""
     with log.appending(folder.root, sync=sync) as appender:
         if not folder.needs_labels:
+            upgrade_buffer(folder.root)
             manifest = durable.read_json(folder.root / MANIFEST)
             if not manifest.get("needs"):
                 appender.start()
-                if manifest["version"] < formats.VERSION and (files := folder.files):
-                    durable.write_json(folder.root / "schema_copy.json", files.layout.to_json())
-                # A reader of version 1 does not look at `needs`, so only a later version keeps it out.
-                durable.write_json(folder.root / MANIFEST, manifest | {"version": formats.VERSION, "needs": [LABELS]})
+                durable.write_json(folder.root / MANIFEST, manifest | {"needs": [LABELS]})
             folder.needs_labels = True
         yield appender
 

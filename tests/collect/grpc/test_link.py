@@ -327,11 +327,6 @@ def test_a_dead_thread_ends_the_actor_with_its_error(ends, monkeypatch):
     assert isinstance(acting.error, ZeroDivisionError)
 
 
-def test_an_actor_of_protocol_version_1_is_still_served(ends, monkeypatch):
-    monkeypatch.setattr(protocol, "VERSION", "1")
-    assert ends().still_works()
-
-
 def test_spool_format_version_3_opens_whole(ends, tmp_path):
     shutil.copytree(FIXTURES / "spool_v3", tmp_path / "spool")
     ends = ends()

@@ -12,8 +12,7 @@ import xxhash
 
 from lerobot_rl import durable
 from lerobot_rl.errors import StorageError
-from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.store.copying.backup import record_files
+from lerobot_rl.store.copying.files import record_files
 from lerobot_rl.store.folder import BufferFolder
 from lerobot_rl.store.labels import log
 from lerobot_rl.store.verify import damaged_episodes
@@ -29,13 +28,13 @@ States = dict[str, list[int]]
 """By path within the folder."""
 
 
-def check_integrity(replay: ExperienceReplay) -> None:
+def check_integrity(root: Path) -> None:
     """Raise `StorageError` if an episode in a buffer's folder fails its checksums.
 
     The files that pass are noted in the user's cache, so the folder may be read-only. They are not read again until
     they are written to or replaced. Decay of the medium itself shows in no file's state: `verify` finds that.
     """
-    folder = BufferFolder(replay.root)  # afresh, since the open buffer may hold files that have since been replaced
+    folder = BufferFolder(root)  # afresh, since the open buffer may hold files that have since been replaced
     note = durable.cache_folder() / "verified" / f"{xxhash.xxh3_128_hexdigest(os.fsencode(folder.root.resolve()))}.json"
     began, states = time.time_ns(), _states(folder)
     noted = _read_note(note)

@@ -5,12 +5,10 @@ import itertools
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from lerobot_rl import durable
-from lerobot_rl.data.options import ImportOptions, number_ranges
-from lerobot_rl.data.recording import damage_error
-from lerobot_rl.errors import DatasetError, StorageError
+from lerobot_rl.errors import DatasetError, StorageError, number_ranges
 from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.spec.episode import first_difference, key_name
 from lerobot_rl.store import journal
@@ -19,10 +17,20 @@ from lerobot_rl.store.copying.source import SourceFolder
 from lerobot_rl.store.copying.target import TargetFolder, bytes_to_copy, origin_of, progress_bar
 from lerobot_rl.store.folder import BufferFolder
 from lerobot_rl.store.layout import UNLIMITED
-from lerobot_rl.store.verify import Extent, damaged_episodes, is_intact
+from lerobot_rl.store.verify import Extent, damage_error, damaged_episodes, is_intact
 
 Chosen = dict[int, tuple[SourceFolder, Extent]]
 """By the numbers that `episodes=` and `drop=` use: a buffer's own, or positions in a merge."""
+
+
+class Selection(Protocol):
+    """Which episodes are asked for."""
+
+    @property
+    def episodes(self) -> Sequence[int] | None: ...
+    @property
+    def drop(self) -> Sequence[int] | None: ...
+    def wants(self, episode: int) -> bool: ...
 
 
 def are_copyable(parts: Sequence[Path], fps: float | None) -> bool:
@@ -37,9 +45,7 @@ def stored_data_spec(part: Path) -> DataSpec:
     return DataSpec.from_json((source and source.metadata) or {}, part / "metadata.json")
 
 
-def copy_buffers(
-    parts: Sequence[Path], draft: Path, label: str, options: ImportOptions, fps: float | None
-) -> list[str]:
+def copy_buffers(parts: Sequence[Path], draft: Path, label: str, options: Selection, fps: float | None) -> list[str]:
     """Returns what was not kept. One whole buffer keeps its capacity and numbers too, so a run can resume from it."""
     sources = [source for part in parts if (source := SourceFolder.indexed(part))]
     chosen = _choose(sources, options, by_position=len(parts) > 1)
@@ -85,7 +91,7 @@ def _left_behind(part: Path) -> list[str]:
     return losses
 
 
-def _choose(sources: Sequence[SourceFolder], options: ImportOptions, *, by_position: bool) -> Chosen:
+def _choose(sources: Sequence[SourceFolder], options: Selection, *, by_position: bool) -> Chosen:
     stored = [(source, extent) for source in sources for extent in source.extents()]
     numbered = (
         dict(enumerate(stored)) if by_position else {extent.number: (source, extent) for source, extent in stored}
@@ -104,7 +110,7 @@ def _open_unless_cut(root: Path) -> BufferFolder | None:
 
 
 def _copy_episodes(
-    sources: Sequence[SourceFolder], chosen: Chosen, draft: Path, label: str, options: ImportOptions
+    sources: Sequence[SourceFolder], chosen: Chosen, draft: Path, label: str, options: Selection
 ) -> list[str]:
     used = {
         source: [extent for _, extent in group] for source, group in itertools.groupby(chosen.values(), lambda e: e[0])

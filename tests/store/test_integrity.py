@@ -5,9 +5,7 @@ import numpy as np
 import pytest
 
 import lerobot_rl as lr
-from lerobot_rl.replay import integrity
-from lerobot_rl.replay.integrity import check_integrity
-from lerobot_rl.store import frame_files, verify
+from lerobot_rl.store import frame_files, integrity, verify
 from lerobot_rl.testing.episodes import WIDE, make_episode
 from tests.layouts import flat, save
 from tests.store.damage import KINDS, damage
@@ -35,21 +33,21 @@ def read(monkeypatch):
 
 def test_only_what_has_changed_is_read_again_and_the_folder_is_left_alone(replay, read):
     before = set(replay.root.rglob("*"))
-    check_integrity(replay)
+    replay.store.check_integrity()
     assert {"rows.bin", "0.bin", "2.bin"} <= read
     assert set(replay.root.rglob("*")) == before
     read.clear()
-    check_integrity(lr.load_dataset(replay.root).view(resize=2))
+    lr.load_dataset(replay.root).view(resize=2).store.check_integrity()
     assert not read
     replay.extend(make_episode(3, 4, width=WIDE))
-    check_integrity(replay)
+    replay.store.check_integrity()
     assert {"rows.bin", "3.bin"} <= read and "2.bin" not in read
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", ["rows.bin", "finals.bin", "episodes.bin", "frames/1.bin"])
 def test_damage_since_the_last_check_is_refused(replay, tmp_path, name, kind):
-    check_integrity(replay)
+    replay.store.check_integrity()
     spoiled = shutil.copy2(replay.root / name, tmp_path / "spoiled")
     damage(spoiled, np.random.default_rng(1), kind)
     (replay.root / name).unlink()
@@ -57,7 +55,7 @@ def test_damage_since_the_last_check_is_refused(replay, tmp_path, name, kind):
         spoiled.rename(replay.root / name)
     for _ in range(2):
         with pytest.raises(lr.LeRobotRLError, match=f"lerobot-rl repair {replay.root} DESTINATION"):
-            check_integrity(replay)
+            replay.store.check_integrity()
 
 
 def test_a_file_that_changed_a_moment_ago_is_not_taken_as_known(tmp_path, monkeypatch, read):
@@ -65,14 +63,14 @@ def test_a_file_that_changed_a_moment_ago_is_not_taken_as_known(tmp_path, monkey
     (replay := lr.ExperienceReplay(tmp_path / "demos", 10)).extend(make_episode(0, 4))
     for _ in range(2):
         read.clear()
-        check_integrity(replay)
+        replay.store.check_integrity()
         assert "rows.bin" in read
 
 
 def test_a_cache_that_cannot_be_written_only_costs_time(replay, tmp_path, monkeypatch, read):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
-    check_integrity(replay)
+    replay.store.check_integrity()
     assert "rows.bin" in read
 
 
@@ -80,9 +78,9 @@ def test_a_damaged_import_is_to_be_deleted(tmp_path):
     dataset = lr.load_dataset(source := save(tmp_path / "data.pkl", flat()))
     damage(dataset.root / "rows.bin", np.random.default_rng(0), "noise")
     with pytest.raises(lr.LeRobotRLError, match="Delete it to have it imported again"):
-        check_integrity(dataset)
+        dataset.store.check_integrity()
     shutil.rmtree(dataset.root)
-    check_integrity(lr.load_dataset(source))
+    lr.load_dataset(source).store.check_integrity()
 
 
 def test_verifying_holds_far_less_than_an_episode(tmp_path, monkeypatch):

@@ -1,0 +1,103 @@
+"""The formats that `convert` writes."""
+
+import dataclasses
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from lerobot_rl.config.registry import Registry
+from lerobot_rl.data.cache import Room, decoded_bytes, with_progress, write_buffer
+from lerobot_rl.data.episodes import read_episodes
+from lerobot_rl.data.exporters.lerobot import lerobot_units, write_lerobot
+from lerobot_rl.data.exporters.xarm import write_xarm
+from lerobot_rl.data.options import ImportOptions
+from lerobot_rl.data.readers.registry import is_read_as_buffer
+from lerobot_rl.errors import ConfigError
+from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.store.episode_store import EpisodeStore
+
+
+@dataclasses.dataclass(frozen=True)
+class Export:
+    """What is to be written. `name` is the destination's, and `task` replaces every episode's."""
+
+    parts: Sequence[Path]
+    options: ImportOptions
+    name: str
+    task: str
+    video: bool
+
+    @property
+    def buffers(self) -> list[Path]:
+        return [part for part in self.parts if is_read_as_buffer(part)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Exporter:
+    """`write` fills a draft, which becomes the destination once it is whole, and returns what it could not keep."""
+
+    write: Callable[[Export, Path], list[str]]
+    suffixes: tuple[str, ...] = ()  # of the destinations for which it is the default
+    requires: tuple[str, str] | None = None  # a module, and the extra that installs it
+
+
+def register_exporter(
+    name: str, write: Callable[[ExperienceReplay, Path], Iterable[str] | None], *, suffix: str | None = None
+) -> None:
+    """Teach `convert` a format, which is chosen by `format=name` or by a destination that ends with `suffix`.
+
+    `write(dataset, path)` gets the sources as one read-only buffer, and makes a file or a folder at `path`. It may
+    return phrases that say what it could not keep. The destination appears only once `write` has returned.
+    """
+
+    def write_from_buffer(export: Export, draft: Path) -> list[str]:
+        with tempfile.TemporaryDirectory(dir=draft.parent, prefix=f".{export.name}.") as scratch:
+            buffer = Path(scratch, "source")
+            losses = _write_buffer(export, buffer)
+            written = Path(scratch, "destination", export.name)  # by its own name: NumPy and others go by the suffix
+            written.parent.mkdir()
+            lost = write(ExperienceReplay(buffer, read_only=True), written) or ()
+            if not written.exists():
+                raise ConfigError(f"The exporter '{name}' must make a file or a folder at the path that it is given.")
+            written.rename(draft)
+        return [*losses, *([lost] if isinstance(lost, str) else lost)]
+
+    EXPORTERS.register(name, Exporter(write_from_buffer, (suffix.lower(),) if suffix else ()))
+
+
+def _write_buffer(export: Export, draft: Path) -> list[str]:
+    store = EpisodeStore(draft)
+    options = export.options
+    only_selects = dataclasses.replace(options, episodes=None, drop=None, fps=None) == ImportOptions()
+    if export.buffers == export.parts and only_selects and store.can_merge(export.parts, options.fps):
+        losses = store.merge(export.parts, export.name, options, options.fps)
+    else:
+        write_buffer(read_episodes(export.parts, options), draft, export.name, {})
+        losses = [loss for part in dict.fromkeys(export.buffers) for loss in store.lacks_of(part)]
+    if export.task:
+        written = ExperienceReplay(draft, read_only=True)
+        written.edit(written.episode_numbers(), task=export.task)
+    return losses
+
+
+def _write_xarm(export: Export, draft: Path) -> list[str]:
+    importer = read_episodes(export.parts, export.options)
+    room = Room(draft.parent, lambda episode: 2 * decoded_bytes(episode))  # frames wait in files beside it
+    return write_xarm(with_progress(importer, export.name, room), draft, importer.report.facts)
+
+
+def _write_lerobot(export: Export, draft: Path) -> list[str]:
+    units = export.options.units or lerobot_units(export.buffers)
+    importer = read_episodes(export.parts, dataclasses.replace(export.options, units=units))
+    episodes = with_progress(importer, export.name)  # with no check of room: the size of video is not known yet
+    return write_lerobot(episodes, draft, importer.report.facts, task=export.task, video=export.video)
+
+
+EXPORTERS: Registry[Exporter] = Registry(
+    "format",
+    {
+        "buffer": Exporter(_write_buffer),
+        "xarm": Exporter(_write_xarm, suffixes=(".pkl", ".pickle")),
+        "lerobot": Exporter(_write_lerobot, requires=("pyarrow", "lerobot")),
+    },
+)

@@ -1,0 +1,130 @@
+"""The readers, and which of them a path needs. Files are told apart by their contents, folders by what is in them."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from lerobot_rl.config.registry import Registry
+from lerobot_rl.data.options import ImportOptions, Report
+from lerobot_rl.data.readers import arrow, buffers, folders, foreign, hdf5, lerobot, memmap, pickles, zarr
+from lerobot_rl.data.readers.custom import CustomReader, Metadata
+from lerobot_rl.data.recording import Recording, check_is_data, naming
+from lerobot_rl.errors import DatasetError
+from lerobot_rl.store.episode_store import EpisodeStore
+
+Matches = Callable[[Path], bool]
+Read = Callable[[Path, ImportOptions, Report], Iterable[Recording]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Reader:
+    matches: Matches
+    read: Read
+
+
+def register_reader(
+    name: str,
+    matches: str | Matches,
+    read: Callable[[Path], Iterable[Mapping[str, Any]]],
+    *,
+    metadata: Metadata | None = None,
+) -> None:
+    """Teach `load_dataset` a format. `matches` is a suffix such as ".csv", or a test of a file or folder.
+
+    `read(path)` yields one dict of arrays per episode, in any spelling that a pickle could have, and may be called
+    more than once. The name is part of the cache's key: change it when the reader changes.
+
+    `metadata` is a dict, or a function from the path to one, with any of `fps`, `robot`, `names` and `units`. The
+    last two are dicts by the episodes' own keys, with an entry for each dimension; one unit may stand for all.
+    """
+    test = _has_suffix(matches) if isinstance(matches, str) else matches
+    READERS.register(name, Reader(test, CustomReader(name, read, metadata)))
+
+
+def read(path: Path, options: ImportOptions, report: Report) -> Iterable[Recording]:
+    """With the reader that was registered last, of those that match."""
+    reader = _last_match(path, READERS)
+    return reader.read(path, options, report) if reader else _read_file_per_key(path, options)
+
+
+def is_dataset(path: Path) -> bool:
+    return _last_match(path, READERS) is not None
+
+
+def custom_reader(path: Path) -> CustomReader | None:
+    """The user's own reader of a path, if it has one."""
+    reader = _last_match(path, [name for name in READERS if name not in READERS.built_in])
+    return reader.read if reader and isinstance(reader.read, CustomReader) else None
+
+
+def is_buffer(path: Path) -> bool:
+    return EpisodeStore(path).exists()
+
+
+def is_read_as_buffer(path: Path) -> bool:
+    return is_buffer(path) and not custom_reader(path)
+
+
+def _last_match(path: Path, names: Iterable[str]) -> Reader | None:
+    readers = [READERS[name] for name in names]
+    return next((reader for reader in reversed(readers) if reader.matches(path)), None)
+
+
+def _has_suffix(suffix: str) -> Matches:
+    return lambda path: path.name.lower().endswith(suffix.lower())
+
+
+def _file_reader(matches: Callable[[Path, bytes], bool], read: Callable[..., Iterable[Recording]]) -> Reader:
+    """`matches` gets the path and the file's first bytes."""
+    return Reader(
+        lambda path: path.is_file() and matches(path, _first_bytes(path)),
+        lambda path, options, report: read(path, options),
+    )
+
+
+def _folder_reader(matches: Matches, read: Callable[..., Iterable[Recording]]) -> Reader:
+    def read_whole_folder(path: Path, options: ImportOptions, report: Report) -> Iterable[Recording]:
+        foreign.check_no_pointers(path)
+        return read(path, options)
+
+    return Reader(lambda path: path.is_dir() and matches(path), read_whole_folder)
+
+
+def _first_bytes(path: Path) -> bytes:
+    with naming(str(path)):
+        return check_is_data(path)
+
+
+def _read_file_per_key(path: Path, options: ImportOptions) -> Iterable[Recording]:
+    foreign.check_no_pointers(path)
+    files = folders.data_files(path)
+    if not files:
+        raise DatasetError(
+            f"{path} holds no dataset file, unlike the folders beside it. Remove it, or name them by a glob."
+        )
+    return folders.read(path, files, _load, options)
+
+
+def _load(path: Path) -> Any:
+    start = _first_bytes(path)
+    if start.startswith(arrow.MAGICS):
+        with naming(str(path)):
+            return arrow.columns_of(arrow.read_table(path))
+    return hdf5.load(path) if start.startswith(hdf5.MAGIC) else pickles.load(path)[1]
+
+
+READERS: Registry[Reader] = Registry(
+    "reader",
+    {
+        "pickle or NumPy file": _file_reader(lambda path, start: True, pickles.read),
+        "zarr zip": _file_reader(lambda path, start: start.startswith(pickles.ZIP) and zarr.is_zip(path), zarr.read),
+        "Arrow or Parquet file": _file_reader(lambda path, start: start.startswith(arrow.MAGICS), arrow.read),
+        "HDF5 file": _file_reader(lambda path, start: start.startswith(hdf5.MAGIC), hdf5.read),
+        "Minari folder": _folder_reader(arrow.is_minari, arrow.read_minari),
+        "zarr folder": _folder_reader(zarr.is_folder, zarr.read),
+        "memmap folder": _folder_reader(memmap.is_memmap, memmap.read),
+        "LeRobotDataset folder": Reader(lambda path: (path / "meta/info.json").is_file(), lerobot.read),
+        "buffer folder": Reader(is_buffer, lambda path, options, report: buffers.BufferRecordings(path, options)),
+    },
+)

@@ -1,0 +1,96 @@
+"""The parts of an `ExperienceReplay`, and how they are put together for a folder, a view or a client."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from lerobot_rl.durable import PathLike
+from lerobot_rl.errors import ConfigError, EmptyBufferError, StorageError, check_count
+from lerobot_rl.media.resize import CropResize
+from lerobot_rl.replay.filters import AnyFilter
+from lerobot_rl.replay.sampling.options import SampleOptions
+from lerobot_rl.replay.storage import EpisodeStorage
+from lerobot_rl.replay.workers import Seeding, StorageRecipe
+from lerobot_rl.store import commit, temporary
+from lerobot_rl.store.derived.served import ServedColumns
+from lerobot_rl.store.folder import MANIFEST, BufferFolder
+from lerobot_rl.store.writer import EpisodeWriter
+
+log = logging.getLogger(__name__)
+
+
+class Parts(NamedTuple):
+    storage: EpisodeStorage
+    writer: EpisodeWriter
+    options: SampleOptions
+    seeding: Seeding
+
+    @classmethod
+    def open(
+        cls, root: PathLike | None, capacity: int | None, read_only: bool, frames: str | None, options: SampleOptions
+    ) -> Self:
+        commit.check_frames(frames)
+        if capacity is not None:
+            check_count("capacity", capacity)
+        if root is None and (capacity is None or read_only):
+            raise ConfigError("A temporary buffer starts empty, so it needs a capacity and cannot be read-only.")
+        path = temporary.new_root() if root is None else Path(root).expanduser().absolute()
+
+        lock = None  # held until the writer has it too
+        if capacity is not None and not read_only:
+            lock = commit.create(path, int(capacity), frames)
+        if not (path / MANIFEST).exists():
+            raise StorageError(f"{path} has no {MANIFEST}, so it is not a buffer. Pass a capacity to create one.")
+        folder = BufferFolder(path)
+        if root is None:
+            temporary.delete_with(folder, path)
+
+        if capacity not in (None, folder.capacity):
+            raise ConfigError(
+                f"{path} has a capacity of {folder.capacity:,}, not {capacity:,}. Leave the capacity out."
+            )
+        if frames not in (None, folder.frames):
+            log.warning("%s was made to keep exact pixels, and goes on doing so. JPEG needs a new folder.", path)
+
+        writer = EpisodeWriter(folder, refusal="it was opened read-only" if read_only else None)
+        if lock:
+            writer.committer()
+        return cls(EpisodeStorage(folder), writer, options, Seeding.of(options.get("seed")))
+
+    @classmethod
+    def of_view(
+        cls,
+        parent: EpisodeStorage,
+        filters: Sequence[AnyFilter],
+        crop_resize: CropResize | None,
+        options: SampleOptions,
+        seeding: Seeding,
+    ) -> Self:
+        served = ServedColumns(parent.folder, parent.derived, crop_resize)
+        storage = EpisodeStorage(parent.folder, (*parent.filters, *filters), served)
+        if crop_resize:
+            storage.refresh()
+        writer = EpisodeWriter(storage.folder, refusal="this is a view of it")
+        return cls(storage, writer, options, seeding)
+
+    @classmethod
+    def of_client(cls, parent: EpisodeStorage, options: SampleOptions) -> Self:
+        storage = StorageRecipe.of(parent)._replace(layers=[]).open()
+        writer = EpisodeWriter(storage.folder, is_client=True)
+        return cls(storage, writer, options, Seeding.of(0))
+
+
+def with_advice(error: EmptyBufferError, writer: EpisodeWriter, storage: EpisodeStorage) -> EmptyBufferError:
+    """The error, with what to do if steps have been written but their episodes have not ended."""
+    staged = writer.steps_written() - storage.folder.head.stop
+    if staged:
+        advice = (
+            f"{staged:,} steps are waiting for their episodes to end. Call replay.flush() once when the warm-up "
+            "ends, which stores them as truncated; or skip updates until replay.can_sample(batch_size)."
+        )
+    elif writer.is_shared:
+        advice = "Its clients' steps come when their episodes end. Skip updates until replay.can_sample(batch_size)."
+    else:
+        return error
+    return EmptyBufferError(f"{error} {advice}")

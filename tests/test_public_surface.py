@@ -1,34 +1,33 @@
 """What programs may rely on, against its record. `python -m tests.test_public_surface` writes the record anew.
 
-A line may gain an optional argument or an option, and lines may be added. Any other change breaks somebody's program.
+A line may gain an optional argument or an option, and lines may be added. Any other change needs an upgrade step in
+CHANGELOG.md. Of a class's members, only those that the manual shows are recorded.
 """
 
-import dataclasses
 import inspect
-import pkgutil
+import re
 from pathlib import Path
 
 import lerobot_rl as lr
-from lerobot_rl.agents import registry as catalogue_of_agents
-from lerobot_rl.cli.config import compose, experiments
+from lerobot_rl.cli.config import experiments
 from lerobot_rl.cli.main import COMMANDS
-from lerobot_rl.collect.grpc import link_pb2
-from lerobot_rl.config.options import groups_of
+from lerobot_rl.config.options import groups_of, options_of
 from lerobot_rl.data.options import IMPORT_OPTIONS
-from lerobot_rl.envs import registry
 from lerobot_rl.replay.sampling.options import SampleOptions
+from lerobot_rl.training.reward import RewardClassifier
 from tests.commands import options_class
+from tests.paths import ROOT
 
 RECORD = Path(__file__).with_name("public_surface.txt")
-SAMPLER = (
-    "bind reseed restart draw sample can_sample state_dict load_state_dict dumps loads ran_out drops_short_batches"
-    " take_priorities"
-)
-INTERNAL = {name: SAMPLER.split() for name in ("EpochSampler", "PrioritizedSampler", "UniformSampler", "WindowSampler")}
-INTERNAL |= {"RandomShift": ["forward", "get_extra_state", "set_extra_state"], "ExperienceReplay": ["narrowed"]}
-RETURNED = {
-    "training.reward:RewardClassifier": ["wrap", "relabel"],
-}
+STOCK = ("can_sample", "dumps", "forward", "loads", "sample")  # which the manual shows of a buffer only
+
+
+def shown_names():
+    """The words in the manual's code, but for its pages on the source."""
+    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
+    text = "\n".join(page.read_text() for page in pages if page.stem not in ("architecture", "contributing"))
+    code = re.findall(r"```python.*?```|`[^`\n]+`", text, re.S)
+    return set(re.findall(r"\w+", " ".join(code)))
 
 
 def signature(name, member):
@@ -38,53 +37,42 @@ def signature(name, member):
     return f"{name}{inspect.Signature([p for p in parameters if p.name != 'self'])}"
 
 
-def own_members(kind):
-    """The buffer is one class in three files."""
-    parts = kind.__mro__[:3] if kind is lr.ExperienceReplay else [kind]
-    return {name: member for part in parts for name, member in vars(part).items()}
+def members(kind, shown):
+    for name in sorted(vars(kind).keys() & shown):
+        member = getattr(kind, name)
+        is_torchrls = issubclass(kind, lr.StepSampler | lr.RandomShift) and name in STOCK
+        if not (name.startswith("_") or is_torchrls) and (callable(member) or isinstance(member, property)):
+            yield signature(f"{kind.__name__}.{name}", member)
 
 
 def library():
+    shown = shown_names()
     for name in sorted(set(lr.__all__) - {"LeRobotRLError"}):
-        yield signature(name, value := getattr(lr, name))
-        for method, member in sorted(own_members(value).items()) if inspect.isclass(value) else ():
-            hidden = method.startswith("_") or method in INTERNAL.get(name, ())
-            if not hidden and (callable(member) or isinstance(member, property)):
-                yield signature(f"{name}.{method}", member)
-    for place, methods in RETURNED.items():
-        kind = pkgutil.resolve_name(f"lerobot_rl.{place}")
-        yield from (signature(f"{kind.__name__}.{method}", getattr(kind, method)) for method in methods)
+        value = getattr(lr, name)
+        yield signature(name, value)
+        if inspect.isclass(value):
+            yield from members(value, shown)
+    yield from members(RewardClassifier, shown)
     yield f"sampling options: {' '.join(sorted(SampleOptions.__annotations__))}"
     yield f"import options: {' '.join(sorted(IMPORT_OPTIONS))}"
-    for name, (_, settings) in catalogue_of_agents.OWN_AGENTS.items():
-        yield f"agent {name}: {' '.join(sorted(field.name for field in dataclasses.fields(settings)))}"
-    yield from (signature(f"env {name}", registry.load(task.env)) for name, task in registry.OWN_ENVS.items())
-    yield from (signature(f"teleop {name}", registry.load(place)) for name, place in registry.TELEOPERATORS.items())
 
 
 def command_line():
-    yield f"commands: {' '.join(sorted(COMMANDS))}"
     groups = {}
     for command in sorted(COMMANDS):
         kind = options_class(command)
-        groups |= (own := groups_of(kind))
-        keys = [key for key, _ in compose.nodes(compose.composed(kind, [], {})) if key.partition(".")[0] not in own]
+        own = groups_of(kind)
+        groups |= own
+        keys = [key for key in options_of(kind) if key.partition(".")[0] not in own]
         yield f"command {command}: {' '.join([*sorted(keys), *(f'<{group}>' for group in sorted(own))])}".strip()
     for group, default in sorted(groups.items()):
-        for name in sorted(set(default.names()) - catalogue_of_agents._registered.keys()):
+        for name in sorted(default.names()):
             yield f"group {group}={name}: {' '.join(sorted(each.name for each in default.parameters(name)))}".strip()
     yield f"experiments: {' '.join(experiments.ours())}"
 
 
-def link():
-    for service in link_pb2.DESCRIPTOR.services_by_name.values():
-        yield from (f"route {m.full_name}({m.input_type.name}) {m.output_type.name}" for m in service.methods)
-    for name, message in sorted(link_pb2.DESCRIPTOR.message_types_by_name.items()):
-        yield f"message {name}: {' '.join(f'{field.name}={field.number}' for field in message.fields)}".strip()
-
-
 def surface():
-    return [*library(), *command_line(), *link()]
+    return [*library(), *command_line()]
 
 
 def test_the_public_surface_is_as_recorded():

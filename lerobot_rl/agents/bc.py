@@ -1,4 +1,4 @@
-"""Behaviour cloning, with optional action chunks."""
+"""Behaviour cloning, with optional action chunks as in ACT (Zhao et al. 2023, arXiv:2304.13705)."""
 
 import logging
 import math
@@ -28,15 +28,15 @@ log = logging.getLogger(__name__)
 class ChunkNetwork(nn.Module):
     """From the features to the next `chunk` actions: normalised if continuous, as logits if discrete."""
 
-    def __init__(self, perception: Encoder, spaces: Spaces, settings: CloningSettings) -> None:
+    def __init__(self, encoder: Encoder, spaces: Spaces, settings: CloningSettings) -> None:
         super().__init__()
         if not spaces.choices and (spaces.action.dtype.kind != "f" or len(spaces.action.shape) != 1):
             raise ConfigError(f"'bc' acts with a vector of floats or with one int64 choice, not with {spaces.action}.")
         self.spaces = spaces
         self.shape = settings.chunk, spaces.choices or spaces.schema[ACTION].shape[0]
         self.play = settings.chunk
-        self.perception = perception
-        self.head = head(perception, settings.hidden, math.prod(self.shape))
+        self.perception = encoder
+        self.head = head(encoder, settings.hidden, math.prod(self.shape))
         self.actions = Normaliser(self.shape[1:])
 
     def forward(self, features: Features) -> torch.Tensor:
@@ -47,8 +47,11 @@ class ChunkNetwork(nn.Module):
         outputs = self.head[1:](features).unflatten(-1, self.shape)
         if self.spaces.choices:
             return Proposal(features, outputs.argmax(-1))
-        actions, bounds = self.actions.inverse(outputs), self.spaces.bounds
-        return Proposal(features, actions.clamp(*map(actions.new_tensor, bounds)) if bounds else actions)
+        actions = self.actions.inverse(outputs)
+        if self.spaces.bounds:
+            low, high = map(actions.new_tensor, self.spaces.bounds)
+            actions = actions.clamp(low, high)
+        return Proposal(features, actions)
 
 
 class BehaviourCloning(NetworkAgent):
@@ -63,9 +66,10 @@ class BehaviourCloning(NetworkAgent):
         settings = CloningSettings(**keywords)
         super().__init__(spaces, device, settings)
         self._settings = settings
-        self._network = ChunkNetwork(self._perception, spaces, settings).to(device)
+        self._network = ChunkNetwork(self._encoder, spaces, settings).to(device)
         self.policy = QueuedPolicy(self._network)
-        self._parts["optimiser"] = self._optimiser = adam(settings.lr, self._network)
+        self._optimiser = adam(settings.lr, self._network)
+        self._parts["optimiser"] = self._optimiser
         if settings.chunk > 1:
             self.sampling["action_chunk"] = settings.chunk
 
@@ -74,8 +78,9 @@ class BehaviourCloning(NetworkAgent):
         return {"agent.decay_steps": schedule.offline_steps}
 
     def loss_on(self, batch: TensorDictBase) -> torch.Tensor:
-        features = self._perception(batch, vary=Augmentation(self._settings.recolour, self._settings.state_noise))
-        return self._loss(features, *chunks_in(batch, self._settings.chunk, self.device))
+        features = self._encoder(batch, vary=Augmentation(self._settings.recolour, self._settings.state_noise))
+        actions, mask = chunks_in(batch, self._settings.chunk, self.device)
+        return self._loss(features, actions, mask)
 
     def _update(self, batch: TensorDictBase) -> Metrics:
         loss = self.loss_on(batch)
@@ -83,13 +88,13 @@ class BehaviourCloning(NetworkAgent):
         descend(self._optimiser, loss)
         return {"loss": loss}
 
-    def _loss(self, features: Features, targets: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
+    def _loss(self, features: Features, targets: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         predicted = self._network(features)
         if self.spaces.choices:
             errors = -predicted.log_softmax(-1).gather(-1, targets[..., None])[..., 0]
         else:
             errors = (predicted - self._network.actions(targets)).square().mean(-1)
-        return (errors * real).sum() / real.sum()
+        return (errors * mask).sum() / mask.sum()
 
     def _fit_actions(self, statistics: TensorDictBase) -> None:
         self._network.actions.fit(statistics["mean"], statistics["std"])
@@ -97,13 +102,14 @@ class BehaviourCloning(NetworkAgent):
 
 def chunks_in(batch: TensorDictBase, chunk: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     """A batch's `[N, chunk, ...]` actions, and which of them are not padding."""
-    real = batch.get(MASK, torch.ones(batch.shape, dtype=torch.bool)).reshape(-1, 1).to(device)
+    mask = batch.get(MASK, torch.ones(batch.shape, dtype=torch.bool)).reshape(-1, 1).to(device)
     if chunk == 1:
-        return batch[ACTION].flatten(0, batch.ndim - 1).unsqueeze(1).to(device), real
+        return batch[ACTION].flatten(0, batch.ndim - 1).unsqueeze(1).to(device), mask
     padding = batch.get(ACTION_IS_PAD, None)
     if padding is None or padding.shape[-1] != chunk:
         raise SchemaError(f"This agent needs chunks of {chunk} actions: sample from agent.view(replay).")
-    return batch[ACTION_CHUNK].flatten(0, batch.ndim - 1).to(device), real & ~padding.reshape(-1, chunk).to(device)
+    actions = batch[ACTION_CHUNK].flatten(0, batch.ndim - 1).to(device)
+    return actions, mask & ~padding.reshape(-1, chunk).to(device)
 
 
 def decayed(lr: float, updates: int, decay_steps: int | None) -> float:

@@ -19,10 +19,10 @@ _LEAST_PRIORITY = 0.01
 
 
 class SuccessNetwork(nn.Module):
-    def __init__(self, perception: Encoder, settings: Settings) -> None:
+    def __init__(self, encoder: Encoder, settings: Settings) -> None:
         super().__init__()
-        self.perception = perception
-        self.head = head(perception, settings.hidden, 1, layer_norm=True)
+        self.perception = encoder
+        self.head = head(encoder, settings.hidden, 1, layer_norm=True)
 
     @torch.no_grad()
     def forward(self, steps: TensorDictBase) -> torch.Tensor:
@@ -40,13 +40,13 @@ class Classifier(NetworkAgent):
     def __init__(self, spaces: Spaces, device: torch.device, **keywords: Any) -> None:
         settings = Settings(**keywords)
         super().__init__(spaces, device, settings)
-        self._network = SuccessNetwork(self._perception, settings).to(device)
+        self._network = SuccessNetwork(self._encoder, settings).to(device)
         self.policy = NetworkPolicy(self._network)
         self._parts["optimiser"] = self._optimiser = adam(settings.lr, self._network)
         self.sampling["sampler"] = PrioritizedSampler(alpha=1, beta=0, eps=_LEAST_PRIORITY)
 
     def _update(self, batch: TensorDictBase) -> Metrics:
-        logits, labels = self._logits(self._perception(batch["next"])), batch[SUCCESS].to(self.device).float()
+        logits, labels = self._logits(self._encoder(batch["next"])), batch[SUCCESS].to(self.device).float()
         loss = nn.functional.binary_cross_entropy_with_logits(logits, labels)
         batch.set("td_error", (logits.detach().sigmoid() - labels).abs())
         descend(self._optimiser, loss)

@@ -53,7 +53,7 @@ def frame_policy(spaces: Spaces, policy: torch.nn.Module) -> None:
 
 
 def framed(spaces: Spaces, steps: TensorDictBase) -> TensorDictBase:
-    """Steps with small frames in place of any full-size ones, pixel for pixel as the small copy has them."""
+    """Steps with small frames in place of any full-size ones, pixel for pixel as the resized frame cache has them."""
     steps = steps.copy()
     for key, box in spaces.crop_resize.boxes(spaces.full_size).items():
         if (frames := steps.get(key, None)) is not None and frames.shape[-3:] == spaces.full_size[key].shape:

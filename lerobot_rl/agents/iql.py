@@ -1,4 +1,4 @@
-"""Implicit Q-learning, which never asks for the value of an action that is not in the data."""
+"""Implicit Q-learning (Kostrikov et al. 2021, arXiv:2110.06169), which values only the actions in the data."""
 
 from typing import Any
 
@@ -21,11 +21,11 @@ _MAX_WEIGHT = 100.0
 class GaussianActor(nn.Module):
     """Only the mean is squashed, so that a recorded action on a bound has a finite density."""
 
-    def __init__(self, perception: Encoder, spaces: Spaces, settings: IQLSettings) -> None:
+    def __init__(self, encoder: Encoder, spaces: Spaces, settings: IQLSettings) -> None:
         super().__init__()
-        self.perception = perception
+        self.perception = encoder
         self.actions = ActionScale(spaces)
-        self.head = head(perception, settings.hidden, self.actions.size)
+        self.head = head(encoder, settings.hidden, self.actions.size)
         self.log_std = nn.Parameter(torch.full([self.actions.size], -1.0))
 
     def forward(self, features: Features) -> tuple[torch.Tensor, torch.Tensor]:
@@ -46,11 +46,11 @@ class IQL(NetworkAgent):
         settings = IQLSettings(**keywords)
         super().__init__(spaces, device, settings)
         self._settings = settings
-        self._actor = GaussianActor(self._perception, spaces, settings).to(device)
+        self._actor = GaussianActor(self._encoder, spaces, settings).to(device)
         self.policy = NetworkPolicy(self._actor)
-        self._critics = Critics(self._perception, self._actor.actions.size, settings, layer_norm=True).to(device)
+        self._critics = Critics(self._encoder, self._actor.actions.size, settings, layer_norm=True).to(device)
         self._targets = Target(self._critics, settings.tau)
-        self._value = head(self._perception, settings.hidden, 1, layer_norm=True).to(device)
+        self._value = head(self._encoder, settings.hidden, 1, layer_norm=True).to(device)
         self._optimiser = adam(settings.lr, self._actor, self._critics, self._value)
         self._parts = {
             "critics": self._critics,
@@ -61,27 +61,32 @@ class IQL(NetworkAgent):
         self.sampling |= returns_for(settings.n_step, settings.discount)
 
     def _update(self, batch: TensorDictBase) -> Metrics:
-        outcomes = Transitions.of(batch, self._actor.actions, self._settings.discount)
+        transitions = Transitions.of(batch, self._actor.actions, self._settings.discount)
         with torch.no_grad():
-            target = outcomes.reward + outcomes.discount * self._value(self._perception(batch["next"]))
-        losses, values = self._losses(self._perception(batch), outcomes, target)
-        report_errors(batch, values - target)
+            next_v = self._value(self._encoder(batch["next"]))
+            target_q = transitions.reward + transitions.discount * next_v
+        losses, q = self._losses(self._encoder(batch), transitions, target_q)
+        report_errors(batch, q - target_q)
         descend(self._optimiser, torch.stack(list(losses.values())).sum())
         self._targets.follow()
-        return losses | {"value": values.mean()}
+        return losses | {"value": q.mean()}
 
-    def _losses(self, features: Features, outcomes: Transitions, target: torch.Tensor) -> tuple[Metrics, torch.Tensor]:
+    def _losses(
+        self, features: Features, transitions: Transitions, target_q: torch.Tensor
+    ) -> tuple[Metrics, torch.Tensor]:
+        """Q by temporal differences, V by expectile regression, and the actor by advantage-weighted regression."""
+        expectile = self._settings.expectile
         with torch.no_grad():
-            worth = self._targets.network(features, outcomes.action).amin(0)
-        advantage = worth - self._value(features)
-        side = torch.where(advantage > 0, self._settings.expectile, 1 - self._settings.expectile)
-        weight = (self._settings.beta * advantage.detach()).exp().clamp_max(_MAX_WEIGHT)
+            data_q = self._targets.network(features, transitions.action).amin(0)
+        advantage = data_q - self._value(features)
+        expectile_weight = torch.where(advantage > 0, expectile, 1 - expectile)
+        exp_advantage = (self._settings.beta * advantage.detach()).exp().clamp_max(_MAX_WEIGHT)
         mean, log_std = self._actor(features)
-        likelihood = log_density((outcomes.action - mean) / log_std.exp(), log_std).sum(1, keepdim=True)
-        values = self._critics(features, outcomes.action)
+        log_prob = log_density((transitions.action - mean) / log_std.exp(), log_std).sum(1, keepdim=True)
+        q = self._critics(features, transitions.action)
         losses = {
-            "critic_loss": outcomes.mean((values - target).square()),
-            "value_loss": outcomes.mean(side * advantage.square()),
-            "actor_loss": outcomes.mean(-weight * likelihood),
+            "critic_loss": transitions.mean((q - target_q).square()),
+            "value_loss": transitions.mean(expectile_weight * advantage.square()),
+            "actor_loss": transitions.mean(-exp_advantage * log_prob),
         }
-        return losses, values
+        return losses, q

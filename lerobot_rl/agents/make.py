@@ -12,9 +12,8 @@ from lerobot_rl.agents.base import Agent, AgentSpec
 from lerobot_rl.agents.contract import TRAINED_ON
 from lerobot_rl.agents.crop_resize import frame_policy, resized_view
 from lerobot_rl.agents.network_agent import NetworkAgent
-from lerobot_rl.agents.ranges import check_typical_action
 from lerobot_rl.agents.registry import BASE, builder_of, is_at_hand, settings_of, takes_base
-from lerobot_rl.agents.spaces import Spaces
+from lerobot_rl.agents.spaces import Spaces, check_typical_action
 from lerobot_rl.agents.tasks import check_tells_tasks_apart, tell_tasks, with_tasks_listed
 from lerobot_rl.config.plain import plain
 from lerobot_rl.envs.traits import recipe_of
@@ -227,7 +226,7 @@ def build_agent(
 
 
 def adopt(agent: Agent, spaces: Spaces) -> None:
-    """Give an agent that was put together directly, as a `LossAgent` is, its spaces and their framing."""
+    """Give an agent that was put together directly, as a `LossAgent` is, its spaces and their crop and resize."""
     agent.spaces = spaces
     setattr(agent.policy, TRAINED_ON, dataclasses.replace(spaces.data_spec, any_calibration=False))
     frame_policy(spaces, agent.policy)

@@ -1,4 +1,4 @@
-"""What our own agents share: perception, the order of an update, and optimisers."""
+"""What our own agents share: the encoder, the order of an update, and optimisers."""
 
 import abc
 from collections.abc import Iterable
@@ -34,7 +34,7 @@ class NetworkAgent(Agent):
         super().__init__(spaces, device)
         name = DEFAULT_BACKBONE if settings.backbone is True else settings.backbone
         backbone = Pretrained(name, settings.stages) if name else None
-        self._perception = Encoder(
+        self._encoder = Encoder(
             spaces.observations,
             backbone,
             settings.freeze,
@@ -46,12 +46,13 @@ class NetworkAgent(Agent):
         ).to(device)
         self._updates = 0
         self._parts: dict[str, nn.Module | torch.optim.Optimizer] = {}  # what is saved beside the policy
-        if settings.shift and not self._perception.frozen and any(f.is_image for f in spaces.observations.values()):
+        if settings.shift and not self._encoder.frozen and any(f.is_image for f in spaces.observations.values()):
             self.sampling["transform"] = RandomShift(settings.shift)
 
     def update(self, batch: TensorDictBase) -> Metrics:
         """One gradient step. The metrics stay on the device. A prioritized batch is given its `td_error`."""
-        if self._perception.tasks and (task := batch.get(TASK_INDEX, None)) is not None:
+        task = batch.get(TASK_INDEX, None) if self._encoder.tasks else None
+        if task is not None:
             batch.set(("next", *TASK_INDEX), task)  # the networks see either side alone
         metrics = self._update(batch)
         self._updates += 1
@@ -62,16 +63,16 @@ class NetworkAgent(Agent):
         sampling = self.sampling.copy()
         shift = sampling.pop("transform", None)
         options = self._policy_needs(replay) | sampling | options
-        if self._perception.frozen:
-            options = self._with_features_for(self._perception.cameras, replay, options)
+        if self._encoder.frozen:
+            options = self._with_features_for(self._encoder.cameras, replay, options)
         view = resized_view(self.spaces, self.steps_to_learn(replay)).view(**options)
         if isinstance(shift, RandomShift):  # after the buffer's own transforms, and with draws of its own
             view.append_transform(RandomShift(shift.pixels))
-        self._perception.serve_features(view)
+        self._encoder.serve_features(view)
         return view
 
     def normalise_by(self, dataset: ExperienceReplay) -> None:
-        self._perception.fit(dataset)
+        self._encoder.fit(dataset)
         if not self.spaces.choices:
             self._fit_actions(sampled_statistics(dataset, [ACTION])[ACTION])
 

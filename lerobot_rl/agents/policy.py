@@ -13,14 +13,14 @@ class NetworkPolicy(TensorDictModule):
     """A policy whose `state_dict` is enough to act: it includes the normalisation and the action bounds.
 
     It explores unless TorchRL's exploration type says otherwise or, where none is set, it is in `eval` mode.
-    Subclasses define `act`. The network has a `perception`, and `actions` that convert to and from the env's.
+    Subclasses define `act`. The network has a `encoder`, and `actions` that convert to and from the env's.
     """
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__(network, in_keys=network.perception.keys, out_keys=["action"])  # type: ignore[union-attr]
-        perception = self.module.perception
-        self.observation_history = perception.history if perception.history > 1 else None
-        self.known_tasks = perception.tasks
+        encoder = self.module.perception
+        self.observation_history = encoder.history if encoder.history > 1 else None
+        self.known_tasks = encoder.tasks
 
     @torch.no_grad()
     def forward(self, step: TensorDictBase) -> TensorDictBase:

@@ -1,4 +1,8 @@
-"""Soft actor-critic, with what RLPD and HIL-SERL add to learn from prior data."""
+"""Soft actor-critic (Haarnoja et al. 2018, arXiv:1812.05905), with what later work adds to learn from prior data.
+
+The ensemble and its layer norm are RLPD's (Ball et al. 2023, arXiv:2302.02948), and the discrete gripper is
+HIL-SERL's (Luo et al. 2024, arXiv:2410.21845).
+"""
 
 import math
 from typing import Any
@@ -23,19 +27,20 @@ _GRIPPER_EXPLORATION = 0.05  # the share of random gripper commands
 class SoftActor(nn.Module):
     """A squashed Gaussian. With a discrete gripper, the last action is instead the best of -1, 0 and 1 by `gripper`."""
 
-    def __init__(self, perception: Encoder, spaces: Spaces, settings: SACSettings) -> None:
+    def __init__(self, encoder: Encoder, spaces: Spaces, settings: SACSettings) -> None:
         super().__init__()
-        self.perception = perception
+        self.perception = encoder
         self.actions = ActionScale(spaces)
         self.size = self.actions.size - 1 if settings.discrete_gripper else self.actions.size
         if not self.size:
             raise ConfigError("discrete_gripper takes the last action for the gripper, and there is no other.")
-        self.head = head(perception, settings.hidden, 2 * self.size)
-        self.gripper = head(perception, settings.hidden, 3, layer_norm=True) if settings.discrete_gripper else None
+        self.head = head(encoder, settings.hidden, 2 * self.size)
+        self.gripper = head(encoder, settings.hidden, 3, layer_norm=True) if settings.discrete_gripper else None
 
     def act(self, features: Features, explore: bool) -> torch.Tensor:
         mean, log_std = gaussian_of(self.head(features))
-        action = (mean + torch.randn_like(mean) * log_std.exp() if explore else mean).tanh()
+        unsquashed = mean + torch.randn_like(mean) * log_std.exp() if explore else mean
+        action = unsquashed.tanh()
         if self.gripper is None:
             return action
         command = self.gripper(features).argmax(1, keepdim=True)
@@ -58,80 +63,93 @@ class SAC(NetworkAgent):
         settings = SACSettings(**keywords)
         super().__init__(spaces, device, settings)
         self._settings = settings
-        self._actor = actor = SoftActor(self._perception, spaces, settings).to(device)
+        actor = SoftActor(self._encoder, spaces, settings).to(device)
+        self._actor = actor
         self.policy = NetworkPolicy(actor)
-        self._critics = Critics(self._perception, actor.size, settings, settings.layer_norm).to(device)
+        self._critics = Critics(self._encoder, actor.size, settings, settings.layer_norm).to(device)
         self._values = nn.ModuleList([self._critics, *filter(None, [actor.gripper])])
         self._targets = Target(self._values, settings.tau)
-        self._log_temperature = nn.ParameterList([torch.tensor(math.log(settings.temperature), device=device)])
+        self._log_alpha = nn.ParameterList([torch.tensor(math.log(settings.temperature), device=device)])
         self._target_entropy = -actor.size / 2 if settings.target_entropy is None else settings.target_entropy
-        self._critic_optimiser = adam(settings.lr, self._values, self._perception)
-        self._actor_optimiser = adam(settings.lr, actor.head, self._log_temperature)
+        self._critic_optimiser = adam(settings.lr, self._values, self._encoder)
+        self._actor_optimiser = adam(settings.lr, actor.head, self._log_alpha)
         self._parts = {
             "critics": self._critics,
             "targets": self._targets.network,
-            "log_temperature": self._log_temperature,
+            "log_temperature": self._log_alpha,
             "critic_optimiser": self._critic_optimiser,
             "actor_optimiser": self._actor_optimiser,
         }
         self.sampling |= returns_for(settings.n_step, settings.discount)
 
     def _update(self, batch: TensorDictBase) -> Metrics:
-        outcomes = Transitions.of(batch, self._actor.actions, self._settings.discount)
+        transitions = Transitions.of(batch, self._actor.actions, self._settings.discount)
         with torch.no_grad():
-            later = self._perception(batch["next"])
-            target = self._target(later, outcomes)
-        features = self._perception(batch)
-        loss, values = self._critic_loss(features, outcomes, target)
-        metrics = {"critic_loss": loss, "value": values.mean()}
+            next_features = self._encoder(batch["next"])
+            target_q = self._target_q(next_features, transitions)
+
+        features = self._encoder(batch)
+        loss, q = self._critic_loss(features, transitions, target_q)
+        metrics = {"critic_loss": loss, "value": q.mean()}
         if self._actor.gripper:
-            metrics["gripper_loss"] = self._gripper_loss(features, later, outcomes)
+            metrics["gripper_loss"] = self._gripper_loss(features, next_features, transitions)
             loss = loss + metrics["gripper_loss"]
-        report_errors(batch, values - target)
+        report_errors(batch, q - target_q)
         descend(self._critic_optimiser, loss)
         self._targets.follow()
+
         if self._updates % self._settings.actor_every == 0:
-            actor_loss, temperature_loss, entropy = self._actor_losses([part.detach() for part in features], outcomes)
-            descend(self._actor_optimiser, actor_loss + temperature_loss)
-            metrics |= {"actor_loss": actor_loss, "entropy": entropy, "temperature": self._log_temperature[0].exp()}
+            detached = [part.detach() for part in features]
+            actor_loss, alpha_loss, entropy = self._actor_losses(detached, transitions)
+            descend(self._actor_optimiser, actor_loss + alpha_loss)
+            metrics |= {"actor_loss": actor_loss, "entropy": entropy, "temperature": self._log_alpha[0].exp()}
         return metrics
 
-    def _target(self, later: Features, outcomes: Transitions) -> torch.Tensor:
+    def _target_q(self, next_features: Features, transitions: Transitions) -> torch.Tensor:
+        """The soft Bellman backup, from the minimum of a random subset of the target critics."""
         settings = self._settings
-        action, log_density = squashed_sample(self._actor.head(later))
+        target_critics = self._targets.network[0]
+        next_action, next_log_prob = squashed_sample(self._actor.head(next_features))
         subset = torch.randperm(settings.critics)[: settings.target_critics].tolist()
-        value = self._targets.network[0](later, action, subset).amin(0)
+        next_q = target_critics(next_features, next_action, subset).amin(0)
         if settings.entropy_backup:
-            value = value - self._log_temperature[0].exp() * log_density
-        return outcomes.reward + outcomes.discount * value
+            next_q = next_q - self._log_alpha[0].exp() * next_log_prob
+        return transitions.reward + transitions.discount * next_q
 
     def _critic_loss(
-        self, features: Features, outcomes: Transitions, target: torch.Tensor
+        self, features: Features, transitions: Transitions, target_q: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        values = self._critics(features, outcomes.action[:, : self._actor.size])
-        return outcomes.mean((values - target).square()), values
+        q = self._critics(features, transitions.action[:, : self._actor.size])
+        return transitions.mean((q - target_q).square()), q
 
     def _actor_losses(
-        self, features: Features, outcomes: Transitions
+        self, features: Features, transitions: Transitions
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The actor's, the temperature's, and the entropy."""
         outputs = self._actor.head(features)
-        action, log_density = squashed_sample(outputs)
-        values, log_temperature = self._critics(features, action), self._log_temperature[0]
-        # The minimum of a large ensemble would be far too gloomy.
-        value = values.amin(0) if len(values) == self._settings.target_critics else values.mean(0)
-        actor_loss = outcomes.mean(log_temperature.detach().exp() * log_density - value)
-        if self._settings.imitation and outcomes.demonstration is not None:
-            misses = (gaussian_of(outputs)[0].tanh() - outcomes.action[:, : self._actor.size]).square()
-            actor_loss = actor_loss + self._settings.imitation * outcomes.mean(misses * outcomes.demonstration)
-        temperature_loss = outcomes.mean(-log_temperature * (log_density.detach() + self._target_entropy))
-        return actor_loss, temperature_loss, -log_density.mean()
+        action, log_prob = squashed_sample(outputs)
+        log_alpha = self._log_alpha[0]
+        ensemble_q = self._critics(features, action)
+        # The minimum of a large ensemble would underestimate by far.
+        q = ensemble_q.amin(0) if len(ensemble_q) == self._settings.target_critics else ensemble_q.mean(0)
+        actor_loss = transitions.mean(log_alpha.detach().exp() * log_prob - q)
+        if self._settings.imitation and transitions.demonstration is not None:
+            mean, _ = gaussian_of(outputs)
+            squared_error = (mean.tanh() - transitions.action[:, : self._actor.size]).square()
+            bc_loss = transitions.mean(squared_error * transitions.demonstration)
+            actor_loss = actor_loss + self._settings.imitation * bc_loss
+        alpha_loss = transitions.mean(-log_alpha * (log_prob.detach() + self._target_entropy))
+        return actor_loss, alpha_loss, -log_prob.mean()
 
-    def _gripper_loss(self, features: Features, later: Features, outcomes: Transitions) -> torch.Tensor:
+    def _gripper_loss(self, features: Features, next_features: Features, transitions: Transitions) -> torch.Tensor:
         """Double DQN. The penalty follows from the action alone, so it holds for every source of data."""
         assert self._actor.gripper
-        command = outcomes.action[:, -1:].round()
+        target_gripper = self._targets.network[1]
+        command = transitions.action[:, -1:].round()
         with torch.no_grad():
-            best = self._actor.gripper(later).argmax(1, keepdim=True)
-            reward = outcomes.reward + self._settings.gripper_penalty * command.abs()
-            target = reward + outcomes.discount * self._targets.network[1](later).gather(1, best)
-        return outcomes.mean((self._actor.gripper(features).gather(1, command.long() + 1) - target).square())
+            next_command = self._actor.gripper(next_features).argmax(1, keepdim=True)
+            next_q = target_gripper(next_features).gather(1, next_command)
+            reward = transitions.reward + self._settings.gripper_penalty * command.abs()
+            target_q = reward + transitions.discount * next_q
+        q = self._actor.gripper(features).gather(1, command.long() + 1)
+        return transitions.mean((q - target_q).square())

@@ -129,7 +129,9 @@ class SACSettings(ValueSettings):
     temperature: Annotated[float, "at first; it is learned"] = 0.01
     target_entropy: Annotated[float | None, "by default minus half the number of actions"] = None
     entropy_backup: Annotated[bool, "true suits dense rewards"] = False
-    imitation: Annotated[float, "how hard the actor is pulled toward the dataset's and the takeovers' actions"] = 0.0
+    imitation: Annotated[float, "how hard the actor is pulled toward the dataset's and the interventions' actions"] = (
+        0.0
+    )
     discrete_gripper: Annotated[bool, "choose the last action from its lowest, middle and highest value"] = False
     gripper_penalty: Annotated[float, "then, for each command but the middle one"] = -0.02
 
@@ -181,16 +183,18 @@ class TDMPC2Settings(ValueSettings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ResidualSettings:
-    base: Annotated[Any, "the clone, which init_from fills in"] = None
+    base: Annotated[Any, "the base policy, which init_from fills in"] = None
     hold: Annotated[int | None, "steps for which a correction is kept; by default a demonstration's 50th"] = None
     bound: Annotated[Any, "the largest correction in the actions' units, or one each; by default from the data"] = None
     noise: Annotated[float, "of exploration: its standard deviation, as a share of the bound"] = 0.2
-    feature_noise: Annotated[float, "added to the clone's features in updates, in their standard deviations"] = 0.0
+    feature_noise: Annotated[float, "added to the base's features in updates, in their standard deviations"] = 0.0
     pull: Annotated[float, "how hard the correction is pulled toward none"] = 0.005
     ease_in: Annotated[int, "updates after actor_after, over which the pull falls from far higher to `pull`"] = 20000
     imitation: Annotated[float, "how hard it is pulled toward an operator's, where one took over"] = 0.2
-    takeover_cost: Annotated[float, "the share of what follows a takeover that is not credited to the policy"] = 0.5
-    actor_after: Annotated[int, "updates on practice in which only the critics learn"] = 4000
+    takeover_cost: Annotated[float, "the share of what follows an intervention that is not credited to the policy"] = (
+        0.5
+    )
+    actor_after: Annotated[int, "online updates in which the critics warm up, before the actor starts"] = 4000
     actor_every: Annotated[int, "critic updates per actor update"] = 2
     discount: Annotated[float, "for each correction, and so for `hold` steps"] = 0.97
     n_step: Annotated[int, "corrections' worth of reward before bootstrapping"] = 3

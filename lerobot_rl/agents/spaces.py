@@ -5,6 +5,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+import numpy.typing as npt
 import torch
 from torchrl.data import Bounded, Categorical
 from torchrl.envs import EnvBase, GymWrapper, TransformedEnv
@@ -35,6 +36,10 @@ from lerobot_rl.spec.episode import (
 )
 
 FEATURES: Key = ("observation", "cached_features")  # where a frozen backbone's features are in a batch
+
+Bounds = tuple[list[float], list[float]]
+
+_FAR = 3  # half-widths of the bounds. Demonstrations that merely overshoot them, as Hopper's do, are near 1.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,3 +181,18 @@ def _check_none_is_lost(env: EnvBase) -> None:
 
 def _concerns_an_agent(key: Key) -> bool:
     return key == ACTION or (is_observation(key) and key[:2] != FEATURES)
+
+
+def check_typical_action(mean: npt.ArrayLike, std: npt.ArrayLike, bounds: Bounds, whose: str) -> None:
+    """Refuse actions far larger than an env takes. This stands in for units where those are not known."""
+    low, high = np.array(bounds).reshape(2, -1)
+    mean, std, varies = np.ravel(mean), np.ravel(std), high > low
+    if mean.shape != low.shape or not varies.any():
+        return
+    distance = np.hypot(mean - (low + high) / 2, std)
+    if np.median(distance[varies] / (high - low)[varies] * 2) > _FAR:
+        raise SchemaError(
+            f"The actions of {whose} are typically {np.median(np.hypot(mean, std)):.3g} in size, far outside the env's "
+            f"bounds of {low.min():.3g} to {high.max():.3g}, so they are in other units. For an arm's joints as "
+            "LeRobot has them, give the env control=joints and units=degrees or units=percent."
+        )

@@ -1,4 +1,7 @@
-"""TD-MPC2: TorchRL's world model, value ensemble and planner, trained on prioritized windows."""
+"""TD-MPC2 (Hansen et al. 2023, arXiv:2310.16828): TorchRL's world model, Q ensemble and planner.
+
+It is trained on prioritized windows.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -42,17 +45,21 @@ class _Prior(nn.Sequential):
 
     def forward(self, latent: torch.Tensor) -> tuple[torch.Tensor, ...]:
         outputs = super().forward(latent)
-        (mean, log_std), (action, log_density) = gaussian_of(outputs), squashed_sample(outputs)
-        return action, mean.tanh(), log_std, -log_density, -log_density * action.shape[-1]
+        mean, log_std = gaussian_of(outputs)
+        action, log_prob = squashed_sample(outputs)
+        entropy = -log_prob
+        return action, mean.tanh(), log_std, entropy, entropy * action.shape[-1]
 
 
 class Model(nn.Module):
-    def __init__(self, perception: Encoder, spaces: Spaces, settings: TDMPC2Settings) -> None:
+    def __init__(self, encoder: Encoder, spaces: Spaces, settings: TDMPC2Settings) -> None:
         super().__init__()
-        self.perception = perception
-        self.projection = Projection(perception)
+        self.perception = encoder
+        self.projection = Projection(encoder)
         self.actions = ActionScale(spaces)
-        hidden, latent, both = settings.hidden, settings.latent, settings.latent + self.actions.size
+        hidden = settings.hidden
+        latent = settings.latent
+        both = latent + self.actions.size
         low, high, bins = _BINS
         world = WorldModel(
             TensorDictModule(_to_latent(self.projection.size, hidden[:1], latent), ["observation"], ["latent"]),
@@ -81,13 +88,13 @@ class PlanningPolicy(NetworkPolicy):
     _plans: torch.Tensor | None = None
 
     def act(self, steps: TensorDictBase, explore: bool) -> torch.Tensor:
-        model, planner = self.module, self.module.planner
+        model = self.module
+        planner = model.planner
         query = TensorDict(observation=model.projection(model.perception(steps, acting=True)), batch_size=[len(steps)])
         stale = must_replan(steps)
         if stale is not None and self._plans is not None and len(self._plans) == len(steps):
-            query.update(
-                {planner.prev_mean_key: self._plans, planner.is_init_key: stale[:, None].to(self._plans.device)}
-            )
+            query[planner.prev_mean_key] = self._plans
+            query[planner.is_init_key] = stale[:, None].to(self._plans.device)
         with set_exploration_type(ExplorationType.RANDOM if explore else ExplorationType.DETERMINISTIC):
             planner(query)
         self._plans = query[planner.next_prev_mean_key]
@@ -104,14 +111,15 @@ class TDMPC2(NetworkAgent):
         settings = TDMPC2Settings(**keywords)
         super().__init__(spaces, device, settings)
         self._settings = settings
-        self._model = model = Model(self._perception, spaces, settings).to(device)
+        model = Model(self._encoder, spaces, settings).to(device)
+        self._model = model
         self.policy = PlanningPolicy(model)
-        self._world, self._prior, self._critics = parts = (
-            model.planner.world_model,
-            model.planner.policy_prior,
-            model.planner.q_ensemble,
-        )
-        self._stock = TdMpc2Loss(*parts, horizon=settings.horizon, discount=settings.discount).to(device)
+        self._world = model.planner.world_model
+        self._prior = model.planner.policy_prior
+        self._critics = model.planner.q_ensemble
+        self._stock = TdMpc2Loss(
+            self._world, self._prior, self._critics, horizon=settings.horizon, discount=settings.discount
+        ).to(device)
         self._model_optimiser = adam(settings.lr, model.perception, model.projection, self._world, self._critics)
         self._prior_optimiser = adam(settings.lr, self._prior)
         self._parts = {
@@ -126,9 +134,12 @@ class TDMPC2(NetworkAgent):
             raise SchemaError(f"This agent needs windows of {self._settings.horizon}: sample from agent.view(replay).")
         losses, latents = self._model_losses(batch)
         stock = self._stock
-        shares = stock.consistency_coef, stock.reward_coef, stock.value_coef
-        total = torch.stack([share * loss for share, loss in zip(shares, losses.values(), strict=True)]).sum()
-        descend(self._model_optimiser, total, _MAX_GRADIENT)
+        terms = [
+            stock.consistency_coef * losses["consistency_loss"],
+            stock.reward_coef * losses["reward_loss"],
+            stock.value_coef * losses["value_loss"],
+        ]
+        descend(self._model_optimiser, torch.stack(terms).sum(), _MAX_GRADIENT)
         prior_loss, _ = stock.actor_loss_from_latents(latents)
         descend(self._prior_optimiser, prior_loss, _MAX_GRADIENT)
         self._critics.soft_update_target(self._settings.tau)
@@ -136,30 +147,43 @@ class TDMPC2(NetworkAgent):
 
     def _model_losses(self, batch: TensorDictBase) -> tuple[Metrics, torch.Tensor]:
         """Also the `[B, horizon + 1, latent]` imagined latents."""
-        outcomes = Transitions.of(batch, self._model.actions, self._settings.discount)
-        action, reward, discount = (part.unflatten(0, batch.shape) for part in outcomes[:3])
+        transitions = Transitions.of(batch, self._model.actions, self._settings.discount)
+        action = transitions.action.unflatten(0, batch.shape)
+        reward = transitions.reward.unflatten(0, batch.shape)
+        discount = transitions.discount.unflatten(0, batch.shape)
         with torch.no_grad():
-            later = TensorDict(latent=self._encode(batch["next"]).unflatten(0, batch.shape), batch_size=batch.shape)
-            self._critics.reduce(self._prior(later), reduction="min", source="target")
-            target = reward + discount * later["q_value"]
-        latents, reward_logits = self._imagine(self._encode(batch[:, 0]), action)
-        logits = self._critics(TensorDict(latent=latents[:, :-1], action=action, batch_size=batch.shape))["q_logits"]
-        each = {
-            "consistency_loss": (latents[:, 1:] - later["latent"]).square().mean(-1, keepdim=True),
+            next_z = self._encode(batch["next"]).unflatten(0, batch.shape)
+            next_step = self._prior(TensorDict(latent=next_z, batch_size=batch.shape))
+            self._critics.reduce(next_step, reduction="min", source="target")
+            td_target = reward + discount * next_step["q_value"]
+
+        z, reward_logits = self._imagine(self._encode(batch[:, 0]), action)
+        q_logits = self._critics(TensorDict(latent=z[:, :-1], action=action, batch_size=batch.shape))["q_logits"]
+        step_losses = {
+            "consistency_loss": (z[:, 1:] - next_z).square().mean(-1, keepdim=True),
             "reward_loss": symlog_two_hot_cross_entropy(reward_logits, reward, *_BINS),
-            "value_loss": symlog_two_hot_cross_entropy(logits, target[:, :, None], *_BINS).mean(2),
+            "value_loss": symlog_two_hot_cross_entropy(q_logits, td_target[:, :, None], *_BINS).mean(2),
         }
+
         # A window's priority is that of its first step, whose latent is not imagined.
-        errors = symlog_two_hot_decode(logits[:, :1].detach(), *_BINS) - target[:, :1, None]
-        report_errors(batch, errors.movedim(2, 0).expand(-1, *batch.shape, 1))
-        ones = reward.new_ones(batch.shape)
-        real, importance = (batch.get(key, ones).reshape(batch.shape).to(ones) for key in (MASK, PRIORITY_WEIGHT))
-        fading = self._stock.rho ** torch.arange(batch.shape[1], device=self.device) / batch.shape[1]
-        weights = (importance * real / real.sum(0).clamp_min(1) * fading)[..., None]
-        return {name: (losses * weights).sum() for name, losses in each.items()}, latents
+        first_q = symlog_two_hot_decode(q_logits[:, :1].detach(), *_BINS)
+        td_error = first_q - td_target[:, :1, None]
+        report_errors(batch, td_error.movedim(2, 0).expand(-1, *batch.shape, 1))
+
+        weights = self._step_weights(batch)
+        return {name: (losses * weights).sum() for name, losses in step_losses.items()}, z
+
+    def _step_weights(self, batch: TensorDictBase) -> torch.Tensor:
+        """`[B, horizon, 1]`: the importance weight, times rho to the power of the step, and zero for padding."""
+        horizon = batch.shape[1]
+        ones = torch.ones(batch.shape, device=self.device)
+        mask = batch.get(MASK, ones).reshape(batch.shape).to(ones)
+        importance = batch.get(PRIORITY_WEIGHT, ones).reshape(batch.shape).to(ones)
+        rho = self._stock.rho ** torch.arange(horizon, device=self.device) / horizon
+        return (importance * mask / mask.sum(0).clamp_min(1) * rho)[..., None]
 
     def _encode(self, steps: TensorDictBase) -> torch.Tensor:
-        return self._world.encoder.module(self._model.projection(self._perception(steps)))
+        return self._world.encoder.module(self._model.projection(self._encoder(steps)))
 
     def _imagine(self, latent: torch.Tensor, actions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         latents = [latent]

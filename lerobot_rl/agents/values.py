@@ -30,17 +30,23 @@ class Transitions(NamedTuple):
 
     @classmethod
     def of(cls, batch: TensorDictBase, actions: ActionScale, discount: float) -> "Transitions":
-        count, device = batch.numel(), actions.low.device
+        count = batch.numel()
 
         def column(key: Key) -> torch.Tensor | None:
-            return None if (values := batch.get(key, None)) is None else values.reshape(count, -1).to(device).float()
+            values = batch.get(key, None)
+            return None if values is None else values.reshape(count, -1).to(actions.low.device).float()
 
-        action, reward, terminated = column(ACTION), column(REWARD), column(TERMINATED)
+        action = column(ACTION)
+        reward = column(REWARD)
+        terminated = column(TERMINATED)
         if action is None or reward is None or terminated is None:
             raise SchemaError(f"This agent needs data with actions, rewards and terminations. {TO_GET_REWARDS}")
-        steps, real, weight = column(STEPS_TO_NEXT), column(MASK), column(PRIORITY_WEIGHT)
-        weight = torch.ones_like(reward) if weight is None else weight
-        weight = weight / count if real is None else weight * real / real.sum()
+        weight = column(PRIORITY_WEIGHT)
+        if weight is None:
+            weight = torch.ones_like(reward)
+        mask = column(MASK)
+        weight = weight / count if mask is None else weight * mask / mask.sum()
+        steps = column(STEPS_TO_NEXT)
         discounts = (1 - terminated) * (discount if steps is None else discount**steps)
         return cls(actions(action), reward, discounts, weight, column(DEMONSTRATION))
 
@@ -63,9 +69,9 @@ def report_errors(batch: TensorDictBase, errors: torch.Tensor) -> None:
 class Critics(nn.Module):
     """An ensemble of action values over one projection."""
 
-    def __init__(self, perception: Encoder, actions: int, settings: ValueSettings, layer_norm: bool) -> None:
+    def __init__(self, encoder: Encoder, actions: int, settings: ValueSettings, layer_norm: bool) -> None:
         super().__init__()
-        self.projection = Projection(perception)
+        self.projection = Projection(encoder)
         self.members = nn.ModuleList(
             mlp(self.projection.size + actions, settings.hidden, 1, layer_norm=layer_norm)
             for _ in range(settings.critics)

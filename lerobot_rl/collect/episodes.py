@@ -190,7 +190,7 @@ def is_unjudged(episode: TensorDictBase) -> bool:
 
 
 def _judgement_of(step: TensorDictBase) -> dict[str, str] | None:
-    """A person's verdict; or, on hardware that cannot tell a success, that there is none yet. Else the flags stand."""
+    """A person's outcome; or, on hardware that cannot tell a success, that there is none yet. Else the flags stand."""
     judged = step.get(_JUDGED, None)
     if judged is not None and judged:
         return {JUDGEMENT: Outcome.SUCCESS.value if step[SUCCESS] else Outcome.FAILURE.value}

@@ -1,7 +1,9 @@
 """How the rollout loop calls a policy."""
 
 import collections
-from collections.abc import Callable, Sequence
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from tensordict import NonTensorStack, TensorDictBase
@@ -10,7 +12,7 @@ from torchrl.envs import EnvBase
 
 from lerobot_rl.agents.contract import HANDED_BACK, IS_INIT, REAL_TIME, TRAINED_ON, history_of, resets_of
 from lerobot_rl.agents.policy import NetworkPolicy
-from lerobot_rl.agents.ranges import check_typical_action
+from lerobot_rl.agents.spaces import check_typical_action
 from lerobot_rl.envs.traits import data_spec_of, is_hardware
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.spec.data_spec import DataSpec
@@ -103,3 +105,18 @@ def _device_of(policy: Policy | None) -> torch.device | None:
     if isinstance(module, NetworkPolicy) or not isinstance(module, torch.nn.Module):
         return None
     return next((weight.device for weight in module.parameters()), None)
+
+
+@contextlib.contextmanager
+def one_core_spared() -> Iterator[None]:
+    """Keep torch off one of the cores, if it has several.
+
+    An operation waits for the slowest of its threads. So with one on every core, each frame that a camera decodes holds
+    up the policy, and with it the arm.
+    """
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(1, min(threads, (os.cpu_count() or 1) - 1)))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

@@ -57,7 +57,7 @@ def encode_episode(episode: TensorDictBase, frames: str | None = None, data_spec
 def encode_columns(columns: dict[Key, Any], data_spec: DataSpec | None = None) -> bytes:
     """Each tensor is named by its key, in JSON. Encoded frames are several arrays, each named `{"frames", "array"}`.
 
-    The task and per-episode values, if there are any, are JSON in an array of bytes. So is the meaning.
+    The task and per-episode values, if there are any, are JSON in an array of bytes. So is the data spec.
     """
     columns, metadata = split_metadata(columns)
     arrays = {
@@ -106,7 +106,7 @@ def decode_episode(payload: bytes) -> EpisodePayload:
 
 
 def _joined(columns: dict[Key, Any]) -> dict[Key, Any]:
-    """An observation that leads on from step to step gets T + 1 rows, in place of its twin under `next`."""
+    """An observation that leads on from step to step gets T + 1 rows, in place of its counterpart under `next`."""
     columns = dict(columns)
     for key in [key for key in columns if is_observation(key) and ("next", *key) in columns]:
         if not rows_differ(columns[key][1:], columns["next", *key][:-1]).any():

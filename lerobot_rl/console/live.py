@@ -1,4 +1,4 @@
-"""Serving a board: its state and pictures go out over a WebSocket, and the controls come back."""
+"""Serving the operator state: its state and pictures go out over a WebSocket, and the controls come back."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ from lerobot_rl.console.server import Guarded, PageHandler, Route, Server
 from lerobot_rl.errors import ConsoleError
 from lerobot_rl.inspection.page import assemble
 
-_TICK = 1 / 10  # seconds between looks at the board, and so between a page's pictures at best
+_TICK = 1 / 10  # seconds between looks at the operator state, and so between a page's pictures at best
 _HEARTBEAT = 0.5  # seconds after which an unchanged state is sent again
 _MOST_PAGES = 16
 _FAREWELL = 1.0  # seconds that the pages have to get the last state

@@ -1,4 +1,4 @@
-"""The live page's state: an operator's panel that the control loop writes, and the server's thread reads."""
+"""The live page's state: an operator UI that the control loop writes, and the server's thread reads."""
 
 import collections
 import dataclasses
@@ -72,7 +72,7 @@ class OperatorState(OperatorUI):
         self.drives_throughout: Callable[[], bool] = lambda: False
         self._command, self._countdown, self._stop = command, countdown, stop
         self._is_attended = self._has_started = False  # by the control loop; by the operator
-        self._is_asking = False  # for a verdict
+        self._is_asking = False  # for an outcome
         self._pause: str | None = _READY
         self._moves_at = self._pause_ends_at = -math.inf
         self._ending: tuple[str, str] | None = None  # its kind, and what to say
@@ -240,7 +240,7 @@ class OperatorState(OperatorUI):
         return "reset", "Going to the start.", None
 
     def _last(self) -> EpisodeStatus | None:
-        """The latest episode that has ended and is kept, with its verdict so far."""
+        """The latest episode that has ended and is kept, with its outcome so far."""
         episode, outcome_key = self._episode, self.outcome_key
         if episode and not self.driver and episode.steps and outcome_key is not OutcomeKey.RERECORD:
             return dataclasses.replace(

@@ -33,14 +33,14 @@ def viewing(
     if not is_run:
         locate(path, sha256=loading.get("sha256"))  # a wrong path is refused before there is a page
     with contextlib.closing(ReviewTarget(os.fspath(path), folder if is_run else None)) as target:
-        given: dict[str, Any] = {"subject": target}
+        arguments: dict[str, Any] = {"target": target}
         routes: list[Route] = [
             ("/", PageHandler, {"html": assemble(REVIEW)}),
-            ("/(episodes|run)", _Reading, given),
-            (r"/(episodes)/([0-9]{1,18})", _Reading, given),
-            ("/(edit|undo)", _Editing, given),
-            (r"/films/([0-9]{1,18})", _Film, given | {"turn": asyncio.Lock()}),
-            ("/files/(.*)", _Video, given),
+            ("/(episodes|run)", _Reading, arguments),
+            (r"/(episodes)/([0-9]{1,18})", _Reading, arguments),
+            ("/(edit|undo)", _Editing, arguments),
+            (r"/films/([0-9]{1,18})", _Film, arguments | {"turn": asyncio.Lock()}),
+            ("/files/(.*)", _Video, arguments),
         ]
         with Server(host, port, routes, "port", insecure=insecure) as server:
             print(f"Review it at {server.address}", flush=True)
@@ -106,7 +106,9 @@ class _Film(_File):
     """One is encoded at a time, and none for a page that has meanwhile moved on."""
 
     def initialize(self, target: ReviewTarget, turn: asyncio.Lock) -> None:  # type: ignore[override]
-        self._target, self._turn, self._is_wanted = target, turn, True
+        self._target = target
+        self._turn = turn
+        self._is_wanted = True
 
     def on_connection_close(self) -> None:
         self._is_wanted = False

@@ -1,4 +1,4 @@
-"""Putting a board into an env: a wrapper that watches the steps, and a person for envs that have none."""
+"""Putting the operator state into an env: a wrapper that watches the steps, and a person for envs that have none."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -62,7 +62,7 @@ class Observer(Person):
 
 
 class ConsoleWrapper(gymnasium.Wrapper):
-    """Tells a board of each step, picture and fault. It goes just inside the takeover.
+    """Tells the operator state of each step, picture and fault. It goes just inside the intervention.
 
     Attributes:
         render_scene: Stands in for the cameras of an env that has none.

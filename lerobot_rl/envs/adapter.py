@@ -72,8 +72,6 @@ class GymnasiumEnv(EnvBase):
         probed = _probe_info(env) if info and not self.is_hardware else {}
         self._info = _declared_info(env) | probed
         self._report = {(REPORT, name): field for (_, name), field in info_fields(self._no_report).items()}
-        if self._from_gym_hil:  # whose reports are in `info` even if that was not asked for
-            self._info |= info_fields(operator_report({}, self._no_report["teleop_action"]))
         self.reports_success = any(("info", name) in self._info for name in SUCCESS_NAMES)
         fields |= self._info | self._report
         fields |= {("step_count",): Field((1,), np.dtype(np.int64)), ("success",): _FLAG}

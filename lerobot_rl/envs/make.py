@@ -53,7 +53,7 @@ def make_env(
     has `is_hardware = True`, as our "robot" has.
 
     Around the env go, from the inside out: pacing at `fps` steps a second; whatever `wrap` adds, such as a learned
-    reward; and takeover by `teleop`, which is a teleoperator or what `make_teleop` takes, and is closed with the env.
+    reward; and intervention by `teleop`: a teleoperator or what `make_teleop` takes, which is closed with the env.
 
     The "robot" takes the `name` of an arm from `lerobot-rl setup`, for its port, calibration, cameras, workspace and
     leader. An option that is given as well wins.

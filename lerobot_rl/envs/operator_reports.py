@@ -17,7 +17,7 @@ TELLS_SUCCESS = "tells_success"
 def operator_report(info: Mapping[str, Any], action: Any) -> dict[str, Any]:
     """`is_intervention`, `teleop_action` and `rerecord_episode` for a step in which the env was given `action`.
 
-    Each may be in `info` always, or only when it applies. HIL-SERL reports a takeover by `intervene_action` alone,
+    Each may be in `info` always, or only when it applies. HIL-SERL reports an intervention by `intervene_action` alone,
     so without `is_intervention`, the presence of that key is the report.
     """
     serl = info.get("intervene_action")
@@ -29,7 +29,7 @@ def operator_report(info: Mapping[str, Any], action: Any) -> dict[str, Any]:
             action = theirs.reshape(np.shape(action))
         elif intervened:
             raise SchemaError(
-                f"The env reports a takeover with the action {reported!r:.200}, but its actions have the shape "
+                f"The env reports an intervention with the action {reported!r:.200}, but its actions have the shape "
                 f"{list(np.shape(action))}. Report the executed action as the env's outermost wrapper takes it."
             )
     return {

@@ -83,7 +83,7 @@ def register_env(
     if not callable(env) or not (expert is None or callable(expert)):
         raise ConfigError(f"register_env takes a class or a function for the env and its expert, not {env!r}.")
     if name in ("gym", "none"):
-        raise ConfigError(f"env={name} has a meaning already. Choose another name.")
+        raise ConfigError(f"env={name} is taken. Choose another name.")
     ENVS.register(name, EnvSpec(env, expert, tuple(privileged)))
 
 

@@ -14,6 +14,7 @@ from torchrl.data import ReplayBuffer
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 from tqdm.auto import tqdm
 
+from lerobot_rl.collect.observer import Observer, Running
 from lerobot_rl.collect.policies import Policy
 from lerobot_rl.collect.rollout import episode_seeds, rollout
 from lerobot_rl.durable import PathLike
@@ -30,15 +31,15 @@ class NoTrials(RobotError):
     """The operator stopped an evaluation before its first episode."""
 
 
-class _Observer:
+class _Trials(Observer):
     """Films the episodes, and keeps what the rollout says of each."""
 
     def __init__(self, filming: Filming) -> None:
         self._filming = filming
         self.marks: dict[int, set[str]] = collections.defaultdict(set)
 
-    def __call__(self, running: dict[int, int]) -> None:
-        self._filming(running)
+    def observe(self, running: Running) -> None:
+        self._filming.observe(running)
 
     def mark(self, number: int, mark: str) -> None:
         self.marks[number].add(mark)
@@ -81,7 +82,7 @@ def eval_policy(
     start = time.perf_counter()
     videos = (num_episodes if max_videos is None else max_videos) if save_video else 0
     filming = Filming(env, Path(video_dir or "videos").expanduser(), videos, fps, keep_first=return_first_video)
-    observer = _Observer(filming)
+    observer = _Trials(filming)
     episodes = rollout(
         env,
         policy,

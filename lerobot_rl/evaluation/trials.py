@@ -6,7 +6,8 @@ from typing import Any
 
 from tensordict import TensorDictBase
 
-from lerobot_rl.collect.rollout import SOLVED_AT_RESET, STOPPED, late_steps
+from lerobot_rl.collect.observer import SOLVED_AT_RESET, STOPPED
+from lerobot_rl.collect.rollout import late_steps
 from lerobot_rl.evaluation.intervals import wilson_interval
 from lerobot_rl.inspection import notebook
 from lerobot_rl.spec.episode import INTERVENTION, JUDGEMENT, PER_EPISODE, REWARD, SUCCESS, Outcome
@@ -58,7 +59,7 @@ def failed_unless_judged(trial: Trial) -> Trial:
 
 
 def corrected(trial: Trial, success: bool) -> Trial:
-    """As a person has judged it afterwards. Its return follows if that was only a verdict's 0 or 1."""
+    """As a person has judged it afterwards. Its return follows if that was only an outcome's 0 or 1."""
     if trial["sum_reward"] == trial["max_reward"] == float(trial["outcome"] == Outcome.SUCCESS):
         trial = trial | {"sum_reward": float(success), "max_reward": float(success)}
     return with_outcome(trial, Outcome.SUCCESS if success else Outcome.FAILURE)
@@ -94,6 +95,6 @@ def summarise(trials: list[Trial], seconds: float) -> Scores:
 
 
 def _has_own_return(trial: Trial, others_are_judged: bool) -> bool:
-    """Where verdicts are the reward, an unjudged trial's return of 0 says nothing."""
+    """Where outcomes are the reward, an unjudged trial's return of 0 says nothing."""
     lacks_outcome_key = others_are_judged and trial["outcome"] == Outcome.UNJUDGED and not trial["sum_reward"]
     return not (trial[STOPPED] or trial[AIDED] or lacks_outcome_key)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torchrl.envs import EnvBase
 
+from lerobot_rl.collect.observer import Observer, Running
 from lerobot_rl.errors import RenderingError
 from lerobot_rl.media.video import VideoWriter
 
@@ -19,8 +20,8 @@ def video_path(folder: Path, number: int) -> Path:
     return folder / f"eval_episode_{number}.mp4"
 
 
-class Filming:
-    """A rollout's `watch`. Writes the first `count` episodes to `folder`, and keeps episode 0's frames if asked.
+class Filming(Observer):
+    """Writes the first `count` episodes to `folder`, and keeps episode 0's frames if asked.
 
     Where nothing can be rendered, it says so once and writes no videos, so that the scores still come.
     """
@@ -33,7 +34,7 @@ class Filming:
         self._writers: dict[int, VideoWriter] = {}
         self.first: list[np.ndarray] | None = [] if keep_first else None
 
-    def __call__(self, running: dict[int, int]) -> None:
+    def observe(self, running: Running) -> None:
         wanted = {m: n for m, n in running.items() if n < self._count or (n == 0 and self.first is not None)}
         if not wanted:
             return

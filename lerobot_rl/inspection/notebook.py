@@ -12,7 +12,7 @@ from tensordict import TensorDict
 
 from lerobot_rl.errors import SchemaError
 from lerobot_rl.inspection import pictures
-from lerobot_rl.inspection.rounding import rounded
+from lerobot_rl.inspection.summary import rounded
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.statistics import newest_steps
 from lerobot_rl.spec.episode import (

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -15,7 +15,6 @@ from lerobot_rl.data.readers.registry import is_buffer
 from lerobot_rl.data.rules.importer import Group
 from lerobot_rl.errors import number_ranges
 from lerobot_rl.inspection.checks import Checks
-from lerobot_rl.inspection.rounding import rounded
 from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.spec.episode import (
     DONE,
@@ -160,3 +159,9 @@ def _dimensions(data_spec: DataSpec, key: str, low: np.ndarray | None, high: np.
     names, units = data_spec.names.get(key, range(len(low))), data_spec.units.get(key, [""] * len(low))
     rows = list(zip(names, units, low, high, strict=True))[:_MOST_LINES]
     return [f"  {name:<30}{unit:<22}{rounded(least)} to {rounded(most)}" for name, unit, least, most in rows]
+
+
+def rounded(number: SupportsFloat) -> str:
+    """Four significant digits, or a large number's whole part: 0.1235 and 23,980. Only the extremes get an exponent."""
+    value = float(number)
+    return f"{value:,.0f}" if 9999.5 <= abs(value) < 1e12 else f"{value:.4g}"

@@ -1,4 +1,4 @@
-"""The meaning of what a buffer or a view of it serves."""
+"""The data spec of what a buffer or a view of it serves."""
 
 import dataclasses
 from typing import Any

@@ -19,11 +19,11 @@ import torch
 from lerobot_rl import durable
 from lerobot_rl.agents.base import Agent
 from lerobot_rl.agents.policy import frozen_backbone
-from lerobot_rl.collect.cores import one_core_spared
 from lerobot_rl.collect.grpc.actor import Actor
 from lerobot_rl.collect.grpc.protocol import describe
 from lerobot_rl.collect.grpc.server import LinkSource
 from lerobot_rl.collect.grpc.upload_queue import UploadQueue
+from lerobot_rl.collect.policies import one_core_spared
 from lerobot_rl.console.operator_state import Job, OperatorState
 from lerobot_rl.envs.traits import is_hardware
 from lerobot_rl.errors import ConfigError, LinkError

@@ -17,7 +17,7 @@ from lerobot_rl.config.options import OBJECT, leaves
 from lerobot_rl.errors import ConfigError, suggestion
 from lerobot_rl.evaluation.intervals import bootstrap_interval, interquartile_mean
 from lerobot_rl.inspection import notebook
-from lerobot_rl.inspection.rounding import rounded
+from lerobot_rl.inspection.summary import rounded
 from lerobot_rl.runs.folder import CONFIG, read_options
 from lerobot_rl.training.metrics import read_metrics
 from lerobot_rl.training.validation import VALIDATION_LOSS

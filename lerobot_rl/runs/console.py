@@ -42,7 +42,7 @@ def open_console(
 
 @contextlib.contextmanager
 def open_env(envs: Envs, around: dict[str, Any], operator_state: OperatorState | None) -> Iterator[EnvBase]:
-    """As `envs.open(**around)`. With a board, the env has a pace and a person, even if it had neither."""
+    """As `envs.open(**around)`. With the operator state, the env has a pace and a person, even if it had neither."""
     if operator_state is None:
         with envs.open(**around) as env:
             yield env

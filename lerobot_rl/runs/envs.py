@@ -139,7 +139,7 @@ def pace_of(options: CollectionOptions) -> float | None:
 def for_collecting(
     options: CollectionOptions, reward: RewardClassifier | None, *, drive: bool = False
 ) -> dict[str, Any]:
-    """Options of `make_env`. With `drive`, the teleoperator is in control throughout, and not only in takeovers."""
+    """Options of `make_env`. With `drive`, the teleoperator is in control throughout, and not only in interventions."""
     around = rewarded_by(reward)
     if options.teleop.name != "none":
         around["teleop"] = options.teleop.as_dict() | {"drive": drive}

@@ -7,7 +7,7 @@ from lerobot_rl.agents.base import Agent
 from lerobot_rl.agents.make import name_of
 from lerobot_rl.evaluation.trials import Scores
 from lerobot_rl.inspection import notebook
-from lerobot_rl.inspection.rounding import rounded
+from lerobot_rl.inspection.summary import rounded
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -21,7 +21,7 @@ _WITH_A_LEADER = {"control": "joints", "fps": 30}
 def teleoperate(
     choice: EnvChoice, teleop: TeleopChoice, seconds: float | None = None, page: ConsoleOptions = ConsoleOptions()
 ) -> None:
-    """No episode is built, so no length of time fills the memory. A verdict resets the env."""
+    """No episode is built, so no length of time fills the memory. An outcome resets the env."""
     if not teleop.is_person:
         raise ConfigError("teleoperate needs a person: pass teleop=leader, keyboard, gamepad or browser.")
     remaining = math.inf if seconds is None else check_number("seconds", seconds, above=0)

@@ -1,4 +1,4 @@
-"""What the numbers in episodes mean. Equal shapes do not make two things fit; equal meanings do.
+"""What the numbers in episodes mean. Equal shapes do not make two things fit; equal data specs do.
 
 Every part may be unknown, and what is unknown conflicts with nothing.
 """

@@ -72,7 +72,7 @@ class Field(NamedTuple):
 
 
 Schema = dict[Key, Field]
-"""The fields of a step. An observation is listed once; its twin under `next` is implied."""
+"""The fields of a step. An observation is listed once; its counterpart under `next` is implied."""
 
 
 def is_observation(key: Key) -> bool:

@@ -72,7 +72,7 @@ Entries = list[tuple[Key, Column]]
 class BatchColumns:
     """The columns of a batch, sorted in advance by which step each is read at.
 
-    Without `next_keys`, observations come without their twins under "next".
+    Without `next_keys`, observations come without their counterparts under "next".
     """
 
     def __init__(self, columns: dict[Key, Column], *, next_keys: bool = True) -> None:

@@ -5,7 +5,7 @@ import logging
 import multiprocessing.util
 import weakref
 from collections.abc import Hashable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from tensordict import TensorDictBase
@@ -14,7 +14,7 @@ from lerobot_rl import durable
 from lerobot_rl.errors import SchemaError, StorageError
 from lerobot_rl.media import jpeg
 from lerobot_rl.media.encoded import Codec, EncodedFrames
-from lerobot_rl.spec.episode import BOOKKEEPING, DONE, INDEX_COLUMNS, Columns, EpisodeOrigin, is_observation
+from lerobot_rl.spec.episode import BOOKKEEPING, DONE, INDEX_COLUMNS, Columns, EpisodeOrigin, Schema, is_observation
 from lerobot_rl.spec.metadata import NO_METADATA, EpisodeMetadata, is_metadata, metadata_for_each, split_metadata
 from lerobot_rl.store import forks
 from lerobot_rl.store.autosave import Autosave
@@ -112,13 +112,11 @@ class EpisodeWriter(WriterBase):
     def write(self, streams: Iterable[tuple[Hashable, Columns]], origin: EpisodeOrigin | None = None) -> torch.Tensor:
         """Check everything, then commit the episodes that ended and stage the rest.
 
-        Images may be `EncodedFrames`, whose bytes an encoded column stores as they are. Stamps are made anew.
+        Images may be `EncodedFrames`, whose bytes an encoded column stores as they are. Index columns are made anew.
         Columns that hold a task or a per-episode value are stored once for each episode.
         """
-        unstamped = (
-            (name, {key: columns[key] for key in columns if key not in INDEX_COLUMNS}) for name, columns in streams
-        )
-        return undisturbed(self._folder, self._write, unstamped, origin, NO_METADATA)
+        unindexed = ((name, _without_index_columns(columns)) for name, columns in streams)
+        return undisturbed(self._folder, self._write, unindexed, origin, NO_METADATA)
 
     def discard(self, stream: Hashable = None) -> None:
         """Drop a stream's unfinished episode, or that of each env in it, from memory and from disk."""
@@ -167,12 +165,12 @@ class EpisodeWriter(WriterBase):
         finished: list[Finished] = []
         count = 0
         for stream, columns in streams:
-            once = take_metadata(columns)
+            metadata_columns = take_metadata(columns)
             intake = intake or self._intake_for(_first_layout(self._folder, columns))
             intake.check(columns)
             intake.stager.decode_raw_columns(columns)
             staged = None if origin else changes.get(stream, self._staged.get(stream))
-            changes[stream] = self._continue(stream, staged, columns, intake, finished, once, metadata)
+            changes[stream] = self._continue(stream, staged, columns, intake, finished, metadata_columns, metadata)
             count += len(columns[DONE])
         if origin:
             _check_origin(origin, finished, unfinished=any(changes.values()), capacity=self._folder.capacity)
@@ -188,22 +186,25 @@ class EpisodeWriter(WriterBase):
     def _save(self) -> None:
         """Move every unfinished episode's latest steps from memory to its journal."""
         if self._staged:
-            assert self._intake and self._committer
-            stager, committer = self._intake.stager, self._committer
-            with durable.disk_errors(committer.action):
-                committer.check_in_place()
+            assert self._committer
+            with durable.disk_errors(self._committer.action):
+                self._committer.check_in_place()
                 for stream, staged in list(self._staged.items()):
-                    if not staged.pieces:
-                        continue
-                    journal = staged.journal or Journal(
-                        self._folder.root, stager.layout, committer.lock.new_journal_id()
-                    )
-                    # Before it has a file, or an interrupt could leave these steps in two journals.
-                    committer.lock.journals[journal.id] = journal
-                    self._staged[stream] = staged = staged._replace(journal=journal)
-                    self._staged[stream] = stager.saved(staged, journal)
-                    self._autosave.note_written(journal)
+                    if staged.pieces:
+                        self._save_stream(stream, staged)
         self._autosave.note_all_saved()
+
+    def _save_stream(self, stream: Hashable, staged: Staged) -> None:
+        assert self._intake and self._committer
+        stager = self._intake.stager
+        lock = self._committer.lock
+        journal = staged.journal or Journal(self._folder.root, stager.layout, lock.new_journal_id())
+        # Before it has a file, or an interrupt could leave these steps in two journals.
+        lock.journals[journal.id] = journal
+        staged = staged._replace(journal=journal)
+        self._staged[stream] = staged
+        self._staged[stream] = stager.saved(staged, journal)
+        self._autosave.note_written(journal)
 
     def _flush(self, only: list[Hashable] | None = None) -> None:
         streams = [stream for stream in self._staged if only is None or stream in only]
@@ -216,7 +217,8 @@ class EpisodeWriter(WriterBase):
 
     def _close(self) -> None:
         self._flush()
-        self._committer, self.refusal = None, "it is closed"
+        self._committer = None
+        self.refusal = "it is closed"
 
     def _clear(self) -> None:
         committer = self._take_lock()
@@ -228,27 +230,32 @@ class EpisodeWriter(WriterBase):
 
     def _drop(self, streams: list[Hashable]) -> None:
         """Forget unfinished episodes, for good."""
-        journals = [journal for stream in streams if (journal := self._staged[stream].journal)]
+        journals = [self._staged[stream].journal for stream in streams]
         try:
             with durable.disk_errors(f"discard an unfinished episode of {self._folder.root}"):
-                for journal in journals:
+                for journal in filter(None, journals):
                     journal.discard()
         finally:
             self._stage(dict.fromkeys(streams))
 
     def _allow_for_collector(self, streams: list[tuple[Hashable, Columns]]) -> None:
         """A stock collector has no policy outputs in its random frames, and does not say when it drops a trajectory."""
-        if schema := self._intake.check.schema if self._staged and self._intake else self._folder.schema:
+        schema = self._intake.check.schema if self._staged and self._intake else self._folder.schema
+        if schema:
             for _, columns in streams:
-                for key in [key for key in columns if key not in schema and key[0] != "next"]:
-                    if not (is_observation(key) or is_metadata(key, columns[key])):
-                        self._warn_once(f"The collector's '{key[0]}' is not stored, as the first steps lacked it.")
-                        del columns[key]
+                self._drop_late_outputs(columns, schema)
         if streams and len(self._staged) > _MOST_STAGED_PER_STREAM_WRITTEN * len(streams):
             self._warn_once(
                 "Unfinished trajectories are piling up, and cannot be sampled. "
                 "Give a collector that has reset_at_each_iter=True set_truncated=True as well, or call flush."
             )
+
+    def _drop_late_outputs(self, columns: Columns, schema: Schema) -> None:
+        unknown = [key for key in columns if key not in schema and key[0] != "next"]
+        for key in unknown:
+            if not (is_observation(key) or is_metadata(key, columns[key])):
+                self._warn_once(f"The collector's '{key[0]}' is not stored, as the first steps lacked it.")
+                del columns[key]
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -257,7 +264,8 @@ class EpisodeWriter(WriterBase):
 
     def _stored_intake(self) -> _Intake | None:
         """For the folder's schema, which is open until a step is staged or stored."""
-        if (files := self._folder.files) is None:
+        files = self._folder.files
+        if files is None:
             return None
         if self._intake and self._intake.stager.layout is files.layout:
             return self._intake
@@ -274,12 +282,12 @@ class EpisodeWriter(WriterBase):
         columns: Columns,
         intake: _Intake,
         finished: list[Finished],
-        once: Columns,
+        metadata_columns: Columns,
         metadata: EpisodeMetadata,
     ) -> Staged | None:
         """Append one stream's steps to `staged`; add what ends to `finished`, and return what does not.
 
-        Each episode gets what the columns in `once` hold for it, and then what is `metadata` for all.
+        Each episode gets what `metadata_columns` hold for it, and then the `metadata` that is for all.
         """
         check, stager = intake
         if staged and not stager.leads_to(staged, columns):
@@ -287,18 +295,21 @@ class EpisodeWriter(WriterBase):
             finished.append(stager.finished(stream, staged))
             staged = None
         together = not staged and not stager.layout.encoded and len(columns[DONE]) <= self._folder.capacity
-        for piece, ends in pieces(columns | once if once else columns, check, together=together):
+        for piece, ends in pieces(
+            columns | metadata_columns if metadata_columns else columns, check, together=together
+        ):
             if together and len(piece[DONE]) > 1 and piece[DONE][:-1].any():
-                finished.append(stager.several(stream, piece, metadata_for_each(once, piece[DONE], metadata)))
+                finished.append(
+                    stager.several(stream, piece, metadata_for_each(metadata_columns, piece[DONE], metadata))
+                )
                 continue
-            its_metadata = split_metadata({key: piece[key] for key in once})[1].updated(metadata) if once else metadata
+            its_metadata = metadata
+            if metadata_columns:
+                _, from_columns = split_metadata({key: piece[key] for key in metadata_columns})
+                its_metadata = from_columns.updated(metadata)
             length = len(piece[DONE]) + (staged.length if staged else 0)
             if length > self._folder.capacity:
-                message = f"An episode of {length:,} steps exceeds the capacity of {self._folder.capacity:,}."
-                if staged and stream in self._staged:
-                    self._drop([stream])  # or the next write would commit its start in place of the whole buffer
-                    message += " Its staged steps are dropped."
-                raise SchemaError(message)
+                self._refuse_overlong(stream, length, is_staged=bool(staged))
             if ends and not staged:
                 finished.append(stager.whole(stream, piece, its_metadata))
                 continue
@@ -307,6 +318,13 @@ class EpisodeWriter(WriterBase):
                 finished.append(stager.finished(stream, staged))
                 staged = None
         return staged
+
+    def _refuse_overlong(self, stream: Hashable, length: int, *, is_staged: bool) -> NoReturn:
+        message = f"An episode of {length:,} steps exceeds the capacity of {self._folder.capacity:,}."
+        if is_staged and stream in self._staged:
+            self._drop([stream])  # or the next write would commit its start in place of the whole buffer
+            message += " Its staged steps are dropped."
+        raise SchemaError(message)
 
     def _commit(
         self, committer: Committer, finished: list[Finished], changes: dict[Any, Any], origin: EpisodeOrigin | None
@@ -319,7 +337,8 @@ class EpisodeWriter(WriterBase):
         except BaseException:
             # After a disk error or an interrupt, staged steps stay for a retry unless their commit got through.
             stops = itertools.accumulate(episode.length for episode in finished)
-            stored = finished[: sum(stop <= self._folder.head.stop - before.stop for stop in stops)]
+            committed_steps = self._folder.head.stop - before.stop
+            stored = finished[: sum(stop <= committed_steps for stop in stops)]
             if len(stored) < len(finished):
                 changes = {episode.stream: None for episode in stored if episode.stream in changes}
             self._stage(changes)
@@ -348,8 +367,13 @@ def close_quietly(writer: EpisodeWriter) -> None:
 
 
 def _close_if_alive(reference: weakref.ref[EpisodeWriter]) -> None:
-    if (writer := reference()) is not None:
+    writer = reference()
+    if writer is not None:
         close_quietly(writer)
+
+
+def _without_index_columns(columns: Columns) -> Columns:
+    return {key: column for key, column in columns.items() if key not in INDEX_COLUMNS}
 
 
 def _checked(data: Any) -> TensorDictBase:

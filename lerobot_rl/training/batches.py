@@ -49,9 +49,9 @@ class _Drawn(NamedTuple):
 
 
 class TrainingBatches:
-    """Online, `prior_share` of a batch is demonstrations: the prior data and the takeovers, each step equally likely.
+    """Online, `prior_share` of a batch is demonstrations: prior data and interventions, each step equally likely.
 
-    The takeovers are a view of `replay`, so their frames are stored once. For an agent that is not on the CPU, a thread
+    The interventions are a view of `replay`, so their frames are stored once. For an agent off the CPU, a thread
     draws the next batch into pinned memory during each update, and a batch crosses to the device once, as a whole.
     """
 

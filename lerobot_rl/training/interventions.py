@@ -12,23 +12,23 @@ from lerobot_rl.replay.mix import Mix
 from lerobot_rl.replay.sampling.options import SampleOptions
 from lerobot_rl.spec.episode import INTERVENTION
 
-_REACTION_SECONDS = 0.75  # before a takeover, in which the policy was already going wrong
+_REACTION_SECONDS = 0.75  # before an intervention, in which the policy was already going wrong
 _UNKNOWN_FPS = 10
 
 
 def weighted_up(agent: Agent, dataset: ExperienceReplay, share: float, options: SampleOptions) -> Mix | None:
-    """Batches that are at least `share` takeovers, without the steps that led to one. None if there are none."""
-    takeovers = dataset.view("intervention")
-    if not len(takeovers):
+    """Batches that are at least `share` interventions, without the steps that led to one. None if there are none."""
+    interventions = dataset.view("intervention")
+    if not len(interventions):
         return None
     reaction = round(_REACTION_SECONDS * (recorded_data_spec(dataset).fps or _UNKNOWN_FPS))
     others = dataset.view(functools.partial(_is_unaided_and_intact, reaction=reaction))
-    share = max(share, len(takeovers) / (len(takeovers) + len(others)))
-    views = [agent.view(each, **options) for each in (takeovers, others)]
+    share = max(share, len(interventions) / (len(interventions) + len(others)))
+    views = [agent.view(each, **options) for each in (interventions, others)]
     return Mix(views, [share, 1 - share], batch_size=options["batch_size"])
 
 
 def _is_unaided_and_intact(episode: TensorDictBase, reaction: int) -> torch.Tensor:
-    """For each step, whether neither it nor any of the `reaction` steps after it is a takeover."""
+    """For each step, whether neither it nor any of the `reaction` steps after it is an intervention."""
     flags = torch.nn.functional.pad(episode[INTERVENTION].flatten(), [0, reaction])
     return ~flags.unfold(0, reaction + 1, 1).any(1)

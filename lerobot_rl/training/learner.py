@@ -65,11 +65,18 @@ class Learner:
         validate: Callable[[], dict[str, float]] = dict,
         reward: str | Mapping[str, float] | None = None,
     ) -> None:
-        self._agent, self._schedule = agent, schedule
-        self._metrics, self._folder, self._evaluate = metrics, folder, evaluate
-        self._replay, self._source = replay, source
-        self._eval_every, self._has_success, self._callback = eval_every, has_success, callback
-        self._saw_success = self._called_off = False
+        self._agent = agent
+        self._schedule = schedule
+        self._metrics = metrics
+        self._folder = folder
+        self._replay = replay
+        self._source = source
+        self._evaluate = evaluate
+        self._eval_every = eval_every
+        self._has_success = has_success
+        self._callback = callback
+        self._saw_success = False
+        self._ends_early = False
         self._failure: Exception | None = None  # the callback's, or the rewards'
         self._reported: dict[str, float] = {}  # what the callback was given last
         self._validate = validate
@@ -115,15 +122,15 @@ class Learner:
         self._batches.follow()
         self._save_and_score(stop)  # a resumed run may have been cut off in this very evaluation
         latest: dict[str, float] = {}
-        interval = (
-            0.5 if sys.stderr.isatty() or "ipykernel" in sys.modules else 30
-        )  # seconds; in a log file, each refresh stays
+        is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+        interval = 0.5 if is_watched else 30  # seconds; in a log file, each refresh stays
         with tqdm(desc="Training", total=schedule.updates, initial=self.step, mininterval=interval) as bar:
-            while not (stop or self._called_off):
-                idle = self.step >= schedule.updates_allowed(self.env_steps)
-                if not self._collect(idle) and idle:
+            while not (stop or self._ends_early):
+                needs_steps = self.step >= schedule.updates_allowed(self.env_steps)
+                more_may_come = self._collect(needs_steps)
+                if needs_steps and not more_may_come:
                     break
-                if idle or self._called_off:
+                if needs_steps or self._ends_early:
                     continue
                 self._update()
                 bar.update()
@@ -143,35 +150,40 @@ class Learner:
         batch = self._batches.sample(online=self.step >= self._schedule.offline_steps)
         self._metrics.add(self._agent.update(batch))
         self.step += 1
-        if (errors := batch.get("td_error", None)) is not None:
-            if not errors.isfinite().all():
+        td_error = batch.get("td_error", None)
+        if td_error is not None:
+            if not td_error.isfinite().all():
                 raise self._diverged("td_error")
-            self._batches.update_priorities(errors)
+            self._batches.update_priorities(td_error)
 
-    def _collect(self, idle: bool) -> bool:
-        """Returns whether more episodes may come."""
-        source, schedule = self._source, self._schedule
+    def _collect(self, needs_steps: bool) -> bool:
+        """Publish the policy and write what has arrived, waiting if `needs_steps`. Returns whether more may come."""
+        source = self._source
+        schedule = self._schedule
         if source is None:
             return False
         if self.env_steps >= schedule.online_steps:
             if source.finish():
                 source.poll(self._write, False)  # an actor may come back with more
                 return False
-        elif self.step >= schedule.offline_steps and source.wants_policy(idle):
+        elif self.step >= schedule.offline_steps and source.wants_policy(needs_steps):
             if self.env_steps < schedule.warmup_steps:
                 source.publish(None, WARM_UP)
             else:
                 self._check_finite(self._agent.policy.state_dict())
                 source.publish(self._agent.policy, self.step)
-        source.poll(self._write, idle)
+        source.poll(self._write, needs_steps)
         return True
 
     def _write(self, payload: EpisodePayload, origin: EpisodeOrigin | None) -> None:
+        """An episode with an origin comes from another process. A local one is in the buffer already."""
         assert self._replay is not None
         episode = payload.steps
         if origin:
             self._agent.spaces.check_episode(payload.columns())
-            if not payload._replace(steps=take_features(self._agent.policy, episode)).write_to(self._replay, origin):
+            steps = take_features(self._agent.policy, episode)
+            is_new = payload._replace(steps=steps).write_to(self._replay, origin)
+            if not is_new:
                 return
         self._check_rewards(episode)
         self._batches.follow()
@@ -186,8 +198,12 @@ class Learner:
         try:
             if self._check_reward:
                 self._check_reward(episode)
-        except ConfigError as error:  # which is raised once the run is saved
-            self._called_off, self._failure = True, error
+        except ConfigError as error:
+            self._fail_after_saving(error)
+
+    def _fail_after_saving(self, error: Exception) -> None:
+        self._ends_early = True
+        self._failure = error
 
     def _log(self) -> dict[str, float]:
         self._check_finite({})
@@ -199,29 +215,20 @@ class Learner:
         if self._callback and not self._failure and self.step and self._metrics.latest != self._reported:
             self._reported = self._metrics.latest
             try:
-                self._called_off |= bool(self._callback(dict(self._reported)))
-            except Exception as error:  # which is raised once the run is saved
-                self._called_off, self._failure = True, error
+                self._ends_early |= bool(self._callback(dict(self._reported)))
+            except Exception as error:
+                self._fail_after_saving(error)
         return measured
 
     def _evaluation_is_due(self) -> bool:
         """A periodic one. The last evaluation is not periodic."""
-        if self._eval_every is None or self._called_off:
+        if self._eval_every is None or self._ends_early:
             return False
         return 0 < self.step < self._schedule.updates and self.step % self._eval_every == 0
 
     def _save_and_score(self, stop: StopRequest, last: bool = False) -> Checkpoint:
         if self._checkpoint is None or self._checkpoint.step != self.step:
-            self._log()
-            self._check_finite(self._agent.state_dict())
-            on_cuda = self._agent.device.type == "cuda"
-            loop = {
-                "random": torch.get_rng_state(),
-                "cuda_random": torch.cuda.get_rng_state(self._agent.device) if on_cuda else None,
-                "batches": self._batches.state_dict(),
-                "metrics": self._metrics.state_dict(),
-            }
-            self._checkpoint = Checkpoint.save(self._folder, self.step, self.env_steps, self._agent, loop)
+            self._checkpoint = self._save()
         if self._evaluate and not stop and (last or self._evaluation_is_due()):
             self._metrics.write()
             # Its own random state, so that how often a run is evaluated does not change what it learns.
@@ -233,9 +240,22 @@ class Learner:
         self._metrics.write(last)
         return self._checkpoint
 
+    def _save(self) -> Checkpoint:
+        self._log()
+        self._check_finite(self._agent.state_dict())
+        on_cuda = self._agent.device.type == "cuda"
+        loop = {
+            "random": torch.get_rng_state(),
+            "cuda_random": torch.cuda.get_rng_state(self._agent.device) if on_cuda else None,
+            "batches": self._batches.state_dict(),
+            "metrics": self._metrics.state_dict(),
+        }
+        return Checkpoint.save(self._folder, self.step, self.env_steps, self._agent, loop)
+
     def _check_finite(self, state: dict[str, Any]) -> None:
         """Of the metrics since the last row, and of `state`. Checking each update would make it wait for the device."""
-        if name := _first_not_finite(self._metrics.means()) or _first_not_finite(state):
+        name = _first_not_finite(self._metrics.means()) or _first_not_finite(state)
+        if name:
             raise self._diverged(name)
 
     def _diverged(self, name: str) -> TrainingError:
@@ -245,7 +265,8 @@ class Learner:
 
 def _first_not_finite(state: dict[Any, Any]) -> str | None:
     for key, value in state.items():
-        if isinstance(value, dict) and (name := _first_not_finite(value)):
+        name = _first_not_finite(value) if isinstance(value, dict) else None
+        if name:
             return f"{key}.{name}"
         if isinstance(value, torch.Tensor) and not value.isfinite().all():
             return str(key)

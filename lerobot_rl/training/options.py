@@ -19,7 +19,7 @@ class Schedule:
     warmup_steps: Annotated[int, "how many of those are random, with no updates"] = 0
     normalise_by_warmup: Annotated[bool, "without a dataset, scale observations by those of the warm-up"] = False
     replay_ratio: Annotated[float, "updates for each of the others: the update-to-data ratio"] = 1.0
-    prior_share: Annotated[float, "of each online batch, from the dataset and the takeovers"] = 0.5
+    prior_share: Annotated[float, "of each online batch, from the dataset and the interventions"] = 0.5
     takeover_share: Annotated[float | None, "of an offline run's batches; 0.5 for a clone in init_from"] = None
     batch_size: Annotated[int | None, "by default 256, or 32 for flow from cameras"] = None
     log_every: Annotated[int, "updates per row of metrics.csv"] = 50

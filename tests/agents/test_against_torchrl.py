@@ -76,7 +76,7 @@ def test_sac(replay, same_noise, n_step):
     for name, stock in [("critic_loss", "loss_qvalue"), ("actor_loss", "loss_actor"), ("entropy", "entropy")]:
         torch.testing.assert_close(ours[name], theirs[stock], rtol=1e-4, atol=1e-5)
     theirs["loss_alpha"].backward()
-    torch.testing.assert_close(agent._log_temperature[0].grad, loss.log_alpha.grad, rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(agent._log_alpha[0].grad, loss.log_alpha.grad, rtol=1e-4, atol=1e-5)
 
 
 def test_iql(replay):

@@ -5,13 +5,13 @@ import json
 import random
 from pathlib import Path
 
+import imageio.v3 as imageio
 import pytest
 
 import lerobot_rl as lr
 from lerobot_rl.console.review import viewing
 from lerobot_rl.console.server import MESSAGE_BYTES
 from lerobot_rl.inspection import pictures
-from lerobot_rl.media.video import read_frames, video_size
 from lerobot_rl.testing.console import fetch
 from lerobot_rl.testing.episodes import make_episode
 
@@ -70,7 +70,7 @@ def test_a_video_is_encoded_once_when_asked_and_has_even_the_steps_that_are_cut(
     details = ask(address, "/episodes/0")
     assert (details["length"], details["keep"], details["takeovers"], films) == (70, [2, 9], [[3, 5]], [])
     (path := Path("film.mp4")).write_bytes(fetch(address, "/films/0")[1])
-    assert len(list(read_frames(path, video_size(path), 999))) == 71
+    assert len(imageio.imread(path, plugin="pyav")) == 71
     assert fetch(address, "/films/0", Range="bytes=4-7") == (206, b"ftyp") and len(films) == 1
 
 

@@ -14,7 +14,7 @@ import torch
 
 import lerobot_rl as lr
 from lerobot_rl import durable
-from lerobot_rl.store.copying import backup
+from lerobot_rl.store.copying import files
 from lerobot_rl.testing.episodes import IMAGE, WIDE, assert_same, make_episode
 from tests.layouts import flat, save
 from tests.store.damage import damage
@@ -77,7 +77,7 @@ def test_what_a_backup_leaves_behind_is_listed(tmp_path):
 
 @pytest.mark.parametrize("frames", [None, "jpeg"])
 def test_a_backup_of_a_ring_that_is_being_written_is_sound(tmp_path, monkeypatch, frames):
-    source, tags, copy_file = record(tmp_path / "source", range(9), 30, frames), [9, 10, 11], backup._copy
+    source, tags, copy_file = record(tmp_path / "source", range(9), 30, frames), [9, 10, 11], files._copy
 
     def write_meanwhile(*arguments):
         if tags:
@@ -85,7 +85,7 @@ def test_a_backup_of_a_ring_that_is_being_written_is_sound(tmp_path, monkeypatch
         copy_file(*arguments)
 
     before = torch.cat(list(source.episodes()))
-    monkeypatch.setattr(backup, "_copy", write_meanwhile)
+    monkeypatch.setattr(files, "_copy", write_meanwhile)
     assert lr.convert(source.root, tmp_path / "copy") == [
         "the 12 oldest steps, which the writer evicted during the copy"
     ]
@@ -158,8 +158,14 @@ def test_a_cut_file_costs_only_its_last_episode(tmp_path):
 
 @pytest.mark.parametrize("options", [{}, {"drop": [0]}])
 def test_a_copy_holds_far_less_than_an_episode(tmp_path, monkeypatch, options):
-    for name in ("disk.verify._BLOCK", "copying.backup._BLOCK", "copying.target.PIECE", "autosave.MOST_UNSAVED"):
-        monkeypatch.setattr(f"lerobot_rl.replay.{name}_BYTES", 100_000)
+    for name in (
+        "verify._BLOCK",
+        "reader._BLOCK",
+        "copying.files._BLOCK",
+        "copying.target.PIECE",
+        "autosave.MOST_UNSAVED",
+    ):
+        monkeypatch.setattr(f"lerobot_rl.store.{name}_BYTES", 100_000)
     monkeypatch.setattr("lerobot_rl.store.journal._READ_BYTES", 100_000)
     source = lr.ExperienceReplay(tmp_path / "source", 5000)
     source.extend(torch.cat([make_episode(0, 1, width=128), episode := make_episode(1, 4000, width=128)]))

@@ -25,10 +25,11 @@ def shrink_limits(patch, limit):
         "data.rules.ends.CHUNK_BYTES",
         "data.rules.lazy.BATCH_BYTES",
         "data.exporters.lerobot._BYTES_PER_ROW_GROUP",
-        "frames.encoded._BATCH_BYTES",
-        "replay.autosave.MOST_UNSAVED_BYTES",
-        "replay.disk.journal._READ_BYTES",
-        "replay.disk.verify._BLOCK_BYTES",
+        "media.encoded._BATCH_BYTES",
+        "store.autosave.MOST_UNSAVED_BYTES",
+        "store.journal._READ_BYTES",
+        "store.verify._BLOCK_BYTES",
+        "store.reader._BLOCK_BYTES",
     ):
         patch.setattr(f"lerobot_rl.{name}", limit)
 

@@ -294,7 +294,8 @@ def test_a_zarr_codec_that_unpickles_is_refused_and_lost_chunks_are_reported(tmp
     assert len(lr.load_dataset(tmp_path / "a", keys={"camera0_rgb": None})) == 4
     chunk = write_zarr(tmp_path / "b", ZARR) / "data/camera0_rgb/3.0.0.0"
     for content, message in (
-        (numcodecs.Blosc().encode(bytes(10**6)), "3.0.0.0 is cut off or damaged"),
+        (numcodecs.Blosc().encode(bytes(10**6)), "data.camera0_rgb. in rows . to . is cut off or damaged"),
+        (chunk.read_bytes()[:-5], "is cut off or damaged"),
         (POINTER, "Git LFS"),
     ):
         chunk.write_bytes(content)

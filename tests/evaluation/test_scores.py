@@ -1,19 +1,19 @@
 import os
 import threading
-from pathlib import Path
 
+import imageio.v3 as imageio
 import numpy as np
 import pytest
 import torch
 
 import lerobot_rl as lr
 from lerobot_rl.evaluation.intervals import wilson_interval
-from lerobot_rl.media.video import VideoWriter, read_frames, video_size
+from lerobot_rl.media.video import VideoWriter
 from lerobot_rl.testing.envs import Blind, Countdown, countdown, scripted
 
 
 def frames_of(path):
-    return np.stack(list(read_frames(Path(path), video_size(Path(path)), 10_000)))
+    return imageio.imread(path, plugin="pyav")
 
 
 def test_scores_follow_from_the_episodes_seeds():
@@ -98,11 +98,12 @@ def use_encoder(tmp_path_factory, monkeypatch):
 
 
 @pytest.mark.parametrize("reads_first", ["", "cat >/dev/null;"])
-def test_an_encoder_failure_is_reported_and_leaves_no_file(tmp_path, use_encoder, reads_first):
+def test_an_encoder_failure_is_reported_and_leaves_no_file(tmp_path, use_encoder, reads_first, capfd):
     use_encoder(f"{reads_first} echo 'no such codec' >&2; exit 1")
-    with pytest.raises(lr.LeRobotRLError, match="eval_episode_0.mp4: no such codec"):
+    with pytest.raises(lr.LeRobotRLError, match="eval_episode_0.mp4: ffmpeg stopped early"):
         lr.eval_policy(countdown(), scripted, 3, save_video=True, video_dir=tmp_path)
     assert os.listdir(tmp_path) == []
+    assert "no such codec" in capfd.readouterr().err
 
 
 def test_a_stalled_encoder_holds_up_frames_rather_than_hoarding_them(tmp_path, use_encoder):

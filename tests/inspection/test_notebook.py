@@ -4,18 +4,18 @@ import base64
 import json
 import re
 
+import imageio.v3 as imageio
 import pytest
 import torch
 
 import lerobot_rl as lr
 from lerobot_rl.inspection import notebook, pictures
-from lerobot_rl.media.video import read_frames, video_size
 from lerobot_rl.testing.episodes import make_episode
 
 
 def frames_in(html, folder):
     (path := folder / "shown.mp4").write_bytes(base64.b64decode(re.search(r'video/mp4;base64,([^"]+)', html)[1]))
-    return len(list(read_frames(path, video_size(path), 10_000)))
+    return len(imageio.imread(path, plugin="pyav"))
 
 
 def test_a_buffer_summarises_what_is_stored_after_the_ring_has_wrapped(tmp_path):

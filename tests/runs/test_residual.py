@@ -113,24 +113,24 @@ def test_each_of_a_batch_of_envs_has_its_own_chunks_and_corrections():
 
 
 @pytest.mark.parametrize("kind", CLONES)
-def test_the_buffer_has_the_situations_and_corrections_that_the_policy_had(kind, monkeypatch):
+def test_the_buffer_has_the_states_and_corrections_that_the_policy_had(kind, monkeypatch):
     env = lr.make_env(Slide, taken_over=(4, 5))
     _, residual = pair(kind, env, hold=1, bound=2.0, n_step=2)
     corrector, seen = residual.policy.corrector, []
     hook = corrector.register_forward_hook(lambda module, given, result: seen.append((given[0], result)))
     view = residual.view(replay := recorded("played", env, residual.policy, 1, task="slide"))
     hook.remove()
-    situations, corrections = map(torch.cat, zip(*seen, strict=True))
+    states, corrections = map(torch.cat, zip(*seen, strict=True))
     batch = view.sample(200)
     monkeypatch.setattr(Base, "propose", lambda *arguments: pytest.fail("the clone ran"))
     steps, times = residual._base_columns().read(batch, "cpu"), batch["index"]
     assert len(times.unique()) == 11 and corrections.any() and STATE not in batch.keys(True)
     close = functools.partial(torch.testing.assert_close, atol=1e-3, rtol=1e-4)
-    close(steps.situations, situations[times])
-    close(steps.later[times < 9], situations[times[times < 9] + 2])
+    close(steps.states, states[times])
+    close(steps.next_states[times < 9], states[times[times < 9] + 2])
     own = ~batch["intervention"][:, 0]
-    close(corrector.in_bounds(steps.differences)[own], corrector.effective(situations, corrections)[times[own]])
-    close(steps.differences[~own], (replay[:]["action"] - situations[:, -1:])[times[~own]])
+    close(corrector.in_bounds(steps.differences)[own], corrector.effective(states, corrections)[times[own]])
+    close(steps.differences[~own], (replay[:]["action"] - states[:, -1:])[times[~own]])
     residual.update(view.sample(8))
 
 
@@ -214,7 +214,7 @@ def test_feature_noise_is_scaled_to_the_features_and_spares_the_clones_action():
     batch = residual.view(replay, seed=0).sample(2000)
     torch.manual_seed(0)
     residual.update(batch)
-    offsets = (seen[0].situations - residual._base_columns().read(batch, "cpu").situations) / corrector.normaliser.std
+    offsets = (seen[0].states - residual._base_columns().read(batch, "cpu").states) / corrector.normaliser.std
     assert offsets[:, : -corrector.size].std() == pytest.approx(0.5, rel=0.1)
     assert not offsets[:, -corrector.size :].any()
 
@@ -223,7 +223,7 @@ def test_the_pull_toward_the_clone_eases_to_its_setting():
     residual = lr.make_agent("residual", lr.make_env(Slide), base=biased(11), pull=0.5, actor_after=10, ease_in=100)
     pulls = []
     for residual.online_updates in (11, 60, 110, 5000):
-        pulls.append(float(residual._pull()))
+        pulls.append(float(residual._regularisation()))
     assert pulls == [50, 1, 0.5, 0.5]
 
 

@@ -11,7 +11,9 @@ def interrupted(nth, handler):
 
     def profile(frame, event, _):
         nonlocal countdown
-        if event in ("call", "c_return") and frame.f_globals["__name__"].startswith("lerobot_rl.replay"):
+        if event in ("call", "c_return") and frame.f_globals["__name__"].startswith(
+            ("lerobot_rl.replay", "lerobot_rl.store")
+        ):
             countdown -= 1
             if countdown == -1:
                 calls.append(nth)

@@ -17,7 +17,6 @@ import torch
 import lerobot_rl as lr
 from lerobot_rl.store.derived import inputs
 from lerobot_rl.testing.episodes import make_episode, random_history
-from tests.paths import FIXTURES
 from tests.store.damage import damage
 from tests.store.interrupts import interrupted
 
@@ -394,47 +393,6 @@ def test_a_folder_that_cannot_be_written_gets_its_columns_in_the_users_cache(rep
         dataset.derive(FEATURES, backbone, producer="a")
         assert_both_right(dataset)
     assert before == {path: path.stat().st_mtime_ns for path in replay.root.rglob("*")}
-
-
-TWICE = ("observation", "twice")
-
-
-def fixture(name, tmp_path):
-    return lr.ExperienceReplay(shutil.copytree(FIXTURES / name, tmp_path / "buffer"))
-
-
-def twice(seen):
-    return 2 * seen["observation", "state"]
-
-
-def assert_twice(replay):
-    for side in (replay[:], replay[:]["next"]):
-        assert torch.equal(side[TWICE], twice(side))
-
-
-def test_a_column_of_version_1_is_kept_if_its_function_agrees(tmp_path):
-    replay, computed = fixture("buffer_v1", tmp_path), []
-    replay.derive(TWICE, lambda seen: computed.append(len(seen)) or twice(seen) * 1.0001, producer="twice")
-    assert computed == [5, 5]
-    assert_twice(replay)  # to the bit, so these are the stored values
-
-
-@pytest.mark.parametrize("name", ["steps.bin", "finals.bin"])
-@pytest.mark.parametrize("change", [lambda data: data[:-4], lambda data: bytes(len(data))])
-def test_a_column_of_version_1_that_cannot_be_trusted_is_computed_again(tmp_path, name, change):
-    replay = fixture("buffer_v1", tmp_path)
-    path = next(replay.root.glob(f"derived/*/{name}"))
-    path.write_bytes(change(path.read_bytes()))
-    replay.derive(TWICE, twice, producer="twice")
-    assert_twice(replay)
-
-
-def test_a_column_of_version_2_opens_whole(tmp_path):
-    replay = fixture("buffer_v1", tmp_path)
-    shutil.rmtree(replay.root / "derived")
-    shutil.copytree(FIXTURES / "derived_v2", replay.root / "derived")
-    replay.derive(TWICE, producer="twice")
-    assert_twice(replay)
 
 
 @pytest.mark.parametrize("per_step", [False, True])

@@ -26,7 +26,7 @@ def read(monkeypatch):
     names, records, chunks = set(), verify.read_records, frame_files.chunks_are_intact
     monkeypatch.setattr(verify, "read_records", lambda file, *rest: names.add(file.path.name) or records(file, *rest))
     monkeypatch.setattr(
-        frame_files, "chunks_are_sound", lambda path, *rest: names.add(path.name) or chunks(path, *rest)
+        frame_files, "chunks_are_intact", lambda path, *rest: names.add(path.name) or chunks(path, *rest)
     )
     return names
 

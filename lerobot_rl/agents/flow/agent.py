@@ -1,4 +1,7 @@
-"""Imitation by flow matching, which keeps the several ways of doing a thing where regression would average them."""
+"""Imitation by flow matching (Lipman et al. 2022, arXiv:2210.02747).
+
+It keeps the several ways of doing a thing, where regression would average them.
+"""
 
 from typing import Any
 
@@ -19,7 +22,8 @@ from lerobot_rl.spec.data_spec import DEGREES, DEGREES_OR_PERCENT, PERCENT, Data
 
 _WARM_UP = 200  # updates
 _WITH_PREFIX = 0.25  # the share of chunks whose first actions are given, as they are on an arm
-_BATCHES_FOR_STATISTICS, _BATCH_FOR_STATISTICS = 32, 128
+_BATCHES_FOR_STATISTICS = 32
+_BATCH_FOR_STATISTICS = 128
 
 
 class Flow(NetworkAgent):
@@ -29,16 +33,18 @@ class Flow(NetworkAgent):
     needs_rewards = False
     follows_schedule = ("decay_steps",)
     validation_share = 0.1
-    _LOSSES = ("_errors",)
+    _LOSSES = ("_loss",)
 
     def __init__(self, spaces: Spaces, device: torch.device, **keywords: Any) -> None:
-        self._settings = settings = FlowSettings(**keywords)
+        settings = FlowSettings(**keywords)
         super().__init__(spaces, device, settings)
-        self._network = FlowNetwork(self._perception, spaces, settings).to(device)
+        self._settings = settings
+        self._network = FlowNetwork(self._encoder, spaces, settings).to(device)
         self.policy = OverlappingPolicy(self._network)
-        self._parts["optimiser"] = self._optimiser = torch.optim.AdamW(
+        self._optimiser = torch.optim.AdamW(
             self._network.parameters(), settings.lr, (0.9, 0.99), weight_decay=settings.weight_decay, fused=True
         )
+        self._parts["optimiser"] = self._optimiser
         if settings.chunk > 1:
             self.sampling["action_chunk"] = settings.chunk
 
@@ -56,11 +62,14 @@ class Flow(NetworkAgent):
     def normalise_by(self, dataset: ExperienceReplay) -> None:
         """Chunks and changes of state are not stored as such, so their statistics are those of a fixed sample."""
         super().normalise_by(dataset)
-        network, view = self._network, self.view(dataset, seed=0)
-        chunks, motions = [], []
+        network = self._network
+        view = self.view(dataset, seed=0)
+        chunks = []
+        motions = []
         for _ in range(_BATCHES_FOR_STATISTICS):
             batch = view.sample(_BATCH_FOR_STATISTICS)
-            chunks.append(chunks_in(batch, self._settings.chunk, self.device)[0] - network.origins(batch))
+            actions, _ = chunks_in(batch, self._settings.chunk, self.device)
+            chunks.append(actions - network.origins(batch))
             if network.motion:
                 motions.append(network.motion.unscaled(network.states(batch)))
         network.chunks.fit_to(torch.cat(chunks))
@@ -70,35 +79,42 @@ class Flow(NetworkAgent):
     def start_from(self, other: Agent) -> None:
         if isinstance(other, Flow):  # these change what the weights mean, and not how many there are
             for name in ("relative", "angles"):
-                if (theirs := getattr(other._settings, name)) != getattr(self._settings, name):
+                theirs = getattr(other._settings, name)
+                if theirs != getattr(self._settings, name):
                     raise ConfigError(f"The agent in init_from has {name}={theirs}, so this one must have that too.")
         super().start_from(other)
 
     def loss_on(self, batch: TensorDictBase) -> torch.Tensor:
-        network, settings = self._network, self._settings
+        network = self._network
+        settings = self._settings
         features = network.features(batch, vary=Augmentation(settings.recolour, settings.state_noise))
-        actions, real = chunks_in(batch, settings.chunk, self.device)
+        actions, mask = chunks_in(batch, settings.chunk, self.device)
         chunks = network.chunks(actions - network.origins(batch))
         # A camera costs far more than the velocity field, so each frame's features serve several draws of noise.
-        parts = network.velocity.context(features), chunks, real
-        return self._errors(*(part.repeat_interleave(settings.draws or 1, 0) for part in parts))
+        parts = network.velocity.context(features), chunks, mask
+        return self._loss(*(part.repeat_interleave(settings.draws or 1, 0) for part in parts))
 
     def _update(self, batch: TensorDictBase) -> Metrics:
-        loss, settings = self.loss_on(batch), self._settings
+        settings = self._settings
+        loss = self.loss_on(batch)
         warm_up = min((self._updates + 1) / _WARM_UP, 1)
         self._optimiser.param_groups[0]["lr"] = warm_up * decayed(settings.lr, self._updates, settings.decay_steps)
         descend(self._optimiser, loss)
         return {"loss": loss}
 
-    def _errors(self, context: torch.Tensor, chunks: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
-        count, network = len(chunks), self._network
-        times, prefix_draws, length_draws = torch.rand(3, count, device=self.device)
+    def _loss(self, context: torch.Tensor, chunks: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        """The conditional flow matching loss. A chunk's known prefix stays free of noise, and has no loss."""
+        network = self._network
+        t, prefix_draws, length_draws = torch.rand(3, len(chunks), device=self.device)
         prefix_lengths = (length_draws * network.longest_prefix).ceil().where(prefix_draws < _WITH_PREFIX, 0)
         known = torch.arange(chunks.shape[1], device=self.device) < prefix_lengths[:, None]
         noise = torch.randn_like(chunks)
-        noisy = chunks.where(known[..., None], torch.lerp(noise, chunks, times[:, None, None]))
-        errors = (network.velocity(context, noisy, known, times) - (chunks - noise)).square().mean(-1)
-        counted = real & ~known
+        x_t = torch.lerp(noise, chunks, t[:, None, None])
+        x_t = chunks.where(known[..., None], x_t)
+        target_velocity = chunks - noise
+        velocity = network.velocity(context, x_t, known, t)
+        errors = (velocity - target_velocity).square().mean(-1)
+        counted = mask & ~known
         return (errors * counted).sum() / counted.sum().clamp_min(1)
 
     def _fit_actions(self, statistics: TensorDictBase) -> None:

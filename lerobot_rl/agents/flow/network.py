@@ -75,10 +75,10 @@ class Velocity(nn.Module):
 class FlowNetwork(nn.Module):
     """Chunks are learned less their `origins`, and with each step of them normalised by itself."""
 
-    def __init__(self, perception: Encoder, spaces: Spaces, settings: FlowSettings) -> None:
+    def __init__(self, encoder: Encoder, spaces: Spaces, settings: FlowSettings) -> None:
         super().__init__()
         _check_suits(spaces, settings)
-        self.perception, self.projection = perception, Projection(perception)
+        self.perception, self.projection = encoder, Projection(encoder)
         self.settings, self._bounds = settings, spaces.bounds
         self.play = settings.played
         self.longest_prefix = min(self.play, settings.chunk - self.play)

@@ -220,11 +220,11 @@ class Encoder(nn.Module):
 class Projection(nn.Module):
     """The features as one `[N, size]` vector, in which no camera drowns the state."""
 
-    def __init__(self, perception: Encoder) -> None:
+    def __init__(self, encoder: Encoder) -> None:
         super().__init__()
-        cameras = [] if perception.keypoints else perception.cameras  # keypoints are few already
-        projected = [*cameras, *perception.layouts]
-        parts = [(size, key in projected) for size, key in itertools.zip_longest(perception.sizes, perception.keys)]
+        cameras = [] if encoder.keypoints else encoder.cameras  # keypoints are few already
+        projected = [*cameras, *encoder.layouts]
+        parts = [(size, key in projected) for size, key in itertools.zip_longest(encoder.sizes, encoder.keys)]
         self.size = sum(_PER_CAMERA if camera else size for size, camera in parts)
         self.parts = nn.ModuleList(
             nn.Sequential(nn.Linear(size, _PER_CAMERA), nn.LayerNorm(_PER_CAMERA), nn.Tanh())
@@ -237,9 +237,9 @@ class Projection(nn.Module):
         return torch.cat([part(values) for part, values in zip(self.parts, features, strict=True)], 1)
 
 
-def head(perception: Encoder, hidden: Sequence[int], outputs: int, *, layer_norm: bool = False) -> nn.Sequential:
+def head(encoder: Encoder, hidden: Sequence[int], outputs: int, *, layer_norm: bool = False) -> nn.Sequential:
     """A network from the features to `[N, outputs]`."""
-    projection = Projection(perception)
+    projection = Projection(encoder)
     return nn.Sequential(projection, *mlp(projection.size, hidden, outputs, layer_norm=layer_norm))
 
 

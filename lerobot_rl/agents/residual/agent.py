@@ -1,4 +1,7 @@
-"""Practice that improves a frozen clone: TD3 on a bounded correction of its actions."""
+"""RL fine-tuning of a frozen base policy, by a bounded correction of its actions.
+
+It is residual policy learning (Silver et al. 2018, arXiv:1812.06298) with TD3 (Fujimoto et al. 2018, arXiv:1802.09477).
+"""
 
 import math
 from typing import Any, Unpack
@@ -26,7 +29,8 @@ from lerobot_rl.spec.episode import ACTION, INTERVENTION
 _CORRECTIONS_AN_EPISODE = 50  # at least, in a demonstration of the mean length, unless it has fewer steps
 _BOUND_IN_CHANGES = 3  # times the root mean square of how far the demonstrations' action moves in one hold
 _LARGEST_TURN = math.radians(5)  # by which a joint's target is corrected, unless `bound` says otherwise
-_SAMPLED_ACTIONS, _SAMPLED_FEATURES = 4096, 256
+_SAMPLED_ACTIONS = 4096
+_SAMPLED_FEATURES = 256
 
 
 class ValueRange(nn.Module):
@@ -43,11 +47,11 @@ class ValueRange(nn.Module):
         self.register_buffer("lowest", torch.zeros(()))
         self.register_buffer("highest", torch.zeros(()))
 
-    def widen(self, outcomes: Transitions) -> None:
+    def widen(self, transitions: Transitions) -> None:
         unlimited = torch.finfo(torch.float32).max  # and not infinity, which would be taken for divergence
-        may_add_up = (outcomes.reward > 0) & (outcomes.discount > 0)
-        self.highest = torch.where(may_add_up, unlimited, outcomes.reward).max().maximum(self.highest)
-        self.lowest = torch.where((outcomes.reward < 0).any(), -unlimited, self.lowest)
+        may_add_up = (transitions.reward > 0) & (transitions.discount > 0)
+        self.highest = torch.where(may_add_up, unlimited, transitions.reward).max().maximum(self.highest)
+        self.lowest = torch.where((transitions.reward < 0).any(), -unlimited, self.lowest)
 
     def forward(self, values: torch.Tensor) -> torch.Tensor:
         return values.clamp(self.lowest, self.highest)
@@ -56,7 +60,7 @@ class ValueRange(nn.Module):
 class Residual(Agent):
     """The critics score a correction that is held for `hold` steps, so a long episode is as few decisions as a short.
 
-    The actor is pulled toward no correction at all and, where an operator took over, toward the operator's.
+    The actor is regularised toward no correction at all and, during an intervention, toward the operator's.
     """
 
     SETTINGS = ResidualSettings
@@ -64,7 +68,8 @@ class Residual(Agent):
 
     def __init__(self, spaces: Spaces, device: torch.device, **keywords: Any) -> None:
         super().__init__(spaces, device)
-        self._settings = settings = ResidualSettings(**keywords)
+        settings = ResidualSettings(**keywords)
+        self._settings = settings
         _check_fits(settings, spaces)
         self.policy = ResidualPolicy(make_base(settings.base, spaces, device), spaces, settings).to(device)
         corrector = self.policy.corrector
@@ -91,7 +96,8 @@ class Residual(Agent):
 
     def normalise_by(self, dataset: ExperienceReplay) -> None:
         """Also takes `hold` and `bound` from the demonstrations, unless they were given."""
-        corrector, base = self.policy.corrector, self.policy.base
+        corrector = self.policy.corrector
+        base = self.policy.base
         if self._settings.hold is None:
             corrector.hold.fill_(max(len(dataset) // dataset.num_episodes // _CORRECTIONS_AN_EPISODE, 1))
         if self._settings.bound is None:
@@ -111,7 +117,7 @@ class Residual(Agent):
         return {"bound": corrector.bound.tolist(), "hold": int(corrector.hold)}
 
     def view(self, replay: ExperienceReplay, **options: Unpack[SampleOptions]) -> ExperienceReplay:
-        """A view of a buffer whose batches carry what the clone sees and proposes, in place of the observations."""
+        """A view of a buffer whose batches carry what the base sees and proposes, in place of the observations."""
         if not self.policy.corrector.bound.any():
             raise ConfigError(
                 "'residual' takes the size of its corrections from demonstrations whose actions vary. Give it the "
@@ -129,25 +135,29 @@ class Residual(Agent):
         return view
 
     def update(self, batch: TensorDictBase) -> Metrics:
-        settings, corrector = self._settings, self.policy.corrector
+        settings = self._settings
+        corrector = self.policy.corrector
         steps = self._base_columns().read(batch, self.device)
-        steps = steps._replace(situations=corrector.jittered(steps.situations, settings.feature_noise))
-        outcomes = Transitions.of(batch, self._action_scale, self._step_discount())
-        self.value_range.widen(outcomes)
-        loss, values, target = self._critic_loss(steps, outcomes)
-        report_errors(batch, values - target)
-        descend(self.critic_optimiser, loss)
+        steps = steps._replace(states=corrector.jittered(steps.states, settings.feature_noise))
+        transitions = Transitions.of(batch, self._action_scale, self._step_discount())
+        self.value_range.widen(transitions)
+
+        critic_loss, q, target_q = self._critic_loss(steps, transitions)
+        report_errors(batch, q - target_q)
+        descend(self.critic_optimiser, critic_loss)
         self._target.follow()
-        metrics = {"critic_loss": loss, "value": values.mean()}
+        metrics = {"critic_loss": critic_loss, "value": q.mean()}
+
         is_offline = DEMONSTRATION in batch.keys(True) and "member" not in batch
         if not is_offline:  # demonstrations alone do not show what another action would have led to
             self.online_updates += 1
-        if self.online_updates > settings.actor_after and self.online_updates % settings.actor_every == 0:
-            taken_over = batch[INTERVENTION].reshape(-1, 1).to(self.device)
-            corrections = corrector(steps.situations)
-            metrics["actor_loss"] = self._actor_loss(steps, corrections, taken_over, outcomes, self._pull())
-            metrics["correction"] = corrections.abs().mean()
-            descend(self.actor_optimiser, metrics["actor_loss"])
+        critics_are_warm = self.online_updates > settings.actor_after
+        if critics_are_warm and self.online_updates % settings.actor_every == 0:
+            intervened = batch[INTERVENTION].reshape(-1, 1).to(self.device)
+            corrections = corrector(steps.states)
+            actor_loss = self._actor_loss(steps, corrections, intervened, transitions, self._regularisation())
+            descend(self.actor_optimiser, actor_loss)
+            metrics |= {"actor_loss": actor_loss, "correction": corrections.abs().mean()}
         return {name: value.detach() for name, value in metrics.items()}
 
     def compile(self) -> None:
@@ -155,54 +165,57 @@ class Residual(Agent):
             setattr(self, name, torch.compile(getattr(self, name)))
 
     def _critic_loss(
-        self, steps: BasePolicySteps, outcomes: Transitions
+        self, steps: BasePolicySteps, transitions: Transitions
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Clipped double Q-learning, with target policy smoothing."""
         corrector = self.policy.corrector
         with torch.no_grad():
-            smoothed = corrector.effective(steps.later, corrector(steps.later, self._settings.noise / 2))
-            later = self.value_range(self._values(self.targets, steps.later, smoothed).amin(0))
+            smoothed = corrector(steps.next_states, self._settings.noise / 2)
+            next_correction = corrector.effective(steps.next_states, smoothed)
+            next_q = self._q(self.targets, steps.next_states, next_correction).amin(0)
+            next_q = self.value_range(next_q)
             # An operator who rescues every episode would hide the mistakes that called for it.
-            rescued = steps.until_takeover <= self._settings.n_step * corrector.hold
+            rescued = steps.until_intervention <= self._settings.n_step * corrector.hold
             credit = torch.where(rescued, 1 - self._settings.takeover_cost, 1)
-            target = credit * (outcomes.reward + outcomes.discount * later)
-        values = self._values(self.critics, steps.situations, corrector.in_bounds(steps.differences))
-        return outcomes.mean((values - target).square()), values, target
+            target_q = credit * (transitions.reward + transitions.discount * next_q)
+        q = self._q(self.critics, steps.states, corrector.in_bounds(steps.differences))
+        return transitions.mean((q - target_q).square()), q, target_q
 
     def _actor_loss(
         self,
         steps: BasePolicySteps,
         corrections: torch.Tensor,
-        taken_over: torch.Tensor,
-        outcomes: Transitions,
-        pull: torch.Tensor,
+        intervened: torch.Tensor,
+        transitions: Transitions,
+        regularisation: torch.Tensor,
     ) -> torch.Tensor:
-        settings, corrector = self._settings, self.policy.corrector
-        value = self._values(self.critics, steps.situations, corrector.effective(steps.situations, corrections)).mean(0)
-        operators = corrector.in_bounds(steps.differences).clamp(-1, 1)
-        pulls = torch.where(
-            taken_over, settings.imitation * (corrections - operators).square(), pull * corrections.square()
-        )
-        return outcomes.mean(pulls.sum(1, keepdim=True) - value)
+        corrector = self.policy.corrector
+        q = self._q(self.critics, steps.states, corrector.effective(steps.states, corrections)).mean(0)
+        operator_corrections = corrector.in_bounds(steps.differences).clamp(-1, 1)
+        bc_loss = self._settings.imitation * (corrections - operator_corrections).square()
+        size_penalty = regularisation * corrections.square()
+        penalty = torch.where(intervened, bc_loss, size_penalty).sum(1, keepdim=True)
+        return transitions.mean(penalty - q)
 
-    def _pull(self) -> torch.Tensor:
-        """Young critics are wrong about actions that were never tried, and an actor that follows them loses the task.
+    def _regularisation(self) -> torch.Tensor:
+        """Early on, the critics are wrong about untried actions, and an actor that follows them loses the task.
 
-        The best correction is inversely proportional to the pull, so this lets it out at a steady rate.
+        The best correction is inversely proportional to this weight, which so lets it grow at a steady rate.
         """
         settings = self._settings
-        learned = self.online_updates - settings.actor_after
-        return torch.tensor(settings.pull * max(settings.ease_in / learned, 1))
+        since_warm_up = self.online_updates - settings.actor_after
+        return torch.tensor(settings.pull * max(settings.ease_in / since_warm_up, 1))
 
-    def _values(self, critics: nn.ModuleList, situations: torch.Tensor, corrections: torch.Tensor) -> torch.Tensor:
+    def _q(self, critics: nn.ModuleList, states: torch.Tensor, corrections: torch.Tensor) -> torch.Tensor:
         """`[members, N, 1]`."""
-        inputs = torch.cat([self.policy.corrector.normaliser(situations), corrections], 1)
+        inputs = torch.cat([self.policy.corrector.normaliser(states), corrections], 1)
         return torch.stack([critic(inputs) for critic in critics])
 
     def _step_discount(self) -> float:
         return math.pow(self._settings.discount, 1 / self._base_columns().hold)
 
     def _base_columns(self) -> BasePolicyColumns:
-        """Made when they are first needed, since naming them reads all the clone's weights."""
+        """Made when they are first needed, since naming them reads all the base's weights."""
         self._columns = self._columns or BasePolicyColumns(self.policy)
         return self._columns
 
@@ -212,8 +225,9 @@ def _check_fits(settings: ResidualSettings, spaces: Spaces) -> None:
         raise ConfigError("'residual' improves a clone. Name the run that trained it, as init_from=RUN.")
     if spaces.action.dtype.kind != "f" or len(spaces.action.shape) != 1:
         raise ConfigError(f"'residual' corrects a vector of floats, not {spaces.action}.")
-    if (given := torch.tensor(settings.bound or 0.0).numel()) not in (1, spaces.action.shape[0]):
-        raise ConfigError(f"bound has {given} numbers, but there are {spaces.action.shape[0]} actions.")
+    count = torch.tensor(settings.bound or 0.0).numel()
+    if count not in (1, spaces.action.shape[0]):
+        raise ConfigError(f"bound has {count} numbers, but there are {spaces.action.shape[0]} actions.")
 
 
 def _joint_bounds(spaces: Spaces) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""What a frozen clone sees and proposes at each stored step. It is kept in the buffer, so no update runs the clone."""
+"""What a frozen base policy sees and proposes at each stored step. It is stored, so no update runs the base."""
 
 import functools
 from typing import NamedTuple
@@ -23,30 +23,31 @@ _NEVER = 1_000_000  # steps; a column must be finite
 class BasePolicySteps(NamedTuple):
     """A batch as a `Corrector` sees it, each part `[N, ...]`."""
 
-    situations: torch.Tensor
-    differences: torch.Tensor  # of the executed actions from the clone's, as a mean over the next `hold` steps
-    until_takeover: torch.Tensor  # the steps before an operator next takes over
-    later: torch.Tensor  # the situations at the batch's "next"
+    states: torch.Tensor  # the base's features, and the action that it proposes
+    differences: torch.Tensor  # of the executed actions from the base's, as a mean over the next `hold` steps
+    until_intervention: torch.Tensor  # the steps before an operator next intervenes
+    next_states: torch.Tensor  # the states at the batch's "next"
 
 
 class BasePolicyColumns:
-    """Two derived columns, whose key names the clone's weights so that no batch can offer them to another's agent.
+    """Two derived columns, whose key names the base's weights so that no batch can offer them to another's agent.
 
     The first has `BasePolicySteps` for one step, side by side. The second repeats its last part under "next",
-    from where
-    n-step sampling reads it at the right step.
+    from where n-step sampling reads it at the right step.
     """
 
     def __init__(self, policy: ResidualPolicy) -> None:
-        self._base, self._corrector = policy.base, policy.corrector
+        self._base = policy.base
+        self._corrector = policy.corrector
         self.observed = [as_key(key) for key in policy.in_keys]
         self.hold = int(policy.corrector.hold)
         self._key: Key = (f"clone_{policy.base.digest()}_hold_{self.hold}",)
-        self._width = policy.base.feature_size + policy.corrector.size  # of a situation
+        self._width = policy.base.feature_size + policy.corrector.size  # of a state
 
     def serve(self, view: ExperienceReplay) -> None:
         """Have a view keep the columns up to date."""
-        if changed := [key_name(key) for key in (*self.observed, ACTION) if key in transformed_keys(view)]:
+        changed = [key_name(key) for key in (*self.observed, ACTION) if key in transformed_keys(view)]
+        if changed:
             raise ConfigError(f"'residual' runs its clone on the stored steps, so no transform may change {changed}.")
         producer = f"residual within {self._corrector.low.tolist()} to {self._corrector.high.tolist()}, v2"
         view.derive(self._key, functools.partial(self._compute, view.store), producer=producer, trust_producer=True)
@@ -58,12 +59,13 @@ class BasePolicyColumns:
         )
 
     def read(self, batch: TensorDictBase, device: torch.device) -> BasePolicySteps:
-        rows, later = batch.get(self._key, None), batch.get(("next", *self._key), None)
-        if rows is None or later is None:
+        rows = batch.get(self._key, None)
+        next_states = batch.get(("next", *self._key), None)
+        if rows is None or next_states is None:
             raise SchemaError("This agent needs its clone's proposals in each batch: sample from agent.view(replay).")
         sizes = [self._width, self._corrector.size, 1, self._width]
-        situations, differences, until_takeover, _ = rows.flatten(0, -2).to(device).split(sizes, 1)
-        return BasePolicySteps(situations, differences, until_takeover, later.flatten(0, -2).to(device))
+        states, differences, until_intervention, _ = rows.flatten(0, -2).to(device).split(sizes, 1)
+        return BasePolicySteps(states, differences, until_intervention, next_states.flatten(0, -2).to(device))
 
     def _compute(self, store: EpisodeStore, episode: TensorDictBase) -> torch.Tensor:
         features, chunks = self._proposals(episode, _task_of(episode, store))
@@ -72,16 +74,17 @@ class BasePolicyColumns:
         places = ages % self._base.chunk
         planned_at = torch.arange(len(ages), device=chunks.device) - places
         proposed = chunks[planned_at, places]
-        situations = torch.cat([features, proposed], 1)
+        states = torch.cat([features, proposed], 1)
         clipped = self._corrector.clipped
         differences = clipped(episode[ACTION].to(proposed)) - clipped(proposed[:-1])
-        until_takeover = _until_takeover(interventions)[:, None].to(proposed)
-        return torch.cat([situations[:-1], _means_ahead(differences, self.hold), until_takeover, situations[1:]], 1)
+        until_intervention = _until_intervention(interventions)[:, None].to(proposed)
+        return torch.cat([states[:-1], _means_ahead(differences, self.hold), until_intervention, states[1:]], 1)
 
     def _proposals(self, episode: TensorDictBase, task: Task | None) -> Proposal:
         """For each of an episode's `[T + 1]` observations."""
         observed = {key: torch.cat([episode[key], episode["next", *key][-1:]]) for key in self.observed}
-        known, parts = self._base.known_tasks, []
+        known = self._base.known_tasks
+        parts = []
         for times in torch.arange(len(episode) + 1).split(_STEPS_AT_ONCE):
             seen = _with_history(times, self._base)
             steps = TensorDict({key: values[seen] for key, values in observed.items()}, [len(times)])
@@ -99,7 +102,7 @@ def _task_of(episode: TensorDictBase, store: EpisodeStore) -> Task | None:
 
 
 def _with_history(times: torch.Tensor, base: Base) -> torch.Tensor:
-    """The times of the observations that the clone is given. Before an episode's start, its first one is repeated."""
+    """The times of the observations that the base is given. Before an episode's start, its first one is repeated."""
     if not base.observation_history:
         return times
     return (times[:, None] + torch.arange(1 - base.observation_history, 1)).clamp_min(0)
@@ -112,8 +115,8 @@ def _ages(interventions: torch.Tensor) -> torch.Tensor:
     return times - torch.where(afresh, times, 0).cummax(0).values
 
 
-def _until_takeover(interventions: torch.Tensor) -> torch.Tensor:
-    """At each of `[T]` steps, how many steps later the next takeover begins, or `_NEVER`."""
+def _until_intervention(interventions: torch.Tensor) -> torch.Tensor:
+    """At each of `[T]` steps, how many steps later the next intervention begins, or `_NEVER`."""
     times = torch.arange(len(interventions))
     begins_next = ~interventions & torch.cat([interventions[1:], torch.tensor([False])])
     last_unaided = torch.where(begins_next, times, _NEVER + len(times)).flip(0).cummin(0).values.flip(0)

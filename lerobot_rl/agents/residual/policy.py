@@ -1,4 +1,4 @@
-"""A frozen clone, and a small network that corrects its actions."""
+"""A frozen base policy, and a small network that corrects its actions."""
 
 import math
 
@@ -17,9 +17,9 @@ from lerobot_rl.agents.spaces import Spaces
 
 
 class Corrector(nn.Module):
-    """From the clone's features and its action to a correction, which is zero until the network has learned.
+    """From the base's features and its action to a correction, which is zero until the network has learned.
 
-    A *situation* is `[N, features + actions]`: what the clone sees at a step, and then the action that it plays there.
+    A *state* is `[N, features + actions]`: what the base sees at a step, and then the action that it plays there.
     A *correction* is `[N, actions]`, in units of `bound`.
 
     Attributes:
@@ -52,25 +52,25 @@ class Corrector(nn.Module):
             if given is not None:
                 buffer.copy_(torch.tensor(given))
 
-    def forward(self, situations: torch.Tensor, noise: float = 0.0) -> torch.Tensor:
-        corrections = self.network(self.normaliser(situations)).tanh()
+    def forward(self, states: torch.Tensor, noise: float = 0.0) -> torch.Tensor:
+        corrections = self.network(self.normaliser(states)).tanh()
         return (corrections + noise * torch.randn_like(corrections)).clamp(-1, 1) if noise else corrections
 
-    def jittered(self, situations: torch.Tensor, noise: float) -> torch.Tensor:
+    def jittered(self, states: torch.Tensor, noise: float) -> torch.Tensor:
         """With noise on the features, so that a network cannot tell episodes apart by their exact values."""
         if not noise:
-            return situations
-        offsets = noise * self.normaliser.std * torch.randn_like(situations)
+            return states
+        offsets = noise * self.normaliser.std * torch.randn_like(states)
         offsets[:, -self.size :] = 0
-        return situations + offsets
+        return states + offsets
 
     def corrected(self, proposed: torch.Tensor, corrections: torch.Tensor) -> torch.Tensor:
-        """A correction takes no action out of the env's bounds, and leaves one that the clone put outside them."""
+        """A correction takes no action out of the env's bounds, and leaves one that the base put outside them."""
         return (proposed + self.bound * corrections).clamp(proposed.minimum(self.low), proposed.maximum(self.high))
 
-    def effective(self, situations: torch.Tensor, corrections: torch.Tensor) -> torch.Tensor:
+    def effective(self, states: torch.Tensor, corrections: torch.Tensor) -> torch.Tensor:
         """What the env's bounds leave of these corrections."""
-        proposed = situations[:, -self.size :]
+        proposed = states[:, -self.size :]
         return self.in_bounds(self.clipped(proposed + self.bound * corrections) - self.clipped(proposed))
 
     def clipped(self, actions: torch.Tensor) -> torch.Tensor:
@@ -82,9 +82,9 @@ class Corrector(nn.Module):
 
 
 class ResidualPolicy(TensorDictModuleBase):
-    """Plays the clone's chunks as the clone would, and adds a correction that it chooses anew every `hold` steps.
+    """Plays the base's chunks as the base would, and adds a correction that it chooses anew every `hold` steps.
 
-    Both start afresh with an episode, and when an operator hands back. The clone runs only when either is renewed.
+    Both start afresh with an episode, and when an operator hands back. The base runs only when either is renewed.
     """
 
     def __init__(self, base: Base, spaces: Spaces, settings: ResidualSettings) -> None:

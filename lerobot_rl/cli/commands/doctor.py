@@ -70,16 +70,17 @@ def _rendering() -> Findings:
 
 
 def _video() -> Findings:
+    import imageio.v3 as imageio
     import numpy as np
 
-    from lerobot_rl.media.video import VideoWriter, read_frames
+    from lerobot_rl.media.video import VideoWriter
 
     shades = [0, 128, 255]
     with tempfile.TemporaryDirectory() as folder:
         with VideoWriter(Path(folder, "check.mp4"), 10) as video:
             for shade in shades:
                 video.write(np.full((16, 16, 3), shade, np.uint8))
-        decoded = [frame.mean() for frame in read_frames(video.path, (16, 16), len(shades))]
+        decoded = [frame.mean() for frame in imageio.imiter(video.path, plugin="FFMPEG")]
     sound = len(decoded) == len(shades) and np.allclose(decoded, shades, atol=8)
     yield (OK, "wrote an MP4 and read it back") if sound else (BROKEN, "an MP4 was read back with other frames")
 

@@ -1,4 +1,4 @@
-"""An actor: the rollout loop, between a learner's weights and a spool."""
+"""An actor: the rollout loop, between a learner's weights and an upload queue."""
 
 import collections
 import contextlib
@@ -178,11 +178,11 @@ class Actor:
     def _status_line(self, connection: LearnerClient) -> str:
         status, parts = self._status(), [f"episode {self.episodes + 1}"]
         if self._recent:
-            reward, success, takeover = (sum(values) / len(values) for values in zip(*self._recent, strict=True))
+            reward, success, intervention = (sum(values) / len(values) for values in zip(*self._recent, strict=True))
             parts.append(f"return {reward:.2f}")
             if success or reports_success(self._env):
                 parts.append(f"success {success:.0%}")
-            parts.append(f"takeover {takeover:.0%}")
+            parts.append(f"intervention {intervention:.0%}")
         if status.HasField("policy_hz"):
             parts.append(f"policy {status.policy_hz:.0f} Hz (slow {status.policy_slow_hz:.0f})")
         if self._weights:

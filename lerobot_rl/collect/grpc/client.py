@@ -34,8 +34,9 @@ class Weights(NamedTuple):
 
 
 class LearnerClient:
-    """Empties a spool into the learner, and keeps its latest `learner_status` and `weights`. It reconnects by itself.
+    """Empties an upload queue into the learner, and keeps its latest `learner_status` and `weights`.
 
+    It reconnects by itself.
     If either thread meets something that trying again cannot mend, it leaves that in `error`.
     """
 
@@ -98,7 +99,7 @@ class LearnerClient:
             raise LinkError("The link has closed. Correct that episode with `lerobot-rl view`.") from error
 
     def close(self, patience: float) -> None:
-        """Go on sending for up to `patience` seconds. The rest stay in the spool."""
+        """Go on sending for up to `patience` seconds. The rest stay in the upload queue."""
         deadline = time.monotonic() + patience
         try:
             while self._upload_queue and self.connected.is_set() and not self.error and time.monotonic() < deadline:

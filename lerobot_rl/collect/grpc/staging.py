@@ -1,4 +1,4 @@
-"""An actor's episodes on their way from the robot to the spool, so that neither a kill nor a long one costs time."""
+"""An actor's episodes on their way to the upload queue, so that neither a kill nor a long one costs time."""
 
 import contextlib
 import logging
@@ -21,7 +21,7 @@ _NAME = re.compile(r"(\d{20})_([0-9a-f]{32})\.take")
 
 
 class EpisodeStaging:
-    """Each episode is played into a buffer of its own in the spool's folder. A thread then packs that into the spool.
+    """Each episode is played into a buffer of its own beside the upload queue. A thread then packs that into the queue.
 
     The buffer is named for the episode's origin, so one that is packed again after a kill is still stored only once.
     """
@@ -48,7 +48,7 @@ class EpisodeStaging:
             self._packing.append(self._worker.submit(self._pack, folder, extra))
 
     def close(self) -> None:
-        """Wait until every episode is in the spool."""
+        """Wait until every episode is in the upload queue."""
         self._worker.shutdown()
         self._raise_any_error()
 

@@ -24,7 +24,7 @@ STEP = "last_step"
 
 
 def with_last_row(episode: Columns, kept: Mapping[str, Any]) -> Columns | None:
-    """The rows, without their twins. None unless the import `kept` all of that row, and the episode ends there."""
+    """The rows, without "next". None unless the import `kept` all of that row, and the episode ends there."""
     others = [key for key in episode if not (is_observation(key) or is_next_observation(key) or key in FLAGS)]
     ends_there = kept.get(STEP) == len(episode[ACTION]) and episode[TRUNCATED][-1, 0]
     if not ends_there or any(NAMES.get(key) not in kept for key in others):

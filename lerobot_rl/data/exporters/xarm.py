@@ -80,7 +80,7 @@ def _joined(episodes: Iterable[Columns], folder: Path) -> Columns:
                     for side in (key, next_key):
                         files[side] = stack.enter_context(tempfile.TemporaryFile(dir=folder))
                         shapes[side] = episode[key].shape[1:]
-                # A twin is its observation a step later, so each frame is read once for both.
+                # A next observation is the observation a step later, so each frame is read once for both.
                 frames = map(np.ndarray.tobytes, itertools.chain(episode[key], episode[next_key][-1:]))
                 for now, later in itertools.pairwise(frames):
                     files[key].write(now)

@@ -16,7 +16,7 @@ from lerobot_rl.robots.units import units_shown
 from lerobot_rl.spec.data_spec import DEGREES_OR_PERCENT, PERCENT_OPEN, DataSpec, bare_names
 
 NOTES = "meta/lerobot_rl.json"
-"""Where an export keeps the parts of its meaning for which LeRobot has no place."""
+"""Where an export keeps the parts of its data spec for which LeRobot has no place."""
 NOTES_FORMAT, NOTES_VERSION = "lerobot_rl meaning", 1
 
 _FILES = 20  # that are searched for joints that move

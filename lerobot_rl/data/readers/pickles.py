@@ -71,7 +71,7 @@ def read(path: Path, options: ImportOptions) -> list[Recording]:
     container, value = load(path)
     recordings = recordings_in(value, str(path), container, options)
     for recording in recordings:
-        # HIL-SERL's actor copies exactly the takeover steps into this folder, and strips their `infos`.
+        # HIL-SERL's actor copies exactly the intervention steps into this folder, and strips their `infos`.
         marked = any("interven" in name for name in recording.columns)
         if recording.per_step and path.parent.name == "demo_buffer" and not marked:
             recording.columns["intervention"] = [True] * max(map(len, recording.columns.values()), default=0)

@@ -1,6 +1,6 @@
 """Read a pickle without running code from it.
 
-No name in a pickle is ever imported or called. Arrays, tensors and containers are rebuilt by our own stand-ins, an
+No name in a pickle is ever imported or called. Arrays, tensors and containers are rebuilt by our safe constructors, an
 instance of any other class becomes a dict of its fields, and a call that is made for its effect is refused.
 """
 
@@ -39,7 +39,7 @@ def unpickle(file: IO[bytes], limit: int, read_storage: Callable[[str], bytes] |
             raise
         except EOFError as error:
             raise DatasetError("the file is cut off.") from error
-        except Exception as error:  # a damaged stream can break the parser or a stand-in in any way
+        except Exception as error:  # a damaged stream can break the parser or a safe constructor in any way
             raise DatasetError(f"it is not a pickle, or is damaged ({type(error).__name__}: {error!s:.80}).") from error
         value = values[0] if len(values) == 1 else values
         check_size("its contents", measure(value), limit)

@@ -30,7 +30,7 @@ class CameraKeys:
         self._began_encoded: dict[str, bool] = {}
 
     def paired(self, camera: str, now: FileColumn, later: FileColumn, rows: range, where: str) -> tuple[Any, Any]:
-        """Observations and their twins, of rows with no jump between them: so `later` is needed only for the last."""
+        """Current and next observations, of rows with no jump between them: so `later` is needed only for the last."""
         if self._is_ready(camera, now) and self._is_ready(camera, later):
             self._began_encoded.setdefault(camera, False)
             return now.values[rows.start : rows.stop], later.values[rows.start : rows.stop]
@@ -38,7 +38,7 @@ class CameraKeys:
         return frames[:-1], frames[1:]
 
     def unpaired(self, camera: str, source: FileColumn, rows: range, final: int, where: str) -> tuple[Any, Any]:
-        """Observations and their twins from one column, in which the row `final` follows the last of `rows`."""
+        """Current and next observations from one column, in which the row `final` follows the last of `rows`."""
         if final == rows.stop and self._is_ready(camera, source):
             self._began_encoded.setdefault(camera, False)
             frames = source.values[rows.start : final + 1]

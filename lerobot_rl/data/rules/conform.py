@@ -1,4 +1,4 @@
-"""Bringing the episodes of an import to one meaning: one rate, one unit and one order of dimensions."""
+"""Bringing the episodes of an import to one data spec: one rate, one unit and one order of dimensions."""
 
 import dataclasses
 import math

@@ -64,7 +64,7 @@ def in_pieces(episode: Columns) -> Iterator[Columns]:
         yield episode
         return
     count = max(BATCH_BYTES // sum(Field.of(column).nbytes for column in lazy.values()), 1)
-    # A twin is its observation a step later, so each frame is read once for both.
+    # A next observation is the observation a step later, so each frame is read once for both.
     streams = {key: itertools.chain(column, episode["next", *key][-1:]) for key, column in lazy.items()}
     latest = {key: next(stream) for key, stream in streams.items()}
     for start in range(0, len(episode[ACTION]), count):

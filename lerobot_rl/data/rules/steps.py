@@ -57,11 +57,11 @@ class StepReader:
         return columns
 
     def outcomes(self, table: Table, rows: np.ndarray) -> Columns:
-        """These rows' actions, rewards, successes and takeovers."""
+        """These rows' actions, rewards, successes and interventions."""
         source = table.roles["action"]
         actions = _standard_actions(source.name, _take(source, rows))
         flags = map(table.flag, ("success", "intervention"))
-        success, takeover = (np.zeros(len(rows), bool) if flag is None else flag[rows] for flag in flags)
+        success, intervened = (np.zeros(len(rows), bool) if flag is None else flag[rows] for flag in flags)
         if table.human_actions:
             actions = actions.copy()
             for step, row in enumerate(rows.tolist()):
@@ -70,9 +70,9 @@ class StepReader:
                 human = StepList("intervene_action", [table.human_actions[row]])[:]
                 if human.size != actions[0].size:
                     raise DatasetError(f"'intervene_action' has {human.size} values at step {row}, unlike the action.")
-                actions[step], takeover[step] = human.reshape(actions.shape[1:]), True
+                actions[step], intervened[step] = human.reshape(actions.shape[1:]), True
         columns = {ACTION: self._check_finite(source, actions, rows), SUCCESS: success[:, None]}
-        columns[INTERVENTION] = takeover[:, None]
+        columns[INTERVENTION] = intervened[:, None]
         if "reward" in table.roles:
             rewards = standardise("reward", table.scalars("reward")[rows])
             columns[REWARD] = self._check_finite(table.roles["reward"], rewards, rows)

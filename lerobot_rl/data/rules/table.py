@@ -1,4 +1,4 @@
-"""A recording's columns by meaning, checked to have a row for each step."""
+"""A recording's columns by role, checked to have a row for each step."""
 
 import dataclasses
 import functools
@@ -25,7 +25,7 @@ MARKERS = {"frame_id", "frame_index", "episode_ends", "discount", "indices", *_L
 
 @dataclasses.dataclass
 class Table:
-    """A recording's columns by meaning, each with `length` rows unless `spare` says otherwise."""
+    """A recording's columns by role, each with `length` rows unless `spare` says otherwise."""
 
     recording: Recording
     length: int
@@ -35,7 +35,7 @@ class Table:
     next_observations: dict[str, FileColumn]
     extras: dict[Key, FileColumn]
     constants: dict[Key, Constant]
-    human_actions: list[Any] | None  # for each step, the action during a takeover or None
+    human_actions: list[Any] | None  # for each step, the action during an intervention or None
     lag: int = 0  # 1 if a row holds the action and reward that led to its observation
     _read: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
@@ -290,7 +290,7 @@ def _check_rows(table: Table, report: Report) -> None:
     if table.human_actions is not None and (
         not isinstance(table.human_actions, list) or len(table.human_actions) != length
     ):
-        table.human_actions = None  # a dense column cannot say when a takeover was on
+        table.human_actions = None  # a dense column cannot say when an intervention was on
 
 
 def _check_count(source: FileColumn, expected: int, reference: FileColumn) -> None:

@@ -134,7 +134,7 @@ class RobotEnv(gymnasium.Env):
         self._steps = 0
         self.needs_sight = True  # whether a black or frozen camera keeps an episode from starting
         self.sent_action = np.zeros(self.controller.size)
-        self._failure: BaseException | None = None  # of an intermission, for the next reset to raise
+        self._failure: BaseException | None = None  # of a reset phase, for the next reset to raise
 
         self.render_mode = "rgb_array"
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": fps}
@@ -236,7 +236,7 @@ class RobotEnv(gymnasium.Env):
         return observation, float(success), success, not success and self._steps >= self.step_limit, info
 
     def review(self, grace: float) -> None:
-        """Go to the start before the last step is handed over, so that the attendant can still judge it.
+        """Go to the start before the last step is handed over, so that the operator can still judge it.
 
         An error waits for the next reset, so as not to lose the step.
         """
@@ -245,7 +245,7 @@ class RobotEnv(gymnasium.Env):
         self._before_handing_over(lambda: self._start.review(self._reset_phase(), operator, grace))
 
     def wait_while_held(self) -> None:
-        """Keep still between two steps, for as long as the attendant holds. An error waits for the next step."""
+        """Keep still between two steps, for as long as the operator holds. An error waits for the next step."""
         self._before_handing_over(lambda: self._reset_phase().hold())
         self.metronome.resume()
 

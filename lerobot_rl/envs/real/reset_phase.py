@@ -53,7 +53,7 @@ class Operator(Protocol):
 
 
 class ResetPhase:
-    """Each of its parts ends early at a stop signal, or when the attendant leaves.
+    """Each of its parts ends early at a stop signal, or when the operator leaves.
 
     Args:
         advance: Executes an action, or holds the arm at None, until a metronome's next beat.
@@ -90,7 +90,7 @@ class ResetPhase:
         self._controller.start(arm)
 
     def wait_for_start(self, seconds: float | None) -> bool:
-        """Until the attendant's key, or a countdown of `seconds` if there is one. False if they left instead."""
+        """Until the operator's key, or a countdown of `seconds` if there is one. False if they left instead."""
         operator, powering = self._operator, not self._arm.powered
         if powering:
             self._arm.check_health()
@@ -112,12 +112,12 @@ class ResetPhase:
         self._wait(lambda: not (self._operator and self._operator.owes_outcome_key()))
 
     def linger(self, seconds: float | None) -> None:
-        """For `seconds` or until the attendant is ready; with None, only the latter."""
+        """For `seconds` or until the operator is ready; with None, only the latter."""
         ends = self._arm.clock.monotonic() + (np.inf if seconds is None else seconds)
         self._wait(lambda: self._arm.clock.monotonic() >= ends or bool(self._operator and self._operator.is_ready()))
 
     def hold(self) -> None:
-        """Keep still while the attendant holds. What the speed limit had held back is given up."""
+        """Keep still while the operator holds. What the speed limit had held back is given up."""
         self._wait(lambda: True)
         self._controller.start(self._arm)
 

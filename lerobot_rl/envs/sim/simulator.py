@@ -84,3 +84,8 @@ class Simulator(gymnasium.Env):
         action = checked_action(action, self.action_space)
         self.steps += 1
         return action, self.steps
+
+
+def ramp(value: float, zero: float, one: float) -> float:
+    """0 at `zero`, 1 at `one`, linear between them and flat beyond."""
+    return min(max((value - zero) / (one - zero), 0.0), 1.0)

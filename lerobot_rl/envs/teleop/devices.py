@@ -71,7 +71,7 @@ class GamepadTeleop(_Nudging):
 
 
 class NoDevice:
-    """For a person whose only controls are their panel's."""
+    """For a person whose only controls are their UI's."""
 
     help = judging_help = ""
     ready_key = "Start"

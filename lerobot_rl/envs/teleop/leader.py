@@ -22,10 +22,10 @@ _SQUEEZE = 0.1  # radians that a leader's gripper must move before it counts
 
 
 class LeaderTeleop(Person):
-    """A second arm, which is never powered, with the keyboard for taking over and for verdicts.
+    """A second arm, which is never powered, with the keyboard for taking over and for outcomes.
 
     When it drives an arm's joints, the two are aligned before each episode, and the follower copies its pose. Otherwise
-    it works like a clutch: the follower copies its motion since the takeover, and so never jumps.
+    it works like a clutch: the follower copies its motion since the intervention, and so never jumps.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Keeping an operator informed: who is in control, which verdict was taken, and what comes next."""
+"""Keeping an operator informed: who is in control, which outcome was taken, and what comes next."""
 
 import enum
 import sys
@@ -27,11 +27,11 @@ _TAKEN = {
 
 
 class OperatorUI:
-    """Writes to the terminal. The console's panel also shows everything on its page, and has controls.
+    """Writes to the terminal. The console's UI also shows everything on its page, and has controls.
 
     Attributes:
         driver: Who is in control, or None between episodes.
-        verdict: The operator's latest word on the take that is under way.
+        outcome: The operator's latest word on the take that is under way.
         may_drive: False while they only judge, as in an evaluation.
     """
 
@@ -44,7 +44,7 @@ class OperatorUI:
         self._take = 0
 
     def update(self, intent: Intent) -> None:
-        """Add what has been asked through the panel's own controls. It never waits."""
+        """Add what has been asked through the UI's own controls. It never waits."""
 
     def holds(self) -> bool:
         """Whether nothing is to move for now, as in a pause or a countdown."""
@@ -84,7 +84,7 @@ class OperatorUI:
             self.say(f"Put the scene back, {until}.{offer}")
 
     def settle(self, *, stopping: bool) -> None:
-        """The take, if there is one, is handed over with its verdict."""
+        """The take, if there is one, is handed over with its outcome."""
         self.driver = None
         if stopping:
             self.say("Stopping.")

@@ -1,4 +1,4 @@
-"""What every teleoperator for a person shares: engaging, the verdicts, and the pause between an arm's episodes."""
+"""What every teleoperator for a person shares: engaging, the outcomes, and the pause between an arm's episodes."""
 
 import time
 from collections.abc import Callable
@@ -35,7 +35,7 @@ class Person:
 
     Attributes:
         panel: What keeps them informed. The console puts its own here, before the env is made.
-        stopping: Whether the run is to stop after the episode of the last verdict.
+        stopping: Whether the run is to stop after the episode of the last outcome.
     """
 
     def __init__(self, device: Device, usage: str, drive: bool, grace: float) -> None:

@@ -38,9 +38,9 @@ class ScriptedTeleop:
     def __init__(
         self,
         *,
-        stray: Annotated[float, "metres that the policy may lose, from its best, before a takeover"] = 0.03,
+        stray: Annotated[float, "metres that the policy may lose, from its best, before an intervention"] = 0.03,
         patience: Annotated[int, "steps that it may go without progress; by joints, tenths of a second"] = 8,
-        steps: Annotated[int, "the length of an episode's first takeover; the second is twice that, and so on"] = 5,
+        steps: Annotated[int, "the length of an episode's first intervention; the second is twice that, and so on"] = 5,
         noise: Annotated[float, "by joints, how far its hand's speed wanders, as a share of 10 cm/s"] = 0.1,
         drive: bool = False,
     ) -> None:

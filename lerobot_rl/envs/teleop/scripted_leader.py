@@ -16,7 +16,7 @@ _GRIPPER_SPEED = 2.0  # radians a second
 class ScriptedLeader:
     """Steers the emulator's arm under `control=joints`, at any rate and in any units.
 
-    Like a leader in a takeover, it moves on from the arm's last goal, so the arm never jumps.
+    Like a leader in an intervention, it moves on from the arm's last goal, so the arm never jumps.
 
     Args:
         noise: The standard deviation of a slowly changing error in its speed, as a share of 10 cm/s.

@@ -1,1 +1,1 @@
-"""What goes around any Gymnasium env: pacing, a learned reward and takeover."""
+"""What goes around any Gymnasium env: pacing, a learned reward and intervention."""

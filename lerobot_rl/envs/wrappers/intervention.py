@@ -28,9 +28,9 @@ class Teleoperator(Protocol):
         """
 
     def outcome_key(self, ended: bool) -> OutcomeKey | None:
-        """Asked after every step. It may wait if the env has `ended` the episode by itself, or if there is a verdict.
+        """Asked after every step. It may wait if the env has `ended` the episode by itself, or if there is an outcome.
 
-        To stop the run after a verdict, set an attribute `stopping` beside returning that. If that is true after
+        To stop the run after an outcome, set an attribute `stopping` beside returning that. If that is true after
         `begin`, the episode takes no step.
         """
 
@@ -50,7 +50,7 @@ class InterventionWrapper(gymnasium.Wrapper):
     stopped an episode that had no outcome yet. What the env inside reports of an operator of its own is passed on.
 
     Attributes:
-        max_steps: A limit of the caller's. The operator is asked for a verdict there, as at the env's own.
+        max_steps: A limit of the caller's. The operator is asked for an outcome there, as at the env's own.
         has_left: Whether the operator has asked to stop, since the last reset began.
     """
 
@@ -117,30 +117,30 @@ def intervention_wrapper_of(env: Any) -> InterventionWrapper | None:
 
 
 def operator_has_left(env: Any) -> bool:
-    takeover = intervention_wrapper_of(env)
-    return takeover is not None and takeover.has_left
+    wrapper = intervention_wrapper_of(env)
+    return wrapper is not None and wrapper.has_left
 
 
 def operator_drives(env: Any) -> bool:
     """Whether the teleoperator is in control from start to end."""
-    takeover = intervention_wrapper_of(env)
-    return takeover is not None and takeover.drives and bool(getattr(takeover.teleoperator, "drive", False))
+    wrapper = intervention_wrapper_of(env)
+    return wrapper is not None and wrapper.drives and bool(getattr(wrapper.teleoperator, "drive", False))
 
 
 @contextlib.contextmanager
 def unaided(env: Any) -> Iterator[None]:
     """Within this, the teleoperator that `make_env` gave an env does not drive. It still stops and judges hardware."""
-    takeover = intervention_wrapper_of(env)
-    if takeover is None:
+    wrapper = intervention_wrapper_of(env)
+    if wrapper is None:
         yield
         return
-    allow_driving = getattr(takeover.teleoperator, "allow_driving", lambda allowed: None)
-    takeover.drives, takeover.judges = False, is_hardware(env)
+    allow_driving = getattr(wrapper.teleoperator, "allow_driving", lambda allowed: None)
+    wrapper.drives, wrapper.judges = False, is_hardware(env)
     allow_driving(False)
     try:
         yield
     finally:
-        takeover.drives = takeover.judges = True
+        wrapper.drives = wrapper.judges = True
         allow_driving(True)
 
 

@@ -195,7 +195,7 @@ class _Gathering:
             self._observe(source, shifted)
 
     def _observe(self, source: BatchColumns, shifted: Shifted | None = None) -> None:
-        """Read observations and their twins. A window's frames are gathered once, and viewed twice."""
+        """Read current and next observations. A window's frames are gathered once, and viewed twice."""
         batch = self._batch
         if not self._runs_on:
             self._observe_at(self._steps, source.vectors + source.frames, shifted)
@@ -241,7 +241,7 @@ def _one_step_on(windows: np.ndarray, last: np.ndarray) -> np.ndarray:
 
 
 def _decode(batch: Columns, encoded: dict[Key, EncodedColumn], needs: np.ndarray) -> None:
-    """Replace references with pixels. An observation is decoded with its twin, as they share frames and key frames."""
+    """Replace references with pixels. Both sides of a step are decoded together, as they share key frames."""
     for key, column in encoded.items():
         sides = [key, ("next", *key)] if column.finals is not None and ("next", *key) in batch else [key]
         pixels = column.decode(np.stack([batch[side] for side in sides]), by_sample(needs, batch[key]))

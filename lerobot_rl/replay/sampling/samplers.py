@@ -106,9 +106,10 @@ class StepSampler(SamplerBase):
             steps, info = self.draw(batch_size)
             if not len(steps):
                 steps, info = self.draw(batch_size)
-        return torch.from_numpy(steps), {
+        extras: dict[Any, Any] = {
             key[0] if len(key) == 1 else key: torch.from_numpy(value) for key, value in info.items()
         }
+        return torch.from_numpy(steps), extras
 
     def skip(self, count: int) -> np.ndarray:
         """Use up the random numbers of a uniform draw, and return them."""

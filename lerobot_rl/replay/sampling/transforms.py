@@ -39,7 +39,7 @@ def apply_transforms(transforms: Iterable[Transform], batch: TensorDictBase) -> 
     names. So each key's twin under `next` is transformed too, unless that has been provided for.
     """
     chain = [(transform, in_keys(transform)) for transform in flatten(transforms)]
-    # Stock recipes either give one transform both keys, or give the twin to a second transform of the same class.
+    # Stock recipes either give one transform both keys, or give the next key to a second transform of the same class.
     partners = {
         (type(part), key[1:]) for part, keys in chain for key in keys if key[0] == "next" and key[1:] not in keys
     }

@@ -1,4 +1,4 @@
-"""A whole buffer, copied file by file. The checksums travel with the bytes, so no damage is ever sealed anew."""
+"""A whole buffer, copied file by file. The checksums travel with the bytes, so no damage is ever vouched for anew."""
 
 import uuid
 from pathlib import Path

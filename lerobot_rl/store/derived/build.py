@@ -1,6 +1,6 @@
 """The files of a derived column, and the proof that they belong to the steps beside them.
 
-Each value has a seal: the checksum of the step that it came from, and a checksum of its own. The first is compared
+Each value has two checksums: that of the step that it came from, and its own. The first is compared
 with the record by every process before it serves the value. The second needs the values read, so it is compared only
 when the files are not as the last commit left them. A build that fails either is replaced, never mended in place,
 since another process may be serving it for the data that it does belong to.
@@ -57,7 +57,7 @@ class Build:
         self._folder = folder
         self._committed: list[list[int]] | None = None  # the files' states at the last commit
         self._known: list[list[int]] | None = None  # their states when this process last knew them to be right
-        self._compared = 0  # the step up to which this process has compared seals with the record
+        self._compared = 0  # the step up to which this process has compared checksums with the record
         self._open()
 
     @classmethod

@@ -88,7 +88,7 @@ class EpisodeInputs:
         self.asked.add(key[1:] if is_next_observation(key) else key)
 
     def _read(self, key: Key, shift: int, start: int, stop: int) -> np.ndarray:
-        """Rows `start` to `stop` of a key, or with a `shift` of 1 of its twin."""
+        """Rows `start` to `stop` of a key, or with a `shift` of 1 of its next observation."""
         column = self._columns[key]
         try:
             if isinstance(column, EncodedColumn):

@@ -33,7 +33,7 @@ class _Resolved(NamedTuple):
 
 
 class ServedColumns(Mapping[Key, DerivedColumn]):
-    """Those of the `parent`, then the small copy that `crop_resize` asks for, then its own.
+    """Those of the `parent`, then the resized frame cache that `crop_resize` asks for, then its own.
 
     A column is computed from what comes before it, but never from another column of its own key. Callers hold the
     folder's lock.

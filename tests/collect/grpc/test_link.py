@@ -31,6 +31,7 @@ from lerobot_rl.testing.network_faults import Relay
 from lerobot_rl.testing.waiting import until
 from tests.paths import FIXTURES, ROOT
 
+DESCRIPTION = {"action": "float32 [2]", protocol._DATA_SPEC: "{}"}
 METADATA = (protocol.VERSION_KEY, protocol.VERSION), (protocol.TOKEN_KEY, b"")
 
 
@@ -38,7 +39,9 @@ class Ends:
     """A learner's end that a thread polls into a buffer, and any number of actors' ends."""
 
     def __init__(self, folder, stack, description=None, **link):
-        self.folder, self.stack, self.description = folder, stack, description or {"action": "float32 [2]"}
+        self.folder = folder
+        self.stack = stack
+        self.description = description or DESCRIPTION
         self.source = stack.enter_context(
             contextlib.closing(server.LinkSource(LinkOptions(port=0, **link), self.description))
         )
@@ -139,7 +142,10 @@ def test_unfit_episodes_are_set_aside_and_block_nothing(ends, tmp_path, caplog):
     [
         ({"token": "wrong"}, "token is wrong"),
         ({"token": None}, "token is wrong"),
-        ({"description": {"action": "float32 [3]"}}, r"action is float32 \[3\] on the actor but float32 \[2\] on the"),
+        (
+            {"description": DESCRIPTION | {"action": "float32 [3]"}},
+            r"action is float32 \[3\] on the actor but float32 \[2\] on the",
+        ),
     ],
 )
 def test_a_wrong_actor_is_refused_and_keeps_its_episodes(ends, options, message):

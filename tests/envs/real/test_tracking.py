@@ -16,6 +16,25 @@ def test_the_tool_holds_still_and_moves_as_far_as_it_is_told(arm_env, p_gain, vo
     assert moves(env, axes=[0, 2]) == pytest.approx([0.035] * 4, abs=0.005)
 
 
+def test_the_tool_holds_still_at_the_default_settings(arm_env):
+    _, env = arm_env(scene=True)
+    assert drift(env, seconds=10) < 0.002
+
+
+@pytest.mark.parametrize("fps", [10, 30])
+@pytest.mark.parametrize("joint", [0, 1], ids=["level", "with gravity"])
+def test_an_arm_with_weight_keeps_to_the_default_speed_limit(arm_env, fps, joint):
+    _, env = arm_env(scene=True, control="joints", fps=fps, home=[1.5, 0, 0, 0, 0, 0], hold=True)
+    start = env.reset()[0]["state"][joint]
+    action = np.array([0.8, 0, 0, 0, 0, 0])
+    action[joint] = -1
+    path = [start, *(env.step(action)[0]["state"][joint] for _ in range(fps))]
+    travelled = start - np.array(path)
+    assert (travelled <= 1.5 * np.arange(fps + 1) / fps).all()
+    assert travelled[-1] > 1.2
+    assert np.diff(travelled).max() * fps < 2.1  # the limit is the goal's, with which a joint that lags catches up
+
+
 @pytest.mark.parametrize("fps", [10, 30])
 def test_the_expert_lifts_with_the_weakest_servos(arm_env, fps):
     assert lifts(arm_env(scene=True, fps=fps, reset_speed=3, hold=True)[1], episodes=2) == 2

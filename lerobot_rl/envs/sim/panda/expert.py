@@ -3,7 +3,7 @@
 import numpy as np
 
 from lerobot_rl.envs.sim.panda.pick import CLOSE, OPEN, STAY, STEP_SIZE
-from lerobot_rl.envs.sim.ramp import ramp
+from lerobot_rl.envs.sim.simulator import ramp
 
 _SHUT = 255  # the gripper's command when closed
 _HOVER = 0.05  # above the cube's centre, which clears its top

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lerobot_rl.envs.sim.ramp import ramp
+from lerobot_rl.envs.sim.simulator import ramp
 from lerobot_rl.envs.sim.so101.lift import CUBE_SIZE
 from lerobot_rl.robots.so101 import GRIPPER_OPEN, STEP_SIZE
 

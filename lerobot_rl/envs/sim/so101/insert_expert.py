@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lerobot_rl.envs.sim.ramp import ramp
+from lerobot_rl.envs.sim.simulator import ramp
 from lerobot_rl.robots.so101 import STEP_SIZE
 
 _HOVER = 0.005  # metres of the peg's tip above the hole's mouth, while it is being lined up

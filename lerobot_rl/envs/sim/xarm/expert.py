@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lerobot_rl.envs.sim.ramp import ramp
+from lerobot_rl.envs.sim.simulator import ramp
 
 _REACH = 0.09  # metres that a full action moves the free hand
 _SPEED = 0.6  # short of the limit, which a policy that squashes its output could never quite reach

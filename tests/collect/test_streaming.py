@@ -80,6 +80,8 @@ def test_an_error_cuts_only_its_own_episode(tmp_path):
 
 
 def _killed_after_four_steps(folder, where):
+    torch.set_num_threads(1)  # OpenMP hangs in the child of a process that has used it
+
     def policy(step):
         if step["step_count"] == 4:
             time.sleep(1)  # of which no step may be lost

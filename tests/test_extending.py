@@ -119,6 +119,7 @@ def test_a_readers_changed_metadata_is_not_served_from_the_cache():
         ({"fps": -1}, "'fps' cannot be -1"),
         ({"names": ["pan", "lift"]}, "as a dict by key"),
         ({"names": {"joint": ["pan", "lift"]}}, "no key 'joint'. Did you mean 'joints'"),
+        ({"names": {"joints": ["pan", ["a", "b"]]}}, "'names' cannot be"),
         ({"units": {"actions": ["degrees"] * 3}}, "'actions' has 2 values"),
     ],
 )
@@ -141,6 +142,19 @@ def test_an_exporter_is_chosen_by_suffix_or_by_name(choice):
         assert saved["actions"].tolist() == [[2, 3], [6, 7]]
         assert json.loads(saved["about"].item()) == [25, ["Lift"]]
     assert [path.name for path in Path("out").iterdir()] == ["a.npz"]
+
+
+def yielding(dataset, path):
+    path.write_text("x")
+    yield "all"
+
+
+@pytest.mark.parametrize(("write", "losses"), [(yielding, ["all"]), (lambda dataset, path: path.write_text("x"), [])])
+def test_an_exporter_may_yield_its_losses_or_return_something_else(write, losses):
+    load_log()
+    lr.register_exporter("text", write)
+    assert lr.convert("run.log", "a", format="text", keys={"joints": "observation.state"}) == losses
+    assert Path("a").read_text() == "x"
 
 
 @pytest.mark.parametrize("write", [lambda dataset, path: None, lambda dataset, path: path.write_text("half") / 0])

@@ -1,7 +1,7 @@
-"""An episode carries its data spec, as one number on each step. So it lasts through a slice, a `clone` and a `cat`.
+"""An episode carries its data spec, as two numbers on each step. So it lasts through a slice, a `clone` and a `cat`.
 
-The number is a digest of the spec plus a checksum of the step's action and observations. Steps whose values have been
-changed since may be in other units, and so have no spec. A tensor is used because a text would make every stock
+They are a digest of the spec, and a checksum of the step's action and observations. Steps whose values have been
+changed since may be in other units, and so keep only the rate. A tensor is used because a text would make every stock
 TorchRL buffer that is given the episode a thousand times slower. The digests are known only within this process.
 """
 
@@ -25,17 +25,26 @@ _by_digest: dict[int, DataSpec] = {}
 def tag(episode: TensorDictBase, spec: DataSpec) -> None:
     digest = xxhash.xxh3_64_intdigest(json.dumps(spec.to_json(), sort_keys=True).encode()) >> 1
     _by_digest[digest] = spec
-    episode.set(TAG, torch.from_numpy(_checksums(episode) + digest).reshape(episode.shape))
+    checksums = _checksums(episode)
+    tags = np.stack([np.full_like(checksums, digest), checksums], -1)
+    episode.set(TAG, torch.from_numpy(tags).reshape(*episode.shape, 2))
 
 
 def tagged_specs(steps: TensorDictBase) -> list[DataSpec]:
     """The different specs that steps have, leaving out an empty one."""
     tags = steps.get(TAG, None)
-    if not isinstance(tags, torch.Tensor) or tags.dtype != torch.int64 or tags.shape != steps.shape or not tags.numel():
+    if not isinstance(tags, torch.Tensor) or tags.shape != (*steps.shape, 2) or not tags.numel():
         return []
-    digests = np.unique(tags.numpy(force=True).ravel() - _checksums(steps)).tolist()
-    specs = [_by_digest[digest] for digest in digests if digest in _by_digest]
-    return [spec for spec in specs if spec != DataSpec()]
+    digests, checksums = tags.numpy(force=True).reshape(-1, 2).T
+    is_unchanged = checksums == _checksums(steps)
+    specs = []
+    for digest in np.unique(digests).tolist():
+        spec = _by_digest.get(digest, DataSpec())
+        if not is_unchanged[digests == digest].all():
+            spec = DataSpec(spec.fps, render_fps=spec.render_fps)
+        if spec != DataSpec():
+            specs.append(spec)
+    return specs
 
 
 def _checksums(steps: TensorDictBase) -> np.ndarray:

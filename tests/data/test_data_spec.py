@@ -294,12 +294,13 @@ def test_version_1_of_an_exports_notes_is_read(dataset):
         (lambda episode: torch.cat([episode[:3], episode[3:].clone()]), True),
     ],
 )
-def test_an_episode_carries_its_data_spec_until_its_values_change(tmp_path, derive, has_data_spec):
+def test_an_episode_carries_its_data_spec_but_with_other_values_only_its_rate(tmp_path, derive, has_data_spec):
     steps = derive(next(lr.rollout(lr.make_env("so101_lift"), lr.make_expert(), seed=0)))
     gc.collect()  # the episode itself is gone
     replay = lr.ExperienceReplay(tmp_path, 1000)
     replay.extend(steps)
-    assert ("fps" in replay.metadata) == has_data_spec
+    assert "fps" in replay.metadata
+    assert ("units" in replay.metadata) == has_data_spec
 
 
 def test_files_that_were_edited_by_hand_keep_their_meaning(tmp_path):

@@ -56,13 +56,20 @@ def register_exporter(
             losses = _write_buffer(export, buffer)
             written = Path(scratch, "destination", export.name)  # by its own name: NumPy and others go by the suffix
             written.parent.mkdir()
-            lost = write(ExperienceReplay(buffer, read_only=True), written) or ()
+            losses += _phrases(write(ExperienceReplay(buffer, read_only=True), written))
             if not written.exists():
                 raise ConfigError(f"The exporter '{name}' must make a file or a folder at the path that it is given.")
             written.rename(draft)
-        return [*losses, *([lost] if isinstance(lost, str) else lost)]
+        return losses
 
     EXPORTERS.register(name, Exporter(write_from_buffer, (suffix.lower(),) if suffix else ()))
+
+
+def _phrases(returned: object) -> list[str]:
+    """Anything else, such as the count that a file's `write` returns, is passed over."""
+    if isinstance(returned, str) or not isinstance(returned, Iterable):
+        returned = [returned]
+    return [phrase for phrase in returned if isinstance(phrase, str)]
 
 
 def _write_buffer(export: Export, draft: Path) -> list[str]:

@@ -36,7 +36,7 @@ class CustomReader:
 
     def _declared(self, path: Path) -> dict[str, Any]:
         """As plain JSON."""
-        metadata = self.metadata(path) if callable(self.metadata) else self.metadata or {}
+        metadata = (self.metadata(path) if callable(self.metadata) else self.metadata) or {}
         check_known(metadata, ("fps", "robot", "names", "units"), f"The reader '{self.name}' cannot declare")
         return _plain(metadata)
 
@@ -60,4 +60,6 @@ class CustomReader:
 def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _plain(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
     return np.asarray(value).tolist()

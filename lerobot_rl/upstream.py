@@ -34,14 +34,17 @@ def lazy_tensordict(
     readers: Mapping[Key, Callable[[], np.ndarray]], batch_size: tuple[int, ...], note: Callable[[Key], None]
 ) -> TensorDict:
     """A TensorDict that reads each leaf when it is first needed, and calls `note` with each key that is looked up."""
-    nodes: dict[Key, TensorDict] = {}
-    for path in dict.fromkeys([(), *(key[:depth] for key in readers for depth in range(1, len(key)))]):
-        nodes[path] = TensorDict._new_unsafe(batch_size=torch.Size(batch_size))
-        nodes[path]._tensordict = _LazyEntries(path, note)
-    for key, entry in (*nodes.items(), *readers.items()):
-        if key:
-            nodes[key[:-1]]._tensordict[key[-1]] = entry
-    return nodes[()]
+    places = _tree(tuple(readers))
+    size = torch.Size(batch_size)
+    entries = [_LazyEntries((), note)]
+    for parent, name in places[: len(places) - len(readers)]:
+        entries.append(_LazyEntries((*entries[parent].path, name), note))
+    nodes = [object.__new__(TensorDict) for _ in entries]
+    for node, own in zip(nodes, entries, strict=True):
+        node.__dict__ = {"_device": None, "_tensordict": own, "_batch_size": size, "_td_dim_names": None}
+    for (parent, name), entry in zip(places, [*nodes[1:], *readers.values()], strict=True):
+        entries[parent].data[name] = entry
+    return nodes[0]
 
 
 class _LazyEntries(collections.UserDict):
@@ -49,11 +52,12 @@ class _LazyEntries(collections.UserDict):
 
     def __init__(self, path: Key, note: Callable[[Key], None]) -> None:
         super().__init__()
-        self._path, self._note = path, note
+        self.path = path
+        self._note = note
 
     def __contains__(self, name: Any) -> bool:
         if isinstance(name, str):
-            self._note((*self._path, name))
+            self._note((*self.path, name))
         return name in self.data
 
     def __getitem__(self, name: str) -> Any:

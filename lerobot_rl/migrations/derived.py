@@ -8,11 +8,11 @@ import numpy as np
 
 from lerobot_rl import durable
 from lerobot_rl.errors import StorageError
-from lerobot_rl.spec.episode import Field, Key, is_observation, schema_from_json
+from lerobot_rl.spec.episode import Key, is_observation, schema_from_json
 from lerobot_rl.store.column import Column
 from lerobot_rl.store.derived.build import PROGRESS, RECORDED, Build, builds_at, discard, read_progress
 from lerobot_rl.store.derived.column import homes_of, refuse_nesting
-from lerobot_rl.store.derived.inputs import rows_of
+from lerobot_rl.store.derived.rows import KeptSteps, Rows
 from lerobot_rl.store.folder import BufferFolder
 from lerobot_rl.store.layout import UNLIMITED
 from lerobot_rl.store.record_file import RecordFile
@@ -56,15 +56,14 @@ def _convert(folder: BufferFolder, key: Key, producer: str, old: Path, home: Pat
     build = Build.create(folder, home, key, field)
     build.taken_on_trust = True
     build.inputs = {name: RECORDED for name, recorded in folder.schema.items() if recorded.is_image}
-    for number in range(snapshot.first_episode, episodes):
-        steps = snapshot.steps_of(number)
-        final_slot = int(snapshot.table["final_slot"][number])
-        build.write(snapshot, number, steps, _pieces(column, field, steps % folder.capacity, final_slot))
+    numbers = np.arange(snapshot.first_episode, episodes)
+    rows = KeptSteps(snapshot, numbers, snapshot.head.start, observations=is_observation(key)).rows()
+    if len(numbers):
+        build.write(snapshot, rows, _pieces(column, rows._replace(steps=rows.steps % folder.capacity)))
     build.commit(snapshot.head, episodes, producer)
 
 
-def _pieces(column: Column, field: Field, slots: np.ndarray, final_slot: int) -> Iterator[np.ndarray]:
-    rows = len(slots) if column.finals is None else len(slots) + 1
-    length = max(_COPIED_BYTES // field.nbytes, 1)
-    for start in range(0, rows, length):
-        yield rows_of(column, slots, final_slot, start, min(start + length, rows))
+def _pieces(column: Column, rows: Rows) -> Iterator[np.ndarray]:
+    length = max(_COPIED_BYTES // column.field.nbytes, 1)
+    for start in range(0, len(rows.steps), length):
+        yield rows.part(slice(start, start + length)).read(column, ring_wrap=0)

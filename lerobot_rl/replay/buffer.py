@@ -315,7 +315,7 @@ class ExperienceReplay(BufferBase):
         on both sides. For any other key it gets the `[T]` episode. A recorded key is shadowed, never changed.
         `compute` sees the columns that were derived before this one, and only the keys that it uses are read.
         `per_step` promises that each row of the result depends on its own row alone, so that a long episode can be
-        given in pieces.
+        given in pieces, and short ones together.
 
         The column is computed again if the function's code, or a constant or weight that it refers to, has changed.
         `trust_producer` promises that `producer` changes with all of those, so they are not looked at.

@@ -19,7 +19,7 @@ from lerobot_rl.replay.sampling.offsets import ACTION_CHUNK
 from lerobot_rl.spec.episode import TASK_INDEX, Field, Key, as_key, first_difference, is_observation
 from lerobot_rl.spec.metadata import Task
 from lerobot_rl.store import pool
-from lerobot_rl.store.labels.state import NO_TASK
+from lerobot_rl.store.labels.in_force import NO_TASK
 
 # What a member means by leaving a key out. Dropping these from the other members' samples would corrupt the loss.
 _IMPLIED: dict[Key, int] = {("priority_weight",): 1, STEPS_TO_NEXT: 1, MASK: True, TASK_INDEX: NO_TASK}

@@ -144,7 +144,7 @@ class EpisodeStore:
 
     @property
     def edits(self) -> Mapping[int, Edit]:
-        """Those that are in force, by episode."""
+        """Those that are in force, by episode. Those of evicted episodes may be missing."""
         return self._folder.latest().labels.edits.by_episode
 
     def checked_numbers(self, episodes: int | Iterable[int]) -> Sequence[int]:

@@ -224,10 +224,11 @@ class BufferFolder:
         """The last commit, without waiting for anything."""
         known = self._latest  # taken before the head is read, so it is never the newer of the two
         raw = self._read_head()
-        if raw == known.raw and self.labels.latest() is known.labels:
+        if raw == known.raw and self.labels.latest(known.first_episode) is known.labels:
             return known
         commit = known if raw == known.raw else self._follow(known, raw)
-        labels = self.labels.latest()  # after the head, since an episode's labels are committed before it
+        # After the head, since an episode's labels are committed before it.
+        labels = self.labels.latest(commit.first_episode)
         known = self._latest = commit._replace(labels=labels, labelled=labelled(commit.columns, labels))
         return known
 
@@ -239,7 +240,8 @@ class BufferFolder:
     def refresh(self) -> Head:
         """Move `snapshot` to the last commit. Its head stays the same object while nothing has changed."""
         with self.lock:
-            if self._read_head() != self.snapshot.raw or self.labels.latest() is not self.snapshot.labels:
+            known = self.snapshot
+            if self._read_head() != known.raw or self.labels.latest(known.first_episode) is not known.labels:
                 self.snapshot = self.settled()
             return self.snapshot.head
 

@@ -10,7 +10,7 @@ from lerobot_rl.spec.episode import INTERVENTION, REWARD, SUCCESS, TERMINATED
 from lerobot_rl.spec.metadata import Task
 from lerobot_rl.store.folder import BufferFolder
 from lerobot_rl.store.labels.edit import Edit
-from lerobot_rl.store.labels.state import NO_TASK
+from lerobot_rl.store.labels.in_force import NO_TASK
 from lerobot_rl.store.reader import EpisodeReader
 
 _SUMMED = (REWARD, SUCCESS, TERMINATED, INTERVENTION)

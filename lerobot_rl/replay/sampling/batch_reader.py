@@ -20,7 +20,7 @@ from lerobot_rl.spec.metadata import Task
 from lerobot_rl.store.column import BatchColumns, Column
 from lerobot_rl.store.folder import Snapshot
 from lerobot_rl.store.labels.columns import LabelledColumn
-from lerobot_rl.store.labels.state import NO_TASK
+from lerobot_rl.store.labels.in_force import NO_TASK
 
 _MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 _SCRATCH = 48  # bytes of step numbers, masks and weights for each step that is looked at

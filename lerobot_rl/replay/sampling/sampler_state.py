@@ -18,7 +18,7 @@ from lerobot_rl.replay.storage import EpisodeStorage
 from lerobot_rl.statefile import load_state, save_state
 from lerobot_rl.store.copying.backup import back_up
 from lerobot_rl.store.folder import BufferFolder
-from lerobot_rl.store.labels.state import NO_EDITS
+from lerobot_rl.store.labels.in_force import NO_EDITS
 from lerobot_rl.store.layout import Head
 from lerobot_rl.upstream import BufferBase
 
@@ -41,7 +41,7 @@ def capture(buffer: BufferBase, pipeline: Pipeline, generator: torch.Generator) 
             "id": folder.id,
             "head": list(folder.snapshot.head if selection else folder.refresh()),
             "selection": selection,
-            "edits": folder.snapshot.labels.edits.digest,
+            "edits": folder.snapshot.labels.edits.digest(folder.snapshot.first_episode),
             "batch_size": buffer.batch_size,
             "sampler_kind": _kind(buffer.sampler),
             "sampler": copy.deepcopy(buffer.sampler.state_dict()),
@@ -53,7 +53,7 @@ def capture(buffer: BufferBase, pipeline: Pipeline, generator: torch.Generator) 
 
 def restore(buffer: BufferBase, pipeline: Pipeline, generator: torch.Generator, state: dict[str, Any]) -> None:
     durable.check_version(state, FORMAT, VERSION, "This state")
-    state = upgrade_sampling(state, NO_EDITS.digest, lambda: _selection(buffer.storage))
+    state = upgrade_sampling(state, NO_EDITS.digest(), lambda: _selection(buffer.storage))
     if state["sampler_kind"] != _kind(buffer.sampler):
         raise ConfigError(f"This state is of a {state['sampler_kind']}, but the buffer has a {_kind(buffer.sampler)}.")
     if differing := state["transform"].keys() ^ buffer.transform.state_dict().keys():
@@ -72,7 +72,8 @@ def restore(buffer: BufferBase, pipeline: Pipeline, generator: torch.Generator, 
         _check_holds(source, saved)
         buffer.writer.clone(source, saved)
     _check_holds(folder, saved)
-    is_edited = state["edits"] != folder.latest().labels.edits.digest
+    latest = folder.latest()
+    is_edited = state["edits"] != latest.labels.edits.digest(latest.first_episode)
     if not is_edited:
         _check_selection(buffer.storage, state["selection"], saved)
     _restore_transform(buffer, pipeline, state)

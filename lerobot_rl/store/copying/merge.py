@@ -14,7 +14,7 @@ from lerobot_rl.spec.episode import first_difference, key_name
 from lerobot_rl.store import journal
 from lerobot_rl.store.copying.backup import back_up, side_files
 from lerobot_rl.store.copying.source import SourceFolder
-from lerobot_rl.store.copying.target import TargetFolder, bytes_to_copy, origin_of, progress_bar
+from lerobot_rl.store.copying.target import TargetFolder, bytes_to_copy, progress_bar
 from lerobot_rl.store.folder import BufferFolder
 from lerobot_rl.store.layout import UNLIMITED
 from lerobot_rl.store.verify import Extent, damage_error, damaged_episodes, is_intact
@@ -35,7 +35,10 @@ class Selection(Protocol):
 
 def are_copyable(parts: Sequence[Path], fps: float | None) -> bool:
     """Whether buffers agree with each other and with `fps` as they are. If not, the import converts or refuses them."""
-    data_specs = [DataSpec(fps), *(stored_data_spec(part) for part in parts)]
+    data_specs = [DataSpec(fps)]
+    for data_spec in map(stored_data_spec, parts):
+        if data_spec not in data_specs:  # each pair is compared
+            data_specs.append(data_spec)
     return not any(first.conflict(second, ("", "")) for first, second in itertools.combinations(data_specs, 2))
 
 
@@ -76,7 +79,7 @@ def changed_by_import(part: Path, draft: Path) -> list[str]:
             losses.append(f"'{key_name(key)}' of {part.name}, which is left out or renamed")
         elif kept != field and not field.is_image:
             losses.append(f"'{key_name(key)}' as {field}: it is {kept} now")
-    if any(map(origin_of, source.table)):
+    if source.origins:
         losses.append(f"the origins of {part.name}")
     if names := sorted((source.metadata or {}).keys() - result.metadata.keys() - {"source"}):
         losses.append(f"metadata of {part.name}: {', '.join(names)}")
@@ -127,19 +130,24 @@ def _copy_episodes(
         TargetFolder(draft, UNLIMITED, list(used)) as target,
         progress_bar(f"Copying {label}", [extent for _, extent in chosen.values()]) as progress,
     ):
-        for number, (source, extent) in chosen.items():
-            if not is_intact(source.files, extent) and not source.has_evicted(extent):
-                damaged[number] = source.root
-            elif not damaged and not target.copy(source, extent, origin_of(extent.record)):
-                evicted += 1
-            progress.update(extent.length)
+        numbers = iter(chosen)
+        groups = ((source, group) for source, extents in used.items() for group in source.groups(extents))
+        for source, group in groups:
+            numbered = {next(numbers): extent for extent in group}
+            if damaged or not target.copy_together(source, group):
+                for number, extent in numbered.items():
+                    if not is_intact(source.files, extent) and not source.has_evicted(extent):
+                        damaged[number] = source.root
+                    elif not damaged and not target.copy(source, extent, source.origins.get(extent.number)):
+                        evicted += 1
+            progress.update(sum(extent.length for extent in group))
     if damaged:
         raise damage_error(damaged, options.drop)
 
     losses = ["the capacity and the episodes' numbers, so a run cannot resume from this copy"]
     if evicted:
         losses.append(f"{evicted:,} episodes that the writer evicted during the copy")
-    origins = {origin for source in sources for origin in map(origin_of, source.table) if origin}
+    origins = {origin for source in sources for origin in source.origins.values()}
     if lost := origins - target.origins:
         losses.append(f"the origins of {len(lost):,} episodes that are left out or evicted")
     return losses + [loss for root in dict.fromkeys(source.root for source in sources) for loss in _left_behind(root)]

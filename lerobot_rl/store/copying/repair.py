@@ -14,7 +14,7 @@ from lerobot_rl.store import journal
 from lerobot_rl.store.copying.backup import side_files
 from lerobot_rl.store.copying.scan import scan
 from lerobot_rl.store.copying.source import SourceFolder
-from lerobot_rl.store.copying.target import TargetFolder, bytes_to_copy, origin_of, progress_bar
+from lerobot_rl.store.copying.target import TargetFolder, bytes_to_copy, progress_bar
 from lerobot_rl.store.folder import MANIFEST, BufferFolder
 from lerobot_rl.store.layout import ID_BYTES, STREAMED, UNLIMITED
 from lerobot_rl.store.verify import Extent, is_intact, read_records
@@ -64,11 +64,13 @@ class _Repair:
             TargetFolder(draft, self._capacity(), [source]) as target,
             progress_bar(f"Repairing {source.root.name}", self._extents) as progress,
         ):
-            for extent in self._extents:
-                origin = origin_of(extent.record) if self._trusts_origins else None
-                if (sound := self._intact_part(extent)) and target.copy(source, sound, origin):
-                    self._kept.append(sound)
-                progress.update(extent.length)
+            for group in source.groups(self._extents):
+                if target.copy_together(source, group):
+                    self._kept += group
+                else:
+                    for extent in group:
+                        self._copy_intact_part(extent, target)
+                progress.update(sum(extent.length for extent in group))
         unfinished = self._recover_unfinished(draft)
         head = BufferFolder(draft).head
         if not head.episodes:
@@ -79,6 +81,12 @@ class _Repair:
             f"{source.root.name}: kept {head.stop - head.start:,} steps in {head.episodes:,} episodes", file=sys.stderr
         )
         return [*self._lost_steps(), *unfinished, *self._lost_facts(target), *side_files(source.root)]
+
+    def _copy_intact_part(self, extent: Extent, target: TargetFolder) -> None:
+        origin = self._source.origins.get(extent.number) if self._trusts_origins else None
+        sound = self._intact_part(extent)
+        if sound and target.copy(self._source, sound, origin):
+            self._kept.append(sound)
 
     def _capacity(self) -> int:
         source = self._source
@@ -172,7 +180,7 @@ class _Repair:
         source, losses = self._source, []
         if not (source.is_indexed or source.has_two_equal_schemas):
             losses.append("the checksum of schema.json: see that the copy's keys are spelled right")
-        origins = {origin for origin in map(origin_of, source.table) if origin}
+        origins = set(source.origins.values())
         if not self._trusts_origins or len(source.table) < len(self._expected_episodes()):
             losses.append("any origins, so an episode that is sent again is stored again")
         elif lost := origins - target.origins:

@@ -1,9 +1,10 @@
 """A buffer's folder in salvage mode, as the source of a copy: it opens whatever is cut, zeroed or missing."""
 
 import contextlib
+import functools
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from lerobot_rl import durable
 from lerobot_rl.errors import SchemaError, StorageError
-from lerobot_rl.spec.episode import FLAGS, INDEX_COLUMNS
+from lerobot_rl.spec.episode import FLAGS, INDEX_COLUMNS, EpisodeOrigin
 from lerobot_rl.store import layout as formats
 from lerobot_rl.store.checks import infer_schema
 from lerobot_rl.store.folder import MANIFEST, Files, check_needs
@@ -72,6 +73,13 @@ class SourceFolder:
         metadata = _read_json(path) if path.exists() else {}
         return metadata if isinstance(metadata, dict) else None
 
+    @functools.cached_property
+    def origins(self) -> dict[int, EpisodeOrigin]:
+        """Of the listed episodes that have one, by number."""
+        has_origin = (self.table["sequence"] >= 0) & (self.table["sender"] != np.void(bytes(formats.ID_BYTES)))
+        origins = self.table[has_origin][["sender", "sequence"]].tolist()
+        return dict(zip(np.flatnonzero(has_origin).tolist(), origins, strict=True))
+
     @property
     def reader(self) -> EpisodeReader:
         return EpisodeReader(self.files, self.labels, self.table, self.head.start if self.head else 0)
@@ -91,14 +99,23 @@ class SourceFolder:
         numbers = np.flatnonzero(table["stop"] > oldest).tolist()
         return [Extent.of(number, table[number], oldest, self.files.rows.limit) for number in numbers]
 
-    def runs(self, is_wanted: Callable[[int], bool]) -> list[range]:
+    def runs(self, may_join: Callable[[int], bool]) -> list[range]:
         """The stored episodes, with neighbours together where the reader's `read_run` can take them."""
         assert self.is_indexed and self.head
         table = self.table[: self.head.episodes]
         stored = range(int(np.count_nonzero(table["stop"] <= self.head.start)), len(table))
-        special = self.labels.edits.by_episode.keys() | self.labels.episodes_with_values()
-        is_alone = np.array([number in special or not is_wanted(number) for number in stored], bool)
+        with_values = self.labels.episodes_with_values()
+        is_alone = np.array([number in with_values or not may_join(number) for number in stored], bool)
         return neighbours(self.layout, table, stored, is_alone | bool(self.layout.large))
+
+    def groups(self, extents: Sequence[Extent]) -> list[list[Extent]]:
+        """These episodes, in order, with those together that one write can store. An origin needs one of its own."""
+        if not self.is_indexed:
+            return [[extent] for extent in extents]
+        by_number = {extent.number: extent for extent in extents}
+        may_join = by_number.keys() - self.origins.keys()
+        runs = self.runs(lambda number: number in may_join)
+        return [[by_number[number] for number in run] for run in runs if run[0] in by_number]
 
     def has_evicted(self, extent: Extent) -> bool:
         """Whether a writer has begun to overwrite an episode since this was opened. Ask after reading it."""

@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from lerobot_rl.errors import StorageError
 from lerobot_rl.media import jpeg
 from lerobot_rl.media.encoded import Codec, EncodedFrames
-from lerobot_rl.spec.episode import DONE, FRAME_ID, TRUNCATED, Columns, EpisodeOrigin, Key, is_observation
+from lerobot_rl.spec.episode import DONE, FRAME_ID, TASK, TRUNCATED, Columns, EpisodeOrigin, Key, is_observation
 from lerobot_rl.store import commit
 from lerobot_rl.store.copying.source import SourceFolder
 from lerobot_rl.store.folder import BufferFolder
@@ -22,12 +22,6 @@ from lerobot_rl.store.verify import Extent, step_bytes, stretches
 from lerobot_rl.store.writer import EpisodeWriter
 
 PIECE_BYTES = 1 << 24
-
-
-def origin_of(record: np.void | None) -> EpisodeOrigin | None:
-    if record is None or record["sequence"] < 0 or not any(sender := bytes(record["sender"])):
-        return None
-    return sender, int(record["sequence"])
 
 
 def bytes_to_copy(source: SourceFolder, extents: Sequence[Extent]) -> int:
@@ -107,6 +101,25 @@ class TargetFolder(Draft):
             self.origins.add(origin)
         if edit := source.labels.edits[extent.number]:
             self._edits[self.folder.head.episodes - 1] = edit.shifted(evicted, extent.length)
+        return True
+
+    def copy_together(self, source: SourceFolder, group: Sequence[Extent]) -> bool:
+        """Verify and store one of the source's `groups` in one pass. False if they must be taken one by one."""
+        numbers = range(group[0].number, group[-1].number + 1)
+        run = source.reader.read_run(numbers) if len(group) > 1 else None
+        if run is None:
+            return False
+        steps, _ = run
+        tasks = source.labels.tasks_of(numbers, edited=False)
+        if any(task is not None for task in tasks):
+            steps[TASK] = tasks.repeat([extent.length for extent in group])
+        first = self.folder.head.episodes
+        self.write(steps)
+        for number, extent in enumerate(group, first):
+            edit = source.labels.edits[extent.number]
+            if edit:
+                evicted = extent.start - int(source.table["start"][extent.number])
+                self._edits[number] = edit.shifted(evicted, extent.length)
         return True
 
     def __exit__(self, *exception: object) -> None:

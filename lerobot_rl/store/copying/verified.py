@@ -38,7 +38,8 @@ class VerifiedEpisodes:
         source = self._source
         if source is None:
             return
-        for numbers in source.runs(self._is_wanted):
+        edited = source.labels.edits.by_episode
+        for numbers in source.runs(lambda number: number not in edited and self._is_wanted(number)):
             run = source.reader.read_run(numbers) if len(numbers) > 1 else None
             if run:
                 yield StoredEpisodes(

@@ -10,11 +10,12 @@ that pass for those of other labels.
 """
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,10 @@ import xxhash
 from lerobot_rl import durable
 from lerobot_rl.spec.episode import TASK_INDEX, Field, Key, is_observation, schema_from_json, schema_to_json
 from lerobot_rl.store.column import Column
+from lerobot_rl.store.derived.rows import Rows
+from lerobot_rl.store.derived.stamps import UNFINISHED, Stamps, checksum_of, stamp_of
 from lerobot_rl.store.folder import BufferFolder, Snapshot
-from lerobot_rl.store.labels.edit import OUTCOMES, Edit
+from lerobot_rl.store.labels.edit import OUTCOMES
 from lerobot_rl.store.layout import UNLIMITED, Head
 from lerobot_rl.store.record_file import RecordFile
 
@@ -36,7 +39,6 @@ PROGRESS = "column.json"
 RECORDED = ""
 """Stands for the record where a build's name would: the key was not a derived one."""
 
-_UNFINISHED = "unfinished"
 _CHECKSUM = np.dtype([("step", "<u4"), ("value", "<u4")])
 _CHECKED_BYTES = 1 << 23
 
@@ -50,8 +52,8 @@ class Build:
         self.field = field
         self.inputs: dict[Key, str] = {}  # each key that the function asked for, and the build that supplied it
         self.episodes = 0  # that are done
-        self.edits: dict[int, str] = {}  # by episode, the `_stamp` that it was computed under, if it has one
-        self.labels_position = 0  # in the labels' log, up to which `edits` has been compared
+        self.stamps = Stamps({})
+        self.labels_position = 0  # in the labels' log, up to which `stamps` have been compared
         self.function: str | None = None  # the fingerprint of what computed it, unless its producer stands for that
         self.taken_on_trust = False  # copied from version 1, with no function to check it against
         self._folder = folder
@@ -69,19 +71,26 @@ class Build:
     @classmethod
     def load(cls, folder: BufferFolder, path: Path, key: Key, known: "Build | None") -> "Build | None":
         """What is committed at `path`, or None if that cannot be read. `known` is brought up to date if it is there."""
-        if not (record := read_progress(path / PROGRESS)):
+        known = known if known and known.path == path else None
+        content = _read_text(path / PROGRESS)
+        without_stamps = known and known.stamps.taken_out_of(content)
+        record = _parse_progress(without_stamps or content, path / PROGRESS)
+        if not record:
             return None
         try:
+            stamps = known.stamps if known and without_stamps else Stamps(record.get("edits", {}))
+            if "edits" in record:
+                record["edits"] = {}
             field = schema_from_json(record["field"])[key]
             inputs = {tuple(entry["key"]): entry["build"] for entry in record["inputs"]}
-            is_whole = record.pop("checksum") == _checksum_of(record)
-        except (KeyError, TypeError, ValueError):
+            is_whole = record.pop("checksum") == checksum_of(stamps.put_into(record))
+        except (AttributeError, KeyError, TypeError, ValueError):
             return None
         if not is_whole:
             return None
-        build = known if known and known.path == path else cls(folder, path, key, field)
+        build = known or cls(folder, path, key, field)
         build.inputs, build.episodes, build.taken_on_trust = inputs, record["episodes"], record["taken_on_trust"]
-        build.edits = {int(number): stamp for number, stamp in record.get("edits", {}).items()}
+        build.stamps = stamps
         build.labels_position = record.get("labels_position", 0)
         build.function = record.get("function")
         # Within one tick of the clock, a file could have changed again and kept its state. A process that follows the
@@ -128,38 +137,42 @@ class Build:
         """The stored episodes that were computed under other edits than the snapshot's."""
         if snapshot.labels.position < self.labels_position <= self._folder.latest().labels.position:
             return []  # another process has got further, and this one is about to
-        numbers = sorted({*self.edits, *snapshot.labels.edits.by_episode})
-        done = [number for number in numbers if snapshot.first_episode <= number < self.episodes]
-        return [number for number in done if self.edits.get(number) != self._stamp(snapshot, number)]
+        done = range(snapshot.first_episode, self.episodes)
+        return self.stamps.outdated(snapshot.labels.edits, done, self._sees_outcomes())
 
     def reopen(self, snapshot: Snapshot, numbers: list[int], producer: str) -> None:
         """Say on disk that these episodes are about to be overwritten."""
-        self.edits |= dict.fromkeys(numbers, _UNFINISHED)
+        for number in numbers:
+            self.stamps.set(number, UNFINISHED)
         self.labels_position = snapshot.labels.position
         self._write_progress(producer)
 
-    def note_done(self, snapshot: Snapshot, number: int) -> None:
-        if stamp := self._stamp(snapshot, number):
-            self.edits[number] = stamp
-            self.labels_position = max(self.labels_position, snapshot.labels.position)
-        else:
-            self.edits.pop(number, None)
+    def note_done(self, snapshot: Snapshot, numbers: Iterable[int]) -> None:
+        sees_outcomes = self._sees_outcomes()
+        for number in numbers:
+            stamp = stamp_of(snapshot.labels.edits[number], sees_outcomes)
+            self.stamps.set(number, stamp)
+            if stamp:
+                self.labels_position = max(self.labels_position, snapshot.labels.position)
 
-    def write(self, snapshot: Snapshot, number: int, steps: np.ndarray, pieces: Iterator[np.ndarray]) -> None:
-        """Store the values of an episode's `steps`, followed for an observation by the final one."""
-        checksums = np.zeros(len(steps), _CHECKSUM)
-        checksums["step"] = step_checksums(snapshot, steps)
+    def write(self, snapshot: Snapshot, rows: Rows, pieces: Iterable[np.ndarray]) -> None:
+        """Store the values of these rows, which come in pieces of any length."""
+        of_values = np.empty(len(rows.steps), np.uint32)
         done = 0
         for piece in pieces:
-            values, final = np.split(piece, [len(steps) - done])
-            if len(values):
-                self._values.write(int(steps[done]), values)
-                checksums["value"][done : done + len(values)] = _value_checksums(values)
-                done += len(values)
-            if len(final):
-                self._finals.write(int(snapshot.table["final_slot"][number]), final)
-                checksums["value"][-1:] += _value_checksums(final)
-        self._checksums.write(int(steps[0]), checksums)
+            chosen = slice(done, done + len(piece))
+            part = rows.part(chosen)
+            is_final = part.is_final
+            _scatter(self._values, part.steps[~is_final], piece[~is_final])
+            _scatter(self._finals, part.final_slots[is_final], piece[is_final])
+            of_values[chosen] = _value_checksums(piece)
+            done = chosen.stop
+        of_steps = np.flatnonzero(~rows.is_final)
+        steps = rows.steps[of_steps]
+        checksums = np.empty(len(steps), _CHECKSUM)
+        checksums["step"] = step_checksums(snapshot, steps)
+        checksums["value"] = np.add.reduceat(of_values, of_steps, dtype=np.uint32)  # a final one's joins its step's
+        _scatter(self._checksums, steps, checksums)
 
     def commit(self, head: Head, episodes: int, producer: str) -> None:
         """Make the first `episodes` count. Slots of those that were evicted before their turn stay unwritten."""
@@ -176,25 +189,21 @@ class Build:
         finals = self._finals.cover(final_slots)[:final_slots] if is_observation(self.key) else None
         return Column(self._values.cover(slots)[:slots], None, finals)
 
-    def _stamp(self, snapshot: Snapshot, number: int) -> str | None:
-        """As much of an episode's edit as the function could have noticed."""
-        if not (edit := snapshot.labels.edits[number]):
-            return None
-        if edit.dropped:
-            return "dropped"
-        from_derived = [key for key, build in self.inputs.items() if build != RECORDED and not is_observation(key)]
-        if not from_derived and self.inputs.keys().isdisjoint((*OUTCOMES, TASK_INDEX)):
-            edit = Edit(start=edit.start, stop=edit.stop)
-        return _checksum_of(edit.to_json()) if edit else None
+    def _sees_outcomes(self) -> bool:
+        """Whether the function has read anything that an edit can change, beside which steps there are."""
+        from_derived = any(build != RECORDED and not is_observation(key) for key, build in self.inputs.items())
+        return from_derived or not self.inputs.keys().isdisjoint((*OUTCOMES, TASK_INDEX))
 
     def _count_any(self, snapshot: Snapshot, steps: np.ndarray) -> bool:
         """Whether any of these steps is kept, in an episode that is not about to be computed again."""
-        if not (len(steps) and (self.edits or snapshot.labels.edits)):
+        if not (len(steps) and (self.stamps or snapshot.labels.edits)):
             return bool(len(steps))
         numbers = snapshot.table["stop"].searchsorted(steps, "right")
         kept = snapshot.episodes_numbered(numbers)
         is_kept = (steps >= kept["start"]) & (steps < kept["stop"])
-        return any(self.edits.get(n) == self._stamp(snapshot, n) for n in np.unique(numbers[is_kept]).tolist())
+        edits = snapshot.labels.edits
+        sees_outcomes = self._sees_outcomes()
+        return any(self.stamps.get(n) == stamp_of(edits[n], sees_outcomes) for n in set(numbers[is_kept].tolist()))
 
     def _open(self) -> None:
         dtype = np.dtype((self.field.dtype, self.field.shape))
@@ -230,11 +239,12 @@ class Build:
             "taken_on_trust": self.taken_on_trust,
             "files": self._known,
         }
-        if self.edits or self.labels_position:
-            oldest = self._folder.latest().first_episode
-            stamps = {str(number): stamp for number, stamp in self.edits.items() if number >= oldest}
-            record |= {"edits": stamps, "labels_position": self.labels_position}
-        durable.write_json(self.path / PROGRESS, record | {"checksum": _checksum_of(record)})
+        if self.stamps or self.labels_position:
+            self.stamps.forget_evicted(self._folder.latest().first_episode)
+            record |= {"edits": {}, "labels_position": self.labels_position}
+        record["checksum"] = checksum_of(self.stamps.put_into(record))
+        with durable.atomic_path(self.path / PROGRESS) as draft:
+            draft.write_text(self.stamps.put_into(record) + "\n", encoding="utf-8")
 
 
 def builds_at(home: Path) -> list[Path]:
@@ -244,9 +254,20 @@ def builds_at(home: Path) -> list[Path]:
 
 def read_progress(path: Path) -> dict | None:
     """None if the file is missing or damaged, which only costs a rebuild. One that is too new is refused."""
+    return _parse_progress(_read_text(path), path)
+
+
+def _read_text(path: Path) -> str:
     try:
-        record = json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
+        return path.read_bytes().decode()
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return ""
+
+
+def _parse_progress(content: str, path: Path) -> dict | None:
+    try:
+        record = json.loads(content)
+    except (ValueError, RecursionError):
         return None
     if not (isinstance(record, dict) and record.get("format") == FORMAT and isinstance(record.get("version"), int)):
         return None
@@ -266,7 +287,7 @@ def size_on_disk(folder: BufferFolder, head: Head, key: Key, field: Field) -> in
 
 
 def step_checksums(snapshot: Snapshot, steps: np.ndarray) -> np.ndarray:
-    """The record's checksums of consecutive steps. That of an episode's last step includes its final observation's."""
+    """The record's checksums of ascending steps. That of an episode's last step includes its final observation's."""
     assert snapshot.files
     rows = snapshot.files.rows
     slots = steps % rows.limit
@@ -277,10 +298,21 @@ def step_checksums(snapshot: Snapshot, steps: np.ndarray) -> np.ndarray:
 
 
 def _episode_ends(snapshot: Snapshot, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The positions among consecutive steps at which an episode ends, and those episodes' records."""
+    """The positions among ascending steps at which an episode ends, and those episodes' records."""
     first, stop = int(steps[0]), int(steps[-1]) + 1
     records = snapshot.table[snapshot.episode_at(first) : snapshot.episode_at(stop)]
-    return records["stop"] - 1 - first, records
+    lasts = records["stop"] - 1
+    positions = steps.searchsorted(lasts)
+    is_among = steps[positions] == lasts
+    return positions[is_among], records[is_among]
+
+
+def _scatter(file: RecordFile, places: np.ndarray, records: np.ndarray) -> None:
+    """With one write for each stretch of consecutive places."""
+    if len(places):
+        edges = [0, *(np.flatnonzero(np.diff(places) != 1) + 1).tolist(), len(places)]
+        for start, stop in itertools.pairwise(edges):
+            file.write(int(places[start]), records[start:stop])
 
 
 def _value_checksums(values: np.ndarray) -> np.ndarray:
@@ -299,7 +331,3 @@ def _slot_counts(folder: BufferFolder, head: Head, key: Key) -> tuple[int, int]:
 
 def _sizes(paths: list[Path]) -> list[int]:
     return [path.stat().st_size if path.exists() else 0 for path in paths]
-
-
-def _checksum_of(record: dict) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps(record, sort_keys=True).encode())

@@ -24,12 +24,11 @@ from lerobot_rl.spec.episode import (
     Key,
     first_non_finite,
     is_next_observation,
-    is_observation,
     key_name,
 )
 from lerobot_rl.store.checks import FIXED
 from lerobot_rl.store.derived.build import PROGRESS, RECORDED, Build, builds_at, discard
-from lerobot_rl.store.derived.inputs import EpisodeInputs, InputColumn, Sources, build_of
+from lerobot_rl.store.derived.inputs import EpisodeInputs, InputColumn, Sources, build_of, rows_together
 from lerobot_rl.store.folder import BufferFolder, Snapshot
 
 Compute = Callable[[TensorDict], Any]
@@ -84,7 +83,7 @@ def delete(folder: BufferFolder, key: Key, producer: str) -> None:
 
 
 class DerivedColumn:
-    """`compute` gets each episode whole or, with `per_step`, in pieces. Without one, only stored values are served.
+    """`compute` gets each episode whole or, with `per_step`, any rows. Without one, only stored values are served.
 
     Given the `function`'s fingerprint, values that another function computed are replaced.
     """
@@ -166,51 +165,70 @@ class DerivedColumn:
             if self._compute is None and (kept := [number for number in outdated if len(snapshot.steps_of(number))]):
                 raise self._not_stored(kept[0])
             self.build.reopen(snapshot, outdated, self.producer)
-            for number in outdated:
-                self._store_episode(home, snapshot, sources, number)
+            for numbers in self._groups(snapshot, sources, np.array(outdated)):
+                self._store_episodes(home, snapshot, sources, numbers)
             self.build.commit(snapshot.head, self.build.episodes, self.producer)
         first = max(self.build.episodes if self.build else 0, snapshot.first_episode)
         uncommitted = 0
-        for number in range(first, snapshot.head.episodes):
-            uncommitted += self._store_episode(home, snapshot, sources, number)
+        for numbers in self._groups(snapshot, sources, np.arange(first, snapshot.head.episodes)):
+            uncommitted += self._store_episodes(home, snapshot, sources, numbers)
             if self.build and uncommitted >= _STEPS_PER_COMMIT:
-                self.build.commit(snapshot.head, number + 1, self.producer)
+                self.build.commit(snapshot.head, int(numbers[-1]) + 1, self.producer)
                 uncommitted = 0
         if self.build and self.build.episodes < snapshot.head.episodes:
             self.build.commit(snapshot.head, snapshot.head.episodes, self.producer)
 
-    def _store_episode(self, home: Path, snapshot: Snapshot, sources: Sources, number: int) -> int:
+    def _groups(self, snapshot: Snapshot, sources: Sources, numbers: np.ndarray) -> Iterator[np.ndarray]:
+        """Short episodes together, once the first has shown how large a result is."""
+        records = snapshot.table[numbers]
+        rows_before = np.append(0, np.cumsum(records["stop"] - records["start"] + 1))
+        start = 0
+        while start < len(numbers):
+            room = rows_together(sources, self.key, self.build.field) if self.build else 0
+            fitting = int(rows_before.searchsorted(rows_before[start] + room, "right")) - 1
+            stop = max(fitting, start + 1)
+            yield numbers[start:stop]
+            start = stop
+
+    def _store_episodes(self, home: Path, snapshot: Snapshot, sources: Sources, numbers: np.ndarray) -> int:
         """Returns the number of steps stored. Starts again on what is left if the writer evicts some meanwhile."""
-        while len((episode := self._inputs(snapshot, sources, number)).steps):
-            pieces = self._computed(episode, sources, number)
-            with _unless_overwritten(episode):
-                first = next(pieces)
-                if not self.build:
-                    self.build = Build.create(self._folder, home, self.key, Field.of(first))
-                    self.build.function = self._function
-                    for earlier in snapshot.labels.edits.by_episode:  # those before this one have no step to compute
-                        if earlier < number:
-                            self.build.note_done(snapshot, earlier)
-                self.build.write(snapshot, number, episode.written, itertools.chain([first], pieces))
-                self.build.inputs |= {key: build_of(sources, key) for key in episode.asked}
-            if not episode.overwritten:
+        while True:
+            inputs = EpisodeInputs(self._folder, snapshot, sources, numbers, self.key)
+            if inputs.kept:
+                with _unless_overwritten(inputs):
+                    self._store(home, snapshot, sources, inputs)
+            if not inputs.overwritten:
                 break
         if self.build:
-            self.build.note_done(snapshot, number)
-        return len(episode.steps)
+            self.build.note_done(snapshot, numbers.tolist())
+        return inputs.kept.step_count
 
-    def _inputs(self, snapshot: Snapshot, sources: Sources, number: int) -> EpisodeInputs:
-        return EpisodeInputs(self._folder, snapshot, sources, number, observations=is_observation(self.key))
+    def _store(self, home: Path, snapshot: Snapshot, sources: Sources, inputs: EpisodeInputs) -> None:
+        pieces = self._computed(inputs, sources)
+        if len(inputs.kept.numbers) > 1:
+            copies = [piece.copy() for piece in pieces]  # a function may reuse its output
+            pieces = iter([np.concatenate(copies)])
+        first = next(pieces)
+        if not self.build:
+            self.build = Build.create(self._folder, home, self.key, Field.of(first))
+            self.build.function = self._function
+            edited = snapshot.labels.edits.numbers  # those before this one have no step to compute
+            self.build.note_done(snapshot, edited[edited < inputs.kept.numbers[0]].tolist())
+        self.build.write(snapshot, inputs.kept.rows(), itertools.chain([first], pieces))
+        self.build.inputs |= {key: build_of(sources, key) for key in inputs.asked}
 
-    def _computed(self, episode: EpisodeInputs, sources: Sources, number: int) -> Iterator[np.ndarray]:
+    def _computed(self, inputs: EpisodeInputs, sources: Sources) -> Iterator[np.ndarray]:
         name = key_name(self.key)
         if self._compute is None:
-            raise self._not_stored(number)
+            raise self._not_stored(int(inputs.kept.numbers[0]))
+        root = self._folder.root.resolve()
         done = 0
-        for piece in episode.pieces(per_step=self._per_step, any_layout=self._takes_any_layout):
-            count, outer = len(piece), _thread.computing
+        for piece in inputs.pieces(per_step=self._per_step, any_layout=self._takes_any_layout):
+            number, _ = inputs.kept.locate(done)
+            count = len(piece)
+            outer = _thread.computing
             try:
-                _thread.computing = (*outer, self._folder.root.resolve())
+                _thread.computing = (*outer, root)
                 with torch.no_grad():
                     values = _as_values(self._compute(piece), name, count, number)
             finally:
@@ -218,8 +236,10 @@ class DerivedColumn:
             field = self.build.field if self.build else self.field_for(sources) or Field.of(values)
             if Field.of(values) != field:
                 raise SchemaError(f"'{name}' is {Field.of(values)} in episode {number}, but must be {field}.")
-            if (step := first_non_finite(values)) is not None:
-                raise SchemaError(f"'{name}' is not finite at step {done + step} of episode {number}.")
+            row = first_non_finite(values)
+            if row is not None:
+                number, step = inputs.kept.locate(done + row)
+                raise SchemaError(f"'{name}' is not finite at step {step} of episode {number}.")
             done += count
             yield values
 

@@ -4,22 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from lerobot_rl.spec.episode import (
-    DONE,
-    EPISODE,
-    FRAME_ID,
-    REWARD,
-    SUCCESS,
-    TASK_INDEX,
-    TERMINATED,
-    TRUNCATED,
-    Field,
-    Key,
-)
+from lerobot_rl.spec.episode import EPISODE, FRAME_ID, TASK_INDEX, Field, Key
 from lerobot_rl.store import paging
 from lerobot_rl.store.column import Column
 from lerobot_rl.store.labels.edit import corrected
-from lerobot_rl.store.labels.state import Edits, LabelState
+from lerobot_rl.store.labels.state import LabelState
 
 
 class LabelledColumn(Column):
@@ -46,22 +35,9 @@ def labelled(recorded: dict[Key, Column], labels: LabelState) -> dict[Key, Colum
 
         return LabelledColumn(episodes, recorded[key].field, of_rows)
 
-    columns = recorded | {key: edited(key) for key in _changed_keys(edits) if key in recorded}
+    columns = recorded | {key: edited(key) for key in edits.changed_keys if key in recorded}
     if labels.task_count:
         columns[TASK_INDEX] = LabelledColumn(
             episodes, episodes.field, lambda rows: labels.task_indices(rows[episodes.name])
         )
     return columns
-
-
-def _changed_keys(edits: Edits) -> list[Key]:
-    rules, keys = edits.every_rule, []
-    if (rules["terminal"] >= 0).any():
-        keys += [TERMINATED, TRUNCATED]
-    if ((rules["terminal"] >= 0) & (rules["stop"] == rules["last"] + 1)).any():
-        keys.append(DONE)
-    if (rules["success"] >= 0).any():
-        keys.append(SUCCESS)
-    if np.isfinite(rules["reward"]).any() or np.isfinite(rules["ceiling"]).any():
-        keys.append(REWARD)
-    return keys

@@ -38,11 +38,6 @@ class Edit(NamedTuple):
     def __bool__(self) -> bool:
         return self != UNEDITED
 
-    @property
-    def cuts(self) -> bool:
-        """Whether any step is left out."""
-        return self.dropped or self.start > 0 or self.stop is not None
-
     def intent(self) -> "Edit":
         """Without what follows from one buffer's record."""
         return self._replace(last=None, terminal=None, ceiling=None)
@@ -82,7 +77,7 @@ class Edit(NamedTuple):
 
     def applied(self, columns: Columns, first: int) -> Columns:
         """Consecutive steps from `first` on, with the rewards and flags that they have now."""
-        rule = rules_of([self])[0]
+        rule = np.frombuffer(packed_rule(self), RULE)[0]
         keys = [key for key in OUTCOMES if key in columns]
         return columns | {key: corrected(key, columns[key], rule, first + np.arange(len(columns[key]))) for key in keys}
 
@@ -125,23 +120,43 @@ RULE = np.dtype(
 """An edit as numbers, so that a batch's can be applied at once."""
 
 
-def rules_of(edits: list[Edit]) -> np.ndarray:
+def packed_rule(edit: Edit) -> bytes:
+    """The bytes of its `RULE`. Joining those is far quicker than making many rules anew."""
+
     def or_else(value: Any, otherwise: float) -> Any:
         return otherwise if value is None else value
 
-    rows = [
-        (
-            edit.start,
-            0 if edit.dropped else or_else(edit.stop, _NO_STOP),
-            or_else(edit.last, _AS_RECORDED),
-            or_else(edit.reward, np.nan),
-            or_else(edit.ceiling, np.inf),
-            or_else(edit.success, _AS_RECORDED),
-            or_else(edit.terminal, _AS_RECORDED),
-        )
-        for edit in edits
-    ]
-    return np.array(rows, RULE)
+    rule = np.zeros(1, RULE)
+    rule[0] = (
+        edit.start,
+        0 if edit.dropped else or_else(edit.stop, _NO_STOP),
+        or_else(edit.last, _AS_RECORDED),
+        or_else(edit.reward, np.nan),
+        or_else(edit.ceiling, np.inf),
+        or_else(edit.success, _AS_RECORDED),
+        or_else(edit.terminal, _AS_RECORDED),
+    )
+    return rule.tobytes()
+
+
+def cuts_any(rules: np.ndarray) -> bool:
+    """Whether any step is left out."""
+    return bool(rules["start"].any() or (rules["stop"] != _NO_STOP).any())
+
+
+def changed_keys(rules: np.ndarray) -> list[Key]:
+    """Those of the `OUTCOMES` that these rules may change."""
+    keys = []
+    has_new_end = rules["terminal"] != _AS_RECORDED
+    if has_new_end.any():
+        keys += [TERMINATED, TRUNCATED]
+    if (has_new_end & (rules["stop"] == rules["last"] + 1)).any():
+        keys.append(DONE)
+    if (rules["success"] != _AS_RECORDED).any():
+        keys.append(SUCCESS)
+    if np.isfinite(rules["reward"]).any() or np.isfinite(rules["ceiling"]).any():
+        keys.append(REWARD)
+    return keys
 
 
 def corrected(key: Key, recorded: np.ndarray, rules: Any, frame_ids: np.ndarray) -> np.ndarray:

@@ -87,7 +87,7 @@ class SourceEdits:
 
     def __init__(self, parts: Sequence[Path]) -> None:
         edits = read_ledger(scope_of(parts)).edits()
-        self.by_identity, self.digest = edits.by_episode, edits.digest
+        self.by_identity, self.digest = edits.by_episode, edits.digest()
         self.unmatched = set(self.by_identity)
         self._identities = Identities()
 

@@ -1,7 +1,5 @@
 """What the log says at one moment, and how a process keeps up with it."""
 
-import functools
-import json
 import os
 import threading
 from collections.abc import Callable, Mapping
@@ -9,72 +7,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 
 from lerobot_rl import durable
 from lerobot_rl.spec.metadata import NO_METADATA, EpisodeMetadata, Task
 from lerobot_rl.store import forks
 from lerobot_rl.store.labels import log
-from lerobot_rl.store.labels.edit import UNEDITED, Edit, rules_of
+from lerobot_rl.store.labels.edit import Edit
+from lerobot_rl.store.labels.in_force import NO_TASK, Edits, EditsInForce
 from lerobot_rl.store.record_file import RecordFile, close_with
-
-NO_TASK = -1
-
-
-class Edits:
-    """The corrections in force, by episode. Never changed, so its identity tells whether any has been made since."""
-
-    def __init__(self, by_episode: Mapping[int, Edit], index_of: Mapping[Task, int]) -> None:
-        self.by_episode = by_episode
-        self._index_of = index_of
-
-    def __bool__(self) -> bool:
-        return bool(self.by_episode)
-
-    def __getitem__(self, number: int) -> Edit:
-        return self.by_episode.get(number, UNEDITED)
-
-    @functools.cached_property
-    def cuts(self) -> bool:
-        return any(edit.cuts for edit in self.by_episode.values())
-
-    @functools.cached_property
-    def numbers(self) -> np.ndarray:
-        return np.fromiter(self.by_episode, np.int64, len(self.by_episode))
-
-    @functools.cached_property
-    def digest(self) -> str:
-        """Equal for equal edits, however they came about."""
-        return xxhash.xxh3_64_hexdigest(json.dumps(sorted(self.by_episode.items())).encode())
-
-    def rules(self, numbers: np.ndarray) -> np.ndarray:
-        """Any number is allowed, since an overwritten row may name any episode."""
-        return self.every_rule.take(self._places.take(numbers, mode="clip"))
-
-    def retitled(self, numbers: np.ndarray, recorded: np.ndarray) -> np.ndarray:
-        """The task indices of episodes that were written with `recorded`."""
-        if self._tasks is None:
-            return recorded
-        tasks = self._tasks.take(self._places.take(numbers, mode="clip"))
-        return np.where(tasks < NO_TASK, recorded, tasks)
-
-    @functools.cached_property
-    def every_rule(self) -> np.ndarray:
-        return rules_of([UNEDITED, *self.by_episode.values()])
-
-    @functools.cached_property
-    def _places(self) -> np.ndarray:
-        """By episode, its place in `every_rule`. The last entry serves all later episodes."""
-        places = np.zeros(max(self.by_episode, default=-1) + 2, np.intp)
-        places[self.numbers] = np.arange(1, len(self.by_episode) + 1)
-        return places
-
-    @functools.cached_property
-    def _tasks(self) -> np.ndarray | None:
-        titles = [edit.task for edit in (UNEDITED, *self.by_episode.values())]
-        if all(title is None for title in titles):
-            return None
-        return np.array([NO_TASK - 1 if title is None else self._index_of.get(title, NO_TASK) for title in titles])
 
 
 class LabelState:
@@ -95,19 +35,19 @@ class LabelState:
     def index_of(self, task: Task) -> int | None:
         return self._ledger.index_of.get(task)
 
-    def task_indices(self, numbers: np.ndarray) -> np.ndarray:
-        return self.edits.retitled(numbers, self._recorded_tasks.take(numbers, mode="clip"))
+    def task_indices(self, numbers: np.ndarray, *, edited: bool = True) -> np.ndarray:
+        recorded = self._recorded_tasks.take(numbers, mode="clip")
+        return self.edits.retitled(numbers, recorded) if edited else recorded
 
     def metadata(self, number: int, *, edited: bool = True) -> EpisodeMetadata:
         if number >= self.end:
             return NO_METADATA
-        numbers = np.array([number])
-        index = int((self.task_indices(numbers) if edited else self._recorded_tasks.take(numbers, mode="clip"))[0])
+        index = int(self.task_indices(np.array([number]), edited=edited)[0])
         return EpisodeMetadata(None if index == NO_TASK else self._ledger.tasks[index], self._ledger.values_of(number))
 
-    def tasks_of(self, numbers: range) -> np.ndarray:
+    def tasks_of(self, numbers: range, *, edited: bool = True) -> np.ndarray:
         """An array of objects, with None for an episode that has no task."""
-        return np.array([*self.tasks, None], object)[self.task_indices(np.array(numbers))]
+        return np.array([*self.tasks, None], object)[self.task_indices(np.array(numbers), edited=edited)]
 
     def episodes_with_values(self) -> set[int]:
         return set(self._ledger.values)
@@ -131,11 +71,13 @@ class Change(NamedTuple):
 class Ledger:
     """Adds up the log's lines. Taking a line a second time changes nothing, so an interrupt does no harm.
 
-    With `files`, only the edits that were made for one of those count.
+    With `files`, only the edits that were made for one of those count. With `holds_log`, per-episode values can still
+    be read once the folder has been replaced, which costs a descriptor.
     """
 
-    def __init__(self, root: Path, files: frozenset[str] | None = None) -> None:
+    def __init__(self, root: Path, files: frozenset[str] | None = None, *, holds_log: bool = False) -> None:
         self._files = files
+        self._holds_log = holds_log
         self.root = root
         self.position = 0
         self.end = 0
@@ -145,8 +87,7 @@ class Ledger:
         self.damaged_lines = 0
         self._undoable: dict[int, Change] = {}
         self.values: dict[int, tuple[int, int]] = {}  # where they are in the log; they are read when asked for
-        self._by_episode: dict[int, Edit] = {}
-        self._edits: Edits | None = None
+        self.in_force = EditsInForce(self.index_of)
         self._descriptor: int | None = None
 
     def read(self, *, salvage: bool = False) -> None:
@@ -167,9 +108,7 @@ class Ledger:
                 self.position = line.stop
 
     def edits(self) -> Edits:
-        if self._edits is None:
-            self._edits = Edits(dict(self._by_episode), self.index_of) if self._by_episode else NO_EDITS
-        return self._edits
+        return self.in_force.frozen()
 
     def latest_change(self) -> Change | None:
         """That has not been undone."""
@@ -178,18 +117,23 @@ class Ledger:
     def values_of(self, number: int) -> Mapping[str, Any]:
         if (place := self.values.get(number)) is None:
             return NO_METADATA.values
-        assert self._descriptor is not None
         with durable.disk_errors(f"read {self.root / log.LOG}"):
-            line = log.parse_line(os.pread(self._descriptor, place[1] - place[0], place[0]), place[0])
+            line = log.parse_line(self._read_bytes(*place), place[0])
         if not line.kind:
             raise log.damage_error(self.root)
         return EpisodeMetadata.from_json({"values": line.content()[1]}).values
+
+    def _read_bytes(self, start: int, stop: int) -> bytes:
+        if self._descriptor is not None:
+            return os.pread(self._descriptor, stop - start, start)
+        with (self.root / log.LOG).open("rb", buffering=0) as file:
+            return os.pread(file.fileno(), stop - start, start)
 
     def _take(self, line: log.Line) -> None:
         if line.kind == "episodes":
             self._take_episodes(**line.content())
         elif line.kind == "values":
-            if self._descriptor is None:  # kept open, since the folder may be replaced
+            if self._holds_log and self._descriptor is None:
                 self._descriptor = os.open(self.root / log.LOG, os.O_RDONLY)
                 close_with(self, self._descriptor)
             self.values[int(line.text[1 : line.text.index(b",")])] = line.start, line.stop
@@ -209,11 +153,11 @@ class Ledger:
     def _forget_from(self, first: int) -> None:
         """These numbers go to other episodes, since those that were labelled never reached their commit."""
         self.recorded_tasks[first:] = NO_TASK
-        tables: list[dict[int, Any]] = [self.values, self._by_episode]
-        for table in tables + [change.before for change in self._undoable.values()]:
+        tables: list[dict[int, Any]] = [self.values, *(change.before for change in self._undoable.values())]
+        for table in tables:
             for number in [number for number in table if number >= first]:
                 del table[number]
-        self._edits = None
+        self.in_force.forget_from(first)
 
     def _take_edits(self, place: int, entry: dict[str, Any]) -> None:
         if self._files is not None and self._files.isdisjoint(entry["files"]):
@@ -222,16 +166,12 @@ class Ledger:
         if "undoes" in entry:
             self._undoable.pop(entry["undoes"], None)
         elif not entry.get("copied"):
-            before = {number: self._by_episode.get(number, UNEDITED) for number in changes}
+            before = {number: self.in_force[number] for number in changes}
             self._undoable.setdefault(place, Change(place, before, entry.get("files")))
-        self._edits = None
-        for number, edit in changes.items():
+        for edit in changes.values():
             if edit.task not in (None, ""):
                 self._number(edit.task)
-            if edit:
-                self._by_episode[number] = edit
-            else:
-                self._by_episode.pop(number, None)
+        self.in_force.update(changes)
         self.end = max(self.end, max(changes, default=-1) + 1)
 
     def _number(self, task: Task) -> int:
@@ -240,7 +180,6 @@ class Ledger:
         return index
 
 
-NO_EDITS = Edits({}, {})
 NO_LABELS = LabelState(Ledger(Path()))
 
 
@@ -264,7 +203,7 @@ class LabelFollower:
     """Keeps up with whichever processes append. Once there is a log, its head is read through a map."""
 
     def __init__(self, root: Path, is_in_place: Callable[[], bool]) -> None:
-        self.ledger = Ledger(root)
+        self.ledger = Ledger(root, holds_log=True)
         self.head_file = RecordFile(root / log.HEAD, np.dtype(f"V{log.HEAD_BYTES}"), 1)
         self._path = str(self.head_file.path)
         self._is_in_place = is_in_place
@@ -276,7 +215,8 @@ class LabelFollower:
     def after_fork(self) -> None:
         self._mutex = threading.RLock()
 
-    def latest(self) -> LabelState:
+    def latest(self, first_episode: int) -> LabelState:
+        """The edits of episodes before `first_episode`, which have been evicted, may be left out."""
         if self._read_head is None:
             # A folder that has taken this one's place has labels of its own.
             if not (os.access(self._path, os.F_OK) and self._is_in_place()):
@@ -285,14 +225,15 @@ class LabelFollower:
                 raise log.damage_error(self.ledger.root)
             self._read_head = self.head_file.cover(1).tobytes
         raw, state = self._known
-        return state if self._read_head() == raw else self._follow(self._read_head)
+        return state if self._read_head() == raw else self._follow(self._read_head, first_episode)
 
-    def _follow(self, read_head: Callable[[], bytes]) -> LabelState:
+    def _follow(self, read_head: Callable[[], bytes], first_episode: int) -> LabelState:
         with self._mutex:
             length = log.unpack_head(read_head()) or log.committed_length(self.ledger.root)
             if length is None:
                 raise log.damage_error(self.ledger.root)
             if length > self._known[1].position:
                 self.ledger.advance(length)
+                self.ledger.in_force.forget_evicted(first_episode)
                 self._known = log.pack_head(length), LabelState(self.ledger)
             return self._known[1]

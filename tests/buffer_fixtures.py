@@ -35,3 +35,21 @@ def clip(tmp_path_factory):
     """256 frames of video, with B-frames and a key frame every 8."""
     path = encode(tmp_path_factory.mktemp("clip") / "clip.mp4", moving(256, 16, 24), f"{H264} -g 8")
     return Mp4(path).cut(np.arange(256))
+
+
+@pytest.fixture
+def count_calls(monkeypatch):
+    """Given a function's owner and name, returns a list that gets the arguments of each later call."""
+
+    def count(owner, name):
+        calls = []
+        original = getattr(owner, name)
+
+        def counted(*arguments, **options):
+            calls.append(arguments)
+            return original(*arguments, **options)
+
+        monkeypatch.setattr(owner, name, counted)
+        return calls
+
+    return count

@@ -17,7 +17,7 @@ from lerobot_rl.data.episodes import read_episodes
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.readers.registry import custom_reader, is_read_as_buffer
 from lerobot_rl.data.rules.importer import Importer
-from lerobot_rl.data.rules.lazy import in_pieces
+from lerobot_rl.data.writes import as_writes
 from lerobot_rl.errors import DatasetError, StorageError
 from lerobot_rl.media.encoded import EncodedFrames
 from lerobot_rl.migrations.states import has_earlier_rules
@@ -80,9 +80,8 @@ def write_buffer(importer: Importer, draft: Path, label: str, metadata: dict[str
     """Send the episodes through the one writer, without syncs: the caller makes the finished draft durable."""
     store = EpisodeStore(draft)
     with store.draft() as writer:
-        for columns in with_progress(importer, label, Room(draft.parent, _stored_bytes), together=True):
-            for piece in in_pieces(columns):
-                writer.write(piece)
+        for steps in as_writes(with_progress(importer, label, Room(draft.parent, _stored_bytes), together=True)):
+            writer.write(steps)
     report = importer.report
     store.write_metadata(metadata | report.facts | {"import": report.lines()})
 

@@ -51,7 +51,8 @@ def standardise(name: str, values: np.ndarray, white: float = 255) -> np.ndarray
     if field.is_image:
         values = values.reshape(len(values), *_squeezed(values.shape[1:]))
         if values.dtype != np.uint8:
-            values = np.rint(values.astype(np.float32) * (255 / white)).clip(0, 255).astype(np.uint8)
+            scaled = np.multiply(values, 255 / white, dtype=np.float32)
+            values = np.rint(scaled, out=scaled).clip(0, 255, out=scaled).astype(np.uint8)
         return values if values.shape[1] == 3 else values.transpose(0, 3, 1, 2)
     with np.errstate(over="ignore"):  # too large for float32 becomes infinite, which is refused by name later
         return values.reshape(len(values), *field.shape).astype(field.dtype, copy=False)

@@ -5,6 +5,7 @@ import json
 import os
 import resource
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ import torch
 import lerobot_rl as lr
 from lerobot_rl.store import record_file
 from lerobot_rl.store.derived import inputs, stamps
-from lerobot_rl.store.labels import in_force
+from lerobot_rl.store.labels import editing, in_force, requests
 from lerobot_rl.store.writer import EpisodeWriter
 from lerobot_rl.testing.episodes import WIDE, assert_same, make_episode
 
@@ -21,24 +22,6 @@ pytestmark = pytest.mark.usefixtures("no_syncs")
 
 STATE = ("observation", "state")
 DOUBLE = ("observation", "double")
-
-
-@pytest.fixture
-def count_calls(monkeypatch):
-    """Returns a list that gets the arguments of each later call."""
-
-    def count(owner, name):
-        calls = []
-        original = getattr(owner, name)
-
-        def counted(*arguments, **options):
-            calls.append(arguments)
-            return original(*arguments, **options)
-
-        monkeypatch.setattr(owner, name, counted)
-        return calls
-
-    return count
 
 
 def episodes(count, length=3):
@@ -216,6 +199,31 @@ def test_the_edits_of_evicted_episodes_are_forgotten_and_the_others_packed_once(
     replay.edit(-1, drop=True)
     assert len(replay.sample(5)) == 5
     assert len(packed) <= 2
+
+
+def test_an_edit_reads_each_of_its_episodes_once(tmp_path, count_calls):
+    replay = lr.ExperienceReplay(tmp_path, 30)
+    replay.extend(episodes(10))
+    reads = count_calls(requests, "recorded_outcomes")
+    replay.edit(range(10), success=True)
+    assert len(reads) == 10
+
+
+def test_an_edit_that_comes_while_another_waits_for_the_log_is_kept(tmp_path, monkeypatch):
+    replay = lr.ExperienceReplay(tmp_path, 30)
+    replay.extend(episodes(1))
+    labelling = editing.labelling
+
+    def after_another(folder):
+        monkeypatch.setattr(editing, "labelling", labelling)
+        other = threading.Thread(target=lambda: lr.ExperienceReplay(tmp_path).edit(0, reward=5))
+        other.start()
+        other.join()
+        return labelling(folder)
+
+    monkeypatch.setattr(editing, "labelling", after_another)
+    replay.edit(0, task="lift")
+    assert (replay.labels(0).task, replay.labels(0).reward) == ("lift", 5)
 
 
 def test_an_undo_still_takes_back_the_latest_edit_once_its_episode_is_evicted(tmp_path):

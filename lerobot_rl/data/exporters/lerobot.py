@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import io
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import numpy as np
 import PIL.Image
 
 from lerobot_rl.data.exporters import last_row, lerobot_video
-from lerobot_rl.data.exporters.lerobot_stats import Stats
+from lerobot_rl.data.exporters.lerobot_stats import Stats, stats_by_episode
 from lerobot_rl.data.exporters.lerobot_video import FILES_PER_CHUNK, VIDEO_PATH, CameraFiles, place_of
 from lerobot_rl.data.readers.lerobot_spec import NOTES, NOTES_FORMAT, NOTES_VERSION
 from lerobot_rl.data.rules.described import lerobot_key
@@ -37,6 +38,7 @@ from lerobot_rl.store.episode_store import EpisodeStore
 _DATA = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 _BYTES_PER_FILE = 1 << 30  # before compression
 _BYTES_PER_ROW_GROUP = 1 << 25  # likewise
+_BYTES_TOGETHER = 1 << 20  # of short episodes, if all were as long as the longest of them
 _TASK_COLUMNS = (("task_index", "int64", "int64"), ("task", "unicode", "object"))
 
 Rows = dict[str, np.ndarray]
@@ -46,6 +48,10 @@ class _Episode(NamedTuple):
     file: int
     task: str
     rows: Rows  # under LeRobot's names
+
+    @property
+    def length(self) -> int:
+        return len(self.rows["index"])
 
 
 def lerobot_units(buffers: Sequence[Path]) -> str | None:
@@ -87,7 +93,7 @@ class _Export:
         self._cameras: dict[str, CameraFiles] = {}
         self._stats: dict[str, Stats] = {}
         self._tasks: dict[str, int] = {}
-        self._episodes: list[dict[str, Any]] = []
+        self._episodes: list[Any] = []  # tables, each of which lists one or several
         self._frames = self._unfinished = self._truncated = 0
         self._left_out: dict[str, None] = {}
 
@@ -108,31 +114,72 @@ class _Export:
             }
             rows["task_index"] = np.full_like(frames, self._tasks.setdefault(sentence, len(self._tasks)))
             rows = {name: column[:, None] if column.ndim == 1 else column for name, column in rows.items()}
-            self._fields = {name: Field.of(column) for name, column in rows.items()}
+            if not number:  # the importer gives every episode the same fields
+                self._fields = {name: Field.of(column) for name, column in rows.items()}
+                row_bytes = _row_bytes(self._in_table(rows))
             self._frames += len(frames)
             yield _Episode(file, sentence, rows)
-            seconds, size = seconds + len(frames) / self._fps, size + len(frames) * _row_bytes(self._in_table(rows))
+            seconds, size = seconds + len(frames) / self._fps, size + len(frames) * row_bytes
             if seconds > lerobot_video.SECONDS_PER_FILE or size > _BYTES_PER_FILE:
                 file, seconds, size = file + 1, 0, 0
 
     def write_file(self, number: int, episodes: Iterable[_Episode]) -> None:
+        place = place_of(number)
         with contextlib.ExitStack() as stack:
-            writer, place = None, place_of(number)
-            for _, task, rows in episodes:
-                stats, in_table = {name: Stats(Field.of(column)) for name, column in rows.items()}, self._in_table(rows)
-                entry = {f"data/{name}": value for name, value in place.items()}
-                for name in (name for name in rows if name not in in_table):
-                    entry |= self._camera(name).add(rows[name], stats[name])
-                for group in _row_groups(in_table):
-                    for name, column in group.items():
-                        stats[name].add(column)
-                    table = self._arrow.table({name: self._array(column) for name, column in group.items()})
-                    writer = writer or stack.enter_context(self._open(_DATA.format(**place), table.schema))
-                    writer.write_table(table)
-                self._episodes.append(self._describe(rows, task, stats) | entry)
+            open_writer = functools.cache(lambda schema: stack.enter_context(self._open(_DATA.format(**place), schema)))
+
+            def write(rows: Rows) -> None:
+                table = self._arrow.table({name: self._array(column) for name, column in rows.items()})
+                open_writer(table.schema).write_table(table)
+
+            for group in _short_ones_together(episodes):
+                entries = self._write_together(group, write) if group[1:] else self._write_alone(group[0], write)
+                self._episodes.append(self._arrow.table(self._describe(group, place) | entries))
+
+    def _write_alone(self, episode: _Episode, write: Callable[[Rows], None]) -> dict[str, Any]:
+        """Returns its statistics, and where its videos are, as columns of the list of episodes."""
+        rows = episode.rows
+        stats = {name: Stats(Field.of(column)) for name, column in rows.items()}
+        in_table = self._in_table(rows)
+        entry: dict[str, Any] = {}
+        for name in (name for name in rows if name not in in_table):
+            entry |= self._camera(name).add(rows[name], stats[name])
+        for group in _row_groups(in_table):
+            for name, column in group.items():
+                stats[name].add(column)
+            write(group)
+        for name, own in stats.items():
+            self._stats_of(name, rows[name]).merge(own)
+            entry |= {f"stats/{name}/{what}": value for what, value in own.result().items()}
+        return {name: [value] for name, value in entry.items()}
+
+    def _write_together(self, episodes: list[_Episode], write: Callable[[Rows], None]) -> dict[str, Any]:
+        """As one row group. Returns their statistics."""
+        rows = {name: np.concatenate([episode.rows[name] for episode in episodes]) for name in episodes[0].rows}
+        write(rows)
+        lengths = np.array([episode.length for episode in episodes])
+        stats = {}
+        for name, column in rows.items():
+            self._stats_of(name, column).add(column)
+            for what, values in stats_by_episode(column, lengths).items():
+                stats[f"stats/{name}/{what}"] = self._lists(values)
+        return stats
+
+    def _lists(self, column: np.ndarray) -> Any:
+        """As Arrow would make of `column.tolist()`."""
+        values = self._arrow.array(column.reshape(-1))
+        for size in reversed(column.shape[1:]):
+            values = self._arrow.ListArray.from_arrays(np.arange(0, len(values) + 1, size, dtype=np.int32), values)
+        return values
+
+    def _stats_of(self, name: str, column: np.ndarray) -> Stats:
+        """Over all episodes."""
+        if name not in self._stats:
+            self._stats[name] = Stats(Field.of(column))
+        return self._stats[name]
 
     def write_meta(self, data_spec: DataSpec) -> None:
-        episodes = self._arrow.Table.from_pylist(self._episodes)
+        episodes = self._arrow.concat_tables(self._episodes, promote_options="permissive").combine_chunks()
         # LeRobot reads this through pandas, and expects the text as the index.
         columns = [
             {"name": n, "field_name": n, "pandas_type": t, "numpy_type": d, "metadata": None}
@@ -149,14 +196,14 @@ class _Export:
         info = {
             "codebase_version": "v3.0",
             "robot_type": data_spec.robot,
-            "total_episodes": len(self._episodes),
+            "total_episodes": len(episodes),
             "total_frames": self._frames,
             "total_tasks": len(self._tasks),
             "chunks_size": FILES_PER_CHUNK,
             "data_files_size_in_mb": 100,
             "video_files_size_in_mb": 200,
             "fps": self._fps,
-            "splits": {"train": f"0:{len(self._episodes)}"},
+            "splits": {"train": f"0:{len(episodes)}"},
             "data_path": _DATA,
             "video_path": VIDEO_PATH if self._cameras else None,
             "features": {name: self._feature(name, names.get(name)) for name in self._fields},
@@ -195,9 +242,12 @@ class _Export:
         return {key: column for key, column in steps.items() if not is_next_observation(key)}
 
     def _name(self, key: Key, column: np.ndarray) -> str:
-        # LeRobot finds frames by its own `timestamp`, which must be the nominal time.
-        usual = "recorded_timestamp" if key == ("timestamp",) else lerobot_key(key, Field.of(column))
-        return self._names.setdefault(key_name(key), self._spellings.get(key_name(key), usual))
+        ours = key_name(key)
+        if ours not in self._names:
+            # LeRobot finds frames by its own `timestamp`, which must be the nominal time.
+            usual = "recorded_timestamp" if key == ("timestamp",) else lerobot_key(key, Field.of(column))
+            self._names[ours] = self._spellings.get(ours, usual)
+        return self._names[ours]
 
     def _in_table(self, rows: Rows) -> Rows:
         return {name: column for name, column in rows.items() if not (self._video and Field.of(column).is_image)}
@@ -207,14 +257,20 @@ class _Export:
             self._cameras[name] = self._stack.enter_context(CameraFiles(self._root, name, self._fps))
         return self._cameras[name]
 
-    def _describe(self, rows: Rows, task: str, by_name: dict[str, Stats]) -> dict[str, Any]:
-        start, length = int(rows["index"][0, 0]), len(rows["index"])
-        entry = {"episode_index": len(self._episodes), "tasks": [task], "length": length}
-        entry |= {"dataset_from_index": start, "dataset_to_index": start + length}
-        for name, stats in by_name.items():
-            self._stats.setdefault(name, Stats(Field.of(rows[name]))).merge(stats)
-            entry |= {f"stats/{name}/{what}": value for what, value in stats.result().items()}
-        return entry | {"meta/episodes/chunk_index": 0, "meta/episodes/file_index": 0}
+    def _describe(self, episodes: list[_Episode], place: Mapping[str, int]) -> dict[str, Any]:
+        """Columns of the list of episodes."""
+        starts = np.array([episode.rows["index"][0, 0] for episode in episodes])
+        lengths = np.array([episode.length for episode in episodes])
+        places = {f"data/{name}": value for name, value in place.items()}
+        places |= {"meta/episodes/chunk_index": 0, "meta/episodes/file_index": 0}
+        return {
+            "episode_index": [int(episode.rows["episode_index"][0, 0]) for episode in episodes],
+            "tasks": [[episode.task] for episode in episodes],
+            "length": lengths,
+            "dataset_from_index": starts,
+            "dataset_to_index": starts + lengths,
+            **{name: np.full_like(lengths, value) for name, value in places.items()},
+        }
 
     def _feature(self, name: str, names: list[str] | None) -> dict[str, Any]:
         field = self._fields[name]
@@ -246,6 +302,28 @@ class _Export:
 
 def _row_bytes(rows: Rows) -> int:
     return sum(Field.of(column).nbytes for column in rows.values())
+
+
+def _short_ones_together(episodes: Iterable[_Episode]) -> Iterator[list[_Episode]]:
+    """One with a camera is given alone and at once, since its frames can be read only until the next is asked for."""
+    group: list[_Episode] = []
+    longest = most_rows = 0
+    for episode in episodes:
+        if not group:
+            has_camera = any(Field.of(column).is_image for column in episode.rows.values())
+            most_rows = 0 if has_camera else _BYTES_TOGETHER // _row_bytes(episode.rows)
+        longest = max(longest, episode.length)
+        if group and (len(group) + 1) * longest > most_rows:
+            yield group
+            group = []
+            longest = episode.length
+        group.append(episode)
+        if longest > most_rows:
+            yield group
+            group = []
+            longest = 0
+    if group:
+        yield group
 
 
 def _row_groups(rows: Rows) -> Iterator[Rows]:

@@ -36,6 +36,27 @@ class Stats:
         return {name: (value / self._scale).tolist() for name, value in values.items()} | {"count": [self._count]}
 
 
+def stats_by_episode(rows: np.ndarray, lengths: np.ndarray) -> dict[str, np.ndarray]:
+    """What `Stats` would give for each of some short episodes in a row, which have no images."""
+    values = rows.astype(np.float64)
+    starts = np.cumsum(lengths) - lengths
+    counts = lengths.reshape(-1, *[1] * (rows.ndim - 1))
+    mean = np.add.reduceat(values, starts) / counts
+    variance = np.add.reduceat((values - mean.repeat(lengths, axis=0)) ** 2, starts) / counts
+
+    ranked = np.full((len(lengths), lengths.max(), *rows.shape[1:]), np.inf)
+    ranked[np.arange(lengths.max()) < lengths[:, None]] = values
+    ranked.sort(axis=1)
+    episodes = np.arange(len(lengths))
+    stats = {"mean": mean, "std": np.sqrt(variance), "min": ranked[:, 0], "max": ranked[episodes, lengths - 1]}
+    for name, share in _QUANTILES.items():
+        ranks = share * (lengths - 1)
+        below = ranked[episodes, np.floor(ranks).astype(np.intp)]
+        above = ranked[episodes, np.ceil(ranks).astype(np.intp)]
+        stats[name] = below + (above - below) * (ranks % 1).reshape(counts.shape)
+    return stats | {"count": lengths[:, None]}
+
+
 class _Histogram:
     def __init__(self) -> None:
         self._counts = np.zeros((3, 256), np.int64)

@@ -73,6 +73,19 @@ def columns_of(table: Any) -> dict[str, Any]:
     return flatten({name: column_of(name, table[name]) for name in table.column_names})
 
 
+def arrays_in(table: Any) -> dict[str, np.ndarray]:
+    """The columns of numbers that have the same shape in every row."""
+    types = import_extra("pyarrow.types", "lerobot")
+    arrays = {}
+    for name, kind in zip(table.column_names, table.schema.types, strict=True):
+        while types.is_list(kind) or types.is_fixed_size_list(kind):
+            kind = kind.value_type
+        column = column_of(name, table[name]) if types.is_primitive(kind) else None
+        if isinstance(column, np.ndarray):
+            arrays[name] = column
+    return arrays
+
+
 def column_of(name: str, column: Any, depth: int = 0) -> Any:
     """An array; a dict of columns for a struct; or a list, where rows differ in length or are not numbers."""
     check_nesting(depth)

@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 
 from lerobot_rl.data.options import ImportOptions, Report
-from lerobot_rl.data.readers.arrow import column_of, columns_of
+from lerobot_rl.data.readers.arrow import arrays_in, column_of
 from lerobot_rl.data.readers.lerobot_depth import DepthFrames, distances
 from lerobot_rl.data.readers.lerobot_listing import ListedEpisode, Listing, is_wanted
 from lerobot_rl.data.readers.lerobot_partial import rows_in, whole_episodes
 from lerobot_rl.data.readers.lerobot_spec import STATE, describe
 from lerobot_rl.data.readers.lerobot_video import cut_episode
-from lerobot_rl.data.recording import DeferredFrames, Recording, check_is_data, naming
+from lerobot_rl.data.recording import DeferredFrames, Recording, check_is_data, flatten, naming
 from lerobot_rl.data.rules.keys import role_of
 from lerobot_rl.data.rules.markers import numbers
 from lerobot_rl.errors import DatasetError
 from lerobot_rl.media.clips import Clip
-from lerobot_rl.media.encoded import EncodedFrames
+from lerobot_rl.media.encoded import EncodedFrames, group_rows
 from lerobot_rl.media.mp4 import Mp4
 
 
@@ -39,15 +39,16 @@ def read(root: Path, options: ImportOptions, report: Report) -> Iterator[Recordi
             table = rows_in(path, listing)
             if "episode_index" not in table.column_names:
                 raise DatasetError("it has no 'episode_index'.")
-            episode_of_row = table["episode_index"].to_numpy()
+            rows_of = dict(group_rows(table["episode_index"].to_numpy()))
+            arrays = arrays_in(table)
             unread = _unread(listing.features, {*table.column_names, *listing.cameras}, options)
         for episode in group:
             source = f"{root}, episode {episode.number}"
             with naming(source):
-                rows = table.take(np.flatnonzero(episode_of_row == episode.number))
+                rows = rows_of.get(episode.number, np.zeros(0, np.intp))
                 if len(rows) != episode.length:
                     raise DatasetError(f"{path.name} has {len(rows)} rows for it, but its length is {episode.length}.")
-                columns = columns_of(rows)
+                columns = _columns_at(table, arrays, rows)
                 columns = _task_column(columns, episode, listing.tasks) | columns
                 for key, (file, span) in episode.videos.items():
                     video, timestamps = open_video(file), _timestamps(columns, episode.length, fps, options)
@@ -60,6 +61,14 @@ def read(root: Path, options: ImportOptions, report: Report) -> Iterator[Recordi
             recording.numbered = recording.keeps_last_row = True
             recording.unread, recording.data_spec = unread, data_spec
             yield recording
+
+
+def _columns_at(table: Any, arrays: dict[str, np.ndarray], rows: np.ndarray) -> dict[str, Any]:
+    """What is not among the table's `arrays` is converted for these rows alone, so a fault stays in its episode."""
+    columns = {}
+    for name in table.column_names:
+        columns[name] = arrays[name][rows] if name in arrays else column_of(name, table[name].take(rows))
+    return flatten(columns)
 
 
 def _frames(cut: Callable[[], Clip]) -> EncodedFrames:

@@ -42,6 +42,12 @@ class Conformer:
             columns = columns | {side: change(columns[side]) for side in (key, ("next", *key)) if side in columns}
         return columns
 
+    def resamples(self, table: Table) -> bool:
+        """Whether `fps` is another rate than this table's, and not just a rate for data that has none."""
+        own = table.recording.fps
+        wanted = self._options.fps
+        return bool(own and wanted and not same_rate(own, wanted))
+
     def resample(self, episode: Columns) -> Columns:
         """The episode that was rearranged last, at the import's rate."""
         if (source := self._source) is None or source.ratio == 1:

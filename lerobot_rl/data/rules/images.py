@@ -53,7 +53,9 @@ class FrameImport:
         if high == 0:
             return 255
         white = self.white.setdefault(camera, 255 if high > 1.01 else 1)
-        dim_but_whole = white == 255 and np.array_equal(frames, np.rint(frames))
-        if (high > 1.01) != (white == 255) and not dim_but_whole:
+        if (high > 1.01) == (white == 255):
+            return white
+        is_dim_but_whole = white == 255 and np.array_equal(frames, np.rint(frames))
+        if not is_dim_but_whole:
             raise DatasetError(f"'{name}' seems to run to 1 in places and to 255 in others. Pass image_max=1 or 255.")
         return white

@@ -142,7 +142,7 @@ class Importer:
         sizes = lengths_of(run)[wanted] * table.row_bytes
         alone = sizes > GROUP_BYTES // 16
         is_encoded = any(source.is_encoded for source in table.observations.values())
-        if is_encoded or self.edits or self._options.resize or self._options.fps:
+        if is_encoded or self.edits or self._options.resize or self._conformer.resamples(table):
             alone[:] = True
         fills_group = np.diff(np.cumsum(sizes) // GROUP_BYTES) > 0
         breaks = fills_group | (np.diff(wanted) > 1) | alone[:-1] | alone[1:]

@@ -97,8 +97,8 @@ def sparse_rewards(recorded: Columns) -> Sparse | None:
     rewards, ordinary = recorded[REWARD][:, 0], ~recorded[SUCCESS][:, 0]
     ordinary[-1] = False
     base = float(rewards[ordinary][0]) if ordinary.any() else 0.0
-    others = np.unique(rewards[rewards != base])
-    if base not in (0, -1) or len(others) > 1:
+    others = rewards[rewards != base]
+    if base not in (0, -1) or np.count_nonzero(others != others[:1]):
         return None
     return Sparse(base, float(others[0]) if len(others) and others[0] > base else None)
 

@@ -47,10 +47,15 @@ def _change(folder: BufferFolder, requests: Mapping[int, Request]) -> list[int]:
     _check_in_place(folder)
     if link := ImportLink.of(folder):
         return link.change(requests)
-    if not requested_edits(folder, requests, quietly=True):  # or a refused edit would leave a buffer that needs labels
+    before = folder.latest()
+    edits = requested_edits(folder, requests)  # first, or a refused edit would leave a buffer that needs labels
+    if not edits:
         return []
     with labelling(folder) as labels:
-        if edits := requested_edits(folder, requests):
+        now = folder.latest()
+        if now.labels.edits is not before.labels.edits or now.head.start != before.head.start:
+            edits = requested_edits(folder, requests, quietly=True)
+        if edits:
             labels.append([edits_entry(edits)])
     return list(edits)
 

@@ -1,5 +1,6 @@
 """Stores that the `zarr` package wrote."""
 
+import itertools
 import json
 import shutil
 
@@ -10,6 +11,7 @@ import zarr
 from zarr import codecs
 
 import lerobot_rl as lr
+from lerobot_rl.data.readers.zarr_arrays import Store, ZarrArray
 
 STATES = np.random.default_rng(0).integers(-999, 999, (23, 3)).astype("f4")
 WAYS = {
@@ -66,3 +68,23 @@ def test_a_chunk_is_not_expanded_past_its_size(tmp_path):
     chunk.write_bytes(numcodecs.Zstd().encode(bytes(10**7)))
     with pytest.raises(lr.LeRobotRLError, match="Destination buffer is too small"):
         lr.load_dataset(tmp_path / "a.zarr")
+
+
+def test_rows_are_served_from_chunks_that_are_read_once_and_not_copied(tmp_path, count_calls):
+    root = write(tmp_path / "a.zarr")
+    array = Store.of_folder(root).array("data/state/", json.loads((root / "data/state/zarr.json").read_text()))
+    reads = count_calls(ZarrArray, "_read")
+    for start, stop in itertools.pairwise([0, 2, 4, 4, 13, 15, 21, 23]):
+        assert array[start:stop].tolist() == STATES[start:stop].tolist()
+    assert [(rows.start, rows.stop) for _, rows in reads] == [(0, 5), (5, 15), (15, 25)]
+    assert np.shares_memory(array[16:20], array[17:22])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("shape", [(3, 8, 8), (8, 8, 3)])
+def test_frames_are_resized_from_a_stores_own_chunks(tmp_path, shape):
+    root = write(tmp_path / "a.zarr")
+    shades = np.arange(23, dtype=np.uint8)
+    zarr.open_group(root).create_array("data/img", data=np.tile(shades[:, None, None, None], (1, *shape)))
+    _, second = lr.load_dataset(root, resize=4, final_reward=1).episodes()
+    assert second["observation", "image"][:, 0, 0, 0].tolist() == shades[9:22].tolist()

@@ -83,19 +83,18 @@ class ZarrArray:
         if isinstance(rows, tuple):  # an episode's steps
             return self[rows[0] : rows[0] + 1][0][rows[1]]
         start, stop, _ = rows.indices(self.shape[0])
-        result = np.empty((max(stop - start, 0), *self.shape[1:]), self.dtype)
-        row = start
-        while row < stop:
-            if row not in self._held_rows:
-                step = max(self._chunk[0], 1)
-                self._held_rows = range(0)
-                self._held = self._read(slice(row - row % step, stop + -stop % step))
-                self._held_rows = range(row - row % step, stop + -stop % step)
-            end = min(stop, self._held_rows.stop)
-            first = self._held_rows.start
-            result[row - start : end - start] = self._held[row - first : end - first]
-            row = end
-        return result
+        if start >= stop:
+            return np.empty((0, *self.shape[1:]), self.dtype)
+        if start not in self._held_rows:
+            step = max(self._chunk[0], 1)
+            chunks = range(start - start % step, stop + -stop % step)
+            self._held_rows = range(0)
+            self._held = self._read(slice(chunks.start, chunks.stop))
+            self._held.flags.writeable = False  # views of it are given out
+            self._held_rows = chunks
+        held = self._held_rows
+        values = self._held[start - held.start : stop - held.start]
+        return values if stop <= held.stop else np.concatenate([values, self[held.stop : stop]])
 
     def scalar(self) -> Any:
         return self._read(())[()] if self.dtype.kind in "biuf" else None

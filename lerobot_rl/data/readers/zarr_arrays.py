@@ -72,6 +72,8 @@ class ZarrArray:
                 self._array = zarr.Array.from_dict(place, listed)
         except UnlistedCodecError as error:
             self._unread = f"the codec {error.args[0]!r:.40}"
+        except (KeyError, TypeError, ValueError) as error:
+            self._unread = f"metadata that zarr refuses ({error!s:.80})"
 
     @property
     def claimed_bytes(self) -> int:

@@ -30,7 +30,9 @@ def with_listed_codecs(metadata: dict[str, Any], values: int, dtype: np.dtype) -
         return metadata | {"codecs": _format_3_codecs(metadata["codecs"], limit)}
     filters = [_format_2_codec(codec, limit) for codec in metadata.get("filters") or ()]
     compressor = metadata["compressor"] and _format_2_codec(metadata["compressor"], limit)
-    return {"fill_value": None} | metadata | {"filters": filters or None, "compressor": compressor}
+    separator = metadata.get("dimension_separator") or "."
+    listed = {"filters": filters or None, "compressor": compressor, "dimension_separator": separator}
+    return {"fill_value": None} | metadata | listed
 
 
 def _format_2_codec(codec: dict[str, Any], limit: int) -> Any:

@@ -10,7 +10,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from lerobot_rl.testing.crashes import kill_repeatedly, kill_streams
+from lerobot_rl.testing.crashes import kill_batches, kill_repeatedly, kill_streams
 
 FPS = 30
 AT_ONCE = 8
@@ -33,6 +33,8 @@ if __name__ == "__main__":
             print(f"extend, frames={frames}: {kills:,} kills, {overwriting} of them while the ring was overwritten.")
         kill_streams(Path(name, "hurried"), kills)
         print(f"add without a pause, saving every step: {kills:,} kills, each of which cost at most one step.")
+        kill_batches(Path(name, "batches"), kills)
+        print(f"add of 8 envs, sampled as they go: {kills:,} kills, each of which cost at most one step of each.")
         losses = kill_paced_streams(Path(name, "paced"), kills)
     mean, worst = sum(losses) / kills, max(losses)
     print(f"add at {FPS} fps: {kills:,} kills cost {mean:.2f} s of the episode under way, and at most {worst:.2f} s.")

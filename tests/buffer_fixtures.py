@@ -26,7 +26,7 @@ def no_syncs(monkeypatch):
 @pytest.fixture
 def saving_every_step(monkeypatch, no_timed_saves):
     """Each write first moves the earlier ones' steps to their journals, and no thread does so meanwhile."""
-    monkeypatch.setattr(autosave, "MOST_UNSAVED_BYTES", 0)
+    monkeypatch.setattr(autosave, "PERIOD", 0)
     monkeypatch.setattr(autosave.Autosave, "_run", lambda *_: None)
 
 

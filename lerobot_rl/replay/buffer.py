@@ -25,7 +25,7 @@ from lerobot_rl.replay.sampling.one_key import steps_with_key
 from lerobot_rl.replay.sampling.options import SampleOptions, check_options, gather_options, to_device
 from lerobot_rl.replay.sampling.pipeline import Pipeline
 from lerobot_rl.replay.sampling.prioritized import PrioritizedSampler, masked_priority, takes_priorities
-from lerobot_rl.replay.sampling.samplers import StepSampler, UniformSampler
+from lerobot_rl.replay.sampling.samplers import StepSampler, UniformSampler, WindowSampler
 from lerobot_rl.replay.sampling.transforms import (
     RandomShift,
     apply_transforms,
@@ -36,6 +36,7 @@ from lerobot_rl.replay.sampling.transforms import (
 )
 from lerobot_rl.replay.statistics import statistics
 from lerobot_rl.replay.storage import EpisodeSequence
+from lerobot_rl.replay.unfinished import UnfinishedSteps
 from lerobot_rl.replay.workers import BatchDataset, Seeding, StorageRecipe
 from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.spec.episode import REWARD, Columns, EpisodeOrigin, Key, Schema, as_key, key_name
@@ -82,14 +83,17 @@ class ExperienceReplay(BufferBase):
         return object.__new__(ExperienceReplay)._assemble(parts)
 
     def _assemble(self, parts: Parts) -> Self:
-        storage, writer, options, seeding = parts
+        storage, writer, options, seeding, source = parts
         self.store = EpisodeStore(storage.folder.root, storage.folder)
         self._steps = storage
         self._episode_writer = writer
+        self._source = source or writer  # whose episodes under way it can sample
         self._options = options
         self._seeding = seeding
         self._stock_generator = torch.Generator().manual_seed(seeding.seed)
         sampler = options.get("sampler") or UniformSampler()
+        if options.get("unfinished") and type(sampler) is stock.RandomSampler:
+            sampler = UniformSampler()  # which draws alike, but not by position
         transform = options.get("transform")
         batch_size = options.get("batch_size")
         super().__init__(
@@ -103,11 +107,20 @@ class ExperienceReplay(BufferBase):
             generator=self._stock_generator,
         )
         self._pipeline = Pipeline(storage, gather_options(options), options.get("prefetch") or 0, self._stock_generator)
+        self._follow_unfinished()
         self._device = options.get("device")
         self._pin = bool(options.get("pin_memory")) and torch.cuda.is_available()
         if not writer.refusal:
             weakref.finalize(self, after_write, close_quietly, writer)
         return self
+
+    def _follow_unfinished(self) -> None:
+        """Other samplers count on a fixed list of steps, as an epoch does, or know only stored ones."""
+        storage = self._steps
+        can_draw = type(self.sampler) in (UniformSampler, WindowSampler, PrioritizedSampler)
+        storage.unfinished = None
+        if self._options.get("unfinished") and can_draw and not gather_options(self._options).needs_ends:
+            storage.unfinished = UnfinishedSteps(self._source, storage.folder, storage.filters, storage.derived)
 
     # What it holds
 
@@ -149,6 +162,13 @@ class ExperienceReplay(BufferBase):
         return not (self._steps.filters or self._steps.derived or self.has_transforms)
 
     def __len__(self) -> int:
+        """The steps that it samples from, which with `unfinished` include those of episodes under way."""
+        if self._steps.unfinished:
+            with self._steps.folder.lock:
+                return self._steps.unfinished.count() + self._stored_length()
+        return self._stored_length()
+
+    def _stored_length(self) -> int:
         if self._steps.filters:
             return len(self._steps)
         return self._steps.folder.settled().length  # a writing thread that asks must not wait for a derived column
@@ -161,7 +181,11 @@ class ExperienceReplay(BufferBase):
     @property
     def tasks(self) -> list[Task]:
         """The list that a batch's `task_index` points into: `task_order`, or else every task in order of first use."""
-        return list(self._options.get("task_order") or self.store.tasks)
+        order = self._options.get("task_order")
+        if self._steps.unfinished and not order:
+            with self._steps.folder.lock:
+                return self._steps.unfinished.tasks()
+        return list(order or self.store.tasks)
 
     @property
     def num_episodes(self) -> int:
@@ -196,7 +220,8 @@ class ExperienceReplay(BufferBase):
     ) -> torch.Tensor:
         """Write one step, or one step per env. Its episode becomes durable and visible with the step that is `done`.
 
-        Until then a kill costs at most its last second: the next writer keeps the rest as truncated.
+        Until then a kill costs at most its last second: the next writer keeps the rest as truncated. Row i of a batch
+        continues env i's episode, unless it is false in `("collector", "mask")`.
         """
         return self._episode_writer.add(self._untransformed(data), stream, EpisodeMetadata.of(task, per_episode))
 
@@ -225,7 +250,7 @@ class ExperienceReplay(BufferBase):
 
     def write_columns(self, columns: Columns, origin: EpisodeOrigin | None = None) -> torch.Tensor:
         """As `extend`, for arrays as the store reads them, among which frames may still be encoded."""
-        return self._episode_writer.write([(None, columns)], origin)
+        return self._episode_writer.write(columns, origin)
 
     def admit(self, specs: Sequence[DataSpec], source: str) -> None:
         """Before steps with these specs are written: a new buffer takes them on, and any other must not conflict."""
@@ -233,7 +258,7 @@ class ExperienceReplay(BufferBase):
         admit(self.store, specs, source)
 
     def cut(self, stream: Hashable) -> None:
-        """Commit one stream's unfinished episode as truncated."""
+        """Commit a stream's unfinished episode, or that of each env in it, as truncated."""
         self._episode_writer.cut(stream)
 
     def discard(self, stream: Hashable = None) -> None:
@@ -355,7 +380,7 @@ class ExperienceReplay(BufferBase):
                     self.sampler, count, self._finish, ahead=count == self.batch_size
                 )
         except EmptyBufferError as error:
-            raise with_advice(error, self._episode_writer, self._steps) from None
+            raise with_advice(error, self._source, self._steps, self._options) from None
         self.count_sample(len(columns[_INDEX]))
         if include_info is False and isinstance(batch, TensorDictBase):
             batch = batch.exclude(_INDEX, *(key for key in order.info if key[0] != "next"))
@@ -465,7 +490,7 @@ class ExperienceReplay(BufferBase):
         check_options(self._current_options() | options)
         seeding = Seeding.of(options["seed"]) if "seed" in options else Seeding(drawn, is_given=self._seeding.is_given)
         view = self.of_parts(
-            Parts.of_view(self._steps, filters, crop_resize, self._current_options() | options, seeding)
+            Parts.of_view(self._steps, filters, crop_resize, self._current_options() | options, seeding, self._source)
         )
         if isinstance(self.sampler, PrioritizedSampler) and "sampler" not in options:
             with self._steps.folder.lock:
@@ -514,6 +539,7 @@ class ExperienceReplay(BufferBase):
         bound = sampler.bind(self._steps.ranges, fresh_seed()) if isinstance(sampler, StepSampler) else sampler
         previous = super().set_sampler(bound)
         self.set_rng(self._stock_generator)
+        self._follow_unfinished()
         return previous
 
     def append_transform(self, transform: Transform, *, invert: bool = False) -> Self:

@@ -12,7 +12,7 @@ from tensordict import TensorDict
 
 from lerobot_rl.errors import ConfigError, suggestion
 from lerobot_rl.replay.sampling.gather import gather_episode
-from lerobot_rl.spec.episode import INTERVENTION, SUCCESS, Key
+from lerobot_rl.spec.episode import INTERVENTION, SUCCESS, Key, Schema
 from lerobot_rl.spec.metadata import Task, as_task
 from lerobot_rl.store.column import BatchColumns, Column
 from lerobot_rl.store.folder import BufferFolder, Snapshot
@@ -88,6 +88,10 @@ class RunFilter(abc.ABC):
     @abc.abstractmethod
     def narrow(self, folder: BufferFolder, runs: Runs) -> Runs:
         """The caller holds the folder's lock."""
+
+    def keeps_unfinished(self, folder: BufferFolder, schema: Schema) -> bool:
+        """Whether it would keep all of any episode of this schema that is under way."""
+        return False
 
 
 AnyFilter = ByTask | BySplit | ByFlag | RunFilter | Filter

@@ -6,7 +6,7 @@ import numpy as np
 
 from lerobot_rl.replay.filters import RunFilter, Runs
 from lerobot_rl.replay.storage import EpisodeStorage
-from lerobot_rl.spec.episode import INTERVENTION, JUDGEMENT, REWARD, SUCCESS, TERMINATED, Key, Outcome
+from lerobot_rl.spec.episode import INTERVENTION, JUDGEMENT, REWARD, SUCCESS, TERMINATED, Key, Outcome, Schema
 from lerobot_rl.store.folder import BufferFolder, Snapshot
 
 AS_JUDGED = "as judged"
@@ -48,6 +48,9 @@ class WithoutUnjudged(RunFilter):
         derived = storage.derived.get(REWARD)
         return derived is None or derived.producer.startswith(AS_JUDGED)
 
+    def keeps_unfinished(self, folder: BufferFolder, schema: Schema) -> bool:
+        return _POLICY_VERSION in schema or (REWARD in schema and not _is_of_an_arm(folder))
+
     def narrow(self, folder: BufferFolder, runs: Runs) -> Runs:
         snapshot = folder.snapshot
         if _POLICY_VERSION in snapshot.columns:  # a learner's own episodes have the rewards that they got
@@ -65,12 +68,17 @@ def _implied_by_the_record(folder: BufferFolder, numbers: np.ndarray) -> np.ndar
     succeeded = _at_last_steps(snapshot, SUCCESS, numbers)
     if REWARD not in snapshot.columns:
         said[~succeeded] = Outcome.UNJUDGED
-    elif "joint_limits" in folder.metadata:  # our own recording of an arm
+    elif _is_of_an_arm(folder):
         # Only the failure key terminates its episode without a reward, and only a key rewards a demonstration.
         unrewarded = ~succeeded & (_at_last_steps(snapshot, REWARD, numbers) == 0)
         said[unrewarded & _at_last_steps(snapshot, INTERVENTION, numbers)] = Outcome.UNJUDGED
         said[unrewarded & _at_last_steps(snapshot, TERMINATED, numbers)] = Outcome.FAILURE
     return said
+
+
+def _is_of_an_arm(folder: BufferFolder) -> bool:
+    """Whether it is our own recording of one."""
+    return "joint_limits" in folder.metadata
 
 
 def _at_last_steps(snapshot: Snapshot, key: Key, numbers: np.ndarray) -> np.ndarray:

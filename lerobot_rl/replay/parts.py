@@ -25,6 +25,7 @@ class Parts(NamedTuple):
     writer: EpisodeWriter
     options: SampleOptions
     seeding: Seeding
+    source: EpisodeWriter | None = None  # for a view, the writer of the buffer that it is a view of
 
     @classmethod
     def open(
@@ -66,13 +67,14 @@ class Parts(NamedTuple):
         crop_resize: CropResize | None,
         options: SampleOptions,
         seeding: Seeding,
+        source: EpisodeWriter,
     ) -> Self:
         served = ServedColumns(parent.folder, parent.derived, crop_resize)
         storage = EpisodeStorage(parent.folder, (*parent.filters, *filters), served)
         if crop_resize:
             storage.refresh()
         writer = EpisodeWriter(storage.folder, refusal="this is a view of it")
-        return cls(storage, writer, options, seeding)
+        return cls(storage, writer, options, seeding, source)
 
     @classmethod
     def of_client(cls, parent: EpisodeStorage, options: SampleOptions) -> Self:
@@ -81,13 +83,20 @@ class Parts(NamedTuple):
         return cls(storage, writer, options, Seeding.of(0))
 
 
-def with_advice(error: EmptyBufferError, writer: EpisodeWriter, storage: EpisodeStorage) -> EmptyBufferError:
+def with_advice(
+    error: EmptyBufferError, writer: EpisodeWriter, storage: EpisodeStorage, options: SampleOptions
+) -> EmptyBufferError:
     """The error, with what to do if steps have been written but their episodes have not ended."""
     staged = writer.steps_written() - storage.folder.head.stop
-    if staged:
+    if staged and options.get("unfinished"):
         advice = (
-            f"{staged:,} steps are waiting for their episodes to end. Call replay.flush() once when the warm-up "
-            "ends, which stores them as truncated; or skip updates until replay.can_sample(batch_size)."
+            f"{staged:,} steps are of episodes under way, which this sampler, filter, option or derived column cannot "
+            "serve yet. Skip updates until replay.can_sample(batch_size)."
+        )
+    elif staged:
+        advice = (
+            f"{staged:,} steps are waiting for their episodes to end. Open the buffer with unfinished=True to sample "
+            "them too; or call replay.flush(), which stores them as truncated."
         )
     elif writer.is_shared:
         advice = "Its clients' steps come when their episodes end. Skip updates until replay.can_sample(batch_size)."

@@ -12,6 +12,7 @@ from lerobot_rl.migrations.derived import upgrade_column
 from lerobot_rl.replay.filters import AnyFilter, RunFilter, select
 from lerobot_rl.replay.sampling.gather import OLDEST_READ, ONE_STEP, SEQUENCE_KEYS, Pick, Plan, gather, gather_episode
 from lerobot_rl.replay.sampling.ranges import Bounds, StepRanges
+from lerobot_rl.replay.unfinished import UnfinishedSteps
 from lerobot_rl.spec.episode import PER_EPISODE, TASK, Columns, Key, as_key, is_next_observation
 from lerobot_rl.store.column import BatchColumns, Column
 from lerobot_rl.store.derived.column import Compute, DerivedColumn
@@ -37,6 +38,7 @@ class EpisodeStorage(StorageBase):
         self.has_own_filter = not all(isinstance(each, RunFilter) for each in filters)
         self.derived = ServedColumns(folder) if derived is None else derived
         self.ranges = StepRanges(folder, self._find_selected) if filters else StepRanges.of_episodes(folder)
+        self.unfinished: UnfinishedSteps | None = None  # if episodes under way are sampled too
         self.pinned = False  # set, under the folder's lock, while a sampler must see one commit throughout
         self.splits_episodes = False  # whether the filters have kept only part of some episode
         # One value, as the prefetch thread has no lock.

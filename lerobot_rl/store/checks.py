@@ -3,6 +3,7 @@
 import numpy as np
 
 from lerobot_rl.errors import SchemaError
+from lerobot_rl.media.encoded import EncodedFrames
 from lerobot_rl.spec.episode import (
     ACTION,
     DONE,
@@ -26,6 +27,7 @@ from lerobot_rl.spec.episode import (
     key_name,
 )
 
+_FEW_STEPS = 16
 _FLAG = Field((1,), np.dtype(bool))
 _INDEX = Field((), np.dtype(np.int64))
 FIXED = {REWARD: Field((1,), np.dtype(np.float32)), **dict.fromkeys(FLAGS, _FLAG)}
@@ -80,27 +82,55 @@ class StepCheck:
         self._expected |= {next_key: schema[key] for key, next_key in self.observations.items()}
         self._floats = [key for key, field in self._expected.items() if field.dtype.kind == "f"]
 
-    def __call__(self, columns: Columns) -> None:
+    def __call__(self, columns: Columns) -> np.ndarray | None:
+        """Returns which steps cannot be stored for want of a next observation, if there are any."""
         if {key: (column.shape[1:], column.dtype) for key, column in columns.items()} != self._expected:
             complete_flags(columns)
             if self._expected.get(TASK_INDEX) == _INDEX:  # as in a buffer that was first filled with another's batch
                 columns.setdefault(TASK_INDEX, np.full(len(columns[DONE]), -1))
-            found = {key: Field.of(column) for key, column in columns.items()}
+            found = {key: (column.shape[1:], column.dtype) for key, column in columns.items()}
             if found != self._expected:
-                raise SchemaError(f"{first_difference(found, self._expected, ('these steps', 'the buffer'))}.")
-        # For a single step, one pass over all its floats is quicker than a pass over each key.
-        if len(columns[DONE]) > 1 or not self._all_finite(columns):
-            for key in self._floats:
-                if (step := first_non_finite(columns[key])) is not None:
-                    raise SchemaError(f"'{key_name(key)}' is not finite at step {step}.")
+                fields = {key: Field(*field) for key, field in found.items()}
+                raise SchemaError(f"{first_difference(fields, self._expected, ('these steps', 'the buffer'))}.")
         ended = columns[TERMINATED] | columns[TRUNCATED]
         if ended.tobytes() != columns[DONE].tobytes():
             step = int(np.argmax(ended != columns[DONE]))
             raise SchemaError(f"'{key_name(DONE)}' must equal terminated or truncated, but differs at step {step}.")
+        if self._all_finite(columns):
+            return None
+
+        is_lost = self._replace_lost_observations(columns)
+        for key in self._floats:
+            step = first_non_finite(columns[key])
+            if step is not None:
+                raise SchemaError(f"'{key_name(key)}' is not finite at step {step}.")
+        return is_lost & ~columns[TERMINATED][:, 0]
 
     def _all_finite(self, columns: Columns) -> bool:
         floats = [columns[key] for key in self._floats]
-        return not floats or b"\0" not in np.isfinite(np.concatenate(floats, axis=None)).tobytes()
+        if floats and len(floats[0]) <= _FEW_STEPS:  # then one pass over them all is quicker than a pass over each
+            floats = [np.concatenate(floats, axis=None)]
+        return all(b"\0" not in np.isfinite(values).tobytes() for values in floats)
+
+    def _replace_lost_observations(self, columns: Columns) -> np.ndarray:
+        """An env that resets itself gives NaN after an end. Those steps get their own observations, and are returned.
+
+        Nothing bootstraps from what follows a terminal step. After a truncation it would, so that step must be dropped.
+        """
+        count = len(columns[DONE])
+        is_lost = np.zeros(count, bool)
+        for next_key in self.observations.values():
+            if next_key in self._floats:
+                is_lost |= np.isnan(columns[next_key]).reshape(count, -1).any(axis=1)
+        is_lost &= columns[DONE][:, 0]
+        for key, next_key in self.observations.items():
+            sides = [columns[next_key], columns[key]]
+            if all(isinstance(side, EncodedFrames) for side in sides):
+                columns[next_key] = EncodedFrames.concatenate(sides)[np.arange(count) + count * is_lost]
+            else:
+                columns[next_key] = np.array(sides[0])
+                columns[next_key][is_lost] = sides[1][is_lost]
+        return is_lost
 
 
 def _check_fixed(schema: Schema) -> None:

@@ -5,15 +5,15 @@
    Commit their labels, which count for nothing until the episodes do.
 3. Write a head that includes them, and sync it. The head fits in one disk sector, so it changes atomically.
 
-An episode that comes from a journal has the journal's id in its record, so it is stored once whenever the crash comes.
+An episode that comes from a journal has its id there in its record, so it is stored once whenever the crash comes.
 """
 
 import itertools
 import os
 import uuid
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,51 +21,31 @@ from lerobot_rl import durable
 from lerobot_rl.errors import ConfigError, StorageError
 from lerobot_rl.migrations.buffers import upgrade_buffer
 from lerobot_rl.spec.episode import DONE, EPISODE, FRAME_ID, TRUNCATED, Columns, EpisodeOrigin
-from lerobot_rl.spec.metadata import NO_METADATA, EpisodeMetadata
 from lerobot_rl.store import frame_files, journal
 from lerobot_rl.store import layout as formats
 from lerobot_rl.store.clients import ClientPermit, Permit
 from lerobot_rl.store.copying.files import copy_files, files_to_copy
+from lerobot_rl.store.finished import Finished
 from lerobot_rl.store.folder import MANIFEST, BufferFolder, Files, Snapshot
-from lerobot_rl.store.frame_files import ChunkWriter, FrameFiles
-from lerobot_rl.store.journal import Journal, Progress
+from lerobot_rl.store.frame_files import FrameFiles
 from lerobot_rl.store.labels import log
 from lerobot_rl.store.labels.state import episodes_entries
 from lerobot_rl.store.labels.writing import copy_labels, labelling
-from lerobot_rl.store.layout import EMPTY_HEAD, EPISODE_RECORD, ID_BYTES, STREAMED, Head, Layout
+from lerobot_rl.store.layout import EMPTY_HEAD, EPISODE_RECORD, STREAMED, Head, Layout
 from lerobot_rl.store.lock import WriteLock
 from lerobot_rl.store.record_file import close_with
 
-_NOTHING_SAVED = Progress()
 
+class _Share(NamedTuple):
+    """Those of some episodes that go into one commit."""
 
-class Several(NamedTuple):
-    """Of whole episodes that are stored in one pass, since a pass for each would cost more than their steps."""
-
-    lengths: np.ndarray
-    all_metadata: list[EpisodeMetadata]
-
-
-class Finished(NamedTuple):
-    """An episode that is ready to store: `[T]` columns without next observations, and the `[1]` final observation.
-
-    With a `journal`, they are only what follows the steps that are `saved` in it, and are empty if nothing does.
-    With `several`, they are those of whole episodes in a row, none of them encoded, with a final observation each.
-    """
-
-    steps: Columns
-    final: Columns
-    length: int
-    stream: Hashable
-    journal: Journal | None = None
-    saved: Progress = _NOTHING_SAVED
-    metadata: EpisodeMetadata = NO_METADATA
-    several: Several | None = None
+    episodes: Finished
+    start: int
+    stop: int
 
     @property
-    def all_metadata(self) -> list[EpisodeMetadata]:
-        """One for each of its episodes."""
-        return self.several.all_metadata if self.several else [self.metadata]
+    def lengths(self) -> np.ndarray:
+        return self.episodes.lengths[self.start : self.stop]
 
 
 def check_frames(frames: object) -> None:
@@ -111,20 +91,21 @@ class Committer:
         self._origins: set[tuple[bytes, int]] = set()
         self._origins_read = 0
 
-    def append(self, episodes: Sequence[Finished], layout: Layout, origin: EpisodeOrigin | None = None) -> None:
+    @property
+    def head(self) -> Head:
+        return self._folder.head
+
+    def append(self, finished: Sequence[Finished], origin: EpisodeOrigin | None = None) -> None:
         """Commit episodes in as few commits as fit in the ring, each whole or not at all.
 
-        A known origin stores nothing. Journals are deleted once their episodes are durable.
+        A known origin stores nothing.
         """
         with self.lock.mutex, durable.disk_errors(self.action):
             self.check_in_place()
             if origin and self.knows(origin):
                 return
-            for group in _groups(episodes, self._folder.capacity):
-                self._commit(group, layout, origin)
-                for episode in group:
-                    if episode.journal:
-                        episode.journal.delete()
+            for shares in _groups(finished, self._folder.capacity):
+                self._commit(shares, origin)
 
     def knows(self, origin: EpisodeOrigin) -> bool:
         """Whether an episode of this origin is durable."""
@@ -134,8 +115,13 @@ class Committer:
         self._origins_read = snapshot.head.episodes
         known = (formats.sender_digest(origin[0]), origin[1]) in self._origins
         if known:  # its writer may have died between writing the head and syncing it
-            self._publish(snapshot.head)
+            self.confirm()
         return known
+
+    def confirm(self) -> None:
+        """Make sure that the last commit is durable."""
+        with durable.disk_errors(self.action):
+            self._publish(self.head)
 
     def check_in_place(self) -> None:
         """Writes to files that are open succeed even when nobody will ever find them."""
@@ -157,9 +143,8 @@ class Committer:
         numbers = self._frames.episodes()
         if evicted := [number for number in numbers if number < snapshot.first_episode]:
             self._publish(snapshot.head)  # which that writer may not have synced
-        for number in evicted:
-            frame_files.delete(self._frames.path(number))
-        self._withdraw([number for number in numbers if number >= snapshot.head.episodes])
+        self._delete_frames(evicted)
+        self._delete_frames([number for number in numbers if number >= snapshot.head.episodes])
 
     def clone(self, source: BufferFolder, head: Head) -> None:
         """Make this buffer, which was never written to, a copy of `source` as it was at `head`."""
@@ -181,24 +166,33 @@ class Committer:
             copy_labels(source, folder)
             self._publish(head)
 
-    def _commit(self, episodes: Sequence[Finished], layout: Layout, origin: EpisodeOrigin | None) -> None:
+    def _commit(self, shares: list[_Share], origin: EpisodeOrigin | None) -> None:
         snapshot = self._folder.latest()
         head = snapshot.head
+        layout = shares[0].episodes.layout
         files = snapshot.files or self._fix_layout(layout)
         if files.layout != layout:
             raise StorageError(f"{self._folder.root} was given another schema while these steps were staged.")
-        stop = head.stop + sum(episode.length for episode in episodes)
+        lengths = np.concatenate([share.lengths for share in shares])
+        records = np.zeros(len(lengths), EPISODE_RECORD)
+        records["stop"] = head.stop + lengths.cumsum()
+        records["start"] = records["stop"] - lengths
+        stop = int(records["stop"][-1])
         head = head._replace(start=max(head.start, stop - self._folder.capacity))
         if head.start > self._synced_start:
             self._evict(snapshot, head)
         if layout.encoded:
-            later = itertools.count(head.episodes)  # a commit that failed may have left their files
-            self._withdraw(list(itertools.takewhile(lambda number: self._frames.path(number).exists(), later)))
+            self._prepare_frames(head.episodes)
 
-        all_metadata = [metadata for episode in episodes for metadata in episode.all_metadata]
-        records = self._write(files, episodes, head, _free_final_slots(snapshot, head.start, len(all_metadata)))
+        records["final_slot"] = _free_final_slots(snapshot, head.start, len(records))
+        place = 0
+        for share in shares:
+            count = share.stop - share.start
+            self._write(files, share, head.episodes + place, records[place : place + count])
+            place += count
         if origin:
-            records["sender"], records["sequence"] = formats.sender_digest(origin[0]), origin[1]
+            records["sender"] = formats.sender_digest(origin[0])
+            records["sequence"] = origin[1]
         files.episodes.write(head.episodes, records)
         if self._sync:
             for file in files.all:
@@ -206,83 +200,51 @@ class Committer:
             if layout.encoded:
                 durable.sync_path(self._frames.folder)
         self.check_in_place()
-        if any(all_metadata) or snapshot.labels.end > head.episodes:  # what a failed commit left must not pass to these
+
+        metadata = [each for share in shares for each in share.episodes.metadata[share.start : share.stop]]
+        if any(metadata) or snapshot.labels.end > head.episodes:  # what a failed commit left must not pass to these
             with labelling(self._folder, sync=self._sync) as labels:
-                labels.append(episodes_entries(head.episodes, all_metadata))
+                labels.append(episodes_entries(head.episodes, metadata))
 
         digest = (snapshot.digest if snapshot.files else files.first_digest).copy()
         digest.update(records.view(np.uint8).data)
-        final_slots = max(head.final_slots, int(records["final_slot"].max()) + 1)
+        final_slots = max(head.final_slots, int(records["final_slot"][-1]) + 1)
         self._publish(Head(head.start, stop, head.episodes + len(records), final_slots, digest.intdigest()))
 
-    def _write(self, files: Files, episodes: Sequence[Finished], head: Head, slots: list[int]) -> np.ndarray:
-        """Write steps and final observations after `head`, and return their episode records."""
-        records = np.zeros(len(slots), EPISODE_RECORD)
-        start, place = head.stop, 0
-        for episode in episodes:
-            number, count = head.episodes + place, len(episode.all_metadata)
-            if episode.several:
-                records[place : place + count] = _write_several(
-                    files, episode, number, start, slots[place : place + count]
-                )
-            else:
-                self._write_one(files, episode, number, start, slots[place], records[place])
-            start, place = start + episode.length, place + count
-        return records
-
-    def _write_one(self, files: Files, episode: Finished, number: int, start: int, slot: int, record: Any) -> None:
-        written = 0
-        for steps, following in self._parts(episode, files.layout, number):
-            count = len(steps[DONE])
-            index_columns = {EPISODE: np.full(count, number), FRAME_ID: np.arange(written, written + count)}
-            if written + count == episode.length:
-                steps, final = _ended(steps), files.layout.pack_final(following)
-            files.rows.write(start + written, files.layout.pack_rows(steps | index_columns, start + written))
-            for key, file in files.large.items():
-                file.write(start + written, steps[key])
-            written += count
-        files.finals.write(slot, final)
-        record["start"], record["stop"], record["final_slot"] = start, start + episode.length, slot
-        record["final_checksum"] = formats.final_checksum(final, number)
-        if episode.journal:
-            record["sender"], record["sequence"] = episode.journal.id, STREAMED
-
-    def _parts(self, episode: Finished, layout: Layout, number: int) -> Iterator[tuple[Columns, Columns]]:
-        """Put an episode's encoded frames in place. Yields runs of its steps, each with the observation after it."""
-        if episode.journal and episode.steps:
-            episode.journal.append(episode.saved, episode.steps, episode.final, episode.metadata)
-        parts = episode.journal.read(episode.length) if episode.journal else iter([(episode.steps, episode.final)])
+    def _write(self, files: Files, share: _Share, first: int, records: np.ndarray) -> None:
+        """Write episodes, numbered from `first`, where their records say. Complete those records."""
+        episodes = share.episodes
+        layout = files.layout
+        places = np.arange(share.start, share.stop)
+        numbers = places + (first - share.start)
         if layout.encoded:
-            if not self._frames.folder.exists():
-                self._frames.folder.mkdir()
-                durable.sync_path(self._folder.root)
-            if episode.journal:
-                episode.journal.move_frames(self._frames.path(number))
-            else:
-                parts = iter([self._write_frames(episode, layout, number)])
-        for part in parts:
-            for columns, key in itertools.product(part, layout.encoded):
-                if key in columns:
-                    columns[key]["episode"] = number
-            yield part
+            for place, number in zip(places.tolist(), numbers.tolist(), strict=True):
+                episodes.place_frames(place, self._frames.path(number), sync=self._sync)
+        _write_steps(files, share, first, records)
 
-    def _write_frames(self, episode: Finished, layout: Layout, number: int) -> tuple[Columns, Columns]:
-        with self._frames.path(number).open("xb", buffering=0) as file:
-            chunks = ChunkWriter(file.fileno())
-            steps, final = (journal.with_references(part, layout, chunks) for part in (episode.steps, episode.final))
-            if self._sync:
-                durable.sync(file.fileno())
-        return steps, final
+        observations = episodes.finals(places)
+        _name_frames(layout, observations, numbers)
+        finals = layout.pack_final(observations)
+        slots = records["final_slot"]
+        edges = [0, *(np.flatnonzero(slots[1:] - slots[:-1] != 1) + 1).tolist(), len(slots)]
+        for start, stop in itertools.pairwise(edges):
+            files.finals.write(int(slots[start]), finals[start:stop])
+        records["final_checksum"] = formats.final_checksums(finals, first)
+        if episodes.ids is not None:
+            records["sender"] = episodes.ids[share.start : share.stop]
+            records["sequence"] = STREAMED
 
-    def _withdraw(self, numbers: list[int]) -> None:
-        """Give uncommitted episodes' frames back to their journals, and delete those that have none."""
-        for path in map(self._frames.path, reversed(numbers)):  # the last first, so that an interrupt leaves no gap
-            with path.open("rb") as file:
-                steps_path, frames_path = journal.paths(self._folder.root, file.read(ID_BYTES))
-            if steps_path.exists():
-                path.replace(frames_path)
-            else:
-                frame_files.delete(path)
+    def _prepare_frames(self, first: int) -> None:
+        """Make their folder, and delete the files that a failed commit left for episodes from `first` on."""
+        if not self._frames.folder.exists():
+            self._frames.folder.mkdir()
+            durable.sync_path(self._folder.root)
+        left = itertools.takewhile(lambda number: self._frames.path(number).exists(), itertools.count(first))
+        self._delete_frames(list(left))
+
+    def _delete_frames(self, numbers: list[int]) -> None:
+        for number in reversed(numbers):  # the last first, so that an interrupt leaves no gap
+            frame_files.delete(self._frames.path(number))
 
     def _evict(self, snapshot: Snapshot, head: Head) -> None:
         self._publish(head)
@@ -303,58 +265,74 @@ class Committer:
         self._synced_start = head.start
 
 
-def _write_several(files: Files, episodes: Finished, first: int, start: int, slots: list[int]) -> np.ndarray:
-    """As `Committer._write_one` for each of them, numbered from `first`. Returns their records."""
-    assert episodes.several
-    lengths, layout = episodes.several.lengths, files.layout
-    numbers, starts = first + np.arange(len(lengths)), np.cumsum(lengths) - lengths
-    index_columns = {
-        EPISODE: np.repeat(numbers, lengths),
-        FRAME_ID: np.arange(episodes.length) - np.repeat(starts, lengths),
-    }
-    files.rows.write(start, layout.pack_rows(episodes.steps | index_columns, start))
-    for key, file in files.large.items():
-        file.write(start, episodes.steps[key])
-    finals = layout.pack_final(episodes.final)
-    for run in np.split(np.arange(len(slots)), np.flatnonzero(np.diff(slots) != 1) + 1):
-        files.finals.write(slots[run[0]], finals[run[0] : run[-1] + 1])
-    records = np.zeros(len(lengths), EPISODE_RECORD)
-    records["start"], records["stop"], records["final_slot"] = start + starts, start + starts + lengths, slots
-    as_bytes = finals.view(np.uint8).reshape(len(finals), -1)
-    records["final_checksum"] = list(map(formats.final_checksum, as_bytes, numbers.tolist()))
-    return records
+def _write_steps(files: Files, share: _Share, first: int, records: np.ndarray) -> None:
+    layout = files.layout
+    names = layout.names
+    starts = records["start"].copy()
+    stops = records["stop"].copy()
+    begin = int(starts[0])
+    for part in journal.stretches(int(stops[-1]) - begin, layout):
+        start = begin + part.start
+        stop = begin + part.stop
+        low, high = stops.searchsorted((start, stop - 1), "right").tolist()
+        ends = np.minimum(stops[low : high + 1], stop)
+        places = np.arange(low, high + 1).repeat(ends - np.maximum(starts[low : high + 1], start))
+        times = np.arange(start, stop) - starts[places]
+        rows, large = share.episodes.steps(places + share.start, times)
+
+        numbers = places + first
+        rows[names[EPISODE]] = numbers
+        rows[names[FRAME_ID]] = times
+        _name_frames(layout, large, numbers)
+        lasts = ends[ends == stops[low : high + 1]] - (start + 1)
+        cut = lasts[~rows[names[DONE]][lasts, 0]]
+        if len(cut):
+            rows[names[DONE]][cut] = True
+            rows[names[TRUNCATED]][cut] = True
+
+        rows["checksum"] = layout.step_checksums(rows, large, start)
+        files.rows.write(start, rows)
+        for key, file in files.large.items():
+            file.write(start, large[key])
 
 
-def _ended(steps: Columns) -> Columns:
-    """With the last step marked as truncated, unless it already ends the episode."""
-    if steps[DONE][-1, 0]:
-        return steps
-    is_last = np.zeros_like(steps[DONE])
-    is_last[-1] = True
-    return steps | {DONE: is_last, TRUNCATED: is_last}
+def _name_frames(layout: Layout, columns: Columns, numbers: np.ndarray) -> None:
+    """Point references at the files of these episodes."""
+    for key in layout.encoded:
+        if key in columns:
+            columns[key]["episode"] = numbers
 
 
-def _groups(episodes: Sequence[Finished], capacity: int) -> Iterator[list[Finished]]:
+def _groups(finished: Sequence[Finished], capacity: int) -> Iterator[list[_Share]]:
     """As few commits as there can be, given that one commit must fit in the ring."""
-    group: list[Finished] = []
-    size = 0
-    for episode in episodes:
-        if size + episode.length > capacity:
-            yield group
-            group, size = [], 0
-        group.append(episode)
-        size += episode.length
+    group: list[_Share] = []
+    room = capacity
+    for episodes in finished:
+        assert episodes.lengths.max() <= capacity
+        start = 0
+        while start < len(episodes.lengths):
+            totals = episodes.lengths[start:].cumsum()
+            count = int(totals.searchsorted(room, "right"))
+            if count:
+                group.append(_Share(episodes, start, start + count))
+                room -= int(totals[count - 1])
+                start += count
+            else:
+                yield group
+                group = []
+                room = capacity
     yield group
 
 
-def _free_final_slots(snapshot: Snapshot, oldest: int, count: int) -> list[int]:
-    """Slots of the episodes that end before the step `oldest` first, then new ones."""
-    in_use, allocated = snapshot.table["final_slot"][snapshot.episode_at(oldest) :], snapshot.head.final_slots
+def _free_final_slots(snapshot: Snapshot, oldest: int, count: int) -> np.ndarray:
+    """In order: slots of the episodes that end before the step `oldest`, and then new ones."""
+    in_use = snapshot.table["final_slot"][snapshot.episode_at(oldest) :]
+    allocated = snapshot.head.final_slots
     if len(in_use) == allocated:
-        return list(range(allocated, allocated + count))
+        return np.arange(allocated, allocated + count)
     free = np.ones(allocated + count, bool)
     free[in_use] = False
-    return np.flatnonzero(free)[:count].tolist()
+    return np.flatnonzero(free)[:count]
 
 
 def _check_unevicted(source: BufferFolder, head: Head) -> None:

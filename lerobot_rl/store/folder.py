@@ -120,6 +120,10 @@ class Snapshot(NamedTuple):
         )
         return total - (stored - kept)
 
+    def slots(self, steps: np.ndarray) -> np.ndarray:
+        """Where stored steps are in the ring, which these may overshoot by a lap."""
+        return steps - self.ring_wrap if self.ring_wrap else steps
+
     def unlabelled(self) -> "Snapshot":
         return self._replace(labels=NO_LABELS, labelled=self.columns)
 

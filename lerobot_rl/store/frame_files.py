@@ -7,6 +7,7 @@ is safe, and a reader that misses one can tell from the head whether that is dam
 import contextlib
 import mmap
 import os
+import shutil
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -143,20 +144,36 @@ class ChunkWriter:
 
 
 def chunks_are_intact(path: Path, references: np.ndarray) -> bool:
-    """Whether a file has these chunks. Holds one of them in memory at a time."""
+    return count_intact(path, references) == len(references)
+
+
+def count_intact(path: Path, references: np.ndarray) -> int:
+    """How many references come before the first whose chunk a file lacks. Holds one chunk in memory at a time."""
     try:
         file = path.open("rb")
     except FileNotFoundError:
-        return False
+        return 0
+    count = len(references)
     with file:
         length = os.fstat(file.fileno()).st_size
-        for place, _ in _by_place(references):
-            if place.offset + place.size > length:
-                return False
-            file.seek(place.offset)
-            if xxhash.xxh3_64_intdigest(file.read(place.size)) != place.checksum:
-                return False
-    return True
+        for place, rows in _by_place(references):
+            if place.offset + place.size <= length:
+                file.seek(place.offset)
+                if xxhash.xxh3_64_intdigest(file.read(place.size)) == place.checksum:
+                    continue
+            count = min(count, rows[0])
+    return count
+
+
+def duplicate(source: Path, destination: Path, *, may_link: bool, sync: bool) -> None:
+    """Give a file a second name or, where that cannot be done, a copy. The caller syncs the destination's folder."""
+    if may_link:
+        with contextlib.suppress(OSError):  # as on exFAT
+            os.link(source, destination)
+    if not destination.exists():
+        shutil.copyfile(source, destination)
+    if sync:
+        durable.sync_path(destination)
 
 
 def delete(path: Path) -> None:

@@ -1,174 +1,183 @@
-"""An unfinished episode on disk, from which it is committed by its own writer or, after a kill, by the next one.
+"""One writer's unfinished episodes on disk, from which it commits them or, after a kill, the next writer does.
 
-`ID.steps` is a series of checksummed blocks: a header, and then steps, each block with the observation that follows
-it. So the blocks up to any point are an episode. Encoded frames go to `ID.frames`, which a commit only has to rename.
-A block of another kind, before the first steps that it is known with, holds the episode's task and such values.
+Steps are written straight into mapped files that are laid out as a buffer's are, so any number of streams share a few
+descriptors. Each slot says which episode and time it holds, and the slot for the following time has the next
+observation. A step is sealed with a checksum once it has been staged for a while; only then does it outlast its writer.
 """
 
-import contextlib
 import itertools
 import json
+import operator
 import os
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 from lerobot_rl import durable
-from lerobot_rl.errors import StorageError
-from lerobot_rl.spec.episode import DONE, Columns, Key
-from lerobot_rl.spec.metadata import NO_METADATA, EpisodeMetadata
+from lerobot_rl.spec.episode import EPISODE, Columns, Key
+from lerobot_rl.spec.metadata import EpisodeMetadata
 from lerobot_rl.store import frame_files
-from lerobot_rl.store.frame_files import ChunkWriter, Place
-from lerobot_rl.store.layout import ID_BYTES, Layout
-from lerobot_rl.store.record_file import close_with, write_at
+from lerobot_rl.store.finished import Finished
+from lerobot_rl.store.layout import ID_BYTES, Layout, chained_checksums
+from lerobot_rl.store.record_file import ScratchFile, write_at
 
 FORMAT = "lerobot_rl unfinished episode"
-VERSION = 2
+VERSION = 3
 FOLDER = "unfinished"
 
+IS_METADATA = 1 << 63  # in a block's size
 _BLOCK_HEADER = struct.Struct("<QQ")  # the size of its content, and that content's checksum
-_IS_METADATA = 1 << 63  # in the size
-_READ_BYTES = 1 << 23
+_READ_BYTES = 1 << 20  # so that what is gathered is still in the processor's cache when it is hashed and written
 
-
-class Progress(NamedTuple):
-    """How much of a journal counts. Whatever a failed write left beyond that is overwritten by the next."""
-
-    step_bytes: int = 0
-    frame_bytes: int = ID_BYTES
-    last_chunks: frozenset[Place] = frozenset()  # the next block's first frame is among them
-    metadata: EpisodeMetadata = NO_METADATA
+SlotsOf = Callable[[np.ndarray, np.ndarray], np.ndarray]
+"""From places among some episodes, and times, to slots."""
 
 
 class Journal:
-    """Makes no file until its first `append`."""
+    """`rows` and `large` are maps by slot, and `fields` views them by key. They may reach past the last slot."""
 
-    def __init__(self, root: Path, layout: Layout, identity: bytes) -> None:
+    def __init__(self, root: Path, identity: bytes, layout: Layout) -> None:
+        self.root = root
         self.id = identity
         self.layout = layout
-        self.steps_path, self.frames_path = paths(root, self.id)
-        self._frames_descriptor: int | None = None
-        self._close_frames: Callable[[], object] | None = None
-        self._is_listed = False  # whether the files' names have been synced
+        self.size = 0  # in slots
+        self.may_link = True  # whether a commit may share a file of frames, or must write it anew
+        self._rows_file = ScratchFile(path_of(root, identity, "rows"), layout.row)
+        self._large_files = {
+            key: ScratchFile(path_of(root, identity, layout.names[key]), np.dtype((field.dtype, field.shape)))
+            for key, field in layout.stored.items()
+            if key in layout.large
+        }
+        self._files = [self._rows_file, *self._large_files.values()]
+        self._notes_path = path_of(root, identity, "steps")
+        self._notes_size = 0
+        self._has_seals = False
+        self.maps: list[np.ndarray] = []  # another list whenever a file has been mapped anew
+        self._view_maps()
 
-    def append(
-        self, progress: Progress, steps: Columns, final: Columns, metadata: EpisodeMetadata = NO_METADATA
-    ) -> Progress:
-        """Write steps and the `[1]` observation after them. They outlast a kill, and after `sync` power loss."""
-        layout, offset = self.layout, progress.step_bytes
-        content: list[tuple[list[bytes | memoryview], int]] = []
-        if not offset:
-            self.steps_path.parent.mkdir(exist_ok=True)
-            header = {"format": FORMAT, "version": VERSION, "schema": layout.to_json()}
-            content.append(([json.dumps(header).encode()], 0))
-        if metadata is not progress.metadata:
-            content.append(([json.dumps(metadata.to_json()).encode()], _IS_METADATA))
-        if layout.encoded:
-            chunks = ChunkWriter(self._open_frames(), progress.frame_bytes, progress.last_chunks)
-            steps, final = (with_references(columns, layout, chunks) for columns in (steps, final))
-            progress = progress._replace(frame_bytes=chunks.end, last_chunks=frozenset(chunks.used))
-        records = np.empty(len(steps[DONE]), layout.unstamped)
-        for key in layout.recorded_keys:
-            records[layout.names[key]] = steps[key]
-        content.append(([layout.pack_final(final).view(np.uint8).data, records.view(np.uint8).data], 0))
-        descriptor = os.open(self.steps_path, os.O_WRONLY | (0 if offset else os.O_CREAT), 0o666)
+    def grow(self, size: int) -> None:
+        """Makes the files the first time."""
+        if not self._notes_size:
+            self._notes_path.parent.mkdir(exist_ok=True)
+            self._append_note({"format": FORMAT, "version": VERSION, "schema": self.layout.to_json()}, 0)
+        for file in self._files:
+            file.reserve(self.size, size)
+        self._view_maps()
+        self.size = size
+
+    def open_left(self) -> None:
+        """Map, for reading, the slots that another writer has left in all the files."""
+        self.size = min(file.length() for file in self._files)
+        for file in self._files:
+            file.cover(self.size)
+        self._view_maps()
+
+    def frames_path(self, episode: int) -> Path:
+        return path_of(self.root, self.id, f"{episode}.frames")
+
+    def episode_ids(self, episodes: np.ndarray) -> np.ndarray:
+        """Distinct from those of any other journal's episodes."""
+        ids = np.empty((len(episodes), 2), ">u8")
+        ids[:] = np.frombuffer(self.id, ">u8")
+        ids[:, 0] += episodes.astype(np.uint64)
+        return ids.view(f"V{ID_BYTES}")[:, 0]
+
+    def checksums(self, slots: np.ndarray, following: np.ndarray) -> np.ndarray:
+        """Of the steps in these slots, each with the observation in its following slot."""
+        blocks = [self.layout.checked_bytes(self.rows.take(slots))]
+        blocks += [values[slots] for values in self.large.values()]
+        blocks += [self.fields[key][following] for key in self.layout.observations]
+        return chained_checksums(blocks, itertools.repeat(0))
+
+    def seal(self, slots: np.ndarray, following: np.ndarray) -> None:
+        self._has_seals = True
+        for part in stretches(len(slots), self.layout):
+            self.rows["checksum"][slots[part]] = self.checksums(slots[part], following[part])
+
+    def note_metadata(self, by_episode: Mapping[int, EpisodeMetadata]) -> None:
+        self._append_note({episode: metadata.to_json() for episode, metadata in by_episode.items()}, IS_METADATA)
+
+    def noted_metadata(self) -> dict[int, EpisodeMetadata]:
+        """The latest of each episode."""
+        notes = (json.loads(bytes(block)) for block in blocks_of(self._notes_path, IS_METADATA))
+        return {int(episode): EpisodeMetadata.from_json(each) for note in notes for episode, each in note.items()}
+
+    def disown(self, first_slots: np.ndarray) -> None:
+        """Without its first step no episode is recovered, not even after a power loss."""
+        self.fields[EPISODE][first_slots] = 0
+        if self._has_seals:
+            self._rows_file.sync()
+
+    def paths_to_sync(self, episodes: list[int]) -> list[Path]:
+        """For the sealed steps of these episodes to outlast a power loss."""
+        frames = list(map(self.frames_path, episodes)) if self.layout.encoded else []
+        return [*frames, *(file.path for file in self._files), self._notes_path, self._notes_path.parent, self.root]
+
+    def _view_maps(self) -> None:
+        maps = [file.array for file in self._files]
+        if self.maps and all(map(operator.is_, maps, self.maps)):
+            return
+        self.rows = self._rows_file.array
+        self.large = {key: file.array for key, file in self._large_files.items()}
+        self.fields: dict[Key, np.ndarray] = {key: self.rows[self.layout.names[key]] for key in self.layout.small}
+        self.fields |= self.large
+        self.maps = maps
+
+    def _append_note(self, note: object, kind: int) -> None:
+        content = json.dumps(note).encode()
+        checksum = xxhash.xxh3_64_intdigest(content, self._notes_size | kind)
+        block = _BLOCK_HEADER.pack(len(content) | kind, checksum) + content
+        descriptor = os.open(self._notes_path, os.O_WRONLY | os.O_CREAT, 0o666)
         try:
-            for parts, kind in content:
-                offset += _write_block(descriptor, parts, offset, kind)
+            write_at(descriptor, block, self._notes_size)
         finally:
             os.close(descriptor)
-        return progress._replace(step_bytes=offset, metadata=metadata)
-
-    def sync(self) -> None:
-        """May run on any thread, and after the files have gone."""
-        names = [] if self._is_listed else [self.steps_path.parent, self.steps_path.parent.parent]
-        frames = [self.frames_path] if self.layout.encoded else []
-        with contextlib.suppress(FileNotFoundError):
-            for path in (*frames, self.steps_path, *names):
-                durable.sync_path(path)
-            self._is_listed = True
-
-    def read(self, length: int) -> Iterator[tuple[Columns, Columns]]:
-        """The first `length` steps, some megabytes at a time, each part with the observation that follows it."""
-        pending: list[memoryview] = []
-        size, split = 0, self.layout.final.itemsize
-        for block in self._step_blocks():
-            pending.append(block[split:])
-            size += len(pending[-1])
-            length -= len(pending[-1]) // self.layout.unstamped.itemsize
-            if size >= _READ_BYTES or length <= 0:
-                yield self._unpack(b"".join(pending), block[:split])
-                pending, size = [], 0
-            if length <= 0:
-                return
-        raise StorageError(f"{self.steps_path} is damaged. Call discard to give up this unfinished episode.")
-
-    def intact_length(self) -> int:
-        """How many steps from the start, with their frames, the checksums vouch for."""
-        length, split = 0, self.layout.final.itemsize
-        for block in self._step_blocks():
-            steps, final = self._unpack(block[split:], block[:split])
-            references = [columns[key] for columns in (steps, final) for key in self.layout.encoded if key in columns]
-            if references and not frame_files.chunks_are_intact(self.frames_path, np.concatenate(references)):
-                break
-            length += len(steps[DONE])
-        return length
-
-    def metadata(self) -> EpisodeMetadata:
-        """The latest that was saved."""
-        found = [
-            EpisodeMetadata.from_json(json.loads(bytes(block))) for block in _blocks(self.steps_path, _IS_METADATA)
-        ]
-        return found[-1] if found else NO_METADATA
-
-    def move_frames(self, destination: Path) -> None:
-        """Sync and rename them. The caller syncs the destination's folder."""
-        if self._frames_descriptor is None:
-            durable.sync_path(self.frames_path)
-        elif durable.needs_syncs(self.frames_path):
-            # Only a descriptor that was open at the time hears of a write that failed in the background.
-            durable.sync(self._frames_descriptor)
-        self.frames_path.replace(destination)
-
-    def delete(self) -> None:
-        if self._close_frames:  # first, so that the thread that frees a large file holds its last descriptor
-            self._close_frames()
-        self._frames_descriptor = None
-        delete(self.steps_path.parent.parent, self.id)
-
-    def discard(self) -> None:
-        """Delete it so that not even power loss brings it back."""
-        self.delete()
-        with contextlib.suppress(FileNotFoundError):
-            durable.sync_path(self.steps_path.parent)
-
-    def _open_frames(self) -> int:
-        if self._frames_descriptor is None:
-            descriptor = os.open(self.frames_path, os.O_WRONLY | os.O_CREAT, 0o666)
-            self._close_frames = close_with(self, descriptor)
-            write_at(descriptor, self.id, 0)
-            self._frames_descriptor = descriptor
-        return self._frames_descriptor
-
-    def _step_blocks(self) -> Iterator[memoryview]:
-        return itertools.islice(_blocks(self.steps_path), 1, None)
-
-    def _unpack(self, steps: bytes | memoryview, final: memoryview) -> tuple[Columns, Columns]:
-        layout = self.layout
-        records, last = np.frombuffer(steps, layout.unstamped), np.frombuffer(final, layout.final)
-        return (
-            {key: records[layout.names[key]].copy() for key in layout.recorded_keys},
-            {key: last[layout.names[key]].copy() for key in layout.observations},
-        )
+        self._notes_size += len(block)
 
 
-def paths(root: Path, identity: bytes) -> tuple[Path, Path]:
-    """Of a journal's steps and of its frames."""
-    return root / FOLDER / f"{identity.hex()}.steps", root / FOLDER / f"{identity.hex()}.frames"
+class JournalEpisodes(Finished):
+    """The first `lengths` steps of some of a journal's episodes."""
+
+    def __init__(
+        self,
+        journal: Journal,
+        episodes: np.ndarray,
+        lengths: np.ndarray,
+        metadata: list[EpisodeMetadata],
+        slots_of: SlotsOf,
+    ) -> None:
+        self.layout = journal.layout
+        self.lengths = lengths
+        self.metadata = metadata
+        self.ids = journal.episode_ids(episodes)
+        self._journal = journal
+        self._episodes = episodes
+        self._slots_of = slots_of
+
+    def steps(self, places: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, Columns]:
+        slots = self._slots_of(places, times)
+        return self._journal.rows.take(slots), {key: values[slots] for key, values in self._journal.large.items()}
+
+    def finals(self, places: np.ndarray) -> Columns:
+        slots = self._slots_of(places, self.lengths[places])
+        return {key: self._journal.fields[key][slots] for key in self.layout.observations}
+
+    def place_frames(self, place: int, path: Path, *, sync: bool) -> None:
+        source = self._journal.frames_path(int(self._episodes[place]))
+        frame_files.duplicate(source, path, may_link=self._journal.may_link, sync=sync)
+
+
+def stretches(count: int, layout: Layout) -> Iterator[slice]:
+    """`count` steps, about a megabyte at a time."""
+    size = max(_READ_BYTES // layout.step_bytes, 1)
+    return (slice(start, min(start + size, count)) for start in range(0, count, size))
+
+
+def path_of(root: Path, identity: bytes, suffix: str) -> Path:
+    return root / FOLDER / f"{identity.hex()}.{suffix}"
 
 
 def identities(root: Path) -> list[bytes]:
@@ -177,46 +186,37 @@ def identities(root: Path) -> list[bytes]:
     return sorted({bytes.fromhex(path.name[: 2 * ID_BYTES]) for path in files})
 
 
-def reopen(root: Path, identity: bytes) -> Journal | None:
-    """A journal that another writer left, or None if not even its header was written."""
-    path = paths(root, identity)[0]
-    if not path.exists() or (block := next(_blocks(path), None)) is None:
-        return None
-    header = json.loads(bytes(block))
-    durable.check_version(header, FORMAT, VERSION, path)
-    return Journal(root, Layout.from_json(header["schema"]), identity)
-
-
 def delete(root: Path, identity: bytes) -> None:
-    """The steps go first, since frames alone are no episode."""
-    for path in paths(root, identity):
+    """The header goes first, since the other files alone are no journal."""
+    frame_files.delete(path_of(root, identity, "steps"))
+    for path in list((root / FOLDER).glob(f"{identity.hex()}.*")):
         frame_files.delete(path)
 
 
-def with_references(columns: dict[Key, Any], layout: Layout, chunks: ChunkWriter) -> Columns:
-    """Write the encoded frames among `columns`, and put their references in their place."""
-    return columns | {key: chunks.write(columns[key]) for key in layout.encoded if key in columns}
+def read_header(root: Path, identity: bytes) -> tuple[int, Layout] | None:
+    """A journal's version and layout, or None if not even those were written."""
+    path = path_of(root, identity, "steps")
+    block = next(blocks_of(path), None) if path.exists() else None
+    if block is None:
+        return None
+    header = json.loads(bytes(block))
+    durable.check_version(header, FORMAT, VERSION, path)
+    return header["version"], Layout.from_json(header["schema"])
 
 
-def _write_block(descriptor: int, parts: list[bytes | memoryview], offset: int, kind: int) -> int:
-    checksum = xxhash.xxh3_64(seed=offset | kind)
-    for part in parts:
-        checksum.update(part)
-    block = b"".join([_BLOCK_HEADER.pack(sum(map(len, parts)) | kind, checksum.intdigest()), *parts])
-    write_at(descriptor, block, offset)
-    return len(block)
-
-
-def _blocks(path: Path, wanted: int = 0) -> Iterator[memoryview]:
+def blocks_of(path: Path, wanted: int = 0) -> Iterator[memoryview]:
     """The content of each block of the `wanted` kind, up to one that is cut off or fails its checksum."""
     with path.open("rb") as file:
-        offset, end = 0, os.fstat(file.fileno()).st_size
+        offset = 0
+        end = os.fstat(file.fileno()).st_size
         while offset + _BLOCK_HEADER.size <= end:
             size, checksum = _BLOCK_HEADER.unpack(file.read(_BLOCK_HEADER.size))
-            kind, size = size & _IS_METADATA, size & ~_IS_METADATA
+            kind = size & IS_METADATA
+            size &= ~IS_METADATA
             if not 0 < size <= end - offset:
                 return
-            if xxhash.xxh3_64_intdigest(content := file.read(size), offset | kind) != checksum:
+            content = file.read(size)
+            if xxhash.xxh3_64_intdigest(content, offset | kind) != checksum:
                 return
             if kind == wanted:
                 yield memoryview(content)

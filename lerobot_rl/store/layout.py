@@ -1,7 +1,8 @@
 """The bytes of a buffer's folder. docs/format.md describes them; a change here needs a new `VERSION`."""
 
+import itertools
 import struct
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,7 +41,7 @@ EPISODE_RECORD = np.dtype(
 
 ID_BYTES = 16
 STREAMED = -1
-"""The `sequence` of an episode that was committed from a journal. Its `sender` is that journal's id."""
+"""The `sequence` of an episode that was committed from a journal. Its `sender` is the id that it had there."""
 
 FRAME_REFERENCE = np.dtype(
     [
@@ -92,10 +93,10 @@ class Layout:
         self.large = [key for key, field in self.schema.items() if field.is_image or field.nbytes > ROW_FIELD_BYTES]
         self.small = [key for key in self.schema if key not in self.large]
         self.observations = [key for key in self.schema if is_observation(key)]
-        self.row = self._record(self.small, ("checksum", "<u4"))
-        self.final = self._record(self.observations)
+        self.row = self.record(self.small, ("checksum", "<u4"))
+        self.final = self.record(self.observations)
         self.recorded_keys = [key for key in self.schema if key not in INDEX_COLUMNS]
-        self.unstamped = self._record(self.recorded_keys, align=False)  # a whole step in a journal
+        self.step_bytes = self.row.itemsize + sum(self.stored[key].nbytes for key in self.large)
 
     @classmethod
     def from_json(cls, entries: list[dict[str, Any]]) -> "Layout":
@@ -107,19 +108,11 @@ class Layout:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Layout) and (self.schema, self.encoded) == (other.schema, other.encoded)
 
-    def _record(self, keys: list[Key], *trailer: tuple[str, str], align: bool = True) -> np.dtype:
+    def record(self, keys: list[Key], *trailer: tuple[str, str], align: bool = True) -> np.dtype:
         # Widest items first, so that no padding is needed between fields.
         keys = sorted(keys, key=lambda key: -self.stored[key].dtype.itemsize)
         fields = [(self.names[key], self.stored[key].dtype, self.stored[key].shape) for key in keys]
         return np.dtype([*fields, *trailer], align=align)
-
-    def pack_rows(self, columns: Columns, start: int) -> np.ndarray:
-        """The rows of consecutive steps, the first of which is numbered `start`."""
-        rows = np.zeros(len(columns[self.small[0]]), self.row)
-        for key in self.small:
-            rows[self.names[key]] = columns[key]
-        rows["checksum"] = self.step_checksums(rows, columns, start)
-        return rows
 
     def pack_final(self, observation: Columns) -> np.ndarray:
         final = np.zeros(len(observation[self.observations[0]]), self.final)
@@ -129,11 +122,25 @@ class Layout:
 
     def step_checksums(self, rows: np.ndarray, large: Columns, start: int) -> np.ndarray:
         """One checksum per step, so that a partly evicted episode can still be verified."""
-        hashes: Any = range(start, start + len(rows))
-        row_bytes = _bytes_by_row(rows)[:, : self.row.fields["checksum"][1]]  # type: ignore[index]
-        for block in (row_bytes, *(_bytes_by_row(large[key]) for key in self.large)):
-            hashes = list(map(xxhash.xxh3_64_intdigest, block, hashes))
-        return np.array(hashes, np.uint64).astype(np.uint32)
+        blocks = [self.checked_bytes(rows), *(large[key] for key in self.large)]
+        return chained_checksums(blocks, range(start, start + len(rows)))
+
+    def checked_bytes(self, rows: np.ndarray) -> np.ndarray:
+        """Of each row, as one item, the bytes before its checksum."""
+        size = self.row.fields["checksum"][1]  # type: ignore[index]
+        return np.ndarray(len(rows), f"V{size}", np.ascontiguousarray(rows).data, strides=self.row.itemsize)
+
+
+def chained_checksums(blocks: list[np.ndarray], seeds: Iterable[int]) -> np.ndarray:
+    """For each row, the low half of its XXH3-64 in each block in turn, seeded with the hash before."""
+    hashes = seeds
+    for block in blocks:
+        hashes = map(xxhash.xxh3_64_intdigest, _buffers(block), hashes)
+    return np.fromiter(hashes, np.uint64, len(blocks[0])).astype(np.uint32)
+
+
+def final_checksums(finals: np.ndarray, first_episode: int) -> list[int]:
+    return list(map(xxhash.xxh3_64_intdigest, _buffers(finals), itertools.count(first_episode)))
 
 
 def final_checksum(final: np.ndarray, episode: int) -> int:
@@ -149,5 +156,11 @@ def encoded_from_json(entries: list[dict[str, Any]]) -> list[Key]:
     return [tuple(entry["key"]) for entry in entries if entry.get("encoded")]
 
 
-def _bytes_by_row(column: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(column).reshape(len(column), -1).view(np.uint8)
+def _buffers(column: np.ndarray) -> Iterable[Any]:
+    """The bytes of each row. A short row is copied sooner than it is viewed."""
+    if column.ndim == 1 and column.dtype.kind == "V" and not column.dtype.names:
+        return column.tolist()
+    by_row = np.ascontiguousarray(column).reshape(len(column), -1).view(np.uint8)
+    if by_row.shape[1] > ROW_FIELD_BYTES:
+        return by_row
+    return by_row.view(f"V{by_row.shape[1]}")[:, 0].tolist()

@@ -19,6 +19,8 @@ class RecordFile:
     Writes use `pwrite`, which reports a full disk as an error where a store into the map would raise SIGBUS.
     """
 
+    _access = mmap.ACCESS_READ
+
     def __init__(self, path: Path, dtype: np.dtype, limit: int) -> None:
         self.path = path
         self.dtype = dtype
@@ -87,7 +89,7 @@ class RecordFile:
             os.ftruncate(descriptor, size)
 
     def _map(self, descriptor: int, count: int) -> np.ndarray:
-        memory = paging.Pages(descriptor, count * self.dtype.itemsize, access=mmap.ACCESS_READ)
+        memory = paging.Pages(descriptor, count * self.dtype.itemsize, access=self._access)
         self.array = array = np.frombuffer(memory, self.dtype)
         return array
 
@@ -95,9 +97,39 @@ class RecordFile:
         if self._descriptor is None:
             descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
             close_with(self, descriptor)
-            durable.sync_path(self.path.parent)
+            self._sync_name()
             self._descriptor = descriptor
         return self._descriptor
+
+    def _sync_name(self) -> None:
+        durable.sync_path(self.path.parent)
+
+
+class ScratchFile(RecordFile):
+    """One whose writer stores into the map, since it scatters its records. Its owner syncs its name."""
+
+    def __init__(self, path: Path, dtype: np.dtype) -> None:
+        super().__init__(path, dtype, 2**62)
+
+    def reserve(self, start: int, stop: int) -> None:
+        """Write zeros where records will go, so that a full disk is an error now, and not a SIGBUS then."""
+        self._access = mmap.ACCESS_WRITE
+        descriptor = self._writable()
+        end = stop * self.dtype.itemsize
+        for offset in range(start * self.dtype.itemsize, end, len(_ZEROS)):
+            write_at(descriptor, _ZEROS[: end - offset], offset)
+        if stop > len(self.array):
+            self._map_ahead(descriptor, 8 * stop)
+
+    def length(self) -> int:
+        """How many records the file has, if it is there."""
+        return self.path.stat().st_size // self.dtype.itemsize if self.path.exists() else 0
+
+    def _sync_name(self) -> None:
+        """No step waits for a sync."""
+
+
+_ZEROS = memoryview(bytes(1 << 21))
 
 
 def write_at(descriptor: int, content: bytes | memoryview, offset: int) -> None:

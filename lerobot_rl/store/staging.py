@@ -1,137 +1,256 @@
-"""An unfinished episode: its first steps in a journal, and its latest in memory."""
+"""A writer's episodes under way. Each operation is one pass over arrays, whatever the number of envs.
 
-from collections.abc import Hashable
+A write that fails must change nothing, so steps are staged in three moves. `prepare` does all that can fail. `put`
+copies them into slots beyond the lanes' lengths, where nobody looks. `accept` moves the lengths. The last two may be
+repeated after an interrupt.
+"""
+
+import collections
+import contextlib
+import itertools
+import os
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lerobot_rl.media.encoded import Codec, EncodedFrames
-from lerobot_rl.spec.episode import DONE, Columns, Key
+from lerobot_rl.spec.episode import DONE, EPISODE, FRAME_ID, Columns, rows_differ
 from lerobot_rl.spec.metadata import NO_METADATA, EpisodeMetadata
-from lerobot_rl.store.commit import Finished, Several
-from lerobot_rl.store.journal import Journal, Progress
-from lerobot_rl.store.layout import Layout
+from lerobot_rl.store import frame_files
+from lerobot_rl.store.encoding import Encoder, with_references
+from lerobot_rl.store.frame_files import ChunkWriter, Place
+from lerobot_rl.store.journal import Journal, JournalEpisodes, stretches
+from lerobot_rl.store.lanes import Lanes
+from lerobot_rl.store.layout import FRAME_REFERENCE, ID_BYTES
+from lerobot_rl.store.streams import Pieces, spread
 
-Frames = dict[Key, EncodedFrames]
+FIRST_EPISODE = 1 << 31
+"""Episodes under way are numbered from here, far above any stored one."""
 
-
-class Staged(NamedTuple):
-    """Immutable, so that a refused write cannot disturb it.
-
-    Values are held as bytes, which are the cheapest copy to make and to compare; the caller may reuse its tensors.
-    """
-
-    pieces: tuple[Any, ...]  # the unsaved steps: a chain of (earlier pieces, bytes by key, frames), ending in ()
-    final: list[Any]  # the observation after the last step, as it was given
-    final_frames: Frames  # and its frames as they are stored
-    length: int
-    journal: Journal | None
-    saved: Progress
-    metadata: EpisodeMetadata
+_COMMITS_REMEMBERED = 256
 
 
-NOTHING_STAGED = Staged((), [], {}, 0, None, Progress(), NO_METADATA)
+class Numbering:
+    """What outlasts a writer's stages: the next episode's number, and where the latest episodes were committed."""
+
+    def __init__(self) -> None:
+        self._next = FIRST_EPISODE
+        self.commits: collections.deque[tuple[np.ndarray, np.ndarray]] = collections.deque(maxlen=_COMMITS_REMEMBERED)
+
+    def take(self, count: int) -> np.ndarray:
+        self._next += count
+        return np.arange(self._next - count, self._next)
 
 
-class Stager:
-    """Turns checked steps into staged and finished episodes. Each frame that needs it is encoded once, by `codec`."""
+class _Tail(NamedTuple):
+    """Of a lane with encoded frames."""
 
-    def __init__(self, layout: Layout, codecs: dict[Key, Codec]) -> None:
-        self.layout = layout
-        self._codecs = codecs
-        self._observations = [key for key in layout.observations if key not in codecs]
-        self._others = [key for key in layout.recorded_keys if key not in codecs and key not in layout.observations]
-        self._plain = self._observations + self._others
-        self._next_keys = {key: ("next", *key) for key in self._observations + layout.observations}  # plain ones first
-        images = [key for key in self._plain if layout.schema[key].is_image]
-        self._raw_images = images + [self._next_keys[key] for key in images if key in self._next_keys]
-        self._keep = _identity if layout.encoded else np.ndarray.tobytes
-        self.step_bytes = sum(field.nbytes for field in layout.schema.values())
+    fingerprint: list[Any]  # of the frames after its last step
+    chunks: frozenset[Place]  # that its last steps used, and its next may
 
-    def decode_raw_columns(self, columns: Columns) -> None:
-        """Encoded frames may be given for a column that holds pixels."""
-        for key in self._raw_images:
-            columns[key] = np.asarray(columns[key])
 
-    def leads_to(self, staged: Staged, columns: Columns) -> bool:
-        return staged.final == [self._keep(columns[key][:1]) for key in self._next_keys]
+class Addition(NamedTuple):
+    """Steps on their way into lanes, each of which gets one piece."""
 
-    def extended(self, staged: Staged, piece: Columns, metadata: EpisodeMetadata) -> Staged:
-        """With steps that it leads to."""
-        length = len(piece[DONE])
-        if staged.length and length == 1:  # its observation has been copied already
-            values = staged.final[: len(self._observations)] + [piece[key].tobytes() for key in self._others]
-            final = [self._keep(piece[next_key]) for next_key in self._next_keys.values()]
-        else:
-            values = [piece[key].tobytes() for key in self._plain]
-            final = [self._keep(piece[next_key][-1:]) for next_key in self._next_keys.values()]
-        frames, final_frames = self._encode(piece, staged.final_frames) if self._codecs else _NO_FRAMES
-        pieces = staged.pieces, values, frames
-        metadata = staged.metadata if metadata is NO_METADATA else staged.metadata.updated(metadata)
-        return Staged(pieces, final, final_frames, staged.length + length, staged.journal, staged.saved, metadata)
+    lanes: np.ndarray
+    episodes: np.ndarray
+    lengths: np.ndarray  # that the lanes will have
+    metadata: dict[int, EpisodeMetadata]  # that they will have, by lane, if these steps came with any
+    tails: dict[int, _Tail]
+    columns: Columns  # with references in place of encoded frames
+    step_lanes: np.ndarray
+    step_episodes: np.ndarray
+    times: np.ndarray
 
-    def saved(self, staged: Staged, journal: Journal) -> Staged:
-        """Move the steps that are in memory to the journal."""
-        return staged._replace(pieces=(), saved=journal.append(staged.saved, *self._unsaved(staged), staged.metadata))
+    def without(self, ended: np.ndarray) -> "Addition":
+        """What is left to `accept` once the episodes of some of its pieces have been committed."""
+        return self._replace(lanes=self.lanes[~ended], episodes=self.episodes[~ended], lengths=self.lengths[~ended])
 
-    def finished(self, stream: Hashable, staged: Staged) -> Finished:
-        steps, final = self._unsaved(staged) if staged.pieces else ({}, {})
-        return Finished(steps, final, staged.length, stream, staged.journal, staged.saved, staged.metadata)
 
-    def whole(self, stream: Hashable, episode: Columns, metadata: EpisodeMetadata) -> Finished:
-        """An episode that came in one piece goes to disk without a copy."""
-        frames, final_frames = self._encode(episode, {})
-        final = {key: episode[next_key][-1:] for key, next_key in self._next_keys.items()}
-        steps = {key: episode[key] for key in self._plain}
-        return Finished(steps | frames, final | final_frames, len(episode[DONE]), stream, metadata=metadata)
+class Stage:
+    def __init__(self, journal: Journal, encoder: Encoder, numbering: Numbering) -> None:
+        self.journal = journal
+        self.lanes = Lanes()
+        self.numbering = numbering
+        self.metadata: dict[int, EpisodeMetadata] = {}  # by lane
+        self.encoder = encoder
+        self.revision = 0  # counts the changes to what is under way
+        self.is_in_doubt = False  # whether a commit that got through may not have been synced
+        self._tails: dict[int, _Tail] = {}
+        self._noted: dict[int, EpisodeMetadata] = {}  # what the journal has of `metadata`
+        layout = journal.layout
+        self._observations = {key: ("next", *key) for key in layout.observations}
+        self._exact = [key for key in layout.observations if key not in layout.encoded]
+        self._others = [key for key in layout.recorded_keys if key not in layout.observations]
 
-    def several(self, stream: Hashable, episodes: Columns, all_metadata: list[EpisodeMetadata]) -> Finished:
-        """Whole episodes in a row, for a layout without encoded frames."""
-        lasts = np.flatnonzero(episodes[DONE])
-        final = {key: episodes[next_key][lasts] for key, next_key in self._next_keys.items()}
-        steps, several = {key: episodes[key] for key in self._plain}, Several(np.diff(lasts, prepend=-1), all_metadata)
-        return Finished(steps, final, len(episodes[DONE]), stream, several=several)
+    def __len__(self) -> int:
+        return int(np.add.reduce(self.lanes.lengths))
 
-    def _encode(self, piece: Columns, first: Frames) -> tuple[Frames, Frames]:
-        """A piece's frames, and those that follow it. The `first` of an observation's may be encoded already."""
-        frames, final = {}, {}
-        for key, codec in self._codecs.items():
-            if key not in self._next_keys:
-                frames[key] = _encoded(piece[key], codec)
+    def jumps(self, lanes: np.ndarray, columns: Columns, rows: np.ndarray) -> np.ndarray:
+        """The lanes whose episodes under way do not lead to the observations in their `rows`."""
+        lengths = self.lanes.lengths[lanes]
+        if np.count_nonzero(lengths) < len(lanes):
+            rows = rows[lengths > 0]
+            lanes = lanes[lengths > 0]
+            lengths = lengths[lengths > 0]
+        slots = self.lanes.slots(lanes, lengths)
+        is_everything = len(rows) == len(columns[DONE])
+        differs = np.zeros(len(lanes), bool)
+        for part in stretches(len(lanes), self.journal.layout):
+            for key in self._exact:
+                staged = self.journal.fields[key][slots[part]]
+                given = columns[key][part if is_everything else rows[part]]
+                if not _are_equal(staged, given):
+                    differs[part] |= rows_differ(staged, given)
+        if self.encoder.cameras:
+            for place, (lane, row) in enumerate(zip(lanes.tolist(), rows.tolist(), strict=True)):
+                differs[place] |= self._tails[lane].fingerprint != self.encoder.fingerprint(columns, row)
+        return lanes[differs]
+
+    def prepare(
+        self,
+        lanes: np.ndarray,
+        before: np.ndarray,
+        columns: Columns,
+        pieces: Pieces,
+        metadata: dict[int, EpisodeMetadata],
+    ) -> Addition:
+        """For each piece, to follow the first `before` steps of its lane."""
+        lengths = before + pieces.lengths
+        self.lanes.reserve(self.journal, lanes, lengths)
+        episodes = self.lanes.episodes[lanes]
+        beginning = len(before) - np.count_nonzero(before)
+        if beginning:
+            episodes[before == 0] = self.numbering.take(beginning)
+
+        tails: dict[int, _Tail] = {}
+        if self.journal.layout.encoded:
+            columns, tails = self._write_frames(lanes, episodes, before, columns, pieces)
+        count = len(columns[DONE])
+        if count == len(lanes) == np.count_nonzero(pieces.lengths):  # a step for each, as from `add`
+            return Addition(lanes, episodes, lengths, metadata, tails, columns, lanes, episodes, before)
+        if pieces.lengths.sum() < count:
+            rows = spread(pieces.starts, pieces.lengths)
+            columns = {key: column[rows] for key, column in columns.items()}
+        by_step = np.repeat(lanes, pieces.lengths), np.repeat(episodes, pieces.lengths), spread(before, pieces.lengths)
+        return Addition(lanes, episodes, lengths, metadata, tails, columns, *by_step)
+
+    def put(self, addition: Addition) -> None:
+        fields = self.journal.fields
+        columns = addition.columns
+        times = addition.times
+        slots = self.lanes.slots(addition.step_lanes, times)
+        if np.count_nonzero(times) < len(times):
+            firsts = np.flatnonzero(times == 0)
+            fields[EPISODE][slots[firsts]] = addition.step_episodes[firsts]
+            fields[FRAME_ID][slots[firsts]] = 0
+            for key in self._observations:
+                fields[key][slots[firsts]] = columns[key][firsts]
+        for key in self._others:
+            fields[key][slots] = columns[key]
+
+        later = times + 1
+        following = self.lanes.slots(addition.step_lanes, later)
+        fields[EPISODE][following] = addition.step_episodes
+        fields[FRAME_ID][following] = later
+        for key, next_key in self._observations.items():
+            fields[key][following] = columns[next_key]
+
+    def accept(self, addition: Addition) -> None:
+        self.metadata.update(addition.metadata)
+        self._tails.update(addition.tails)
+        self.lanes.episodes[addition.lanes] = addition.episodes
+        self.lanes.lengths[addition.lanes] = addition.lengths
+        self.revision += 1
+
+    def finished(
+        self, lanes: np.ndarray, episodes: np.ndarray, lengths: np.ndarray, metadata: dict[int, EpisodeMetadata]
+    ) -> JournalEpisodes:
+        """The episodes of these lanes, with any steps that have been `put`, and the `metadata` that came with those."""
+        known = self.metadata | metadata
+        all_metadata = list(map(known.get, lanes.tolist(), itertools.repeat(NO_METADATA)))
+
+        def slots_of(places: np.ndarray, times: np.ndarray) -> np.ndarray:
+            return self.lanes.slots(lanes[places], times)
+
+        return JournalEpisodes(self.journal, episodes, lengths, all_metadata, slots_of)
+
+    def clear(self, lanes: np.ndarray, *, keep_metadata: bool = False) -> None:
+        """Free lanes whose episodes are stored or discarded."""
+        self.lanes.sealed[lanes] = 0
+        self.lanes.lengths[lanes] = 0
+        self.lanes.episodes[lanes] = 0
+        self.revision += 1
+        tables: list[dict[int, Any]] = [self._noted, self._tails, {} if keep_metadata else self.metadata]
+        for by_lane in tables:
+            for lane in lanes.tolist() if by_lane else ():
+                by_lane.pop(lane, None)
+
+    def delete_frames(self, episodes: np.ndarray) -> None:
+        """Of episodes that are durably stored or discarded."""
+        if self.journal.layout.encoded:
+            for episode in episodes.tolist():
+                with contextlib.suppress(OSError):  # it then goes with the journal
+                    frame_files.delete(self.journal.frames_path(episode))
+
+    def discard(self, lanes: np.ndarray) -> None:
+        episodes = self.lanes.episodes[lanes]
+        under_way = lanes[self.lanes.lengths[lanes] > 0]
+        try:
+            if len(under_way):
+                self.journal.disown(self.lanes.pages[under_way, 0])
+        finally:
+            self.clear(lanes)
+        self.delete_frames(episodes)
+
+    def save(self) -> list[Path]:
+        """Seal the latest steps, so that they outlast a kill. Returns what to sync for them to outlast a power loss."""
+        state = self.lanes
+        lanes = np.flatnonzero(state.lengths > state.sealed)
+        if not len(lanes):
+            return []
+        changed = {
+            lane: metadata
+            for lane, metadata in self.metadata.items()
+            if state.lengths[lane] and metadata is not self._noted.get(lane, NO_METADATA)
+        }
+        if changed:
+            self.journal.note_metadata({int(state.episodes[lane]): metadata for lane, metadata in changed.items()})
+            self._noted.update(changed)
+
+        counts = state.lengths[lanes] - state.sealed[lanes]
+        times = spread(state.sealed[lanes], counts)
+        step_lanes = np.repeat(lanes, counts)
+        self.journal.seal(state.slots(step_lanes, times), state.slots(step_lanes, times + 1))
+        state.sealed[lanes] = state.lengths[lanes]
+        return self.journal.paths_to_sync(state.episodes[lanes].tolist())
+
+    def _write_frames(
+        self, lanes: np.ndarray, episodes: np.ndarray, before: np.ndarray, columns: Columns, pieces: Pieces
+    ) -> tuple[Columns, dict[int, _Tail]]:
+        """Append each piece's encoded frames to its episode's file, which is open only meanwhile."""
+        encoder = self.encoder
+        references = {key: np.zeros(len(columns[DONE]), FRAME_REFERENCE) for key in encoder.keys}
+        tails = {}
+        by_piece = np.stack([lanes, episodes, before, pieces.starts, pieces.lengths], axis=1)
+        for lane, episode, had, start, length in by_piece.tolist():
+            if not length:
                 continue
-            later = _encoded(piece[self._next_keys[key]], codec)
-            start = first[key] if first else _encoded(piece[key][:1], codec)
-            frames[key], final[key] = EncodedFrames.concatenate([start, later[:-1]]), later[-1:]
-        return frames, final
-
-    def _unsaved(self, staged: Staged) -> tuple[Columns, Columns]:
-        """The steps that are in memory, and the observation after them."""
-        values, frames, chain = [], [], staged.pieces
-        while chain:
-            chain, its_values, its_frames = chain
-            values.append(its_values)
-            frames.append(its_frames)
-        by_key = zip(self._plain, zip(*reversed(values), strict=True), strict=True)
-        steps: Columns = {key: self._array(key, b"".join(parts)) for key, parts in by_key}
-        for key in self._codecs:
-            steps[key] = EncodedFrames.concatenate([piece[key] for piece in reversed(frames)])
-        final = {key: self._array(key, data) for key, data in zip(self._observations, staged.final, strict=False)}
-        return steps, final | staged.final_frames
-
-    def _array(self, key: Key, data: bytes) -> np.ndarray:
-        field = self.layout.schema[key]
-        return np.frombuffer(data, field.dtype).reshape(-1, *field.shape)
+            rows = slice(start, start + length)
+            frames = encoder.encode(columns, rows, begins=not had)
+            descriptor = os.open(self.journal.frames_path(episode), os.O_WRONLY | (0 if had else os.O_CREAT), 0o666)
+            try:
+                end = max(os.fstat(descriptor).st_size, ID_BYTES)
+                chunks = ChunkWriter(descriptor, end, self._tails[lane].chunks if had else frozenset())
+                for key, values in with_references(frames, chunks).items():
+                    values["episode"] = episode
+                    references[key][rows] = values
+            finally:
+                os.close(descriptor)
+            tails[lane] = _Tail(encoder.fingerprint(columns, rows.stop - 1, ("next",)), frozenset(chunks.used))
+        return columns | references, tails
 
 
-_NO_FRAMES: tuple[Frames, Frames] = {}, {}
-
-
-def _encoded(frames: np.ndarray | EncodedFrames, codec: Codec) -> EncodedFrames:
-    return frames if isinstance(frames, EncodedFrames) else EncodedFrames.of_pixels(frames, codec)
-
-
-def _identity(value: Any) -> Any:
-    """What one step's value is compared by, which for an encoded frame is not its pixels."""
-    if isinstance(value, EncodedFrames):
-        return value.chunks[value.numbers[0]], value.positions[0]
-    return value.tobytes()
+def _are_equal(staged: np.ndarray, given: np.ndarray) -> bool:
+    """Bit for bit. Nothing else in NumPy compares as quickly, for few bytes or for many."""
+    return staged.tobytes() == given.tobytes()

@@ -1,12 +1,14 @@
 """Sort the steps of one call by the env that they came from, and cut them where episodes end."""
 
-import itertools
+import enum
 import logging
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import numpy as np
 from tensordict import TensorDictBase
 
+from lerobot_rl.errors import SchemaError
 from lerobot_rl.spec.episode import (
     BOOKKEEPING,
     DONE,
@@ -14,17 +16,58 @@ from lerobot_rl.spec.episode import (
     TASK,
     TASK_INDEX,
     Columns,
+    Key,
     is_observation,
     rows_differ,
 )
-from lerobot_rl.spec.metadata import is_metadata
-from lerobot_rl.store.checks import StepCheck
+from lerobot_rl.spec.metadata import EpisodeMetadata, is_metadata, metadata_for_each
 from lerobot_rl.upstream import has_entry, to_columns
 
 log = logging.getLogger(__name__)
 
 TRAJECTORY = ("collector", "traj_ids")
+MASK = ("collector", "mask")
 _MAY_BE_METADATA = frozenset({*TASK, PER_EPISODE})
+
+
+class Naming(enum.IntEnum):
+    """What tells the envs of a stream apart."""
+
+    ALONE = 0
+    BY_ROW = 1
+    BY_TRAJECTORY = 2
+
+
+class Steps(NamedTuple):
+    """The steps of one call, env after env, and each env's in the order of time."""
+
+    columns: Columns
+    stream: Hashable
+    naming: Naming
+    ids: np.ndarray  # of each env: its row in the batch, or its trajectory's id
+    counts: np.ndarray  # of each env's steps, at least one
+
+    @classmethod
+    def of_one_env(cls, columns: Columns, stream: Hashable, count: int) -> "Steps":
+        return cls(columns, stream, Naming.ALONE, _FIRST_ROW, np.array([count]))
+
+
+_FIRST_ROW = np.zeros(1, np.int64)
+
+
+class Pieces(NamedTuple):
+    """Runs of rows of `Steps`, each within one episode."""
+
+    envs: np.ndarray  # places in `Steps.ids`
+    starts: np.ndarray
+    lengths: np.ndarray
+    ends: np.ndarray  # whether its episode ends with it
+    is_first: np.ndarray  # of its env's in this call
+
+    def where(self, chosen: np.ndarray) -> "Pieces":
+        if np.count_nonzero(chosen) == len(chosen):
+            return self
+        return Pieces(*(part[chosen] for part in self))
 
 
 def is_episode(data: TensorDictBase) -> bool:
@@ -33,7 +76,8 @@ def is_episode(data: TensorDictBase) -> bool:
         return False
     if data.names == ["time"]:
         return True
-    if has_entry(data, "collector") or (done := data.get(DONE, None)) is None or not done[-1].all():
+    done = data.get(DONE, None)
+    if has_entry(data, "collector") or done is None or not done[-1].all():
         return False
     columns = to_columns(data, BOOKKEEPING)
     sides = [(now, columns.get(("next", *key))) for key, now in columns.items() if is_observation(key)]
@@ -41,34 +85,56 @@ def is_episode(data: TensorDictBase) -> bool:
     return chained and any((now[1:] != now[0]).any() for now, _ in sides)  # envs in lockstep may all stand still
 
 
-def by_stream(data: TensorDictBase, stream: Hashable) -> Iterator[tuple[Hashable, Columns]]:
-    """Split steps by the env they came from: a collector's trajectory id if there is one, else the batch row."""
-    if not data.numel() or not data.batch_size[-1]:
-        return
-    if data.ndim == 2 and not has_entry(data, "collector"):
-        columns = to_columns(data, BOOKKEEPING)  # once, since slicing arrays is far cheaper than unbinding
-        for number in range(len(data)):
-            yield (stream, "env", number), {key: column[number] for key, column in columns.items()}
-        return
-    rows = [data] if data.ndim == 1 else data.reshape(-1, data.batch_size[-1]).unbind(0)
-    for number, row in enumerate(rows):
-        if (real := row.get(("collector", "mask"), None)) is not None:
-            row = row[real.reshape(-1)]
-        columns = to_columns(row, BOOKKEEPING)
-        trajectories = row.get(TRAJECTORY, None)
-        if trajectories is None:
-            if len(row):
-                yield (stream if data.ndim == 1 else (stream, "env", number)), columns
-            continue
-        ids = trajectories.reshape(-1).cpu().numpy()
-        for trajectory in dict.fromkeys(ids.tolist()):
-            steps = np.flatnonzero(ids == trajectory)
-            yield (stream, "trajectory", trajectory), {key: column[steps] for key, column in columns.items()}
+def by_env(data: TensorDictBase, stream: Hashable, *, has_time: bool) -> Steps | None:
+    """Envs are told apart by a collector's trajectory ids if there are any, else by their rows. None without a step."""
+    shape = data.batch_size
+    total = shape.numel()
+    if not total:
+        return None
+    columns = to_columns(data, BOOKKEEPING, add_time=not shape)
+    if len(shape) > 1:
+        columns = {key: column.reshape(total, *column.shape[len(shape) :]) for key, column in columns.items()}
+
+    length = shape[-1] if has_time else 1
+    if len(shape) == has_time:
+        steps = Steps.of_one_env(columns, stream, length)
+    else:
+        steps = Steps(columns, stream, Naming.BY_ROW, np.arange(total // length), np.full(total // length, length))
+    return _as_collected(steps, data, total) if has_entry(data, "collector") else steps
 
 
-def belongs_to(name: Hashable, stream: Hashable) -> bool:
-    """Whether `by_stream` may give this name to steps that are written to `stream`."""
-    return name == stream or (isinstance(name, tuple) and name[:-1] in ((stream, "env"), (stream, "trajectory")))
+def _as_collected(steps: Steps, data: TensorDictBase, total: int) -> Steps | None:
+    """Without the rows that the collector's mask rules out, and by its trajectories."""
+    mask = _one_for_each(data, MASK, total)
+    trajectories = _one_for_each(data, TRAJECTORY, total)
+    if mask is not None and mask.dtype != bool:
+        raise SchemaError(f"'collector.mask' is {mask.dtype} but must be bool.")
+    rows = np.arange(total) if mask is None else np.flatnonzero(mask)
+    if not len(rows):
+        return None
+
+    if trajectories is None:
+        counts = np.bincount(rows // steps.counts[0])
+        ids = np.flatnonzero(counts)
+        steps = steps._replace(ids=ids, counts=counts[ids])
+    else:
+        ids, firsts, places, counts = np.unique(trajectories[rows], True, True, True)
+        order = np.argsort(firsts)
+        rows = rows[np.argsort(firsts[places], kind="stable")]
+        steps = steps._replace(naming=Naming.BY_TRAJECTORY, ids=ids[order], counts=counts[order])
+
+    if np.array_equal(rows, np.arange(total)):
+        return steps
+    return steps._replace(columns={key: column[rows] for key, column in steps.columns.items()})
+
+
+def _one_for_each(data: TensorDictBase, key: Key, total: int) -> np.ndarray | None:
+    values = data.get(key, None)
+    if values is None:
+        return None
+    if values.numel() != total:
+        raise SchemaError(f"'{'.'.join(key)}' is {list(values.shape)} but must have one value for each step.")
+    return values.numpy(force=True).reshape(-1)
 
 
 def take_metadata(columns: Columns) -> Columns:
@@ -81,22 +147,48 @@ def take_metadata(columns: Columns) -> Columns:
     return taken
 
 
-def pieces(columns: Columns, check: StepCheck, *, together: bool = False) -> list[tuple[Columns, bool]]:
-    """Split after each `done` and before each jump in the observations; and say which pieces end an episode.
+def metadata_of(pieces: Pieces, once: Columns, for_all: EpisodeMetadata) -> list[EpisodeMetadata]:
+    """For each piece of a call, what the columns that are given `once` hold for it, and then `for_all`."""
+    if not once:
+        return [for_all] * len(pieces.starts)
+    is_last = np.zeros(len(next(iter(once.values()))), bool)
+    is_last[pieces.starts - 1] = True
+    return metadata_for_each(once, is_last, for_all)
 
-    With `together`, columns that are nothing but whole episodes stay one piece.
+
+def split(steps: Steps, observations: dict[Key, Key], unusable: np.ndarray | None) -> Pieces:
+    """Split between envs, after each `done`, and before each jump in the `observations`.
+
+    The `unusable` rows, each of which ends an episode, are left out.
     """
-    if len(columns[DONE]) == 1:
-        return [(columns, columns[DONE].item())]
+    columns = steps.columns
     done = columns[DONE][:, 0]
-    jumps = np.zeros(len(done) - 1, bool)
-    for key, next_key in check.observations.items():
-        jumps |= rows_differ(columns[next_key][:-1], columns[key][1:])
-    if cuts := np.count_nonzero(jumps & ~done[:-1]):
-        log.warning("%d next observations differ from the following observation; the episode is cut at each.", cuts)
-    elif together and done[-1]:
-        return [(columns, True)]
-    return [
-        ({key: column[start:stop] for key, column in columns.items()}, stop < len(done) or done[-1])
-        for start, stop in itertools.pairwise([0, *(np.flatnonzero(jumps | done[:-1]) + 1).tolist(), len(done)])
-    ]
+    if len(done) == len(steps.counts):
+        envs = np.arange(len(done))
+        pieces = Pieces(envs, envs, steps.counts, done, steps.counts.astype(bool))
+    else:
+        env_stops = np.cumsum(steps.counts)
+        leaves_env = np.zeros(len(done), bool)
+        leaves_env[env_stops - 1] = True
+        jumps = np.zeros(len(done), bool)
+        for key, next_key in observations.items():
+            jumps[:-1] |= rows_differ(columns[next_key][:-1], columns[key][1:])
+        jumps &= ~(done | leaves_env)
+        if jumps.any():
+            log.warning(
+                "%d next observations differ from the following observation; the episode is cut at each.", jumps.sum()
+            )
+        lasts = np.flatnonzero(done | jumps | leaves_env)
+        lengths = np.diff(lasts, prepend=-1)
+        starts = lasts + 1 - lengths
+        envs = env_stops.searchsorted(lasts, "right")
+        pieces = Pieces(envs, starts, lengths, (done | jumps)[lasts], leaves_env[starts - 1])
+    if unusable is None:
+        return pieces
+    return pieces._replace(lengths=pieces.lengths - unusable[pieces.starts + pieces.lengths - 1])
+
+
+def spread(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The ranges of these starts and lengths, end to end."""
+    stops = np.cumsum(lengths)
+    return np.arange(lengths.sum()) + np.repeat(starts - (stops - lengths), lengths)

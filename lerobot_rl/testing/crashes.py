@@ -16,7 +16,7 @@ import numpy as np
 
 import lerobot_rl as lr
 from lerobot_rl.store import autosave
-from lerobot_rl.testing.episodes import WIDE, assert_untorn, make_episode
+from lerobot_rl.testing.episodes import WIDE, FakeEnvs, assert_untorn, make_episode, steps_in
 
 CAPACITY = 60
 
@@ -112,7 +112,7 @@ class Take(NamedTuple):
 def stream_for_ever(folder: Path, report: Connection, first_tag: int, fps: int | None) -> None:
     """Reports the tag and the time whenever an `add` or a `discard` has returned."""
     if not fps:
-        autosave.MOST_UNSAVED_BYTES = 0
+        autosave.PERIOD = 0
     replay = lr.ExperienceReplay(folder)
     for take in (Take(tag, fps) for tag in itertools.count(first_tag)):
         for number, step in enumerate(make_episode(take.tag, take.length, terminal=True, width=WIDE), 1):
@@ -166,3 +166,34 @@ def assert_streams_kept(replay: Any, before: int, reports: Any, fps: int | None)
         return 0.0
     assert fps or len(lost) == 1
     return lost[-1] - lost[0] + (1 / fps if fps else 0)
+
+
+def step_envs_for_ever(folder: Path, report: Connection, first_tag: int, count: int) -> None:
+    """Add steps of a batch of envs, and sample them. Reports each step once its `add` has returned."""
+    autosave.PERIOD = 0  # each add saves the one before
+    replay = lr.ExperienceReplay(folder, unfinished=True)
+    envs = FakeEnvs(count, length_of, first_tag)
+    while True:
+        batch = envs.step()
+        replay.add(batch)
+        report.send(steps_in(batch))
+        assert_untorn(replay.sample(4))
+
+
+def kill_batches(folder: Path, kills: int, seed: int = 0, count: int = 8) -> None:
+    """Kill writers of a batch of envs. Each loses at most its last step of each env, and none of a finished episode."""
+    random = np.random.default_rng(seed)
+    lr.ExperienceReplay(folder, capacity=10**9).close()
+    for first_tag in range(0, 1000 * kills, 1000):
+        before = lr.ExperienceReplay(folder).write_count
+        started = start_writer(folder, first_tag, count, target=step_envs_for_ever)
+        *earlier, last = kill_after(random.uniform(0, 0.15), *started)
+        with lr.ExperienceReplay(folder, capacity=10**9) as replay:
+            new = replay[before:]
+            assert replay.verify() == []
+        assert not list(folder.glob("unfinished/*"))
+        kept = steps_in(new) if len(new) else []
+        assert len(set(kept)) == len(kept) <= (len(earlier) + 2) * count
+        assert set(kept) >= {*itertools.chain(*earlier), *(step for step in last if step[1] + 1 == length_of(step[0]))}
+        if kept:
+            assert_untorn(new)

@@ -1,7 +1,8 @@
 """Episodes whose every value says which step it belongs to, and a naive model of a buffer."""
 
 import functools
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import lerobot_rl as lr
 from lerobot_rl.media.clips import Clip
 from lerobot_rl.media.encoded import EncodedFrames
 from lerobot_rl.spec.episode import Columns
-from lerobot_rl.upstream import to_columns
+from lerobot_rl.upstream import to_columns, to_tensordict
 
 IMAGE = ("observation", "image")
 WIDE = 130  # enough for JPEG
@@ -157,7 +158,7 @@ def random_history(
         if clip is not None:
             columns = with_clip(episode, clip)
             for rows in np.split(np.arange(length), length if step_by_step else 1):
-                replay.writer.write([(None, {key: column[rows] for key, column in columns.items()})])
+                replay.writer.write({key: column[rows] for key, column in columns.items()})
         elif step_by_step:
             for step in episode:
                 replay.add(step)
@@ -168,3 +169,50 @@ def random_history(
             replay.close()
             replay = lr.ExperienceReplay(folder, seed=seed + tag, **options)
         yield replay, model
+
+
+class FakeEnvs:
+    """A batch of envs that play the episodes of `make_episode`, each of which has a tag of its own."""
+
+    def __init__(self, count: int, lengths: Callable[[int], int], first_tag: int = 0, width: int = 7) -> None:
+        self._lengths = lengths
+        self._width = width
+        self._tags = itertools.count(first_tag)
+        self._playing = [self._begin() for _ in range(count)]
+        self.times = [0] * count  # how many steps each has taken of its episode
+
+    @property
+    def tags(self) -> list[int]:
+        return [tag for tag, _ in self._playing]
+
+    def step(self, active: Iterable[bool] | None = None) -> TensorDictBase:
+        """`[envs]` steps. Those of envs that are not `active` are false in the mask, and are not taken."""
+        mask = [True] * len(self.times) if active is None else list(map(bool, active))
+        rows = [steps[time] for (_, steps), time in zip(self._playing, self.times, strict=True)]
+        batch = to_tensordict({key: np.stack([row[key] for row in rows]) for key in rows[0]}, (len(rows),))
+        for env in itertools.compress(range(len(rows)), mask):
+            self.times[env] += 1
+            if self.times[env] == len(self._playing[env][1]):
+                self.reset(env)
+        return batch if active is None else batch.set(("collector", "mask"), torch.tensor(mask))
+
+    def reset(self, env: int) -> None:
+        self._playing[env] = self._begin()
+        self.times[env] = 0
+
+    def _begin(self) -> tuple[int, list[Columns]]:
+        tag = next(self._tags)
+        length = self._lengths(tag)
+        takeover = [time for time in range(length) if is_taken_over(tag, time)]
+        columns = to_columns(make_episode(tag, length, terminal=tag % 2 == 0, takeover=takeover, width=self._width))
+        return tag, [{key: column[time] for key, column in columns.items()} for time in range(length)]
+
+
+def is_taken_over(tag: int, time: int) -> bool:
+    """In the episodes of `FakeEnvs`."""
+    return (tag + time) % 5 < 3
+
+
+def steps_in(batch: TensorDictBase) -> list[tuple[int, int]]:
+    """The tag and the time of each step."""
+    return list(map(tuple, (-batch["action"]).long().reshape(-1, 2).tolist()))

@@ -24,7 +24,7 @@ from tests.collect.helped_env import Helped, still
 
 @pytest.fixture(autouse=True)
 def saving_at_each_step(monkeypatch):
-    monkeypatch.setattr(autosave, "MOST_UNSAVED_BYTES", 0)
+    monkeypatch.setattr(autosave, "PERIOD", 0)
 
 
 def stored_bytes(replay, number=0):

@@ -163,7 +163,6 @@ def test_a_copy_holds_far_less_than_an_episode(tmp_path, monkeypatch, options):
         "reader._BLOCK",
         "copying.files._BLOCK",
         "copying.target.PIECE",
-        "autosave.MOST_UNSAVED",
     ):
         monkeypatch.setattr(f"lerobot_rl.store.{name}_BYTES", 100_000)
     monkeypatch.setattr("lerobot_rl.store.journal._READ_BYTES", 100_000)

@@ -26,7 +26,6 @@ def shrink_limits(patch, limit):
         "data.rules.lazy.BATCH_BYTES",
         "data.exporters.lerobot._BYTES_PER_ROW_GROUP",
         "media.encoded._BATCH_BYTES",
-        "store.autosave.MOST_UNSAVED_BYTES",
         "store.journal._READ_BYTES",
         "store.verify._BLOCK_BYTES",
         "store.reader._BLOCK_BYTES",

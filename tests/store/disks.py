@@ -2,12 +2,18 @@
 
 import errno
 import os
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from lerobot_rl import durable
+
+SECTOR = 512
+
+
+def sync_as_the_thread_would(replay):
+    while replay.writer._autosave.sync_one(lambda: None):
+        pass
 
 
 class Faults:
@@ -37,14 +43,15 @@ class Faults:
 class PowerLoss:
     """Notes what a folder might hold had the power gone at each write and sync.
 
-    A file has what was synced, and a random subset of the writes since. Until its folder is synced, it may be under
-    its old name or its new one, and either may be none. A file that replaces another does so atomically.
+    A file has what was synced, and a random subset of the writes since; a journal's maps, of the sectors that differ.
+    Until its folder is synced, a name may lead to its old file or to its new one, and either may be none.
     """
 
     def __init__(self, root, promised, cuts=1):
         self.root, self.promised, self.cuts = root, promised, cuts
         self.outcomes, self.random = [], np.random.default_rng(0)
         self.files, self.synced, self.unsynced = {}, {}, {}  # by inode
+        self.mapped = set()
         self.synced_names = self.names()
         for inode in self.files:
             self.sync_file(inode)
@@ -73,10 +80,13 @@ class PowerLoss:
             yield parent / str(number), promised
 
     def names(self):
-        names = {path.stat().st_ino: path.relative_to(self.root) for path in self.root.rglob("*") if path.is_file()}
-        for inode in names.keys() - self.files.keys():
-            self.files[inode] = os.open(self.root / names[inode], os.O_RDONLY)  # so that the inode is not reused
-            self.synced[inode], self.unsynced[inode] = b"", []
+        names = {path.relative_to(self.root): path.stat().st_ino for path in self.root.rglob("*") if path.is_file()}
+        for name, inode in names.items():
+            if inode not in self.files:
+                self.files[inode] = os.open(self.root / name, os.O_RDONLY)  # so that the inode is not reused
+                self.synced[inode], self.unsynced[inode] = b"", []
+                if name.parent.name == "unfinished" and name.suffix not in (".steps", ".frames"):
+                    self.mapped.add(inode)
         return names
 
     def write(self, descriptor, data, offset):
@@ -91,29 +101,34 @@ class PowerLoss:
         if inode in self.files:
             return self.sync_file(inode)
         folder = next(path for path in (self.root, *self.root.iterdir()) if path.stat().st_ino == inode)
-        for file in self.files:
-            if Path(self.root, names.get(file) or self.synced_names.get(file) or "").parent == folder:
-                self.synced_names[file] = names.get(file)
+        for name in {*names, *self.synced_names}:
+            if (self.root / name).parent == folder:
+                self.synced_names[name] = names.get(name)
         return None
 
     def sync_file(self, inode):
-        self.synced[inode], self.unsynced[inode] = os.pread(self.files[inode], 1 << 20, 0), []
+        self.synced[inode], self.unsynced[inode] = self.current(inode), []
+
+    def current(self, inode):
+        return os.pread(self.files[inode], 1 << 20, 0)
 
     def cut(self):
         names = self.names()
         for _ in range(self.cuts):
+            by_inode = {inode: self.content(inode) for inode in self.files}
             contents = {}
-            for inode in self.files:
-                if name := (names if self.random.random() < 0.5 else self.synced_names).get(inode):
-                    contents[name] = self.content(inode)
-            for inode, name in self.synced_names.items():
-                if name in names.values() and name not in contents:
-                    contents[name] = self.content(inode)
+            for name in sorted({*names, *self.synced_names}):
+                if inode := (names if self.random.random() < 0.5 else self.synced_names).get(name):
+                    contents[name] = by_inode[inode]
             self.outcomes.append((contents, self.promised))
 
     def content(self, inode):
         content = bytearray(self.synced[inode])
-        for offset, data in self.unsynced[inode]:
+        writes = self.unsynced[inode]
+        if inode in self.mapped:
+            current = self.current(inode)
+            writes = [(offset, current[offset : offset + SECTOR]) for offset in range(0, len(current), SECTOR)]
+        for offset, data in writes:
             if self.random.random() < 0.5:
                 content = content.ljust(offset, b"\0")
                 content[offset : offset + len(data)] = data

@@ -56,7 +56,7 @@ def test_every_episode_of_every_client_is_stored_once(tmp_path):
 
 
 def write_for_ever(folder, report, client, first):
-    autosave.MOST_UNSAVED_BYTES = 0
+    autosave.PERIOD = 0
     for tag in itertools.count(first):
         write(client, [tag], WIDE)
         report.send(tag)

@@ -45,7 +45,7 @@ def replay(tmp_path):
 def video(tmp_path, clip):
     replay = lr.ExperienceReplay(tmp_path / "video", capacity=10)
     for tag in range(4):
-        replay.writer.write([(None, with_clip(make_episode(tag, 4), clip))])
+        replay.writer.write(with_clip(make_episode(tag, 4), clip))
     return replay
 
 
@@ -96,7 +96,7 @@ def test_an_episode_moves_between_buffers_without_being_decoded(request, tmp_pat
         both = EncodedFrames.concatenate([columns[IMAGE], columns["next", *IMAGE][-1:]])
         sent = EncodedFrames.from_arrays(both.to_arrays())
         columns |= {IMAGE: sent[:-1], ("next", *IMAGE): sent[1:]}
-        assert [len(copy.writer.write([(None, columns)], ("arm", 3))) for _ in range(2)] == [4, 0]
+        assert [len(copy.writer.write(columns, ("arm", 3))) for _ in range(2)] == [4, 0]
     assert_same(copy.episodes()[0], source.episodes()[-1].exclude("episode"))
     assert (copy.root / "frames/0.bin").stat().st_size == 16 + len(both.to_arrays()["data"])
 
@@ -114,7 +114,7 @@ def test_pixels_stay_exact_in_a_video_column_and_video_is_decoded_for_a_raw_one(
     assert_same(video.episodes()[-1], episode)
     raw = lr.ExperienceReplay(tmp_path / "raw", capacity=10)
     raw.extend(episode)
-    raw.writer.write([(None, video.store.read_episode(3))])
+    raw.writer.write(video.store.read_episode(3))
     assert_same(raw.episodes()[1], video.episodes()[-2].exclude("episode"))
     assert not (raw.root / "frames").exists()
 

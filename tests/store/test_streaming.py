@@ -19,7 +19,7 @@ from lerobot_rl.store import autosave
 from lerobot_rl.testing.crashes import kill_streams
 from lerobot_rl.testing.episodes import WIDE, assert_same, assert_untorn, make_episode, stored_images, with_images
 from tests.paths import FIXTURES
-from tests.store.disks import Faults, PowerLoss
+from tests.store.disks import Faults, PowerLoss, sync_as_the_thread_would
 from tests.store.interrupts import interrupted
 
 pytestmark = pytest.mark.usefixtures("no_syncs")
@@ -126,12 +126,13 @@ def test_memory_does_not_grow_with_the_episode(tmp_path, saving_every_step, fram
     assert held < 4 * steps[0]["observation", "image"].nbytes
 
 
-def test_a_discarded_episode_leaves_nothing(replay):
+def test_a_discarded_episode_leaves_nothing(tmp_path, saving_every_step):
+    replay = lr.ExperienceReplay(tmp_path / "live", capacity=16, frames="jpeg")
     add(replay, wide(1, 9)[:4], stream="kept")
     add(replay, wide(2, 9)[:4])
     add(replay, torch.stack([wide(3, 9), wide(4, 9)], 1)[:4])
     replay.discard()
-    assert len(leftovers(replay)) == 2
+    assert len(list(replay.root.glob("unfinished/*.frames"))) == 1
     assert contents(after_a_kill(replay)) == [(1, 4)]
     add(replay, wide(2, 3))
     replay.discard("kept")
@@ -145,21 +146,20 @@ def test_discarding_the_first_episode_leaves_the_schema_open(replay):
     assert len(replay.extend(make_episode(1, 3, image=False))) == 3
 
 
-@pytest.mark.parametrize("how", ["empty", "outgrow"])
-def test_steps_that_are_dropped_do_not_come_back(replay, how):
+def test_steps_that_are_emptied_do_not_come_back(replay):
     add(replay, wide(1, 20)[:12])
-    with contextlib.suppress(lr.LeRobotRLError):
-        replay.empty() if how == "empty" else replay.add(wide(1, 20)[12])
+    replay.empty()
     assert len(after_a_kill(replay)) == 0
 
 
-@pytest.mark.parametrize("suffix", ["steps", "frames"])
+@pytest.mark.parametrize("suffix", ["rows", "f9", "frames"])
 @pytest.mark.parametrize("harm", ["cut", "zeroed"])
 def test_damage_to_a_journal_costs_only_the_steps_from_there_on(replay, tmp_path, suffix, harm):
     add(replay, wide(1, 12)[:11])
     folder = shutil.copytree(replay.root, tmp_path / "copy")
     path = next(folder.glob(f"unfinished/*.{suffix}"))
-    content, place = path.read_bytes(), path.stat().st_size * 3 // 4
+    content = path.read_bytes()
+    place = len(content) * 3 // 4 if suffix == "frames" else len(content) // 2  # the others have room for 16 steps
     path.write_bytes(content[:place] + (b"" if harm == "cut" else bytes(60) + content[place + 60 :]))
     ((tag, length),) = contents(next_writer(folder))
     assert tag == 1
@@ -232,8 +232,7 @@ def test_power_loss_keeps_what_was_synced_once_and_nothing_that_was_discarded(re
         for tag, length in ((1, 4), (2, 2), (3, 4)):
             for saved, step in enumerate(wide(tag, 4)[:length]):
                 replay.add(step)
-                for journal in replay.writer._autosave._collect(lambda: None) or ():  # the background thread's part
-                    journal.sync()
+                sync_as_the_thread_would(replay)
                 if tag != 2:
                     lengths[tag] = (4 if saved == 3 else saved, 4)
                     disk.promise(dict(lengths))

@@ -20,6 +20,10 @@ def spoil(key, change):
     return episode.exclude(key) if change is None else episode.set(key, change(episode.get(key, None)))
 
 
+def bytes_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def poison(values):
     values[2] = torch.nan
     return values
@@ -44,11 +48,11 @@ def poison(values):
 )
 def test_a_refused_write_names_the_key_and_changes_nothing(replay, key, change, message):
     replay.add(make_episode(2, 2)[0])
-    before = {path: path.read_bytes() for path in replay.root.iterdir()}
+    before = bytes_in(replay.root)
     with pytest.raises(lr.LeRobotRLError, match=message):
         replay.extend(spoil(key, change))
     assert len(replay) == 4
-    assert {path: path.read_bytes() for path in replay.root.iterdir()} == before
+    assert bytes_in(replay.root) == before
     replay.add(make_episode(2, 2)[1])
     assert_same(replay.episodes()[-1], make_episode(2, 2))
 
@@ -220,15 +224,16 @@ def test_add_takes_envs_that_end_in_lockstep(replay):
     assert len(replay.add(torch.cat([make_episode(1, 1)] * 3))) == 3
 
 
-def test_an_episode_that_outgrows_the_capacity_step_by_step_evicts_nothing(replay):
-    episode = make_episode(1, 22)
-    for step in episode[:20]:
+def test_an_episode_that_outgrows_the_capacity_step_by_step_is_cut_and_keeps_its_task(replay):
+    episode = make_episode(1, 25, terminal=True)
+    replay.add(episode[0], task="lift")
+    for step in episode[1:21]:
         replay.add(step)
-    with pytest.raises(lr.LeRobotRLError, match="exceeds the capacity of 20. Its staged steps are dropped"):
-        replay.add(episode[20])
-    replay.extend(make_episode(2, 3))
-    replay.close()
-    assert [len(episode) for episode in replay.episodes()] == [4, 3]
+    assert_same(replay.episodes()[0], make_episode(1, 20))
+    for step in episode[21:]:
+        replay.add(step)
+    assert_same(replay.episodes()[-1], episode[20:])
+    assert [each["task"] for each in replay.episodes()] == ["lift", "lift"]
 
 
 @pytest.mark.parametrize("fate", ["deleted", "moved", "made anew", "without its rows"])

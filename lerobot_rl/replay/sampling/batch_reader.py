@@ -41,6 +41,11 @@ class GatherOptions:
     task_order: Sequence[Task] | None = None
     exclude: Collection[Any] | None = None
 
+    @property
+    def needs_ends(self) -> bool:
+        """Whether a sample depends on the whole rest of its episode."""
+        return self.returns_to_go or self.hindsight is not None
+
     def __post_init__(self) -> None:
         check_count("n_step", self.n_step, most=LONGEST_SPAN)
         for name in ("frame_stack", "action_chunk"):
@@ -83,9 +88,8 @@ class BatchReader:
         if self._followed is not storage.reading:
             snapshot, source = reading = storage.reading
             if snapshot.files:
-                self.reading = snapshot, *self._plan(snapshot, source.columns)
+                self.reading = snapshot, *self._plan_stored(snapshot, source.columns)
                 self.is_light = not (self._options.hindsight or self._has_frames())
-                self._step_bytes = self._step_bytes or self._measure_step()
             self._followed = reading
         return ranges
 
@@ -101,8 +105,7 @@ class BatchReader:
         snapshot, source, plan = self.reading
         return gather(snapshot, source, pick, plan)
 
-    def _measure_step(self) -> int:
-        _, in_place, plan = self.reading
+    def _measure_step(self, in_place: BatchColumns, plan: Plan) -> int:
         total = _SCRATCH * plan.n_step
         for source, copies in [(in_place, 1), *((each.source, len(each.offsets)) for each in plan.shifted)]:
             sizes = [column.field.nbytes * (1 + is_observation(key)) for key, column in source.columns.items()]
@@ -113,13 +116,18 @@ class BatchReader:
         _, in_place, plan = self.reading
         return any(source.frames or source.encoded for source in (in_place, *(each.source for each in plan.shifted)))
 
-    def _plan(self, snapshot: Snapshot, columns: dict[Key, Column]) -> tuple[BatchColumns, Plan]:
+    def _plan_stored(self, snapshot: Snapshot, columns: dict[Key, Column]) -> tuple[BatchColumns, Plan]:
         options = self._options
         relabelling = Relabelling(options.hindsight, columns) if options.hindsight else None
         if options.returns_to_go:
             columns = columns | {RETURN_TO_GO: self._returns_to_go(snapshot, columns)}
         if options.task_order:
             columns = columns | {TASK_INDEX: _task_indices(snapshot, options.task_order)}
+        return self.plan(columns, relabelling)
+
+    def plan(self, columns: dict[Key, Column], relabelling: Relabelling | None = None) -> tuple[BatchColumns, Plan]:
+        """How a batch is gathered from these columns."""
+        options = self._options
         if self._timed is None:
             self._timed = in_steps(options.delta_timestamps or {}, self._storage.folder.metadata.get("fps"))
         offsets = by_column([*(options.offsets or {}).items(), *self._timed.items()], columns)
@@ -129,7 +137,9 @@ class BatchReader:
         check_known(map(key_name, left_out), list(map(key_name, columns)), "exclude names no stored key")
         sampled = {key: column for key, column in columns.items() if key not in left_out}
         in_place, shifted = shift(sampled, offsets, options.frame_stack, options.action_chunk)
-        return in_place, Plan(True, options.n_step, options.gamma, shifted, relabelling)
+        plan = Plan(True, options.n_step, options.gamma, shifted, relabelling)
+        self._step_bytes = self._step_bytes or self._measure_step(in_place, plan)
+        return in_place, plan
 
     def _returns_to_go(self, snapshot: Snapshot, columns: dict[Key, Column]) -> Column:
         storage = self._storage
@@ -140,12 +150,19 @@ class BatchReader:
         return self._returns.catch_up(snapshot, columns[REWARD])
 
 
+def task_positions(tasks: Sequence[Task | None], order: Sequence[Task], *, is_given: bool = True) -> np.ndarray:
+    """If an order that the user gave has only one task, an episode without any is of that one."""
+    positions: dict[Task | None, int] = {task: position for position, task in enumerate(order)}
+    if is_given and len(order) == 1:
+        positions[None] = 0
+    return np.array([positions.get(task, NO_TASK) for task in tasks])
+
+
 def _task_indices(snapshot: Snapshot, order: Sequence[Task]) -> Column:
-    """Each step's task as a position in `order`. If that has only one task, an episode without any is of that one."""
-    labels, episodes = snapshot.labels, snapshot.columns[EPISODE]
-    positions = {task: position for position, task in enumerate(order)}
-    without_task = 0 if len(order) == 1 else NO_TASK
-    renumbered = np.array([*(positions.get(task, NO_TASK) for task in labels.tasks), without_task])
+    """Each step's task as a position in `order`."""
+    labels = snapshot.labels
+    episodes = snapshot.columns[EPISODE]
+    renumbered = task_positions([*labels.tasks, None], order)
     return LabelledColumn(episodes, episodes.field, lambda rows: renumbered[labels.task_indices(rows[episodes.name])])
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from lerobot_rl.replay.sampling.hindsight import Goals, Relabelling
 from lerobot_rl.replay.sampling.offsets import Shifted
-from lerobot_rl.replay.sampling.slots import SampleBounds, Slots, by_sample
+from lerobot_rl.replay.sampling.slots import Readable, SampleBounds, Slots, by_sample
 from lerobot_rl.spec.episode import DONE, EPISODE, FRAME_ID, REWARD, TERMINATED, Columns, Key
 from lerobot_rl.store.column import BatchColumns, Column, EncodedColumn
 from lerobot_rl.store.folder import BufferFolder, Snapshot
@@ -47,7 +47,7 @@ class Pick(NamedTuple):
     chances: np.ndarray | None = None  # a number from 0 to 1 for each sample, which chooses its hindsight goal
 
 
-def gather(snapshot: Snapshot, source: BatchColumns, pick: Pick, plan: Plan = ONE_STEP) -> Columns:
+def gather(snapshot: Readable, source: BatchColumns, pick: Pick, plan: Plan = ONE_STEP) -> Columns:
     """Copy the picked steps out of `source`, with their step numbers under `index`.
 
     Overwritten steps give nonsense but no exception, so callers can check for evictions afterwards.
@@ -64,7 +64,7 @@ class _Gathering:
     The observation at time t is the one before step t. So an episode's times go one further than its steps.
     """
 
-    def __init__(self, snapshot: Snapshot, pick: Pick, plan: Plan) -> None:
+    def __init__(self, snapshot: Readable, pick: Pick, plan: Plan) -> None:
         self._snapshot, self._pick, self._plan = snapshot, pick, plan
         self._batch: Columns = {}
         self._steps = self._oldest_read = pick.starts
@@ -89,7 +89,7 @@ class _Gathering:
     def read(self, source: BatchColumns) -> Columns:
         batch, plan = self._batch, self._plan
         if plan.relabelling:
-            assert self._pick.chances is not None
+            assert self._pick.chances is not None and isinstance(self._snapshot, Snapshot)
             newest = self._steps[:, -1] if self._pick.length else self._steps
             self._goals = Goals(self._snapshot, plan.relabelling, self._spans, newest, self._pick.chances)
             self._oldest_read = np.minimum(self._oldest_read, self._goals.oldest_read)
@@ -131,7 +131,7 @@ class _Gathering:
         ahead = self._spans.clip(wanted)
         counts = ahead == wanted
         counts[..., 0] = True  # even for a step that has been overwritten
-        outcomes = {} if reward is None else {REWARD: reward.take(ahead - self._snapshot.ring_wrap)}
+        outcomes = {} if reward is None else {REWARD: reward.take(self._snapshot.slots(ahead))}
         if self._goals:
             outcomes[TERMINATED] = np.zeros((*ahead.shape, 1), bool)
             self._goals.replace_outcomes(outcomes, list(outcomes), ahead)

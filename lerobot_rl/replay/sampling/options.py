@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 from torchrl.data import replay_buffers as stock
 from torchrl.envs import Transform
 
-from lerobot_rl.errors import ConfigError, check_count, check_known
+from lerobot_rl.errors import ConfigError, check_count, check_flag, check_known
 from lerobot_rl.replay.sampling.batch_reader import GatherOptions
 from lerobot_rl.replay.sampling.hindsight import Hindsight
 from lerobot_rl.replay.sampling.transforms import check_seed, check_transform
@@ -31,6 +31,7 @@ class SampleOptions(TypedDict, total=False):
     offsets: Mapping[Any, Collection[int]] | None
     delta_timestamps: Mapping[Any, Collection[float]] | None
     returns_to_go: bool
+    unfinished: bool
     hindsight: Hindsight | None
     task_order: Sequence[Task] | None
     exclude: Collection[Any] | None
@@ -46,6 +47,7 @@ def check_options(options: SampleOptions) -> None:
     """Refuse impossible options before anything is created or converted."""
     check_known(options, SampleOptions.__annotations__)
     gathering = gather_options(options)
+    check_flag("unfinished", options.get("unfinished", False))
     _check_sample_unit(options.get("sample_unit"))
     if options.get("seed") is not None:
         check_seed(options["seed"])

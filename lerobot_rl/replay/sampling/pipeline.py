@@ -14,9 +14,10 @@ from torchrl.data.replay_buffers import Sampler, SliceSampler
 from lerobot_rl.errors import ConfigError, EmptyBufferError
 from lerobot_rl.replay.sampling.batch_reader import BatchReader, GatherOptions
 from lerobot_rl.replay.sampling.gather import INDEX, OLDEST_READ, Pick
-from lerobot_rl.replay.sampling.prioritized import checked_priorities, takes_priorities
+from lerobot_rl.replay.sampling.prioritized import PRIORITY_WEIGHT, checked_priorities, takes_priorities
 from lerobot_rl.replay.sampling.read_ahead import ReadAhead
 from lerobot_rl.replay.sampling.samplers import EpochSampler, StepSampler, UniformSampler, WindowSampler
+from lerobot_rl.replay.sampling.under_way import UnderWayDraws
 from lerobot_rl.replay.storage import EpisodeStorage
 from lerobot_rl.spec.episode import Columns, Key, as_key
 from lerobot_rl.store import forks
@@ -48,6 +49,7 @@ class Pipeline:
     ) -> None:
         self._storage = storage
         self._reader = BatchReader(storage, options)
+        self._options = options
         self._index_reader = self._reader
         if options.exclude:  # only from samples
             self._index_reader = BatchReader(storage, dataclasses.replace(options, exclude=None))
@@ -62,11 +64,17 @@ class Pipeline:
     def after_fork(self) -> None:
         self._worker = ThreadPoolExecutor(1, "lerobot_rl-prefetch") if self._prefetch else None
         self._read_ahead = ReadAhead()
+        self._under_way: UnderWayDraws | None = None
         self.reread()
 
     def next(self, sampler: Sampler, count: int, finish: Finish, *, ahead: bool) -> Served:
         """With `ahead`, the batch comes from the queue, which is topped up if there is a worker."""
         storage = self._storage
+        if storage.unfinished:
+            with storage.folder.lock:
+                columns = self._read_with_unfinished(sampler, count)
+            if columns:
+                return _serve(columns, _with_weights(columns), finish)
         if not (ahead and (self._worker or self._queue)):
             with storage.folder.lock:
                 columns, order = self._read_now(sampler, count)
@@ -101,6 +109,8 @@ class Pipeline:
         """By step numbers. A stock sampler is given the positions that it draws, of the steps that are still there."""
         with self._storage.folder.lock:
             ranges = self._storage.refresh()
+            if self._storage.unfinished:
+                self._update_under_way(sampler, index, priority)
             if isinstance(sampler, StepSampler):
                 sampler.update_priority(index, priority)
                 return
@@ -139,6 +149,34 @@ class Pipeline:
             parts: list[Any] = [part.numpy() if isinstance(part, torch.Tensor) else part for part in order["pick"]]
             info = {key: value.numpy() for key, value in order["info"].items()}
             self._queue.append((Order(Pick(*parts), info, *order["rest"]), None))
+
+    def _draws_under_way(self, sampler: Sampler) -> UnderWayDraws:
+        assert self._storage.unfinished and isinstance(sampler, StepSampler)
+        if self._under_way is None or self._under_way.sampler is not sampler:
+            self._under_way = UnderWayDraws(self._storage.unfinished, sampler, self._reader, self._options)
+        return self._under_way
+
+    def _read_with_unfinished(self, sampler: Sampler, count: int) -> Columns | None:
+        """None if no episode under way can be drawn. Nothing is read ahead, so none is served after its discard."""
+        draws = self._draws_under_way(sampler)
+        self._reader.follow()
+        while draws.follow():
+            is_under_way = draws.choose_samples(count)
+            under_way_count = int(is_under_way.sum())
+            under_way = draws.read(under_way_count) if under_way_count else None
+            if under_way_count and under_way is None:
+                continue
+            stored = None
+            if under_way_count < count:
+                stored, _ = self._read(sampler, self._draw(sampler, count - under_way_count))
+            return draws.join(is_under_way, under_way, stored)
+        return None
+
+    def _update_under_way(self, sampler: Sampler, index: Any, priority: Any) -> None:
+        draws = self._draws_under_way(sampler)
+        draws.follow()
+        if draws.priorities:
+            draws.priorities.update(*checked_priorities(index, priority))
 
     def _announce_new_steps(self, sampler: Sampler) -> None:
         """As a stock buffer does at each write, so that a sampler can give them their first priority."""
@@ -248,6 +286,11 @@ class Pipeline:
 
 def _serve(columns: Columns | None, order: Order, finish: Finish) -> Served:
     return finish(to_tensordict(columns, columns[INDEX].shape)) if columns else None, columns, order
+
+
+def _with_weights(columns: Columns) -> Order:
+    """What stands for the order of a batch that was drawn in two parts."""
+    return _UNIFORM._replace(info={key: columns[key] for key in [PRIORITY_WEIGHT] if key in columns})
 
 
 def _rows(columns: Columns, chosen: np.ndarray) -> Columns:

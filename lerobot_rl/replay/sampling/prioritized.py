@@ -13,7 +13,8 @@ from lerobot_rl.replay.sampling.gather import MASK
 from lerobot_rl.replay.sampling.samplers import Draw, StepSampler
 from lerobot_rl.replay.sampling.sum_tree import SumTree
 
-_FIRST_WEIGHT = 1.0  # of new steps, while no other is stored
+PRIORITY_WEIGHT = ("priority_weight",)
+FIRST_WEIGHT = 1.0  # of new steps, while no other is stored
 
 
 class PrioritizedSampler(StepSampler):
@@ -47,11 +48,22 @@ class PrioritizedSampler(StepSampler):
     def update_priority(self, index: Any, priority: Any, *, storage: Any = None) -> None:
         """Set the priorities of steps by their numbers. Steps that have since been evicted are ignored."""
         steps, priorities = checked_priorities(index, priority)
+        self.set_weights(steps, self.weights_of(priorities))
+
+    def weights_of(self, priorities: np.ndarray) -> np.ndarray:
+        return (priorities + self._eps) ** self._alpha
+
+    def current_tree(self) -> SumTree:
+        """As of the folder's snapshot. The caller holds its lock."""
+        self._catch_up()
+        return self._tree
+
+    def set_weights(self, steps: np.ndarray, weights: np.ndarray) -> None:
         folder = self.starts.folder
         with folder.lock:
             folder.refresh()
             self._catch_up()
-            weights, slots = (priorities + self._eps) ** self._alpha, steps % folder.capacity
+            slots = steps % folder.capacity
             live = (steps >= self._start) & (steps < self._stop)
             if self._has_gaps:  # a step that starts no window, or is outside a view, stays at zero
                 live &= self._tree.weights.take(slots, mode="clip") > 0
@@ -88,7 +100,7 @@ class PrioritizedSampler(StepSampler):
         slots = self._tree.draw(self.generator, count)
         importance = (self._tree.weights[slots] / self._tree.lightest) ** -self.beta
         steps = (slots - self._start) % self.starts.folder.capacity + self._start
-        return steps, {("priority_weight",): importance.astype(np.float32)}
+        return steps, {PRIORITY_WEIGHT: importance.astype(np.float32)}
 
     def _catch_up(self) -> None:
         folder = self.starts.folder
@@ -99,7 +111,7 @@ class PrioritizedSampler(StepSampler):
         if self._checked and min(head.stop, capacity) <= len(self._tree.weights):
             evicted = np.arange(self._start, min(head.start, self._stop)) % capacity
             self._tree.set(evicted, 0)
-            self._tree.set(starts.members(self._stop) % capacity, self._tree.heaviest or _FIRST_WEIGHT)
+            self._tree.set(starts.members(self._stop) % capacity, self._tree.heaviest or FIRST_WEIGHT)
         else:
             self._rebuild(starts.members(), capacity, head.stop)
         self._start, self._stop, self._checked = head.start, head.stop, True
@@ -111,7 +123,7 @@ class PrioritizedSampler(StepSampler):
         weights = np.zeros(len(old) if min(stop, capacity) <= len(old) else min(2 * stop, capacity))
         known = members[slice(*members.searchsorted([self._start, self._stop]))] % capacity
         kept = old.take(known, mode="clip")
-        heaviest = kept.max(initial=0) or _FIRST_WEIGHT
+        heaviest = kept.max(initial=0) or FIRST_WEIGHT
         weights[members % capacity] = heaviest
         weights[known] = np.where(kept > 0, kept, heaviest)
         self._tree = SumTree(weights)

@@ -44,6 +44,11 @@ class StepSampler(SamplerBase):
         self._of_buffer: set[str] = set()  # the attributes that binding added
         self._checked = True
 
+    @property
+    def needed_in_a_row(self) -> int:
+        """How many steps must follow from a start, with itself."""
+        return 1 if self.pad else self.length or 1
+
     def choose(self, count: int) -> np.ndarray | tuple[np.ndarray, Mapping[Any, np.ndarray]]:
         """`count` step numbers from `starts`; or those, and arrays with a row for each to add to the batch."""
         return self.starts.draw(self.generator.random(count)), {}
@@ -55,7 +60,7 @@ class StepSampler(SamplerBase):
         """Attach to a buffer's steps. If this sampler already serves a buffer, a fresh copy is returned instead."""
         sampler = copy.copy(self) if self._of_buffer else self
         settings = set(vars(sampler))
-        sampler.starts = ranges.window_starts(1 if self.pad else self.length or 1)
+        sampler.starts = ranges.window_starts(self.needed_in_a_row)
         sampler.generator = np.random.default_rng(seed)
         sampler.reset()
         sampler._of_buffer = vars(sampler).keys() - settings | {"_rng"}  # TorchRL's buffer sets that one
@@ -122,7 +127,8 @@ class StepSampler(SamplerBase):
     def can_sample(self, storage: EpisodeStorage, batch_size: int) -> bool:
         with storage.folder.lock:
             storage.refresh()
-            return len(self.starts.update()) >= self._needed(batch_size)
+            under_way = storage.unfinished.count(self.needed_in_a_row) if storage.unfinished else 0
+            return len(self.starts.update()) + under_way >= self._needed(batch_size)
 
     def state_dict(self) -> dict[str, Any]:
         return {"generator": self.generator.bit_generator.state}

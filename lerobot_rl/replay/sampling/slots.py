@@ -6,6 +6,9 @@ from lerobot_rl.spec.episode import DONE, EPISODE, Columns, Key
 from lerobot_rl.store.column import Entries
 from lerobot_rl.store.folder import Snapshot
 from lerobot_rl.store.labels.columns import LabelledColumn
+from lerobot_rl.store.under_way import StageSnapshot
+
+Readable = Snapshot | StageSnapshot
 
 Finals = tuple[tuple[np.ndarray, ...], np.ndarray]
 """Positions in a batch whose observation follows an episode's last step, and the final slots that hold those."""
@@ -21,7 +24,7 @@ def by_sample(values: np.ndarray, like: np.ndarray) -> np.ndarray:
 class SampleBounds:
     """For each sample, the steps of its episode that may be read with it."""
 
-    def __init__(self, snapshot: Snapshot, episodes: np.ndarray, limits: np.ndarray | None) -> None:
+    def __init__(self, snapshot: Readable, episodes: np.ndarray, limits: np.ndarray | None) -> None:
         self._records = snapshot.episodes_numbered(episodes)
         self._oldest = snapshot.head.start
         self._limits = limits
@@ -49,15 +52,15 @@ class SampleBounds:
 class Slots:
     """The ring's slots for steps in the shape of a batch. They may overshoot the ring by a lap."""
 
-    def __init__(self, snapshot: Snapshot, steps: np.ndarray, finals: Finals | None = None) -> None:
+    def __init__(self, snapshot: Readable, steps: np.ndarray, finals: Finals | None = None) -> None:
         self._snapshot = snapshot
         self._steps = steps
-        self._slots = steps - snapshot.ring_wrap if snapshot.ring_wrap else steps
+        self._slots = snapshot.slots(steps)
         self._finals = finals
         self._rows: np.ndarray | None = None
 
     @classmethod
-    def at_times(cls, snapshot: Snapshot, times: np.ndarray, stops: np.ndarray) -> "Slots":
+    def at_times(cls, snapshot: Readable, times: np.ndarray, stops: np.ndarray) -> "Slots":
         """Where the observations before these steps are, in episodes whose steps end before `stops`.
 
         Only for a time at the end is the step before it looked at, since any other's may have been overwritten.

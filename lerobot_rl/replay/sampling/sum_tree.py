@@ -57,6 +57,10 @@ class SumTree:
         return slots
 
     @property
+    def total(self) -> float:
+        return float(self._levels[-1].sum())
+
+    @property
     def lightest(self) -> float:
         """The least positive weight. It is searched for only after its slot has become heavier, which is rare."""
         if self._lightest is None:

@@ -11,7 +11,7 @@ from lerobot_rl import durable
 from lerobot_rl.errors import DatasetError, StorageError, number_ranges
 from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.spec.episode import first_difference, key_name
-from lerobot_rl.store import journal
+from lerobot_rl.store import recovery
 from lerobot_rl.store.copying.backup import back_up, side_files
 from lerobot_rl.store.copying.source import SourceFolder
 from lerobot_rl.store.copying.target import TargetFolder, bytes_to_copy, origin_of, progress_bar
@@ -86,7 +86,8 @@ def changed_by_import(part: Path, draft: Path) -> list[str]:
 def _left_behind(part: Path) -> list[str]:
     """In words, what a buffer's folder holds beside its finished episodes."""
     losses = side_files(part)
-    if count := len(journal.identities(part)):
+    count = recovery.count_unfinished(part)
+    if count:
         losses.append(f"{count:,} unfinished episodes of {part.name}, which its next writer will commit")
     return losses
 

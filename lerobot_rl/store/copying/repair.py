@@ -1,6 +1,5 @@
 """`repair`: every episode that its checksums vouch for, out of a damaged folder and into a new one."""
 
-import shutil
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,15 +9,14 @@ import numpy as np
 from lerobot_rl import durable
 from lerobot_rl.errors import StorageError, check_flag, number_ranges
 from lerobot_rl.spec.episode import REWARD, SUCCESS, TERMINATED
-from lerobot_rl.store import journal
+from lerobot_rl.store import recovery
 from lerobot_rl.store.copying.backup import side_files
 from lerobot_rl.store.copying.scan import scan
 from lerobot_rl.store.copying.source import SourceFolder
 from lerobot_rl.store.copying.target import TargetFolder, bytes_to_copy, origin_of, progress_bar
 from lerobot_rl.store.folder import MANIFEST, BufferFolder
-from lerobot_rl.store.layout import ID_BYTES, STREAMED, UNLIMITED
+from lerobot_rl.store.layout import STREAMED, UNLIMITED
 from lerobot_rl.store.verify import Extent, is_intact, read_records
-from lerobot_rl.store.writer import EpisodeWriter
 
 
 def repair(folder: durable.PathLike, destination: durable.PathLike, *, keep_terminals: bool = False) -> list[str]:
@@ -109,36 +107,12 @@ class _Repair:
         return extent._replace(length=extent.length - 1, record=None)
 
     def _recover_unfinished(self, draft: Path) -> list[str]:
-        """Hand the source's journals to a writer of the copy, which keeps what their checksums vouch for."""
+        """Add to the copy what the checksums vouch for in the source's journals."""
         source = self._source
-        stored = {bytes(sender) for sender in source.table["sender"][source.table["sequence"] == STREAMED]}
-        if source.head:  # a record beyond the head was never committed
-            stored -= set(map(bytes, source.table["sender"][source.head.episodes :]))
-        identities = [identity for identity in journal.identities(source.root) if identity not in stored]
-        if not identities:
-            return []
-        (draft / journal.FOLDER).mkdir(exist_ok=True)
-        for identity in identities:
-            steps, frames = journal.paths(source.root, identity)
-            originals = steps, frames if frames.exists() else self._moved_frames(identity)
-            for original, copy in zip(originals, journal.paths(draft, identity), strict=True):
-                if original and original.exists():
-                    shutil.copyfile(original, copy)
-        writer = EpisodeWriter(folder := BufferFolder(draft), sync=False)
-        before = folder.head.episodes
-        writer.committer()
-        writer.close()
-        missing = len(identities) - (folder.head.episodes - before)
-        return [f"{missing:,} of {len(identities):,} episodes that were unfinished"] if missing else []
-
-    def _moved_frames(self, identity: bytes) -> Path | None:
-        """A commit that was cut short may have renamed a journal's frames, which begin with its id."""
-        frames = self._source.files.frames
-        for path in map(frames.path, reversed(frames.episodes())):
-            with path.open("rb") as file:
-                if file.read(ID_BYTES) == identity:
-                    return path
-        return None
+        table = source.table[: source.head.episodes] if source.head else source.table  # the rest was never committed
+        stored = set(table["sender"][table["sequence"] == STREAMED].tolist())
+        count, kept = recovery.copy_unfinished(source.root, stored, BufferFolder(draft))
+        return [f"{count - kept:,} of {count:,} episodes that were unfinished"] if kept < count else []
 
     def _lost_steps(self) -> list[str]:
         source, kept, losses = self._source, self._kept, []

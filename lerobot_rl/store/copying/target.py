@@ -55,7 +55,7 @@ class Draft:
 
     def write(self, steps: Columns, origin: EpisodeOrigin | None = None) -> None:
         """Whole episodes, or the next part of one. What is unfinished at the end is kept as truncated."""
-        self._writer.write([(None, steps)], origin)
+        self._writer.write(steps, origin)
 
     def __enter__(self) -> Self:
         return self

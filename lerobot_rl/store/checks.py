@@ -1,5 +1,7 @@
 """What the writer demands of steps before it changes anything."""
 
+from typing import Any
+
 import numpy as np
 
 from lerobot_rl.errors import SchemaError
@@ -27,7 +29,7 @@ from lerobot_rl.spec.episode import (
     key_name,
 )
 
-_FEW_STEPS = 16
+_FEW_BYTES = 1 << 16
 _FLAG = Field((1,), np.dtype(bool))
 _INDEX = Field((), np.dtype(np.int64))
 FIXED = {REWARD: Field((1,), np.dtype(np.float32)), **dict.fromkeys(FLAGS, _FLAG)}
@@ -35,20 +37,17 @@ FIXED = {REWARD: Field((1,), np.dtype(np.float32)), **dict.fromkeys(FLAGS, _FLAG
 
 def complete_flags(columns: Columns) -> None:
     """Add the flags that are missing. As in TorchRL, a `done` that is not marked as truncated is terminal."""
-    missing = set()
     for key in FIXED:
-        if (column := columns.get(key)) is None:
-            missing.add(key)
-        elif column.ndim == 1:
-            columns[key] = column[:, None]
-    if missing <= {REWARD}:
-        return
-    if {DONE, TERMINATED, TRUNCATED} <= missing:
+        if key in columns and columns[key].ndim == 1:
+            columns[key] = columns[key][:, None]
+    if not (DONE in columns or TERMINATED in columns or TRUNCATED in columns):
         raise SchemaError(f"'{key_name(DONE)}' is missing, so nothing says where an episode ends.")
-    _check_fixed({key: Field.of(columns[key]) for key in FLAGS if key in columns})
     never = np.zeros((len(next(iter(columns.values()))), 1), bool)
     columns.setdefault(SUCCESS, never)
     columns.setdefault(INTERVENTION, never)
+    if DONE in columns and TERMINATED in columns and TRUNCATED in columns:
+        return
+    _check_fixed({key: Field.of(columns[key]) for key in FLAGS if key in columns})
     done = columns.setdefault(DONE, columns.get(TERMINATED, never) | columns.get(TRUNCATED, never))
     terminated = columns.setdefault(TERMINATED, done & ~columns.get(TRUNCATED, never))
     columns.setdefault(TRUNCATED, done & ~terminated)
@@ -81,17 +80,21 @@ class StepCheck:
         self._expected = {key: field for key, field in schema.items() if key not in INDEX_COLUMNS}
         self._expected |= {next_key: schema[key] for key, next_key in self.observations.items()}
         self._floats = [key for key, field in self._expected.items() if field.dtype.kind == "f"]
+        self._few_steps = _FEW_BYTES // max(sum(self._expected[key].nbytes for key in self._floats), 1)
+        self._has_task_index = self._expected.get(TASK_INDEX) == _INDEX
+        self._last_found: object = None  # in steps that fitted; comparing with that is quicker than with the schema
 
     def __call__(self, columns: Columns) -> np.ndarray | None:
         """Returns which steps cannot be stored for want of a next observation, if there are any."""
-        if {key: (column.shape[1:], column.dtype) for key, column in columns.items()} != self._expected:
-            complete_flags(columns)
-            if self._expected.get(TASK_INDEX) == _INDEX:  # as in a buffer that was first filled with another's batch
-                columns.setdefault(TASK_INDEX, np.full(len(columns[DONE]), -1))
-            found = {key: (column.shape[1:], column.dtype) for key, column in columns.items()}
-            if found != self._expected:
-                fields = {key: Field(*field) for key, field in found.items()}
+        complete_flags(columns)
+        if self._has_task_index:  # as in a buffer that was first filled with another's batch
+            columns.setdefault(TASK_INDEX, np.full(len(columns[DONE]), -1))
+        found = [(key, column.shape[1:], column.dtype) for key, column in columns.items()]
+        if found != self._last_found:
+            fields = {key: Field.of(column) for key, column in columns.items()}
+            if fields != self._expected:
                 raise SchemaError(f"{first_difference(fields, self._expected, ('these steps', 'the buffer'))}.")
+            self._last_found = found
         ended = columns[TERMINATED] | columns[TRUNCATED]
         if ended.tobytes() != columns[DONE].tobytes():
             step = int(np.argmax(ended != columns[DONE]))
@@ -101,16 +104,16 @@ class StepCheck:
 
         is_lost = self._replace_lost_observations(columns)
         for key in self._floats:
-            step = first_non_finite(columns[key])
-            if step is not None:
-                raise SchemaError(f"'{key_name(key)}' is not finite at step {step}.")
+            row = first_non_finite(columns[key])
+            if row is not None:
+                raise SchemaError(f"'{key_name(key)}' is not finite at step {row}.")
         return is_lost & ~columns[TERMINATED][:, 0]
 
     def _all_finite(self, columns: Columns) -> bool:
         floats = [columns[key] for key in self._floats]
-        if floats and len(floats[0]) <= _FEW_STEPS:  # then one pass over them all is quicker than a pass over each
-            floats = [np.concatenate(floats, axis=None)]
-        return all(b"\0" not in np.isfinite(values).tobytes() for values in floats)
+        if floats and len(floats[0]) <= self._few_steps:  # then one pass over them all is quicker than a pass over each
+            return b"\0" not in np.isfinite(np.concatenate(floats, axis=None)).tobytes()
+        return all(first_non_finite(values) is None for values in floats)
 
     def _replace_lost_observations(self, columns: Columns) -> np.ndarray:
         """An env that resets itself gives NaN after an end. Those steps get their own observations, and are returned.
@@ -124,7 +127,7 @@ class StepCheck:
                 is_lost |= np.isnan(columns[next_key]).reshape(count, -1).any(axis=1)
         is_lost &= columns[DONE][:, 0]
         for key, next_key in self.observations.items():
-            sides = [columns[next_key], columns[key]]
+            sides: list[Any] = [columns[next_key], columns[key]]
             if all(isinstance(side, EncodedFrames) for side in sides):
                 columns[next_key] = EncodedFrames.concatenate(sides)[np.arange(count) + count * is_lost]
             else:

@@ -21,6 +21,7 @@ from lerobot_rl import durable
 from lerobot_rl.errors import ConfigError, StorageError
 from lerobot_rl.migrations.buffers import upgrade_buffer
 from lerobot_rl.spec.episode import DONE, EPISODE, FRAME_ID, TRUNCATED, Columns, EpisodeOrigin
+from lerobot_rl.spec.metadata import NO_METADATA
 from lerobot_rl.store import frame_files, journal
 from lerobot_rl.store import layout as formats
 from lerobot_rl.store.clients import ClientPermit, Permit
@@ -202,7 +203,8 @@ class Committer:
         self.check_in_place()
 
         metadata = [each for share in shares for each in share.episodes.metadata[share.start : share.stop]]
-        if any(metadata) or snapshot.labels.end > head.episodes:  # what a failed commit left must not pass to these
+        has_labels = metadata.count(NO_METADATA) < len(metadata) and any(metadata)
+        if has_labels or snapshot.labels.end > head.episodes:  # what a failed commit left must not pass to these
             with labelling(self._folder, sync=self._sync) as labels:
                 labels.append(episodes_entries(head.episodes, metadata))
 

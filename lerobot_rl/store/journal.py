@@ -17,11 +17,11 @@ import numpy as np
 import xxhash
 
 from lerobot_rl import durable
-from lerobot_rl.spec.episode import EPISODE, Columns, Key
+from lerobot_rl.spec.episode import EPISODE, Columns, Field, Key
 from lerobot_rl.spec.metadata import EpisodeMetadata
 from lerobot_rl.store import frame_files
 from lerobot_rl.store.finished import Finished
-from lerobot_rl.store.layout import ID_BYTES, Layout, chained_checksums
+from lerobot_rl.store.layout import ID_BYTES, Layout
 from lerobot_rl.store.record_file import ScratchFile, write_at
 
 FORMAT = "lerobot_rl unfinished episode"
@@ -37,7 +37,10 @@ SlotsOf = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 class Journal:
-    """`rows` and `large` are maps by slot, and `fields` views them by key. They may reach past the last slot."""
+    """`rows` and `large` are maps by slot, and may reach past the last slot. `fields` views them by key.
+
+    So does `items`, with each value as one opaque item, which NumPy scatters and gathers several times faster.
+    """
 
     def __init__(self, root: Path, identity: bytes, layout: Layout) -> None:
         self.root = root
@@ -87,10 +90,9 @@ class Journal:
 
     def checksums(self, slots: np.ndarray, following: np.ndarray) -> np.ndarray:
         """Of the steps in these slots, each with the observation in its following slot."""
-        blocks = [self.layout.checked_bytes(self.rows.take(slots))]
-        blocks += [values[slots] for values in self.large.values()]
-        blocks += [self.fields[key][following] for key in self.layout.observations]
-        return chained_checksums(blocks, itertools.repeat(0))
+        more = [values[slots] for values in self.large.values()]
+        more += [self.items[key][following] for key in self.layout.observations]
+        return self.layout.checksums(self.rows.take(slots), more, itertools.repeat(0))
 
     def seal(self, slots: np.ndarray, following: np.ndarray) -> None:
         self._has_seals = True
@@ -124,6 +126,7 @@ class Journal:
         self.large = {key: file.array for key, file in self._large_files.items()}
         self.fields: dict[Key, np.ndarray] = {key: self.rows[self.layout.names[key]] for key in self.layout.small}
         self.fields |= self.large
+        self.items = {key: _as_items(values) for key, values in self.fields.items()}
         self.maps = maps
 
     def _append_note(self, note: object, kind: int) -> None:
@@ -170,10 +173,17 @@ class JournalEpisodes(Finished):
         frame_files.duplicate(source, path, may_link=self._journal.may_link, sync=sync)
 
 
-def stretches(count: int, layout: Layout) -> Iterator[slice]:
+def _as_items(values: np.ndarray) -> np.ndarray:
+    size = Field.of(values).nbytes
+    return values.reshape(len(values), size // values.itemsize).view(f"V{size}")[:, 0]
+
+
+def stretches(count: int, layout: Layout) -> list[slice]:
     """`count` steps, about a megabyte at a time."""
-    size = max(_READ_BYTES // layout.step_bytes, 1)
-    return (slice(start, min(start + size, count)) for start in range(0, count, size))
+    size = _READ_BYTES // layout.step_bytes or 1
+    if 0 < count <= size:
+        return [slice(0, count)]
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
 def path_of(root: Path, identity: bytes, suffix: str) -> Path:

@@ -9,6 +9,8 @@ from lerobot_rl.store.streams import Naming, Steps, spread
 
 _PAGE_BITS = 4
 _PAGE = 1 << _PAGE_BITS
+_SHIFT = np.array(_PAGE_BITS)  # NumPy converts an int anew at each use
+_IN_PAGE = np.array(_PAGE - 1)
 
 Seat = tuple[Hashable, Naming, int | None]
 """A stream, how its envs are named, and a trajectory's id if they are named so."""
@@ -49,11 +51,14 @@ class Lanes:
     def slots(self, lanes: np.ndarray, times: np.ndarray) -> np.ndarray:
         return slots_in(self.pages, lanes, times)
 
+    def have_room(self, lanes: np.ndarray, lengths: np.ndarray) -> bool:
+        """For episodes of these lengths, and the observation after each."""
+        return not np.count_nonzero(lengths >= self._rooms[lanes])
+
     def reserve(self, journal: Journal, lanes: np.ndarray, lengths: np.ndarray) -> None:
-        """Make room for episodes of these lengths, and the observation after each."""
-        is_short = lengths >= self._rooms[lanes]
-        if not np.count_nonzero(is_short):
+        if self.have_room(lanes, lengths):
             return
+        is_short = lengths >= self._rooms[lanes]
         lanes = lanes[is_short]
         had = self._rooms[lanes] >> _PAGE_BITS
         needed = (lengths[is_short] >> _PAGE_BITS) + 1
@@ -88,7 +93,7 @@ _NONE = np.zeros(0, np.int64)
 
 
 def slots_in(pages: np.ndarray, lanes: np.ndarray, times: np.ndarray) -> np.ndarray:
-    return pages[lanes, times >> _PAGE_BITS] + (times & (_PAGE - 1))
+    return pages[lanes, times >> _SHIFT] + (times & _IN_PAGE)
 
 
 def seats_of(steps: Steps) -> list[Seat]:

@@ -122,21 +122,15 @@ class Layout:
 
     def step_checksums(self, rows: np.ndarray, large: Columns, start: int) -> np.ndarray:
         """One checksum per step, so that a partly evicted episode can still be verified."""
-        blocks = [self.checked_bytes(rows), *(large[key] for key in self.large)]
-        return chained_checksums(blocks, range(start, start + len(rows)))
+        return self.checksums(rows, [large[key] for key in self.large], range(start, start + len(rows)))
 
-    def checked_bytes(self, rows: np.ndarray) -> np.ndarray:
-        """Of each row, as one item, the bytes before its checksum."""
+    def checksums(self, rows: np.ndarray, more: list[np.ndarray], seeds: Iterable[int]) -> np.ndarray:
+        """The low half of each row's XXH3-64 up to its checksum, chained over that row of each of `more` columns."""
         size = self.row.fields["checksum"][1]  # type: ignore[index]
-        return np.ndarray(len(rows), f"V{size}", np.ascontiguousarray(rows).data, strides=self.row.itemsize)
-
-
-def chained_checksums(blocks: list[np.ndarray], seeds: Iterable[int]) -> np.ndarray:
-    """For each row, the low half of its XXH3-64 in each block in turn, seeded with the hash before."""
-    hashes = seeds
-    for block in blocks:
-        hashes = map(xxhash.xxh3_64_intdigest, _buffers(block), hashes)
-    return np.fromiter(hashes, np.uint64, len(blocks[0])).astype(np.uint32)
+        hashes = map(xxhash.xxh3_64_intdigest, _buffers(rows, size), seeds)
+        for column in more:
+            hashes = map(xxhash.xxh3_64_intdigest, _buffers(column), hashes)
+        return np.fromiter(hashes, np.uint64, len(rows)).astype(np.uint32)
 
 
 def final_checksums(finals: np.ndarray, first_episode: int) -> list[int]:
@@ -156,11 +150,11 @@ def encoded_from_json(entries: list[dict[str, Any]]) -> list[Key]:
     return [tuple(entry["key"]) for entry in entries if entry.get("encoded")]
 
 
-def _buffers(column: np.ndarray) -> Iterable[Any]:
-    """The bytes of each row. A short row is copied sooner than it is viewed."""
-    if column.ndim == 1 and column.dtype.kind == "V" and not column.dtype.names:
-        return column.tolist()
+def _buffers(column: np.ndarray, size: int | None = None) -> Iterable[Any]:
+    """The bytes of each row, or its first `size`. A short row is copied sooner than it is viewed."""
     by_row = np.ascontiguousarray(column).reshape(len(column), -1).view(np.uint8)
-    if by_row.shape[1] > ROW_FIELD_BYTES:
-        return by_row
-    return by_row.view(f"V{by_row.shape[1]}")[:, 0].tolist()
+    width = by_row.shape[1]
+    size = size or width
+    if width > ROW_FIELD_BYTES:
+        return by_row[:, :size]
+    return itertools.chain.from_iterable(struct.iter_unpack(f"{size}s{width - size}x", by_row.data))

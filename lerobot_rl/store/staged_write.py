@@ -65,7 +65,8 @@ class StagedWrite:
             cut = torch.cat([cut, self._make_room(capacity)])
         before = stage.lanes.lengths[self._lanes]
         if np.count_nonzero(pieces.ends):
-            return torch.cat([cut, self._end_episodes(before)])
+            ended = self._end_episodes(before)
+            return ended if cut is NO_STEPS else torch.cat([cut, ended])
 
         addition = self._prepare(pieces.is_first, before)
         stage.put(addition)
@@ -73,13 +74,14 @@ class StagedWrite:
         return cut
 
     def _cut_at_jumps(self) -> torch.Tensor:
-        pieces = self._batch.pieces
-        columns = self._batch.steps.columns
-        jumped = self._stage.jumps(self._lanes[pieces.is_first], columns, pieces.starts[pieces.is_first])
-        if not len(jumped):
+        is_first = self._batch.pieces.is_first
+        jumped = self._stage.jumps(
+            self._lanes[is_first], self._batch.steps.columns, self._batch.pieces.starts[is_first]
+        )
+        if not jumped:
             return NO_STEPS
         log.warning("An unfinished episode does not lead to the next step written, so it is kept as truncated.")
-        return commit_lanes(self._stage, self._committer, jumped)
+        return commit_lanes(self._stage, self._committer, np.array(jumped))
 
     def _make_room(self, capacity: int) -> torch.Tensor:
         """Cut the longest episodes under way, so that no more is staged than the buffer could keep."""
@@ -176,7 +178,11 @@ def _commit(
         raise
     stage.numbering.commits.append((ended.episodes, before.stop + ended.lengths.cumsum() - ended.lengths))
     stage.delete_frames(ended.episodes)
-    return torch.arange(before.stop, committer.head.stop)
+    return step_numbers(before.stop, committer.head.stop)
+
+
+def step_numbers(start: int, stop: int) -> torch.Tensor:
+    return torch.from_numpy(np.arange(start, stop))
 
 
 def _surely(change: Callable[[], None]) -> None:

@@ -28,6 +28,8 @@ FIRST_EPISODE = 1 << 31
 """Episodes under way are numbered from here, far above any stored one."""
 
 _COMMITS_REMEMBERED = 256
+_MANY_BYTES = 1 << 16
+_ONE = np.array(1)  # NumPy converts an int anew at each use
 
 
 class Numbering:
@@ -86,26 +88,55 @@ class Stage:
     def __len__(self) -> int:
         return int(np.add.reduce(self.lanes.lengths))
 
-    def jumps(self, lanes: np.ndarray, columns: Columns, rows: np.ndarray) -> np.ndarray:
+    def __bool__(self) -> bool:
+        return bool(np.count_nonzero(self.lanes.lengths))
+
+    def step_on(self, lanes: np.ndarray, columns: Columns) -> bool:
+        """Nearly every `add`: a step that continues each lane's episode, in room that it has, and ends none.
+
+        The three moves are then one. False, with nothing changed, if these steps are not of that kind.
+        """
+        state = self.lanes
+        times = state.lengths[lanes]
+        later = times + _ONE
+        if self.journal.layout.encoded or np.count_nonzero(times) < len(lanes) or not state.have_room(lanes, later):
+            return False
+        slots = state.slots(lanes, times)
+        for part in stretches(len(lanes), self.journal.layout):
+            for key in self._exact:
+                if not _are_equal(self.journal.items[key][slots[part]], columns[key][part]):
+                    return False
+        self._put_steps(columns, slots, state.slots(lanes, later), state.episodes[lanes], later)
+        self.revision += 1
+        state.lengths[lanes] = later
+        return True
+
+    def has_metadata(self, lanes: np.ndarray, metadata: EpisodeMetadata) -> bool:
+        """Whether it is only a task, which the episodes of these lanes have already."""
+        known = list(map(self.metadata.get, lanes.tolist()))
+        return not metadata.values and known.count(metadata) == len(known)
+
+    def jumps(self, lanes: np.ndarray, columns: Columns, rows: np.ndarray) -> list[int]:
         """The lanes whose episodes under way do not lead to the observations in their `rows`."""
         lengths = self.lanes.lengths[lanes]
         if np.count_nonzero(lengths) < len(lanes):
-            rows = rows[lengths > 0]
-            lanes = lanes[lengths > 0]
-            lengths = lengths[lengths > 0]
+            under_way = np.flatnonzero(lengths)
+            rows = rows[under_way]
+            lanes = lanes[under_way]
+            lengths = lengths[under_way]
         slots = self.lanes.slots(lanes, lengths)
         is_everything = len(rows) == len(columns[DONE])
-        differs = np.zeros(len(lanes), bool)
+        jumped = set()
         for part in stretches(len(lanes), self.journal.layout):
             for key in self._exact:
-                staged = self.journal.fields[key][slots[part]]
                 given = columns[key][part if is_everything else rows[part]]
-                if not _are_equal(staged, given):
-                    differs[part] |= rows_differ(staged, given)
+                if not _are_equal(self.journal.items[key][slots[part]], given):
+                    jumped.update(lanes[part][rows_differ(self.journal.fields[key][slots[part]], given)].tolist())
         if self.encoder.cameras:
-            for place, (lane, row) in enumerate(zip(lanes.tolist(), rows.tolist(), strict=True)):
-                differs[place] |= self._tails[lane].fingerprint != self.encoder.fingerprint(columns, row)
-        return lanes[differs]
+            for lane, row in zip(lanes.tolist(), rows.tolist(), strict=True):
+                if self._tails[lane].fingerprint != self.encoder.fingerprint(columns, row):
+                    jumped.add(lane)
+        return sorted(jumped)
 
     def prepare(
         self,
@@ -119,7 +150,7 @@ class Stage:
         lengths = before + pieces.lengths
         self.lanes.reserve(self.journal, lanes, lengths)
         episodes = self.lanes.episodes[lanes]
-        beginning = len(before) - np.count_nonzero(before)
+        beginning = len(before) - int(np.count_nonzero(before))
         if beginning:
             episodes[before == 0] = self.numbering.take(beginning)
 
@@ -137,31 +168,26 @@ class Stage:
 
     def put(self, addition: Addition) -> None:
         fields = self.journal.fields
+        items = self.journal.items
         columns = addition.columns
         times = addition.times
         slots = self.lanes.slots(addition.step_lanes, times)
         if np.count_nonzero(times) < len(times):
             firsts = np.flatnonzero(times == 0)
-            fields[EPISODE][slots[firsts]] = addition.step_episodes[firsts]
-            fields[FRAME_ID][slots[firsts]] = 0
+            first_slots = slots[firsts]
+            fields[EPISODE][first_slots] = addition.step_episodes[firsts]
+            fields[FRAME_ID][first_slots] = 0
             for key in self._observations:
-                fields[key][slots[firsts]] = columns[key][firsts]
-        for key in self._others:
-            fields[key][slots] = columns[key]
-
-        later = times + 1
-        following = self.lanes.slots(addition.step_lanes, later)
-        fields[EPISODE][following] = addition.step_episodes
-        fields[FRAME_ID][following] = later
-        for key, next_key in self._observations.items():
-            fields[key][following] = columns[next_key]
+                _scatter(items[key], first_slots, columns[key][firsts])
+        following = self.lanes.slots(addition.step_lanes, times + 1)
+        self._put_steps(columns, slots, following, addition.step_episodes, times + 1)
 
     def accept(self, addition: Addition) -> None:
+        self.revision += 1
         self.metadata.update(addition.metadata)
         self._tails.update(addition.tails)
         self.lanes.episodes[addition.lanes] = addition.episodes
         self.lanes.lengths[addition.lanes] = addition.lengths
-        self.revision += 1
 
     def finished(
         self, lanes: np.ndarray, episodes: np.ndarray, lengths: np.ndarray, metadata: dict[int, EpisodeMetadata]
@@ -177,10 +203,10 @@ class Stage:
 
     def clear(self, lanes: np.ndarray, *, keep_metadata: bool = False) -> None:
         """Free lanes whose episodes are stored or discarded."""
+        self.revision += 1
         self.lanes.sealed[lanes] = 0
         self.lanes.lengths[lanes] = 0
         self.lanes.episodes[lanes] = 0
-        self.revision += 1
         tables: list[dict[int, Any]] = [self._noted, self._tails, {} if keep_metadata else self.metadata]
         for by_lane in tables:
             for lane in lanes.tolist() if by_lane else ():
@@ -225,6 +251,18 @@ class Stage:
         state.sealed[lanes] = state.lengths[lanes]
         return self.journal.paths_to_sync(state.episodes[lanes].tolist())
 
+    def _put_steps(
+        self, columns: Columns, slots: np.ndarray, following: np.ndarray, episodes: np.ndarray, later: np.ndarray
+    ) -> None:
+        """Their own observations are there already. The next ones go into the `following` slots, with their stamps."""
+        items = self.journal.items
+        for key in self._others:
+            _scatter(items[key], slots, columns[key])
+        self.journal.fields[EPISODE][following] = episodes
+        self.journal.fields[FRAME_ID][following] = later
+        for key, next_key in self._observations.items():
+            _scatter(items[key], following, columns[next_key])
+
     def _write_frames(
         self, lanes: np.ndarray, episodes: np.ndarray, before: np.ndarray, columns: Columns, pieces: Pieces
     ) -> tuple[Columns, dict[int, _Tail]]:
@@ -251,6 +289,12 @@ class Stage:
         return columns | references, tails
 
 
-def _are_equal(staged: np.ndarray, given: np.ndarray) -> bool:
-    """Bit for bit. Nothing else in NumPy compares as quickly, for few bytes or for many."""
-    return staged.tobytes() == given.tobytes()
+def _scatter(items: np.ndarray, slots: np.ndarray, column: np.ndarray) -> None:
+    items[slots] = np.frombuffer(np.ascontiguousarray(column), items.dtype)
+
+
+def _are_equal(items: np.ndarray, column: np.ndarray) -> bool:
+    """Bit for bit. A few bytes are compared soonest as `bytes`, and many without those copies."""
+    if items.nbytes < _MANY_BYTES or items.nbytes % 8:
+        return items.tobytes() == column.tobytes()
+    return np.array_equal(np.frombuffer(items, np.uint64), np.frombuffer(np.ascontiguousarray(column), np.uint64))

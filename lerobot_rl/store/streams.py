@@ -1,6 +1,7 @@
 """Sort the steps of one call by the env that they came from, and cut them where episodes end."""
 
 import enum
+import functools
 import logging
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -49,10 +50,7 @@ class Steps(NamedTuple):
 
     @classmethod
     def of_one_env(cls, columns: Columns, stream: Hashable, count: int) -> "Steps":
-        return cls(columns, stream, Naming.ALONE, _FIRST_ROW, np.array([count]))
-
-
-_FIRST_ROW = np.zeros(1, np.int64)
+        return cls(columns, stream, Naming.ALONE, *_rows_and_counts(1, count))
 
 
 class Pieces(NamedTuple):
@@ -99,8 +97,14 @@ def by_env(data: TensorDictBase, stream: Hashable, *, has_time: bool) -> Steps |
     if len(shape) == has_time:
         steps = Steps.of_one_env(columns, stream, length)
     else:
-        steps = Steps(columns, stream, Naming.BY_ROW, np.arange(total // length), np.full(total // length, length))
+        steps = Steps(columns, stream, Naming.BY_ROW, *_rows_and_counts(total // length, length))
     return _as_collected(steps, data, total) if has_entry(data, "collector") else steps
+
+
+@functools.lru_cache(maxsize=16)
+def _rows_and_counts(envs: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """Shared between calls, so nobody may change them."""
+    return np.arange(envs), np.full(envs, length)
 
 
 def _as_collected(steps: Steps, data: TensorDictBase, total: int) -> Steps | None:
@@ -164,7 +168,7 @@ def split(steps: Steps, observations: dict[Key, Key], unusable: np.ndarray | Non
     columns = steps.columns
     done = columns[DONE][:, 0]
     if len(done) == len(steps.counts):
-        envs = np.arange(len(done))
+        envs, _ = _rows_and_counts(len(done), 1)
         pieces = Pieces(envs, envs, steps.counts, done, steps.counts.astype(bool))
     else:
         env_stops = np.cumsum(steps.counts)

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 
@@ -25,9 +26,9 @@ from lerobot_rl.store.lanes import Seat, seats_of
 from lerobot_rl.store.layout import ID_BYTES, Head, Layout
 from lerobot_rl.store.lock import after_write, in_turn, undisturbed
 from lerobot_rl.store.recovery import recover
-from lerobot_rl.store.staged_write import NO_STEPS, Batch, StagedWrite, commit_lanes
+from lerobot_rl.store.staged_write import NO_STEPS, Batch, StagedWrite, commit_lanes, step_numbers
 from lerobot_rl.store.staging import Numbering, Stage
-from lerobot_rl.store.streams import Naming, Steps, by_env, is_episode, metadata_of, split, take_metadata
+from lerobot_rl.store.streams import Naming, Pieces, Steps, by_env, is_episode, metadata_of, split, take_metadata
 from lerobot_rl.upstream import WriterBase
 
 log = logging.getLogger(__name__)
@@ -165,42 +166,55 @@ class EpisodeWriter(WriterBase):
             return NO_STEPS
         if self._autosave.is_due():  # first, so that a disk error refuses these steps and they can be written again
             self._save()
-        intake, batch = self._checked_batch(steps, metadata)
-        if origin:
-            _check_origin(origin, batch, self._folder.capacity)
-        self._intake = intake
+        columns = steps.columns
+        once = take_metadata(columns)
+        intake = self._intake_for(steps)
+        unusable = intake.check(columns)
+        intake.encoder.decode_raw_columns(columns)
+        if not (origin or once) and self._step_on(steps, metadata):
+            return NO_STEPS
 
+        pieces = split(steps, intake.check.observations, unusable)
+        batch = Batch(steps, pieces, metadata_of(pieces, once, metadata) if once or metadata else None)
+        _check_lengths(pieces, self._folder.capacity)
+        if origin:
+            _check_origin(origin, pieces, self._folder.capacity)
+        self._intake = intake
         seats = {} if self.stage is None else self.stage.lanes.seats
-        if origin or (seats.keys().isdisjoint(seats_of(steps)) and batch.pieces.ends.all()):
-            whole = batch.whole_episodes(intake.encoder, batch.pieces.ends)
+        if origin or (seats.keys().isdisjoint(seats_of(steps)) and pieces.ends.all()):
+            whole = batch.whole_episodes(intake.encoder, pieces.ends)
             return in_turn(committer.lock, self._commit_whole, committer, whole, origin)
         stage = self._stage_for(intake, committer)
         self._autosave.note_staged(self._save)
         return StagedWrite(stage, committer, batch).run(self._folder.capacity)
 
-    def _checked_batch(self, steps: Steps, metadata: EpisodeMetadata) -> tuple[_Intake, Batch]:
-        columns = steps.columns
-        once = take_metadata(columns)
+    def _step_on(self, steps: Steps, metadata: EpisodeMetadata) -> bool:
+        """Stage one more step of each env, if there is nothing else to do."""
+        stage = self.stage
+        done = steps.columns[DONE]
+        if stage is None or len(done) > len(steps.ids) or np.count_nonzero(done):
+            return False
+        if not 0 < len(stage) <= self._folder.capacity - len(done):
+            return False
+        lanes = stage.lanes.of(steps)
+        if metadata is not NO_METADATA and not stage.has_metadata(lanes, metadata):
+            return False
+        self._autosave.note_staged(self._save)
+        return stage.step_on(lanes, steps.columns)
+
+    def _intake_for(self, steps: Steps) -> _Intake:
         intake = self._current_intake()
         if intake is None:
-            complete_flags(columns)
-            intake = _Intake(first_layout(infer_schema(columns), columns, self._folder.frames), self._folder.frames)
-        elif steps.naming == Naming.BY_TRAJECTORY:
+            complete_flags(steps.columns)
+            layout = first_layout(infer_schema(steps.columns), steps.columns, self._folder.frames)
+            return _Intake(layout, self._folder.frames)
+        if steps.naming == Naming.BY_TRAJECTORY:
             self._allow_for_collector(steps, intake.layout.schema)
-        unusable = intake.check(columns)
-        intake.encoder.decode_raw_columns(columns)
-        pieces = split(steps, intake.check.observations, unusable)
-        capacity = self._folder.capacity
-        if len(pieces.lengths) < len(columns[DONE]) and pieces.lengths.max() > capacity:
-            raise SchemaError(
-                f"An episode of {pieces.lengths.max():,} steps exceeds the capacity of {capacity:,}. "
-                "Write it in shorter parts, or to a larger buffer."
-            )
-        return intake, Batch(steps, pieces, metadata_of(pieces, once, metadata) if once or metadata else None)
+        return intake
 
     def _current_intake(self) -> _Intake | None:
         """For the folder's schema, which is open until a step is staged or stored."""
-        if self.stage is not None and self.stage.lanes.lengths.any():
+        if self.stage:
             return self._intake
         files = self._folder.files
         if files is None:
@@ -227,7 +241,7 @@ class EpisodeWriter(WriterBase):
         before = self._folder.head.stop
         if whole:
             committer.append(whole, origin)
-        return torch.arange(before, self._folder.head.stop)
+        return step_numbers(before, self._folder.head.stop)
 
     def _save(self) -> None:
         """Make every staged step outlast a kill."""
@@ -331,10 +345,19 @@ def _checked(data: Any) -> TensorDictBase:
     return data
 
 
-def _check_origin(origin: EpisodeOrigin, batch: Batch, capacity: int) -> None:
+def _check_lengths(pieces: Pieces, capacity: int) -> None:
+    longest = pieces.lengths.max()
+    if longest > capacity:
+        raise SchemaError(
+            f"An episode of {longest:,} steps exceeds the capacity of {capacity:,}. "
+            "Write it in shorter parts, or to a larger buffer."
+        )
+
+
+def _check_origin(origin: EpisodeOrigin, pieces: Pieces, capacity: int) -> None:
     match origin:
         case (str() | bytes() as sender, int() as sequence) if 0 <= sequence < 2**63 and _names_sender(sender):
-            if not batch.pieces.ends.all() or batch.pieces.lengths.sum() > capacity:
+            if not pieces.ends.all() or pieces.lengths.sum() > capacity:
                 raise SchemaError("Steps with an origin must end with 'next.done' and fit in the capacity.")
         case _:
             raise SchemaError(f"An origin is a sender's name and a sequence number from 0 up, not {origin!r}.")

@@ -40,13 +40,8 @@ class Lanes:
     def of_seats(self, seats: list[Seat]) -> np.ndarray:
         return np.concatenate([_NONE, *(self.seats[seat] for seat in seats)])
 
-    def release(self, seats: list[Seat]) -> None:
-        """Give up the lanes of those that have no episode under way."""
-        for seat in seats:
-            lanes = self.seats.get(seat)
-            if lanes is not None and not np.count_nonzero(self.lengths[lanes]):
-                del self.seats[seat]
-                self._is_taken[lanes] = False
+    def release(self, seat: Seat) -> None:
+        self._is_taken[self.seats.pop(seat)] = False
 
     def slots(self, lanes: np.ndarray, times: np.ndarray) -> np.ndarray:
         return slots_in(self.pages, lanes, times)

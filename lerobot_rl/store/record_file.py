@@ -23,7 +23,6 @@ class RecordFile:
 
     def __init__(self, path: Path, dtype: np.dtype, limit: int) -> None:
         self.path = path
-        self._name = os.fspath(path)  # a commit asks for its status twice
         self.dtype = dtype
         self.limit = limit
         self.array = np.empty(0, dtype)
@@ -69,7 +68,7 @@ class RecordFile:
     def is_in_place(self) -> bool:
         """Whether `path` still leads to the file that was mapped, if one was. The map keeps its inode from reuse."""
         try:
-            return self._first_opened is None or os.path.samestat(self._first_opened, os.stat(self._name))
+            return self._first_opened is None or os.path.samestat(self._first_opened, self.path.stat())
         except (FileNotFoundError, NotADirectoryError):
             return False
 

@@ -74,10 +74,8 @@ class StagedWrite:
         return cut
 
     def _cut_at_jumps(self) -> torch.Tensor:
-        is_first = self._batch.pieces.is_first
-        jumped = self._stage.jumps(
-            self._lanes[is_first], self._batch.steps.columns, self._batch.pieces.starts[is_first]
-        )
+        steps, pieces, _ = self._batch
+        jumped = self._stage.jumps(self._lanes[pieces.is_first], steps.columns, pieces.starts[pieces.is_first])
         if not jumped:
             return NO_STEPS
         log.warning("An unfinished episode does not lead to the next step written, so it is kept as truncated.")
@@ -101,7 +99,7 @@ class StagedWrite:
         pieces = batch.pieces
         has_episode = before > 0
         if stage.metadata:  # that of an episode which was cut to make room goes on with the rest of it
-            has_episode |= np.isin(self._lanes, list(stage.metadata)) & (pieces.lengths > 0)
+            has_episode |= np.isin(self._lanes, list(stage.metadata))
         is_early = pieces.is_first & (has_episode | ~pieces.ends)
         is_late = ~(pieces.is_first | pieces.ends)  # these have to wait until the commit has freed their lanes
         whole = batch.whole_episodes(stage.encoder, pieces.ends & ~is_early)
@@ -116,9 +114,10 @@ class StagedWrite:
             if late:
                 stage.put(late)
                 stage.accept(late)
-            stage.lanes.release(seats_of(batch.steps))
+            stage.release(seats_of(batch.steps))
 
-        ended = _Ended(early.lanes[ends], early.episodes[ends], early.lengths[ends], early.metadata)
+        stored = ends & (early.lengths > 0)
+        ended = _Ended(early.lanes[stored], early.episodes[stored], early.lengths[stored], early.metadata)
         return in_turn(self._committer.lock, _commit, stage, self._committer, ended, whole, apply)
 
     def _prepare(self, chosen: np.ndarray, before: np.ndarray) -> Addition:

@@ -20,7 +20,7 @@ from lerobot_rl.store import frame_files
 from lerobot_rl.store.encoding import Encoder, with_references
 from lerobot_rl.store.frame_files import ChunkWriter, Place
 from lerobot_rl.store.journal import Journal, JournalEpisodes, stretches
-from lerobot_rl.store.lanes import Lanes
+from lerobot_rl.store.lanes import Lanes, Seat
 from lerobot_rl.store.layout import FRAME_REFERENCE, ID_BYTES
 from lerobot_rl.store.streams import Pieces, spread
 
@@ -211,6 +211,15 @@ class Stage:
         for by_lane in tables:
             for lane in lanes.tolist() if by_lane else ():
                 by_lane.pop(lane, None)
+
+    def release(self, seats: list[Seat]) -> None:
+        """Give up the lanes of those that have no episode under way, nor one that was cut and may go on."""
+        for seat in seats:
+            lanes = self.lanes.seats.get(seat)
+            if lanes is None or np.count_nonzero(self.lanes.lengths[lanes]):
+                continue
+            if not self.metadata or self.metadata.keys().isdisjoint(lanes.tolist()):
+                self.lanes.release(seat)
 
     def delete_frames(self, episodes: np.ndarray) -> None:
         """Of episodes that are durably stored or discarded."""

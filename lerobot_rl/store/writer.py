@@ -270,7 +270,7 @@ class EpisodeWriter(WriterBase):
             stage.journal.may_link = False
         commit_lanes(stage, self._take_lock(), lanes)
         stage.clear(lanes)
-        stage.lanes.release(seats)
+        stage.release(seats)
 
     def _remove_stage(self) -> None:
         """Once it is empty."""
@@ -301,7 +301,7 @@ class EpisodeWriter(WriterBase):
         """Forget unfinished episodes, for good."""
         with durable.disk_errors(f"discard an unfinished episode of {self._folder.root}"):
             stage.discard(stage.lanes.of_seats(seats))
-        stage.lanes.release(seats)
+        stage.release(seats)
 
     def _allow_for_collector(self, steps: Steps, schema: Schema) -> None:
         """A stock collector has no policy outputs in its random frames, and does not say when it drops a trajectory."""

@@ -31,3 +31,20 @@ def test_the_first_change_upgrades_version_1(folder, change):
     assert version(folder) == 2
     assert upgraded.verify() == []
     assert_same(upgraded.episodes()[upgraded.episode_numbers().index(2)].select(*before.keys(True, True)), before)
+
+
+@pytest.mark.parametrize("how", ["reopen", "repair"])
+def test_an_old_journal_is_kept_though_a_commit_had_renamed_its_frames(tmp_path, how):
+    expected = lr.ExperienceReplay(shutil.copytree(FIXTURES / "buffer_v2", tmp_path / "expected"))
+    number = expected.episodes_written
+    expected.writer.committer()
+    folder = shutil.copytree(FIXTURES / "buffer_v2", tmp_path / "cut short")
+    next(folder.glob("unfinished/*.frames")).rename(folder / f"frames/{number}.bin")
+    if how == "repair":
+        lr.repair(folder, tmp_path / "repaired")
+        folder = tmp_path / "repaired"
+    replay = lr.ExperienceReplay(folder, expected.capacity)
+    assert expected.episodes_written == number + 1
+    assert_same(replay.episodes()[-1], expected.episodes()[-1].exclude("episode"))
+    assert replay.verify() == []
+    assert not list(folder.glob("unfinished/*"))

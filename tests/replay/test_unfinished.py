@@ -280,3 +280,13 @@ def test_a_stock_script_whose_warm_up_is_shorter_than_an_episode(make_buffer):
             updater.step()
             updates += 1
     assert (len(buffer), updates) == (60, 5)
+
+
+def test_an_agents_views_of_episodes_under_way_can_be_mixed():
+    replay = lr.ExperienceReplay(None, 100, unfinished=True)
+    replay.extend(make_episode(0, 2))
+    replay.extend(make_episode(1, 9, takeover=[1])[:3])
+    mix = lr.Mix([replay.view("intervention"), replay.view(n_step=2)])
+    batch = mix.sample(200)
+    assert set(steps_in(batch[:100])) == {(1, 1)}
+    assert set(steps_in(batch[100:])) == {(0, 0), (0, 1), (1, 0), (1, 1), (1, 2)}

@@ -3,7 +3,7 @@
     python benchmarks/adding.py [state] [staggered] [frames] [memory]
 
 Episodes have 50 steps. They end in lockstep, or with `staggered` a fiftieth of the envs end at each step. Contenders
-take turns, an episode at a time, and are timed once their rings are full. A figure is the median of the turns.
+take turns, and are timed once their rings are full. A figure is the median of the turns.
 """
 
 import argparse
@@ -22,6 +22,7 @@ import lerobot_rl as lr
 
 LENGTH = 50
 TURNS = 9
+TURN_STEPS = 32_000  # or ten episodes of each env if that is less, and at least one
 ENVS = {"state": (1, 4, 16, 64, 256, 1024, 4096), "staggered": (16, 64, 256, 1024, 4096), "frames": (1, 16, 64, 256)}
 
 
@@ -59,6 +60,7 @@ def seconds_a_call(writers: dict[str, Callable], steps: list[TensorDict], laps: 
 def compare(kind: str, envs: int) -> str:
     laps = 2 if kind == "frames" else 4
     capacity = laps * LENGTH * envs
+    turn = cycle_of_steps(envs, kind) * min(max(TURN_STEPS // (LENGTH * envs), 1), 10)
     with tempfile.TemporaryDirectory() as folder:
         stock = TensorDictReplayBuffer(storage=LazyMemmapStorage(capacity, scratch_dir=Path(folder, "stock")))
         with (
@@ -66,7 +68,7 @@ def compare(kind: str, envs: int) -> str:
             lr.ExperienceReplay(f"{folder}/ours", capacity) as durable,
         ):
             writers = {"stock": stock.add if envs == 1 else stock.extend, "temporary": temporary.add}
-            times = seconds_a_call(writers | {"durable": durable.add}, cycle_of_steps(envs, kind), laps + 1)
+            times = seconds_a_call(writers | {"durable": durable.add}, turn, laps + 1)
     stock_cpu, stock_wall = times["stock"]
     cells = [f"{1e6 * times[name][0]:,.0f} ({stock_cpu / times[name][0]:.2f}×)" for name in ("temporary", "durable")]
     wall = times["durable"][1]

@@ -72,7 +72,7 @@ def test_the_buffer_in_torchrl_code():
     names = followed.names
     assert "Warnings\n  none" in followed.output_of("inspect")
     assert (len(names["replay"]), names["replay"].num_episodes) == (600, 3)
-    assert names["optimiser"].state[names["loss"].log_alpha]["step"] == 50  # from the end of the first episode
+    assert names["optimiser"].state[names["loss"].log_alpha]["step"] == 60  # from the first batch on
     assert (names["windows"].shape, names["chunks"].shape) == ((32, 8), (256, 4, 1))
     assert names["n_step"]["steps_to_next_obs"].max() == 3
     assert names["mixed"]["member"].bincount().tolist() == [128, 128]

@@ -8,6 +8,7 @@
 An episode that comes from a journal has its id there in its record, so it is stored once whenever the crash comes.
 """
 
+import bisect
 import itertools
 import os
 import uuid
@@ -47,6 +48,14 @@ class _Share(NamedTuple):
     @property
     def lengths(self) -> np.ndarray:
         return self.episodes.lengths[self.start : self.stop]
+
+
+class _SpareSlots(NamedTuple):
+    """The final slots that a commit left free, so that the next need not look at every episode."""
+
+    digest: int  # of that commit's head
+    first_kept: int
+    slots: np.ndarray
 
 
 def check_frames(frames: object) -> None:
@@ -91,6 +100,7 @@ class Committer:
         self._synced_start = 0  # evictions up to here are known to be on the medium
         self._origins: set[tuple[bytes, int]] = set()
         self._origins_read = 0
+        self._spare: _SpareSlots | None = None
 
     @property
     def head(self) -> Head:
@@ -185,7 +195,10 @@ class Committer:
         if layout.encoded:
             self._prepare_frames(head.episodes)
 
-        records["final_slot"] = _free_final_slots(snapshot, head.start, len(records))
+        first_kept = snapshot.episode_at(head.start)
+        free = self._free_final_slots(snapshot, first_kept)
+        new = head.final_slots + np.arange(len(records) - len(free))
+        records["final_slot"] = np.concatenate([free[: len(records)], new])
         place = 0
         for share in shares:
             count = share.stop - share.start
@@ -212,6 +225,17 @@ class Committer:
         digest.update(records.view(np.uint8).data)
         final_slots = max(head.final_slots, int(records["final_slot"][-1]) + 1)
         self._publish(Head(head.start, stop, head.episodes + len(records), final_slots, digest.intdigest()))
+        self._spare = _SpareSlots(digest.intdigest(), first_kept, free[len(records) :])
+
+    def _free_final_slots(self, snapshot: Snapshot, first_kept: int) -> np.ndarray:
+        """In order, those that no episode from `first_kept` on has. After our own commit, only evictions add any."""
+        slots = snapshot.table["final_slot"]
+        spare = self._spare
+        if spare and spare.digest == snapshot.head.digest:
+            return np.sort(np.concatenate([spare.slots, slots[spare.first_kept : first_kept]]))
+        is_free = np.ones(snapshot.head.final_slots, bool)
+        is_free[slots[first_kept:]] = False
+        return np.flatnonzero(is_free)
 
     def _write(self, files: Files, share: _Share, first: int, records: np.ndarray) -> None:
         """Write episodes, numbered from `first`, where their records say. Complete those records."""
@@ -228,7 +252,7 @@ class Committer:
         _name_frames(layout, observations, numbers)
         finals = layout.pack_final(observations)
         slots = records["final_slot"]
-        edges = [0, *(np.flatnonzero(slots[1:] - slots[:-1] != 1) + 1).tolist(), len(slots)]
+        edges = [0, *((slots[1:] - slots[:-1] != 1).nonzero()[0] + 1).tolist(), len(slots)]
         for start, stop in itertools.pairwise(edges):
             files.finals.write(int(slots[start]), finals[start:stop])
         records["final_checksum"] = formats.final_checksums(finals, first)
@@ -276,7 +300,8 @@ def _write_steps(files: Files, share: _Share, first: int, records: np.ndarray) -
     for part in journal.stretches(int(stops[-1]) - begin, layout):
         start = begin + part.start
         stop = begin + part.stop
-        low, high = stops.searchsorted((start, stop - 1), "right").tolist()
+        low = bisect.bisect_right(stops, start)
+        high = bisect.bisect_left(stops, stop)
         ends = np.minimum(stops[low : high + 1], stop)
         places = np.arange(low, high + 1).repeat(ends - np.maximum(starts[low : high + 1], start))
         times = np.arange(start, stop) - starts[places]
@@ -310,7 +335,6 @@ def _groups(finished: Sequence[Finished], capacity: int) -> Iterator[list[_Share
     group: list[_Share] = []
     room = capacity
     for episodes in finished:
-        assert episodes.lengths.max() <= capacity
         start = 0
         while start < len(episodes.lengths):
             totals = episodes.lengths[start:].cumsum()
@@ -320,21 +344,11 @@ def _groups(finished: Sequence[Finished], capacity: int) -> Iterator[list[_Share
                 room -= int(totals[count - 1])
                 start += count
             else:
+                assert group, "an episode is longer than the capacity"
                 yield group
                 group = []
                 room = capacity
     yield group
-
-
-def _free_final_slots(snapshot: Snapshot, oldest: int, count: int) -> np.ndarray:
-    """In order: slots of the episodes that end before the step `oldest`, and then new ones."""
-    in_use = snapshot.table["final_slot"][snapshot.episode_at(oldest) :]
-    allocated = snapshot.head.final_slots
-    if len(in_use) == allocated:
-        return np.arange(allocated, allocated + count)
-    free = np.ones(allocated + count, bool)
-    free[in_use] = False
-    return np.flatnonzero(free)[:count]
 
 
 def _check_unevicted(source: BufferFolder, head: Head) -> None:

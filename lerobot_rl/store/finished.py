@@ -53,8 +53,8 @@ class WholeEpisodes(Finished):
     def steps(self, places: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, Columns]:
         layout = self.layout
         chosen = self._starts[places] + times
-        if chosen[-1] - chosen[0] == len(chosen) - 1:
-            chosen = slice(chosen[0], chosen[-1] + 1)
+        if chosen.item(-1) - chosen.item(0) == len(chosen) - 1:
+            chosen = slice(chosen.item(0), chosen.item(-1) + 1)
         rows = np.zeros(len(times), layout.row)
         for key in layout.recorded_keys:
             if key not in layout.large:

@@ -42,7 +42,7 @@ class Batch(NamedTuple):
 
     def whole_episodes(self, encoder: Encoder, chosen: np.ndarray) -> list[WholeEpisodes]:
         chosen = chosen & (self.pieces.lengths > 0)
-        if not chosen.any():
+        if not np.count_nonzero(chosen):
             return []
         return [WholeEpisodes(encoder, self.steps.columns, self.pieces.where(chosen), self.metadata_where(chosen))]
 

@@ -171,22 +171,21 @@ def split(steps: Steps, observations: dict[Key, Key], unusable: np.ndarray | Non
         envs, _ = _rows_and_counts(len(done), 1)
         pieces = Pieces(envs, envs, steps.counts, done, steps.counts.astype(bool))
     else:
-        env_stops = np.cumsum(steps.counts)
+        env_stops = steps.counts.cumsum()
         leaves_env = np.zeros(len(done), bool)
         leaves_env[env_stops - 1] = True
+        is_last = done | leaves_env
         jumps = np.zeros(len(done), bool)
         for key, next_key in observations.items():
             jumps[:-1] |= rows_differ(columns[next_key][:-1], columns[key][1:])
-        jumps &= ~(done | leaves_env)
-        if jumps.any():
-            log.warning(
-                "%d next observations differ from the following observation; the episode is cut at each.", jumps.sum()
-            )
-        lasts = np.flatnonzero(done | jumps | leaves_env)
-        lengths = np.diff(lasts, prepend=-1)
-        starts = lasts + 1 - lengths
+        jumps[is_last] = False
+        cuts = np.count_nonzero(jumps)
+        if cuts:
+            log.warning("%d next observations differ from the following observation; the episode is cut at each.", cuts)
+        (lasts,) = (is_last | jumps).nonzero()
+        starts = np.concatenate([[0], lasts[:-1] + 1])
         envs = env_stops.searchsorted(lasts, "right")
-        pieces = Pieces(envs, starts, lengths, (done | jumps)[lasts], leaves_env[starts - 1])
+        pieces = Pieces(envs, starts, lasts + 1 - starts, (done | jumps)[lasts], leaves_env[starts - 1])
     if unusable is None:
         return pieces
     return pieces._replace(lengths=pieces.lengths - unusable[pieces.starts + pieces.lengths - 1])

@@ -205,7 +205,8 @@ def test_more_buffers_than_descriptors_are_merged(tmp_path, join):
     parts = [tmp_path / f"part{tag:02}" for tag in range(50)]
     for tag, part in enumerate(parts):
         with lr.ExperienceReplay(part, 10) as replay:
-            replay.extend(torch.cat([make_episode(2 * tag + each, 2, image=False) for each in range(2)]))
+            episodes = [make_episode(2 * tag + each, 2, image=False) for each in range(2)]
+            replay.extend(torch.cat(episodes), task="lift", per_episode={"part": tag})
     with few_descriptors(40):
         merged = join(parts, tmp_path / "merged")
     merged = merged if isinstance(merged, lr.ExperienceReplay) else lr.ExperienceReplay(tmp_path / "merged")

@@ -184,6 +184,7 @@ class ExperienceReplay(BufferBase):
         order = self._options.get("task_order")
         if self._steps.unfinished and not order:
             with self._steps.folder.lock:
+                self._steps.unfinished.refresh()
                 return self._steps.unfinished.tasks()
         return list(order or self.store.tasks)
 

@@ -65,11 +65,9 @@ class UnfinishedSteps:
         return int((stops - starts).sum())
 
     def tasks(self) -> list[Task]:
-        """Those of the stored episodes, and then those that only episodes under way have."""
-        snapshot = self.refresh()
-        return list(
-            dict.fromkeys([*self._folder.snapshot.labels.tasks, *(snapshot.distinct_tasks() if snapshot else ())])
-        )
+        """Those of the stored episodes, and then those that only episodes under way have, as of the last `refresh`."""
+        under_way = self.snapshot.distinct_tasks() if self.snapshot else []
+        return list(dict.fromkeys([*self._folder.snapshot.labels.tasks, *under_way]))
 
     def served_columns(self, snapshot: StageSnapshot) -> dict[Key, Column]:
         columns = snapshot.columns

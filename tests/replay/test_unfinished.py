@@ -1,7 +1,6 @@
 """`unfinished=True`, beside a naive model: the number of steps that each episode has had so far."""
 
 import collections
-import contextlib
 import itertools
 
 import numpy as np
@@ -212,20 +211,18 @@ def test_tasks_are_served_and_selected_and_mixed():
     assert {tag for tag, _ in steps_in(replay.sample())} == {1, 3}
 
 
-@pytest.mark.parametrize("frames", [None, "jpeg"])
-def test_a_write_at_any_point_of_a_read_tears_nothing(frames):
-    """As from another thread, which ends the episode that is being read, and puts the next in its slots."""
-    replay = lr.ExperienceReplay(None, 30, frames=frames, unfinished=True, seed=0)
+@pytest.mark.parametrize(
+    ("frames", "sampler", "begun"), [(None, None, 3), (None, lr.PrioritizedSampler(), 0), ("jpeg", None, 3)]
+)
+def test_a_write_at_any_point_of_a_read_tears_nothing(frames, sampler, begun):
+    """As from another thread, which ends the episode that is being read, and may put the next in its slots."""
+    replay = lr.ExperienceReplay(None, 30, frames=frames, sampler=sampler, unfinished=True, seed=0)
     width = WIDE if frames else 7
-
-    def write(steps):
-        with contextlib.suppress(lr.LeRobotRLError):
-            replay.extend(steps)
-
     for tag in itertools.count():
-        replay.extend(make_episode(2 * tag, 5, width=width)[:4])
-        steps = torch.cat([make_episode(2 * tag, 5, width=width)[4:], make_episode(2 * tag + 1, 9, width=width)[:3]])
-        with interrupted(9 * tag, lambda: write(steps)) as calls:  # noqa: B023
+        ending = make_episode(2 * tag, 5, width=width)
+        replay.extend(ending[:4])
+        steps = torch.cat([ending[4:], make_episode(2 * tag + 1, 9, width=width)[:begun]])
+        with interrupted(tag * (7 if frames else 3), lambda: replay.extend(steps)) as calls:  # noqa: B023
             batch = replay.sample(12)
         assert_untorn(batch)
         replay.discard()

@@ -92,10 +92,10 @@ def test_frames_are_resized_from_a_stores_own_chunks(tmp_path, shape):
 
 def test_metadata_that_zarr_refuses_costs_only_its_own_array(tmp_path):
     root = write(tmp_path / "a.zarr", zarr_format=2)
-    shutil.copytree(root / "data/state", root / "data/velocity")
-    for name, change in (("state", {"dimension_separator": None}), ("velocity", {"order": "Z"})):
+    shutil.copytree(root / "data/action", root / "data/reward")
+    for name, change in (("state", {"dimension_separator": None}), ("reward", {"order": "Z"})):
         path = root / "data" / name / ".zarray"
         path.write_text(json.dumps(json.loads(path.read_text()) | change))
-    with pytest.raises(lr.LeRobotRLError, match="'data.velocity' is stored with metadata that zarr refuses"):
+    with pytest.raises(lr.LeRobotRLError, match="'data.reward' is stored with metadata that zarr refuses"):
         lr.load_dataset(root)
-    assert len(lr.load_dataset(root, keys={"velocity": None})) == 21
+    assert len(lr.load_dataset(root, keys={"reward": None})) == 21

@@ -20,12 +20,20 @@ from lerobot_rl.spec.episode import PER_EPISODE, TASK, Columns, Key, key_name
 
 def to_tensordict(columns: Columns, batch_size: tuple[int, ...]) -> TensorDict:
     """Wrap arrays without copying them, and without the constructor's checks, which cost more than sampling state."""
-    places, size = _tree(tuple(columns)), torch.Size(batch_size)
-    entries: list[dict[str, Any]] = [{} for _ in range(len(places) - len(columns) + 1)]
-    nodes = [object.__new__(TensorDict) for _ in entries]
-    for node, own in zip(nodes, entries, strict=True):
-        node.__dict__ = {"_device": None, "_tensordict": own, "_batch_size": size, "_td_dim_names": None}
-    for (parent, name), value in zip(places, [*nodes[1:], *map(torch.from_numpy, columns.values())], strict=True):
+    return of_tensors(tuple(columns), list(map(torch.from_numpy, columns.values())), batch_size)
+
+
+def of_tensors(keys: tuple[Key, ...], tensors: list[Any], batch_size: tuple[int, ...]) -> TensorDict:
+    """As `to_tensordict`, from a tensor for each key."""
+    places = _tree(keys)
+    size = torch.Size(batch_size)
+    nodes = []
+    entries: list[dict[str, Any]] = []
+    for _ in range(len(places) - len(keys) + 1):
+        nodes.append(object.__new__(TensorDict))
+        entries.append({})
+        nodes[-1].__dict__ = {"_device": None, "_tensordict": entries[-1], "_batch_size": size, "_td_dim_names": None}
+    for (parent, name), value in zip(places, nodes[1:] + tensors, strict=True):
         entries[parent][name] = value
     return nodes[0]
 
@@ -125,6 +133,11 @@ def _to_cpu(tensor: torch.Tensor, key: Key) -> np.ndarray:
 def next_seed(seed: int) -> int:
     """The seed that TorchRL gives the next member of a batch of envs."""
     return seed_generator(seed)
+
+
+def declare_native_autoreset(env: Any) -> None:
+    """As TorchRL marks an `IsaacLabWrapper(native_autoreset=True)`."""
+    env._torchrl_native_autoreset = True
 
 
 def unused_copy(sampler: Sampler) -> Sampler:

@@ -44,6 +44,11 @@ def history_of(policy: object) -> int | None:
     return None if length is None else check_count("observation_history", length)
 
 
+def is_same_in_batches(policy: object) -> bool:
+    """Whether a policy says that, when it is scored, it acts for each env of a batch as it would for that env alone."""
+    return getattr(policy, "is_same_in_batches", False) is True
+
+
 def resets_of(policy: object) -> list[Callable[[], object]]:
     """A `reset` that needs arguments is another library's, and means something else."""
     if not callable(reset := getattr(policy, "reset", None)):

@@ -16,6 +16,8 @@ class NetworkPolicy(TensorDictModule):
     Subclasses define `act`. The network has a `encoder`, and `actions` that convert to and from the env's.
     """
 
+    is_same_in_batches = True  # see `contract.is_same_in_batches`
+
     def __init__(self, network: nn.Module) -> None:
         super().__init__(network, in_keys=network.perception.keys, out_keys=["action"])  # type: ignore[union-attr]
         encoder = self.module.perception

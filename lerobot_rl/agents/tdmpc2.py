@@ -85,6 +85,7 @@ class Model(nn.Module):
 class PlanningPolicy(NetworkPolicy):
     """Each plan starts from the rest of the last one, unless an episode starts or an operator hands back."""
 
+    is_same_in_batches = False  # the planner draws its candidates at random
     _plans: torch.Tensor | None = None
 
     def act(self, steps: TensorDictBase, explore: bool) -> torch.Tensor:

@@ -1,52 +1,83 @@
 """Collecting in the learner's own process."""
 
 import itertools
-from typing import Any
 
 from torchrl.envs import EnvBase
 
+from lerobot_rl.collect.loop import Loop, LoopOptions
 from lerobot_rl.collect.policies import Policy
-from lerobot_rl.collect.rollout import episode_seeds, rollout
+from lerobot_rl.collect.rollout import episode_seeds
 from lerobot_rl.collect.source import POLICY_VERSION, WARM_UP, EpisodeSource, Exploring, Write
 from lerobot_rl.collect.wire import EpisodePayload
 from lerobot_rl.envs.wrappers.intervention import operator_has_left
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.signals import StopRequest
-from lerobot_rl.spec.metadata import Task
+from lerobot_rl.spec.metadata import Task, as_task
 
 
 class LocalSource(EpisodeSource):
-    """Takes turns with the learner, an episode at a time. Episode i has the i-th seed that follows from `seed`."""
+    """Takes turns with the learner. Episode i has the i-th seed that follows from `seed`.
+
+    A turn lasts until an episode ends or, with `step_by_step`, for one step of the env or of its batch. Episodes are
+    stopped when `replay` has been given `until` steps.
+    """
 
     def __init__(
-        self, env: EnvBase, seed: int, replay: ExperienceReplay, stop: StopRequest, task: Task | None = None
+        self,
+        env: EnvBase,
+        seed: int,
+        replay: ExperienceReplay,
+        stop: StopRequest,
+        task: Task | None = None,
+        *,
+        step_by_step: bool = False,
+        until: int | None = None,
     ) -> None:
-        self._env, self._replay, self._task = env, replay, task
-        self._seeds = itertools.islice(episode_seeds(seed), replay.episodes_written, None)
+        self._env = env
         self._stop = stop
-        self._policy: Policy | None = None
-        self._version = WARM_UP
+        self._step_by_step = step_by_step
+        self._published: Policy | None = None
+        self._exploring = Exploring(env.rand_action, WARM_UP)
+        options = LoopOptions(
+            seed=next(itertools.islice(episode_seeds(seed), replay.episodes_written, None)),
+            should_stop=stop.__bool__,
+            keep=[(POLICY_VERSION,)],
+            replay=replay,
+            task=as_task(task),
+            outcomes_only=True,
+            collects=True,
+            total_steps=None if until is None else max(until - replay.write_count, 0),
+        )
+        self._loop = Loop(env, self._exploring, options)
 
     def wants_policy(self, idle: bool) -> bool:
         return idle
 
     def publish(self, policy: Policy | None, version: int) -> None:
-        self._policy, self._version = policy, version  # no copy is needed, since no update runs during an episode
+        """No copy is needed, since no update runs during a turn."""
+        if policy is not self._published:
+            self._published = policy
+            self._exploring = Exploring(self._env.rand_action if policy is None else policy, version)
+            self._loop.change_policy(self._exploring)
+        self._exploring.version = version
 
     def poll(self, write: Write, idle: bool) -> None:
         if not idle:
             return
-        policy = Exploring(self._env.rand_action if self._policy is None else self._policy, self._version)
-        options: dict[str, Any] = {
-            "keep": [POLICY_VERSION],
-            "replay": self._replay,
-            "frames": False,
-            "task": self._task,
-        }
-        for episode in rollout(self._env, policy, seed=next(self._seeds), stop=lambda: bool(self._stop), **options):
-            write(EpisodePayload(episode), None)
+        self._exploring.seconds.clear()
+        for played in self._loop.play(one_step=self._step_by_step).values():
+            if not played.is_stopped:  # part of an episode says nothing of its return or its success
+                write(EpisodePayload(played.steps), None)
+        if self._loop.error:
+            raise self._loop.error
         if operator_has_left(self._env):
             self._stop.set()
+
+    def is_mid_episode(self) -> bool:
+        return self._loop.is_mid_episode
+
+    def interrupt(self) -> None:
+        self._loop.stop_episodes()
 
     def close(self) -> None:
         self._env.close()

@@ -15,6 +15,9 @@ class Observer:
     def observe(self, running: Running) -> None:
         """After each reset and each step, with the episodes that it concerned."""
 
+    def end(self, member: int, number: int) -> None:
+        """After an episode's last step has been observed, and before its env is reset. Not after an error."""
+
     def mark(self, number: int, mark: str) -> None:
         """With `SOLVED_AT_RESET` or `STOPPED`, before that episode is yielded."""
 

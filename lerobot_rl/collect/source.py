@@ -40,6 +40,13 @@ class EpisodeSource(abc.ABC):
     def poll(self, write: Write, idle: bool) -> None:
         """Write the episodes that have ended. It may wait a moment for one only if the learner is idle."""
 
+    def is_mid_episode(self) -> bool:
+        """Whether it has written steps of episodes that have not ended."""
+        return False
+
+    def interrupt(self) -> None:  # noqa: B027 (optional)
+        """Something else is about to use the env or the policy, so end any episodes that are under way in them."""
+
     def finish(self) -> bool:
         """Begin no more episodes. Returns whether all that were begun have been written; until then it is polled."""
         return True
@@ -52,8 +59,8 @@ class EpisodeSource(abc.ABC):
     def close(self) -> None: ...
 
 
-def stamp(episode: TensorDictBase, version: int) -> TensorDictBase:
-    return episode.set(POLICY_VERSION, torch.full((len(episode), 1), version))
+def stamp(steps: TensorDictBase, version: int) -> TensorDictBase:
+    return steps.set(POLICY_VERSION, torch.full((*steps.shape, 1), version))
 
 
 class Exploring:
@@ -63,7 +70,8 @@ class Exploring:
     """
 
     def __init__(self, policy: Policy, version: int) -> None:
-        self.__wrapped__, self._version = policy, torch.tensor([version])
+        self.__wrapped__ = policy
+        self.version = version
         self.seconds: list[float] = []
 
     def __call__(self, step: TensorDictBase) -> TensorDictBase:
@@ -71,7 +79,9 @@ class Exploring:
         with set_exploration_type(ExplorationType.RANDOM):
             step = self.__wrapped__(step)
         self.seconds.append(time.perf_counter() - start)
-        return step.set(POLICY_VERSION, self._version) if isinstance(step, TensorDictBase) else step
+        if isinstance(step, TensorDictBase):
+            stamp(step, self.version)
+        return step
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)

@@ -10,6 +10,9 @@ import numpy as np
 from lerobot_rl.envs.rendering import require_opengl
 from lerobot_rl.errors import RenderingError
 
+_GYMNASIUM_SIZE = 480  # pixels; the default of its MuJoCo envs
+_VIDEO_SIZE = 256
+
 
 class Display:
     """Renders an env, and closes it at the latest when Python exits."""
@@ -22,14 +25,14 @@ class Display:
 
     def activate(self) -> None:
         """Gymnasium draws in whichever OpenGL context is current, which with two envs may be the other's."""
-        _activate(self._renderer)
+        if self._renderer is not None:
+            _activate(self._renderer)
 
     def render(self) -> np.ndarray:
         if self._renderer:
             require_opengl()
             if self._renderer.viewer is None:  # so these frames are for videos only, not observations
-                model = self._renderer.model  # in software OpenGL, these three are most of a frame's time
-                model.vis.quality.offsamples = model.light_castshadow[:] = model.mat_reflectance[:] = 0
+                self._make_cheap()
         self.activate()
         try:
             frame: Any = self._env.render() if self._env.render_mode == "rgb_array" else None
@@ -42,6 +45,17 @@ class Display:
             atexit.register(self.close)
             self._has_rendered = True
         return np.hstack(frame) if isinstance(frame, list) else np.asarray(frame)
+
+    def _make_cheap(self) -> None:
+        """In software OpenGL, a frame's time goes to its pixels, and to antialiasing, shadows and reflections."""
+        renderer = self._renderer
+        renderer.model.vis.quality.offsamples = 0
+        renderer.model.light_castshadow[:] = 0
+        renderer.model.mat_reflectance[:] = 0
+        asked = getattr(self._env.unwrapped.spec, "kwargs", {})
+        if renderer.width == renderer.height == _GYMNASIUM_SIZE and not asked.keys() & {"width", "height"}:
+            renderer.width = _VIDEO_SIZE
+            renderer.height = _VIDEO_SIZE
 
 
 def _activate(renderer: Any) -> bool:

@@ -1,7 +1,7 @@
 """The numbers in a Gymnasium `info`, which may be nested and may change from step to step, as fixed fields."""
 
 import enum
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from lerobot_rl.spec.episode import Columns, Field, Key, Schema
 
 SUCCESS_NAMES = ("success", "is_success", "succeed", "next.success")  # the last is gym-hil's success key
+_SCALAR = Field((), np.dtype(np.float32))
 
 
 def info_fields(*infos: Mapping[Any, Any]) -> Schema:
@@ -26,15 +27,47 @@ def info_fields(*infos: Mapping[Any, Any]) -> Schema:
     return {key: field for key, field in fields.items() if key not in branches}
 
 
-def info_columns(info: Mapping[Any, Any], fields: Schema) -> Columns:
-    """A new array for each of `fields`. It is zero where the entry is missing or has another shape."""
-    values = dict(_leaves(info, ("info",))) if fields else {}
-    columns = {}
-    for key, field in fields.items():
-        array = numbers_in(values.get(key))
-        fits = array is not None and array.shape == field.shape
-        columns[key] = np.array(array, field.dtype, order="C") if fits else np.zeros(*field)
-    return columns
+class InfoReader:
+    """Makes a new `[envs, ...]` array for each of `fields`. It is zero where an entry is missing or misshapen."""
+
+    def __init__(self, fields: Schema) -> None:
+        self.fields = fields
+        self._scalars = [key for key, field in fields.items() if len(key) == 2 and field == _SCALAR]
+        self._names = [name for _, name in self._scalars]
+        self._others = [key for key in fields if key not in self._scalars]
+
+    def __call__(self, infos: Sequence[Mapping[Any, Any]]) -> Columns:
+        columns: Columns = {}
+        rest = self._others
+        if self._scalars:  # most entries are such, and one conversion does for them all
+            try:
+                table = np.array([float(info.get(name, 0)) for name in self._names for info in infos], np.float32)
+                table = table.reshape(len(self._names), len(infos))
+                columns = {key: table[row] for row, key in enumerate(self._scalars)}
+            except (TypeError, ValueError, RuntimeError):  # some entry is no single number now
+                rest = list(self.fields)
+        for key in rest:
+            columns[key] = _column([_entry(info, key) for info in infos], self.fields[key])
+        return columns
+
+
+def _entry(info: Any, key: Key) -> Any:
+    for name in key[1:]:
+        if not isinstance(info, Mapping):
+            return None
+        info = info[name] if name in info else next((info[each] for each in info if str(each) == name), None)
+    return info
+
+
+def _column(values: list[Any], field: Field) -> np.ndarray:
+    whole = numbers_in(values)
+    if whole is not None and whole.shape[1:] == field.shape:
+        return whole.astype(field.dtype, copy=False)
+    column = np.zeros((len(values), *field.shape), field.dtype)
+    for row, array in enumerate(map(numbers_in, values)):
+        if array is not None and array.shape == field.shape:
+            column[row] = array
+    return column
 
 
 def with_plain_keys(info: Mapping[Any, Any]) -> dict[Any, Any]:

@@ -13,16 +13,19 @@ from typing import Any
 import gymnasium
 import numpy as np
 import torch
+from gymnasium.vector import VectorEnv
 from tensordict.nn import TensorDictModule
-from torchrl.envs import Compose, EnvBase, ParallelEnv, SerialEnv, Transform, TransformedEnv
+from torchrl.envs import Compose, EnvBase, ParallelEnv, Transform, TransformedEnv
 
 from lerobot_rl.config.plain import plain
 from lerobot_rl.config.registry import Lazy
 from lerobot_rl.envs.adapter import GymnasiumEnv
+from lerobot_rl.envs.batch import EnvList
 from lerobot_rl.envs.like import Like
 from lerobot_rl.envs.registry import ENVS, GYMNASIUM_EXTRAS, TELEOPERATORS, for_another_process, is_arm, load, spec_of
 from lerobot_rl.envs.rendering import choose_backend
 from lerobot_rl.envs.traits import data_spec_of, is_hardware
+from lerobot_rl.envs.vector import batch_of, has_hardware
 from lerobot_rl.envs.wrappers.intervention import InterventionWrapper, Teleoperator
 from lerobot_rl.envs.wrappers.pacing import Paced
 from lerobot_rl.errors import ConfigError, LeRobotRLError, check_count, check_keywords, import_extra, suggestion
@@ -34,7 +37,7 @@ _RENDERED: dict[str, Any] = {"render_mode": "rgb_array"}
 
 
 def make_env(
-    env: str | gymnasium.Env | Callable[[], gymnasium.Env] = "so101_lift",
+    env: str | gymnasium.Env | VectorEnv | Callable[[], gymnasium.Env | VectorEnv] = "so101_lift",
     *,
     num_envs: int | None = None,
     parallel: bool = False,
@@ -46,7 +49,7 @@ def make_env(
     like: Any = None,
     **options: Any,
 ) -> EnvBase:
-    """A TorchRL env for one of our own names, a Gymnasium id, a Gymnasium env, or a function that makes one.
+    """A TorchRL env for one of our own names, a Gymnasium id, a Gymnasium env or vector env, or what makes one.
 
     `options` go to the env's constructor. `num_envs` gives a batch, in processes of their own if `parallel`.
     To learn the keys of `info`, the env is reset and given one neutral action, unless `info=False` or the env
@@ -65,7 +68,7 @@ def make_env(
     options, teleop = plain(options), plain(teleop)
     if num_envs is not None and (teleop is not None or declares_hardware(env)):
         raise ConfigError(_NO_BATCH)
-    if options and isinstance(env, gymnasium.Env):
+    if options and isinstance(env, gymnasium.Env | VectorEnv):
         raise ConfigError(
             f"This env is already made, so it cannot be given {', '.join(options)}. Pass its id or its class instead."
         )
@@ -80,21 +83,22 @@ def make_env(
     if like is not None:
         like = Like.of(like)
         options = like.robot_options(options, spare_cameras) if is_arm(env) else options
-    batched = num_envs is not None
-    in_worker = batched and parallel
-    kind = for_another_process(env) if in_worker else env
-    single = functools.partial(_make_single, kind, options, fps, wrap, teleop, info, batched, in_worker)
     if num_envs is None:
-        made = single()
+        made = _make_unbatched(env, options, fps, wrap, teleop, info)
         if isinstance(env, str) and wrap is None and transform is None:
             made.recipe = _as_json({"id": env} | options | ({} if info else {"info": False}))
             made.exceeds_recipe = fps is not None or teleop is not None
-    elif isinstance(env, gymnasium.Env):
+    elif isinstance(env, gymnasium.Env | VectorEnv):
         raise ConfigError("A batch needs an id or a function that makes an env, not an env.")
     elif parallel:
-        made = ParallelEnv(check_count("num_envs", num_envs), single, mp_start_method="spawn")  # forks can hang in EGL
+        in_worker = functools.partial(_make_in_worker, for_another_process(env), options, fps, wrap, info)
+        workers = [{"worker": number} for number in range(check_count("num_envs", num_envs))]
+        made = ParallelEnv(num_envs, in_worker, create_env_kwargs=workers, mp_start_method="spawn")  # forks hang in EGL
     else:
-        made = SerialEnv(check_count("num_envs", num_envs), single)
+        members = [_make_member(env, options, fps, wrap) for _ in range(check_count("num_envs", num_envs))]
+        if len({id(member.unwrapped) for member in members}) < num_envs:
+            raise ConfigError("A batch needs a function that makes a new env each time, but this one returns the same.")
+        made = GymnasiumEnv(EnvList(members, info=info), batched=True)
     made = made if transform is None else TransformedEnv(made, _for_env(transform))
     if like is not None:
         with contextlib.ExitStack() as on_conflict:
@@ -162,32 +166,53 @@ def _as_json(recipe: dict[str, Any]) -> dict[str, Any] | None:
         return None
 
 
-def _make_single(
-    env: Any,
-    options: dict[str, Any],
-    fps: float | None,
-    wrap: Any,
-    teleop: Any,
-    info: bool,
-    batched: bool,
-    in_worker: bool,
+def _make_unbatched(
+    env: Any, options: dict[str, Any], fps: float | None, wrap: Any, teleop: Any, info: bool
 ) -> GymnasiumEnv:
+    """Without `num_envs`. A vector env is a batch all the same."""
+    env = _instance_of(env, options)
+    if isinstance(env, VectorEnv):
+        if teleop is not None or has_hardware(env):
+            raise ConfigError("A robot, or an env with a teleoperator, cannot be batched. Pass one env.")
+        if fps is not None or wrap is not None:
+            raise ConfigError("fps and wrap go around single envs. Pass an id or a function, with num_envs=.")
+        return GymnasiumEnv(batch_of(env, info=info), batched=True)
+    env = _wrapped(env, fps, wrap)
+    if isinstance(teleop, str | Mapping):
+        teleop = make_teleop(teleop)
+    if teleop is not None:
+        env = InterventionWrapper(env, teleop)
+    return GymnasiumEnv(EnvList([env], info=info), batched=False)
+
+
+def _make_member(env: Any, options: dict[str, Any], fps: float | None, wrap: Any) -> gymnasium.Env:
+    member = _wrapped(_instance_of(env, options), fps, wrap)
+    if is_hardware(member):
+        member.close()
+        raise ConfigError(_NO_BATCH)
+    return member
+
+
+def _make_in_worker(
+    env: Any, options: dict[str, Any], fps: float | None, wrap: Any, info: bool, worker: int
+) -> GymnasiumEnv:
+    return GymnasiumEnv(EnvList([_make_member(env, options, fps, wrap)], info=info), batched=False, worker=worker)
+
+
+def _instance_of(env: Any, options: dict[str, Any]) -> Any:
     if isinstance(env, str) or (callable(env) and not isinstance(env, gymnasium.Env)):
-        env = _construct(env, options)
-    if isinstance(env, gymnasium.vector.VectorEnv):
-        raise ConfigError(
-            "A Gymnasium vector env is not supported. Pass the id, or a function that makes one env, "
-            f"with num_envs={env.num_envs}; parallel=True gives each its own process."
-        )
+        return _construct(env, options)
+    return env
+
+
+def _wrapped(env: Any, fps: float | None, wrap: Any) -> gymnasium.Env:
+    if isinstance(env, VectorEnv):
+        raise ConfigError("A vector env is a batch already. Leave out num_envs.")
     if not isinstance(env, gymnasium.Env):
         raise ConfigError(f"Expected a Gymnasium env, its id, or a function that makes one, not {type(env).__name__}.")
-    env = env if fps is None else Paced(env, fps)
-    env = env if wrap is None else wrap(env)
-    if batched and is_hardware(env):
-        env.close()
-        raise ConfigError(_NO_BATCH)
-    teleop = make_teleop(teleop) if isinstance(teleop, str | Mapping) else teleop
-    return GymnasiumEnv(env if teleop is None else InterventionWrapper(env, teleop), info=info, in_worker=in_worker)
+    if fps is not None:
+        env = Paced(env, fps)
+    return env if wrap is None else wrap(env)
 
 
 def _construct(env: str | Callable[..., Any], options: dict[str, Any]) -> Any:

@@ -12,6 +12,8 @@ REPORT = "operator_report"
 """Where a step of `make_env` has the report, whichever keys its `info` has."""
 TELLS_SUCCESS = "tells_success"
 """In the report of hardware: whether the step's `success` is anybody's word, or false for want of one."""
+REPORTING_NAMES = frozenset({"is_intervention", "teleop_action", "intervene_action", "rerecord_episode"})
+"""An `info` without any of these reports nothing."""
 
 
 def operator_report(info: Mapping[str, Any], action: Any) -> dict[str, Any]:

@@ -141,9 +141,14 @@ def tasks_of(env: EnvBase) -> list[Task | None]:
     return _of_our_members(env, "task_description") or [None] * env.batch_size.numel()
 
 
+def is_ours(env: EnvBase) -> bool:
+    """Whether `make_env` made it, or the envs in it."""
+    return REPORT in env.observation_spec
+
+
 def _of_our_members(env: EnvBase, name: str) -> list[Any]:
     """Only envs from `make_env` are asked, since a stock ParallelEnv's workers die if asked for what they lack."""
-    return of_members(env, name) if REPORT in env.observation_spec else []
+    return of_members(env, name) if is_ours(env) else []
 
 
 def of_members(env: EnvBase, name: str) -> list[Any]:
@@ -154,7 +159,7 @@ def of_members(env: EnvBase, name: str) -> list[Any]:
         value = getattr(env, name)
     except AttributeError:
         return []
-    return list(value) if env.ndim and hasattr(value, "__iter__") else [value]
+    return list(value) if env.ndim and hasattr(value, "__iter__") and not isinstance(value, dict) else [value]
 
 
 def recipe_of(env: object) -> dict[str, Any] | None:

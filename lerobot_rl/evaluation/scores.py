@@ -14,15 +14,15 @@ from torchrl.data import ReplayBuffer
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 from tqdm.auto import tqdm
 
+from lerobot_rl.collect.loop import Loop, LoopOptions
 from lerobot_rl.collect.observer import Observer, Running
 from lerobot_rl.collect.policies import Policy
-from lerobot_rl.collect.rollout import episode_seeds, rollout
 from lerobot_rl.durable import PathLike
 from lerobot_rl.envs.traits import is_hardware, reports_success, step_limit
 from lerobot_rl.errors import RobotError, check_count, check_number
 from lerobot_rl.evaluation.trials import Trial, failed_unless_judged, reason_left_out, summarise, trial_of
 from lerobot_rl.evaluation.videos import Filming
-from lerobot_rl.spec.metadata import Task
+from lerobot_rl.spec.metadata import Task, as_task
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +40,9 @@ class _Trials(Observer):
 
     def observe(self, running: Running) -> None:
         self._filming.observe(running)
+
+    def end(self, member: int, number: int) -> None:
+        self._filming.end(member, number)
 
     def mark(self, number: int, mark: str) -> None:
         self.marks[number].add(mark)
@@ -83,17 +86,16 @@ def eval_policy(
     videos = (num_episodes if max_videos is None else max_videos) if save_video else 0
     filming = Filming(env, Path(video_dir or "videos").expanduser(), videos, fps, keep_first=return_first_video)
     observer = _Trials(filming)
-    episodes = rollout(
-        env,
-        policy,
-        num_episodes,
+    options = LoopOptions(
+        num_episodes=num_episodes,
         seed=seed,
         max_steps=max_steps,
-        watch=observer,
+        observer=observer,
         replay=replay,
-        frames=False,
-        task=task,
+        task=as_task(task),
+        outcomes_only=True,
     )
+    episodes = Loop(env, policy, options).episodes()
     if max_steps and (limit := step_limit(env)) and limit < max_steps:
         log.warning("max_steps is %d, but the env itself ends its episodes after %d steps.", max_steps, limit)
     rows: list[Trial] = []
@@ -102,7 +104,7 @@ def eval_policy(
         stack.enter_context(_keeping(rows, start))
         stack.enter_context(_deterministic(policy))
         progress = stack.enter_context(tqdm(episodes, "Evaluating", num_episodes, leave=False, disable=None))
-        for number, (episode, episode_seed) in enumerate(zip(progress, episode_seeds(seed), strict=False)):
+        for number, episode_seed, episode, _ in progress:
             row: Trial = {"episode": number, "seed": episode_seed, "video": None}
             row |= trial_of(episode, observer.marks.pop(number, set()), env_tells_success=reports_success(env))
             try:

@@ -45,12 +45,17 @@ class VideoWriter:
         self._raise_if_failed()
         self._frames.put(np.array(frame, order="C"))
 
+    def end(self) -> None:
+        """There are no more frames, so the file can be finished while the caller goes on."""
+        if self._thread.is_alive():
+            self._frames.put(None)
+
     def close(self) -> None:
         self._stop()
         self._raise_if_failed()
 
     def cancel(self) -> None:
-        """Stop, and leave no file."""
+        """Stop, and leave no file, unless it is whole already."""
         self._cancelled = True
         self._stop()
 
@@ -64,9 +69,8 @@ class VideoWriter:
             self.close()
 
     def _stop(self) -> None:
-        if self._thread.is_alive():
-            self._frames.put(None)
-            self._thread.join()
+        self.end()
+        self._thread.join()
 
     def _raise_if_failed(self) -> None:
         if self._error:

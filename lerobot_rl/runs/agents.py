@@ -115,7 +115,7 @@ def for_learning(
         raise ConfigError(f"'{name_of(agent)}' only imitates, so it cannot learn online. Try agent=sac.")
     if prior is not None:
         check_honoured(agent, prior)
-    recipe = as_dict(options.env)
+    recipe = {name: value for name, value in as_dict(options.env).items() if name not in options.env.batch}
     agent.env_recipe = recipe if options.env.name and OBJECT not in recipe.values() else None
     return agent
 

@@ -12,6 +12,7 @@ from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.envs.registry import ENVS, TELEOPERATORS, is_arm, is_person, load
 
 GYM = "gym"  # the kind of every env that is not registered with us
+_BATCH = ("num_envs", "parallel")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +55,15 @@ class EnvChoice(Choice):
     @property
     def is_arm(self) -> bool:
         return is_arm(self.name)
+
+    @property
+    def batch(self) -> dict[str, Any]:
+        """The settings that say how many envs collect. They are no part of any one env."""
+        return {name: self.settings[name] for name in _BATCH if self.settings.get(name) is not None}
+
+    @property
+    def of_one_env(self) -> dict[str, Any]:
+        return {name: value for name, value in self.settings.items() if name not in _BATCH}
 
     def was_given(self, setting: str) -> bool:
         """Whether the user, their files or their arm's set-up say anything of a setting."""

@@ -9,13 +9,14 @@ from typing import Any
 import gymnasium
 from torchrl.envs import EnvBase
 
+from lerobot_rl.agents.contract import is_same_in_batches
 from lerobot_rl.agents.lerobot.agent import LeRobotAgent
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.config.options import OBJECT
 from lerobot_rl.envs.like import Like
 from lerobot_rl.envs.make import declares_hardware, make_env
 from lerobot_rl.envs.registry import for_another_process
-from lerobot_rl.envs.traits import is_hardware
+from lerobot_rl.envs.traits import is_hardware, recipe_of
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.media import jpeg
 from lerobot_rl.runs.choices import EnvChoice, TeleopChoice
@@ -23,8 +24,10 @@ from lerobot_rl.runs.options import CollectionOptions, RunOptions, ScoreOptions
 from lerobot_rl.training.checkpoints import LeRobotCheckpoint
 from lerobot_rl.training.reward import RewardClassifier, load_classifier
 
+NEEDS_ENV = "This needs an env: pass env=so101_lift, or env=gym env.id=NAME."
 WATCHABLE_FPS = 10
 _AS_LEROBOT: dict[str, Any] = {"control": "joints", "fps": 30, "image_size": None}
+_SCORED_AT_ONCE = 10  # envs; with more, making them costs more than the policy's calls save
 _PERSONS_EPISODE = 30  # seconds
 _NEVER_INHERITED = ("reset_pause", "any_calibration")  # from a run or a checkpoint, since each lifts a guard
 
@@ -43,9 +46,9 @@ class Envs:
         return self.factory or self.choice.name
 
     def make(self, **around: Any) -> EnvBase:
-        """A new env. `around` are options of `make_env`."""
+        """A new env. `around` are options of `make_env`, and only they can ask for a batch."""
         if not self.kind:
-            raise ConfigError("This needs an env: pass env=so101_lift, or env=gym env.id=NAME.")
+            raise ConfigError(NEEDS_ENV)
         if self.kind == OBJECT:
             needs = f"cannot be given {' or '.join(around)}" if around else "cannot be made again"
             raise ConfigError(
@@ -53,9 +56,9 @@ class Envs:
                 "makes the env, or the env with all that it needs."
             )
         self._check_consent(declares_hardware(self.kind))
-        if self.factory and not (around or self.choice.settings):  # it may make a TorchRL env
+        if self.factory and not (around or self.choice.of_one_env):  # it may make a TorchRL env
             return env if isinstance(env := self.factory(), EnvBase) else make_env(env)
-        env = make_env(self.kind, **{**self.choice.settings, **around})
+        env = make_env(self.kind, **{**self.choice.of_one_env, **around})
         try:
             self._check_consent(is_hardware(env))  # making it has moved nothing
         except ConfigError:
@@ -158,7 +161,17 @@ def frames_for(options: CollectionOptions, spaces: Spaces, hardware: bool) -> st
 
 
 def for_scoring(options: ScoreOptions) -> dict[str, Any]:
-    return {"num_envs": options.num_envs, "parallel": options.parallel} if options.num_envs > 1 else {}
+    return {"num_envs": options.num_envs, "parallel": options.parallel} if (options.num_envs or 1) > 1 else {}
+
+
+def batched_for_scoring(
+    env: EnvBase, envs: Envs, policy: object, options: ScoreOptions, stack: contextlib.ExitStack
+) -> EnvBase:
+    """Several envs like `env`, if only its id and options made it and the scores will be the same. Else itself."""
+    is_plain = envs.ready is None and recipe_of(env) is not None and not (env.exceeds_recipe or is_hardware(env))
+    if options.num_envs or options.episodes == 1 or not (is_plain and is_same_in_batches(policy)):
+        return env
+    return stack.enter_context(envs.open(num_envs=min(options.episodes, _SCORED_AT_ONCE), parallel=options.parallel))
 
 
 def judged_by(teleop: TeleopChoice, envs: Envs) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from lerobot_rl.agents.base import Agent
 from lerobot_rl.collect.policies import Policy
+from lerobot_rl.collect.source import EpisodeSource
 from lerobot_rl.config.options import as_dict
 from lerobot_rl.console.operator_state import Job
 from lerobot_rl.envs.make import declares_hardware
@@ -23,7 +24,7 @@ from lerobot_rl.evaluation.scores import NoTrials, eval_policy
 from lerobot_rl.evaluation.trials import Scores
 from lerobot_rl.runs.agents import for_playing
 from lerobot_rl.runs.console import name_of_policy, open_console
-from lerobot_rl.runs.envs import Envs, judged_by, rewarded_by
+from lerobot_rl.runs.envs import Envs, batched_for_scoring, judged_by, rewarded_by
 from lerobot_rl.runs.folder import check_new, claim
 from lerobot_rl.runs.options import EvalOptions, TrainOptions
 from lerobot_rl.runs.plan import Role, make_plan
@@ -63,6 +64,7 @@ def evaluate(options: EvalOptions) -> Scores:
         if workers is not None:
             scoring: Evaluate = functools.partial(eval_on_workers, workers)
         else:
+            env = batched_for_scoring(env, plan.envs, policy, options.eval, stack)
             scoring = in_process(env, env.rand_action if policy is None else policy)
         card = new_scorecard(checkpoint, options, folder, env)
         if operator_state:
@@ -83,13 +85,15 @@ def evaluate(options: EvalOptions) -> Scores:
 
 @dataclasses.dataclass
 class PeriodicScoring:
-    """Scores a training run's checkpoints."""
+    """Scores a training run's checkpoints. `source` collects between evaluations, in `source_env` if that is here."""
 
     env: EnvBase
     agent: Agent
     options: TrainOptions
     folder: Path
     stop: StopRequest
+    source: EpisodeSource | None = None
+    source_env: EnvBase | None = None
     latest: Scores | None = None
 
     def __call__(self, checkpoint: Checkpoint, last: bool) -> dict[str, float]:
@@ -97,6 +101,8 @@ class PeriodicScoring:
         policy: Any = self.agent.policy
         if self.agent.agent_spec and checkpoint.builder:
             policy = for_playing(checkpoint, self.env, str(self.agent.device), self.agent.agent_spec.build).policy
+        if self.source and (self.env is self.source_env or policy is self.agent.policy):
+            self.source.interrupt()
         videos = self.folder / "videos" / ("" if last else checkpoint.path.name)
         card = new_scorecard(checkpoint, self.options, self.folder, self.env)
         try:

@@ -27,6 +27,7 @@ _CHANGEABLE = {
     *("logger", "console", "console_host", "console_port", "countdown", "insecure"),
     *("device", "compile", "source", "link", "teleop", "fps", "frames", "robot", "classifier", "random_warmup"),
     *("resume", "output_dir", "config_dir", "dataset.path", "dataset.root", "env.port"),
+    *("unfinished", "env.num_envs", "env.parallel"),
     "init_from",  # since its weights come from its own checkpoint
 }
 _CHANGEABLE_ON_AN_ARM = {f"env.{name}" for name in (*SETUP_OPTIONS, "policy_speed", "any_calibration")}

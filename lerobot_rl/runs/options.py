@@ -27,13 +27,14 @@ class ScoreOptions:
     episodes: int = 50
     videos: Annotated[int | None, "of the first episodes"] = 3
     max_steps: Annotated[int | None, "cut episodes short of the env's own limit"] = None
-    num_envs: int = 1
+    num_envs: Annotated[int | None, "by default up to 10 simulators, if that leaves the scores the same"] = None
     parallel: Annotated[bool, "run those envs in processes of their own"] = False
 
     def __post_init__(self) -> None:
         check_count("eval.episodes", self.episodes)
         check_count("eval.videos", self.videos or 0, least=0)
-        check_count("eval.num_envs", self.num_envs)
+        if self.num_envs is not None:
+            check_count("eval.num_envs", self.num_envs)
         check_flag("eval.parallel", self.parallel)
         if self.max_steps is not None:
             check_count("eval.max_steps", self.max_steps)
@@ -130,6 +131,9 @@ class TrainOptions(CollectionOptions, Schedule):
     resize: Annotated[Any, "[height,width] at which the agent sees frames; by default 96 px if they are large"] = None
     crop: Annotated[Any, "[top,left,height,width] of them that it sees, or per camera: crop.front=[...]"] = None
     capacity: Annotated[int, "steps in replay/"] = 1_000_000
+    unfinished: Annotated[
+        bool | None, "update between steps, on episodes under way too; by default for a batch or an env with no limit"
+    ] = None
     hindsight: HindsightOptions = HindsightOptions()
     eval: PeriodicScoreOptions = PeriodicScoreOptions()
     link: LinkOptions = LinkOptions()
@@ -148,6 +152,8 @@ class TrainOptions(CollectionOptions, Schedule):
             object.__setattr__(self, name, value)  # in one spelling, so that a resume can compare them
         for name in ("compile", "resume", "keep_failures", "keep_idle", "keep_unjudged", "random_warmup"):
             check_flag(name, getattr(self, name))
+        if self.unfinished is not None:
+            check_flag("unfinished", self.unfinished)
         object.__setattr__(self, "reward", checked_reward(self.reward))
 
     @property

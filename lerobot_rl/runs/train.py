@@ -7,6 +7,7 @@ from typing import Any
 
 import gymnasium
 import torch
+from gymnasium.vector import VectorEnv
 from torchrl.envs import EnvBase
 
 from lerobot_rl.agents.base import Agent
@@ -34,7 +35,7 @@ Named = str | Mapping[str, Any]
 
 def train(
     agent: Named | Agent | Callable[..., Agent] | EllipsisType = ...,
-    env: Named | EnvBase | gymnasium.Env | Callable[[], Any] | EllipsisType | None = ...,
+    env: Named | EnvBase | gymnasium.Env | VectorEnv | Callable[[], Any] | EllipsisType | None = ...,
     dataset: Named | os.PathLike[str] | ExperienceReplay | EllipsisType | None = ...,
     *,
     callback: Callback | None = None,
@@ -45,6 +46,7 @@ def train(
     Args:
         agent: A name, such as "sac" or "package:Class"; `{"name": "sac", "lr": 1e-3}`; a class; or an agent.
         env: An id; `{"id": "so101_lift", "cameras": True}`; an env; a function that makes one; or None for no env.
+            A batch collects with `"num_envs": 64` in that dict, or as a vector env or a batched TorchRL env.
         dataset: A path; "scripted"; `{"path": "demos.pkl", "resize": 64}`; a buffer or a view; or None for no data.
         callback: Is given each row of metrics, with its `step`. If it returns True, the run is saved, scored and ended.
         options: The command's, such as `output_dir`, `online_steps`, `seed`, `eval={"episodes": 20}`, `source="ray"`.
@@ -58,7 +60,7 @@ def train(
     if not (callback is None or callable(callback)):
         raise ConfigError(f"callback must be a function of the metrics, not {callback!r:.200}.")
     agent, env, dataset, options = plain([agent, env, dataset, options])
-    if isinstance(env, gymnasium.Env):
+    if isinstance(env, gymnasium.Env | VectorEnv):
         env = make_env(env)
     start = options.get("init_from")
     if not isinstance(start, str | os.PathLike | Agent | torch.nn.Module | None):

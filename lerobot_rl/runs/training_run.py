@@ -18,6 +18,7 @@ from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.runs import datasets
 from lerobot_rl.runs.envs import (
     Envs,
+    batched_for_scoring,
     frames_for,
     judged_by,
 )
@@ -50,6 +51,8 @@ def run_training(options: TrainOptions, objects: Objects = Objects(), *, for_act
     role = Role.LEARNER if for_actors else Role.TRAIN
     if options.console and role is Role.TRAIN:
         raise ConfigError("train has no console. Use hil for one, or watch the run with `lerobot-rl view`.")
+    if options.unfinished and (for_actors or options.source.workers):
+        raise ConfigError("Actors and Ray workers send whole episodes, so leave out unfinished=true.")
     check_startable(options)
     check_logger(options.logger)
     stop = StopRequest()
@@ -66,8 +69,15 @@ def run_training(options: TrainOptions, objects: Objects = Objects(), *, for_act
         if plan.dataset is None and options.dataset.is_scripted:
             demonstrate = datasets.prepare_demonstrations(options, plan.envs, stack)
         collection = None
-        if options.online_steps:
-            collection = (for_actors or prepare_source)(options, plan.envs, agent, stop, stack)
+        if options.online_steps and for_actors:
+            collection = for_actors(options, plan.envs, agent, stop, stack)
+        elif options.online_steps:
+            collection = prepare_source(options, plan.envs, agent, stop, stack, plan.env)
+        scoring_env = plan.env
+        if collection and judged_by(options.teleop, plan.envs):
+            scoring_env = collection.env  # which has the operator
+        elif scoring_env is not None:
+            scoring_env = batched_for_scoring(scoring_env, plan.envs, agent.policy, options.eval, stack)
 
         # The folder, and the data in it.
         folder = stack.enter_context(claim(options, role, resume=options.resume, filled_in=plan.filled_in))
@@ -77,16 +87,19 @@ def run_training(options: TrainOptions, objects: Objects = Objects(), *, for_act
         if demonstrate:
             _take_demonstrations(plan, agent, demonstrate(folder / DEMONSTRATIONS))
         prior, held_out = _split_prior(plan, agent)
-        replay = stack.enter_context(_open_replay(plan, folder / "replay", resumed)) if collection else None
+        replay = None
+        if collection:
+            replay = stack.enter_context(_open_replay(plan, folder / "replay", resumed, collection.unfinished))
         if resumed:  # already, since what an agent samples can depend on its weights
             resumed.restore(agent)
 
         # The learner.
-        envs = [env for env in (plan.env, collection and collection.env) if env is not None]
-        scoring_env = plan.env
-        if collection and judged_by(options.teleop, plan.envs):
-            scoring_env = collection.env  # which has the operator
-        scoring = None if scoring_env is None else PeriodicScoring(scoring_env, agent, options, folder, stop)
+        source_env = collection.env if collection else None
+        source = collection.start(replay) if collection and replay is not None else None
+        envs = [env for env in (scoring_env, source_env) if env is not None]
+        scoring = None
+        if scoring_env is not None:
+            scoring = PeriodicScoring(scoring_env, agent, options, folder, stop, source, source_env)
         logger = stack.enter_context(open_logger(options.logger, folder, as_dict(options)))
         metrics = MetricsLog(folder, logger)
         schedule = options if prior is not None else dataclasses.replace(options, offline_steps=0)
@@ -97,7 +110,7 @@ def run_training(options: TrainOptions, objects: Objects = Objects(), *, for_act
             folder,
             prior=prior,
             replay=replay,
-            source=collection.start(replay) if collection and replay is not None else None,
+            source=source,
             evaluate=scoring,
             eval_every=options.eval.every,
             has_success=lambda: bool(options.classifier) or any(map(reports_success, envs)),
@@ -170,7 +183,9 @@ def _split_prior(plan: Plan[TrainOptions], agent: Agent) -> tuple[ExperienceRepl
 
 
 @contextlib.contextmanager
-def _open_replay(plan: Plan[TrainOptions], folder: Path, resumed: Checkpoint | None) -> Iterator[ExperienceReplay]:
+def _open_replay(
+    plan: Plan[TrainOptions], folder: Path, resumed: Checkpoint | None, unfinished: bool
+) -> Iterator[ExperienceReplay]:
     has_collected = bool(resumed and resumed.env_steps)
     if has_collected and not folder.exists():
         raise StorageError(f"{folder} is missing, so the run cannot resume with what it had collected.")
@@ -178,7 +193,7 @@ def _open_replay(plan: Plan[TrainOptions], folder: Path, resumed: Checkpoint | N
         EpisodeStore(folder).check_integrity()
     on_hardware = declares_hardware(plan.envs.kind) if plan.env is None else is_hardware(plan.env)
     frames = None if has_collected else frames_for(plan.options, plan.spaces, on_hardware)
-    with ExperienceReplay(folder, plan.options.capacity, frames=frames) as replay:
+    with ExperienceReplay(folder, plan.options.capacity, frames=frames, unfinished=unfinished) as replay:
         replay.admit([plan.spaces.data_spec], "the env")
         yield replay
 

@@ -1,4 +1,4 @@
-"""A tiny Gymnasium env whose every value can be predicted from its seed."""
+"""Tiny envs whose every value can be predicted from their seeds."""
 
 from pathlib import Path
 from typing import Any
@@ -7,11 +7,13 @@ import gymnasium
 import numpy as np
 import torch
 from gymnasium import spaces
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
+from torchrl.data import Bounded, Composite, Unbounded
 from torchrl.envs import EnvBase
 
 import lerobot_rl as lr
 from lerobot_rl.errors import RenderingError
+from lerobot_rl.upstream import declare_native_autoreset
 
 
 class Countdown(gymnasium.Env):
@@ -47,6 +49,58 @@ class Blind(Countdown):
         raise RenderingError("Install a driver.")
 
 
+class Endless(gymnasium.Env):
+    """Observes how many steps it has taken, and never ends."""
+
+    observation_space = spaces.Box(0, np.inf, (1,))
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        self.time = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        self.time += 1
+        return np.array([self.time], np.float32), 0.0, False, False, {}
+
+
+class NativeCountdown(EnvBase):
+    """Three of `Countdown` in one tensor, as a simulator on a GPU has them. It always steps them all.
+
+    With `autoreset`, an env that ends shows its next start in the same step, as Isaac Lab's do.
+    """
+
+    def __init__(self, autoreset: bool = False) -> None:
+        super().__init__(batch_size=[3])
+        self.observation_spec = Composite({("observation", "state"): Unbounded((3, 2))}, shape=[3])
+        self.action_spec = Bounded(-1, 1, (3, 1))
+        self._autoreset = autoreset
+        self._state = torch.zeros(3, 2)
+        if autoreset:
+            declare_native_autoreset(self)
+
+    def _set_seed(self, seed: int | None) -> None:
+        """It draws from torch's global generator."""
+
+    def _reset(self, tensordict: TensorDictBase | None = None, **options: Any) -> TensorDict:
+        mask = None if tensordict is None else tensordict.get("_reset", None)
+        self._restart(torch.ones(3, 1, dtype=torch.bool) if mask is None else mask)
+        return TensorDict({("observation", "state"): self._state}, [3])
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDict:
+        assert (self._state[:, 1] < self._state[:, 0]).all(), "stepped after the end"
+        self._state = self._state + torch.tensor([0, 1])
+        done = self._state[:, 1:] == self._state[:, :1]
+        if self._autoreset:
+            self._restart(done)
+        reward = -tensordict["action"].abs()
+        return TensorDict({("observation", "state"): self._state, "reward": reward, "terminated": done}, [3])
+
+    def _restart(self, mask: torch.Tensor) -> None:
+        starts = torch.randint(2, 7, (3, 1)) * torch.tensor([1.0, 0.0])
+        self._state = torch.where(mask, starts, self._state)
+
+
 def countdown(**options: Any) -> EnvBase:
     return lr.make_env(Countdown, **options)
 
@@ -62,6 +116,8 @@ class Reach(gymnasium.Env):
     on the right, and does nothing on the left.
     """
 
+    step_limit = 3
+
     def __init__(self, camera: bool = False, gripper: bool = False) -> None:
         self.camera, self.gripper = camera, gripper
         self.observation_space = spaces.Box(0, 255, (32, 32, 3), np.uint8) if camera else spaces.Box(-9, 9, (1,))
@@ -75,7 +131,7 @@ class Reach(gymnasium.Env):
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         bonus = float(self.gripper and action[-1] > 3 and self.place > 0)
         self.place, self.time = float(np.clip(self.place + (action[0] - 2) / 2, -1, 1)), self.time + 1
-        return self.observe(), bonus - abs(self.place), False, self.time == 3, {}
+        return self.observe(), bonus - abs(self.place), False, self.time == self.step_limit, {}
 
     def observe(self) -> np.ndarray:
         if not self.camera:

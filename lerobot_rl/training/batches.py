@@ -86,6 +86,11 @@ class TrainingBatches:
         self._online: ExperienceReplay | Mix
         self._last: _Drawn
 
+    @property
+    def has_collected(self) -> bool:
+        """Whether any collected step can be drawn."""
+        return bool(len(self._views["replay"]))
+
     def follow(self) -> None:
         """Catch up with the replay buffer. Call this after each write, and before the first online batch."""
         wait(self._ahead.values())

@@ -126,7 +126,7 @@ class Learner:
         interval = 0.5 if is_watched else 30  # seconds; in a log file, each refresh stays
         with tqdm(desc="Training", total=schedule.updates, initial=self.step, mininterval=interval) as bar:
             while not (stop or self._ends_early):
-                needs_steps = self.step >= schedule.updates_allowed(self.env_steps)
+                needs_steps = self._needs_steps()
                 more_may_come = self._collect(needs_steps)
                 if needs_steps and not more_may_come:
                     break
@@ -143,6 +143,12 @@ class Learner:
         if self._failure:
             raise self._failure
         return checkpoint
+
+    def _needs_steps(self) -> bool:
+        """Some agents can draw nothing from an episode until it ends, or is long enough. They catch up then."""
+        if self.step >= self._schedule.updates_allowed(self.env_steps):
+            return True
+        return self._source is not None and self._source.is_mid_episode() and not self._batches.has_collected
 
     def _update(self) -> None:
         if not self.step and self._normalising is not None:
@@ -173,6 +179,8 @@ class Learner:
                 self._check_finite(self._agent.policy.state_dict())
                 source.publish(self._agent.policy, self.step)
         source.poll(self._write, needs_steps)
+        if needs_steps:  # a local source writes steps by itself
+            self._batches.follow()
         return True
 
     def _write(self, payload: EpisodePayload, origin: EpisodeOrigin | None) -> None:
@@ -185,8 +193,8 @@ class Learner:
             is_new = payload._replace(steps=steps).write_to(self._replay, origin)
             if not is_new:
                 return
+            self._batches.follow()
         self._check_rewards(episode)
-        self._batches.follow()
         succeeded = bool(episode[SUCCESS].any())
         self._saw_success |= succeeded
         self._metrics.add({"episode_return": episode[REWARD].sum()})

@@ -7,6 +7,7 @@ from torchrl.envs import GymEnv, SerialEnv
 
 import lerobot_rl as lr
 from lerobot_rl.collect.demonstrations import record
+from lerobot_rl.collect.episodes import EpisodeBuilder
 from lerobot_rl.signals import StopRequest
 from lerobot_rl.testing.envs import Countdown, Reach, countdown, scripted
 from lerobot_rl.testing.episodes import assert_same
@@ -107,7 +108,7 @@ def test_an_error_that_nobody_comes_back_for_is_logged(caplog):
 @pytest.mark.parametrize("moment", ["stacking", "before the write", "after the write"])
 def test_a_second_signal_just_after_an_episode_neither_loses_nor_repeats_it(tmp_path, monkeypatch, moment):
     replay = lr.ExperienceReplay(tmp_path, capacity=100)
-    owner, name = (torch, "stack") if moment == "stacking" else (replay, "add")
+    owner, name = (EpisodeBuilder, "take") if moment == "stacking" else (replay, "add")
     original = getattr(owner, name)
 
     def interrupted(*arguments, **options):

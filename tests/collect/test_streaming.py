@@ -63,12 +63,13 @@ def test_without_frames_none_outlives_its_step():
     assert lr.eval_policy(lr.make_env(Webcam), policy, 1)["episodes"][0]["steps"] == len(seen) == 6
 
 
-def test_an_episodes_two_sides_share_no_memory():
-    episode = next(lr.rollout(lr.make_env(Webcam, steps=70), still))
+@pytest.mark.parametrize("num_envs", [None, 2])
+def test_an_episode_holds_each_frame_once(num_envs):
+    episode = next(lr.rollout(lr.make_env(Webcam, steps=70, num_envs=num_envs), still))
     assert torch.equal(episode[IMAGE][1:], episode["next", *IMAGE][:-1])
     assert episode["next", *IMAGE][:, 0, 0, 0].tolist() == list(range(1, 71))
-    episode[IMAGE].zero_()
-    assert episode["next", *IMAGE].flatten(1).any(1).all()
+    frames, later = episode[IMAGE], episode["next", *IMAGE]
+    assert later.data_ptr() == frames[1].data_ptr() and frames.is_contiguous() and frames[0, 0, 0, 0] == 0
 
 
 def test_an_error_cuts_only_its_own_episode(tmp_path):

@@ -94,9 +94,12 @@ def test_a_constructors_refusal_is_a_config_error(monkeypatch, error, registered
 
 
 @pytest.mark.parametrize("wrap", [lambda env: env, lambda env: lambda: env], ids=["itself", "from a function"])
-def test_a_vector_env_is_refused_with_the_way_forward(wrap):
-    with pytest.raises(ConfigError, match="vector env .* num_envs=3"):
-        lr.make_env(wrap(gymnasium.make_vec("CartPole-v1", 3)))
+def test_a_vector_env_is_a_batch_and_takes_nothing_that_is_for_single_envs(wrap):
+    vector = gymnasium.make_vec("CartPole-v1", 3)
+    assert lr.make_env(wrap(vector)).batch_size == (3,)
+    for options in ({"num_envs": 2}, {"fps": 10}, {"teleop": "scripted"}):
+        with pytest.raises(ConfigError, match="batch|single envs"):
+            lr.make_env(wrap(vector), **options)
 
 
 def test_what_is_not_an_env_is_refused():

@@ -76,6 +76,13 @@ def test_one_transform_serves_a_dataset_and_an_env(tmp_path, keys):
         torch.testing.assert_close(dataset[:][key], live[key])
 
 
+@pytest.mark.parametrize(("options", "size"), [({}, 256), ({"width": 480, "height": 480}, 480)])
+def test_a_mujoco_video_is_small_unless_its_size_is_given(options, size):
+    env = lr.make_env("Hopper-v4", **options)
+    env.reset()
+    assert env.render().shape == (size, size, 3)
+
+
 def test_closing_one_mujoco_env_does_not_blank_another():
     first, second = lr.make_env("Hopper-v4", width=32, height=32), lr.make_env("Hopper-v4", width=32, height=32)
     first.reset(), second.reset()

@@ -44,6 +44,23 @@ def test_results_and_videos_do_not_depend_on_the_batch(tmp_path, batch):
         assert (frames.mean((1, 2, 3)) / 40).round().tolist() == list(range(row["steps"] + 1))
 
 
+def test_only_filmed_envs_are_drawn_and_a_fast_env_at_every_few_steps(tmp_path):
+    drawn = []
+
+    class Fast(Countdown):
+        metadata = {"render_fps": 120}  # noqa: RUF012
+
+        def render(self):
+            drawn.append(self.time)
+            return super().render()
+
+    rows = lr.eval_policy(lr.make_env(Fast, num_envs=4), scripted, 9, None, True, tmp_path, max_videos=5)["episodes"]
+    times = [[*range(0, row["steps"], 4), row["steps"]] for row in rows[:5]]
+    assert [(frames_of(row["video"]).mean((1, 2, 3)) / 40).round().tolist() for row in rows[:5]] == times
+    assert len(drawn) == sum(map(len, times)) and max(map(len, times)) == 3
+    assert imageio.immeta(rows[0]["video"], plugin="pyav")["fps"] == 30
+
+
 def test_an_episode_cut_by_max_steps_counts_whole():
     result = lr.eval_policy(countdown(num_envs=2), scripted, 5, max_steps=2)
     assert [row["steps"] for row in result["episodes"]] == [2] * 5

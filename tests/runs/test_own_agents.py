@@ -44,7 +44,7 @@ def test_stock_td3_learns_and_resumes_exactly():
 
     whole = train(240, "whole")
     assert whole.scores["avg_sum_reward"] > -0.8  # standing still gives -2.25
-    train(230, "run")
+    train(231, "run")
     assert weights(train(240, "run", resume=True)) == weights(whole)
     with pytest.raises(lr.LeRobotRLError, match=r"agent=that"):
         lr.load_agent(whole)

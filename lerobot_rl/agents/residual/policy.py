@@ -9,7 +9,7 @@ from torch import nn
 
 from lerobot_rl.agents.bases import Base
 from lerobot_rl.agents.chunks import replaced
-from lerobot_rl.agents.contract import must_replan
+from lerobot_rl.agents.contract import is_same_in_batches, must_replan
 from lerobot_rl.agents.networks.blocks import Normaliser, mlp
 from lerobot_rl.agents.policy import is_exploring
 from lerobot_rl.agents.settings import ResidualSettings
@@ -93,6 +93,7 @@ class ResidualPolicy(TensorDictModuleBase):
         self.base = base
         self.corrector = Corrector(spaces, base.feature_size, settings)
         self.observation_history, self.known_tasks = base.observation_history, base.known_tasks
+        self.is_same_in_batches = is_same_in_batches(base.policy)
         self._noise = settings.noise
         self._ages = torch.zeros(0, dtype=torch.int64)  # for each env, the steps since it started afresh
         self._chunks = self._corrections = torch.zeros(0)

@@ -78,8 +78,15 @@ class Player:
             env.close()
 
 
-def play(
+def play(player: Player, *, seed: int, **options: Any) -> bytes:
+    """The job of one episode."""
+    (episode,) = play_several(player, 1, seed=seed, **options)
+    return episode
+
+
+def play_several(
     player: Player,
+    count: int,
     *,
     seed: int,
     random: bool = False,
@@ -87,13 +94,17 @@ def play(
     explore: bool = False,
     frames: str | None = None,
     task: Task | None = None,
-) -> bytes:
-    """The job of one episode. With `features`, it carries those that the policy's frozen backbone has computed."""
+    max_steps: int | None = None,
+) -> list[bytes]:
+    """The job of an episode for each env in a batch. With `features`, they carry those of the policy's backbone."""
+    policy = None if random else player.policy
+    payloads = []
     with set_exploration_type(ExplorationType.RANDOM if explore else None):
-        (episode,) = rollout(player.env, None if random else player.policy, seed=seed, task=task)
-    if features and not frames:  # those of JPEG frames are computed from what is stored
-        episode = add_features(player.policy, episode)
-    return wire.encode_episode(episode, frames, data_spec_of(player.env))
+        for episode in rollout(player.env, policy, count, seed=seed, max_steps=max_steps, task=task):
+            if features and not frames:  # those of JPEG frames are computed from what is stored
+                episode = add_features(player.policy, episode)
+            payloads.append(wire.encode_episode(episode, frames, data_spec_of(player.env)))
+    return payloads
 
 
 def check_unattended(env: object, teleop: object) -> None:

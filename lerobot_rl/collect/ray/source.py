@@ -10,7 +10,7 @@ import torch
 
 from lerobot_rl.collect import wire
 from lerobot_rl.collect.policies import Policy
-from lerobot_rl.collect.ray.player import play
+from lerobot_rl.collect.ray.player import play_several
 from lerobot_rl.collect.ray.workers import MOMENT, Workers
 from lerobot_rl.collect.rollout import episode_seeds
 from lerobot_rl.collect.source import WARM_UP, EpisodeSource, Write, stamp
@@ -25,6 +25,8 @@ class RaySource(EpisodeSource):
     the oldest is written. So collection is at most the workers' `window` ahead, and an episode's policy lags by only
     the updates that the others in the window allow. Neither bound drops an episode. And since no choice depends on
     timing, a run is the same whichever workers play it, or die in it.
+
+    Where a worker has a batch of `num_envs`, all that holds of a job of that many episodes in place of one.
     """
 
     def __init__(
@@ -37,14 +39,18 @@ class RaySource(EpisodeSource):
         explore: bool = True,
         frames: str | None = None,
         task: Task | None = None,
+        num_envs: int = 1,
+        max_steps: int | None = None,
     ) -> None:
         """Without `explore`, whether the policy explores is left to the policy. `frames` is the buffer's setting."""
         self._workers, self._stop = workers, stop
-        self._play = functools.partial(play, features=True, explore=explore, frames=frames, task=task)
-        self._seeds = itertools.islice(episode_seeds(seed), episodes_so_far, None)
+        self._play = functools.partial(
+            play_several, count=num_envs, features=True, explore=explore, frames=frames, task=task, max_steps=max_steps
+        )
+        self._seeds = itertools.islice(episode_seeds(seed), episodes_so_far, None, num_envs)
         self._sender = f"ray {uuid.uuid4()}"
         self.next_episode = episodes_so_far  # the number of the next one to be written
-        self._versions: collections.deque[int] = collections.deque()  # of the episodes under way
+        self._versions: collections.deque[int] = collections.deque()  # of the jobs under way
         self._version, self._lag = WARM_UP, 0
         self._weights: Any = None
         self._write: Write | None = None
@@ -69,14 +75,17 @@ class RaySource(EpisodeSource):
             self.write_next(write)
 
     def write_next(self, write: Write) -> bool:
-        """Write the oldest episode under way, if it has ended."""
+        """Write the oldest job's episodes, if it is done."""
         if not self._workers.has_result:
             return False
-        episode, version, number = self._workers.take(), self._versions.popleft(), self.next_episode
-        self.next_episode += 1
-        payload = wire.decode_episode(episode)
-        stamp(payload.steps, version)
-        write(payload, (self._sender, number))
+        episodes = self._workers.take()
+        version = self._versions.popleft()
+        for episode in episodes:
+            number = self.next_episode
+            self.next_episode += 1
+            payload = wire.decode_episode(episode)
+            stamp(payload.steps, version)
+            write(payload, (self._sender, number))
         return True
 
     def finish(self) -> bool:

@@ -273,3 +273,12 @@ def test_training_and_evaluation_match_local_ones_though_a_worker_and_a_node_are
     videos = [row["video"] for row in spread["episodes"]]
     assert videos == ["spread/videos/eval_episode_0.mp4", "spread/videos/eval_episode_1.mp4", None]
     assert Path(videos[0]).read_bytes() == Path(here["episodes"][0]["video"]).read_bytes()
+
+
+def test_each_worker_plays_a_batch_from_the_seeds_that_one_env_would_have(cli, on_ray):
+    env = ("env=gym", "env.id=Pendulum-v1", "+env.max_episode_steps=4")
+    run = ("agent=sac", "agent.hidden=[8]", "online_steps=24", "warmup_steps=20", "eval.episodes=1", "eval.videos=0")
+    cli("train", *env, *run, "+env.num_envs=3", *on_ray, "source.workers=1", "output_dir=there")
+    cli("train", *env, *run, "output_dir=here")
+    there, here = (lr.ExperienceReplay(f"{name}/replay")["observation", "state"][::4] for name in ("there", "here"))
+    assert len(there) % 3 == 0 and torch.equal(there[:6], here)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import shutil
 
 import pytest
@@ -11,9 +12,10 @@ import lerobot_rl as lr
 from lerobot_rl.agents.networks.backbone import Backbone
 from lerobot_rl.agents.policy import take_features
 from lerobot_rl.collect import wire
-from lerobot_rl.collect.ray.player import Player, play, portable
+from lerobot_rl.collect.ray.player import Player, play, play_several, portable
+from lerobot_rl.collect.rollout import episode_seeds
 from lerobot_rl.testing.backbones import save_resnet
-from lerobot_rl.testing.envs import Reach, random_play
+from lerobot_rl.testing.envs import Reach, countdown, random_play, scripted
 
 
 @pytest.fixture(autouse=True)
@@ -35,6 +37,12 @@ def test_a_copy_with_new_weights_plays_as_the_policy_does(name, tmp_path):
     )
     assert torch.equal(after["action"], next(lr.rollout(open_env(), new, seed=1))["action"])
     assert not torch.equal(after["action"], before["action"])
+
+
+def test_a_worker_with_a_batch_plays_the_episodes_that_single_envs_would():
+    single, batched = (Player(lambda n=n: (lambda: countdown(num_envs=n), scripted), 1, 0) for n in (None, 3))
+    seeds = itertools.islice(episode_seeds(5), 3)
+    assert play_several(batched, 3, seed=5) == [play(single, seed=seed) for seed in seeds]
 
 
 def test_a_backbone_needs_no_shared_disk_and_the_learner_need_not_run_it_again(tmp_path, monkeypatch):

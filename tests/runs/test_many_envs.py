@@ -1,0 +1,123 @@
+"""Training on a batch of envs, and on an env that never ends; and scoring in a batch."""
+
+import json
+from pathlib import Path
+
+import gymnasium
+import pytest
+import torch
+
+import lerobot_rl as lr
+from lerobot_rl.envs.batch import EnvList
+from lerobot_rl.testing.backbones import save_resnet
+from lerobot_rl.testing.envs import Countdown, Endless, NativeCountdown, Reach, countdown, random_play
+
+AGENT = {"name": "sac", "hidden": [8]}
+QUICK = {"batch_size": 8, "output_dir": "run", "eval": {"episodes": 2, "videos": 0, "max_steps": 4}}
+STATE = ("observation", "state")
+
+pytestmark = pytest.mark.usefixtures("cli")
+
+
+def collected():
+    return lr.ExperienceReplay("run/replay", read_only=True)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: {"id": "Pendulum-v1", "num_envs": 3},
+        lambda: gymnasium.make_vec("Pendulum-v1", 3),
+        lambda: lambda: gymnasium.make_vec("Pendulum-v1", 3),
+    ],
+    ids=["num_envs", "vector env", "function"],
+)
+def test_a_batch_acts_with_new_weights_at_each_step_and_stops_at_online_steps(make):
+    run = lr.train(AGENT, make(), None, online_steps=20, warmup_steps=6, **QUICK)
+    versions = sorted(episode["policy_version"][:, 0].tolist() for episode in collected().episodes())
+    assert versions == [[-1, -1]] * 3 + [[0, 3, 6, 9]] + [[0, 3, 6, 9, 12]] * 2
+    assert run.agent.state_dict()["updates"] == 14
+
+
+@pytest.mark.parametrize("autoreset", [False, True])
+def test_a_natively_batched_env_is_learned_from(autoreset):
+    run = lr.train(AGENT, NativeCountdown(autoreset=autoreset), None, online_steps=40, **QUICK)
+    assert len(collected()) == run.agent.state_dict()["updates"] == 40
+    for episode in collected().episodes():
+        assert episode[STATE][:, 1].tolist() == list(range(len(episode)))
+
+
+@pytest.mark.parametrize("capacity", [1000, 16])
+def test_an_env_that_never_ends_is_learned_from_and_keeps_its_steps(capacity):
+    lr.train(AGENT, Endless, None, online_steps=40, capacity=capacity, **QUICK)
+    assert collected()[STATE][:, 0].tolist() == list(range(40))[-len(collected()) :]
+    assert collected()["policy_version"][:, 0].tolist() == list(range(40))[-len(collected()) :]
+    assert len(collected()) > min(39, capacity / 2)
+
+
+def test_without_unfinished_it_stops_at_online_steps_too():
+    run = lr.train(AGENT, Endless, None, online_steps=10, unfinished=False, **QUICK)
+    assert collected()["policy_version"][:, 0].tolist() == [0] * 10
+    assert run.agent.state_dict()["updates"] == 10
+
+
+def test_an_evaluation_in_the_collecting_env_cuts_its_episodes():
+    lr.train(
+        AGENT, lr.make_env(Endless, num_envs=2), None, online_steps=12, **QUICK | {"eval": QUICK["eval"] | {"every": 6}}
+    )
+    assert [episode["next", *STATE][:, 0].tolist() for episode in collected().episodes()] == [[1, 2, 3]] * 4
+
+
+def test_a_run_on_a_batch_resumes_with_new_starts():
+    env = {"id": "Pendulum-v1", "num_envs": 3}
+    lr.train(AGENT, env, None, online_steps=9, **QUICK)
+    run = lr.train(env=env | {"num_envs": 2}, output_dir="run", resume=True, online_steps=13)
+    assert [len(episode) for episode in collected().episodes()] == [3, 3, 3, 2, 2]
+    assert len({float(episode[STATE][0, 0]) for episode in collected().episodes()}) == 5
+    assert lr.make_env(run.agent.env_recipe.pop("id"), **run.agent.env_recipe).ndim == 0
+
+
+@pytest.mark.parametrize("name", ["tdmpc2", "iql", "sac"])
+def test_an_agent_waits_for_as_many_steps_as_it_needs(name):
+    settings = {"name": name, "hidden": [8]} | ({"samples": 16} if name == "tdmpc2" else {"n_step": 3})
+    run = lr.train(settings, {"id": "Pendulum-v1", "num_envs": 2}, None, online_steps=16, **QUICK)
+    assert run.agent.state_dict()["updates"] == 16
+    assert collected()["policy_version"].max() > 0
+
+
+@pytest.mark.parametrize("kind", ["residual", "frozen backbone"])
+def test_an_agent_with_derived_columns_learns_from_a_batch(kind):
+    env = {"id": "Reach-v0", "camera": True}
+    demos = random_play("demos", lr.make_env("Reach-v0", camera=True), 4)
+    options = {"agent": AGENT | {"backbone": save_resnet(Path("backbone"), seed=0)}}
+    if kind == "residual":
+        options = {
+            "agent": "residual",
+            "init_from": lr.make_agent("bc", lr.make_env("Reach-v0", camera=True), demos, chunk=2),
+        }
+    run = lr.train(env=env | {"num_envs": 2}, dataset=demos, offline_steps=2, online_steps=18, **options, **QUICK)
+    assert (len(collected()), run.metrics[-1]["step"]) == (18, 20)
+
+
+def test_hardware_never_waits_for_an_update_between_steps():
+    arm = lr.make_env(type("Arm", (Reach,), {"is_hardware": True}))
+    with pytest.raises(lr.LeRobotRLError, match="would wait for updates"):
+        lr.train(AGENT, arm, None, online_steps=6, unfinished=True, **QUICK)
+    lr.train(AGENT, arm, None, online_steps=6, **QUICK)
+    assert collected()["policy_version"][:, 0].tolist() == [0, 0, 0, 3, 3, 3]
+
+
+@pytest.mark.parametrize(("agent", "widest"), [(AGENT, 7), ({"name": "tdmpc2", "hidden": [8], "samples": 16}, 1)])
+def test_scoring_is_in_a_batch_where_that_gives_the_same_scores(agent, widest, monkeypatch, cli):
+    monkeypatch.setitem(gymnasium.registry, "Count-v0", gymnasium.envs.registration.EnvSpec("Count-v0", Countdown))
+    torch.manual_seed(0)
+    settings = dict(agent)
+    lr.save_agent(lr.make_agent(settings.pop("name"), lr.make_env("Count-v0"), **settings), "policy")
+    sizes = []
+    step = EnvList.step
+    monkeypatch.setattr(EnvList, "step", lambda envs, *given: sizes.append(envs.size) or step(envs, *given))
+    cli("eval", "checkpoint=policy", "eval.episodes=7", "eval.videos=0", "output_dir=scores")
+    assert max(sizes) == widest
+    rows = json.loads(Path("scores/eval.json").read_text())["episodes"]
+    alone = lr.eval_policy(countdown(), lr.load_agent("policy").policy, 7)["episodes"]
+    assert rows == [pytest.approx(row) for row in alone]

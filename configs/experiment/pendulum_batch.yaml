@@ -1,5 +1,5 @@
 # @package _global_
-# SAC from scratch on 64 envs, with updates between their steps. It learns before most of its episodes have ended.
+# SAC from scratch on 64 envs, with updates between their steps.
 defaults:
   - pendulum_sac
 

@@ -228,7 +228,8 @@ class Loop:
 
         self._observer.observe({member: self._running[member] for member in members})
         for member in ended:
-            self._observer.end(member, self._running[member])
+            if member not in builder.discarded:
+                self._observer.end(member, self._running[member])
             self._finish(member)
         if must_stop:
             self.stop_episodes()

@@ -16,7 +16,7 @@ class Observer:
         """After each reset and each step, with the episodes that it concerned."""
 
     def end(self, member: int, number: int) -> None:
-        """After an episode's last step has been observed, and before its env is reset. Not after an error."""
+        """After an episode's last step has been observed, and before its env is reset. Not if it is discarded."""
 
     def mark(self, number: int, mark: str) -> None:
         """With `SOLVED_AT_RESET` or `STOPPED`, before that episode is yielded."""

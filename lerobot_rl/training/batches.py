@@ -89,7 +89,7 @@ class TrainingBatches:
     @property
     def has_collected(self) -> bool:
         """Whether any collected step can be drawn."""
-        return bool(len(self._views["replay"]))
+        return self._views["replay"].can_sample(1)
 
     def follow(self) -> None:
         """Catch up with the replay buffer. Call this after each write, and before the first online batch."""

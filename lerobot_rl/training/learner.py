@@ -152,6 +152,8 @@ class Learner:
 
     def _update(self) -> None:
         if not self.step and self._normalising is not None:
+            if self._source:  # statistics are of episodes that have ended
+                self._source.interrupt()
             self._agent.normalise_by(resized_view(self._agent.spaces, self._normalising))
         batch = self._batches.sample(online=self.step >= self._schedule.offline_steps)
         self._metrics.add(self._agent.update(batch))

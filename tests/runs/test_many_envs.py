@@ -50,8 +50,8 @@ def test_a_natively_batched_env_is_learned_from(autoreset):
 @pytest.mark.parametrize("capacity", [1000, 16])
 def test_an_env_that_never_ends_is_learned_from_and_keeps_its_steps(capacity):
     lr.train(AGENT, Endless, None, online_steps=40, capacity=capacity, **QUICK)
-    assert collected()[STATE][:, 0].tolist() == list(range(40))[-len(collected()) :]
-    assert collected()["policy_version"][:, 0].tolist() == list(range(40))[-len(collected()) :]
+    steps = torch.cat(list(collected().episodes()))
+    assert steps[STATE][:, 0].tolist() == steps["policy_version"][:, 0].tolist() == list(range(40))[-len(steps) :]
     assert len(collected()) > min(39, capacity / 2)
 
 
@@ -97,6 +97,23 @@ def test_an_agent_with_derived_columns_learns_from_a_batch(kind):
         }
     run = lr.train(env=env | {"num_envs": 2}, dataset=demos, offline_steps=2, online_steps=18, **options, **QUICK)
     assert (len(collected()), run.metrics[-1]["step"]) == (18, 20)
+
+
+def test_observations_are_scaled_by_a_warm_up_that_ends_in_mid_episode():
+    env = {"id": "Pendulum-v1", "num_envs": 4}
+    run = lr.train(AGENT, env, None, online_steps=16, warmup_steps=10, normalise_by_warmup=True, **QUICK)
+    mean = torch.cat(list(collected().episodes())[:4])[STATE].mean(0)
+    means = [value for name, value in run.agent.policy.state_dict().items() if name.endswith("mean")]
+    assert any(value.shape == mean.shape and torch.allclose(value, mean, atol=1e-5) for value in means)
+
+
+@pytest.mark.parametrize(("reward", "versions"), [("recorded", [3, 5, 7, 9]), ({"scale": 2}, [3, 3, 3, 3])], ids=str)
+def test_episodes_under_way_are_mixed_with_prior_data_unless_a_column_needs_their_ends(reward, versions):
+    demos = random_play("demos", lr.make_env("Pendulum-v1", max_episode_steps=5), 2)
+    env = {"id": "Pendulum-v1", "num_envs": 2}
+    run = lr.train(AGENT, env, demos, offline_steps=3, online_steps=8, reward=reward, **QUICK)
+    assert collected().episodes()[0]["policy_version"][:, 0].tolist() == versions
+    assert run.agent.state_dict()["updates"] == 11
 
 
 def test_hardware_never_waits_for_an_update_between_steps():

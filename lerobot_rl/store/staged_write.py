@@ -65,7 +65,8 @@ class StagedWrite:
             cut = torch.cat([cut, self._make_room(capacity)])
         before = stage.lanes.lengths[self._lanes]
         if np.count_nonzero(pieces.ends):
-            return torch.cat([cut, self._end_episodes(before)])
+            ended = self._end_episodes(before)
+            return ended if cut is NO_STEPS else torch.cat([cut, ended])
 
         addition = self._prepare(pieces.is_first, before)
         stage.put(addition)
@@ -73,13 +74,12 @@ class StagedWrite:
         return cut
 
     def _cut_at_jumps(self) -> torch.Tensor:
-        pieces = self._batch.pieces
-        columns = self._batch.steps.columns
-        jumped = self._stage.jumps(self._lanes[pieces.is_first], columns, pieces.starts[pieces.is_first])
-        if not len(jumped):
+        steps, pieces, _ = self._batch
+        jumped = self._stage.jumps(self._lanes[pieces.is_first], steps.columns, pieces.starts[pieces.is_first])
+        if not jumped:
             return NO_STEPS
         log.warning("An unfinished episode does not lead to the next step written, so it is kept as truncated.")
-        return commit_lanes(self._stage, self._committer, jumped)
+        return commit_lanes(self._stage, self._committer, np.array(jumped))
 
     def _make_room(self, capacity: int) -> torch.Tensor:
         """Cut the longest episodes under way, so that no more is staged than the buffer could keep."""
@@ -99,7 +99,7 @@ class StagedWrite:
         pieces = batch.pieces
         has_episode = before > 0
         if stage.metadata:  # that of an episode which was cut to make room goes on with the rest of it
-            has_episode |= np.isin(self._lanes, list(stage.metadata)) & (pieces.lengths > 0)
+            has_episode |= np.isin(self._lanes, list(stage.metadata))
         is_early = pieces.is_first & (has_episode | ~pieces.ends)
         is_late = ~(pieces.is_first | pieces.ends)  # these have to wait until the commit has freed their lanes
         whole = batch.whole_episodes(stage.encoder, pieces.ends & ~is_early)
@@ -114,9 +114,10 @@ class StagedWrite:
             if late:
                 stage.put(late)
                 stage.accept(late)
-            stage.lanes.release(seats_of(batch.steps))
+            stage.release(seats_of(batch.steps))
 
-        ended = _Ended(early.lanes[ends], early.episodes[ends], early.lengths[ends], early.metadata)
+        stored = ends & (early.lengths > 0)
+        ended = _Ended(early.lanes[stored], early.episodes[stored], early.lengths[stored], early.metadata)
         return in_turn(self._committer.lock, _commit, stage, self._committer, ended, whole, apply)
 
     def _prepare(self, chosen: np.ndarray, before: np.ndarray) -> Addition:
@@ -176,7 +177,11 @@ def _commit(
         raise
     stage.numbering.commits.append((ended.episodes, before.stop + ended.lengths.cumsum() - ended.lengths))
     stage.delete_frames(ended.episodes)
-    return torch.arange(before.stop, committer.head.stop)
+    return step_numbers(before.stop, committer.head.stop)
+
+
+def step_numbers(start: int, stop: int) -> torch.Tensor:
+    return torch.from_numpy(np.arange(start, stop))
 
 
 def _surely(change: Callable[[], None]) -> None:

@@ -20,6 +20,7 @@ from tests.collect.helped_env import Helped, still
 
 STATE = ("observation", "state")
 NEXT_STATE = ("next", *STATE)
+FORKED = functools.partial(AsyncVectorEnv, context="fork")  # a spawned worker takes seconds to import torch
 
 
 def vector(mode, kind=SyncVectorEnv, wrap=VectorWrapper, make=Countdown):
@@ -37,7 +38,7 @@ SEEDED = {
 }
 for mode in AutoresetMode:
     SEEDED[f"wrapped {mode.value}"] = functools.partial(vector, mode)
-    SEEDED[f"async {mode.value}"] = functools.partial(vector, mode, AsyncVectorEnv, bare)
+    SEEDED[f"async {mode.value}"] = functools.partial(vector, mode, FORKED, bare)
 BATCHES = SEEDED | {"native": NativeCountdown}
 
 

@@ -245,7 +245,7 @@ def test_recording_on_workers_gives_the_same_episodes(cli, on_ray, monkeypatch):
 def test_training_and_evaluation_match_local_ones_though_a_worker_and_a_node_are_killed(
     cli, cluster, on_ray, monkeypatch
 ):
-    scoring = ["eval.episodes=3", "eval.max_steps=10"]
+    scoring = ["eval.episodes=3", "eval.max_steps=10", "eval.num_envs=1"]  # a batch rounds otherwise than a worker
     run = ["train", "experiment=so101_rlpd", "online_steps=400", "replay_ratio=0.1", "batch_size=16", *scoring]
     cli(*run, "output_dir=here")
     seen, steps = [], itertools.count()

@@ -50,6 +50,7 @@ class Display:
         """In software OpenGL, a frame's time goes to its pixels, and to antialiasing, shadows and reflections."""
         renderer = self._renderer
         renderer.model.vis.quality.offsamples = 0
+        renderer.model.vis.quality.shadowsize = 0  # or each context would clear a large map for them
         renderer.model.light_castshadow[:] = 0
         renderer.model.mat_reflectance[:] = 0
         asked = getattr(self._env.unwrapped.spec, "kwargs", {})

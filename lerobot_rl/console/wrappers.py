@@ -24,7 +24,7 @@ from lerobot_rl.robots.inputs import OutcomeKey
 _WHILE_LATE = 0.5  # seconds between a simulator's pictures, whose rendering may be why its steps are late
 
 
-class Observer(Person):
+class Spectator(Person):
     """Judges, pauses and stops from the page, while a policy or a `scripted` operator drives."""
 
     def __init__(self, scripted: Teleoperator | None) -> None:

@@ -22,7 +22,16 @@ from lerobot_rl.config.registry import Lazy
 from lerobot_rl.envs.adapter import GymnasiumEnv
 from lerobot_rl.envs.batch import EnvList
 from lerobot_rl.envs.like import Like
-from lerobot_rl.envs.registry import ENVS, GYMNASIUM_EXTRAS, TELEOPERATORS, for_another_process, is_arm, load, spec_of
+from lerobot_rl.envs.registry import (
+    ENVS,
+    GYMNASIUM_EXTRAS,
+    TELEOPERATORS,
+    for_another_process,
+    is_arm,
+    is_leader,
+    load,
+    spec_of,
+)
 from lerobot_rl.envs.rendering import choose_backend
 from lerobot_rl.envs.traits import data_spec_of, is_hardware
 from lerobot_rl.envs.vector import batch_of, has_hardware
@@ -155,8 +164,9 @@ def declares_hardware(env: object) -> bool:
 
 def _with_leader_of(setup: Setup, teleop: Any) -> Any:
     settings = {"name": teleop} if isinstance(teleop, str) else teleop
-    is_leader = isinstance(settings, Mapping) and settings.get("name") == "leader"
-    return setup.leader_options() | dict(settings) if is_leader else teleop
+    if isinstance(settings, Mapping) and is_leader(settings.get("name")):
+        return setup.leader_options() | dict(settings)
+    return teleop
 
 
 def _as_json(recipe: dict[str, Any]) -> dict[str, Any] | None:

@@ -27,6 +27,8 @@ class EnvSpec(NamedTuple):
 class TeleopSpec(NamedTuple):
     make: Lazy
     is_person: bool = True
+    is_leader: bool = False  # a second arm, whose port a set-up has
+    moves_joints: bool = False  # it can give an arm joint goals, as LeRobot records them
 
 
 _SIM = "lerobot_rl.envs.sim"
@@ -64,8 +66,8 @@ TELEOPERATORS = Registry(
         "keyboard": TeleopSpec("lerobot_rl.envs.teleop.devices:KeyboardTeleop"),
         "gamepad": TeleopSpec("lerobot_rl.envs.teleop.devices:GamepadTeleop"),
         "browser": TeleopSpec("lerobot_rl.envs.teleop.devices:BrowserTeleop"),
-        "leader": TeleopSpec("lerobot_rl.envs.teleop.leader:LeaderTeleop"),
-        "scripted": TeleopSpec("lerobot_rl.envs.teleop.scripted:ScriptedTeleop", is_person=False),
+        "leader": TeleopSpec("lerobot_rl.envs.teleop.leader:LeaderTeleop", is_leader=True, moves_joints=True),
+        "scripted": TeleopSpec("lerobot_rl.envs.teleop.scripted:ScriptedTeleop", is_person=False, moves_joints=True),
     },
 )
 
@@ -111,3 +113,11 @@ def for_another_process(env: Any) -> Any:
 def load(lazy: Lazy) -> Any:
     choose_backend()  # first, because MuJoCo fixes its rendering backend when it is imported
     return registry.load(lazy)
+
+
+def is_leader(name: object) -> bool:
+    return any(name == known and spec.is_leader for known, spec in TELEOPERATORS.items())
+
+
+def moves_joints(name: object) -> bool:
+    return any(name == known and spec.moves_joints for known, spec in TELEOPERATORS.items())

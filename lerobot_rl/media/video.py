@@ -132,6 +132,9 @@ def _lasts(path: Path, frames: int, fps: float) -> bool:
     try:
         with contextlib.closing(imageio_ffmpeg.read_frames(path, output_params=["-frames:v", "1"])) as video:
             seconds = next(video)["duration"]
-    except OSError:
+        if seconds > (frames - 0.5) / fps - 0.01:  # it is given in hundredths
+            return True
+        # The duration is parsed from a log, which an odd path can upset. Counting is sure, but decodes every frame.
+        return imageio_ffmpeg.count_frames_and_secs(path)[0] == frames
+    except (OSError, RuntimeError):
         return False
-    return seconds > (frames - 0.5) / fps - 0.01  # it is given in hundredths

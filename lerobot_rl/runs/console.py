@@ -11,7 +11,7 @@ from torchrl.envs import EnvBase
 
 from lerobot_rl.console.operator_state import OperatorState
 from lerobot_rl.console.options import ConsoleOptions
-from lerobot_rl.console.wrappers import ConsoleWrapper, Observer
+from lerobot_rl.console.wrappers import ConsoleWrapper, Spectator
 from lerobot_rl.envs.make import make_teleop
 from lerobot_rl.envs.teleop.person import Person
 from lerobot_rl.errors import ConfigError, import_extra
@@ -51,7 +51,7 @@ def open_env(envs: Envs, around: dict[str, Any], operator_state: OperatorState |
         raise ConfigError("The console shows one env. Leave out eval.num_envs.")
     settings = {**envs.choice.settings, **around}
     teleoperator = make_teleop(settings.get("teleop") or "none")
-    person = teleoperator if isinstance(teleoperator, Person) else Observer(teleoperator)
+    person = teleoperator if isinstance(teleoperator, Person) else Spectator(teleoperator)
     person.ui, operator_state.teleop = operator_state, _name_of(settings.get("teleop"))
     operator_state.fps, operator_state.drives_throughout = settings.get("fps") or WATCHABLE_FPS, lambda: person.drive
     wrap = functools.partial(_watch, around.get("wrap"), operator_state)

@@ -15,7 +15,7 @@ from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.config.options import OBJECT
 from lerobot_rl.envs.like import Like
 from lerobot_rl.envs.make import declares_hardware, make_env
-from lerobot_rl.envs.registry import for_another_process
+from lerobot_rl.envs.registry import for_another_process, moves_joints
 from lerobot_rl.envs.traits import is_hardware, recipe_of
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.media import jpeg
@@ -119,7 +119,7 @@ def as_recorded(env: EnvChoice, source: Any, fps: float | None = None) -> EnvCho
 
 def for_a_new_recording(env: EnvChoice, teleop: TeleopChoice) -> EnvChoice:
     """Where a leader or its scripted stand-in drives, the arm records as it does in LeRobot, unless told otherwise."""
-    if teleop.name not in ("leader", "scripted") or (env.was_given("control") and env.settings["control"] != "joints"):
+    if not moves_joints(teleop.name) or (env.was_given("control") and env.settings["control"] != "joints"):
         return env
     defaults: dict[str, Any] = _AS_LEROBOT | {"units": "percent" if env.settings["arm"] == "koch" else "degrees"}
     if teleop.is_person:

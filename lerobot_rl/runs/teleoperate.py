@@ -8,6 +8,7 @@ import numpy as np
 
 from lerobot_rl.console.options import ConsoleOptions
 from lerobot_rl.envs.real.env import RobotEnv
+from lerobot_rl.envs.registry import is_leader
 from lerobot_rl.errors import ConfigError, check_number
 from lerobot_rl.runs.choices import EnvChoice, TeleopChoice
 from lerobot_rl.runs.console import open_console, open_env
@@ -27,7 +28,7 @@ def teleoperate(
     remaining = math.inf if seconds is None else check_number("seconds", seconds, above=0)
     around: dict[str, Any] = {"fps": WATCHABLE_FPS}
     if choice.is_arm:
-        defaults = _ENDLESS | (_WITH_A_LEADER if teleop.name == "leader" else {})
+        defaults = _ENDLESS | (_WITH_A_LEADER if is_leader(teleop.name) else {})
         around = {name: value for name, value in defaults.items() if not choice.was_named(name)}
     around["teleop"] = teleop.as_dict() | {"drive": True}
     with (

@@ -27,7 +27,7 @@ def test_every_frame_is_kept_at_its_size_and_rate(tmp_path, count, fps, size):
     assert imageio.immeta(tmp_path / "a.mp4", plugin="pyav")["fps"] == pytest.approx(fps, rel=1e-5)
 
 
-@pytest.mark.parametrize("name", ["runs.zip/a.mp4", "-a.mp4", "http:/a.mp4", "100%d/é.mp4"])
+@pytest.mark.parametrize("name", ["runs.zip/a.mp4", "-a.mp4", "http:/a.mp4", "100%d/é.mp4", "Duration: x/a.mp4"])
 def test_a_name_is_only_a_name(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     write((tmp_path / name).relative_to(tmp_path), 2)

@@ -20,7 +20,7 @@ from lerobot_rl.store.encoding import Encoder
 from lerobot_rl.store.finished import Finished, WholeEpisodes
 from lerobot_rl.store.lanes import seats_of
 from lerobot_rl.store.lock import in_turn
-from lerobot_rl.store.staging import Addition, Stage
+from lerobot_rl.store.staging import Addition, Stage, surely
 from lerobot_rl.store.streams import Pieces, Steps
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ class StagedWrite:
 
         addition = self._prepare(pieces.is_first, before)
         stage.put(addition)
-        _surely(functools.partial(stage.accept, addition))
+        surely(functools.partial(stage.accept, addition))
         return cut
 
     def _cut_at_jumps(self) -> torch.Tensor:
@@ -182,12 +182,3 @@ def _commit(
 
 def step_numbers(start: int, stop: int) -> torch.Tensor:
     return torch.from_numpy(np.arange(start, stop))
-
-
-def _surely(change: Callable[[], None]) -> None:
-    """Make a change that may be repeated, to its end even if it is interrupted."""
-    try:
-        change()
-    except BaseException:
-        change()
-        raise

@@ -7,8 +7,10 @@ repeated after an interrupt.
 
 import collections
 import contextlib
+import functools
 import itertools
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -232,10 +234,10 @@ class Stage:
         episodes = self.lanes.episodes[lanes]
         under_way = lanes[self.lanes.lengths[lanes] > 0]
         try:
+            surely(functools.partial(self.clear, lanes))  # first, or a reader would trust a disowned slot
+        finally:
             if len(under_way):
                 self.journal.disown(self.lanes.pages[under_way, 0])
-        finally:
-            self.clear(lanes)
         self.delete_frames(episodes)
 
     def save(self) -> list[Path]:
@@ -296,6 +298,15 @@ class Stage:
                 os.close(descriptor)
             tails[lane] = _Tail(encoder.fingerprint(columns, rows.stop - 1, ("next",)), frozenset(chunks.used))
         return columns | references, tails
+
+
+def surely(change: Callable[[], None]) -> None:
+    """Make a change that may be repeated, to its end even if it is interrupted."""
+    try:
+        change()
+    except BaseException:
+        change()
+        raise
 
 
 def _scatter(items: np.ndarray, slots: np.ndarray, column: np.ndarray) -> None:

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import threading
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from torchrl.objectives import SACLoss, SoftUpdate
 
 import lerobot_rl as lr
 from lerobot_rl.replay.leaving_out import leaving_out
+from lerobot_rl.replay.sampling.under_way import UnderWayDraws
+from lerobot_rl.store.journal import Journal
 from lerobot_rl.testing.episodes import (
     IMAGE,
     WIDE,
@@ -229,6 +232,34 @@ def test_a_write_at_any_point_of_a_read_tears_nothing(frames, sampler, begun):
         if not calls:
             break
     assert tag > 20
+
+
+def after_first_call(monkeypatch, owner, name, action):
+    original = getattr(owner, name)
+
+    def call(*arguments):
+        monkeypatch.setattr(owner, name, original)
+        result = original(*arguments)
+        action()
+        return result
+
+    monkeypatch.setattr(owner, name, call)
+
+
+def test_a_read_during_the_sync_of_a_discard_takes_nothing_from_another_episode(monkeypatch):
+    replay = lr.ExperienceReplay(None, 100, unfinished=True, n_step=2, gamma=1, seed=0)
+    for tag in (1, 2):
+        replay.extend(make_episode(tag, 9)[:4], stream=tag)
+    discarding = threading.Thread(target=replay.discard, args=(2,))
+    is_syncing = threading.Event()
+    may_end = threading.Event()
+    after_first_call(monkeypatch, Journal, "disown", lambda: (is_syncing.set(), may_end.wait(30)))
+    after_first_call(monkeypatch, UnderWayDraws, "choose_samples", lambda: (discarding.start(), is_syncing.wait(30)))
+    after_first_call(monkeypatch, UnderWayDraws, "read", may_end.set)
+    batch = replay.sample(100)
+    discarding.join()
+    rewards = [sum(tag + later / 8 for later in range(4)[time : time + 2]) for tag, time in steps_in(batch)]
+    assert batch["next", "reward"][:, 0].tolist() == rewards
 
 
 def test_envs_that_never_end_keep_their_latest_steps():

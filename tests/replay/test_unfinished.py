@@ -16,6 +16,7 @@ from torchrl.objectives import SACLoss, SoftUpdate
 
 import lerobot_rl as lr
 from lerobot_rl.replay.leaving_out import leaving_out
+from lerobot_rl.replay.sampling.batch_reader import BatchReader
 from lerobot_rl.replay.sampling.under_way import UnderWayDraws
 from lerobot_rl.store.journal import Journal
 from lerobot_rl.testing.episodes import (
@@ -260,6 +261,19 @@ def test_a_read_during_the_sync_of_a_discard_takes_nothing_from_another_episode(
     discarding.join()
     rewards = [sum(tag + later / 8 for later in range(4)[time : time + 2]) for tag, time in steps_in(batch)]
     assert batch["next", "reward"][:, 0].tolist() == rewards
+
+
+@pytest.mark.parametrize("moment", [(UnderWayDraws, "read"), (BatchReader, "read")])
+def test_a_first_task_that_comes_during_a_read_is_given_for_the_whole_batch(monkeypatch, moment):
+    """Its episode evicts some of the steps that were drawn."""
+    replay = lr.ExperienceReplay(None, 8, unfinished=True, sampler=lr.PrioritizedSampler(), seed=0)
+    replay.extend(make_episode(1, 8))
+    replay.extend(make_episode(2, 9)[:4], stream="other")
+    after_first_call(monkeypatch, *moment, lambda: replay.extend(make_episode(3, 4), task="lift"))
+    batch = replay.sample(100)
+    assert_untorn(batch)
+    assert batch["task_index"].tolist() == [0 if tag == 3 else -1 for tag, _ in steps_in(batch)]
+    assert len(batch) == 100
 
 
 def test_envs_that_never_end_keep_their_latest_steps():

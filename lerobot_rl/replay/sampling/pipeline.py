@@ -160,7 +160,9 @@ class Pipeline:
         """None if no episode under way can be drawn. Nothing is read ahead, so none is served after its discard."""
         draws = self._draws_under_way(sampler)
         self._reader.follow()
+        folder = self._storage.folder
         while draws.follow():
+            tasks = folder.snapshot.labels.tasks
             is_under_way = draws.choose_samples(count)
             under_way_count = int(is_under_way.sum())
             under_way = draws.read(under_way_count) if under_way_count else None
@@ -169,7 +171,8 @@ class Pipeline:
             stored = None
             if under_way_count < count:
                 stored, _ = self._read(sampler, self._draw(sampler, count - under_way_count))
-            return draws.join(is_under_way, under_way, stored)
+            if folder.snapshot.labels.tasks == tasks:  # or the two parts would number them differently
+                return draws.join(is_under_way, under_way, stored)
         return None
 
     def _update_under_way(self, sampler: Sampler, index: Any, priority: Any) -> None:
@@ -261,7 +264,8 @@ class Pipeline:
             usable = sound.any() and not sampler.drops_short_batches
             return _rows(columns, sound) if usable else None, order
         with self._storage.folder.lock:
-            count, parts = len(sound), []
+            count = total = len(sound)
+            parts = []
             while sound is not None:
                 if isinstance(sampler, StepSampler) and sound.any():  # a stock sampler's samples may belong together
                     parts.append(_rows(columns, sound))
@@ -269,6 +273,10 @@ class Pipeline:
                 redrawn = self._draw(sampler, count)
                 order = order._replace(ends_epoch=order.ends_epoch or redrawn.ends_epoch)
                 columns, sound = self._gather(redrawn)
+                if parts and parts[0].keys() != columns.keys():  # as when the first task has come, so begin again
+                    count = total
+                    parts = []
+                    sound = np.zeros(total, bool)
         return {key: np.concatenate([part[key] for part in (*parts, columns)]) for key in columns}, order
 
     def _gather(self, order: Order) -> tuple[Columns, np.ndarray | None]:

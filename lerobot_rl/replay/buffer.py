@@ -494,9 +494,16 @@ class ExperienceReplay(BufferBase):
             Parts.of_view(self._steps, filters, crop_resize, self._current_options() | options, seeding, self._source)
         )
         if isinstance(self.sampler, PrioritizedSampler) and "sampler" not in options:
-            with self._steps.folder.lock:
-                view.sampler.take_priorities(self.sampler)
+            view._take_priorities(self)
         return view
+
+    def _take_priorities(self, other: "ExperienceReplay") -> None:
+        with self._steps.folder.lock:
+            theirs = other._pipeline.follow_priorities(other.sampler)
+            self.sampler.take_priorities(other.sampler)
+            own = self._pipeline.follow_priorities(self.sampler)
+            if own and theirs:
+                own.take_priorities(theirs)
 
     def _current_options(self) -> SampleOptions:
         """For another buffer object, which gets a sampler of its own."""

@@ -160,6 +160,21 @@ def test_a_priority_that_was_set_under_way_goes_into_the_buffer():
     assert set(steps_in(replay.sample(100))) == {(1, 2), (1, 4)}
 
 
+def test_views_and_checkpoints_have_the_priorities_that_were_set_under_way():
+    options = {"unfinished": True, "sampler": lr.PrioritizedSampler(alpha=1), "seed": 0}
+    replay = lr.ExperienceReplay(None, 100, **options)
+    for tag in (1, 2):
+        replay.extend(make_episode(tag, 9)[:4], stream=tag)
+    batch = replay.sample(100)
+    replay.update_priority(batch["index"], (batch["frame_id"] == 2).float())
+    replay.cut(1)
+    assert set(steps_in(replay.view().sample(100))) == {(1, 2), (2, 2)}
+    replay.cut(2)
+    restored = lr.ExperienceReplay(replay.root, **options)
+    restored.load_state_dict(replay.state_dict())
+    assert set(steps_in(restored.sample(100))) == {(1, 2), (2, 2)}
+
+
 @pytest.mark.parametrize(
     "view_of",
     [

@@ -18,6 +18,7 @@ from lerobot_rl.replay.sampling.prioritized import PRIORITY_WEIGHT, checked_prio
 from lerobot_rl.replay.sampling.read_ahead import ReadAhead
 from lerobot_rl.replay.sampling.samplers import EpochSampler, StepSampler, UniformSampler, WindowSampler
 from lerobot_rl.replay.sampling.under_way import UnderWayDraws
+from lerobot_rl.replay.sampling.under_way_priorities import UnderWayPriorities
 from lerobot_rl.replay.storage import EpisodeStorage
 from lerobot_rl.spec.episode import Columns, Key, as_key
 from lerobot_rl.store import forks
@@ -109,8 +110,9 @@ class Pipeline:
         """By step numbers. A stock sampler is given the positions that it draws, of the steps that are still there."""
         with self._storage.folder.lock:
             ranges = self._storage.refresh()
-            if self._storage.unfinished:
-                self._update_under_way(sampler, index, priority)
+            under_way = self.follow_priorities(sampler)
+            if under_way:
+                under_way.update(*checked_priorities(index, priority))
             if isinstance(sampler, StepSampler):
                 sampler.update_priority(index, priority)
                 return
@@ -120,6 +122,15 @@ class Pipeline:
             if held.any():
                 kept = torch.tensor(priorities[held], dtype=torch.float32)
                 sampler.update_priority(self._positions(steps[held]), kept, storage=self._storage)
+
+    def follow_priorities(self, sampler: Sampler) -> UnderWayPriorities | None:
+        """Give the sampler those of episodes that have ended, and return the rest. Hold the folder's lock."""
+        unfinished = self._storage.unfinished
+        priorities = self._draws_under_way(sampler).priorities if unfinished else None
+        if unfinished and priorities:
+            unfinished.refresh()
+            priorities.follow()
+        return priorities
 
     def reread(self) -> None:
         """Keep the queued orders, but forget the batches that were made of them."""
@@ -174,12 +185,6 @@ class Pipeline:
             if folder.snapshot.labels.tasks == tasks:  # or the two parts would number them differently
                 return draws.join(is_under_way, under_way, stored)
         return None
-
-    def _update_under_way(self, sampler: Sampler, index: Any, priority: Any) -> None:
-        draws = self._draws_under_way(sampler)
-        draws.follow()
-        if draws.priorities:
-            draws.priorities.update(*checked_priorities(index, priority))
 
     def _announce_new_steps(self, sampler: Sampler) -> None:
         """As a stock buffer does at each write, so that a sampler can give them their first priority."""

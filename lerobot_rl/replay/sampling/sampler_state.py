@@ -33,6 +33,7 @@ def capture(buffer: BufferBase, pipeline: Pipeline, generator: torch.Generator) 
     folder: BufferFolder = buffer.storage.folder
     queue = pipeline.state_dict()
     with folder.lock:
+        pipeline.follow_priorities(buffer.sampler)
         selection = _selection(buffer.storage)
         return {
             "format": FORMAT,

@@ -50,8 +50,14 @@ class UnderWayPriorities:
     def update(self, steps: np.ndarray, priorities: np.ndarray) -> None:
         """Of those that have provisional numbers, whether or not their episodes have been stored since."""
         is_provisional = steps >= FIRST_STEP
-        steps = steps[is_provisional]
-        weights = self._sampler.weights_of(priorities[is_provisional])
+        self._set(steps[is_provisional], self._sampler.weights_of(priorities[is_provisional]))
+
+    def take_priorities(self, other: "UnderWayPriorities") -> None:
+        """Start from those of another sampler of the same writer's episodes."""
+        slots = np.flatnonzero(other._tree.weights)
+        self._set(other._numbers[slots], other._tree.weights[slots])
+
+    def _set(self, steps: np.ndarray, weights: np.ndarray) -> None:
         is_held = np.zeros(len(steps), bool)
         if self._known is not None:
             is_held = self._known.holds(steps)

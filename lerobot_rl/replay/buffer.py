@@ -163,10 +163,14 @@ class ExperienceReplay(BufferBase):
 
     def __len__(self) -> int:
         """The steps that it samples from, which with `unfinished` include those of episodes under way."""
-        if self._steps.unfinished:
+        unfinished = self._steps.unfinished
+        if not unfinished:
+            return self._stored_length()
+        if self._steps.filters:
             with self._steps.folder.lock:
-                return self._steps.unfinished.count() + self._stored_length()
-        return self._stored_length()
+                return unfinished.count() + self._stored_length()
+        with self._steps.folder.writing:
+            return unfinished.count_unfiltered() + self._stored_length()
 
     def _stored_length(self) -> int:
         if self._steps.filters:

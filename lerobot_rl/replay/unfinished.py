@@ -64,6 +64,11 @@ class UnfinishedSteps:
         starts, stops = self.window_starts(length)
         return int((stops - starts).sum())
 
+    def count_unfiltered(self) -> int:
+        """The caller holds the folder's `writing` in place of its lock."""
+        stage = self.writer.stage
+        return len(stage) if stage and self._can_serve(stage) else 0
+
     def tasks(self) -> list[Task]:
         """Those of the stored episodes, and then those that only episodes under way have, as of the last `refresh`."""
         under_way = self.snapshot.distinct_tasks() if self.snapshot else []

@@ -291,6 +291,23 @@ def test_a_first_task_that_comes_during_a_read_is_given_for_the_whole_batch(monk
     assert len(batch) == 100
 
 
+def test_len_does_not_wait_for_a_derived_column():
+    replay = lr.ExperienceReplay(None, 100, unfinished=True)
+    replay.extend(make_episode(1, 3))
+    replay.extend(make_episode(2, 9)[:4])
+    lengths = []
+
+    def compute(episode):
+        writing = threading.Thread(target=lambda: lengths.append(len(replay)))
+        writing.start()
+        writing.join(5)
+        assert lengths
+        return episode["action"]
+
+    replay.view().derive("copy", compute, producer="v1", trust_producer=True)
+    assert set(lengths) == {7}
+
+
 def test_envs_that_never_end_keep_their_latest_steps():
     replay = lr.ExperienceReplay(None, 40, unfinished=True, seed=0)
     envs = FakeEnvs(4, lambda _: 999)

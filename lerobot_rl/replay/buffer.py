@@ -91,9 +91,7 @@ class ExperienceReplay(BufferBase):
         self._options = options
         self._seeding = seeding
         self._stock_generator = torch.Generator().manual_seed(seeding.seed)
-        sampler = options.get("sampler") or UniformSampler()
-        if options.get("unfinished") and type(sampler) is stock.RandomSampler:
-            sampler = UniformSampler()  # which draws alike, but not by position
+        sampler = self._sampler_to_use()
         transform = options.get("transform")
         batch_size = options.get("batch_size")
         super().__init__(
@@ -113,6 +111,12 @@ class ExperienceReplay(BufferBase):
         if not writer.refusal:
             weakref.finalize(self, after_write, close_quietly, writer)
         return self
+
+    def _sampler_to_use(self) -> stock.Sampler:
+        sampler = self._options.get("sampler") or UniformSampler()
+        if self._options.get("unfinished") and type(sampler) is stock.RandomSampler:
+            return UniformSampler()  # which draws alike, but not by position
+        return sampler
 
     def _follow_unfinished(self) -> None:
         """Other samplers count on a fixed list of steps, as an epoch does, or know only stored ones."""
@@ -548,6 +552,7 @@ class ExperienceReplay(BufferBase):
         check_options({"sampler": sampler, "batch_size": self.batch_size})
         self._pipeline.load_state_dict([])
         self._options = self._options | {"sampler": sampler}
+        sampler = self._sampler_to_use()
         bound = sampler.bind(self._steps.ranges, fresh_seed()) if isinstance(sampler, StepSampler) else sampler
         previous = super().set_sampler(bound)
         self.set_rng(self._stock_generator)

@@ -308,6 +308,13 @@ def test_len_does_not_wait_for_a_derived_column():
     assert set(lengths) == {7}
 
 
+def test_a_random_sampler_that_is_set_later_draws_episodes_under_way():
+    replay = lr.ExperienceReplay(None, 100, unfinished=True, sampler=lr.EpochSampler())
+    replay.extend(make_episode(1, 9)[:1])
+    replay.set_sampler(RandomSampler())
+    assert steps_in(replay.sample(2)) == [(1, 0), (1, 0)]
+
+
 def test_envs_that_never_end_keep_their_latest_steps():
     replay = lr.ExperienceReplay(None, 40, unfinished=True, seed=0)
     envs = FakeEnvs(4, lambda _: 999)

@@ -91,7 +91,10 @@ class StagedWrite:
             return NO_STEPS
         longest_first = np.argsort(-lengths, kind="stable")
         count = lengths[longest_first].cumsum().searchsorted(excess) + 1
-        return commit_lanes(self._stage, self._committer, longest_first[:count], keep_metadata=True)
+        cut = commit_lanes(self._stage, self._committer, longest_first[:count], keep_metadata=True)
+        writing = set(seats_of(self._batch.steps))
+        self._stage.release([seat for seat in self._stage.lanes.seats if seat not in writing])  # they may never go on
+        return cut
 
     def _end_episodes(self, before: np.ndarray) -> torch.Tensor:
         stage = self._stage

@@ -178,6 +178,18 @@ def test_a_task_goes_on_after_a_cut_and_passes_to_no_other_stream():
     assert {steps_in(each)[-1]: each["task"] for each in replay.episodes()[-2:]} == {(7, 0): None, (0, 5): "lift"}
 
 
+def test_trajectories_that_a_collector_drops_do_not_grow_the_journal_for_ever():
+    replay = lr.ExperienceReplay(None, 10)
+    sizes = []
+    for tag in range(30):
+        replay.extend(make_episode(tag, 9)[:4].set(("collector", "traj_ids"), torch.full([4], tag)))
+        sizes.append(next(replay.root.glob("unfinished/*.rows")).stat().st_size)
+    assert sizes[-1] == sizes[9]
+    replay.flush()
+    assert replay.write_count == 120
+    assert_untorn(replay[:])
+
+
 @contextlib.contextmanager
 def few_descriptors(spare):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -91,9 +91,7 @@ class ExperienceReplay(BufferBase):
         self._options = options
         self._seeding = seeding
         self._stock_generator = torch.Generator().manual_seed(seeding.seed)
-        sampler = options.get("sampler") or UniformSampler()
-        if options.get("unfinished") and type(sampler) is stock.RandomSampler:
-            sampler = UniformSampler()  # which draws alike, but not by position
+        sampler = self._sampler_to_use()
         transform = options.get("transform")
         batch_size = options.get("batch_size")
         super().__init__(
@@ -113,6 +111,12 @@ class ExperienceReplay(BufferBase):
         if not writer.refusal:
             weakref.finalize(self, after_write, close_quietly, writer)
         return self
+
+    def _sampler_to_use(self) -> stock.Sampler:
+        sampler = self._options.get("sampler") or UniformSampler()
+        if self._options.get("unfinished") and type(sampler) is stock.RandomSampler:
+            return UniformSampler()  # which draws alike, but not by position
+        return sampler
 
     def _follow_unfinished(self) -> None:
         """Other samplers count on a fixed list of steps, as an epoch does, or know only stored ones."""
@@ -163,10 +167,14 @@ class ExperienceReplay(BufferBase):
 
     def __len__(self) -> int:
         """The steps that it samples from, which with `unfinished` include those of episodes under way."""
-        if self._steps.unfinished:
+        unfinished = self._steps.unfinished
+        if not unfinished:
+            return self._stored_length()
+        if self._steps.filters:
             with self._steps.folder.lock:
-                return self._steps.unfinished.count() + self._stored_length()
-        return self._stored_length()
+                return unfinished.count() + self._stored_length()
+        with self._steps.folder.writing:
+            return unfinished.count_unfiltered() + self._stored_length()
 
     def _stored_length(self) -> int:
         if self._steps.filters:
@@ -494,9 +502,16 @@ class ExperienceReplay(BufferBase):
             Parts.of_view(self._steps, filters, crop_resize, self._current_options() | options, seeding, self._source)
         )
         if isinstance(self.sampler, PrioritizedSampler) and "sampler" not in options:
-            with self._steps.folder.lock:
-                view.sampler.take_priorities(self.sampler)
+            view._take_priorities(self)
         return view
+
+    def _take_priorities(self, other: "ExperienceReplay") -> None:
+        with self._steps.folder.lock:
+            theirs = other._pipeline.follow_priorities(other.sampler)
+            self.sampler.take_priorities(other.sampler)
+            own = self._pipeline.follow_priorities(self.sampler)
+            if own and theirs:
+                own.take_priorities(theirs)
 
     def _current_options(self) -> SampleOptions:
         """For another buffer object, which gets a sampler of its own."""
@@ -537,6 +552,7 @@ class ExperienceReplay(BufferBase):
         check_options({"sampler": sampler, "batch_size": self.batch_size})
         self._pipeline.load_state_dict([])
         self._options = self._options | {"sampler": sampler}
+        sampler = self._sampler_to_use()
         bound = sampler.bind(self._steps.ranges, fresh_seed()) if isinstance(sampler, StepSampler) else sampler
         previous = super().set_sampler(bound)
         self.set_rng(self._stock_generator)

@@ -20,7 +20,7 @@ from lerobot_rl.store.encoding import Encoder
 from lerobot_rl.store.finished import Finished, WholeEpisodes
 from lerobot_rl.store.lanes import seats_of
 from lerobot_rl.store.lock import in_turn
-from lerobot_rl.store.staging import Addition, Stage
+from lerobot_rl.store.staging import Addition, Stage, surely
 from lerobot_rl.store.streams import Pieces, Steps
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ class StagedWrite:
 
         addition = self._prepare(pieces.is_first, before)
         stage.put(addition)
-        _surely(functools.partial(stage.accept, addition))
+        surely(functools.partial(stage.accept, addition))
         return cut
 
     def _cut_at_jumps(self) -> torch.Tensor:
@@ -91,7 +91,10 @@ class StagedWrite:
             return NO_STEPS
         longest_first = np.argsort(-lengths, kind="stable")
         count = lengths[longest_first].cumsum().searchsorted(excess) + 1
-        return commit_lanes(self._stage, self._committer, longest_first[:count], keep_metadata=True)
+        cut = commit_lanes(self._stage, self._committer, longest_first[:count], keep_metadata=True)
+        writing = set(seats_of(self._batch.steps))
+        self._stage.release([seat for seat in self._stage.lanes.seats if seat not in writing])  # they may never go on
+        return cut
 
     def _end_episodes(self, before: np.ndarray) -> torch.Tensor:
         stage = self._stage
@@ -182,12 +185,3 @@ def _commit(
 
 def step_numbers(start: int, stop: int) -> torch.Tensor:
     return torch.from_numpy(np.arange(start, stop))
-
-
-def _surely(change: Callable[[], None]) -> None:
-    """Make a change that may be repeated, to its end even if it is interrupted."""
-    try:
-        change()
-    except BaseException:
-        change()
-        raise

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import threading
 
 import numpy as np
 import pytest
@@ -15,6 +16,9 @@ from torchrl.objectives import SACLoss, SoftUpdate
 
 import lerobot_rl as lr
 from lerobot_rl.replay.leaving_out import leaving_out
+from lerobot_rl.replay.sampling.batch_reader import BatchReader
+from lerobot_rl.replay.sampling.under_way import UnderWayDraws
+from lerobot_rl.store.journal import Journal
 from lerobot_rl.testing.episodes import (
     IMAGE,
     WIDE,
@@ -156,6 +160,21 @@ def test_a_priority_that_was_set_under_way_goes_into_the_buffer():
     assert set(steps_in(replay.sample(100))) == {(1, 2), (1, 4)}
 
 
+def test_views_and_checkpoints_have_the_priorities_that_were_set_under_way():
+    options = {"unfinished": True, "sampler": lr.PrioritizedSampler(alpha=1), "seed": 0}
+    replay = lr.ExperienceReplay(None, 100, **options)
+    for tag in (1, 2):
+        replay.extend(make_episode(tag, 9)[:4], stream=tag)
+    batch = replay.sample(100)
+    replay.update_priority(batch["index"], (batch["frame_id"] == 2).float())
+    replay.cut(1)
+    assert set(steps_in(replay.view().sample(100))) == {(1, 2), (2, 2)}
+    replay.cut(2)
+    restored = lr.ExperienceReplay(replay.root, **options)
+    restored.load_state_dict(replay.state_dict())
+    assert set(steps_in(restored.sample(100))) == {(1, 2), (2, 2)}
+
+
 @pytest.mark.parametrize(
     "view_of",
     [
@@ -229,6 +248,71 @@ def test_a_write_at_any_point_of_a_read_tears_nothing(frames, sampler, begun):
         if not calls:
             break
     assert tag > 20
+
+
+def after_first_call(monkeypatch, owner, name, action):
+    original = getattr(owner, name)
+
+    def call(*arguments):
+        monkeypatch.setattr(owner, name, original)
+        result = original(*arguments)
+        action()
+        return result
+
+    monkeypatch.setattr(owner, name, call)
+
+
+def test_a_read_during_the_sync_of_a_discard_takes_nothing_from_another_episode(monkeypatch):
+    replay = lr.ExperienceReplay(None, 100, unfinished=True, n_step=2, gamma=1, seed=0)
+    for tag in (1, 2):
+        replay.extend(make_episode(tag, 9)[:4], stream=tag)
+    discarding = threading.Thread(target=replay.discard, args=(2,))
+    is_syncing = threading.Event()
+    may_end = threading.Event()
+    after_first_call(monkeypatch, Journal, "disown", lambda: (is_syncing.set(), may_end.wait(30)))
+    after_first_call(monkeypatch, UnderWayDraws, "choose_samples", lambda: (discarding.start(), is_syncing.wait(30)))
+    after_first_call(monkeypatch, UnderWayDraws, "read", may_end.set)
+    batch = replay.sample(100)
+    discarding.join()
+    rewards = [sum(tag + later / 8 for later in range(4)[time : time + 2]) for tag, time in steps_in(batch)]
+    assert batch["next", "reward"][:, 0].tolist() == rewards
+
+
+@pytest.mark.parametrize("moment", [(UnderWayDraws, "read"), (BatchReader, "read")])
+def test_a_first_task_that_comes_during_a_read_is_given_for_the_whole_batch(monkeypatch, moment):
+    """Its episode evicts some of the steps that were drawn."""
+    replay = lr.ExperienceReplay(None, 8, unfinished=True, sampler=lr.PrioritizedSampler(), seed=0)
+    replay.extend(make_episode(1, 8))
+    replay.extend(make_episode(2, 9)[:4], stream="other")
+    after_first_call(monkeypatch, *moment, lambda: replay.extend(make_episode(3, 4), task="lift"))
+    batch = replay.sample(100)
+    assert_untorn(batch)
+    assert batch["task_index"].tolist() == [0 if tag == 3 else -1 for tag, _ in steps_in(batch)]
+    assert len(batch) == 100
+
+
+def test_len_does_not_wait_for_a_derived_column():
+    replay = lr.ExperienceReplay(None, 100, unfinished=True)
+    replay.extend(make_episode(1, 3))
+    replay.extend(make_episode(2, 9)[:4])
+    lengths = []
+
+    def compute(episode):
+        writing = threading.Thread(target=lambda: lengths.append(len(replay)))
+        writing.start()
+        writing.join(5)
+        assert lengths
+        return episode["action"]
+
+    replay.view().derive("copy", compute, producer="v1", trust_producer=True)
+    assert set(lengths) == {7}
+
+
+def test_a_random_sampler_that_is_set_later_draws_episodes_under_way():
+    replay = lr.ExperienceReplay(None, 100, unfinished=True, sampler=lr.EpochSampler())
+    replay.extend(make_episode(1, 9)[:1])
+    replay.set_sampler(RandomSampler())
+    assert steps_in(replay.sample(2)) == [(1, 0), (1, 0)]
 
 
 def test_envs_that_never_end_keep_their_latest_steps():

@@ -18,6 +18,7 @@ from lerobot_rl.replay.sampling.prioritized import PRIORITY_WEIGHT, checked_prio
 from lerobot_rl.replay.sampling.read_ahead import ReadAhead
 from lerobot_rl.replay.sampling.samplers import EpochSampler, StepSampler, UniformSampler, WindowSampler
 from lerobot_rl.replay.sampling.under_way import UnderWayDraws
+from lerobot_rl.replay.sampling.under_way_priorities import UnderWayPriorities
 from lerobot_rl.replay.storage import EpisodeStorage
 from lerobot_rl.spec.episode import Columns, Key, as_key
 from lerobot_rl.store import forks
@@ -109,8 +110,9 @@ class Pipeline:
         """By step numbers. A stock sampler is given the positions that it draws, of the steps that are still there."""
         with self._storage.folder.lock:
             ranges = self._storage.refresh()
-            if self._storage.unfinished:
-                self._update_under_way(sampler, index, priority)
+            under_way = self.follow_priorities(sampler)
+            if under_way:
+                under_way.update(*checked_priorities(index, priority))
             if isinstance(sampler, StepSampler):
                 sampler.update_priority(index, priority)
                 return
@@ -120,6 +122,15 @@ class Pipeline:
             if held.any():
                 kept = torch.tensor(priorities[held], dtype=torch.float32)
                 sampler.update_priority(self._positions(steps[held]), kept, storage=self._storage)
+
+    def follow_priorities(self, sampler: Sampler) -> UnderWayPriorities | None:
+        """Give the sampler those of episodes that have ended, and return the rest. Hold the folder's lock."""
+        unfinished = self._storage.unfinished
+        priorities = self._draws_under_way(sampler).priorities if unfinished else None
+        if unfinished and priorities:
+            unfinished.refresh()
+            priorities.follow()
+        return priorities
 
     def reread(self) -> None:
         """Keep the queued orders, but forget the batches that were made of them."""
@@ -160,7 +171,9 @@ class Pipeline:
         """None if no episode under way can be drawn. Nothing is read ahead, so none is served after its discard."""
         draws = self._draws_under_way(sampler)
         self._reader.follow()
+        folder = self._storage.folder
         while draws.follow():
+            tasks = folder.snapshot.labels.tasks
             is_under_way = draws.choose_samples(count)
             under_way_count = int(is_under_way.sum())
             under_way = draws.read(under_way_count) if under_way_count else None
@@ -169,14 +182,9 @@ class Pipeline:
             stored = None
             if under_way_count < count:
                 stored, _ = self._read(sampler, self._draw(sampler, count - under_way_count))
-            return draws.join(is_under_way, under_way, stored)
+            if folder.snapshot.labels.tasks == tasks:  # or the two parts would number them differently
+                return draws.join(is_under_way, under_way, stored)
         return None
-
-    def _update_under_way(self, sampler: Sampler, index: Any, priority: Any) -> None:
-        draws = self._draws_under_way(sampler)
-        draws.follow()
-        if draws.priorities:
-            draws.priorities.update(*checked_priorities(index, priority))
 
     def _announce_new_steps(self, sampler: Sampler) -> None:
         """As a stock buffer does at each write, so that a sampler can give them their first priority."""
@@ -261,7 +269,8 @@ class Pipeline:
             usable = sound.any() and not sampler.drops_short_batches
             return _rows(columns, sound) if usable else None, order
         with self._storage.folder.lock:
-            count, parts = len(sound), []
+            count = total = len(sound)
+            parts = []
             while sound is not None:
                 if isinstance(sampler, StepSampler) and sound.any():  # a stock sampler's samples may belong together
                     parts.append(_rows(columns, sound))
@@ -269,6 +278,10 @@ class Pipeline:
                 redrawn = self._draw(sampler, count)
                 order = order._replace(ends_epoch=order.ends_epoch or redrawn.ends_epoch)
                 columns, sound = self._gather(redrawn)
+                if parts and parts[0].keys() != columns.keys():  # as when the first task has come, so begin again
+                    count = total
+                    parts = []
+                    sound = np.zeros(total, bool)
         return {key: np.concatenate([part[key] for part in (*parts, columns)]) for key in columns}, order
 
     def _gather(self, order: Order) -> tuple[Columns, np.ndarray | None]:

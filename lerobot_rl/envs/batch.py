@@ -195,8 +195,7 @@ class EnvList(EnvBatch):
         observations = []
         infos = []
         for member, seed in zip(members, seeds, strict=True):
-            self._displays[member].activate()
-            observation, info = self.envs[member].reset(seed=seed, **options)
+            observation, info = self._displays[member].reset(seed=seed, **options)
             self.tasks[member] = _task_of(self.envs[member], info)
             observations.append(observation)
             infos.append(info)
@@ -210,8 +209,7 @@ class EnvList(EnvBatch):
         actions = self.actions.for_envs(actions)
         results = []
         for member, action in zip(members, self.actions.for_each(actions), strict=True):
-            self._displays[member].activate()
-            results.append(self.envs[member].step(action))
+            results.append(self._displays[member].step(action))
         observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
 
         columns = self.observations.of_each(observations)

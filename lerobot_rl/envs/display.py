@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from lerobot_rl.envs.rendering import require_opengl
+from lerobot_rl.envs.rendering import context_kept, require_opengl
 from lerobot_rl.errors import RenderingError
 
 _GYMNASIUM_SIZE = 480  # pixels; the default of its MuJoCo envs
@@ -23,17 +23,29 @@ class Display:
         self._has_rendered = False
         self.close = weakref.finalize(self, _close, env, self._renderer)
 
-    def activate(self) -> None:
-        """Gymnasium draws in whichever OpenGL context is current, which with two envs may be the other's."""
-        if self._renderer is not None:
+    def reset(self, **options: Any) -> Any:
+        """The env's own, which may draw its observation."""
+        if self._renderer is None:
+            return self._env.reset(**options)
+        with context_kept():
             _activate(self._renderer)
+            return self._env.reset(**options)
 
+    def step(self, action: Any) -> Any:
+        """The env's own. One that draws its observations has had a viewer since its reset."""
+        if getattr(self._renderer, "viewer", None) is None:
+            return self._env.step(action)
+        with context_kept():
+            _activate(self._renderer)
+            return self._env.step(action)
+
+    @context_kept()
     def render(self) -> np.ndarray:
         if self._renderer:
             require_opengl()
             if self._renderer.viewer is None:  # so these frames are for videos only, not observations
                 self._make_cheap()
-        self.activate()
+        _activate(self._renderer)
         try:
             frame: Any = self._env.render() if self._env.render_mode == "rgb_array" else None
         except gymnasium.error.DependencyNotInstalled as error:
@@ -60,6 +72,7 @@ class Display:
 
 
 def _activate(renderer: Any) -> bool:
+    """Gymnasium draws in whichever OpenGL context is current, which with two envs may be the other's."""
     if offscreen := hasattr(getattr(renderer, "viewer", None), "opengl_context"):
         renderer.viewer.make_context_current()
     return offscreen
@@ -67,6 +80,7 @@ def _activate(renderer: Any) -> bool:
 
 def _close(env: gymnasium.Env, renderer: Any) -> None:
     # Left to the garbage collector, its buffers would be freed in another env's context, and blank that one's frames.
-    if _activate(renderer):
-        renderer.viewer.con.free()
+    with context_kept():
+        if _activate(renderer):
+            renderer.viewer.con.free()
     env.close()

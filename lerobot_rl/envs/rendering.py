@@ -4,12 +4,15 @@ Importing this module imports neither MuJoCo nor OpenGL, since MuJoCo fixes its 
 """
 
 import atexit
+import contextlib
 import functools
+import gc
 import importlib
 import os
 import subprocess
 import sys
 import weakref
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -69,6 +72,19 @@ def require_opengl() -> None:
         raise RenderingError(NO_OPENGL)
 
 
+@contextlib.contextmanager
+def context_kept() -> Iterator[None]:
+    """Pause the garbage collector. If it freed a forgotten env, the OpenGL context in use would cease to be current."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 class Renderer:
     """Draws a model's cameras at one size, in an OpenGL context of its own. Use it from one thread.
 
@@ -78,6 +94,7 @@ class Renderer:
         RenderingError: There is no OpenGL.
     """
 
+    @context_kept()
     def __init__(self, model: "mujoco.MjModel", *, width: int, height: int, shadows: bool) -> None:
         require_opengl()
         import mujoco
@@ -106,6 +123,7 @@ class Renderer:
         self._scene = mujoco.MjvScene(model, maxgeom=model.ngeom + 100)
         self._scene.flags[mujoco.mjtRndFlag.mjRND_SHADOW] = shadows
 
+    @context_kept()
     def render(self, data: "mujoco.MjData", camera: str) -> np.ndarray:
         """A new uint8 `[H, W, 3]` image of `data` through the named camera."""
         import mujoco
@@ -148,6 +166,7 @@ def _context_class() -> Any:
     return importlib.import_module(f"mujoco.{backend}" if backend in _HEADLESS else "mujoco").GLContext
 
 
+@context_kept()
 def _free(gl: Any, context: "mujoco.MjrContext") -> None:
     # MuJoCo deletes buffers by number in whichever context is current, so that must be their own.
     gl.make_current()

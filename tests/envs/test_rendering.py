@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import importlib.util
 import os
@@ -8,6 +9,7 @@ import textwrap
 import numpy as np
 import pytest
 
+import lerobot_rl as lr
 from lerobot_rl.envs.rendering import NO_OPENGL
 from lerobot_rl.envs.sim.so101.expert import expert_action
 from lerobot_rl.envs.sim.so101.lift import SO101Lift
@@ -160,3 +162,25 @@ def test_the_xarm_and_the_panda_run_and_exit_quietly(request, unloadable_librari
     """
     expected = ["state image", "state front wrist"] if cameras else ["state environment_state"] * 2
     assert run(CHOOSE + script, **({} if cameras else unloadable_libraries)).splitlines() == expected
+
+
+@pytest.mark.parametrize("name", ["Hopper-v5", "so101_lift"])
+def test_an_unclosed_env_that_is_collected_during_a_frame_does_not_blank_it(opengl, monkeypatch, name):
+    with contextlib.closing(lr.make_env(name)) as env:
+        import mujoco
+
+        forgotten = [lr.make_env(name)]
+        forgotten.append(forgotten)  # so that only the garbage collector can free it
+        expected = env.render()
+        forgotten[0].render()
+        draw = mujoco.mjr_render
+
+        def draw_after_a_collection(*given, **named):
+            if gc.isenabled():
+                gc.collect()
+            draw(*given, **named)
+
+        monkeypatch.setattr(mujoco, "mjr_render", draw_after_a_collection)
+        del forgotten
+        np.testing.assert_array_equal(env.render(), expected)
+        assert expected.std() > 10 and gc.isenabled()

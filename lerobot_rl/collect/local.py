@@ -9,7 +9,6 @@ from lerobot_rl.collect.policies import Policy
 from lerobot_rl.collect.rollout import episode_seeds
 from lerobot_rl.collect.source import POLICY_VERSION, WARM_UP, EpisodeSource, Exploring, Write
 from lerobot_rl.collect.wire import EpisodePayload
-from lerobot_rl.envs.wrappers.intervention import operator_has_left
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.signals import StopRequest
 from lerobot_rl.spec.metadata import Task, as_task
@@ -70,7 +69,7 @@ class LocalSource(EpisodeSource):
                 write(EpisodePayload(played.steps), None)
         if self._loop.error:
             raise self._loop.error
-        if operator_has_left(self._env):
+        if self._loop.operator_left:
             self._stop.set()
 
     def is_mid_episode(self) -> bool:

@@ -56,7 +56,7 @@ class LoopOptions:
         outcomes_only: An episode has only its rewards and flags.
         collects: The steps matter, and not whole episodes in order. So a batch is written to `replay` step by step,
             and an env starts again at once even if it cannot be seeded alone.
-        total_steps: Over all envs, after which the episodes under way are stopped.
+        total_steps: Over all envs, after which the episodes under way are stopped. Discarded ones do not count.
     """
 
     num_episodes: int | None = None
@@ -89,6 +89,7 @@ class Loop:
 
     Attributes:
         error: What cut the episodes short. It is for the caller to raise, once it has taken them.
+        operator_left: Whether the env has reported their stop key, after which no episode begins.
     """
 
     def __init__(self, env: EnvBase, policy: Policy | None, options: LoopOptions) -> None:
@@ -119,7 +120,7 @@ class Loop:
         self._played: dict[int, Played] = {}
         self._steps_left = math.inf if options.total_steps is None else options.total_steps
         self._noise_seed = 0  # of torch's draws when episodes under way go on
-        self._operator_left = False
+        self.operator_left = False
         self.error: BaseException | None = None
 
     @property
@@ -216,7 +217,7 @@ class Loop:
         must_stop = options.should_stop() or not self._steps_left
         done = builder.add(now, outputs, later, members, np.ones(stepper.size, bool) if must_stop else at_limit)
         self._policy.hand_back(raised(later, "is_intervention"))
-        self._operator_left |= is_set(later, _STOP)
+        self.operator_left |= is_set(later, _STOP)
         ended = []
         if np.count_nonzero(done):
             ended = [member for member in members if done[member]]
@@ -261,10 +262,10 @@ class Loop:
         try:
             stepper.reset(list(starts), seeds, whole=whole)
         except OperatorLeft:
-            self._operator_left = True
+            self.operator_left = True
             return
         if is_set(stepper.now, _STOP):
-            self._operator_left = True
+            self.operator_left = True
             return
 
         task = self._options.task
@@ -281,7 +282,7 @@ class Loop:
 
     def _may_start(self) -> bool:
         options = self._options
-        if self.error or self._operator_left or not self._steps_left or options.should_stop():
+        if self.error or self.operator_left or not self._steps_left or options.should_stop():
             return False
         return bool(self._again) or self._next.number != options.num_episodes
 
@@ -311,6 +312,7 @@ class Loop:
         if member in self._builder.discarded:
             self._observer.discard(number)
             self._again.append(Start(number, seed))
+            self._steps_left += self._builder.length(member)
         elif self._builder.length(member):
             if is_stopped:
                 self._observer.mark(number, STOPPED)

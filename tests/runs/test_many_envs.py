@@ -1,5 +1,6 @@
 """Training on a batch of envs, and on an env that never ends; and scoring in a batch."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import lerobot_rl as lr
 from lerobot_rl.envs.batch import EnvList
 from lerobot_rl.testing.backbones import save_resnet
 from lerobot_rl.testing.envs import Countdown, Endless, NativeCountdown, Reach, countdown, random_play
+from tests.collect.helped_env import Helped
 
 AGENT = {"name": "sac", "hidden": [8]}
 QUICK = {"batch_size": 8, "output_dir": "run", "eval": {"episodes": 2, "videos": 0, "max_steps": 4}}
@@ -138,3 +140,20 @@ def test_scoring_is_in_a_batch_where_that_gives_the_same_scores(agent, widest, m
     rows = json.loads(Path("scores/eval.json").read_text())["episodes"]
     alone = lr.eval_policy(countdown(), lr.load_agent("policy").policy, 7)["episodes"]
     assert rows == [pytest.approx(row) for row in alone]
+
+
+@pytest.mark.parametrize("unfinished", [False, True])
+def test_steps_that_an_envs_own_operator_discards_are_made_up(unfinished):
+    lr.train(AGENT, lr.make_env(Helped), None, online_steps=15, unfinished=unfinished, **QUICK)
+    assert [len(episode) for episode in collected().episodes()] == [6, 6, 3]
+
+
+def test_the_stop_key_of_an_envs_own_operator_ends_the_run():
+    class Left(Endless):
+        def step(self, action):
+            observation, reward, *_ = super().step(action)
+            return observation, reward, False, self.time == 3, {"stop_requested": self.time == 3}
+
+    with contextlib.suppress(KeyboardInterrupt):
+        lr.train(AGENT, lr.make_env(Left), None, online_steps=15, **QUICK)
+    assert len(collected()) == 3

@@ -17,7 +17,7 @@ from lerobot_rl.agents.policy import NetworkPolicy
 from lerobot_rl.agents.spaces import check_typical_action
 from lerobot_rl.collect.steppers import Stepper
 from lerobot_rl.envs.batch import Members, never
-from lerobot_rl.envs.traits import data_spec_of, is_hardware
+from lerobot_rl.envs.traits import check_hardware_is_alone, data_spec_of, is_hardware
 from lerobot_rl.envs.wrappers.intervention import operator_drives
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.spec.data_spec import DataSpec
@@ -43,6 +43,7 @@ def check_can_play(policy: Policy | None, env: EnvBase) -> None:
     check_policy(policy)
     if env.ndim > 1:
         raise ConfigError(f"An env may have one batch dimension, not {list(env.batch_size)}.")
+    check_hardware_is_alone(env)
     if policy is None and is_hardware(env) and not operator_drives(env):
         raise ConfigError(
             "Without a policy, this hardware would move at random. Give it one; if you mean that, env.rand_action."

@@ -8,11 +8,12 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Box
 from gymnasium.wrappers import ClipAction, RescaleAction, StickyAction
-from torchrl.envs import EnvBase, FrameSkipTransform, GymWrapper, TransformedEnv
+from torchrl.envs import EnvBase, FrameSkipTransform, GymWrapper, ParallelEnv, TransformedEnv
 
 from lerobot_rl.config.plain import plain
 from lerobot_rl.envs.operator_reports import REPORT
 from lerobot_rl.envs.wrappers.pacing import Paced
+from lerobot_rl.errors import ConfigError
 from lerobot_rl.spec.data_spec import DataSpec, is_rate
 from lerobot_rl.spec.episode import as_key, key_name
 from lerobot_rl.spec.metadata import Task
@@ -29,7 +30,16 @@ def is_hardware(env: gymnasium.Env | EnvBase) -> bool:
     """Whether stepping the env moves something real. An env, or any wrapper of it, says so with `is_hardware`."""
     if isinstance(env, gymnasium.Env):
         return any(getattr(layer, "is_hardware", False) for layer in layers(env))
-    return not env.ndim and bool(getattr(env, "is_hardware", False))  # `make_env` never batches hardware
+    return not env.ndim and bool(getattr(env, "is_hardware", False))  # see `check_hardware_is_alone`
+
+
+def check_hardware_is_alone(env: EnvBase) -> None:
+    """Refuse a batch with hardware in it, which would have none of its guards. `make_env` never makes one."""
+    while isinstance(env, TransformedEnv):
+        env = env.base_env
+    can_be_asked = is_ours(env) or not isinstance(env, ParallelEnv)  # see `_of_our_members`
+    if env.ndim and can_be_asked and any(of_members(env, "is_hardware")):
+        raise ConfigError("Hardware cannot be batched. Pass one env.")
 
 
 def step_limit(env: gymnasium.Env | EnvBase) -> int | None:

@@ -25,11 +25,14 @@ def batch_of(env: VectorEnv, *, info: bool) -> EnvBatch:
 
 def has_hardware(env: VectorEnv) -> bool:
     inner = env.unwrapped
+    if getattr(env, "is_hardware", False) or getattr(inner, "is_hardware", False):
+        return True
     if isinstance(inner, SyncVectorEnv):
         return any(map(is_hardware, inner.envs))
     if isinstance(inner, AsyncVectorEnv):  # whose workers die if asked for what they lack
-        return all(inner.call("has_wrapper_attr", "is_hardware")) and any(inner.get_attr("is_hardware"))
-    return bool(getattr(env, "is_hardware", False) or getattr(inner, "is_hardware", False))
+        says = inner.call("has_wrapper_attr", "is_hardware")
+        return any(inner.get_attr("is_hardware") if all(says) else says)
+    return False
 
 
 class VectorBatch(EnvBatch):

@@ -13,7 +13,7 @@ from lerobot_rl.collect.ray.player import check_unattended
 from lerobot_rl.collect.ray.source import RaySource
 from lerobot_rl.collect.ray.workers import Workers
 from lerobot_rl.collect.source import EpisodeSource
-from lerobot_rl.envs.traits import is_hardware, lacks_reward, step_limit
+from lerobot_rl.envs.traits import check_hardware_is_alone, is_hardware, lacks_reward, step_limit
 from lerobot_rl.envs.wrappers.intervention import intervention_wrapper_of
 from lerobot_rl.errors import ConfigError, check_count
 from lerobot_rl.replay.buffer import ExperienceReplay
@@ -65,6 +65,7 @@ def prepare_source(
 
 
 def _in_this_process(options: TrainOptions, env: EnvBase, seed: int, stop: StopRequest) -> Collection:
+    check_hardware_is_alone(env)
     check_has_reward(env)
     if options.warmup_steps and not options.resume:
         check_random_warmup(options, env)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 from tensordict.nn import TensorDictModule
-from torchrl.envs import Compose, check_env_specs
+from torchrl.envs import Compose, SerialEnv, TransformedEnv, check_env_specs
 
 import lerobot_rl as lr
 from lerobot_rl.collect.local import LocalSource
@@ -136,9 +136,22 @@ def test_an_operators_reports_come_through_a_vector_env():
         assert episode["action"][:, 0].tolist() == [0, 0, 0.5, 0.5, 0, 0] and not episode["next", "reward"].any()
 
 
-def test_hardware_in_a_vector_env_is_refused():
-    with pytest.raises(lr.LeRobotRLError, match="cannot be batched"):
-        vector(AutoresetMode.NEXT_STEP, make=type("Arm", (Countdown,), {"is_hardware": True}))
+class Arm(Countdown):
+    is_hardware = True
+
+
+@pytest.mark.parametrize("kind", [SyncVectorEnv, FORKED], ids=["sync", "async"])
+def test_hardware_in_a_vector_env_is_refused(kind):
+    with contextlib.closing(kind([Countdown, Arm])) as env, pytest.raises(lr.LeRobotRLError, match="cannot be batched"):
+        lr.make_env(env)
+
+
+@pytest.mark.parametrize("wrap", [bare, TransformedEnv])
+def test_hardware_in_a_torchrl_batch_is_refused(wrap):
+    native = type("Arms", (NativeCountdown,), {"is_hardware": True})()
+    for env in (SerialEnv(2, lambda: lr.make_env(Arm)), native):
+        with pytest.raises(lr.LeRobotRLError, match="cannot be batched"):
+            lr.rollout(wrap(env), scripted)
 
 
 class Counting:

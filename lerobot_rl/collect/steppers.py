@@ -122,6 +122,7 @@ class _TorchRLStepper(Stepper):
         self.resets_one = not env.ndim
         self._is_native = bool(env.ndim) and not _can_skip_envs(env)
         self._current: TensorDictBase
+        self._steps_have_task = False  # from the env; else one there is what the policy was given, an episode ago
 
     def reset(self, members: Members, seeds: Seeds, *, whole: bool) -> None:
         if whole:
@@ -129,12 +130,13 @@ class _TorchRLStepper(Stepper):
                 self._env.set_seed(seeds[0])
                 seed_torch(seeds[0])  # again, since an env may have seeded torch in its own way
             self._show(self._env.reset())
+            self._steps_have_task = is_non_tensor(self._current.get(TASK, None))
         elif not self._is_native:
             self._current.set("_reset", self._mask(members)[:, None])
             self._show(self._env.reset(self._current, select_reset_only=True))
         self.tasks = tasks_of(self._env)
-        said = self._current.get(TASK, None)
-        if is_non_tensor(said):
+        if self._steps_have_task:
+            said = self._current.get(TASK)
             self.tasks = said.tolist() if self.shape else [said.data]
 
     def for_policy(self, more: Columns, names: Collection[str] | None) -> TensorDictBase:

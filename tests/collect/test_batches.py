@@ -196,3 +196,17 @@ def test_a_module_is_given_whatever_its_in_keys_name():
     policy = TensorDictModule(lambda effort, count, first: effort[:, None] + first / 4 + count / 64, keys, ["action"])
     episode = next(lr.rollout(countdown(num_envs=2), policy, max_steps=2))
     assert episode["action"][:, 0].tolist() == [1 / 4, 1 / 4 + 1 / 64]
+
+
+class Told(Countdown):
+    def reset(self, **options):
+        observation, _ = super().reset(**options)
+        return observation, {"task": f"last {self.length} steps"}
+
+
+@pytest.mark.parametrize("transform", [None, Compose()], ids=["arrays", "transformed"])
+def test_an_env_that_starts_again_alone_has_its_new_task(transform):
+    env = lr.make_env(Told, num_envs=3, transform=transform)
+    env.set_seed(0)
+    for episode in lr.rollout(env, scripted, 12):
+        assert episode.get_non_tensor("task") == f"last {len(episode)} steps"

@@ -50,7 +50,13 @@ class VectorBatch(EnvBatch):
         # Envs of one class share their `metadata`, in which the last vector env to be made has left its mode.
         mode = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._mode = AutoresetMode(mode)
-        self._seeds_each = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        inner = env.unwrapped
+        if self._mode is AutoresetMode.NEXT_STEP and isinstance(inner, AsyncVectorEnv) and not inner.shared_memory:
+            raise ConfigError(
+                "Without shared memory, an AsyncVectorEnv resets an env again in the step after its reset. "
+                "Make it with shared_memory=True, or with autoreset_mode=AutoresetMode.DISABLED."
+            )
+        self._seeds_each = isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
         self._takes_mask = isinstance(env, AsyncVectorEnv) or self._mode is AutoresetMode.DISABLED
         self.resets_one = self._seeds_each and self._takes_mask
         self._ended = np.zeros(self.size, bool)  # and not yet reset

@@ -210,3 +210,9 @@ def test_an_env_that_starts_again_alone_has_its_new_task(transform):
     env.set_seed(0)
     for episode in lr.rollout(env, scripted, 12):
         assert episode.get_non_tensor("task") == f"last {len(episode)} steps"
+
+
+def test_a_vector_env_that_would_reset_twice_is_refused():
+    with contextlib.closing(FORKED([Countdown], shared_memory=False)) as env:
+        with pytest.raises(lr.LeRobotRLError, match="shared_memory=True"):
+            lr.make_env(env)

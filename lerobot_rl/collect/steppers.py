@@ -89,7 +89,8 @@ class _ArrayStepper(Stepper):
             if shown is None:
                 self._given.add(key[0])
             if shown is None or shown[0] is not column:
-                shown = self._shown[key] = (column, as_tensor(column, self.shape))
+                own = column.copy() if key[0] == "observation" else column  # a policy may change it in place
+                shown = self._shown[key] = (column, as_tensor(own, self.shape))
             tensors.append(shown[1])
         step = of_tensors(tuple(columns), tensors, self.shape)
         for name, value in self._left.items():

@@ -216,3 +216,13 @@ def test_a_vector_env_that_would_reset_twice_is_refused():
     with contextlib.closing(FORKED([Countdown], shared_memory=False)) as env:
         with pytest.raises(lr.LeRobotRLError, match="shared_memory=True"):
             lr.make_env(env)
+
+
+@pytest.mark.parametrize("batch", ["list", "transformed"], indirect=True)
+def test_a_policy_that_changes_its_observation_in_place_changes_no_episode(batch):
+    def centring(step):
+        step[STATE] -= 3
+        return scripted(step)
+
+    for episode in lr.rollout(batch, centring, 5, seed=0):
+        assert_counts_down(episode)

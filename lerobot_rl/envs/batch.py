@@ -13,7 +13,7 @@ from lerobot_rl.envs.conversion import Actions, Observations
 from lerobot_rl.envs.display import Display
 from lerobot_rl.envs.info import SUCCESS_NAMES, InfoReader, info_fields, succeeded, tells_success, with_plain_keys
 from lerobot_rl.envs.operator_reports import REPORT, REPORTING_NAMES, TELLS_SUCCESS, operator_report
-from lerobot_rl.envs.traits import action_as_sent, data_spec_of, is_hardware, layers, step_limit
+from lerobot_rl.envs.traits import action_as_sent, data_spec_of, has_gym_hil_controls, is_hardware, layers, step_limit
 from lerobot_rl.envs.wrappers.intervention import InterventionWrapper
 from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.spec.episode import Columns, Field, Key, Schema
@@ -187,7 +187,7 @@ class EnvList(EnvBatch):
         self.reports_sent_action = action_as_sent(first) is not None
         self.tasks = [_task_of(env, {}) for env in envs]
         self._ones = np.ones((len(envs), 1), np.int64)  # adding these is faster than adding 1
-        self._from_gym_hil = any(type(layer).__name__ == "InputsControlWrapper" for layer in layers(first))
+        self._from_gym_hil = has_gym_hil_controls(first)
         probed = self._probe_info(first) if info and not self.is_hardware else {}
         self._carry_info(_declared_info(first) | probed)
 

@@ -42,6 +42,19 @@ def check_hardware_is_alone(env: EnvBase) -> None:
         raise ConfigError("Hardware cannot be batched. Pass one env.")
 
 
+def is_attended(env: EnvBase) -> bool:
+    """Whether a person may be following a single env as it plays: it has a pace, a window or gym-hil's controls."""
+    outermost = None if env.ndim else getattr(env, "gymnasium_env", None)
+    if outermost is None:
+        return False
+    is_paced = any(isinstance(layer, Paced) for layer in layers(outermost))
+    return is_paced or outermost.render_mode == "human" or has_gym_hil_controls(outermost)
+
+
+def has_gym_hil_controls(env: gymnasium.Env) -> bool:
+    return any(type(layer).__name__ == "InputsControlWrapper" for layer in layers(env))
+
+
 def step_limit(env: gymnasium.Env | EnvBase) -> int | None:
     """The length at which the env cuts its episodes, if it says."""
     if isinstance(env, gymnasium.Env):

@@ -16,7 +16,7 @@ from lerobot_rl.config.options import OBJECT
 from lerobot_rl.envs.like import Like
 from lerobot_rl.envs.make import declares_hardware, make_env
 from lerobot_rl.envs.registry import for_another_process
-from lerobot_rl.envs.traits import is_hardware, recipe_of
+from lerobot_rl.envs.traits import is_attended, is_hardware, recipe_of
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.media import jpeg
 from lerobot_rl.runs.choices import EnvChoice, TeleopChoice
@@ -169,7 +169,7 @@ def batched_for_scoring(
 ) -> EnvBase:
     """Several envs like `env`, if only its id and options made it and the scores will be the same. Else itself."""
     is_plain = envs.ready is None and recipe_of(env) is not None and not (env.exceeds_recipe or is_hardware(env))
-    if options.num_envs or options.episodes == 1 or not (is_plain and is_same_in_batches(policy)):
+    if options.num_envs or options.episodes == 1 or is_attended(env) or not (is_plain and is_same_in_batches(policy)):
         return env
     return stack.enter_context(envs.open(num_envs=min(options.episodes, _SCORED_AT_ONCE), parallel=options.parallel))
 

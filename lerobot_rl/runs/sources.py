@@ -13,7 +13,7 @@ from lerobot_rl.collect.ray.player import check_unattended
 from lerobot_rl.collect.ray.source import RaySource
 from lerobot_rl.collect.ray.workers import Workers
 from lerobot_rl.collect.source import EpisodeSource
-from lerobot_rl.envs.traits import check_hardware_is_alone, is_hardware, lacks_reward, step_limit
+from lerobot_rl.envs.traits import check_hardware_is_alone, is_attended, is_hardware, lacks_reward, step_limit
 from lerobot_rl.envs.wrappers.intervention import intervention_wrapper_of
 from lerobot_rl.errors import ConfigError, check_count
 from lerobot_rl.replay.buffer import ExperienceReplay
@@ -70,7 +70,7 @@ def _in_this_process(options: TrainOptions, env: EnvBase, seed: int, stop: StopR
     if options.warmup_steps and not options.resume:
         check_random_warmup(options, env)
     has_operator = intervention_wrapper_of(env) is not None
-    is_live = is_hardware(env) or has_operator or bool(pace_of(options))
+    is_live = is_hardware(env) or has_operator or is_attended(env) or bool(pace_of(options))
     if options.unfinished and is_hardware(env):
         raise ConfigError(
             "With unfinished=true, this hardware would wait for updates between its steps. Leave that out, or use "

@@ -126,9 +126,17 @@ def test_hardware_never_waits_for_an_update_between_steps():
     assert collected()["policy_version"][:, 0].tolist() == [0, 0, 0, 3, 3, 3]
 
 
-@pytest.mark.parametrize(("agent", "widest"), [(AGENT, 7), ({"name": "tdmpc2", "hidden": [8], "samples": 16}, 1)])
-def test_scoring_is_in_a_batch_where_that_gives_the_same_scores(agent, widest, monkeypatch, cli):
-    monkeypatch.setitem(gymnasium.registry, "Count-v0", gymnasium.envs.registration.EnvSpec("Count-v0", Countdown))
+class InAWindow(Countdown):
+    def __init__(self, render_mode=None):
+        super().__init__("human")
+
+
+@pytest.mark.parametrize(
+    ("agent", "kind", "widest"),
+    [(AGENT, Countdown, 7), (AGENT, InAWindow, 1), ({"name": "tdmpc2", "hidden": [8], "samples": 16}, Countdown, 1)],
+)
+def test_scoring_is_in_a_batch_where_that_gives_the_same_scores(agent, kind, widest, monkeypatch, cli):
+    monkeypatch.setitem(gymnasium.registry, "Count-v0", gymnasium.envs.registration.EnvSpec("Count-v0", kind))
     torch.manual_seed(0)
     settings = dict(agent)
     lr.save_agent(lr.make_agent(settings.pop("name"), lr.make_env("Count-v0"), **settings), "policy")
@@ -157,3 +165,8 @@ def test_the_stop_key_of_an_envs_own_operator_ends_the_run():
     with contextlib.suppress(KeyboardInterrupt):
         lr.train(AGENT, lr.make_env(Left), None, online_steps=15, **QUICK)
     assert len(collected()) == 3
+
+
+def test_a_paced_env_does_not_wait_for_updates_between_its_steps():
+    lr.train(AGENT, lr.make_env(Endless, fps=1000), None, online_steps=4, **QUICK)
+    assert collected()["policy_version"][:, 0].tolist() == [0] * 4

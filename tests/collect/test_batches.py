@@ -213,9 +213,9 @@ def test_an_env_that_starts_again_alone_has_its_new_task(transform):
 
 
 def test_a_vector_env_that_would_reset_twice_is_refused():
-    with contextlib.closing(FORKED([Countdown], shared_memory=False)) as env:
-        with pytest.raises(lr.LeRobotRLError, match="shared_memory=True"):
-            lr.make_env(env)
+    env = FORKED([Countdown], shared_memory=False)
+    with contextlib.closing(env), pytest.raises(lr.LeRobotRLError, match="shared_memory=True"):
+        lr.make_env(env)
 
 
 @pytest.mark.parametrize("batch", ["list", "transformed"], indirect=True)

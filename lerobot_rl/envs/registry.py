@@ -104,6 +104,14 @@ def is_person(teleop: object) -> bool:
     return isinstance(teleop, str) and teleop in TELEOPERATORS and TELEOPERATORS[teleop].is_person
 
 
+def is_leader(teleop: object) -> bool:
+    return isinstance(teleop, str) and teleop in TELEOPERATORS and TELEOPERATORS[teleop].is_leader
+
+
+def moves_joints(teleop: object) -> bool:
+    return isinstance(teleop, str) and teleop in TELEOPERATORS and TELEOPERATORS[teleop].moves_joints
+
+
 def for_another_process(env: Any) -> Any:
     """What `make_env` takes, without a name that only this process has registered."""
     spec = spec_of(env)
@@ -113,11 +121,3 @@ def for_another_process(env: Any) -> Any:
 def load(lazy: Lazy) -> Any:
     choose_backend()  # first, because MuJoCo fixes its rendering backend when it is imported
     return registry.load(lazy)
-
-
-def is_leader(name: object) -> bool:
-    return any(name == known and spec.is_leader for known, spec in TELEOPERATORS.items())
-
-
-def moves_joints(name: object) -> bool:
-    return any(name == known and spec.moves_joints for known, spec in TELEOPERATORS.items())

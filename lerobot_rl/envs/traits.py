@@ -8,11 +8,12 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Box
 from gymnasium.wrappers import ClipAction, RescaleAction, StickyAction
-from torchrl.envs import EnvBase, FrameSkipTransform, GymWrapper, TransformedEnv
+from torchrl.envs import EnvBase, FrameSkipTransform, GymWrapper, ParallelEnv, TransformedEnv
 
 from lerobot_rl.config.plain import plain
 from lerobot_rl.envs.operator_reports import REPORT
 from lerobot_rl.envs.wrappers.pacing import Paced
+from lerobot_rl.errors import ConfigError
 from lerobot_rl.spec.data_spec import DataSpec, is_rate
 from lerobot_rl.spec.episode import as_key, key_name
 from lerobot_rl.spec.metadata import Task
@@ -29,7 +30,29 @@ def is_hardware(env: gymnasium.Env | EnvBase) -> bool:
     """Whether stepping the env moves something real. An env, or any wrapper of it, says so with `is_hardware`."""
     if isinstance(env, gymnasium.Env):
         return any(getattr(layer, "is_hardware", False) for layer in layers(env))
-    return not env.ndim and bool(getattr(env, "is_hardware", False))  # `make_env` never batches hardware
+    return not env.ndim and bool(getattr(env, "is_hardware", False))  # see `check_hardware_is_alone`
+
+
+def check_hardware_is_alone(env: EnvBase) -> None:
+    """Refuse a batch with hardware in it, which would have none of its guards. `make_env` never makes one."""
+    while isinstance(env, TransformedEnv):
+        env = env.base_env
+    can_be_asked = is_ours(env) or not isinstance(env, ParallelEnv)  # see `_of_our_members`
+    if env.ndim and can_be_asked and any(of_members(env, "is_hardware")):
+        raise ConfigError("Hardware cannot be batched. Pass one env.")
+
+
+def is_attended(env: EnvBase) -> bool:
+    """Whether a person may be following a single env as it plays: it has a pace, a window or gym-hil's controls."""
+    outermost = None if env.ndim else getattr(env, "gymnasium_env", None)
+    if outermost is None:
+        return False
+    is_paced = any(isinstance(layer, Paced) for layer in layers(outermost))
+    return is_paced or outermost.render_mode == "human" or has_gym_hil_controls(outermost)
+
+
+def has_gym_hil_controls(env: gymnasium.Env) -> bool:
+    return any(type(layer).__name__ == "InputsControlWrapper" for layer in layers(env))
 
 
 def step_limit(env: gymnasium.Env | EnvBase) -> int | None:

@@ -25,11 +25,14 @@ def batch_of(env: VectorEnv, *, info: bool) -> EnvBatch:
 
 def has_hardware(env: VectorEnv) -> bool:
     inner = env.unwrapped
+    if getattr(env, "is_hardware", False) or getattr(inner, "is_hardware", False):
+        return True
     if isinstance(inner, SyncVectorEnv):
         return any(map(is_hardware, inner.envs))
     if isinstance(inner, AsyncVectorEnv):  # whose workers die if asked for what they lack
-        return all(inner.call("has_wrapper_attr", "is_hardware")) and any(inner.get_attr("is_hardware"))
-    return bool(getattr(env, "is_hardware", False) or getattr(inner, "is_hardware", False))
+        says = inner.call("has_wrapper_attr", "is_hardware")
+        return any(inner.get_attr("is_hardware") if all(says) else says)
+    return False
 
 
 class VectorBatch(EnvBatch):
@@ -47,7 +50,13 @@ class VectorBatch(EnvBatch):
         # Envs of one class share their `metadata`, in which the last vector env to be made has left its mode.
         mode = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._mode = AutoresetMode(mode)
-        self._seeds_each = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        inner = env.unwrapped
+        if self._mode is AutoresetMode.NEXT_STEP and isinstance(inner, AsyncVectorEnv) and not inner.shared_memory:
+            raise ConfigError(
+                "Without shared memory, an AsyncVectorEnv resets an env again in the step after its reset. "
+                "Make it with shared_memory=True, or with autoreset_mode=AutoresetMode.DISABLED."
+            )
+        self._seeds_each = isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
         self._takes_mask = isinstance(env, AsyncVectorEnv) or self._mode is AutoresetMode.DISABLED
         self.resets_one = self._seeds_each and self._takes_mask
         self._ended = np.zeros(self.size, bool)  # and not yet reset

@@ -36,7 +36,7 @@ def with_setup(kind: type, settings: Sequence[Setting], resumed_env: Mapping[str
     setup = Setup.load(name)
     entries = setup.env if resumed_env is None else _resumed_on(resumed_env, setup)
     own = [Setting(f"env.{key}", entries[key], Origin.SETUP) for key in setup.env]
-    if "teleop" in groups and chosen(kind, "teleop", settings).value == "leader":
+    if "teleop" in groups and is_leader(chosen(kind, "teleop", settings).value):
         own.append(Setting("teleop", "leader", Origin.SETUP))
         own += [Setting(f"teleop.{key}", value, Origin.SETUP) for key, value in setup.leader_options().items()]
     if robot.origin is Origin.USER:

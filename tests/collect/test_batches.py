@@ -9,7 +9,7 @@ import pytest
 import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 from tensordict.nn import TensorDictModule
-from torchrl.envs import Compose, check_env_specs
+from torchrl.envs import Compose, SerialEnv, TransformedEnv, check_env_specs
 
 import lerobot_rl as lr
 from lerobot_rl.collect.local import LocalSource
@@ -136,9 +136,22 @@ def test_an_operators_reports_come_through_a_vector_env():
         assert episode["action"][:, 0].tolist() == [0, 0, 0.5, 0.5, 0, 0] and not episode["next", "reward"].any()
 
 
-def test_hardware_in_a_vector_env_is_refused():
-    with pytest.raises(lr.LeRobotRLError, match="cannot be batched"):
-        vector(AutoresetMode.NEXT_STEP, make=type("Arm", (Countdown,), {"is_hardware": True}))
+class Arm(Countdown):
+    is_hardware = True
+
+
+@pytest.mark.parametrize("kind", [SyncVectorEnv, FORKED], ids=["sync", "async"])
+def test_hardware_in_a_vector_env_is_refused(kind):
+    with contextlib.closing(kind([Countdown, Arm])) as env, pytest.raises(lr.LeRobotRLError, match="cannot be batched"):
+        lr.make_env(env)
+
+
+@pytest.mark.parametrize("wrap", [bare, TransformedEnv])
+def test_hardware_in_a_torchrl_batch_is_refused(wrap):
+    native = type("Arms", (NativeCountdown,), {"is_hardware": True})()
+    for env in (SerialEnv(2, lambda: lr.make_env(Arm)), native):
+        with pytest.raises(lr.LeRobotRLError, match="cannot be batched"):
+            lr.rollout(wrap(env), scripted)
 
 
 class Counting:
@@ -183,3 +196,33 @@ def test_a_module_is_given_whatever_its_in_keys_name():
     policy = TensorDictModule(lambda effort, count, first: effort[:, None] + first / 4 + count / 64, keys, ["action"])
     episode = next(lr.rollout(countdown(num_envs=2), policy, max_steps=2))
     assert episode["action"][:, 0].tolist() == [1 / 4, 1 / 4 + 1 / 64]
+
+
+class Told(Countdown):
+    def reset(self, **options):
+        observation, _ = super().reset(**options)
+        return observation, {"task": f"last {self.length} steps"}
+
+
+@pytest.mark.parametrize("transform", [None, Compose()], ids=["arrays", "transformed"])
+def test_an_env_that_starts_again_alone_has_its_new_task(transform):
+    env = lr.make_env(Told, num_envs=3, transform=transform)
+    env.set_seed(0)
+    for episode in lr.rollout(env, scripted, 12):
+        assert episode.get_non_tensor("task") == f"last {len(episode)} steps"
+
+
+def test_a_vector_env_that_would_reset_twice_is_refused():
+    env = FORKED([Countdown], shared_memory=False)
+    with contextlib.closing(env), pytest.raises(lr.LeRobotRLError, match="shared_memory=True"):
+        lr.make_env(env)
+
+
+@pytest.mark.parametrize("batch", ["list", "transformed"], indirect=True)
+def test_a_policy_that_changes_its_observation_in_place_changes_no_episode(batch):
+    def centring(step):
+        step[STATE] -= 3
+        return scripted(step)
+
+    for episode in lr.rollout(batch, centring, 5, seed=0):
+        assert_counts_down(episode)

@@ -163,7 +163,8 @@ class Watching(lr.Agent):
 def test_a_run_trains_on_hindsight_goals(tmp_path, hindsight, goals):
     options = {"online_steps": 12, "warmup_steps": 6, "eval": {"episodes": 1, "videos": 0}, "output_dir": tmp_path}
     run = lr.train(Watching, lambda: Walk(50), None, hindsight=hindsight, normalise_by_warmup=True, **options)
-    assert run.agent.goals == goals and run.agent.normalised_by == 12
+    assert run.agent.goals == goals
+    assert run.agent.normalised_by == 7  # the env declares no limit, so the first update follows the seventh step
 
 
 def test_a_run_refuses_hindsight_without_goals_before_it_writes(tmp_path):

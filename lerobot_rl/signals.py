@@ -3,7 +3,7 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, Self
 
@@ -73,11 +73,28 @@ def carry_on() -> None:
 
 
 def watch() -> None:
-    """Count signals that nobody handles, and make all of them raise as Ctrl-C does, so that cleaning up happens."""
-    if threading.current_thread() is threading.main_thread():
-        for number in _SIGNALS:
-            if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
-                signal.signal(number, _interrupt)
+    """Count signals. Those that nobody handles then raise as Ctrl-C does, so that cleaning up happens."""
+    if threading.current_thread() is not threading.main_thread():
+        return
+    for number in _SIGNALS:
+        handler = signal.getsignal(number)
+        is_ours = getattr(handler, "__module__", None) == __name__
+        if handler in (signal.SIG_DFL, signal.default_int_handler):
+            signal.signal(number, _interrupt)
+        elif callable(handler) and not is_ours:  # such as the one that TorchRL's memmap storage installs
+            signal.signal(number, _counting(handler))
+
+
+def _counting(handler: Callable[[int, FrameType | None], Any]) -> Callable[[int, FrameType | None], None]:
+    def count(number: int, frame: FrameType | None) -> None:
+        before = len(_received)
+        try:
+            handler(number, frame)
+        finally:
+            if len(_received) == before:  # else it has passed the signal on to one of ours
+                _received.append(number)
+
+    return count
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:

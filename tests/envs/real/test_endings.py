@@ -85,6 +85,29 @@ def test_ctrl_c_stops_the_motion_and_lets_the_arm_down_gently(arm_env, handled):
     assert log.fastest_fall() < 0.1  # m/s
 
 
+@pytest.mark.parametrize("watched_before", [False, True])
+def test_ctrl_c_counts_once_under_another_librarys_handler(watched_before):
+    """TorchRL's memmap storage installs one, which cleans up and then sends the signal again."""
+
+    def send_again(number, frame):
+        signal.signal(number, original)
+        signal.raise_signal(number)
+
+    outer = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        if watched_before:
+            signals.watch()
+        original = signal.signal(signal.SIGINT, send_again)
+        signals.watch()
+        signals.carry_on()
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+        assert signals.received() == 1
+    finally:
+        signal.signal(signal.SIGINT, outer)
+        signals.carry_on()
+
+
 def test_a_halt_leaves_the_joints_that_only_bear_a_load_as_they_are(arm_env):
     _, env = arm_env(scene=True, control="joints", reset_speed=3, hold=True)
     env.reset()

@@ -8,7 +8,7 @@ import numpy as np
 
 from lerobot_rl.config.options import Origin, groups_of, options_of
 from lerobot_rl.config.resolve import Setting, chosen, last_of, value_of
-from lerobot_rl.envs.registry import ARM, is_arm
+from lerobot_rl.envs.registry import ARM, is_arm, is_leader
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.robots.setups import PER_CAMERA, Setup, without_cameras
 from lerobot_rl.robots.workspace import check_workspace, read_workspace
@@ -23,8 +23,8 @@ def with_setup(kind: type, settings: Sequence[Setting], resumed_env: Mapping[str
         return list(settings)
     groups = groups_of(kind)
     if "env" not in groups:
-        is_leader = bool(value_of(kind, settings, "leader"))
-        return [*_to_reach_the_arm(kind, Setup.load(name), leader=is_leader), *settings]
+        sets_up_leader = bool(value_of(kind, settings, "leader"))
+        return [*_to_reach_the_arm(kind, Setup.load(name), leader=sets_up_leader), *settings]
 
     env = chosen(kind, "env", settings)
     if not is_arm(env.value) and env.origin == robot.origin:

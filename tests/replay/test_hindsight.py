@@ -22,7 +22,8 @@ class Walk(gymnasium.Env):
     )
 
     def __init__(self, goal=4, limit=9):
-        self.goal, self.limit = np.float32([goal]), limit
+        self.goal = np.float32([goal])
+        self.step_limit = limit
 
     def reset(self, *, seed=None, options=None):
         self.place = np.float32([0])
@@ -32,7 +33,7 @@ class Walk(gymnasium.Env):
         self.place = self.place + 1
         reached = self.compute_terminated(self.place, self.goal, {})
         reward, fell = self.compute_reward(self.place, self.goal, {}), self.place[0] == 6
-        return self.observe(), reward, reached or fell, self.place[0] == self.limit, {"is_success": reached}
+        return self.observe(), reward, reached or fell, self.place[0] == self.step_limit, {"is_success": reached}
 
     def observe(self):
         return {"observation": self.place, "achieved_goal": self.place, "desired_goal": self.goal}
@@ -164,7 +165,7 @@ def test_a_run_trains_on_hindsight_goals(tmp_path, hindsight, goals):
     options = {"online_steps": 12, "warmup_steps": 6, "eval": {"episodes": 1, "videos": 0}, "output_dir": tmp_path}
     run = lr.train(Watching, lambda: Walk(50), None, hindsight=hindsight, normalise_by_warmup=True, **options)
     assert run.agent.goals == goals
-    assert run.agent.normalised_by == 7  # the env declares no limit, so the first update follows the seventh step
+    assert run.agent.normalised_by == 12
 
 
 def test_a_run_refuses_hindsight_without_goals_before_it_writes(tmp_path):

@@ -29,7 +29,7 @@ def check(name):
             successes = sum(bool(episode["next", "success"].any()) for episode in episodes)
             assert successes > EPISODES / 2, f"the expert of {name} succeeded in {successes} of {EPISODES} episodes"
         replay = lr.ExperienceReplay(None, capacity=STEPS)
-        list(lr.rollout(env, None, max_steps=STEPS, replay=replay, seed=0))
+        list(lr.rollout(env, env.rand_action, max_steps=STEPS, replay=replay, seed=0))
         assert replay["observation", "state"].std(0).any(), f"nothing moved in {name}"
         assert name == "emulator" or env.render().std(), f"{name} drew a blank frame"
     print(f"{name}: ok", flush=True)

@@ -19,13 +19,13 @@ from lerobot_rl.errors import ConfigError, EmptyBufferError, check_count
 from lerobot_rl.media.resize import CropResize
 from lerobot_rl.replay.admission import admit
 from lerobot_rl.replay.filters import AnyFilter, BySplit, ByTask, Filter, RunFilter, filter_of
-from lerobot_rl.replay.parts import Parts, with_advice
+from lerobot_rl.replay.parts import Parts, sampler_for, unfinished_steps, with_advice
 from lerobot_rl.replay.sampling import sampler_state
 from lerobot_rl.replay.sampling.one_key import steps_with_key
 from lerobot_rl.replay.sampling.options import SampleOptions, check_options, gather_options, to_device
 from lerobot_rl.replay.sampling.pipeline import Pipeline
 from lerobot_rl.replay.sampling.prioritized import PrioritizedSampler, masked_priority, takes_priorities
-from lerobot_rl.replay.sampling.samplers import StepSampler, UniformSampler, WindowSampler
+from lerobot_rl.replay.sampling.samplers import StepSampler
 from lerobot_rl.replay.sampling.transforms import (
     RandomShift,
     apply_transforms,
@@ -36,7 +36,6 @@ from lerobot_rl.replay.sampling.transforms import (
 )
 from lerobot_rl.replay.statistics import statistics
 from lerobot_rl.replay.storage import EpisodeSequence
-from lerobot_rl.replay.unfinished import UnfinishedSteps
 from lerobot_rl.replay.workers import BatchDataset, Seeding, StorageRecipe
 from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.spec.episode import REWARD, Columns, EpisodeOrigin, Key, Schema, as_key, key_name
@@ -91,7 +90,7 @@ class ExperienceReplay(BufferBase):
         self._options = options
         self._seeding = seeding
         self._stock_generator = torch.Generator().manual_seed(seeding.seed)
-        sampler = self._sampler_to_use()
+        sampler = sampler_for(options)
         transform = options.get("transform")
         batch_size = options.get("batch_size")
         super().__init__(
@@ -105,26 +104,12 @@ class ExperienceReplay(BufferBase):
             generator=self._stock_generator,
         )
         self._pipeline = Pipeline(storage, gather_options(options), options.get("prefetch") or 0, self._stock_generator)
-        self._follow_unfinished()
+        self._steps.unfinished = unfinished_steps(self._steps, self._source, self.sampler, self._options)
         self._device = options.get("device")
         self._pin = bool(options.get("pin_memory")) and torch.cuda.is_available()
         if not writer.refusal:
             weakref.finalize(self, after_write, close_quietly, writer)
         return self
-
-    def _sampler_to_use(self) -> stock.Sampler:
-        sampler = self._options.get("sampler") or UniformSampler()
-        if self._options.get("unfinished") and type(sampler) is stock.RandomSampler:
-            return UniformSampler()  # which draws alike, but not by position
-        return sampler
-
-    def _follow_unfinished(self) -> None:
-        """Other samplers count on a fixed list of steps, as an epoch does, or know only stored ones."""
-        storage = self._steps
-        can_draw = type(self.sampler) in (UniformSampler, WindowSampler, PrioritizedSampler)
-        storage.unfinished = None
-        if self._options.get("unfinished") and can_draw and not gather_options(self._options).needs_ends:
-            storage.unfinished = UnfinishedSteps(self._source, storage.folder, storage.filters, storage.derived)
 
     # What it holds
 
@@ -552,11 +537,11 @@ class ExperienceReplay(BufferBase):
         check_options({"sampler": sampler, "batch_size": self.batch_size})
         self._pipeline.load_state_dict([])
         self._options = self._options | {"sampler": sampler}
-        sampler = self._sampler_to_use()
+        sampler = sampler_for(self._options)
         bound = sampler.bind(self._steps.ranges, fresh_seed()) if isinstance(sampler, StepSampler) else sampler
         previous = super().set_sampler(bound)
         self.set_rng(self._stock_generator)
-        self._follow_unfinished()
+        self._steps.unfinished = unfinished_steps(self._steps, self._source, self.sampler, self._options)
         return previous
 
     def append_transform(self, transform: Transform, *, invert: bool = False) -> Self:

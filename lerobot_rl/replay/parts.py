@@ -5,12 +5,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from torchrl.data import replay_buffers as stock
+
 from lerobot_rl.durable import PathLike
 from lerobot_rl.errors import ConfigError, EmptyBufferError, StorageError, check_count
 from lerobot_rl.media.resize import CropResize
 from lerobot_rl.replay.filters import AnyFilter
-from lerobot_rl.replay.sampling.options import SampleOptions
+from lerobot_rl.replay.sampling.options import SampleOptions, gather_options
+from lerobot_rl.replay.sampling.prioritized import PrioritizedSampler
+from lerobot_rl.replay.sampling.samplers import UniformSampler, WindowSampler
 from lerobot_rl.replay.storage import EpisodeStorage
+from lerobot_rl.replay.unfinished import UnfinishedSteps
 from lerobot_rl.replay.workers import Seeding, StorageRecipe
 from lerobot_rl.store import commit, temporary
 from lerobot_rl.store.derived.served import ServedColumns
@@ -81,6 +86,23 @@ class Parts(NamedTuple):
         storage = StorageRecipe.of(parent)._replace(layers=[]).open()
         writer = EpisodeWriter(storage.folder, is_client=True)
         return cls(storage, writer, options, Seeding.of(0))
+
+
+def sampler_for(options: SampleOptions) -> stock.Sampler:
+    sampler = options.get("sampler") or UniformSampler()
+    if options.get("unfinished") and type(sampler) is stock.RandomSampler:
+        return UniformSampler()  # which draws alike, but not by position
+    return sampler
+
+
+def unfinished_steps(
+    storage: EpisodeStorage, source: EpisodeWriter, sampler: stock.Sampler, options: SampleOptions
+) -> UnfinishedSteps | None:
+    """Those of `source` that may be drawn. Other samplers need a fixed list of steps, or know only stored ones."""
+    can_draw = type(sampler) in (UniformSampler, WindowSampler, PrioritizedSampler)
+    if options.get("unfinished") and can_draw and not gather_options(options).needs_ends:
+        return UnfinishedSteps(source, storage.folder, storage.filters, storage.derived)
+    return None
 
 
 def with_advice(

@@ -1,4 +1,4 @@
-"""From a dataset's name (a path, a URL, a Hub id or that of a bundled one) to local files."""
+"""From a dataset (a path, a URL, an id, the name of a bundled one, or data in memory) to local files."""
 
 import dataclasses
 import hashlib
@@ -6,16 +6,16 @@ import http.client
 import importlib.resources
 import os
 import re
-import reprlib
 import urllib.parse
 import urllib.request
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from tqdm.auto import tqdm
 
 from lerobot_rl import durable
-from lerobot_rl.data import hub
+from lerobot_rl.data import hub, objects
 from lerobot_rl.data.limits import MAX_DOWNLOAD_BYTES
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.parts import find_parts
@@ -24,6 +24,9 @@ from lerobot_rl.errors import ConfigError, DatasetError
 # `datasets` has no `__init__.py`, but is the sibling of `configs` both in a checkout and in an installed wheel.
 BUNDLED = {"so101_lift": Path(str(importlib.resources.files("lerobot_rl.configs"))).parent / "datasets/so101_lift.pkl"}
 
+Source = durable.PathLike | Sequence[durable.PathLike] | Any
+"""A dataset's name, a list of several, or whatever a file could hold."""
+
 
 def cache_root(root: durable.PathLike | None) -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lerobot_rl")
@@ -31,31 +34,47 @@ def cache_root(root: durable.PathLike | None) -> Path:
 
 
 def locate(
-    source: durable.PathLike | Sequence[durable.PathLike],
+    source: Source,
     root: durable.PathLike | None = None,
     sha256: str | None = None,
     options: ImportOptions | None = None,
 ) -> list[Path]:
     """The local parts of one or several datasets, downloading first what `options` want of them if need be."""
-    sources = list(source) if isinstance(source, Sequence) and not isinstance(source, str) else [source]
-    if not sources or not all(isinstance(one, str | os.PathLike) for one in sources):
-        raise ConfigError(
-            f"A dataset is named by a path or a list of paths, not {reprlib.repr(source)}. "
-            "Save data that is in memory to a file first, as a pickle for instance."
-        )
+    sources = _sources(source)
     options = options or ImportOptions()
     if len(sources) > 1:  # episodes then go by their position in the whole
         options = dataclasses.replace(options, episodes=None, drop=None)
     return [part for one in sources for part in _locate(one, root, sha256, options)]
 
 
-def _locate(
-    source: durable.PathLike, root: durable.PathLike | None, sha256: str | None, options: ImportOptions
-) -> list[Path]:
+def name_of(source: Source) -> str:
+    """For messages."""
+    return ", ".join(str(one) if _is_name(one) else f"The {type(one).__name__}" for one in _sources(source))
+
+
+def _is_name(source: Source) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def _sources(source: Source) -> list[Source]:
+    """A list is several datasets if it has a name or a table in it. Otherwise it is one dataset's steps or episodes."""
+    is_list = isinstance(source, Sequence) and not isinstance(source, str | bytes)
+    if source is None or isinstance(source, bytes | int | float) or (is_list and not source):
+        raise ConfigError(
+            f"A dataset is a path, a list of paths, or data such as a dict of arrays, not {source!r:.40}."
+        )
+    if is_list and any(_is_name(one) or objects.is_table(one) for one in source):
+        return list(source)
+    return [source]
+
+
+def _locate(source: Source, root: durable.PathLike | None, sha256: str | None, options: ImportOptions) -> list[Path]:
     if isinstance(source, str) and re.match("https?://", source, re.IGNORECASE):
         return [download(source, sha256, cache_root(root) / "downloads")]
     if sha256:
-        raise ConfigError(f"sha256 is the checksum of a download, but {source} is not a URL.")
+        raise ConfigError(f"sha256 is the checksum of a download, but {name_of(source)} is not a URL.")
+    if not _is_name(source):
+        return [objects.saved(source, cache_root(root))]
     if isinstance(source, str) and source in BUNDLED and not Path(source).exists():
         return [BUNDLED[source]]
     return find_parts(hub.fetch(source, options) if isinstance(source, str) and hub.is_hub_id(source) else source)

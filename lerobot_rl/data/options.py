@@ -29,6 +29,9 @@ class ImportOptions:
     final_reward: Annotated[float | None, "for the last step of each episode, if there are no rewards"] = None
     success: Annotated[bool, "every episode is a success: its last step is marked, rewarded and terminal"] = False
     autoreset: Annotated[bool | None, "whether the row after each end is only the env's reset"] = None
+    late: Annotated[Sequence[str] | None, "stored a row after their observation: [action,reward], or []"] = None
+    early: Annotated[Sequence[str] | None, "stored a row before their observation: [action,reward]"] = None
+    split: Annotated[str | None, "which split of an RLDS dataset: split=val"] = None
     units: Annotated[str | None, "degrees or percent, for an arm's joints where the data does not show which"] = None
     fps: Annotated[float | None, "resample to this lower rate; or the data's rate, if it has none"] = None
     relative: Annotated[Sequence[int] | None, "for fps=, the action's dimensions that add up: [0,1,2] or []"] = None
@@ -38,7 +41,10 @@ class ImportOptions:
         """Check the options and bring them to one spelling."""
         check_known(options, IMPORT_OPTIONS)
         given = {name: value for name, value in options.items() if value is not None}
-        return cls(**{name: _CHECKS[name](name, value) for name, value in given.items()})
+        checked = cls(**{name: _CHECKS[name](name, value) for name, value in given.items()})
+        if set(checked.late or ()) & set(checked.early or ()):
+            raise ConfigError("A column cannot be both late and early.")
+        return checked
 
     def wants(self, episode: int) -> bool:
         return (self.episodes is None or _holds(self.episodes, episode)) and not _holds(self.drop or (), episode)
@@ -133,6 +139,19 @@ def _one_of(*choices: Any) -> Any:
     return check
 
 
+def _text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise ConfigError(f"{name} must be a name, not {value!r}.")
+    return value
+
+
+def _shifted(name: str, value: Any) -> list[str]:
+    columns = {str(column).removesuffix("s") for column in (value if isinstance(value, list | tuple) else [value])}
+    if not columns <= {"action", "reward"}:
+        raise ConfigError(f"{name} must be [action], [reward], [action,reward] or [], not {value!r}.")
+    return sorted(columns)
+
+
 def _finite(name: str, value: Any) -> float:
     if not isinstance(value, numbers.Real) or not math.isfinite(value):
         raise ConfigError(f"{name} must be a number, not {value!r}.")
@@ -158,6 +177,9 @@ _CHECKS: dict[str, Any] = {
     "final_reward": _finite,
     "success": _one_of(True, False),
     "autoreset": _one_of(True, False),
+    "late": _shifted,
+    "early": _shifted,
+    "split": _text,
     "units": lambda name, value: check_units(value),
     "fps": _rate,
     "relative": lambda name, value: sorted(set(_whole_numbers(name, value, "a list of the action's dimensions"))),

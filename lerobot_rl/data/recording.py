@@ -32,6 +32,31 @@ class Array(Protocol):
     def __getitem__(self, rows: slice, /) -> np.ndarray: ...
 
 
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    """How many rows after a step's observation a format stores its action, and its reward: 1, 0 or -1."""
+
+    action: int = 0
+    reward: int = 0  # and its success
+    final_row: bool = False  # an episode's last row holds only the final observation, even if nothing is late
+    reward_filler_first: bool = False  # of one more reward than actions, the spare one is the first, not the last
+    origin: str = ""  # for the report
+
+    @property
+    def rows_before(self) -> int:
+        """Of an episode's rows, how many come before its first step."""
+        return int(min(self.action, self.reward) < 0)
+
+    @property
+    def rows_after(self) -> int:
+        """And how many come after its last step."""
+        return int(self.final_row or max(self.action, self.reward) > 0)
+
+
+ALIGNED = Timing()
+"""A row holds an observation, the action that was taken from it, and the reward for that."""
+
+
 @dataclasses.dataclass
 class Recording:
     source: str  # for messages, as in "demos.pkl, trajectory 3"
@@ -54,6 +79,8 @@ class Recording:
     decisions: Mapping[str, int] = dataclasses.field(default_factory=dict)  # the reader's, with counts for the report
     metadata: EpisodeMetadata = NO_METADATA  # of one of our own episodes
     tasks: np.ndarray | None = None  # of several of our own that were joined
+    timing: Timing | None = None  # as its format declares; otherwise its keys and values must show it
+    keys: Mapping[str, str | None] | None = None  # what is left of `keys=`, if the reader has joined columns by it
 
     def names(self) -> list[str]:
         return [*self.unread, *self.columns, *self.beside]

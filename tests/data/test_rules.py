@@ -147,7 +147,7 @@ def nan_at(step, shape):
         (flat(actions=[[0.0, [0]]] * 6), {}, "'actions' is ragged or unreadable at step 0"),
         (flat(rewards=["high"] * 6), {}, "'rewards' is not numeric at step 0"),
         (flat(rewards=np.ones((6, 2))), {}, "'rewards' has shape .* not one value per step"),
-        ([serl_step(0), serl_step(1, actions=None)], {}, "'actions' is missing at step 1"),
+        ([serl_step(0), serl_step(1, actions=None), serl_step(2)], {}, "'actions' is missing at step 1"),
         ([flat(), flat(actions=np.zeros((6, 3)))], {}, r"trajectory 1: 'action' is float32 \[3\]"),
         (flat(next_observations=np.zeros((6, 3))), {}, r"'observations' is float32 \[2\] but 'next_observations'"),
         (flat(action=np.zeros((6, 2))), {}, "'actions' and 'action' mean the same.*keys="),

@@ -67,8 +67,8 @@ def test_structures_that_cannot_be_read_say_what_to_do(load, value, message):
 def test_a_list_of_paths_is_merged_and_anything_else_is_refused(tmp_path):
     paths = [save(tmp_path / "b.pkl", flat(3)), str(save(tmp_path / "a.pkl", flat(2)))]
     assert [len(episode) for episode in lr.load_dataset(paths).episodes()] == [3, 2]
-    for source in ([flat()], flat(), [], None):
-        with pytest.raises(lr.LeRobotRLError, match="a path or a list of paths"):
+    for source in ([], None, 3):
+        with pytest.raises(lr.LeRobotRLError, match="a path, a list of paths, or data"):
             lr.load_dataset(source)
 
 

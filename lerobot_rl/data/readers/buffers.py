@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lerobot_rl.data.options import ImportOptions
-from lerobot_rl.data.recording import Recording
+from lerobot_rl.data.recording import ALIGNED, Recording
 from lerobot_rl.spec.episode import key_name
 from lerobot_rl.spec.metadata import split_metadata
 from lerobot_rl.store.episode_store import EpisodeStore
@@ -37,4 +37,5 @@ class BufferRecordings:
                 stops=stored.stops,
                 metadata=metadata,
                 tasks=stored.tasks,
+                timing=ALIGNED,
             )

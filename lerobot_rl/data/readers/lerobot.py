@@ -15,7 +15,7 @@ from lerobot_rl.data.readers.lerobot_listing import ListedEpisode, Listing, is_w
 from lerobot_rl.data.readers.lerobot_partial import rows_in, whole_episodes
 from lerobot_rl.data.readers.lerobot_spec import STATE, describe
 from lerobot_rl.data.readers.lerobot_video import cut_episode
-from lerobot_rl.data.recording import DeferredFrames, Recording, check_is_data, flatten, naming
+from lerobot_rl.data.recording import ALIGNED, DeferredFrames, Recording, check_is_data, flatten, naming
 from lerobot_rl.data.rules.keys import role_of
 from lerobot_rl.data.rules.markers import numbers
 from lerobot_rl.errors import DatasetError
@@ -60,6 +60,7 @@ def read(root: Path, options: ImportOptions, report: Report) -> Iterator[Recordi
             recording = Recording(source, f"LeRobotDataset {listing.version}", columns, True, episode.number, fps)
             recording.numbered = recording.keeps_last_row = True
             recording.unread, recording.data_spec = unread, data_spec
+            recording.timing = ALIGNED
             yield recording
 
 

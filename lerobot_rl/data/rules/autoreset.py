@@ -17,7 +17,7 @@ def filler_rows(table: Table, flagged: np.ndarray, jump: np.ndarray, asked: bool
     """Bool `[length]`. Unless `asked` settles it, every row after an end must look like one."""
     filler = np.zeros(table.length, bool)
     rows = np.flatnonzero(flagged[:-1]) + 1
-    if asked is False or not len(rows) or table.spare or table.lag:
+    if asked is False or not len(rows) or table.spare or table.timing.rows_after:
         return filler
     fits = ~flagged[rows] & ~jump[rows - 1]
     if asked or (fits.all() and _are_resets(table, rows, report)):

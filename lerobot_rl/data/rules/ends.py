@@ -23,7 +23,7 @@ EverSet = Callable[[Table, Sequence[str]], bool]
 def find_spans(table: Table, ever_set: EverSet, options: ImportOptions, report: Report) -> EpisodeBounds:
     """The table's rows, split at end flags, changes of episode and jumps in the observations."""
     flagged, terminal = _flags(table, ever_set)
-    jump, boundary = _jumps(table), _boundaries(table)
+    jump, boundary = _jumps(table), table.boundaries()
     filler = filler_rows(table, flagged, jump, options.autoreset, report)
     before_filler = np.append(filler[1:], False)
     boundary |= before_filler
@@ -35,11 +35,11 @@ def find_spans(table: Table, ever_set: EverSet, options: ImportOptions, report: 
 
     as_flagged = End.BARE if terminal is None else np.where(terminal[lasts], End.TERMINAL, End.TIME_LIMIT)
     otherwise = np.where(boundary[lasts], End.UNMARKED, np.where(jump[lasts], End.JUMP, End.UNFINISHED))
-    has_final = before_filler[lasts] | bool(table.lag)
+    has_final = before_filler[lasts] | bool(table.timing.rows_after)
     if table.spare:
         has_final |= np.isin(lasts + 1, table.stops)
     starts = np.append(0, lasts[:-1] + 1)
-    starts += filler[starts]
+    starts += filler[starts] + table.timing.rows_before
     spans = EpisodeBounds(table, starts, lasts + 1, np.where(flagged[lasts], as_flagged, otherwise), has_final)
     return spans[starts <= lasts]
 
@@ -52,17 +52,6 @@ def continues(earlier: EpisodeBounds, later: EpisodeBounds) -> bool:
         and before.keys() == after.keys() == later.table.next_observations.keys()
         and all(np.array_equal(source.values[stop - 1 : stop], after[key].values[:1]) for key, source in before.items())
     )
-
-
-def _boundaries(table: Table) -> np.ndarray:
-    """The rows after which the file says that another episode begins, or that there is no more."""
-    boundary = np.zeros(table.length, bool)
-    boundary[table.stops - 1] = table.recording.whole or len(table.stops) > 1
-    if "episode" in table.roles:
-        boundary[:-1] |= np.diff(table.scalars("episode")) != 0
-    if (first := table.flag("first")) is not None:
-        boundary[:-1] |= first[1:]
-    return boundary
 
 
 def _inside_episodes(table: Table, flagged: np.ndarray, boundary: np.ndarray, jump: np.ndarray) -> np.ndarray:

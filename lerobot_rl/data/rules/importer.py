@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lerobot_rl.data.options import ImportOptions, Report
-from lerobot_rl.data.recording import Recording, naming
+from lerobot_rl.data.recording import ALIGNED, Recording, naming
 from lerobot_rl.data.rules.conform import Conformer
 from lerobot_rl.data.rules.keys import is_dropped_by_name
 from lerobot_rl.data.rules.observed import observation_names
@@ -150,8 +150,9 @@ class Importer:
 
     def _check_mapped_keys(self, first: Recording) -> None:
         """Each must be in some recording. The others are read for this only if the first lacks one."""
+        keys = self._options.keys if first.keys is None else first.keys
         ours = {name for name in observation_names(first) if is_dropped_by_name(name, self._options)}
-        named = [key for key in self._options.keys or () if spell(key) not in {("observation", name) for name in ours}]
+        named = [key for key in keys or () if spell(key) not in {("observation", name) for name in ours}]
         if not (unmatched := _unmatched(named, first)):
             return
         for recording in self._recordings():
@@ -227,7 +228,8 @@ class Importer:
             values = constant.at(spans.starts)
             shape = (lengths[0], *values.shape[1:])
             columns[key] = np.broadcast_to(values, shape) if len(spans) == 1 else np.repeat(values, lengths, axis=0)
-        if table.recording.keeps_last_row and len(spans) == 1 and spans.starts[0] + counts[0] < spans.stops[0]:
+        has_last_row = table.recording.keeps_last_row and table.timing == ALIGNED and len(spans) == 1
+        if has_last_row and spans.starts[0] + counts[0] < spans.stops[0]:
             columns |= EpisodeMetadata(values=self._last_row(spans)).columns(lengths[0])
         return columns
 

@@ -7,15 +7,28 @@ import numpy as np
 from lerobot_rl.data.recording import shape_of
 from lerobot_rl.errors import DatasetError
 
+FIRST, MIDDLE, LAST = range(3)
+"""dm_env's step types."""
 
-def numbers(column: Any, length: int) -> np.ndarray | None:
+
+def numbers(column: Any, length: int, *, allow_nan: bool = False) -> np.ndarray | None:
     """The column as `[length]`, if it holds just so many finite numbers."""
     if shape_of(column) not in ((length,), (length, 1)):
         return None
     try:
-        return np.asarray_chkfinite(column[:], np.float64).reshape(length)
+        values = np.asarray(column[:], np.float64).reshape(length)
     except (TypeError, ValueError, OverflowError):
         return None
+    return values if allow_nan or np.isfinite(values).all() else None
+
+
+def step_types(column: Any, length: int) -> np.ndarray | None:
+    """If a first step follows each last one. Other files have a phase of the task under this name."""
+    types = numbers(column, length)
+    if types is None or not np.isin(types, (FIRST, MIDDLE, LAST)).all():
+        return None
+    after_last, after_first = types[1:][types[:-1] == LAST], types[1:][types[:-1] == FIRST]
+    return types if (after_last == FIRST).all() and (after_first != FIRST).all() else None
 
 
 def counter_starts(column: Any, length: int) -> np.ndarray | None:

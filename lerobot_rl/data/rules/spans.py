@@ -46,7 +46,7 @@ Run = list[EpisodeBounds]
 
 
 def lengths_of(run: Run) -> np.ndarray:
-    return np.sum([spans.stops - spans.starts - spans.table.lag for spans in run], axis=0)
+    return np.sum([spans.stops - spans.starts - spans.table.timing.rows_after for spans in run], axis=0)
 
 
 def rows_between(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:

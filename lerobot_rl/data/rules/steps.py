@@ -24,11 +24,8 @@ class StepReader:
     def step_counts(self, spans: EpisodeBounds, terminal: np.ndarray) -> np.ndarray:
         """How many of each episode's rows become steps: a last one needs its next observation, or to be terminal."""
         table, report = spans.table, self._report
-        counts = spans.stops - spans.starts - table.lag
-        if table.lag:
-            report.count(
-                "episodes shifted by a row, since each row's action led to its observation (DrQ, Dreamer)", len(spans)
-            )
+        counts = spans.stops - spans.starts - table.timing.rows_after
+        report.count(_shift_in_words(table), len(spans) * (table.timing.rows_before or table.timing.rows_after))
         if table.next_observations:
             return counts
         dropped, why = ~spans.has_final & ~terminal, "since the next observation was not saved"
@@ -50,18 +47,19 @@ class StepReader:
         for key in table.observations:
             sides = self._paired(key, spans, rows) if table.next_observations else self._unpaired(key, spans, counts)
             columns["observation", key], columns["next", "observation", key] = sides
-        columns |= self.outcomes(table, rows + table.lag)
+        columns |= self.outcomes(table, rows)
         for name, extra in table.extras.items():
             values = _take(extra, rows)
             columns[name] = self._check_finite(extra, values.astype(values.dtype.newbyteorder("=")), rows)
         return columns
 
     def outcomes(self, table: Table, rows: np.ndarray) -> Columns:
-        """These rows' actions, rewards, successes and interventions."""
+        """The actions, rewards, successes and interventions of the steps that begin at these rows."""
+        rows, reward_rows = rows + table.timing.action, rows + table.timing.reward
         source = table.roles["action"]
         actions = _standard_actions(source.name, _take(source, rows))
-        flags = map(table.flag, ("success", "intervention"))
-        success, intervened = (np.zeros(len(rows), bool) if flag is None else flag[rows] for flag in flags)
+        success = _flag(table, "success", reward_rows)
+        intervened = _flag(table, "intervention", rows)
         if table.human_actions:
             actions = actions.copy()
             for step, row in enumerate(rows.tolist()):
@@ -74,8 +72,8 @@ class StepReader:
         columns = {ACTION: self._check_finite(source, actions, rows), SUCCESS: success[:, None]}
         columns[INTERVENTION] = intervened[:, None]
         if "reward" in table.roles:
-            rewards = standardise("reward", table.scalars("reward")[rows])
-            columns[REWARD] = self._check_finite(table.roles["reward"], rewards, rows)
+            rewards = standardise("reward", table.scalars("reward")[reward_rows])
+            columns[REWARD] = self._check_finite(table.roles["reward"], rewards, reward_rows)
         return columns
 
     def _paired(self, key: str, spans: EpisodeBounds, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -117,6 +115,23 @@ class StepReader:
         if not self._lenient and (step := first_non_finite(values)) is not None:
             raise source.not_finite(rows[step])
         return values
+
+
+def _shift_in_words(table: Table) -> str:
+    timing = table.timing
+    shifts = {"action": timing.action, "reward": timing.reward}
+    moved = [
+        f"{role}s a row {'late' if shift > 0 else 'early'}"
+        for role, shift in shifts.items()
+        if shift and role in table.roles
+    ]
+    if not moved:
+        return "last rows that hold only the final observation"
+    return f"episodes shifted by a row, with {' and '.join(moved)} ({timing.origin}; late= overrides)"
+
+
+def _flag(table: Table, role: str, rows: np.ndarray) -> np.ndarray:
+    return table.scalars(role)[rows] if role in table.roles else np.zeros(len(rows), bool)
 
 
 def _take(source: FileColumn, rows: np.ndarray) -> np.ndarray:

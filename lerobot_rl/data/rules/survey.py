@@ -1,6 +1,7 @@
 """A dataset's episodes as rows, and what only all of them together can tell: such as why one of them ended."""
 
 import collections
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,11 +9,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from lerobot_rl.data.options import ImportOptions, Report
-from lerobot_rl.data.recording import Recording, naming
+from lerobot_rl.data.recording import ALIGNED, Recording, Timing, naming
 from lerobot_rl.data.rules.ends import continues, find_spans
 from lerobot_rl.data.rules.keys import END_FLAGS
 from lerobot_rl.data.rules.spans import End, EpisodeBounds, Run, lengths_of, rows_between
 from lerobot_rl.data.rules.table import Table, make_table
+from lerobot_rl.data.rules.timing import Fillers, count_fillers, find_timing
+from lerobot_rl.errors import DatasetError
 
 Recordings = Callable[[], Iterable[Recording]]
 """Called again for what only the whole dataset can tell, such as its greatest episode length."""
@@ -33,6 +36,7 @@ class Survey:
         self._recordings = recordings
         self._options = options
         self._set_anywhere: dict[Sequence[str], bool] = {}
+        self._fillers: dict[frozenset[str], Fillers] = {}
 
     def runs(self, report: Report) -> Iterator[Run]:
         """All episodes, in order."""
@@ -103,9 +107,26 @@ class Survey:
             for decision, times in recording.decisions.items():
                 report.count(decision, times)
             with naming(recording.source):
-                table = make_table(recording, self._options, report)
+                table = make_table(recording, self._options, report, self._timing)
             if table.length:
                 yield table
+
+    def _timing(self, table: Table, options: ImportOptions) -> Timing:
+        return find_timing(table, options, self._fillers_like)
+
+    def _fillers_like(self, table: Table) -> Fillers:
+        """In all the recordings that have this one's keys: a merge may hold several formats."""
+        keys = frozenset(table.recording.columns)
+        if keys not in self._fillers:
+            total = Fillers()
+            for recording in self._recordings():
+                if recording.columns.keys() != keys:
+                    continue
+                with contextlib.suppress(DatasetError):  # which is raised in its turn
+                    other = make_table(recording, self._options, Report(), lambda *_: ALIGNED)
+                    total += count_fillers(other) if other.length else Fillers()
+            self._fillers[keys] = total
+        return self._fillers[keys]
 
     def _ever_set(self, table: Table, roles: Sequence[str]) -> bool:
         def sets_any(other: Table) -> bool:
@@ -135,7 +156,8 @@ class Survey:
         for spans in itertools.chain.from_iterable(self.runs(Report())):
             if not _is_zero_or_one(spans.table):
                 return False
-            rewards = spans.table.scalars("reward")[rows_between(spans.starts + spans.table.lag, spans.stops - 1)]
+            firsts = spans.starts + max(spans.table.timing.reward, 0)
+            rewards = spans.table.scalars("reward")[rows_between(firsts, np.maximum(spans.stops - 1, firsts))]
             early_zeros += int(np.count_nonzero(rewards == 0))
         return early_zeros > 0
 

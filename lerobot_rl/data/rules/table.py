@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from lerobot_rl.data.options import ImportOptions, Report
-from lerobot_rl.data.recording import FileColumn, Recording, natural_order, shape_of
+from lerobot_rl.data.recording import ALIGNED, FileColumn, Recording, Timing, natural_order, shape_of
 from lerobot_rl.data.rules import markers
 from lerobot_rl.data.rules.keys import END_FLAGS, FROM_INFO, SPELLINGS, clash, mapped, preference, role_of
 from lerobot_rl.data.rules.metadata import Constant, as_constant, find_constants, is_number_per_step
@@ -19,7 +20,7 @@ from lerobot_rl.spec.observations import spell
 
 _INDEX_COLUMNS = {("frame_id",), ("frame_index",), ("index",), ("episode_ends",)}
 _LENGTHS = ("episode_lengths", "traj_lengths", "trajectory_lengths")
-MARKERS = {"frame_id", "frame_index", "episode_ends", "discount", "indices", *_LENGTHS}
+MARKERS = {"frame_id", "frame_index", "episode_ends", "discount", "step_type", "valids", "indices", *_LENGTHS}
 """The keys that have a role only if their values fit."""
 
 
@@ -36,7 +37,8 @@ class Table:
     extras: dict[Key, FileColumn]
     constants: dict[Key, Constant]
     human_actions: list[Any] | None  # for each step, the action during an intervention or None
-    lag: int = 0  # 1 if a row holds the action and reward that led to its observation
+    timing: Timing = ALIGNED
+    marks: dict[str, str] = dataclasses.field(default_factory=dict)  # its keys for `discount`, `step_type`, `valids`
     _read: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
@@ -45,10 +47,14 @@ class Table:
         rows = next(iter(self.observations.values())).values.shape[0]
         return not self.next_observations and rows == self.length + len(self.stops)
 
+    @property
+    def has_spare_rewards(self) -> bool:
+        return "reward" in self.roles and self.roles["reward"].values.shape[0] > self.length
+
     @functools.cached_property
     def has_binary_rewards(self) -> bool:
         rewards = self.scalars("reward")
-        return bool(((rewards == 0) | (rewards == 1)).all())
+        return bool(((rewards == 0) | (rewards == 1) | np.isnan(rewards)).all())
 
     @property
     def row_bytes(self) -> int:
@@ -58,6 +64,16 @@ class Table:
 
     def observation_rows(self, rows: np.ndarray) -> np.ndarray:
         return rows + np.searchsorted(self.stops, rows, side="right") if self.spare else rows
+
+    def boundaries(self) -> np.ndarray:
+        """The rows after which the file says that another episode begins, or that there is no more."""
+        boundary = np.zeros(self.length, bool)
+        boundary[self.stops - 1] = self.recording.whole or len(self.stops) > 1
+        if "episode" in self.roles:
+            boundary[:-1] |= np.diff(self.scalars("episode")) != 0
+        if "first" in self.roles:
+            boundary[:-1] |= self.scalars("first")[1:]
+        return boundary
 
     def flag(self, role: str) -> np.ndarray | None:
         """Bool `[length]`, if the file has it."""
@@ -76,9 +92,12 @@ class Table:
             column = np.asarray(values[:]).reshape(-1)
             if len(column) > self.length:  # Minari's infos begin with the reset's; rlkit's rewards have one to spare
                 lasts = self.stops + np.arange(len(self.stops))
-                column = np.delete(column, lasts if role == "reward" else np.append(0, lasts[:-1] + 1))
+                spare_is_last = role == "reward" and not self.timing.reward_filler_first
+                column = np.delete(column, lasts if spare_is_last else np.append(0, lasts[:-1] + 1))
             if role != "reward":  # rewards are checked only in the episodes that are kept
                 counts = role in ("episode", "mask", "countdown")
+                if role != "episode" and "reward" in self.roles and np.isnan(column).any():  # a row of fillers
+                    column = np.where(np.isnan(column) & np.isnan(self.scalars("reward")), counts, column)
                 valid = np.isfinite(column) if counts else (column == 0) | (column == 1)
                 if not valid.all():
                     expected = "a number" if counts else "true or false"
@@ -87,7 +106,11 @@ class Table:
         return self._read[role]
 
 
-def make_table(recording: Recording, options: ImportOptions, report: Report) -> Table:
+def make_table(
+    recording: Recording, options: ImportOptions, report: Report, timing: Callable[[Table, ImportOptions], Timing]
+) -> Table:
+    if recording.keys is not None:
+        options = dataclasses.replace(options, keys=recording.keys)
     found = _by_role(recording, options)
 
     def choose(*candidates: str) -> Names:
@@ -116,8 +139,11 @@ def make_table(recording: Recording, options: ImportOptions, report: Report) -> 
     extras = _extras(recording, choose("extra"), constants, stops)
     constants = {key: constant for key, constant in constants.items() if key not in extras}
     table = Table(recording, length, stops, roles, now, later, extras, constants, human_actions)
-    _check_rows(table, report)
+    _check_rows(table)
     _read_markers(table, marked)
+
+    table.timing = timing(table, options)
+    _apply_timing(table, report)
 
     if stacked > 1:
         report.count(f"steps that keep only the newest of {stacked} stacked frames", length)
@@ -163,11 +189,22 @@ def lacks(what: str, recording: Recording) -> DatasetError:
 def _action_parts(recording: Recording, names: Names, report: Report) -> list[FileColumn]:
     """The action; or else its parts in the order of their names, which is the same in every kind of file."""
     paths = [()] if () in names else sorted(names, key=lambda path: list(map(natural_order, path)))
-    parts = [FileColumn.of(names[path], recording.columns[names[path]]) for path in paths]
+    parts = [FileColumn.of(names[path], _filled(recording.columns[names[path]])) for path in paths]
     if len(parts) > 1:
         widths = ", ".join(f"{part.name} [{math.prod(part.values.shape[1:])}]" for part in parts)
         report.count(f"actions joined from {widths}, in that order (keys= gives another)", parts[0].values.shape[0])
     return parts
+
+
+def _filled(column: Any) -> Any:
+    """A list that begins or ends with None, as dm_env's rewards do, has NaN for each None: a filler or a fault."""
+    if not isinstance(column, list) or not column or (column[0] is not None and column[-1] is not None):
+        return column
+    sample = next((step for step in column if step is not None), None)
+    if sample is None or np.asarray(sample).dtype.kind != "f":
+        return column
+    filler = np.full_like(sample, np.nan)
+    return [filler if step is None else step for step in column]
 
 
 def _joined(parts: list[FileColumn]) -> FileColumn:
@@ -215,6 +252,8 @@ def _step_source(recording: Recording, role: str, name: str, stops: np.ndarray) 
     values, length = recording.columns[name], stops[-1]
     if isinstance(values, list) and role in FROM_INFO:
         values = [False if step is None else step for step in values]
+    elif role == "reward":
+        values = _filled(values)
     if not (shape := shape_of(values)):
         values, stops = [values], stops[-1:]
     if shape and (shape != stops.shape or shape == (length,)):
@@ -256,22 +295,50 @@ def _read_markers(table: Table, marked: dict[str, str]) -> None:
                 roles["first"] = FileColumn(name, starts)
         elif marker == "episode_ends" and (flags := markers.end_flags(column, length)) is not None:
             roles.setdefault("done", FileColumn(name, flags))
-        elif marker == "discount" and _starts_with_a_dummy(table) and markers.numbers(column, length) is not None:
-            table.lag = 1
-            roles.setdefault("mask", FileColumn.of(name, column))
+        elif table.next_observations or table.spare:  # each row is a whole step, unlike in the formats below
+            continue
+        elif marker == "discount" and markers.numbers(_filled(column), length, allow_nan=True) is not None:
+            table.marks[marker] = name
+        elif marker == "step_type" and (types := markers.step_types(column, length)) is not None:
+            table.marks[marker] = name
+            roles.setdefault("first", FileColumn(name, types == markers.FIRST))
+            roles.setdefault("done", FileColumn(name, types == markers.LAST))
+        elif marker == "valids" and (valid := markers.end_flags(column, length)) is not None and not valid.all():
+            table.marks[marker] = name
+            roles["first"] = FileColumn(name, np.append(True, valid[:-1] == 0))
+            if "terminal" in roles and table.scalars("terminal")[valid == 0].all():  # OGBench's mark every end
+                roles["truncated"] = FileColumn(roles.pop("terminal").name, valid == 0)
+    if "first" not in roles and (starts := _rows_of_nans(table)) is not None:
+        roles["first"] = FileColumn(roles["reward"].name, starts)
 
 
-def _starts_with_a_dummy(table: Table) -> bool:
-    """DrQ, ExORL and Dreamer store the reset as a row of its own, with zeros for the action and the reward."""
-    action = table.roles["action"].values
-    # A frame rate marks a LeRobotDataset, whose actions always follow their observations.
-    if table.next_observations or table.spare or table.recording.fps or table.length < 2:
-        return False
-    rewarded = "reward" in table.roles and table.scalars("reward")[0]
-    return action.dtype.kind == "f" and not action[:1].any() and not rewarded
+def _apply_timing(table: Table, report: Report) -> None:
+    if table.has_spare_rewards:
+        which = "first" if table.timing.reward_filler_first else "last"
+        report.count(f"spare {which} rewards, which follow no action, left out", len(table.stops))
+    if "discount" in table.marks and table.timing.reward == 1:  # it comes with the reward, and is 0 at a terminal
+        name = table.marks["discount"]
+        discounts = np.asarray(_filled(table.recording.columns[name])[:], np.float64)
+        table.roles.setdefault("mask", FileColumn(name, np.nan_to_num(discounts, nan=1)))
 
 
-def _check_rows(table: Table, report: Report) -> None:
+def _rows_of_nans(table: Table) -> np.ndarray | None:
+    """TD-MPC2 begins each episode with a row whose action and reward are NaN. It may have no other mark."""
+    if (
+        table.next_observations
+        or table.spare
+        or table.has_spare_rewards
+        or "reward" not in table.roles
+        or not table.length
+    ):
+        return None
+    if not np.isnan(table.scalars("reward")[0]):
+        return None
+    actions = np.asarray(table.roles["action"].values[:]).reshape(table.length, -1)
+    return np.isnan(table.scalars("reward")) & np.isnan(actions).all(axis=1)
+
+
+def _check_rows(table: Table) -> None:
     action, length = table.roles["action"], table.length
     if table.next_observations and (odd := table.observations.keys() ^ table.next_observations.keys()):
         raise DatasetError(f"'{min(odd)}' is in only one of the observation and the next observation.")
@@ -281,8 +348,6 @@ def _check_rows(table: Table, report: Report) -> None:
         may_be_longer = role == "reward" or (table.spare and role in FROM_INFO)
         if not may_be_longer or source.values.shape[0] != longer:
             _check_count(source, length, action)
-        elif role == "reward":
-            report.count("spare last rewards, which follow no action, left out", len(table.stops))
     for source in (*table.next_observations.values(), *table.extras.values()):
         _check_count(source, length, action)
     for source in table.observations.values():

@@ -49,6 +49,7 @@ def cached_buffer(parts: Sequence[Path], options: ImportOptions, root: Path) -> 
                 durable.remove_drafts(folder)
                 with durable.atomic_path(folder, replace=True) as draft:
                     importer = read_episodes(parts, options)
+                    importer.keeps_non_finite = True
                     importer.edits = edits
                     write_buffer(importer, draft, label, stamps)
                     EpisodeStore(draft).link_to_source(parts, importer.numbers, refusal)

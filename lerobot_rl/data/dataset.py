@@ -13,6 +13,7 @@ from lerobot_rl.data.cache import cached_buffer
 from lerobot_rl.data.locate import cache_root, locate
 from lerobot_rl.data.options import IMPORT_OPTIONS, ImportOptions
 from lerobot_rl.data.readers.registry import is_buffer
+from lerobot_rl.data.rules.non_finite import refuse_non_finite
 from lerobot_rl.durable import PathLike
 from lerobot_rl.errors import TO_GET_REWARDS, check_known
 from lerobot_rl.replay.buffer import ExperienceReplay
@@ -32,6 +33,7 @@ def load_dataset(
     `options` are those of the import (`keys`, `cameras`, `episodes`, …) and of sampling (`batch_size`, `sampler`, …).
     """
     dataset = open_dataset(plain(path), root, sha256, **plain(options))
+    refuse_non_finite(dataset.store)
     if dataset.has_rewards or not len(dataset):
         return dataset
     if any(edit.success for edit in dataset.store.edits.values()):

@@ -13,6 +13,7 @@ from lerobot_rl import durable
 from lerobot_rl.data.cache import cached_buffer, is_made_from
 from lerobot_rl.data.locate import cache_root
 from lerobot_rl.data.options import ImportOptions
+from lerobot_rl.data.rules.non_finite import refuse_non_finite
 from lerobot_rl.errors import ConfigError, DatasetError, StorageError, suggestion
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.sampling.options import SampleOptions, check_options
@@ -77,6 +78,7 @@ class SimxarmExperienceReplay(ExperienceReplay):
             )
         self.dataset_id = dataset_id
         folder = cached_buffer([source], _OPTIONS, _cache_for(source))
+        refuse_non_finite(EpisodeStore(folder))
         writable = isinstance(writer, RoundRobinWriter)
         super().__init__(_writable_copy(folder, source) if writable else folder, read_only=not writable, **options)
 

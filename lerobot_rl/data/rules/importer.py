@@ -11,6 +11,7 @@ from lerobot_rl.data.options import ImportOptions, Report
 from lerobot_rl.data.recording import ALIGNED, Recording, naming
 from lerobot_rl.data.rules.conform import Conformer
 from lerobot_rl.data.rules.keys import is_dropped_by_name
+from lerobot_rl.data.rules.non_finite import NON_FINITE, Fault, refusal, zero_non_finite
 from lerobot_rl.data.rules.observed import observation_names
 from lerobot_rl.data.rules.spans import EpisodeBounds, Run, lengths_of, rows_between
 from lerobot_rl.data.rules.steps import StepReader
@@ -63,6 +64,7 @@ class Importer:
     """Iterates over episodes, holding one long one or a few megabytes of short ones. `report` is complete afterwards.
 
     With `lenient`, NaNs and infinities are let through, so that they can be reported, and damage is skipped.
+    Otherwise they are refused unless an edit drops their episode or, with `keeps_non_finite`, zeroed and listed.
     """
 
     def __init__(
@@ -76,6 +78,7 @@ class Importer:
         self._conformer = Conformer(options, report)
         self._schema: Schema = {}
         self.report = report
+        self.keeps_non_finite = False
         self.edits: SourceEdits | None = None
         self.numbers: list[int] = []  # of the episodes that were yielded
 
@@ -171,13 +174,14 @@ class Importer:
         run, counts = [spans[kept] for spans in run], [count[kept] for count in counts]
         lengths = np.sum(counts, axis=0)
         with naming(run[-1].table.recording.source):
-            parts = list(map(self._read, run, counts))
+            parts, faults = self._read_run(run, counts)
             columns = parts[0] if len(run) == 1 else {key: np.concatenate([p[key] for p in parts]) for key in parts[0]}
             self._end(columns, lengths, terminal[kept])
             columns |= self._given(run[0], counts[0], lengths)
             if (edited := self._edited(columns)) is None:
                 return
             columns = self._conformer.resample(edited)
+        self._note_non_finite(faults, numbers[kept], run[-1].table.recording.source)
         self.report.count("steps marked as takeovers", columns[INTERVENTION].sum())
         self.numbers += numbers[kept].tolist()
         yield Group(numbers[kept], columns)
@@ -187,8 +191,34 @@ class Importer:
             self.report.count("episodes changed by edits" if edited else "episodes dropped by edits")
         return edited
 
-    def _read(self, spans: EpisodeBounds, counts: np.ndarray) -> Columns:
-        columns = self._conformer.rearrange(spans.table, self._reader.read(spans, counts))
+    def _read_run(self, run: Run, counts: list[np.ndarray]) -> tuple[list[Columns], dict[int, Fault]]:
+        """The columns of each piece, and the first value that is not finite in each episode, by its place."""
+        parts = []
+        faults: dict[int, Fault] = {}
+        earlier_steps = np.zeros_like(counts[0])
+        for spans, count in zip(run, counts, strict=True):
+            columns = self._reader.read(spans, count)
+            if not self._lenient:
+                for place, fault in zero_non_finite(spans.table, columns, count).items():
+                    faults.setdefault(place, fault._replace(step=fault.step + int(earlier_steps[place])))
+            earlier_steps += count
+            parts.append(self._conformed(spans, columns))
+        return parts, faults
+
+    def _note_non_finite(self, faults: dict[int, Fault], numbers: np.ndarray, source: str) -> None:
+        if not faults:
+            return
+        entries = {}
+        for place, fault in faults.items():
+            entry = {"stored_as": len(self.numbers) + place, "step": fault.step, "why": fault.describe()}
+            entries[int(numbers[place])] = entry | {"source": source}
+        if not self.keeps_non_finite:
+            raise refusal(entries)
+        self.report.facts.setdefault(NON_FINITE, {}).update({str(number): entry for number, entry in entries.items()})
+        self.report.count("episodes with a NaN or an infinity, which must be dropped", len(entries))
+
+    def _conformed(self, spans: EpisodeBounds, columns: Columns) -> Columns:
+        columns = self._conformer.rearrange(spans.table, columns)
         schema = {key: Field.of(column) for key, column in columns.items()}
         if schema != (self._schema or schema):
             raise DatasetError(f"{first_difference(schema, self._schema, ('it', 'the episodes before'))}.")

@@ -9,16 +9,15 @@ from lerobot_rl.data.rules.ends import chunks
 from lerobot_rl.data.rules.spans import End, EpisodeBounds, rows_between
 from lerobot_rl.data.rules.table import Table
 from lerobot_rl.errors import DatasetError
-from lerobot_rl.spec.episode import ACTION, INTERVENTION, REWARD, SUCCESS, Columns, Field, first_non_finite
+from lerobot_rl.spec.episode import ACTION, INTERVENTION, REWARD, SUCCESS, Columns, Field
 from lerobot_rl.spec.observations import is_rgb, standard_field, standardise
 
 
 class StepReader:
-    """With `lenient`, NaNs and infinities are let through."""
+    """NaNs and infinities are let through, but in images only with `lenient`."""
 
     def __init__(self, options: ImportOptions, report: Report, *, lenient: bool) -> None:
         self._report = report
-        self._lenient = lenient
         self._cameras = CameraKeys(options, lenient=lenient)
 
     def step_counts(self, spans: EpisodeBounds, terminal: np.ndarray) -> np.ndarray:
@@ -50,7 +49,7 @@ class StepReader:
         columns |= self.outcomes(table, rows)
         for name, extra in table.extras.items():
             values = _take(extra, rows)
-            columns[name] = self._check_finite(extra, values.astype(values.dtype.newbyteorder("=")), rows)
+            columns[name] = values.astype(values.dtype.newbyteorder("="))
         return columns
 
     def outcomes(self, table: Table, rows: np.ndarray) -> Columns:
@@ -69,11 +68,10 @@ class StepReader:
                 if human.size != actions[0].size:
                     raise DatasetError(f"'intervene_action' has {human.size} values at step {row}, unlike the action.")
                 actions[step], intervened[step] = human.reshape(actions.shape[1:]), True
-        columns = {ACTION: self._check_finite(source, actions, rows), SUCCESS: success[:, None]}
+        columns = {ACTION: actions, SUCCESS: success[:, None]}
         columns[INTERVENTION] = intervened[:, None]
         if "reward" in table.roles:
-            rewards = standardise("reward", table.scalars("reward")[reward_rows])
-            columns[REWARD] = self._check_finite(table.roles["reward"], rewards, reward_rows)
+            columns[REWARD] = standardise("reward", table.scalars("reward")[reward_rows])
         return columns
 
     def _paired(self, key: str, spans: EpisodeBounds, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -107,14 +105,8 @@ class StepReader:
         field = standard_field(key, Field(source.values.shape[1:], source.values.dtype))
         result = np.empty((len(rows), *field.shape), field.dtype)
         for first, end in chunks(source, 0, len(rows)):
-            values = standardise(key, _take(source, rows[first:end]))
-            result[first:end] = self._check_finite(source, values, rows[first:end])
+            result[first:end] = standardise(key, _take(source, rows[first:end]))
         return result
-
-    def _check_finite(self, source: FileColumn, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        if not self._lenient and (step := first_non_finite(values)) is not None:
-            raise source.not_finite(rows[step])
-        return values
 
 
 def _shift_in_words(table: Table) -> str:

@@ -1,0 +1,74 @@
+"""Episodes with a NaN or an infinity. A buffer cannot hold those, so a cache has zeros there, and lists the episodes.
+
+That lets a person look at such a dataset and drop them. Until they have, nothing loads or exports it.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from lerobot_rl.data.rules.table import Table
+from lerobot_rl.errors import DatasetError, number_ranges
+from lerobot_rl.spec.episode import ACTION, REWARD, Columns, Key, first_non_finite, is_next_observation, is_observation
+from lerobot_rl.store.episode_store import EpisodeStore
+
+NON_FINITE = "non_finite"
+"""In a cache's metadata: by the source's number, each such episode's `stored_as`, `step`, `why` and `source`."""
+
+
+class Fault(NamedTuple):
+    step: int
+    name: str  # the file's own
+
+    def describe(self) -> str:
+        return f"'{self.name}' is not finite at step {self.step}"
+
+
+def zero_non_finite(table: Table, columns: Columns, counts: np.ndarray) -> dict[int, Fault]:
+    """Replaces the columns that have any. Returns each episode's first fault, by its place among the `counts`."""
+    starts = np.cumsum(counts) - counts
+    faults: dict[int, Fault] = {}
+    for key, column in columns.items():
+        if first_non_finite(column) is None:
+            continue
+        is_finite = np.isfinite(column)
+        columns[key] = np.where(is_finite, column, column.dtype.type(0))
+        rows = np.flatnonzero(~is_finite.reshape(len(column), -1).all(axis=1))
+        places, firsts = np.unique(starts.searchsorted(rows, "right") - 1, return_index=True)
+        steps = rows[firsts] - starts[places]
+        if is_next_observation(key) and not table.next_observations:
+            steps += 1
+        for place, step in zip(places.tolist(), steps.tolist(), strict=True):
+            if place not in faults or step < faults[place].step:
+                faults[place] = Fault(step, _name_in_file(table, key))
+    return faults
+
+
+def _name_in_file(table: Table, key: Key) -> str:
+    if is_next_observation(key):
+        return (table.next_observations or table.observations)[key[-1]].name
+    if is_observation(key):
+        return table.observations[key[-1]].name
+    roles = {ACTION: "action", REWARD: "reward"}
+    return table.roles[roles[key]].name if key in roles else table.extras[key].name
+
+
+def refusal(episodes: Mapping[int, Mapping]) -> DatasetError:
+    """For entries of `NON_FINITE`."""
+    number = min(episodes)
+    first = episodes[number]
+    others = f" Episodes {number_ranges(episodes)} all have such values." if len(episodes) > 1 else ""
+    return DatasetError(
+        f"{first['source']}: {first['why']} of episode {number}.{others} Leave such episodes out with drop=, or drop "
+        "them for good with `lerobot-rl view` or `lerobot-rl edit`."
+    )
+
+
+def refuse_non_finite(store: EpisodeStore) -> None:
+    """Unless all such episodes are dropped."""
+    listed = store.metadata.get(NON_FINITE, {})
+    dropped = {number for number, edit in store.edits.items() if edit.dropped} if listed else set()
+    kept = {int(number): entry for number, entry in listed.items() if entry["stored_as"] not in dropped}
+    if kept:
+        raise refusal(kept)

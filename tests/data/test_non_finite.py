@@ -1,0 +1,52 @@
+"""A file with a NaN can be opened and edited, but not loaded or exported while that episode is kept."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import lerobot_rl as lr
+from lerobot_rl.data.dataset import open_dataset
+
+
+def save(path, column, rows, value=np.nan):
+    """Five episodes of six steps, in one table."""
+    draw = np.random.default_rng(0)
+    states = draw.normal(size=(5, 7, 3))
+    data = {
+        "observations": states[:, :-1].reshape(30, 3).copy(),
+        "next_observations": states[:, 1:].reshape(30, 3).copy(),
+        "actions": draw.uniform(-1, 1, (30, 2)),
+        "rewards": draw.normal(size=30),
+        "terminals": np.arange(30) % 6 == 5,
+    }
+    data[column][rows] = value
+    path.write_bytes(pickle.dumps(data))
+    return path
+
+
+@pytest.mark.parametrize(("column", "value"), [("actions", np.nan), ("rewards", -np.inf), ("actions", 1e300)])
+def test_it_is_refused_until_each_such_episode_is_dropped(tmp_path, column, value):
+    path = save(tmp_path / "data.pkl", column, [8, 10, 18], value)
+    jobs = [lambda: lr.load_dataset(path), lambda: lr.convert(path, tmp_path / "out")]
+    dataset = open_dataset(path)
+    for episode, step in ((1, 2), (3, 0)):
+        for job in jobs:
+            with pytest.raises(lr.LeRobotRLError, match=f"'{column}' is not finite.*step {step} of episode {episode}"):
+                job()
+        dataset.edit(episode, drop=True)
+    for job in jobs:
+        job()
+    assert len(lr.load_dataset(path)) == len(lr.load_dataset(tmp_path / "out")) == 18
+    dataset.undo()
+    with pytest.raises(lr.LeRobotRLError, match="of episode 3"):
+        lr.load_dataset(path)
+
+
+def test_its_episode_is_found_among_those_that_are_loaded(tmp_path):
+    path = save(tmp_path / "data.pkl", "actions", [20])
+    assert len(lr.load_dataset(path, drop=[3])) == 24
+    with pytest.raises(lr.LeRobotRLError, match="step 2 of episode 3"):
+        lr.load_dataset(path, episodes=[1, 3])
+    open_dataset(path).edit(3, drop=True)
+    assert len(lr.load_dataset(path, episodes=[1, 3])) == 6

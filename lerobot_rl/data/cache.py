@@ -26,7 +26,7 @@ from lerobot_rl.store.episode_store import EpisodeStore, SourceEdits
 
 log = logging.getLogger(__name__)
 
-RULES_VERSION = 6
+RULES_VERSION = 7
 """Raise this when a change to the import's rules would give other episodes, so that caches are rebuilt."""
 
 _LARGE_STEP = 2048  # bytes; data with smaller steps is not worth the pass that counts them

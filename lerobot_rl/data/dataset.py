@@ -1,7 +1,6 @@
 """`load_dataset`: any dataset as a read-only buffer."""
 
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,7 +9,7 @@ from tensordict import TensorDictBase
 
 from lerobot_rl.config.plain import plain
 from lerobot_rl.data.cache import cached_buffer
-from lerobot_rl.data.locate import cache_root, locate
+from lerobot_rl.data.locate import Source, cache_root, locate, name_of
 from lerobot_rl.data.options import IMPORT_OPTIONS, ImportOptions
 from lerobot_rl.data.readers.registry import is_buffer
 from lerobot_rl.data.rules.non_finite import refuse_non_finite
@@ -25,14 +24,15 @@ log = logging.getLogger(__name__)
 
 
 def load_dataset(
-    path: PathLike | Sequence[PathLike], root: PathLike | None = None, *, sha256: str | None = None, **options: Any
+    path: Source, root: PathLike | None = None, *, sha256: str | None = None, **options: Any
 ) -> ExperienceReplay:
     """Open a file, folder, glob, URL (with `sha256`), Hub id or "so101_lift", in a format of docs/datasets.md.
 
     It is converted once, into a cache under `root`; one of our own buffers is opened where it is. A list is merged.
+    Whatever a file could hold, or a DataFrame, may be given in memory instead.
     `options` are those of the import (`keys`, `cameras`, `episodes`, …) and of sampling (`batch_size`, `sampler`, …).
     """
-    dataset = open_dataset(plain(path), root, sha256, **plain(options))
+    dataset = open_dataset(path, root, sha256, **plain(options))
     refuse_non_finite(dataset.store)
     if dataset.has_rewards or not len(dataset):
         return dataset
@@ -41,7 +41,7 @@ def load_dataset(
             REWARD, _sparse_reward, producer=f"{AS_JUDGED}: 1 at a success", per_step=True, trust_producer=True
         )
     else:
-        log.warning("%s has no rewards, so it serves imitation only. %s", path, TO_GET_REWARDS)
+        log.warning("%s has no rewards, so it serves imitation only. %s", name_of(path), TO_GET_REWARDS)
     return dataset
 
 
@@ -50,7 +50,7 @@ def _sparse_reward(steps: TensorDictBase) -> torch.Tensor:
 
 
 def open_dataset(
-    path: PathLike | Sequence[PathLike], root: PathLike | None = None, sha256: str | None = None, **options: Any
+    path: Source, root: PathLike | None = None, sha256: str | None = None, **options: Any
 ) -> ExperienceReplay:
     check_known(options, IMPORT_OPTIONS | SampleOptions.__annotations__.keys())
     sampling = cast(SampleOptions, {name: value for name, value in options.items() if name not in IMPORT_OPTIONS})

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from lerobot_rl.data.dataset import open_dataset
@@ -19,7 +20,8 @@ class Editor:
 
     def __init__(self, path: PathLike, **loading: Any) -> None:
         self._store = open_dataset(path, **loading).store
-        self._stored_as = {number: stored for stored, number in self._store.source_numbers().items()}
+        self._shown_as = self._store.source_numbers()
+        self._stored_as = {number: stored for stored, number in self._shown_as.items()}
 
     def edited(self) -> list[int]:
         return self._in_source(list(self._store.edits))
@@ -27,21 +29,42 @@ class Editor:
     def undo(self) -> list[int]:
         return self._in_source(self._store.undo())
 
+    def redo(self) -> list[int]:
+        return self._in_source(self._store.redo())
+
+    def history(self) -> list[str]:
+        """A line for each edit, oldest first."""
+        lines = []
+        for entry in self._store.history():
+            when = f"{entry.time:%Y-%m-%d %H:%M:%S}" if entry.time else "earlier"
+            noun = "episode" if len(entry.episodes) == 1 else "episodes"
+            line = f"{when}  {noun} {number_ranges(self._in_source(entry.episodes))}: {entry.description}"
+            lines.append(line if entry.in_force else f"{line} (undone)")
+        return lines
+
     def apply(
         self,
         episodes: str | None = None,
         keep: str | None = None,
         task: str | None = None,
         reward: float | None = None,
+        success_at: int | None = None,
         **marks: str,
     ) -> list[int]:
         """As one edit. `marks` has the episodes for `success`, `failure`, `drop` and `reset`."""
-        values = {"keep": None if keep is None else _steps(keep), "task": self._task(task), "reward": reward}
+        values: dict[str, Any] = {
+            "keep": None if keep is None else _steps(keep),
+            "task": self._task(task),
+            "reward": reward,
+        }
+        values["success_at"] = success_at
         values = {name: value for name, value in values.items() if value is not None}
         if values and episodes is None:
             raise ConfigError(f"Say which episodes {next(iter(values))}= is for, as in episodes=[3] or episodes=all.")
         if episodes is not None and not values:
-            raise ConfigError("episodes= goes with keep=, task= or reward=. To mark episodes, write failure=[3].")
+            raise ConfigError(
+                "episodes= goes with keep=, success_at=, task= or reward=. To mark episodes, write failure=[3]."
+            )
         chosen = {name: self._numbers(name, value) for name, value in marks.items()}
         if both := {*chosen.get("success", ())} & {*chosen.get("failure", ())}:
             raise ConfigError(f"Episode {number_ranges(both)} cannot be both a success and a failure.")
@@ -70,9 +93,8 @@ class Editor:
             parts.append("no task" if labels.task is None else f"task {json.dumps(labels.task, ensure_ascii=False)}")
         return f"episode {number}: {', '.join(parts) or 'as recorded'}"
 
-    def _in_source(self, stored: list[int]) -> list[int]:
-        wanted = set(stored)
-        return [number for number, stored_as in self._stored_as.items() if stored_as in wanted]
+    def _in_source(self, stored: Iterable[int]) -> list[int]:
+        return [self._shown_as[number] for number in sorted(stored) if number in self._shown_as]
 
     def _numbers(self, name: str, text: str) -> list[int]:
         """From "all", "5:20", a number or a list of those. -1 is the latest."""

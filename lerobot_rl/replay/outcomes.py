@@ -1,4 +1,7 @@
-"""What people have said of episodes: with a key as one ended, or with an edit afterwards."""
+"""The one definition of an episode's outcome: success, failure or unjudged.
+
+A person's word comes first, whether it was a key as the episode ended or an edit afterwards. Then the record decides.
+"""
 
 import dataclasses
 
@@ -6,7 +9,7 @@ import numpy as np
 
 from lerobot_rl.replay.filters import RunFilter, Runs
 from lerobot_rl.replay.storage import EpisodeStorage
-from lerobot_rl.spec.episode import INTERVENTION, JUDGEMENT, REWARD, SUCCESS, TERMINATED, Key, Outcome, Schema
+from lerobot_rl.spec.episode import INTERVENTION, JUDGEMENT, REWARD, SUCCESS, TERMINATED, Columns, Key, Outcome, Schema
 from lerobot_rl.store.folder import BufferFolder, Snapshot
 
 AS_JUDGED = "as judged"
@@ -15,10 +18,35 @@ AS_JUDGED = "as judged"
 _POLICY_VERSION: Key = ("policy_version",)
 
 
+def outcomes(folder: BufferFolder, numbers: np.ndarray, succeeded: np.ndarray) -> np.ndarray:
+    """An `Outcome` for each episode, given whether any step that it keeps is flagged as a success.
+
+    The lack of a success is a failure only where the record tells them apart: it has rewards, and some episode was
+    recorded as a success. So to mark one episode never changes another's outcome.
+    """
+    snapshot = folder.snapshot
+    if not len(numbers):
+        return np.empty(0, object)
+    said = judgements(folder, numbers)
+    stored = np.arange(snapshot.first_episode, snapshot.head.episodes)
+    is_unmarked = snapshot.labels.edits.rules(numbers)["success"] < 0
+    has_successes = _at_last_steps(snapshot, SUCCESS, stored).any() or (succeeded & is_unmarked).any()
+    result = np.empty(len(numbers), object)
+    result[:] = Outcome.FAILURE if REWARD in snapshot.columns and has_successes else Outcome.UNJUDGED
+    judged = np.flatnonzero(said.astype(bool))
+    result[judged] = said[judged]
+    is_trimmed_off = ~succeeded & is_unmarked & _at_last_steps(snapshot, SUCCESS, numbers)
+    result[is_trimmed_off] = Outcome.UNJUDGED
+    result[succeeded & (said != Outcome.FAILURE)] = Outcome.SUCCESS
+    return result
+
+
 def judgements(folder: BufferFolder, numbers: np.ndarray) -> np.ndarray:
     """For each episode an `Outcome`, or None where no person had to judge, so that its rewards and flags stand."""
     snapshot = folder.snapshot
-    said = _implied_by_the_record(folder, numbers)
+    keys = [key for key in (SUCCESS, REWARD, INTERVENTION, TERMINATED) if key in snapshot.columns]
+    last_steps = {key: _at_last_steps(snapshot, key, numbers)[:, None] for key in keys}
+    said = implied_judgements(last_steps, is_of_an_arm=_is_of_an_arm(folder))
     labels = snapshot.labels
     for place in np.flatnonzero(np.isin(numbers, list(labels.episodes_with_values()))):
         value = labels.metadata(int(numbers[place])).values.get(JUDGEMENT)
@@ -62,17 +90,17 @@ class WithoutUnjudged(RunFilter):
         return runs.where(kept)
 
 
-def _implied_by_the_record(folder: BufferFolder, numbers: np.ndarray) -> np.ndarray:
-    snapshot = folder.snapshot
-    said = np.full(len(numbers), None, object)
-    succeeded = _at_last_steps(snapshot, SUCCESS, numbers)
-    if REWARD not in snapshot.columns:
+def implied_judgements(last_steps: Columns, is_of_an_arm: bool) -> np.ndarray:
+    """As `judgements`, from the record alone: each episode's last step. An arm is one that we recorded ourselves."""
+    succeeded = last_steps[SUCCESS][:, 0]
+    said = np.full(len(succeeded), None, object)
+    if REWARD not in last_steps:
         said[~succeeded] = Outcome.UNJUDGED
-    elif _is_of_an_arm(folder):
+    elif is_of_an_arm:
         # Only the failure key terminates its episode without a reward, and only a key rewards a demonstration.
-        unrewarded = ~succeeded & (_at_last_steps(snapshot, REWARD, numbers) == 0)
-        said[unrewarded & _at_last_steps(snapshot, INTERVENTION, numbers)] = Outcome.UNJUDGED
-        said[unrewarded & _at_last_steps(snapshot, TERMINATED, numbers)] = Outcome.FAILURE
+        unrewarded = ~succeeded & (last_steps[REWARD][:, 0] == 0)
+        said[unrewarded & last_steps[INTERVENTION][:, 0]] = Outcome.UNJUDGED
+        said[unrewarded & last_steps[TERMINATED][:, 0]] = Outcome.FAILURE
     return said
 
 

@@ -1,6 +1,7 @@
 """`EpisodeStore`: all that the package sees of a buffer's folder, outside `replay`. `make lint` checks that."""
 
 import functools
+import logging
 import shutil
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -23,14 +24,17 @@ from lerobot_rl.store.folder import MANIFEST, BufferFolder
 from lerobot_rl.store.integrity import check_integrity
 from lerobot_rl.store.labels import editing
 from lerobot_rl.store.labels.edit import Edit
+from lerobot_rl.store.labels.history import HistoryEntry
 from lerobot_rl.store.labels.imports import ImportLink, SourceEdits
-from lerobot_rl.store.labels.requests import Request, episode_numbers
+from lerobot_rl.store.labels.requests import Changed, Request, episode_numbers
 from lerobot_rl.store.layout import UNLIMITED, sender_digest
 from lerobot_rl.store.reader import read_episode
 from lerobot_rl.store.table import EpisodeRow, EpisodeTable
 from lerobot_rl.store.verify import damage_error, damaged_episodes
 
-__all__ = ["UNLIMITED", "EpisodeStore", "Request", "SourceEdits", "damage_error", "repair"]
+__all__ = ["UNLIMITED", "Changed", "EpisodeStore", "HistoryEntry", "Request", "SourceEdits", "damage_error", "repair"]
+
+log = logging.getLogger(__name__)
 
 _METADATA = "metadata.json"
 
@@ -54,6 +58,10 @@ class EpisodeStore:
 
     def exists(self) -> bool:
         return (self.root / MANIFEST).is_file()
+
+    def is_in_place(self) -> bool:
+        """False once the folder that was opened has been deleted, moved or replaced."""
+        return self._folder.is_in_place()
 
     @property
     def schema(self) -> Schema:
@@ -151,12 +159,38 @@ class EpisodeStore:
         """Of stored episodes, of which -1 is the latest."""
         return episode_numbers(episodes, self._folder)
 
-    def edit(self, requests: Mapping[int, Request]) -> list[int]:
-        """As one edit. Returns the episodes whose labels changed."""
-        return editing.change(self._folder, requests)
+    def edit(self, requests: Mapping[int, Request]) -> Changed:
+        """As one edit. Returns the episodes whose labels changed. Their `notices` are logged too."""
+        changed = editing.change(self._folder, requests)
+        for notice in changed.notices():
+            log.warning("%s", notice)
+        return changed
 
     def undo(self) -> list[int]:
+        """Take back the last edit of `history` that is in force. Returns its episodes."""
         return editing.undo(self._folder)
+
+    def redo(self) -> list[int]:
+        """Make again the first edit of `history` that is undone. Returns its episodes."""
+        return editing.redo(self._folder)
+
+    def history(self) -> list[HistoryEntry]:
+        """Oldest first. An edit that was undone is listed until a new one is made."""
+        if link := ImportLink.of(self._folder):
+            return link.history()
+        self._folder.latest()
+        return self._folder.labels.history()
+
+    @property
+    def edit_refusal(self) -> str | None:
+        """Why it cannot be edited, if it cannot."""
+        link = ImportLink.of(self._folder)
+        return link.refusal if link else None
+
+    def notices(self) -> list[str]:
+        """In words, what is amiss with its labels: edits of its source that match none of its episodes."""
+        unmatched = self.follow_source()
+        return [f"{unmatched:,} {SourceEdits.UNMATCHED}."] if unmatched else []
 
     # As the cache of an imported dataset
 

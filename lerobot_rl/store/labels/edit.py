@@ -1,6 +1,7 @@
 """One episode's corrections, and what they make of its rewards and flags."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,15 +43,18 @@ class Edit(NamedTuple):
         """Without what follows from one buffer's record."""
         return self._replace(last=None, terminal=None, ceiling=None)
 
-    def resolved(self, recorded: Columns, first: int = 0) -> "Edit":
-        """For an episode whose `OUTCOMES` are these, from the step `first` to its recorded end."""
+    def resolved(self, recorded: Columns, first: int = 0, usual_reward: Callable[[], float] = float) -> "Edit":
+        """For an episode whose `OUTCOMES` are these, from the step `first` to its recorded end.
+
+        `usual_reward` is as for `sparse_rewards`.
+        """
         length = first + len(recorded[DONE])
         stop = length if self.stop is None else min(self.stop, length)
         edit = self.intent()._replace(stop=stop if stop < length else None)
         is_cut = stop < length
         if edit.success is False:
             is_cut |= bool(recorded[SUCCESS][-1, 0])  # an end that a false success brought about
-            if sparse := sparse_rewards(recorded):
+            if sparse := sparse_rewards(recorded, usual_reward):
                 is_cut |= bool(recorded[REWARD][-1, 0] > sparse.ordinary)
                 edit = edit._replace(ceiling=sparse.ordinary)
         if edit.success or is_cut:
@@ -90,13 +94,21 @@ class Sparse(NamedTuple):
     success: float | None  # if the episode shows it
 
 
-def sparse_rewards(recorded: Columns) -> Sparse | None:
-    """An episode's rewards if they are sparse: 0 or -1 on ordinary steps, and with at most one other value."""
+def sparse_rewards(recorded: Columns, usual_reward: Callable[[], float]) -> Sparse | None:
+    """An episode's rewards if they are sparse: 0 or -1 on ordinary steps, and with at most one other value.
+
+    An episode may have no ordinary step, as one of a single step does. `usual_reward` gives that of the others.
+    """
     if REWARD not in recorded:
         return None
     rewards, ordinary = recorded[REWARD][:, 0], ~recorded[SUCCESS][:, 0]
     ordinary[-1] = False
-    base = float(rewards[ordinary][0]) if ordinary.any() else 0.0
+    if ordinary.any():
+        base = float(rewards[ordinary][0])
+    elif rewards[-1] == -1:
+        base = -1.0
+    else:
+        base = usual_reward()
     others = rewards[rewards != base]
     if base not in (0, -1) or np.count_nonzero(others != others[:1]):
         return None
@@ -120,6 +132,7 @@ RULE = np.dtype(
 """An edit as numbers, so that a batch's can be applied at once."""
 
 
+@functools.lru_cache(maxsize=1024)
 def packed_rule(edit: Edit) -> bytes:
     """The bytes of its `RULE`. Joining those is far quicker than making many rules anew."""
 

@@ -1,13 +1,14 @@
 """Make and undo edits. Each call is one line of the log, so it takes effect whole or not at all."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from lerobot_rl.errors import ConfigError, StorageError
 from lerobot_rl.spec.metadata import Task, Value
 from lerobot_rl.store.folder import BufferFolder
+from lerobot_rl.store.labels.history import History, Step
 from lerobot_rl.store.labels.imports import ImportLink
-from lerobot_rl.store.labels.requests import Request, requested_edits
+from lerobot_rl.store.labels.requests import Changed, Request, requested_edits
 from lerobot_rl.store.labels.state import edits_entry
 from lerobot_rl.store.labels.writing import labelling
 from lerobot_rl.store.lock import undisturbed
@@ -33,44 +34,50 @@ def labels_of(folder: BufferFolder, number: int) -> Labels:
     return Labels(metadata.task, edit.success, edit.reward, edit.dropped, keep, dict(metadata.values))
 
 
-def change(folder: BufferFolder, requests: Mapping[int, Request]) -> list[int]:
-    """Returns the episodes whose labels changed."""
+def change(folder: BufferFolder, requests: Mapping[int, Request]) -> Changed:
     return undisturbed(folder, _change, folder, requests)
 
 
 def undo(folder: BufferFolder) -> list[int]:
     """Take back the latest change that is still in force, whichever process made it. Returns its episodes."""
-    return undisturbed(folder, _undo, folder)
+    return undisturbed(folder, _revisit, folder, History.undo_step, "undo")
 
 
-def _change(folder: BufferFolder, requests: Mapping[int, Request]) -> list[int]:
+def redo(folder: BufferFolder) -> list[int]:
+    """Make again the change that was undone last, unless there has been a new one since. Returns its episodes."""
+    return undisturbed(folder, _revisit, folder, History.redo_step, "redo")
+
+
+def _change(folder: BufferFolder, requests: Mapping[int, Request]) -> Changed:
     _check_in_place(folder)
     if link := ImportLink.of(folder):
         return link.change(requests)
     before = folder.latest()
-    edits = requested_edits(folder, requests)  # first, or a refused edit would leave a buffer that needs labels
+    edits, changed = requested_edits(
+        folder, requests
+    )  # first, or a refused edit would leave a buffer that needs labels
     if not edits:
-        return []
+        return changed
     with labelling(folder) as labels:
         now = folder.latest()
         if now.labels.edits is not before.labels.edits or now.head.start != before.head.start:
-            edits = requested_edits(folder, requests, quietly=True)
+            edits, changed = requested_edits(folder, requests)
         if edits:
-            labels.append([edits_entry(edits)])
-    return list(edits)
+            labels.append([edits_entry(edits, time=folder.labels.ledger.history.next_id())])
+    return changed
 
 
-def _undo(folder: BufferFolder) -> list[int]:
+def _revisit(folder: BufferFolder, step_of: Callable[[History], Step | None], verb: str) -> list[int]:
     _check_in_place(folder)
     if link := ImportLink.of(folder):
-        return link.undo()
+        return link.revisit(step_of, verb)
     if folder.latest().labels.position:
         with labelling(folder) as labels:
             folder.latest()
-            if latest := folder.labels.ledger.latest_change():
-                labels.append([edits_entry(latest.before, undoes=latest.place)])
-                return list(latest.before)
-    raise ConfigError(f"{folder.root} has no edit to undo.")
+            if step := step_of(folder.labels.ledger.history):
+                labels.append([edits_entry(step.edits, **step.remarks())])
+                return list(step.edits)
+    raise ConfigError(f"{folder.root} has no edit to {verb}.")
 
 
 def _check_in_place(folder: BufferFolder) -> None:

@@ -8,7 +8,7 @@ cache's own labels are a mirror, which is all that its readers look at.
 import collections
 import contextlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,8 @@ from lerobot_rl.spec.metadata import EpisodeMetadata, split_metadata
 from lerobot_rl.store.folder import BufferFolder
 from lerobot_rl.store.labels import log
 from lerobot_rl.store.labels.edit import UNEDITED, Edit
-from lerobot_rl.store.labels.requests import Request, recorded_outcomes, requested_edits
+from lerobot_rl.store.labels.history import History, HistoryEntry, Step
+from lerobot_rl.store.labels.requests import Changed, Request, recorded_outcomes, requested_edits
 from lerobot_rl.store.labels.state import Ledger, edits_entry
 from lerobot_rl.store.labels.writing import labelling
 from lerobot_rl.store.layout import ROW_FIELD_BYTES
@@ -94,6 +95,10 @@ class SourceEdits:
     def __bool__(self) -> bool:
         return bool(self.by_identity)
 
+    @property
+    def has_success(self) -> bool:
+        return any(edit.success for edit in self.by_identity.values())
+
     def apply(self, episode: Columns) -> Columns | None:
         """The next episode as it is edited, or None if it is dropped."""
         keys = Identities.keys({key: Field.of(column) for key, column in episode.items()})
@@ -116,7 +121,7 @@ class ImportLink:
     """Ties a cache to the files that it was made from. With a `refusal`, it cannot be edited, and that says why."""
 
     def __init__(self, folder: BufferFolder, link: dict[str, Any]) -> None:
-        self._folder, self._scope, self._refusal = folder, link["files"], link["refusal"]
+        self._folder, self._scope, self.refusal = folder, link["files"], link["refusal"]
         self.source_numbers: list[int] | None = link["numbers"]  # by episode, unless they are the cache's own
 
     @staticmethod
@@ -133,32 +138,40 @@ class ImportLink:
         durable.check_version(link := durable.read_json(path), FORMAT, VERSION, path)
         return cls(folder, link)
 
-    def change(self, requests: Mapping[int, Request]) -> list[int]:
+    def change(self, requests: Mapping[int, Request]) -> Changed:
         with self._editing() as appender:
-            if edits := requested_edits(self._folder, requests):
+            edits, changed = requested_edits(self._folder, requests)
+            if edits:
                 identities = self._identities()
                 intents = {int(identities[number]): edit.intent() for number, edit in edits.items()}
-                appender.append([edits_entry(intents, files=self._scope)])
-        return list(edits)
+                appender.append([edits_entry(intents, files=self._scope, time=History().next_id())])
+        return changed
 
-    def undo(self) -> list[int]:
+    def revisit(self, step_of: Callable[[History], Step | None], verb: str) -> list[int]:
         with self._editing() as appender:
-            if not (latest := read_ledger(self._scope).latest_change()):
-                raise ConfigError("This dataset has no edit to undo.")
-            appender.append([edits_entry(latest.before, undoes=latest.place, files=latest.files)])
-        return np.flatnonzero(np.isin(self._identities(), list(latest.before))).tolist()
+            if not (step := step_of(read_ledger(self._scope).history)):
+                raise ConfigError(f"This dataset has no edit to {verb}.")
+            appender.append([edits_entry(step.edits, files=self._scope, **step.remarks())])
+        return self._numbers(step.edits)
+
+    def history(self) -> list[HistoryEntry]:
+        entries = read_ledger(self._scope).history.entries()
+        return [entry._replace(episodes=tuple(self._numbers(entry.episodes))) for entry in entries]
+
+    def _numbers(self, identities: Iterable[int]) -> list[int]:
+        return np.flatnonzero(np.isin(self._identities(), list(identities))).tolist()
 
     def catch_up(self) -> int:
         """Bring the cache's labels up to date. Returns how many edits match none of its episodes."""
-        if self._refusal or not (read_ledger(self._scope).edits() or self._folder.latest().labels.edits):
+        if self.refusal or not (read_ledger(self._scope).edits() or self._folder.latest().labels.edits):
             return 0
         with self._locked():
             return self._mirror()
 
     @contextlib.contextmanager
     def _editing(self) -> Iterator[log.Appender]:
-        if self._refusal:
-            raise ConfigError(f"This import cannot be edited: {self._refusal}.")
+        if self.refusal:
+            raise ConfigError(f"This import cannot be edited: {self.refusal}.")
         with self._locked() as appender:
             self._mirror()
             yield appender

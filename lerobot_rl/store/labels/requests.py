@@ -1,25 +1,26 @@
 """From what a user asks for to each episode's new edit."""
 
-import logging
+import functools
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lerobot_rl.errors import ConfigError, check_flag, check_number
+from lerobot_rl.errors import ConfigError, check_count, check_flag, check_number, number_ranges
 from lerobot_rl.spec.episode import DONE, EPISODE, REWARD, SUCCESS, Columns
 from lerobot_rl.spec.metadata import Task, as_task
 from lerobot_rl.store.folder import BufferFolder, Snapshot
-from lerobot_rl.store.labels.edit import UNEDITED, Edit, sparse_rewards
-
-log = logging.getLogger(__name__)
+from lerobot_rl.store.labels.edit import UNEDITED, Edit, Sparse, sparse_rewards
 
 _EPISODES_SEARCHED = 1000  # for what a success pays
 
 
 class Request(NamedTuple):
-    """None leaves a label as it is. `reset` first takes back all of the episode's edits."""
+    """None leaves a label as it is. `reset` first takes back all of the episode's edits.
+
+    `success_at` is the recorded `frame_id` of the step at which the episode succeeds, and ends.
+    """
 
     task: Task | None = None
     success: bool | None = None
@@ -27,20 +28,59 @@ class Request(NamedTuple):
     drop: bool | None = None
     keep: range | slice | None = None
     reset: bool = False
+    success_at: int | None = None
+
+    @property
+    def changes_steps(self) -> bool:
+        """Whether it is about more than the task and whether the episode is dropped."""
+        return any(value is not None for value in (self.success, self.reward, self.keep, self.success_at))
 
     def checked(self) -> "Request":
         for name in ("success", "drop", "reset"):
             if not isinstance(value := getattr(self, name), np.bool_ | None):
                 check_flag(name, value)
         if self == Request():
-            raise ConfigError("Say what to change: success=, reward=, drop=, keep=, task= or reset=True.")
+            raise ConfigError("Say what to change: success=, success_at=, reward=, drop=, keep=, task= or reset=True.")
         if not (self.keep is None or (isinstance(self.keep, range | slice) and self.keep.step in (None, 1))):
             raise ConfigError(f"keep takes steps in a row, as in range(30, 400) or slice(30, -5), not {self.keep!r}.")
+        if self.success_at is not None:
+            check_count("success_at", self.success_at, least=0)
+            if self.success is not None and not self.success:
+                raise ConfigError("success_at= marks a success, so it cannot go with success=False.")
         most = float(np.finfo(np.float32).max)
         return self._replace(
             task=None if self.task is None else "" if (task := as_task(self.task)) is None else task,
             reward=None if self.reward is None else check_number("reward", self.reward, least=-most, most=most),
         )
+
+
+class Changed(list[int]):
+    """The episodes whose labels an edit changed, with what it did that may not have been meant."""
+
+    def __init__(
+        self, numbers: Iterable[int] = (), dense: Iterable[int] = (), lost_success: Iterable[int] = ()
+    ) -> None:
+        super().__init__(numbers)
+        self.dense = list(dense)  # judged, but their rewards stay
+        self.lost_success = list(lost_success)  # trimmed so that they no longer succeed
+
+    def notices(self, shown_as: Mapping[int, int] | None = None) -> list[str]:
+        """In words. `shown_as` gives the episodes other numbers, such as their source's."""
+
+        def named(numbers: list[int]) -> str:
+            return number_ranges([shown_as.get(number, number) for number in numbers] if shown_as else numbers)
+
+        notices = []
+        if self.dense:
+            notices.append(
+                f"The rewards of episodes {named(self.dense)} are not sparse, so they stay. reward= sets the last one."
+            )
+        if self.lost_success:
+            notices.append(
+                f"Episodes {named(self.lost_success)} no longer have their successful steps. "
+                "Mark them as successes if they succeed at their new end."
+            )
+        return notices
 
 
 def episode_numbers(episodes: Any, folder: BufferFolder) -> list[int]:
@@ -72,47 +112,67 @@ def recorded_outcomes(folder: BufferFolder, snapshot: Snapshot, number: int) -> 
     return {key: rows[snapshot.columns[key].name][oldest - first :] for key in keys}, oldest - start
 
 
-def requested_edits(folder: BufferFolder, requests: Mapping[int, Request], *, quietly: bool = False) -> dict[int, Edit]:
+def requested_edits(folder: BufferFolder, requests: Mapping[int, Request]) -> tuple[dict[int, Edit], Changed]:
     """The edits that would differ from those in force."""
-    snapshot, edits = folder.latest(), {}
-    success_reward = _success_reward(folder, snapshot) if any(r.success for r in requests.values()) else None
-    dense, cut_off = [], []
+    snapshot = folder.latest()
+    scale = functools.cache(lambda: reward_scale(folder, snapshot))
+    edits = {}
+    changed = Changed()
     for number, request in requests.items():
-        recorded, first = recorded_outcomes(folder, snapshot, number)
         before = snapshot.labels.edits[number]
-        edit = _amended(UNEDITED if request.reset else before, request, number, first, first + len(recorded[DONE]))
-        if request.reward is not None and REWARD not in recorded:
-            raise ConfigError(f"{folder.root} has no rewards, so reward= does not apply.")
-        if request.success is not None and request.reward is None and REWARD in recorded:
-            if not (sparse := sparse_rewards(recorded)):
-                dense.append(number)
-            elif request.success:
-                known = [
-                    paid for paid in (sparse.success, success_reward) if paid is not None and paid > sparse.ordinary
-                ]
-                edit = edit._replace(reward=known[0] if known else sparse.ordinary + 1)
-        if request.keep is not None and edit.success is None and recorded[SUCCESS].any():
-            stop = None if edit.stop is None else edit.stop - first
-            if not recorded[SUCCESS][max(edit.start - first, 0) : stop].any():
-                cut_off.append(number)
-        if (edit := edit.resolved(recorded, first)) != before:
+        edit = _relabelled(UNEDITED if request.reset else before, request)
+        if request.changes_steps:
+            edit = _with_steps_changed(
+                edit, request, number, *recorded_outcomes(folder, snapshot, number), scale, changed
+            )
+        if edit != before:
             edits[number] = edit
-    if dense and not quietly:
-        log.warning("The rewards of episodes %.200s are not sparse, so they stay. reward= sets the last one.", dense)
-    if cut_off and not quietly:
-        log.warning("Episodes %.200s no longer have their successful steps. success=True marks the new end.", cut_off)
-    return edits
+    changed.extend(edits)
+    return edits, changed
+
+
+def _relabelled(edit: Edit, request: Request) -> Edit:
+    """With the changes that need no look at the record."""
+    if request.task is not None:
+        edit = edit._replace(task=request.task)
+    if request.drop is not None:
+        edit = edit._replace(dropped=bool(request.drop))
+    return edit
+
+
+def _with_steps_changed(
+    edit: Edit,
+    request: Request,
+    number: int,
+    recorded: Columns,
+    first: int,
+    scale: Callable[[], Sparse],
+    changed: Changed,
+) -> Edit:
+    if request.reward is not None and REWARD not in recorded:
+        raise ConfigError("This dataset has no rewards, so reward= does not apply.")
+    if request.success_at is not None:
+        request = request._replace(success=True)
+    edit = _amended(edit, request, number, first, first + len(recorded[DONE]))
+    if request.success is not None and request.reward is None and REWARD in recorded:
+        sparse = sparse_rewards(recorded, lambda: scale().ordinary)
+        if sparse is None:
+            changed.dense.append(number)
+        elif request.success:
+            known = [paid for paid in (sparse.success, scale().success) if paid is not None and paid > sparse.ordinary]
+            edit = edit._replace(reward=known[0] if known else sparse.ordinary + 1)
+    if request.keep is not None and edit.success is None and recorded[SUCCESS].any():
+        stop = None if edit.stop is None else edit.stop - first
+        if not recorded[SUCCESS][max(edit.start - first, 0) : stop].any():
+            changed.lost_success.append(number)
+    return edit.resolved(recorded, first, lambda: scale().ordinary)
 
 
 def _amended(edit: Edit, request: Request, number: int, first: int, length: int) -> Edit:
-    if request.task is not None:
-        edit = edit._replace(task=request.task)
     if request.success is not None:
         edit = edit._replace(success=bool(request.success), reward=None)
     if request.reward is not None:
         edit = edit._replace(reward=request.reward)
-    if request.drop is not None:
-        edit = edit._replace(dropped=bool(request.drop))
     if (keep := request.keep) is not None:
         kept = range(length)[keep] if isinstance(keep, slice) else keep
         if kept.start < 0 or kept.stop > length or kept.stop <= max(kept.start, first):
@@ -121,14 +181,30 @@ def _amended(edit: Edit, request: Request, number: int, first: int, length: int)
                 f"up to {keep.stop}. To keep none, drop it."
             )
         edit = edit._replace(start=kept.start, stop=kept.stop)
+    if request.success_at is not None:
+        possible = range(max(edit.start, first), length)
+        if request.success_at not in possible:
+            raise ConfigError(
+                f"Episode {number} has the steps {possible.start} to {length - 1}, "
+                f"so it cannot succeed at step {request.success_at}."
+            )
+        edit = edit._replace(stop=int(request.success_at) + 1)
     return edit
 
 
-def _success_reward(folder: BufferFolder, snapshot: Snapshot) -> float | None:
-    """What the latest episodes that were recorded as successes most often got at their last step."""
+def reward_scale(folder: BufferFolder, snapshot: Snapshot) -> Sparse:
+    """What the latest episodes most often got at an ordinary first step, and at the last if they succeeded."""
     if REWARD not in snapshot.columns:
-        return None
-    lasts = snapshot.table["stop"][snapshot.first_episode :][-_EPISODES_SEARCHED:] - 1
-    rewards, succeeded = (snapshot.columns[key].take(lasts - snapshot.ring_wrap)[:, 0] for key in (REWARD, SUCCESS))
-    values, counts = np.unique(rewards[succeeded & (lasts >= folder.head.start)], return_counts=True)
-    return float(values[counts.argmax()]) if len(values) else None
+        return Sparse(0.0, None)
+    records = snapshot.table[snapshot.first_episode :][-_EPISODES_SEARCHED:]
+
+    def usual_reward(steps: np.ndarray, *, at_success: bool) -> float | None:
+        rewards = snapshot.columns[REWARD].take(steps - snapshot.ring_wrap)[:, 0]
+        succeeded = snapshot.columns[SUCCESS].take(steps - snapshot.ring_wrap)[:, 0]
+        values, counts = np.unique(
+            rewards[(succeeded == at_success) & (steps >= folder.head.start)], return_counts=True
+        )
+        return float(values[counts.argmax()]) if len(values) else None
+
+    ordinary = usual_reward(np.maximum(records["start"], snapshot.head.start), at_success=False)
+    return Sparse(-1.0 if ordinary == -1 else 0.0, usual_reward(records["stop"] - 1, at_success=True))

@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from lerobot_rl.spec.metadata import NO_METADATA, EpisodeMetadata, Task
 from lerobot_rl.store import forks
 from lerobot_rl.store.labels import log
 from lerobot_rl.store.labels.edit import Edit
+from lerobot_rl.store.labels.history import History, HistoryEntry, Step
 from lerobot_rl.store.labels.in_force import NO_TASK, Edits, EditsInForce
 from lerobot_rl.store.record_file import RecordFile, close_with
 
@@ -60,14 +61,6 @@ class LabelState:
         return records
 
 
-class Change(NamedTuple):
-    """One call's edits, as what it would take to undo them."""
-
-    place: int  # in the log
-    before: dict[int, Edit]
-    files: list[str] | None
-
-
 class Ledger:
     """Adds up the log's lines. Taking a line a second time changes nothing, so an interrupt does no harm.
 
@@ -85,7 +78,7 @@ class Ledger:
         self.index_of: dict[Task, int] = {}
         self.recorded_tasks = np.full(1, NO_TASK)  # by episode; the last entry serves all later ones
         self.damaged_lines = 0
-        self._undoable: dict[int, Change] = {}
+        self.history = History()
         self.values: dict[int, tuple[int, int]] = {}  # where they are in the log; they are read when asked for
         self.in_force = EditsInForce(self.index_of)
         self._descriptor: int | None = None
@@ -109,10 +102,6 @@ class Ledger:
 
     def edits(self) -> Edits:
         return self.in_force.frozen()
-
-    def latest_change(self) -> Change | None:
-        """That has not been undone."""
-        return next((change for change in reversed(self._undoable.values()) if change.before), None)
 
     def values_of(self, number: int) -> Mapping[str, Any]:
         if (place := self.values.get(number)) is None:
@@ -138,7 +127,10 @@ class Ledger:
                 close_with(self, self._descriptor)
             self.values[int(line.text[1 : line.text.index(b",")])] = line.start, line.stop
         elif line.kind == "edits":
-            self._take_edits(line.start, line.content())
+            entry = line.content()
+            if self._files is None or not self._files.isdisjoint(entry["files"]):
+                edits = {int(number): Edit.from_json(edit) for number, edit in entry["episodes"].items()}
+                self.take_step(Step.of(entry, line.start, edits))
 
     def _take_episodes(self, first: int, tasks: list[Task], indices: list[int]) -> None:
         if first < self.end:
@@ -153,26 +145,17 @@ class Ledger:
     def _forget_from(self, first: int) -> None:
         """These numbers go to other episodes, since those that were labelled never reached their commit."""
         self.recorded_tasks[first:] = NO_TASK
-        tables: list[dict[int, Any]] = [self.values, *(change.before for change in self._undoable.values())]
-        for table in tables:
-            for number in [number for number in table if number >= first]:
-                del table[number]
+        self.values = {number: place for number, place in self.values.items() if number < first}
+        self.history.forget_from(first)
         self.in_force.forget_from(first)
 
-    def _take_edits(self, place: int, entry: dict[str, Any]) -> None:
-        if self._files is not None and self._files.isdisjoint(entry["files"]):
-            return
-        changes = {int(number): Edit.from_json(edit) for number, edit in entry["episodes"].items()}
-        if "undoes" in entry:
-            self._undoable.pop(entry["undoes"], None)
-        elif not entry.get("copied"):
-            before = {number: self.in_force[number] for number in changes}
-            self._undoable.setdefault(place, Change(place, before, entry.get("files")))
-        for edit in changes.values():
+    def take_step(self, step: Step) -> None:
+        self.history.take(step, {number: self.in_force[number] for number in step.edits})
+        for edit in step.edits.values():
             if edit.task not in (None, ""):
                 self._number(edit.task)
-        self.in_force.update(changes)
-        self.end = max(self.end, max(changes, default=-1) + 1)
+        self.in_force.update(step.edits)
+        self.end = max(self.end, max(step.edits, default=-1) + 1)
 
     def _number(self, task: Task) -> int:
         if (index := self.index_of.setdefault(task, len(self.tasks))) == len(self.tasks):
@@ -214,6 +197,10 @@ class LabelFollower:
 
     def after_fork(self) -> None:
         self._mutex = threading.RLock()
+
+    def history(self) -> list[HistoryEntry]:
+        with self._mutex:
+            return self.ledger.history.entries()
 
     def latest(self, first_episode: int) -> LabelState:
         """The edits of episodes before `first_episode`, which have been evicted, may be left out."""

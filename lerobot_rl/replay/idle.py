@@ -1,4 +1,4 @@
-"""The wait at the start of a demonstration. A policy that imitates it learns to wait for ever."""
+"""What counts as still, and the wait at the start of a demonstration, which a policy learns to make for ever."""
 
 import dataclasses
 from typing import Self
@@ -7,7 +7,8 @@ import numpy as np
 
 from lerobot_rl.replay.filters import RunFilter, Runs
 from lerobot_rl.replay.storage import EpisodeStorage
-from lerobot_rl.spec.episode import ACTION, Key, is_observation
+from lerobot_rl.spec.data_spec import DataSpec
+from lerobot_rl.spec.episode import ACTION, Field, Key, is_observation
 from lerobot_rl.store.column import Column
 from lerobot_rl.store.episode_store import EpisodeStore
 from lerobot_rl.store.folder import BufferFolder
@@ -18,6 +19,7 @@ _CREEP = 0.1  # of the pace at which a move leaves the tolerance; anything slowe
 _FLICKER = 0.5  # an entry is noise if it typically changes from step to step by this share of its deviation
 _JITTER = 3.5  # median second differences, which for white noise is four deviations of the gap between two readings
 _LEAST_STEPS, _LEAST_SECONDS = 3, 0.3  # of a wait
+_WIDEST = 3  # usual ranges; what lies beyond that is a stray episode's
 _EPISODES_MEASURED, _STEPS_MEASURED = 100, 5000  # and of each
 _LARGEST_VECTOR = 1024
 _STEPS_AT_ONCE = 1 << 13  # so that their rows stay in the processor's cache
@@ -50,16 +52,15 @@ class WithoutIdleStart(RunFilter):
             chosen = slice(None, None, len(starts) // _EPISODES_MEASURED + 1)
             runs = [np.arange(*ends)[:_STEPS_MEASURED] for ends in zip(starts[chosen], stops[chosen], strict=True)]
             slots = [steps - folder.snapshot.ring_wrap for steps in runs if len(steps) > _LEAST_STEPS]
-            vectors = {key: column for key, column in folder.snapshot.columns.items() if _is_vector(key, column)}
+            vectors = {key: column for key, column in folder.snapshot.columns.items() if is_vector(key, column.field)}
             if not slots:
                 return None
             episodes = {key: [_rows(column, each) for each in slots] for key, column in vectors.items()}
         data_spec = EpisodeStore(folder.root, folder).data_spec
-        least = max(_LEAST_STEPS, round(_LEAST_SECONDS * (data_spec.fps or 0)))
+        least = shortest_wait(data_spec)
         if episodes.keys() == {ACTION}:
-            tolerance = _TOLERANCE * np.ptp(np.concatenate(episodes[ACTION]), axis=0) + np.finfo(np.float32).tiny
-            return cls({ACTION: tolerance}, least, needs_zero=data_spec.env.get("control") != "joints")
-        tolerances = {key: _tolerance(rows) for key, rows in episodes.items()}
+            return cls({ACTION: lone_action_tolerance(episodes[ACTION])}, least, needs_zero=may_be_a_move(data_spec))
+        tolerances = {key: tolerance_of(rows) for key, rows in episodes.items()}
         has_state = any(np.isfinite(tolerance).any() for key, tolerance in tolerances.items() if key != ACTION)
         return cls(tolerances, least) if has_state else None
 
@@ -80,8 +81,7 @@ class WithoutIdleStart(RunFilter):
         waiting = np.flatnonzero(lengths > shortest)
         if self.needs_zero:
             actions = _rows(folder.snapshot.columns[ACTION], runs.starts[waiting] - folder.snapshot.ring_wrap)
-            is_zero = np.abs(actions) <= self.tolerances[ACTION]
-            waiting = waiting[is_zero[:, : -1 if is_zero.shape[1] > 2 else None].all(1)]
+            waiting = waiting[is_zero(actions, self.tolerances[ACTION])]
         firsts = runs.starts[waiting, None]
         waiting = waiting[self._motion(folder, firsts, firsts + shortest - 1, settling)[:, 0] <= 1]
         reach = 2 * shortest
@@ -128,19 +128,58 @@ def _onsets(motion: np.ndarray) -> np.ndarray:
     return np.where(has_moved.any(1), last_flat + 1, _STILL_WAITING)
 
 
-def _tolerance(episodes: list[np.ndarray]) -> np.ndarray:
+def shortest_wait(data_spec: DataSpec) -> int:
+    """In steps."""
+    return max(_LEAST_STEPS, round(_LEAST_SECONDS * (data_spec.fps or 0)))
+
+
+def may_be_a_move(data_spec: DataSpec) -> bool:
+    """Whether a steady action may be a velocity or a displacement, and not a position."""
+    return data_spec.env.get("control") != "joints"
+
+
+def is_zero(actions: np.ndarray, tolerance: np.ndarray) -> np.ndarray:
+    """For each of `[N, A]` actions, whether it asks for no move. The last of over two entries may be a gripper's."""
+    is_small = np.abs(actions) <= tolerance
+    return is_small[:, : -1 if is_small.shape[1] > 2 else None].all(1)
+
+
+def usual_bounds(episodes: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """For each entry, the value that four episodes in five stay above, and the one that they stay below."""
+    lows = np.quantile([rows.min(0) for rows in episodes], 0.2, axis=0, method="higher")
+    highs = np.quantile([rows.max(0) for rows in episodes], 0.8, axis=0, method="lower")
+    return lows, highs
+
+
+def range_of(episodes: list[np.ndarray]) -> np.ndarray:
+    """Of each entry. A few episodes with wild values do not widen it."""
+    whole = np.ptp(np.concatenate(episodes), axis=0)
+    lows, highs = usual_bounds(episodes)
+    return np.where(highs > lows, np.minimum(whole, _WIDEST * (highs - lows)), whole)
+
+
+def is_clock(changes: np.ndarray) -> np.ndarray:
+    """For each entry of `[T, D]` changes from step to step, whether it is a counter or a constant."""
+    return changes.std(0) <= _CREEP * np.abs(changes.mean(0))
+
+
+def lone_action_tolerance(episodes: list[np.ndarray]) -> np.ndarray:
+    return _TOLERANCE * range_of(episodes) + np.finfo(np.float32).tiny
+
+
+def tolerance_of(episodes: list[np.ndarray]) -> np.ndarray:
     """Infinite for an entry that never moves within an episode, only flickers, or is a clock."""
     changes = np.concatenate([np.diff(rows, axis=0) for rows in episodes])
     deviations = np.concatenate([rows - rows.mean(0) for rows in episodes])
     moves = np.square(changes).mean(0) < _FLICKER**2 * np.square(deviations).mean(0)
-    moves &= changes.std(0) > _CREEP * np.abs(changes.mean(0))  # unlike a constant, or a clock
+    moves &= ~is_clock(changes)
     bends = np.concatenate([np.diff(rows, 2, axis=0) for rows in episodes])  # of which a smooth move has little
     jitter = _JITTER * np.median(np.abs(bends), axis=0)
-    return np.where(moves, np.maximum(_TOLERANCE * np.ptp(np.concatenate(episodes), axis=0), jitter), np.inf)
+    return np.where(moves, np.maximum(_TOLERANCE * range_of(episodes), jitter), np.inf)
 
 
-def _is_vector(key: Key, column: Column) -> bool:
-    shape = column.field.shape
+def is_vector(key: Key, field: Field) -> bool:
+    shape = field.shape
     return (key == ACTION or is_observation(key)) and len(shape) == 1 and 0 < shape[0] <= _LARGEST_VECTOR
 
 

@@ -1,0 +1,160 @@
+"""From the episodes' measures to their flags, each with its reason. docs/guides/curate.md states the rules."""
+
+import collections
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from lerobot_rl.replay.quality.duplicates import originals
+from lerobot_rl.replay.quality.measures import Measures
+from lerobot_rl.replay.quality.peers import Peers
+from lerobot_rl.replay.quality.steps import Entries
+
+FLAGS = ("idle", "jerky", "frozen", "black", "long", "short", "duplicate", "outlier")
+BITS = {flag: 1 << place for place, flag in enumerate(FLAGS)}
+MEASURES = ("idle", "jerk", "frozen", "black", "reach", "mismatch")
+"""The table's columns."""
+
+_FROZEN_STEPS = 8  # or a third of a shorter episode
+
+
+class Verdicts(NamedTuple):
+    """A row for each episode. Which of some equal ones is the duplicate depends on which are dropped."""
+
+    measures: np.ndarray  # float32 `[episodes, MEASURES]`
+    bits: np.ndarray  # of all flags but "duplicate"
+    reasons: list[str]  # of the episodes that have such a flag
+    originals: np.ndarray  # the place of the first episode that it repeats, or its own
+
+
+def judge(measures: Measures, tasks: np.ndarray, entries: Entries, least: int) -> Verdicts:
+    """`measures` also has each episode's `thumbnails`, and whether it `is_whole`. `least` steps make a pause."""
+    judging = _Judging(measures, Peers(tasks), entries, least)
+    steps = measures["steps"]
+    columns = {
+        "idle": judging.idle() / steps,
+        "jerk": judging.jerky(),
+        "frozen": judging.frozen() / steps,
+        "black": judging.black() / steps,
+    }
+    judging.lengths()
+    columns["reach"] = judging.reach()
+    columns["mismatch"] = judging.mismatch()
+    return Verdicts(
+        np.stack([columns[name] for name in MEASURES], 1).astype(np.float32),
+        judging.bits,
+        ["; ".join(judging.reasons[place]) for place in np.flatnonzero(judging.bits).tolist()],
+        originals(measures["sketch"], steps, measures["thumbnails"]),
+    )
+
+
+class _Judging:
+    """Each rule flags what stands out, and returns the measure that the table shows."""
+
+    def __init__(self, measures: Measures, peers: Peers, entries: Entries, least: int) -> None:
+        self._measures = measures
+        self._peers = peers
+        self._entries = entries
+        self._least = least
+        self._steps = measures["steps"]
+        self.bits = np.zeros(len(self._steps), np.uint8)
+        self.reasons: dict[int, list[str]] = collections.defaultdict(list)
+
+    def idle(self) -> np.ndarray:
+        for level in range(2):
+            self._pause(self._measures["pause"][:, level])
+            self._idle_share(self._measures["idle"][:, level])
+        return self._measures["idle"][:, 1]
+
+    def jerky(self) -> np.ndarray:
+        actions, states, bursts = self._measures["jerk"].T
+        ratios = self._shake(actions, "the action shakes", ratio=1.6)
+        self._shake(states, "the state shakes", ratio=2)
+        self._shake(bursts, "at its worst the action shakes", ratio=2.5)
+        return ratios
+
+    def frozen(self) -> np.ndarray:
+        names = np.array(self._entries.names or [""], object)[self._measures["stuck_at"]]
+        entry, key = self._measures["stuck"].T
+        shortest = np.clip(self._steps // 3, 3, _FROZEN_STEPS)
+        self._stuck(key, names[:, 1], shortest)
+        self._stuck(entry, names[:, 0], np.maximum(shortest, self._steps // 4))
+        for place, camera in enumerate(self._entries.cameras):
+            name = np.full(len(key), f"camera '{camera[-1]}'", object)
+            self._stuck(self._measures["repeat"][:, place], name, shortest)
+            self._stuck(self._measures["alike"][:, place], name, np.maximum(shortest, self._steps // 8))
+        return np.maximum(key, self._measures["repeat"].max(1, initial=0))
+
+    def black(self) -> np.ndarray:
+        for place, camera in enumerate(self._entries.cameras):
+            self._black(camera[-1], *(self._measures[name][:, place] for name in _OF_BRIGHTNESS))
+        return self._measures["black"].max(1, initial=0)
+
+    def lengths(self) -> None:
+        steps = self._steps
+        usual, is_long, is_short = self._peers.standing(steps, deviations=2.8, ratio=1.5, slack=1)
+        for flag, chosen in ("long", is_long), ("short", is_short & self._measures["is_whole"]):
+            self._flag(flag, chosen, lambda at: f"{steps[at]:,} steps (usually {usual[at]:,.0f})")
+
+    def reach(self) -> np.ndarray:
+        non_finite = self._measures["non_finite"]
+        self._flag("outlier", non_finite > 0, lambda at: f"a value is NaN or infinite at {non_finite[at]:,} steps")
+        beyond, offsets = self._measures["reach"].T
+        names = np.array(self._entries.names or [""], object)[self._measures["reach_at"]]
+        is_far = self._peers.standing(beyond, deviations=4, ratio=2, slack=0.5).is_high
+        self._flag("outlier", is_far, lambda at: f"{names[at, 0]} is {beyond[at]:.2g} usual ranges out of its range")
+        is_off = self._peers.standing(offsets, deviations=4, ratio=2.5, slack=1).is_high
+        self._flag("outlier", is_off, lambda at: f"the mean of {names[at, 1]} is {offsets[at]:.2g} deviations off")
+        return beyond
+
+    def mismatch(self) -> np.ndarray:
+        means, worst = self._measures["mismatch"].T
+        is_unexplained = (self.bits & (BITS["idle"] | BITS["jerky"] | BITS["frozen"])) == 0
+        usual, is_high, _ = self._peers.standing(means, deviations=4, ratio=2, slack=0.05)
+        ratios = (means + 0.05) / (usual + 0.05)
+        reason = "the state strays from what the actions do {:.2g} times as far as usual"
+        self._flag("outlier", is_high & is_unexplained, lambda at: reason.format(ratios[at]))
+        jumps = self._peers.standing(worst, deviations=4, ratio=3, slack=1).is_high
+        self._flag("outlier", jumps & is_unexplained, lambda at: f"the state jumps by {worst[at]:.2g} usual steps")
+        return ratios
+
+    def _pause(self, steps: np.ndarray) -> None:
+        usual, is_high, _ = self._peers.standing(steps, deviations=3, ratio=2, slack=2 * self._least)
+        is_high &= steps - usual >= 0.05 * self._steps
+        self._flag("idle", is_high, lambda at: f"a pause of {steps[at]:,} steps (usually {usual[at]:,.0f})")
+
+    def _idle_share(self, steps: np.ndarray) -> None:
+        shares = steps / self._steps
+        usual, is_high, _ = self._peers.standing(shares, deviations=3.5, ratio=1.6, slack=0.3)
+        self._flag("idle", is_high, lambda at: f"still at {shares[at]:.0%} of its steps (usually {usual[at]:.0%})")
+
+    def _shake(self, jerks: np.ndarray, words: str, ratio: float) -> np.ndarray:
+        slack = 0.002  # of a range, which nobody would notice
+        usual, is_high, _ = self._peers.standing(jerks, deviations=3.5, ratio=ratio, slack=slack)
+        ratios = (jerks + slack) / (usual + slack)
+        self._flag("jerky", is_high, lambda at: f"{words} {ratios[at]:.3g} times as much as usual")
+        return ratios
+
+    def _stuck(self, steps: np.ndarray, names: np.ndarray, shortest: np.ndarray) -> None:
+        usual, is_high, _ = self._peers.standing(steps, deviations=3.5, ratio=2, slack=2)
+        reason = "{} stays the same for {:,} steps while the rest moves (usually {:,.0f})"
+        self._flag("frozen", is_high & (steps >= shortest), lambda at: reason.format(names[at], steps[at], usual[at]))
+
+    def _black(
+        self, camera: str, black: np.ndarray, darkest: np.ndarray, brightest: np.ndarray, damaged: np.ndarray
+    ) -> None:
+        self._flag("black", damaged > 0, lambda at: f"camera '{camera}' cannot be decoded")
+        usual = self._peers.standing(black, deviations=0, ratio=1, slack=1).usual
+        lit = self._peers.standing(brightest, deviations=0, ratio=1, slack=1).usual
+        is_black = (black >= np.minimum(2 * usual + 2, self._steps)) & (3.0 * darkest < lit)
+        self._flag("black", is_black, lambda at: f"camera '{camera}' shows nothing at {black[at]:,} steps")
+
+    def _flag(self, flag: str, chosen: np.ndarray, reason: Callable[[int], str]) -> None:
+        """The first reason for a flag is the one that is given."""
+        for place in np.flatnonzero(chosen & (self.bits & BITS[flag] == 0)).tolist():
+            self.reasons[place].append(f"{flag}: {reason(place)}")
+        self.bits[chosen] |= BITS[flag]
+
+
+_OF_BRIGHTNESS = ("black", "darkest", "brightest", "damaged")

@@ -1,0 +1,154 @@
+"""What is usual for each entry of a dataset's actions and states, from a sample of it. This stands in for units."""
+
+import dataclasses
+from typing import Self
+
+import numpy as np
+
+from lerobot_rl.replay import idle
+from lerobot_rl.replay.quality.steps import Entries, Spans
+from lerobot_rl.spec.data_spec import DataSpec
+
+SAMPLED_STEPS = 1000
+"""The most of one episode."""
+
+_SAMPLED_EPISODES = 256
+_SAMPLED_VALUES = 1 << 22
+_QUIET = 0.15  # of an entry's usual change in a step
+_LIVE_KEY, _LIVE_ENTRY = 0.8, 0.97  # of the moving steps of most episodes, at which it changes
+_MODELLED_ENTRIES = 64
+_EXPLAINED = 0.5  # the most of an entry's changes that the model may leave unexplained
+_LEAST_SPREAD = 0.05  # of an entry's range
+
+
+def sampled_range(numbers: range) -> range:
+    """The episodes that the sample is from. As a buffer grows, this changes only with each sixteenth."""
+    granule = 1 << max((len(numbers) // 16).bit_length() - 1, 0)
+    return range(-(-numbers.start // granule) * granule, numbers.stop // granule * granule)
+
+
+def sample_of(lengths: np.ndarray, width: int) -> np.ndarray:
+    """The places of some of these episodes. They are not evenly spaced, since tasks may take turns."""
+    values_each = np.minimum(lengths, SAMPLED_STEPS).mean() * max(width, 1)
+    count = int(np.clip(_SAMPLED_VALUES // values_each, 16, _SAMPLED_EPISODES))
+    return np.sort(np.random.default_rng(0).permutation(len(lengths))[:count])
+
+
+@dataclasses.dataclass(frozen=True)
+class Scales:
+    """Arrays are `[width, 1]`. Steps are measured as `(value - centre) / span`, and the others are in those terms.
+
+    Attributes:
+        least: The steps that make a pause.
+        needs_zero: Whether there is no state, and a steady action may be a steady move.
+        quiet: By how much an entry may change in a step, and be all but constant.
+        still: By how much it may stray in a pause, with a sensor's noise. None if no state can tell.
+        low, high: What most episodes stay within, or infinity for an entry that few of them move.
+        spread: By how much the episodes' means differ.
+        live: The entries and the keys, by their places in `Entries.names`, that change whenever anything does.
+        model: From `inputs` to the changes of the `modelled` entries, each over its usual change.
+    """
+
+    entries: Entries
+    least: int
+    needs_zero: bool
+    centre: np.ndarray
+    span: np.ndarray
+    quiet: np.ndarray
+    still: np.ndarray | None
+    low: np.ndarray
+    high: np.ndarray
+    spread: np.ndarray
+    live: list[int]
+    modelled: np.ndarray
+    usual_changes: np.ndarray
+    model: np.ndarray
+
+    @classmethod
+    def of(cls, entries: Entries, values: np.ndarray, spans: Spans, data_spec: DataSpec) -> Self:
+        episodes = [rows for rows in np.split(values.T, spans.ends[:-1]) if np.isfinite(rows).all()]
+        episodes = [rows for rows in episodes if len(rows) > 2] or [np.zeros((3, entries.width), np.float32)]
+        centre = np.median([rows.mean(0) for rows in episodes], axis=0)
+        span = idle.range_of(episodes)
+        span[span == 0] = 1
+        episodes = [(rows - centre) / span for rows in episodes]
+        spans = Spans(np.array([len(rows) for rows in episodes]))
+        values = np.ascontiguousarray(np.concatenate(episodes).T)
+        changes = spans.differences(values)
+
+        paces = spans.sums(np.abs(changes)) / (spans.lengths - 1)
+        pace = np.where(np.median(paces, axis=1) > 0, np.median(paces, axis=1), paces.mean(1))
+        is_clock = idle.is_clock(changes.T[spans.remaining > 0]) & (pace > 0)
+        quiet = np.where(is_clock, np.inf, _QUIET * pace)[:, None].astype(np.float32)
+        has_state = entries.width > entries.action.stop
+        still = idle.tolerance_of(episodes) if has_state else idle.lone_action_tolerance(episodes)
+        can_tell = not has_state or np.isfinite(still[entries.state]).any()
+
+        low, high = idle.usual_bounds(episodes)
+        is_bounded = (high - low > 0.1) & ~is_clock
+        spread = 1.5 * np.median(np.abs(spans.sums(values) / spans.lengths), axis=1)
+        modelled, model = _fit(entries, values, changes, spans, np.where(is_clock, 0, pace))
+        return cls(
+            entries=entries,
+            least=idle.shortest_wait(data_spec),
+            needs_zero=not has_state and idle.may_be_a_move(data_spec),
+            centre=centre[:, None],
+            span=span[:, None],
+            quiet=quiet,
+            still=still[:, None].astype(np.float32) if can_tell else None,
+            low=np.where(is_bounded, low, -np.inf)[:, None],
+            high=np.where(is_bounded, high, np.inf)[:, None],
+            spread=np.where(is_bounded, np.maximum(spread, _LEAST_SPREAD), np.inf)[:, None],
+            live=_live(entries, changes, spans, quiet),
+            modelled=modelled,
+            usual_changes=pace[modelled, None].astype(np.float32),
+            model=model,
+        )
+
+
+def inputs(entries: Entries, values: np.ndarray) -> np.ndarray:
+    """What a state's change follows from, be the action a position or a velocity: the step, and the action before."""
+    earlier = np.roll(values[entries.action][:_MODELLED_ENTRIES], 1, axis=1)
+    return np.concatenate([values[: 2 * _MODELLED_ENTRIES], earlier, np.ones((1, values.shape[1]), np.float32)])
+
+
+def is_modelled(spans: Spans) -> np.ndarray:
+    """Whether a step has one before it and one after it."""
+    is_inner = spans.remaining > 0
+    is_inner[spans.firsts] = False
+    return is_inner
+
+
+def constants(entries: Entries, changes: np.ndarray) -> np.ndarray:
+    """For each of `Entries.names` at each step, whether it is exactly the same at the next."""
+    is_same = changes == 0
+    return np.concatenate([is_same, *(is_same[place].all(0, keepdims=True) for place in entries.places.values())])
+
+
+def _live(entries: Entries, changes: np.ndarray, spans: Spans, quiet: np.ndarray) -> list[int]:
+    moves = (np.abs(changes) > quiet).any(0)
+    shares = spans.sums(~constants(entries, changes) & moves, np.int64) / np.maximum(spans.sums(moves, np.int64), 1)
+    least = np.repeat([_LIVE_ENTRY, _LIVE_KEY], [entries.width, len(entries.places)])
+    least[entries.action] = np.inf  # one entry of an action may well be held, or be at its limit
+    return np.flatnonzero(np.median(shares, axis=1) >= least).tolist()
+
+
+def _fit(
+    entries: Entries, values: np.ndarray, changes: np.ndarray, spans: Spans, pace: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Least squares, in which the episodes that are wild or fit badly count for ever less."""
+    candidates = (entries.state.start + np.flatnonzero(pace[entries.state] > 0))[:_MODELLED_ENTRIES]
+    is_inner = is_modelled(spans)
+    given = inputs(entries, values).astype(np.float64)
+    if not len(candidates) or is_inner.sum() < 10 * len(given):
+        return candidates[:0], np.zeros((0, len(given)), np.float32)
+    wanted = changes[candidates] / pace[candidates, None]
+    weights = 1 / np.maximum(spans.highest(np.abs(given).max(0)), 1) ** 4
+    for _ in range(4):
+        weighted = given * (spans.spread(weights) * is_inner)
+        model = np.linalg.lstsq(weighted @ given.T, weighted @ wanted.T, rcond=1e-9)[0].T
+        errors = spans.sums(np.abs(wanted - model @ given) * is_inner) / (spans.lengths - 2)
+        usual = np.median(errors, axis=1, keepdims=True) + 1e-6
+        weights = 1 / np.maximum((errors / usual).max(0), 1) ** 4
+    is_explained = usual[:, 0] < _EXPLAINED
+    return candidates[is_explained], model[is_explained].astype(np.float32)

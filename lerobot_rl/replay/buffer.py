@@ -3,9 +3,9 @@
 import numbers
 import threading
 import weakref
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import cloudpickle
 import numpy as np
@@ -15,11 +15,14 @@ from torchrl.data import replay_buffers as stock
 from torchrl.envs import Compose, Transform
 
 from lerobot_rl.durable import PathLike
-from lerobot_rl.errors import ConfigError, EmptyBufferError, check_count
+from lerobot_rl.errors import ConfigError, EmptyBufferError, check_count, check_flag
 from lerobot_rl.media.resize import CropResize
 from lerobot_rl.replay.admission import admit
-from lerobot_rl.replay.filters import AnyFilter, BySplit, ByTask, Filter, RunFilter, filter_of
+from lerobot_rl.replay.filters import AnyFilter, BySplit, ByTask, Filter, RunFilter
 from lerobot_rl.replay.parts import Parts, sampler_for, unfinished_steps, with_advice
+from lerobot_rl.replay.quality.selection import Selection, filter_of, select_episodes
+from lerobot_rl.replay.quality.table import table_of
+from lerobot_rl.replay.quality.trimming import with_idle_trimmed
 from lerobot_rl.replay.sampling import sampler_state
 from lerobot_rl.replay.sampling.one_key import steps_with_key
 from lerobot_rl.replay.sampling.options import SampleOptions, check_options, gather_options, to_device
@@ -47,6 +50,9 @@ from lerobot_rl.store.labels.editing import Labels
 from lerobot_rl.store.lock import after_write
 from lerobot_rl.store.writer import EpisodeWriter, close_quietly
 from lerobot_rl.upstream import BufferBase, unused_copy
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _INDEX: Key = ("index",)
 
@@ -202,6 +208,14 @@ class ExperienceReplay(BufferBase):
         """The exact `mean`, `std`, `min` and `max` over the steps, under each key; for images, per channel."""
         return statistics(self._steps, None if keys is None else [as_key(key) for key in keys])
 
+    def table(self, dropped: bool = False, *, frames: bool = True) -> "pd.DataFrame":
+        """A row for each episode, by its number: what happened, measures of its quality, its `flags` and `why`.
+
+        It is computed once and kept. With `dropped`, those episodes have rows too. With `frames=False` no frame is
+        decoded, so cameras count only where an earlier call has looked at them.
+        """
+        return table_of(self._steps, dropped=check_flag("dropped", dropped), frames=check_flag("frames", frames))
+
     # Writing
 
     def add(
@@ -293,23 +307,30 @@ class ExperienceReplay(BufferBase):
 
     def edit(
         self,
-        episodes: int | Iterable[int],
+        episodes: int | Selection,
         *,
         success: bool | None = None,
         reward: float | None = None,
         drop: bool | None = None,
         keep: range | slice | None = None,
         task: Task | None = None,
+        trim_idle: bool = False,
         reset: bool = False,
-    ) -> None:
-        """Correct episodes by their numbers, of which -1 is the latest. This is durable on return, and every process
+    ) -> list[int]:
+        """Correct episodes, as one edit, and return those that changed. This is durable on return, and every process
         sees it in its next batch. No step is rewritten, so it needs no write lock and works on a read-only buffer.
 
+        `episodes` are numbers, of which -1 is the latest; a flag, "flagged" or "unflagged"; or a mask over `table`.
+
         `success` sets the flags, the end's kind and a sparse reward; `reward` sets the last step's. `keep` is a range
-        of recorded `frame_id`s. `task=""` removes the task, and `reset` takes back all earlier edits.
+        of recorded `frame_id`s, and `trim_idle` finds one without the waits at either end. `task=""` removes the
+        task, and `reset` takes back all earlier edits.
         """
-        request = Request(task, success, reward, drop, keep, reset).checked()
-        self.store.edit(dict.fromkeys(self.store.checked_numbers(episodes), request))
+        request = Request(task=task, success=success, reward=reward, drop=drop, keep=keep, reset=reset)
+        numbers = select_episodes(self, episodes, dropped=reset is True or drop is False)
+        if check_flag("trim_idle", trim_idle):
+            return self.store.edit(with_idle_trimmed(self._steps, numbers, request))
+        return self.store.edit(dict.fromkeys(numbers, request.checked()))
 
     def undo(self) -> list[int]:
         """Take back the latest `edit` that is still in force, whoever made it. Returns the episodes that it changed."""
@@ -444,7 +465,7 @@ class ExperienceReplay(BufferBase):
 
     def view(
         self,
-        where: str | Filter | None = None,
+        where: Selection | Filter | None = None,
         *,
         task: Task | Sequence[Task] | None = None,
         resize: int | Sequence[int] | None = None,
@@ -457,12 +478,13 @@ class ExperienceReplay(BufferBase):
 
         `where` is "intervention", "success", or a function from an episode without its frames to one bool, or one
         per step. Windows, chunks and n-step returns stay within consecutive selected steps. `task` keeps the
-        episodes of one task, or of any in a list.
+        episodes of one task, or of any in a list. A flag, "flagged", "unflagged" or a mask over `table` keeps the
+        episodes that it selects now. `weights` has a number for each step or each episode, to sample in proportion to.
 
         With `resize=[height, width]` or `crop=[top, left, height, width]`, which may be a dict by camera, frames come
         from a raw copy at that size. The copy is built now, kept on disk, and extended as episodes arrive.
         """
-        filters = [] if where is None else [filter_of(where)]
+        filters = [] if where is None else [filter_of(self, where)]
         if task is not None:
             filters.append(ByTask.of(task, self._steps.folder, may_come=not self._episode_writer.refusal))
         return self._view(filters, CropResize.of(resize, crop), options)
@@ -534,7 +556,7 @@ class ExperienceReplay(BufferBase):
         self.load_state_dict(sampler_state.read(Path(path)))
 
     def set_sampler(self, sampler: stock.Sampler) -> stock.Sampler:
-        check_options({"sampler": sampler, "batch_size": self.batch_size})
+        check_options({"sampler": sampler, "batch_size": self.batch_size, "weights": self._options.get("weights")})
         self._pipeline.load_state_dict([])
         self._options = self._options | {"sampler": sampler}
         sampler = sampler_for(self._options)

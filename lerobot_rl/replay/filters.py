@@ -63,6 +63,16 @@ class BySplit:
         return is_held_out == self.held_out
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class ByNumber:
+    """Episodes that were chosen once, which no later one joins."""
+
+    numbers: np.ndarray
+
+    def episodes(self, snapshot: Snapshot, numbers: np.ndarray) -> np.ndarray:
+        return np.isin(numbers, self.numbers)
+
+
 @dataclasses.dataclass(frozen=True)
 class ByFlag:
     """The steps at which a flag is set or, with `whole`, the episodes in which it ever is."""
@@ -94,19 +104,9 @@ class RunFilter(abc.ABC):
         return False
 
 
-AnyFilter = ByTask | BySplit | ByFlag | RunFilter | Filter
+AnyFilter = ByTask | BySplit | ByNumber | ByFlag | RunFilter | Filter
 
-_NAMED = {"intervention": ByFlag(INTERVENTION, whole=False), "success": ByFlag(SUCCESS, whole=True)}
-
-
-def filter_of(where: str | Filter) -> AnyFilter:
-    if isinstance(where, str):
-        if where not in _NAMED:
-            raise ConfigError(f"There is no filter '{where}'. {suggestion(where, _NAMED)} A task goes in task=.")
-        return _NAMED[where]
-    if not callable(where):
-        raise ConfigError(f"A view takes a filter's name or a function of an episode, not {where!r}.")
-    return where
+NAMED_FILTERS = {"intervention": ByFlag(INTERVENTION, whole=False), "success": ByFlag(SUCCESS, whole=True)}
 
 
 class Selection(NamedTuple):
@@ -122,7 +122,7 @@ def select(folder: BufferFolder, columns: dict[Key, Column], filters: Sequence[A
     runs = Runs(*folder.snapshot.kept_from(step))
     of_steps = []
     for each in filters:
-        if isinstance(each, ByTask | BySplit):
+        if isinstance(each, ByTask | BySplit | ByNumber):
             runs = runs.where(each.episodes(folder.snapshot, runs.numbers))
         elif isinstance(each, RunFilter):
             runs = each.narrow(folder, runs) if len(runs.numbers) else runs

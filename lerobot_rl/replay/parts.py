@@ -14,8 +14,10 @@ from lerobot_rl.replay.filters import AnyFilter
 from lerobot_rl.replay.sampling.options import SampleOptions, gather_options
 from lerobot_rl.replay.sampling.prioritized import PrioritizedSampler
 from lerobot_rl.replay.sampling.samplers import UniformSampler, WindowSampler
+from lerobot_rl.replay.sampling.weighted import WeightedSampler, without_weights
 from lerobot_rl.replay.storage import EpisodeStorage
 from lerobot_rl.replay.unfinished import UnfinishedSteps
+from lerobot_rl.replay.weights import with_step_weights
 from lerobot_rl.replay.workers import Seeding, StorageRecipe
 from lerobot_rl.store import commit, temporary
 from lerobot_rl.store.derived.served import ServedColumns
@@ -62,7 +64,8 @@ class Parts(NamedTuple):
         writer = EpisodeWriter(folder, refusal="it was opened read-only" if read_only else None)
         if lock:
             writer.committer()
-        return cls(EpisodeStorage(folder), writer, options, Seeding.of(options.get("seed")))
+        storage = EpisodeStorage(folder)
+        return cls(storage, writer, with_step_weights(options, storage, storage), Seeding.of(options.get("seed")))
 
     @classmethod
     def of_view(
@@ -79,7 +82,7 @@ class Parts(NamedTuple):
         if crop_resize:
             storage.refresh()
         writer = EpisodeWriter(storage.folder, refusal="this is a view of it")
-        return cls(storage, writer, options, seeding, source)
+        return cls(storage, writer, with_step_weights(options, parent, storage), seeding, source)
 
     @classmethod
     def of_client(cls, parent: EpisodeStorage, options: SampleOptions) -> Self:
@@ -89,7 +92,9 @@ class Parts(NamedTuple):
 
 
 def sampler_for(options: SampleOptions) -> stock.Sampler:
-    sampler = options.get("sampler") or UniformSampler()
+    sampler = without_weights(options.get("sampler") or UniformSampler())
+    if options.get("weights") is not None:
+        return WeightedSampler(options["weights"], sampler)
     if options.get("unfinished") and type(sampler) is stock.RandomSampler:
         return UniformSampler()  # which draws alike, but not by position
     return sampler

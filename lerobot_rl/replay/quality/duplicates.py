@@ -3,7 +3,7 @@
 import numpy as np
 
 _EXACT = 1e-6  # as a share of the entries' ranges
-_NEAR = 0.02
+_NEAR = 0.04
 _CLOSER = 0.2  # of the distance at which episodes usually have their second neighbour
 _LENGTHS = 0.1  # the share by which the lengths may differ
 _LEVELS = 4  # of 255, by which the cameras' mean pictures may differ
@@ -22,7 +22,9 @@ def originals(sketches: np.ndarray, steps: np.ndarray, thumbnails: np.ndarray) -
     neighbours, distances, second = _nearest(sketches[distinct])
     ours = distinct
     theirs = distinct[neighbours]
-    is_near = distances <= max(min(_NEAR, _CLOSER * np.median(second)), _EXACT)
+    is_near = distances <= max(
+        _CLOSER * min(np.median(second), _NEAR / _CLOSER if len(distinct) > 2 else _NEAR), _EXACT
+    )
     is_near &= np.abs(steps[ours] - steps[theirs]) <= _LENGTHS * steps[ours]
     is_near &= (np.abs(thumbnails[ours] - thumbnails[theirs]) <= _LEVELS).all(1)
     ours = ours[is_near]

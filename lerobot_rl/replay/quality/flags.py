@@ -1,8 +1,8 @@
 """From the episodes' measures to their flags, each with its reason. docs/guides/curate.md states the rules."""
 
 import collections
-from collections.abc import Callable
-from typing import NamedTuple
+import json
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -19,17 +19,22 @@ MEASURES = ("idle", "jerk", "frozen", "black", "reach", "mismatch")
 _FROZEN_STEPS = 8  # or a third of a shorter episode
 
 
-class Verdicts(NamedTuple):
-    """A row for each episode. Which of some equal ones is the duplicate depends on which are dropped."""
+NO_VERDICTS = {
+    "measures": np.empty((0, len(MEASURES)), np.float32),
+    "bits": np.empty(0, np.uint8),
+    "reasons": np.frombuffer(b"[]", np.uint8),
+    "originals": np.empty(0, np.int64),
+}
 
-    measures: np.ndarray  # float32 `[episodes, MEASURES]`
-    bits: np.ndarray  # of all flags but "duplicate"
-    reasons: list[str]  # of the episodes that have such a flag
-    originals: np.ndarray  # the place of the first episode that it repeats, or its own
 
+def judge(measures: Measures, tasks: np.ndarray, entries: Entries, least: int) -> dict[str, np.ndarray]:
+    """`measures` also has each episode's `thumbnails`, and whether it `is_whole`. `least` steps make a pause.
 
-def judge(measures: Measures, tasks: np.ndarray, entries: Entries, least: int) -> Verdicts:
-    """`measures` also has each episode's `thumbnails`, and whether it `is_whole`. `least` steps make a pause."""
+    Returns:
+        For each episode its `measures`, as the table shows them; the `bits` of its flags; and in `originals` the
+        place of the first episode that it repeats, or its own. No bit says "duplicate", since which of some equal
+        episodes is one depends on which are dropped. `reasons` is for `reasons_in`.
+    """
     judging = _Judging(measures, Peers(tasks), entries, least)
     steps = measures["steps"]
     columns = {
@@ -41,12 +46,18 @@ def judge(measures: Measures, tasks: np.ndarray, entries: Entries, least: int) -
     judging.lengths()
     columns["reach"] = judging.reach()
     columns["mismatch"] = judging.mismatch()
-    return Verdicts(
-        np.stack([columns[name] for name in MEASURES], 1).astype(np.float32),
-        judging.bits,
-        ["; ".join(judging.reasons[place]) for place in np.flatnonzero(judging.bits).tolist()],
-        originals(measures["sketch"], steps, measures["thumbnails"]),
-    )
+    reasons = ["; ".join(judging.reasons[place]) for place in np.flatnonzero(judging.bits).tolist()]
+    return {
+        "measures": np.stack([columns[name] for name in MEASURES], 1).astype(np.float32),
+        "bits": judging.bits,
+        "reasons": np.frombuffer(json.dumps(reasons).encode(), np.uint8),
+        "originals": originals(measures["sketch"], steps, measures["thumbnails"]),
+    }
+
+
+def reasons_in(verdicts: Mapping[str, np.ndarray]) -> list[str]:
+    """Of the episodes that have any bit."""
+    return json.loads(verdicts["reasons"].tobytes())
 
 
 class _Judging:

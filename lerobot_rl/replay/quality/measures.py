@@ -14,16 +14,13 @@ Measures = dict[str, np.ndarray]
 
 _WILDEST = 1e6  # ranges; further values are clipped, so that no sum overflows
 _BURST_STEPS = 10
-_SKETCH_PARTS, _SKETCH_SIZE = 6, 32
+_SKETCH_MOMENTS, _SKETCH_SIZE = 16, 32
 
 
 def measure(values: np.ndarray, marks: np.ndarray, spans: Spans, scales: Scales) -> Measures:
     """From `[width, T]` values, and the `[cameras, T]` marks of the frames."""
     is_finite = np.isfinite(values).all(0)
-    with np.errstate(over="ignore"):
-        scaled = ((values - scales.centre) / scales.span).clip(-_WILDEST, _WILDEST)
-    if not is_finite.all():
-        scaled[~np.isfinite(values)] = 0
+    scaled = scaled_values(values, scales)
     changes = spans.differences(scaled)
     is_quiet, is_still = pauses(scaled, changes, marks, spans, scales)
     moves = ~(is_quiet | is_still) & (spans.remaining > 0)
@@ -39,6 +36,18 @@ def measure(values: np.ndarray, marks: np.ndarray, spans: Spans, scales: Scales)
         **_mismatch(scaled, changes, spans, scales),
         "sketch": _sketch(scaled, spans),
     }
+
+
+def joined(parts: list[Measures]) -> Measures:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def scaled_values(values: np.ndarray, scales: Scales) -> np.ndarray:
+    """In ranges from the centre, which also stands in for a NaN or an infinity."""
+    with np.errstate(over="ignore"):
+        scaled = ((values - scales.centre) / scales.span).clip(-_WILDEST, _WILDEST)
+    scaled[~np.isfinite(values)] = 0
+    return scaled
 
 
 def pauses(
@@ -139,10 +148,10 @@ def _mismatch(scaled: np.ndarray, changes: np.ndarray, spans: Spans, scales: Sca
 
 def _sketch(scaled: np.ndarray, spans: Spans) -> np.ndarray:
     """A few numbers whose distance is about that of two episodes' paths, as a share of the entries' ranges."""
-    starts = spans.firsts[:, None] + np.arange(_SKETCH_PARTS) * spans.lengths[:, None] // _SKETCH_PARTS
-    sizes = np.maximum(np.diff(starts.ravel(), append=scaled.shape[1]), 1).astype(np.float32)
-    means = np.add.reduceat(scaled, starts.ravel(), axis=1) / sizes
-    paths = means.T.reshape(len(starts), -1)
+    moments = spans.firsts[:, None] + (np.arange(_SKETCH_MOMENTS) * 2 + 1) * spans.lengths[:, None] // (
+        2 * _SKETCH_MOMENTS
+    )
+    paths = scaled.T[moments].reshape(len(moments), -1)
     return paths @ _projection(paths.shape[1])
 
 

@@ -1,37 +1,23 @@
 """What is usual for each entry of a dataset's actions and states, from a sample of it. This stands in for units."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Self
 
 import numpy as np
+import xxhash
 
 from lerobot_rl.replay import idle
 from lerobot_rl.replay.quality.steps import Entries, Spans
 from lerobot_rl.spec.data_spec import DataSpec
 
-SAMPLED_STEPS = 1000
-"""The most of one episode."""
-
-_SAMPLED_EPISODES = 256
+_SAMPLED_EPISODES, _SAMPLED_STEPS = 256, 2000  # and of each
 _SAMPLED_VALUES = 1 << 22
 _QUIET = 0.15  # of an entry's usual change in a step
 _LIVE_KEY, _LIVE_ENTRY = 0.8, 0.97  # of the moving steps of most episodes, at which it changes
 _MODELLED_ENTRIES = 64
 _EXPLAINED = 0.5  # the most of an entry's changes that the model may leave unexplained
 _LEAST_SPREAD = 0.05  # of an entry's range
-
-
-def sampled_range(numbers: range) -> range:
-    """The episodes that the sample is from. As a buffer grows, this changes only with each sixteenth."""
-    granule = 1 << max((len(numbers) // 16).bit_length() - 1, 0)
-    return range(-(-numbers.start // granule) * granule, numbers.stop // granule * granule)
-
-
-def sample_of(lengths: np.ndarray, width: int) -> np.ndarray:
-    """The places of some of these episodes. They are not evenly spaced, since tasks may take turns."""
-    values_each = np.minimum(lengths, SAMPLED_STEPS).mean() * max(width, 1)
-    count = int(np.clip(_SAMPLED_VALUES // values_each, 16, _SAMPLED_EPISODES))
-    return np.sort(np.random.default_rng(0).permutation(len(lengths))[:count])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,6 +90,36 @@ class Scales:
             usual_changes=pace[modelled, None].astype(np.float32),
             model=model,
         )
+
+    def digest(self) -> str:
+        """Differs if any measure would."""
+        arrays = [
+            np.asarray(value).tobytes() for name, value in vars(self).items() if name != "entries" and value is not None
+        ]
+        return xxhash.xxh3_64_hexdigest(b"".join(arrays))
+
+
+def sampled_scales(
+    entries: Entries,
+    numbers: range,
+    bounds: tuple[np.ndarray, np.ndarray],
+    read: Callable[[np.ndarray], np.ndarray],
+    data_spec: DataSpec,
+) -> Scales:
+    """From some of the episodes with these `numbers`, which change only with each sixteenth that a buffer grows by.
+
+    `bounds` has each episode's first step and its stop, by number. `read` gives the `[width, T]` values of steps.
+    """
+    granule = 1 << max((len(numbers) // 16).bit_length() - 1, 0)
+    first = (numbers.start // granule + 1) * granule if numbers.start and granule > 1 else numbers.start
+    starts, stops = (edges[first : numbers.stop // granule * granule] for edges in bounds)
+    lengths = np.minimum(stops - starts, _SAMPLED_STEPS)
+    count = int(np.clip(_SAMPLED_VALUES // (lengths.mean() * max(entries.width, 1)), 16, _SAMPLED_EPISODES))
+    chosen = np.sort(
+        np.random.default_rng(0).permutation(len(lengths))[:count]
+    )  # at even spaces, tasks could be missed
+    spans = Spans(lengths[chosen])
+    return Scales.of(entries, read(spans.steps_from(starts[chosen])), spans, data_spec)
 
 
 def inputs(entries: Entries, values: np.ndarray) -> np.ndarray:

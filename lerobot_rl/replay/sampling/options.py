@@ -13,6 +13,7 @@ from lerobot_rl.errors import ConfigError, check_count, check_flag, check_known
 from lerobot_rl.replay.sampling.batch_reader import GatherOptions
 from lerobot_rl.replay.sampling.hindsight import Hindsight
 from lerobot_rl.replay.sampling.transforms import check_seed, check_transform
+from lerobot_rl.replay.sampling.weighted import check_takes_weights
 from lerobot_rl.spec.metadata import Task
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ class SampleOptions(TypedDict, total=False):
     delta_timestamps: Mapping[Any, Collection[float]] | None
     returns_to_go: bool
     unfinished: bool
+    weights: Any
     hindsight: Hindsight | None
     task_order: Sequence[Task] | None
     exclude: Collection[Any] | None
@@ -66,6 +68,10 @@ def check_options(options: SampleOptions) -> None:
         raise ConfigError(f"sampler must be a Sampler object, not {options['sampler']!r}.")
     if isinstance(options.get("sampler"), stock.PrioritizedSampler):
         raise ConfigError("Use lerobot_rl.PrioritizedSampler: TorchRL's cannot follow evictions or staged steps.")
+    if options.get("weights") is not None:
+        if options.get("unfinished"):
+            raise ConfigError("Episodes under way have no weights, so weights= needs unfinished=False.")
+        check_takes_weights(options.get("sampler"))
     if options.get("pin_memory") and not torch.cuda.is_available():
         log.warning("pin_memory has no effect without a CUDA device.")
 

@@ -24,11 +24,15 @@ class ImportOptions:
     partial: Annotated[bool, "load the episodes that a partial LeRobotDataset has"] = False
     crop: Annotated[Sequence[int] | Mapping[str, Sequence[int]] | None, "[top,left,height,width], or per camera"] = None
     resize: Annotated[Sequence[int] | None, "[height,width], after the crop"] = None
-    image_max: Annotated[float | None, "1 or 255, if float images leave it open"] = None
+    image_max: Annotated[float | None, "1 or 255: numbers of a picture's shape are one, on this scale"] = None
     ends: Annotated[str | None, "terminated or truncated, for ends that the file does not explain"] = None
     final_reward: Annotated[float | None, "for the last step of each episode, if there are no rewards"] = None
     success: Annotated[bool, "every episode is a success: its last step is marked, rewarded and terminal"] = False
     autoreset: Annotated[bool | None, "whether the row after each end is only the env's reset"] = None
+    episode_length: Annotated[int | None, "the rows in each episode, if they are joined with no end flag"] = None
+    action_from: Annotated[Sequence[str] | None, "with no action, take these keys' next values: [state]"] = None
+    chunks: Annotated[bool | None, "whether several vectors at a step are a chunk of actions, or one action"] = None
+    bgr: Annotated[bool | None, "whether the frames are stored with red and blue swapped"] = None
     late: Annotated[Sequence[str] | None, "stored a row after their observation: [action,reward], or []"] = None
     early: Annotated[Sequence[str] | None, "stored a row before their observation: [action,reward]"] = None
     split: Annotated[str | None, "which split of an RLDS dataset: split=val"] = None
@@ -139,6 +143,10 @@ def _one_of(*choices: Any) -> Any:
     return check
 
 
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple | set) else [value]
+
+
 def _text(name: str, value: Any) -> str:
     if not isinstance(value, str):
         raise ConfigError(f"{name} must be a name, not {value!r}.")
@@ -146,7 +154,7 @@ def _text(name: str, value: Any) -> str:
 
 
 def _shifted(name: str, value: Any) -> list[str]:
-    columns = {str(column).removesuffix("s") for column in (value if isinstance(value, list | tuple) else [value])}
+    columns = {str(column).removesuffix("s") for column in _listed(value)}
     if not columns <= {"action", "reward"}:
         raise ConfigError(f"{name} must be [action], [reward], [action,reward] or [], not {value!r}.")
     return sorted(columns)
@@ -166,7 +174,7 @@ def _rate(name: str, value: Any) -> float:
 
 _CHECKS: dict[str, Any] = {
     "keys": _keys,
-    "cameras": lambda name, value: sorted(map(str, value if isinstance(value, list | tuple | set) else [value])),
+    "cameras": lambda name, value: sorted(map(str, _listed(value))),
     "episodes": lambda name, value: sorted(set(_whole_numbers(name, value))),
     "drop": lambda name, value: sorted(set(_whole_numbers(name, value))),
     "partial": _one_of(True, False),
@@ -177,6 +185,10 @@ _CHECKS: dict[str, Any] = {
     "final_reward": _finite,
     "success": _one_of(True, False),
     "autoreset": _one_of(True, False),
+    "episode_length": lambda name, value: _whole_numbers(name, [value], "a number of rows", least=1)[0],
+    "action_from": lambda name, value: [_text(name, key) for key in _listed(value)],
+    "chunks": _one_of(True, False),
+    "bgr": _one_of(True, False),
     "late": _shifted,
     "early": _shifted,
     "split": _text,

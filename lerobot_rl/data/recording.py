@@ -4,8 +4,9 @@ import contextlib
 import dataclasses
 import functools
 import io
+import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,8 +17,9 @@ from lerobot_rl.data.limits import check_nesting
 from lerobot_rl.errors import DatasetError, VideoError
 from lerobot_rl.media.encoded import EncodedFrames
 from lerobot_rl.spec.data_spec import DataSpec
-from lerobot_rl.spec.episode import first_non_finite
+from lerobot_rl.spec.episode import Field, first_non_finite
 from lerobot_rl.spec.metadata import NO_METADATA, EpisodeMetadata
+from lerobot_rl.spec.observations import standard_field
 
 LFS_POINTER = b"version https://git-lfs"
 
@@ -80,6 +82,7 @@ class Recording:
     metadata: EpisodeMetadata = NO_METADATA  # of one of our own episodes
     tasks: np.ndarray | None = None  # of several of our own that were joined
     timing: Timing | None = None  # as its format declares; otherwise its keys and values must show it
+    pictures: Collection[str] | None = None  # the keys that are, if its format declares each key's dtype
     keys: Mapping[str, str | None] | None = None  # what is left of `keys=`, if the reader has joined columns by it
 
     def names(self) -> list[str]:
@@ -92,6 +95,8 @@ class FileColumn:
 
     name: str
     values: Array
+    is_camera: bool = False  # it is an observation that is shown to be a colour picture
+    must_be_exact: bool = False  # only its values show that, so none may be rounded
 
     @classmethod
     def of(cls, name: str, values: Any) -> "FileColumn":
@@ -112,8 +117,28 @@ class FileColumn:
         """Rows of a column that `is_encoded`, still so."""
         return self.values[:][rows]
 
+    def standard_field(self, key: str) -> Field:
+        """As the observation `key`, before any crop or resize."""
+        return standard_field(key, Field(self.values.shape[1:], self.values.dtype), is_picture=self.is_camera)
+
+    def check_count(self, expected: int, reference: "FileColumn") -> None:
+        if (rows := self.values.shape[0]) != expected:
+            raise DatasetError(f"'{self.name}' has {rows} rows but '{reference.name}' has {reference.values.shape[0]}.")
+
     def not_finite(self, row: int) -> DatasetError:
         return DatasetError(f"'{self.name}' is not finite at step {row}. drop= leaves episodes out.")
+
+
+class SideBySide:
+    """Columns with equally many rows, joined into a vector for each."""
+
+    def __init__(self, parts: list[Array]) -> None:
+        self._parts = [(part, math.prod(part.shape[1:])) for part in parts]
+        self.shape: tuple[int, ...] = (parts[0].shape[0], sum(width for _, width in self._parts))
+        self.dtype = np.result_type(*(part.dtype for part in parts))
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        return np.hstack([np.asarray(values[rows]).reshape(-1, width) for values, width in self._parts])
 
 
 class DeferredFrames:
@@ -180,7 +205,7 @@ def flatten(value: Any, prefix: str = "", depth: int = 0) -> dict[str, Any]:
         return {prefix: value}
     columns: dict[str, Any] = {}
     for name, item in value.items():
-        name = name.decode(errors="replace") if isinstance(name, bytes) else name
+        name = decoded(name, "a key") if isinstance(name, bytes) else name
         columns |= flatten(item, f"{prefix}.{name}" if prefix else str(name), depth + 1)
     return columns
 
@@ -194,6 +219,25 @@ def plain(value: Any) -> Any:
     elif hasattr(value, "detach") and not is_mapping(value):
         value = value.numpy(force=True)
     return list(value) if isinstance(value, tuple) else value
+
+
+def filled(column: Any) -> Any:
+    """A list that begins or ends with None, as dm_env's rewards do, has NaN for each None: a filler or a fault."""
+    if not isinstance(column, list) or not column or (column[0] is not None and column[-1] is not None):
+        return column
+    sample = next((step for step in column if step is not None), None)
+    if not isinstance(sample, float | np.floating | np.ndarray) or np.asarray(sample).dtype.kind != "f":
+        return column
+    filler = np.full_like(sample, np.nan)
+    return [filler if step is None else step for step in column]
+
+
+def decoded(text: bytes, what: str) -> str:
+    """Strictly, since two sentences with their odd bytes replaced may become one."""
+    try:
+        return text.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise DatasetError(f"{what} is not UTF-8 text ({text[:40]!r}). Save it as UTF-8, or leave it out.") from error
 
 
 def is_mapping(value: Any) -> bool:

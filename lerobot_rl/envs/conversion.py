@@ -11,9 +11,20 @@ from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, TensorS
 
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.spec.episode import Columns, Field, Key, Schema
-from lerobot_rl.spec.observations import observation_name, spell, standard_field, standardise
+from lerobot_rl.spec.observations import (
+    LEAST_SIDE,
+    Named,
+    are_pixels,
+    least_side,
+    named_as,
+    observation_name,
+    spell,
+    standard_field,
+    standardise,
+)
 
 _NO_BOUND = 1e9  # some envs write the largest float in place of infinity
+_LEAST_BARE_SIDE = 16  # a smaller table from 0 to 1, with no name, may well be normalised positions
 
 _Shades = tuple[np.ndarray, np.ndarray]
 """An image's value for black, and the factor that then takes white to 255."""
@@ -50,11 +61,13 @@ class Observations:
         self._leaves: dict[Key, _Leaf] = {}
         for path, leaf in _leaves(space):
             source = _field_of(leaf)
-            name = observation_name([part for key in path for part in spell(key)], source.shape)
+            words = [part for key in path for part in spell(key)]
+            is_picture = _is_picture(words, leaf, source)
+            name = observation_name(words, source.shape, is_picture=is_picture)
             key = ("observation", name)
             if key in self.fields:
                 raise ConfigError(f"Two of the env's observations would both be called '{name}'. Rename one.")
-            self.fields[key] = standard_field(name, source)
+            self.fields[key] = standard_field(name, source, is_picture=is_picture)
             shades = _shades(name, leaf) if self.fields[key].is_image else None
             self._leaves[key] = _Leaf(
                 name, path, isinstance(leaf, spaces.Tuple), len(self.fields[key].shape) == 1, shades
@@ -144,6 +157,19 @@ def _field_of(space: spaces.Space) -> Field:
     return Field(space.shape or (), np.dtype(space.dtype))
 
 
+def _is_picture(words: list[str], space: spaces.Space, source: Field) -> bool:
+    """By its bytes; or by its name; or by bounds of 0 to 1 or 255, unless it has the name of something else."""
+    named = named_as(words)
+    if source.dtype == np.uint8 or not isinstance(space, spaces.Box):
+        return are_pixels(source)
+    if named in (Named.PICTURE, Named.MEASUREMENT):
+        return named is Named.PICTURE
+    if space.low.any() or least_side(source.shape) < LEAST_SIDE:
+        return False
+    is_bare = observation_name(words, ()) == "state" and least_side(source.shape) >= _LEAST_BARE_SIDE
+    return bool((space.high == 255).all() or ((space.high == 1).all() and (is_bare or named is Named.VIEWPOINT)))
+
+
 def _shades(name: str, space: spaces.Space) -> _Shades | None:
     """How to bring an image to 0-255 from its bounds, or None to take its values as they are."""
     if not isinstance(space, spaces.Box) or space.dtype == np.uint8:
@@ -152,10 +178,10 @@ def _shades(name: str, space: spaces.Space) -> _Shades | None:
     if max(-low.min(), high.max()) < _NO_BOUND:
         return low, 255 / np.where(high > low, high - low, 1)
     if space.low.dtype.kind != "f":
-        return None
+        return np.zeros(()), np.ones(())
     raise ConfigError(
         f"The env's '{name}' is a float image {list(space.shape)} without bounds, so it cannot be scaled to uint8. "
-        "Give its Box the values of black and white as low and high, or flatten it if it is not an image."
+        "Give its Box the values of black and white as low and high, or another name if it is not an image."
     )
 
 

@@ -121,7 +121,7 @@ def test_discrete_actions_stay_whole_numbers(load):
 
 def test_a_dark_episode_does_not_change_the_scale_of_float_images(load):
     def episode(value):
-        return flat(observations=np.full((7, 4, 4, 3), value, "f4"), next_observations=None)
+        return flat(observations={"image": np.full((7, 4, 4, 3), value, "f4")}, next_observations=None)
 
     assert load([episode(200), episode(1)])[:]["observation", "image"].unique().tolist() == [1, 200]
     with pytest.raises(lr.LeRobotRLError, match="image_max"):
@@ -151,7 +151,7 @@ def nan_at(step, shape):
         ([flat(), flat(actions=np.zeros((6, 3)))], {}, r"trajectory 1: 'action' is float32 \[3\]"),
         (flat(next_observations=np.zeros((6, 3))), {}, r"'observations' is float32 \[2\] but 'next_observations'"),
         (flat(action=np.zeros((6, 2))), {}, "'actions' and 'action' mean the same.*keys="),
-        (flat(observations=np.full((6, 4, 4, 3), -1.0), next_observations=None), {}, "runs from -1"),
+        (flat(observations={"rgb": np.full((6, 4, 4, 3), -1.0)}, next_observations=None), {}, "runs from -1"),
         (flat(observations=None), {}, "is the observation"),
         (cameras()[1], {"cameras": ["wrsit"]}, "Did you mean 'wrist'"),
         (cameras()[1], {"crop": [0, 0, 9, 9]}, "does not fit in .* 8×10"),

@@ -31,20 +31,54 @@ class Fixed(gymnasium.Env):
         return self.seen, 0.0, self.time == 3, False, self.report(self.time)
 
 
+def seeing(name, space, seen=0):
+    """An env whose observation has this one entry."""
+    env = Fixed(space, seen)
+    env.observation_space, env.seen = spaces.Dict({name: space}), {name: env.seen}
+    return env
+
+
 @pytest.mark.parametrize(
     ("low", "high", "dtype"),
     [(-1, 1, "f4"), (0, 1, "f4"), (0, 255, "f8"), (-0.5, 0.5, "f2"), (2, 12, "f4"), (0, 65535, "u2")],
 )
 def test_images_are_scaled_from_their_bounds(low, high, dtype):
     shades = [low, low + (high - low) / 5, high]
-    env = lr.make_env(Fixed(spaces.Box(low, high, (4, 5, 3), np.dtype(dtype)), shades))
+    env = lr.make_env(seeing("pixels", spaces.Box(low, high, (4, 5, 3), np.dtype(dtype)), shades))
     assert env.reset()["observation", "image"][:, 0, 0].tolist() == [0, 51, 255]
 
 
 @pytest.mark.parametrize("high", [np.inf, np.finfo("f4").max])
 def test_a_float_image_without_bounds_is_refused(high):
     with pytest.raises(ConfigError, match="'image' is a float image .* without bounds.* low and high"):
-        lr.make_env(Fixed(spaces.Box(0, high, (4, 5, 3))))
+        lr.make_env(seeing("image", spaces.Box(0, high, (4, 5, 3))))
+
+
+@pytest.mark.parametrize(
+    ("name", "space", "ours", "shape"),
+    [
+        ("pointmap", spaces.Box(0, 2, (16, 16, 3)), "pointmap", (16, 16, 3)),
+        ("tactile", spaces.Box(0, 1, (16, 16, 3)), "tactile", (16, 16, 3)),
+        ("wrist", spaces.Box(-np.inf, np.inf, (16, 16, 3)), "wrist", (16, 16, 3)),
+        (None, spaces.Box(0, 1, (2, 21, 3)), "state", (126,)),
+        (None, spaces.Box(-1, 1, (5, 5)), "state", (25,)),
+        (None, spaces.Box(-1, 1, (16, 16, 3)), "map", (16, 16, 3)),
+    ],
+)
+def test_numbers_in_a_pictures_shape_are_kept_and_named_as_a_file_of_them_is(name, space, ours, shape):
+    seen = np.random.default_rng(0).random(space.shape, np.float32)
+    observation = lr.make_env(seeing(name, space, seen) if name else Fixed(space, seen)).reset()["observation"]
+    assert np.array_equal(observation[ours], seen.reshape(shape))
+    values = np.stack([seen - (name == "wrist")] * 3)
+    stored = lr.load_dataset({"obs": {name: values} if name else values, "action": np.ones((2, 1))})[0]["observation"]
+    assert np.array_equal(stored[ours], values[0].reshape(shape))
+
+
+@pytest.mark.parametrize(("name", "high", "ours"), [(None, 1, "image"), (None, 255, "image"), ("front", 1, "front")])
+def test_bounds_of_a_pictures_scale_make_a_picture(name, high, ours):
+    space = spaces.Box(0, high, (16, 16, 3))
+    env = lr.make_env(seeing(name, space, high / 5) if name else Fixed(space, high / 5))
+    assert env.reset()["observation", ours].unique().tolist() == [51]
 
 
 @pytest.mark.parametrize("num_envs", [None, 2])

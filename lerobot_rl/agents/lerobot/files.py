@@ -32,7 +32,7 @@ def features_of(folder: Path) -> dict[Key, tuple[str, Field]]:
         for name, feature in config["input_features"].items():
             shape = tuple(map(int, feature["shape"]))
             ours = observation_name([part for part in spell(name) if part != "observation"], shape)
-            features["observation", ours] = name, standard_field(ours, Field(shape, np.dtype("f4")))
+            features["observation", ours] = name, standard_field(ours, Field(shape, np.dtype("f4")), is_picture=True)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise StorageError(f"{folder / CONFIG} does not describe a LeRobot policy: {error!r}.") from error
     return features

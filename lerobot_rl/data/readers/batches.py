@@ -39,7 +39,7 @@ def _rows_are_episodes(name: str, actions: Any, observations: dict[str, Any], ou
     timed = all(shape[0] in (length, length + 1) for shape in seen)
     timed &= any(len(shape) > 1 and not is_rgb(shape) for shape in seen)
     if action:
-        return listed or timed
+        return timed or (listed and not (seen and all(is_chunk(shapes[row], shape) for shape in seen)))
     # A row of actions is one vector, or one number for each step: only the other columns can tell.
     if timed and len(set(shapes)) > 1:
         return True
@@ -52,6 +52,12 @@ def _rows_are_episodes(name: str, actions: Any, observations: dict[str, Any], ou
             f"Save episodes with actions of shape [{count}, {length}, 1], and steps with a reward or end flag each."
         )
     return timed and count > 0
+
+
+def is_chunk(actions: tuple[int, ...], observation: tuple[int, ...]) -> bool:
+    """Whether several actions stand beside one observation, rather than beside one for each of them."""
+    is_single = is_rgb(observation) or (len(observation) == 1 and observation[0] not in (actions[0], actions[0] + 1))
+    return len(actions) == 2 and actions[0] > 1 and is_single
 
 
 def _row_shape(column: Any, row: int) -> tuple[int, ...]:

@@ -38,4 +38,5 @@ class BufferRecordings:
                 metadata=metadata,
                 tasks=stored.tasks,
                 timing=ALIGNED,
+                pictures=(),
             )

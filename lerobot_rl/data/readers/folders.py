@@ -81,7 +81,7 @@ def _other_entries(folder: Path, files: list[Path]) -> dict[str, Any]:
             with naming(str(child)):
                 entries[child.name] = StepList(child.name, _Files(frames))
         elif is_note and suffix == ".txt":
-            entries[child.stem] = child.read_text("utf-8-sig", "replace").strip().partition("\n")[0].strip()
+            entries[child.stem] = child.read_bytes().strip().partition(b"\n")[0].strip()  # decoded if it is used
         elif is_note and suffix == ".json" and is_mapping(note := _json_in(child)):
             entries["metadata"] = entries.get("metadata", {}) | note
         else:

@@ -20,14 +20,30 @@ MAGIC = b"\x89HDF\r\n\x1a\n"
 
 _ENCODED = (b"\xff\xd8\xff\xe0", b"\xff\xd8\xff\xdb", b"\x89PNG")
 _ALOHA_LENGTHS, _TIANSHOU_TYPE = "compress_len", "__data_type__"
+_SWAPPED = "recordings whose frames had red and blue swapped back, as ALOHA's need (bgr=False leaves them)"
+_AS_STORED = (
+    "recordings whose encoded frames are taken to have true colours (ALOHA's relatives, such as RDT and RoboTwin, "
+    "swap red and blue and do not say so: bgr=True swaps them back)"
+)
 
 
 def read(path: Path, options: ImportOptions) -> list[Recording]:
-    return recordings_in(load(path), str(path), "HDF5", options)
+    tree = load(path, swaps=options.bgr is None)
+    recordings = recordings_in(tree, str(path), "HDF5", options)
+    for recording in recordings if options.bgr is None else ():
+        kinds = set(map(type, recording.columns.values()))
+        if _Swapped in kinds:
+            recording.decisions = {**recording.decisions, _SWAPPED: 1}
+        elif _Images in kinds:
+            recording.decisions = {**recording.decisions, _AS_STORED: 1}
+    return recordings
 
 
-def load(path: Path) -> dict[str, Any]:
-    """Its groups as dicts. The attributes of a group, and of the datasets in it, are under "attrs"."""
+def load(path: Path, *, swaps: bool = True) -> dict[str, Any]:
+    """Its groups as dicts. The attributes of a group, and of the datasets in it, are under "attrs".
+
+    With `swaps`, the frames of a file that is plainly ALOHA's get their red and blue swapped back.
+    """
     h5py = import_extra("h5py", "hdf5")
     limit, claimed = size_limit(path.stat().st_size), 0
 
@@ -36,7 +52,7 @@ def load(path: Path) -> dict[str, Any]:
         check_nesting(depth)
         tree: dict[str, Any] = {}
         attributes = _attributes(group)
-        from_opencv |= _ALOHA_LENGTHS in group
+        from_opencv |= swaps and _ALOHA_LENGTHS in group
         for name in group:
             if isinstance(group.get(name, getlink=True), h5py.ExternalLink):
                 raise DatasetError(f"'{name}' links to another file, which is not followed.")
@@ -70,12 +86,20 @@ def _attributes(item: Any) -> dict[str, Any]:
     attributes = dict.fromkeys(name for name in item.attrs if name != _TIANSHOU_TYPE)
     for name in attributes:
         with contextlib.suppress(OSError, TypeError):
-            value = item.attrs[name]
-            value = value.decode(errors="replace") if isinstance(value, bytes) else value
+            value = _text_or_bytes(item.attrs[name])
             attributes[name] = (
                 {"true": True, "false": False}.get(value.lower(), value) if isinstance(value, str) else value
             )
     return attributes
+
+
+def _text_or_bytes(value: Any) -> Any:
+    """Text that is not UTF-8 stays bytes, and is refused only if it is used. h5py escapes such bytes in a string."""
+    if isinstance(value, str):
+        value = value.encode(errors="surrogateescape")
+    with contextlib.suppress(UnicodeDecodeError):
+        return value.decode() if isinstance(value, bytes) else value
+    return bytes(value)
 
 
 def _is_pickled(dataset: Any) -> bool:
@@ -113,6 +137,10 @@ class _Encoded:
         return (row[0] if row.dtype.hasobject else row).tobytes()
 
 
+class _Images(StepList):
+    """Encoded frames, with their channels as they are stored."""
+
+
 class _Swapped:
     """Colour frames with their channels in the other order."""
 
@@ -133,6 +161,6 @@ def _column(dataset: Any, h5py: Any, from_opencv: bool) -> Any:
     )
     if not (is_bytes or (may_be_padded and len(dataset) and dataset[:1].tobytes().startswith(_ENCODED))):
         return _Rows(dataset)
-    frames = StepList(dataset.name, _Encoded(dataset))
+    frames = _Images(dataset.name, _Encoded(dataset))
     # ALOHA hands RGB to OpenCV's encoder, which takes it for BGR, and its loader undoes that by the same mistake.
     return _Swapped(frames) if from_opencv and len(frames.shape) == 4 else frames

@@ -67,7 +67,7 @@ def _joined(entries: Any, lengths: np.ndarray) -> Any:
 
 def _is_plain(column: Any, role: str, stops: np.ndarray) -> bool:
     """Whether it neither ends an episode early, nor has a fault whose message must name the episode."""
-    is_flag = role in (*END_FLAGS, "success", "intervention") or role.startswith(("info", "about"))
+    is_flag = role in (*END_FLAGS, "success", "intervention") or role.startswith(("info", "about", "nested"))
     if isinstance(column, list):
         return role.startswith("other") or role == "episode" or (is_flag and set(column) <= {0, 1})
     if role.startswith("other") or column.dtype.kind in "SU":

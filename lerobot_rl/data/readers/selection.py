@@ -8,7 +8,8 @@ import numpy as np
 
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.recording import is_mapping, plain, shape_of
-from lerobot_rl.data.rules.keys import role_of
+from lerobot_rl.data.rules.keys import UMI_POSE, role_of
+from lerobot_rl.spec.observations import spell
 
 
 class Roles:
@@ -24,7 +25,16 @@ class Roles:
 
     def find(self, columns: Mapping[str, Any], *roles: str) -> Any:
         """A column with the first of these roles that there is."""
-        return next((column for role in roles for name, column in columns.items() if self.of(name) == role), None)
+        found = next((column for role in roles for name, column in columns.items() if self.of(name) == role), None)
+        if found is None and roles == ("action",):
+            return next((column for name, column in columns.items() if self.stands_for_action(name)), None)
+        return found
+
+    def stands_for_action(self, name: str) -> bool:
+        """Whether a key shows where the steps are in a file that has no action."""
+        if not self.options.action_from:
+            return bool(UMI_POSE.fullmatch(name))
+        return self.of(name) in ("now", "loose now") or spell(name) in map(spell, self.options.action_from)
 
     def observation_pair(self, columns: Mapping[str, Any]) -> tuple[Any, Any] | None:
         """A part of the observation, and the same of the next observation."""

@@ -11,7 +11,7 @@ import numpy as np
 from lerobot_rl.data.limits import check_nesting
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.readers import joining, tuples
-from lerobot_rl.data.readers.batches import batch_size, episode_of
+from lerobot_rl.data.readers.batches import batch_size, episode_of, is_chunk
 from lerobot_rl.data.readers.instances import Instance
 from lerobot_rl.data.readers.numbered import EPISODE_WORDS, split_numbered
 from lerobot_rl.data.readers.rings import BATCH_SIZE, written_streams
@@ -89,6 +89,11 @@ class _Search:
             if (odd := next((step for step, item in enumerate(items) if not is_mapping(item)), None)) is not None:
                 raise DatasetError(f"step {odd} is a {type(items[odd]).__name__}, not a dict.")
             yield from self._visit_columns(flatten(items), place, "list of steps")
+        elif tuples.are_one_step_episodes(items):
+            raise DatasetError(
+                "it holds episodes of one step each, as tuples of unnamed lists, which are too short to tell what is "
+                "what. Save each as a dict, with the keys 'observations' and 'actions'."
+            )
         elif odd_items := [item for item in items if not (is_mapping(item) or isinstance(plain(item), list))]:
             raise NoStepsError(f"it holds a list with a {type(odd_items[0]).__name__}, not of steps or episodes.")
         else:
@@ -242,6 +247,8 @@ class _Search:
         ]
         if any(self._roles.of(source) == "action" for source in mapped):
             return True
+        if any(map(self._roles.stands_for_action, names)):
+            return True
         found = {name: child for name, child in names.items() if self._roles.of(name) == "action"}
         return any(self._roles.of(name) == "action" and not isinstance(v, str) for name, v in _entries(found).items())
 
@@ -264,6 +271,8 @@ class _Search:
                 return False
             shape = shape_of(action)
             if len(shape) > 1:
+                if is_chunk(shape, shape_of(find(columns, "now", "loose now"))) and not shape_of(outcome):
+                    return True
                 if shape[0] > 1 or shape_of(outcome) or outcome is None:
                     return False
             elif not shape or (outcome is not None and not shape_of(outcome)):

@@ -38,6 +38,14 @@ def are_columns(fields: list[Any]) -> bool:
     return alike and has_numbers and any(is_mapping(first) or shape_of(first) for first in firsts)
 
 
+def are_one_step_episodes(items: list[Any]) -> bool:
+    """Whether these are such as `([observation], [action])`."""
+    fields = plain(items[0]) if items else None
+    if not isinstance(fields, list) or len(fields) < 2:
+        return False
+    return all(isinstance(field, list) and len(field) == 1 and not is_mapping(field[0]) for field in fields)
+
+
 def as_columns(steps: list[Any]) -> list[list[Any]]:
     rows = list(map(plain, steps))
     for number, row in enumerate(rows):

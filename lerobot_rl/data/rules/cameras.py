@@ -82,7 +82,7 @@ class CameraKeys:
         for group in _split(places, np.diff(places[:, 0]) != 0):
             source, rows = sources[group[0, 0]], group[:, 1]
             for batch in self._stored(source, rows):
-                yield self._import(camera, source.name, batch)
+                yield self._import(camera, source, batch)
 
     def _stored(self, source: FileColumn, rows: np.ndarray) -> Iterator[np.ndarray]:
         if source.is_encoded:

@@ -24,7 +24,6 @@ from lerobot_rl.spec.data_spec import (
     units_in_words,
 )
 from lerobot_rl.spec.episode import Columns, Field
-from lerobot_rl.spec.observations import standard_field
 
 Changes = list[tuple[str, Callable[[np.ndarray], np.ndarray]]]
 """What is done to columns, by dotted key and in order."""
@@ -99,7 +98,7 @@ def in_units(
 
 def _camera(said: DataSpec, name: str, source: FileColumn, field: Field, options: ImportOptions) -> dict[str, Any]:
     """Empty where nothing is known of how the frames were cut."""
-    own = list(standard_field(name, Field(source.values.shape[1:], source.values.dtype)).shape[1:])
+    own = list(source.standard_field(name).shape[1:])
     box = crop_of(options, name)
     camera = said.cameras.get(source.name.rpartition(".")[2])
     if camera is None and (box or source.name in said.features):

@@ -8,11 +8,12 @@ from lerobot_rl.data.options import ImportOptions, Report
 from lerobot_rl.data.recording import FileColumn
 from lerobot_rl.data.rules.autoreset import filler_rows
 from lerobot_rl.data.rules.keys import END_FLAGS
+from lerobot_rl.data.rules.resets import unflagged_ends
 from lerobot_rl.data.rules.spans import End, EpisodeBounds
 from lerobot_rl.data.rules.table import Table
 from lerobot_rl.errors import DatasetError
 from lerobot_rl.spec.episode import Field, rows_differ
-from lerobot_rl.spec.observations import is_rgb, standard_field, standardise
+from lerobot_rl.spec.observations import as_bytes, standardise
 
 CHUNK_BYTES = 1 << 24
 
@@ -30,6 +31,7 @@ def find_spans(table: Table, ever_set: EverSet, options: ImportOptions, report: 
     inside = _inside_episodes(table, flagged, boundary, jump)
     report.count("end flags before an episode's last step, ignored", inside.sum())
     flagged &= ~inside
+    boundary |= _unflagged_ends(table, flagged | boundary | jump, options, report)
     lasts = np.append(np.flatnonzero((flagged | boundary | jump)[:-1]), table.length - 1)
     _note_one_step_episodes(table, lasts, boundary | jump, report)
 
@@ -52,6 +54,27 @@ def continues(earlier: EpisodeBounds, later: EpisodeBounds) -> bool:
         and before.keys() == after.keys() == later.table.next_observations.keys()
         and all(np.array_equal(source.values[stop - 1 : stop], after[key].values[:1]) for key, source in before.items())
     )
+
+
+def _unflagged_ends(table: Table, is_end: np.ndarray, options: ImportOptions, report: Report) -> np.ndarray:
+    """The rows at which `episode_length=` ends an episode, or a reset does in a log that marks no end."""
+    ends = np.zeros(table.length, bool)
+    if options.episode_length:
+        rows = np.arange(table.length)
+        starts = np.maximum.accumulate(np.where(np.append(True, is_end[:-1]), rows, 0))
+        ends = (rows - starts + 1) % options.episode_length == 0
+        if table.spare and (ends & ~is_end)[:-1].any():
+            raise DatasetError("its final observations show longer episodes than episode_length=. Leave that out.")
+        report.count("episodes ended by episode_length=", np.count_nonzero(ends & ~is_end))
+    elif not (is_end[:-1].any() or table.next_observations or table.spare or _is_said_to_be_one(table)):
+        ends[unflagged_ends(table)] = True
+        ends[-1] = ends.any()
+        report.count("rollouts split at a reset that no flag marks (episode_length= overrides)", ends.sum())
+    return ends
+
+
+def _is_said_to_be_one(table: Table) -> bool:
+    return table.recording.whole or not table.roles.keys().isdisjoint({"episode", "first"})
 
 
 def _inside_episodes(table: Table, flagged: np.ndarray, boundary: np.ndarray, jump: np.ndarray) -> np.ndarray:
@@ -122,19 +145,21 @@ def _jumps(table: Table) -> np.ndarray:
         return jump
     for key, later in table.next_observations.items():
         now = table.observations[key]
-        fields = [standard_field(key, Field(source.values.shape[1:], source.values.dtype)) for source in (now, later)]
+        fields = [source.standard_field(key) for source in (now, later)]
         if fields[0] != fields[1]:
             raise DatasetError(f"'{now.name}' is {fields[0]} but '{later.name}' is {fields[1]}.")
         for start, stop in chunks(later, 0, table.length - 1):
             sides = np.asarray(later.values[start:stop]), np.asarray(now.values[start + 1 : stop + 1])
-            if not is_rgb(sides[0].shape[1:]) or Field.of(sides[0]) != Field.of(sides[1]):
-                sides = _comparable(key, sides[0]), _comparable(key, sides[1])
+            if not now.is_camera:
+                sides = standardise(key, sides[0]), standardise(key, sides[1])
+            elif Field.of(sides[0]) != Field.of(sides[1]):
+                sides = _pixels(key, sides[0]), _pixels(key, sides[1])
             jump[start:stop] |= rows_differ(*sides)
     return jump
 
 
-def _comparable(key: str, values: np.ndarray) -> np.ndarray:
-    return standardise(key, values, white=1 if values.dtype.kind == "f" and values.max() <= 1 else 255)
+def _pixels(key: str, values: np.ndarray) -> np.ndarray:
+    return standardise(key, as_bytes(values, 1 if values.dtype.kind == "f" and values.max() <= 1 else 255))
 
 
 def chunks(source: FileColumn, start: int, stop: int) -> Iterator[tuple[int, int]]:

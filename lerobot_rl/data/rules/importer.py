@@ -29,6 +29,7 @@ from lerobot_rl.spec.episode import (
     Field,
     Schema,
     first_difference,
+    key_name,
 )
 from lerobot_rl.spec.metadata import EpisodeMetadata
 from lerobot_rl.spec.observations import spell
@@ -269,6 +270,10 @@ class Importer:
         row = self._conformer.rearrange(table, lenient.outcomes(table, spans.stops - 1))
         keys = {"action": ACTION, "reward": REWARD, "success": SUCCESS}
         values = {f"last_{role}": np.asarray(row[key][0]) for role, key in keys.items() if role in table.roles}
+        last_row = slice(spans.stops[0] - 1, spans.stops[0])
+        values |= {
+            f"last_{key_name(key)}": np.asarray(extra.values[last_row])[0] for key, extra in table.extras.items()
+        }
         return values | {"last_step": np.asarray(spans.stops[0] - spans.starts[0] - 1)}
 
 

@@ -10,11 +10,16 @@ from lerobot_rl.spec.observations import observation_name, spell
 ATTRIBUTES = "attrs"
 """The key under which a reader puts the attributes of a group."""
 
+UMI_POSE = re.compile(r"robot(\d+)_(eef_pos|eef_rot_axis_angle|gripper_width)")
+"""UMI's zarr has these for each gripper, and no action."""
+
 _OBSERVATION = {"observation", "observations", "obs", "ob", "obses", "obss", "obs1"}
 _NEXT = {"obs2": "next_obs", "obs_tp1": "next_obs", "state2": "next_state", "obs_t": "obs"}
 # These count as the observation only if nothing above does: beside `obs`, robomimic's `states` is the simulator's.
 _LOOSE_OBSERVATION = {"state", "states", "image", "images", "pixels", "rgb", "agent_pos", "environment_state"}
+_LOOSE_OBSERVATION |= {"vector"}  # DreamerV3's
 _LAST_RESORT = {"env_state", "env_states"}  # ManiSkill saves no other observation unless it is asked to
+_GOALS = {"goal", "goals", "desired_goal", "desired_goals", "achieved_goal", "achieved_goals"}
 _INFO = {"info", "infos", "env_info", "env_infos", "complementary_info"}
 _ABOUT = {ATTRIBUTES, "meta", "metadata", "episode_metadata"}
 _STATISTICS = {"mean", "std", "min", "max", "low", "high", "count", "q01", "q99"}
@@ -38,6 +43,9 @@ _ROLES = {spelling: role for role, spellings in SPELLINGS.items() for spelling i
 FROM_INFO = {"truncated", "success", "intervention", "human_action"}
 END_FLAGS = ("done", "terminal", "terminated", "truncated", "mask", "countdown")
 
+UNCLAIMED = ("other", "about", "last", "goal", "nested")
+"""The roles of keys that may well be something else."""
+
 _spell = functools.lru_cache(4096)(spell)  # each of many episodes has the same keys
 
 
@@ -59,10 +67,10 @@ def role_of(name: str, options: ImportOptions) -> tuple[str, tuple[str, ...]]:
     if not path:
         return "dropped", ()
     role, within = _role_by_name(path)
-    is_observation = role.removeprefix("loose ").removeprefix("last ") in ("now", "next")
+    is_observation = role.removeprefix("loose ").removeprefix("last ").removeprefix("goal ") in ("now", "next")
     if is_observation and not renamed and _is_left_out(role, within, options):
         return "dropped", ()
-    return ("extra", path) if renamed and role.startswith(("other", "about", "last")) else (role, within)
+    return ("extra", path) if renamed and role.startswith(UNCLAIMED) else (role, within)
 
 
 def _is_left_out(role: str, within: tuple[str, ...], options: ImportOptions) -> bool:
@@ -84,8 +92,12 @@ def is_dropped_by_name(ours: str, options: ImportOptions) -> bool:
 @functools.lru_cache(4096)
 def _role_by_name(path: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
     first, rest = _undecorated(path[0]), path[1:]
+    if first == "next" and rest[1:] and rest[0] in _INFO:  # TorchRL's
+        first, rest = rest[0], rest[1:]
     if first in _INFO and _ROLES.get("_".join(rest)) in FROM_INFO:
         return "info " + _ROLES["_".join(rest)], ()
+    if first in _INFO and rest and _is_success(rest):
+        return "nested success", rest
     if first in _ABOUT and _ROLES.get("_".join(rest)) == "success":
         return "about success", ()
     if path == ("collector", "traj_ids"):
@@ -101,6 +113,8 @@ def _role_by_name(path: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
         return side, rest
     if first in _LOOSE_OBSERVATION:
         return f"loose {side}", (first, *rest)
+    if first in _GOALS:
+        return f"goal {side}", (first.removesuffix("s"), *rest)
     if first in _LAST_RESORT:
         return f"last {side}", (first, *rest)
     if _ROLES.get(first) == "action":
@@ -109,6 +123,12 @@ def _role_by_name(path: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
     elif first in _ROLES and not rest:
         return ("next " if later else "") + _ROLES[first], ()
     return f"other {side}", (first, *rest)
+
+
+def _is_success(path: tuple[str, ...]) -> bool:
+    """Within infos: `task.success`, robomimic's `is_success.task`, and Adroit's and MyoSuite's own words."""
+    last = path[-2] if path[1:] and path[-1] == "task" else path[-1]
+    return _ROLES.get(last) == "success" or last in ("goal_achieved", "solved", "task_success")
 
 
 def _undecorated(name: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lerobot_rl.data.options import ImportOptions, Report
-from lerobot_rl.data.recording import Recording, is_text, shape_of
+from lerobot_rl.data.recording import Recording, decoded, is_text, shape_of
 from lerobot_rl.data.rules.keys import is_info, is_observed, mapped
 from lerobot_rl.errors import DatasetError, spelled
 from lerobot_rl.spec.episode import PER_EPISODE, TASK, Key
@@ -48,7 +48,7 @@ def find_constants(recording: Recording, stops: np.ndarray, options: ImportOptio
     for distance, entries in enumerate((recording.columns, recording.beside)):
         for name, value in entries.items():
             path, renamed = mapped(name, options)
-            if renamed and path[:1] == (PER_EPISODE,) and path[1:]:
+            if path[:1] == (PER_EPISODE,) and path[1:]:
                 by_step = is_text(value) or not recording.whole
                 constants[PER_EPISODE, ".".join(path[1:])] = _kept(name, value, stops, by_step=by_step)
             elif (recording.keep_all and not renamed) or (
@@ -75,7 +75,7 @@ def as_constant(name: str, value: Any, stops: np.ndarray) -> Constant:
 
 def _kept(name: str, value: Any, stops: np.ndarray, *, by_step: bool) -> Constant:
     try:
-        values = _texts(value) if is_text(value) else _array(value)
+        values = _texts(name, value) if is_text(value) else _array(value)
     except ValueError:
         values = np.array(None)
     if not is_text(value) and values.dtype.kind not in "biuf":
@@ -101,7 +101,7 @@ def _task_in(name: str, path: tuple[str, ...], value: Any, stops: np.ndarray) ->
     if shape[1:] not in ((), (1,)) or not count or count not in (1, len(stops), length, length + len(stops)):
         return None
     with contextlib.suppress(ValueError):
-        values = (_texts(value) if is_text(value) else _array(value)).reshape(count)
+        values = (_texts(name, value) if is_text(value) else _array(value)).reshape(count)
         if not (is_text(value) or values.dtype.kind in "iu" or _are_tasks(values)):
             return None
         if count == length + len(stops):  # like the observations, it has a row after each episode's last step
@@ -132,12 +132,12 @@ def _array(value: Any) -> np.ndarray:
     return np.asarray(value[:] if shape_of(value) else value)
 
 
-def _texts(value: Any) -> np.ndarray:
+def _texts(name: str, value: Any) -> np.ndarray:
     """An array of objects, in which all that is not text is None."""
 
-    def decoded(item: Any) -> str | None:
-        item = item.decode(errors="replace") if isinstance(item, bytes) else item
+    def text_of(item: Any) -> str | None:
+        item = decoded(item, f"'{name}'") if isinstance(item, bytes) else item
         return str(item) if isinstance(item, str) else None
 
     items = np.array(value[:] if shape_of(value) else value, object)
-    return np.array(list(map(decoded, items.flat)), object).reshape(items.shape)
+    return np.array(list(map(text_of, items.flat)), object).reshape(items.shape)

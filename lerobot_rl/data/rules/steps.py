@@ -9,8 +9,8 @@ from lerobot_rl.data.rules.ends import chunks
 from lerobot_rl.data.rules.spans import End, EpisodeBounds, rows_between
 from lerobot_rl.data.rules.table import Table
 from lerobot_rl.errors import DatasetError
-from lerobot_rl.spec.episode import ACTION, INTERVENTION, REWARD, SUCCESS, Columns, Field
-from lerobot_rl.spec.observations import is_rgb, standard_field, standardise
+from lerobot_rl.spec.episode import ACTION, INTERVENTION, REWARD, SUCCESS, Columns
+from lerobot_rl.spec.observations import standardise
 
 
 class StepReader:
@@ -24,7 +24,8 @@ class StepReader:
         """How many of each episode's rows become steps: a last one needs its next observation, or to be terminal."""
         table, report = spans.table, self._report
         counts = spans.stops - spans.starts - table.timing.rows_after
-        report.count(_shift_in_words(table), len(spans) * (table.timing.rows_before or table.timing.rows_after))
+        if table.timing.rows_before or table.timing.rows_after:
+            report.count(_shift_in_words(table), len(spans))
         if table.next_observations:
             return counts
         dropped, why = ~spans.has_final & ~terminal, "since the next observation was not saved"
@@ -77,7 +78,7 @@ class StepReader:
     def _paired(self, key: str, spans: EpisodeBounds, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         table = spans.table
         now, later = table.observations[key], table.next_observations[key]
-        if len(spans) == 1 and is_rgb(now.values.shape[1:]):
+        if len(spans) == 1 and now.is_camera:
             return self._cameras.paired(key, now, later, range(rows[0], rows[-1] + 1), table.recording.source)
         return self._values(key, now, rows), self._values(key, later, rows)
 
@@ -87,7 +88,7 @@ class StepReader:
         starts = table.observation_rows(spans.starts)
         repeats = ~spans.has_final & (counts == spans.stops - spans.starts)
         finals = starts + counts - repeats
-        if len(spans) == 1 and is_rgb(source.values.shape[1:]):
+        if len(spans) == 1 and source.is_camera:
             rows = range(starts[0], starts[0] + counts[0])
             return self._cameras.unpaired(key, source, rows, int(finals[0]), table.recording.source)
         last_places = np.cumsum(counts + 1) - 1
@@ -100,9 +101,9 @@ class StepReader:
 
     def _values(self, key: str, source: FileColumn, rows: np.ndarray) -> np.ndarray:
         """Read in chunks, so that a large observation, such as depth, is never all in memory at the file's dtype."""
-        if is_rgb(source.values.shape[1:]):
+        if source.is_camera:
             return self._cameras.pixels(key, source, rows)
-        field = standard_field(key, Field(source.values.shape[1:], source.values.dtype))
+        field = source.standard_field(key)
         result = np.empty((len(rows), *field.shape), field.dtype)
         for first, end in chunks(source, 0, len(rows)):
             result[first:end] = standardise(key, _take(source, rows[first:end]))

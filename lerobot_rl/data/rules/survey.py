@@ -12,6 +12,7 @@ from lerobot_rl.data.options import ImportOptions, Report
 from lerobot_rl.data.recording import ALIGNED, Recording, Timing, naming
 from lerobot_rl.data.rules.ends import continues, find_spans
 from lerobot_rl.data.rules.keys import END_FLAGS
+from lerobot_rl.data.rules.pictures import Pictures
 from lerobot_rl.data.rules.spans import End, EpisodeBounds, Run, lengths_of, rows_between
 from lerobot_rl.data.rules.table import Table, make_table
 from lerobot_rl.data.rules.timing import Fillers, count_fillers, find_timing
@@ -36,6 +37,7 @@ class Survey:
         self._recordings = recordings
         self._options = options
         self._set_anywhere: dict[Sequence[str], bool] = {}
+        self._pictures = Pictures(options)
         self._fillers: dict[frozenset[str], Fillers] = {}
 
     def runs(self, report: Report) -> Iterator[Run]:
@@ -107,7 +109,7 @@ class Survey:
             for decision, times in recording.decisions.items():
                 report.count(decision, times)
             with naming(recording.source):
-                table = make_table(recording, self._options, report, self._timing)
+                table = make_table(recording, self._options, report, self._pictures, self._timing)
             if table.length:
                 yield table
 
@@ -123,7 +125,7 @@ class Survey:
                 if recording.columns.keys() != keys:
                     continue
                 with contextlib.suppress(DatasetError):  # which is raised in its turn
-                    other = make_table(recording, self._options, Report(), lambda *_: ALIGNED)
+                    other = make_table(recording, self._options, Report(), self._pictures, lambda *_: ALIGNED)
                     total += count_fillers(other) if other.length else Fillers()
             self._fillers[keys] = total
         return self._fillers[keys]

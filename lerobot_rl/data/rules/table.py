@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from lerobot_rl.data.options import ImportOptions, Report
-from lerobot_rl.data.recording import ALIGNED, FileColumn, Recording, Timing, natural_order, shape_of
-from lerobot_rl.data.rules import markers
-from lerobot_rl.data.rules.keys import END_FLAGS, FROM_INFO, SPELLINGS, clash, mapped, preference, role_of
+from lerobot_rl.data.recording import ALIGNED, FileColumn, Recording, Timing, filled, shape_of
+from lerobot_rl.data.rules import actions, markers
+from lerobot_rl.data.rules.keys import END_FLAGS, FROM_INFO, SPELLINGS, UNCLAIMED, clash, mapped, preference, role_of
 from lerobot_rl.data.rules.metadata import Constant, as_constant, find_constants, is_number_per_step
 from lerobot_rl.data.rules.observed import Names, find_observations
+from lerobot_rl.data.rules.pictures import Pictures
 from lerobot_rl.errors import DatasetError
 from lerobot_rl.spec.episode import PER_EPISODE, TASK, Field, Key
-from lerobot_rl.spec.observations import spell
+from lerobot_rl.spec.observations import is_rgb, spell
 
 _INDEX_COLUMNS = {("frame_id",), ("frame_index",), ("index",), ("episode_ends",)}
 _LENGTHS = ("episode_lengths", "traj_lengths", "trajectory_lengths")
@@ -38,6 +39,7 @@ class Table:
     constants: dict[Key, Constant]
     human_actions: list[Any] | None  # for each step, the action during an intervention or None
     timing: Timing = ALIGNED
+    action_is_next_state: bool = False
     marks: dict[str, str] = dataclasses.field(default_factory=dict)  # its keys for `discount`, `step_type`, `valids`
     _read: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
@@ -107,7 +109,11 @@ class Table:
 
 
 def make_table(
-    recording: Recording, options: ImportOptions, report: Report, timing: Callable[[Table, ImportOptions], Timing]
+    recording: Recording,
+    options: ImportOptions,
+    report: Report,
+    pictures: Pictures,
+    timing: Callable[[Table, ImportOptions], Timing],
 ) -> Table:
     if recording.keys is not None:
         options = dataclasses.replace(options, keys=recording.keys)
@@ -116,17 +122,26 @@ def make_table(
     def choose(*candidates: str) -> Names:
         return next((found[role] for role in candidates if role in found), {})
 
-    if "action" not in found:
+    stand_ins = actions.stand_in_names(recording, options)
+    if "action" not in found and not stand_ins:
         raise lacks("action", recording)
-    now, later, stacked = find_observations(recording, found, options)
+    for name in stand_ins:  # a pose that is the action is observed too
+        if name in recording.columns and role_of(name, options)[0] == "other now":
+            found.setdefault("now", {})[spell(name)] = name
+    observed = find_observations(recording, found, options, pictures)
+    now, later, stacked = observed
     if not now:
         raise lacks("observation", recording)
-    action_parts = _action_parts(recording, found.pop("action"), report)
-    roles = {"action": action_parts[0] if len(action_parts) == 1 else _joined(action_parts)}
+    if stand_ins:
+        action_parts = actions.next_states(recording, stand_ins, observed, report)
+    else:
+        action_parts = actions.action_parts(recording, found["action"], options, report)
+    roles = {"action": actions.joined(action_parts)}
+    found.pop("action", None)
     length = roles["action"].values.shape[0]
     by_path = {mapped(name, options)[0]: name for name in recording.columns}
     marked = {path[0]: name for path, name in by_path.items() if len(path) == 1 and path[0] in MARKERS}
-    stops, listing = _listed_stops(recording, marked, length, next(iter(now.values())).values.shape[0])
+    stops, listing = _listed_stops(recording, marked, length, next(iter(now.values())).values.shape[0], options)
 
     # Under TorchRL's `next`, a flag describes the step's outcome; at the root, the step before.
     names = {role: choice[()] for role in SPELLINGS if (choice := choose(f"next {role}", role, f"info {role}"))}
@@ -134,6 +149,8 @@ def make_table(
     for name in choose("about success").values():
         if _is_outcome_key(recording.columns[name], stops):
             names.setdefault("success", name)
+    if "success" not in names and (name := _nested_success(recording, choose("nested success"), stops)):
+        names["success"] = name
     roles |= {role: source for role, name in names.items() if (source := _step_source(recording, role, name, stops))}
     constants = find_constants(recording, stops, options) if length else {}
     extras = _extras(recording, choose("extra"), constants, stops)
@@ -142,13 +159,18 @@ def make_table(
     _check_rows(table)
     _read_markers(table, marked)
 
+    table.action_is_next_state = bool(stand_ins)
     table.timing = timing(table, options)
     _apply_timing(table, report)
 
     if stacked > 1:
         report.count(f"steps that keep only the newest of {stacked} stacked frames", length)
+    for source in now.values():
+        if is_rgb(source.values.shape[1:]) and not source.is_camera:
+            report.count(f"rows of '{source.name}' kept as numbers, not pixels (image_max= makes a picture)", length)
     groups: list[Any] = [roles, now, later, extras, constants, dict(enumerate(action_parts))]
     used = {source.name for group in groups for source in group.values()} | {listing}
+    used |= {part for name in used for part in name.split(" + ")}
     if TASK in constants:
         used.add("task_index")
     used |= {name for name, column in recording.columns.items() if column is human_actions is not None}
@@ -162,10 +184,10 @@ def _by_role(recording: Recording, options: ImportOptions) -> dict[str, Names]:
     found: dict[str, Names] = {}
     for name, column in recording.columns.items():
         role, path = ("dropped", ()) if column is None else role_of(name, options)
-        if recording.keep_all and (role.startswith(("other", "about", "last")) or _is_renamed_field(name, options)):
+        if recording.keep_all and (role.startswith(UNCLAIMED) or _is_renamed_field(name, options)):
             role, path = "extra", tuple(name.split("."))
         first = found.setdefault(role, {}).setdefault(path, name)
-        if first != name and not role.startswith(("dropped", "other", "about")):
+        if first != name and not role.startswith(("dropped", "other", "about", "goal", "nested")):
             if preference(first, options) == preference(name, options):
                 raise clash(first, name)
             found[role][path] = min(first, name, key=lambda name: preference(name, options))
@@ -179,52 +201,17 @@ def _is_renamed_field(name: str, options: ImportOptions) -> bool:
 
 
 def lacks(what: str, recording: Recording) -> DatasetError:
-    several = " Several keys are joined in the order given." if what == "action" else ""
+    several = ""
+    if what == "action":
+        several = " Several keys are joined in the order given. If it has none, action_from=state takes the next state."
     return DatasetError(
         f"none of its keys ({', '.join(list(recording.columns)[:30])}) is the {what}. "
         f"Say which is, as in keys={{'name': '{what}'}}.{several} It was read as: {recording.layout}."
     )
 
 
-def _action_parts(recording: Recording, names: Names, report: Report) -> list[FileColumn]:
-    """The action; or else its parts in the order of their names, which is the same in every kind of file."""
-    paths = [()] if () in names else sorted(names, key=lambda path: list(map(natural_order, path)))
-    parts = [FileColumn.of(names[path], _filled(recording.columns[names[path]])) for path in paths]
-    if len(parts) > 1:
-        widths = ", ".join(f"{part.name} [{math.prod(part.values.shape[1:])}]" for part in parts)
-        report.count(f"actions joined from {widths}, in that order (keys= gives another)", parts[0].values.shape[0])
-    return parts
-
-
-def _filled(column: Any) -> Any:
-    """A list that begins or ends with None, as dm_env's rewards do, has NaN for each None: a filler or a fault."""
-    if not isinstance(column, list) or not column or (column[0] is not None and column[-1] is not None):
-        return column
-    sample = next((step for step in column if step is not None), None)
-    if sample is None or np.asarray(sample).dtype.kind != "f":
-        return column
-    filler = np.full_like(sample, np.nan)
-    return [filler if step is None else step for step in column]
-
-
-def _joined(parts: list[FileColumn]) -> FileColumn:
-    for part in parts:
-        _check_count(part, parts[0].values.shape[0], parts[0])
-    return FileColumn(" + ".join(part.name for part in parts), _SideBySide(parts))
-
-
-class _SideBySide:
-    def __init__(self, parts: list[FileColumn]) -> None:
-        self._parts = [(part.values, math.prod(part.values.shape[1:])) for part in parts]
-        self.shape: tuple[int, ...] = (parts[0].values.shape[0], sum(width for _, width in self._parts))
-        self.dtype = np.result_type(*(part.values.dtype for part in parts))
-
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        return np.hstack([np.asarray(values[rows]).reshape(-1, width) for values, width in self._parts])
-
-
 def _listed_stops(
-    recording: Recording, marked: dict[str, str], length: int, observations: int
+    recording: Recording, marked: dict[str, str], length: int, observations: int, options: ImportOptions
 ) -> tuple[np.ndarray, str]:
     """Where the episodes that a recording lists stop, and the key that says so if one does."""
     if recording.stops is not None:
@@ -239,7 +226,22 @@ def _listed_stops(
             stops = markers.stops_from_lengths(column, length)
         if stops is not None and len(stops):
             return stops, name
+    each = options.episode_length
+    if each and length % each == 0 and observations == length + length // each:  # each has its final observation
+        return np.arange(each, length + 1, each), ""
     return np.array([length]), ""
+
+
+def _nested_success(recording: Recording, names: Names, stops: np.ndarray) -> str | None:
+    """The least deep flag of success within the infos. Several as deep are those of subtasks, and none is taken."""
+    depth = min(map(len, names), default=0)
+    nearest = [name for path, name in names.items() if len(path) == depth]
+    if len(nearest) != 1:
+        return None
+    column = recording.columns[nearest[0]]
+    column = [False if step is None else step for step in column] if isinstance(column, list) else column
+    is_flag = any(markers.end_flags(column, rows) is not None for rows in (stops[-1], stops[-1] + len(stops)))
+    return nearest[0] if is_flag or _is_outcome_key(column, stops) else None
 
 
 def _is_outcome_key(value: Any, stops: np.ndarray) -> bool:
@@ -253,7 +255,7 @@ def _step_source(recording: Recording, role: str, name: str, stops: np.ndarray) 
     if isinstance(values, list) and role in FROM_INFO:
         values = [False if step is None else step for step in values]
     elif role == "reward":
-        values = _filled(values)
+        values = filled(values)
     if not (shape := shape_of(values)):
         values, stops = [values], stops[-1:]
     if shape and (shape != stops.shape or shape == (length,)):
@@ -297,7 +299,7 @@ def _read_markers(table: Table, marked: dict[str, str]) -> None:
             roles.setdefault("done", FileColumn(name, flags))
         elif table.next_observations or table.spare:  # each row is a whole step, unlike in the formats below
             continue
-        elif marker == "discount" and markers.numbers(_filled(column), length, allow_nan=True) is not None:
+        elif marker == "discount" and markers.numbers(filled(column), length, allow_nan=True) is not None:
             table.marks[marker] = name
         elif marker == "step_type" and (types := markers.step_types(column, length)) is not None:
             table.marks[marker] = name
@@ -318,7 +320,7 @@ def _apply_timing(table: Table, report: Report) -> None:
         report.count(f"spare {which} rewards, which follow no action, left out", len(table.stops))
     if "discount" in table.marks and table.timing.reward == 1:  # it comes with the reward, and is 0 at a terminal
         name = table.marks["discount"]
-        discounts = np.asarray(_filled(table.recording.columns[name])[:], np.float64)
+        discounts = np.asarray(filled(table.recording.columns[name])[:], np.float64)
         table.roles.setdefault("mask", FileColumn(name, np.nan_to_num(discounts, nan=1)))
 
 
@@ -334,8 +336,8 @@ def _rows_of_nans(table: Table) -> np.ndarray | None:
         return None
     if not np.isnan(table.scalars("reward")[0]):
         return None
-    actions = np.asarray(table.roles["action"].values[:]).reshape(table.length, -1)
-    return np.isnan(table.scalars("reward")) & np.isnan(actions).all(axis=1)
+    values = np.asarray(table.roles["action"].values[:]).reshape(table.length, -1)
+    return np.isnan(table.scalars("reward")) & np.isnan(values).all(axis=1)
 
 
 def _check_rows(table: Table) -> None:
@@ -347,17 +349,12 @@ def _check_rows(table: Table) -> None:
     for role, source in table.roles.items():
         may_be_longer = role == "reward" or (table.spare and role in FROM_INFO)
         if not may_be_longer or source.values.shape[0] != longer:
-            _check_count(source, length, action)
+            source.check_count(length, action)
     for source in (*table.next_observations.values(), *table.extras.values()):
-        _check_count(source, length, action)
+        source.check_count(length, action)
     for source in table.observations.values():
-        _check_count(source, longer if table.spare else length, first if table.spare else action)
+        source.check_count(longer if table.spare else length, first if table.spare else action)
     if table.human_actions is not None and (
         not isinstance(table.human_actions, list) or len(table.human_actions) != length
     ):
         table.human_actions = None  # a dense column cannot say when an intervention was on
-
-
-def _check_count(source: FileColumn, expected: int, reference: FileColumn) -> None:
-    if (rows := source.values.shape[0]) != expected:
-        raise DatasetError(f"'{source.name}' has {rows} rows but '{reference.name}' has {reference.values.shape[0]}.")

@@ -50,6 +50,8 @@ class Fillers:
 
 def find_timing(table: Table, options: ImportOptions, everywhere: Callable[[Table], Fillers]) -> Timing:
     """`everywhere` counts the fillers of all the tables that have this one's keys, which takes a pass."""
+    if table.action_is_next_state and not table.next_observations:
+        return _of_states(table, options)
     if options.late is not None or options.early is not None:
         return _as_asked(table, options)
     if table.next_observations or table.spare or table.has_spare_rewards or not table.length:
@@ -84,6 +86,14 @@ def _as_asked(table: Table, options: ImportOptions) -> Timing:
     if shifts and (table.next_observations or table.spare):
         raise DatasetError("it has the next observation of every action, so no row is late or early.")
     return Timing(**shifts, origin="as asked")  # type: ignore[arg-type]
+
+
+def _of_states(table: Table, options: ImportOptions) -> Timing:
+    """The action is the next row's state. A reward comes with that state, unless the first row has a true one."""
+    is_late = "reward" not in table.roles or bool(_is_filler(table.scalars("reward")[_first_rows(table)]).all())
+    if options.late is not None:
+        is_late = "reward" in options.late
+    return Timing(1, int(is_late), origin="the action is the next state")
 
 
 def _of_whole_steps(table: Table) -> Timing:

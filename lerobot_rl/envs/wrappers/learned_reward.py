@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 
 from lerobot_rl.envs.info import SUCCESS_NAMES, with_plain_keys
-from lerobot_rl.spec.observations import is_rgb, observation_name, spell, standardise
+from lerobot_rl.spec.observations import as_bytes, is_rgb, observation_name, spell, standardise
 
 Judge = Callable[[dict[str, np.ndarray]], bool]
 """Whether uint8 `[1, 3, H, W]` frames, by camera, look like success."""
@@ -44,4 +44,4 @@ def cameras_in(observation: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[s
             yield from cameras_in(value, path + spell(name))
     elif isinstance(observation, np.ndarray) and is_rgb(observation.shape):
         name = observation_name(path, observation.shape)
-        yield name, np.ascontiguousarray(standardise(name, observation[None]))
+        yield name, np.ascontiguousarray(standardise(name, as_bytes(observation[None], 255)))

@@ -1,0 +1,125 @@
+"""A recording's action: whole, in parts, as a chunk for each step, or else taken from the next state."""
+
+import math
+
+import numpy as np
+
+from lerobot_rl.data.options import ImportOptions, Report
+from lerobot_rl.data.recording import Array, FileColumn, Recording, SideBySide, filled, natural_order
+from lerobot_rl.data.rules.keys import UMI_POSE, role_of
+from lerobot_rl.data.rules.observed import Names, Observed
+from lerobot_rl.errors import DatasetError, suggestion
+from lerobot_rl.spec.observations import spell
+
+_LEAST_HORIZON = 4  # fewer vectors at a step may as well be one for each arm or agent
+_SAMPLED_ROWS = 64
+
+
+def action_parts(recording: Recording, names: Names, options: ImportOptions, report: Report) -> list[FileColumn]:
+    """The action; or else its parts in the order of their names, which is the same in every kind of file."""
+    paths = [()] if () in names else sorted(names, key=lambda path: list(map(natural_order, path)))
+    parts = [FileColumn.of(names[path], filled(recording.columns[names[path]])) for path in paths]
+    parts = [_first_of_chunks(part, recording, options, report) for part in parts]
+    if len(parts) > 1:
+        report.count(f"actions joined from {_widths(parts)}, in that order (keys= gives another)", _length(parts))
+    return parts
+
+
+def stand_in_names(recording: Recording, options: ImportOptions) -> list[str]:
+    """The keys whose next values are the action: those of `action_from=`, or the grippers' poses in UMI's zarr."""
+    if options.action_from:
+        return list(options.action_from)
+    poses = [(UMI_POSE.fullmatch(name), name) for name in recording.columns]
+    order = ["eef_pos", "eef_rot_axis_angle", "gripper_width"]
+    ranked = sorted((int(match[1]), order.index(match[2]), name) for match, name in poses if match)
+    is_umi = len(ranked) >= len(order) and not any(role_of(name, options)[0] == "action" for name in recording.columns)
+    return [name for *_, name in ranked] if is_umi else []
+
+
+def next_states(recording: Recording, names: list[str], observed: Observed, report: Report) -> list[FileColumn]:
+    """The columns that stand in for the action. Without next observations, they hold it a row late."""
+    parts = [_state_named(name, recording, observed) for name in names]
+    for part in parts:
+        if len(part.values.shape) > 2:
+            raise DatasetError(f"'{part.name}' has shape {list(part.values.shape)}, but action_from= needs vectors.")
+    report.count(f"rows whose action is the next row's {_widths(parts)} (action_from= chooses)", _length(parts))
+    return [FileColumn(part.name, _Floats(part.values)) for part in parts]
+
+
+def joined(parts: list[FileColumn]) -> FileColumn:
+    if len(parts) == 1:
+        return parts[0]
+    for part in parts:
+        part.check_count(_length(parts), parts[0])
+    return FileColumn(" + ".join(part.name for part in parts), SideBySide([part.values for part in parts]))
+
+
+def _state_named(name: str, recording: Recording, observed: Observed) -> FileColumn:
+    """By the file's name, or by ours."""
+    for key, source in observed.now.items():
+        if spell(name) in (spell(source.name), (key,), ("observation", key)):
+            return observed.later.get(key, source)
+    own = next((key for key in recording.columns if spell(key) == spell(name)), None)
+    if own is None or observed.later:
+        hint = suggestion(name, [*observed.now, *(() if observed.later else recording.columns)])
+        raise DatasetError(f"it has no state '{name}', which action_from= names. {hint}")
+    return FileColumn.of(own, recording.columns[own])
+
+
+def _first_of_chunks(part: FileColumn, recording: Recording, options: ImportOptions, report: Report) -> FileColumn:
+    """Samples for a chunked policy hold `[horizon, size]` at each step. Only the first of those was taken there."""
+    shape = part.values.shape[1:]
+    if options.chunks is False and len(shape) > 1:
+        return FileColumn(part.name, SideBySide([part.values]))
+    if len(shape) != 2 or shape[0] == 1 or (recording.keep_all and not options.chunks):
+        return part
+    if not (options.chunks or _overlap(part.values)):
+        if shape[1] == 1:
+            return part
+        if shape[0] < _LEAST_HORIZON:
+            raise DatasetError(
+                f"'{part.name}' has shape {list(shape)} at each step, but an action is a vector. Pass chunks=True if "
+                "those are the next few actions, of which the first is kept, or chunks=False to join them into one."
+            )
+    decision = f"chunks of {shape[0]} actions, of which the first is kept (chunks=False joins them into one)"
+    report.count(decision, part.values.shape[0])
+    return FileColumn(part.name, _Firsts(part.values))
+
+
+def _overlap(chunks: Array) -> bool:
+    """Whether a chunk's second action is mostly the first of the next chunk, and actions change at all."""
+    sample = np.asarray(chunks[:_SAMPLED_ROWS])
+    carries_on = (sample[:-1, 1] == sample[1:, 0]).all(axis=1)
+    changes = (sample[:-1, 0] != sample[1:, 0]).any(axis=1)
+    return 2 * np.count_nonzero(carries_on & changes) > max(np.count_nonzero(changes), 2)
+
+
+def _widths(parts: list[FileColumn]) -> str:
+    return ", ".join(f"{part.name} [{math.prod(part.values.shape[1:])}]" for part in parts)
+
+
+def _length(parts: list[FileColumn]) -> int:
+    return parts[0].values.shape[0]
+
+
+class _Firsts:
+    def __init__(self, chunks: Array) -> None:
+        self._chunks = chunks
+        self.shape: tuple[int, ...] = (chunks.shape[0], *chunks.shape[2:])
+        self.dtype = chunks.dtype
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        return np.asarray(self._chunks[rows])[:, 0]
+
+
+class _Floats:
+    """A position that is stored as a whole number is still no choice among actions."""
+
+    dtype = np.dtype(np.float32)
+
+    def __init__(self, values: Array) -> None:
+        self._values = values
+        self.shape: tuple[int, ...] = values.shape
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        return np.asarray(self._values[rows], self.dtype)

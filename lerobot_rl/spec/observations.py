@@ -22,7 +22,7 @@ _ENVIRONMENT_NAMES = {"env_state", "environment_state"}
 _IMAGE_NAMES = {"", "image", "images", "img", "pixels", "rgb"}
 _MEASUREMENT = re.compile(
     "depth|point|xyz|pcd|cloud|normals?(_|$)|flow|tactile|taxel|force|pose|pos(ition)?s?(_|$)|coord|landmark|heat"
-    "|occupan|feature|embed|[ei][xn]trinsic|matri"
+    "|occupan|feature|embed|[ei][xn]trinsic|matri|_map$"
 )
 _PICTURE = re.compile("image|img|pixel|rgb|photo|picture")
 _VIEWPOINT = re.compile("cam|view|(^|_)(frames?|front|wrist|top|side|overhead|head|eye|colou?r)([_0-9]|$)")
@@ -64,10 +64,10 @@ def observation_name(path: Sequence[str], shape: tuple[int, ...], *, is_picture:
             return "state"
         return "environment_state" if name in _ENVIRONMENT_NAMES else name
     name = "_".join(part for part in path if part not in _IMAGE_NAMES)
-    if not name and (path or is_picture):
-        return "image"
-    if name in _STATE_NAMES and is_picture and is_rgb(shape):
-        return "image"
+    if (not name and (path or is_picture)) or (name in _STATE_NAMES and is_picture and is_rgb(shape)):
+        name = "image"
+    if is_rgb(shape) and not is_picture and named_as([name]) is Named.PICTURE:  # its file declares that it is none
+        return f"{name}_map"
     return name or ("map" if least_side(shape) >= _LEAST_MAP_SIDE else "state")
 
 

@@ -28,6 +28,7 @@ from lerobot_rl.spec.episode import (
     is_observation,
     key_name,
 )
+from lerobot_rl.spec.observations import Named, named_as
 
 _FEW_BYTES = 1 << 16
 _FLAG = Field((1,), np.dtype(bool))
@@ -66,7 +67,8 @@ def infer_schema(columns: Columns) -> Schema:
         if key in (STATE, ENVIRONMENT_STATE) and (field.dtype != np.float32 or len(field.shape) != 1):
             raise SchemaError(f"'{key_name(key)}' is {field} but must be float32 [D].")
         looks_like_image = len(field.shape) == 3 and 3 in (field.shape[0], field.shape[2])
-        if key[0] == "observation" and len(key) > 1 and looks_like_image and not field.is_image:
+        is_camera = looks_like_image and (field.dtype == np.uint8 or named_as(key[1:]) is Named.PICTURE)
+        if key[0] == "observation" and len(key) > 1 and is_camera and not field.is_image:
             raise SchemaError(f"'{key_name(key)}' is {field} but images must be uint8 [3, H, W].")
     return schema | dict.fromkeys(INDEX_COLUMNS, _INDEX)
 

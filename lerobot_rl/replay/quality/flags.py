@@ -16,7 +16,9 @@ BITS = {flag: 1 << place for place, flag in enumerate(FLAGS)}
 MEASURES = ("idle", "jerk", "frozen", "black", "reach", "mismatch")
 """The table's columns."""
 
-_FROZEN_STEPS = 8  # or a third of a shorter episode
+_FROZEN_STEPS = 8  # or a sixth of a shorter episode
+_PAUSE_SHARE = 0.12  # of an episode, unless six times the shortest wait is less
+_UNNOTICED = 0.0005  # a jerk, as a share of a range
 
 
 NO_VERDICTS = {
@@ -51,7 +53,7 @@ def judge(measures: Measures, tasks: np.ndarray, entries: Entries, least: int) -
         "measures": np.stack([columns[name] for name in MEASURES], 1).astype(np.float32),
         "bits": judging.bits,
         "reasons": np.frombuffer(json.dumps(reasons).encode(), np.uint8),
-        "originals": originals(measures["sketch"], steps, measures["thumbnails"]),
+        "originals": originals(measures),
     }
 
 
@@ -73,22 +75,32 @@ class _Judging:
         self.reasons: dict[int, list[str]] = collections.defaultdict(list)
 
     def idle(self) -> np.ndarray:
-        for level in range(2):
-            self._pause(self._measures["pause"][:, level])
-            self._idle_share(self._measures["idle"][:, level])
-        return self._measures["idle"][:, 1]
+        """A pause of a stricter kind must also be longer than the usual one of the loosest."""
+        usual_pause = usual_share = np.zeros(len(self._steps))
+        for pause, steps in zip(self._measures["pause"].T[::-1], self._measures["idle"].T[::-1], strict=True):
+            usual_pause = self._pause(pause, usual_pause)
+            usual_share = self._idle_share(steps / self._steps, usual_share)
+        return self._measures["idle"][:, -1]
 
     def jerky(self) -> np.ndarray:
-        actions, states, bursts = self._measures["jerk"].T
-        ratios = self._shake(actions, "the action shakes", ratio=1.6)
-        self._shake(states, "the state shakes", ratio=2)
-        self._shake(bursts, "at its worst the action shakes", ratio=2.5)
+        jerks = self._measures["jerk"]
+        ratios = np.ones(len(jerks))
+        if jerks.size:
+            usual = np.median(np.median(jerks, axis=0))
+            jerks = jerks + _UNNOTICED + usual / 2  # so that an entry that is seldom used does not decide
+            ratios = self._shake(np.exp(np.log(jerks).mean(1)), "the action shakes", 1.35)
+            for entry, of_entry in enumerate(jerks.T):
+                self._shake(np.maximum(of_entry, usual), f"action[{entry}] shakes", 2, deviations=4)
+        actions, states, bursts = self._measures["shake"].T + 4 * _UNNOTICED
+        self._shake(actions, "the action shakes", 1.6)
+        self._shake(states, "the state shakes", 2)
+        self._shake(bursts, "at its worst the action shakes", 2.5)
         return ratios
 
     def frozen(self) -> np.ndarray:
         names = np.array(self._entries.names or [""], object)[self._measures["stuck_at"]]
         entry, key = self._measures["stuck"].T
-        shortest = np.clip(self._steps // 3, 3, _FROZEN_STEPS)
+        shortest = np.clip(self._steps // 6, 3, _FROZEN_STEPS)
         self._stuck(key, names[:, 1], shortest)
         self._stuck(entry, names[:, 0], np.maximum(shortest, self._steps // 4))
         for place, camera in enumerate(self._entries.cameras):
@@ -113,9 +125,9 @@ class _Judging:
         self._flag("outlier", non_finite > 0, lambda at: f"a value is NaN or infinite at {non_finite[at]:,} steps")
         beyond, offsets = self._measures["reach"].T
         names = np.array(self._entries.names or [""], object)[self._measures["reach_at"]]
-        is_far = self._peers.standing(beyond, deviations=4, ratio=2, slack=0.5).is_high
+        is_far = self._peers.standing(beyond, deviations=3.5, ratio=1.5, slack=1).is_high
         self._flag("outlier", is_far, lambda at: f"{names[at, 0]} is {beyond[at]:.2g} usual ranges out of its range")
-        is_off = self._peers.standing(offsets, deviations=4, ratio=2.5, slack=1).is_high
+        is_off = self._peers.standing(offsets, deviations=3, ratio=2.2, slack=1).is_high
         self._flag("outlier", is_off, lambda at: f"the mean of {names[at, 1]} is {offsets[at]:.2g} deviations off")
         return beyond
 
@@ -130,25 +142,28 @@ class _Judging:
         self._flag("outlier", jumps & is_unexplained, lambda at: f"the state jumps by {worst[at]:.2g} usual steps")
         return ratios
 
-    def _pause(self, steps: np.ndarray) -> None:
-        usual, is_high, _ = self._peers.standing(steps, deviations=3, ratio=2, slack=2 * self._least)
-        is_high &= steps - usual >= 0.05 * self._steps
+    def _pause(self, steps: np.ndarray, unremarkable: np.ndarray) -> np.ndarray:
+        usual, is_high, _ = self._peers.standing(steps, deviations=3, ratio=2, slack=self._least / 2)
+        usual = np.maximum(usual, unremarkable)
+        is_high &= steps - usual >= np.minimum(_PAUSE_SHARE * self._steps, 6 * self._least)
         self._flag("idle", is_high, lambda at: f"a pause of {steps[at]:,} steps (usually {usual[at]:,.0f})")
+        return usual
 
-    def _idle_share(self, steps: np.ndarray) -> None:
-        shares = steps / self._steps
+    def _idle_share(self, shares: np.ndarray, unremarkable: np.ndarray) -> np.ndarray:
         usual, is_high, _ = self._peers.standing(shares, deviations=3.5, ratio=1.6, slack=0.3)
+        usual = np.maximum(usual, unremarkable)
+        is_high &= shares - usual >= _PAUSE_SHARE
         self._flag("idle", is_high, lambda at: f"still at {shares[at]:.0%} of its steps (usually {usual[at]:.0%})")
+        return usual
 
-    def _shake(self, jerks: np.ndarray, words: str, ratio: float) -> np.ndarray:
-        slack = 0.002  # of a range, which nobody would notice
-        usual, is_high, _ = self._peers.standing(jerks, deviations=3.5, ratio=ratio, slack=slack)
-        ratios = (jerks + slack) / (usual + slack)
+    def _shake(self, jerks: np.ndarray, words: str, ratio: float, deviations: float = 3.5) -> np.ndarray:
+        usual, is_high, _ = self._peers.standing(jerks, deviations=deviations, ratio=ratio, slack=0)
+        ratios = jerks / usual
         self._flag("jerky", is_high, lambda at: f"{words} {ratios[at]:.3g} times as much as usual")
         return ratios
 
     def _stuck(self, steps: np.ndarray, names: np.ndarray, shortest: np.ndarray) -> None:
-        usual, is_high, _ = self._peers.standing(steps, deviations=3.5, ratio=2, slack=2)
+        usual, is_high, _ = self._peers.standing(steps, deviations=3.5, ratio=2, slack=1)
         reason = "{} stays the same for {:,} steps while the rest moves (usually {:,.0f})"
         self._flag("frozen", is_high & (steps >= shortest), lambda at: reason.format(names[at], steps[at], usual[at]))
 

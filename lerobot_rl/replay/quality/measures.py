@@ -1,10 +1,9 @@
 """The measures of each episode, for many episodes in one pass. Given the `Scales`, none depends on another episode."""
 
-import functools
-
 import numpy as np
 
 from lerobot_rl.replay import idle
+from lerobot_rl.replay.quality.duplicates import least_hashes, sketches
 from lerobot_rl.replay.quality.frames import BLACK
 from lerobot_rl.replay.quality.scales import Scales, constants, inputs, is_modelled
 from lerobot_rl.replay.quality.steps import Spans
@@ -14,7 +13,7 @@ Measures = dict[str, np.ndarray]
 
 _WILDEST = 1e6  # ranges; further values are clipped, so that no sum overflows
 _BURST_STEPS = 10
-_SKETCH_MOMENTS, _SKETCH_SIZE = 16, 32
+_JERK_ENTRIES = 64
 
 
 def measure(values: np.ndarray, marks: np.ndarray, spans: Spans, scales: Scales) -> Measures:
@@ -22,19 +21,20 @@ def measure(values: np.ndarray, marks: np.ndarray, spans: Spans, scales: Scales)
     is_finite = np.isfinite(values).all(0)
     scaled = scaled_values(values, scales)
     changes = spans.differences(scaled)
-    is_quiet, is_still = pauses(scaled, changes, marks, spans, scales)
-    moves = ~(is_quiet | is_still) & (spans.remaining > 0)
+    is_idle = pauses(scaled, changes, marks, spans, scales)
+    moves = ~is_idle[-1] & (spans.remaining > 0)
     return {
         "steps": spans.lengths,
         "non_finite": spans.sums(~is_finite, np.int32),
-        "idle": np.stack([spans.sums(each, np.int32) for each in (is_quiet, is_still)], 1),
-        "pause": np.stack([spans.longest(each, each) for each in (is_quiet, is_still)], 1),
-        **_jerk(changes, ~is_quiet, spans, scales),
-        **_stuck(changes, spans, scales),
+        "idle": spans.sums(is_idle, np.int32).T,
+        "pause": np.stack([spans.longest(each, each) for each in is_idle], 1),
+        **_jerk(changes, is_idle[0], spans, scales),
+        **_stuck(scaled, changes, spans, scales),
         **_cameras(marks, moves, spans),
         **_reach(scaled, spans, scales),
         **_mismatch(scaled, changes, spans, scales),
-        "sketch": _sketch(scaled, spans),
+        "sketch": sketches(scaled, spans),
+        "hashes": least_hashes(values, spans),
     }
 
 
@@ -50,26 +50,25 @@ def scaled_values(values: np.ndarray, scales: Scales) -> np.ndarray:
     return scaled
 
 
-def pauses(
-    scaled: np.ndarray, changes: np.ndarray, marks: np.ndarray, spans: Spans, scales: Scales
-) -> tuple[np.ndarray, np.ndarray]:
-    """For each step, whether it is in a pause in which all is as good as constant, and in one with a sensor's noise."""
+def pauses(scaled: np.ndarray, changes: np.ndarray, marks: np.ndarray, spans: Spans, scales: Scales) -> np.ndarray:
+    """`[3, T]`: whether a step is in a pause in which all is as good as constant, has a little noise, or is still."""
     sizes = np.abs(changes)
     rests = spans.remaining > 0
+    is_unchanged = len(marks) > 0 and np.roll(marks["is_alike"].all(0), -1)
     if not scales.entries.width:
-        rests &= len(marks) > 0 and marks["is_alike"].all(0)
+        rests &= is_unchanged
     elif scales.needs_zero:
         actions = scaled + scales.centre / scales.span
-        is_unchanged = len(marks) > 0 and np.roll(marks["is_alike"].all(0), -1)
         rests &= idle.is_zero(actions.T, scales.still[:, 0]) | is_unchanged  # type: ignore[index]
-    is_quiet = _in_pause(rests & (sizes <= scales.quiet).all(0), scaled, 2 * scales.quiet, spans, scales.least)
-    if scales.still is None:
-        return is_quiet, is_quiet
-    is_still = _in_pause(rests & (sizes <= scales.still).all(0), scaled, scales.still, spans, scales.least)
-    return is_quiet, is_quiet | is_still
+    levels = np.zeros((3, len(rests)), bool)
+    levels[0] = _in_pause(rests & (sizes <= scales.quiet).all(0), scaled, 2 * scales.quiet, scales.least)
+    if scales.still is not None:
+        for level, tolerance in (1, scales.still / 2.5), (2, scales.still):
+            levels[level] = _in_pause(rests & (sizes <= tolerance).all(0), scaled, tolerance, scales.least)
+    return np.logical_or.accumulate(levels)
 
 
-def _in_pause(rests: np.ndarray, scaled: np.ndarray, tolerance: np.ndarray, spans: Spans, least: int) -> np.ndarray:
+def _in_pause(rests: np.ndarray, scaled: np.ndarray, tolerance: np.ndarray, least: int) -> np.ndarray:
     """The steps within `least` in a row that each rest, and that together do not creep beyond the tolerance."""
     counted = np.append(0, np.cumsum(rests))
     starts = np.flatnonzero(counted[least:] - counted[:-least] == least)
@@ -80,33 +79,52 @@ def _in_pause(rests: np.ndarray, scaled: np.ndarray, tolerance: np.ndarray, span
     return np.cumsum(edges[:-1]) > 0
 
 
-def _jerk(changes: np.ndarray, is_active: np.ndarray, spans: Spans, scales: Scales) -> Measures:
-    """Third differences, of which the least of four in a row counts. So a gripper's switch or one turn is none."""
-    jerks = np.abs(np.diff(changes, 2, axis=1, append=np.zeros((len(changes), 5), np.float32)))
-    jerks = np.minimum(jerks[:, 1:], jerks[:, :-1])
-    jerks = np.minimum(jerks[:, 2:], jerks[:, :-2])
-    is_counted = spans.remaining >= 6
+def _jerk(changes: np.ndarray, is_quiet: np.ndarray, spans: Spans, scales: Scales) -> Measures:
+    """Third differences, away from pauses. A shake is the least of four in a row, so a switch or one turn is none."""
     entries = scales.entries
     live_state = [entry for entry in scales.live if entries.state.start <= entry < entries.width]
-    shakes = np.stack([jerks[entries.action].sum(0), jerks[live_state or entries.state].sum(0)]) * is_counted
-    totals = np.cumsum(shakes[0], dtype=np.float64)
+    watched = changes[[*range(entries.action.stop), *(live_state or range(entries.state.start, entries.width))]]
+    jerks = np.abs(np.diff(watched, 2, axis=1, append=np.zeros((len(watched), 2), np.float32)))
+    is_counted = _throughout(~is_quiet & (spans.remaining > 0), 3)
+    jerks *= is_counted
+    shakes = _throughout(jerks, 4)
+    counts = np.maximum(spans.sums(is_counted, np.int32), scales.least)
+
+    of_action = shakes[entries.action].sum(0)
+    totals = np.cumsum(of_action, dtype=np.float64)
     ahead = np.arange(len(totals)) + np.minimum(spans.remaining, _BURST_STEPS - 1)
-    bursts = spans.highest(totals[ahead] - totals + shakes[0]) / _BURST_STEPS
-    means = spans.sums(shakes) / np.maximum(spans.sums(is_active & is_counted, np.int32), scales.least)
-    return {"jerk": np.stack([*means, bursts], 1).astype(np.float32)}
+    bursts = spans.highest(totals[ahead] - totals + of_action) / _BURST_STEPS
+    means = spans.sums(np.stack([of_action, shakes[entries.action.stop :].sum(0)])) / counts
+    by_entry = np.where(scales.is_switch[entries.action], shakes[entries.action], jerks[entries.action])
+    return {
+        "jerk": (spans.sums(by_entry[:_JERK_ENTRIES]) / counts).T.astype(np.float32),
+        "shake": np.stack([*means, bursts], 1).astype(np.float32),
+    }
 
 
-def _stuck(changes: np.ndarray, spans: Spans, scales: Scales) -> Measures:
+def _throughout(values: np.ndarray, count: int) -> np.ndarray:
+    """At each step, the least of the `count` values from it on. Those beyond the end are zero."""
+    least = values.copy()
+    for lag in range(1, count):
+        np.minimum(least[..., :-lag], values[..., lag:], out=least[..., :-lag])
+    least[..., 1 - count :] = 0
+    return least
+
+
+def _stuck(scaled: np.ndarray, changes: np.ndarray, spans: Spans, scales: Scales) -> Measures:
     """The most steps for which a live entry, and a live key, stays exactly the same while something else moves."""
     longest = np.zeros((len(spans.lengths), 2), np.int32)
     which = np.zeros_like(longest)
     is_same = constants(scales.entries, changes)[scales.live] & (spans.remaining > 0)
     moves = (np.abs(changes) > scales.quiet).any(0)
     for row in np.flatnonzero((is_same[:, 1:] & is_same[:, :-1]).any(1)):
+        name = scales.live[row]
+        is_key = int(name >= scales.entries.width)
+        if not is_key:  # a joint may well stay at its limit
+            is_same[row] &= (scaled[name] > scales.limits[0, name]) & (scaled[name] < scales.limits[1, name])
         steps = spans.longest(is_same[row], moves)
-        kind = int(scales.live[row] >= scales.entries.width)
-        which[steps > longest[:, kind], kind] = scales.live[row]
-        longest[:, kind] = np.maximum(longest[:, kind], steps)
+        which[steps > longest[:, is_key], is_key] = name
+        longest[:, is_key] = np.maximum(longest[:, is_key], steps)
     return {"stuck": longest, "stuck_at": which}
 
 
@@ -144,18 +162,3 @@ def _mismatch(scaled: np.ndarray, changes: np.ndarray, spans: Spans, scales: Sca
     errors = np.abs(changes[scales.modelled] / scales.usual_changes - expected).mean(0) * is_modelled(spans)
     means = spans.sums(errors) / np.maximum(spans.lengths - 2, 1)
     return {"mismatch": np.stack([means, spans.highest(errors)], 1).astype(np.float32)}
-
-
-def _sketch(scaled: np.ndarray, spans: Spans) -> np.ndarray:
-    """A few numbers whose distance is about that of two episodes' paths, as a share of the entries' ranges."""
-    moments = spans.firsts[:, None] + (np.arange(_SKETCH_MOMENTS) * 2 + 1) * spans.lengths[:, None] // (
-        2 * _SKETCH_MOMENTS
-    )
-    paths = scaled.T[moments].reshape(len(moments), -1)
-    return paths @ _projection(paths.shape[1])
-
-
-@functools.lru_cache(4)
-def _projection(size: int) -> np.ndarray:
-    signs = np.random.default_rng(0).standard_normal((size, _SKETCH_SIZE))
-    return (signs / np.sqrt(max(size, 1) * _SKETCH_SIZE)).astype(np.float32)

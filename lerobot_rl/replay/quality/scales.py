@@ -15,9 +15,11 @@ _SAMPLED_EPISODES, _SAMPLED_STEPS = 256, 2000  # and of each
 _SAMPLED_VALUES = 1 << 22
 _QUIET = 0.15  # of an entry's usual change in a step
 _LIVE_KEY, _LIVE_ENTRY = 0.8, 0.97  # of the moving steps of most episodes, at which it changes
+_LARGEST = 1e18  # whose square float32 still holds
 _MODELLED_ENTRIES = 64
 _EXPLAINED = 0.5  # the most of an entry's changes that the model may leave unexplained
-_LEAST_SPREAD = 0.05  # of an entry's range
+_LEAST_SPREAD, _AT_LIMIT = 0.05, 1e-3  # of an entry's span
+_LEAST_USUAL = 0.1  # of its whole range, that most episodes must use for their range to be its span
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Scales:
         still: By how much it may stray in a pause, with a sensor's noise. None if no state can tell.
         low, high: What most episodes stay within, or infinity for an entry that few of them move.
         spread: By how much the episodes' means differ.
+        limits: `[2, width]`, just within the least and the greatest value of all.
+        is_switch: Whether an entry is held for most of the time, as a gripper's is.
         live: The entries and the keys, by their places in `Entries.names`, that change whenever anything does.
         model: From `inputs` to the changes of the `modelled` entries, each over its usual change.
     """
@@ -45,6 +49,8 @@ class Scales:
     low: np.ndarray
     high: np.ndarray
     spread: np.ndarray
+    limits: np.ndarray
+    is_switch: np.ndarray
     live: list[int]
     modelled: np.ndarray
     usual_changes: np.ndarray
@@ -52,10 +58,12 @@ class Scales:
 
     @classmethod
     def of(cls, entries: Entries, values: np.ndarray, spans: Spans, data_spec: DataSpec) -> Self:
-        episodes = [rows for rows in np.split(values.T, spans.ends[:-1]) if np.isfinite(rows).all()]
-        episodes = [rows for rows in episodes if len(rows) > 2] or [np.zeros((3, entries.width), np.float32)]
+        episodes = _ordinary(np.split(values.T, spans.ends[:-1]))
         centre = np.median([rows.mean(0) for rows in episodes], axis=0)
-        span = idle.range_of(episodes)
+        whole = idle.range_of(episodes)
+        low, high = idle.usual_bounds(episodes)
+        is_bounded = high - low > _LEAST_USUAL * whole
+        span = np.where(is_bounded, high - low, whole)
         span[span == 0] = 1
         episodes = [(rows - centre) / span for rows in episodes]
         spans = Spans(np.array([len(rows) for rows in episodes]))
@@ -70,8 +78,7 @@ class Scales:
         still = idle.tolerance_of(episodes) if has_state else idle.lone_action_tolerance(episodes)
         can_tell = not has_state or np.isfinite(still[entries.state]).any()
 
-        low, high = idle.usual_bounds(episodes)
-        is_bounded = (high - low > 0.1) & ~is_clock
+        is_bounded &= ~is_clock
         spread = 1.5 * np.median(np.abs(spans.sums(values) / spans.lengths), axis=1)
         modelled, model = _fit(entries, values, changes, spans, np.where(is_clock, 0, pace))
         return cls(
@@ -82,9 +89,11 @@ class Scales:
             span=span[:, None],
             quiet=quiet,
             still=still[:, None].astype(np.float32) if can_tell else None,
-            low=np.where(is_bounded, low, -np.inf)[:, None],
-            high=np.where(is_bounded, high, np.inf)[:, None],
+            low=np.where(is_bounded, (low - centre) / span, -np.inf)[:, None],
+            high=np.where(is_bounded, (high - centre) / span, np.inf)[:, None],
             spread=np.where(is_bounded, np.maximum(spread, _LEAST_SPREAD), np.inf)[:, None],
+            limits=np.stack([values.min(1) + _AT_LIMIT, values.max(1) - _AT_LIMIT]),
+            is_switch=np.median(spans.sums(changes != 0, np.int64) / spans.lengths, axis=1, keepdims=True) < 0.5,
             live=_live(entries, changes, spans, quiet),
             modelled=modelled,
             usual_changes=pace[modelled, None].astype(np.float32),
@@ -139,6 +148,17 @@ def constants(entries: Entries, changes: np.ndarray) -> np.ndarray:
     """For each of `Entries.names` at each step, whether it is exactly the same at the next."""
     is_same = changes == 0
     return np.concatenate([is_same, *(is_same[place].all(0, keepdims=True) for place in entries.places.values())])
+
+
+def _ordinary(episodes: list[np.ndarray]) -> list[np.ndarray]:
+    """Without those that are too short to tell anything, or that leave the usual bounds by half their distance."""
+    usable = [rows for rows in episodes if len(rows) > 2 and (np.abs(rows) < _LARGEST).all()]
+    if not usable:
+        return [np.zeros((3, episodes[0].shape[1]), np.float32)]
+    low, high = idle.usual_bounds(usable)
+    margin = np.where(high - low > _LEAST_USUAL * idle.range_of(usable), (high - low) / 2, np.inf)
+    within = [rows for rows in usable if ((rows >= low - margin) & (rows <= high + margin)).all()]
+    return within if 2 * len(within) > len(usable) else usable
 
 
 def _live(entries: Entries, changes: np.ndarray, spans: Spans, quiet: np.ndarray) -> list[int]:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lerobot_rl.replay.outcomes import judgements
+from lerobot_rl.replay.outcomes import outcomes
 from lerobot_rl.replay.quality.flags import BITS, FLAGS, MEASURES, NO_VERDICTS, reasons_in
 from lerobot_rl.replay.quality.stored import TOTALS, Assessor, Extents, totals_of
 from lerobot_rl.replay.storage import EpisodeStorage
@@ -40,9 +40,7 @@ def table_of(
     with folder.lock:
         if REWARD in storage.derived:
             totals["return"] = _derived_returns(storage, extents)
-        said = judgements(folder, extents.numbers)
-    said[np.equal(said, None)] = Outcome.FAILURE
-    said[totals["successes"] > 0] = Outcome.SUCCESS
+        said = outcomes(folder, extents.numbers, totals["successes"] > 0)
     facts = {
         "steps": extents.stops - extents.starts,
         "return": totals["return"],

@@ -69,7 +69,7 @@ def _moving(folder: BufferFolder, snapshot: Snapshot, runs: Runs) -> tuple[np.nd
         spans = Spans(stops[block] - starts[block])
         steps = spans.steps_from(starts[block])
         scaled = scaled_values(read_values(snapshot, scales.entries, steps), scales)
-        is_idle = pauses(scaled, spans.differences(scaled), np.full((0, len(steps)), UNSEEN), spans, scales)[1]
+        is_idle = pauses(scaled, spans.differences(scaled), np.full((0, len(steps)), UNSEEN), spans, scales)[-1]
         moves = ~is_idle & (spans.remaining > 0)
         has_move = spans.highest(moves)
         starts[block] = np.where(has_move, spans.lowest(np.where(moves, steps, steps.max())), starts[block])

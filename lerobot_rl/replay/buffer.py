@@ -45,7 +45,7 @@ from lerobot_rl.spec.episode import REWARD, Columns, EpisodeOrigin, Key, Schema,
 from lerobot_rl.spec.metadata import EpisodeMetadata, Task
 from lerobot_rl.spec.tag import tagged_specs
 from lerobot_rl.store.derived.column import Compute, Derivation
-from lerobot_rl.store.episode_store import EpisodeStore, Request
+from lerobot_rl.store.episode_store import EpisodeStore, HistoryEntry, Request
 from lerobot_rl.store.labels.editing import Labels
 from lerobot_rl.store.lock import after_write
 from lerobot_rl.store.writer import EpisodeWriter, close_quietly
@@ -310,6 +310,7 @@ class ExperienceReplay(BufferBase):
         episodes: int | Selection,
         *,
         success: bool | None = None,
+        success_at: int | None = None,
         reward: float | None = None,
         drop: bool | None = None,
         keep: range | slice | None = None,
@@ -322,11 +323,14 @@ class ExperienceReplay(BufferBase):
 
         `episodes` are numbers, of which -1 is the latest; a flag, "flagged" or "unflagged"; or a mask over `table`.
 
-        `success` sets the flags, the end's kind and a sparse reward; `reward` sets the last step's. `keep` is a range
-        of recorded `frame_id`s, and `trim_idle` finds one without the waits at either end. `task=""` removes the
-        task, and `reset` takes back all earlier edits.
+        `success` sets the flags, the end's kind and a sparse reward; `success_at` does so at a recorded
+        `frame_id`, and ends the episode there. `reward` sets the last step's. `keep` is a range of recorded
+        `frame_id`s, and `trim_idle` finds one without the waits at either end. `task=""` removes the task, and
+        `reset` takes back all earlier edits.
         """
-        request = Request(task=task, success=success, reward=reward, drop=drop, keep=keep, reset=reset)
+        request = Request(
+            task=task, success=success, reward=reward, drop=drop, keep=keep, reset=reset, success_at=success_at
+        )
         numbers = select_episodes(self, episodes, dropped=reset is True or drop is False)
         if check_flag("trim_idle", trim_idle):
             return self.store.edit(with_idle_trimmed(self._steps, numbers, request))
@@ -335,6 +339,14 @@ class ExperienceReplay(BufferBase):
     def undo(self) -> list[int]:
         """Take back the latest `edit` that is still in force, whoever made it. Returns the episodes that it changed."""
         return self.store.undo()
+
+    def redo(self) -> list[int]:
+        """Make the edit that was last undone again, unless there has been a new one. Returns its episodes."""
+        return self.store.redo()
+
+    def history(self) -> list[HistoryEntry]:
+        """The edits, oldest first: their `episodes`, a `description`, the `time`, and whether each is `in_force`."""
+        return self.store.history()
 
     def verify(self) -> list[int]:
         """The numbers of the episodes whose bytes do not match their checksums."""

@@ -89,8 +89,9 @@ class _Judging:
             usual = np.median(np.median(jerks, axis=0))
             jerks = jerks + _UNNOTICED + usual / 2  # so that an entry that is seldom used does not decide
             ratios = self._shake(np.exp(np.log(jerks).mean(1)), "the action shakes", 1.35)
+            ratio = max(2, np.log(jerks.shape[1]))  # of many entries, one stands out by chance
             for entry, of_entry in enumerate(jerks.T):
-                self._shake(np.maximum(of_entry, usual), f"action[{entry}] shakes", 2, deviations=4)
+                self._shake(of_entry, f"action[{entry}] shakes", ratio, deviations=4)
         actions, states, bursts = self._measures["shake"].T + 4 * _UNNOTICED
         self._shake(actions, "the action shakes", 1.6)
         self._shake(states, "the state shakes", 2)
@@ -144,17 +145,16 @@ class _Judging:
 
     def _pause(self, steps: np.ndarray, unremarkable: np.ndarray) -> np.ndarray:
         usual, is_high, _ = self._peers.standing(steps, deviations=3, ratio=2, slack=self._least / 2)
-        usual = np.maximum(usual, unremarkable)
+        is_high &= steps > unremarkable
         is_high &= steps - usual >= np.minimum(_PAUSE_SHARE * self._steps, 6 * self._least)
         self._flag("idle", is_high, lambda at: f"a pause of {steps[at]:,} steps (usually {usual[at]:,.0f})")
-        return usual
+        return np.maximum(usual, unremarkable)
 
     def _idle_share(self, shares: np.ndarray, unremarkable: np.ndarray) -> np.ndarray:
         usual, is_high, _ = self._peers.standing(shares, deviations=3.5, ratio=1.6, slack=0.3)
-        usual = np.maximum(usual, unremarkable)
-        is_high &= shares - usual >= _PAUSE_SHARE
+        is_high &= shares > unremarkable
         self._flag("idle", is_high, lambda at: f"still at {shares[at]:.0%} of its steps (usually {usual[at]:.0%})")
-        return usual
+        return np.maximum(usual, unremarkable)
 
     def _shake(self, jerks: np.ndarray, words: str, ratio: float, deviations: float = 3.5) -> np.ndarray:
         usual, is_high, _ = self._peers.standing(jerks, deviations=deviations, ratio=ratio, slack=0)

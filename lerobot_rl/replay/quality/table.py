@@ -11,7 +11,6 @@ from lerobot_rl.replay.quality.stored import TOTALS, Assessor, Extents, totals_o
 from lerobot_rl.replay.storage import EpisodeStorage
 from lerobot_rl.spec.episode import REWARD, TERMINATED, Outcome
 from lerobot_rl.store.episode_store import EpisodeStore
-from lerobot_rl.store.folder import BufferFolder
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -51,7 +50,10 @@ def table_of(
         "dropped": extents.is_dropped,
         "edited": extents.is_edited,
     }
-    table = frame_of(extents.numbers, facts, verdicts, _non_finite(folder))
+    table = frame_of(extents.numbers, facts, verdicts, non_finite_reasons(folder.metadata))
+    in_source = EpisodeStore(folder.root, folder).source_numbers()
+    if any(number != theirs for number, theirs in in_source.items()):
+        table["source_episode"] = table.index.map(in_source)
     is_shown = ~extents.is_dropped if selected is None else np.isin(extents.numbers, selected)
     if dropped:
         is_shown |= extents.is_dropped
@@ -122,10 +124,6 @@ def _derived_returns(storage: EpisodeStorage, extents: Extents) -> np.ndarray:
     return returns
 
 
-def _non_finite(folder: BufferFolder) -> dict[int, str]:
-    """Why, for each episode in which the import replaced a NaN or an infinity."""
-    replaced = folder.metadata.get("non_finite")
-    if not replaced:
-        return {}
-    in_source = EpisodeStore(folder.root, folder).source_numbers()
-    return {number: replaced[str(theirs)]["why"] for number, theirs in in_source.items() if str(theirs) in replaced}
+def non_finite_reasons(facts: Mapping[str, Any]) -> dict[int, str]:
+    """By stored number, for each episode in which an import replaced a NaN or an infinity."""
+    return {entry["stored_as"]: entry["why"] for entry in facts.get("non_finite", {}).values()}

@@ -1,10 +1,12 @@
-"""Filters, splits, edits and `inspect` on a buffer of 100,000 short episodes, beside a full read of its state.
+"""Filters, splits, edits, the table and `inspect` on 100,000 short episodes, beside a full read of its state.
 
 python benchmarks/many_episodes.py
 """
 
 import contextlib
 import io
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -21,6 +23,11 @@ from lerobot_rl.cli.main import main
 EPISODES, LENGTH, WIDTH, TASKS = 100_000, 20, 31, 50
 BLOCK = 2_000  # episodes in one write
 REPEATS = 5  # the fastest counts, since the large reads vary tenfold from run to run
+AGAIN = """import sys, time, pandas, lerobot_rl
+replay = lerobot_rl.ExperienceReplay(sys.argv[1], read_only=True)
+start = time.process_time()
+replay.table()
+print(time.process_time() - start)"""
 
 
 def block(random: np.random.Generator) -> TensorDict:
@@ -44,6 +51,18 @@ def cpu_seconds(job: Callable[[], object]) -> float:
     return time.process_time() - start
 
 
+def time_the_table(replay: lr.ExperienceReplay) -> None:
+    print(f"| `table()` of {EPISODES:,} episodes | CPU s |")
+    print(f"| importing pandas | {cpu_seconds(lambda: __import__('pandas')):.3f} |")
+    print(f"| the first | {cpu_seconds(replay.table):.3f} |")
+    print(f"| the second | {cpu_seconds(replay.table):.3f} |")
+    print(f"| in a new process | {float(subprocess.check_output([sys.executable, '-c', AGAIN, replay.root])):.3f} |")
+    for name, change in {"a drop": {"drop": True}, "a trim": {"keep": range(2, 15)}}.items():
+        replay.edit(7, **change)
+        print(f"| after {name} | {cpu_seconds(replay.table):.3f} |")
+        replay.undo()
+
+
 def measure(folder: Path) -> None:
     random = np.random.default_rng(0)
     with lr.ExperienceReplay(folder, EPISODES * LENGTH) as writer:
@@ -60,6 +79,7 @@ def measure(folder: Path) -> None:
         replay.sample(256)
         replay.undo()
 
+    time_the_table(replay)
     rows = replay.storage.folder.latest().columns["observation", "state"]
     jobs = {
         "a full read of the state, as a bare NumPy copy": lambda: rows.records[rows.name].copy(),

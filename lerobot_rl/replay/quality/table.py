@@ -1,5 +1,6 @@
 """The table of episodes, as a DataFrame. `inspect`, the review page and Jupyter all show this one."""
 
+import gc
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -50,10 +51,10 @@ def table_of(
         "dropped": extents.is_dropped,
         "edited": extents.is_edited,
     }
-    table = frame_of(extents.numbers, facts, verdicts, non_finite_reasons(folder.metadata))
     in_source = EpisodeStore(folder.root, folder).source_numbers()
-    if any(number != theirs for number, theirs in in_source.items()):
-        table["source_episode"] = table.index.map(in_source)
+    if list(in_source) != list(in_source.values()):
+        facts["source_episode"] = np.array([in_source[number] for number in extents.numbers.tolist()])
+    table = frame_of(extents.numbers, facts, verdicts, non_finite_reasons(folder.metadata))
     is_shown = ~extents.is_dropped if selected is None else np.isin(extents.numbers, selected)
     if dropped:
         is_shown |= extents.is_dropped
@@ -72,6 +73,8 @@ def frame_of(
     columns: dict[str, Any] = {name: np.asarray(facts.get(name, ()), kind) for name, kind in _FACTS.items()}
     columns["outcome"] = np.select([columns["outcome"] == each for each in Outcome], _OUTCOMES, "")
     columns |= dict(zip(MEASURES, verdicts["measures"].T.astype(np.float64), strict=True))
+    if "source_episode" in facts:
+        columns["source_episode"] = facts["source_episode"]
     bits = verdicts["bits"].copy()
     why = np.full(len(numbers), "", object)
     why[bits > 0] = reasons_in(verdicts)
@@ -82,11 +85,13 @@ def frame_of(
 
     originals = _kept_originals(verdicts["originals"], columns["dropped"])
     for place in np.flatnonzero(originals < np.arange(len(numbers))).tolist():
-        add(place, "duplicate", f"it repeats episode {numbers[originals[place]]}")
+        original = f"episode {numbers[originals[place]]}"
+        if "source_episode" in facts:
+            original = f"the source's episode {facts['source_episode'][originals[place]]}"
+        add(place, "duplicate", f"it repeats {original}")
     for place in np.flatnonzero(np.isin(numbers, list(outliers or ()))).tolist():
         add(place, "outlier", (outliers or {})[numbers[place]])
-    flags = map(list, map(_FLAGS_OF_BITS.__getitem__, bits.tolist()))
-    columns["flags"] = np.fromiter(flags, object, len(numbers))
+    columns["flags"] = _flag_lists(bits)
     columns["why"] = why
     index = pd.Index(numbers, name="episode")
     series = {name: pd.Series(column, index, column.dtype, copy=False) for name, column in columns.items()}
@@ -104,6 +109,17 @@ _FACTS = {
     "edited": bool,
 }
 _OUTCOMES = [np.array(each.value, object) for each in Outcome]
+
+
+def _flag_lists(bits: np.ndarray) -> np.ndarray:
+    """So many new lists would set off a full garbage collection, which takes longer than all the rest of a table."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return np.fromiter(map(list, map(_FLAGS_OF_BITS.__getitem__, bits.tolist())), object, len(bits))
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _kept_originals(originals: np.ndarray, is_dropped: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """What the flags are worth to a policy: a third of some demonstrations are spoiled, and three sets of them cloned.
 
-python benchmarks/curation.py [--agent bc] [--seeds 0 1 2]
+python benchmarks/curation.py [--agent bc] [--seeds 0 1 2] [--episodes 60] [--kinds jerky outlier]
 
 The demonstrations are the bundled, scripted ones of so101_lift. Each spoiled one gets one of the faults of
 benchmarks/flags.py that need no camera, drawn at random: first its kind, and then its way. The seed chooses the
@@ -15,14 +15,17 @@ import numpy as np
 import torch
 
 import lerobot_rl as lr
-from lerobot_rl.testing.spoiling import FAULTS, Rows, Setting, episode_of, rows_of, spoiled
+from lerobot_rl.testing.spoiling import FAULTS, Fault, Rows, Setting, episode_of, rows_of, spoiled
 
-WAYS = [[fault for way, fault in ways.items() if "camera" not in way] for ways in FAULTS.values()]
+KINDS = [flag for flag in FAULTS if flag != "black"]
 
 
-def any_fault(rows: Rows, setting: Setting) -> Rows:
-    ways = setting.random.choice(np.array(list(filter(None, WAYS)), object))
-    return setting.random.choice(ways)(rows, setting)
+def any_of(kinds: list[str]) -> Fault:
+    def plant(rows: Rows, setting: Setting) -> Rows:
+        ways = FAULTS[setting.random.choice(kinds)]
+        return ways[setting.random.choice([way for way in ways if "camera" not in way])](rows, setting)
+
+    return plant
 
 
 def success_of(demos: lr.ExperienceReplay, seed: int, given: argparse.Namespace) -> float:
@@ -35,9 +38,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--agent", default="bc")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--kinds", nargs="+", default=KINDS, choices=KINDS)
     parser.add_argument("--episodes", type=int, default=60)
     parser.add_argument("--updates", type=int, default=2000)
-    parser.add_argument("--trials", type=int, default=50)
+    parser.add_argument("--trials", type=int, default=100)
     given = parser.parse_args()
     torch.set_num_threads(1)
     episodes = list(map(rows_of, lr.load_dataset("so101_lift").episodes()[: given.episodes]))
@@ -50,7 +54,7 @@ def main() -> None:
         chosen = 1 + np.random.default_rng(seed).choice(len(episodes) - 1, len(episodes) // 3, replace=False)
         is_clean = ~np.isin(np.arange(len(episodes)), chosen)
         with lr.ExperienceReplay(None, 10**6) as demos:
-            for rows in spoiled(episodes, chosen, any_fault, is_velocity=True, seed=seed):
+            for rows in spoiled(episodes, chosen, any_of(given.kinds), is_velocity=True, seed=seed):
                 demos.extend(episode_of(rows))
             is_flagged = demos.table()["flags"].map(bool).to_numpy()
             scores.append(

@@ -5,13 +5,13 @@ import math
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from tensordict import TensorDict
 
 from lerobot_rl.errors import SchemaError
-from lerobot_rl.inspection import pictures
+from lerobot_rl.inspection import pictures, table_text
 from lerobot_rl.inspection.summary import rounded
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.statistics import newest_steps
@@ -32,17 +32,22 @@ from lerobot_rl.spec.episode import (
 )
 from lerobot_rl.upstream import to_columns
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 SUMMARISED_STEPS = 100_000  # the newest of a buffer
+TABULATED_STEPS = 3_000_000  # the most for which a display waits for the table
 STRIP_FRAMES = 8
-OUTCOMES = (EPISODE, FRAME_ID, REWARD, SUCCESS, INTERVENTION)
+OUTCOMES = (EPISODE, FRAME_ID, REWARD, INTERVENTION)
 
 _MOST_VIDEO_FRAMES, _MOST_VIDEOS, _MOST_VIDEO_BYTES, _MOST_ROWS = 600, 4, 20_000_000, 100
 _MOST_TASKS = 10
+_MOST_DECODED_BYTES = 1_000_000_000
 _STYLE = "text-align: left; padding: 0.1em 1em 0.1em 0"
 
 
 def buffer_html(replay: ExperienceReplay) -> str:
-    """A summary of the newest steps, of which only a few frames are read."""
+    """A summary of the newest steps, and the table of episodes."""
     title = repr(replay)
     newest = newest_steps(replay, SUMMARISED_STEPS, OUTCOMES, lambda length: pictures.spread(length, STRIP_FRAMES))
     if newest is None:
@@ -58,14 +63,38 @@ def buffer_html(replay: ExperienceReplay) -> str:
     rows = [
         (name, f"mean {rounded(v.mean())}, from {rounded(v.min())} to {rounded(v.max())}") for name, v in series.items()
     ]
-    if not in_parts:
-        succeeded = np.logical_or.reduceat(outcomes[SUCCESS][:, 0], starts).mean()
-        rows += [("success", f"{succeeded:.0%} of episodes" if succeeded else "no episode is marked as one")]
+    table, remark = _table_if_quick(replay)
+    if table is not None and not in_parts:
+        rows += [("success", table_text.success_rate(table))]
     rows += [("takeovers", f"{outcomes[INTERVENTION].mean():.0%} of steps")]
     if tasks := replay.tasks:
         rows += [("tasks", "; ".join(f"{task!s:.200}" for task in tasks[:_MOST_TASKS]) + f" ({len(tasks):,} in all)")]
-    parts = [_heading(title), _table(scope + rows), _image(pictures.plot(series, "episode", numbers))]
+    if table is not None:
+        rows += table_text.episodes_by_flag(table).items() or [("flags", "none")]
+    parts = [_heading(title), _table(scope + rows), remark, _image(pictures.plot(series, "episode", numbers))]
+    if table is not None:
+        parts.append(_episodes(table))
     return "".join([*parts, *_strips(glimpses, " in the newest episode"), _keys(schema)])
+
+
+def _table_if_quick(replay: ExperienceReplay) -> tuple["pd.DataFrame | None", str]:
+    """With a remark on what was left for `table()` to do."""
+    steps = replay.storage.folder.head.stop - replay.storage.folder.head.start
+    if steps > TABULATED_STEPS:
+        return None, "<p>table() has the outcomes and the flags of so many steps.</p>"
+    if steps * sum(field.nbytes for field in replay.store.schema.values() if field.is_image) <= _MOST_DECODED_BYTES:
+        return replay.table(), ""
+    return replay.table(frames=False), "<p>The flags cover the cameras once table() has been called.</p>"
+
+
+def _episodes(table: "pd.DataFrame") -> str:
+    """The flagged ones first."""
+    shown = table.sort_values("why", key=lambda why: why == "", kind="stable")[:_MOST_ROWS]
+    shown = shown.assign(flags=shown["flags"].map(", ".join)).drop(columns="dropped").reset_index()
+    rows = [[rounded(cell) if isinstance(cell, float) else f"{cell!s:.500}" for cell in row] for row in shown.values]
+    return _folded(
+        "Episodes" if len(shown) == len(table) else f"{len(shown)} of the episodes", _table([shown.columns, *rows])
+    )
 
 
 def episode_html(steps: TensorDict) -> str | None:

@@ -26,11 +26,23 @@ def test_a_buffer_summarises_what_is_stored_after_the_ring_has_wrapped(tmp_path)
     html = replay._repr_html_()
     assert "mean 5, from 4 to 6" in html  # steps, without the episode that has lost its start
     assert "from 4.75 to 13.88" in html  # returns
-    assert "50% of episodes" in html and "30% of steps" in html
+    assert "33.3% of episodes" in html and "30% of steps" in html
     assert ">return<" in html and ">return<" not in replay.view("intervention")._repr_html_()
     assert html.count("<img") == 2 and "uint8 [3, 5, 7]" in html
     assert "&lt;b&gt;" in html
     assert "mean 6, from 6 to 6" in replay.view("success")._repr_html_()
+
+
+def test_a_buffer_shows_its_table_with_the_flagged_first_and_no_unjudged_failure(monkeypatch):
+    replay = lr.ExperienceReplay(None, 100)
+    for tag in (0, 1, 2, 1):
+        replay.extend(make_episode(tag, 6, image=False).exclude(("next", "reward")), task="<b>")
+    replay.edit(0, success=True)
+    text = re.sub("<.*?>", " ", replay._repr_html_())
+    assert "100.0% of 1 judged episodes; 3 unjudged" in text and "&lt;b&gt;" in text
+    assert re.search(r"duplicate +1 \(3\).* why +3 +6 .*it repeats episode 1 +0 +6 ", text)
+    monkeypatch.setattr(notebook, "TABULATED_STEPS", 10)
+    assert "duplicate" not in replay._repr_html_()
 
 
 def test_a_large_buffer_is_summarised_by_its_newest_steps(tmp_path, monkeypatch):

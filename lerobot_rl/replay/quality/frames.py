@@ -1,7 +1,8 @@
 """What one pass over a camera's frames shows. It depends on no other episode and on no edit, so it is made once."""
 
+import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ THUMBNAIL_SIDE = 4
 _SAMPLED_SIDE = 128  # pixels at least, of a larger frame's shorter side
 _PATCHES = 32  # along each side
 _NOISE = 3  # levels, by which a patch of one picture differs between a video's frames
-_FRAMES_AT_ONCE = 64
+_FRAMES_AT_ONCE = 16
 
 
 class Footage(NamedTuple):
@@ -56,6 +57,13 @@ def look_at(frames: Iterable[np.ndarray], count: int) -> Footage:
     return Footage(marks, (total.ravel() / max(seen, 1)).astype(np.float32))
 
 
+def joined_footage(cameras: Sequence[Footage], count: int = 0) -> Footage:
+    """Of all of an episode's cameras, with `[T, cameras]` marks. Without a camera, `count` says what T is."""
+    if not cameras:
+        return Footage(np.empty((count, 0), MARK), np.empty(0, np.float32))
+    return Footage(np.stack([each.marks for each in cameras], 1), np.concatenate([each.thumbnail for each in cameras]))
+
+
 def _sampled(frame: np.ndarray) -> np.ndarray:
     stride = max(min(frame.shape[1:]) // _SAMPLED_SIDE, 1)
     return np.ascontiguousarray(frame[:, ::stride, ::stride])
@@ -67,6 +75,7 @@ def _means(pictures: np.ndarray, side: int) -> np.ndarray:
     return rows @ pictures.astype(np.float32) @ columns.T
 
 
+@functools.lru_cache(16)
 def _averaging(size: int, side: int) -> np.ndarray:
     edges = np.arange(side + 1) * size / side
     pixels = np.arange(size)

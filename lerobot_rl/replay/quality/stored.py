@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from lerobot_rl.replay.idle import may_be_a_move, shortest_wait
 from lerobot_rl.replay.quality import kept
 from lerobot_rl.replay.quality.flags import judge
-from lerobot_rl.replay.quality.frames import MARK, THUMBNAIL_SIDE, UNSEEN, look_at
+from lerobot_rl.replay.quality.frames import MARK, THUMBNAIL_SIDE, UNSEEN, joined_footage, look_at
 from lerobot_rl.replay.quality.kept import Arrays
 from lerobot_rl.replay.quality.measures import joined, measure
 from lerobot_rl.replay.quality.scales import Scales, sampled_scales
@@ -186,7 +186,7 @@ class Assessor:
                 record = snapshot.table[number]
                 count = int(record["stop"] - max(record["start"], snapshot.head.start))
                 each = [look_at(_frames(folder, snapshot, number, key, count), count) for key in entries.cameras]
-                seen.append((np.stack([one.marks for one in each], 1), np.concatenate([one.thumbnail for one in each])))
+                seen.append(joined_footage(each))
         finally:
             if seen:
                 marks, thumbnails = zip(*seen, strict=True)

@@ -19,6 +19,7 @@ from lerobot_rl.data import hub, objects
 from lerobot_rl.data.limits import MAX_DOWNLOAD_BYTES
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.parts import find_parts
+from lerobot_rl.data.readers import minari
 from lerobot_rl.errors import ConfigError, DatasetError
 
 # `datasets` has no `__init__.py`, but is the sibling of `configs` both in a checkout and in an installed wheel.
@@ -77,6 +78,14 @@ def _locate(source: Source, root: durable.PathLike | None, sha256: str | None, o
         return [objects.saved(source, cache_root(root))]
     if isinstance(source, str) and source in BUNDLED and not Path(source).exists():
         return [BUNDLED[source]]
+    if isinstance(source, str) and minari.is_id(source) and not Path(source).exists():
+        if folder := minari.folder_of(source):
+            return find_parts(folder)
+        if not hub.is_hub_id(source):
+            raise DatasetError(
+                f"{source} does not exist, here or in Minari's {minari.home()}. If it is Minari's id, "
+                f"`minari download {source}` puts it there."
+            )
     return find_parts(hub.fetch(source, options) if isinstance(source, str) and hub.is_hub_id(source) else source)
 
 

@@ -195,6 +195,8 @@ def flatten(value: Any, prefix: str = "", depth: int = 0) -> dict[str, Any]:
     """Nested dicts as dotted keys. A list of dicts becomes a list per key, with None where a step lacks the key."""
     check_nesting(depth)
     value = plain(value)
+    if prefix in ("info", "infos") and isinstance(value, list) and value and all(map(_is_of_one_env, value)):
+        value = [step[0] for step in value]
     if isinstance(value, list) and any(is_mapping(item) for item in value[:1] + value[-1:]):
         steps: list[Any] = [step if is_mapping(step) else {} for step in value]
         names = dict.fromkeys(name for step in steps for name in step.keys())  # noqa: SIM118 (TensorDicts too)
@@ -208,6 +210,11 @@ def flatten(value: Any, prefix: str = "", depth: int = 0) -> dict[str, Any]:
         name = decoded(name, "a key") if isinstance(name, bytes) else name
         columns |= flatten(item, f"{prefix}.{name}" if prefix else str(name), depth + 1)
     return columns
+
+
+def _is_of_one_env(info: Any) -> bool:
+    """A vector env gives a list of dicts, even if it has only one env."""
+    return isinstance(info, list | tuple) and len(info) == 1 and is_mapping(info[0])
 
 
 def plain(value: Any) -> Any:
@@ -294,7 +301,7 @@ class StepList:
             raise DatasetError(f"'{self._name}' is missing at step {step}.")
         try:
             array = _decode_image(value) if isinstance(value, bytes) else np.asarray(plain(value))
-        except (ValueError, OSError, OverflowError, PIL.Image.DecompressionBombError) as error:
+        except (ValueError, OSError, OverflowError, SyntaxError, PIL.Image.DecompressionBombError) as error:
             raise DatasetError(f"'{self._name}' is ragged or unreadable at step {step}.") from error
         if array.dtype.kind not in "biuf":
             raise DatasetError(f"'{self._name}' is not numeric at step {step}.")
@@ -302,5 +309,7 @@ class StepList:
 
 
 def _decode_image(data: bytes) -> np.ndarray:
+    if data.startswith(b"\x89PNG"):  # decoding skips the checksums of the pixels
+        PIL.Image.open(io.BytesIO(data), formats=["PNG"]).verify()
     with PIL.Image.open(io.BytesIO(data), formats=["PNG", "JPEG", "TIFF"]) as image:
         return np.asarray(image.convert("RGB") if image.mode in ("RGBA", "P") else image)

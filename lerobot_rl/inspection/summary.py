@@ -138,6 +138,12 @@ def _counts(episodes: list[EpisodeSummary], fps: float | None) -> list[str]:
 def _setting(data_spec: DataSpec) -> list[str]:
     control = f", with control={data_spec.env['control']}" if "control" in data_spec.env else ""
     lines = [f"{'robot':<14}{data_spec.robot}{control}"] if data_spec.robot else []
+    if "options" in data_spec.env:
+        lines.append(f"{'env':<14}{data_spec.env.get('id')}")
+    if data_spec.reference_returns:
+        lines.append(
+            "{:<14}a return of {:g} is random, and {:g} expert".format("reference", *data_spec.reference_returns)
+        )
     for name, camera in data_spec.cameras.items():
         if camera.get("crop"):
             lines.append(f"{'crop':<14}{name}: {camera['crop']} of {'×'.join(map(str, camera['captured']))}")

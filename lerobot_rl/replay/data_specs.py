@@ -1,6 +1,7 @@
 """The data spec of what a buffer or a view of it serves."""
 
 import dataclasses
+import logging
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,9 @@ from lerobot_rl.replay.sampling.gather import Pick
 from lerobot_rl.replay.transformed import declared_keys
 from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.spec.episode import ACTION, STATE, Columns, key_name
+from lerobot_rl.spec.rates import TIMESTAMP, contradicts, measured_rate
+
+log = logging.getLogger(__name__)
 
 _EPISODES = 100  # that are enough to find a typical start and speed
 _FASTEST = 0.999  # the quantile of the steps' speeds that counts as the top one, since a leader's reading can jump
@@ -25,19 +29,39 @@ def recorded_data_spec(replay: ExperienceReplay) -> DataSpec:
 
 
 def as_demonstrated(data_spec: DataSpec, replay: ExperienceReplay, episode: int | None = None) -> DataSpec:
-    """Where a leader drove, with the `home` and the `policy_speed` of its episodes, or of the one at a position."""
-    numbers = replay.storage.episode_numbers()
-    if not (data_spec.env.get("leader") and numbers and STATE in replay.schema):
+    """At the rate that its timestamps show. Where a leader drove, with the `home` and the `policy_speed` too.
+
+    All are those of its episodes, or of the one at a position.
+    """
+    is_led = bool(data_spec.env.get("leader")) and STATE in replay.schema
+    is_timed = bool(data_spec.fps) and TIMESTAMP in replay.store.schema
+    numbers = replay.storage.episode_numbers() if is_led or is_timed else []
+    if not numbers:
         return data_spec
+    keys = [STATE, ACTION] * is_led + [TIMESTAMP] * is_timed
     chosen = numbers[:: max(len(numbers) // _EPISODES, 1)] if episode is None else [numbers[episode]]
     with replay.storage.folder.lock:
         records = replay.storage.folder.snapshot.episodes_numbered(np.array(chosen))
         runs = [np.arange(start, stop) for start, stop in zip(records["start"], records["stop"], strict=True)]
-        episodes = [replay.storage.read(Pick(steps), keys=[STATE, ACTION]) for steps in runs]
+        episodes = [replay.storage.read(Pick(steps), keys=keys) for steps in runs]
+    if is_timed:
+        data_spec = _at_measured_rate(data_spec, episodes)
+    if not is_led:
+        return data_spec
     found: dict[str, Any] = {"policy_speed": _speed_of(episodes, data_spec)}
     if data_spec.env.get("control") == "joints":
         found["home"] = _home_of(episodes, data_spec)
     return dataclasses.replace(data_spec, env=data_spec.env | {name: value for name, value in found.items() if value})
+
+
+def _at_measured_rate(data_spec: DataSpec, episodes: list[Columns]) -> DataSpec:
+    measured = measured_rate(np.concatenate([episode[TIMESTAMP] for episode in episodes]))
+    if not contradicts(measured, data_spec.fps):
+        return data_spec
+    log.warning(
+        "The data's timestamps show %g steps a second, not its %g fps, so that is its rate.", measured, data_spec.fps
+    )
+    return dataclasses.replace(data_spec, fps=measured, render_fps=None)
 
 
 def _home_of(episodes: list[Columns], data_spec: DataSpec) -> list[float]:

@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import functools
+import importlib.util
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,14 +15,16 @@ from lerobot_rl.agents.contract import is_same_in_batches
 from lerobot_rl.agents.lerobot.agent import LeRobotAgent
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.config.options import OBJECT
+from lerobot_rl.data.readers import minari
 from lerobot_rl.envs.like import Like
 from lerobot_rl.envs.make import declares_hardware, make_env
-from lerobot_rl.envs.registry import for_another_process, moves_joints
+from lerobot_rl.envs.registry import GYMNASIUM_EXTRAS, for_another_process, moves_joints
 from lerobot_rl.envs.traits import is_attended, is_hardware, recipe_of
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.media import jpeg
 from lerobot_rl.runs.choices import EnvChoice, TeleopChoice
 from lerobot_rl.runs.options import CollectionOptions, RunOptions, ScoreOptions
+from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.training.checkpoints import LeRobotCheckpoint
 from lerobot_rl.training.reward import RewardClassifier, load_classifier
 
@@ -115,6 +119,26 @@ def as_recorded(env: EnvChoice, source: Any, fps: float | None = None) -> EnvCho
             "and env.units=degrees or percent; or name its dataset, with like= in record and dataset.path= in train."
         )
     return env.with_settings(taken)
+
+
+def named_by_data(default: EnvChoice, data_spec: DataSpec) -> EnvChoice:
+    """The simulator that a Minari dataset names, if it names one.
+
+    Data never has hardware run, nor a package imported but those of our own extras.
+    """
+    name, options = data_spec.env.get("id"), data_spec.env.get("options")
+    if not (isinstance(name, str) and isinstance(options, dict)):
+        return default
+    package = data_spec.env.get("package")
+    if package in list(GYMNASIUM_EXTRAS) and importlib.util.find_spec(str(package)):
+        importlib.import_module(str(package))
+    are_its_own = minari.are_plain(options) and options.keys().isdisjoint(inspect.signature(make_env).parameters)
+    if name not in gymnasium.registry or declares_hardware(name) or not are_its_own:
+        print(f"The data is from {name}, so nothing is scored here. env.id=PACKAGE:{name} does that.", flush=True)
+        return EnvChoice(None)
+    print(f"The env is {name}, as the data says.", flush=True)
+    limit = {"max_episode_steps": data_spec.env["max_steps"]} if "max_steps" in data_spec.env else {}
+    return EnvChoice(f"{package}:{name}" if package in list(GYMNASIUM_EXTRAS) else name, options | limit)
 
 
 def for_a_new_recording(env: EnvChoice, teleop: TeleopChoice) -> EnvChoice:

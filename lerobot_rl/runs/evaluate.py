@@ -143,6 +143,9 @@ def new_scorecard(
     checkpoint: Checkpoint | None, options: EvalOptions | TrainOptions, folder: Path, env: EnvBase
 ) -> Scorecard:
     origin = {"checkpoint": checkpoint and checkpoint.identity(), "env": as_dict(options.env), "seed": options.seed}
+    data_spec = checkpoint.spaces.data_spec if checkpoint else None
+    if data_spec and data_spec.reference_returns and data_spec.env.get("id") == str(options.env.name).split(":")[-1]:
+        origin["reference_returns"] = data_spec.reference_returns
     return Scorecard(folder, origin, options.eval.episodes, on_hardware=is_hardware(env))
 
 

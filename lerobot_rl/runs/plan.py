@@ -32,6 +32,7 @@ from lerobot_rl.runs.envs import (
     for_scoring,
     judged_by,
     load_reward,
+    named_by_data,
     rewarded_by,
 )
 from lerobot_rl.runs.options import RunOptions, TrainOptions
@@ -178,6 +179,8 @@ def _fit_env_to_data(plan: Plan) -> None:
             "The data is an arm's, so nothing is scored here. `lerobot-rl eval` with robot=NAME does that.", flush=True
         )
         plan.change(env=EnvChoice(None))
+    elif plan.role.learns and plan.dataset is not None and _is_default_env(options):
+        plan.change(env=named_by_data(options.env, recorded_data_spec(plan.dataset)))
 
     candidates = [plan.checkpoint, plan.dataset, plan.objects.agent, plan.init_from]
     if isinstance(plan.checkpoint, LeRobotCheckpoint):  # it knows no rate, and no units
@@ -195,8 +198,12 @@ def _fit_env_to_data(plan: Plan) -> None:
 def _is_default_env_unfit(options: TrainOptions, dataset: ExperienceReplay | None) -> bool:
     """No simulator takes an arm's joint goals. So unless an env was asked for, such data is learned without one."""
     by_joints = dataset is not None and recorded_data_spec(dataset).env.get("control") == "joints"
+    return by_joints and not options.online_steps and _is_default_env(options)
+
+
+def _is_default_env(options: TrainOptions) -> bool:
     was_asked_for = any(origin >= Origin.SETUP for origin in options.env.origins.values())
-    return by_joints and not (was_asked_for or options.online_steps) and options.env.name == TrainOptions.env.name
+    return not was_asked_for and options.env.name == TrainOptions.env.name
 
 
 def _choose_wrappers(plan: Plan) -> None:

@@ -57,6 +57,9 @@ class Scorecard:
                 return None
             began = time.perf_counter()
             scores = summarise(list(map(self._as_corrected, self._trials)), self._ended - self._began)
+            if "reference_returns" in self._origin:
+                random, expert = self._origin["reference_returns"]
+                scores["normalized_score"] = 100 * (scores["avg_sum_reward"] - random) / (expert - random)
             self._keep_earlier_file()
             durable.write_json(self.path, self._origin | {"has_success": scores.has_success} | scores)
             self._due = began + (time.perf_counter() - began) / _SAVING_SHARE
@@ -87,6 +90,8 @@ def print_scores(scores: Scores, policy: object, folder: Path) -> None:
         print(f"Success: no episode counts ({left_out})")
     if not all(episode["stopped"] or episode["aided"] for episode in episodes):
         print(f"Return:  {scores['avg_sum_reward']:.2f} on average")
+    if "normalized_score" in scores:
+        print(f"Score:   {scores['normalized_score']:.1f}, where the dataset has 0 for random and 100 for an expert")
     print(f"Scores:  {folder / _FILE}")
     if episodes[0]["video"]:
         print(f"Videos:  {folder / 'videos'}")

@@ -6,6 +6,7 @@ Every part may be unknown, and what is unknown conflicts with nothing.
 import dataclasses
 import itertools
 import math
+import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -50,6 +51,7 @@ class DataSpec:
         joint_limits: The ends of each joint's calibrated range in radians, which turn one unit into another.
         joint_zeros: The angle of each joint's encoder at which its calibration has zero, in radians.
         render_fps: The rate at which a Gymnasium env is shown, if that is not its own. Data may give either.
+        reference_returns: A random policy's and an expert's, which a normalised score has at 0 and at 100.
         any_calibration: Whether an arm's user accepts policies and data from other calibrations. It is never stored.
         features: The keys of a LeRobotDataset, by ours, where an export would spell them otherwise.
     """
@@ -64,6 +66,7 @@ class DataSpec:
     features: dict[str, str] = dataclasses.field(default_factory=dict)
     joint_zeros: list[float] | None = None
     render_fps: float | None = None
+    reference_returns: list[float] | None = None
     any_calibration: bool = dataclasses.field(default=False, compare=False)
 
     @classmethod
@@ -168,6 +171,7 @@ class DataSpec:
             {key: name for key, name in self.features.items() if name == other.features.get(key)},
             self.joint_zeros if other.joint_zeros and not self.recalibration(other) else None,
             self.render_fps or other.render_fps,
+            self.reference_returns if self.reference_returns == other.reference_returns else None,
         )
 
     def uncalibrated(self) -> "DataSpec":
@@ -224,7 +228,8 @@ def _differences(ours: DataSpec, theirs: DataSpec) -> Iterator[tuple[str, str, s
         yield "the actions are for", f"control={controls[0]}", f"control={controls[1]}"
     for key in sorted(ours.names.keys() & theirs.names.keys()):
         here, there = bare_names(ours.names[key]), bare_names(theirs.names[key])
-        if here != there and len(here) == len(there):
+        only_count = sorted(here) != sorted(there) and (_count_places(here) or _count_places(there))
+        if here != there and len(here) == len(there) and not only_count:
             what = f"the order of '{key}' is" if sorted(here) == sorted(there) else f"the names in '{key}' are"
             yield what, f"[{', '.join(here):.200}]", f"[{', '.join(there):.200}]"
     for key in sorted(ours.units.keys() & theirs.units.keys()):
@@ -233,6 +238,14 @@ def _differences(ours: DataSpec, theirs: DataSpec) -> Iterator[tuple[str, str, s
     for name in sorted(ours.cameras.keys() & theirs.cameras.keys()):
         if _crops_differ(ours.cameras[name], theirs.cameras[name]):
             yield f"the crop of '{name}' is", _crop_in_words(ours.cameras[name]), _crop_in_words(theirs.cameras[name])
+
+
+def _count_places(names: Sequence[str]) -> bool:
+    """Whether names such as "state_1" to "state_6" only number the dimensions, and so say nothing of them."""
+    numbers = [re.findall(r"\d+", name) for name in names]
+    if len({re.sub(r"\d+", "", name) for name in names}) > 1 or not all(numbers):
+        return False
+    return all(int(first[-1]) < int(second[-1]) for first, second in itertools.pairwise(numbers))
 
 
 def _may_be_equal(first: str, second: str) -> bool:
@@ -292,6 +305,7 @@ def _unit_named(text: str) -> str:
 
 _FORMS = {
     "fps": is_rate,
+    "reference_returns": lambda value: _is_list(value, int | float, 2) and value[0] < value[1],
     "render_fps": is_rate,
     "robot": lambda value: isinstance(value, str),
     "names": _mapping_of(lambda names: _is_list(names, str)),

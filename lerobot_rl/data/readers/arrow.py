@@ -37,7 +37,10 @@ def read_table(path: Path) -> Any:
 
 
 def read_parquet(source: Any, limit: int) -> Any:
-    with _arrow_errors(), import_extra("pyarrow.parquet", "lerobot").ParquetFile(source) as file:
+    with (
+        _arrow_errors(),
+        import_extra("pyarrow.parquet", "lerobot").ParquetFile(source, page_checksum_verification=True) as file,
+    ):
         groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
         values = sum(group.column(n).num_values for group in groups for n in range(group.num_columns))
         check_size("its contents", max(sum(group.total_byte_size for group in groups), 4 * values), limit)

@@ -1,7 +1,6 @@
 """LeRobotDataset v2.x (a file per episode) and v3.0 (many episodes per file), without the `lerobot` package."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,67 +8,54 @@ from typing import Any
 import numpy as np
 
 from lerobot_rl.data.options import ImportOptions, Report
-from lerobot_rl.data.readers.arrow import arrays_in, column_of
+from lerobot_rl.data.readers.arrow import column_of
 from lerobot_rl.data.readers.lerobot_depth import DepthFrames, distances
 from lerobot_rl.data.readers.lerobot_listing import ListedEpisode, Listing, is_wanted
+from lerobot_rl.data.readers.lerobot_notes import NotedEnds
 from lerobot_rl.data.readers.lerobot_partial import rows_in, whole_episodes
+from lerobot_rl.data.readers.lerobot_rows import EpisodeRows
 from lerobot_rl.data.readers.lerobot_spec import STATE, describe
-from lerobot_rl.data.readers.lerobot_video import cut_episode
-from lerobot_rl.data.recording import ALIGNED, DeferredFrames, Recording, check_is_data, flatten, naming
+from lerobot_rl.data.readers.lerobot_video import cut_episode, open_video
+from lerobot_rl.data.recording import ALIGNED, DeferredFrames, Recording, naming
 from lerobot_rl.data.rules.keys import role_of
 from lerobot_rl.data.rules.markers import numbers
 from lerobot_rl.errors import DatasetError
 from lerobot_rl.media.clips import Clip
-from lerobot_rl.media.encoded import EncodedFrames, group_rows
-from lerobot_rl.media.mp4 import Mp4
+from lerobot_rl.media.encoded import EncodedFrames
 
 
 def read(root: Path, options: ImportOptions, report: Report) -> Iterator[Recording]:
     listing = Listing(root, options)
+    rows = EpisodeRows(listing, report)
     with listing.reading():
+        rows.mend_listing()
         episodes, fps = whole_episodes(listing, options, report), listing.fps
         depth = {key: distances(key, listing.features[key]) for key in listing.cameras}
     steps = sum(episode.length for episode in episodes if options.wants(episode.number))
     report.expected_steps = (report.expected_steps or 0) + steps
     with naming(str(root)):
         data_spec = describe(root, listing.info, [e.length for e in episodes], _joint_tables(episodes, listing))
-    open_video = functools.lru_cache(len(listing.cameras))(_open_video)  # episodes that share a file follow one another
-    for path, group in itertools.groupby(episodes, lambda episode: episode.data):
-        with naming(str(path)):
-            table = rows_in(path, listing)
-            if "episode_index" not in table.column_names:
-                raise DatasetError("it has no 'episode_index'.")
-            rows_of = dict(group_rows(table["episode_index"].to_numpy()))
-            arrays = arrays_in(table)
-            unread = _unread(listing.features, {*table.column_names, *listing.cameras}, options)
-        for episode in group:
-            source = f"{root}, episode {episode.number}"
-            with naming(source):
-                rows = rows_of.get(episode.number, np.zeros(0, np.intp))
-                if len(rows) != episode.length:
-                    raise DatasetError(f"{path.name} has {len(rows)} rows for it, but its length is {episode.length}.")
-                columns = _columns_at(table, arrays, rows)
-                columns = _task_column(columns, episode, listing.tasks) | columns
-                for key, (file, span) in episode.videos.items():
-                    video, timestamps = open_video(file), _timestamps(columns, episode.length, fps, options)
-                    cut = functools.cache(functools.partial(cut_episode, video, span, timestamps, fps, report))
-                    if (metres := depth[key]) is None:
-                        columns[key] = DeferredFrames(episode.length, video.size, functools.partial(_frames, cut))
-                    else:
-                        columns[key] = DepthFrames(key, video.size, episode.length, cut, metres, options, report)
-            recording = Recording(source, f"LeRobotDataset {listing.version}", columns, True, episode.number, fps)
-            recording.numbered = recording.keeps_last_row = True
-            recording.unread, recording.data_spec = unread, data_spec
-            recording.timing = ALIGNED
-            yield recording
-
-
-def _columns_at(table: Any, arrays: dict[str, np.ndarray], rows: np.ndarray) -> dict[str, Any]:
-    """What is not among the table's `arrays` is converted for these rows alone, so a fault stays in its episode."""
-    columns = {}
-    for name in table.column_names:
-        columns[name] = arrays[name][rows] if name in arrays else column_of(name, table[name].take(rows))
-    return flatten(columns)
+    video_at = functools.lru_cache(len(listing.cameras))(open_video)  # episodes that share a file follow one another
+    pictures = {key for key, feature in listing.features.items() if feature.get("dtype") in ("image", "video")}
+    ends = NotedEnds(root)
+    for episode in episodes:
+        source = f"{root}, episode {episode.number}"
+        with naming(source):
+            columns = rows.columns(episode)
+            unread = _unread(listing.features, {*columns, *listing.cameras}, options)
+            columns = _task_column(columns, episode, listing.tasks) | columns
+            for key, (file, span) in episode.videos.items():
+                video, timestamps = video_at(file), _timestamps(columns, episode.length, fps, options)
+                cut = functools.cache(functools.partial(cut_episode, video, span, timestamps, fps, report))
+                if (metres := depth[key]) is None:
+                    columns[key] = DeferredFrames(episode.length, video.size, functools.partial(_frames, cut))
+                else:
+                    columns[key] = DepthFrames(key, video.size, episode.length, cut, metres, options, report)
+        recording = Recording(source, f"LeRobotDataset {listing.version}", columns, True, episode.number, fps)
+        recording.numbered = recording.keeps_last_row = True
+        recording.unread, recording.data_spec = unread, data_spec
+        recording.timing, recording.pictures = ALIGNED, pictures
+        yield ends.added_to(recording)
 
 
 def _frames(cut: Callable[[], Clip]) -> EncodedFrames:
@@ -101,7 +87,8 @@ def _timestamps(columns: dict[str, Any], length: int, fps: float, options: Impor
 
 def _unread(features: dict[str, Any], read: set[str], options: ImportOptions) -> tuple[str, ...]:
     """The listed features that are not read, none of which may be a wanted observation."""
-    unread = tuple(key for key in features if key not in read)
+    missing = (key for key in features if key not in read)
+    unread = tuple(key for key in missing if not any(name.startswith(f"{key}.") for name in read))
     for key in unread:
         if role_of(key, options)[0] in ("now", "loose now") and is_wanted(key, options):
             raise DatasetError(
@@ -109,9 +96,3 @@ def _unread(features: dict[str, Any], read: set[str], options: ImportOptions) ->
                 f"rather than 'video'. Correct that, or pass keys={{'{key}': None}}."
             )
     return unread
-
-
-def _open_video(path: Path) -> Mp4:
-    with naming(str(path)):
-        check_is_data(path)
-    return Mp4(path)

@@ -1,6 +1,7 @@
 """What a LeRobotDataset's meta folder lists: its episodes, the files that each needs, and its tasks."""
 
 import contextlib
+import functools
 import json
 import math
 import re
@@ -15,12 +16,15 @@ from lerobot_rl.data.readers.arrow import read_table
 from lerobot_rl.data.readers.foreign import check_no_pointers
 from lerobot_rl.data.readers.lerobot_video import VideoSpan
 from lerobot_rl.data.readers.unfinished_parquet import is_unfinished
-from lerobot_rl.data.recording import naming
+from lerobot_rl.data.recording import naming, natural_order
 from lerobot_rl.data.rules.keys import role_of, wants_camera
 from lerobot_rl.durable import read_json
 from lerobot_rl.errors import DatasetError, LeRobotRLError
 
 _WHOLE_FILE = VideoSpan(0, math.inf)
+_EPISODE_FIELDS = ("episode_index", "episode_id", "episode_idx", "episode", "ep_idx")
+_CHUNK_FIELDS = ("episode_chunk", "chunk_index", "chunk_id", "chunk_idx", "chunk")
+_CAMERA_FIELDS = ("video_key", "camera_key", "camera", "key")
 
 
 class ListedEpisode(NamedTuple):
@@ -88,24 +92,48 @@ class Listing:
 
     def episode(self, row: dict[str, Any]) -> ListedEpisode:
         number, task = int(row["episode_index"]), (row.get("tasks") or [None])[0]
-        if self.version.startswith("v2"):
-            fields = {"episode_index": number, "episode_chunk": number // int(self.number("chunks_size", 1000))}
-            data = self.file("data_path", **fields)
-            clips = {key: (self.file("video_path", video_key=key, **fields), _WHOLE_FILE) for key in self.cameras}
-        else:
-            data, clips = self.file("data_path", **_file_fields(row, "data")), {}
-            for key in self.cameras:
-                start, stop = row[f"videos/{key}/from_timestamp"], row.get(f"videos/{key}/to_timestamp", math.inf)
-                path = self.file("video_path", video_key=key, **_file_fields(row, f"videos/{key}"))
-                clips[key] = path, VideoSpan(float(start), float(stop))
+        try:
+            data = self.file("data_path", **self._fields(row, "data"))
+        except KeyError:  # its rows are searched for
+            data = self.root / "data" / f"episode_{number}.parquet"
+        clips = {}
+        for key in self.cameras:
+            path = self.file("video_path", **self._fields(row, f"videos/{key}"), **dict.fromkeys(_CAMERA_FIELDS, key))
+            if self._has_a_video_per_episode and f"videos/{key}/from_timestamp" not in row:
+                clips[key] = path, _WHOLE_FILE
+                continue
+            start, stop = row[f"videos/{key}/from_timestamp"], row.get(f"videos/{key}/to_timestamp", math.inf)
+            clips[key] = path, VideoSpan(float(start), float(stop))
         return ListedEpisode(number, int(row["length"]), data, clips, task if isinstance(task, str) else None)
 
+    @property
+    def needs_no_list(self) -> bool:
+        """Whether its rows alone say all about its episodes."""
+        return not self.cameras or self._has_a_video_per_episode
+
+    def data_files(self) -> list[Path]:
+        """All that may hold steps, whatever the metadata says."""
+        files = (path for path in self.root.rglob("*.parquet") if path.relative_to(self.root).parts[0] != "meta")
+        return sorted((path for path in files if path.is_file()), key=natural_order)
+
+    @functools.cached_property
+    def _has_a_video_per_episode(self) -> bool:
+        return not set(re.findall(r"\{(\w+)", self.info["video_path"])).isdisjoint(_EPISODE_FIELDS)
+
+    def _fields(self, row: dict[str, Any], prefix: str) -> dict[str, int]:
+        """For a path's placeholders, under LeRobot's names of any version and those that people write by hand."""
+        number = int(row["episode_index"])
+        chunk = row.get(f"{prefix}/chunk_index", number // int(self.number("chunks_size", 1000)))
+        fields = dict.fromkeys(_EPISODE_FIELDS, number) | dict.fromkeys(_CHUNK_FIELDS, chunk)
+        return fields | ({"file_index": row[f"{prefix}/file_index"]} if f"{prefix}/file_index" in row else {})
+
     def _rows(self) -> Iterator[dict[str, Any]]:
-        if self.version.startswith("v2"):
-            if not (self.root / "meta/episodes.jsonl").exists():
-                raise DatasetError("meta/episodes.jsonl is missing.")
-            yield from _json_lines(self.root / "meta/episodes.jsonl")
-        for path in sorted(self.root.glob("meta/episodes/*/*.parquet")):
+        lines = self.root / "meta/episodes.jsonl"
+        tables = sorted([*self.root.glob("meta/episodes/**/*.parquet"), *self.root.glob("meta/episodes.parquet")])
+        if lines.exists() and (self.version.startswith("v2") or not tables):
+            yield from _json_lines(lines)
+            return
+        for path in tables:
             if not is_unfinished(path):  # whose episodes then count as missing
                 with naming(path.name):
                     table = read_table(path)
@@ -138,10 +166,6 @@ def with_leeway(episodes: list[ListedEpisode], fps: float) -> list[ListedEpisode
             if (file, np.rint(span.stop * fps)) not in starts:
                 episode.videos[key] = file, span._replace(stop=span.stop + 1 / fps)
     return episodes
-
-
-def _file_fields(row: dict[str, Any], prefix: str) -> dict[str, int]:
-    return {name: row[f"{prefix}/{name}"] for name in ("chunk_index", "file_index")}
 
 
 def _json_lines(path: Path) -> Iterator[dict[str, Any]]:

@@ -36,7 +36,9 @@ def describe(
     )
     if (root / NOTES).exists():
         durable.check_version(notes := durable.read_json(root / NOTES), NOTES_FORMAT, NOTES_VERSION, root / NOTES)
-        data_spec = data_spec.completed_by(DataSpec.from_json(notes, root / NOTES))
+        noted = DataSpec.from_json(notes, root / NOTES)
+        data_spec = data_spec.completed_by(noted)
+        data_spec = dataclasses.replace(data_spec, robot=noted.robot or data_spec.robot)  # LeRobot's name says less
     joints = [
         key
         for key in (STATE, ACTION)

@@ -1,10 +1,12 @@
 """Which frame of a LeRobotDataset's video each of an episode's rows shows."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from lerobot_rl.data.options import Report
+from lerobot_rl.data.recording import check_is_data, naming
 from lerobot_rl.errors import DatasetError
 from lerobot_rl.media.clips import Clip
 from lerobot_rl.media.mp4 import Mp4
@@ -17,6 +19,12 @@ class VideoSpan(NamedTuple):
 
     start: float
     stop: float
+
+
+def open_video(path: Path) -> Mp4:
+    with naming(str(path)):
+        check_is_data(path)
+    return Mp4(path)
 
 
 def cut_episode(video: Mp4, span: VideoSpan, timestamps: np.ndarray, fps: float, report: Report) -> Clip:

@@ -9,6 +9,7 @@ from lerobot_rl.config.registry import Registry
 from lerobot_rl.data.options import ImportOptions, Report
 from lerobot_rl.data.readers import arrow, buffers, folders, foreign, hdf5, lerobot, memmap, pickles, zarr
 from lerobot_rl.data.readers.custom import CustomReader, Metadata
+from lerobot_rl.data.readers.neighbours import with_neighbours
 from lerobot_rl.data.recording import Recording, check_is_data, naming
 from lerobot_rl.errors import DatasetError
 from lerobot_rl.store.episode_store import EpisodeStore
@@ -45,7 +46,9 @@ def register_reader(
 def read(path: Path, options: ImportOptions, report: Report) -> Iterable[Recording]:
     """With the reader that was registered last, of those that match."""
     reader = _last_match(path, READERS)
-    return reader.read(path, options, report) if reader else _read_file_per_key(path, options)
+    if reader is None:
+        return _read_file_per_key(path, options)
+    return with_neighbours(path, reader.read(path, options, report), options, report)
 
 
 def is_dataset(path: Path) -> bool:

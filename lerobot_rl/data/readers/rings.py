@@ -172,7 +172,7 @@ class _Buffer:
         columns = [column for column in columns if shape_of(column)[:1] == (capacity,)]
         if not all(getattr(column, "dtype", np.dtype(object)).kind in "biuf" for column in columns):
             return capacity
-        used = max(map(_rows_in_use, columns))
+        used = max(map(_rows_in_use, columns), default=capacity)
         if not used or used == capacity:
             return capacity
         if agreeing := [count for count in counts if count >= used]:

@@ -2,9 +2,11 @@
 
 import dataclasses
 import math
+import weakref
 
 from lerobot_rl.data.options import ImportOptions, Report
 from lerobot_rl.data.rules.described import Changes, in_units, table_data_spec
+from lerobot_rl.data.rules.rates import TrueRates
 from lerobot_rl.data.rules.resample import ActionKinds, action_kinds, resample
 from lerobot_rl.data.rules.table import Table
 from lerobot_rl.errors import DatasetError
@@ -26,15 +28,17 @@ class _Source:
 class Conformer:
     """Keeps in `report.facts` what holds for all the episodes so far, and refuses a source that conflicts with it."""
 
-    def __init__(self, options: ImportOptions, report: Report) -> None:
+    def __init__(self, options: ImportOptions, report: Report, *, lenient: bool) -> None:
         self._options, self._report = options, report
+        self._rates = TrueRates(options, report, lenient=lenient)
+        self._rated: tuple[weakref.ref[Table], float | None] | None = None
         self._source: _Source | None = None
         self._shared: DataSpec | None = None
         self._seen: list[DataSpec] = []
 
     def rearrange(self, table: Table, columns: Columns) -> Columns:
         """Steps from this table, in the import's units and order."""
-        given = table.recording.data_spec, table.recording.fps
+        given = table.recording.data_spec, self._rate_of(table)
         if self._source is None or self._source.given != given:
             self._source = self._admit(table, columns)
         for name, change in self._source.changes:
@@ -44,7 +48,7 @@ class Conformer:
 
     def resamples(self, table: Table) -> bool:
         """Whether `fps` is another rate than this table's, and not just a rate for data that has none."""
-        own = table.recording.fps
+        own = self._rate_of(table)
         wanted = self._options.fps
         return bool(own and wanted and not same_rate(own, wanted))
 
@@ -58,8 +62,13 @@ class Conformer:
         self._report.count(f"episodes resampled from {source.given[1]:g} fps, with {steps} steps made into one")
         return resample(episode, source.ratio, source.kinds)
 
+    def _rate_of(self, table: Table) -> float | None:
+        if self._rated is None or self._rated[0]() is not table:
+            self._rated = weakref.ref(table), self._rates.of(table.recording)
+        return self._rated[1]
+
     def _admit(self, table: Table, columns: Columns) -> _Source:
-        data_spec, changes = table_data_spec(table, columns, self._options), Changes()
+        data_spec, changes = table_data_spec(table, columns, self._rate_of(table), self._options), Changes()
         if self._options.units:
             data_spec, changes = in_units(data_spec, self._options.units, columns[ACTION].shape[1:], self._report)
         data_spec, ratio = self._at_rate(data_spec)
@@ -67,16 +76,15 @@ class Conformer:
             data_spec, reorderings = self._in_order_of(earlier, data_spec)
             changes += reorderings
             if conflict := data_spec.conflict(earlier, ("it", "the episodes before")):
-                raise DatasetError(
-                    f"{conflict}. Convert each source on its own with fps=, units= or crop=, then merge."
-                )
+                advice = self._rates.advice or "Convert each source on its own with fps=, units= or crop=, then merge."
+                raise DatasetError(f"{conflict}. {advice}")
         if data_spec not in self._seen:
             self._seen.append(data_spec)
         self._shared = data_spec if self._shared is None else self._shared.shared_with(data_spec)
         for field in dataclasses.fields(DataSpec):
             self._report.facts.pop(field.name, None)
         self._report.facts |= self._shared.to_json()
-        return _Source((table.recording.data_spec, table.recording.fps), data_spec, changes, ratio)
+        return _Source((table.recording.data_spec, self._rate_of(table)), data_spec, changes, ratio)
 
     def _at_rate(self, data_spec: DataSpec) -> tuple[DataSpec, float]:
         own, wanted = data_spec.fps, self._options.fps

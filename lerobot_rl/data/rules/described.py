@@ -29,7 +29,7 @@ Changes = list[tuple[str, Callable[[np.ndarray], np.ndarray]]]
 """What is done to columns, by dotted key and in order."""
 
 
-def table_data_spec(table: Table, columns: Columns, options: ImportOptions) -> DataSpec:
+def table_data_spec(table: Table, columns: Columns, fps: float | None, options: ImportOptions) -> DataSpec:
     """`columns` are some of the table's steps, as they are imported."""
     said = table.recording.data_spec or DataSpec()
     sources: dict[episode.Key, FileColumn] = {
@@ -47,10 +47,10 @@ def table_data_spec(table: Table, columns: Columns, options: ImportOptions) -> D
             names[ours] = said.names[source.name]
         if field.shape == (len(said.units.get(source.name, ())),):
             units[ours] = said.units[source.name]
-    env = said.env if table.roles["action"].name == ACTION else {}
-    return DataSpec(
-        table.recording.fps, said.robot, names, units, cameras, env, said.joint_limits, features, said.joint_zeros
-    )
+    action_is_its_own = table.roles["action"].name in (ACTION, "actions")
+    env = said.env if action_is_its_own and not table.action_is_next_state else {}
+    found = {"names": names, "units": units, "cameras": cameras, "env": env, "features": features}
+    return dataclasses.replace(said, fps=fps, render_fps=None, **found)  # type: ignore[arg-type]
 
 
 def lerobot_key(key: episode.Key, field: Field) -> str:

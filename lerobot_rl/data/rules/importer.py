@@ -16,17 +16,21 @@ from lerobot_rl.data.rules.observed import observation_names
 from lerobot_rl.data.rules.spans import EpisodeBounds, Run, lengths_of, rows_between
 from lerobot_rl.data.rules.steps import StepReader
 from lerobot_rl.data.rules.survey import Recordings, Survey
+from lerobot_rl.data.rules.table import Table
 from lerobot_rl.errors import DatasetError, number_ranges, suggestion
 from lerobot_rl.spec.episode import (
     ACTION,
     DONE,
     INTERVENTION,
+    JUDGEMENT,
+    PER_EPISODE,
     REWARD,
     SUCCESS,
     TERMINATED,
     TRUNCATED,
     Columns,
     Field,
+    Outcome,
     Schema,
     first_difference,
     key_name,
@@ -76,7 +80,7 @@ class Importer:
         self._lenient = lenient
         self._survey = Survey(recordings, options)
         self._reader = StepReader(options, report, lenient=lenient)
-        self._conformer = Conformer(options, report)
+        self._conformer = Conformer(options, report, lenient=lenient)
         self._schema: Schema = {}
         self.report = report
         self.keeps_non_finite = False
@@ -146,11 +150,15 @@ class Importer:
         sizes = lengths_of(run)[wanted] * table.row_bytes
         alone = sizes > GROUP_BYTES // 16
         is_encoded = any(source.is_encoded for source in table.observations.values())
-        if is_encoded or self.edits or self._options.resize or self._conformer.resamples(table):
+        if is_encoded or self.edits or self._options.resize or self._resamples(table):
             alone[:] = True
         fills_group = np.diff(np.cumsum(sizes) // GROUP_BYTES) > 0
         breaks = fills_group | (np.diff(wanted) > 1) | alone[:-1] | alone[1:]
         return np.split(wanted, np.flatnonzero(breaks) + 1)
+
+    def _resamples(self, table: Table) -> bool:
+        with naming(table.recording.source):
+            return self._conformer.resamples(table)
 
     def _check_mapped_keys(self, first: Recording) -> None:
         """Each must be in some recording. The others are read for this only if the first lacks one."""
@@ -177,8 +185,8 @@ class Importer:
         with naming(run[-1].table.recording.source):
             parts, faults = self._read_run(run, counts)
             columns = parts[0] if len(run) == 1 else {key: np.concatenate([p[key] for p in parts]) for key in parts[0]}
-            self._end(columns, lengths, terminal[kept])
             columns |= self._given(run[0], counts[0], lengths)
+            self._end(columns, lengths, terminal[kept], run[0].judged_failures())
             if (edited := self._edited(columns)) is None:
                 return
             columns = self._conformer.resample(edited)
@@ -226,7 +234,7 @@ class Importer:
         self._schema = schema
         return columns
 
-    def _end(self, columns: Columns, lengths: np.ndarray, terminal: np.ndarray) -> None:
+    def _end(self, columns: Columns, lengths: np.ndarray, terminal: np.ndarray, failed: np.ndarray) -> None:
         """Add the flags, and the reward and success that the options give to each last step."""
         lasts = np.cumsum(lengths) - 1
         done, terminated = np.zeros((2, lengths.sum(), 1), bool)
@@ -235,19 +243,24 @@ class Importer:
         reward = self._options.final_reward
         if reward is not None and REWARD in columns:
             raise DatasetError("it has rewards, so final_reward does not apply. Drop them with keys= if need be.")
+        rewarded = done.copy()
         if self._options.success:
-            columns[SUCCESS] = columns[SUCCESS] | done
-            self.report.count("episodes marked as successes, as asked", len(lengths))
+            rewarded[lasts[failed]] = False
+            columns[SUCCESS] = columns[SUCCESS] | rewarded
+            self.report.count("episodes marked as successes, as asked", rewarded.sum())
+            self.report.count("episodes that stay failures, as they were judged", failed.sum())
+            if (judgement := (PER_EPISODE, JUDGEMENT)) in columns:
+                outcomes = np.where(failed, Outcome.FAILURE.value, Outcome.SUCCESS.value).astype(object)
+                columns[judgement] = np.repeat(outcomes, lengths)
             if REWARD in columns:
-                never_rewarded = np.zeros_like(done)
-                never_rewarded[lasts] = ~np.logical_or.reduceat(columns[REWARD] != 0, lasts + 1 - lengths)
-                columns[REWARD] = columns[REWARD] + never_rewarded
-                self.report.count("last steps given a reward of 1", never_rewarded.sum())
+                rewarded[lasts] &= ~np.logical_or.reduceat(columns[REWARD] != 0, lasts + 1 - lengths)
+                columns[REWARD] = columns[REWARD] + rewarded
+                self.report.count("last steps given a reward of 1", rewarded.sum())
             elif reward is None:
                 reward = 1
         if reward is not None:
-            columns[REWARD] = done * np.float32(reward)
-            self.report.count(f"last steps given a reward of {reward:g}", len(lengths))
+            columns[REWARD] = rewarded * np.float32(reward)
+            self.report.count(f"last steps given a reward of {reward:g}", rewarded.sum())
         elif REWARD not in columns:
             self.report.count(NO_REWARDS, len(lengths))
 

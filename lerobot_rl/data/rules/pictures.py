@@ -18,7 +18,7 @@ class Pictures:
 
     def __init__(self, options: ImportOptions) -> None:
         self._options = options
-        self._judged: dict[tuple[str, Field], tuple[bool, bool]] = {}
+        self._judged: dict[tuple[str, tuple[int, ...]], tuple[bool, bool]] = {}
 
     def mark(self, source: FileColumn, path: tuple[str, ...], recording: Recording) -> bool:
         """Whether it is one, in colour or not. A colour one is marked `is_camera`."""
@@ -28,7 +28,7 @@ class Pictures:
         elif recording.pictures is not None and not self._options.image_max:
             is_picture = source.name in recording.pictures
         else:
-            key = "/".join(path), field
+            key = "/".join(path), field.shape
             if key not in self._judged and source.values.shape[0]:
                 self._judged[key] = self._judge(source, named_as(path))
             is_picture, source.must_be_exact = self._judged.get(key, (False, False))

@@ -76,7 +76,7 @@ class _Log:
         if self.length % length:
             surprises = np.delete(surprises, surprises.sum(axis=1).argmax(), axis=0)
         great_leaps = _CLEAR / 2 if (self.leaps[starts] > _GREAT_LEAP).all() and self.length % length == 0 else 0
-        return _evidence(surprises) + great_leaps
+        return max(_evidence(surprises), *(_evidence(kind) - 1 for kind in surprises.T)) + great_leaps
 
     def are_resets(self, starts: np.ndarray) -> bool:
         """A rollout may end near its start, as when a task brings the arm home, so not each reset need leap."""
@@ -92,10 +92,15 @@ class _Log:
             return False
         ends = np.append(starts, self.length)[: self.length // starts[0]] - 1
         start_spread = np.maximum(self.states[np.append(0, starts)].std(axis=0), 2 * _ALIKE)
-        step = np.abs(self.states[starts] - self.states[starts - 1]).mean(axis=0)
-        # Smooth motion may pass through one state again and again, but it does not get there in one step.
-        end_spread = np.minimum(self.states[ends].std(axis=0), step)
-        return bool(4 * np.count_nonzero(end_spread > _COLLAPSE * start_spread) >= len(step))
+        before, after = self.states[starts - 1], self.states[np.minimum(starts + 1, self.length - 1)]
+        distances = [
+            self.states[starts] - before,  # smooth motion may come back to one state, but not in one step
+            after - before,  # a glitch leaves it where it was
+        ]
+        if len(ends) > 3:  # a swing passes its middle from two sides in turn
+            distances.append(self.states[ends[2:]] - self.states[ends[:-2]])
+        end_spread = np.min([self.states[ends].std(axis=0), *(np.abs(each).mean(axis=0) for each in distances)], axis=0)
+        return bool(4 * np.count_nonzero(end_spread > _COLLAPSE * start_spread) >= len(end_spread))
 
 
 def _moving_states(table: Table) -> np.ndarray | None:

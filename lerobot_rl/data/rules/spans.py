@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from lerobot_rl.data.rules.table import Table
+from lerobot_rl.spec.episode import JUDGEMENT, PER_EPISODE, Outcome
 
 
 class End(enum.IntEnum):
@@ -35,6 +36,11 @@ class EpisodeBounds:
         return EpisodeBounds(
             self.table, self.starts[chosen], self.stops[chosen], self.ends[chosen], self.has_final[chosen]
         )
+
+    def judged_failures(self) -> np.ndarray:
+        """Which episodes a person has called failures."""
+        judgements = self.table.constants.get((PER_EPISODE, JUDGEMENT))
+        return np.zeros(len(self), bool) if judgements is None else judgements.at(self.starts) == Outcome.FAILURE
 
     def last_values(self, role: str) -> np.ndarray:
         """Of each episode's last row; zeros if the table lacks the column."""

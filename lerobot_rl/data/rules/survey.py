@@ -74,9 +74,6 @@ class Survey:
     def terminals(self, run: Run, report: Report) -> np.ndarray:
         """For each episode, whether it ends in a terminal rather than being truncated."""
         spans, forced = run[-1], self._options.ends
-        if self._options.success and not forced:
-            report.count("episodes taken as terminated, since they are successes", len(spans))
-            return np.ones(len(spans), bool)
         terminal, undecided = spans.ends == End.TERMINAL, np.ones(len(spans), bool)
 
         def decide(episodes: np.ndarray, is_terminal: bool, decision: str) -> None:
@@ -84,6 +81,8 @@ class Survey:
             terminal[episodes], undecided[episodes] = is_terminal, False
             report.count(decision, episodes.sum())
 
+        if self._options.success and not forced:
+            decide(~spans.judged_failures(), True, "episodes taken as terminated, since they are successes")
         bare, unmarked = spans.ends == End.BARE, spans.ends == End.UNMARKED
         if forced:
             decide(bare | unmarked, forced == "terminated", f"episodes taken as {forced}, as asked")

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from lerobot_rl.data.limits import MAX_NESTING
-from lerobot_rl.data.readers import folders, foreign
+from lerobot_rl.data.readers import folders, foreign, lerobot_v1
 from lerobot_rl.data.readers.registry import custom_reader, is_dataset
 from lerobot_rl.data.recording import natural_order
 from lerobot_rl.errors import DatasetError
@@ -28,6 +28,7 @@ def _expand(path: Path, depth: int, *, is_episode: bool = False) -> list[Path]:
         return [path]
     if (path / "data_dict.pth").is_file():  # its neighbours hold statistics
         return [path / "data_dict.pth"]
+    path = lerobot_v1.folder_of_tables(path) or path
     children = folders.listing(path)
     known = folders.data_files(path)
     custom = [child for child in children if child.is_file() and custom_reader(child)]

@@ -26,5 +26,16 @@ def measured_rate(timestamps: np.ndarray) -> float | None:
     return float(round(rate)) if abs(round(rate) - rate) <= _MOST_JITTER * rate else float(f"{rate:.3g}")
 
 
+def strays(timestamps: np.ndarray, starts: np.ndarray, stops: np.ndarray, rate: float) -> np.ndarray:
+    """For each of these ranges of rows, whether most of it ran at another rate."""
+    durations = timestamps[_STRETCH:] - timestamps[:-_STRETCH]
+    ratios = durations * rate / _STRETCH
+    is_off = (durations > 0) & ((ratios > _TOLERANCE) | (ratios * _TOLERANCE < 1))
+    off_before = np.append(0, np.cumsum(is_off))
+    firsts = np.minimum(starts, len(durations))
+    ends = np.maximum(stops - _STRETCH, firsts)
+    return 2 * (off_before[ends] - off_before[firsts]) > ends - firsts
+
+
 def contradicts(measured: float | None, stated: float | None) -> bool:
     return bool(measured and stated and max(measured / stated, stated / measured) > _TOLERANCE)

@@ -42,7 +42,7 @@ def test_a_slow_episode_among_others_is_refused_until_it_is_dropped(tmp_path):
     folder = recording(tmp_path / "mixed", 29, 30)
     assert Spaces.of_dataset(lr.load_dataset(folder)).data_spec.fps == 30
     folder = recording(tmp_path / "one slow", 30, 10, 30)
-    with pytest.raises(lr.LeRobotRLError, match="episode.* 1.*10 fps.*30 fps.*drop="):
+    with pytest.raises(lr.LeRobotRLError, match="episodes 1 ran at another rate than the 30 fps.*drop="):
         lr.convert(folder, tmp_path / "export", format="lerobot", task="move")
     assert lr.load_dataset(folder, drop=[1]).metadata["fps"] == 30
 

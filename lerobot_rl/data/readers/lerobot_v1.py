@@ -26,11 +26,18 @@ from lerobot_rl.media.encoded import EncodedFrames
 from lerobot_rl.spec.data_spec import is_rate
 
 INFO, VIDEOS = "meta_data/info.json", "videos"
+_SPLITS = ("train", "data")
 
 
-def roots_of(table: Path) -> list[Path]:
-    """The folders that may be its dataset's."""
-    return list(table.parents[:2])
+def root_of(table: Path) -> Path:
+    """The folder of its dataset, if it has one."""
+    return table.parent.parent if table.parent.name in _SPLITS else table.parent
+
+
+def folder_of_tables(root: Path) -> Path | None:
+    """If this is the folder of such a dataset."""
+    folders = [root / name for name in _SPLITS if (root / name).is_dir()]
+    return folders[0] if folders and (root / INFO).is_file() else None
 
 
 def completed(table: Path, recording: Recording, options: ImportOptions, report: Report) -> Iterator[Recording]:
@@ -63,8 +70,8 @@ def _is_video(name: str, columns: dict[str, Any]) -> bool:
 
 def _with_info(table: Path, recording: Recording) -> Recording:
     """`next.done` is set at the end of every episode, so it does not make that end a terminal."""
-    path = next((root / INFO for root in roots_of(table) if (root / INFO).is_file()), None)
-    if path is None:
+    path = root_of(table) / INFO
+    if not path.is_file():
         return recording
     info = read_json(path)
     if not (isinstance(info, dict) and is_rate(info.get("fps"))):
@@ -85,8 +92,8 @@ def _frames(
     relative = Path(str(names.pop()))
     if relative.parts[:1] != (VIDEOS,) or ".." in relative.parts:
         raise DatasetError(f"the video '{key}' is at {relative}, outside the dataset's {VIDEOS} folder.")
-    path = next((root / relative for root in roots_of(table) if (root / relative).is_file()), None)
-    if path is None:
+    path = root_of(table) / relative
+    if not path.is_file():
         raise DatasetError(f"its video {relative} is missing. cameras=[] loads it without '{camera_name(key)}'.")
     video = open_video(path)
     rate = fps or 1 / max(float(np.median(np.diff(times))) if len(times) > 1 else 1, 1e-3)

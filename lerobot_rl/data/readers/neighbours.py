@@ -13,7 +13,9 @@ _TABLES = {".arrow", ".parquet", ".pth"}
 def neighbours_of(part: Path) -> list[Path]:
     """The files and folders outside a part that its import may read."""
     if part.suffix in _TABLES:
-        places = [root / name for root in lerobot_v1.roots_of(part) for name in (lerobot_v1.INFO, lerobot_v1.VIDEOS)]
+        root = lerobot_v1.root_of(part)
+        is_v1 = (root / lerobot_v1.INFO).is_file() or part.parent.name == "train" or part.name == "data_dict.pth"
+        places = [root / lerobot_v1.INFO, root / lerobot_v1.VIDEOS] if is_v1 else []
         return [place for place in places if place.exists()]
     metadata = minari.metadata_file(part) if part.is_file() else None
     return [metadata] if metadata else []

@@ -4,10 +4,13 @@ import dataclasses
 import math
 import weakref
 
+import numpy as np
+
 from lerobot_rl.data.options import ImportOptions, Report
 from lerobot_rl.data.rules.described import Changes, in_units, table_data_spec
 from lerobot_rl.data.rules.rates import TrueRates
 from lerobot_rl.data.rules.resample import ActionKinds, action_kinds, resample
+from lerobot_rl.data.rules.spans import EpisodeBounds
 from lerobot_rl.data.rules.table import Table
 from lerobot_rl.errors import DatasetError
 from lerobot_rl.spec.data_spec import DataSpec, bare_names, same_rate
@@ -51,6 +54,11 @@ class Conformer:
         own = self._rate_of(table)
         wanted = self._options.fps
         return bool(own and wanted and not same_rate(own, wanted))
+
+    def check_rates(self, spans: EpisodeBounds, numbers: np.ndarray) -> None:
+        """Refuses those of a table's episodes that did not run at its rate."""
+        self._rate_of(spans.table)
+        self._rates.check_episodes(spans, numbers)
 
     def resample(self, episode: Columns) -> Columns:
         """The episode that was rearranged last, at the import's rate."""

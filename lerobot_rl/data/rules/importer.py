@@ -183,6 +183,7 @@ class Importer:
         run, counts = [spans[kept] for spans in run], [count[kept] for count in counts]
         lengths = np.sum(counts, axis=0)
         with naming(run[-1].table.recording.source):
+            self._conformer.check_rates(run[0], numbers[kept])
             parts, faults = self._read_run(run, counts)
             columns = parts[0] if len(run) == 1 else {key: np.concatenate([p[key] for p in parts]) for key in parts[0]}
             columns |= self._given(run[0], counts[0], lengths)

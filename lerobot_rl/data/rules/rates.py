@@ -1,11 +1,14 @@
 """A recording's true rate, where its timestamps contradict the rate that it states."""
 
+import numpy as np
+
 from lerobot_rl.data.options import ImportOptions, Report
 from lerobot_rl.data.recording import Recording, shape_of
+from lerobot_rl.data.rules import markers
 from lerobot_rl.data.rules.keys import mapped
-from lerobot_rl.data.rules.markers import numbers
-from lerobot_rl.errors import DatasetError
-from lerobot_rl.spec.rates import contradicts, measured_rate
+from lerobot_rl.data.rules.spans import EpisodeBounds
+from lerobot_rl.errors import DatasetError, number_ranges
+from lerobot_rl.spec.rates import contradicts, measured_rate, strays
 
 _CLOCKS = (("recorded_timestamp",), ("timestamp",), ("timestamps",))  # the first is our exports' measured one
 _SLOWEST, _FASTEST = 1, 1000  # beyond which, intervals are a counter's or are not in seconds
@@ -18,6 +21,8 @@ class TrueRates:
         self._options = options
         self._report = report
         self._lenient = lenient
+        self._times: np.ndarray | None = None
+        self._rate: float | None = None  # by those
         self._first: float | None = None
         self._measured: float | None = None
 
@@ -30,7 +35,11 @@ class TrueRates:
 
     def of(self, recording: Recording) -> float | None:
         stated, wanted = recording.fps, self._options.fps
-        name, measured = self._clock(recording) if stated or wanted else ("", None)
+        name, self._times = self._clock(recording) if stated or wanted else ("", None)
+        measured = None if self._times is None else measured_rate(self._times)
+        if measured and not (recording.keep_all or _SLOWEST < measured <= _FASTEST):
+            measured = None
+        self._rate = measured
         if measured is None and self._measured:  # too short to tell
             return self._measured
         if not contradicts(measured, stated or wanted):
@@ -48,15 +57,25 @@ class TrueRates:
             self._measured = measured
         return self._settled(self._measured)
 
+    def check_episodes(self, spans: EpisodeBounds, numbers: np.ndarray) -> None:
+        """Episodes that share the recording that was rated last must each have its rate."""
+        if len(spans.table.stops) == 1 and spans.table.recording.whole:
+            return
+        if self._times is None or self._rate is None or len(self._times) != spans.table.length:
+            return
+        odd = numbers[strays(self._times, spans.starts, spans.stops, self._rate)]
+        finding = f"ran at another rate than the {self._rate:g} fps of the others, as their timestamps show"
+        if len(odd) and not self._lenient:
+            raise DatasetError(f"episodes {number_ranges(odd.tolist())} {finding}. drop= leaves them out.")
+        self._report.count(f"episodes that {finding}", len(odd))
+
     def _settled(self, rate: float | None) -> float | None:
         """Episodes at two rates are refused later. One who only looks at them is shown the first."""
         self._first = self._first or rate
         return self._first if self._lenient and self._measured else rate
 
-    def _clock(self, recording: Recording) -> tuple[str, float | None]:
+    def _clock(self, recording: Recording) -> tuple[str, np.ndarray | None]:
         by_path = {mapped(name, self._options)[0]: name for name in recording.columns}
         name = next((by_path[path] for path in _CLOCKS if path in by_path), "")
         column = recording.columns.get(name)
-        times = numbers(column, shape_of(column)[0]) if shape_of(column) else None
-        measured = None if times is None else measured_rate(times)
-        return name, measured if measured and (recording.keep_all or _SLOWEST < measured <= _FASTEST) else None
+        return name, markers.numbers(column, shape_of(column)[0]) if shape_of(column) else None

@@ -15,7 +15,7 @@ from tensordict import TensorDict
 
 import lerobot_rl as lr
 from lerobot_rl.emulator.server import Emulator
-from lerobot_rl.testing.console import LAPTOP, Command, Socket, chromium, save_test_card
+from lerobot_rl.testing.console import LAPTOP, Command, Socket, chromium, save_test_card, wait_until_saved
 from lerobot_rl.testing.waiting import until
 
 COUNT_PICTURES = "() => { const show = showPictures; window.shown = 0; showPictures = (data) => (shown++, show(data)) }"
@@ -100,22 +100,37 @@ def stop(scratch, stack, trials=6):
         print(f"After {cause}, at worst of {trials}: last new goal {goal:.2f} s, within 1 mm of rest {rest:.2f} s")
 
 
-def review(scratch, stack, episodes=10_000, length=100):
+def review(scratch, stack, episodes=100_000, length=20):
+    """From each action until the page has drawn its result. The first includes computing the table."""
+    torch.manual_seed(0)
     steps = episodes * length
-    last, frames = (torch.arange(steps) % length == length - 1)[:, None], torch.zeros(1, 3, 8, 8, dtype=torch.uint8)
-    observation = {"state": torch.ones(steps, 9), "image": frames.expand(steps, 3, 8, 8)}
-    outcome = {"observation": observation, "reward": last.float(), "done": last, "terminated": last}
+    last = (torch.arange(steps) % length == length - 1)[:, None]
+    path = torch.randn(episodes, length + 1, 9).cumsum(1)
+    now, later = ({"state": states.reshape(steps, 9)} for states in (path[:, :-1], path[:, 1:]))
+    outcome = {"observation": later, "reward": last.float(), "done": last, "terminated": last}
     with lr.ExperienceReplay(scratch / "many", steps) as replay:
-        replay.extend(TensorDict({"observation": observation, "action": torch.zeros(steps, 4), "next": outcome}, steps))
+        replay.extend(TensorDict({"observation": now, "action": later["state"][:, :4], "next": outcome}, steps))
     page = stack.enter_context(chromium()).new_page(viewport=LAPTOP)
     command = Command("view", scratch / "many")
     stack.callback(command.process.kill)
-    began = time.monotonic()
-    page.goto(command.address)
-    page.wait_for_selector(".plot")
-    print(
-        f"{page.inner_text('#shown')}, of {length} steps each, listed and plotted in {time.monotonic() - began:.2f} s"
-    )
+    actions = {
+        "open": lambda: page.goto(command.address),
+        "reload": page.reload,
+        "sort by a measure": lambda: page.click("[data-sort=measure]"),
+        "next episode": lambda: page.keyboard.press("ArrowDown"),
+        "mark one": lambda: page.keyboard.press("n"),
+        "trim one": lambda: page.keyboard.press("]"),
+        "select all": lambda: page.keyboard.press("a"),
+        "drop all": lambda: page.keyboard.press("d"),
+        "undo that": lambda: page.keyboard.press("z"),
+        "search": lambda: page.fill("#search", "777"),
+    }
+    print(f"{episodes:,} episodes of {length} steps:")
+    for name, action in actions.items():
+        began = time.monotonic()
+        action()
+        wait_until_saved(page)
+        print(f"  {name:<20}{time.monotonic() - began:6.2f} s")
 
 
 if __name__ == "__main__":

@@ -3,23 +3,25 @@
 import asyncio
 import contextlib
 import json
-import os
 from collections.abc import Iterator
 from pathlib import Path
+from types import NoneType
 from typing import Any
 
 import tornado.web
 
+from lerobot_rl.console.episodes import ReviewedEpisodes
 from lerobot_rl.console.options import LOOPBACK, check_port
-from lerobot_rl.console.review_target import ReviewTarget, is_run_or_empty
+from lerobot_rl.console.review_target import ReviewTarget
 from lerobot_rl.console.server import Guarded, Handler, PageHandler, Refusal, Route, Server
-from lerobot_rl.data.dataset import open_dataset
 from lerobot_rl.data.locate import locate
 from lerobot_rl.durable import PathLike
 from lerobot_rl.errors import check_known
 from lerobot_rl.inspection.page import REVIEW, assemble
 
-_EDITS = ("success", "drop", "keep", "task", "reset")
+_EDITS = ("success", "drop", "keep", "task", "reset", "success_at", "trim_idle")
+_EDIT_BYTES = 2**24  # enough to name two million episodes
+_FORM = 'An edit is JSON, as in {"episodes": [3], "keep": [30, 400]}.'
 
 
 @contextlib.contextmanager
@@ -28,24 +30,22 @@ def viewing(
 ) -> Iterator[str]:
     """Serve the page, and give its address, which is printed before any import. `loading` is for `load_dataset`."""
     check_port("port", port)
-    folder = Path(path).expanduser()
-    is_run = is_run_or_empty(folder)
-    if not is_run:
-        locate(path, sha256=loading.get("sha256"))  # a wrong path is refused before there is a page
-    with contextlib.closing(ReviewTarget(os.fspath(path), folder if is_run else None)) as target:
+    with contextlib.closing(ReviewTarget(path, loading)) as target:
+        if not target.is_run:
+            locate(path, sha256=loading.get("sha256"))  # a wrong path is refused before there is a page
         arguments: dict[str, Any] = {"target": target}
         routes: list[Route] = [
             ("/", PageHandler, {"html": assemble(REVIEW)}),
             ("/(episodes|run)", _Reading, arguments),
             (r"/(episodes)/([0-9]{1,18})", _Reading, arguments),
-            ("/(edit|undo)", _Editing, arguments),
+            ("/(edit|undo|redo)", _Editing, arguments),
             (r"/films/([0-9]{1,18})", _Film, arguments | {"turn": asyncio.Lock()}),
             ("/files/(.*)", _Video, arguments),
         ]
         with Server(host, port, routes, "port", insecure=insecure) as server:
             print(f"Review it at {server.address}", flush=True)
-            if not is_run:
-                target.adopt(open_dataset(path, **loading))
+            if not target.is_run:
+                target.open()
             yield server.address
 
 
@@ -58,6 +58,9 @@ class _Answering(Handler):
         self.set_header("Content-Type", "application/json")
         self.write(text)
 
+    def _episodes(self) -> ReviewedEpisodes:
+        return self._target.episodes(self.get_query_argument("dataset", ""))
+
 
 class _Reading(_Answering):
     async def get(self, what: str, number: str | None = None) -> None:
@@ -66,26 +69,33 @@ class _Reading(_Answering):
         elif number is None:
             await self._answer(self._target.listing, self.get_query_argument("known", ""))
         else:
-            await self._answer(self._target.episodes().details, int(number))
+            await self._answer(lambda: self._episodes().details(int(number)))
 
 
 class _Editing(_Answering):
-    """Answers with the numbers of the episodes concerned."""
+    most_bytes = _EDIT_BYTES
 
     async def post(self, what: str) -> None:
-        await self._answer(self._target.episodes().undo if what == "undo" else self._edit)
+        await self._answer(self._edit if what == "edit" else lambda: self._retrace(what))
 
-    def _edit(self) -> list[int]:
-        try:
-            changes = dict(json.loads(self.body))
-            number = changes.pop("episode")
-            if "keep" in changes:
-                start, stop = changes["keep"]
-                changes["keep"] = range(start, stop)
-        except (KeyError, RecursionError, TypeError, ValueError) as error:
-            raise Refusal(400, 'An edit is JSON, as in {"episode": 3, "keep": [30, 400]}.') from error
+    def _edit(self) -> dict[str, Any]:
+        changes = self._message()
+        numbers = changes.pop("episodes", None)
+        keep = changes.get("keep", [0, 0])
+        is_pair = isinstance(keep, list) and len(keep) == 2 and all(type(end) in (int, NoneType) for end in keep)
+        if not (isinstance(numbers, list) and is_pair):
+            raise Refusal(400, _FORM)
         check_known(changes, _EDITS, "There is no edit")
-        return self._target.episodes().edit(number, changes)
+        return self._episodes().edit(numbers, changes)
+
+    def _retrace(self, verb: str) -> None:
+        self._episodes().retrace(verb, self._message().get("history"))
+
+    def _message(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self.body))
+        except (RecursionError, TypeError, ValueError) as error:
+            raise Refusal(400, _FORM) from error
 
 
 class _File(Guarded, tornado.web.StaticFileHandler):
@@ -114,8 +124,9 @@ class _Film(_File):
         self._is_wanted = False
 
     async def get(self, path: str, include_body: bool = True) -> None:
+        dataset = self.get_query_argument("dataset", "")
         async with self._turn:
-            film = self._is_wanted and await self.settings["server"].apart(self._target.film, int(path))
+            film = self._is_wanted and await self.settings["server"].apart(self._target.film, dataset, int(path))
         if film:
             await self._send(film, include_body)
 

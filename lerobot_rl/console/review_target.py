@@ -1,6 +1,11 @@
 """What `view` is pointed at: a dataset, a run, or a folder that is about to become one."""
 
+import math
+import os
+import stat
 import tempfile
+import threading
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +13,10 @@ import numpy as np
 
 from lerobot_rl import durable
 from lerobot_rl.console.episodes import ReviewedEpisodes
+from lerobot_rl.data.dataset import open_dataset
 from lerobot_rl.data.readers.registry import is_buffer
 from lerobot_rl.errors import ConsoleError, StorageError
-from lerobot_rl.inspection.page import plot_of, rounded
+from lerobot_rl.inspection.details import plot_of
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.training.metrics import TABLE, read_metrics
@@ -31,40 +37,60 @@ def is_run_or_empty(path: Path) -> bool:
 
 
 class ReviewTarget:
-    """With a `folder`, its episodes, curves and videos are picked up as they appear. Without, it waits for `adopt`."""
+    """A run's episodes, curves and videos are picked up as they appear. Any other dataset waits for `open`.
 
-    def __init__(self, name: str, folder: Path | None) -> None:
-        self._name, self._folder = name, folder
+    Whatever later replaces it under its name is followed too. `loading` is for `open_dataset`.
+    """
+
+    def __init__(self, path: durable.PathLike, loading: Mapping[str, Any]) -> None:
+        self._name = os.fspath(path)
+        self._loading = loading
+        self._path = Path(path).expanduser()
+        self._folder = self._path if is_run_or_empty(self._path) else None
+        self._stamp = _stamp(self._path)
+        self._is_local = self._stamp is not None
+        self._is_importing = not self._folder
         self._episodes: ReviewedEpisodes | None = None
+        self._following = threading.Lock()
         self._films = tempfile.TemporaryDirectory(prefix="lerobot_rl-films-")
 
-    def adopt(self, dataset: ExperienceReplay) -> None:
-        self._episodes = ReviewedEpisodes(dataset)
+    @property
+    def is_run(self) -> bool:
+        return self._folder is not None
+
+    def open(self) -> None:
+        """Import the dataset, if it needs that."""
+        self._episodes = ReviewedEpisodes(open_dataset(self._name, **self._loading))
+        self._is_importing = False
 
     def close(self) -> None:
         self._films.cleanup()
 
-    def episodes(self) -> ReviewedEpisodes:
-        if (episodes := self._find_episodes()) is None:
-            raise ConsoleError(f"{self._name} has no episodes yet.")
+    def episodes(self, dataset: str) -> ReviewedEpisodes:
+        """`dataset` is the id of the one that the page shows."""
+        episodes = self._follow()
+        if not episodes:
+            raise ConsoleError(f"{self._name} has no episodes now.")
+        if dataset != episodes.id:
+            raise ConsoleError(f"{self._name} has been replaced since the page showed that, so nothing was done.")
         return episodes
 
     def listing(self, known: str) -> dict[str, Any]:
-        """Without the episodes if their revision is the `known` one."""
-        episodes = self._find_episodes()
-        revision = episodes.revision if episodes else "none"
+        """`known` is the revision that the page has. One that has just been loaded has none."""
+        is_importing = self._is_importing
+        episodes = self._follow(reopen=not known)
         has_run = bool(self._folder and any((self._folder / name).exists() for name in (TABLE, _SCORES, "videos")))
-        listing = {"name": self._name, "revision": revision, "has_run": has_run}
-        listing["is_importing"] = not (episodes or self._folder)
-        return listing if revision == known else listing | {"episodes": episodes.rows() if episodes else []}
+        listing = {"name": self._name, "revision": "none", "has_run": has_run, "is_importing": is_importing}
+        return listing | episodes.listing(known) if episodes else listing
 
-    def film(self, number: int) -> Path:
+    def film(self, dataset: str, number: int) -> Path:
         """Encoded when it is first asked for. Only the latest few are kept. Calls must take turns."""
-        path = Path(self._films.name, f"{number}.mp4")
+        episodes = self.episodes(dataset)
+        path = Path(self._films.name, f"{episodes.id}-{number}.mp4")
         if not path.exists():
             for old in sorted(path.parent.glob("*.mp4"), key=lambda each: each.stat().st_mtime)[:-_KEPT_FILMS]:
                 old.unlink()
-            self.episodes().film(number, path)
+            episodes.film(number, path)
         return path
 
     def run(self) -> dict[str, Any]:
@@ -88,11 +114,41 @@ class ReviewTarget:
         path = (self._folder / name).resolve()
         return path if path.is_relative_to(self._folder.resolve()) and path.suffix == ".mp4" else None
 
-    def _find_episodes(self) -> ReviewedEpisodes | None:
-        places = (self._folder, self._folder / "replay") if self._folder and not self._episodes else ()
-        if root := next(filter(is_buffer, places), None):
-            self.adopt(ExperienceReplay(root, read_only=True))
-        return self._episodes
+    def _follow(self, *, reopen: bool = False) -> ReviewedEpisodes | None:
+        """Only with `reopen` is every file of an imported folder looked at, since there may be very many."""
+        with self._following:
+            if self._is_importing or not self._is_local:
+                return self._episodes
+            shown = self._episodes
+            stamp = _stamp(self._path)
+            if shown and not shown.replay.store.is_in_place():
+                shown = self._episodes = None
+            if shown and stamp == self._stamp and not reopen:
+                return shown
+            replay = self._open_again()
+            self._stamp = stamp
+            if replay is None:
+                self._episodes = None
+            elif not (shown and shown.replay.root == replay.root and shown.replay.store.is_in_place()):
+                self._episodes = ReviewedEpisodes(replay)
+            return self._episodes
+
+    def _open_again(self) -> ExperienceReplay | None:
+        if self._folder:
+            root = next(filter(is_buffer, (self._folder, self._folder / "replay")), None)
+            return None if root is None else ExperienceReplay(root, read_only=True)
+        if not self._path.exists() or is_run_or_empty(self._path):
+            return None
+        return open_dataset(self._name, **self._loading)
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    """Changes when a file is written or a folder is replaced. A folder's own time would change with its labels."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, 0 if stat.S_ISDIR(status.st_mode) else status.st_mtime_ns
 
 
 def _newest_first(path: Path) -> tuple[list[int], int, str]:
@@ -102,7 +158,7 @@ def _newest_first(path: Path) -> tuple[list[int], int, str]:
 
 def _curve(name: str, rows: list[dict[str, float]]) -> dict[str, Any]:
     plot = plot_of(name, np.array([row[name] for row in rows], float), DataSpec())
-    return plot | {"steps": [rows[position]["step"] for position in plot["steps"]]}
+    return plot | {"steps": [row["step"] for row in rows[:: plot["stride"]]]}
 
 
 def _scores(path: Path) -> dict[str, Any] | None:
@@ -111,7 +167,12 @@ def _scores(path: Path) -> dict[str, Any] | None:
     scores = durable.read_json(path)
     try:
         success = [scores["pc_success"], *scores["pc_success_ci"]] if scores.get("has_success", True) else []
-        summary = {"episodes": len(scores["episodes"]), "return": rounded(scores["avg_sum_reward"])}
-        return summary | {"success": list(map(rounded, success))}
+        summary = {"episodes": len(scores["episodes"]), "return": _finite(scores["avg_sum_reward"])}
+        return summary | {"success": list(map(_finite, success))}
     except (AttributeError, KeyError, TypeError) as error:
         raise StorageError(f"{path} does not hold an evaluation's scores: {error!r}.") from error
+
+
+def _finite(value: float) -> float | None:
+    """As JSON can hold it."""
+    return value if math.isfinite(value) else None

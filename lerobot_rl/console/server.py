@@ -73,12 +73,15 @@ class Guarded(tornado.web.RequestHandler):
 class Handler(Guarded):
     """Guards a request before its `body` is read, and refuses a large one."""
 
+    most_bytes = MESSAGE_BYTES
+
     def prepare(self) -> None:
         super().prepare()
-        self.body = b""
+        self.body = bytearray()
         length = self.request.headers.get("Content-Length", "0")
-        if not length.isdecimal() or len(length) > 9 or int(length) > MESSAGE_BYTES:
-            raise Refusal(413, f"A message may have at most {MESSAGE_BYTES:,} bytes.")
+        if not length.isdecimal() or len(length) > 9 or int(length) > self.most_bytes:
+            raise Refusal(413, f"A message may have at most {self.most_bytes:,} bytes.")
+        self.request.connection.set_max_body_size(self.most_bytes)  # type: ignore[union-attr]
 
     def data_received(self, chunk: bytes) -> None:
         self.body += chunk

@@ -4,50 +4,62 @@ import base64
 import hashlib
 import json
 import logging
-import math
 import re
+import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import pandas as pd
 
 from lerobot_rl.durable import atomic_path
 from lerobot_rl.errors import VideoError
 from lerobot_rl.inspection import pictures
-from lerobot_rl.inspection.summary import Summary
-from lerobot_rl.spec.data_spec import DataSpec, units_in_words
-from lerobot_rl.spec.episode import INTERVENTION, Columns, key_name
+from lerobot_rl.inspection.details import details_of, write_film
+from lerobot_rl.inspection.listing import history_json, shown_table, table_json
+from lerobot_rl.replay.buffer import ExperienceReplay
 
 log = logging.getLogger(__name__)
 
 REVIEW = Path(__file__).with_name("web") / "review.html"
 
+_VIDEO_HEIGHT = 240
 
-class Page:
-    """Keeps the video and plots of the first `limit` episodes that it is shown. The list has all of them."""
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._details: dict[int, dict[str, Any]] = {}
+def write_page(path: Path, replay: ExperienceReplay, name: str, sections: Mapping[str, list[str]], limit: int) -> None:
+    """All the episodes are listed, and `limit` of them have their video and plots."""
+    table = shown_table(replay)
+    stored_as = {in_source: stored for stored, in_source in replay.store.source_numbers().items()}
+    data = {
+        "name": name,
+        "sections": sections,
+        "table": table_json(table),
+        "history": history_json(replay),
+        "details": {number: _with_video(replay, stored_as[number]) for number in _detailed(table, limit)},
+    }
+    text = json.dumps(data, allow_nan=False).replace("<", "\\u003c")  # so that it cannot end its script element
+    with atomic_path(path) as draft:
+        draft.write_text(assemble(REVIEW).replace(">null</script>", f">{text}</script>", 1), encoding="utf-8")
 
-    def __call__(self, number: int, episode: Columns, data_spec: DataSpec) -> None:
-        if len(self._details) == self._limit:
-            return
-        details, cameras = details_of(episode, data_spec), pictures.cameras_of(episode)
-        video = _film(episode, details["fps"]) if cameras else None
-        self._details[number] = details | {"cameras": [key[-1] for key in cameras], "video": video}
 
-    def write(self, path: Path, summary: Summary) -> None:
-        episodes = [
-            outcome._asdict()
-            | {"total_reward": rounded(outcome.total_reward), "details": self._details.get(outcome.number)}
-            for outcome in summary.episodes
-        ]
-        data = json.dumps({"name": summary.name, "sections": summary.sections, "episodes": episodes}, allow_nan=False)
-        with atomic_path(path) as draft:
-            # With no "<" in it, the data cannot end its script element; the page shows it only as text.
-            html = assemble(REVIEW).replace(">null</script>", ">" + data.replace("<", "\\u003c") + "</script>", 1)
-            draft.write_text(html, encoding="utf-8")
+def _detailed(table: pd.DataFrame, limit: int) -> list[int]:
+    """The first episodes, but up to half are flagged ones, since those are what a reader will want to see."""
+    flagged = table.index[table["flags"] != ""][: limit // 2]
+    return [*flagged.tolist(), *table.index.drop(flagged)[: limit - len(flagged)].tolist()]
+
+
+def _with_video(replay: ExperienceReplay, number: int) -> dict[str, Any]:
+    details = details_of(replay, number)
+    if not details["cameras"]:
+        return details
+    with tempfile.TemporaryDirectory() as folder:
+        film = Path(folder, "episode.mp4")
+        try:
+            write_film(replay, number, film, _VIDEO_HEIGHT)
+        except VideoError as error:
+            log.warning("An episode is shown without its video. %s", error)
+            return details
+        return details | {"video": pictures.data_uri("video/mp4", film.read_bytes())}
 
 
 def assemble(template: Path) -> str:
@@ -69,34 +81,3 @@ def content_policy(html: str) -> str:
         f"default-src 'none'; script-src {scripts}; style-src 'unsafe-inline'; img-src data:; "
         "media-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'"
     )
-
-
-def details_of(episode: Columns, data_spec: DataSpec) -> dict[str, Any]:
-    """What the page draws of an episode, but for its video."""
-    return {
-        "fps": data_spec.fps or pictures.DEFAULT_FPS,
-        "length": len(episode[INTERVENTION]),
-        "takeovers": pictures.stretches(episode[INTERVENTION]),
-        "plots": [plot_of(key_name(key), episode[key], data_spec) for key in pictures.plottable(episode)],
-    }
-
-
-def plot_of(name: str, column: np.ndarray, data_spec: DataSpec) -> dict[str, Any]:
-    steps, values = pictures.thinned(column)
-    lines = [list(map(rounded, line)) for line in values.T.tolist()]
-    title = f"{name}, in {units_in_words(data_spec.units[name])}" if name in data_spec.units else name
-    plot = {"name": title, "dimensions": column[0].size, "steps": steps.tolist(), "lines": lines}
-    return plot | {"names": data_spec.names.get(name, [])}
-
-
-def rounded(value: float | None) -> float | None:
-    """As JSON can hold it."""
-    return float(f"{value:.6g}") if value is not None and math.isfinite(value) else None
-
-
-def _film(episode: Columns, fps: float) -> str | None:
-    try:
-        return pictures.film(episode, fps)
-    except VideoError as error:
-        log.warning("An episode is shown without its video. %s", error)
-        return None

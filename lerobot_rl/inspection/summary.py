@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, SupportsFloat
 
@@ -23,7 +23,6 @@ from lerobot_rl.spec.episode import (
     SUCCESS,
     TASK,
     TERMINATED,
-    Columns,
     Field,
     Key,
     is_next_observation,
@@ -64,7 +63,6 @@ def summarise(
     parts: Sequence[Path],
     options: ImportOptions,
     action_bound: float,
-    show: Callable[[int, Columns, DataSpec], None] | None = None,
 ) -> Summary:
     """Reads the source itself rather than a cache, so that it can describe data that would be refused."""
     importer, checks = read_episodes(parts, options, lenient=True), Checks(action_bound)
@@ -76,11 +74,6 @@ def summarise(
             fields = {key: Field.of(column) for key, column in steps.items() if not is_next_observation(key)}
             episodes += _summaries(group)
             checks.add_group(Group(group.numbers, steps), importer.report.facts.get("units", {}).get("action", ()))
-            if show:
-                so_far = DataSpec.from_json(importer.report.facts)
-                for episode in Group(group.numbers, steps).episodes():
-                    show(*episode, so_far)
-                del episode
             progress.update(len(group.numbers))
             del group, steps  # before the next is read
 

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from playwright.sync_api import Browser, sync_playwright
+from playwright.sync_api import Browser, Page, sync_playwright
 
 from lerobot_rl.testing.waiting import PATIENCE, until
 
@@ -119,6 +119,11 @@ class Socket:
     def close(self) -> None:
         self._file.close()
         self._socket.close()
+
+
+def wait_until_saved(page: Page) -> None:
+    """Until the review page has sent every edit, and shows the answers and the open episode's plots."""
+    until(lambda: page.evaluate("!page.pending && !page.isFetching && page.revision !== ''"), pause=0.02)
 
 
 def save_test_card(path: Path, seconds: float = 10) -> Path:

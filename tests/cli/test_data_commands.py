@@ -1,3 +1,4 @@
+import base64
 import json
 import os
 import re
@@ -91,10 +92,10 @@ def page(cli, buffer):
 def test_the_page_is_self_contained_and_holds_the_files_text_as_data(page):
     html = page.read_text()
     data = json.loads(re.search(r'type="application/json">(.*?)</script>', html)[1])
-    details = data["episodes"][0]["details"]
-    assert details["takeovers"] == [[1, 3]]
+    details = data["details"]["0"]
+    assert details["interventions"] == [[1, 3]]
     assert [plot["name"] for plot in details["plots"]] == ["observation.state", "action", "next.reward"]
-    assert details["plots"][2]["lines"] == [[0, 0.125, 0.25, 0.375]]
+    assert np.frombuffer(base64.b64decode(*details["plots"][2]["lines"]), "<f4").tolist() == [0, 0.125, 0.25, 0.375]
     assert not re.search(r"""(src|href)=["'](?!data:)""", html)
     assert "<img" not in Path("hostile.html").read_text()
 
@@ -119,8 +120,8 @@ def test_a_browser_draws_the_page(page, tmp_path):
         ).stdout
 
     document = render(page)
-    assert (document.count("<polyline"), document.count("<video"), document.count('<tr tabindex="0"')) == (5, 1, 2)
-    assert len(re.findall('<rect [^>]*class="takeover"', document)) == 3
+    assert (document.count("<polyline"), document.count("<video"), document.count("<tr data-number")) == (5, 1, 2)
+    assert len(re.findall('<rect [^>]*class="intervention"', document)) == 3
     assert "<title>&lt;b&gt;x.pkl</title>" in render(Path("hostile.html"))
 
 

@@ -1,5 +1,8 @@
+import contextlib
+
 import pytest
 
+from lerobot_rl.console.review import viewing
 from lerobot_rl.testing import console
 from lerobot_rl.testing.waiting import PATIENCE
 
@@ -14,6 +17,14 @@ def arm(rig):
         return emulator, ["env=robot", *(f"env.{name}={value}" for name, value in (reach | quick).items())]
 
     return make
+
+
+@pytest.fixture
+def view(tmp_path, monkeypatch):
+    """Serves the review page from this process, and returns its address."""
+    monkeypatch.chdir(tmp_path)
+    with contextlib.ExitStack() as stack:
+        yield lambda path, **options: stack.enter_context(viewing(path, **options))
 
 
 @pytest.fixture(scope="module")

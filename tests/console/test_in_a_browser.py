@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import lerobot_rl as lr
-from lerobot_rl.testing.console import PHONE, Command
+from lerobot_rl.testing.console import PHONE, Command, wait_until_saved
 from lerobot_rl.testing.waiting import until
 from tests.console.endless import ARGUMENTS
 
@@ -150,15 +150,16 @@ def test_record_take_over_correct_and_review(arm, tab, closing, tmp_path):
     assert not any("films" in url for url in asked) and page.locator("img").count() == 0
 
     def listed():
-        return [int(row.get_attribute("data-number")) for row in page.locator("tr[tabindex]").all()]
+        return [int(row.get_attribute("data-number")) for row in page.locator("#rows tr").all()]
 
     def edit(action, confirmation):
         action()
-        page.wait_for_selector(f"#toast:has-text('{confirmation}')", state="attached")
+        wait_until_saved(page)
+        assert confirmation in page.text_content("#toast")
 
     def choose(number):
         page.click(f"tr[data-number='{number}']")
-        page.wait_for_selector(f"#title:has-text('Episode {number}')")
+        wait_until_saved(page)
 
     page.click("[data-sort=number]")
     assert listed() == [2, 1, 0]
@@ -166,23 +167,23 @@ def test_record_take_over_correct_and_review(arm, tab, closing, tmp_path):
     assert listed() == [0]
     page.select_option("#only", "all")
     choose(1)
-    assert page.locator("rect.takeover").count() == page.locator(".plot").count() == 3
+    assert page.locator("rect.intervention").count() == page.locator(".plot").count() == 3
     until(lambda: page.evaluate("document.querySelector('video').readyState") >= 2)
     assert page.evaluate("document.querySelector('video').duration") == pytest.approx((len(helped) + 1) / 10)
     page.evaluate("document.querySelector('video').currentTime = 0.25")  # the plots follow the video,
     until(lambda: float(page.get_attribute(".plot line", "x1")) == pytest.approx(2000 / len(helped)))
-    edit(lambda: page.click("#from-here"), "keeps steps 2 to")
+    edit(lambda: page.click("#from-here"), "starting at step 2")
     width = page.locator(".plot svg").first.bounding_box()["width"]
     page.locator(".plot svg").first.click(position={"x": width * 7.5 / len(helped), "y": 20})  # and it follows them
     assert page.evaluate("document.querySelector('video').currentTime") == pytest.approx(0.75)
-    edit(lambda: page.keyboard.press("]"), "keeps steps 2 to 7")
-    edit(lambda: page.click("#success"), "1 is a success")
+    edit(lambda: page.keyboard.press("]"), "ending at step 7")
+    edit(lambda: page.click("#success"), "1: marked as a success")
     choose(2)
-    edit(lambda: page.click("#drop"), "2 is dropped")
+    edit(lambda: page.click("#drop"), "2: dropped")
     choose(0)
     page.fill("#task", "Empiler les cubes, s'il vous plaît")
-    edit(lambda: page.keyboard.press("Enter"), "has its new task")
-    edit(lambda: page.keyboard.press("n"), "0 is a failure")
+    edit(lambda: page.keyboard.press("Enter"), "given the new task")
+    edit(lambda: page.keyboard.press("n"), "0: marked as a failure")
     edit(lambda: page.click("#undo"), "Undid")
 
     first, second = replay.episodes()

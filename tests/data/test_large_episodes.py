@@ -8,7 +8,7 @@ import pytest
 
 import lerobot_rl as lr
 from lerobot_rl.data.options import ImportOptions
-from lerobot_rl.inspection.page import Page
+from lerobot_rl.inspection.details import write_film
 from lerobot_rl.inspection.summary import summarise
 from lerobot_rl.testing import videos
 from lerobot_rl.testing.episodes import assert_same
@@ -44,7 +44,8 @@ def sources(tmp_path_factory):
 
 
 JOBS = {
-    "inspect": lambda source, out: summarise("data", [source], ImportOptions(), 1, Page(1)),
+    "inspect": lambda source, out: summarise("data", [source], ImportOptions(), 1),
+    "film": lambda source, out: write_film(lr.load_dataset(source), 0, out.with_suffix(".mp4"), 48),
     "crop": lambda source, out: lr.convert(source, out, crop=[1, 0, HEIGHT - 1, WIDTH]),
     "video": lambda source, out: lr.convert(source, out, format="lerobot", fps=10),
     "images": lambda source, out: lr.convert(source, out, format="lerobot", fps=10, video=False),
@@ -53,11 +54,17 @@ JOBS = {
 
 
 @pytest.mark.parametrize(
-    ("source", "job"), [*(("video", job) for job in JOBS), ("buffer", "inspect"), ("buffer", "video"), ("hdf5", "crop")]
+    ("source", "job"),
+    [
+        *(("video", job) for job in JOBS),
+        ("buffer", "inspect"),
+        ("buffer", "film"),
+        ("buffer", "video"),
+        ("hdf5", "crop"),
+    ],
 )
 def test_far_less_than_an_episodes_frames_is_held(sources, tmp_path, monkeypatch, source, job):
     shrink_limits(monkeypatch, 200_000)
-    monkeypatch.setattr("lerobot_rl.inspection.pictures._VIDEO_HEIGHT", 48)
     tracemalloc.start()
     try:
         JOBS[job](sources / source, tmp_path / "out")

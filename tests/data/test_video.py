@@ -10,7 +10,7 @@ import pytest
 
 import lerobot_rl as lr
 from lerobot_rl.data.options import ImportOptions
-from lerobot_rl.inspection.page import Page
+from lerobot_rl.inspection.page import write_page
 from lerobot_rl.inspection.summary import summarise
 from lerobot_rl.media.resize import resize_frames
 from lerobot_rl.testing import videos
@@ -146,7 +146,7 @@ def test_damaged_packets_are_found_by_inspect_and_never_served(tmp_path):
         lr.load_dataset(tmp_path).episodes()[1]
     with pytest.raises(lr.LeRobotRLError, match="episode 1: Cannot decode"):
         lr.load_dataset(tmp_path, resize=8)
-    summary = summarise("data", [tmp_path], ImportOptions(), 9, page := Page(2))
-    page.write(tmp_path / "page.html", summary)
+    summary = summarise("data", [tmp_path], ImportOptions(), 9)
+    write_page(tmp_path / "page.html", lr.load_dataset(tmp_path), "data", summary.sections, 2)
     assert "camera 'top' is damaged, and cannot be decoded, in episodes 1" in summary.sections["Warnings"]
     assert (tmp_path / "page.html").read_text().count("video/mp4") == 1

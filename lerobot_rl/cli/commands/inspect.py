@@ -1,4 +1,4 @@
-"""Show what is in a dataset, and what is wrong with it. It writes nothing but the page that you ask for.
+"""Show what is in a dataset, and what is wrong with it. Only for html= is the dataset imported into a cache.
 
 lerobot-rl inspect PATH
 lerobot-rl inspect PATH html=report.html
@@ -31,18 +31,19 @@ def run(arguments: Sequence[str]) -> None:
     if html and Path(html).suffix.lower() not in (".html", ".htm"):
         raise ConfigError(f"html= names the page to write, which must end in .html, not '{html}'.")
 
+    from lerobot_rl.data.dataset import open_dataset
     from lerobot_rl.data.locate import locate
     from lerobot_rl.data.options import ImportOptions
-    from lerobot_rl.inspection.page import Page
+    from lerobot_rl.inspection.page import write_page
     from lerobot_rl.inspection.summary import summarise
 
     loading = options.for_loading()
     sha256 = loading.pop("sha256")
     importing = ImportOptions.of(**loading)
     parts = locate(paths[0], sha256=sha256, options=importing)
-    page = Page(filmed) if html else None
-    summary = summarise(paths[0], parts, importing, options.action_bound, page)
+    summary = summarise(paths[0], parts, importing, options.action_bound)
     print(summary.text())
-    if page and html:
-        page.write(Path(html).expanduser(), summary)
+    if html:
+        dataset = open_dataset(paths[0], sha256=sha256, **loading)
+        write_page(Path(html).expanduser(), dataset, summary.name, summary.sections, filmed)
         print(f"\nWrote {html}.")

@@ -2,7 +2,9 @@
 
 const byId = (id) => document.getElementById(id);
 const percent = (share) => `${Math.round(100 * share)}%`;
-const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+const grouped = (count) => count.toLocaleString("en");
+const capitalised = (text) => text[0].toUpperCase() + text.slice(1);
+const plural = (count, noun) => `${grouped(count)} ${noun}${count === 1 ? "" : "s"}`;
 
 // Text only ever goes in through textContent, so none of a user's can become markup.
 function add(parent, tag, attributes = {}, text = "") {

@@ -1,124 +1,129 @@
 "use strict";
 
-// One episode: its video, and plots whose cursors follow that. `edit` is null if nothing can be changed.
-class EpisodeView {
-  #episode = null;
-  #details = null;
-  #video = null;
-  #cursors = [];
-  #step = 0;
+const FLAG_IN_WHY = new RegExp(`(?:^|; )(${FLAGS.join("|")}): `);
 
-  constructor(edit, complain) {
-    this.complain = complain;
-    this.editable = Boolean(edit);
-    for (const node of document.querySelectorAll(".edits")) node.hidden = !edit;
-    const change = (changes, done) => edit({ episode: this.#episode.number, ...changes }, done);
-    const trim = (start, last) => change({ keep: [start, last + 1] }, `keeps steps ${start} to ${last}`);
-    const [start, last] = [byId("keep-start"), byId("keep-last")];
-    byId("success").onclick = () => change({ success: true }, "is a success");
-    byId("failure").onclick = () => change({ success: false }, "is a failure");
-    byId("drop").onclick = () => change({ drop: !this.#episode.dropped }, this.#episode.dropped ? "is back" : "is dropped");
-    byId("from-here").onclick = () => trim(this.#details.first + this.#step, +last.value);
-    byId("to-here").onclick = () => trim(+start.value, this.#details.first + this.#step);
-    byId("trim-form").onsubmit = (event) => {
-      event.preventDefault();
-      trim(+start.value, +last.value);
-    };
-    byId("task-form").onsubmit = (event) => {
-      event.preventDefault();
+// What is selected, in words, and the controls that edit it.
+//
+// Each control reads the selection at the moment that it is used, and none waits for the server to learn it. Those
+// that need a step are off until the open episode's own steps have arrived.
+class SelectionView {
+  #typed = new Set(); // the boxes that hold something unsaved
+  #selection = new Set();
+
+  constructor(list, player, edit) {
+    Object.assign(this, { list, player, edit });
+    this.#onPress("success", () => this.#change({ success: true }, "marked as a success"));
+    this.#onPress("failure", () => this.#change({ success: false }, "marked as a failure"));
+    this.#onPress("drop", (event) => this.#dropOrRestore(event.detail > 0));
+    this.#onPress("reset", () => this.#change({ reset: true }, "reset to what was recorded"));
+    this.#onPress("trim-idle", () => this.#change({ trim_idle: true }, "trimmed of idle steps"));
+    this.#onPress("from-here", () => this.#change({ keep: [player.step, null] }, `now starting at step ${player.step}`));
+    this.#onPress("to-here", () => this.#change({ keep: [null, player.step + 1] }, `now ending at step ${player.step}`));
+    this.#onPress("success-here", () => this.#change({ success_at: player.step }, `a success at step ${player.step}`));
+    this.#onSubmit("trim-form", () => {
+      const start = +byId("keep-start").value;
+      const last = +byId("keep-last").value;
+      this.#change({ keep: [start, last + 1] }, `trimmed to steps ${start} to ${last}`);
+    });
+    this.#onSubmit("task-form", () => {
       const task = byId("task").value.trim();
-      byId("task").blur();
-      change({ task: /^[0-9]{1,15}$/.test(task) ? +task : task }, task ? "has its new task" : "has no task");
+      this.#change({ task }, task ? "given the new task" : "left without a task");
+    });
+  }
+
+  get hasTypedTask() {
+    return this.#typed.has(byId("task"));
+  }
+
+  show({ refusal, isFile }) {
+    const { selected, current } = this.list;
+    const isSame = selected.size === this.#selection.size && [...selected].every((row) => this.#selection.has(row));
+    if (!isSame) this.#typed.clear();
+    this.#selection = selected;
+    const isEditable = !refusal && !isFile;
+    for (const node of document.querySelectorAll(".edits")) node.hidden = !isEditable;
+    setText("refusal", refusal ?? "").hidden = !refusal;
+    byId("episode").hidden = !current;
+    byId("nothing").hidden = Boolean(current);
+    if (!current) return;
+    this.#describe(current, [...selected]);
+    setText("task-text", `Task: ${current.task}`).hidden = isEditable || !current.task;
+    this.#showControls([...selected]);
+  }
+
+  // The second click of a double click is ignored, unless a key was pressed in between.
+  #onPress(id, action) {
+    let isRepeat = false;
+    addEventListener("keydown", () => (isRepeat = false), true);
+    byId(id).onclick = (event) => {
+      if (event.detail < 2 || !isRepeat) action(event);
+      isRepeat = event.detail > 0;
     };
   }
 
-  // A video that the server would have to encode is fetched only `withVideo`, or when its button is pressed.
-  show(episode, details, withVideo) {
-    const isNew = episode.number !== this.#episode?.number;
-    [this.#episode, this.#details] = [episode, details];
-    setText("title", `Episode ${episode.number}`);
-    setText("outcome", endOf(episode)).className = `end ${endOf(episode)}`;
-    setText("facts", plural(episode.steps, "step") + (details ? `, ${(episode.steps / details.fps).toFixed(1)} s` : ""));
-    setText("task-text", `Task: ${episode.task}`).hidden = this.editable || episode.task === null;
-    if (this.editable) this.#fillForms();
-    if (isNew) this.#step = 0;
-    if (isNew || (withVideo && !this.#video)) this.#showScreen(withVideo);
-    this.#drawPlots();
-  }
-
-  togglePlaying() {
-    if (!this.#video) byId("screen").firstChild?.click();
-    else if (this.#video.paused) this.#video.play().catch(() => {});
-    else this.#video.pause();
-  }
-
-  nudge(steps) {
-    this.#seek(this.#step + steps);
-  }
-
-  #fillForms() {
-    const [episode, { first, keep, length }] = [this.#episode, this.#details];
-    const pressed = { success: episode.success, failure: endOf(episode) === "failure", drop: episode.dropped };
-    for (const [id, value] of Object.entries(pressed)) byId(id).setAttribute("aria-pressed", value);
-    byId("drop").firstChild.textContent = episode.dropped ? "Restore" : "Drop";
-    byId("task").value = episode.task ?? "";
-    for (const [id, value] of [["keep-start", keep[0]], ["keep-last", keep[1] - 1]]) {
-      Object.assign(byId(id), { min: first, max: first + length - 1, value: first + value });
-    }
-  }
-
-  #showScreen(withVideo, playing = false) {
-    const [screen, details] = [byId("screen"), this.#details];
-    this.#video?.removeAttribute("src");
-    this.#video?.load(); // which ends its download
-    this.#video = null;
-    screen.replaceChildren();
-    if (!details?.video) return;
-    if (!withVideo) {
-      add(screen, "button", {}, `▶  Play ${details.cameras.join(", ")}`).onclick = () => this.#showScreen(true, true);
-      return;
-    }
-    const video = add(screen, "video", { controls: "", playsinline: "", title: details.cameras.join(", "), src: details.video });
-    this.#video = video;
-    Object.assign(video, { muted: true, autoplay: playing, currentTime: (this.#step + 0.5) / details.fps });
-    const follow = () => {
-      if (video !== this.#video) return;
-      this.#moveTo(video.currentTime * details.fps);
-      if (!video.paused) requestAnimationFrame(follow);
+  #onSubmit(id, action) {
+    const form = byId(id);
+    form.oninput = (event) => this.#typed.add(event.target);
+    form.onsubmit = (event) => {
+      event.preventDefault();
+      document.activeElement.blur();
+      for (const box of form.elements) this.#typed.delete(box);
+      action();
     };
-    video.onplay = video.onseeked = follow;
-    video.onerror = () => video === this.#video && this.complain(video.src);
   }
 
-  #drawPlots() {
-    const [plots, details] = [byId("plots"), this.#details];
-    plots.replaceChildren();
-    this.#cursors = [];
-    if (!details) {
-      const advice = `Inspect it with episodes=[${this.#episode.number}], or raise html_episodes.`;
-      add(plots, "p", { class: "card dim" }, `Its plots are not in this page. ${advice}`);
-      return;
-    }
-    const { length, first = 0, keep = [0, length], takeovers } = details;
-    const options = {
-      stop: length,
-      labels: [`step ${first}`, first + length],
-      takeovers,
-      cuts: [[0, keep[0]], [keep[1], length]],
-      seek: (step) => this.#seek(step),
+  #change(changes, done) {
+    this.edit([...this.list.selected], () => ({ changes, done }));
+  }
+
+  // A click does what the button says. The key toggles what the edits before it will have left.
+  #dropOrRestore(isClick) {
+    const rows = [...this.list.selected];
+    const toggle = () => {
+      const drop = !rows.every((row) => row.dropped);
+      return { changes: { drop }, done: drop ? "dropped" : "restored" };
     };
-    this.#cursors = details.plots.map((plot) => drawPlot(plots, plot, options));
-    this.#moveTo(this.#step);
+    const asShown = toggle();
+    this.edit(rows, isClick ? () => asShown : toggle);
   }
 
-  #seek(step) {
-    if (!this.#details) return;
-    this.#moveTo(step);
-    if (this.#video) this.#video.currentTime = (this.#step + 0.5) / this.#details.fps; // the middle of its frame
+  #describe(row, rows) {
+    const details = this.player.details;
+    const isOne = rows.length === 1;
+    const steps = rows.reduce((sum, each) => sum + each.steps, 0);
+    const duration = details?.fps ? `, ${(steps / details.fps).toFixed(1)} s` : "";
+    setText("title", isOne ? `Episode ${row.number}` : plural(rows.length, "episode"));
+    Object.assign(setText("outcome", statusOf(row)), { className: `end ${statusOf(row)}`, hidden: !isOne });
+    setText("facts", plural(steps, "step") + (isOne ? duration : ` · showing episode ${row.number}`));
+    byId("why").hidden = !row.flags.length;
+    byId("why").replaceChildren();
+    row.why.split(FLAG_IN_WHY).forEach((text, place) => add(byId("why"), "span", place % 2 ? { class: "flag" } : {}, text));
+    setText("note", details?.note ?? "").hidden = !details?.note;
+    byId("measures").replaceChildren();
+    for (const name of ["return", "interventions", ...this.list.table.measures]) {
+      if (!Number.isFinite(row[name])) continue;
+      add(add(byId("measures"), "span", {}, name.replaceAll("_", " ")), "b", {}, measureText(row, name));
+    }
   }
 
-  #moveTo(step) {
-    this.#step = Math.min(Math.max(Math.floor(step), 0), this.#details.length - 1);
-    for (const move of this.#cursors) move(this.#step);
+  #showControls(rows) {
+    const areDropped = rows.every((row) => row.dropped);
+    byId("success").setAttribute("aria-pressed", rows.every((row) => row.outcome === "success"));
+    byId("failure").setAttribute("aria-pressed", rows.every((row) => row.outcome === "failure"));
+    byId("drop").setAttribute("aria-pressed", areDropped);
+    byId("drop").firstChild.data = areDropped ? "Restore" : "Drop";
+
+    const haveOneTask = rows.every((row) => row.task === rows[0].task);
+    byId("task").placeholder = haveOneTask ? "None" : "Several";
+    this.#fill("task", { value: haveOneTask ? rows[0].task : "" });
+    const details = rows.length === 1 ? this.player.details : null;
+    for (const control of byId("trim-form").elements) control.disabled = !details && control.id !== "trim-idle";
+    const limits = details ? { min: details.first, max: details.first + details.length - 1 } : {};
+    this.#fill("keep-start", { ...limits, value: details ? details.keep[0] : "" });
+    this.#fill("keep-last", { ...limits, value: details ? details.keep[1] - 1 : "" });
+  }
+
+  #fill(id, properties) {
+    if (!this.#typed.has(byId(id))) Object.assign(byId(id), properties);
   }
 }

@@ -2,9 +2,44 @@
 
 const POLL = 2000; // milliseconds
 const embedded = JSON.parse(byId("data").textContent); // null if a server has the data
-const list = new EpisodeList((number) => choose(number, true).catch(refuse));
-const view = new EpisodeView(embedded ? null : edit, explainVideo);
-const page = { tab: null, revision: "", listing: {}, run: "", toastTimer: 0, work: Promise.resolve() };
+const saved = recall();
+const page = {
+  tab: saved.tab,
+  listing: { is_importing: true },
+  history: null,
+  revision: "",
+  run: "",
+  open: null, // the row whose episode the player has, or is waiting for
+  wanted: saved.episode, // to be opened once there are rows
+  wantsVideo: Boolean(embedded),
+  isStale: false, // whether the open episode's details must be fetched
+  isFetching: false,
+  toastTimer: 0,
+  pending: 0,
+  work: Promise.resolve(),
+};
+const table = new EpisodeTable();
+const player = new Player(explainVideo);
+const list = new EpisodeList(table, saved.filters, showSelection);
+const view = new SelectionView(list, player, edit);
+
+// What a reload keeps. A browser may refuse a page its storage.
+function recall() {
+  try {
+    return JSON.parse(sessionStorage.getItem(location.href)) ?? {};
+  } catch {
+    return {};
+  }
+}
+
+addEventListener("pagehide", () => {
+  const episode = list.current?.number ?? page.wanted;
+  const state = { tab: page.tab, episode, filters: list.filters.state, history: !byId("history").hidden };
+  try {
+    sessionStorage.setItem(location.href, JSON.stringify(state));
+  } catch {}
+});
+addEventListener("beforeunload", (event) => page.pending && event.preventDefault());
 
 async function ask(path, query, options) {
   const response = await fetch(served(path, query), options).catch(() => {
@@ -29,63 +64,108 @@ async function explainVideo(address) {
   refuse(new Error(response && !response.ok ? await response.text() : "This browser cannot play the video."));
 }
 
-// Edits and refreshes take turns, so that an old list never replaces a newer one.
+// Edits and refreshes take turns, so that edits arrive in order and an old list never replaces a newer one.
 function inTurn(job) {
   return (page.work = page.work.catch(() => {}).then(job));
 }
 
-function edit(changes, done) {
-  inTurn(async () => {
-    await ask("edit", {}, { method: "POST", body: JSON.stringify(changes) });
-    await refresh();
-    toast(`Episode ${changes.episode} ${done}.`);
-  }).catch(refuse);
+// `job` is given a function that posts to the dataset that is shown now, and then refreshes the page.
+async function save(job) {
+  const dataset = page.listing.dataset;
+  const post = (path, body) => ask(path, { dataset }, { method: "POST", body: JSON.stringify(body) }).finally(refresh);
+  page.pending += 1;
+  byId("saving").hidden = false;
+  await inTurn(() => job(post)).catch(refuse);
+  page.pending -= 1;
+  byId("saving").hidden = !page.pending;
 }
 
-function undo() {
-  inTurn(async () => {
-    const numbers = await ask("undo", {}, { method: "POST" });
-    await refresh();
-    toast(`Undid the last edit, of ${numbers.length === 1 ? `episode ${numbers[0]}` : plural(numbers.length, "episode")}.`);
-  }).catch(refuse);
+// `decide` is called when the edit's turn comes, and gives its `changes`, and words for when it is `done`.
+function edit(rows, decide) {
+  const episodes = rows.map((row) => row.number);
+  save(async (post) => {
+    const { changes, done } = decide();
+    const { changed, warnings } = await post("edit", { episodes, ...changes });
+    const text = changed ? `${capitalised(changed)}: ${done}.` : "Nothing changed.";
+    toast([text, ...warnings].join(" "), warnings.length ? "warning" : "");
+  });
 }
 
-async function choose(number, withVideo) {
-  list.selected = number;
-  list.draw();
-  const details = embedded ? list.find(number).details : await ask(`episodes/${number}`);
-  if (!embedded && details.cameras.length) details.video = served(`films/${number}`);
-  if (list.selected === number && list.find(number)) view.show(list.find(number), details, withVideo);
+// Undoes or redoes the edit that the history shows as next. The server refuses if another has come since.
+function retrace(verb) {
+  if (!byId(verb).checkVisibility()) return;
+  save(async (post) => {
+    const next = page.history[verb];
+    if (!next) return toast(`There is nothing to ${verb}.`);
+    await post(verb, { history: page.history.stamp });
+    toast(`${verb === "undo" ? "Undid" : "Redid"}: ${inWords(next)}.`);
+  });
 }
 
-async function showListing(listing) {
+function showSelection() {
+  if (list.current !== page.open) {
+    page.open = list.current;
+    page.isStale = true;
+    player.close();
+  }
+  fetchDetails();
+  view.show({ refusal: page.listing.refusal, isFile: Boolean(embedded) });
+}
+
+// One request at a time, always for the episode that is open by then, so that a held key does not queue hundreds.
+async function fetchDetails() {
+  const row = page.open;
+  if (!row || !page.isStale || page.isFetching) return;
+  page.isStale = false;
+  page.isFetching = true;
+  const details = await detailsOf(row.number).catch((error) => error);
+  page.isFetching = false;
+  if (row === page.open) {
+    if (details instanceof Error) player.explainAbsence(details.message);
+    else player.show(details, page.wantsVideo);
+    page.wantsVideo = true;
+  }
+  showSelection();
+}
+
+async function detailsOf(number) {
+  if (embedded?.details[number]) return embedded.details[number];
+  if (embedded) throw new Error(`Its plots are not in this page. Inspect it with episodes=[${number}], or raise html_episodes.`);
+  const dataset = page.listing.dataset;
+  const details = await ask(`episodes/${number}`, { dataset });
+  return details.cameras.length ? { ...details, video: served(`films/${number}`, { dataset }) } : details;
+}
+
+function openFromHistory(number) {
+  const row = table.rows.get(number);
+  if (row) list.selectOne(row);
+}
+
+function showListing(listing) {
+  const isOther = listing.dataset !== page.listing.dataset;
   page.listing = listing;
   document.title = setText("name", listing.name).textContent;
-  if (listing.episodes) {
-    const before = JSON.stringify(list.find(list.selected));
-    list.episodes = listing.episodes;
-    showTab();
-    list.update();
-    showTotals(listing.episodes);
-    const now = list.find(list.selected) ?? list.shown[0];
-    if (now && JSON.stringify(now) !== before) await choose(now.number, Boolean(embedded));
-  }
+  if (isOther) table.rows.clear();
+  const wasEmpty = table.rows.size === 0;
+  const hasOtherRows = listing.table ? table.update(listing.table) : false;
   showTab();
-}
+  if (!listing.table && !isOther) return;
 
-function showTotals(episodes) {
-  const kept = episodes.filter((episode) => !episode.dropped);
-  const sum = (name) => kept.reduce((total, episode) => total + episode[name], 0);
-  const parts = [plural(kept.length, "episode"), plural(sum("steps"), "step")];
-  if (sum("success")) parts.push(`${percent(sum("success") / kept.length)} successful`);
-  if (sum("takeover_steps")) parts.push(`${percent(sum("takeover_steps") / sum("steps"))} taken over`);
-  if (kept.length < episodes.length) parts.push(`${(episodes.length - kept.length).toLocaleString("en")} dropped`);
-  setText("totals", episodes.length ? parts.join(" · ") : "");
+  const isEdited = listing.history?.stamp !== page.history?.stamp;
+  page.isStale ||= isEdited || Boolean(listing.table?.numbers.includes(page.open?.number));
+  page.history = listing.history;
+  if (listing.history && (isEdited || isOther)) showHistory(listing.history, openFromHistory);
+  list.update(hasOtherRows || isOther);
+  setText("totals", table.describe());
+  if (wasEmpty && table.rows.size) {
+    list.open(page.wanted);
+    page.wanted = null;
+  }
 }
 
 function showTab() {
   const { has_run: hasRun, is_importing: isImporting, sections } = page.listing;
-  const hasEpisodes = list.episodes.length > 0;
+  const hasEpisodes = table.rows.size > 0;
   const tab = page.tab ?? (hasRun && !hasEpisodes ? "run" : "episodes");
   for (const name of ["episodes", "run", "summary"]) {
     byId(name).hidden = name !== tab || (name === "episodes" && !hasEpisodes);
@@ -94,16 +174,23 @@ function showTab() {
   byId("run-tab").hidden = !hasRun;
   byId("summary-tab").hidden = !sections;
   byId("tabs").hidden = !hasRun && !sections;
-  byId("undo").hidden = Boolean(embedded) || byId("episodes").hidden;
+  byId("checking").hidden = !page.listing.is_checking_frames;
+  byId("retrace").hidden = byId("episodes").hidden;
   byId("empty").hidden = tab !== "episodes" || hasEpisodes;
-  setText("empty-title", isImporting ? "Importing…" : embedded ? "No episodes" : "No episodes yet");
+  setText("empty-title", isImporting ? "Reading the episodes…" : embedded ? "No episodes" : "No episodes yet");
+  const reading = "They are imported and measured once. The terminal shows how far it is.";
   const waiting = "Each episode that is recorded into this folder appears here as soon as it ends.";
-  setText("empty-hint", isImporting ? "This happens once. The terminal shows how far it is." : embedded ? "" : waiting);
+  setText("empty-hint", isImporting ? reading : embedded ? "" : waiting);
+}
+
+function showHistoryPanel(isShown) {
+  byId("history").hidden = !isShown;
+  byId("history-toggle").setAttribute("aria-expanded", isShown);
 }
 
 async function refresh() {
   const listing = await ask("episodes", { known: page.revision });
-  await showListing(listing);
+  showListing(listing);
   page.revision = listing.revision;
   if (byId("run").hidden) return;
   const run = await ask("run");
@@ -114,24 +201,14 @@ async function refresh() {
 async function poll() {
   const trouble = await inTurn(refresh).then(() => "", (error) => error.message);
   setText("trouble", trouble).hidden = !trouble;
-  setTimeout(poll, page.listing.is_importing ? POLL / 8 : POLL);
+  setTimeout(poll, page.listing.is_importing && !trouble ? POLL / 8 : POLL);
 }
 
-const press = (id) => () => byId(id).checkVisibility() && byId(id).click();
-const KEYS = {
-  arrowdown: () => list.advance(1), arrowup: () => list.advance(-1),
-  arrowright: () => view.nudge(1), arrowleft: () => view.nudge(-1), " ": () => view.togglePlaying(),
-  y: press("success"), n: press("failure"), d: press("drop"), z: press("undo"), "[": press("from-here"), "]": press("to-here"),
-};
-
-addEventListener("keydown", (event) => {
-  const action = KEYS[event.key.toLowerCase()];
-  const isForTarget = event.target.matches?.(event.key === " " ? "input, select, button, video" : "input, select");
-  if (!action || isForTarget || event.ctrlKey || event.metaKey || byId("episodes").hidden) return;
-  event.preventDefault();
-  if (!event.repeat || event.key.startsWith("Arrow")) action();
-});
-byId("undo").onclick = undo;
+listenToKeys(list, player, view, retrace);
+byId("undo").onclick = () => retrace("undo");
+byId("redo").onclick = () => retrace("redo");
+byId("history-toggle").onclick = () => showHistoryPanel(byId("history").hidden);
+showHistoryPanel(Boolean(saved.history));
 for (const name of ["episodes", "run", "summary"]) {
   byId(`${name}-tab`).onclick = () => {
     page.tab = name;
@@ -143,4 +220,7 @@ for (const name of ["episodes", "run", "summary"]) {
 if (embedded) {
   showSummary(embedded.sections);
   showListing(embedded);
-} else poll();
+} else {
+  showTab();
+  poll();
+}

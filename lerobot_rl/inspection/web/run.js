@@ -16,7 +16,7 @@ function showRun({ scores, videos, curves }) {
   if (scores) score("Return", brief(scores.return), `mean of ${plural(scores.episodes, "episode")}`);
   if (curves.length) {
     const updates = Math.max(...curves.map((curve) => curve.steps.at(-1)));
-    score("Updates", updates.toLocaleString("en"), "at the last row of metrics.csv");
+    score("Updates", grouped(updates), "at the last row of metrics.csv");
   }
 
   const gallery = byId("videos");
@@ -34,8 +34,8 @@ function showRun({ scores, videos, curves }) {
   byId("curves").replaceChildren();
   for (const curve of curves) {
     const [start, stop] = [curve.steps[0], curve.steps.at(-1)];
-    const labels = [start.toLocaleString("en"), plural(stop, "update")];
-    drawPlot(byId("curves"), curve, { start, stop, labels })(stop);
+    const labels = [grouped(start), plural(stop, "update")];
+    drawPlot(byId("curves"), curve, { start, stop, labels, unit: "update" })(stop);
   }
 }
 

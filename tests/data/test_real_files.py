@@ -63,6 +63,16 @@ def test_imitations_pendulum(real_data, name):
     assert sum(returns(dataset)) == pytest.approx(-10_606.43, abs=0.01)
 
 
+def test_lerobot_1s_xarm_push_is_the_same_with_video_and_with_images(real_data):
+    video, images = (lr.load_dataset(real_data / f"xarm_push_2024/xarm_push_medium{end}") for end in ("", "_image"))
+    for dataset in (video, images):
+        assert outline(dataset) == [(24, False)]  # the last of 25 rows is a final observation
+        last_reward = dataset.labels(0).per_episode["last_reward"].item()
+        assert returns(dataset)[0] + last_reward == pytest.approx(-22.14, abs=0.005)
+        assert set(dataset[0]["observation"].keys()) == {"image", "state"}
+    assert (video[:]["observation", "image"].float() - images[:]["observation", "image"]).abs().mean() < 3
+
+
 def test_rlkits_pen(real_data):
     dataset = lr.load_dataset(real_data / "adroit_pen/pen2_sparse.npy")
     assert outline(dataset) == [(199, False)] * 25

@@ -10,7 +10,7 @@ from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.envs.rendering import Renderer
 from lerobot_rl.envs.sim.xarm.expert import lift_action
 from lerobot_rl.envs.sim.xarm.model import WORKSPACE
-from lerobot_rl.envs.sim.xarm.tasks import XArmLift
+from lerobot_rl.envs.sim.xarm.tasks import XArmLift, XArmPush
 from lerobot_rl.errors import ConfigError, SchemaError
 from lerobot_rl.testing.xarm import IMAGE, RECORDED_CUBES, STATE, replay
 
@@ -53,6 +53,22 @@ def test_its_first_frames_look_like_the_real_ones(opengl, seeing, recorded):
     for episode, cube in zip(recorded.episodes(), RECORDED_CUBES, strict=True):
         image = seeing.reset(options={"hand": episode[STATE][0, :3].numpy(), "cube": cube})[0]["image"]
         assert np.abs(image - episode[IMAGE][0].permute(1, 2, 0).numpy().astype(int)).mean() < 1.5
+
+
+def test_push_gives_the_real_episodes_frame_motion_and_rewards(opengl, real_data):
+    recorded = lr.load_dataset(real_data / "xarm_push_2024/xarm_push_medium_image")
+    lr.make_agent("bc", lr.make_env("xarm_push"), recorded)  # which checks the spaces and the rate
+    episode = recorded.episodes()[0]
+    # The data holds neither position. These put the cube and the disc where the first frame shows them.
+    start = {"hand": episode[STATE][0, :3].numpy(), "cube": (1.434, 0.368, 0.56625), "goal": (1.607, 0.142, 0.545)}
+    with XArmPush() as env:
+        image = env.reset(options=start)[0]["image"]
+        steps = [env.step(action) for action in episode["action"].numpy()]
+    assert np.abs(image - episode[IMAGE][0].permute(1, 2, 0).numpy().astype(int)).mean() < 1
+    errors = np.array([step[0]["state"] for step in steps]) - episode["next"][STATE].numpy()
+    assert np.linalg.norm(errors[:, :3], axis=1).max() < 0.025
+    assert np.abs(errors[:, 3]).max() < 0.05
+    assert [step[1] for step in steps] == pytest.approx(episode["next", "reward"][:, 0].tolist(), abs=0.02)
 
 
 def test_coarse_meshes_look_like_the_whole_ones_and_videos_are_larger(opengl, seeing):

@@ -22,11 +22,11 @@ def batch_size(columns: dict[str, Any], roles: Roles) -> int:
     outcomes = having("reward") or having(*END_FLAGS)
     if not _rows_are_episodes(name, actions, having("now") or having("loose now"), outcomes):
         return 0
-    count, length = shape_of(actions)[:2]
     if not isinstance(actions, list):
+        length = shape_of(actions)[1]
         for name, flags in having(*END_FLAGS).items():
             _check_ends_last(name, flags, length, inverted=roles.of(name) in ("mask", "countdown"))
-    return count
+    return shape_of(actions)[0]
 
 
 def _rows_are_episodes(name: str, actions: Any, observations: dict[str, Any], outcomes: dict[str, Any]) -> bool:

@@ -99,7 +99,7 @@ def _add_goals(
 
 def _for_each_row(goals: Array, rows: int, recording: Recording) -> np.ndarray | None:
     """From one goal for a whole episode, or one for each step where the observations have a row more."""
-    if len(goals.shape) > 2 or (recording.stops is not None and len(goals.shape) == 1):
+    if len(goals.shape) > 2 or not goals.shape[0] or (recording.stops is not None and len(goals.shape) == 1):
         return None
     values = np.asarray(goals[:])
     stops = np.array([len(values)]) if recording.stops is None else recording.stops

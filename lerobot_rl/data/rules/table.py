@@ -165,19 +165,24 @@ def make_table(
 
     if stacked > 1:
         report.count(f"steps that keep only the newest of {stacked} stacked frames", length)
-    for source in now.values():
-        if is_rgb(source.values.shape[1:]) and not source.is_camera:
-            report.count(f"rows of '{source.name}' kept as numbers, not pixels (image_max= makes a picture)", length)
-    groups: list[Any] = [roles, now, later, extras, constants, dict(enumerate(action_parts))]
-    used = {source.name for group in groups for source in group.values()} | {listing}
-    used |= {part for name in used for part in name.split(" + ")}
-    if TASK in constants:
-        used.add("task_index")
-    used |= {name for name, column in recording.columns.items() if column is human_actions is not None}
-    report.ignored |= {
-        name: None for name in recording.names() if name not in used and spell(name) not in _INDEX_COLUMNS
-    }
+    _report_unused(table, {listing, *(part.name for part in action_parts)}, report)
     return table
+
+
+def _report_unused(table: Table, used: set[str], report: Report) -> None:
+    """What is left out, and what might have been a camera. `used` are further keys that had a role."""
+    for source in table.observations.values():
+        if is_rgb(source.values.shape[1:]) and not source.is_camera:
+            decision = f"rows of '{source.name}' kept as numbers, not pixels (image_max= makes a picture)"
+            report.count(decision, table.length)
+    groups: list[Any] = [table.roles, table.observations, table.next_observations, table.extras, table.constants]
+    names = {source.name for group in groups for source in group.values()}
+    used = used | names | {part for name in names for part in name.split(" + ")}
+    if TASK in table.constants:
+        used.add("task_index")
+    used |= {name for name, column in table.recording.columns.items() if column is table.human_actions is not None}
+    unused = (name for name in table.recording.names() if name not in used and spell(name) not in _INDEX_COLUMNS)
+    report.ignored |= dict.fromkeys(unused)
 
 
 def _by_role(recording: Recording, options: ImportOptions) -> dict[str, Names]:
@@ -227,7 +232,9 @@ def _listed_stops(
         if stops is not None and len(stops):
             return stops, name
     each = options.episode_length
-    if each and length % each == 0 and observations == length + length // each:  # each has its final observation
+    if (
+        each and length and length % each == 0 and observations == length + length // each
+    ):  # each has its final observation
         return np.arange(each, length + 1, each), ""
     return np.array([length]), ""
 

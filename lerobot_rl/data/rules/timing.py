@@ -50,11 +50,13 @@ class Fillers:
 
 def find_timing(table: Table, options: ImportOptions, everywhere: Callable[[Table], Fillers]) -> Timing:
     """`everywhere` counts the fillers of all the tables that have this one's keys, which takes a pass."""
+    if not table.length:
+        return ALIGNED
     if table.action_is_next_state and not table.next_observations:
         return _of_states(table, options)
     if options.late is not None or options.early is not None:
         return _as_asked(table, options)
-    if table.next_observations or table.spare or table.has_spare_rewards or not table.length:
+    if table.next_observations or table.spare or table.has_spare_rewards:
         return _of_whole_steps(table)
     timing = table.recording.timing or _of_known_format(table, options) or _of_fillers(table, options, everywhere)
     return dataclasses.replace(timing, final_row=True) if _ends_with_fillers(table) else timing

@@ -9,6 +9,7 @@ from lerobot_rl.envs.sim.simulator import Simulator
 from lerobot_rl.envs.sim.xarm.model import XArm
 from lerobot_rl.envs.steps import Observation, Step
 from lerobot_rl.errors import ConfigError, suggestion
+from lerobot_rl.spec.data_spec import DataSpec
 
 MAX_STEPS = 25
 REPEATS = 2
@@ -34,6 +35,7 @@ class XArmTask(Simulator):
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 6.25}  # noqa: RUF012 (Gymnasium's own declaration)
+    data_spec = DataSpec(6.25, render_fps=15.0)  # LeRobot's copies of the datasets label the same steps 15 fps
     camera_names = {"image": "camera0"}  # noqa: RUF012
     video_camera = "camera0"
     step_limit = MAX_STEPS

@@ -17,7 +17,7 @@ from lerobot_rl.data.limits import check_nesting
 from lerobot_rl.errors import DatasetError, VideoError
 from lerobot_rl.media.encoded import EncodedFrames
 from lerobot_rl.spec.data_spec import DataSpec
-from lerobot_rl.spec.episode import Field, first_non_finite
+from lerobot_rl.spec.episode import Field
 from lerobot_rl.spec.metadata import NO_METADATA, EpisodeMetadata
 from lerobot_rl.spec.observations import standard_field
 
@@ -125,9 +125,6 @@ class FileColumn:
         if (rows := self.values.shape[0]) != expected:
             raise DatasetError(f"'{self.name}' has {rows} rows but '{reference.name}' has {reference.values.shape[0]}.")
 
-    def not_finite(self, row: int) -> DatasetError:
-        return DatasetError(f"'{self.name}' is not finite at step {row}. drop= leaves episodes out.")
-
 
 class SideBySide:
     """Columns with equally many rows, joined into a vector for each."""
@@ -165,13 +162,6 @@ def naming(source: str) -> Iterator[None]:
         raise DatasetError(f"{source}: it does not fit in memory. Images can be shrunk with resize=.") from error
     except OSError as error:
         raise DatasetError(f"{source}: it cannot be read ({error.strerror or error}).") from error
-
-
-def check_finite(source: FileColumn, values: np.ndarray, start: int) -> np.ndarray:
-    """Returns `values`, which are the column's rows from `start`."""
-    if (step := first_non_finite(values)) is not None:
-        raise source.not_finite(start + step)
-    return values
 
 
 class NoStepsError(DatasetError):

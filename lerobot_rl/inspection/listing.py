@@ -34,7 +34,7 @@ def table_json(table: pd.DataFrame, known: pd.DataFrame | None = None) -> dict[s
     """Column by column. With the table that the page has already, only the rows that differ from that."""
     rows = table if known is None else table[_differs(table, known)]
     columns: dict[str, Any] = {name: rows[name].tolist() for name in ("steps", "interventions")}
-    columns |= {name: rows[name].astype(int).tolist() for name in ("dropped", "edited")}
+    columns |= {name: rows[name].astype(int).tolist() for name in ("dropped", "edited", "terminated")}
     columns |= {name: packed(rows[name].to_numpy()) for name in ("return", *MEASURES)}
     columns |= {name: _coded(rows[name]) for name in ("outcome", "task", "why", "flags")}
     columns["flags"]["values"] = [flags.split() for flags in columns["flags"]["values"]]

@@ -50,3 +50,15 @@ def test_its_episode_is_found_among_those_that_are_loaded(tmp_path):
         lr.load_dataset(path, episodes=[1, 3])
     open_dataset(path).edit(3, drop=True)
     assert len(lr.load_dataset(path, episodes=[1, 3])) == 6
+
+
+@pytest.mark.parametrize(("row", "episode", "step"), [(5, 0, 5), (6, 1, 0)])
+def test_a_pixel_counts_too(tmp_path, row, episode, step):
+    frames = np.random.default_rng(0).integers(256, size=(12, 8, 8, 3)) / 255
+    frames[row, 1, 1, 1] = np.inf
+    data = {"observations": {"image": frames}, "actions": np.ones((12, 2)), "terminals": np.arange(12) % 6 == 5}
+    (path := tmp_path / "data.pkl").write_bytes(pickle.dumps(data))
+    with pytest.raises(lr.LeRobotRLError, match=rf"not finite at step {step} of episode {episode}\. Leave"):
+        lr.load_dataset(path)
+    open_dataset(path).edit(episode, drop=True)
+    assert len(lr.load_dataset(path)) == 6

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from lerobot_rl.data.options import ImportOptions
-from lerobot_rl.data.recording import FileColumn, check_finite, naming
+from lerobot_rl.data.recording import FileColumn, naming
 from lerobot_rl.data.rules.ends import chunks
 from lerobot_rl.data.rules.images import FrameImport
 from lerobot_rl.data.rules.lazy import LazyFrames
 from lerobot_rl.media.encoded import EncodedFrames
-from lerobot_rl.spec.episode import Field
+from lerobot_rl.spec.episode import Field, first_non_finite
 
 EAGER_BYTES = 1 << 25
 """A camera's frames are read at once if an episode of them is no larger."""
@@ -22,11 +22,10 @@ Part = tuple[FileColumn, np.ndarray]
 
 
 class CameraKeys:
-    """With `lenient`, NaNs and infinities in float images are let through as black or white."""
+    """NaNs and infinities in float images become black. The importer searches for them itself."""
 
-    def __init__(self, options: ImportOptions, *, lenient: bool) -> None:
+    def __init__(self, options: ImportOptions) -> None:
         self._import = FrameImport(options)
-        self._lenient = lenient
         self._began_encoded: dict[str, bool] = {}
 
     def paired(self, camera: str, now: FileColumn, later: FileColumn, rows: range, where: str) -> tuple[Any, Any]:
@@ -91,7 +90,7 @@ class CameraKeys:
         for run in _split(rows, np.diff(rows) != 1):
             for start, stop in chunks(source, int(run[0]), int(run[-1]) + 1):
                 batch = np.asarray(source.values[start:stop])
-                yield np.nan_to_num(batch) if self._lenient else check_finite(source, batch, start)
+                yield batch if first_non_finite(batch) is None else np.nan_to_num(batch, posinf=0, neginf=0)
 
 
 def _split(values: np.ndarray, breaks_after: np.ndarray) -> list[np.ndarray]:

@@ -79,7 +79,7 @@ class Importer:
         self._options = options
         self._lenient = lenient
         self._survey = Survey(recordings, options)
-        self._reader = StepReader(options, report, lenient=lenient)
+        self._reader = StepReader(options, report)
         self._conformer = Conformer(options, report, lenient=lenient)
         self._schema: Schema = {}
         self.report = report
@@ -209,7 +209,7 @@ class Importer:
         for spans, count in zip(run, counts, strict=True):
             columns = self._reader.read(spans, count)
             if not self._lenient:
-                for place, fault in zero_non_finite(spans.table, columns, count).items():
+                for place, fault in zero_non_finite(spans, columns, count).items():
                     faults.setdefault(place, fault._replace(step=fault.step + int(earlier_steps[place])))
             earlier_steps += count
             parts.append(self._conformed(spans, columns))
@@ -280,8 +280,8 @@ class Importer:
 
     def _last_row(self, spans: EpisodeBounds) -> dict[str, np.ndarray]:
         """What is in a row that did not become a step, so that an export can write it back."""
-        table, lenient = spans.table, StepReader(self._options, Report(), lenient=True)
-        row = self._conformer.rearrange(table, lenient.outcomes(table, spans.stops - 1))
+        table = spans.table
+        row = self._conformer.rearrange(table, self._reader.outcomes(table, spans.stops - 1))
         keys = {"action": ACTION, "reward": REWARD, "success": SUCCESS}
         values = {f"last_{role}": np.asarray(row[key][0]) for role, key in keys.items() if role in table.roles}
         last_row = slice(spans.stops[0] - 1, spans.stops[0])

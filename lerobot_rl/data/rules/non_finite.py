@@ -3,11 +3,13 @@
 That lets a person look at such a dataset and drop them. Until they have, nothing loads or exports it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from lerobot_rl.data.rules.ends import chunks
+from lerobot_rl.data.rules.spans import EpisodeBounds
 from lerobot_rl.data.rules.table import Table
 from lerobot_rl.errors import DatasetError, number_ranges
 from lerobot_rl.spec.episode import ACTION, REWARD, Columns, Key, first_non_finite, is_next_observation, is_observation
@@ -25,10 +27,11 @@ class Fault(NamedTuple):
         return f"'{self.name}' is not finite at step {self.step}"
 
 
-def zero_non_finite(table: Table, columns: Columns, counts: np.ndarray) -> dict[int, Fault]:
+def zero_non_finite(spans: EpisodeBounds, columns: Columns, counts: np.ndarray) -> dict[int, Fault]:
     """Replaces the columns that have any. Returns each episode's first fault, by its place among the `counts`."""
+    table = spans.table
     starts = np.cumsum(counts) - counts
-    faults: dict[int, Fault] = {}
+    faults = dict(_faults_in_frames(spans, counts))
     for key, column in columns.items():
         if first_non_finite(column) is None:
             continue
@@ -43,6 +46,25 @@ def zero_non_finite(table: Table, columns: Columns, counts: np.ndarray) -> dict[
             if place not in faults or step < faults[place].step:
                 faults[place] = Fault(step, _name_in_file(table, key))
     return faults
+
+
+def _faults_in_frames(spans: EpisodeBounds, counts: np.ndarray) -> Iterator[tuple[int, Fault]]:
+    """Frames become bytes as they are read, which may be much later, so those that are floats are searched here."""
+    table = spans.table
+    for source in (*table.observations.values(), *table.next_observations.values()):
+        if not source.is_camera or source.values.dtype.kind != "f":
+            continue
+        starts = spans.starts
+        stops = starts + counts
+        if not table.next_observations:
+            starts = table.observation_rows(spans.starts)
+            stops = starts + counts + (spans.has_final | (counts < spans.stops - spans.starts))
+        for place, (start, stop) in enumerate(zip(starts.tolist(), stops.tolist(), strict=True)):
+            for first, end in chunks(source, start, stop):
+                row = first_non_finite(np.asarray(source.values[first:end]))
+                if row is not None:
+                    yield place, Fault(first + row - start, source.name)
+                    break
 
 
 def _name_in_file(table: Table, key: Key) -> str:

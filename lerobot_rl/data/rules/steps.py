@@ -14,11 +14,11 @@ from lerobot_rl.spec.observations import standardise
 
 
 class StepReader:
-    """NaNs and infinities are let through, but in images only with `lenient`."""
+    """NaNs and infinities are let through."""
 
-    def __init__(self, options: ImportOptions, report: Report, *, lenient: bool) -> None:
+    def __init__(self, options: ImportOptions, report: Report) -> None:
         self._report = report
-        self._cameras = CameraKeys(options, lenient=lenient)
+        self._cameras = CameraKeys(options)
 
     def step_counts(self, spans: EpisodeBounds, terminal: np.ndarray) -> np.ndarray:
         """How many of each episode's rows become steps: a last one needs its next observation, or to be terminal."""

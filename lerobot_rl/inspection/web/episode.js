@@ -100,6 +100,7 @@ class SelectionView {
     row.why.split(FLAG_IN_WHY).forEach((text, place) => add(byId("why"), "span", place % 2 ? { class: "flag" } : {}, text));
     setText("note", details?.note ?? "").hidden = !details?.note;
     byId("measures").replaceChildren();
+    add(add(byId("measures"), "span", {}, "end"), "b", {}, row.terminated ? "terminated" : "truncated");
     for (const name of ["return", "interventions", ...this.list.table.measures]) {
       if (!Number.isFinite(row[name])) continue;
       add(add(byId("measures"), "span", {}, name.replaceAll("_", " ")), "b", {}, measureText(row, name));

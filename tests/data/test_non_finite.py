@@ -61,4 +61,4 @@ def test_a_pixel_counts_too(tmp_path, row, episode, step):
     with pytest.raises(lr.LeRobotRLError, match=rf"not finite at step {step} of episode {episode}\. Leave"):
         lr.load_dataset(path)
     open_dataset(path).edit(episode, drop=True)
-    assert len(lr.load_dataset(path)) == 6
+    assert lr.load_dataset(path).num_episodes == 1

@@ -59,7 +59,7 @@ class _Strays:
         ]
         self._suspects = set(suspects) if len(parts) > 1 else set()
         self._signs = ("action",) if len(suspects) < len(parts) else ("action", "now", "loose now")
-        self._roles = Roles(options)
+        self._options = options
         self.found: dict[Path, DatasetError] = {}
 
     def read(self, part: Path, options: ImportOptions, report: Report) -> Iterable[Recording]:
@@ -76,4 +76,5 @@ class _Strays:
         return found
 
     def _has_steps(self, recording: Recording) -> bool:
-        return any(self._roles.of(name) in self._signs and shape_of(c) for name, c in recording.columns.items())
+        roles = Roles(self._options if recording.keys is None else ImportOptions(keys=recording.keys))
+        return any(roles.of(name) in self._signs and shape_of(c) for name, c in recording.columns.items())

@@ -3,6 +3,7 @@
 from lerobot_rl.errors import DatasetError
 
 MAX_NESTING = 32
+MAX_COLUMNS = 20_000
 MAX_DOWNLOAD_BYTES = 1 << 40
 
 _FREE_BYTES = 1 << 29

@@ -60,13 +60,38 @@ class _Checksum:
 
 
 def _save_table(table: Any, file: IO[bytes] | _Checksum) -> None:
-    arrow = import_extra("pyarrow", "lerobot")
-    try:
-        table = table if isinstance(table, arrow.Table) else arrow.Table.from_pandas(table)
-    except (arrow.ArrowException, ValueError) as error:
-        raise DatasetError(f"The DataFrame cannot be read as a table: {error!s:.200}") from error
+    arrow = import_extra("pyarrow", "tables")
+    table = table if isinstance(table, arrow.Table) else _frame_as_table(table)
     with arrow.ipc.new_stream(file, table.schema) as writer:
         writer.write_table(table)
+
+
+def _frame_as_table(frame: Any) -> Any:
+    """The levels of its index that have names are columns too, and columns with two levels get dotted names."""
+    arrow = import_extra("pyarrow", "tables")
+    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    names = []
+    arrays = []
+    for label, column in (frame.reset_index(levels) if levels else frame).items():
+        name = ".".join(filter(None, map(str, label))) if isinstance(label, tuple) else str(label)
+        try:
+            arrays.append(_series_as_array(column))
+        except (arrow.ArrowException, ValueError, TypeError, OverflowError) as error:
+            raise DatasetError(
+                f"The DataFrame's column '{name}' holds values of several kinds ({error!s:.100}). Correct or drop it."
+            ) from error
+        names.append(name)
+    return arrow.Table.from_arrays(arrays, names)
+
+
+def _series_as_array(column: Any) -> Any:
+    arrow = import_extra("pyarrow", "tables")
+    first = column.iloc[0] if len(column) else None
+    if isinstance(first, torch.Tensor):
+        column = column.map(lambda cell: cell.numpy(force=True) if cell.ndim else cell.item())
+    if getattr(first, "ndim", 0) > 1:  # such as a frame in each cell
+        return arrow.FixedShapeTensorArray.from_numpy_ndarray(np.stack(list(column)))
+    return arrow.array(column, from_pandas=True)
 
 
 def _save_pickle(value: Any, file: IO[bytes] | _Checksum) -> None:

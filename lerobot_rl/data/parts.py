@@ -3,34 +3,46 @@
 import contextlib
 import glob
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from lerobot_rl.data.limits import MAX_NESTING
-from lerobot_rl.data.readers import folders, foreign, lerobot_v1
+from lerobot_rl.data.readers import folders, foreign, lerobot_v1, table_files
 from lerobot_rl.data.readers.registry import custom_reader, is_dataset
 from lerobot_rl.data.recording import natural_order
 from lerobot_rl.errors import DatasetError
+
+DataFiles = Callable[[Path], list[Path]]
+"""Lists the files of a folder that count."""
 
 
 def find_parts(source: str | os.PathLike[str]) -> list[Path]:
     """In order."""
     path = Path(source).expanduser().absolute()
     if path.exists():
-        return _expand(path, 0)
+        return _parts_of(path)
     matches = sorted(glob.glob(os.fspath(Path(source).expanduser()), recursive=True), key=natural_order)  # noqa: PTH207
     if not matches:
         raise DatasetError(f"{path} does not exist." if not glob.has_magic(str(source)) else f"Nothing matches {path}.")
-    return list(dict.fromkeys(part for match in matches for part in _expand(Path(match).absolute(), 0)))
+    return list(dict.fromkeys(part for match in matches for part in _parts_of(Path(match).absolute())))
 
 
-def _expand(path: Path, depth: int, *, is_episode: bool = False) -> list[Path]:
+def _parts_of(path: Path) -> list[Path]:
+    """Text files count only where there is no other data, beside which they are notes or metrics."""
+    try:
+        return _expand(path, 0, folders.data_files)
+    except DatasetError:
+        return _expand(path, 0, table_files.text_files)
+
+
+def _expand(path: Path, depth: int, data_files: DataFiles, *, is_episode: bool = False) -> list[Path]:
     if path.is_file() or is_dataset(path):
         return [path]
     if (path / "data_dict.pth").is_file():  # its neighbours hold statistics
         return [path / "data_dict.pth"]
     path = lerobot_v1.folder_of_tables(path) or path
     children = folders.listing(path)
-    known = folders.data_files(path)
+    known = data_files(path)
     custom = [child for child in children if child.is_file() and custom_reader(child)]
     if known and not custom and (is_episode or folders.has_a_file_per_key(known)):
         return [path]
@@ -40,28 +52,28 @@ def _expand(path: Path, depth: int, *, is_episode: bool = False) -> list[Path]:
 
     inner = [child for child in children if child.is_dir()] if depth < MAX_NESTING else []
     episodes = [folder for folder in inner if folders.is_episode_name(folder.name)]
-    if parts := _of_series(episodes, depth, are_episodes=len(episodes) > 1 or bool(files)):
+    if parts := _of_series(episodes, depth, data_files, are_episodes=len(episodes) > 1 or bool(files)):
         return files + parts if _outweigh(parts, files) else files
     if files:
         return files
     if len(inner) == 1:
-        return _expand(inner[0], depth + 1)
+        return _expand(inner[0], depth + 1, data_files)
     stores = [folder for folder in inner if folder.suffix == ".zarr"]
     families = {folders.family_of(folder) for folder in inner}
     series = inner if len(families) == 1 and None not in families else stores if len(stores) == 1 else []
-    if parts := _of_series(series, depth, are_episodes=False):
+    if parts := _of_series(series, depth, data_files, are_episodes=False):
         return parts
     foreign.check_folder(path)
     hint = f" Name one of its folders: {', '.join(folder.name for folder in inner[:10])}." if inner else ""
     raise DatasetError(f"{path} holds no dataset file of a known kind.{hint}")
 
 
-def _of_series(series: list[Path], depth: int, *, are_episodes: bool) -> list[Path]:
+def _of_series(series: list[Path], depth: int, data_files: DataFiles, *, are_episodes: bool) -> list[Path]:
     """The parts of numbered folders. If some have data, one that has none is a part too, and is refused when read."""
     found: dict[Path, list[Path]] = {}
     for folder in series:
         with contextlib.suppress(DatasetError):
-            found[folder] = _expand(folder, depth + 1, is_episode=are_episodes)
+            found[folder] = _expand(folder, depth + 1, data_files, is_episode=are_episodes)
     return [part for folder in series for part in found.get(folder, [folder])] if found else []
 
 

@@ -324,7 +324,6 @@ FOREIGN = {
     "pointer as metadata": ({"meta/info.json": POINTER}, "info.json: it is a Git LFS pointer"),
     "ROS": ({"a.p": b"#ROSBAG V2.0\n"}, "a ROS bag.*register_reader"),
     "video": ({"a.p": b"\0\0\0 ftypisom"}, "a video"),
-    "JSON": ({"a.p": b'{"actions": [1]}'}, "text, such as CSV or JSON"),
     "model": ({"sac.zip": zipped("data", "policy.pth")}, "Stable-Baselines3 model.*save_replay_buffer"),
     "weights": ({"a.pt": pickle.dumps({"layer.weight": np.eye(2)})}, r"none of its keys \(layer.weight\)"),
 }

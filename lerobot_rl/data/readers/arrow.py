@@ -11,7 +11,6 @@ import numpy as np
 
 from lerobot_rl.data.limits import check_nesting, check_size, size_limit
 from lerobot_rl.data.options import ImportOptions
-from lerobot_rl.data.readers.structures import recordings_in
 from lerobot_rl.data.recording import Recording, StepList, check_is_data, flatten, naming, natural_order
 from lerobot_rl.data.rules.keys import ATTRIBUTES
 from lerobot_rl.durable import read_json
@@ -20,12 +19,6 @@ from lerobot_rl.errors import DatasetError, import_extra
 _PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 MAGICS = (_PARQUET, _ARROW_FILE, _ARROW_STREAM)
 SUFFIXES = {".arrow", ".feather", ".parquet"}
-
-
-def read(path: Path, options: ImportOptions) -> list[Recording]:
-    with naming(str(path)):
-        columns = columns_of(read_table(path))
-    return recordings_in(columns, str(path), "Arrow", options)
 
 
 def read_table(path: Path) -> Any:

@@ -32,10 +32,15 @@ def check_not_foreign(name: str, start: bytes) -> None:
     for pattern, kind in _KINDS.items():
         if re.match(pattern, start, re.DOTALL):
             raise DatasetError(f"it is {kind}")
-    is_text = not re.search(rb"[\x00-\x08\x0e-\x1f]", start) and not start.startswith(b"\x80")
+    if is_text(start):
+        raise DatasetError("it is compressed text. Unpack it, or gzip it with a name such as .csv.gz or .jsonl.gz.")
+
+
+def is_text(start: bytes) -> bool:
+    """Whether a file's first bytes are text, other than that of an old pickle."""
+    is_printable = not re.search(rb"[\x00-\x08\x0e-\x1f]", start) and not start.startswith(b"\x80")
     is_old_pickle = re.match(rb"[(\]})]+[dlp(\]}qcVSIF]|c[\w.]+\n\w+\n|[NIFLVS].*\n(p0\n)?\.", start)
-    if is_text and not is_old_pickle:
-        raise DatasetError(f"it is text, such as CSV or JSON, and not a pickle. {_OWN_READER}")
+    return is_printable and not is_old_pickle
 
 
 def check_folder(folder: Path) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from lerobot_rl.config.registry import Registry
 from lerobot_rl.data.options import ImportOptions, Report
-from lerobot_rl.data.readers import arrow, buffers, folders, foreign, hdf5, lerobot, memmap, pickles, zarr
+from lerobot_rl.data.readers import arrow, buffers, folders, foreign, hdf5, lerobot, memmap, pickles, table_files, zarr
 from lerobot_rl.data.readers.custom import CustomReader, Metadata
 from lerobot_rl.data.readers.neighbours import with_neighbours
 from lerobot_rl.data.recording import Recording, check_is_data, naming
@@ -102,6 +102,8 @@ def _first_bytes(path: Path) -> bytes:
 def _read_file_per_key(path: Path, options: ImportOptions) -> Iterable[Recording]:
     foreign.check_no_pointers(path)
     files = folders.data_files(path)
+    if not files and table_files.text_files(path):
+        return table_files.read_folder(path, options)
     if not files:
         raise DatasetError(
             f"{path} holds no dataset file, unlike the folders beside it. Remove it, or name them by a glob."
@@ -121,8 +123,11 @@ READERS: Registry[Reader] = Registry(
     "reader",
     {
         "pickle or NumPy file": _file_reader(lambda path, start: True, pickles.read),
+        "CSV or JSON file": _file_reader(table_files.holds_text, table_files.read_text),
         "zarr zip": _file_reader(lambda path, start: start.startswith(pickles.ZIP) and zarr.is_zip(path), zarr.read),
-        "Arrow or Parquet file": _file_reader(lambda path, start: start.startswith(arrow.MAGICS), arrow.read),
+        "Arrow or Parquet file": _file_reader(
+            lambda path, start: start.startswith(arrow.MAGICS), table_files.read_arrow
+        ),
         "HDF5 file": _file_reader(lambda path, start: start.startswith(hdf5.MAGIC), hdf5.read),
         "Minari folder": _folder_reader(arrow.is_minari, arrow.read_minari),
         "zarr folder": _folder_reader(zarr.is_folder, zarr.read),

@@ -1,0 +1,175 @@
+"""Which of a table's columns are the dimensions of one vector: by their numbers, by their names, or as `keys=` says."""
+
+import dataclasses
+import fnmatch
+import re
+from collections.abc import Iterable, Sequence
+
+from lerobot_rl.data.options import ImportOptions
+from lerobot_rl.data.recording import NoStepsError, natural_order
+from lerobot_rl.data.rules.keys import role_of
+from lerobot_rl.errors import DatasetError, spelled
+from lerobot_rl.spec.observations import spell
+
+_NO_OPTIONS = ImportOptions()
+_VECTOR_ROLES = {"action", "now", "next", "loose now", "loose next"}
+_UNIT = re.compile(r"\s*[\[(](?!\d+[\])])[^\[\]()]*[\])]$")
+_LAST_NUMBER = re.compile(r"(.*?)[\s_./-]*[\[(]?(\d{1,9})[\])]?(\D*)", re.DOTALL)
+_PART_OF_ACTION = re.compile(r"action\.\d+")
+# After "action_" or "state_", these words say something about the vector, and are no dimension of it.
+_ABOUT = (
+    "count dim entropy id idx index is label logit logits logp logprob logprobs mask mean name noise norm prob probs "
+    "repeat source stamp std time timestamp type valid value values"
+)
+
+
+@dataclasses.dataclass
+class Vector:
+    key: str  # under which the import's rules see it
+    members: list[str]  # the table's columns, in order
+
+    def labels(self) -> list[str]:
+        """The columns' names, but without a parent: "action.elbow.pos" is "elbow.pos"."""
+        parent = re.compile(re.escape(self.key) + r"[./](?=\D)", re.IGNORECASE)
+        return [parent.sub("", member, count=1) for member in self.members]
+
+
+def find_vectors(
+    names: Sequence[str], scalars: Iterable[str], options: ImportOptions
+) -> tuple[list[Vector], dict[str, str | None]]:
+    """The vectors, and `keys=` as it applies once they are joined. `scalars` have one number in each row."""
+    keys = dict(options.keys or {})
+    chosen = _as_asked(names, keys)
+    taken = {member for vector in chosen for member in vector.members} | {name for name in names if name in keys}
+    spellings = set(map(spell, keys))
+    free = [name for name in scalars if name not in taken and spell(name) not in spellings]
+    numbered = _numbered(free, names, spellings)
+    asked = [vector for vector in numbered if spell(vector.key) in spellings]
+    taken = {member for vector in asked for member in vector.members}
+    named = _named([name for name in free if name not in taken], names, numbered)
+    taken = {member for vector in named for member in vector.members}
+    found = named + [vector for vector in numbered if taken.isdisjoint(vector.members)]
+    return _by_target(chosen + found, names, keys), keys
+
+
+def _as_asked(names: Sequence[str], keys: dict[str, str | None]) -> list[Vector]:
+    """For each pattern in `keys`, such as "joint*_pos", the columns that it matches."""
+    vectors = []
+    for pattern in [key for key in keys if re.search(r"[*?\[]", key) and key not in names]:
+        members = [name for name in names if fnmatch.fnmatchcase(spelled(name), spelled(pattern)) and name not in keys]
+        if not members:
+            raise NoStepsError(f"none of its columns ({', '.join(names):.300}) matches '{pattern}', which keys= names.")
+        if keys[pattern] is None:
+            del keys[pattern]
+            keys |= dict.fromkeys(members)
+        else:
+            vectors.append(Vector(pattern, _in_numeric_order(members)))
+    return vectors
+
+
+def _numbered(free: list[str], names: Sequence[str], asked: set[tuple[str, ...]]) -> list[Vector]:
+    """Such as `q1, q2`, `state[0], state[1]` or `joint_1_pos, joint_2_pos`."""
+    families: dict[str, list[str]] = {}
+    stems: dict[tuple[str, ...], str] = {}
+    for name in free:
+        if stem := _stem(name):
+            families.setdefault(stems.setdefault(spell(stem), stem), []).append(name)
+    in_use = set(map(spell, names))
+    return [
+        Vector(stem, sorted(members, key=lambda name: natural_order(spelled(name))))
+        for stem, members in families.items()
+        if spell(stem) not in in_use and (len(members) > 1 or _is_vector(stem) or spell(stem) in asked)
+    ]
+
+
+def _stem(name: str) -> str | None:
+    match = _LAST_NUMBER.fullmatch(_UNIT.sub("", name))
+    return (match[1] + match[3]).strip("_./ ") if match else None
+
+
+def _named(free: list[str], names: Sequence[str], numbered: list[Vector]) -> list[Vector]:
+    """Such as `state_x, state_y`, `action.elbow, action.wrist` or `elbow_action, wrist_action`."""
+    stems = {member: vector.key for vector in numbered for member in vector.members}
+    families: dict[str, dict[str, str]] = {}  # each member with the rest of its name
+    for name in free:
+        is_own_key = "." in stems.get(name, "") and role_of(stems[name], _NO_OPTIONS)[0] in ("now", "next")
+        if not is_own_key and (found := _split_role(name)):
+            families.setdefault(found[0], {})[name] = found[1]
+
+    # A vector is not joined beside a column of its own name, or beside arrays under that name.
+    in_use = set(map(spell, names)) | {spell(name)[:-1] for name in set(names) - set(free)}
+    vectors = {
+        stem: Vector(stem, _in_numeric_order(list(members)))
+        for stem, members in families.items()
+        if spell(stem) not in in_use and (len(members) > 1 or "." not in next(iter(members)))
+    }
+    for stem, later in vectors.items():  # a next observation takes the order of the observation
+        if stem.startswith("next_") and (now := vectors.get(stem.removeprefix("next_"))):
+            by_rest = {rest: name for name, rest in families[stem].items()}
+            order = [families[now.key][name] for name in now.members]
+            if sorted(order) != sorted(by_rest):
+                raise DatasetError(f"its columns {now.members} and {later.members} should have the same dimensions.")
+            later.members = [by_rest[rest] for rest in order]
+    return list(vectors.values())
+
+
+def _split_role(name: str) -> tuple[str, str] | None:
+    """The vector that a name begins or ends with, and the rest of the name."""
+    plain = spelled(_UNIT.sub("", name))
+    words = re.findall(r"[^\W\d_]+|\d+", plain)
+    is_next = "next" in words or words[:1] == ["new"]
+    words = [word for place, word in enumerate(words) if word != "next" and (place or word != "new")]
+    parent = ".".join(spell(plain)[:2])
+    candidates = [(parent, words[2:])] if parent.endswith(".state") else []
+    candidates += [
+        ("_".join(words[:2]), words[2:]),
+        ("_".join(words[:1]), words[1:]),
+        ("_".join(words[-1:]), words[:-1]),
+    ]
+    for place, (stem, rest) in enumerate(candidates):
+        is_suffix = place == len(candidates) - 1
+        if not rest or not _is_vector(stem) or not set(_ABOUT.split()).isdisjoint(rest):
+            continue
+        if is_suffix and (
+            stem not in ("action", "obs", "state") or rest[0] in ("prev", "previous", "last", "num", "n")
+        ):
+            continue
+        return f"next_{stem}" if is_next else stem, "_".join(rest)
+    return None
+
+
+def _is_vector(stem: str) -> bool:
+    role, path = role_of(stem, _NO_OPTIONS)
+    is_picture = bool({"image", "images", "pixels", "rgb"} & set(path))
+    return role in _VECTOR_ROLES and not is_picture and len(path) <= 1 and (role != "action" or not path)
+
+
+def _in_numeric_order(members: list[str]) -> list[str]:
+    """As the table has them, but with each numbered family in order within the places that it takes."""
+    families: dict[str, list[str]] = {}
+    for name in sorted(members, key=lambda name: natural_order(spelled(name)), reverse=True):
+        families.setdefault(re.sub(r"\d+", "0", spelled(name)), []).append(name)
+    return [families[re.sub(r"\d+", "0", spelled(name))].pop() for name in members]
+
+
+def _by_target(vectors: list[Vector], names: Sequence[str], keys: dict[str, str | None]) -> list[Vector]:
+    """With all that `keys` sends to one place joined, in the order written. Updates `keys`."""
+    parts = {spell(name): Vector(name, [name]) for name in names} | {spell(vector.key): vector for vector in vectors}
+    for target, sources in sources_by_target(keys).items():
+        if len(sources) > 1 and all(spell(source) in parts for source in sources):
+            joined = [parts[spell(source)] for source in sources]
+            vectors = [vector for vector in vectors if vector not in joined]
+            vectors.append(Vector(" + ".join(sources), [member for part in joined for member in part.members]))
+            for source in sources:
+                del keys[source]
+            keys[vectors[-1].key] = target
+    return vectors
+
+
+def sources_by_target(keys: dict[str, str | None]) -> dict[str, list[str]]:
+    """In the order written. The parts that `ImportOptions` has numbered are one action again."""
+    sources: dict[str, list[str]] = {}
+    for source, target in keys.items():
+        if target is not None:
+            sources.setdefault("action" if _PART_OF_ACTION.fullmatch(target) else target, []).append(source)
+    return sources

@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from lerobot_rl import durable
 from lerobot_rl.data.episodes import read_episodes
 from lerobot_rl.data.options import ImportOptions
+from lerobot_rl.data.readers import rlds
 from lerobot_rl.data.readers.neighbours import neighbours_of
 from lerobot_rl.data.readers.registry import custom_reader, is_read_as_buffer
 from lerobot_rl.data.rules.importer import Importer
@@ -153,7 +154,7 @@ def _fingerprint(parts: Sequence[Path], cache: Path, rules: int | None = None) -
 def _files_of(part: Path) -> list[Path]:
     if is_read_as_buffer(part):  # its lock and derived columns change, but not its steps
         return EpisodeStore(part).record_files()
-    return sorted(part.rglob("*")) if part.is_dir() else [part, *_neighbours(part)]
+    return sorted(part.rglob("*")) if part.is_dir() else [part, *_neighbours(part), *rlds.files_read(part)]
 
 
 def _neighbours(part: Path) -> list[Path]:

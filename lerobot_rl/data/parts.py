@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from lerobot_rl.data.limits import MAX_NESTING
-from lerobot_rl.data.readers import folders, foreign, lerobot_v1, table_files
+from lerobot_rl.data.readers import folders, foreign, lerobot_v1, ros_files, table_files
 from lerobot_rl.data.readers.registry import custom_reader, is_dataset
 from lerobot_rl.data.recording import natural_order
 from lerobot_rl.errors import DatasetError
@@ -28,11 +28,17 @@ def find_parts(source: str | os.PathLike[str]) -> list[Path]:
 
 
 def _parts_of(path: Path) -> list[Path]:
-    """Text files count only where there is no other data, beside which they are notes or metrics."""
-    try:
-        return _expand(path, 0, folders.data_files)
-    except DatasetError:
-        return _expand(path, 0, table_files.text_files)
+    """Bags count only where there are no arrays, and text only where there is neither, since it may be their notes."""
+    for data_files in (folders.data_files, _bag_files):
+        with contextlib.suppress(DatasetError):
+            return _expand(path, 0, data_files)
+    return _expand(path, 0, table_files.text_files)
+
+
+def _bag_files(folder: Path) -> list[Path]:
+    return [
+        child for child in folders.listing(folder) if child.suffix.lower() in ros_files.SUFFIXES and child.is_file()
+    ]
 
 
 def _expand(path: Path, depth: int, data_files: DataFiles, *, is_episode: bool = False) -> list[Path]:
@@ -44,7 +50,7 @@ def _expand(path: Path, depth: int, data_files: DataFiles, *, is_episode: bool =
     children = folders.listing(path)
     known = data_files(path)
     custom = [child for child in children if child.is_file() and custom_reader(child)]
-    if known and not custom and (is_episode or folders.has_a_file_per_key(known)):
+    if known and not custom and data_files is not _bag_files and (is_episode or folders.has_a_file_per_key(known)):
         return [path]
     if custom:
         known = [file for file in known if file.suffix.lower() in folders.SUFFIXES]
@@ -54,18 +60,28 @@ def _expand(path: Path, depth: int, data_files: DataFiles, *, is_episode: bool =
     episodes = [folder for folder in inner if folders.is_episode_name(folder.name)]
     if parts := _of_series(episodes, depth, data_files, are_episodes=len(episodes) > 1 or bool(files)):
         return files + parts if _outweigh(parts, files) else files
+    if files and data_files is table_files.text_files and not any(map(folders.family_of, files)):
+        return files + _series_within(inner, depth)  # the files may be an index of those
     if files:
         return files
     if len(inner) == 1:
         return _expand(inner[0], depth + 1, data_files)
+    if bags := list(filter(ros_files.is_folder, inner)):
+        return bags
     stores = [folder for folder in inner if folder.suffix == ".zarr"]
     families = {folders.family_of(folder) for folder in inner}
     series = inner if len(families) == 1 and None not in families else stores if len(stores) == 1 else []
     if parts := _of_series(series, depth, data_files, are_episodes=False):
         return parts
-    foreign.check_folder(path)
+    foreign.check_no_pointers(path)
     hint = f" Name one of its folders: {', '.join(folder.name for folder in inner[:10])}." if inner else ""
     raise DatasetError(f"{path} holds no dataset file of a known kind.{hint}")
+
+
+def _series_within(inner: list[Path], depth: int) -> list[Path]:
+    """The numbered tables in a folder such as "episodes"."""
+    named = [folder for folder in inner if folder.name.lower() in ("data", "demos", "episodes", "trajectories")]
+    return [part for part in _of_series(named, depth, table_files.text_files, are_episodes=False) if part not in named]
 
 
 def _of_series(series: list[Path], depth: int, data_files: DataFiles, *, are_episodes: bool) -> list[Path]:

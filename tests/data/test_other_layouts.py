@@ -315,14 +315,9 @@ def zipped(*names):
 
 
 FOREIGN = {
-    "RLDS": (
-        {"1.0.0/features.json": b"{}", "1.0.0/bridge-train.tfrecord-00000-of-00001": b"\1"},
-        "RLDS.*LeRobotDatasets",
-    ),
-    "TFRecord": ({"a.tfrecord.gz": b"\x10\0\0\0\0\0\0\0"}, "RLDS.*LeRobotDatasets"),
+    "TFRecord": ({"a.tfrecord.gz": b"\x10\0\0\0\0\0\0\0"}, "RLDS.*features.json"),
     "pointers": ({"a/b.bin": POINTER, "c/d.bin": POINTER}, r"\.bin: it is a Git LFS pointer"),
     "pointer as metadata": ({"meta/info.json": POINTER}, "info.json: it is a Git LFS pointer"),
-    "ROS": ({"a.p": b"#ROSBAG V2.0\n"}, "a ROS bag.*register_reader"),
     "video": ({"a.p": b"\0\0\0 ftypisom"}, "a video"),
     "model": ({"sac.zip": zipped("data", "policy.pth")}, "Stable-Baselines3 model.*save_replay_buffer"),
     "weights": ({"a.pt": pickle.dumps({"layer.weight": np.eye(2)})}, r"none of its keys \(layer.weight\)"),

@@ -137,7 +137,7 @@ REFUSED = {
     "cut-off hdf5": (hdf5_with(lambda root: root.update(flat()))[:-99], "truncated"),
     "lfs": (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "git lfs pull"),
     "web page": (b"<!DOCTYPE html><html>", "web page"),
-    "text": (b"time,action\n0,1\n", "not a pickle"),
+    "text": (b"Not found\n", "text, but not a table"),
     "claimed bytes": (b"\x80\x05\x8e" + struct.pack("<Q", 1 << 50), "over the limit"),
     "claimed bytearray": (b"\x80\x05\x96" + struct.pack("<Q", 1 << 50), "over the limit"),
     "claimed in gzip": (gzip.compress(b"\x80\x05\x8e" + struct.pack("<Q", 1 << 34) + bytes(10**6)), "over the limit"),

@@ -40,7 +40,8 @@ def parse(content: bytes, least_width: int = 2) -> Delimited:
     sample = _sample(content)
     dialects = {delimiter: _rows(sample, delimiter) for delimiter in _DELIMITERS}
     delimiter = max(dialects, key=lambda delimiter: _fit(dialects[delimiter]))
-    if _fit(dialects[delimiter]) == (False, 0):  # columns lined up with spaces, as numpy.savetxt writes them
+    has_values = any(map(_VALUE.fullmatch, sample.split()[-99:]))
+    if _fit(dialects[delimiter]) == (False, 0) and has_values:  # lined up with spaces, as numpy.savetxt does
         content = b"\n".join(b",".join(line.lstrip(b"#").split()) for line in content.splitlines())
         sample = _sample(content)
         delimiter = ","

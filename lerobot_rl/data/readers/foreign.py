@@ -7,14 +7,8 @@ from lerobot_rl.data.recording import LFS_POINTER
 from lerobot_rl.errors import DatasetError
 
 _OWN_READER = "Save its steps as a dict of arrays, or teach the import the format with register_reader."
-_RLDS = (
-    "an RLDS dataset of TFRecord files, which needs TensorFlow and is not read. Most of Open X-Embodiment has been "
-    "converted to LeRobotDatasets, at huggingface.co/lerobot and huggingface.co/IPEC-COMMUNITY: load one by its id."
-)
 _KINDS = {
-    rb"#ROSBAG": f"a ROS bag. {_OWN_READER}",
-    rb"\x89MCAP": f"an MCAP log. {_OWN_READER}",
-    rb"SQLite format": f"an SQLite database, such as a ROS 2 bag. {_OWN_READER}",
+    rb"#ROSBAG|\x89MCAP|SQLite format": "a compressed ROS bag. Unpack it first.",
     rb"MATLAB": f"a MATLAB file. {_OWN_READER}",
     rb"....ftyp|\x1aE\xdf\xa3|RIFF": "a video, which has no actions. Name the dataset that it belongs to.",
     rb"\x89PNG|\xff\xd8\xff": "an image, which has no actions. Name the dataset that it belongs to.",
@@ -25,10 +19,8 @@ _KINDS = {
 _LONGEST_POINTER = 200
 
 
-def check_not_foreign(name: str, start: bytes) -> None:
+def check_not_foreign(start: bytes) -> None:
     """`start` is the first 512 bytes of a file, once it is decompressed."""
-    if ".tfrecord" in name.lower():
-        raise DatasetError(f"it is part of {_RLDS}")
     for pattern, kind in _KINDS.items():
         if re.match(pattern, start, re.DOTALL):
             raise DatasetError(f"it is {kind}")
@@ -41,14 +33,6 @@ def is_text(start: bytes) -> bool:
     is_printable = not re.search(rb"[\x00-\x08\x0e-\x1f]", start) and not start.startswith(b"\x80")
     is_old_pickle = re.match(rb"[(\]})]+[dlp(\]}qcVSIF]|c[\w.]+\n\w+\n|[NIFLVS].*\n(p0\n)?\.", start)
     return is_printable and not is_old_pickle
-
-
-def check_folder(folder: Path) -> None:
-    """Raise what is the matter with a folder that could not be read, if that is plain to see."""
-    for file in folder.rglob("*"):
-        if ".tfrecord" in file.name.lower():
-            raise DatasetError(f"{folder} is {_RLDS}")
-    check_no_pointers(folder)
 
 
 def check_no_pointers(folder: Path) -> None:

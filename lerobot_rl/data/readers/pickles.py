@@ -54,7 +54,7 @@ def load(path: Path) -> tuple[str, Any]:
     """The kind of file, and its contents."""
     with naming(str(path)), path.open("rb") as file:
         try:
-            return _load(file, path.name, size_limit(path.stat().st_size))
+            return _load(file, size_limit(path.stat().st_size))
         except (
             zipfile.BadZipFile,
             zlib.error,
@@ -78,7 +78,7 @@ def read(path: Path, options: ImportOptions) -> list[Recording]:
     return recordings
 
 
-def _load(file: Any, name: str, limit: int) -> tuple[str, Any]:
+def _load(file: Any, limit: int) -> tuple[str, Any]:
     magic = file.peek(8)
     if magic.startswith(_NPY):
         return "npy", _load_array(file, limit)
@@ -89,7 +89,7 @@ def _load(file: Any, name: str, limit: int) -> tuple[str, Any]:
         try:
             return f"{packing} pickle".lstrip(), unpickle(stream, limit)
         except DatasetError:
-            check_not_foreign(name, start)
+            check_not_foreign(start)
             raise
     with zipfile.ZipFile(file) as archive:
         check_size("its contents", sum(member.file_size for member in archive.infolist()), limit)

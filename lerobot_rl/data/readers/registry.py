@@ -7,7 +7,21 @@ from typing import Any
 
 from lerobot_rl.config.registry import Registry
 from lerobot_rl.data.options import ImportOptions, Report
-from lerobot_rl.data.readers import arrow, buffers, folders, foreign, hdf5, lerobot, memmap, pickles, table_files, zarr
+from lerobot_rl.data.readers import (
+    arrow,
+    buffers,
+    folders,
+    foreign,
+    hdf5,
+    lerobot,
+    memmap,
+    pickles,
+    rlds,
+    ros,
+    ros_files,
+    table_files,
+    zarr,
+)
 from lerobot_rl.data.readers.custom import CustomReader, Metadata
 from lerobot_rl.data.readers.neighbours import with_neighbours
 from lerobot_rl.data.recording import Recording, check_is_data, naming
@@ -46,6 +60,8 @@ def register_reader(
 def read(path: Path, options: ImportOptions, report: Report) -> Iterable[Recording]:
     """With the reader that was registered last, of those that match."""
     reader = _last_match(path, READERS)
+    if options.split is not None and not rlds.is_rlds(path):
+        raise DatasetError(f"{path} is not an RLDS dataset, so split= does not apply. Name the split's own files.")
     if reader is None:
         return _read_file_per_key(path, options)
     return with_neighbours(path, reader.read(path, options, report), options, report)
@@ -129,6 +145,9 @@ READERS: Registry[Reader] = Registry(
             lambda path, start: start.startswith(arrow.MAGICS), table_files.read_arrow
         ),
         "HDF5 file": _file_reader(lambda path, start: start.startswith(hdf5.MAGIC), hdf5.read),
+        "ROS bag or MCAP file": _file_reader(lambda path, start: start.startswith(ros_files.MAGICS), ros.read),
+        "ROS 2 bag folder": _folder_reader(ros_files.is_folder, ros.read),
+        "RLDS": Reader(rlds.is_rlds, rlds.read),
         "Minari folder": _folder_reader(arrow.is_minari, arrow.read_minari),
         "zarr folder": _folder_reader(zarr.is_folder, zarr.read),
         "memmap folder": _folder_reader(memmap.is_memmap, memmap.read),

@@ -63,6 +63,8 @@ class Tables:
         tops = {spell(key)[:1] for key in self._options.keys or ()}
         if any(self.roles.of(name) == "action" or spell(name)[:1] in tops for name in names):
             return True
+        if self._options.action_from:
+            return True
         try:
             vectors, keys = find_vectors(names, names, self._options)
         except DatasetError:  # keys= is meant for another part of the file
@@ -80,7 +82,7 @@ class Tables:
         scalars = [name for name, array in own.items() if _has_a_number_per_row(array)]
         vectors, keys = find_vectors(list(found), scalars, self._options)
         roles = self._roles(keys, found)
-        used = [vector for vector in vectors if _is_used(roles.of(vector.key))]
+        used = [each for each in vectors if _is_used(roles.of(each.key)) or roles.stands_for_action(each.key)]
         needed = {name for name in found if _is_used(roles.of(name))}
         needed.update(member for vector in used for member in vector.members)
         _check_distinct(names, needed)

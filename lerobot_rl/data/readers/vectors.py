@@ -41,7 +41,7 @@ def find_vectors(
     keys = dict(options.keys or {})
     chosen = _as_asked(names, keys)
     taken = {member for vector in chosen for member in vector.members} | {name for name in names if name in keys}
-    spellings = set(map(spell, keys))
+    spellings = set(map(spell, [*keys, *(options.action_from or ())]))
     free = [name for name in scalars if name not in taken and spell(name) not in spellings]
     numbered = _numbered(free, names, spellings)
     asked = [vector for vector in numbered if spell(vector.key) in spellings]

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 import lerobot_rl as lr
-from lerobot_rl.testing.spoiling import FAULTS, Fault, Rows, Setting, episode_of, rows_of, spoiled
+from lerobot_rl.testing.spoiling import FAULTS, Fault, Rows, Setting, buffer_of, rows_of, spoiled
 
 KINDS = [flag for flag in FAULTS if flag != "black"]
 
@@ -53,9 +53,7 @@ def main() -> None:
     for seed in given.seeds:
         chosen = 1 + np.random.default_rng(seed).choice(len(episodes) - 1, len(episodes) // 3, replace=False)
         is_clean = ~np.isin(np.arange(len(episodes)), chosen)
-        with lr.ExperienceReplay(None, 10**6) as demos:
-            for rows in spoiled(episodes, chosen, any_of(given.kinds), is_velocity=True, seed=seed):
-                demos.extend(episode_of(rows))
+        with buffer_of(spoiled(episodes, chosen, any_of(given.kinds), is_velocity=True, seed=seed)) as demos:
             is_flagged = demos.table()["flags"].map(bool).to_numpy()
             scores.append(
                 [success_of(each, seed, given) for each in (demos, demos.view("unflagged"), demos.view(is_clean))]

@@ -18,7 +18,7 @@ import torch
 import lerobot_rl as lr
 from lerobot_rl.cli import main as cli
 from lerobot_rl.emulator.server import Emulator
-from lerobot_rl.testing.spoiling import FAULTS, episode_of, rows_of, spoiled
+from lerobot_rl.testing.spoiling import FAULTS, buffer_of, rows_of, spoiled
 
 DRIVERS = {"joints": ["env.control=joints", "env.fps=30", "teleop=scripted"], "moves": ["teleop=scripted"]}
 
@@ -33,9 +33,7 @@ def record(folder: Path, kind: str, count: int) -> None:
 
 
 def table_of(episodes, frames: bool):
-    with lr.ExperienceReplay(None, 10**7) as replay:
-        for rows in episodes:
-            replay.extend(episode_of({key: each for key, each in rows.items() if frames or each.ndim < 4}))
+    with buffer_of({key: each for key, each in rows.items() if frames or each.ndim < 4} for rows in episodes) as replay:
         return replay.table()
 
 

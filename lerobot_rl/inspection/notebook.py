@@ -63,8 +63,8 @@ def buffer_html(replay: ExperienceReplay) -> str:
     rows = [
         (name, f"mean {rounded(v.mean())}, from {rounded(v.min())} to {rounded(v.max())}") for name, v in series.items()
     ]
-    table, remark = _table_if_quick(replay)
-    if table is not None and not in_parts:
+    table, remark = (None, "") if in_parts else _table_if_quick(replay)
+    if table is not None:
         rows += [("success", table_text.success_rate(table))]
     rows += [("takeovers", f"{outcomes[INTERVENTION].mean():.0%} of steps")]
     if tasks := replay.tasks:

@@ -73,6 +73,11 @@ class WithoutIdleStart(RunFilter):
             self._latest[asked] = waits
         return runs._replace(starts=runs.starts + waits)
 
+    def waits_at_ends(self, folder: BufferFolder, runs: Runs) -> np.ndarray:
+        """The steps at the end of each run that repeat the one before them. Time runs backwards, as negative steps."""
+        waits = self._waits(folder, Runs(runs.numbers, 1 - runs.stops, 1 - runs.starts), 0)
+        return np.maximum(waits - 1, 0)
+
     def _waits(self, folder: BufferFolder, runs: Runs, settling: int) -> np.ndarray:
         """Each pass looks twice as far into the episodes that are still waiting, so the rest are hardly read."""
         lengths = runs.stops - runs.starts
@@ -80,7 +85,7 @@ class WithoutIdleStart(RunFilter):
         shortest = settling + self.least
         waiting = np.flatnonzero(lengths > shortest)
         if self.needs_zero:
-            actions = _rows(folder.snapshot.columns[ACTION], runs.starts[waiting] - folder.snapshot.ring_wrap)
+            actions = _rows(folder.snapshot.columns[ACTION], np.abs(runs.starts[waiting]) - folder.snapshot.ring_wrap)
             waiting = waiting[is_zero(actions, self.tolerances[ACTION])]
         firsts = runs.starts[waiting, None]
         waiting = waiting[self._motion(folder, firsts, firsts + shortest - 1, settling)[:, 0] <= 1]
@@ -105,10 +110,8 @@ class WithoutIdleStart(RunFilter):
         for key, tolerance in self.tolerances.items():
             origins = firsts if key == ACTION else firsts + settling
             column = snapshot.columns[key]
-            moved = (
-                np.abs(_rows(column, steps - snapshot.ring_wrap) - _rows(column, origins - snapshot.ring_wrap))
-                / tolerance
-            )
+            now, then = (_rows(column, np.abs(each) - snapshot.ring_wrap) for each in (steps, origins))
+            moved = np.abs(now - then) / tolerance
             most = moved.max(-1)
             early = steps < origins
             is_settling = (moved[early] >= _SETTLING).sum(-1) <= (1 if len(tolerance) > 2 else 0)

@@ -1,12 +1,14 @@
 """Faults to plant in recorded episodes, several ways for each flag. All but `long` and `short` keep the length."""
 
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
+from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.spec.episode import ACTION, STATE, Columns, Key, is_observation
 from lerobot_rl.upstream import to_columns
 
@@ -38,6 +40,37 @@ def episode_of(rows: Rows) -> TensorDict:
     columns = rows | {("next", *key): column[following] for key, column in rows.items() if is_observation(key)}
     columns["next", "truncated"] = (np.arange(count) == count - 1)[:, None]
     return TensorDict({key: torch.from_numpy(np.ascontiguousarray(each)) for key, each in columns.items()}, [count])
+
+
+def buffer_of(episodes: Iterable[Rows], root: Path | None = None) -> ExperienceReplay:
+    replay = ExperienceReplay(root, 10**7)
+    for rows in episodes:
+        replay.extend(episode_of(rows))
+    return replay
+
+
+def reaches(
+    count: int, *, length: int = 60, is_velocity: bool = False, camera: bool = False, seed: int = 0
+) -> list[Rows]:
+    """Sound episodes of about that length: three joints lag behind a curved path, and a gripper closes on the way."""
+    random = np.random.default_rng(seed)
+    episodes = []
+    for _ in range(count):
+        time = np.linspace(0, 1, round(length * random.uniform(0.85, 1.15)))[:, None]
+        start, bend = random.uniform(-0.3, 0.3, (2, 3))
+        path = start + random.uniform(0.7, 1.3, 3) * time + bend * np.sin(np.pi * time)
+        path += 0.0005 * random.standard_normal(path.shape)
+        grips = time > random.uniform(0.4, 0.6)
+        joints = np.concatenate([path[:1], path[:-1]])
+        rows = {
+            ACTION: np.hstack([path - joints if is_velocity else path, grips]).astype(np.float32),
+            STATE: np.hstack([joints, np.concatenate([grips[:1], grips[:-1]])]).astype(np.float32),
+        }
+        if camera:
+            waves = np.sin(np.arange(16) / 2 + 12 * joints[:, :, None, None] + np.arange(16)[:, None] / 3)
+            rows["observation", "top"] = (128 + 100 * waves).astype(np.uint8)
+        episodes.append(rows)
+    return episodes
 
 
 def spoiled(

@@ -17,7 +17,7 @@ MEASURES = ("idle", "jerk", "frozen", "black", "reach", "mismatch")
 """The table's columns."""
 
 _FROZEN_STEPS = 8  # or a sixth of a shorter episode
-_PAUSE_SHARE = 0.12  # of an episode, unless six times the shortest wait is less
+_PAUSE_SHARE = 0.12  # of the usual length, unless six times the shortest wait is less
 _UNNOTICED = 0.0005  # a jerk, as a share of a range
 
 
@@ -71,6 +71,7 @@ class _Judging:
         self._entries = entries
         self._least = least
         self._steps = measures["steps"]
+        self._usual_steps = peers.usual(self._steps)
         self.bits = np.zeros(len(self._steps), np.uint8)
         self.reasons: dict[int, list[str]] = collections.defaultdict(list)
 
@@ -86,8 +87,8 @@ class _Judging:
         jerks = self._measures["jerk"]
         ratios = np.ones(len(jerks))
         if jerks.size:
-            usual = np.median(np.median(jerks, axis=0))
-            jerks = jerks + _UNNOTICED + usual / 2  # so that an entry that is seldom used does not decide
+            # An entry counts for no less than a usual one, so that one that is seldom used does not decide.
+            jerks = np.maximum(jerks, np.median(np.median(jerks, axis=0)) * 0.7) + _UNNOTICED
             ratios = self._shake(np.exp(np.log(jerks).mean(1)), "the action shakes", 1.35)
             ratio = max(2, np.log(jerks.shape[1]))  # of many entries, one stands out by chance
             for entry, of_entry in enumerate(jerks.T):
@@ -103,7 +104,7 @@ class _Judging:
         entry, key = self._measures["stuck"].T
         shortest = np.clip(self._steps // 6, 3, _FROZEN_STEPS)
         self._stuck(key, names[:, 1], shortest)
-        self._stuck(entry, names[:, 0], np.maximum(shortest, self._steps // 4))
+        self._stuck(entry, names[:, 0], np.maximum(shortest, 0.4 * self._steps))
         for place, camera in enumerate(self._entries.cameras):
             name = np.full(len(key), f"camera '{camera[-1]}'", object)
             self._stuck(self._measures["repeat"][:, place], name, shortest)
@@ -117,7 +118,8 @@ class _Judging:
 
     def lengths(self) -> None:
         steps = self._steps
-        usual, is_long, is_short = self._peers.standing(steps, deviations=2.8, ratio=1.5, slack=1)
+        usual, is_long, _ = self._peers.standing(steps, deviations=2.3, ratio=1.5, slack=1)
+        is_short = self._peers.standing(steps, deviations=2.7, ratio=1.5, slack=1).is_low
         for flag, chosen in ("long", is_long), ("short", is_short & self._measures["is_whole"]):
             self._flag(flag, chosen, lambda at: f"{steps[at]:,} steps (usually {usual[at]:,.0f})")
 
@@ -126,9 +128,10 @@ class _Judging:
         self._flag("outlier", non_finite > 0, lambda at: f"a value is NaN or infinite at {non_finite[at]:,} steps")
         beyond, offsets = self._measures["reach"].T
         names = np.array(self._entries.names or [""], object)[self._measures["reach_at"]]
-        is_far = self._peers.standing(beyond, deviations=3.5, ratio=1.5, slack=1).is_high
+        doubt = 1 + 15 / len(beyond)  # in the usual bounds and spreads themselves
+        is_far = self._peers.standing(beyond, deviations=3.5, ratio=1.5, slack=1).is_high & (beyond > doubt / 2)
         self._flag("outlier", is_far, lambda at: f"{names[at, 0]} is {beyond[at]:.2g} usual ranges out of its range")
-        is_off = self._peers.standing(offsets, deviations=3, ratio=2.2, slack=1).is_high
+        is_off = self._peers.standing(offsets, deviations=3, ratio=2.2, slack=1).is_high & (offsets > 4.5 * doubt)
         self._flag("outlier", is_off, lambda at: f"the mean of {names[at, 1]} is {offsets[at]:.2g} deviations off")
         return beyond
 
@@ -146,7 +149,7 @@ class _Judging:
     def _pause(self, steps: np.ndarray, unremarkable: np.ndarray) -> np.ndarray:
         usual, is_high, _ = self._peers.standing(steps, deviations=3, ratio=2, slack=self._least / 2)
         is_high &= steps > unremarkable
-        is_high &= steps - usual >= np.minimum(_PAUSE_SHARE * self._steps, 6 * self._least)
+        is_high &= steps - usual >= np.minimum(_PAUSE_SHARE * self._usual_steps, 6 * self._least)
         self._flag("idle", is_high, lambda at: f"a pause of {steps[at]:,} steps (usually {usual[at]:,.0f})")
         return np.maximum(usual, unremarkable)
 
@@ -171,8 +174,8 @@ class _Judging:
         self, camera: str, black: np.ndarray, darkest: np.ndarray, brightest: np.ndarray, damaged: np.ndarray
     ) -> None:
         self._flag("black", damaged > 0, lambda at: f"camera '{camera}' cannot be decoded")
-        usual = self._peers.standing(black, deviations=0, ratio=1, slack=1).usual
-        lit = self._peers.standing(brightest, deviations=0, ratio=1, slack=1).usual
+        usual = self._peers.usual(black)
+        lit = self._peers.usual(brightest)
         is_black = (black >= np.minimum(2 * usual + 2, self._steps)) & (3.0 * darkest < lit)
         self._flag("black", is_black, lambda at: f"camera '{camera}' shows nothing at {black[at]:,} steps")
 

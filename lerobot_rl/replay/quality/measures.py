@@ -63,8 +63,8 @@ def pauses(scaled: np.ndarray, changes: np.ndarray, marks: np.ndarray, spans: Sp
     levels = np.zeros((3, len(rests)), bool)
     levels[0] = _in_pause(rests & (sizes <= scales.quiet).all(0), scaled, 2 * scales.quiet, scales.least)
     if scales.still is not None:
-        for level, tolerance in (1, scales.still / 2.5), (2, scales.still):
-            levels[level] = _in_pause(rests & (sizes <= tolerance).all(0), scaled, tolerance, scales.least)
+        for level, tolerance in (1, scales.still / 2.5), (2, scales.still):  # the looser, the longer it must hold
+            levels[level] = _in_pause(rests & (sizes <= tolerance).all(0), scaled, tolerance, level * scales.least)
     return np.logical_or.accumulate(levels)
 
 

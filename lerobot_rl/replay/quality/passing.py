@@ -117,7 +117,7 @@ def _given(columns: Columns, key: Key, spans: Spans) -> np.ndarray:
 
 def _outcomes(facts: dict[str, np.ndarray], last_steps: Columns, data_spec: DataSpec) -> np.ndarray:
     """As `outcomes` would have them, once these episodes were stored."""
-    said = implied_judgements(last_steps, is_of_an_arm="joint_limits" in data_spec.to_json())
+    said = implied_judgements(last_steps, is_of_an_arm=data_spec.joint_limits is not None)
     for outcome in Outcome:
         said[facts["judgement"] == outcome.value] = outcome
     tells_failures = REWARD in last_steps and facts["succeeded"].any()

@@ -14,7 +14,7 @@ from lerobot_rl.spec.data_spec import DataSpec
 _SAMPLED_EPISODES, _SAMPLED_STEPS = 256, 2000  # and of each
 _SAMPLED_VALUES = 1 << 22
 _QUIET = 0.15  # of an entry's usual change in a step
-_LIVE_KEY, _LIVE_ENTRY = 0.8, 0.97  # of the moving steps of most episodes, at which it changes
+_LIVE_KEY, _LIVE_ENTRY = 0.8, 0.88  # of the moving steps of most episodes, at which it changes
 _LARGEST = 1e18  # whose square float32 still holds
 _MODELLED_ENTRIES = 64
 _EXPLAINED = 0.5  # the most of an entry's changes that the model may leave unexplained
@@ -151,12 +151,14 @@ def constants(entries: Entries, changes: np.ndarray) -> np.ndarray:
 
 
 def _ordinary(episodes: list[np.ndarray]) -> list[np.ndarray]:
-    """Without those that are too short to tell anything, or that leave the usual bounds by half their distance."""
+    """Without those that are too short to tell anything, or that go far beyond the usual bounds."""
     usable = [rows for rows in episodes if len(rows) > 2 and (np.abs(rows) < _LARGEST).all()]
     if not usable:
         return [np.zeros((3, episodes[0].shape[1]), np.float32)]
     low, high = idle.usual_bounds(usable)
-    margin = np.where(high - low > _LEAST_USUAL * idle.range_of(usable), (high - low) / 2, np.inf)
+    margin = np.where(
+        high - low > _LEAST_USUAL * idle.range_of(usable), (high - low) * (0.7 + 10 / len(usable)), np.inf
+    )
     within = [rows for rows in usable if ((rows >= low - margin) & (rows <= high + margin)).all()]
     return within if 2 * len(within) > len(usable) else usable
 
@@ -179,12 +181,12 @@ def _fit(
     if not len(candidates) or is_inner.sum() < 10 * len(given):
         return candidates[:0], np.zeros((0, len(given)), np.float32)
     wanted = changes[candidates] / pace[candidates, None]
-    weights = 1 / np.maximum(spans.highest(np.abs(given).max(0)), 1) ** 4
+    weights = 1 / np.maximum(spans.highest(np.abs(given).max(0)) / 2, 1) ** 4
     for _ in range(4):
         weighted = given * (spans.spread(weights) * is_inner)
         model = np.linalg.lstsq(weighted @ given.T, weighted @ wanted.T, rcond=1e-9)[0].T
         errors = spans.sums(np.abs(wanted - model @ given) * is_inner) / (spans.lengths - 2)
         usual = np.median(errors, axis=1, keepdims=True) + 1e-6
-        weights = 1 / np.maximum((errors / usual).max(0), 1) ** 4
+        weights = 1 / np.maximum((errors / usual).max(0) / 2.5, 1) ** 6
     is_explained = usual[:, 0] < _EXPLAINED
     return candidates[is_explained], model[is_explained].astype(np.float32)

@@ -34,7 +34,12 @@ def select_episodes(replay: "ExperienceReplay", selection: Any, *, dropped: bool
         return _named(replay, list(selection), dropped)
     if is_pandas(selection, "DataFrame"):
         selection = selection.index
-    elif is_pandas(selection, "Series") and selection.dtype.kind not in "iu":
+    elif is_pandas(selection, "Series") and selection.dtype.kind in "iu":
+        if selection.index.name == "episode":
+            raise ConfigError(
+                f"The column {selection.name!r} is no mask. Compare it with something, or give its index."
+            )
+    elif is_pandas(selection, "Series"):
         selection = selection.index[_mask(selection.fillna(False).tolist())]
     elif _is_mask(selection):
         mask = _mask(selection)

@@ -46,7 +46,9 @@ def idle_trims(storage: EpisodeStorage, numbers: Sequence[int]) -> dict[int, Req
         extents = Extents.of(snapshot)
         runs = Runs(*extents[:3]).where(np.isin(extents.numbers, numbers))
         starts, stops = _moving(folder, snapshot, runs)
-        if waits:  # the start that agents leave out, in which the arm may also sag
+        if waits:  # with a sensor's noise, and at the start as agents leave it out
+            before_wait = runs.stops - waits.waits_at_ends(folder, runs)
+            stops = np.where(before_wait > starts, np.minimum(stops, before_wait), stops)
             after_wait = waits.narrow(folder, runs).starts
             starts = np.where(after_wait < stops, np.maximum(starts, after_wait), starts)
         said = judgements(folder, runs.numbers)
@@ -61,7 +63,7 @@ def idle_trims(storage: EpisodeStorage, numbers: Sequence[int]) -> dict[int, Req
 
 
 def _moving(folder: BufferFolder, snapshot: Snapshot, runs: Runs) -> tuple[np.ndarray, np.ndarray]:
-    """Each run from its first step that moves to the one after its last. Where none does, all of it."""
+    """Each run without the steps at its ends that are as good as constant. Where all are, it stays whole."""
     scales = scales_of(folder, snapshot)
     starts = runs.starts.copy()
     stops = runs.stops.copy()
@@ -69,7 +71,7 @@ def _moving(folder: BufferFolder, snapshot: Snapshot, runs: Runs) -> tuple[np.nd
         spans = Spans(stops[block] - starts[block])
         steps = spans.steps_from(starts[block])
         scaled = scaled_values(read_values(snapshot, scales.entries, steps), scales)
-        is_idle = pauses(scaled, spans.differences(scaled), np.full((0, len(steps)), UNSEEN), spans, scales)[-1]
+        is_idle = pauses(scaled, spans.differences(scaled), np.full((0, len(steps)), UNSEEN), spans, scales)[0]
         moves = ~is_idle & (spans.remaining > 0)
         has_move = spans.highest(moves)
         starts[block] = np.where(has_move, spans.lowest(np.where(moves, steps, steps.max())), starts[block])

@@ -22,10 +22,15 @@ Part = tuple[FileColumn, np.ndarray]
 
 
 class CameraKeys:
-    """NaNs and infinities in float images become black. The importer searches for them itself."""
+    """NaNs and infinities in float images become black.
+
+    Attributes:
+        suspects: The names of the columns in which one was met, or might be once lazy frames are read.
+    """
 
     def __init__(self, options: ImportOptions) -> None:
         self._import = FrameImport(options)
+        self.suspects: set[str] = set()
         self._began_encoded: dict[str, bool] = {}
 
     def paired(self, camera: str, now: FileColumn, later: FileColumn, rows: range, where: str) -> tuple[Any, Any]:
@@ -74,6 +79,7 @@ class CameraKeys:
             with naming(where):
                 yield from read(places)
 
+        self.suspects.update(source.name for source in sources if source.values.dtype.kind == "f")
         return LazyFrames(read_later, places, size)
 
     def _read(self, camera: str, sources: list[FileColumn], places: np.ndarray) -> Iterator[np.ndarray]:
@@ -90,7 +96,10 @@ class CameraKeys:
         for run in _split(rows, np.diff(rows) != 1):
             for start, stop in chunks(source, int(run[0]), int(run[-1]) + 1):
                 batch = np.asarray(source.values[start:stop])
-                yield batch if first_non_finite(batch) is None else np.nan_to_num(batch, posinf=0, neginf=0)
+                if first_non_finite(batch) is not None:
+                    self.suspects.add(source.name)
+                    batch = np.nan_to_num(batch, posinf=0, neginf=0)
+                yield batch
 
 
 def _split(values: np.ndarray, breaks_after: np.ndarray) -> list[np.ndarray]:

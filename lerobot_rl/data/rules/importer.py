@@ -209,7 +209,7 @@ class Importer:
         for spans, count in zip(run, counts, strict=True):
             columns = self._reader.read(spans, count)
             if not self._lenient:
-                for place, fault in zero_non_finite(spans, columns, count).items():
+                for place, fault in zero_non_finite(spans, columns, count, self._reader.suspect_cameras).items():
                     faults.setdefault(place, fault._replace(step=fault.step + int(earlier_steps[place])))
             earlier_steps += count
             parts.append(self._conformed(spans, columns))

@@ -27,11 +27,11 @@ class Fault(NamedTuple):
         return f"'{self.name}' is not finite at step {self.step}"
 
 
-def zero_non_finite(spans: EpisodeBounds, columns: Columns, counts: np.ndarray) -> dict[int, Fault]:
+def zero_non_finite(spans: EpisodeBounds, columns: Columns, counts: np.ndarray, cameras: set[str]) -> dict[int, Fault]:
     """Replaces the columns that have any. Returns each episode's first fault, by its place among the `counts`."""
     table = spans.table
     starts = np.cumsum(counts) - counts
-    faults = dict(_faults_in_frames(spans, counts))
+    faults = dict(_faults_in_frames(spans, counts, cameras))
     for key, column in columns.items():
         if first_non_finite(column) is None:
             continue
@@ -48,11 +48,11 @@ def zero_non_finite(spans: EpisodeBounds, columns: Columns, counts: np.ndarray) 
     return faults
 
 
-def _faults_in_frames(spans: EpisodeBounds, counts: np.ndarray) -> Iterator[tuple[int, Fault]]:
-    """Frames become bytes as they are read, which may be much later, so those that are floats are searched here."""
+def _faults_in_frames(spans: EpisodeBounds, counts: np.ndarray, cameras: set[str]) -> Iterator[tuple[int, Fault]]:
+    """Frames become bytes as they are read, which may be much later, so these cameras are searched in the file."""
     table = spans.table
     for source in (*table.observations.values(), *table.next_observations.values()):
-        if not source.is_camera or source.values.dtype.kind != "f":
+        if source.name not in cameras:
             continue
         starts = spans.starts
         stops = starts + counts

@@ -20,6 +20,11 @@ class StepReader:
         self._report = report
         self._cameras = CameraKeys(options)
 
+    @property
+    def suspect_cameras(self) -> set[str]:
+        """The file's names of those that may have had NaNs or infinities, which their bytes no longer show."""
+        return self._cameras.suspects
+
     def step_counts(self, spans: EpisodeBounds, terminal: np.ndarray) -> np.ndarray:
         """How many of each episode's rows become steps: a last one needs its next observation, or to be terminal."""
         table, report = spans.table, self._report

@@ -4,13 +4,11 @@ import dataclasses
 import json
 import logging
 import re
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import xxhash
-from tqdm.auto import tqdm
 
 from lerobot_rl import durable
 from lerobot_rl.data.episodes import read_episodes
@@ -18,20 +16,15 @@ from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.readers import rlds
 from lerobot_rl.data.readers.neighbours import neighbours_of
 from lerobot_rl.data.readers.registry import custom_reader, is_read_as_buffer
-from lerobot_rl.data.rules.importer import Importer
-from lerobot_rl.data.writes import as_writes
+from lerobot_rl.data.writes import Room, stored_bytes, with_progress, write_buffer
 from lerobot_rl.errors import DatasetError, StorageError
-from lerobot_rl.media.encoded import EncodedFrames
 from lerobot_rl.migrations.states import has_earlier_rules
-from lerobot_rl.spec.episode import ACTION, DONE, Columns, Field, is_next_observation
 from lerobot_rl.store.episode_store import EpisodeStore, SourceEdits
 
 log = logging.getLogger(__name__)
 
 RULES_VERSION = 7
 """Raise this when a change to the import's rules would give other episodes, so that caches are rebuilt."""
-
-_LARGE_STEP = 2048  # bytes; data with smaller steps is not worth the pass that counts them
 
 
 def cached_buffer(parts: Sequence[Path], options: ImportOptions, root: Path) -> Path:
@@ -53,7 +46,8 @@ def cached_buffer(parts: Sequence[Path], options: ImportOptions, root: Path) -> 
                     importer = read_episodes(parts, options)
                     importer.keeps_non_finite = True
                     importer.edits = edits
-                    write_buffer(importer, draft, label, stamps)
+                    groups = with_progress(importer, label, Room(root, stored_bytes), together=True)
+                    write_buffer(groups, importer.report, draft, stamps)
                     EpisodeStore(draft).link_to_source(parts, importer.numbers, refusal)
                     if _fingerprint(parts, root) != stamp:
                         raise DatasetError(
@@ -77,61 +71,6 @@ def _why_not_editable(parts: Sequence[Path], options: ImportOptions) -> str | No
     if options.fps:
         return "its steps may not be its source's. Edit the dataset as it loads without fps=, and load this again"
     return None
-
-
-def write_buffer(importer: Importer, draft: Path, label: str, metadata: dict[str, Any]) -> None:
-    """Send the episodes through the one writer, without syncs: the caller makes the finished draft durable."""
-    store = EpisodeStore(draft)
-    with store.draft() as writer:
-        for steps in as_writes(with_progress(importer, label, Room(draft.parent, _stored_bytes), together=True)):
-            writer.write(steps)
-    report = importer.report
-    store.write_metadata(metadata | report.facts | {"import": report.lines()})
-
-
-class Room(NamedTuple):
-    """Where a job writes, and how many bytes it makes of an episode."""
-
-    place: Path
-    bytes_of: Callable[[Columns], int]
-
-
-def decoded_bytes(episode: Columns) -> int:
-    """With each observation twice, as a layout that has next observations holds them."""
-    return sum(len(column) * Field.of(column).nbytes for column in episode.values())
-
-
-def _stored_bytes(episode: Columns) -> int:
-    columns = {key: column for key, column in episode.items() if not is_next_observation(key)}
-    encoded = {key: column for key, column in columns.items() if isinstance(column, EncodedFrames)}
-    chunks = [frames.chunks[number] for frames in encoded.values() for number in set(frames.numbers.tolist())]
-    plain = {key: column for key, column in columns.items() if key not in encoded}
-    return sum(len(chunk.data) for chunk in chunks) + decoded_bytes(plain)
-
-
-def with_progress(
-    importer: Importer, label: str, room: Room | None = None, *, together: bool = False
-) -> Iterator[Columns]:
-    """The episodes, under a progress bar that gives way to the import's report. Short ones may come `together`.
-
-    Before the first is given out, a job that will not fit in `room` is refused, judging by that episode.
-    """
-    episodes = steps = 0
-    with tqdm(desc=f"Converting {label}", unit=" steps", leave=False) as progress:
-        for _, columns in importer.groups() if together else importer:
-            if room and not steps and (step_bytes := room.bytes_of(columns) / len(columns[ACTION])) >= _LARGE_STEP:
-                progress.total = importer.count_steps()
-                advice = "Free some space, or keep less with episodes=, cameras= or resize=."
-                durable.check_room(room.place, int(progress.total * step_bytes), f"Converting {label}", advice)
-            episodes, steps = episodes + int(columns[DONE].sum()), steps + len(columns[ACTION])
-            progress.update(len(columns[ACTION]))
-            yield columns
-            del columns  # before the next episode is read
-    if not steps:
-        raise DatasetError(
-            f"{label} has no steps to import ({'; '.join(importer.report.lines()[1:]) or 'it is empty'})."
-        )
-    print(f"{label}: {steps:,} steps in {episodes:,} episodes", *importer.report.lines(), sep="\n  ", file=sys.stderr)
 
 
 def is_made_from(folder: Path, parts: Sequence[Path], cache: Path) -> bool:

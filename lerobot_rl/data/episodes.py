@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from lerobot_rl.data.exporters.lerobot_layout import LAYOUT, layout_of
 from lerobot_rl.data.options import ImportOptions, Report
 from lerobot_rl.data.readers import buffers, folders, registry
 from lerobot_rl.data.readers.selection import Roles
@@ -40,6 +41,9 @@ def read_episodes(parts: Sequence[Path], options: ImportOptions, *, lenient: boo
             raise next(iter(strays.found.values()))
         notes.other_files = [part.name for part in strays.found]
 
+    layout = layout_of(parts)
+    if layout:
+        report.facts[LAYOUT] = layout.to_json()
     importer = Importer(recordings, options, report, lenient=lenient)
     importer.edits = SourceEdits(parts)
     return importer

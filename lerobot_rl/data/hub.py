@@ -1,6 +1,7 @@
 """A dataset by its id on the Hugging Face Hub, found where LeRobot would find it."""
 
 import glob
+import logging
 import os
 import re
 from pathlib import Path
@@ -11,7 +12,10 @@ from lerobot_rl.data.readers.folders import SUFFIXES
 from lerobot_rl.data.readers.lerobot_listing import Listing
 from lerobot_rl.errors import DatasetError, LeRobotRLError, import_extra
 
+log = logging.getLogger(__name__)
+
 _FORMAT_TAGS = ("v3.0", "v2.1", "v2.0")
+_OLD_DOWNLOAD = ".cache/huggingface/download"  # marks a copy that may mix revisions, which LeRobot fetches again
 
 
 def is_hub_id(source: str) -> bool:
@@ -28,13 +32,25 @@ def lerobot_home() -> Path:
 
 def fetch(repository: str, options: ImportOptions) -> Path:
     """Its folder, with at least the files of the episodes and cameras that the options want."""
-    if ((local := lerobot_home() / repository) / "meta/info.json").is_file():
+    local = lerobot_home() / repository
+    is_here = (local / "meta/info.json").is_file()
+    if is_here and not (local / _OLD_DOWNLOAD).exists():
         return local
+    try:
+        return _download(repository, options)
+    except DatasetError as error:
+        if not is_here:
+            raise
+        log.warning("Using the older download in %s. %s", local, error.__cause__ or error)
+        return local
+
+
+def _download(repository: str, options: ImportOptions) -> Path:
     hub = import_extra("huggingface_hub", "lerobot")
     try:
         revision, root = _metadata(hub, repository)
         patterns = _wanted_files(root, options) if (root / "meta/info.json").is_file() else None
-        return Path(hub.snapshot_download(repository, repo_type="dataset", revision=revision, allow_patterns=patterns))
+        return _snapshot(hub, repository, revision=revision, allow_patterns=patterns)
     except LeRobotRLError:
         raise
     except Exception as error:  # its errors come from several HTTP libraries, depending on its version
@@ -44,6 +60,14 @@ def fetch(repository: str, options: ImportOptions) -> Path:
         ) from error
 
 
+def _snapshot(hub: Any, repository: str, **options: Any) -> Path:
+    """In LeRobot's cache, so that neither downloads what the other has; unless only the Hub's own cache has it."""
+    folder = "--".join(["datasets", *repository.split("/")])
+    caches = [lerobot_home() / "hub", Path(import_extra("huggingface_hub.constants", "lerobot").HF_HUB_CACHE)]
+    cache = next((cache for cache in caches if (cache / folder / "snapshots").is_dir()), caches[0])
+    return Path(hub.snapshot_download(repository, repo_type="dataset", cache_dir=cache, **options))
+
+
 def _metadata(hub: Any, repository: str) -> tuple[str, Path]:
     """The tag of the newest format that it has, or else its main branch; and a folder with its metadata."""
     errors = import_extra("huggingface_hub.errors", "lerobot")
@@ -51,7 +75,7 @@ def _metadata(hub: Any, repository: str) -> tuple[str, Path]:
     for revision in (*_FORMAT_TAGS, "main"):
         try:
             chosen = {"revision": revision, "allow_patterns": "meta/*", "local_files_only": failure is not None}
-            return revision, Path(hub.snapshot_download(repository, repo_type="dataset", **chosen))
+            return revision, _snapshot(hub, repository, **chosen)
         except errors.RevisionNotFoundError:
             continue
         except errors.LocalEntryNotFoundError as error:

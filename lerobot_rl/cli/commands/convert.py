@@ -2,6 +2,7 @@
 
 lerobot-rl convert SOURCE [SOURCE …] DESTINATION
 lerobot-rl convert runs/demos demos_lerobot format=lerobot drop=[3,7]
+lerobot-rl convert runs/demos me/lift_cube push=true
 """
 
 import dataclasses
@@ -18,7 +19,11 @@ from lerobot_rl.runs.choices import LoadOptions
 class Options(LoadOptions):
     format: Annotated[str | None, "buffer, xarm or lerobot; by default xarm for a .pkl name, else buffer"] = None
     task: Annotated[str, "a task for all the episodes, in place of their own"] = ""
-    video: Annotated[bool, "false stores a LeRobotDataset's frames losslessly, as PNG"] = True
+    video: Annotated[bool | None, "false stores a LeRobotDataset's frames losslessly; by default, as its source"] = None
+    like: Annotated[str | None, "a LeRobotDataset whose features the export gets, so that LeRobot merges them"] = None
+    push: Annotated[bool, "upload a LeRobotDataset to the Hugging Face Hub; the destination is its id"] = False
+    private: Annotated[bool, "false makes a new repository public, or pushes to a public one"] = True
+    replace: Annotated[bool, "push to a repository that holds other files, and delete those"] = False
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -30,4 +35,4 @@ def run(arguments: Sequence[str]) -> None:
     from lerobot_rl.data.convert import convert
 
     convert(paths[:-1], paths[-1], **vars(options))
-    print(f"Wrote {paths[-1]}.")
+    print(f"{'Pushed' if options.push else 'Wrote'} {paths[-1]}.")

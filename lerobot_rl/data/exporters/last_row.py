@@ -11,24 +11,46 @@ from lerobot_rl.spec.episode import (
     ACTION,
     DONE,
     FLAGS,
+    JUDGEMENT,
     REWARD,
     SUCCESS,
     TRUNCATED,
     Columns,
+    Key,
+    Outcome,
     is_next_observation,
     is_observation,
+    key_name,
 )
 
-NAMES = {ACTION: "last_action", REWARD: "last_reward", SUCCESS: "last_success"}
+_NAMES = {REWARD: "last_reward", SUCCESS: "last_success"}
 STEP = "last_step"
+
+
+def name_of(key: Key) -> str:
+    """Of the per-episode value in which the import kept a column's last row."""
+    return _NAMES.get(key, f"last_{key_name(key)}")
 
 
 def with_last_row(episode: Columns, kept: Mapping[str, Any]) -> Columns | None:
     """The rows, without "next". None unless the import `kept` all of that row, and the episode ends there."""
     others = [key for key in episode if not (is_observation(key) or is_next_observation(key) or key in FLAGS)]
     ends_there = kept.get(STEP) == len(episode[ACTION]) and episode[TRUNCATED][-1, 0]
-    if not ends_there or any(NAMES.get(key) not in kept for key in others):
+    if not ends_there or any(name_of(key) not in kept for key in others if key != REWARD):
         return None
+    if kept.get(JUDGEMENT) == Outcome.FAILURE and np.any(kept.get(name_of(SUCCESS))):  # which a person has overruled
+        kept = {**kept, name_of(SUCCESS): False, name_of(REWARD): episode.get(REWARD, [0])[-1]}
+    return with_final_observation(episode, kept)
+
+
+def needs_its_last_step(episode: Columns) -> bool:
+    """Whether a reader, which drops a truncated episode's last row, would lose its success or all of it."""
+    successes = episode[SUCCESS][-2:, 0]
+    return bool(episode[TRUNCATED][-1, 0] and (len(successes) == 1 or successes[1] != successes[0]))
+
+
+def with_final_observation(episode: Columns, kept: Mapping[str, Any]) -> Columns:
+    """As a row of its own. Where nothing was `kept` of that row, it has no reward, and repeats the step before."""
     rows: Columns = {}
     for key, column in episode.items():
         if is_observation(key):
@@ -36,8 +58,8 @@ def with_last_row(episode: Columns, kept: Mapping[str, Any]) -> Columns | None:
         elif key in (DONE, TRUNCATED):
             rows[key] = np.concatenate([np.zeros_like(column[:1]), column])
         elif not is_next_observation(key):
-            last = np.reshape(kept[NAMES[key]], column[:1].shape) if NAMES.get(key) in kept else column[-1:]
-            rows[key] = np.concatenate([column, last.astype(column.dtype)])
+            last = np.asarray(kept.get(name_of(key), 0 if key == REWARD else column[-1]))
+            rows[key] = np.concatenate([column, last.reshape(column[:1].shape).astype(column.dtype)])
     return rows
 
 

@@ -18,7 +18,7 @@ class Stats:
     def __init__(self, field: Field) -> None:
         self._moments, self._count = Moments(), 0
         self._values: Any = _Histogram() if field.is_image else _Sample()
-        self._scale = 255 if field.is_image else 1
+        self._scale: float = 255 if field.is_image else 1
 
     def add(self, rows: np.ndarray) -> None:
         self._moments.add(rows)
@@ -34,6 +34,21 @@ class Stats:
         quantiles = self._values.quantiles(np.array(list(_QUANTILES.values())))
         values = self._moments.result() | dict(zip(_QUANTILES, quantiles, strict=True))
         return {name: (value / self._scale).tolist() for name, value in values.items()} | {"count": [self._count]}
+
+
+class DepthStats(Stats):
+    """Of all pixels as one channel, multiplied by `scale`."""
+
+    def __init__(self, scale: float) -> None:
+        super().__init__(Field((1, 1, 1), np.dtype(np.float32)))
+        self._scale = 1 / scale
+
+    def add(self, rows: np.ndarray) -> None:
+        down, across = (max(side // _PIXELS_A_SIDE, 1) for side in rows.shape[1:3])
+        pixels = rows[:, ::down, ::across].reshape(-1, 1, 1, 1)
+        self._moments.add(pixels)
+        self._values.add(pixels)
+        self._count += len(rows)
 
 
 def stats_by_episode(rows: np.ndarray, lengths: np.ndarray) -> dict[str, np.ndarray]:

@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from lerobot_rl.data.exporters.lerobot_cameras import Camera
 from lerobot_rl.data.exporters.lerobot_stats import Stats
 from lerobot_rl.data.rules.lazy import batches
+from lerobot_rl.media.av_writer import KEYFRAMES, AvWriter
 from lerobot_rl.media.clips import Stream
 from lerobot_rl.media.encoded import EncodedFrames
 from lerobot_rl.media.remux import Mp4Writer, excerpt_of
@@ -25,9 +27,11 @@ def place_of(file: int) -> dict[str, int]:
 
 
 class CameraFiles:
-    def __init__(self, root: Path, key: str, fps: float) -> None:
-        self._root, self._key, self._fps = root, key, fps
-        self._writer: Mp4Writer | VideoWriter | None = None
+    def __init__(self, root: Path, camera: Camera, fps: float) -> None:
+        self._root = root
+        self._camera = camera
+        self._fps = fps
+        self._writer: Mp4Writer | VideoWriter | AvWriter | None = None
         self._copying: Stream | None = None
         self._file, self._frames = -1, 0
         self.codec = ""  # of the first file
@@ -36,15 +40,18 @@ class CameraFiles:
     def add(self, frames: np.ndarray | EncodedFrames, stats: Stats) -> dict[str, Any]:
         """Write an episode's frames. Returns where they are, as LeRobot lists that."""
         excerpt = excerpt_of(frames) if isinstance(frames, EncodedFrames) else None
+        wanted = self._camera.encoding
+        if excerpt and wanted and excerpt.clip.stream.codec != wanted.codec:
+            excerpt = None
         stream = excerpt.clip.stream if excerpt else None
         if self._writer is None or stream != self._copying or self._frames > SECONDS_PER_FILE * self._fps:
             self._begin_file(stream)
         start = self._frames
-        if isinstance(self._writer, VideoWriter):
+        if isinstance(self._writer, VideoWriter | AvWriter):
             for batch in batches(frames):  # type: ignore[arg-type]
                 stats.add(batch)
                 for frame in batch:
-                    self._writer.write(frame.transpose(1, 2, 0))
+                    self._writer.write(self._camera.for_video(frame))
             self._frames += len(frames)
             self.encoded += 1
         elif self._writer and excerpt:
@@ -54,7 +61,7 @@ class CameraFiles:
             start += excerpt.first
             self._frames += len(excerpt.order)
         times = {"from_timestamp": start / self._fps, "to_timestamp": (start + len(frames)) / self._fps}
-        return {f"videos/{self._key}/{name}": value for name, value in (place_of(self._file) | times).items()}
+        return {f"videos/{self._camera.name}/{name}": value for name, value in (place_of(self._file) | times).items()}
 
     def close(self) -> None:
         writer, self._writer = self._writer, None
@@ -65,7 +72,7 @@ class CameraFiles:
         return self
 
     def __exit__(self, kind: type | None, *exception: object) -> None:
-        if kind and isinstance(self._writer, VideoWriter):
+        if kind and isinstance(self._writer, VideoWriter | AvWriter):
             self._writer.cancel()
         else:
             self.close()
@@ -73,9 +80,12 @@ class CameraFiles:
     def _begin_file(self, stream: Stream | None) -> None:
         self.close()
         self._file, self._frames, self._copying = self._file + 1, 0, stream
-        path = self._root / VIDEO_PATH.format(video_key=self._key, **place_of(self._file))
-        # A keyframe every other frame, as LeRobot encodes them, keeps random access quick.
-        self._writer = (
-            Mp4Writer(path, stream, self._fps) if stream else VideoWriter(path, self._fps, crf=18, keyframes=2)
-        )
-        self.codec = self.codec or (stream.codec if stream else "h264")
+        path = self._root / VIDEO_PATH.format(video_key=self._camera.name, **place_of(self._file))
+        encoding = self._camera.encoding
+        if stream:
+            self._writer = Mp4Writer(path, stream, self._fps)
+        elif encoding:
+            self._writer = AvWriter(path, self._fps, encoding, self._camera.size)
+        else:
+            self._writer = VideoWriter(path, self._fps, crf=18, keyframes=KEYFRAMES)
+        self.codec = self.codec or getattr(stream or encoding, "codec", "h264")

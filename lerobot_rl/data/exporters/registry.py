@@ -2,16 +2,19 @@
 
 import dataclasses
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
 from lerobot_rl.config.registry import Registry
-from lerobot_rl.data.cache import Room, decoded_bytes, with_progress, write_buffer
+from lerobot_rl.data.dataset import load_dataset
 from lerobot_rl.data.episodes import read_episodes
 from lerobot_rl.data.exporters.lerobot import lerobot_units, write_lerobot
+from lerobot_rl.data.exporters.lerobot_layout import Layout, further_columns, layout_of
+from lerobot_rl.data.exporters.outcomes import with_outcomes
 from lerobot_rl.data.exporters.xarm import write_xarm
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.readers.registry import is_read_as_buffer
+from lerobot_rl.data.writes import Room, decoded_bytes, stored_bytes, with_progress, write_buffer
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.store.episode_store import EpisodeStore
@@ -25,7 +28,9 @@ class Export:
     options: ImportOptions
     name: str
     task: str
-    video: bool
+    video: bool | None
+    like: Layout | None = None  # which a LeRobotDataset must have
+    copies: Collection[Path] = ()  # the parts that were made for this export alone
 
     @property
     def buffers(self) -> list[Path]:
@@ -56,13 +61,19 @@ def register_exporter(
             losses = _write_buffer(export, buffer)
             written = Path(scratch, "destination", export.name)  # by its own name: NumPy and others go by the suffix
             written.parent.mkdir()
-            losses += _phrases(write(ExperienceReplay(buffer, read_only=True), written))
+            losses += _phrases(write(_with_rewards(buffer), written))
             if not written.exists():
                 raise ConfigError(f"The exporter '{name}' must make a file or a folder at the path that it is given.")
             written.rename(draft)
         return losses
 
     EXPORTERS.register(name, Exporter(write_from_buffer, (suffix.lower(),) if suffix else ()))
+
+
+def _with_rewards(buffer: Path) -> ExperienceReplay:
+    """An exact copy has its edits beside it, and rewards may follow from those."""
+    is_labelled = any(edit.success for edit in EpisodeStore(buffer).edits.values())
+    return load_dataset(buffer) if is_labelled else ExperienceReplay(buffer, read_only=True)
 
 
 def _phrases(returned: object) -> list[str]:
@@ -76,10 +87,15 @@ def _write_buffer(export: Export, draft: Path) -> list[str]:
     store = EpisodeStore(draft)
     options = export.options
     only_selects = dataclasses.replace(options, episodes=None, drop=None, fps=None) == ImportOptions()
-    if export.buffers == export.parts and only_selects and store.can_merge(export.parts, options.fps):
+    losses = []
+    if len(export.parts) == len(export.copies) == 1 and options == ImportOptions():
+        export.parts[0].rename(draft)
+    elif export.buffers == export.parts and only_selects and store.can_merge(export.parts, options.fps):
         losses = store.merge(export.parts, export.name, options, options.fps)
     else:
-        write_buffer(read_episodes(export.parts, options), draft, export.name, {})
+        importer = read_episodes(export.parts, options)
+        groups = with_progress(importer, export.name, Room(draft.parent, stored_bytes), together=True)
+        write_buffer(with_outcomes(groups, importer, export.parts, options), importer.report, draft, {})
         losses = [loss for part in dict.fromkeys(export.buffers) for loss in store.lacks_of(part)]
     if export.task:
         written = ExperienceReplay(draft, read_only=True)
@@ -90,14 +106,21 @@ def _write_buffer(export: Export, draft: Path) -> list[str]:
 def _write_xarm(export: Export, draft: Path) -> list[str]:
     importer = read_episodes(export.parts, export.options)
     room = Room(draft.parent, lambda episode: 2 * decoded_bytes(episode))  # frames wait in files beside it
-    return write_xarm(with_progress(importer, export.name, room), draft, importer.report.facts)
+    episodes = with_outcomes(with_progress(importer, export.name, room), importer, export.parts, export.options)
+    return write_xarm(episodes, draft, importer.report.facts)
 
 
 def _write_lerobot(export: Export, draft: Path) -> list[str]:
-    units = export.options.units or lerobot_units(export.buffers)
-    importer = read_episodes(export.parts, dataclasses.replace(export.options, units=units))
+    options = dataclasses.replace(export.options, units=export.options.units or lerobot_units(export.buffers))
+    own = layout_of(export.parts)
+    if own and options.fps in (None, own.fps):
+        kept = {name: name for name in further_columns(export.parts, own, options)}
+        options = dataclasses.replace(options, keys=kept | dict(options.keys or {}) or None)
+    importer = read_episodes(export.parts, options)
     episodes = with_progress(importer, export.name)  # with no check of room: the size of video is not known yet
-    return write_lerobot(episodes, draft, importer.report.facts, task=export.task, video=export.video)
+    episodes = with_outcomes(episodes, importer, export.parts, options)
+    facts = importer.report.facts
+    return write_lerobot(episodes, draft, facts, task=export.task, video=export.video, layout=export.like or own)
 
 
 EXPORTERS: Registry[Exporter] = Registry(

@@ -15,6 +15,8 @@ from lerobot_rl.spec.episode import (
     DONE,
     FLAGS,
     INTERVENTION,
+    JUDGEMENT,
+    PER_EPISODE,
     REWARD,
     SUCCESS,
     TERMINATED,
@@ -30,7 +32,8 @@ from lerobot_rl.spec.metadata import split_metadata
 def write_xarm(episodes: Iterable[Columns], path: Path, facts: Mapping[str, Any]) -> list[str]:
     """Returns what the layout cannot keep. Frames wait in files beside `path`; a reader needs them all in memory."""
     per_episode: dict[str, None] = {}
-    columns = _joined(_steps_of(episodes, per_episode), path.parent)
+    said: list[str] = []
+    columns = _joined(_steps_of(episodes, per_episode, said), path.parent)
 
     def side(*prefix: str) -> Any:
         entries = {key[-1]: columns.pop(key) for key in list(columns) if key[:-1] == prefix}
@@ -45,6 +48,9 @@ def write_xarm(episodes: Iterable[Columns], path: Path, facts: Mapping[str, Any]
     for name, key in (("successes", SUCCESS), ("interventions", INTERVENTION)):
         if columns[key].any():
             data[name] = columns[key][:, 0]
+    if any(said):
+        lengths = np.diff(np.flatnonzero(columns[DONE]), prepend=-1)
+        data[PER_EPISODE] = {JUDGEMENT: np.repeat(said, lengths)}
     with path.open("wb") as file:
         pickle.dump(data, file, protocol=5)
     losses = [f"'{key_name(key)}', for which the xArm layout has no place" for key in columns if key not in FLAGS]
@@ -57,10 +63,13 @@ def write_xarm(episodes: Iterable[Columns], path: Path, facts: Mapping[str, Any]
     return losses
 
 
-def _steps_of(episodes: Iterable[Columns], left_out: dict[str, None]) -> Iterator[Columns]:
+def _steps_of(episodes: Iterable[Columns], left_out: dict[str, None], said: list[str]) -> Iterator[Columns]:
+    """Adds each episode's judgement to `said`, and the names of its other values to `left_out`."""
     for episode in episodes:
         steps, metadata = split_metadata(episode)
-        left_out |= dict.fromkeys([*([] if metadata.task is None else ["task"]), *metadata.values])
+        values = dict(metadata.values)
+        said.append(str(values.pop(JUDGEMENT, "")))
+        left_out |= dict.fromkeys([*([] if metadata.task is None else ["task"]), *values])
         yield steps
 
 

@@ -16,11 +16,22 @@ _BITS = 12
 _DEFAULTS = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5, "use_log": True}
 
 
+def video_info(feature: dict[str, Any]) -> dict[str, Any]:
+    """Older datasets have it under another name."""
+    entries = [feature.get(name) for name in ("video_info", "info")]
+    return {name: value for entry in entries if isinstance(entry, dict) for name, value in entry.items()}
+
+
+def is_depth(feature: dict[str, Any]) -> bool:
+    about = video_info(feature)
+    return bool(about.get("is_depth_map") or about.get("video.is_depth_map"))
+
+
 def distances(key: str, feature: dict[str, Any]) -> np.ndarray | None:
     """The metres that each code stands for, if this feature is depth."""
-    about = (feature.get("video_info") or {}) | (feature.get("info") or {})
-    if not (about.get("is_depth_map") or about.get("video.is_depth_map")):
+    if not is_depth(feature):
         return None
+    about = video_info(feature)
     given = {name: about.get(f"video.{name}") for name in _DEFAULTS}
     nearest, farthest, shift, is_log = (float(_DEFAULTS[name] if v is None else v) for name, v in given.items())
     if not (math.isfinite(nearest + farthest + shift) and (not is_log or min(nearest, farthest) + shift > 0)):

@@ -1,0 +1,108 @@
+"""Outcomes for an export, which has edits built in and may hold only some of its source's episodes.
+
+Whether an episode without a success is a failure depends on the rest of its dataset. So wherever the export's own
+flags and rewards would say otherwise than the source does, the episode gets a `judgement`.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from lerobot_rl.data.episodes import read_episodes
+from lerobot_rl.data.options import ImportOptions, Report
+from lerobot_rl.data.readers import registry
+from lerobot_rl.data.rules.importer import NO_REWARDS, Importer
+from lerobot_rl.data.rules.survey import Survey
+from lerobot_rl.errors import LeRobotRLError
+from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.outcomes import implied_judgements
+from lerobot_rl.replay.stretches import has_recorded_success, sparse_reward
+from lerobot_rl.spec.episode import (
+    DONE,
+    INTERVENTION,
+    JUDGEMENT,
+    PER_EPISODE,
+    REWARD,
+    SUCCESS,
+    TERMINATED,
+    Columns,
+    Outcome,
+)
+from lerobot_rl.spec.metadata import EpisodeMetadata
+
+
+def with_outcomes(
+    groups: Iterable[Columns], importer: Importer, parts: Sequence[Path], options: ImportOptions
+) -> Iterator[Columns]:
+    """Groups without rewards gain them once an edit marks a success, as in `load_dataset`."""
+    buffers = _sound_buffers(parts)
+    edits = [edit for buffer in buffers for edit in buffer.store.edits.values()]
+    gains_successes = any(edit.success for edit in edits) or bool(importer.edits and importer.edits.has_success)
+    is_changed = bool(edits or importer.edits or options.drop or options.episodes is not None)
+    tells_apart = is_changed and (any(map(has_recorded_success, buffers)) or _files_have_a_success(parts, options))
+    loses_successes = tells_apart and not _keeps_a_success(parts, options)
+
+    for columns in groups:
+        has_rewards = REWARD in columns
+        otherwise = None
+        if gains_successes and not (has_rewards and tells_apart):
+            otherwise = Outcome.UNJUDGED
+        elif loses_successes and has_rewards:
+            otherwise = Outcome.FAILURE
+        if gains_successes and not has_rewards:
+            columns = columns | {REWARD: sparse_reward(columns)}
+            importer.report.counts.pop(NO_REWARDS, None)
+            importer.report.count("successes given a reward of 1", int(columns[REWARD].sum()))
+        is_of_an_arm = has_rewards and "joint_limits" in importer.report.facts
+        if (PER_EPISODE, JUDGEMENT) in columns or not (otherwise or is_of_an_arm):
+            yield columns
+        else:
+            yield from _judged(columns, otherwise, is_of_an_arm)
+        del columns  # before the next episode is read
+
+
+def _judged(columns: Columns, otherwise: Outcome | None, is_of_an_arm: bool) -> Iterator[Columns]:
+    """Split where the judgement changes. `otherwise` is for those of which nothing else is known."""
+    stops = np.flatnonzero(columns[DONE]) + 1
+    starts = np.append(0, stops[:-1])
+    last_steps = {key: columns[key][stops - 1] for key in (SUCCESS, REWARD, INTERVENTION, TERMINATED)}
+    said = implied_judgements(last_steps, is_of_an_arm)
+    said[~said.astype(bool)] = otherwise
+    said[np.logical_or.reduceat(columns[SUCCESS][:, 0], starts)] = None
+    edges = [0, *(np.flatnonzero(said[:-1] != said[1:]) + 1), len(said)]
+    for first, end in itertools.pairwise(edges):
+        steps = slice(starts[first], stops[end - 1])
+        metadata = EpisodeMetadata(values={JUDGEMENT: str(said[first])} if said[first] else {})
+        yield {key: column[steps] for key, column in columns.items()} | metadata.columns(steps.stop - steps.start)
+
+
+def _sound_buffers(parts: Sequence[Path]) -> list[ExperienceReplay]:
+    """The importer tells of any damage."""
+    buffers = []
+    for part in filter(registry.is_read_as_buffer, dict.fromkeys(parts)):
+        with contextlib.suppress(LeRobotRLError):
+            buffers.append(ExperienceReplay(part, read_only=True))
+    return buffers
+
+
+def _files_have_a_success(parts: Sequence[Path], options: ImportOptions) -> bool:
+    """In any episode that can be read, wanted or not. No frame is read."""
+    everything = dataclasses.replace(options, episodes=None, drop=None, partial=True)
+    for part in itertools.filterfalse(registry.is_read_as_buffer, parts):
+        with contextlib.suppress(LeRobotRLError):
+            survey = Survey(functools.partial(registry.read, part, everything, Report()), everything)
+            for spans in itertools.chain.from_iterable(survey.runs(Report())):
+                if "success" not in spans.table.roles:
+                    return False
+                if spans.table.sets("success"):
+                    return True
+    return False
+
+
+def _keeps_a_success(parts: Sequence[Path], options: ImportOptions) -> bool:
+    return any(group.columns[SUCCESS].any() for group in read_episodes(parts, options).groups())

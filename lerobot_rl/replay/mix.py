@@ -2,12 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torchrl.data import ReplayBuffer, SliceSampler, TensorDictReplayBuffer
 
 from lerobot_rl.errors import ConfigError, EmptyBufferError, SchemaError, check_count
@@ -16,6 +16,8 @@ from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.data_specs import sampled_data_spec
 from lerobot_rl.replay.sampling.gather import MASK, STEPS_TO_NEXT, TRAJECTORY
 from lerobot_rl.replay.sampling.offsets import ACTION_CHUNK
+from lerobot_rl.replay.statistics import Moments
+from lerobot_rl.replay.transformed import sampled_statistics, sampled_values, transformed_keys
 from lerobot_rl.spec.episode import TASK_INDEX, Field, Key, as_key, first_difference, is_observation
 from lerobot_rl.spec.metadata import Task
 from lerobot_rl.store import pool
@@ -75,6 +77,35 @@ class Mix:
         for member in self.members:
             self._positions_of_tasks(member)
         return list(self._tasks)
+
+    @property
+    def num_episodes(self) -> int:
+        return sum(member.num_episodes for member in members_of(self))
+
+    @property
+    def has_transforms(self) -> bool:
+        return any(member.has_transforms for member in members_of(self))
+
+    def view(self, **options: Any) -> "Mix":
+        """A mix of the members' views with these options, in the same shares. Each gets a `seed` of its own."""
+        views = []
+        for number, member in enumerate(members_of(self)):
+            own = options if options.get("seed") is None else options | {"seed": options["seed"] + number}
+            views.append(member.view(**own))
+        return Mix(views, self.shares, batch_size=options.get("batch_size", self.batch_size))
+
+    def split(self, validation: float, *, seed: int = 0) -> tuple["Mix", "Mix"]:
+        """As a buffer's. A member with too few episodes for both sides has them all on the training side."""
+        sides = []
+        for member in members_of(self):
+            training, held_out = member.split(validation, seed=seed)
+            sides.append((training, held_out) if len(training) else (held_out, training))
+        trainings, held_outs = zip(*sides, strict=True)
+        return Mix(trainings, self.shares, batch_size=self.batch_size), Mix(held_outs, self.shares)
+
+    def statistics(self, keys: Sequence[str | Key] | None = None) -> TensorDict:
+        """As a buffer's, with each member counted by its share."""
+        return _mixed_statistics(self, lambda member: member.statistics(keys))
 
     def __len__(self) -> int:
         return sum(map(len, self.members))
@@ -173,6 +204,72 @@ class Mix:
             not part or _can_supply(member, part) for member, part in zip(self.members, exact.tolist(), strict=True)
         ]
         return exact if all(ready) else self._portions(total, shares * ready)
+
+
+Dataset = ExperienceReplay | Mix
+"""What an agent learns from."""
+
+Data = TypeVar("Data", bound=Dataset)
+
+
+def members_of(dataset: Dataset) -> list[ExperienceReplay]:
+    """A buffer is its own one member."""
+    members = list(dataset.members) if isinstance(dataset, Mix) else [dataset]
+    for member in members:
+        if not isinstance(member, ExperienceReplay):
+            raise ConfigError(f"A Mix with a {type(member).__name__} can only be sampled. Import it with load_dataset.")
+    return members
+
+
+def shares_of(dataset: Dataset) -> Sequence[float]:
+    return dataset.shares if isinstance(dataset, Mix) else (1.0,)
+
+
+def for_each_member(dataset: Data, change: Callable[[ExperienceReplay], ExperienceReplay]) -> Data:
+    """The same kind of dataset, of what `change` makes of each member."""
+    members = list(map(change, members_of(dataset)))
+    changed: Any = (
+        Mix(members, dataset.shares, batch_size=dataset.batch_size) if isinstance(dataset, Mix) else members[0]
+    )
+    return changed
+
+
+@transformed_keys.register
+def _transformed_in_any(mix: Mix) -> set[Key]:
+    return set().union(*map(transformed_keys, members_of(mix)))
+
+
+@sampled_statistics.register
+def _sampled_statistics(mix: Mix, keys: Sequence[Key]) -> TensorDict:
+    return _mixed_statistics(mix, lambda member: sampled_statistics(member, keys))
+
+
+@sampled_values.register
+def _sampled_values(mix: Mix, key: Key, *, most: int) -> np.ndarray | None:
+    distinct = np.zeros(0, np.float32)
+    for member in members_of(mix):
+        values = sampled_values(member, key, most=most)
+        if values is None:
+            return None
+        distinct = np.union1d(distinct, values)
+    return distinct if len(distinct) <= most else None
+
+
+def _mixed_statistics(mix: Mix, statistics_of: Callable[[ExperienceReplay], TensorDict]) -> TensorDict:
+    """Of the keys that all the members have, given each one's own."""
+    drawn = [
+        (member, share) for member, share in zip(members_of(mix), mix.shares, strict=True) if share and len(member)
+    ]
+    if not drawn:
+        raise EmptyBufferError("No member with a share has steps to compute statistics of.")
+    parts = [_leaves(statistics_of(member)) for member, _ in drawn]
+    result = TensorDict()
+    for key in {key[:-1] for key in parts[0] if all(key in part for part in parts)}:
+        moments = Moments()
+        for part, (_, share) in zip(parts, drawn, strict=True):
+            moments.include(share, *(part[*key, name].double().numpy() for name in ("mean", "std", "min", "max")))
+        result[key] = {name: torch.as_tensor(value, dtype=torch.float32) for name, value in moments.result().items()}
+    return result
 
 
 def _unit(member: ReplayBuffer) -> int:

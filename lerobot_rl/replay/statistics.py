@@ -23,7 +23,7 @@ class Moments:
     """The mean, population standard deviation, minimum and maximum of rows seen so far; per channel for images."""
 
     def __init__(self) -> None:
-        self.count = 0
+        self.count: float = 0
 
     def add(self, rows: np.ndarray) -> None:
         if len(rows):
@@ -33,7 +33,11 @@ class Moments:
         """As if the rows of `other`, which must have some, were added here too."""
         self._include(other.count, other.mean, other._squares, other.min, other.max)
 
-    def _include(self, count: int, mean: np.ndarray, squares: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
+    def include(self, weight: float, mean: np.ndarray, std: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
+        """As if `weight` rows with these statistics were added."""
+        self._include(weight, mean, weight * std**2, low, high)
+
+    def _include(self, count: float, mean: np.ndarray, squares: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
         if self.count:  # Chan's update, which stays accurate however large the mean is
             delta, total = mean - self.mean, self.count + count
             squares = self._squares + squares + delta**2 * (self.count * count / total)

@@ -1,5 +1,9 @@
-"""What a buffer's transforms make of its steps: which keys they change, and the statistics of the result."""
+"""What a buffer's transforms make of its steps: which keys they change, and the statistics of the result.
 
+`mix` registers the same for a `Mix`.
+"""
+
+import functools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -24,6 +28,7 @@ def declared_keys(replay: ExperienceReplay) -> set[Key]:
     return {REWARD if key == ("reward",) else key for key in keys}  # as TorchRL's reward transforms name it
 
 
+@functools.singledispatch
 def transformed_keys(replay: ExperienceReplay) -> set[Key]:
     """Those, and any that a function is seen to change. Statistics and features of what is stored do not apply."""
     undeclared = [each for each in flatten(replay.transform) if not (each.out_keys or isinstance(each, RandomShift))]
@@ -39,6 +44,7 @@ def transformed_keys(replay: ExperienceReplay) -> set[Key]:
     return declared_keys(replay) | changed
 
 
+@functools.singledispatch
 def sampled_statistics(replay: ExperienceReplay, keys: Sequence[Key]) -> TensorDict:
     """As `replay.statistics(keys)`, but of the values that its batches have."""
     changed = transformed_keys(replay)
@@ -55,6 +61,7 @@ def sampled_statistics(replay: ExperienceReplay, keys: Sequence[Key]) -> TensorD
     return result
 
 
+@functools.singledispatch
 def sampled_values(replay: ExperienceReplay, key: Key, *, most: int) -> np.ndarray | None:
     """The different values that its batches have under a small key, in order; or None if there are more than `most`."""
     if key in transformed_keys(replay):

@@ -16,6 +16,7 @@ from lerobot_rl.spec.episode import Field, rows_differ
 from lerobot_rl.spec.observations import as_bytes, standardise
 
 CHUNK_BYTES = 1 << 24
+_SHORT_LOG = 200  # rows
 
 EverSet = Callable[[Table, Sequence[str]], bool]
 """Whether a table has one of these flags, and it is raised there or anywhere else in the dataset."""
@@ -66,15 +67,17 @@ def _unflagged_ends(table: Table, is_end: np.ndarray, options: ImportOptions, re
         if table.spare and (ends & ~is_end)[:-1].any():
             raise DatasetError("its final observations show longer episodes than episode_length=. Leave that out.")
         report.count("episodes ended by episode_length=", np.count_nonzero(ends & ~is_end))
-    elif not (is_end[:-1].any() or table.next_observations or table.spare or _is_said_to_be_one(table)):
+    elif not (is_end[:-1].any() or table.next_observations or table.spare or _is_said_to_be_one(table, is_end[-1])):
         ends[unflagged_ends(table)] = True
         ends[-1] = ends.any()
         report.count("rollouts split at a reset that no flag marks (episode_length= overrides)", ends.sum())
     return ends
 
 
-def _is_said_to_be_one(table: Table) -> bool:
-    return table.recording.whole or not table.roles.keys().isdisjoint({"episode", "first"})
+def _is_said_to_be_one(table: Table, ends_with_flag: bool) -> bool:
+    """A long log may have its only flag where the logging stopped. A short one is an episode's own file."""
+    is_short_episode = ends_with_flag and table.length < _SHORT_LOG
+    return table.recording.whole or is_short_episode or not table.roles.keys().isdisjoint({"episode", "first"})
 
 
 def _inside_episodes(table: Table, flagged: np.ndarray, boundary: np.ndarray, jump: np.ndarray) -> np.ndarray:

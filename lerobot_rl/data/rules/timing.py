@@ -137,6 +137,8 @@ def _of_known_format(table: Table, options: ImportOptions) -> Timing | None:
 def _of_fillers(table: Table, options: ImportOptions, everywhere: Callable[[Table], Fillers]) -> Timing:
     """A file of no known format. A demonstration may well begin at rest, so zeros alone prove nothing."""
     action = table.roles["action"].values
+    if "reward" in table.roles and abs(float(table.scalars("reward")[0])) > 0:  # which is read already
+        return ALIGNED
     if action.dtype.kind != "f" or not _is_filler(np.asarray(action[:1]).reshape(1, -1))[0]:
         return ALIGNED
     fillers = everywhere(table)

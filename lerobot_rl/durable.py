@@ -59,6 +59,11 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lerobot_rl").expanduser().absolute()
 
 
+def data_folder() -> Path:
+    """The user's own, for what must last and has no other place."""
+    return Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share", "lerobot_rl").expanduser().absolute()
+
+
 def file_state(path: Path) -> list[int]:
     """Differs once a file is written to or replaced. No program can set the change time, which comes last, back."""
     status = path.stat()

@@ -2,61 +2,80 @@
 
 import dataclasses
 import json
-import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from lerobot_rl import durable
-from lerobot_rl.data.episodes import read_episodes
+from lerobot_rl.data.episodes import migrate_edits, read_episodes, read_unedited
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.readers import rlds
 from lerobot_rl.data.readers.neighbours import neighbours_of
 from lerobot_rl.data.readers.registry import custom_reader, is_read_as_buffer
+from lerobot_rl.data.rules.contents import Contents
+from lerobot_rl.data.sources import describe, link_of, recuts
 from lerobot_rl.data.writes import Room, stored_bytes, with_progress, write_buffer
 from lerobot_rl.errors import DatasetError, StorageError
 from lerobot_rl.migrations.states import has_earlier_rules
-from lerobot_rl.store.episode_store import EpisodeStore, SourceEdits
-
-log = logging.getLogger(__name__)
+from lerobot_rl.store.episode_store import EpisodeStore, Part, is_labels_file, state_of_logs
 
 RULES_VERSION = 7
 """Raise this when a change to the import's rules would give other episodes, so that caches are rebuilt."""
 
 
-def cached_buffer(parts: Sequence[Path], options: ImportOptions, root: Path) -> Path:
-    """The folder under `root` that holds these parts and their edits, converted now unless that has been done."""
+def cached_buffer(
+    parts: Sequence[Path], options: ImportOptions, root: Path, named: Collection[Path] | None = None
+) -> Path:
+    """The folder under `root` that holds these parts, converted now unless that has been done. It has their labels.
+
+    `named` are those that the user named one by one, which by default all were.
+    """
     recipe = [[str(part) for part in parts], list(map(_reader_key, parts)), dataclasses.asdict(options)]
     label = (parts[0] if len(parts) == 1 else parts[0].parent).stem[:40].lstrip(".")
     folder = root / f"{label}-{_digest(recipe)[:12]}"
     stamp = _fingerprint(parts, root)
-    refusal = _why_not_editable(parts, options)
-    edits = SourceEdits(parts) if refusal else None  # else they are laid over the finished cache
-    stamps = {"source": stamp} | ({"edits": edits.digest} if edits else {})
     is_new = False
-    if not _is_current(folder, stamps):
+    if not _is_current(folder, parts, stamp):
         with durable.exclusive(root / f".{folder.name}.lock"):
-            is_new = not _is_current(folder, stamps)  # else another process converted it while this one waited
+            is_new = not _is_current(folder, parts, stamp)  # else another process converted it while this one waited
             if is_new:
                 durable.remove_drafts(folder)
                 with durable.atomic_path(folder, replace=True) as draft:
-                    importer = read_episodes(parts, options)
-                    importer.keeps_non_finite = True
-                    importer.edits = edits
-                    groups = with_progress(importer, label, Room(root, stored_bytes), together=True)
-                    write_buffer(groups, importer.report, draft, stamps)
-                    EpisodeStore(draft).link_to_source(parts, importer.numbers, refusal)
+                    _convert(parts, describe(parts, named), options, draft, label, {"source": stamp})
                     if _fingerprint(parts, root) != stamp:
                         raise DatasetError(
                             f"{parts[0]} changed while it was being read. Try again once it is complete."
                         )
-    unmatched = EpisodeStore(folder).follow_source()
-    if unmatched and is_new and options.episodes is None and not options.drop:
-        log.warning("%s: %s %s.", label, f"{unmatched:,}", SourceEdits.UNMATCHED)
+    EpisodeStore.without_source(folder).gather_labels(announce=is_new)
     return folder
+
+
+def _convert(
+    parts: Sequence[Path],
+    described: list[Part],
+    options: ImportOptions,
+    draft: Path,
+    label: str,
+    stamps: dict[str, str],
+) -> None:
+    refusal = _why_not_editable(parts, options)
+    migrate_edits(parts, described, options)
+    if refusal:
+        stamps = stamps | {"edits": _edits_stamp(described)}
+        importer = read_episodes(parts, options)
+        importer.keeps_non_finite = True
+        importer.contents = Contents()
+    else:
+        importer = read_unedited(parts, options)
+    groups = with_progress(importer, label, Room(draft.parent, stored_bytes), together=True)
+    write_buffer(groups, importer.report, draft, stamps)
+    numbers = importer.numbers
+    are_usable = len(set(numbers)) == len(numbers) and numbers != list(range(len(numbers)))
+    link = link_of(described, options, importer)
+    dataclasses.replace(link, numbers=numbers if are_usable else None, refusal=refusal).write(draft)
 
 
 def _reader_key(part: Path) -> Any:
@@ -66,11 +85,17 @@ def _reader_key(part: Path) -> Any:
 
 def _why_not_editable(parts: Sequence[Path], options: ImportOptions) -> str | None:
     """Such a cache has its source's edits built in, and is made again when those change."""
-    if buffers := [part for part in parts if is_read_as_buffer(part)]:
-        return f"it is a copy of {buffers[0]}. Edit that buffer, and load this again"
+    for part in filter(is_read_as_buffer, parts):
+        if recuts(options) or EpisodeStore(part).is_cache():
+            return f"its steps may not be those of {part}. Edit that buffer, and load this again"
     if options.fps:
         return "its steps may not be its source's. Edit the dataset as it loads without fps=, and load this again"
     return None
+
+
+def _edits_stamp(described: list[Part]) -> str:
+    stores = [EpisodeStore(Path(part.path)) for part in described if part.is_buffer]
+    return _digest([state_of_logs(described), [store.revision for store in stores if store.is_cache()]])
 
 
 def is_made_from(folder: Path, parts: Sequence[Path], cache: Path) -> bool:
@@ -93,7 +118,8 @@ def _fingerprint(parts: Sequence[Path], cache: Path, rules: int | None = None) -
 def _files_of(part: Path) -> list[Path]:
     if is_read_as_buffer(part):  # its lock and derived columns change, but not its steps
         return EpisodeStore(part).record_files()
-    return sorted(part.rglob("*")) if part.is_dir() else [part, *_neighbours(part), *rlds.files_read(part)]
+    files = sorted(part.rglob("*")) if part.is_dir() else [part, *_neighbours(part), *rlds.files_read(part)]
+    return [file for file in files if not is_labels_file(file)]
 
 
 def _neighbours(part: Path) -> list[Path]:
@@ -104,12 +130,20 @@ def _in_cache(file: Path, cache: Path) -> bool:
     return file.is_relative_to(cache) and bool(re.search(r"-[0-9a-f]{12}\b", str(file.relative_to(cache))))
 
 
-def _is_current(folder: Path, stamps: dict[str, str]) -> bool:
+def _is_current(folder: Path, parts: Sequence[Path], stamp: str) -> bool:
     try:
-        metadata = EpisodeStore(folder).metadata
-        return all(metadata.get(name) == stamps.get(name) for name in ("source", "edits"))
+        store = EpisodeStore.without_source(folder)
+        metadata = store.metadata
     except StorageError:  # missing or damaged; either way it is made again
         return False
+    link = store.link
+    if not link or metadata.get("source") != stamp:
+        return False
+    if [part.path for part in link.parts] != [str(part.resolve()) for part in parts]:  # a link leads elsewhere now
+        return False
+    if link.refusal:
+        store.gather_labels()
+    return not link.refusal or metadata.get("edits") == _edits_stamp(link.parts)
 
 
 def _digest(value: Any) -> str:

@@ -1,6 +1,8 @@
 """`load_dataset`: any dataset as a read-only buffer."""
 
 import logging
+import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -58,5 +60,11 @@ def open_dataset(
     importing = ImportOptions.of(**{name: value for name, value in options.items() if name in IMPORT_OPTIONS})
     parts = locate(path, root, sha256, importing)
     in_place = len(parts) == 1 and is_buffer(parts[0]) and importing == ImportOptions()
-    folder: Path = parts[0] if in_place else cached_buffer(parts, importing, cache_root(root))
+    folder: Path = parts[0] if in_place else cached_buffer(parts, importing, cache_root(root), _named_in(path))
     return ExperienceReplay(folder, read_only=True, **sampling)
+
+
+def _named_in(path: Source) -> set[Path]:
+    """The paths that were given as they are, unlike those that a folder or a glob stands for."""
+    given = path if isinstance(path, Sequence) and not isinstance(path, str) else [path]
+    return {Path(each).expanduser().absolute() for each in given if isinstance(each, str | os.PathLike)}

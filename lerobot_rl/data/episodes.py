@@ -1,7 +1,9 @@
 """The episodes of all of a dataset's parts, each through its reader and then the import's rules."""
 
 import collections
+import contextlib
 import dataclasses
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -10,14 +12,62 @@ from lerobot_rl.data.options import ImportOptions, Report
 from lerobot_rl.data.readers import buffers, folders, registry
 from lerobot_rl.data.readers.selection import Roles
 from lerobot_rl.data.recording import NoStepsError, Recording, shape_of
+from lerobot_rl.data.rules.contents import Contents
 from lerobot_rl.data.rules.importer import Importer
 from lerobot_rl.data.rules.table import lacks
+from lerobot_rl.data.sources import describe, link_of
 from lerobot_rl.errors import DatasetError
-from lerobot_rl.store.episode_store import SourceEdits
+from lerobot_rl.migrations.edits import SharedLog
+from lerobot_rl.store.episode_store import Part, SourceEdits, add_steps, may_have_labels
+
+log = logging.getLogger(__name__)
 
 
 def read_episodes(parts: Sequence[Path], options: ImportOptions, *, lenient: bool = False) -> Importer:
     """The episodes of all parts, one after another, as they have been edited."""
+    importer = _importer(parts, options, lenient=lenient, edited_buffers=True)
+    importer.edits = SourceEdits()
+    described = describe(parts)
+    migrate_edits(parts, described, options)
+    if may_have_labels(described):  # which episode an edit is of can be told only once all have been seen
+        first_pass = read_unedited(parts, options, lenient=lenient, edited_buffers=True)
+        collections.deque(first_pass.groups(), maxlen=0)
+        importer.edits = SourceEdits(link_of(described, options, first_pass))
+    return importer
+
+
+def read_unedited(
+    parts: Sequence[Path], options: ImportOptions, *, lenient: bool = False, edited_buffers: bool = False
+) -> Importer:
+    """As they were recorded, with the `contents` by which their labels find them."""
+    importer = _importer(parts, options, lenient=lenient, edited_buffers=edited_buffers)
+    importer.contents = Contents()
+    importer.keeps_non_finite = True
+    return importer
+
+
+def migrate_edits(parts: Sequence[Path], described: list[Part], options: ImportOptions) -> None:
+    """Copy to these parts' own logs what the first release's shared one has for them, unless that has been done."""
+    shared = SharedLog([part.path for part in described if not part.is_buffer])
+    job = repr([[(part.path, part.digest) for part in described], options.keys, options.units])
+    if not shared or shared.is_done(job):
+        return
+    whole = dataclasses.replace(options, episodes=None, drop=None, fps=None)
+    unmatched = None
+    for attempt in (dataclasses.replace(whole, units=None), whole, dataclasses.replace(options, fps=None)):
+        with contextlib.suppress(DatasetError):  # as for a partial download; the import itself reports the rest
+            importer = read_unedited(parts, attempt)
+            steps, missed = shared.steps_for(episode.columns for episode in importer)
+            add_steps(link_of(described, attempt, importer), steps)
+            unmatched = missed if unmatched is None else min(missed, unmatched)
+            if not unmatched or attempt == whole:
+                shared.mark_done(job)
+                break
+    if unmatched:
+        log.warning("%s: %s %s.", parts[0], f"{unmatched:,}", SourceEdits.UNMATCHED)
+
+
+def _importer(parts: Sequence[Path], options: ImportOptions, *, lenient: bool, edited_buffers: bool) -> Importer:
     report, passes = Report(), 0
     loaded: dict[Path, Iterable[Recording]] = {}
     strays = _Strays(parts, options)
@@ -28,7 +78,9 @@ def read_episodes(parts: Sequence[Path], options: ImportOptions, *, lenient: boo
         notes = report if passes == 1 else Report()
         # Episodes keep their own numbers unless several parts are merged, where those would clash.
         own_options = options if len(parts) == 1 else dataclasses.replace(options, episodes=None, drop=None)
-        for part in parts:
+        for index, part in enumerate(parts):
+            if not edited_buffers and part not in loaded and registry.is_read_as_buffer(part):
+                loaded[part] = buffers.BufferRecordings(part, own_options, edited=False)
             found = loaded.get(part) or strays.read(part, own_options, notes)
             if isinstance(found, buffers.BufferRecordings) or (isinstance(found, list) and len(parts) == 1):
                 loaded[part] = found  # so that a second pass does not verify or unpickle it again
@@ -36,7 +88,8 @@ def read_episodes(parts: Sequence[Path], options: ImportOptions, *, lenient: boo
             for recording in found:
                 if len(parts) > 1:
                     notes.expected_steps = None  # a reader knows only its own
-                yield recording if len(parts) == 1 else dataclasses.replace(recording, number=None)
+                recording.own_number = recording.number
+                yield recording if len(parts) == 1 else dataclasses.replace(recording, number=None, part=index)
         if len(strays.found) == len(parts):
             raise next(iter(strays.found.values()))
         notes.other_files = [part.name for part in strays.found]
@@ -44,9 +97,7 @@ def read_episodes(parts: Sequence[Path], options: ImportOptions, *, lenient: boo
     layout = layout_of(parts)
     if layout:
         report.facts[LAYOUT] = layout.to_json()
-    importer = Importer(recordings, options, report, lenient=lenient)
-    importer.edits = SourceEdits(parts)
-    return importer
+    return Importer(recordings, options, report, lenient=lenient)
 
 
 class _Strays:

@@ -11,6 +11,7 @@ from lerobot_rl.data.readers import folders, foreign, lerobot_v1, ros_files, tab
 from lerobot_rl.data.readers.registry import custom_reader, is_dataset
 from lerobot_rl.data.recording import natural_order
 from lerobot_rl.errors import DatasetError
+from lerobot_rl.store.episode_store import is_labels_file
 
 DataFiles = Callable[[Path], list[Path]]
 """Lists the files of a folder that count."""
@@ -22,6 +23,7 @@ def find_parts(source: str | os.PathLike[str]) -> list[Path]:
     if path.exists():
         return _parts_of(path)
     matches = sorted(glob.glob(os.fspath(Path(source).expanduser()), recursive=True), key=natural_order)  # noqa: PTH207
+    matches = [match for match in matches if not is_labels_file(Path(match))]
     if not matches:
         raise DatasetError(f"{path} does not exist." if not glob.has_magic(str(source)) else f"Nothing matches {path}.")
     return list(dict.fromkeys(part for match in matches for part in _parts_of(Path(match).absolute())))

@@ -1,5 +1,6 @@
 """`EpisodeStore`: all that the package sees of a buffer's folder, outside `replay`. `make lint` checks that."""
 
+import contextlib
 import functools
 import logging
 import shutil
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from lerobot_rl import durable
+from lerobot_rl.errors import StorageError
 from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.spec.episode import Columns, EpisodeOrigin, Key, Schema
 from lerobot_rl.spec.metadata import Task
@@ -25,14 +27,37 @@ from lerobot_rl.store.integrity import check_integrity
 from lerobot_rl.store.labels import editing
 from lerobot_rl.store.labels.edit import Edit
 from lerobot_rl.store.labels.history import HistoryEntry
-from lerobot_rl.store.labels.imports import ImportLink, SourceEdits
+from lerobot_rl.store.labels.log import HEAD, LOG
 from lerobot_rl.store.labels.requests import Changed, Request, episode_numbers
 from lerobot_rl.store.layout import UNLIMITED, sender_digest
 from lerobot_rl.store.reader import read_episode
+from lerobot_rl.store.sources.labels import SourceLabels
+from lerobot_rl.store.sources.link import CONTENT, LINK, Link, Part
+from lerobot_rl.store.sources.log_file import NAME as LABELS_NAME
+from lerobot_rl.store.sources.log_file import is_labels_file
+from lerobot_rl.store.sources.overlay import SourceFollower
+from lerobot_rl.store.sources.source import SourceEdits, add_steps, gather, may_have_labels, state_of_logs
 from lerobot_rl.store.table import EpisodeRow, EpisodeTable
 from lerobot_rl.store.verify import damage_error, damaged_episodes
 
-__all__ = ["UNLIMITED", "Changed", "EpisodeStore", "HistoryEntry", "Request", "SourceEdits", "damage_error", "repair"]
+__all__ = [
+    "CONTENT",
+    "LABELS_NAME",
+    "UNLIMITED",
+    "Changed",
+    "EpisodeStore",
+    "HistoryEntry",
+    "Link",
+    "Part",
+    "Request",
+    "SourceEdits",
+    "add_steps",
+    "damage_error",
+    "is_labels_file",
+    "may_have_labels",
+    "repair",
+    "state_of_logs",
+]
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +125,8 @@ class EpisodeStore:
     def revision(self) -> str:
         """Changes whenever an episode comes, goes or is edited."""
         snapshot = self._folder.latest()
-        return f"{snapshot.head.start}.{snapshot.head.episodes}.{snapshot.labels.position}"
+        latest_edit = self._folder.labels.ledger.history.latest_id
+        return f"{snapshot.head.start}.{snapshot.head.episodes}.{snapshot.labels.position}.{latest_edit}"
 
     # Reading
 
@@ -128,8 +154,8 @@ class EpisodeStore:
         is_theirs = table["sender"] == np.void(sender_digest(sender))
         return np.flatnonzero(is_theirs & (table["sequence"] == sequence)).tolist()
 
-    def verified_episodes(self, is_wanted: Callable[[int], bool]) -> VerifiedEpisodes:
-        return VerifiedEpisodes(self.root, is_wanted)
+    def verified_episodes(self, is_wanted: Callable[[int], bool], *, edited: bool = True) -> VerifiedEpisodes:
+        return VerifiedEpisodes(self.root, is_wanted, edited=edited)
 
     def salvaged_data_spec(self) -> DataSpec:
         """As `data_spec`, of a folder that may be damaged."""
@@ -176,38 +202,63 @@ class EpisodeStore:
 
     def history(self) -> list[HistoryEntry]:
         """Oldest first. An edit that was undone is listed until a new one is made."""
-        if link := ImportLink.of(self._folder):
-            return link.history()
         self._folder.latest()
         return self._folder.labels.history()
 
     @property
     def edit_refusal(self) -> str | None:
         """Why it cannot be edited, if it cannot."""
-        link = ImportLink.of(self._folder)
+        link = self._folder.link
         return link.refusal if link else None
 
     def notices(self) -> list[str]:
         """In words, what is amiss with its labels: edits of its source that match none of its episodes."""
-        unmatched = self.follow_source()
+        self._folder.latest()
+        follower = self._folder.labels
+        unmatched = follower.source.count_unmatched() if isinstance(follower, SourceFollower) else 0
         return [f"{unmatched:,} {SourceEdits.UNMATCHED}."] if unmatched else []
 
     # As the cache of an imported dataset
 
-    def link_to_source(self, parts: Sequence[Path], numbers: list[int], refusal: str | None) -> None:
-        """Its edits are then those of these files. With a `refusal` it cannot be edited, and that says why."""
-        ImportLink.write(self._folder, parts, numbers, refusal)
+    @classmethod
+    def without_source(cls, root: Path) -> "EpisodeStore":
+        """With no labels but its own, so that it opens whatever is amiss with its source's."""
+        return cls(root, BufferFolder(root, follows_source=False))
 
-    def follow_source(self) -> int:
-        """Take on the edits of its source. Returns how many of them match none of its episodes."""
-        link = ImportLink.of(self._folder)
-        return link.catch_up() if link else 0
+    @property
+    def link(self) -> Link | None:
+        return self._folder.link
+
+    def is_cache(self) -> bool:
+        """Without opening it."""
+        return (self.root / LINK).exists()
+
+    def gather_labels(self, *, announce: bool = False) -> None:
+        """Give its source any labels that have come apart from it.
+
+        With `announce`, it warns of labels that cannot be given to its episodes.
+        """
+        assert self.link
+        source = SourceLabels(self.link)
+        gather(source, announce=announce)
+        if announce and not source.link.refusal and (unmatched := source.count_unmatched()):
+            log.warning("%s: %s %s.", source.link.parts[0].path, f"{unmatched:,}", SourceEdits.UNMATCHED)
 
     def source_numbers(self) -> dict[int, int]:
-        """By each stored episode's number, the one that its source has for it. They differ where those have gaps."""
-        link = ImportLink.of(self._folder)
+        """By each stored episode's number, the one that its source has for it, which commands and pages show.
+
+        They differ where the source's have gaps, or the import has left episodes out.
+        """
+        link = self._folder.link
         numbers = self.numbers
-        return dict(zip(numbers, (link and link.source_numbers) or numbers, strict=True))
+        return dict(zip(numbers, (link and link.numbers) or numbers, strict=True))
+
+    def as_part(self, *, is_protected: bool) -> Part:
+        """Of an import. It may be damaged."""
+        id = ""
+        with contextlib.suppress(StorageError, AttributeError):
+            id = str(durable.read_json(self.root / MANIFEST).get("id"))
+        return Part(str(self.root), id, [(str(self.root / LOG), "")], is_protected, is_buffer=True)
 
     # Making one. Each of these writes a draft, which the caller makes durable.
 
@@ -231,8 +282,9 @@ class EpisodeStore:
         return merge.changed_by_import(part, self.root)
 
     def record_files(self) -> list[Path]:
-        """Those that hold its commits and its labels."""
-        return record_files(self.root)
+        """Those that hold its commits, without any that an edit changes."""
+        of_edits = (HEAD, LOG, MANIFEST, "schema_copy.json")
+        return [path for path in record_files(self.root) if path.name not in of_edits]
 
     def delete(self) -> None:
         """What a kill leaves of it is no buffer."""

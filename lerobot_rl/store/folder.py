@@ -25,6 +25,8 @@ from lerobot_rl.store.labels.columns import labelled
 from lerobot_rl.store.labels.state import NO_LABELS, LabelFollower, LabelState
 from lerobot_rl.store.layout import EMPTY_HEAD, EPISODE_RECORD, HEAD_BYTES, UNLIMITED, Head, Layout
 from lerobot_rl.store.record_file import RecordFile
+from lerobot_rl.store.sources.link import Link
+from lerobot_rl.store.sources.overlay import SourceFollower
 
 MANIFEST = "buffer.json"
 LABELS = "labels"
@@ -172,9 +174,11 @@ class BufferFolder:
     an eviction before it overwrites anything: what a reader copied is sound if `head.start` has not passed it since.
 
     Readers share `snapshot`, which stays put while one of them holds `lock`. A writer holds `writing`.
+
+    The cache of an import has its source's labels, unless `follows_source` is false.
     """
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, *, follows_source: bool = True) -> None:
         self.root = root
         self.after_fork()
         forks.watch(self)
@@ -190,10 +194,14 @@ class BufferFolder:
         self.frames: str | None = manifest.get("frames")
         self._head_file = HeadFile(root)
         self._read_head = self._head_file.read
+        self.first_step = self._head_file.first_step
+        self.link = Link.read(root)
         self.labels = LabelFollower(root, self._head_file.file.is_in_place)
+        if self.link and follows_source and not self.link.refusal:
+            self.labels = SourceFollower(root, self._head_file.file.is_in_place, self.link)
         self.snapshot = self._latest = _NOTHING
         self.refresh()
-        if self.needs_labels and not self.snapshot.labels.position:
+        if self.needs_labels and not self.snapshot.labels.own_length:
             raise log.damage_error(root)
 
     def after_fork(self) -> None:
@@ -228,11 +236,11 @@ class BufferFolder:
         """The last commit, without waiting for anything."""
         known = self._latest  # taken before the head is read, so it is never the newer of the two
         raw = self._read_head()
-        if raw == known.raw and self.labels.latest(known.first_episode) is known.labels:
+        if raw == known.raw and self.labels.latest(known) is known.labels:
             return known
         commit = known if raw == known.raw else self._follow(known, raw)
         # After the head, since an episode's labels are committed before it.
-        labels = self.labels.latest(commit.first_episode)
+        labels = self.labels.latest(commit)
         known = self._latest = commit._replace(labels=labels, labelled=labelled(commit.columns, labels))
         return known
 
@@ -245,7 +253,7 @@ class BufferFolder:
         """Move `snapshot` to the last commit. Its head stays the same object while nothing has changed."""
         with self.lock:
             known = self.snapshot
-            if self._read_head() != known.raw or self.labels.latest(known.first_episode) is not known.labels:
+            if self._read_head() != known.raw or self.labels.latest(known) is not known.labels:
                 self.snapshot = self.settled()
             return self.snapshot.head
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from lerobot_rl.errors import StorageError
-from lerobot_rl.spec.episode import DONE, FRAME_ID, Columns, Key, is_observation
+from lerobot_rl.spec.episode import DONE, FRAME_ID, SUCCESS, Columns, Key, is_observation
 from lerobot_rl.store.folder import BufferFolder, Files, Snapshot
 from lerobot_rl.store.labels.state import LabelState
 from lerobot_rl.store.verify import Extent, intact_final, intact_finals, read_records, stretches
@@ -75,8 +75,16 @@ class EpisodeReader(NamedTuple):
         metadata = self.labels.metadata(extent.number, edited=bool(extent.edit))
         if extent.edit:
             columns = extent.edit.applied(columns, int(rows[layout.names[FRAME_ID]][0]))
-            metadata = extent.edit.with_judgement(metadata)
+            metadata = extent.edit.with_judgement(metadata, self._cuts_success(extent))
         return columns | metadata.columns(count)
+
+    def _cuts_success(self, extent: Extent) -> bool:
+        if extent.record is None or extent.edit.stop is None:
+            return False
+        name = self.files.layout.names[SUCCESS]
+        kept_end = read_records(self.files.rows, extent.slot + extent.length - 1, 1)
+        recorded_end = read_records(self.files.rows, extent.slot + int(extent.record["stop"]) - extent.start - 1, 1)
+        return bool(recorded_end[name].any() and not kept_end[name].any())
 
     def read_run(self, numbers: range) -> tuple[Columns, np.ndarray] | None:
         """Several short episodes' steps, and the row at which each stops. None if any is damaged, or was evicted."""

@@ -1,6 +1,5 @@
 """Edits of imported datasets, and the command."""
 
-import json
 import os
 import pickle
 import shutil
@@ -11,10 +10,7 @@ import numpy as np
 import pytest
 
 import lerobot_rl as lr
-from lerobot_rl.data.editor import Editor
-from lerobot_rl.store.labels.imports import LINK, edits_folder, read_ledger
 from lerobot_rl.testing.episodes import assert_same
-from tests.paths import FIXTURES
 from tests.store.naive_labels import sparse_episode
 
 STATE = ("observation", "state")
@@ -140,22 +136,6 @@ def test_a_resampled_import_is_made_again_with_its_sources_edits(source, tmp_pat
             demos.edit(0, drop=True)
         lr.load_dataset(path).edit(0, drop=True)
         assert [tag for tag, *_ in summary(lr.load_dataset(path, **options))] == [2, 3]
-
-
-def test_the_edits_of_version_1_apply(tmp_path, monkeypatch):
-    monkeypatch.setattr("lerobot_rl.store.labels.imports.scope_of", lambda parts: ["fixture"])
-    shutil.copytree(FIXTURES / "import_edits_v1", edits_folder())
-    assert summary(lr.load_dataset(save(tmp_path / "demos.pkl", range(4)))) == EDITED
-
-
-def test_a_cache_with_a_link_of_version_1_is_edited_by_its_sources_numbers(tmp_path):
-    root = lr.load_dataset(save(tmp_path / "demos.pkl", range(4)), drop=[1]).root
-    written, stored = (json.loads((each / LINK).read_text()) for each in (root, FIXTURES / "import_link_v1"))
-    assert written | {"files": stored["files"]} == stored
-    shutil.copy(FIXTURES / "import_link_v1" / LINK, root)
-    assert Editor(root).apply(drop="2") == [2]
-    assert [tag for tag, *_ in summary(lr.ExperienceReplay(root))] == [0, 3]
-    assert len(read_ledger(stored["files"]).edits().by_episode) == 1
 
 
 @pytest.mark.parametrize("destination", ["merged", "merged.pkl"])

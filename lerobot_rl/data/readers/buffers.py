@@ -13,9 +13,9 @@ from lerobot_rl.store.episode_store import EpisodeStore
 class BufferRecordings:
     """The episodes that were stored when this was made. They can be gone through again."""
 
-    def __init__(self, path: Path, options: ImportOptions) -> None:
+    def __init__(self, path: Path, options: ImportOptions, *, edited: bool = True) -> None:
         self._store = EpisodeStore(path)
-        self._episodes = self._store.verified_episodes(options.wants)
+        self._episodes = self._store.verified_episodes(options.wants, edited=edited)
 
     def __iter__(self) -> Iterator[Recording]:
         data_spec = self._store.salvaged_data_spec()

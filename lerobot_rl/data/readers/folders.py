@@ -14,6 +14,7 @@ from lerobot_rl.data.readers.structures import recordings_in
 from lerobot_rl.data.recording import Recording, StepList, flatten, is_mapping, naming, natural_order, plain
 from lerobot_rl.durable import read_json
 from lerobot_rl.errors import LeRobotRLError
+from lerobot_rl.store.episode_store import is_labels_file
 
 _EPISODE = re.compile(rf"(.*[\s_-])?{EPISODE_WORDS}[\s_-]?\d.*|[\d\s_:.T-]+", re.IGNORECASE)
 _IMAGES = {".jpg", ".jpeg", ".png"}
@@ -35,7 +36,8 @@ def is_episode_name(name: str) -> bool:
 
 def listing(folder: Path) -> list[Path]:
     with naming(str(folder)):
-        return sorted((child for child in folder.iterdir() if not child.name.startswith(".")), key=natural_order)
+        children = [child for child in folder.iterdir() if not (child.name.startswith(".") or is_labels_file(child))]
+    return sorted(children, key=natural_order)
 
 
 def family_of(path: Path) -> str | None:

@@ -10,6 +10,7 @@ import numpy as np
 from lerobot_rl.data.options import ImportOptions, Report
 from lerobot_rl.data.recording import ALIGNED, Recording, naming
 from lerobot_rl.data.rules.conform import Conformer
+from lerobot_rl.data.rules.contents import Contents
 from lerobot_rl.data.rules.keys import is_dropped_by_name
 from lerobot_rl.data.rules.non_finite import NON_FINITE, Fault, refusal, zero_non_finite
 from lerobot_rl.data.rules.observed import observation_names
@@ -85,6 +86,7 @@ class Importer:
         self.report = report
         self.keeps_non_finite = False
         self.edits: SourceEdits | None = None
+        self.contents: Contents | None = None  # to be filled, for finding the episodes' labels
         self.numbers: list[int] = []  # of the episodes that were yielded
 
     def __iter__(self) -> Iterator[Imported]:
@@ -99,6 +101,8 @@ class Importer:
             if not seen:
                 self._check_mapped_keys(recording)
             seen.update(numbers.tolist())
+            if self.contents:
+                self.contents.see(numbers, run[0])
             if recording.is_dropped:
                 self.report.count("episodes dropped by edits")
                 continue
@@ -114,7 +118,7 @@ class Importer:
         if damaged and not self._lenient:
             raise damage_error(damaged, self._options.drop)
         if self.edits and self._options.episodes is None and not self._options.drop:
-            self.report.count(SourceEdits.UNMATCHED, len(self.edits.unmatched))
+            self.report.count(SourceEdits.UNMATCHED, self.edits.unmatched)
         absent = {*(self._options.episodes or ()), *(self._options.drop or ())} - seen - self.report.unread
         if absent and (listed := seen | self.report.unread):
             raise DatasetError(f"There is no episode {number_ranges(absent)}; the source has {number_ranges(listed)}.")
@@ -184,7 +188,7 @@ class Importer:
         lengths = np.sum(counts, axis=0)
         with naming(run[-1].table.recording.source):
             self._conformer.check_rates(run[0], numbers[kept])
-            parts, faults = self._read_run(run, counts)
+            parts, faults = self._read_run(numbers[kept], run, counts)
             columns = parts[0] if len(run) == 1 else {key: np.concatenate([p[key] for p in parts]) for key in parts[0]}
             columns |= self._given(run[0], counts[0], lengths)
             self._end(columns, lengths, terminal[kept], run[0].judged_failures())
@@ -201,13 +205,17 @@ class Importer:
             self.report.count("episodes changed by edits" if edited else "episodes dropped by edits")
         return edited
 
-    def _read_run(self, run: Run, counts: list[np.ndarray]) -> tuple[list[Columns], dict[int, Fault]]:
+    def _read_run(
+        self, numbers: np.ndarray, run: Run, counts: list[np.ndarray]
+    ) -> tuple[list[Columns], dict[int, Fault]]:
         """The columns of each piece, and the first value that is not finite in each episode, by its place."""
         parts = []
         faults: dict[int, Fault] = {}
         earlier_steps = np.zeros_like(counts[0])
         for spans, count in zip(run, counts, strict=True):
             columns = self._reader.read(spans, count)
+            if self.contents and not parts:
+                self.contents.add(numbers, spans, count, columns)
             if not self._lenient:
                 for place, fault in zero_non_finite(spans, columns, count, self._reader.suspect_cameras).items():
                     faults.setdefault(place, fault._replace(step=fault.step + int(earlier_steps[place])))

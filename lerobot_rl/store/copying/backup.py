@@ -6,9 +6,10 @@ from pathlib import Path
 from lerobot_rl import durable
 from lerobot_rl.store import clients, journal
 from lerobot_rl.store.copying.files import REMADE, copy_files, files_to_copy, record_files
-from lerobot_rl.store.folder import MANIFEST, BufferFolder
+from lerobot_rl.store.folder import LABELS, MANIFEST, BufferFolder
 from lerobot_rl.store.labels import log
-from lerobot_rl.store.labels.imports import IDENTITIES, LINK
+from lerobot_rl.store.labels.writing import append_copy
+from lerobot_rl.store.sources.link import CONTENTS, LINK
 
 
 def back_up(source: BufferFolder, draft: Path, label: str) -> list[str]:
@@ -23,12 +24,13 @@ def back_up(source: BufferFolder, draft: Path, label: str) -> list[str]:
     # A writer commits an eviction before it overwrites anything, so what it has not evicted by now was copied whole.
     start = min(source.head.start, head.stop)
     (draft / "head").write_bytes(head._replace(start=start).pack())
-    manifest = durable.read_json(source.root / MANIFEST)  # first, since it names labels only once they are there
-    durable.write_json(draft / MANIFEST, manifest | {"id": uuid.uuid4().hex})
-    if length := source.latest().labels.position:
-        with log.appending(draft, sync=False) as labels:
-            labels.start()
-            labels.extend_to_match(source.root, length)
+    labels = source.latest().labels
+    manifest = durable.read_json(source.root / MANIFEST) | {"id": uuid.uuid4().hex}
+    durable.write_json(draft / MANIFEST, manifest | ({"needs": [LABELS]} if labels.position else {}))
+    if labels.position or manifest.get("needs"):  # which it names only once they are there
+        with log.appending(draft, sync=False) as appender:
+            appender.start()
+            append_copy(source, appender)
     losses = side_files(source.root)
     if start > head.start:
         losses.append(f"the {start - head.start:,} oldest steps, which the writer evicted during the copy")
@@ -46,7 +48,7 @@ def side_files(root: Path) -> list[str]:
         journal.FOLDER,
         clients.FOLDER,
         LINK,
-        IDENTITIES,
+        CONTENTS,
         *REMADE,
         *(path.name for path in record_files(root)),
     }

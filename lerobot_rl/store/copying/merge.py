@@ -64,8 +64,8 @@ def copy_buffers(parts: Sequence[Path], draft: Path, label: str, options: Select
     if metadata or (draft / "metadata.json").exists():
         durable.write_json(draft / "metadata.json", metadata)
     snapshot = BufferFolder(draft).latest()
-    steps, episodes = snapshot.head.stop - snapshot.head.start, snapshot.head.episodes - snapshot.first_episode
-    print(f"{label}: {steps:,} steps in {episodes:,} episodes", file=sys.stderr)
+    numbers, _, _ = snapshot.kept_from(snapshot.head.start)
+    print(f"{label}: {snapshot.length:,} steps in {len(numbers):,} episodes", file=sys.stderr)
     return losses
 
 

@@ -15,11 +15,12 @@ from lerobot_rl.errors import SchemaError, StorageError
 from lerobot_rl.spec.episode import FLAGS, INDEX_COLUMNS, EpisodeOrigin
 from lerobot_rl.store import layout as formats
 from lerobot_rl.store.checks import infer_schema
-from lerobot_rl.store.folder import MANIFEST, Files, check_needs
+from lerobot_rl.store.folder import MANIFEST, BufferFolder, Files, check_needs
 from lerobot_rl.store.labels import log
 from lerobot_rl.store.labels.state import NO_LABELS, LabelState, Ledger
 from lerobot_rl.store.layout import EPISODE_RECORD, UNLIMITED, Head, Layout
 from lerobot_rl.store.reader import EpisodeReader
+from lerobot_rl.store.sources.link import LINK
 from lerobot_rl.store.verify import Extent, neighbours, tolerating_loss
 
 _SCHEMAS = ("schema.json", "schema_copy.json")
@@ -149,6 +150,8 @@ def _read_manifest(root: Path) -> dict[str, Any] | None:
 
 def _read_labels(root: Path, manifest: dict[str, Any] | None) -> tuple[LabelState, bool]:
     """What the checksums vouch for, and whether that is all."""
+    if (root / LINK).exists():
+        return BufferFolder(root).latest().labels, True
     has_head = (root / log.HEAD).exists()
     if manifest and not (manifest.get("needs") or has_head):
         return NO_LABELS, True

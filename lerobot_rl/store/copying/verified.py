@@ -9,6 +9,7 @@ import numpy as np
 from lerobot_rl.errors import DatasetError, StorageError
 from lerobot_rl.spec.episode import DONE, TRUNCATED, Key, is_observation
 from lerobot_rl.store.copying.source import SourceFolder
+from lerobot_rl.store.labels.state import NO_LABELS
 from lerobot_rl.store.verify import Extent, is_intact
 
 
@@ -27,9 +28,13 @@ class StoredEpisodes(NamedTuple):
 
 
 class VerifiedEpisodes:
-    """Those that were stored when this was made, less any that are evicted before their turn."""
+    """Those that were stored when this was made, less any that are evicted before their turn.
 
-    def __init__(self, root: Path, is_wanted: Callable[[int], bool]) -> None:
+    Unless `edited`, they are as they were recorded.
+    """
+
+    def __init__(self, root: Path, is_wanted: Callable[[int], bool], *, edited: bool = True) -> None:
+        self._edited = edited
         self._source = SourceFolder.indexed(root)
         self._is_wanted = is_wanted
         self._is_intact: dict[int, bool] = {}  # so that a second pass does not verify again
@@ -38,25 +43,27 @@ class VerifiedEpisodes:
         source = self._source
         if source is None:
             return
-        edited = source.labels.edits.by_episode
+        edited = source.labels.edits.by_episode if self._edited else {}
         for numbers in source.runs(lambda number: number not in edited and self._is_wanted(number)):
             run = source.reader.read_run(numbers) if len(numbers) > 1 else None
             if run:
-                yield StoredEpisodes(
-                    numbers, *run, source.labels.tasks_of(numbers) if source.labels.task_count else None
-                )
+                tasks = source.labels.tasks_of(numbers, edited=False) if source.labels.task_count else None
+                yield StoredEpisodes(numbers, *run, tasks)
             else:
                 yield from filter(None, (self._alone(source, number) for number in numbers))
 
     def _alone(self, source: SourceFolder, number: int) -> StoredEpisodes | None:
         numbers = range(number, number + 1)
-        extent = source.reader.edited_extent(number)
+        reader = source.reader if self._edited else source.reader._replace(labels=NO_LABELS)
+        extent = reader.edited_extent(number)
         if extent is None:
             return StoredEpisodes(numbers, _blank_step(source), is_dropped=True)
         is_wanted = self._is_wanted(number)
         if is_wanted and number not in self._is_intact:
             self._is_intact[number] = is_intact(source.files, extent)
         is_damaged = is_wanted and not self._is_intact[number]
+        if is_damaged and source.labels.edits[number].dropped:
+            return StoredEpisodes(numbers, _blank_step(source), is_dropped=True)
         try:
             columns = _columns(source, extent) if is_wanted and not is_damaged else _blank_step(source)
         except StorageError:

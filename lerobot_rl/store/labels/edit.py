@@ -72,8 +72,13 @@ class Edit(NamedTuple):
         )
         return self._replace(start=max(self.start - lost, 0), stop=stop, last=last)
 
-    def with_judgement(self, metadata: EpisodeMetadata) -> EpisodeMetadata:
-        """For a copy that has this edit built in. Its flags alone would not show that a person judged it."""
+    def with_judgement(self, metadata: EpisodeMetadata, cuts_success: bool) -> EpisodeMetadata:
+        """For a copy that has this edit built in. Its flags alone would not show that a person judged it.
+
+        `cuts_success` says that the record ends in a success, and the steps that are kept do not.
+        """
+        if self.success is None and cuts_success and str(metadata.values.get(JUDGEMENT)) != Outcome.FAILURE:
+            return metadata.updated(EpisodeMetadata(values={JUDGEMENT: Outcome.UNJUDGED.value}))
         if self.success is None or (self.success and JUDGEMENT not in metadata.values):
             return metadata
         outcome = Outcome.SUCCESS if self.success else Outcome.FAILURE

@@ -1,17 +1,20 @@
 """Make and undo edits. Each call is one line of the log, so it takes effect whole or not at all."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from lerobot_rl.errors import ConfigError, StorageError
 from lerobot_rl.spec.metadata import Task, Value
 from lerobot_rl.store.folder import BufferFolder
+from lerobot_rl.store.labels import log
 from lerobot_rl.store.labels.history import History, Step
-from lerobot_rl.store.labels.imports import ImportLink
 from lerobot_rl.store.labels.requests import Changed, Request, requested_edits
 from lerobot_rl.store.labels.state import edits_entry
 from lerobot_rl.store.labels.writing import labelling
 from lerobot_rl.store.lock import undisturbed
+from lerobot_rl.store.sources.overlay import SourceFollower
+from lerobot_rl.store.sources.writing import SourceWriter, writing
 
 
 class Labels(NamedTuple):
@@ -49,37 +52,69 @@ def redo(folder: BufferFolder) -> list[int]:
 
 
 def _change(folder: BufferFolder, requests: Mapping[int, Request]) -> Changed:
-    _check_in_place(folder)
-    if link := ImportLink.of(folder):
-        return link.change(requests)
-    before = folder.latest()
-    edits, changed = requested_edits(
-        folder, requests
-    )  # first, or a refused edit would leave a buffer that needs labels
-    if not edits:
-        return changed
-    with labelling(folder) as labels:
-        now = folder.latest()
-        if now.labels.edits is not before.labels.edits or now.head.start != before.head.start:
-            edits, changed = requested_edits(folder, requests)
-        if edits:
-            labels.append([edits_entry(edits, time=folder.labels.ledger.history.next_id())])
+    changed = Changed()
+
+    def plan() -> Step | None:
+        nonlocal changed
+        edits, changed = requested_edits(folder, requests)
+        return folder.labels.planned(lambda history: Step(history.next_id(), edits)) if edits else None
+
+    _append(folder, plan)
     return changed
 
 
 def _revisit(folder: BufferFolder, step_of: Callable[[History], Step | None], verb: str) -> list[int]:
-    _check_in_place(folder)
-    if link := ImportLink.of(folder):
-        return link.revisit(step_of, verb)
-    if folder.latest().labels.position:
-        with labelling(folder) as labels:
-            folder.latest()
-            if step := step_of(folder.labels.ledger.history):
-                labels.append([edits_entry(step.edits, **step.remarks())])
-                return list(step.edits)
-    raise ConfigError(f"{folder.root} has no edit to {verb}.")
+    step = _append(folder, lambda: folder.labels.planned(step_of))
+    if step is None:
+        raise ConfigError(f"{'This dataset' if folder.link else folder.root} has no edit to {verb}.")
+    return sorted(step.edits)
 
 
-def _check_in_place(folder: BufferFolder) -> None:
+def _append(folder: BufferFolder, plan: Callable[[], Step | None]) -> Step | None:
+    """It is planned before a lock is taken, or a refused edit would leave a log. If another comes first, again."""
     if not folder.is_in_place():
         raise StorageError(f"Cannot edit {folder.root}: it was deleted, moved or replaced. Open it anew.")
+    if folder.link and folder.link.refusal:
+        raise ConfigError(f"This import cannot be edited: {folder.link.refusal}.")
+    known = _basis(folder)
+    step = plan()
+    while step:
+        with _writer(folder, step) as writer:
+            if (now := _basis(folder, writer.logs)) != known:
+                known = now
+                step = plan()
+            if step and writer.covers(step.edits):
+                writer.write([step])
+                break
+    return step
+
+
+def _basis(folder: BufferFolder, logs: Iterable[str] = ()) -> tuple[object, ...]:
+    """What a plan rests on, as it is now."""
+    if isinstance(folder.labels, SourceFollower):
+        folder.labels.refresh(folder.snapshot, [*folder.labels.source.logs, *logs])
+    snapshot = folder.latest()
+    return snapshot.labels.edits, folder.labels.ledger.history.latest_id, snapshot.head.start
+
+
+class _OwnWriter(NamedTuple):
+    """A buffer's own log, as a `SourceWriter` has an import's."""
+
+    appender: log.Appender
+    logs: tuple[str, ...] = ()
+
+    def covers(self, episodes: Iterable[int]) -> bool:
+        return True
+
+    def write(self, steps: Iterable[Step]) -> None:
+        self.appender.append([edits_entry(step.edits, **step.remarks()) for step in steps])
+
+
+@contextlib.contextmanager
+def _writer(folder: BufferFolder, step: Step) -> Iterator[SourceWriter | _OwnWriter]:
+    if isinstance(folder.labels, SourceFollower):
+        with writing(folder.labels.source, step.edits) as writer:
+            yield writer
+    else:
+        with labelling(folder) as appender:
+            yield _OwnWriter(appender)

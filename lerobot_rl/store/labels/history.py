@@ -74,10 +74,10 @@ class History:
     def __init__(self) -> None:
         self._changes: dict[int, _Change] = {}
         self._redoable: dict[int, set[int]] = {}  # the episodes that were undone since the last new edit
-        self._latest_id = 0
+        self.latest_id = 0
 
     def take(self, step: Step, before: Mapping[int, Edit]) -> None:
-        self._latest_id = max(self._latest_id, step.id)
+        self.latest_id = max(self.latest_id, step.id)
         if step.undoes is not None:
             if step.undoes in self._changes:
                 undone = step.edits.keys() & self._changes[step.undoes].after.keys()
@@ -107,7 +107,7 @@ class History:
 
     def next_id(self) -> int:
         """The time, but later than every step so far, whatever the clocks of the machines that made those said."""
-        return max(time.time_ns(), self._latest_id + 1)
+        return max(time.time_ns(), self.latest_id + 1)
 
     def undo_step(self) -> Step | None:
         """For the latest edit that is in force."""

@@ -4,6 +4,7 @@ Any process may append, under a lock of the log's own. Lines are written beyond 
 then the head is. So a crash at any instant leaves all of an append or none, and a log that is cut is known to be.
 """
 
+import abc
 import contextlib
 import fcntl
 import json
@@ -67,13 +68,19 @@ def committed_length(root: Path) -> int | None:
 
 
 def read_lines(root: Path, start: int, stop: int | None) -> Iterator[Line]:
+    """Those of a buffer's log."""
+    for line in lines_of(root / LOG, start, stop):
+        if line.kind == "format":
+            durable.check_version(line.content(), FORMAT, VERSION, root / LOG)
+        yield line
+
+
+def lines_of(path: Path, start: int, stop: int | None) -> Iterator[Line]:
     """The lines between two offsets, or up to the file's end. What is missing before `stop` is one damaged line."""
-    with contextlib.suppress(FileNotFoundError), (root / LOG).open("rb") as file:
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         file.seek(start)
         while (stop is None or start < stop) and (raw := file.readline()):
             line = parse_line(raw, start)
-            if line.kind == "format":
-                durable.check_version(line.content(), FORMAT, VERSION, root / LOG)
             yield line
             start = line.stop
     if stop is not None and start < stop:
@@ -88,42 +95,23 @@ def parse_line(raw: bytes, offset: int) -> Line:
     return Line(offset, offset + len(raw), kind.decode(), text)
 
 
-class Appender:
+class Appender(abc.ABC):
     """Exists while the log's lock is held."""
 
-    def __init__(self, root: Path, descriptor: int, sync: bool) -> None:
-        self._root, self._descriptor, self._sync = root, descriptor, sync
-
-    def start(self) -> None:
-        """Make an empty log, unless there is one."""
-        if not (self._root / HEAD).exists():
-            stamp = _encode([("format", {"format": FORMAT, "version": VERSION})], 0)
-            self._write(self._descriptor, stamp, 0)
-            durable.sync_path(self._root)
-            with durable.atomic_path(self._root / HEAD) as draft:
-                draft.write_bytes(pack_head(len(stamp)))
+    def __init__(self, path: Path, descriptor: int, sync: bool) -> None:
+        self._path = path
+        self._descriptor = descriptor
+        self._sync = sync
 
     def append(self, entries: Iterable[Entry]) -> None:
-        length = self._length()
-        self._commit(_encode(entries, length), length)
+        append_together([(self, entries)])
 
-    def extend_to_match(self, source: Path, stop: int) -> None:
-        """Take the bytes of another log up to `stop`, with their checksums. This one must be a start of that one."""
-        with (source / LOG).open("rb") as file:
-            file.seek(length := self._length())
-            self._commit(file.read(stop - length), length)
+    @abc.abstractmethod
+    def _committed(self) -> int:
+        """The log's length, which is refused if the head or the file does not bear it out."""
 
-    def _length(self) -> int:
-        length = committed_length(self._root)
-        if length is None or os.fstat(self._descriptor).st_size < length:
-            raise damage_error(self._root)
-        return length
-
-    def _commit(self, content: bytes, length: int) -> None:
-        os.ftruncate(self._descriptor, length)  # without the head, a repair would take a killed append's lines
-        self._write(self._descriptor, content, length)
-        with (self._root / HEAD).open("r+b", buffering=0) as head:
-            self._write(head.fileno(), pack_head(length + len(content)), 0)
+    @abc.abstractmethod
+    def _write_head(self, length: int) -> None: ...
 
     def _write(self, descriptor: int, content: bytes, offset: int) -> None:
         write_at(descriptor, content, offset)
@@ -131,24 +119,92 @@ class Appender:
             durable.sync(descriptor)
 
 
+def append_together(appends: Iterable[tuple[Appender, Iterable[Entry]]]) -> None:
+    """To all of these logs or, after an error, to none."""
+    planned = []
+    for appender, entries in appends:
+        length = appender._committed()
+        planned.append((appender, encode(entries, length), length))
+    _commit(planned)
+
+
+def _commit(planned: list[tuple[Appender, bytes, int]]) -> None:
+    with contextlib.ExitStack() as take_back:
+        for appender, content, length in planned:
+            with durable.disk_errors(f"write to {appender._path}"):
+                # Without the head, a repair would take the lines of an append that was killed or had failed.
+                os.ftruncate(appender._descriptor, length)
+                take_back.callback(_take_back, appender, length)
+                appender._write(appender._descriptor, content, length)
+        for appender, content, length in planned:
+            with durable.disk_errors(f"write to {appender._path}"):
+                appender._write_head(length + len(content))
+        take_back.pop_all()
+
+
+def _take_back(appender: Appender, length: int) -> None:
+    """The head may have been written though its sync failed. It is rewritten in place, which needs no room."""
+    with contextlib.suppress(OSError):
+        if appender._committed() != length:
+            appender._write_head(length)
+    with contextlib.suppress(OSError):
+        if appender._committed() == length:
+            os.ftruncate(appender._descriptor, length)
+
+
+class BufferAppender(Appender):
+    def start(self) -> None:
+        """Make an empty log, unless there is one."""
+        root = self._path.parent
+        if not (root / HEAD).exists():
+            stamp = encode([("format", {"format": FORMAT, "version": VERSION})], 0)
+            self._write(self._descriptor, stamp, 0)
+            durable.sync_path(root)
+            with durable.atomic_path(root / HEAD) as draft:
+                draft.write_bytes(pack_head(len(stamp)))
+
+    def extend_to_match(self, source: Path, stop: int) -> None:
+        """Take the bytes of another log up to `stop`, with their checksums. This one must be a start of that one."""
+        length = self._committed()
+        if stop > length:
+            with (source / LOG).open("rb") as file:
+                file.seek(length)
+                _commit([(self, file.read(stop - length), length)])
+
+    def _committed(self) -> int:
+        length = committed_length(self._path.parent)
+        if length is None or os.fstat(self._descriptor).st_size < length:
+            raise damage_error(self._path.parent)
+        return length
+
+    def _write_head(self, length: int) -> None:
+        with self._path.with_name(HEAD).open("r+b", buffering=0) as head:
+            self._write(head.fileno(), pack_head(length), 0)
+
+
 @contextlib.contextmanager
-def appending(root: Path, *, sync: bool = True) -> Iterator[Appender]:
-    """Wait for the log's lock, which others hold for about two syncs."""
-    with durable.disk_errors(f"write to {root / LOG}"):
-        descriptor = os.open(root / LOG, os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            yield Appender(root, descriptor, sync and durable.needs_syncs(root))
-        finally:
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # a child that was forked meanwhile has the descriptor too
-            os.close(descriptor)
+def appending(root: Path, *, sync: bool = True) -> Iterator[BufferAppender]:
+    with durable.disk_errors(f"write to {root / LOG}"), locked(root / LOG, os.O_RDWR | os.O_CREAT) as descriptor:
+        yield BufferAppender(root / LOG, descriptor, sync and durable.needs_syncs(root))
+
+
+@contextlib.contextmanager
+def locked(path: Path, flags: int) -> Iterator[int]:
+    """Wait for a log's lock, which others hold for about two syncs."""
+    descriptor = os.open(path, flags, 0o666)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield descriptor
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # a child that was forked meanwhile has the descriptor too
+        os.close(descriptor)
 
 
 def damage_error(root: Path) -> StorageError:
     return StorageError(f"The labels of {root} are damaged: see {LOG} and {HEAD}. {durable.repair_advice(root)}")
 
 
-def _encode(entries: Iterable[Entry], offset: int) -> bytes:
+def encode(entries: Iterable[Entry], offset: int) -> bytes:
     lines = []
     for kind, content in entries:
         body = f"{kind} {json.dumps(content, separators=(',', ':'))}\n".encode()

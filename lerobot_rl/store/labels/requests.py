@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lerobot_rl.errors import ConfigError, check_count, check_flag, check_number, number_ranges
-from lerobot_rl.spec.episode import DONE, EPISODE, REWARD, SUCCESS, Columns
+from lerobot_rl.spec.episode import DONE, REWARD, SUCCESS, Columns
 from lerobot_rl.spec.metadata import Task, as_task
-from lerobot_rl.store.folder import BufferFolder, Snapshot
+from lerobot_rl.store.folder import BufferFolder
 from lerobot_rl.store.labels.edit import UNEDITED, Edit, Sparse, sparse_rewards
-
-_EPISODES_SEARCHED = 1000  # for what a success pays
+from lerobot_rl.store.labels.recorded import recorded_outcomes, reward_scale
 
 
 class Request(NamedTuple):
@@ -100,22 +99,10 @@ def episode_numbers(episodes: Any, folder: BufferFolder) -> list[int]:
     return found
 
 
-def recorded_outcomes(folder: BufferFolder, snapshot: Snapshot, number: int) -> tuple[Columns, int]:
-    """The rewards and flags of an episode's stored steps, and the `frame_id` of the first of those."""
-    start, stop = int(snapshot.table["start"][number]), int(snapshot.table["stop"][number])
-    first = max(start, snapshot.head.start)
-    rows = snapshot.columns[EPISODE].records.take(np.arange(first, stop) - snapshot.ring_wrap, mode="wrap")
-    oldest = max(first, folder.head.start)  # the writer may have overwritten those before it
-    if oldest >= stop:
-        raise ConfigError(f"Episode {number} of {folder.root} has just been evicted.")
-    keys = [key for key in (REWARD, SUCCESS, DONE) if key in snapshot.columns]
-    return {key: rows[snapshot.columns[key].name][oldest - first :] for key in keys}, oldest - start
-
-
 def requested_edits(folder: BufferFolder, requests: Mapping[int, Request]) -> tuple[dict[int, Edit], Changed]:
     """The edits that would differ from those in force."""
     snapshot = folder.latest()
-    scale = functools.cache(lambda: reward_scale(folder, snapshot))
+    scale = functools.cache(lambda: reward_scale(snapshot, folder.first_step))
     edits = {}
     changed = Changed()
     for number, request in requests.items():
@@ -123,7 +110,7 @@ def requested_edits(folder: BufferFolder, requests: Mapping[int, Request]) -> tu
         edit = _relabelled(UNEDITED if request.reset else before, request)
         if request.changes_steps:
             edit = _with_steps_changed(
-                edit, request, number, *recorded_outcomes(folder, snapshot, number), scale, changed
+                edit, request, number, *recorded_outcomes(snapshot, number, folder.first_step), scale, changed
             )
         if edit != before:
             edits[number] = edit
@@ -190,21 +177,3 @@ def _amended(edit: Edit, request: Request, number: int, first: int, length: int)
             )
         edit = edit._replace(stop=int(request.success_at) + 1)
     return edit
-
-
-def reward_scale(folder: BufferFolder, snapshot: Snapshot) -> Sparse:
-    """What the latest episodes most often got at an ordinary first step, and at the last if they succeeded."""
-    if REWARD not in snapshot.columns:
-        return Sparse(0.0, None)
-    records = snapshot.table[snapshot.first_episode :][-_EPISODES_SEARCHED:]
-
-    def usual_reward(steps: np.ndarray, *, at_success: bool) -> float | None:
-        rewards = snapshot.columns[REWARD].take(steps - snapshot.ring_wrap)[:, 0]
-        succeeded = snapshot.columns[SUCCESS].take(steps - snapshot.ring_wrap)[:, 0]
-        values, counts = np.unique(
-            rewards[(succeeded == at_success) & (steps >= folder.head.start)], return_counts=True
-        )
-        return float(values[counts.argmax()]) if len(values) else None
-
-    ordinary = usual_reward(np.maximum(records["start"], snapshot.head.start), at_success=False)
-    return Sparse(-1.0 if ordinary == -1 else 0.0, usual_reward(records["stop"] - 1, at_success=True))

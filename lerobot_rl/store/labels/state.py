@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,12 +17,16 @@ from lerobot_rl.store.labels.history import History, HistoryEntry, Step
 from lerobot_rl.store.labels.in_force import NO_TASK, Edits, EditsInForce
 from lerobot_rl.store.record_file import RecordFile, close_with
 
+if TYPE_CHECKING:
+    from lerobot_rl.store.folder import Snapshot
+
 
 class LabelState:
-    """The labels up to a `position` in the log. What they say of committed episodes never changes."""
+    """The labels up to a `position`, which grows with each line. What they say of committed episodes never changes."""
 
-    def __init__(self, ledger: "Ledger") -> None:
-        self.position = ledger.position
+    def __init__(self, ledger: "Ledger", laid_over: int = 0) -> None:
+        self.own_length = ledger.position  # of the buffer's own log
+        self.position = ledger.position + laid_over
         self.edits = ledger.edits()
         self.task_count = len(ledger.tasks)
         self.end = ledger.end  # no later episode has a label
@@ -64,12 +68,10 @@ class LabelState:
 class Ledger:
     """Adds up the log's lines. Taking a line a second time changes nothing, so an interrupt does no harm.
 
-    With `files`, only the edits that were made for one of those count. With `holds_log`, per-episode values can still
-    be read once the folder has been replaced, which costs a descriptor.
+    With `holds_log`, per-episode values can still be read once the folder has been replaced, which costs a descriptor.
     """
 
-    def __init__(self, root: Path, files: frozenset[str] | None = None, *, holds_log: bool = False) -> None:
-        self._files = files
+    def __init__(self, root: Path, *, holds_log: bool = False) -> None:
         self._holds_log = holds_log
         self.root = root
         self.position = 0
@@ -128,9 +130,8 @@ class Ledger:
             self.values[int(line.text[1 : line.text.index(b",")])] = line.start, line.stop
         elif line.kind == "edits":
             entry = line.content()
-            if self._files is None or not self._files.isdisjoint(entry["files"]):
-                edits = {int(number): Edit.from_json(edit) for number, edit in entry["episodes"].items()}
-                self.take_step(Step.of(entry, line.start, edits))
+            edits = {int(number): Edit.from_json(edit) for number, edit in entry["episodes"].items()}
+            self.take_step(Step.of(entry, line.start, edits))
 
     def _take_episodes(self, first: int, tasks: list[Task], indices: list[int]) -> None:
         if first < self.end:
@@ -148,6 +149,11 @@ class Ledger:
         self.values = {number: place for number, place in self.values.items() if number < first}
         self.history.forget_from(first)
         self.in_force.forget_from(first)
+
+    def forget_edits(self) -> None:
+        """Tasks keep their numbers."""
+        self.history = History()
+        self.in_force = EditsInForce(self.index_of)
 
     def take_step(self, step: Step) -> None:
         self.history.take(step, {number: self.in_force[number] for number in step.edits})
@@ -198,12 +204,16 @@ class LabelFollower:
     def after_fork(self) -> None:
         self._mutex = threading.RLock()
 
+    def planned(self, plan: Callable[[History], Step | None]) -> Step | None:
+        with self._mutex:
+            return plan(self.ledger.history)
+
     def history(self) -> list[HistoryEntry]:
         with self._mutex:
             return self.ledger.history.entries()
 
-    def latest(self, first_episode: int) -> LabelState:
-        """The edits of episodes before `first_episode`, which have been evicted, may be left out."""
+    def latest(self, commit: "Snapshot") -> LabelState:
+        """The edits of episodes that this commit has evicted may be left out."""
         if self._read_head is None:
             # A folder that has taken this one's place has labels of its own.
             if not (os.access(self._path, os.F_OK) and self._is_in_place()):
@@ -212,14 +222,16 @@ class LabelFollower:
                 raise log.damage_error(self.ledger.root)
             self._read_head = self.head_file.cover(1).tobytes
         raw, state = self._known
-        return state if self._read_head() == raw else self._follow(self._read_head, first_episode)
+        return state if self._read_head() == raw else self._follow(self._read_head, commit.first_episode)
 
     def _follow(self, read_head: Callable[[], bytes], first_episode: int) -> LabelState:
         with self._mutex:
             length = log.unpack_head(read_head()) or log.committed_length(self.ledger.root)
             if length is None:
                 raise log.damage_error(self.ledger.root)
-            if length > self._known[1].position:
+            if length < self.ledger.position:  # an append was seen before it failed, and has been taken back
+                self.ledger = Ledger(self.ledger.root, holds_log=True)
+            if length != self._known[1].position:
                 self.ledger.advance(length)
                 self.ledger.in_force.forget_evicted(first_episode)
                 self._known = log.pack_head(length), LabelState(self.ledger)

@@ -7,10 +7,11 @@ from lerobot_rl import durable
 from lerobot_rl.migrations.buffers import upgrade_buffer
 from lerobot_rl.store.folder import LABELS, MANIFEST, BufferFolder
 from lerobot_rl.store.labels import log
+from lerobot_rl.store.labels.state import edits_entry
 
 
 @contextlib.contextmanager
-def labelling(folder: BufferFolder, *, sync: bool = True) -> Iterator[log.Appender]:
+def labelling(folder: BufferFolder, *, sync: bool = True) -> Iterator[log.BufferAppender]:
     """Hold the lock of a buffer's labels, which need not exist yet. The buffer's write lock is not needed."""
     with log.appending(folder.root, sync=sync) as appender:
         if not folder.needs_labels:
@@ -24,7 +25,14 @@ def labelling(folder: BufferFolder, *, sync: bool = True) -> Iterator[log.Append
 
 
 def copy_labels(source: BufferFolder, target: BufferFolder) -> None:
-    """Give a new copy of a buffer that buffer's labels, with their history."""
-    if length := source.latest().labels.position:
+    if source.latest().labels.position:
         with labelling(target) as appender:
-            appender.extend_to_match(source.root, length)
+            append_copy(source, appender)
+
+
+def append_copy(source: BufferFolder, appender: log.BufferAppender) -> None:
+    """Give a new copy of a buffer that buffer's labels, with their history. A cache's edits become the copy's own."""
+    labels = source.latest().labels
+    appender.extend_to_match(source.root, labels.own_length)
+    if labels.position > labels.own_length and labels.edits:
+        appender.append([edits_entry(labels.edits.by_episode, copied=True)])

@@ -136,7 +136,7 @@ def test_a_success_pays_one_more_than_other_steps_where_none_shows_what(tmp_path
     [
         (3, {"drop": True}, "no episode 3 .* episodes 0 to 2"),
         ([0, -4], {"drop": True}, "no episode -4"),
-        ("1", {"drop": True}, "named by its number"),
+        ("1", {"drop": True}, "named by their numbers"),
         (1, {}, "Say what to change"),
         (1, {"success": "no"}, "true or false"),
         (1, {"keep": [1, 2]}, "steps in a row"),

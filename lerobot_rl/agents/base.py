@@ -14,6 +14,7 @@ from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.agents.tasks import numbering_for
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.leaving_out import leaving_out
+from lerobot_rl.replay.mix import Dataset
 from lerobot_rl.replay.sampling.options import SampleOptions
 from lerobot_rl.spec.episode import Key
 
@@ -95,12 +96,12 @@ class Agent(abc.ABC):
         excluded = options.get("exclude") or replay.sampling.get("exclude") or ()
         return options | SampleOptions(exclude=[*excluded, *keys])
 
-    def _policy_needs(self, replay: ExperienceReplay) -> SampleOptions:
+    def _policy_needs(self, replay: Dataset) -> SampleOptions:
         """The options with which a batch has a step as the policy is given it."""
         stacking = SampleOptions(frame_stack=length) if (length := history_of(self.policy)) else SampleOptions()
         return stacking | numbering_for(self.policy, replay)
 
-    def normalise_by(self, dataset: ExperienceReplay) -> None:  # noqa: B027 (optional)
+    def normalise_by(self, dataset: Dataset) -> None:  # noqa: B027 (optional)
         """Called once with the prior data, if there is any, before the first update."""
 
     def start_from(self, other: "Agent") -> None:

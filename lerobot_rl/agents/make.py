@@ -20,6 +20,7 @@ from lerobot_rl.envs.traits import recipe_of
 from lerobot_rl.errors import TO_GET_REWARDS, ConfigError, DatasetError, check_keywords, check_known
 from lerobot_rl.media.resize import CropResize
 from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.mix import Dataset, for_each_member, members_of
 from lerobot_rl.replay.sampling.options import check_device
 from lerobot_rl.replay.transformed import sampled_statistics
 from lerobot_rl.spec.episode import ACTION, key_name
@@ -28,7 +29,7 @@ from lerobot_rl.spec.episode import ACTION, key_name
 def make_agent(
     name: str | Callable[..., Agent],
     env: EnvBase | Spaces | None = None,
-    dataset: ExperienceReplay | None = None,
+    dataset: Dataset | None = None,
     *,
     device: str | torch.device = "auto",
     compile: bool = False,
@@ -47,7 +48,7 @@ def make_agent(
     the base of an agent that learns on top of one. `leaves_out` is as an `Agent` has it.
     """
     check_known(leaves_out, Agent.leaves_out, "An agent cannot leave out")
-    if not isinstance(env, EnvBase | Spaces | None) or not isinstance(dataset, ExperienceReplay | None):
+    if not isinstance(env, EnvBase | Spaces | None) or not isinstance(dataset, Dataset | None):
         raise ConfigError("make_agent takes an env from make_env, and then a dataset from load_dataset.")
     crop_resize = CropResize.of(plain(resize), plain(crop))
     settings = settings_for(name, plain(settings), dataset, init_from)
@@ -69,7 +70,7 @@ def make_agent(
 
 
 def settings_for(
-    kind: str | Callable[..., Agent], given: Mapping[str, Any], dataset: ExperienceReplay | None, source: Agent | None
+    kind: str | Callable[..., Agent], given: Mapping[str, Any], dataset: Dataset | None, source: Agent | None
 ) -> dict[str, Any]:
     """With the tasks that the agent is to be conditioned on. One that is trained further keeps those it has."""
     settings = dict(given)
@@ -89,10 +90,11 @@ def settings_for(
     return dict(listed)
 
 
-def normalise(agent: Agent, dataset: ExperienceReplay, init_from: Agent | None) -> None:
+def normalise(agent: Agent, dataset: Dataset, init_from: Agent | None) -> None:
     """An agent that is trained further keeps the normalisation that its weights were learned with."""
     if init_from is None or not (agent.agent_spec and _is_made_by(init_from, agent.agent_spec.build)):
-        agent.normalise_by(resized_view(agent.spaces, agent.steps_to_learn(dataset)))
+        learned = for_each_member(dataset, agent.steps_to_learn)
+        agent.normalise_by(for_each_member(learned, lambda member: resized_view(agent.spaces, member)))
 
 
 def build_from(
@@ -148,10 +150,10 @@ def _is_made_by(agent: Agent, kind: str | Callable[..., Agent]) -> bool:
     return builder is (agent.agent_spec.build if agent.agent_spec else type(agent))
 
 
-def spaces_for(env: EnvBase | Spaces | None, dataset: ExperienceReplay | None, crop_resize: CropResize) -> Spaces:
+def spaces_for(env: EnvBase | Spaces | None, dataset: Dataset | None, crop_resize: CropResize) -> Spaces:
     """The env's or else the dataset's. Given both, they must fit."""
     if dataset is not None and not len(dataset):
-        raise DatasetError(f"{dataset.root} has no steps to learn from.")
+        raise DatasetError(f"{members_of(dataset)[0].root} has no steps to learn from.")
     recorded = None if dataset is None else Spaces.of_dataset(dataset)
     spaces = Spaces.of_env(env) if isinstance(env, EnvBase) else env or recorded
     if spaces is None:
@@ -177,24 +179,29 @@ def _how_to_fit(recorded: Spaces, env: Spaces) -> str:
     return f"To leave out what the env lacks, load it with keys={{{entries}}}; on the command line, {options}."
 
 
-def check_dataset(agent: Agent, dataset: ExperienceReplay | None) -> None:
+def check_dataset(agent: Agent, dataset: Dataset | None) -> None:
     """Refuse data from which this agent would learn nothing, or the wrong thing."""
     if dataset is None:
         return
+    for member in members_of(dataset):
+        _check_teaches(agent, member)
+    check_tells_tasks_apart(agent.policy, dataset)
+
+
+def _check_teaches(agent: Agent, dataset: ExperienceReplay) -> None:
     if agent.needs_rewards and not dataset.has_rewards:
         raise DatasetError(f"'{name_of(agent)}' learns from rewards, and the dataset has none. {TO_GET_REWARDS}")
     if len(agent.steps_to_learn(dataset)):
-        check_tells_tasks_apart(agent.policy, dataset)
-    elif agent.needs_rewards:
+        return
+    if agent.needs_rewards:
         raise DatasetError(
             f"'{name_of(agent)}' learns from rewards, and nobody has judged any episode of the dataset. "
             "Mark its successes and failures with `edit`, or in `view`."
         )
-    else:
-        raise DatasetError(
-            "Every episode of the dataset was judged a failure, so there is nothing to imitate. Correct that with "
-            "`edit`, or imitate them all the same with keep_failures=true."
-        )
+    raise DatasetError(
+        "Every episode of the dataset was judged a failure, so there is nothing to imitate. Correct that with "
+        "`edit`, or imitate them all the same with keep_failures=true."
+    )
 
 
 def name_of(agent: Agent) -> str:

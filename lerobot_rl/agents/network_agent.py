@@ -16,6 +16,7 @@ from lerobot_rl.agents.policy import NetworkPolicy
 from lerobot_rl.agents.settings import DEFAULT_BACKBONE, Settings
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.mix import Dataset
 from lerobot_rl.replay.sampling.options import SampleOptions
 from lerobot_rl.replay.sampling.transforms import RandomShift
 from lerobot_rl.replay.transformed import sampled_statistics
@@ -71,7 +72,7 @@ class NetworkAgent(Agent):
         self._encoder.serve_features(view)
         return view
 
-    def normalise_by(self, dataset: ExperienceReplay) -> None:
+    def normalise_by(self, dataset: Dataset) -> None:
         self._encoder.fit(dataset)
         if not self.spaces.choices:
             self._fit_actions(sampled_statistics(dataset, [ACTION])[ACTION])

@@ -1,6 +1,7 @@
 """What an agent observes and how it acts: all that it needs to know of an env."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import gymnasium
@@ -13,8 +14,8 @@ from torchrl.envs import EnvBase, GymWrapper, TransformedEnv
 from lerobot_rl.envs.traits import data_spec_of
 from lerobot_rl.errors import ConfigError, DatasetError, SchemaError
 from lerobot_rl.media.resize import CropResize, check_fits
-from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.data_specs import as_demonstrated, recorded_data_spec, sampled_data_spec
+from lerobot_rl.replay.mix import Dataset, Mix, members_of
 from lerobot_rl.replay.sampling.transforms import flatten, in_keys
 from lerobot_rl.replay.transformed import sampled_statistics
 from lerobot_rl.spec.data_spec import DataSpec
@@ -66,8 +67,13 @@ class Spaces:
         return cls(schema, bounds, data_spec=data_spec_of(env))
 
     @classmethod
-    def of_dataset(cls, dataset: ExperienceReplay) -> "Spaces":
+    def of_dataset(cls, dataset: Dataset) -> "Spaces":
         """As its batches have them, after any transform but without offsets."""
+        if isinstance(dataset, Mix):
+            each = [cls.of_dataset(member) for member in members_of(dataset) if len(member)]
+            data_spec = functools.reduce(DataSpec.shared_with, (spaces.data_spec for spaces in each))
+            choices = max(spaces.choices or 0 for spaces in each) or each[0].choices
+            return dataclasses.replace(each[0], choices=choices, data_spec=data_spec)
         single = dataset.view(seed=0, frame_stack=None, offsets=None, delta_timestamps=None, hindsight=None)
         excluded = dataset.sampling.get("exclude") or ()
         example = {as_key(key): value for key, value in single[:1].cpu().exclude(*excluded).items(True, True)}

@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDictBase
 
 from lerobot_rl.errors import ConfigError, DatasetError, suggestion
-from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.mix import Dataset, Mix, members_of
 from lerobot_rl.replay.sampling.options import SampleOptions
 from lerobot_rl.spec.episode import TASK, TASK_INDEX
 from lerobot_rl.spec.metadata import Task, as_task
@@ -18,7 +18,7 @@ def known_tasks(policy: object) -> tuple[Task, ...]:
     return tuple(getattr(policy, "known_tasks", ()))
 
 
-def with_tasks_listed(settings: Mapping[str, Any], dataset: ExperienceReplay | None) -> Mapping[str, Any]:
+def with_tasks_listed(settings: Mapping[str, Any], dataset: Dataset | None) -> Mapping[str, Any]:
     """With the dataset's tasks as the setting `tasks`, where that is True or is None and there are several."""
     asked = settings.get("tasks", False)
     if asked is None and dataset is not None and has_several_tasks(dataset):
@@ -33,17 +33,19 @@ def with_tasks_listed(settings: Mapping[str, Any], dataset: ExperienceReplay | N
     return {**settings, "tasks": dataset.tasks}
 
 
-def tasks_in(replay: ExperienceReplay) -> list[Task]:
+def tasks_in(replay: Dataset) -> list[Task]:
     """Those that a step of this buffer or view has."""
+    if isinstance(replay, Mix):
+        return list(dict.fromkeys(task for member in members_of(replay) for task in tasks_in(member)))
     indices = replay.view(seed=0, transform=None)[TASK_INDEX].unique().tolist() if replay.tasks and len(replay) else []
     return [replay.tasks[index] for index in indices if index >= 0]
 
 
-def has_several_tasks(dataset: ExperienceReplay) -> bool:
+def has_several_tasks(dataset: Dataset) -> bool:
     return len(dataset.tasks) > 1 and len(tasks_in(dataset)) > 1
 
 
-def check_tells_tasks_apart(policy: object, dataset: ExperienceReplay) -> None:
+def check_tells_tasks_apart(policy: object, dataset: Dataset) -> None:
     """A policy that lists no tasks on purpose has an empty `known_tasks`."""
     if not hasattr(policy, "known_tasks") and has_several_tasks(dataset):
         raise ConfigError(
@@ -52,13 +54,13 @@ def check_tells_tasks_apart(policy: object, dataset: ExperienceReplay) -> None:
         )
 
 
-def numbering_for(policy: object, replay: ExperienceReplay) -> SampleOptions:
+def numbering_for(policy: object, replay: Dataset) -> SampleOptions:
     """The options of a view whose `task_index` points into the policy's tasks."""
     if not (known := known_tasks(policy)):
         return SampleOptions()
     if set(replay.tasks) - set(known) and (unknown := [task for task in tasks_in(replay) if task not in known]):
         raise DatasetError(
-            f"{replay.root} has the task {unknown[0]!r}, which the agent was not made for. "
+            f"{members_of(replay)[0].root} has the task {unknown[0]!r}, which the agent was not made for. "
             "Make the agent with all the tasks, or choose its own with view(task=…)."
         )
     return SampleOptions(task_order=known)

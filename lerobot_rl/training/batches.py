@@ -10,7 +10,7 @@ from lerobot_rl.agents.base import Agent
 from lerobot_rl.agents.values import DEMONSTRATION, PRIORITY_WEIGHT
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.mix import Mix
+from lerobot_rl.replay.mix import Dataset, Mix, for_each_member, members_of, shares_of
 from lerobot_rl.replay.sampling.batch_reader import GatherOptions
 from lerobot_rl.replay.sampling.hindsight import Hindsight
 from lerobot_rl.replay.sampling.options import SampleOptions, to_device
@@ -43,6 +43,10 @@ def check_honoured(agent: Agent, prior: ExperienceReplay) -> None:
             )
 
 
+def _in_words(shares: list[float]) -> str:
+    return f"a Mix with the shares {[round(share, 6) for share in shares]}" if len(shares) > 1 else "one buffer"
+
+
 class _Drawn(NamedTuple):
     batch: TensorDictBase  # on the CPU, where its indices are needed again
     source: ExperienceReplay | Mix
@@ -58,28 +62,37 @@ class TrainingBatches:
     def __init__(
         self,
         agent: Agent,
-        prior: ExperienceReplay | None,
+        prior: Dataset | None,
         replay: ExperienceReplay | None,
         batch_size: int,
         prior_share: float,
         hindsight: Hindsight | None = None,
         takeover_share: float = 0.0,
     ) -> None:
-        buffers = {} if prior is None else {"prior": prior}
-        if replay is not None and prior is not None and (shared := shaping_options(prior)):
+        buffers = {}
+        if replay is not None and prior is not None and (shared := shaping_options(members_of(prior)[0])):
             replay = replay.view(**shared)  # so that the two can be mixed
         if replay is not None:
-            buffers |= {"takeovers": replay.view("intervention"), "replay": replay}
+            buffers = {"takeovers": replay.view("intervention"), "replay": replay}
         options = SampleOptions(batch_size=batch_size)
         if hindsight:
             options["hindsight"] = hindsight
+        self._offline: Any = None
+        self._priors: list[ExperienceReplay] = []
+        self._shares: list[float] = []  # of those, among themselves
+        if prior is not None:
+            self._offline = for_each_member(prior, lambda member: agent.view(member, **options))
+            self._priors = members_of(self._offline)
+            self._shares = list(shares_of(prior))
+        if isinstance(self._offline, Mix):
+            self._offline.batch_size = batch_size
         self._views = {name: agent.view(buffer, **options) for name, buffer in buffers.items()}
-        self._mix = None if replay is None else Mix(list(self._views.values()), batch_size=batch_size)
-        self._offline: Any = self._views.get("prior")
+        members = [*self._priors, *self._views.values()]
+        self._mix = None if replay is None else Mix(members, batch_size=batch_size)
         if takeover_share and prior is not None and replay is None:
             self._offline = weighted_up(agent, prior, takeover_share, options) or self._offline
         self._prior_share = prior_share
-        self._wants_errors = any(takes_priorities(view.sampler) for view in self._views.values())
+        self._wants_errors = any(takes_priorities(view.sampler) for view in members)
         self._device = agent.device
         self._worker = None if agent.device.type == "cpu" else ThreadPoolExecutor(1, "lerobot_rl-batches")
         self._ahead: dict[bool, Future[_Drawn]] = {}  # the next batch, by whether it is an online one
@@ -95,7 +108,8 @@ class TrainingBatches:
         """Catch up with the replay buffer. Call this after each write, and before the first online batch."""
         wait(self._ahead.values())
         if self._mix is not None:
-            *demonstrations, _ = map(len, self._mix.members)
+            prior_steps = sum(map(len, self._priors))
+            demonstrations = [*(prior_steps * share for share in self._shares), len(self._views["takeovers"])]
             total = sum(demonstrations)
             self._online = self._mix if total else self._views["replay"]
             if total:
@@ -117,15 +131,23 @@ class TrainingBatches:
 
     def state_dict(self) -> dict[str, Any]:
         wait(self._ahead.values())
-        return {"prior": self._offline.state_dict()} if self._mix is None else {"mix": self._mix.state_dict()}
+        state: dict[str, Any] = {"shares": self._shares} if len(self._shares) > 1 else {}
+        if self._mix is None or isinstance(self._offline, Mix):
+            state["prior"] = self._offline.state_dict()
+        if self._mix is not None:
+            state["mix"] = self._mix.state_dict()
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """An offline run's state also fits a run that goes on online."""
+        saved, given = (_in_words(shares) for shares in (state.get("shares", []), self._shares))
+        if saved != given:
+            raise ConfigError(f"This run's dataset is {saved}, and it cannot resume with {given}.")
+        if "mix" in state and self._mix is None:
+            raise KeyError("online_steps")
         if "prior" in state:
             self._offline.load_state_dict(state["prior"])
-        elif self._mix is None:
-            raise KeyError("online_steps")
-        else:
+        if "mix" in state and self._mix is not None:
             self._mix.load_state_dict(state["mix"])
 
     def _draw(self, online: bool) -> _Drawn:
@@ -136,5 +158,5 @@ class TrainingBatches:
         if not online:
             batch.set(DEMONSTRATION, torch.ones(batch.shape, dtype=torch.bool))
         elif source is self._mix:
-            batch.set(DEMONSTRATION, batch["member"] < len(self._views) - 1)
+            batch.set(DEMONSTRATION, batch["member"] <= len(self._priors))
         return _Drawn(batch.cpu().pin_memory() if self._device.type == "cuda" else batch, source)

@@ -17,6 +17,7 @@ from lerobot_rl.collect.source import WARM_UP, EpisodeSource
 from lerobot_rl.collect.wire import EpisodePayload
 from lerobot_rl.errors import ConfigError, StorageError, TrainingError
 from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.mix import Dataset
 from lerobot_rl.replay.sampling.hindsight import Hindsight
 from lerobot_rl.signals import StopRequest
 from lerobot_rl.spec.episode import INTERVENTION, REWARD, SUCCESS, EpisodeOrigin
@@ -54,7 +55,7 @@ class Learner:
         metrics: MetricsLog,
         folder: Path,
         *,
-        prior: ExperienceReplay | None = None,
+        prior: Dataset | None = None,
         replay: ExperienceReplay | None = None,
         source: EpisodeSource | None = None,
         evaluate: Evaluate | None = None,

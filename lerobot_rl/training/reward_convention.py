@@ -9,6 +9,7 @@ from tensordict import TensorDictBase
 
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.replay.buffer import Compute, ExperienceReplay
+from lerobot_rl.replay.mix import Dataset
 from lerobot_rl.replay.outcomes import AS_JUDGED
 from lerobot_rl.replay.transformed import sampled_values, transformed_keys
 from lerobot_rl.spec.episode import REWARD, SUCCESS
@@ -87,7 +88,7 @@ class SparseRewardCheck:
     `prior` has been scaled and shifted already, and the episodes have not.
     """
 
-    def __init__(self, prior: ExperienceReplay, scale: float = 1.0, shift: float = 0.0) -> None:
+    def __init__(self, prior: Dataset, scale: float = 1.0, shift: float = 0.0) -> None:
         self._scale, self._shift = scale, shift
         self._theirs = sampled_values(prior, REWARD, most=2)
         self._ours = np.zeros(0, np.float32)

@@ -8,13 +8,13 @@ import torch
 from lerobot_rl.agents.base import Agent
 from lerobot_rl.agents.make import name_of
 from lerobot_rl.errors import ConfigError
-from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.mix import Dataset, for_each_member
 
 VALIDATION_LOSS = "validation_loss"
 _BATCHES = 4
 
 
-def hold_out(dataset: ExperienceReplay, share: float) -> tuple[ExperienceReplay, ExperienceReplay]:
+def hold_out(dataset: Dataset, share: float) -> tuple[Dataset, Dataset]:
     """The episodes to learn from, and the others. They are the same in every run on this dataset."""
     training, held_out = dataset.split(share)
     if not (len(training) and len(held_out)):
@@ -34,10 +34,10 @@ def check_validates(agent: Agent) -> None:
 class Validation:
     """Every call has the same batches and the same random draws, so the loss moves only as the weights do."""
 
-    def __init__(self, agent: Agent, held_out: ExperienceReplay, batch_size: int) -> None:
+    def __init__(self, agent: Agent, held_out: Dataset, batch_size: int) -> None:
         self._loss_on = agent.loss_on  # type: ignore[attr-defined]
         with _fixed_draws():
-            view = agent.view(held_out, seed=0)
+            view = for_each_member(held_out, lambda member: agent.view(member, seed=0))
             self._batches = [view.sample(batch_size).exclude("next").to(agent.device) for _ in range(_BATCHES)]
 
     def __call__(self) -> dict[str, float]:

@@ -17,7 +17,7 @@ from lerobot_rl.agents.networks.augmentation import Augmentation
 from lerobot_rl.agents.settings import FlowSettings
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.errors import ConfigError
-from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.mix import Dataset, for_each_member
 from lerobot_rl.spec.data_spec import DEGREES, DEGREES_OR_PERCENT, PERCENT, DataSpec, bare_names
 
 _WARM_UP = 200  # updates
@@ -59,11 +59,11 @@ class Flow(NetworkAgent):
             defaults |= {"batch_size": 32, "agent.draws": 4}
         return defaults
 
-    def normalise_by(self, dataset: ExperienceReplay) -> None:
+    def normalise_by(self, dataset: Dataset) -> None:
         """Chunks and changes of state are not stored as such, so their statistics are those of a fixed sample."""
         super().normalise_by(dataset)
         network = self._network
-        view = self.view(dataset, seed=0)
+        view = for_each_member(dataset, lambda member: self.view(member, seed=0))
         chunks = []
         motions = []
         for _ in range(_BATCHES_FOR_STATISTICS):

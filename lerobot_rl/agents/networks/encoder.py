@@ -18,6 +18,7 @@ from lerobot_rl.agents.networks.keypoints import Keypoints
 from lerobot_rl.agents.spaces import FEATURES
 from lerobot_rl.errors import ConfigError, SchemaError, StorageError
 from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.mix import Dataset, members_of
 from lerobot_rl.replay.transformed import sampled_statistics, transformed_keys
 from lerobot_rl.spec.episode import TASK_INDEX, Field, Key, Schema, key_name
 from lerobot_rl.spec.metadata import Task
@@ -87,10 +88,11 @@ class Encoder(nn.Module):
             features.append(self._task(steps, device))
         return features
 
-    def fit(self, dataset: ExperienceReplay) -> None:
+    def fit(self, dataset: Dataset) -> None:
         """Normalise by the statistics of a dataset's batches."""
         dataset = dataset.view(seed=0)
-        self.serve_features(dataset)
+        for member in members_of(dataset):
+            self.serve_features(member)
         changed = transformed_keys(dataset)
         for key, normaliser in zip(self.keys, self.normalisers, strict=True):
             assert isinstance(normaliser, Normaliser)

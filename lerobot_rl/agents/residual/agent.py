@@ -22,6 +22,7 @@ from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.agents.values import DEMONSTRATION, Transitions, report_errors
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.mix import Dataset
 from lerobot_rl.replay.sampling.offsets import ACTION_CHUNK
 from lerobot_rl.replay.sampling.options import SampleOptions
 from lerobot_rl.spec.episode import ACTION, INTERVENTION
@@ -94,7 +95,7 @@ class Residual(Agent):
         self.policy.corrector.follow(self._settings)  # which differ if a residual is trained further
         self._columns = None
 
-    def normalise_by(self, dataset: ExperienceReplay) -> None:
+    def normalise_by(self, dataset: Dataset) -> None:
         """Also takes `hold` and `bound` from the demonstrations, unless they were given."""
         corrector = self.policy.corrector
         base = self.policy.base
@@ -238,7 +239,7 @@ def _joint_bounds(spaces: Spaces) -> torch.Tensor:
     return torch.tensor(_LARGEST_TURN / scales, dtype=torch.float32).nan_to_num(math.inf, math.inf)
 
 
-def _typical_change(dataset: ExperienceReplay, spaces: Spaces, steps: int) -> torch.Tensor:
+def _typical_change(dataset: Dataset, spaces: Spaces, steps: int) -> torch.Tensor:
     """The root mean square of how far each action moves in so many steps."""
     unneeded = None if dataset.has_transforms else list(spaces.observations)
     view = dataset.view(seed=0, action_chunk=steps + 1, exclude=unneeded)

@@ -16,7 +16,7 @@ from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.collect.policies import check_suits
 from lerobot_rl.config.options import OBJECT, Origin, as_dict
 from lerobot_rl.errors import ConfigError, check_known
-from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.mix import Dataset, members_of
 from lerobot_rl.runs.options import TrainOptions
 from lerobot_rl.training.batches import check_honoured
 from lerobot_rl.training.checkpoints import AgentOrKind, Checkpoint
@@ -91,7 +91,7 @@ def for_learning(
     options: TrainOptions,
     ready: Agent | Callable[..., Agent] | None,
     spaces: Spaces,
-    prior: ExperienceReplay | None,
+    prior: Dataset | None,
     start: Agent | None,
 ) -> Agent:
     if isinstance(ready, Agent):
@@ -113,14 +113,14 @@ def for_learning(
         )
     if options.online_steps and not agent.needs_rewards:
         raise ConfigError(f"'{name_of(agent)}' only imitates, so it cannot learn online. Try agent=sac.")
-    if prior is not None:
-        check_honoured(agent, prior)
+    for member in [] if prior is None else members_of(prior):
+        check_honoured(agent, member)
     recipe = {name: value for name, value in as_dict(options.env).items() if name not in options.env.batch}
     agent.env_recipe = recipe if options.env.name and OBJECT not in recipe.values() else None
     return agent
 
 
-def for_acting(options: TrainOptions, spaces: Spaces, dataset: ExperienceReplay | None, start: Agent | None) -> Agent:
+def for_acting(options: TrainOptions, spaces: Spaces, dataset: Dataset | None, start: Agent | None) -> Agent:
     """The learner's agent, untrained: its weights and its normalisation come over the link."""
     name = str(options.agent.name)
     return build_agent(name, spaces, options.device, settings_for(name, options.agent.settings, dataset, start))
@@ -135,7 +135,7 @@ def for_playing(checkpoint: Checkpoint, env: EnvBase, device: str, kind: AgentOr
     return agent
 
 
-def _fitted(agent: Agent, options: TrainOptions, spaces: Spaces, prior: ExperienceReplay | None) -> Agent:
+def _fitted(agent: Agent, options: TrainOptions, spaces: Spaces, prior: Dataset | None) -> Agent:
     if agent.spaces.schema:
         agent.spaces.check_fits(spaces, ("the agent", "this run"), "Make it for this env and dataset.")
     else:

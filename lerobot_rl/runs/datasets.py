@@ -17,6 +17,7 @@ from lerobot_rl.envs.traits import step_limit
 from lerobot_rl.errors import ConfigError, DatasetError, check_count
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.leaving_out import count_steps
+from lerobot_rl.replay.mix import Dataset, Mix, for_each_member, members_of
 from lerobot_rl.replay.sampling.transforms import fresh_seed
 from lerobot_rl.runs.choices import DatasetChoice, DatasetOptions, ScriptedOptions
 from lerobot_rl.runs.envs import Envs
@@ -39,11 +40,12 @@ def with_absolute_path(dataset: DatasetChoice) -> DatasetChoice:
     return dataset
 
 
-def load_prior(options: TrainOptions, given: ExperienceReplay | None) -> ExperienceReplay | None:
+def load_prior(options: TrainOptions, given: Dataset | None) -> Dataset | None:
     """None if there is none, or if it is yet to be scripted."""
     if given is not None:
-        given.store.check_integrity()
-        return given
+        for member in members_of(given):
+            member.store.check_integrity()
+        return _without_idle_members(given) if isinstance(given, Mix) else given
     dataset = options.dataset.options
     if dataset.path:
         return _load(dataset.path, dataset, options.device)
@@ -61,6 +63,17 @@ def load_prior(options: TrainOptions, given: ExperienceReplay | None) -> Experie
             "dataset=scripted, or online_steps=N with agent=sac."
         )
     return None
+
+
+def _without_idle_members(mix: Mix) -> Dataset:
+    """Those that have no share or no step."""
+    drawn = [
+        (member, share) for member, share in zip(members_of(mix), mix.shares, strict=True) if share and len(member)
+    ]
+    if not drawn:
+        raise DatasetError("No member of the Mix that has a share has steps to learn from.")
+    members, shares = zip(*drawn, strict=True)
+    return Mix(members, shares, batch_size=mix.batch_size)
 
 
 def local_dataset(options: TrainOptions) -> ExperienceReplay | None:
@@ -90,14 +103,22 @@ def prepare_demonstrations(
     return demonstrate
 
 
-def for_the_run(prior: ExperienceReplay, options: TrainOptions) -> ExperienceReplay:
-    """A view with the run's rewards, whose draws follow from its own seed or else from the run's."""
-    seed = fresh_seed()
-    own = prior.sampling.get("seed")
-    return with_reward(prior.view(seed=seed if own is None else own), options.reward, "the dataset")
+def for_the_run(prior: Dataset, options: TrainOptions) -> Dataset:
+    """Views with the run's rewards, whose draws follow from their own seeds or else from the run's."""
+
+    def view_of(member: ExperienceReplay) -> ExperienceReplay:
+        seed = fresh_seed()
+        own = member.sampling.get("seed")
+        return with_reward(member.view(seed=seed if own is None else own), options.reward, "the dataset")
+
+    return for_each_member(prior, view_of)
 
 
-def steps_to_learn(agent: Agent, prior: ExperienceReplay) -> ExperienceReplay:
+def steps_to_learn(agent: Agent, prior: Dataset) -> Dataset:
+    return for_each_member(prior, lambda member: _steps_to_learn(agent, member))
+
+
+def _steps_to_learn(agent: Agent, prior: ExperienceReplay) -> ExperienceReplay:
     """Less what the agent leaves out, of which the user is told."""
     kept = agent.steps_to_learn(prior)
     numbers = kept.episode_numbers()
@@ -110,17 +131,16 @@ def steps_to_learn(agent: Agent, prior: ExperienceReplay) -> ExperienceReplay:
     return kept
 
 
-def split(
-    options: TrainOptions, agent: Agent, prior: ExperienceReplay, *, has_env: bool
-) -> tuple[ExperienceReplay, ExperienceReplay | None]:
+def split(options: TrainOptions, agent: Agent, prior: Dataset, *, has_env: bool) -> tuple[Dataset, Dataset | None]:
     """The episodes to learn from, and any that are held out."""
     share = options.validation
-    if share is None and not has_env and prior.num_episodes * agent.validation_share >= 1:
+    most = max(member.num_episodes for member in members_of(prior))
+    if share is None and not has_env and most * agent.validation_share >= 1:
         share = agent.validation_share
     return hold_out(prior, share) if share else (prior, None)
 
 
-def warn_of_short_episodes(env: EnvBase, prior: ExperienceReplay) -> None:
+def warn_of_short_episodes(env: EnvBase, prior: Dataset) -> None:
     """A policy that is as slow as its demonstrations would be cut off before it succeeds."""
     limit = step_limit(env)
     if limit and (longest := int(prior.statistics([FRAME_ID])[(*FRAME_ID, "max")]) + 1) > limit:

@@ -20,6 +20,7 @@ from lerobot_rl.envs.make import declares_hardware
 from lerobot_rl.envs.traits import is_hardware
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.data_specs import recorded_data_spec
+from lerobot_rl.replay.mix import Dataset, members_of
 from lerobot_rl.replay.sampling.hindsight import Hindsight
 from lerobot_rl.runs import agents, datasets
 from lerobot_rl.runs.choices import EnvChoice
@@ -65,7 +66,7 @@ class Objects:
 
     agent: Agent | Callable[..., Agent] | None = None
     env: EnvBase | Callable[[], Any] | None = None
-    dataset: ExperienceReplay | None = None
+    dataset: Dataset | None = None
     init_from: Agent | torch.nn.Module | None = None
     hindsight: Hindsight | None = None
     callback: Callback | None = None
@@ -92,7 +93,7 @@ class Plan(Generic[Options]):
     objects: Objects
     checkpoint: Checkpoint | None = None
     init_from: Agent | None = None
-    dataset: ExperienceReplay | None = None
+    dataset: Dataset | None = None
     reward: RewardClassifier | None = None
     wrappers: dict[str, Any] = dataclasses.field(default_factory=dict)
     env: EnvBase | None = None
@@ -174,7 +175,8 @@ def models_of_recording(options: Any) -> dict[str, ExperienceReplay]:
 def _fit_env_to_data(plan: Plan) -> None:
     """An arm runs as its data was made, and episodes have the data's task, unless the user says otherwise."""
     options = plan.options
-    if plan.role.learns and _is_default_env_unfit(options, plan.dataset):
+    data = None if plan.dataset is None else members_of(plan.dataset)[0]  # the members of a Mix agree
+    if plan.role.learns and _is_default_env_unfit(options, data):
         print(
             "The data is an arm's, so nothing is scored here. `lerobot-rl eval` with robot=NAME does that.", flush=True
         )
@@ -182,17 +184,17 @@ def _fit_env_to_data(plan: Plan) -> None:
     elif plan.role.learns and plan.dataset is not None and _is_default_env(options):
         plan.change(env=named_by_data(options.env, recorded_data_spec(plan.dataset)))
 
-    candidates = [plan.checkpoint, plan.dataset, plan.objects.agent, plan.init_from]
+    candidates = [plan.checkpoint, data, plan.objects.agent, plan.init_from]
     if isinstance(plan.checkpoint, LeRobotCheckpoint):  # it knows no rate, and no units
-        candidates.insert(0, plan.dataset)
+        candidates.insert(0, data)
     model = next((each for each in candidates if isinstance(each, Checkpoint | ExperienceReplay | Agent)), None)
 
     if plan.role is Role.RECORD and options.robot and options.env.is_arm and model is None:
         plan.change(env=for_a_new_recording(options.env, options.teleop))
     if plan.envs.ready is None:
         plan.change(env=as_recorded(plan.options.env, model, getattr(options, "fps", None)))
-    if options.task is None and isinstance(model, ExperienceReplay) and len(model.tasks) == 1:
-        plan.change(task=model.tasks[0])
+    if options.task is None and plan.dataset is not None and model is data and len(plan.dataset.tasks) == 1:
+        plan.change(task=plan.dataset.tasks[0])
 
 
 def _is_default_env_unfit(options: TrainOptions, dataset: ExperienceReplay | None) -> bool:

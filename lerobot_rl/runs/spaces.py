@@ -13,7 +13,7 @@ from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.envs.make import class_of
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.media.resize import CropResize
-from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.mix import Dataset
 from lerobot_rl.robots.data_spec import joint_units
 from lerobot_rl.robots.units import JointUnits, check_units
 from lerobot_rl.runs.envs import Envs
@@ -23,9 +23,7 @@ from lerobot_rl.spec.data_spec import PERCENT, DataSpec
 log = logging.getLogger(__name__)
 
 
-def agents_spaces(
-    options: TrainOptions, env: Spaces | None, dataset: ExperienceReplay | None, existing: Agent | None
-) -> Spaces:
+def agents_spaces(options: TrainOptions, env: Spaces | None, dataset: Dataset | None, existing: Agent | None) -> Spaces:
     """The env's or else the dataset's, with the frames as the agent sees them. An `existing` one has chosen that."""
     spaces = spaces_for(env, dataset, CropResize.of(options.resize, options.crop))
     if existing is None:
@@ -36,7 +34,7 @@ def agents_spaces(
     return spaces if spaces.crop_resize else spaces.framed(existing.spaces.crop_resize)
 
 
-def spaces_of_absent_hardware(envs: Envs, prior: ExperienceReplay | None) -> Spaces:
+def spaces_of_absent_hardware(envs: Envs, prior: Dataset | None) -> Spaces:
     """The hardware is the actor's, so a learner goes by the demonstrations, and by the bounds that the class has."""
     if prior is None or not len(prior):
         raise ConfigError("A learner never opens hardware, so it needs demonstrations, as dataset.path=FOLDER.")

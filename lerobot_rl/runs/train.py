@@ -8,8 +8,10 @@ from typing import Any
 import gymnasium
 import torch
 from gymnasium.vector import VectorEnv
+from tensordict import is_tensor_collection
 from torchrl.envs import EnvBase
 
+from lerobot_rl import durable
 from lerobot_rl.agents.base import Agent
 from lerobot_rl.agents.make import check_agent, place_of
 from lerobot_rl.agents.registry import is_at_hand
@@ -20,6 +22,7 @@ from lerobot_rl.envs.make import make_env
 from lerobot_rl.envs.traits import recipe_of
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.mix import Dataset
 from lerobot_rl.replay.sampling.hindsight import Hindsight
 from lerobot_rl.runs.choices import DatasetChoice
 from lerobot_rl.runs.layers import resolve_run
@@ -36,7 +39,7 @@ Named = str | Mapping[str, Any]
 def train(
     agent: Named | Agent | Callable[..., Agent] | EllipsisType = ...,
     env: Named | EnvBase | gymnasium.Env | VectorEnv | Callable[[], Any] | EllipsisType | None = ...,
-    dataset: Named | os.PathLike[str] | ExperienceReplay | EllipsisType | None = ...,
+    dataset: Named | os.PathLike[str] | Dataset | EllipsisType | None = ...,
     *,
     callback: Callback | None = None,
     **options: Any,
@@ -47,7 +50,7 @@ def train(
         agent: A name, such as "sac" or "package:Class"; `{"name": "sac", "lr": 1e-3}`; a class; or an agent.
         env: An id; `{"id": "so101_lift", "cameras": True}`; an env; a function that makes one; or None for no env.
             A batch collects with `"num_envs": 64` in that dict, or as a vector env or a batched TorchRL env.
-        dataset: A path; "scripted"; `{"path": "demos.pkl", "resize": 64}`; a buffer or a view; or None for no data.
+        dataset: A path; "scripted"; `{"path": "demos.pkl", "resize": 64}`; a buffer, a view or a `Mix`; or None.
         callback: Is given each row of metrics, with its `step`. If it returns True, the run is saved, scored and ended.
         options: The command's, such as `output_dir`, `online_steps`, `seed`, `eval={"episodes": 20}`, `source="ray"`.
             `init_from` also takes a `Run`, an agent, or a policy module.
@@ -69,7 +72,7 @@ def train(
     objects = Objects(
         agent=agent if isinstance(agent, Agent) or callable(agent) else None,
         env=env if callable(env) else None,
-        dataset=dataset if isinstance(dataset, ExperienceReplay) else None,
+        dataset=dataset if isinstance(dataset, Dataset) else None,
         init_from=start if isinstance(start, Agent | torch.nn.Module) else None,
         hindsight=hindsight if isinstance(hindsight, Hindsight) else None,
         callback=callback,
@@ -111,10 +114,20 @@ def _describe_env(env: Any) -> Any:
     return env if isinstance(env, Mapping | EllipsisType) else {"id": env}
 
 
+def _is_its_path(dataset: ExperienceReplay) -> bool:
+    """Whether a later process would get the same batches from its folder alone, which a temporary one lacks."""
+    is_shaped = shaping_options(dataset) or dataset.sampling.get("weights") is not None
+    return dataset.is_as_stored and not is_shaped and durable.needs_syncs(dataset.root)
+
+
 def _describe_dataset(dataset: Any) -> Any:
-    if isinstance(dataset, ExperienceReplay):
-        as_stored = dataset.is_as_stored and not shaping_options(dataset)
-        return {"path": str(dataset.root)} if as_stored else {"name": OBJECT}
+    if isinstance(dataset, ExperienceReplay) and _is_its_path(dataset):
+        return {"path": str(dataset.root)}
+    if isinstance(dataset, Dataset):
+        return {"name": OBJECT}
+    is_named = isinstance(dataset, str | os.PathLike | Mapping | list | tuple | EllipsisType | None)
+    if not is_named or is_tensor_collection(dataset):
+        raise ConfigError(f"To train on a {type(dataset).__name__}, give train what load_dataset makes of it.")
     if dataset is None or (isinstance(dataset, str) and dataset in DatasetChoice.names()):
         return {"name": dataset or "none"}
     return dataset if isinstance(dataset, Mapping | EllipsisType) else {"path": dataset}

@@ -15,6 +15,7 @@ from lerobot_rl.envs.make import declares_hardware
 from lerobot_rl.envs.traits import is_hardware, reports_success, step_limit, tasks_of
 from lerobot_rl.errors import ConfigError, StorageError
 from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.mix import Dataset
 from lerobot_rl.runs import datasets
 from lerobot_rl.runs.envs import (
     Envs,
@@ -172,7 +173,7 @@ def _take_demonstrations(plan: Plan[TrainOptions], agent: Agent, scripted: Exper
         normalise(agent, plan.dataset, plan.init_from)
 
 
-def _split_prior(plan: Plan[TrainOptions], agent: Agent) -> tuple[ExperienceReplay | None, ExperienceReplay | None]:
+def _split_prior(plan: Plan[TrainOptions], agent: Agent) -> tuple[Dataset | None, Dataset | None]:
     """The steps to learn from, and any episodes that are held out."""
     if plan.dataset is None:
         return None, None
@@ -215,7 +216,7 @@ def _has_begun(folder: Path) -> bool:
     return (folder / TABLE).exists() or any(folder.glob("checkpoints/step_*"))
 
 
-def _announce(agent: str, schedule: TrainOptions, prior: ExperienceReplay | None, learner: Learner) -> None:
+def _announce(agent: str, schedule: TrainOptions, prior: Dataset | None, learner: Learner) -> None:
     parts = [] if prior is None else [f"{len(prior):,} steps in {prior.num_episodes:,} episodes"]
     if schedule.online_steps:
         parts.append(f"{schedule.online_steps:,} online steps, at a replay ratio of {schedule.replay_ratio:g}")

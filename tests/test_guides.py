@@ -36,6 +36,17 @@ def test_from_a_pickle_to_a_policy():
     assert followed.names["step"]["action"].shape == (4,)
 
 
+def test_curating_a_dataset():
+    followed = follow("curate.md")
+    flags = followed.names["table"]["flags"]
+    assert "jerky" in flags[4] and flags[9] == ["outlier"] and flags[30] == ["duplicate"]
+    assert flags.map(bool).sum() <= 4 and "episode 30    duplicate: it repeats episode 12" in followed.output_of(
+        "inspect"
+    )
+    curated = lr.load_dataset("demos").table()
+    assert not {4, 9, 30} & set(curated.index) and curated["steps"][0] == 16 and curated["task"].isna().all()
+
+
 @pytest.mark.slow
 def test_improving_a_clone():
     evaluation = "eval.episodes=1 eval.videos=0 eval.max_steps=10"

@@ -1,10 +1,12 @@
 """One pass over a dataset, and the text that describes it."""
 
 import collections
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, SupportsFloat
+from typing import TYPE_CHECKING, SupportsFloat
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -12,42 +14,33 @@ from tqdm.auto import tqdm
 from lerobot_rl.data.episodes import read_episodes
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.readers.registry import is_buffer
-from lerobot_rl.data.rules.importer import Group
-from lerobot_rl.errors import number_ranges
+from lerobot_rl.data.rules.importer import Group, Importer
+from lerobot_rl.data.rules.non_finite import NON_FINITE
+from lerobot_rl.errors import LeRobotRLError, number_ranges
+from lerobot_rl.inspection import table_text
 from lerobot_rl.inspection.checks import Checks
+from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.quality.frames import look_at
+from lerobot_rl.replay.quality.passing import PassingEpisodes
 from lerobot_rl.spec.data_spec import DataSpec
-from lerobot_rl.spec.episode import (
-    DONE,
-    INTERVENTION,
-    REWARD,
-    SUCCESS,
-    TASK,
-    TERMINATED,
-    Field,
-    Key,
-    is_next_observation,
-    key_name,
-)
-from lerobot_rl.spec.metadata import Task, as_task, is_metadata
+from lerobot_rl.spec.episode import DONE, Field, Key, Schema, is_next_observation, is_observation, key_name
+from lerobot_rl.spec.metadata import is_metadata
 from lerobot_rl.store.episode_store import EpisodeStore
 
-_MOST_LINES = 32  # of tasks, and of one key's dimensions
+if TYPE_CHECKING:
+    import pandas as pd
 
+log = logging.getLogger(__name__)
 
-class EpisodeSummary(NamedTuple):
-    number: int
-    steps: int
-    total_reward: float | None
-    success: bool
-    terminated: bool
-    intervention_steps: int
-    task: Task | None
+_MOST_LINES = 32  # of tasks, of flagged episodes, and of one key's dimensions
 
 
 @dataclasses.dataclass
 class Summary:
+    """The `table` is `ExperienceReplay.table`'s, but by the source's own numbers."""
+
     name: str
-    episodes: list[EpisodeSummary]
+    table: "pd.DataFrame"
     sections: dict[str, list[str]]
 
     def text(self) -> str:
@@ -63,69 +56,125 @@ def summarise(
     parts: Sequence[Path],
     options: ImportOptions,
     action_bound: float,
+    open_dataset: Callable[[], ExperienceReplay] | None = None,
 ) -> Summary:
-    """Reads the source itself rather than a cache, so that it can describe data that would be refused."""
-    importer, checks = read_episodes(parts, options, lenient=True), Checks(action_bound)
-    episodes: list[EpisodeSummary] = []
-    fields: dict[Key, Field] = {}
+    """Reads the source itself rather than a cache, so that it can describe data that would be refused.
+
+    Flags are relative to dropped episodes too, which are not read. So an edited dataset's table is `open_dataset`'s.
+    """
+    importer = read_episodes(parts, options, lenient=True)
+    checks = Checks(action_bound)
+    with contextlib.closing(PassingEpisodes()) as episodes:
+        fields = _read(importer, checks, episodes)
+        data_spec = DataSpec.from_json(importer.report.facts)
+        non_finite = {int(number): entry["why"] for number, entry in importer.report.facts.get(NON_FINITE, {}).items()}
+        table = episodes.table(data_spec, non_finite)
+
+    decisions = importer.report.lines()
+    warnings = [*_non_finite_warnings(non_finite), *checks.warnings(data_spec)]
+    is_edited = bool(importer.edits)
+    for store in (EpisodeStore(part) for part in parts if is_buffer(part)):
+        is_edited |= bool(store.edits)
+        decisions += [f"originally, {line}" for line in store.metadata.get("import", [])]
+        if damaged := store.verify():
+            warnings.insert(0, f"episodes {number_ranges(damaged)} of {store.root} are damaged: their checksums fail")
+    if is_edited and open_dataset:
+        table = _stored_table(open_dataset, table)
+
+    size = sum(file.stat().st_size for part in parts for file in [part, *part.rglob("*")] if file.is_file())
+    contents = [
+        *_counts(table, data_spec.fps),
+        *_setting(data_spec),
+        f"{'size on disk':<14}{tqdm.format_sizeof(size, 'B')}",
+    ]
+    sections = {
+        "Contents": contents,
+        "Tasks": _tasks(table),
+        "Schema": _schema(fields, checks, data_spec),
+        "Import": decisions,
+        "Flags": _flags(table) or ["none"],
+        "Warnings": warnings or ["none"],
+    }
+    return Summary(name, table, {title: lines for title, lines in sections.items() if lines})
+
+
+def _read(importer: Importer, checks: Checks, episodes: PassingEpisodes) -> Schema:
+    """Each frame is decoded once, for the warnings and the table alike."""
+    fields: Schema = {}
     with tqdm(desc="Reading", unit=" episodes", leave=False, disable=None) as progress:
         for group in importer.groups():
             steps = {key: column for key, column in group.columns.items() if not is_metadata(key, column)}
             fields = {key: Field.of(column) for key, column in steps.items() if not is_next_observation(key)}
-            episodes += _summaries(group)
-            checks.add_group(Group(group.numbers, steps), importer.report.facts.get("units", {}).get("action", ()))
+            checks.add_steps(steps, importer.report.facts.get("units", {}).get("action", ()))
+            cameras = [key for key, field in fields.items() if field.is_image and is_observation(key)]
+            footage = []
+            for number, episode in Group(group.numbers, steps).episodes() if cameras else ():
+                footage.append({key: look_at(episode[key], len(episode[DONE])) for key in cameras})
+                checks.add_footage(number, footage[-1])
+                del episode
+            episodes.add(group.numbers, group.columns, footage)
             progress.update(len(group.numbers))
             del group, steps  # before the next is read
-
-    data_spec, schema = DataSpec.from_json(importer.report.facts), []
-    for key, field in sorted(fields.items()):
-        low, high = checks.ranges.get(key, (None, None))
-        span = "" if low is None else f"{rounded(np.fmin.reduce(low))} to {rounded(np.fmax.reduce(high))}"  # type: ignore[arg-type]
-        schema.append(f"{key_name(key):<32}{field!s:<22}{span}".rstrip())
-        schema += _dimensions(data_spec, key_name(key), low, high)
-    decisions, warnings = importer.report.lines(), list(checks.warnings(data_spec))
-    for store in (EpisodeStore(part) for part in parts if is_buffer(part)):
-        decisions += [f"originally, {line}" for line in store.metadata.get("import", [])]
-        if damaged := store.verify():
-            warnings.insert(0, f"episodes {number_ranges(damaged)} of {store.root} are damaged: their checksums fail")
-    files = [file for part in parts for file in (part.rglob("*") if part.is_dir() else [part]) if file.is_file()]
-    counts = _counts(episodes, data_spec.fps) + _setting(data_spec)
-    counts.append(f"{'size on disk':<14}{tqdm.format_sizeof(sum(file.stat().st_size for file in files), 'B')}")
-    sections = {"Contents": counts} | ({"Tasks": tasks} if (tasks := _tasks(episodes)) else {})
-    sections |= {"Schema": schema, "Import": decisions, "Warnings": warnings or ["none"]}
-    return Summary(name, episodes, sections)
+    return fields
 
 
-def _summaries(group: Group) -> list[EpisodeSummary]:
-    columns, count = group.columns, len(group.numbers)
-    stops = np.flatnonzero(columns[DONE]) + 1
-    starts = np.append(0, stops[:-1])
-
-    def totals(key: Key, dtype: type) -> list[Any]:
-        return np.add.reduceat(columns[key][:, 0], starts, dtype=dtype).tolist()
-
-    rewards = totals(REWARD, np.float64) if REWARD in columns else [None] * count
-    outcomes = totals(SUCCESS, bool), columns[TERMINATED][stops - 1, 0].tolist(), totals(INTERVENTION, int)
-    has_tasks = TASK in columns and is_metadata(TASK, columns[TASK])
-    tasks = map(as_task, columns[TASK][starts]) if has_tasks else [None] * count
-    return list(map(EpisodeSummary, group.numbers.tolist(), (stops - starts).tolist(), rewards, *outcomes, tasks))
+def _stored_table(open_dataset: Callable[[], ExperienceReplay], as_read: "pd.DataFrame") -> "pd.DataFrame":
+    try:
+        table = open_dataset().table()
+    except LeRobotRLError as error:
+        log.warning("The flags leave the dropped episodes out of account, since the dataset does not load. %s", error)
+        return as_read
+    if "source_episode" in table:
+        table = table.set_index("source_episode").rename_axis("episode")
+    return table[table.index.isin(as_read.index)]  # without any that are damaged
 
 
-def _counts(episodes: list[EpisodeSummary], fps: float | None) -> list[str]:
-    if not episodes:
+def _non_finite_warnings(reasons: dict[int, str]) -> list[str]:
+    if not reasons:
+        return []
+    return [
+        f"episodes {number_ranges(reasons)} have a NaN or an infinity, and must be dropped before the data can be "
+        f"loaded; in episode {min(reasons)}, {reasons[min(reasons)]}"
+    ]
+
+
+def _counts(table: "pd.DataFrame", fps: float | None) -> list[str]:
+    if table.empty:
         return ["no episodes"]
-    lengths, returns, successes, terminals, takeovers = map(np.array, list(zip(*episodes, strict=True))[1:-1])
+    lengths = table["steps"]
+    returns = table["return"]
+    terminals = table["terminated"]
+    takeovers = table["interventions"]
     rows = {
-        "episodes": f"{len(episodes):,} ({terminals.sum():,} terminated, {(~terminals).sum():,} truncated)",
+        "episodes": f"{len(table):,} ({terminals.sum():,} terminated, {(~terminals).sum():,} truncated)",
         "steps": f"{lengths.sum():,}" + (f" at {fps:g} fps" if fps else ""),
         "length": f"mean {lengths.mean():.1f}, from {lengths.min():,} to {lengths.max():,}",
-        "return": "no rewards"
-        if returns[0] is None
-        else f"mean {returns.mean():.3f}, from {returns.min():.3f} to {returns.max():.3f}",
-        "success": f"{successes.mean():.1%} of episodes" if successes.any() else "no episode is marked as a success",
+        "return": "no rewards",
+        "success": table_text.success_rate(table),
         "takeovers": f"{takeovers.sum() / lengths.sum():.1%} of steps, in {np.mean(takeovers > 0):.1%} of episodes",
     }
+    if returns.notna().any():
+        rows["return"] = f"mean {returns.mean():.3f}, from {returns.min():.3f} to {returns.max():.3f}"
     return [f"{name:<14}{value}" for name, value in rows.items()]
+
+
+def _flags(table: "pd.DataFrame") -> list[str]:
+    lines = [f"{flag:<14}{episodes}" for flag, episodes in table_text.episodes_by_flag(table).items()]
+    reasons = table_text.flagged(table)["why"]
+    lines += [f"{f'episode {number}':<14}{why}" for number, why in reasons.head(_MOST_LINES).items()]
+    if len(reasons) > _MOST_LINES:
+        lines.append(f"and {len(reasons) - _MOST_LINES:,} more")
+    return lines
+
+
+def _schema(fields: dict[Key, Field], checks: Checks, data_spec: DataSpec) -> list[str]:
+    lines = []
+    for key, field in sorted(fields.items()):
+        low, high = checks.ranges.get(key, (None, None))
+        span = "" if low is None or high is None or not len(low) else f"{rounded(low.min())} to {rounded(high.max())}"
+        lines.append(f"{key_name(key):<32}{field!s:<22}{span}".rstrip())
+        lines += _dimensions(data_spec, key_name(key), low, high)
+    return lines
 
 
 def _setting(data_spec: DataSpec) -> list[str]:
@@ -143,8 +192,8 @@ def _setting(data_spec: DataSpec) -> list[str]:
     return lines
 
 
-def _tasks(episodes: list[EpisodeSummary]) -> list[str]:
-    counts = collections.Counter(episode.task for episode in episodes)
+def _tasks(table: "pd.DataFrame") -> list[str]:
+    counts = collections.Counter(table["task"])
     if not counts.keys() - {None}:
         return []
     lines = [f"{count:>7,}  {'(none)' if task is None else task}" for task, count in counts.most_common(_MOST_LINES)]

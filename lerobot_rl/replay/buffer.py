@@ -45,7 +45,7 @@ from lerobot_rl.spec.episode import REWARD, Columns, EpisodeOrigin, Key, Schema,
 from lerobot_rl.spec.metadata import EpisodeMetadata, Task
 from lerobot_rl.spec.tag import tagged_specs
 from lerobot_rl.store.derived.column import Compute, Derivation
-from lerobot_rl.store.episode_store import EpisodeStore, HistoryEntry, Request
+from lerobot_rl.store.episode_store import Changed, EpisodeStore, HistoryEntry, Request
 from lerobot_rl.store.labels.editing import Labels
 from lerobot_rl.store.lock import after_write
 from lerobot_rl.store.writer import EpisodeWriter, close_quietly
@@ -317,7 +317,7 @@ class ExperienceReplay(BufferBase):
         task: Task | None = None,
         trim_idle: bool = False,
         reset: bool = False,
-    ) -> list[int]:
+    ) -> Changed:
         """Correct episodes, as one edit, and return those that changed. This is durable on return, and every process
         sees it in its next batch. No step is rewritten, so it needs no write lock and works on a read-only buffer.
 

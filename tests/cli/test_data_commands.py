@@ -67,7 +67,7 @@ def test_inspect_warns_of_what_would_ruin_training(cli):
     episodes[3]["actions"][:12, 1] = 3
     warnings = cli("inspect", save(Path("data.pkl"), episodes)).partition("Warnings\n")[2].splitlines()
     expected = [
-        "'observation.state' is NaN or infinite in episodes 2, first at step 7",
+        "episodes 2 have a NaN or an infinity",
         "actions are out of bounds (±1, see action_bound=) at 10.0% of steps",
         "camera 'top' is black in episodes 0",
         "camera 'wrist' is frozen at times in episodes 1",

@@ -1,10 +1,11 @@
-"""Show what is in a dataset, and what is wrong with it. Only for html= is the dataset imported into a cache.
+"""Show what is in a dataset, and what is wrong with it. It is imported only for html=, or if it has edits.
 
 lerobot-rl inspect PATH
 lerobot-rl inspect PATH html=report.html
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -41,9 +42,9 @@ def run(arguments: Sequence[str]) -> None:
     sha256 = loading.pop("sha256")
     importing = ImportOptions.of(**loading)
     parts = locate(paths[0], sha256=sha256, options=importing)
-    summary = summarise(paths[0], parts, importing, options.action_bound)
+    opened = functools.cache(functools.partial(open_dataset, paths[0], sha256=sha256, **loading))
+    summary = summarise(paths[0], parts, importing, options.action_bound, opened)
     print(summary.text())
     if html:
-        dataset = open_dataset(paths[0], sha256=sha256, **loading)
-        write_page(Path(html).expanduser(), dataset, summary.name, summary.sections, filmed)
+        write_page(Path(html).expanduser(), opened(), summary.name, summary.sections, filmed)
         print(f"\nWrote {html}.")

@@ -69,7 +69,7 @@ class Group(NamedTuple):
 class Importer:
     """Iterates over episodes, holding one long one or a few megabytes of short ones. `report` is complete afterwards.
 
-    With `lenient`, NaNs and infinities are let through, so that they can be reported, and damage is skipped.
+    With `lenient`, NaNs and infinities are zeroed and listed, so that they can be reported, and damage is skipped.
     Otherwise they are refused unless an edit drops their episode or, with `keeps_non_finite`, zeroed and listed.
     """
 
@@ -216,9 +216,8 @@ class Importer:
             columns = self._reader.read(spans, count)
             if self.contents and not parts:
                 self.contents.add(numbers, spans, count, columns)
-            if not self._lenient:
-                for place, fault in zero_non_finite(spans, columns, count, self._reader.suspect_cameras).items():
-                    faults.setdefault(place, fault._replace(step=fault.step + int(earlier_steps[place])))
+            for place, fault in zero_non_finite(spans, columns, count, self._reader.suspect_cameras).items():
+                faults.setdefault(place, fault._replace(step=fault.step + int(earlier_steps[place])))
             earlier_steps += count
             parts.append(self._conformed(spans, columns))
         return parts, faults
@@ -230,7 +229,7 @@ class Importer:
         for place, fault in faults.items():
             entry = {"stored_as": len(self.numbers) + place, "step": fault.step, "why": fault.describe()}
             entries[int(numbers[place])] = entry | {"source": source}
-        if not self.keeps_non_finite:
+        if not (self.keeps_non_finite or self._lenient):
             raise refusal(entries)
         self.report.facts.setdefault(NON_FINITE, {}).update({str(number): entry for number, entry in entries.items()})
         self.report.count("episodes with a NaN or an infinity, which must be dropped", len(entries))

@@ -124,8 +124,6 @@ class _Judging:
             self._flag(flag, chosen, lambda at: f"{steps[at]:,} steps (usually {usual[at]:,.0f})")
 
     def reach(self) -> np.ndarray:
-        non_finite = self._measures["non_finite"]
-        self._flag("outlier", non_finite > 0, lambda at: f"a value is NaN or infinite at {non_finite[at]:,} steps")
         beyond, offsets = self._measures["reach"].T
         names = np.array(self._entries.names or [""], object)[self._measures["reach_at"]]
         doubt = 1 + 15 / len(beyond)  # in the usual bounds and spreads themselves

@@ -18,14 +18,12 @@ _JERK_ENTRIES = 64
 
 def measure(values: np.ndarray, marks: np.ndarray, spans: Spans, scales: Scales) -> Measures:
     """From `[width, T]` values, and the `[cameras, T]` marks of the frames."""
-    is_finite = np.isfinite(values).all(0)
     scaled = scaled_values(values, scales)
     changes = spans.differences(scaled)
     is_idle = pauses(scaled, changes, marks, spans, scales)
     moves = ~is_idle[-1] & (spans.remaining > 0)
     return {
         "steps": spans.lengths,
-        "non_finite": spans.sums(~is_finite, np.int32),
         "idle": spans.sums(is_idle, np.int32).T,
         "pause": np.stack([spans.longest(each, each) for each in is_idle], 1),
         **_jerk(changes, is_idle[0], spans, scales),
@@ -43,11 +41,8 @@ def joined(parts: list[Measures]) -> Measures:
 
 
 def scaled_values(values: np.ndarray, scales: Scales) -> np.ndarray:
-    """In ranges from the centre, which also stands in for a NaN or an infinity."""
     with np.errstate(over="ignore"):
-        scaled = ((values - scales.centre) / scales.span).clip(-_WILDEST, _WILDEST)
-    scaled[~np.isfinite(values)] = 0
-    return scaled
+        return ((values - scales.centre) / scales.span).clip(-_WILDEST, _WILDEST)
 
 
 def pauses(scaled: np.ndarray, changes: np.ndarray, marks: np.ndarray, spans: Spans, scales: Scales) -> np.ndarray:

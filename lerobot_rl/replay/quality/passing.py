@@ -71,7 +71,8 @@ class PassingEpisodes:
             }
         )
 
-    def table(self, data_spec: DataSpec) -> "pd.DataFrame":
+    def table(self, data_spec: DataSpec, outliers: Mapping[int, str]) -> "pd.DataFrame":
+        """`outliers` says why some episodes, by their numbers, are such."""
         if not self._facts:
             return frame_of(np.empty(0, np.int64), {}, NO_VERDICTS)
         facts = joined(self._facts)
@@ -79,7 +80,7 @@ class PassingEpisodes:
         facts["terminated"] = last_steps[TERMINATED][:, 0]
         facts["outcome"] = _outcomes(facts, last_steps, data_spec)
         facts["dropped"] = facts["edited"] = np.zeros(len(facts["steps"]), bool)
-        return frame_of(facts["numbers"], facts, self._verdicts(facts, data_spec))
+        return frame_of(facts["numbers"], facts, self._verdicts(facts, data_spec), outliers)
 
     def _verdicts(self, facts: dict[str, np.ndarray], data_spec: DataSpec) -> dict[str, np.ndarray]:
         entries = self._entries

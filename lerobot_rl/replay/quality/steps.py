@@ -37,7 +37,8 @@ class Entries:
         """Float32 `[width, count]`. With time last, a sum over the entries or over an episode is one quick pass."""
         values = np.empty((self.width, count), np.float32)
         for key, place in self.places.items():
-            values[place] = np.reshape(columns[key], (count, -1)).T
+            with np.errstate(over="ignore"):  # a float64 may be beyond it, and is clipped when it is scaled
+                values[place] = np.reshape(columns[key], (count, -1)).T
         return values
 
     @functools.cached_property

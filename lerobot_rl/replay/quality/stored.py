@@ -107,14 +107,12 @@ class Assessor:
         self._lock = threading.RLock()
         self._decoding = threading.RLock()  # apart, so that a call that decodes nothing waits for no video
 
-    def verdicts(
-        self, folder: BufferFolder, snapshot: Snapshot, extents: Extents, *, frames: bool, keep: bool
-    ) -> Arrays:
-        """What `judge` gives, and the recorded `TOTALS`. It decodes only with `frames`, and saves with `keep`."""
+    def verdicts(self, folder: BufferFolder, snapshot: Snapshot, extents: Extents, *, frames: bool) -> Arrays:
+        """What `judge` gives, and the recorded `TOTALS`. It decodes only with `frames`."""
         entries = Entries(folder.schema)
         if frames and entries.cameras:
             with self._decoding:
-                self._look_at_frames(folder, snapshot, entries, keep)
+                self._look_at_frames(folder, snapshot, entries)
         with self._lock:
             footage = self._footage(folder, snapshot, entries)
             data_spec = _data_spec(folder)
@@ -125,17 +123,15 @@ class Assessor:
                 digest.update(array.tobytes())
             verdicts = self._recall(folder, snapshot, "flags")
             if verdicts.get("of") != digest.hexdigest():
-                measures = self._measures(folder, snapshot, extents, footage, keep)
+                measures = self._measures(folder, snapshot, extents, footage)
                 thumbnails = _rows_from(footage["thumbnails"], extents.numbers - footage["first"], 0)
                 given = {"thumbnails": thumbnails, "is_whole": extents.is_whole}
                 verdicts = judge(measures | given, tasks, entries, shortest_wait(data_spec))
                 verdicts |= {name: measures[name] for name in TOTALS} | {"of": np.array(digest.hexdigest())}
-                self._hold(folder, snapshot, "flags", verdicts, keep)
+                self._hold(folder, snapshot, "flags", verdicts)
             return verdicts
 
-    def _measures(
-        self, folder: BufferFolder, snapshot: Snapshot, extents: Extents, footage: Arrays, keep: bool
-    ) -> Arrays:
+    def _measures(self, folder: BufferFolder, snapshot: Snapshot, extents: Extents, footage: Arrays) -> Arrays:
         scales = scales_of(folder, snapshot)
         stamps = np.stack([extents.starts, extents.stops, extents.numbers < footage["stop"]], 1)
         known = dict(self._recall(folder, snapshot, "measures"))
@@ -158,7 +154,7 @@ class Assessor:
         order = np.argsort(np.argsort(~is_known, kind="stable"))
         measures = {name: rows[order] for name, rows in joined(parts).items()}
         notes = {"scales": np.array(scales.digest()), "first": extents.numbers[0], "stamps": stamps}
-        self._hold(folder, snapshot, "measures", measures | notes, keep)
+        self._hold(folder, snapshot, "measures", measures | notes)
         return measures
 
     def _footage(self, folder: BufferFolder, snapshot: Snapshot, entries: Entries) -> Arrays:
@@ -175,7 +171,7 @@ class Assessor:
             "thumbnails": np.empty((0, cameras * THUMBNAIL_SIDE**2), np.float32),
         }
 
-    def _look_at_frames(self, folder: BufferFolder, snapshot: Snapshot, entries: Entries, keep: bool) -> None:
+    def _look_at_frames(self, folder: BufferFolder, snapshot: Snapshot, entries: Entries) -> None:
         """What has been seen is kept even after Ctrl-C."""
         with self._lock:
             known = self._footage(folder, snapshot, entries)
@@ -200,17 +196,16 @@ class Assessor:
                     "thumbnails": np.concatenate([known["thumbnails"][gone:], thumbnails]),
                 }
                 with self._lock:
-                    self._hold(folder, snapshot, "frames", footage, keep)
+                    self._hold(folder, snapshot, "frames", footage)
 
     def _recall(self, folder: BufferFolder, snapshot: Snapshot, name: str) -> Arrays:
         if not self._held.get(name):
             self._held[name] = kept.load(folder, snapshot, name)
         return self._held[name]
 
-    def _hold(self, folder: BufferFolder, snapshot: Snapshot, name: str, arrays: Arrays, keep: bool) -> None:
+    def _hold(self, folder: BufferFolder, snapshot: Snapshot, name: str, arrays: Arrays) -> None:
         self._held[name] = arrays
-        if keep:
-            kept.save(folder, snapshot, name, arrays)
+        kept.save(folder, snapshot, name, arrays)
 
 
 _assessors: weakref.WeakKeyDictionary[BufferFolder, Assessor] = weakref.WeakKeyDictionary()

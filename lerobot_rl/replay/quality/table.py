@@ -19,9 +19,7 @@ if TYPE_CHECKING:
 _FLAGS_OF_BITS = [[flag for flag in FLAGS if bits & BITS[flag]] for bits in range(1 << len(FLAGS))]
 
 
-def table_of(
-    storage: EpisodeStorage, *, dropped: bool = False, frames: bool = True, keep: bool = True
-) -> "pd.DataFrame":
+def table_of(storage: EpisodeStorage, *, dropped: bool = False, frames: bool = True) -> "pd.DataFrame":
     """A row for each episode that the storage selects. Flags are relative to all of the folder's, dropped or not."""
     folder = storage.folder
     with folder.lock:
@@ -31,7 +29,7 @@ def table_of(
     extents = Extents.of(snapshot)
     if not len(extents.numbers):
         return frame_of(extents.numbers, {}, NO_VERDICTS)
-    verdicts = Assessor.of(folder).verdicts(folder, snapshot, extents, frames=frames, keep=keep)
+    verdicts = Assessor.of(folder).verdicts(folder, snapshot, extents, frames=frames)
 
     totals = {name: verdicts[name].copy() for name in TOTALS}
     edited = extents.is_edited
@@ -54,7 +52,7 @@ def table_of(
     in_source = EpisodeStore(folder.root, folder).source_numbers()
     if list(in_source) != list(in_source.values()):
         facts["source_episode"] = np.array([in_source[number] for number in extents.numbers.tolist()])
-    table = frame_of(extents.numbers, facts, verdicts, non_finite_reasons(folder.metadata))
+    table = frame_of(extents.numbers, facts, verdicts, _non_finite_reasons(folder.metadata))
     is_shown = ~extents.is_dropped if selected is None else np.isin(extents.numbers, selected)
     if dropped:
         is_shown |= extents.is_dropped
@@ -140,6 +138,6 @@ def _derived_returns(storage: EpisodeStorage, extents: Extents) -> np.ndarray:
     return returns
 
 
-def non_finite_reasons(facts: Mapping[str, Any]) -> dict[int, str]:
+def _non_finite_reasons(metadata: Mapping[str, Any]) -> dict[int, str]:
     """By stored number, for each episode in which an import replaced a NaN or an infinity."""
-    return {entry["stored_as"]: entry["why"] for entry in facts.get("non_finite", {}).values()}
+    return {entry["stored_as"]: entry["why"] for entry in metadata.get("non_finite", {}).values()}

@@ -37,6 +37,7 @@ class ReviewedEpisodes:
         self._store = replay.store
         self._lock = threading.RLock()
         self._tables: dict[str, pd.DataFrame] = {}  # by revision
+        self._notices = self._store.notices()
         self._frames = _FrameCheck(replay)
 
     def listing(self, known: str) -> dict[str, Any]:
@@ -45,7 +46,7 @@ class ReviewedEpisodes:
             is_checking = self._frames.catch_up()
             revision = f"{self.id}.{self._frames.rounds}.{self._store.revision}"
             listing = {"dataset": self.id, "revision": revision, "is_checking_frames": is_checking}
-            listing["refusal"] = self._store.edit_refusal
+            listing |= {"refusal": self._store.edit_refusal, "notices": self._notices}
             if revision == known:
                 return listing
             before = self._tables.get(known)

@@ -264,6 +264,15 @@ def test_undo_takes_back_only_what_the_history_shows_and_reset_only_one_episode(
     press(page, "z")
     assert outcomes(page)[1] == "dropped" and page.inner_text("#edits .undone b") == "Reset"
 
+    page = review("data.pkl", episodes=[0])
+    press(page, "h")
+    assert page.locator("#edits b").all_inner_texts() == ["Success"]
+    click(page, "#undo")
+    assert page.is_disabled("#undo")
+    assert lr.load_dataset("data.pkl").table(dropped=True)["dropped"].tolist() == [False, True, False]
+    click(page, "#redo")
+    assert outcomes(page) == ["success"]
+
 
 def test_an_episode_that_leaves_the_filter_is_followed_by_the_next(review):
     record(8, success=lambda tag: tag % 2 == 0)
@@ -412,7 +421,17 @@ def test_each_of_26_joints_has_its_own_colour_in_its_panel_and_can_be_hidden(rev
 def test_a_buffer_that_is_opened_with_options_offers_only_edits_that_work(review):
     replay = record(3)
     page = review("demos", episodes=[1, 2])
-    offered = page.is_visible("#drop")
     press(page, "d")
-    assert dropped(replay) == [1] * offered and page.is_visible("#refusal") != offered
-    assert page.locator("#toast.refused").count() == 0
+    assert dropped(replay) == [1]
+
+    save([{name: values[:41] for name, values in demonstrations(1)[0].items()} | {"terminals": np.arange(41) == 40}])
+    lr.convert("data.pkl", "at 20", fps=20)
+    page = review("at 20", fps=10)
+    press(page, "d", "z")
+    assert "fps=" in page.inner_text("#refusal") and page.is_hidden("#drop") and page.is_hidden("#toast")
+
+
+def test_edits_that_match_no_episode_are_reported(review):
+    lr.load_dataset(save(demonstrations(3))).edit(2, drop=True)
+    page = review(save(demonstrations(2)))
+    assert "match no episode" in page.inner_text("#notices")

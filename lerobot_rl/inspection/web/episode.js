@@ -42,7 +42,7 @@ class SelectionView {
     this.#selection = selected;
     const isEditable = !refusal && !isFile;
     for (const node of document.querySelectorAll(".edits")) node.hidden = !isEditable;
-    setText("refusal", refusal ?? "").hidden = !refusal;
+    setText("refusal", `This dataset cannot be edited here: ${refusal}.`).hidden = !refusal;
     byId("episode").hidden = !current;
     byId("nothing").hidden = Boolean(current);
     if (!current) return;

@@ -145,6 +145,7 @@ function showListing(listing) {
   const isOther = listing.dataset !== page.listing.dataset;
   page.listing = listing;
   document.title = setText("name", listing.name).textContent;
+  setText("notices", listing.notices?.join("\n") ?? "").hidden = !listing.notices?.length;
   if (isOther) table.rows.clear();
   const wasEmpty = table.rows.size === 0;
   const hasOtherRows = listing.table ? table.update(listing.table) : false;

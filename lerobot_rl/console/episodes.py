@@ -73,7 +73,7 @@ class ReviewedEpisodes:
                 changes["task"] = self._task(changes["task"])
             changed = self.replay.edit(stored, **changes)
         in_source = self._store.source_numbers()
-        named = episodes_in_words([in_source.get(number, number) for number in changed]) if changed else None
+        named = episodes_in_words(changed, in_source) if changed else None
         return {"changed": named, "warnings": changed.notices(in_source)}
 
     def retrace(self, verb: str, stamp: Any) -> None:

@@ -4,7 +4,7 @@ On the page, episodes go by their source's numbers, as in `inspect` and `edit`. 
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -69,11 +69,10 @@ def history_json(replay: ExperienceReplay) -> dict[str, Any]:
     in_source = replay.store.source_numbers()
 
     def entry(edit: HistoryEntry) -> dict[str, Any]:
-        numbers = [in_source.get(number, number) for number in edit.episodes]
         return {
             "description": f"{edit.description[:1].upper()}{edit.description[1:]:.200}",
-            "episodes": episodes_in_words(numbers),
-            "first": min(numbers, default=None),
+            "episodes": episodes_in_words(edit.episodes, in_source),
+            "first": in_source.get(edit.episodes[0]) if edit.episodes else None,
             "time": edit.time.timestamp() if edit.time else None,
             "in_force": edit.in_force,
         }
@@ -89,7 +88,8 @@ def history_json(replay: ExperienceReplay) -> dict[str, Any]:
     return listed | {"stamp": xxhash.xxh3_64_hexdigest(json.dumps(listed).encode())}
 
 
-def episodes_in_words(numbers: Sequence[int]) -> str:
+def episodes_in_words(numbers: Sequence[int], in_source: Mapping[int, int]) -> str:
     if len(numbers) > _MOST_NAMED:
         return f"{len(numbers):,} episodes"
-    return f"episode{'s' * (len(numbers) > 1)} {number_ranges(numbers)}"
+    named = number_ranges(in_source.get(number, number) for number in numbers)
+    return f"episode{'s' * (len(numbers) > 1)} {named}"

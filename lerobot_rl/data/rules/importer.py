@@ -209,7 +209,7 @@ class Importer:
         self, numbers: np.ndarray, run: Run, counts: list[np.ndarray]
     ) -> tuple[list[Columns], dict[int, Fault]]:
         """The columns of each piece, and the first value that is not finite in each episode, by its place."""
-        parts = []
+        parts: list[Columns] = []
         faults: dict[int, Fault] = {}
         earlier_steps = np.zeros_like(counts[0])
         for spans, count in zip(run, counts, strict=True):

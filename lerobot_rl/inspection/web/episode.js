@@ -1,6 +1,6 @@
 "use strict";
 
-const FLAG_IN_WHY = new RegExp(`(?:^|; )(${FLAGS.join("|")}): `);
+const BETWEEN_REASONS = new RegExp(`; (?=(?:${FLAGS.join("|")}): )`);
 
 // What is selected, in words, and the controls that edit it.
 //
@@ -97,7 +97,12 @@ class SelectionView {
     setText("facts", plural(steps, "step") + (isOne ? duration : ` · showing episode ${row.number}`));
     byId("why").hidden = !row.flags.length;
     byId("why").replaceChildren();
-    row.why.split(FLAG_IN_WHY).forEach((text, place) => add(byId("why"), "span", place % 2 ? { class: "flag" } : {}, text));
+    for (const reason of row.why.split(BETWEEN_REASONS)) {
+      const [flag] = reason.split(": ", 1);
+      const line = add(byId("why"), "span");
+      add(line, "span", { class: "flag" }, flag);
+      add(line, "span", {}, reason.slice(flag.length + 2));
+    }
     setText("note", details?.note ?? "").hidden = !details?.note;
     byId("measures").replaceChildren();
     add(add(byId("measures"), "span", {}, "end"), "b", {}, row.terminated ? "terminated" : "truncated");

@@ -67,6 +67,7 @@ SAME_TABLES = {
     "semicolons and decimal commas": WIDE.to_csv(sep=";", decimal=","),
     "quoted decimal commas": WIDE.to_csv(decimal=","),
     "spaces, under a comment": "# " + CLEAN.replace(",", "  "),
+    "typeset minus signs": CLEAN.replace("-", "−"),
     "padding": CLEAN.replace(",", " , "),
     "a byte order mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "capitals and units": WIDE.rename(columns=lambda name: name.title().replace("_1", " 1 (m/s)")).to_csv(),
@@ -94,6 +95,7 @@ SAME_JSON = {
     "numbers in quotes, and 0 for false": lines_of(
         [STEPS[0] | {"reward": str(REWARDS[0]), "terminated": 0}, *STEPS[1:]]
     ),
+    "lists of numbers in quotes": lines_of(step | {"obs": list(map(str, step["obs"]))} for step in STEPS),
     "numbered keys on lines": WIDE.to_json(orient="records", lines=True),
     **{f"pandas' {orient}": WIDE.to_json(orient=orient) for orient in ("columns", "index", "split", "table")},
 }
@@ -149,6 +151,12 @@ def test_named_columns_join_in_the_files_order_and_keep_their_names(read, header
     assert data["observation", "state"].tolist() == [[1, 2], [5, 6]]
     assert data["action"].tolist() == [[3, 4], [7, 8]]
     assert data.metadata["names"] == {"observation.state": state.split(), "action": action.split()}
+
+
+def test_a_list_joins_the_numbers_that_are_named_like_it(read):
+    data = read("obs,action_arm,action_grip,task\n0,[1 2],3, lift\xa0it\n1,[4 5],6,lift it\n")
+    assert data["action"].tolist() == [[1, 2, 3]]
+    assert data.tasks == ["lift it"]
 
 
 def test_a_next_state_takes_the_states_order(read):
@@ -210,6 +218,9 @@ REFUSED = {
     "obs,action\n1,2\n2,oops\n3,1\n": "'action' is 'oops' in row 2 of the data",
     "obs_0,obs_1,action\n1,2,3\n1,2.5.1,3\n1,2,3\n": "'obs_1' is '2.5.1' in row 2",
     "obs_0,obs_1,action\n1,2,3\n1,,3\n1,2,3\n": "'obs' is .*not finite at step 1",
+    'obs_0,obs_1,action\n1,"1,200.5",3\n1,"2,100.5",3\n': "'obs_1' is '1,200.5' in row 1",
+    "obs_0,obs_1,action\n1,open,3\n1,shut,3\n": "'obs_1' is 'open' in row 1",
+    "obs_x;obs_y;action\n0,5;1 200,5;3\n1;2 100,5;3\n": "'obs_y' is '1 200,5' in row 1",
     "obs,action\n1,2\n2,\n3,1\n": "'action' is empty in row 2",
     "obs;action\n0,5;1\n1.234,5;1\n": "'1.234,5' in row 2",
     'obs,action\n"1,234",1\n"2,000",1\n': "'1,234' in row 1",

@@ -11,20 +11,27 @@ import numpy as np
 from lerobot_rl.errors import DatasetError, import_extra
 
 _WORDS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
-_NUMBER = r"^[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$"
-_LIST = r"^[\w.]*[\[(].*\d|^[-+.\deE]+((\s|;|,\s)\s*[-+.\deE]+)+$"
+_NUMBER = r"(?i)^\s*([^\pL]*\pN|(true|false|nan|-?inf)\s*$)"  # or what was meant for one, such as 1,200.5 or (3)
+_LIST = r"(?s)^\s*([\w.]*[\[(].*\d|[-+.\deE]+((\s|;|,\s)\s*[-+.\deE]+)+\s*$)"
+_NO_LIST = r"\([\d.,]+\)|[-+]?[1-9]\d{0,2}(\s\d{3})+([.,]\d+)?"  # an accountant's minus, and grouped thousands
 # What Python prints around the numbers of an array or a tensor.
 _WRAPPING = r"\b(dtype|device|grad_fn|requires_grad)=[^,)]+|[A-Za-z_][\w.]*\(|\{\}"
 _SEPARATORS = r"[\s,;()\[\]]+"
 
 
-def has_numbers(column: Any, *, lists: bool = True) -> bool:
-    """Whether it is a column of numbers with faults in it, rather than one of words."""
+def has_numbers(column: Any) -> bool:
+    """Whether it is a column of numbers or lists, perhaps with faults in it, rather than one of words."""
     compute = import_extra("pyarrow.compute", "tables")
-    cells = compute.utf8_trim_whitespace(column[:1000].drop_null())
-    patterns = [_NUMBER, "^(true|false)$", *([_LIST] if lists else [])]
-    matches = compute.match_substring_regex(cells, "(?is)" + "|".join(patterns))
+    cells = column[:1000].drop_null()
+    matches = compute.match_substring_regex(cells, f"({_NUMBER})|({_LIST})")
     return 2 * (compute.sum(matches).as_py() or 0) >= len(cells) > 0
+
+
+def has_lists(column: Any) -> bool:
+    """Judging by its first cell."""
+    filled = column.drop_null()
+    first = filled[0].as_py().strip() if len(filled) else ""
+    return bool(re.search(_LIST, first)) and not re.fullmatch(_NO_LIST, first)
 
 
 def numbers(name: str, column: Any, decimal_point: str = ".") -> np.ndarray:
@@ -34,7 +41,7 @@ def numbers(name: str, column: Any, decimal_point: str = ".") -> np.ndarray:
     cells = compute.if_else(compute.equal(cells, ""), None, cells)
     filled = cells.drop_null()
     rows = np.flatnonzero(cells.is_valid().to_numpy(zero_copy_only=False))
-    if len(filled) and re.search(_LIST, filled[0].as_py(), re.DOTALL):
+    if has_lists(filled):
         values = _lists(name, filled, rows)
     else:
         values = _scalars(name, filled, rows, decimal_point)

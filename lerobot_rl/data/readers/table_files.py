@@ -20,6 +20,7 @@ from lerobot_rl.errors import DatasetError, import_extra
 
 SUFFIXES = {".csv", ".tsv", ".json", ".jsonl", ".ndjson"}
 _NOTE = re.compile("args|calib|config|info|manifest|meta|param|setting|stats|statistics|summary", re.IGNORECASE)
+_PICKLE = b"\x80"
 _GZIP = b"\x1f\x8b"
 _JSON = re.compile(rb"\s*(\{|\[\s*[\[{\]\d\"-])")
 
@@ -30,8 +31,8 @@ def is_named_as_text(path: Path) -> bool:
 
 def holds_text(path: Path, start: bytes) -> bool:
     """UTF-16 counts, so that it is refused as such."""
-    if start.startswith(_GZIP):
-        return is_named_as_text(path)
+    if is_named_as_text(path):
+        return not start.startswith(_PICKLE)
     return is_text(start) or start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
 
 

@@ -14,7 +14,7 @@ from lerobot_rl.data.readers import arrow, cells
 from lerobot_rl.data.readers.numbered import EPISODE_WORDS
 from lerobot_rl.data.readers.row_order import is_clock, put_in_order
 from lerobot_rl.data.readers.selection import Roles
-from lerobot_rl.data.readers.vectors import Vector, find_vectors
+from lerobot_rl.data.readers.vectors import Holds, Vector, find_vectors
 from lerobot_rl.data.recording import Recording, Timing, flatten
 from lerobot_rl.data.rules.keys import mapped
 from lerobot_rl.errors import DatasetError, import_extra, spelled
@@ -25,6 +25,7 @@ _EPISODE_COLUMN = re.compile(rf"(?:{EPISODE_WORDS}|run)(_?(id|idx|index|no|nr|nu
 _UNNAMED = re.compile(
     r"|Unnamed: \d+|__index_level_\d+__"
 )  # an index, or what a spreadsheet saves beyond the last column
+_NUMBER_TYPES = ("int", "uint", "float", "double", "halffloat", "bool", "decimal", "null")
 _FLAGS = {"done", "terminal", "terminated", "truncated", "success", "intervention", "first"}
 _NUMERIC = {"action", "reward", "mask", "countdown", *_FLAGS}
 
@@ -66,7 +67,7 @@ class Tables:
         if self._options.action_from:
             return True
         try:
-            vectors, keys = find_vectors(names, names, self._options)
+            vectors, keys = find_vectors(dict.fromkeys(names, Holds.NUMBER), self._options)
         except DatasetError:  # keys= is meant for another part of the file
             return False
         return any(vector.key in keys or self.roles.of(vector.key) == "action" for vector in vectors)
@@ -79,8 +80,8 @@ class Tables:
             raise DatasetError(f"it has {len(names):,} columns, over the limit of {MAX_COLUMNS:,}.")
         own = {name: array for name, array in zip(names, arrays, strict=True) if not _UNNAMED.fullmatch(name)}
         found = _without_structs(own)
-        scalars = [name for name, array in own.items() if _has_a_number_per_row(array)]
-        vectors, keys = find_vectors(list(found), scalars, self._options)
+        contents = {name: _holds(array) if name in own else Holds.OTHER for name, array in found.items()}
+        vectors, keys = find_vectors(contents, self._options)
         roles = self._roles(keys, found)
         used = [each for each in vectors if _is_used(roles.of(each.key)) or roles.stands_for_action(each.key)]
         needed = {name for name in found if _is_used(roles.of(name))}
@@ -141,7 +142,9 @@ class Tables:
             return None
         if role == "episode":
             return _episode_ids(name, array)
-        if _is_text(array) and role not in _NUMERIC and not (_is_used(role) and cells.has_numbers(array)):
+        if not _is_used(role) and not _is_text(array) and not _is_number(array) and "string" in str(array.type):
+            return arrow.column_of(name, array)
+        if _is_text(array) and role not in _NUMERIC and not (_is_used(role) and _holds(array) is not Holds.WORDS):
             return _texts(array)
         column = self._numbers(name, array)
         if role == "action" and array.null_count and str(array.type).startswith(("int", "uint")):
@@ -162,6 +165,10 @@ class Tables:
             return (times - times[:1]) / np.timedelta64(1, "s")
         if _is_number(array) and (array.null_count or types.is_decimal(array.type)):
             return array.cast("float64", safe=False).to_numpy(zero_copy_only=False)
+        if types.is_list(array.type) and _is_text(array.values) and cells.has_numbers(array.values):
+            return cells.numbers(name, import_extra("pyarrow.compute", "tables").binary_join(array, ", "))
+        if types.is_list(array.type) and _is_number(array.values) and array.values.null_count and not array.null_count:
+            array = type(array).from_arrays(array.offsets, array.values.cast("float64", safe=False).fill_null(np.nan))
         return arrow.column_of(name, array)
 
 
@@ -202,11 +209,17 @@ def _is_text(array: Any) -> bool:
 
 
 def _is_number(array: Any) -> bool:
-    return str(array.type).startswith(("int", "uint", "float", "double", "halffloat", "bool", "decimal", "null"))
+    return str(array.type).startswith(_NUMBER_TYPES)
 
 
-def _has_a_number_per_row(array: Any) -> bool:
-    return cells.has_numbers(_decoded(array), lists=False) if _is_text(array) else _is_number(array)
+def _holds(array: Any) -> Holds:
+    if not _is_text(array):
+        is_list = hasattr(array.type, "value_type") and str(array.type.value_type).startswith(_NUMBER_TYPES)
+        return Holds.NUMBER if _is_number(array) else Holds.LIST if is_list else Holds.OTHER
+    sample = _decoded(array[:1000])
+    if not cells.has_numbers(sample):
+        return Holds.WORDS
+    return Holds.LIST if cells.has_lists(sample) else Holds.NUMBER
 
 
 def _decoded(array: Any) -> Any:
@@ -219,7 +232,8 @@ def _decoded(array: Any) -> Any:
 def _texts(array: Any) -> list[str | None]:
     """Rows that say the same share one string."""
     coded = _decoded(array).dictionary_encode(null_encoding="encode")
-    return np.array(coded.dictionary.to_pylist(), object)[coded.indices.to_numpy()].tolist()
+    texts = [text and text.replace("\N{NO-BREAK SPACE}", " ").strip() for text in coded.dictionary.to_pylist()]
+    return np.array(texts, object)[coded.indices.to_numpy()].tolist()
 
 
 def _episode_ids(name: str, array: Any) -> Any:

@@ -1,9 +1,10 @@
 """Which of a table's columns are the dimensions of one vector: by their numbers, by their names, or as `keys=` says."""
 
 import dataclasses
+import enum
 import fnmatch
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.recording import NoStepsError, natural_order
@@ -23,6 +24,15 @@ _ABOUT = (
 )
 
 
+class Holds(enum.Enum):
+    """What a column has in each row."""
+
+    NUMBER = enum.auto()
+    LIST = enum.auto()
+    WORDS = enum.auto()
+    OTHER = enum.auto()
+
+
 @dataclasses.dataclass
 class Vector:
     key: str  # under which the import's rules see it
@@ -34,19 +44,18 @@ class Vector:
         return [parent.sub("", member, count=1) for member in self.members]
 
 
-def find_vectors(
-    names: Sequence[str], scalars: Iterable[str], options: ImportOptions
-) -> tuple[list[Vector], dict[str, str | None]]:
-    """The vectors, and `keys=` as it applies once they are joined. `scalars` have one number in each row."""
+def find_vectors(columns: Mapping[str, Holds], options: ImportOptions) -> tuple[list[Vector], dict[str, str | None]]:
+    """The vectors, and `keys=` as it applies once they are joined."""
+    names = list(columns)
     keys = dict(options.keys or {})
     chosen = _as_asked(names, keys)
     taken = {member for vector in chosen for member in vector.members} | {name for name in names if name in keys}
     spellings = set(map(spell, [*keys, *(options.action_from or ())]))
-    free = [name for name in scalars if name not in taken and spell(name) not in spellings]
+    free = {name: holds for name, holds in columns.items() if name not in taken and spell(name) not in spellings}
     numbered = _numbered(free, names, spellings)
     asked = [vector for vector in numbered if spell(vector.key) in spellings]
     taken = {member for vector in asked for member in vector.members}
-    named = _named([name for name in free if name not in taken], names, numbered)
+    named = _named({name: holds for name, holds in free.items() if name not in taken}, names, numbered)
     taken = {member for vector in named for member in vector.members}
     found = named + [vector for vector in numbered if taken.isdisjoint(vector.members)]
     return _by_target(chosen + found, names, keys), keys
@@ -67,17 +76,18 @@ def _as_asked(names: Sequence[str], keys: dict[str, str | None]) -> list[Vector]
     return vectors
 
 
-def _numbered(free: list[str], names: Sequence[str], asked: set[tuple[str, ...]]) -> list[Vector]:
+def _numbered(free: dict[str, Holds], names: Sequence[str], asked: set[tuple[str, ...]]) -> list[Vector]:
     """Such as `q1, q2`, `state[0], state[1]` or `joint_1_pos, joint_2_pos`."""
     families: dict[str, list[str]] = {}
     stems: dict[tuple[str, ...], str] = {}
-    for name in free:
-        if stem := _stem(name):
+    for name, holds in free.items():
+        if holds in (Holds.NUMBER, Holds.WORDS) and (stem := _stem(name)):  # words among numbers are then refused
             families.setdefault(stems.setdefault(spell(stem), stem), []).append(name)
     in_use = set(map(spell, names))
     return [
         Vector(stem, sorted(members, key=lambda name: natural_order(spelled(name))))
         for stem, members in families.items()
+        if Holds.NUMBER in map(free.get, members)
         if spell(stem) not in in_use and (len(members) > 1 or _is_vector(stem) or spell(stem) in asked)
     ]
 
@@ -87,20 +97,22 @@ def _stem(name: str) -> str | None:
     return (match[1] + match[3]).strip("_./ ") if match else None
 
 
-def _named(free: list[str], names: Sequence[str], numbered: list[Vector]) -> list[Vector]:
+def _named(free: dict[str, Holds], names: Sequence[str], numbered: list[Vector]) -> list[Vector]:
     """Such as `state_x, state_y`, `action.elbow, action.wrist` or `elbow_action, wrist_action`."""
     stems = {member: vector.key for vector in numbered for member in vector.members}
     families: dict[str, dict[str, str]] = {}  # each member with the rest of its name
-    for name in free:
+    for name, holds in free.items():
         is_own_key = "." in stems.get(name, "") and role_of(stems[name], _NO_OPTIONS)[0] in ("now", "next")
-        if not is_own_key and (found := _split_role(name)):
+        may_join = holds is Holds.NUMBER or name in stems or (holds is Holds.LIST and "." not in name)
+        if may_join and not is_own_key and (found := _split_role(name)):
             families.setdefault(found[0], {})[name] = found[1]
 
     # A vector is not joined beside a column of its own name, or beside arrays under that name.
-    in_use = set(map(spell, names)) | {spell(name)[:-1] for name in set(names) - set(free)}
+    in_use = set(map(spell, names)) | {spell(name)[:-1] for name in names if free.get(name) is not Holds.NUMBER}
     vectors = {
         stem: Vector(stem, _in_numeric_order(list(members)))
         for stem, members in families.items()
+        if Holds.NUMBER in map(free.get, members)
         if spell(stem) not in in_use and (len(members) > 1 or "." not in next(iter(members)))
     }
     for stem, later in vectors.items():  # a next observation takes the order of the observation

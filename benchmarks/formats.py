@@ -3,12 +3,16 @@
 python benchmarks/formats.py [NAME ...]
 
 "Reader" finds the steps' columns and reads them all; "import" is all of `load_dataset`, which also applies the rules,
-and writes and syncs the cache. Times are CPU seconds, the least of three rounds in which they take turns.
+and writes and syncs the cache; "bare write" only writes and syncs as many bytes.
+Times are CPU seconds, the least of three rounds in which they take turns.
 """
 
 import contextlib
+import ctypes
 import io
 import json
+import logging
+import os
 import shutil
 import sys
 import tempfile
@@ -141,6 +145,15 @@ def load(path: Path, options: dict[str, Any]) -> None:
         load_dataset(path, path.with_name("cache"), **options)
 
 
+def write_bytes(path: Path, size: int) -> None:
+    block = RANDOM.bytes(1 << 20)
+    path.with_name("cache").mkdir()
+    with (path.with_name("cache") / "bytes").open("wb", buffering=0) as file:
+        for start in range(0, size, len(block)):
+            file.write(block[: size - start])
+        os.fsync(file.fileno())
+
+
 def cpu_seconds(action: Callable[..., object], path: Path, *arguments: Any) -> float:
     shutil.rmtree(path.with_name("cache"), ignore_errors=True)
     start = time.process_time()
@@ -148,22 +161,31 @@ def cpu_seconds(action: Callable[..., object], path: Path, *arguments: Any) -> f
     return time.process_time() - start
 
 
+def release_memory() -> None:
+    """So that an import cannot hide its memory in what was freed before it (glibc)."""
+    pyarrow.default_memory_pool().release_unused()
+    ctypes.CDLL(None).malloc_trim(0)
+
+
 def measure(name: str, case: Case, steps: int) -> None:
     options = case.options or {}
     with tempfile.TemporaryDirectory() as scratch:
         path = case.write(Path(scratch, "data"), steps)
         size = sum(file.stat().st_size for file in Path(scratch).rglob("*") if file.is_file())
+        release_memory()
         with PeakMemory() as memory:
             load(path, options)
-        actions = [(case.bare, path), (read, path, options), (load, path, options)]
-        bare, reader, whole = np.min([[cpu_seconds(*action) for action in actions] for _ in range(3)], axis=0)
-    times = f"{bare:.3f} s | {reader / bare:.1f}× | {whole / bare:.1f}×"
+        stored = sum(file.stat().st_blocks * 512 for file in Path(scratch, "cache").rglob("*"))
+        actions = [(case.bare, path), (read, path, options), (load, path, options), (write_bytes, path, stored)]
+        bare, reader, whole, writing = np.min([[cpu_seconds(*action) for action in actions] for _ in range(3)], axis=0)
+    times = f"{bare:.3f} s | {reader / bare:.1f}× | {whole / bare:.1f}× | {writing / bare:.1f}×"
     print(f"| {name} | {steps:,} | {size / 1e6:.0f} MB | {times} | {memory.megabytes:.0f} MB |", flush=True)
 
 
 if __name__ == "__main__":
+    logging.disable()
     print(machine())
-    print("| Format | Steps | Size | Bare read | Reader | Import | Import's memory |")
+    print("| Format | Steps | Size | Bare read | Reader | Import | Bare write | Import's memory |")
     for name, case in CASES.items():
         if not sys.argv[1:] or any(word.lower() in name.lower() for word in sys.argv[1:]):
             for steps in (case.steps, 10 * case.steps):

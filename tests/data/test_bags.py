@@ -6,6 +6,7 @@ import shlex
 import sqlite3
 import struct
 import sys
+import tracemalloc
 
 import numpy as np
 import PIL.Image
@@ -193,6 +194,22 @@ def test_depth_in_each_encoding_gives_metres(load_topic):
         assert np.array_equal(load_topic(ros, [message] * 2, target="depth")["observation", "depth"][0], metres)
     small = load_topic(ros, [message] * 2, target="depth", resize=[2, 2])
     assert small["observation", "depth"][0].tolist() == [[2, 4]] * 2
+
+
+def test_a_long_bag_is_never_all_in_memory(tmp_path):
+    ros = BagWriter("mcap storage")
+    depth = [ros.image(np.full((400, 500), 1000 * n, np.uint16), "16UC1") for n in range(7)]
+    colour = ros.image(np.zeros((400, 500, 3), np.uint8), "rgb8")
+    steps = [{"/depth": depth[n % 7], "/camera": colour, "/u": ros.array([n, n])} for n in range(200)]
+    bag = ros.write(tmp_path / "run", [(n / 10, *sent) for n, step in enumerate(steps) for sent in step.items()])
+    tracemalloc.start()
+    try:
+        data = lr.load_dataset(bag, keys={"/depth": "depth", "/camera": "image", "/u": "action"}, fps=10)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 80e6  # of 280 MB of frames
+    assert [data[n]["next", "observation", "depth"][9, 9] for n in (0, 100, 198)] == [1, 3, 3]
 
 
 def test_a_task_and_flags_that_are_sent_once_fall_on_their_steps(tmp_path):

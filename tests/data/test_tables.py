@@ -217,7 +217,7 @@ def test_an_episodes_folder_may_have_a_table_for_each_key_and_frames(tmp_path):
 REFUSED = {
     "obs,action\n1,2\n2,oops\n3,1\n": "'action' is 'oops' in row 2 of the data",
     "obs_0,obs_1,action\n1,2,3\n1,2.5.1,3\n1,2,3\n": "'obs_1' is '2.5.1' in row 2",
-    "obs_0,obs_1,action\n1,2,3\n1,,3\n1,2,3\n": "'obs' is .*not finite at step 1",
+    "obs_0,obs_1,action\n1,2,3\n1,,3\n1,2,3\n": "'obs_1' is .*not finite at step 1",
     'obs_0,obs_1,action\n1,"1,200.5",3\n1,"2,100.5",3\n': "'obs_1' is '1,200.5' in row 1",
     "obs_0,obs_1,action\n1,open,3\n1,shut,3\n": "'obs_1' is 'open' in row 1",
     "obs_x;obs_y;action\n0,5;1 200,5;3\n1;2 100,5;3\n": "'obs_y' is '1 200,5' in row 1",

@@ -41,10 +41,7 @@ def numbers(name: str, column: Any, decimal_point: str = ".") -> np.ndarray:
     cells = compute.if_else(compute.equal(cells, ""), None, cells)
     filled = cells.drop_null()
     rows = np.flatnonzero(cells.is_valid().to_numpy(zero_copy_only=False))
-    if has_lists(filled):
-        values = _lists(name, filled, rows)
-    else:
-        values = _scalars(name, filled, rows, decimal_point)
+    values = _lists(name, filled, rows) if has_lists(filled) else _scalars(name, filled, rows, decimal_point)
     if len(rows) == len(cells):
         return values
     with_gaps = np.full((len(cells), *values.shape[1:]), np.nan)

@@ -11,7 +11,7 @@ import numpy as np
 from lerobot_rl.data.limits import check_nesting, check_size
 from lerobot_rl.data.readers import picture_columns
 from lerobot_rl.data.readers.tfrecords import Example
-from lerobot_rl.data.recording import DeferredFrames
+from lerobot_rl.data.recording import DeferredFrames, is_text
 from lerobot_rl.errors import DatasetError
 
 STEPS = "steps/"
@@ -73,7 +73,11 @@ def column(feature: Feature, example: Example, length: int, limit: int) -> Any:
     strings = example.strings(feature.key)
     if len(strings) != length and feature.kind == "image":
         raise DatasetError(f"'{feature.name}' has {len(strings):,} pictures for {length:,} steps.")
-    return _images(feature, strings) if feature.kind == "image" else list(strings)
+    if feature.kind == "image":
+        return _images(feature, strings)
+    texts = list(strings)
+    is_constant = is_text(texts) and texts.count(texts[0]) == len(texts)
+    return texts[:1] if is_constant else texts  # the rules then decode an instruction once
 
 
 def _tensor(feature: Feature, example: Example, length: int, limit: int) -> Any:

@@ -14,9 +14,7 @@ from lerobot_rl.errors import DatasetError, spelled, suggestion
 _NOT_VALUES = ("header", "layout", "stamp", "time_from_start", "structure_needs_at_least_one_member")
 _WRAPPERS = ("pose", "twist", "wrench", "accel", "transform")  # which say nothing that the field within does not
 _JOINT_FIELDS = ("position", "positions", "velocity", "velocities", "effort", "displacements")
-_CHANNELS = {"rgb8": [0, 1, 2], "bgr8": [2, 1, 0], "8uc3": [2, 1, 0], "mono8": [0, 0, 0], "8uc1": [0, 0, 0]}
-_CHANNELS |= {"rgba8": [0, 1, 2], "bgra8": [2, 1, 0], "8uc4": [2, 1, 0]}
-_PIXEL_BYTES = {"mono8": 1, "8uc1": 1, "rgba8": 4, "bgra8": 4, "8uc4": 4, "rgb8": 3, "bgr8": 3, "8uc3": 3}
+_PIXEL_BYTES = {"mono8": 1, "8uc1": 1, "rgb8": 3, "bgr8": 3, "8uc3": 3, "rgba8": 4, "bgra8": 4, "8uc4": 4}
 _LUMA_BYTE = {"yuv422": 1, "uyvy": 1, "yuv422_yuy2": 0, "yuyv": 0}
 _DEPTH_TYPES = {"16uc1": "u2", "mono16": "u2", "32fc1": "f4"}
 _BT601 = np.array([[1.164, 1.164, 1.164], [0, -0.392, 2.017], [1.596, -0.813, 0]], np.float32)
@@ -135,12 +133,13 @@ def pixels(name: str, message: Any) -> np.ndarray:
         return _in_metres(np.ascontiguousarray(_rows(name, message, dtype.itemsize)).view(dtype)[..., 0])
     if encoding in _LUMA_BYTE and message.width % 2 == 0:
         return _from_yuv(_rows(name, message, 2), _LUMA_BYTE[encoding])
-    if encoding not in _CHANNELS:
+    if encoding not in _PIXEL_BYTES:
         raise DatasetError(
             f"'{name}' has the encoding {encoding!r:.40}, which is not read. Record a colour topic instead."
         )
     rows = _rows(name, message, _PIXEL_BYTES[encoding])
-    return rows if encoding == "rgb8" else np.take(rows, _CHANNELS[encoding], axis=2)
+    colours = picture_columns.in_colour(rows)
+    return colours if encoding.startswith("rgb") else colours[..., ::-1]  # OpenCV's 8UC3 is BGR too
 
 
 def _rows(name: str, message: Any, pixel_bytes: int) -> np.ndarray:

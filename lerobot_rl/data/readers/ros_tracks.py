@@ -5,17 +5,15 @@ import dataclasses
 import fractions
 import mmap
 import os
-import tempfile
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from lerobot_rl.data import scratch
 from lerobot_rl.data.readers import picture_columns, ros_messages
 from lerobot_rl.errors import DatasetError
-
-_LARGE_FILES = "/var/tmp"  # unlike /tmp, it is seldom held in memory
 
 Deserialize = Callable[[bytes], Any]
 
@@ -213,8 +211,7 @@ class Frames(Track):
     def __init__(self, name: str, path: tuple[str, ...], deserialize: Deserialize, first: Any) -> None:
         super().__init__(name, path, deserialize)
         self._is_jpeg = not hasattr(first, "encoding") and first.data[:2].tobytes() == picture_columns.JPEG
-        is_default = "TMPDIR" not in os.environ and os.access(_LARGE_FILES, os.W_OK)
-        self._file = tempfile.TemporaryFile(dir=_LARGE_FILES if is_default else None)  # noqa: SIM115
+        self._file = scratch.scratch_file()
         weakref.finalize(self, self._file.close)
         self._offsets = [0]
 
@@ -224,9 +221,7 @@ class Frames(Track):
             self._offsets.append(self._offsets[-1] + self._file.write(data))
             self._file.flush()
         except OSError as error:
-            raise DatasetError(
-                f"its frames cannot be set aside ({error.strerror}). Point TMPDIR at a disk with room for them."
-            ) from error
+            raise DatasetError(f"its frames cannot be set aside ({error.strerror}). {scratch.ADVICE}") from error
 
     def column(self, steps: np.ndarray) -> Column:
         taken = self._samples.taken(steps)
@@ -240,7 +235,8 @@ class Frames(Track):
 
     def _pixels(self, number: int) -> np.ndarray:
         start, stop = self._offsets[number : number + 2]
-        return ros_messages.pixels(self.name, self._value(os.pread(self._file.fileno(), stop - start, start)))
+        pixels = ros_messages.pixels(self.name, self._value(os.pread(self._file.fileno(), stop - start, start)))
+        return pixels.transpose(2, 0, 1) if pixels.ndim == 3 else pixels  # as it is stored, which saves a copy
 
 
 def track_for(name: str, path: tuple[str, ...], deserialize: Deserialize, data: bytes, *, is_event: bool) -> Track:

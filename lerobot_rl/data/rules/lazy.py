@@ -54,16 +54,18 @@ def batches(frames: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def in_pieces(episode: Columns) -> Iterator[Columns]:
-    """An imported episode for the writer: whole, or if it has lazy frames, as stretches of steps with those read."""
+    """An imported episode for the writer: whole, or if it has large or lazy frames, as stretches of steps."""
     lazy = {
         key: column
         for key, column in episode.items()
         if isinstance(column, LazyFrames) and not is_next_observation(key)
     }
-    if not lazy:
+    maps = [column for column in episode.values() if isinstance(column, np.ndarray) and column.ndim > 2]
+    large = [*lazy.values(), *(column for column in maps if column.nbytes > 8 * BATCH_BYTES)]  # such as depth
+    if not large:
         yield episode
         return
-    count = max(BATCH_BYTES // sum(Field.of(column).nbytes for column in lazy.values()), 1)
+    count = max(BATCH_BYTES // sum(Field.of(column).nbytes for column in large), 1)
     # A next observation is the observation a step later, so each frame is read once for both.
     streams = {key: itertools.chain(column, episode["next", *key][-1:]) for key, column in lazy.items()}
     latest = {key: next(stream) for key, stream in streams.items()}

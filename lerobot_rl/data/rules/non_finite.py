@@ -9,10 +9,20 @@ from typing import NamedTuple
 import numpy as np
 
 from lerobot_rl.data.rules.ends import chunks
+from lerobot_rl.data.rules.lazy import BATCH_BYTES
 from lerobot_rl.data.rules.spans import EpisodeBounds
 from lerobot_rl.data.rules.table import Table
 from lerobot_rl.errors import DatasetError, number_ranges
-from lerobot_rl.spec.episode import ACTION, REWARD, Columns, Key, first_non_finite, is_next_observation, is_observation
+from lerobot_rl.spec.episode import (
+    ACTION,
+    REWARD,
+    Columns,
+    Field,
+    Key,
+    first_non_finite,
+    is_next_observation,
+    is_observation,
+)
 from lerobot_rl.store.episode_store import EpisodeStore
 
 NON_FINITE = "non_finite"
@@ -33,7 +43,7 @@ def zero_non_finite(spans: EpisodeBounds, columns: Columns, counts: np.ndarray, 
     starts = np.cumsum(counts) - counts
     faults = dict(_faults_in_frames(spans, counts, cameras))
     for key, column in columns.items():
-        if first_non_finite(column) is None:
+        if _is_finite(column):
             continue
         is_finite = np.isfinite(column)
         columns[key] = np.where(is_finite, column, column.dtype.type(0))
@@ -42,10 +52,17 @@ def zero_non_finite(spans: EpisodeBounds, columns: Columns, counts: np.ndarray, 
         steps = rows[firsts] - starts[places]
         if is_next_observation(key) and not table.next_observations:
             steps += 1
-        for place, step in zip(places.tolist(), steps.tolist(), strict=True):
+        for place, step, row in zip(places.tolist(), steps.tolist(), rows[firsts].tolist(), strict=True):
             if place not in faults or step < faults[place].step:
-                faults[place] = Fault(step, _name_in_file(table, key))
+                faults[place] = Fault(step, _dimension_name(table, _name_in_file(table, key), is_finite[row]))
     return faults
+
+
+def _is_finite(column: np.ndarray) -> bool:
+    """Tested a part at a time, since a long episode's depth may not fit in memory."""
+    rows = max(BATCH_BYTES // max(Field.of(column).nbytes, 1), 1)
+    parts = (column[start : start + rows] for start in range(0, len(column), rows))
+    return column.dtype.kind != "f" or all(first_non_finite(part) is None for part in parts)
 
 
 def _faults_in_frames(spans: EpisodeBounds, counts: np.ndarray, cameras: set[str]) -> Iterator[tuple[int, Fault]]:
@@ -65,6 +82,13 @@ def _faults_in_frames(spans: EpisodeBounds, counts: np.ndarray, cameras: set[str
                 if row is not None:
                     yield place, Fault(first + row - start, source.name)
                     break
+
+
+def _dimension_name(table: Table, name: str, is_finite: np.ndarray) -> str:
+    """In a vector that was joined from a table's columns, the first column at fault."""
+    data_spec = table.recording.data_spec
+    labels = data_spec.names.get(name, ()) if data_spec and table.recording.keys is not None else ()
+    return labels[int(is_finite.argmin())] if len(labels) == is_finite.size else name
 
 
 def _name_in_file(table: Table, key: Key) -> str:

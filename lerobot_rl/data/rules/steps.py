@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from lerobot_rl.data import scratch
 from lerobot_rl.data.options import ImportOptions, Report
 from lerobot_rl.data.recording import FileColumn, StepList
 from lerobot_rl.data.rules.cameras import CameraKeys
@@ -109,7 +110,7 @@ class StepReader:
         if source.is_camera:
             return self._cameras.pixels(key, source, rows)
         field = source.standard_field(key)
-        result = np.empty((len(rows), *field.shape), field.dtype)
+        result = scratch.empty_array((len(rows), *field.shape), field.dtype)
         for first, end in chunks(source, 0, len(rows)):
             result[first:end] = standardise(key, _take(source, rows[first:end]))
         return result

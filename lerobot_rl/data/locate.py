@@ -57,7 +57,7 @@ def _is_name(source: Source) -> bool:
     return isinstance(source, str | os.PathLike)
 
 
-def _sources(source: Source) -> list[Source]:
+def _sources(source: Any) -> list[Source]:
     """A list is several datasets if it has a name or a table in it. Otherwise it is one dataset's steps or episodes."""
     is_list = isinstance(source, Sequence) and not isinstance(source, str | bytes)
     if source is None or isinstance(source, bytes | int | float) or (is_list and not source):
@@ -69,7 +69,7 @@ def _sources(source: Source) -> list[Source]:
     return [source]
 
 
-def _locate(source: Source, root: durable.PathLike | None, sha256: str | None, options: ImportOptions) -> list[Path]:
+def _locate(source: Any, root: durable.PathLike | None, sha256: str | None, options: ImportOptions) -> list[Path]:
     if isinstance(source, str) and re.match("https?://", source, re.IGNORECASE):
         return [download(source, sha256, cache_root(root) / "downloads")]
     if sha256:

@@ -140,6 +140,19 @@ class SideBySide:
         return np.hstack([np.asarray(values[rows]).reshape(-1, width) for values, width in self._parts])
 
 
+class OneOfEach:
+    """Of the several values that each row holds, such as a stack of frames, the one at this place."""
+
+    def __init__(self, stacks: Array, place: int) -> None:
+        self._stacks = stacks
+        self._place = place
+        self.shape: tuple[int, ...] = (stacks.shape[0], *stacks.shape[2:])
+        self.dtype = stacks.dtype
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        return np.asarray(self._stacks[rows])[:, self._place]
+
+
 class DeferredFrames:
     """Encoded frames that are fetched when a row is first asked for, and so never for an episode that is left out."""
 
@@ -237,6 +250,14 @@ def decoded(text: bytes, what: str) -> str:
         return text.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise DatasetError(f"{what} is not UTF-8 text ({text[:40]!r}). Save it as UTF-8, or leave it out.") from error
+
+
+def text_or_bytes(text: bytes) -> str | bytes:
+    """For what may never be used. If it is, bytes that are not UTF-8 are refused then."""
+    try:
+        return text.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return bytes(text)
 
 
 def is_mapping(value: Any) -> bool:

@@ -25,7 +25,7 @@ class Scorecard:
 
     def __init__(self, folder: Path, origin: dict[str, Any], planned: int, *, on_hardware: bool) -> None:
         self.path = folder / _FILE
-        self._origin = origin | {"planned": planned}
+        self._origin: dict[str, Any] = origin | {"planned": planned}
         self._on_hardware = on_hardware
         self._trials: list[Trial] = []
         self._corrections: dict[int, bool] = {}

@@ -89,13 +89,14 @@ def test_each_format_gives_the_steps_that_were_played(load, layout, gather, spar
 
 
 @pytest.mark.parametrize("count", [1, 3, 40])
-def test_td_mpc2s_zeros_are_fillers_in_a_list_and_in_a_batch(load, count):
+def test_td_mpc2s_zeros_are_fillers_in_a_list_a_log_and_a_batch(load, count):
     episodes = [played(seed) for seed in range(count)]
     tables = [td_mpc2_zeros(*episode) for episode in episodes]
     if count == 1:  # six rewards are too few to show anything
         assert load(tables)[0]["action"].tolist() == [0, 0]
         return
     assert_as_played(load(tables), episodes)
+    assert_as_played(load(joined(tables), "joined.pkl"), episodes)
     assert_as_played(
         load({key: np.stack([table[key] for table in tables]) for key in tables[0]}, "batch.pkl"), episodes
     )

@@ -11,7 +11,16 @@ from lerobot_rl.data.readers import arrow
 from lerobot_rl.data.readers.numbered import EPISODE_WORDS
 from lerobot_rl.data.readers.selection import Roles
 from lerobot_rl.data.readers.structures import recordings_in
-from lerobot_rl.data.recording import Recording, StepList, flatten, is_mapping, naming, natural_order, plain
+from lerobot_rl.data.recording import (
+    Recording,
+    StepList,
+    flatten,
+    is_mapping,
+    naming,
+    natural_order,
+    plain,
+    text_or_bytes,
+)
 from lerobot_rl.durable import read_json
 from lerobot_rl.errors import LeRobotRLError
 from lerobot_rl.store.episode_store import is_labels_file
@@ -83,7 +92,8 @@ def _other_entries(folder: Path, files: list[Path]) -> dict[str, Any]:
             with naming(str(child)):
                 entries[child.name] = StepList(child.name, _Files(frames))
         elif is_note and suffix == ".txt":
-            entries[child.stem] = child.read_bytes().strip().partition(b"\n")[0].strip()  # decoded if it is used
+            lines = text_or_bytes(child.read_bytes()).strip().splitlines()
+            entries[child.stem] = lines[0].strip() if lines else ""
         elif is_note and suffix == ".json" and is_mapping(note := _json_in(child)):
             entries["metadata"] = entries.get("metadata", {}) | note
         else:

@@ -12,7 +12,7 @@ from lerobot_rl.data.limits import check_nesting, check_size, size_limit
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.readers.structures import recordings_in
 from lerobot_rl.data.readers.unpickle import unpickle
-from lerobot_rl.data.recording import Recording, StepList, naming
+from lerobot_rl.data.recording import Recording, StepList, naming, text_or_bytes
 from lerobot_rl.data.rules.keys import ATTRIBUTES
 from lerobot_rl.errors import DatasetError, import_extra
 
@@ -86,20 +86,14 @@ def _attributes(item: Any) -> dict[str, Any]:
     attributes = dict.fromkeys(name for name in item.attrs if name != _TIANSHOU_TYPE)
     for name in attributes:
         with contextlib.suppress(OSError, TypeError):
-            value = _text_or_bytes(item.attrs[name])
+            value = item.attrs[name]
+            if isinstance(value, str):  # in which h5py escapes what is not UTF-8
+                value = value.encode(errors="surrogateescape")
+            value = text_or_bytes(value) if isinstance(value, bytes) else value
             attributes[name] = (
                 {"true": True, "false": False}.get(value.lower(), value) if isinstance(value, str) else value
             )
     return attributes
-
-
-def _text_or_bytes(value: Any) -> Any:
-    """Text that is not UTF-8 stays bytes, and is refused only if it is used. h5py escapes such bytes in a string."""
-    if isinstance(value, str):
-        value = value.encode(errors="surrogateescape")
-    with contextlib.suppress(UnicodeDecodeError):
-        return value.decode() if isinstance(value, bytes) else value
-    return bytes(value)
 
 
 def _is_pickled(dataset: Any) -> bool:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from lerobot_rl.data.options import ImportOptions, Report
-from lerobot_rl.data.recording import Array, FileColumn, Recording, SideBySide, filled, natural_order
+from lerobot_rl.data.recording import Array, FileColumn, OneOfEach, Recording, SideBySide, filled, natural_order
 from lerobot_rl.data.rules.keys import UMI_POSE, role_of
 from lerobot_rl.data.rules.observed import Names, Observed
 from lerobot_rl.errors import DatasetError, suggestion
@@ -83,7 +83,7 @@ def _first_of_chunks(part: FileColumn, recording: Recording, options: ImportOpti
             )
     decision = f"chunks of {shape[0]} actions, of which the first is kept (chunks=False joins them into one)"
     report.count(decision, part.values.shape[0])
-    return FileColumn(part.name, _Firsts(part.values))
+    return FileColumn(part.name, OneOfEach(part.values, 0))
 
 
 def _overlap(chunks: Array) -> bool:
@@ -91,7 +91,7 @@ def _overlap(chunks: Array) -> bool:
     sample = np.asarray(chunks[:_SAMPLED_ROWS])
     carries_on = (sample[:-1, 1] == sample[1:, 0]).all(axis=1)
     changes = (sample[:-1, 0] != sample[1:, 0]).any(axis=1)
-    return 2 * np.count_nonzero(carries_on & changes) > max(np.count_nonzero(changes), 2)
+    return 2 * int(np.sum(carries_on & changes)) > max(int(np.sum(changes)), 2)
 
 
 def _widths(parts: list[FileColumn]) -> str:
@@ -100,16 +100,6 @@ def _widths(parts: list[FileColumn]) -> str:
 
 def _length(parts: list[FileColumn]) -> int:
     return parts[0].values.shape[0]
-
-
-class _Firsts:
-    def __init__(self, chunks: Array) -> None:
-        self._chunks = chunks
-        self.shape: tuple[int, ...] = (chunks.shape[0], *chunks.shape[2:])
-        self.dtype = chunks.dtype
-
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        return np.asarray(self._chunks[rows])[:, 0]
 
 
 class _Floats:

@@ -66,7 +66,7 @@ def _unflagged_ends(table: Table, is_end: np.ndarray, options: ImportOptions, re
         ends = (rows - starts + 1) % options.episode_length == 0
         if table.spare and (ends & ~is_end)[:-1].any():
             raise DatasetError("its final observations show longer episodes than episode_length=. Leave that out.")
-        report.count("episodes ended by episode_length=", np.count_nonzero(ends & ~is_end))
+        report.count("episodes ended by episode_length=", (ends & ~is_end).sum())
     elif not (is_end[:-1].any() or table.next_observations or table.spare or _is_said_to_be_one(table, is_end[-1])):
         ends[unflagged_ends(table)] = True
         ends[-1] = ends.any()

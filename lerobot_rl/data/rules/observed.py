@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lerobot_rl.data.options import ImportOptions
-from lerobot_rl.data.recording import Array, FileColumn, Recording, SideBySide, is_text, natural_order, shape_of
+from lerobot_rl.data.recording import (
+    Array,
+    FileColumn,
+    OneOfEach,
+    Recording,
+    SideBySide,
+    is_text,
+    natural_order,
+    shape_of,
+)
 from lerobot_rl.data.rules.keys import camera_name, clash, is_dropped_by_name, is_info, role_of, wants_camera
 from lerobot_rl.data.rules.pictures import Pictures
 from lerobot_rl.errors import DatasetError, suggestion
@@ -130,7 +139,7 @@ def _sources(recording: Recording, names: Names, pictures: Pictures) -> tuple[di
     for path, source in found.items():
         step = source.values.shape[1:]
         if depth > 1 and len(step) > 1 and step[0] == depth and not is_rgb(step):  # SERL stacks the state too
-            source.values = _Newest(source.values)
+            source.values = OneOfEach(source.values, -1)
         key = observation_name(path, source.values.shape[1:], is_picture=pictures.mark(source, path, recording))
         if sources.setdefault(key, source) is not source:
             raise clash(sources[key].name, source.name)
@@ -157,18 +166,6 @@ def _with_tuples_joined(found: dict[tuple[str, ...], FileColumn]) -> dict[tuple[
 def _is_stack(source: FileColumn, recording: Recording) -> bool:
     pixels = source.values.dtype == np.uint8 or recording.per_step
     return pixels and not recording.keep_all and is_rgb(source.values.shape[2:])
-
-
-class _Newest:
-    """The last of each step's stacked values."""
-
-    def __init__(self, stacks: Array) -> None:
-        self._stacks = stacks
-        self.shape: tuple[int, ...] = (stacks.shape[0], *stacks.shape[2:])
-        self.dtype = stacks.dtype
-
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        return self._stacks[rows][:, -1]
 
 
 def _unwanted_cameras(sources: dict[str, FileColumn], recording: Recording, options: ImportOptions) -> set[str]:

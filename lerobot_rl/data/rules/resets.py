@@ -85,7 +85,7 @@ class _Log:
     def has_other_resets(self, starts: np.ndarray) -> bool:
         """Whether rows between these leap as far as they do, so that equal lengths are not the whole story."""
         others = np.delete(self.leaps, starts) > max(_GREAT_LEAP, float(np.median(self.leaps[starts])) / 2)
-        return 2 * np.count_nonzero(others) >= max(len(starts), 2)
+        return 2 * int(others.sum()) >= max(len(starts), 2)
 
     def _collapses(self, starts: np.ndarray) -> bool:
         if np.quantile(self.near_surprise[starts], 0.25) < 1:

@@ -149,8 +149,9 @@ def make_table(
     for name in choose("about success").values():
         if _is_outcome_key(recording.columns[name], stops):
             names.setdefault("success", name)
-    if "success" not in names and (name := _nested_success(recording, choose("nested success"), stops)):
-        names["success"] = name
+    nested = _nested_success(recording, choose("nested success"), stops)
+    if nested:
+        names.setdefault("success", nested)
     roles |= {role: source for role, name in names.items() if (source := _step_source(recording, role, name, stops))}
     constants = find_constants(recording, stops, options) if length else {}
     extras = _extras(recording, choose("extra"), constants, stops)
@@ -158,6 +159,8 @@ def make_table(
     table = Table(recording, length, stops, roles, now, later, extras, constants, human_actions)
     _check_rows(table)
     _read_markers(table, marked)
+    if not (table.roles.keys() & {"first", "episode"}) and (starts := _filler_rows(table)) is not None:
+        roles["first"] = FileColumn(roles["reward"].name, starts)
 
     table.action_is_next_state = bool(stand_ins)
     table.timing = timing(table, options)
@@ -317,8 +320,6 @@ def _read_markers(table: Table, marked: dict[str, str]) -> None:
             roles["first"] = FileColumn(name, np.append(True, valid[:-1] == 0))
             if "terminal" in roles and table.scalars("terminal")[valid == 0].all():  # OGBench's mark every end
                 roles["truncated"] = FileColumn(roles.pop("terminal").name, valid == 0)
-    if "first" not in roles and (starts := _rows_of_nans(table)) is not None:
-        roles["first"] = FileColumn(roles["reward"].name, starts)
 
 
 def _apply_timing(table: Table, report: Report) -> None:
@@ -331,20 +332,24 @@ def _apply_timing(table: Table, report: Report) -> None:
         table.roles.setdefault("mask", FileColumn(name, np.nan_to_num(discounts, nan=1)))
 
 
-def _rows_of_nans(table: Table) -> np.ndarray | None:
-    """TD-MPC2 begins each episode with a row whose action and reward are NaN. It may have no other mark."""
-    if (
-        table.next_observations
-        or table.spare
-        or table.has_spare_rewards
-        or "reward" not in table.roles
-        or not table.length
-    ):
+def _filler_rows(table: Table) -> np.ndarray | None:
+    """TD-MPC2 begins each episode with a row whose action and reward are fillers, and may have no other mark.
+
+    NaNs show such a row. Zeros do so only at equal intervals, in a log that marks no episode.
+    """
+    if table.next_observations or table.spare or table.has_spare_rewards or "reward" not in table.roles:
         return None
-    if not np.isnan(table.scalars("reward")[0]):
+    action, rewards = table.roles["action"].values, table.scalars("reward")
+    is_unmarked = not table.recording.whole and len(table.stops) == 1 and table.roles.keys().isdisjoint(END_FLAGS)
+    if not table.length or action.dtype.kind != "f" or not (np.isnan(rewards[0]) or (is_unmarked and not rewards[0])):
         return None
-    values = np.asarray(table.roles["action"].values[:]).reshape(table.length, -1)
-    return np.isnan(table.scalars("reward")) & np.isnan(values).all(axis=1)
+    values = np.asarray(action[:]).reshape(table.length, -1)
+    if np.isnan(rewards[0]):
+        return np.isnan(rewards) & np.isnan(values).all(axis=1)
+    is_zero = (rewards == 0) & ~values.any(axis=1)
+    lengths = np.unique(np.diff(np.flatnonzero(is_zero), append=table.length))
+    is_regular = is_zero[0] and len(lengths) == 1 and 2 < lengths[0] < table.length
+    return is_zero if is_regular and 2 * np.count_nonzero(rewards) > table.length else None
 
 
 def _check_rows(table: Table) -> None:

@@ -86,8 +86,8 @@ def _reader_key(part: Path) -> Any:
 def _why_not_editable(parts: Sequence[Path], options: ImportOptions) -> str | None:
     """Such a cache has its source's edits built in, and is made again when those change."""
     for part in filter(is_read_as_buffer, parts):
-        if recuts(options) or EpisodeStore(part).is_cache():
-            return f"its steps may not be those of {part}. Edit that buffer, and load this again"
+        if recuts(options) or EpisodeStore(part).has_labels_elsewhere():
+            return f"it is a copy of {part}. Edit that buffer, and load this again"
     if options.fps:
         return "its steps may not be its source's. Edit the dataset as it loads without fps=, and load this again"
     return None
@@ -95,7 +95,7 @@ def _why_not_editable(parts: Sequence[Path], options: ImportOptions) -> str | No
 
 def _edits_stamp(described: list[Part]) -> str:
     stores = [EpisodeStore(Path(part.path)) for part in described if part.is_buffer]
-    return _digest([state_of_logs(described), [store.revision for store in stores if store.is_cache()]])
+    return _digest([state_of_logs(described), [store.revision for store in stores if store.has_labels_elsewhere()]])
 
 
 def is_made_from(folder: Path, parts: Sequence[Path], cache: Path) -> bool:

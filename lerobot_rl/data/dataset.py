@@ -61,7 +61,10 @@ def open_dataset(
     parts = locate(path, root, sha256, importing)
     in_place = len(parts) == 1 and is_buffer(parts[0]) and importing == ImportOptions()
     folder: Path = parts[0] if in_place else cached_buffer(parts, importing, cache_root(root), _named_in(path))
-    return ExperienceReplay(folder, read_only=True, **sampling)
+    dataset = ExperienceReplay(folder, read_only=True, **sampling)
+    if in_place:
+        dataset.store.gather_labels()
+    return dataset
 
 
 def _named_in(path: Source) -> set[Path]:

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import json
 import os
-import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -23,9 +22,6 @@ _WHOLE_BYTES = 1 << 22  # a larger file is hashed by samples
 _SAMPLES, _SAMPLE_BYTES = 64, 1 << 14
 _FILES_SAMPLED = 16  # of a folder
 
-# The Hub's cache, and our own copies of downloads and of objects. Any of them may be deleted at any time.
-_IN_A_CACHE = re.compile(r"/datasets--[^/]+/(snapshots|blobs)/|/(downloads|objects)/[0-9a-f]{32,64}/[^/]+$")
-
 _CUTTING = ("autoreset", "episode_length", "split")
 _LAYOUT = ("keys", "action_from", "chunks", "late", "early")
 
@@ -39,7 +35,7 @@ def describe(paths: Sequence[Path], named: Collection[Path] | None = None) -> li
         with naming(str(path)):
             real = path.resolve()
             if is_read_as_buffer(path):
-                parts.append(EpisodeStore(real).as_part(is_protected=_is_protected(real)))
+                parts.append(EpisodeStore(real).as_part())
                 continue
             most = _MOST_LOGS if named is None or path in named else 1
             shared = [(str(folder / LABELS_NAME), name) for folder, name in folders if counts[folder] > most]
@@ -47,7 +43,7 @@ def describe(paths: Sequence[Path], named: Collection[Path] | None = None) -> li
             if real.is_dir():
                 places.pop()  # both names lead into the one folder
             places += [(str(folder / LABELS_NAME), name) for folder, name in folders]
-            parts.append(Part(str(real), _digest(real), list(dict(places).items()), _is_protected(real)))
+            parts.append(Part(str(real), _digest(real), list(dict(places).items()), _is_bundled(real)))
     return parts
 
 
@@ -86,10 +82,8 @@ def _own_log(path: Path) -> str:
     return str((path / "meta" if (path / "meta/info.json").is_file() else path) / LABELS_NAME)
 
 
-def _is_protected(path: Path) -> bool:
-    return bool(_IN_A_CACHE.search(str(path))) or any(
-        path.name == each.name and path == each.resolve() for each in BUNDLED.values()
-    )
+def _is_bundled(path: Path) -> bool:
+    return any(path.name == each.name and path == each.resolve() for each in BUNDLED.values())
 
 
 def _digest(path: Path) -> str:

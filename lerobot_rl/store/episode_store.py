@@ -31,13 +31,13 @@ from lerobot_rl.store.labels.log import HEAD, LOG
 from lerobot_rl.store.labels.requests import Changed, Request, episode_numbers
 from lerobot_rl.store.layout import UNLIMITED, sender_digest
 from lerobot_rl.store.reader import read_episode
+from lerobot_rl.store.sources.kept import holds_own_edits, kept_log
 from lerobot_rl.store.sources.labels import SourceLabels
 from lerobot_rl.store.sources.link import CONTENT, LINK, Link, Part
 from lerobot_rl.store.sources.log_file import NAME as LABELS_NAME
 from lerobot_rl.store.sources.log_file import is_labels_file
 from lerobot_rl.store.sources.overlay import SourceFollower
 from lerobot_rl.store.sources.source import SourceEdits, add_steps, gather, may_have_labels, state_of_logs
-from lerobot_rl.store.table import EpisodeRow, EpisodeTable
 from lerobot_rl.store.verify import damage_error, damaged_episodes
 
 __all__ = [
@@ -130,13 +130,6 @@ class EpisodeStore:
 
     # Reading
 
-    def episode_table(self) -> list[EpisodeRow]:
-        return self._table.rows()
-
-    @functools.cached_property
-    def _table(self) -> EpisodeTable:
-        return EpisodeTable(self._folder)
-
     def read_episode(
         self, number: int, keys: Collection[Key] | None = None, *, steps: slice = slice(None), edited: bool = True
     ) -> Columns | None:
@@ -185,10 +178,10 @@ class EpisodeStore:
         """Of stored episodes, of which -1 is the latest."""
         return episode_numbers(episodes, self._folder)
 
-    def edit(self, requests: Mapping[int, Request]) -> Changed:
+    def edit(self, requests: Mapping[int, Request], *, shown_as: Mapping[int, int] | None = None) -> Changed:
         """As one edit. Returns the episodes whose labels changed. Their `notices` are logged too."""
         changed = editing.change(self._folder, requests)
-        for notice in changed.notices():
+        for notice in changed.notices(shown_as):
             log.warning("%s", notice)
         return changed
 
@@ -229,16 +222,18 @@ class EpisodeStore:
     def link(self) -> Link | None:
         return self._folder.link
 
-    def is_cache(self) -> bool:
-        """Without opening it."""
-        return (self.root / LINK).exists()
+    def has_labels_elsewhere(self) -> bool:
+        """Whether its edits are in another log than its own, or would go there. It may be damaged."""
+        return (self.root / LINK).exists() or Path(kept_log(self._id())).exists() or not holds_own_edits(self.root)
 
     def gather_labels(self, *, announce: bool = False) -> None:
-        """Give its source any labels that have come apart from it.
+        """Give it, or its source, any labels that have come apart from it.
 
         With `announce`, it warns of labels that cannot be given to its episodes.
         """
-        assert self.link
+        if self.link is None:
+            editing.take_in_kept_edits(self._folder)
+            return
         source = SourceLabels(self.link)
         gather(source, announce=announce)
         if announce and not source.link.refusal and (unmatched := source.count_unmatched()):
@@ -253,12 +248,14 @@ class EpisodeStore:
         numbers = self.numbers
         return dict(zip(numbers, (link and link.numbers) or numbers, strict=True))
 
-    def as_part(self, *, is_protected: bool) -> Part:
+    def as_part(self) -> Part:
         """Of an import. It may be damaged."""
-        id = ""
+        return Part(str(self.root), self._id(), [(str(self.root / LOG), "")], is_buffer=True)
+
+    def _id(self) -> str:
         with contextlib.suppress(StorageError, AttributeError):
-            id = str(durable.read_json(self.root / MANIFEST).get("id"))
-        return Part(str(self.root), id, [(str(self.root / LOG), "")], is_protected, is_buffer=True)
+            return str(durable.read_json(self.root / MANIFEST).get("id"))
+        return ""
 
     # Making one. Each of these writes a draft, which the caller makes durable.
 

@@ -25,6 +25,8 @@ from lerobot_rl.store.labels.columns import labelled
 from lerobot_rl.store.labels.state import NO_LABELS, LabelFollower, LabelState
 from lerobot_rl.store.layout import EMPTY_HEAD, EPISODE_RECORD, HEAD_BYTES, UNLIMITED, Head, Layout
 from lerobot_rl.store.record_file import RecordFile
+from lerobot_rl.store.sources.followed import state_of
+from lerobot_rl.store.sources.kept import KeptFollower, holds_own_edits, kept_log
 from lerobot_rl.store.sources.link import Link
 from lerobot_rl.store.sources.overlay import SourceFollower
 
@@ -78,6 +80,7 @@ class HeadFile:
 
     def __init__(self, root: Path) -> None:
         self.file = RecordFile(root / "head", np.dtype(f"V{HEAD_BYTES}"), 1)
+        self.file.is_held = True  # so that a prune of the cache passes this folder over
         with _advising_repair(root):
             self.read = self.file.cover(1).tobytes
 
@@ -175,7 +178,7 @@ class BufferFolder:
 
     Readers share `snapshot`, which stays put while one of them holds `lock`. A writer holds `writing`.
 
-    The cache of an import has its source's labels, unless `follows_source` is false.
+    With `follows_source`, a cache has its source's labels, and a read-only buffer any in the user's folder.
     """
 
     def __init__(self, root: Path, *, follows_source: bool = True) -> None:
@@ -197,8 +200,10 @@ class BufferFolder:
         self.first_step = self._head_file.first_step
         self.link = Link.read(root)
         self.labels = LabelFollower(root, self._head_file.file.is_in_place)
-        if self.link and follows_source and not self.link.refusal:
+        if follows_source and self.link and not self.link.refusal:
             self.labels = SourceFollower(root, self._head_file.file.is_in_place, self.link)
+        elif follows_source and not self.link and (state_of(kept_log(self.id)) or not holds_own_edits(root)):
+            self.labels = KeptFollower(root, self._head_file.file.is_in_place, self.id)
         self.snapshot = self._latest = _NOTHING
         self.refresh()
         if self.needs_labels and not self.snapshot.labels.own_length:

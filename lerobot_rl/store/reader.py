@@ -13,9 +13,7 @@ from lerobot_rl.errors import StorageError
 from lerobot_rl.spec.episode import DONE, FRAME_ID, SUCCESS, Columns, Key, is_observation
 from lerobot_rl.store.folder import BufferFolder, Files, Snapshot
 from lerobot_rl.store.labels.state import LabelState
-from lerobot_rl.store.verify import Extent, intact_final, intact_finals, read_records, stretches
-
-_BLOCK_BYTES = 1 << 23
+from lerobot_rl.store.verify import Extent, intact_final, intact_finals, read_records
 
 
 class EpisodeReader(NamedTuple):
@@ -101,16 +99,6 @@ class EpisodeReader(NamedTuple):
             following[stops - 1] = finals[layout.names[key]]
             columns[("next", *key)] = following
         return columns, stops
-
-    def read_small(self, numbers: range, keys: Collection[Key]) -> Columns:
-        """A few small keys of consecutive episodes, as they were recorded, in bounded memory."""
-        extent = Extent.of_run(self.table, numbers, self.oldest, self.files.rows.limit)
-        parts: dict[Key, list[np.ndarray]] = {key: [] for key in keys}
-        for offset, count in stretches(extent.length, self.files.rows.dtype.itemsize, _BLOCK_BYTES):
-            rows = read_records(self.files.rows, extent.slot + offset, count)
-            for key in keys:
-                parts[key].append(rows[self.files.layout.names[key]].copy())
-        return {key: np.concatenate(each) for key, each in parts.items()}
 
 
 def read_episode(

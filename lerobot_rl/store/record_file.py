@@ -1,5 +1,7 @@
 """A file of fixed-size records, written with system calls and read through a memory map."""
 
+import contextlib
+import fcntl
 import mmap
 import os
 import weakref
@@ -20,6 +22,7 @@ class RecordFile:
     """
 
     _access = mmap.ACCESS_READ
+    is_held = False  # whether its map holds a shared lock on it
 
     def __init__(self, path: Path, dtype: np.dtype, limit: int) -> None:
         self.path = path
@@ -40,6 +43,9 @@ class RecordFile:
             self._first_opened = self._first_opened or status
             if status.st_size < needed:
                 raise StorageError(f"{self.path} is cut short: it has {status.st_size:,} of {needed:,} bytes.")
+            if self.is_held:  # the map keeps the lock for as long as it lives
+                with contextlib.suppress(OSError):
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             return self._map(file.fileno(), count)
 
     def read(self, slots: np.ndarray) -> np.ndarray:

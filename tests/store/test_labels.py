@@ -212,7 +212,7 @@ def test_an_edit_that_meets_a_full_disk_can_be_repeated(replay, monkeypatch, nth
     Faults(monkeypatch, nth)
     with pytest.raises(lr.LeRobotRLError, match="Cannot write"):
         replay.edit([0, 1], drop=True)
-    assert len(lr.ExperienceReplay(replay.root)) in (5, 15)
+    assert len(lr.ExperienceReplay(replay.root)) == len(replay) == 15
     replay.edit([0, 1], drop=True)
     assert len(lr.ExperienceReplay(replay.root)) == 5 and replay.undo() == [0, 1] and len(replay) == 15
 

@@ -20,6 +20,7 @@ from lerobot_rl.store.labels import log
 from lerobot_rl.store.labels.state import NO_LABELS, LabelState, Ledger
 from lerobot_rl.store.layout import EPISODE_RECORD, UNLIMITED, Head, Layout
 from lerobot_rl.store.reader import EpisodeReader
+from lerobot_rl.store.sources.kept import kept_log
 from lerobot_rl.store.sources.link import LINK
 from lerobot_rl.store.verify import Extent, neighbours, tolerating_loss
 
@@ -150,15 +151,17 @@ def _read_manifest(root: Path) -> dict[str, Any] | None:
 
 def _read_labels(root: Path, manifest: dict[str, Any] | None) -> tuple[LabelState, bool]:
     """What the checksums vouch for, and whether that is all."""
-    if (root / LINK).exists():
-        return BufferFolder(root).latest().labels, True
+    is_laid_over = (root / LINK).exists() or bool(manifest and Path(kept_log(str(manifest.get("id")))).exists())
+    if is_laid_over:
+        with contextlib.suppress(StorageError):
+            return BufferFolder(root).latest().labels, True
     has_head = (root / log.HEAD).exists()
     if manifest and not (manifest.get("needs") or has_head):
-        return NO_LABELS, True
+        return NO_LABELS, not is_laid_over
     ledger = Ledger(root)
     ledger.read(salvage=True)
     is_whole = log.committed_length(root) is not None or not (manifest or has_head or ledger.position)
-    return LabelState(ledger), is_whole and not ledger.damaged_lines
+    return LabelState(ledger), is_whole and not (ledger.damaged_lines or is_laid_over)
 
 
 def _read_head(root: Path) -> Head | None:

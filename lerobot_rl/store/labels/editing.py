@@ -13,7 +13,9 @@ from lerobot_rl.store.labels.requests import Changed, Request, requested_edits
 from lerobot_rl.store.labels.state import edits_entry
 from lerobot_rl.store.labels.writing import labelling
 from lerobot_rl.store.lock import undisturbed
+from lerobot_rl.store.sources.kept import KeptFollower, kept_entry
 from lerobot_rl.store.sources.overlay import SourceFollower
+from lerobot_rl.store.sources.places import appending_to
 from lerobot_rl.store.sources.writing import SourceWriter, writing
 
 
@@ -76,6 +78,7 @@ def _append(folder: BufferFolder, plan: Callable[[], Step | None]) -> Step | Non
         raise StorageError(f"Cannot edit {folder.root}: it was deleted, moved or replaced. Open it anew.")
     if folder.link and folder.link.refusal:
         raise ConfigError(f"This import cannot be edited: {folder.link.refusal}.")
+    take_in_kept_edits(folder)
     known = _basis(folder)
     step = plan()
     while step:
@@ -89,6 +92,20 @@ def _append(folder: BufferFolder, plan: Callable[[], Step | None]) -> Step | Non
     return step
 
 
+def take_in_kept_edits(folder: BufferFolder) -> None:
+    """Write into a buffer's own log the edits that were made while it, or its original, could not be written."""
+    follower = folder.labels
+    if isinstance(follower, KeptFollower) and follower.pending and not follower.is_home:
+        with labelling(folder) as appender:
+            written = BufferFolder(folder.root, follows_source=False).labels.ledger.history.ids
+            appender.append(_own_entry(step) for step in follower.pending if step.id not in written)
+        follower.pending.clear()
+
+
+def _own_entry(step: Step) -> log.Entry:
+    return edits_entry(step.edits, **step.remarks())
+
+
 def _basis(folder: BufferFolder, logs: Iterable[str] = ()) -> tuple[object, ...]:
     """What a plan rests on, as it is now."""
     if isinstance(folder.labels, SourceFollower):
@@ -98,16 +115,17 @@ def _basis(folder: BufferFolder, logs: Iterable[str] = ()) -> tuple[object, ...]
 
 
 class _OwnWriter(NamedTuple):
-    """A buffer's own log, as a `SourceWriter` has an import's."""
+    """A buffer's one log, as a `SourceWriter` has an import's several."""
 
     appender: log.Appender
+    entry_of: Callable[[Step], log.Entry]
     logs: tuple[str, ...] = ()
 
     def covers(self, episodes: Iterable[int]) -> bool:
         return True
 
     def write(self, steps: Iterable[Step]) -> None:
-        self.appender.append([edits_entry(step.edits, **step.remarks()) for step in steps])
+        self.appender.append(map(self.entry_of, steps))
 
 
 @contextlib.contextmanager
@@ -115,6 +133,9 @@ def _writer(folder: BufferFolder, step: Step) -> Iterator[SourceWriter | _OwnWri
     if isinstance(folder.labels, SourceFollower):
         with writing(folder.labels.source, step.edits) as writer:
             yield writer
+    elif isinstance(folder.labels, KeptFollower) and folder.labels.is_home:
+        with appending_to(folder.labels.log.path) as appender:
+            yield _OwnWriter(appender, lambda step: kept_entry(step, folder.latest()))
     else:
         with labelling(folder) as appender:
-            yield _OwnWriter(appender)
+            yield _OwnWriter(appender, _own_entry)

@@ -74,9 +74,11 @@ class History:
     def __init__(self) -> None:
         self._changes: dict[int, _Change] = {}
         self._redoable: dict[int, set[int]] = {}  # the episodes that were undone since the last new edit
+        self.ids: set[int] = set()  # of all steps
         self.latest_id = 0
 
     def take(self, step: Step, before: Mapping[int, Edit]) -> None:
+        self.ids.add(step.id)
         self.latest_id = max(self.latest_id, step.id)
         if step.undoes is not None:
             if step.undoes in self._changes:

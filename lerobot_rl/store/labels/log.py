@@ -129,25 +129,29 @@ def append_together(appends: Iterable[tuple[Appender, Iterable[Entry]]]) -> None
 
 
 def _commit(planned: list[tuple[Appender, bytes, int]]) -> None:
+    """No head is written until all the lines are, so a full disk shows before any of them counts."""
     with contextlib.ExitStack() as take_back:
         for appender, content, length in planned:
             with durable.disk_errors(f"write to {appender._path}"):
                 # Without the head, a repair would take the lines of an append that was killed or had failed.
                 os.ftruncate(appender._descriptor, length)
-                take_back.callback(_take_back, appender, length)
+                take_back.callback(_cut_back, appender, length)
                 appender._write(appender._descriptor, content, length)
         for appender, content, length in planned:
             with durable.disk_errors(f"write to {appender._path}"):
+                take_back.callback(_restore_head, appender, length)
                 appender._write_head(length + len(content))
         take_back.pop_all()
 
 
-def _take_back(appender: Appender, length: int) -> None:
-    """The head may have been written though its sync failed. It is rewritten in place, which needs no room."""
+def _restore_head(appender: Appender, length: int) -> None:
+    """It may have been written though its sync failed. It is rewritten in place, which needs no room."""
     with contextlib.suppress(OSError):
-        if appender._committed() != length:
-            appender._write_head(length)
-    with contextlib.suppress(OSError):
+        appender._write_head(length)
+
+
+def _cut_back(appender: Appender, length: int) -> None:
+    with contextlib.suppress(OSError, StorageError):
         if appender._committed() == length:
             os.ftruncate(appender._descriptor, length)
 

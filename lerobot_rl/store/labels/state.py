@@ -129,9 +129,7 @@ class Ledger:
                 close_with(self, self._descriptor)
             self.values[int(line.text[1 : line.text.index(b",")])] = line.start, line.stop
         elif line.kind == "edits":
-            entry = line.content()
-            edits = {int(number): Edit.from_json(edit) for number, edit in entry["episodes"].items()}
-            self.take_step(Step.of(entry, line.start, edits))
+            self.take_step(step_of(line))
 
     def _take_episodes(self, first: int, tasks: list[Task], indices: list[int]) -> None:
         if first < self.end:
@@ -184,6 +182,12 @@ def episodes_entries(first: int, all_metadata: list[EpisodeMetadata]) -> list[lo
     ]
 
 
+def step_of(line: log.Line) -> Step:
+    """Of an `edits_entry`."""
+    entry = line.content()
+    return Step.of(entry, line.start, {int(number): Edit.from_json(edit) for number, edit in entry["episodes"].items()})
+
+
 def edits_entry(changes: Mapping[int, Edit], **remarks: Any) -> log.Entry:
     return "edits", {"episodes": {number: edit.to_json() for number, edit in changes.items()}, **remarks}
 
@@ -198,6 +202,7 @@ class LabelFollower:
         self._is_in_place = is_in_place
         self._read_head: Callable[[], bytes] | None = None
         self._known = b"", NO_LABELS
+        self.laid_over: set[int] = set()  # the episodes that have been edited in another log than this one
         self.after_fork()
         forks.watch(self)
 

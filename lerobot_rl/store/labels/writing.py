@@ -31,8 +31,9 @@ def copy_labels(source: BufferFolder, target: BufferFolder) -> None:
 
 
 def append_copy(source: BufferFolder, appender: log.BufferAppender) -> None:
-    """Give a new copy of a buffer that buffer's labels, with their history. A cache's edits become the copy's own."""
+    """Give a new copy of a buffer that buffer's labels, with their history. Edits from other logs become its own."""
     labels = source.latest().labels
     appender.extend_to_match(source.root, labels.own_length)
-    if labels.position > labels.own_length and labels.edits:
-        appender.append([edits_entry(labels.edits.by_episode, copied=True)])
+    laid_over = sorted(source.labels.laid_over)
+    if laid_over:
+        appender.append([edits_entry({number: labels.edits[number] for number in laid_over}, copied=True)])

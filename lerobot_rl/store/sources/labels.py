@@ -111,7 +111,7 @@ class SourceLabels:
     def _follow(self, path: str) -> FollowedLog:
         place = self._place_of[path]
         first = min(place.names)
-        if self.link.parts[first].is_buffer and path == place.path:
+        if self.link.parts[first].is_buffer:
             return BufferLog(path, self.episodes_of(place.names), self.link.contents, (first, len(self.link.parts)))
         return DatasetLog(path, self.matcher(place))
 

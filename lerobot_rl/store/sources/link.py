@@ -35,7 +35,7 @@ class Part(NamedTuple):
     path: str  # with links resolved
     digest: str  # of its bytes; of a buffer, its id
     places: list[tuple[str, str]]  # each log that may have its labels, with its name there. Edits go to the first.
-    is_protected: bool = False  # it is not to be written beside, even if it could be
+    is_bundled: bool = False  # with this package, whose folders are not to be written in
     is_buffer: bool = False
 
 

@@ -27,7 +27,7 @@ MARKS = np.dtype(
             "at_number",  # all that it holds, its name and its number
             "with_task",  # its states, actions and task
             "retitled",  # its states and actions, its name and its number
-            "actions",
+            "actions",  # and its task
         )
     ]
 )
@@ -71,7 +71,7 @@ class Matcher:
         if (found != UNMATCHED).all():
             return found
         # An episode of an unchanged file that is not in its place was left out. It must not pass for an equal one.
-        is_same_file = self._find("file", wanted["file"]) != UNMATCHED
+        is_same_file = np.isin(wanted["file"], self._files(sorted(self._names)))
         may_have_moved = ~(is_partial & is_same_file & (self._find("place", wanted["place"]) == UNMATCHED))
         for mark in ("in_file", "at_number", "whole", "with_task", "retitled"):
             look(mark, may_have_moved)
@@ -86,13 +86,16 @@ class Matcher:
         places = known.searchsorted(values).clip(max=len(known) - 1)
         return np.where(known[places] == values, episodes[places], UNMATCHED)
 
+    def _files(self, parts: list[int]) -> np.ndarray:
+        texts = [f"{self._names[part]}/{self._link.parts[part].digest}/{self._link.cutting}" for part in parts]
+        return np.array(list(map(hash_text, texts)), np.uint64)
+
     @functools.cached_property
     def _marks(self) -> np.ndarray:
         link = self._link
         contents = link.contents[self._episodes]
         parts, of_part = np.unique(contents["part"], return_inverse=True)
         names = [self._names[part] for part in parts.tolist()]
-        digests = [link.parts[part].digest for part in parts.tolist()]
         name = np.array(list(map(hash_text, names)), np.uint64)[of_part]
         steps = _mix(contents["actions"], contents["states"])
         with_task = _mix(steps, contents["task"])
@@ -103,7 +106,7 @@ class Matcher:
 
         marks = np.zeros(len(contents), MARKS)
         marks["name"] = name
-        marks["file"] = _mix(name, np.array(list(map(hash_text, digests)), np.uint64)[of_part], hash_text(link.cutting))
+        marks["file"] = self._files(parts.tolist())[of_part]
         marks["layout"] = hash_text(link.layout)
         marks["place"] = _mix(marks["file"], contents["number"], contents["first"], contents["rows"])
         marks["exact"] = _mix(marks["place"], steps)
@@ -115,7 +118,8 @@ class Matcher:
             named = _mix(whole, name)
             marks["in_file"] = _mix(named, _turns(named, order)[0])
             marks["retitled"] = _mix(steps, name, contents["number"]) * (is_telling & _is_unique(steps))
-        marks["actions"] = contents["actions"] * ((contents["acts"] != 0) & _is_unique(contents["actions"]))
+        actions = _mix(contents["actions"], contents["task"])
+        marks["actions"] = actions * ((contents["acts"] != 0) & _is_unique(actions))
         return marks
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from lerobot_rl import durable
 from lerobot_rl.errors import StorageError
 from lerobot_rl.store.sources.link import Part
-from lerobot_rl.store.sources.places import key_of, names_in, user_folder
+from lerobot_rl.store.sources.places import is_protected, key_of, names_in, user_folder
 
 FORMAT = "lerobot_rl labelled file"
 VERSION = 1
@@ -30,7 +30,7 @@ def remember(parts: Iterable[Part]) -> None:
     """Those whose labels are outside them."""
     folder = user_folder() / "seen"
     for part in parts:
-        if not part.is_protected and not Path(part.places[0][0]).is_relative_to(part.path):
+        if not (part.is_bundled or is_protected(part.path)) and not Path(part.places[0][0]).is_relative_to(part.path):
             with contextlib.suppress(OSError):
                 inode = os.stat(part.path).st_ino  # noqa: PTH116
                 file = folder / part.digest / key_of(f"{inode} {part.path}")

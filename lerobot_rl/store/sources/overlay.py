@@ -61,5 +61,6 @@ class SourceFollower(LabelFollower):
 
         for step in steps[self._taken :]:
             edits = {episode: resolved(episode, edit) for episode, edit in step.edits.items()}
+            self.laid_over.update(edits)
             self.ledger.take_step(step._replace(edits=edits))
             self._taken += 1

@@ -14,6 +14,9 @@ from lerobot_rl.store.sources import log_file
 from lerobot_rl.store.sources.link import Part
 from lerobot_rl.store.sources.marks import hash_text
 
+# The Hub's cache, and our own copies of downloads and of objects. Any of them may be deleted at any time.
+_IN_A_CACHE = re.compile(r"/datasets--[^/]+/(snapshots|blobs)/|/(downloads|objects)/[0-9a-f]{32,64}/[^/]+$")
+_TICK = 10_000_000  # nanoseconds by which a file's times may lag the clock
 _HUB_REVISION = re.compile(r"(?<=/)snapshots/[0-9a-f]{40}/")
 
 
@@ -45,9 +48,10 @@ class Place:
 
     @functools.cached_property
     def is_writable(self) -> bool:
-        if any(self._places.parts[index].is_protected for index in self.names):
+        parts = self._places.parts
+        if any(parts[index].is_bundled or is_protected(parts[index].path) for index in self.names):
             return False
-        return _is_writable(self.path if os.access(self.path, os.F_OK) else os.path.dirname(self.path))  # noqa: PTH120
+        return may_write(self.path)
 
     @functools.cached_property
     def home(self) -> str:
@@ -114,6 +118,16 @@ def appending_to(path: str) -> Iterator[log.Appender]:
         yield appender
 
 
-def _is_writable(path: str) -> bool:
-    """Root may write anywhere, but should not where nobody else may."""
+def may_write(path: str) -> bool:
+    """Whether a log can be appended to, or made. Root may write anywhere, but should not where nobody else may."""
+    path = path if os.access(path, os.F_OK) else os.path.dirname(path)  # noqa: PTH120
     return os.access(path, os.W_OK, effective_ids=True) and bool(os.stat(path).st_mode & 0o222)  # noqa: PTH116
+
+
+def is_protected(path: str) -> bool:
+    return bool(_IN_A_CACHE.search(path))
+
+
+def made_at(path: str) -> int:
+    """The time at which a file got to where it is, or a later one."""
+    return Path(path).stat().st_ctime_ns + _TICK

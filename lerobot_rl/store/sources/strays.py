@@ -19,11 +19,9 @@ from lerobot_rl.store.sources import labels, log_file, notes
 from lerobot_rl.store.sources.labels import SourceLabels
 from lerobot_rl.store.sources.link import Part
 from lerobot_rl.store.sources.marks import UNMATCHED, hash_text
-from lerobot_rl.store.sources.places import Place, Places, appending_to, names_in
+from lerobot_rl.store.sources.places import Place, Places, appending_to, made_at, names_in
 
 log = logging.getLogger(__name__)
-
-_TICK = 10_000_000  # nanoseconds by which a file's times may lag the clock
 
 
 class Stray(NamedTuple):
@@ -53,7 +51,7 @@ def find_strays(places: Places, *, announce: bool = False) -> list[Stray]:
                 doubts.append(_doubt(note, part))
         if not has_log and not own.path.startswith(part.path + os.sep):
             orphans = orphans_in(os.path.dirname(part.path))  # noqa: PTH120
-            strays += [Stray(orphan, own, _made(part), is_guess=True) for orphan in orphans]
+            strays += [Stray(orphan, own, made_at(part.path), is_guess=True) for orphan in orphans]
     if not strays and (doubt := next(filter(None, doubts), None)):
         log.warning("%s", doubt)
     return strays
@@ -82,10 +80,10 @@ def adopt(source: SourceLabels, strays: Sequence[Stray]) -> None:
 def _kept_for(place: Place, parts: Sequence[Part]) -> Iterator[Stray]:
     """From the user's folder: for when this path could not be written, or for the same bytes at another."""
     for path in dict.fromkeys(place.kept_by_path + place.kept_by_content):
-        if path == place.home or (parts[min(place.names)].is_buffer and place.is_writable):
+        if path == place.home or parts[min(place.names)].is_buffer:
             continue
         is_a_copy = place.is_writable and path not in place.kept_by_path
-        yield Stray(path, place, max(_made(parts[index]) for index in place.names) if is_a_copy else math.inf)
+        yield Stray(path, place, max(made_at(parts[index].path) for index in place.names) if is_a_copy else math.inf)
 
 
 def _traced(note: notes.Note, part: Part, own: Place, home: Place, *, has_log: bool) -> Iterator[Stray]:
@@ -96,14 +94,14 @@ def _traced(note: notes.Note, part: Part, own: Place, home: Place, *, has_log: b
         return
     for path, name in note.places:
         if all(path != ours for ours, _ in part.places) and os.access(path, os.F_OK):
-            before = math.inf if is_same else _made(part)
+            before = math.inf if is_same else made_at(part.path)
             is_left_behind = is_same and is_gone and not name and own.is_writable
             yield Stray(path, home if name else own, before, name, is_left_behind=is_left_behind)
 
 
 def _doubt(note: notes.Note, part: Part) -> str | None:
     path = note.places[0][0]
-    if note.path != part.path and note.file.stat().st_mtime_ns > _made(part):
+    if note.path != part.path and note.file.stat().st_mtime_ns > made_at(part.path):
         return None  # it was a copy already
     if not any(os.access(each, os.F_OK) for each, _ in note.places):
         notes.forget(note)
@@ -122,11 +120,6 @@ def _orphans_in(folder: str) -> list[str]:
         return []
     suffix = f".{log_file.NAME}"
     return [str(Path(folder, name)) for name in names if name.endswith(suffix) and name[: -len(suffix)] not in names]
-
-
-def _made(part: Part) -> int:
-    """When it got to where it is, or later."""
-    return Path(part.path).stat().st_ctime_ns + _TICK
 
 
 def _lines_for(group: Sequence[Stray], lines: list[log_file.Edits]) -> list[log_file.Edits]:

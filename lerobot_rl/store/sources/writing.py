@@ -64,7 +64,7 @@ class SourceWriter:
 
     def _locking(self, place: Place) -> contextlib.AbstractContextManager[log.Appender]:
         part = self._source.link.parts[min(place.names)]
-        if not (part.is_buffer and place.is_writable):
+        if not part.is_buffer:
             return appending_to(place.home)
         folder = self._buffers[place.home] = BufferFolder(Path(part.path))
         if folder.id != part.digest:

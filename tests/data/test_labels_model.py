@@ -140,6 +140,7 @@ class World:
         else:
             for path in original.path.parent.glob(f"{original.path.name}*"):
                 shutil.copy(path, twin.path.with_name(path.name.replace(original.path.name, twin.path.name)))
+        lr.load_dataset(twin.path)  # a file that was never seen with its log cannot be traced to it
         self.datasets = [*self.datasets[-2:], twin]
 
     def rewrite(self):
@@ -153,7 +154,7 @@ class World:
         shutil.rmtree(os.environ["XDG_CACHE_HOME"], ignore_errors=True)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 4))))
+@pytest.mark.parametrize("seed", range(4))
 def test_labels_stay_with_their_episodes(tmp_path, no_syncs, seed):
     world = World(tmp_path, seed)
     actions = [world.edit] * 4 + [world.undo, world.undo, world.redo, world.move, world.copy, world.clear_cache]

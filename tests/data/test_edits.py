@@ -11,6 +11,7 @@ import pytest
 
 import lerobot_rl as lr
 from lerobot_rl.testing.episodes import assert_same
+from tests.paths import FIXTURES
 from tests.store.naive_labels import sparse_episode
 
 STATE = ("observation", "state")
@@ -219,3 +220,58 @@ def test_the_command_numbers_episodes_as_their_source_does(cli):
     by_the_import = summary(lr.load_dataset("demos.hdf5", drop=[2]))
     assert cli("edit", "demos.hdf5", "drop=[2]") == "episode 2: dropped\n"
     assert summary(lr.load_dataset("demos.hdf5")) == by_the_import
+
+
+def test_the_command_places_a_success_and_walks_the_history(cli, source):
+    assert cli("edit", source, "episodes=0", "success_at=2") == "episode 0: success, last reward 1, keeps steps 0:3\n"
+    assert cli("edit", source, "restore=all") == "episode 1: as recorded\n"
+    cli("edit", source, "undo=true")
+    assert [line.partition("  ")[2] for line in cli("edit", source, "history=true").splitlines()][-2:] == [
+        "episode 0: success, trimmed",
+        "episode 1: restored (undone)",
+    ]
+    assert cli("edit", source, "redo=true") == "episode 1: as recorded\n"
+
+
+def test_the_command_takes_flags_and_trims_idle_steps(cli):
+    random = np.random.default_rng(0)
+    episodes = []
+    for number in range(20):
+        times = np.arange(41) if number != 3 else np.concatenate([np.zeros(20), np.arange(21)])
+        states = np.sin(times[:, None] / 9 + random.random(3)).astype("f4")
+        episodes.append({"observations": states, "actions": np.diff(states, axis=0)})
+    Path("demos.pkl").write_bytes(pickle.dumps([*episodes, episodes[5]]))
+    assert cli("edit", "demos.pkl", "drop=duplicate") == "episode 20: dropped\n"
+    assert cli("edit", "demos.pkl", "trim_idle=idle") == "episode 3: keeps steps 20:40\n"
+    assert cli("edit", "demos.pkl", "reset=all").count("as recorded") == 2
+    flagged = lr.load_dataset("demos.pkl").view("flagged").episode_numbers()
+    assert cli("edit", "demos.pkl", "drop=flagged") == "".join(f"episode {number}: dropped\n" for number in flagged)
+    assert {3, 20} <= set(flagged)
+
+
+def test_the_command_takes_the_options_that_a_dataset_needs(cli):
+    steps = np.arange(12, dtype="f4")[:, None]
+    Path("joined.pkl").write_bytes(pickle.dumps({"observations": steps, "actions": steps}))
+    cli("edit", "joined.pkl", "episode_length=4", "drop=1")
+    assert list(lr.load_dataset("joined.pkl", episode_length=4).episode_numbers()) == [0, 2]
+    assert lr.load_dataset("joined.pkl", episode_length=3).num_episodes == 4
+
+
+def test_the_first_releases_edits_apply(tmp_path, monkeypatch):
+    monkeypatch.setattr("lerobot_rl.migrations.edits.path_hash", lambda path: "fixture")
+    shutil.copytree(FIXTURES / "import_edits_v1", Path(os.environ["XDG_DATA_HOME"], "lerobot_rl/edits"))
+    assert summary(lr.load_dataset(save(tmp_path / "demos.pkl", range(4)))) == EDITED
+
+
+def test_each_edit_adds_as_much_to_the_log_however_many_files_there_are(tmp_path, no_syncs):
+    growth = []
+    for count in (3, 40):
+        (folder := tmp_path / f"of_{count}").mkdir()
+        for tag in range(count):
+            save(folder / f"episode_{tag}.pkl", [tag])
+        demos = lr.load_dataset(folder)
+        demos.edit(0, drop=True)
+        before = (folder / "lerobot_rl.labels").stat().st_size
+        demos.edit(1, drop=True)
+        growth.append((folder / "lerobot_rl.labels").stat().st_size - before)
+    assert growth[0] == growth[1] < 300

@@ -21,7 +21,7 @@ _PAUSE_SHARE = 0.12  # of the usual length, unless six times the shortest wait i
 _UNNOTICED = 0.0005  # a jerk, as a share of a range
 
 
-NO_VERDICTS = {
+NO_VERDICTS: dict[str, np.ndarray] = {
     "measures": np.empty((0, len(MEASURES)), np.float32),
     "bits": np.empty(0, np.uint8),
     "reasons": np.frombuffer(b"[]", np.uint8),
@@ -48,6 +48,7 @@ def judge(measures: Measures, tasks: np.ndarray, entries: Entries, least: int) -
     judging.lengths()
     columns["reach"] = judging.reach()
     columns["mismatch"] = judging.mismatch()
+    judging.path()
     reasons = ["; ".join(judging.reasons[place]) for place in np.flatnonzero(judging.bits).tolist()]
     return {
         "measures": np.stack([columns[name] for name in MEASURES], 1).astype(np.float32),
@@ -117,11 +118,21 @@ class _Judging:
         return self._measures["black"].max(1, initial=0)
 
     def lengths(self) -> None:
+        """Less of a difference is enough if the episode is also slow, or stops before the others' end."""
         steps = self._steps
-        usual, is_long, _ = self._peers.standing(steps, deviations=2.3, ratio=1.5, slack=1)
-        is_short = self._peers.standing(steps, deviations=2.7, ratio=1.5, slack=1).is_low
-        for flag, chosen in ("long", is_long), ("short", is_short & self._measures["is_whole"]):
-            self._flag(flag, chosen, lambda at: f"{steps[at]:,} steps (usually {usual[at]:,.0f})")
+        usual = self._usual_steps
+
+        def length(at: int) -> str:
+            return f"{steps[at]:,} steps (usually {usual[at]:,.0f})"
+
+        is_slow = self._peers.standing(self._measures["pace"], deviations=2.5, ratio=1.7, slack=1e-6).is_low
+        self._flag("long", self._peers.standing(steps, deviations=2.3, ratio=1.5, slack=1).is_high, length)
+        self._flag("long", is_slow & (steps > 1.25 * usual), lambda at: f"{length(at)}, and it moves slowly")
+        is_whole = self._measures["is_whole"]
+        is_unfinished = self._peers.standing(self._measures["ending"], deviations=3, ratio=2, slack=1).is_high
+        is_unfinished &= is_whole & (1.25 * steps < usual)
+        self._flag("short", self._peers.standing(steps, deviations=2.7, ratio=1.5, slack=1).is_low & is_whole, length)
+        self._flag("short", is_unfinished, lambda at: f"{length(at)}, and it ends where others do not")
 
     def reach(self) -> np.ndarray:
         beyond, offsets = self._measures["reach"].T
@@ -138,11 +149,21 @@ class _Judging:
         is_unexplained = (self.bits & (BITS["idle"] | BITS["jerky"] | BITS["frozen"])) == 0
         usual, is_high, _ = self._peers.standing(means, deviations=4, ratio=2, slack=0.05)
         ratios = (means + 0.05) / (usual + 0.05)
+        is_high &= ratios > 2 + 25 / len(ratios)  # a fit to few episodes suits some of them too well
         reason = "the state strays from what the actions do {:.2g} times as far as usual"
         self._flag("outlier", is_high & is_unexplained, lambda at: reason.format(ratios[at]))
         jumps = self._peers.standing(worst, deviations=4, ratio=3, slack=1).is_high
         self._flag("outlier", jumps & is_unexplained, lambda at: f"the state jumps by {worst[at]:.2g} usual steps")
         return ratios
+
+    def path(self) -> None:
+        """Only where nothing else explains it, since any pause or cut shifts the rest of a path in time."""
+        sketch = self._measures["sketch"]
+        distances = np.linalg.norm(sketch - np.median(sketch[:: len(sketch) // 4096 + 1], axis=0), axis=1)
+        usual, is_far, _ = self._peers.standing(distances, deviations=3.5, ratio=1.7, slack=0.05)
+        reason = "its path is {:.2g} ranges from the median one (usually {:.2g})"
+        is_far &= (self.bits == 0) & (distances > 0.5 + 3 / len(sketch))
+        self._flag("outlier", is_far, lambda at: reason.format(distances[at], usual[at]))
 
     def _pause(self, steps: np.ndarray, unremarkable: np.ndarray) -> np.ndarray:
         usual, is_high, _ = self._peers.standing(steps, deviations=3, ratio=2, slack=self._least / 2)

@@ -26,6 +26,8 @@ def measure(values: np.ndarray, marks: np.ndarray, spans: Spans, scales: Scales)
         "steps": spans.lengths,
         "idle": spans.sums(is_idle, np.int32).T,
         "pause": np.stack([spans.longest(each, each) for each in is_idle], 1),
+        "pace": spans.sums(np.abs(changes).sum(0)) / spans.lengths,
+        "ending": (np.abs(scaled[:, spans.ends - 1] - scales.end) / scales.end_spread).max(0, initial=0),
         **_jerk(changes, is_idle[0], spans, scales),
         **_stuck(scaled, changes, spans, scales),
         **_cameras(marks, moves, spans),

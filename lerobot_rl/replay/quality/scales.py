@@ -33,6 +33,7 @@ class Scales:
         still: By how much it may stray in a pause, with a sensor's noise. None if no state can tell.
         low, high: What most episodes stay within, or infinity for an entry that few of them move.
         spread: By how much the episodes' means differ.
+        end, end_spread: Where episodes usually end, and by how much they differ in that.
         limits: `[2, width]`, just within the least and the greatest value of all.
         is_switch: Whether an entry is held for most of the time, as a gripper's is.
         live: The entries and the keys, by their places in `Entries.names`, that change whenever anything does.
@@ -49,6 +50,8 @@ class Scales:
     low: np.ndarray
     high: np.ndarray
     spread: np.ndarray
+    end: np.ndarray
+    end_spread: np.ndarray
     limits: np.ndarray
     is_switch: np.ndarray
     live: list[int]
@@ -79,7 +82,10 @@ class Scales:
         can_tell = not has_state or np.isfinite(still[entries.state]).any()
 
         is_bounded &= ~is_clock
-        spread = 1.5 * np.median(np.abs(spans.sums(values) / spans.lengths), axis=1)
+        spread = _deviation(spans.sums(values) / spans.lengths)
+        lasts = values[:, spans.ends - 1]
+        end = np.median(lasts, axis=1, keepdims=True)
+        end_spread = _deviation(lasts - end)
         modelled, model = _fit(entries, values, changes, spans, np.where(is_clock, 0, pace))
         return cls(
             entries=entries,
@@ -92,6 +98,8 @@ class Scales:
             low=np.where(is_bounded, (low - centre) / span, -np.inf)[:, None],
             high=np.where(is_bounded, (high - centre) / span, np.inf)[:, None],
             spread=np.where(is_bounded, np.maximum(spread, _LEAST_SPREAD), np.inf)[:, None],
+            end=end,
+            end_spread=np.where(is_bounded, np.maximum(end_spread, _LEAST_SPREAD), np.inf)[:, None],
             limits=np.stack([values.min(1) + _AT_LIMIT, values.max(1) - _AT_LIMIT]),
             is_switch=np.median(spans.sums(changes != 0, np.int64) / spans.lengths, axis=1, keepdims=True) < 0.5,
             live=_live(entries, changes, spans, quiet),
@@ -150,6 +158,11 @@ def constants(entries: Entries, changes: np.ndarray) -> np.ndarray:
     return np.concatenate([is_same, *(is_same[place].all(0, keepdims=True) for place in entries.places.values())])
 
 
+def _deviation(offsets: np.ndarray) -> np.ndarray:
+    """Of each row, as of a normal distribution. The median alone would make too little of a skewed one."""
+    return (np.quantile(np.abs(offsets), [0.5, 0.85], axis=1) / [[0.67], [1.44]]).max(0)
+
+
 def _ordinary(episodes: list[np.ndarray]) -> list[np.ndarray]:
     """Without those that are too short to tell anything, or that go far beyond the usual bounds."""
     usable = [rows for rows in episodes if len(rows) > 2 and (np.abs(rows) < _LARGEST).all()]
@@ -182,10 +195,16 @@ def _fit(
         return candidates[:0], np.zeros((0, len(given)), np.float32)
     wanted = changes[candidates] / pace[candidates, None]
     weights = 1 / np.maximum(spans.highest(np.abs(given).max(0)) / 2, 1) ** 4
-    for _ in range(4):
-        weighted = given * (spans.spread(weights) * is_inner)
-        model = np.linalg.lstsq(weighted @ given.T, weighted @ wanted.T, rcond=1e-9)[0].T
-        errors = spans.sums(np.abs(wanted - model @ given) * is_inner) / (spans.lengths - 2)
+    counts = spans.lengths - 2
+    for round_number in range(4):
+        # At first within episodes only, or an offset that a few of them share would pull the fit their way and pass.
+        centred = given if round_number else given - spans.spread(spans.sums(given * is_inner) / counts)
+        weighted = centred * (spans.spread(weights) * is_inner)
+        model = np.linalg.lstsq(weighted @ centred.T, weighted @ wanted.T, rcond=1e-9)[0].T
+        misses = wanted - model @ given
+        if not round_number:
+            misses -= np.median(spans.sums(misses * is_inner) / counts, axis=1, keepdims=True)
+        errors = spans.sums(np.abs(misses) * is_inner) / counts
         usual = np.median(errors, axis=1, keepdims=True) + 1e-6
         weights = 1 / np.maximum((errors / usual).max(0) / 2.5, 1) ** 6
     is_explained = usual[:, 0] < _EXPLAINED

@@ -164,6 +164,12 @@ def test_goals_beside_the_observation_are_observed(load, table):
     assert np.array_equal(later["desired_goal"], GOALS[[0] * 6])
 
 
+def test_keys_can_name_a_goal(load):
+    table = {"o": np.arange(7.0), "u": np.ones((6, 2)), "g": GOALS[[0] * 6], "ag": GOALS}
+    step = load(table, keys={"o": "observation", "u": "action", "g": "desired_goal", "ag": "achieved_goal"})[0]
+    assert set(step["observation"].keys()) == {"state", "desired_goal", "achieved_goal"}
+
+
 @pytest.mark.parametrize(
     "infos",
     [
@@ -223,6 +229,7 @@ def test_two_vectors_at_a_step_may_be_two_arms(load):
     [
         {"state": GOALS},
         [{"observations": GOALS}],
+        [{"observations": GOALS, "rewards": np.ones(6)}],
         [{"obs": {"state": pose}} for pose in GOALS],
         {"demo_0": {"obs": {"agent_pos": GOALS}}},
         {"obs": GOALS[:-1], "next_obs": GOALS[1:]},

@@ -44,6 +44,12 @@ def test_rollouts_of_several_lengths_are_split_if_each_leaps_back_to_the_start(l
     assert lengths(load(log_of(*map(drifting, range(4), [150, 211, 98, 170])))) == [150, 211, 98, 170]
 
 
+def test_time_limits_are_found_in_a_log_that_flags_only_its_terminals(load):
+    rows = [50, 50, 21, 50, 50, 50, 50, 50, 30]
+    log = log_of(*map(drifting, range(9), rows)) | {"terminals": np.arange(sum(rows)) == 120}
+    assert outline(load(log)) == [(21, "terminated") if length == 21 else (length - 1, "truncated") for length in rows]
+
+
 def test_likely_resets_are_refused_until_episode_length_says(load):
     log = log_of(*(played("Pendulum-v1", seed, 200) for seed in range(3)))
     with pytest.raises(lr.LeRobotRLError, match="3 rollouts of 200 rows.*episode_length=200.*episode_length=600"):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import lerobot_rl as lr
-from tests.layouts import outline, report, save_hdf5
+from tests.layouts import flat, outline, report, save_hdf5
 
 STEPS = 6
 
@@ -92,14 +92,39 @@ def test_each_format_gives_the_steps_that_were_played(load, layout, gather, spar
 def test_td_mpc2s_zeros_are_fillers_in_a_list_a_log_and_a_batch(load, count):
     episodes = [played(seed) for seed in range(count)]
     tables = [td_mpc2_zeros(*episode) for episode in episodes]
-    if count == 1:  # six rewards are too few to show anything
-        assert load(tables)[0]["action"].tolist() == [0, 0]
-        return
     assert_as_played(load(tables), episodes)
     assert_as_played(load(joined(tables), "joined.pkl"), episodes)
     assert_as_played(
         load({key: np.stack([table[key] for table in tables]) for key in tables[0]}, "batch.pkl"), episodes
     )
+
+
+def test_episode_length_shows_where_the_fillers_are(load):
+    episodes = [played(seed, sparse=True) for seed in range(3)]
+    assert_as_played(load(joined([td_mpc2_zeros(*e) for e in episodes]), episode_length=STEPS + 1), episodes)
+
+
+def nan_reward(states, actions, rewards):
+    return {"states": states, "actions": last(actions, 3), "rewards": first(rewards, np.nan)}
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        nan_reward,
+        lambda states, actions, rewards: {"states": states, "actions": first(actions), "rewards": rewards},
+        lambda states, actions, rewards: {"states": states, "actions": last(actions, np.nan), "rewards": rewards},
+        lambda *episode: dm_env_log(*episode) | {"step_type": ["FIRST", *["MID"] * (STEPS - 1), "LAST"]},
+    ],
+)
+def test_one_column_alone_may_have_a_filler(load, layout):
+    episodes = [played(seed) for seed in range(2)]
+    assert_as_played(load([layout(*episode) for episode in episodes]), episodes)
+
+
+def test_step_type_ends_episodes_of_whole_steps(load):
+    table = flat(step_type=[0, 1, 2, 0, 1, 2], dones=None)
+    assert [steps for steps, _ in outline(load(table))] == [3, 3]
 
 
 def test_dm_envs_first_reward_of_none_is_a_filler(load):

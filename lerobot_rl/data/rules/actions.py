@@ -46,6 +46,18 @@ def next_states(recording: Recording, names: list[str], observed: Observed, repo
     return [FileColumn(part.name, _Floats(part.values)) for part in parts]
 
 
+def without_spare(action: FileColumn, rows: int, report: Report, *, is_next_state: bool) -> FileColumn:
+    """Less the one that is a filler, where there are as many actions as observations, but a reward fewer."""
+    if action.values.shape[0] != rows or rows < 2:
+        return action
+    values = np.asarray(action.values[:])
+    first, last = (np.isnan(row).all() or not row.any() for row in (values[0], values[-1]))
+    if not is_next_state and (first == last or values.dtype.kind != "f"):
+        return action
+    report.count("spare actions, which are fillers or the first state, left out")
+    return FileColumn(action.name, values[1:] if first or is_next_state else values[:-1])
+
+
 def joined(parts: list[FileColumn]) -> FileColumn:
     if len(parts) == 1:
         return parts[0]

@@ -58,26 +58,41 @@ def continues(earlier: EpisodeBounds, later: EpisodeBounds) -> bool:
 
 
 def _unflagged_ends(table: Table, is_end: np.ndarray, options: ImportOptions, report: Report) -> np.ndarray:
-    """The rows at which `episode_length=` ends an episode, or a reset does in a log that marks no end."""
-    ends = np.zeros(table.length, bool)
+    """The rows at which `episode_length=` ends an episode, or a reset that no flag marks."""
     if options.episode_length:
-        rows = np.arange(table.length)
-        starts = np.maximum.accumulate(np.where(np.append(True, is_end[:-1]), rows, 0))
-        ends = (rows - starts + 1) % options.episode_length == 0
-        if table.spare and (ends & ~is_end)[:-1].any():
+        ends = _every(options.episode_length, is_end)
+        if table.spare and ends[:-1].any():
             raise DatasetError("its final observations show longer episodes than episode_length=. Leave that out.")
-        report.count("episodes ended by episode_length=", (ends & ~is_end).sum())
-    elif not (is_end[:-1].any() or table.next_observations or table.spare or _is_said_to_be_one(table, is_end[-1])):
-        ends[unflagged_ends(table)] = True
-        ends[-1] = ends.any()
-        report.count("rollouts split at a reset that no flag marks (episode_length= overrides)", ends.sum())
+        return ends
+    ends = np.zeros(table.length, bool)
+    if _shows_every_end(table, is_end):
+        return ends
+    # A log may flag its terminals and not its time limits. Those would be in its longest stretch.
+    stops = np.append(np.flatnonzero(is_end[:-1]) + 1, table.length)
+    lengths = np.diff(stops, prepend=0)
+    stop = int(stops[lengths.argmax()])
+    found = unflagged_ends(table, range(stop - int(lengths.max()), stop))
+    if len(found) and len(stops) > 1:
+        ends = _every(int(found[0]) + 1, is_end)
+    elif len(found):
+        ends[[*found, -1]] = True
+    report.count("rollouts split at a reset that no flag marks (episode_length= overrides)", ends.sum())
     return ends
 
 
-def _is_said_to_be_one(table: Table, ends_with_flag: bool) -> bool:
+def _every(length: int, is_end: np.ndarray) -> np.ndarray:
+    """The further ends that keep episodes to this many rows."""
+    rows = np.arange(len(is_end))
+    starts = np.maximum.accumulate(np.where(np.append(True, is_end[:-1]), rows, 0))
+    return ((rows - starts + 1) % length == 0) & ~is_end
+
+
+def _shows_every_end(table: Table, is_end: np.ndarray) -> bool:
     """A long log may have its only flag where the logging stopped. A short one is an episode's own file."""
-    is_short_episode = ends_with_flag and table.length < _SHORT_LOG
-    return table.recording.whole or is_short_episode or not table.roles.keys().isdisjoint({"episode", "first"})
+    if table.next_observations or table.spare or table.recording.whole or len(table.stops) > 1:
+        return True
+    is_short_episode = is_end[-1] and table.length < _SHORT_LOG
+    return bool(is_short_episode or table.roles.keys() & {"episode", "first"} or table.sets("truncated", slice(-1)))
 
 
 def _inside_episodes(table: Table, flagged: np.ndarray, boundary: np.ndarray, jump: np.ndarray) -> np.ndarray:

@@ -70,7 +70,8 @@ def role_of(name: str, options: ImportOptions) -> tuple[str, tuple[str, ...]]:
     is_observation = role.removeprefix("loose ").removeprefix("last ").removeprefix("goal ") in ("now", "next")
     if is_observation and not renamed and _is_left_out(role, within, options):
         return "dropped", ()
-    return ("extra", path) if renamed and role.startswith(UNCLAIMED) else (role, within)
+    is_goal = role.startswith("goal") and within[0] != "goal"
+    return ("extra", path) if renamed and role.startswith(UNCLAIMED) and not is_goal else (role, within)
 
 
 def _is_left_out(role: str, within: tuple[str, ...], options: ImportOptions) -> bool:

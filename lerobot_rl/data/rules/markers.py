@@ -4,11 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from lerobot_rl.data.recording import shape_of
+from lerobot_rl.data.recording import is_text, shape_of
 from lerobot_rl.errors import DatasetError
 
 FIRST, MIDDLE, LAST = range(3)
 """dm_env's step types."""
+
+_STEP_TYPES = {"FIRST": FIRST, "MID": MIDDLE, "LAST": LAST}
 
 
 def numbers(column: Any, length: int, *, allow_nan: bool = False) -> np.ndarray | None:
@@ -24,6 +26,9 @@ def numbers(column: Any, length: int, *, allow_nan: bool = False) -> np.ndarray 
 
 def step_types(column: Any, length: int) -> np.ndarray | None:
     """If a first step follows each last one. Other files have a phase of the task under this name."""
+    if is_text(column) and shape_of(column) == (length,):
+        words = (str(word).rpartition(".")[2].upper() for word in column[:])
+        column = [_STEP_TYPES.get(word, -1) for word in words]
     types = numbers(column, length)
     if types is None or not np.isin(types, (FIRST, MIDDLE, LAST)).all():
         return None

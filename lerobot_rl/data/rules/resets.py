@@ -26,22 +26,25 @@ _LIKELY, _CLEAR = 4.5, 12.0  # minus the logarithm of the chance
 _SUSPECTS = 8
 
 
-def unflagged_ends(table: Table) -> np.ndarray:
-    """The last rows of all episodes but the final one, where that is clear. Refuses where it is only likely."""
-    states = _moving_states(table)
+def unflagged_ends(table: Table, rows: range) -> np.ndarray:
+    """Counted from the first of these rows, the last of each episode but the final one, where that is clear.
+
+    Refuses where it is only likely, or where a part of a table, between its flags, has episodes of several lengths.
+    """
+    states = _moving_states(table, rows)
     if states is None:
         return np.zeros(0, np.int64)
     log = _Log(states)
     evidence = {length: log.evidence(length) for length in log.candidate_lengths()}
     for length in sorted(evidence, key=evidence.__getitem__, reverse=True):
-        starts = np.arange(length, table.length, length)
+        starts = np.arange(length, len(rows), length)
         if evidence[length] < _LIKELY or not log.are_resets(starts):
             continue
         if evidence[length] >= _CLEAR and not log.has_other_resets(starts):
             return starts - 1
-        if table.length % length == 0 and not log.has_other_resets(starts):
+        if len(rows) % length == 0 and not log.has_other_resets(starts):
             raise _refusal(f"it seems to be {len(starts) + 1} rollouts of {length:,} rows", length, table.length)
-    return _irregular_ends(log)
+    return _irregular_ends(log, rows, table.length)
 
 
 class _Log:
@@ -103,13 +106,15 @@ class _Log:
         return bool(4 * np.count_nonzero(end_spread > _COLLAPSE * start_spread) >= len(end_spread))
 
 
-def _moving_states(table: Table) -> np.ndarray | None:
+def _moving_states(table: Table, rows: range) -> np.ndarray | None:
     """`[T, D]`: the dimensions that change at many steps, each in units of its spread. A goal or a switch does not."""
     columns = [source.values for source in table.observations.values() if not source.is_camera]
     columns = [values for values in columns if math.prod(values.shape[1:]) <= _LARGEST_STATE]
-    if table.length < 2 * _SHORTEST or not columns:
+    if len(rows) < 2 * _SHORTEST or not columns:
         return None
-    parts = [np.asarray(values[:]).reshape(table.length, -1)[:, :_MOST_DIMENSIONS] for values in columns]
+    parts = [
+        np.asarray(values[rows.start : rows.stop]).reshape(len(rows), -1)[:, :_MOST_DIMENSIONS] for values in columns
+    ]
     with np.errstate(all="ignore"):  # what is not finite is refused later, by name
         states = np.hstack(parts).astype(np.float32)
         spread = states.std(axis=0)
@@ -129,21 +134,26 @@ def _evidence(surprises: np.ndarray) -> float:
     return total - count - count * math.log(total / count) if total > count else 0
 
 
-def _irregular_ends(log: _Log) -> np.ndarray:
+def _irregular_ends(log: _Log, rows: range, total: int) -> np.ndarray:
     """Of rollouts that differ in length. A gap in a log leaps too, but lands anywhere."""
     starts = np.flatnonzero(log.leaps > _LEAP)
     great = np.count_nonzero(log.leaps > _GREAT_LEAP)
     near_start = _evidence(log.near_surprise[starts])
-    if great == len(starts) and near_start >= 1.5 * _LIKELY and log.near_surprise[starts].min() > 2:
+    if (
+        len(rows) == total
+        and great == len(starts)
+        and near_start >= 1.5 * _LIKELY
+        and log.near_surprise[starts].min() > 2
+    ):
         return starts - 1
     if great > 2 or near_start >= _LIKELY or (great == len(starts) > 0 and log.near_surprise[starts].min() > 3):
-        listed = ", ".join(map(str, starts[:5])) + (", …" if len(starts) > 5 else "")
-        raise _refusal(f"its state leaps, as at a reset, into the rows {listed}", "N", log.length)
+        listed = ", ".join(map(str, starts[:5] + rows.start)) + (", …" if len(starts) > 5 else "")
+        raise _refusal(f"its state leaps, as at a reset, into the rows {listed}", "N", total)
     return np.zeros(0, np.int64)
 
 
 def _refusal(finding: str, length: int | str, total: int) -> DatasetError:
     return DatasetError(
-        f"{finding}, but no flag ends an episode. If each has as many rows, pass episode_length={length}; otherwise "
-        f"name the column that numbers them: keys={{'name': 'episode'}}. If it is one episode, episode_length={total}."
+        f"{finding}, but no flag marks that. If each has as many rows, pass episode_length={length}; otherwise "
+        f"name the column that numbers them: keys={{'name': 'episode'}}. If there is no reset, episode_length={total}."
     )

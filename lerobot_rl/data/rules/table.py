@@ -138,10 +138,15 @@ def make_table(
         action_parts = actions.action_parts(recording, found["action"], options, report)
     roles = {"action": actions.joined(action_parts)}
     found.pop("action", None)
+    rewards = [recording.columns[name] for name in choose("next reward", "reward").values()]
+    rows = next(iter(now.values())).values.shape[0]
+    if rewards and not later and recording.stops is None and shape_of(rewards[0])[:1] == (rows - 1,):
+        roles["action"] = actions.without_spare(roles["action"], rows, report, is_next_state=bool(stand_ins))
+        stand_ins = stand_ins if roles["action"].values.shape[0] == rows else []
     length = roles["action"].values.shape[0]
     by_path = {mapped(name, options)[0]: name for name in recording.columns}
     marked = {path[0]: name for path, name in by_path.items() if len(path) == 1 and path[0] in MARKERS}
-    stops, listing = _listed_stops(recording, marked, length, next(iter(now.values())).values.shape[0], options)
+    stops, listing = _listed_stops(recording, marked, length, rows, options)
 
     # Under TorchRL's `next`, a flag describes the step's outcome; at the root, the step before.
     names = {role: choice[()] for role in SPELLINGS if (choice := choose(f"next {role}", role, f"info {role}"))}
@@ -159,6 +164,8 @@ def make_table(
     table = Table(recording, length, stops, roles, now, later, extras, constants, human_actions)
     _check_rows(table)
     _read_markers(table, marked)
+    if options.episode_length and len(stops) == 1 and roles.keys().isdisjoint({"first", "episode", *END_FLAGS}):
+        roles["first"] = FileColumn("episode_length=", np.arange(length) % options.episode_length == 0)
     if not (table.roles.keys() & {"first", "episode"}) and (starts := _filler_rows(table)) is not None:
         roles["first"] = FileColumn(roles["reward"].name, starts)
 
@@ -307,14 +314,14 @@ def _read_markers(table: Table, marked: dict[str, str]) -> None:
                 roles["first"] = FileColumn(name, starts)
         elif marker == "episode_ends" and (flags := markers.end_flags(column, length)) is not None:
             roles.setdefault("done", FileColumn(name, flags))
-        elif table.next_observations or table.spare:  # each row is a whole step, unlike in the formats below
-            continue
-        elif marker == "discount" and markers.numbers(filled(column), length, allow_nan=True) is not None:
-            table.marks[marker] = name
         elif marker == "step_type" and (types := markers.step_types(column, length)) is not None:
             table.marks[marker] = name
             roles.setdefault("first", FileColumn(name, types == markers.FIRST))
             roles.setdefault("done", FileColumn(name, types == markers.LAST))
+        elif table.next_observations or table.spare:  # each row is a whole step, unlike in the formats below
+            continue
+        elif marker == "discount" and markers.numbers(filled(column), length, allow_nan=True) is not None:
+            table.marks[marker] = name
         elif marker == "valids" and (valid := markers.end_flags(column, length)) is not None and not valid.all():
             table.marks[marker] = name
             roles["first"] = FileColumn(name, np.append(True, valid[:-1] == 0))
@@ -345,7 +352,8 @@ def _filler_rows(table: Table) -> np.ndarray | None:
         return None
     values = np.asarray(action[:]).reshape(table.length, -1)
     if np.isnan(rewards[0]):
-        return np.isnan(rewards) & np.isnan(values).all(axis=1)
+        is_nan = np.isnan(rewards) & np.isnan(values).all(axis=1)
+        return is_nan if is_nan[0] else None
     is_zero = (rewards == 0) & ~values.any(axis=1)
     lengths = np.unique(np.diff(np.flatnonzero(is_zero), append=table.length))
     is_regular = is_zero[0] and len(lengths) == 1 and 2 < lengths[0] < table.length

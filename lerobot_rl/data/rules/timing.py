@@ -22,6 +22,7 @@ _RLDS_FLAGS = {"is_first", "is_last", "is_terminal"}
 _TD_MPC2_KEYS = {"obs", "action", "reward"}
 _TD_MPC2_OTHERS = {"terminated", "episode", "task"}
 _CHANCE = 0.02  # that rewards are zero in every first row by accident, below which they are fillers
+_FEWEST_DENSE = 5  # other rewards, none of them zero, that do as well
 _GROWTH = 1.8  # an action that rises from rest is at least this much larger in the third row than in the second
 
 
@@ -33,6 +34,7 @@ class Fillers:
     first_actions: int = 0  # that are zero or NaN
     first_nans: int = 0  # actions again
     first_rewards: int = 0  # that are zero or NaN
+    first_nan_rewards: int = 0
     gentle_starts: int = 0  # in which the action rises smoothly from zero
     other_rows: int = 0
     other_actions: int = 0
@@ -45,7 +47,8 @@ class Fillers:
     def rewards_tell(self) -> bool:
         """Whether every first reward is a filler, among rewards that are seldom zero."""
         share_of_zeros = (self.other_rewards + 1) / (self.other_rows + 2)
-        return self.first_rewards == self.episodes > 0 and share_of_zeros**self.episodes < _CHANCE
+        are_dense = not self.other_rewards and self.other_rows >= _FEWEST_DENSE
+        return self.first_rewards == self.episodes > 0 and (are_dense or share_of_zeros**self.episodes < _CHANCE)
 
 
 def find_timing(table: Table, options: ImportOptions, everywhere: Callable[[Table], Fillers]) -> Timing:
@@ -66,12 +69,14 @@ def count_fillers(table: Table) -> Fillers:
     firsts = _first_rows(table)
     actions = _rows(table.roles["action"])
     no_action = _is_filler(actions)
-    no_reward = _is_filler(table.scalars("reward")) if "reward" in table.roles else np.ones(table.length, bool)
+    rewards = table.scalars("reward") if "reward" in table.roles else np.zeros(table.length)
+    no_reward = _is_filler(rewards)
     return Fillers(
         episodes=len(firsts),
         first_actions=int(no_action[firsts].sum()),
         first_nans=int(np.isnan(actions[firsts]).all(axis=1).sum()),
         first_rewards=int(no_reward[firsts].sum()),
+        first_nan_rewards=int(np.isnan(rewards[firsts]).sum()),
         gentle_starts=int(_rises_gently(actions, firsts).sum()),
         other_rows=table.length - len(firsts),
         other_actions=int(no_action.sum() - no_action[firsts].sum()),
@@ -137,10 +142,12 @@ def _of_known_format(table: Table, options: ImportOptions) -> Timing | None:
 def _of_fillers(table: Table, options: ImportOptions, everywhere: Callable[[Table], Fillers]) -> Timing:
     """A file of no known format. A demonstration may well begin at rest, so zeros alone prove nothing."""
     action = table.roles["action"].values
-    if "reward" in table.roles and abs(float(table.scalars("reward")[0])) > 0:  # which is read already
+    first_reward = float(table.scalars("reward")[0]) if "reward" in table.roles else 0.0
+    if abs(first_reward) > 0:
         return ALIGNED
     if action.dtype.kind != "f" or not _is_filler(np.asarray(action[:1]).reshape(1, -1))[0]:
-        return ALIGNED
+        has_nans = math.isnan(first_reward) and everywhere(table).first_nan_rewards == everywhere(table).episodes > 1
+        return Timing(0, 1, origin="each first reward is NaN") if has_nans else ALIGNED
     fillers = everywhere(table)
     if not fillers.first_actions == fillers.first_rewards == fillers.episodes or fillers.other_actions:
         return ALIGNED
@@ -148,7 +155,7 @@ def _of_fillers(table: Table, options: ImportOptions, everywhere: Callable[[Tabl
     has_rewards = "reward" in table.roles
     if fillers.first_nans == fillers.episodes and (has_rewards or fillers.episodes > 1):
         return late
-    if _top_keys(table, options) - _TD_MPC2_OTHERS == _TD_MPC2_KEYS and (fillers.episodes > 1 or fillers.rewards_tell):
+    if _top_keys(table, options) - _TD_MPC2_OTHERS == _TD_MPC2_KEYS and fillers.episodes > 1:
         return late
     if fillers.gentle_starts == fillers.episodes:
         return ALIGNED

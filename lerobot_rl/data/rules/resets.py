@@ -23,6 +23,7 @@ _LEAP, _GREAT_LEAP = 3, 8  # times the largest of those, in more than half the d
 _COLLAPSE = 3  # the ends are this many times as far apart as the starts, in a quarter of the dimensions
 _ALIKE = 0.02  # of a dimension's spread, below which a difference is as good as none
 _LIKELY, _CLEAR = 4.5, 12.0  # minus the logarithm of the chance
+_EVEN = 0.7  # the least ratio of the surprise at every other reset to that at the rest
 _SUSPECTS = 8
 
 
@@ -83,6 +84,9 @@ class _Log:
 
     def are_resets(self, starts: np.ndarray) -> bool:
         """A rollout may end near its start, as when a task brings the arm home, so not each reset need leap."""
+        surprises = self.leap_surprise[starts] + self.near_surprise[starts]
+        if len(starts) > 2 and surprises[::2].mean() < _EVEN * surprises[1::2].mean():  # half the true length
+            return False
         return bool(np.median(self.leaps[starts]) > _LEAP) or self._collapses(starts)
 
     def has_other_resets(self, starts: np.ndarray) -> bool:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import json
 import os
 from collections.abc import Collection, Sequence
@@ -28,18 +29,20 @@ _LAYOUT = ("keys", "action_from", "chunks", "late", "early")
 
 def describe(paths: Sequence[Path], named: Collection[Path] | None = None) -> list[Part]:
     """Parts that were found together in a folder share its log. Those that were `named` (by default all) do not."""
-    holders = [_holders(path) for path in paths]
+    resolve_folder = functools.cache(Path.resolve)
+    spelled = [resolve_folder(path.parent) / path.name for path in paths]  # only their own names may be links
+    resolved = [path.resolve() if path.is_symlink() or path.name == ".." else path for path in spelled]
+    holders = list(map(_holders, spelled, resolved))
     counts = collections.Counter(folder for each in holders for folder in {folder for folder, _ in each})
     parts = []
-    for path, folders in zip(paths, holders, strict=True):
+    for path, link, real, folders in zip(paths, spelled, resolved, holders, strict=True):
         with naming(str(path)):
-            real = path.resolve()
             if is_read_as_buffer(path):
                 parts.append(EpisodeStore(real).as_part())
                 continue
             most = _MOST_LOGS if named is None or path in named else 1
             shared = [(str(folder / LABELS_NAME), name) for folder, name in folders if counts[folder] > most]
-            places = [*shared[:1], (_own_log(real), ""), (_own_log(path.parent.resolve() / path.name), "")]
+            places = [*shared[:1], (_own_log(real), ""), (_own_log(link), "")]
             if real.is_dir():
                 places.pop()  # both names lead into the one folder
             places += [(str(folder / LABELS_NAME), name) for folder, name in folders]
@@ -63,14 +66,15 @@ def recuts(options: ImportOptions) -> bool:
     return any(getattr(options, name) for name in (*_CUTTING, "late", "early", "action_from"))
 
 
-def _holders(path: Path) -> list[tuple[Path, str]]:
+def _holders(path: Path, real: Path) -> list[tuple[Path, str]]:
     """The folders whose logs may have a part's labels, with its name in each. A link's come before its target's."""
-    if path.is_dir() and is_dataset(path):
+    is_folder = path.is_dir()
+    if is_folder and is_dataset(path):
         return []
     holders = []
-    for each in (path.parent.resolve() / path.name, path.resolve()):
+    for each in dict.fromkeys([path, real]):
         holders.append((each.parent, each.name))
-        if is_episode_name(each.parent.name) and not path.is_dir():  # as the only file of an episode's folder may be
+        if is_episode_name(each.parent.name) and not is_folder:  # as the only file of an episode's folder may be
             holders.append((each.parent.parent, each.parent.name))
     return list(dict.fromkeys(holders))
 

@@ -4,7 +4,6 @@ The hashes are stored in datasets' logs, so none may change without a new versio
 """
 
 import functools
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from lerobot_rl.spec.episode import ACTION, FRAME_ID, REWARD, TASK, Columns, Fie
 from lerobot_rl.store.episode_store import CONTENT
 
 _SMALL_BYTES = 1024  # of an observation that is hashed at every step; of a larger one, a single step is
+_WEIGHTS = np.array([xxhash.xxh3_64_intdigest(b"", seed) | 1 for seed in range(_SMALL_BYTES)], np.uint64)
 
 
 class Contents:
@@ -23,7 +23,7 @@ class Contents:
 
     def __init__(self) -> None:
         self.state_keys: list[str] = []
-        self._rows: list[tuple[Any, ...]] = []
+        self._groups: list[bytes] = []
         self._first_numbers: dict[int, int] = {}
 
     def see(self, numbers: np.ndarray, spans: EpisodeBounds) -> None:
@@ -37,39 +37,39 @@ class Contents:
         # Options decide whether a last step that lacks its next observation is kept, so it does not count.
         sure = counts if table.next_observations else np.minimum(counts, np.maximum(rows - ~spans.has_final, 1))
         starts = counts.cumsum() - counts
-        stretches = list(map(slice, starts.tolist(), (starts + sure).tolist()))
+        stops = starts + sure
+        contents = np.zeros(len(counts), CONTENT)
+        contents["part"] = table.recording.part
+        contents["number"], contents["first"] = self._places(numbers, spans)
+        contents["rows"] = rows
+        contents["actions"] = _hashes(columns[ACTION], starts, stops)
+        contents["acts"] = _ever_changes(columns[ACTION], starts, stops)
+        constant = table.constants.get(TASK)
+        if constant:
+            contents["task"] = list(map(_hash_task, constant.at(spans.starts).tolist()))
 
-        states, others = [], []
+        # Hashes are added up, so that the keys' names and order do not matter.
         self.state_keys = []
         for key in filter(is_observation, columns):
             field = Field.of(columns[key])
             if field.is_image or field.nbytes > _SMALL_BYTES:
-                others.append([_hash_row(columns[key], stretch.stop - 1) for stretch in stretches])
+                contents["rest"] += np.array([_hash_row(columns[key], stop - 1) for stop in stops.tolist()], np.uint64)
             else:
-                states += [_hashes(columns[key], stretches), _hashes(columns["next", *key], stretches, seed=1)]
+                contents["states"] += _hashes(columns[key], starts, stops)
+                contents["states"] += _weighted(columns["next", *key][stops - 1])
                 self.state_keys.append(key_name(key))
+        outcome = np.stack([spans.last_values("reward"), spans.last_values("success")], axis=1)
+        contents["rest"] += _weighted(outcome)
         if REWARD in columns:
-            others.append(_hashes(columns[REWARD], stretches))
-        ends = np.stack([spans.last_values("reward"), spans.last_values("success")], axis=1).astype(np.float32)
-        others.append(map(xxhash.xxh3_64_intdigest, ends))
-        constant = table.constants.get(TASK)
-        actions = _as_rows(columns[ACTION])
-        self._rows += zip(
-            [table.recording.part] * len(counts),
-            *self._places(numbers, spans),
-            rows.tolist(),
-            _hashes(actions, stretches),
-            _summed(states, len(counts)),
-            map(_hash_task, constant.at(spans.starts).tolist() if constant else [None] * len(counts)),
-            _summed(others, len(counts)),
-            _ever_changes(actions, starts, sure).tolist(),
-            strict=True,
-        )
+            bits = columns[REWARD][:, 0].astype(np.float32).view(np.uint32)
+            totals = bits.cumsum(dtype=np.uint64)
+            contents["rest"] += totals[stops - 1] - totals[starts] + bits[starts]
+        self._groups.append(contents.tobytes())
 
     def array(self) -> np.ndarray:
-        return np.array(self._rows, CONTENT)
+        return np.frombuffer(b"".join(self._groups), CONTENT)
 
-    def _places(self, numbers: np.ndarray, spans: EpisodeBounds) -> tuple[list[int], list[int]]:
+    def _places(self, numbers: np.ndarray, spans: EpisodeBounds) -> tuple[np.ndarray, np.ndarray]:
         """Their numbers as their part has them when it is read alone, and where each begins."""
         recording = spans.table.recording
         is_joined = recording.stops is not None
@@ -83,16 +83,20 @@ class Contents:
             firsts = np.asarray(recording.columns[key_name(FRAME_ID)])[spans.starts]
         else:
             firsts = spans.starts * (not is_joined)
-        return numbers.tolist(), firsts.tolist()
+        return numbers, firsts
 
 
-def _as_rows(column: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(column).reshape(len(column), -1)
+def _hashes(column: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    content = np.ascontiguousarray(column).reshape(-1).view(np.uint8).data
+    row_bytes = len(content) // len(column)
+    stretches = map(slice, (starts * row_bytes).tolist(), (stops * row_bytes).tolist())
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, map(content.__getitem__, stretches)), np.uint64, len(starts))
 
 
-def _hashes(column: np.ndarray, stretches: list[slice], seed: int = 0) -> list[int]:
-    rows = _as_rows(column)
-    return [xxhash.xxh3_64_intdigest(rows[stretch], seed) for stretch in stretches]
+def _weighted(rows: np.ndarray) -> np.ndarray:
+    """A quick hash of each row: its values' bits, each times an odd number of its own."""
+    bits = np.ascontiguousarray(rows, np.float32).reshape(len(rows), -1).view(np.uint32)
+    return bits.astype(np.uint64) @ _WEIGHTS[: bits.shape[1]]
 
 
 def _hash_row(column: Any, row: int) -> int:
@@ -107,12 +111,8 @@ def _hash_task(task: object) -> int:
     return xxhash.xxh3_64_intdigest(ascii(task).encode())
 
 
-def _summed(hashes: list[Any], count: int) -> Iterable[int]:
-    """So that the keys' names and order do not matter."""
-    return [sum(each) % 2**64 for each in zip(*hashes, strict=True)] if hashes else [0] * count
-
-
-def _ever_changes(rows: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+def _ever_changes(column: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
     """Judging by each episode's first, middle and last row."""
-    first = rows[starts]
-    return ((first != rows[starts + counts // 2]) | (first != rows[starts + counts - 1])).any(axis=1)
+    first = column[starts]
+    differs = (first != column[(starts + stops) // 2]) | (first != column[stops - 1])
+    return differs.reshape(len(starts), -1).any(axis=1)

@@ -17,6 +17,7 @@ UNDOES, REDOES = "undoes", "redoes"
 
 _EARLIEST_TIME = 10**17  # in nanoseconds; smaller ids are offsets, from logs that gave no times
 _MOST_PHRASES = 4
+_OF_NO_TASK: dict[object, str] = {None: "task as recorded", "": "no task"}
 
 
 class Step(NamedTuple):
@@ -153,6 +154,4 @@ def _differences(before: Edit, after: Edit) -> Iterator[str]:
     if (after.start, after.stop) != (before.start, before.stop):
         yield "trimmed" if after.start or after.stop is not None else "untrimmed"
     if after.task != before.task:
-        yield {None: "task as recorded", "": "no task"}.get(
-            after.task, f"task {json.dumps(after.task, ensure_ascii=False)}"
-        )
+        yield _OF_NO_TASK.get(after.task, f"task {json.dumps(after.task, ensure_ascii=False)}")

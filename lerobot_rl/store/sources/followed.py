@@ -28,6 +28,9 @@ def state_of(path: str) -> State | None:
 class FollowedLog(abc.ABC):
     """`steps` only grows. It is another list once the log turns out to have been replaced."""
 
+    position: int
+    _last: log.Line | None
+
     def __init__(self, path: str) -> None:
         self.path = path
         self.state: State | None = None  # at which all of it had been read
@@ -57,7 +60,7 @@ class FollowedLog(abc.ABC):
 
     def _restart(self) -> None:
         self.position = 0
-        self._last: log.Line | None = None
+        self._last = None
         self.steps: list[Step] = []
 
     @abc.abstractmethod

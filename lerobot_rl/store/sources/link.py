@@ -65,6 +65,7 @@ class Link:
         try:
             contents = np.fromfile(root / CONTENTS, CONTENT).reshape(record["episodes"])
             fields = {field.name: record[field.name] for field in dataclasses.fields(cls) if field.name != "contents"}
-            return cls(**fields | {"parts": [Part(*part) for part in record["parts"]], "contents": contents})
+            fields["parts"] = [Part(*part) for part in record["parts"]]
+            return cls(contents=contents, **fields)
         except (OSError, KeyError, TypeError, ValueError) as error:
             raise StorageError(f"{root / LINK} is damaged. Delete {root} to have it imported again.") from error

@@ -21,6 +21,7 @@ from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.parts import find_parts
 from lerobot_rl.data.readers import minari
 from lerobot_rl.errors import ConfigError, DatasetError
+from lerobot_rl.store.episode_store import is_labels_file
 
 # `datasets` has no `__init__.py`, but is the sibling of `configs` both in a checkout and in an installed wheel.
 BUNDLED = {"so101_lift": Path(str(importlib.resources.files("lerobot_rl.configs"))).parent / "datasets/so101_lift.pkl"}
@@ -42,6 +43,8 @@ def locate(
 ) -> list[Path]:
     """The local parts of one or several datasets, downloading first what `options` want of them if need be."""
     sources = _sources(source)
+    # A shell's * gives a dataset's log along with its files.
+    sources = [one for one in sources if not (_is_name(one) and is_labels_file(Path(one)))] or sources
     options = options or ImportOptions()
     if len(sources) > 1:  # episodes then go by their position in the whole
         options = dataclasses.replace(options, episodes=None, drop=None)

@@ -20,6 +20,8 @@ DataFiles = Callable[[Path], list[Path]]
 def find_parts(source: str | os.PathLike[str]) -> list[Path]:
     """In order."""
     path = Path(source).expanduser().absolute()
+    if is_labels_file(path) and path.is_file():
+        raise DatasetError(f"{path} holds the labels of a dataset. Name the dataset itself.")
     if path.exists():
         return _parts_of(path)
     matches = sorted(glob.glob(os.fspath(Path(source).expanduser()), recursive=True), key=natural_order)  # noqa: PTH207

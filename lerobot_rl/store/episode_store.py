@@ -235,7 +235,7 @@ class EpisodeStore:
             editing.take_in_kept_edits(self._folder)
             return
         source = SourceLabels(self.link)
-        gather(source, announce=announce)
+        gather(source, is_new=announce, announce=announce)
         if announce and not source.link.refusal and (unmatched := source.count_unmatched()):
             log.warning("%s: %s %s.", source.link.parts[0].path, f"{unmatched:,}", SourceEdits.UNMATCHED)
 

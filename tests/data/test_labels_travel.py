@@ -81,7 +81,7 @@ def test_a_folder_a_glob_a_list_and_one_file_agree(tmp_path):
     lr.load_dataset(folder).edit(0, drop=True)
     lr.load_dataset(files[1]).edit(0, drop=True)
     lr.load_dataset(files[::-1]).edit(0, task="stack")
-    for source in (folder, f"{folder}/*", files):
+    for source in (folder, f"{folder}/*", files, sorted(folder.iterdir())):
         dataset = lr.load_dataset(source)
         assert (tags(dataset), dataset.labels(3).task, dataset.store.notices()) == ([2, 3], "stack", [])
     assert lr.load_dataset(files[2]).store.notices() == []
@@ -254,6 +254,25 @@ def test_bundled_data_and_objects_are_labelled_by_content(tmp_path, monkeypatch)
     assert logs_in(tmp_path / "package") == logs_in(Path(os.environ["XDG_CACHE_HOME"])) == []
     shutil.rmtree(os.environ["XDG_CACHE_HOME"])
     assert (tags("so101_lift"), tags([episode(tag) for tag in range(3)])) == ([1, 2], [0, 2])
+
+
+def test_an_object_that_gains_and_loses_episodes_keeps_its_edits():
+    lr.load_dataset([episode(tag) for tag in range(4)]).edit([0, 1, 2], drop=True)
+    assert tags([episode(tag) for tag in (5, 2, 3)]) == [5, 3]
+    assert lr.load_dataset([episode(tag) for tag in (7, 8)]).store.notices() == []
+
+
+def test_a_folder_that_is_rewritten_gets_the_edits_of_the_one_that_was_set_aside(tmp_path, caplog):
+    folder = tmp_path / "demos"
+    write_v3(folder, [4, 5, 6])
+    lr.load_dataset(folder).edit(1, drop=True)
+    folder.rename(tmp_path / "demos_old")
+    write_v3(folder, [4, 5])
+    assert list(lr.load_dataset(folder).episode_numbers()) == [0]
+    shutil.rmtree(folder)
+    shutil.rmtree(tmp_path / "demos_old")
+    write_v3(folder, [4, 5])
+    assert lr.load_dataset(folder).num_episodes == 2 and "had some in" in caplog.text
 
 
 def test_an_edit_through_a_merge_goes_to_each_source_which_undoes_only_its_own(source, tmp_path):

@@ -1,4 +1,4 @@
-"""Where this user has seen files that have labels, so that one that is moved without its log can be traced to it.
+"""Where this user has seen datasets that have labels, so that one that comes apart from its log can be traced to it.
 
 A note holds no label, and losing it loses none.
 """
@@ -27,31 +27,35 @@ class Note(NamedTuple):
 
 
 def remember(parts: Iterable[Part]) -> None:
-    """Those whose labels are outside them."""
     folder = user_folder() / "seen"
     for part in parts:
-        if not (part.is_bundled or is_protected(part.path)) and not Path(part.places[0][0]).is_relative_to(part.path):
+        if not (part.is_buffer or part.is_bundled or is_protected(part.path)):
             with contextlib.suppress(OSError):
                 inode = os.stat(part.path).st_ino  # noqa: PTH116
-                file = folder / part.digest / key_of(f"{inode} {part.path}")
+                file = folder / key_for(part) / key_of(f"{inode} {part.path}")
                 if not file.exists():
                     file.parent.mkdir(parents=True, exist_ok=True)
                     note = {"path": part.path, "inode": inode, "places": part.places}
                     file.write_text(json.dumps({"format": FORMAT, "version": VERSION} | note))
 
 
+def key_for(part: Part) -> str:
+    """A file is known by its bytes. A folder takes its log along, so it is known by the path at which it had one."""
+    return key_of(part.path) if part.places[0][0].startswith(part.path + os.sep) else part.digest
+
+
 def notes_on(parts: Iterable[Part]) -> dict[str, list[Note]]:
-    """By their digest, those of files with the same bytes as any of these."""
+    """By `key_for` these parts."""
     folder = user_folder() / "seen"
     notes: dict[str, list[Note]] = {}
     with contextlib.suppress(StorageError):
-        for digest in {part.digest for part in parts} & set(names_in(folder)):
-            for name in names_in(folder / digest):
+        for key in set(map(key_for, parts)) & set(names_in(folder)):
+            for name in names_in(folder / key):
                 with contextlib.suppress(StorageError, KeyError):
-                    file = folder / digest / name
+                    file = folder / key / name
                     record = durable.read_json(file)
                     durable.check_version(record, FORMAT, VERSION, file)
-                    notes.setdefault(digest, []).append(Note(file, record["path"], record["inode"], record["places"]))
+                    notes.setdefault(key, []).append(Note(file, record["path"], record["inode"], record["places"]))
     return notes
 
 

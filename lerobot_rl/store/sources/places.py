@@ -16,6 +16,8 @@ from lerobot_rl.store.sources.marks import hash_text
 
 # The Hub's cache, and our own copies of downloads and of objects. Any of them may be deleted at any time.
 _IN_A_CACHE = re.compile(r"/datasets--[^/]+/(snapshots|blobs)/|/(downloads|objects)/[0-9a-f]{32,64}/[^/]+$")
+_OF_AN_OBJECT = re.compile(r"/objects/[0-9a-f]{32}/[^/]+$")
+_OBJECTS = "objects"
 _TICK = 10_000_000  # nanoseconds by which a file's times may lag the clock
 _HUB_REVISION = re.compile(r"(?<=/)snapshots/[0-9a-f]{40}/")
 
@@ -64,7 +66,15 @@ class Place:
 
     @functools.cached_property
     def kept_by_path(self) -> list[str]:
-        return self._places.kept.get(self._keys[1], []) if self._places.kept else []
+        return self._places.kept.get(self._keys[1], []) if self._places.kept and not self.is_of_an_object else []
+
+    @property
+    def is_of_an_object(self) -> bool:
+        return bool(_OF_AN_OBJECT.search(self.path)) and "" in self.names.values()
+
+    @property
+    def kept_for_objects(self) -> list[str]:
+        return self._places.kept.get(_OBJECTS, [])
 
     def logs(self) -> list[str]:
         """Those that count, whether or not they exist yet."""
@@ -74,6 +84,8 @@ class Place:
     @functools.cached_property
     def _keys(self) -> tuple[str, str]:
         digests = sorted(self._places.parts[index].digest + name for index, name in self.names.items())
+        if self.is_of_an_object:  # whose folder is named by a checksum of all of it
+            return key_of(Path(self.path).parent.name), _OBJECTS
         return key_of(" ".join(digests)), key_of(_HUB_REVISION.sub("", self.path))
 
 

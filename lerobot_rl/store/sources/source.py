@@ -21,7 +21,7 @@ def may_have_labels(parts: Sequence[Part]) -> bool:
     """Without reading their episodes."""
     places = Places(parts)
     logs = (path for place in places for path in place.logs() if not parts[min(place.names)].is_buffer)
-    return any(map(state_of, logs)) or bool(find_strays(places))
+    return any(map(state_of, logs)) or bool(find_strays(places, is_new=True))
 
 
 def state_of_logs(parts: Sequence[Part]) -> str:
@@ -30,9 +30,9 @@ def state_of_logs(parts: Sequence[Part]) -> str:
     return key_of(repr([(path, state) for path in logs if (state := state_of(path))]))
 
 
-def gather(source: SourceLabels, *, announce: bool = False) -> None:
+def gather(source: SourceLabels, *, is_new: bool = True, announce: bool = False) -> None:
     """Bring it up to date, with any logs that have come apart from its files."""
-    adopt(source, find_strays(source.places, announce=announce))
+    adopt(source, find_strays(source.places, is_new=is_new, announce=announce))
     source.refresh()
     edited = {episode for step in source.steps for episode in step.edits}
     parts = np.unique(source.link.contents["part"][list(edited)])

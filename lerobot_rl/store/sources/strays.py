@@ -23,19 +23,22 @@ from lerobot_rl.store.sources.places import Place, Places, appending_to, made_at
 
 log = logging.getLogger(__name__)
 
+_ANY = 1e-9
+
 
 class Stray(NamedTuple):
     path: str
     place: Place  # that it belongs to
     before: float = math.inf  # only edits from before this time count
     name: str = ""  # of the part whose edits count, if it is a folder's log
-    is_guess: bool = False  # it counts only if most of its episodes are found
+    least_found: float = 0  # if it may be another dataset's, the share of its episodes that must be found here
     is_left_behind: bool = False  # it has no other owner, so it goes once it is copied
 
 
-def find_strays(places: Places, *, announce: bool = False) -> list[Stray]:
-    """With `announce`, it warns of labels that these files seem to have had, but that cannot be given to them."""
+def find_strays(places: Places, *, is_new: bool, announce: bool = False) -> list[Stray]:
+    """`is_new` if the parts have just been read. With `announce`, it warns of labels that seem to be lost."""
     strays = [stray for place in places for stray in _kept_for(place, places.parts)]
+    strays += [stray for place in places for stray in _kept_for_objects(place)] if is_new else []
     noted = notes.notes_on(places.parts)
     orphans_in = functools.cache(_orphans_in)
     doubts = []
@@ -44,14 +47,14 @@ def find_strays(places: Places, *, announce: bool = False) -> list[Stray]:
         if own is None or part.is_buffer:
             continue
         has_log = any(os.access(path, os.F_OK) for path, _ in part.places)
-        for note in noted.get(part.digest, ()):
+        for note in noted.get(notes.key_for(part), ()):
             traced = list(_traced(note, part, own, places.home_of(index), has_log=has_log))
             strays += traced
             if announce and not (has_log or traced or own.kept_by_content):
                 doubts.append(_doubt(note, part))
         if not has_log and not own.path.startswith(part.path + os.sep):
             orphans = orphans_in(os.path.dirname(part.path))  # noqa: PTH120
-            strays += [Stray(orphan, own, made_at(part.path), is_guess=True) for orphan in orphans]
+            strays += [Stray(orphan, own, made_at(part.path), least_found=0.5) for orphan in orphans]
     if not strays and (doubt := next(filter(None, doubts), None)):
         log.warning("%s", doubt)
     return strays
@@ -64,9 +67,10 @@ def adopt(source: SourceLabels, strays: Sequence[Stray]) -> None:
         groups.setdefault((stray.place, stray.path), []).append(stray)
     for (place, path), group in groups.items():
         lines = _lines_for(group, read(path))
-        if lines and all(stray.is_guess for stray in group):
+        least_found = min(stray.least_found for stray in group)
+        if lines and least_found:
             found = source.matcher(place).match(np.concatenate(list(map(log_file.marks_in, lines))))
-            lines = lines if np.mean(found != UNMATCHED) >= 0.5 else []
+            lines = lines if np.mean(found != UNMATCHED) >= least_found else []
         try:
             _copy(lines, place.home)
         except StorageError:
@@ -86,10 +90,18 @@ def _kept_for(place: Place, parts: Sequence[Part]) -> Iterator[Stray]:
         yield Stray(path, place, max(made_at(parts[index].path) for index in place.names) if is_a_copy else math.inf)
 
 
+def _kept_for_objects(place: Place) -> Iterator[Stray]:
+    """An object has no path, so one that has gained or lost episodes is known only by those that it still has."""
+    if place.is_of_an_object and not place.kept_by_content:
+        yield from (Stray(path, place, least_found=_ANY) for path in place.kept_for_objects)
+
+
 def _traced(note: notes.Note, part: Part, own: Place, home: Place, *, has_log: bool) -> Iterator[Stray]:
     """The logs of a file with the same bytes, if this part is that file: renamed, moved or linked."""
     is_same = note.inode == Path(part.path).stat().st_ino
     is_gone = not os.path.lexists(note.path)
+    if note.path == part.path and not (is_same or has_log) and Path(part.path).is_dir():
+        yield from _set_aside(note, own)
     if note.path == part.path or not (is_same or (is_gone and not has_log)):
         return
     for path, name in note.places:
@@ -97,6 +109,16 @@ def _traced(note: notes.Note, part: Part, own: Place, home: Place, *, has_log: b
             before = math.inf if is_same else made_at(part.path)
             is_left_behind = is_same and is_gone and not name and own.is_writable
             yield Stray(path, home if name else own, before, name, is_left_behind=is_left_behind)
+
+
+def _set_aside(note: notes.Note, own: Place) -> Iterator[Stray]:
+    """A tool that rewrites a folder, as LeRobot's does to delete episodes, may leave the old one beside it."""
+    folder = Path(note.path)
+    with contextlib.suppress(OSError), os.scandir(folder.parent) as entries:
+        for entry in entries:
+            if entry.inode() == note.inode:
+                old = Path(entry.path, os.path.relpath(own.path, folder))
+                yield Stray(str(old), own, made_at(note.path), least_found=_ANY)
 
 
 def _doubt(note: notes.Note, part: Part) -> str | None:

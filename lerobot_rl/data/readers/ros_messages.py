@@ -14,6 +14,8 @@ from lerobot_rl.errors import DatasetError, spelled, suggestion
 _NOT_VALUES = ("header", "layout", "stamp", "time_from_start", "structure_needs_at_least_one_member")
 _WRAPPERS = ("pose", "twist", "wrench", "accel", "transform")  # which say nothing that the field within does not
 _JOINT_FIELDS = ("position", "positions", "velocity", "velocities", "effort", "displacements")
+_IMAGE = {"data": np.ndarray, "encoding": str, "height": int, "width": int, "step": int, "is_bigendian": int}
+_COMPRESSED_IMAGE = {"data": np.ndarray, "format": str}
 _PIXEL_BYTES = {"mono8": 1, "8uc1": 1, "rgb8": 3, "bgr8": 3, "8uc3": 3, "rgba8": 4, "bgra8": 4, "8uc4": 4}
 _LUMA_BYTE = {"yuv422": 1, "uyvy": 1, "yuv422_yuy2": 0, "yuyv": 0}
 _DEPTH_TYPES = {"16uc1": "u2", "mono16": "u2", "32fc1": "f4"}
@@ -25,8 +27,9 @@ Numbers = tuple[tuple[str, ...], Sequence[Any]]
 
 
 def is_picture(message: Any) -> bool:
-    has_layout = hasattr(message, "encoding") and hasattr(message, "step")
-    return isinstance(getattr(message, "data", None), np.ndarray) and (has_layout or hasattr(message, "format"))
+    """Whether it has the fields of an Image or of a CompressedImage."""
+    fields = _IMAGE if hasattr(message, "encoding") else _COMPRESSED_IMAGE
+    return all(isinstance(getattr(message, name, None), kind) for name, kind in fields.items())
 
 
 def joint_names(message: Any) -> list[str] | None:
@@ -36,12 +39,19 @@ def joint_names(message: Any) -> list[str] | None:
 
 def is_partial(message: Any) -> bool:
     """Whether each message on its topic may hold only some of the joints or frames, as when two nodes publish."""
-    return joint_names(message) is not None or hasattr(message, "transforms")
+    return joint_names(message) is not None or _is_tf(message)
+
+
+def _is_tf(message: Any) -> bool:
+    transforms = getattr(message, "transforms", None)
+    if not isinstance(transforms, list):
+        return False
+    return all(isinstance(getattr(t, "child_frame_id", None), str) and hasattr(t, "transform") for t in transforms)
 
 
 def named_parts(message: Any, path: Sequence[str]) -> Numbers:
     """Of a message that `is_partial`. It has no values if it lacks what `path` names."""
-    if hasattr(message, "transforms"):
+    if _is_tf(message):
         names: list[str] = []
         values: list[Any] = []
         for transform in message.transforms:
@@ -53,7 +63,7 @@ def named_parts(message: Any, path: Sequence[str]) -> Numbers:
 
     joints = joint_names(message) or []
     holder = message
-    if hasattr(message, "points"):  # a trajectory commands its last point
+    if isinstance(getattr(message, "points", None), list):  # a trajectory commands its last point
         holder = message.points[-1] if message.points else None
     while path and hasattr(holder, path[0]) and dataclasses.is_dataclass(getattr(holder, path[0])):
         holder = getattr(holder, path[0])

@@ -46,7 +46,8 @@ def put_in_order(columns: dict[str, Any], roles: Roles, restarts: np.ndarray) ->
 
 
 def is_clock(name: str) -> bool:
-    return bool(_COUNTER.fullmatch(spelled(name)) or _TIME.fullmatch(spelled(name)))
+    words = set(re.findall("[a-z]+", spelled(name)))
+    return bool(_COUNTER.fullmatch(spelled(name)) or words & {"time", "timestamp", "stamp", "date"} or name == "t")
 
 
 def _is_number_per_row(column: Any) -> bool:

@@ -14,7 +14,7 @@ from lerobot_rl.data.readers import arrow, cells
 from lerobot_rl.data.readers.numbered import EPISODE_WORDS
 from lerobot_rl.data.readers.row_order import is_clock, put_in_order
 from lerobot_rl.data.readers.selection import Roles
-from lerobot_rl.data.readers.vectors import Holds, Vector, find_vectors
+from lerobot_rl.data.readers.vectors import Holds, Vector, find_vectors, in_numeric_order
 from lerobot_rl.data.recording import Recording, Timing, flatten
 from lerobot_rl.data.rules.keys import mapped
 from lerobot_rl.errors import DatasetError, import_extra, spelled
@@ -109,7 +109,8 @@ class Tables:
         others = [
             name for name in names if _UNNAMED.fullmatch(name) or is_clock(name) or self.roles.of(name) == "episode"
         ]
-        return self._joined(Vector(key, [name for name in names if name not in others] or list(names)), found)
+        members = [name for name in names if name not in others] or list(names)
+        return self._joined(Vector(key, in_numeric_order(members)), found)
 
     def _roles(self, keys: dict[str, str | None], columns: dict[str, Any]) -> Roles:
         """Under `keys`, and with a column such as `trial` as the episode, unless there is another."""

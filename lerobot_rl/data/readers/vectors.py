@@ -72,7 +72,7 @@ def _as_asked(names: Sequence[str], keys: dict[str, str | None]) -> list[Vector]
             del keys[pattern]
             keys |= dict.fromkeys(members)
         else:
-            vectors.append(Vector(pattern, _in_numeric_order(members)))
+            vectors.append(Vector(pattern, in_numeric_order(members)))
     return vectors
 
 
@@ -110,7 +110,7 @@ def _named(free: dict[str, Holds], names: Sequence[str], numbered: list[Vector])
     # A vector is not joined beside a column of its own name, or beside arrays under that name.
     in_use = set(map(spell, names)) | {spell(name)[:-1] for name in names if free.get(name) is not Holds.NUMBER}
     vectors = {
-        stem: Vector(stem, _in_numeric_order(list(members)))
+        stem: Vector(stem, in_numeric_order(list(members)))
         for stem, members in families.items()
         if Holds.NUMBER in map(free.get, members)
         if spell(stem) not in in_use and (len(members) > 1 or "." not in next(iter(members)))
@@ -156,7 +156,7 @@ def _is_vector(stem: str) -> bool:
     return role in _VECTOR_ROLES and not is_picture and len(path) <= 1 and (role != "action" or not path)
 
 
-def _in_numeric_order(members: list[str]) -> list[str]:
+def in_numeric_order(members: list[str]) -> list[str]:
     """As the table has them, but with each numbered family in order within the places that it takes."""
     families: dict[str, list[str]] = {}
     for name in sorted(members, key=lambda name: natural_order(spelled(name)), reverse=True):

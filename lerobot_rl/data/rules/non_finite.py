@@ -32,9 +32,10 @@ NON_FINITE = "non_finite"
 class Fault(NamedTuple):
     step: int
     name: str  # the file's own
+    is_cell: bool = False  # of a table, where an empty one is read as NaN
 
     def describe(self) -> str:
-        return f"'{self.name}' is not finite at step {self.step}"
+        return f"'{self.name}' is {'empty or ' * self.is_cell}not finite at step {self.step}"
 
 
 def zero_non_finite(spans: EpisodeBounds, columns: Columns, counts: np.ndarray, cameras: set[str]) -> dict[int, Fault]:
@@ -54,7 +55,7 @@ def zero_non_finite(spans: EpisodeBounds, columns: Columns, counts: np.ndarray, 
             steps += 1
         for place, step, row in zip(places.tolist(), steps.tolist(), rows[firsts].tolist(), strict=True):
             if place not in faults or step < faults[place].step:
-                faults[place] = Fault(step, _dimension_name(table, _name_in_file(table, key), is_finite[row]))
+                faults[place] = Fault(step, _dimension_name(table, _name_in_file(table, key), is_finite[row]), table.recording.keys is not None)
     return faults
 
 

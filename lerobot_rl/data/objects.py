@@ -73,14 +73,11 @@ def _frame_as_table(frame: Any) -> Any:
     names = []
     arrays = []
     for label, column in (frame.reset_index(levels) if levels else frame).items():
-        name = ".".join(filter(None, map(str, label))) if isinstance(label, tuple) else str(label)
+        names.append(".".join(filter(None, map(str, label))) if isinstance(label, tuple) else str(label))
         try:
             arrays.append(_series_as_array(column))
-        except (arrow.ArrowException, ValueError, TypeError, OverflowError) as error:
-            raise DatasetError(
-                f"The DataFrame's column '{name}' holds values of several kinds ({error!s:.100}). Correct or drop it."
-            ) from error
-        names.append(name)
+        except (arrow.ArrowException, ValueError, TypeError, OverflowError):  # as text, it is judged only if it is used
+            arrays.append(arrow.array(list(map(str, column)), mask=column.isna().to_numpy()))
     return arrow.Table.from_arrays(arrays, names)
 
 
@@ -89,6 +86,8 @@ def _series_as_array(column: Any) -> Any:
     first = column.iloc[0] if len(column) else None
     if isinstance(first, torch.Tensor):
         column = column.map(lambda cell: cell.numpy(force=True) if cell.ndim else cell.item())
+    if getattr(first, "ndim", 0) > 1 and len(set(map(np.shape, column))) > 1:  # an episode in each
+        return arrow.array([np.asarray(cell).tolist() for cell in column])
     if getattr(first, "ndim", 0) > 1:  # such as a frame in each cell
         return arrow.FixedShapeTensorArray.from_numpy_ndarray(np.stack(list(column)))
     return arrow.array(column, from_pandas=True)

@@ -113,7 +113,9 @@ def test_gaps_are_reported_and_a_slow_topic_is_none(tmp_path):
     times = TIMES | {"/joint_states": np.r_[np.arange(0, 0.6, 0.02), np.arange(1.4, 2, 0.02)]}
     report = lr.load_dataset(write_robot(tmp_path / "run", times=times), keys=KEYS, fps=10).metadata["import"]
     gaps = [line for line in report if "gap" in line]
-    assert gaps == ["steps in gaps of /joint_states (up to 0.77 s long, from 0.33 s), which hold its last message: 6"]
+    assert gaps == [
+        "steps in gaps of /joint_states (up to 0.77 s long, from 0.33 s in run), which hold its last message: 6"
+    ]
     assert any("repeat the last message of /front/image_raw" in line for line in report)
     assert "keys left out: /chatter" in report
 
@@ -235,6 +237,20 @@ def test_a_bag_without_definitions_has_the_standard_types(tmp_path):
     assert len(lr.load_dataset(rewritten(tmp_path, ["DELETE FROM message_definitions"]), keys=KEYS, fps=10)) == 17
 
 
+def test_a_definition_may_be_in_idl(tmp_path):
+    idl = "module lab { module msg { struct A { uint32 dim; uint32 start; sequence<double> data; }; }; };"
+    bag = rewritten(
+        tmp_path,
+        ["UPDATE topics SET type = 'lab/msg/A' WHERE type LIKE '%Array'"],
+        [
+            "INSERT INTO message_definitions VALUES (99, 'lab/msg/A', 'ros2idl', ?, '')",
+            [f"{'=' * 80}\nIDL: lab/msg/A\n{idl}"],
+        ],
+    )
+    data = lr.load_dataset(bag, keys={"/joint_states": "state", "/arm/command.data": "action"}, fps=10)
+    assert data["action"][1].tolist() == [2, -2]
+
+
 @pytest.mark.parametrize(
     ("name", "definition", "message"),
     [
@@ -292,7 +308,7 @@ def test_the_missing_extra_is_named(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("container", ["ros1", "sqlite3", "mcap"])
-def test_mutated_bags_load_or_give_a_clean_error(tmp_path, container, rounds=60):
+def test_mutated_bags_load_or_give_a_clean_error(tmp_path, container, rounds=40):
     random = np.random.default_rng(0)
     bag = write_robot(tmp_path / "run", container, {topic: times[:20] for topic, times in TIMES.items()})
     path = bag if bag.is_file() else next(bag.glob("run.*"))

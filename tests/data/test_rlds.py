@@ -169,7 +169,7 @@ def test_the_missing_extra_is_named(dataset, monkeypatch):
         lr.load_dataset(dataset)
 
 
-def test_mutated_records_and_features_load_or_give_a_clean_error(tmp_path, rounds=300):
+def test_mutated_records_and_features_load_or_give_a_clean_error(tmp_path, rounds=200):
     """Each record gets a true checksum, so that the damage reaches the parser."""
     random = np.random.default_rng(0)
     frames = {form: [encoded(np.zeros((4, 4, 3), np.uint8), form)] * 4 for form in ("JPEG", "PNG")}

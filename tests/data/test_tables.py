@@ -76,7 +76,9 @@ SAME_TABLES = {
     "a row of units": HEADER + "rad," * 13 + ",\n" + "".join(LINES),
     "a comma after each row": HEADER + "".join(LINES).replace("\n", ",\n"),
     "a flag only where it is set": CLEAN.replace("False", "").replace("True", "TRUE"),
-    "faults in a column that is not used": WIDE.assign(note=["1", "?", None] * 4, action_logp=REWARDS).to_csv(),
+    "faults in a column that is not used": WIDE.assign(
+        note=["1", "?", None] * 4, action_logp=REWARDS, greedy_action=1, action_raw_1=2
+    ).to_csv(),
     "shuffled": WIDE.assign(**CLOCK).sample(frac=1, random_state=0).to_csv(),
     "lists": LISTS.to_csv(),
     "printed arrays": printed(str),
@@ -114,7 +116,8 @@ def test_gzipped_tables_and_parquet_are_joined_too(read):
 @pytest.mark.parametrize(
     "frame",
     [
-        WIDE,
+        WIDE.assign(note=[1, "a"] * 6),
+        pd.DataFrame([{key: np.array(part[key].tolist()) for key in part} for part in EPISODES]),
         WIDE.assign(**CLOCK).set_index(["episode", "step"])[::-1],
         LISTS.assign(obs=list(torch.tensor(STATES)), action=list(ACTIONS)),
         WIDE.set_axis(pd.MultiIndex.from_tuples([name.partition("_")[::2] for name in WIDE]), axis=1),
@@ -170,6 +173,11 @@ def test_a_next_state_takes_the_states_order(read):
     [
         WIDE.drop(columns="terminated").assign(trial=["first"] * 5 + ["second"] * 7).to_csv(),
         WIDE.drop(columns="terminated").assign(episode=[3, *[None] * 4, 4, *[None] * 6]).to_csv(),
+        WIDE.drop(columns="terminated").assign(run=1, ep=CLOCK["episode"]).to_csv(),
+        WIDE.drop(columns="terminated")
+        .assign(env_id=CLOCK["episode"], step=CLOCK["step"])
+        .sort_values("step")
+        .to_csv(),
         WIDE.drop(columns="terminated").assign(time=np.array(CLOCK["step"]) / 10).to_csv(),
         "".join(part.drop(columns="terminated").to_csv() for part in (WIDE[:5], WIDE[5:])),
     ],
@@ -185,6 +193,11 @@ def test_a_row_with_only_an_observation_is_no_step(read, rows):
     assert data["next", "observation", "state"].tolist() == [[2], [3], [8]]
     assert data["action"].tolist() == [1, 0, 2]
     assert data["next", "reward"].tolist() == [[5], [6], [4]]
+
+
+def test_a_time_column_shows_the_rate_that_fps_lowers(read):
+    data = read(WIDE.drop(columns="terminated").assign(time=np.arange(12) / 20).to_csv(), fps=10, relative=[])
+    assert np.allclose(data["observation", "state"], STATES[:11:2])
 
 
 def test_a_folder_or_a_glob_is_read_in_numeric_order_without_its_notes(read, tmp_path):
@@ -236,6 +249,8 @@ REFUSED = {
     "obs,action\n1,2\n".encode("utf-16"): "not UTF-8",
     ",".join(["a"] * 20_001): "over the limit of 20,000",
     '{"obs": 1, "action": 2}\n{"obs": 1, "act': "not valid JSON at line 2",
+    lines_of({"obs": 1, "action": 1, "info": {f"k{n}": 1}} for n in range(5000)): "5,000 different keys",
+    lines_of({"obs": 1, "action": 1, f"k{n}": 1} for n in range(5000)): "5,002 different keys",
     '{"obs": [1, 2], "action": [1, 2], "obs": [3, 4]}': "the key 'obs' twice",
     '{"note": "]]\\"]]", "a": ' + "[" * 99_999: "nested more than 32 deep",
 }

@@ -12,9 +12,11 @@ from lerobot_rl.data.recording import NoStepsError
 from lerobot_rl.errors import DatasetError, import_extra
 
 _DELIMITERS = "\t;,|"
-_SAMPLE_ROWS = 100
+_SAMPLE_ROWS = 60
 _SAMPLE_BYTES = 1 << 16
-_VALUE = re.compile(r"[-+−]?[.,]?\d[\d.,:\s/e+-]*|[-+]?(nan|inf)|true|false|[\w.]*[\[(]+[^a-z]*\d.*[\])]", re.I | re.S)
+_VALUE = re.compile(
+    r"[-+−]?[.,]?\d[\d.,:\s/e+-]*|[-+]?(nan|inf)|true|false|(?:array|tensor)?[\[(](?=.*\d).*[\])]", re.I | re.S
+)
 _DECIMAL_COMMA = re.compile(r"[-+−]?\d*,\d+(e[-+]?\d+)?", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _DECIMAL_POINT = re.compile(r"[-+]?0\.\d+")
@@ -38,14 +40,15 @@ class _Row(NamedTuple):
 def parse(content: bytes, least_width: int = 2) -> Delimited:
     """`content` is UTF-8."""
     sample = _sample(content)
-    dialects = {delimiter: _rows(sample, delimiter) for delimiter in _DELIMITERS}
+    dialects = {delimiter: _rows(sample, delimiter) for delimiter in _DELIMITERS if delimiter in sample + ","}
     delimiter = max(dialects, key=lambda delimiter: _fit(dialects[delimiter]))
     has_values = any(map(_VALUE.fullmatch, sample.split()[-99:]))
     if _fit(dialects[delimiter]) == (False, 0) and has_values:  # lined up with spaces, as numpy.savetxt does
         content = b"\n".join(b",".join(line.lstrip(b"#").split()) for line in content.splitlines())
         sample = _sample(content)
         delimiter = ","
-    rows = _rows(sample, delimiter)
+        dialects[delimiter] = _rows(sample, delimiter)
+    rows = dialects[delimiter]
     width = _usual_width(rows)
     if width < least_width:
         raise NoStepsError("it is text, but not a table: its lines have no commas, semicolons or tabs between values.")
@@ -66,7 +69,7 @@ def parse(content: bytes, least_width: int = 2) -> Delimited:
         if len(body) > 1 and _is_units(body[0], body[1]):
             title_rows += 1
             start = body[0].stop
-    if not body:
+    if not body and len(sample) - start < csv.field_size_limit():
         raise NoStepsError("it has a header, but no rows.")
     point = _decimal_point([cell for row in body for cell in row.cells], delimiter)
     table = _read(content, len(sample[:start].encode()), len(names), delimiter, point)
@@ -167,6 +170,7 @@ def _decimal_point(cells: list[str], delimiter: str) -> str:
 def _read(content: bytes, start: int, width: int, delimiter: str, decimal_point: str) -> Any:
     arrow = import_extra("pyarrow", "tables")
     parser = import_extra("pyarrow.csv", "tables")
+    positions = list(map(str, range(width)))
     ragged = []
 
     def judge(row: Any) -> str:
@@ -176,10 +180,11 @@ def _read(content: bytes, start: int, width: int, delimiter: str, decimal_point:
         return "error"
 
     longest_row = 4 * (content.find(b"\n", start + 2) - start)
+    block = max(longest_row, 1 << 22)
     try:
         return parser.read_csv(
             arrow.BufferReader(arrow.py_buffer(content)[start:]),
-            parser.ReadOptions(column_names=list(map(str, range(width))), block_size=max(longest_row, 1 << 22)),
+            parser.ReadOptions(column_names=positions, block_size=block, use_threads=len(content) > block),
             parser.ParseOptions(delimiter=delimiter, newlines_in_values=b'"' in content, invalid_row_handler=judge),
             parser.ConvertOptions(decimal_point=decimal_point, null_values=_EMPTY, strings_can_be_null=True),
         )

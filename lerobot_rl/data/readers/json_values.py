@@ -17,6 +17,8 @@ from lerobot_rl.errors import DatasetError, import_extra
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _SPACE = re.compile(r"\s*")
 _SECOND_RECORD = re.compile(rb"\}[ \t\r]*\n\s*\{")
+_KEY = re.compile(rb'"([^"]*)": ?')
+_WINDOW = 1 << 12
 _LONGEST_SHORT_LINE = 1 << 20
 
 
@@ -44,10 +46,19 @@ def _depth(content: bytes) -> int:
 
 def _records(content: bytes) -> Any:
     """As a table, unless they differ in kind or have a fault, which the slower parser then deals with."""
+    if _has_changing_keys(content):
+        return None
     library = import_extra("pyarrow", "tables")
     with contextlib.suppress(library.ArrowException):
         return import_extra("pyarrow.json", "tables").read_json(library.BufferReader(content))
     return None
+
+
+def _has_changing_keys(content: bytes) -> bool:
+    """Whether lines from all over it have many more keys than the first. pyarrow would fill a column for each."""
+    starts = range(0, len(content), max(len(content) // 32, _WINDOW))
+    keys = {key for start in starts for key in _KEY.findall(content, start, start + _WINDOW)}
+    return len(keys) > 200 + content.count(b":", 0, content.find(b"\n"))
 
 
 def _values(text: str) -> list[Any]:
@@ -88,8 +99,8 @@ def _with_arrays(value: Any, tables: Tables) -> Any:
     value = _unindexed(value)
     if isinstance(value, list) and value and all(type(item) is dict for item in value) and _is_step(value[0], tables):
         names = dict.fromkeys(itertools.chain.from_iterable(value))
-        if len(names) > 10 * max(map(len, value)) + 100:
-            raise DatasetError(f"its steps have {len(names):,} different keys, far more than any one of them.")
+        if len(names) > max(map(len, value)) + 1000:
+            raise DatasetError(f"its steps have {len(names):,} different keys, over 1,000 more than any one has.")
         columns = {name: [step.get(name) for step in value] for name in names}
         return _table(columns, tables) or value
     if isinstance(value, list):
@@ -125,6 +136,11 @@ def _holds_dicts(value: Any) -> bool:
     return isinstance(value, dict)
 
 
+def _has_dicts(items: Any) -> bool:
+    """In its first or its last item."""
+    return isinstance(items, list) and any(map(_holds_dicts, items[:1] + items[-1:]))
+
+
 def _has_lists(entries: dict[str, Any]) -> bool:
     return any(isinstance(item, list) for item in flatten(entries).values())
 
@@ -147,7 +163,7 @@ def _table(columns: dict[str, list[Any]], tables: Tables) -> dict[str, Any] | No
     arrays = list(map(_arrow_array, columns.values()))
     if any(array is None for array in arrays):
         mixed = {name: items for (name, items), array in zip(columns.items(), arrays, strict=True) if array is None}
-        if any(_holds_dicts(items) for items in mixed.values()):
+        if any(_has_dicts(items) for items in mixed.values()):
             return None
         arrays = [
             _as_texts(columns[name]) if array is None else array for name, array in zip(columns, arrays, strict=True)
@@ -157,6 +173,8 @@ def _table(columns: dict[str, list[Any]], tables: Tables) -> dict[str, Any] | No
 
 def _arrow_array(items: list[Any]) -> Any:
     """None if the items differ in kind."""
+    if _has_dicts(items) and any(map(_has_dicts, flatten(items).values())):  # which also limits their keys
+        return None
     library = import_extra("pyarrow", "tables")
     with contextlib.suppress(library.ArrowException, OverflowError, UnicodeError):
         return library.array(items)

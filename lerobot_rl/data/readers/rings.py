@@ -25,7 +25,7 @@ _FULL = ["full", "is_full", "filled"]
 _SIZES = ["size", "len", "length", "current_size", "cur_size", "num_in_buffer", "n_entries", "num_samples"]
 _CAPACITIES = ["capacity", "max_size", "maxsize", "buffer_size", "mem_size", "max_len", "max_replay_buffer_size"]
 _ENVS = ["n_envs", "num_envs"]
-ENV_IDS = {("collector", "traj_ids"), ("traj_ids",), ("env_id",), ("env_ids",), ("env_index",), ("env_idx",)}
+_ENV_IDS = {("collector", "traj_ids"), ("traj_ids",), ("env_id",), ("env_ids",), ("env_index",), ("env_idx",)}
 COUNTS = {*_CURSORS, *_LOOSE_CURSORS, *_SIZES}
 """The names of numbers that may say how much was written."""
 
@@ -226,7 +226,7 @@ class _Buffer:
     def _regrouped(self, columns: dict[str, Any]) -> dict[str, Any]:
         """Envs that took turns are brought together, by the id of the env or trajectory that each row has."""
         shape = shape_of(self._roles.find(columns, "action"))[:1]
-        found = (column for name, column in columns.items() if spell(name) in ENV_IDS)
+        found = (column for name, column in columns.items() if spell(name) in _ENV_IDS)
         ids = next((column for column in found if shape_of(column) in (shape, (*shape, 1))), None)
         if ids is None or self._pair is None or (ids := np.asarray(ids[:]).reshape(-1)).dtype.kind not in "iu":
             return columns

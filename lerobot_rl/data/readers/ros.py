@@ -131,7 +131,7 @@ def _fill(
         name = " + ".join(source.key for source in sources)
         columns = [_column(source, steps) for source in sources]
         for source, column in zip(sources, columns, strict=True):
-            decisions |= _gaps(source, column.times, steps, clock)
+            decisions |= _gaps(source, column.times, steps, clock, Path(recording.source).name)
         values, labels = _joined(sources, columns)
         is_camera = isinstance(sources[0].track, Frames)
         if sources[0].role == "loose now" or (is_camera and sources[0].role == "other now"):
@@ -169,7 +169,7 @@ def _joined(sources: list[_Source], columns: list[Column]) -> tuple[Any, list[st
     return np.hstack([column.values for column in columns]), labels if len(set(labels)) == len(labels) else qualified
 
 
-def _gaps(source: _Source, times: np.ndarray, steps: np.ndarray, clock: Clock) -> dict[str, int]:
+def _gaps(source: _Source, times: np.ndarray, steps: np.ndarray, clock: Clock, bag: str) -> dict[str, int]:
     """For the report: the steps that repeat a message, and those among them that fall in a gap of its topic."""
     if not len(times) or clock.start is None:
         return {}
@@ -182,6 +182,6 @@ def _gaps(source: _Source, times: np.ndarray, steps: np.ndarray, clock: Clock) -
     if in_gap.any():
         worst = ages.argmax()
         start = max(times[worst] - clock.start, 0) / 1e9
-        where = f"up to {ages[worst]:.2f} s long, from {start:.2f} s"
+        where = f"up to {ages[worst]:.2f} s long, from {start:.2f} s in {bag}"
         found[f"steps in gaps of {source.key} ({where}), which hold its last message"] = int(in_gap.sum())
     return found

@@ -45,7 +45,7 @@ def listing(bag: Bag, path: Path) -> str:
 
 
 def rate(bag: Bag, topic: Topic) -> float:
-    return max(topic.count - 1, 0) / bag.seconds if bag.seconds > 0 else 0
+    return topic.count / bag.seconds if bag.seconds > 0 and topic.count > 1 else 0
 
 
 def suggested_fps(bag: Bag, topics: list[Topic]) -> int:

@@ -22,7 +22,7 @@ _DEPTH_TYPES = {"16uc1": "u2", "mono16": "u2", "32fc1": "f4"}
 _BT601 = np.array([[1.164, 1.164, 1.164], [0, -0.392, 2.017], [1.596, -0.813, 0]], np.float32)
 _DEPTH_HEADER = struct.Struct("<iff")  # compressed_depth_image_transport's: a format, and two terms of inverse depth
 
-Numbers = tuple[tuple[str, ...], Sequence[Any]]
+Numbers = tuple[tuple[str, ...], Sequence[Any] | np.ndarray]
 """Names, and as many values."""
 
 
@@ -92,7 +92,7 @@ def field_at(message: Any, path: Sequence[str]) -> Any:
         if isinstance(message, list | np.ndarray) and part.isdecimal() and int(part) < len(message):
             message = message[int(part)]
             continue
-        fields = {spelled(name): name for name in _fields(type(message))} if dataclasses.is_dataclass(message) else {}
+        fields = {spelled(name): name for name in _fields(message)}
         if part not in fields:
             raise DatasetError(f"it has no field '{part}'. {suggestion(part, fields) if fields else ''}".strip())
         message = getattr(message, fields[part])
@@ -106,7 +106,7 @@ def numbers(value: Any) -> list[Any]:
     if isinstance(value, int | float):
         return [value]
     found = []
-    for part in value if isinstance(value, list) else (getattr(value, name) for name in _fields(type(value))):
+    for part in value if isinstance(value, list) else (getattr(value, name) for name in _fields(value)):
         if type(part) is float:
             found.append(part)
         else:
@@ -121,13 +121,18 @@ def labels(value: Any, prefix: str = "") -> list[str]:
     if isinstance(value, list | np.ndarray):
         return [label for place, item in enumerate(value) for label in labels(item, f"{prefix}_{place}".lstrip("_"))]
     found = []
-    for name in _fields(type(value)):
+    for name in _fields(value):
         found += labels(getattr(value, name), prefix if name in _WRAPPERS else f"{prefix}.{name}".lstrip("."))
     return found
 
 
+def _fields(message: Any) -> list[str]:
+    kind: Any = type(message)
+    return _fields_of_type(kind)
+
+
 @functools.cache
-def _fields(kind: type) -> list[str]:
+def _fields_of_type(kind: Any) -> list[str]:
     names = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
     return [name for name in names if name not in _NOT_VALUES and not name.endswith("covariance")]
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from lerobot_rl.data.readers.rings import ENV_IDS
 from lerobot_rl.data.readers.selection import Roles
 from lerobot_rl.data.rules.keys import mapped
 from lerobot_rl.errors import DatasetError, spelled
 
+_ENV = re.compile(r"env(_?(id|ids|idx|index))?")
 _COUNTER = re.compile(r"(episode_|ep_)?(step|time_?step|frame)(_?(index|idx|id|num|number))?")
 _TIME = re.compile(r"t|(time|time_?stamp|stamp|sim_time|elapsed|elapsed_time)(_?[\[(]?(s|sec|seconds|ms|us|ns)[\])]?)?")
 
@@ -20,9 +20,14 @@ def put_in_order(columns: dict[str, Any], roles: Roles, restarts: np.ndarray) ->
     Returns what was done, for the report.
     """
     paths = {name: mapped(name, roles.options)[0] for name in columns}
-    if ENV_IDS.intersection(paths.values()):  # whose turns are told apart later
-        return {}
     scalars = {name: ".".join(paths[name]) for name, column in columns.items() if _is_number_per_row(column)}
+    envs = next((columns[name] for name, path in scalars.items() if _ENV.fullmatch(path)), None)
+    decisions = {}
+    if envs is not None and np.diff(envs).any():
+        by_env = np.argsort(envs, kind="stable")
+        _reorder(columns, by_env)
+        restarts = restarts[by_env] | np.append(False, np.diff(envs[by_env]) != 0)
+        decisions["envs kept apart"] = len(np.unique(envs))
     counter = next((name for name, path in scalars.items() if _COUNTER.fullmatch(path)), None)
     clock = counter or next((name for name, path in scalars.items() if _TIME.fullmatch(path)), None)
     ids = roles.find({name: columns[name] for name in scalars}, "episode")
@@ -30,19 +35,20 @@ def put_in_order(columns: dict[str, Any], roles: Roles, restarts: np.ndarray) ->
 
     order = None if restarts.any() else _sorting(episodes, columns[clock] if clock else None)
     if order is not None:
-        for name, column in columns.items():
-            columns[name] = column[order] if isinstance(column, np.ndarray) else _taken(name, column, order)
+        _reorder(columns, order)
         return {"rows put in the order of their episodes and steps": len(order)}
     changes = np.append(True, np.diff(episodes) != 0)
     if clock:
         restarts = restarts | _restarts(clock, columns[clock], changes | restarts)
     restarts = restarts & ~changes
     if not restarts.any() or roles.find(columns, "first") is not None:
-        return {}
+        return decisions
     flagged = _after_flags(columns, roles, len(restarts))
     marks_sessions = ids is None and 2 * np.count_nonzero(flagged & restarts) < np.count_nonzero(flagged)
     columns["is_first"] = restarts | flagged if marks_sessions else restarts
-    return {f"episodes begun where the header repeats, or '{clock or 'time'}' starts again": int(restarts.sum())}
+    return decisions or {
+        f"episodes begun where the header repeats, or '{clock or 'time'}' starts again": int(restarts.sum())
+    }
 
 
 def is_clock(name: str) -> bool:
@@ -69,10 +75,12 @@ def _sorting(episodes: np.ndarray, clock: np.ndarray | None) -> np.ndarray | Non
     return order if is_steady else None
 
 
-def _taken(name: str, column: Any, order: np.ndarray) -> Any:
-    if column is not None and not isinstance(column, list):
-        raise DatasetError(f"its rows are not in time order, and '{name}' cannot be sorted. Sort the table first.")
-    return column and [column[row] for row in order.tolist()]
+def _reorder(columns: dict[str, Any], order: np.ndarray) -> None:
+    for name, column in columns.items():
+        if isinstance(column, list):
+            columns[name] = [column[row] for row in order.tolist()]
+        elif column is not None:
+            columns[name] = column[:][order]
 
 
 def _restarts(name: str, clock: np.ndarray, starts: np.ndarray) -> np.ndarray:

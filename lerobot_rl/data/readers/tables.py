@@ -116,8 +116,10 @@ class Tables:
         """Under `keys`, and with a column such as `trial` as the episode, unless there is another."""
         roles = Roles(dataclasses.replace(self._options, keys=keys))
         if roles.find(columns, "episode") is None:
-            unnamed = [name for name in columns if not mapped(name, roles.options)[1]]
-            keys |= dict.fromkeys([name for name in unnamed if _EPISODE_COLUMN.fullmatch(spelled(name))][:1], "episode")
+            likely = [name for name in columns if _EPISODE_COLUMN.fullmatch(spelled(name))]
+            likely = [name for name in likely if not mapped(name, roles.options)[1]]
+            likely.sort(key=lambda name: (not spelled(name).startswith("ep"), spelled(name).startswith("run")))
+            keys |= dict.fromkeys(likely[:1], "episode")
         self._keys = keys
         return Roles(dataclasses.replace(self._options, keys=keys))
 
@@ -176,7 +178,7 @@ class Tables:
 def _without_structs(arrays: dict[str, Any], depth: int = 0) -> dict[str, Any]:
     """By dotted key. A struct with `bytes` is an image."""
     check_nesting(depth)
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, array in arrays.items():
         if str(array.type).startswith("struct") and array.type.get_field_index("bytes") < 0:
             fields = {f"{name}.{field.name}": part for field, part in zip(array.type, array.flatten(), strict=True)}

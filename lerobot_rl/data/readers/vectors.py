@@ -1,8 +1,10 @@
 """Which of a table's columns are the dimensions of one vector: by their numbers, by their names, or as `keys=` says."""
 
+import collections
 import dataclasses
 import enum
 import fnmatch
+import functools
 import re
 from collections.abc import Mapping, Sequence
 
@@ -13,7 +15,7 @@ from lerobot_rl.errors import DatasetError, spelled
 from lerobot_rl.spec.observations import spell
 
 _NO_OPTIONS = ImportOptions()
-_VECTOR_ROLES = {"action", "now", "next", "loose now", "loose next"}
+_VECTOR_ROLES = {"action", "now", "next", "loose now", "loose next", "goal now", "goal next"}
 _UNIT = re.compile(r"\s*[\[(](?!\d+[\])])[^\[\]()]*[\])]$")
 _LAST_NUMBER = re.compile(r"(.*?)[\s_./-]*[\[(]?(\d{1,9})[\])]?(\D*)", re.DOTALL)
 _PART_OF_ACTION = re.compile(r"action\.\d+")
@@ -22,6 +24,11 @@ _ABOUT = (
     "count dim entropy id idx index is label logit logits logp logprob logprobs mask mean name noise norm prob probs "
     "repeat source stamp std time timestamp type valid value values"
 )
+# And these name another version of it.
+_VERSIONS = "agent best clipped expert human last noisy old optimal policy pred predicted prev previous random raw"
+_NO_DIMENSION = {*_ABOUT.split(), *_VERSIONS.split()}
+_GRIPPERS = {"grip", "gripper", "hand", "jaw"}
+_LONGEST_NAME = 200
 
 
 class Holds(enum.Enum):
@@ -51,7 +58,11 @@ def find_vectors(columns: Mapping[str, Holds], options: ImportOptions) -> tuple[
     chosen = _as_asked(names, keys)
     taken = {member for vector in chosen for member in vector.members} | {name for name in names if name in keys}
     spellings = set(map(spell, [*keys, *(options.action_from or ())]))
-    free = {name: holds for name, holds in columns.items() if name not in taken and spell(name) not in spellings}
+    free = {
+        name: holds
+        for name, holds in columns.items()
+        if name not in taken and spell(name) not in spellings and len(name) <= _LONGEST_NAME
+    }
     numbered = _numbered(free, names, spellings)
     asked = [vector for vector in numbered if spell(vector.key) in spellings]
     taken = {member for vector in asked for member in vector.members}
@@ -92,6 +103,7 @@ def _numbered(free: dict[str, Holds], names: Sequence[str], asked: set[tuple[str
     ]
 
 
+@functools.lru_cache(4096)
 def _stem(name: str) -> str | None:
     match = _LAST_NUMBER.fullmatch(_UNIT.sub("", name))
     return (match[1] + match[3]).strip("_./ ") if match else None
@@ -106,6 +118,7 @@ def _named(free: dict[str, Holds], names: Sequence[str], numbered: list[Vector])
         may_join = holds is Holds.NUMBER or name in stems or (holds is Holds.LIST and "." not in name)
         if may_join and not is_own_key and (found := _split_role(name)):
             families.setdefault(found[0], {})[name] = found[1]
+    _keep_likely_suffixes(families, names)
 
     # A vector is not joined beside a column of its own name, or beside arrays under that name.
     in_use = set(map(spell, names)) | {spell(name)[:-1] for name in names if free.get(name) is not Holds.NUMBER}
@@ -125,6 +138,18 @@ def _named(free: dict[str, Holds], names: Sequence[str], numbered: list[Vector])
     return list(vectors.values())
 
 
+def _keep_likely_suffixes(families: dict[str, dict[str, str]], names: Sequence[str]) -> None:
+    """`elbow_action` is a dimension if the table has another `elbow`; `greedy_action` or `game_state` is none."""
+    uses = collections.Counter(rest for members in families.values() for rest in members.values())
+    uses.update(map(spelled, names))
+    for stem, members in families.items():
+        for name, rest in list(members.items()):
+            is_suffix = spelled(name).endswith(f"_{stem}")
+            if is_suffix and uses[rest] < 2 and _GRIPPERS.isdisjoint(rest.split("_")):
+                del members[name]
+
+
+@functools.lru_cache(4096)  # the files of a folder have the same columns
 def _split_role(name: str) -> tuple[str, str] | None:
     """The vector that a name begins or ends with, and the rest of the name."""
     plain = spelled(_UNIT.sub("", name))
@@ -140,11 +165,9 @@ def _split_role(name: str) -> tuple[str, str] | None:
     ]
     for place, (stem, rest) in enumerate(candidates):
         is_suffix = place == len(candidates) - 1
-        if not rest or not _is_vector(stem) or not set(_ABOUT.split()).isdisjoint(rest):
+        if not rest or not _is_vector(stem) or not _NO_DIMENSION.isdisjoint(rest):
             continue
-        if is_suffix and (
-            stem not in ("action", "obs", "state") or rest[0] in ("prev", "previous", "last", "num", "n")
-        ):
+        if is_suffix and stem not in ("action", "obs", "state"):
             continue
         return f"next_{stem}" if is_next else stem, "_".join(rest)
     return None

@@ -55,7 +55,11 @@ def zero_non_finite(spans: EpisodeBounds, columns: Columns, counts: np.ndarray, 
             steps += 1
         for place, step, row in zip(places.tolist(), steps.tolist(), rows[firsts].tolist(), strict=True):
             if place not in faults or step < faults[place].step:
-                faults[place] = Fault(step, _dimension_name(table, _name_in_file(table, key), is_finite[row]), table.recording.keys is not None)
+                faults[place] = Fault(
+                    step,
+                    _dimension_name(table, _name_in_file(table, key), is_finite[row]),
+                    table.recording.keys is not None,
+                )
     return faults
 
 

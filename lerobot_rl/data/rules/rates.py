@@ -10,7 +10,8 @@ from lerobot_rl.data.rules.spans import EpisodeBounds
 from lerobot_rl.errors import DatasetError, number_ranges
 from lerobot_rl.spec.rates import contradicts, measured_rate, strays
 
-_CLOCKS = (("recorded_timestamp",), ("timestamp",), ("timestamps",))  # the first is our exports' measured one
+_CLOCKS: tuple[tuple[str], ...] = (("recorded_timestamp",), ("timestamp",), ("timestamps",))  # our exports' first
+_CLOCKS += (("time",), ("time_s",), ("time_(s)",), ("time_[s]",), ("t",))
 _SLOWEST, _FASTEST = 1, 1000  # beyond which, intervals are a counter's or are not in seconds
 
 

@@ -23,7 +23,7 @@ _LEAP, _GREAT_LEAP = 3, 8  # times the largest of those, in more than half the d
 _COLLAPSE = 3  # the ends are this many times as far apart as the starts, in a quarter of the dimensions
 _ALIKE = 0.02  # of a dimension's spread, below which a difference is as good as none
 _LIKELY, _CLEAR = 4.5, 12.0  # minus the logarithm of the chance
-_EVEN = 0.7  # the least ratio of the surprise at every other reset to that at the rest
+_MARGIN = 0.75  # of surprise; the most surprising rows differ by less from one to the next
 _SUSPECTS = 8
 
 
@@ -40,6 +40,8 @@ def unflagged_ends(table: Table, rows: range) -> np.ndarray:
     for length in sorted(evidence, key=evidence.__getitem__, reverse=True):
         starts = np.arange(length, len(rows), length)
         if evidence[length] < _LIKELY or not log.are_resets(starts):
+            continue
+        if log.may_be_half(starts) and evidence.get(2 * length, 0) >= _LIKELY:
             continue
         if evidence[length] >= _CLEAR and not log.has_other_resets(starts):
             return starts - 1
@@ -84,10 +86,12 @@ class _Log:
 
     def are_resets(self, starts: np.ndarray) -> bool:
         """A rollout may end near its start, as when a task brings the arm home, so not each reset need leap."""
-        surprises = self.leap_surprise[starts] + self.near_surprise[starts]
-        if len(starts) > 2 and surprises[::2].mean() < _EVEN * surprises[1::2].mean():  # half the true length
-            return False
         return bool(np.median(self.leaps[starts]) > _LEAP) or self._collapses(starts)
+
+    def may_be_half(self, starts: np.ndarray) -> bool:
+        """Whether every other one of these rows is less like a reset than all the rest, in both ways."""
+        kinds = self.leap_surprise[starts], self.near_surprise[starts]
+        return len(starts) > 2 and all(kind[::2].max() + _MARGIN < kind[1::2].min() for kind in kinds)
 
     def has_other_resets(self, starts: np.ndarray) -> bool:
         """Whether rows between these leap as far as they do, so that equal lengths are not the whole story."""

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from lerobot_rl.agents.registry import register_agent
     from lerobot_rl.collect.ray.sampler import RemoteSampler
     from lerobot_rl.collect.rollout import rollout
+    from lerobot_rl.data.cache_entries import list_cache, prune_cache
     from lerobot_rl.data.convert import convert
     from lerobot_rl.data.dataset import load_dataset
     from lerobot_rl.data.exporters.registry import register_exporter
@@ -55,12 +56,14 @@ _MODULES = {
     "compare": "runs.compare",
     "convert": "data.convert",
     "eval_policy": "evaluation.scores",
+    "list_cache": "data.cache_entries",
     "load_agent": "training.checkpoints",
     "load_classifier": "training.reward",
     "load_dataset": "data.dataset",
     "make_agent": "agents.make",
     "make_env": "envs.make",
     "make_expert": "envs.make",
+    "prune_cache": "data.cache_entries",
     "register_agent": "agents.registry",
     "register_env": "envs.registry",
     "register_exporter": "data.exporters.registry",
@@ -91,12 +94,14 @@ __all__ = [
     "compare",
     "convert",
     "eval_policy",
+    "list_cache",
     "load_agent",
     "load_classifier",
     "load_dataset",
     "make_agent",
     "make_env",
     "make_expert",
+    "prune_cache",
     "register_agent",
     "register_env",
     "register_exporter",

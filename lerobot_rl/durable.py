@@ -43,14 +43,14 @@ def check_room(place: Path, needed: int, job: str, advice: str = "Free some spac
     existing = next(path for path in (place, *place.parents) if path.exists())
     with disk_errors(f"measure the free space at {existing}"):
         free = shutil.disk_usage(existing).free
-    need = f"{job} needs about {_in_words(needed)} of disk, and {existing} has {_in_words(free)} free."
+    need = f"{job} needs about {in_words(needed)} of disk, and {existing} has {in_words(free)} free."
     if needed > free:
         raise StorageError(f"{need} {advice}")
     if needed >= _LARGE_JOB_BYTES:
         print(need, file=sys.stderr)
 
 
-def _in_words(size: int) -> str:
+def in_words(size: int) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 995e6 else f"{size / 1e6:.3g} MB"
 
 
@@ -104,7 +104,7 @@ def atomic_path(destination: Path, *, replace: bool = False) -> Iterator[Path]:
 
     A file is replaced; a folder that holds anything only with `replace`. After an error nothing is left behind.
     """
-    draft, old = _draft_of(destination), _draft_of(destination)
+    draft, old = draft_of(destination), draft_of(destination)
     try:
         with disk_errors(f"write {destination}"):
             destination.parent.mkdir(parents=True, exist_ok=True)
@@ -152,11 +152,26 @@ def check_new(destination: Path) -> None:
 
 def remove_drafts(destination: Path) -> None:
     """Remove what killed attempts at `destination` left. The caller must know that no attempt is running."""
-    for draft in destination.parent.glob(f".{glob.escape(destination.name)}.????????.draft"):
+    for draft in drafts_of(destination):
         _remove(draft)
 
 
-def _draft_of(destination: Path) -> Path:
+def drafts_of(destination: Path) -> list[Path]:
+    return sorted(destination.parent.glob(f".{glob.escape(destination.name)}.????????.draft"))
+
+
+@contextlib.contextmanager
+def scratch_for(destination: Path) -> Iterator[Path]:
+    """An empty folder beside it, within its `new_path`. What a kill leaves of that goes as a draft does."""
+    folder = draft_of(destination)
+    try:
+        folder.mkdir()
+        yield folder
+    finally:
+        _remove(folder)
+
+
+def draft_of(destination: Path) -> Path:
     return destination.with_name(f".{destination.name}.{uuid.uuid4().hex[:8]}.draft")
 
 

@@ -23,6 +23,7 @@ COMMANDS = {
     "edit": "mark episodes as successes or failures, drop, trim or retitle them; or undo that",
     "view": "review and edit the episodes of a dataset or a run, in a browser",
     "convert": "turn datasets into a buffer, an xArm pickle or a LeRobotDataset",
+    "cache": "list the cache of imported datasets, or prune it",
     "repair": "copy the sound episodes out of a damaged buffer",
     "scan": "list the serial ports, or the servos on one",
     "ids": "give new servos their ids, one at a time",

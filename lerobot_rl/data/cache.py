@@ -1,29 +1,22 @@
 """Convert a dataset into a buffer once, and know when that buffer is still right."""
 
 import dataclasses
-import json
-import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from lerobot_rl import durable
+from lerobot_rl.data.cache_entries import Note, lock_of, remove_orphans
 from lerobot_rl.data.episodes import migrate_edits, read_episodes, read_unedited
+from lerobot_rl.data.fingerprint import RULES_VERSION, digest, fingerprint
 from lerobot_rl.data.options import ImportOptions
-from lerobot_rl.data.readers import rlds
-from lerobot_rl.data.readers.neighbours import neighbours_of
 from lerobot_rl.data.readers.registry import custom_reader, is_read_as_buffer
 from lerobot_rl.data.rules.contents import Contents
 from lerobot_rl.data.sources import describe, link_of, recuts
 from lerobot_rl.data.writes import Room, stored_bytes, with_progress, write_buffer
 from lerobot_rl.errors import DatasetError, StorageError
 from lerobot_rl.migrations.states import has_earlier_rules
-from lerobot_rl.store.episode_store import EpisodeStore, Part, is_labels_file, state_of_logs
-
-RULES_VERSION = 7
-"""Raise this when a change to the import's rules would give other episodes, so that caches are rebuilt."""
+from lerobot_rl.store.episode_store import EpisodeStore, Part, state_of_logs
 
 
 def cached_buffer(
@@ -35,20 +28,23 @@ def cached_buffer(
     """
     recipe = [[str(part) for part in parts], list(map(_reader_key, parts)), dataclasses.asdict(options)]
     label = (parts[0] if len(parts) == 1 else parts[0].parent).stem[:40].lstrip(".")
-    folder = root / f"{label}-{_digest(recipe)[:12]}"
-    stamp = _fingerprint(parts, root)
+    folder = root / f"{label}-{digest(recipe)[:12]}"
+    stamp = fingerprint(parts, root)
     is_new = False
     if not _is_current(folder, parts, stamp):
-        with durable.exclusive(root / f".{folder.name}.lock"):
+        with durable.exclusive(lock_of(folder)):
             is_new = not _is_current(folder, parts, stamp)  # else another process converted it while this one waited
             if is_new:
                 durable.remove_drafts(folder)
+                remove_orphans(root, but=parts)
+                opened: set[str] = set()
                 with durable.atomic_path(folder, replace=True) as draft:
-                    _convert(parts, describe(parts, named), options, draft, label, {"source": stamp})
-                    if _fingerprint(parts, root) != stamp:
+                    _convert(parts, describe(parts, named), options, draft, label, {"source": stamp}, opened)
+                    if fingerprint(parts, root) != stamp:
                         raise DatasetError(
                             f"{parts[0]} changed while it was being read. Try again once it is complete."
                         )
+                Note.of(parts, opened, root).write_beside(folder)
     EpisodeStore.without_source(folder).gather_labels(announce=is_new)
     return folder
 
@@ -60,16 +56,17 @@ def _convert(
     draft: Path,
     label: str,
     stamps: dict[str, str],
+    opened: set[str],
 ) -> None:
     refusal = _why_not_editable(parts, options)
     migrate_edits(parts, described, options)
     if refusal:
         stamps = stamps | {"edits": _edits_stamp(described)}
-        importer = read_episodes(parts, options)
+        importer = read_episodes(parts, options, opened=opened)
         importer.keeps_non_finite = True
         importer.contents = Contents()
     else:
-        importer = read_unedited(parts, options)
+        importer = read_unedited(parts, options, opened=opened)
     groups = with_progress(importer, label, Room(draft.parent, stored_bytes), together=True)
     write_buffer(groups, importer.report, draft, stamps)
     numbers = importer.numbers
@@ -95,39 +92,15 @@ def _why_not_editable(parts: Sequence[Path], options: ImportOptions) -> str | No
 
 def _edits_stamp(described: list[Part]) -> str:
     stores = [EpisodeStore(Path(part.path)) for part in described if part.is_buffer]
-    return _digest([state_of_logs(described), [store.revision for store in stores if store.has_labels_elsewhere()]])
+    return digest([state_of_logs(described), [store.revision for store in stores if store.has_labels_elsewhere()]])
 
 
 def is_made_from(folder: Path, parts: Sequence[Path], cache: Path) -> bool:
     """Whether a buffer was imported from these parts as they are now, under today's rules or earlier ones."""
     stamp = EpisodeStore(folder).metadata.get("source")
-    return stamp == _fingerprint(parts, cache) or has_earlier_rules(
-        stamp, lambda rules: _fingerprint(parts, cache, rules), RULES_VERSION
+    return stamp == fingerprint(parts, cache) or has_earlier_rules(
+        stamp, lambda rules: fingerprint(parts, cache, rules), RULES_VERSION
     )
-
-
-def _fingerprint(parts: Sequence[Path], cache: Path, rules: int | None = None) -> str:
-    """The change time is included because no program can set it back, as `cp -p` does the modification time."""
-    files = [file for part in parts for file in _files_of(part)]
-    if any(cache.is_relative_to(part) for part in parts):  # the cache is inside the dataset's own folder
-        files = [file for file in files if not _in_cache(file, cache)]
-    states = [(str(file), (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files if file.is_file()]
-    return _digest([rules or RULES_VERSION, states])
-
-
-def _files_of(part: Path) -> list[Path]:
-    if is_read_as_buffer(part):  # its lock and derived columns change, but not its steps
-        return EpisodeStore(part).record_files()
-    files = sorted(part.rglob("*")) if part.is_dir() else [part, *_neighbours(part), *rlds.files_read(part)]
-    return [file for file in files if not is_labels_file(file)]
-
-
-def _neighbours(part: Path) -> list[Path]:
-    return [file for place in neighbours_of(part) for file in (place, *sorted(place.rglob("*")))]
-
-
-def _in_cache(file: Path, cache: Path) -> bool:
-    return file.is_relative_to(cache) and bool(re.search(r"-[0-9a-f]{12}\b", str(file.relative_to(cache))))
 
 
 def _is_current(folder: Path, parts: Sequence[Path], stamp: str) -> bool:
@@ -137,14 +110,11 @@ def _is_current(folder: Path, parts: Sequence[Path], stamp: str) -> bool:
     except StorageError:  # missing or damaged; either way it is made again
         return False
     link = store.link
-    if not link or metadata.get("source") != stamp:
+    note = Note.beside(folder)
+    if not (link and note and metadata.get("source") == stamp and note.holds(folder.parent)):
         return False
     if [part.path for part in link.parts] != [str(part.resolve()) for part in parts]:  # a link leads elsewhere now
         return False
     if link.refusal:
         store.gather_labels()
     return not link.refusal or metadata.get("edits") == _edits_stamp(link.parts)
-
-
-def _digest(value: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())

@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from lerobot_rl import durable
 from lerobot_rl.config.plain import plain
 from lerobot_rl.data import views
+from lerobot_rl.data.cache_entries import UPLOADS
 from lerobot_rl.data.exporters.lerobot_layout import Layout, layout_of
 from lerobot_rl.data.exporters.registry import EXPORTERS, Export
 from lerobot_rl.data.locate import Source, cache_root, locate
@@ -64,27 +64,24 @@ def convert(
     with contextlib.ExitStack() as stack:
         repository = Repository(str(destination), private=private, replace=replace) if push else None
         if repository:
-            path = _scratch(cache_root(None) / "uploads", path.name, stack) / path.name
+            path = stack.enter_context(repository.staging(cache_root(None) / UPLOADS)) / path.name
         durable.check_new(path)  # before a download
         export = Export([], importing, path.name, task, video, _layout_like(like) if like else None)
-        losses = []
-        if views.are_among(source):
-            export, losses = views.with_parts(export, source, sha256, _scratch(path.parent, path.name, stack))
-        else:
-            export = dataclasses.replace(export, parts=locate(plain(source), sha256=sha256, options=importing))
-        with durable.new_path(path) as draft:
+        has_objects = views.are_among(source)
+        if not has_objects:
+            export = dataclasses.replace(export, parts=locate(source, sha256=sha256, options=importing))
+        losses: list[str] = []
+        with durable.new_path(path) as draft, contextlib.ExitStack() as copies:
+            if has_objects:
+                export, losses = views.with_parts(
+                    export, source, sha256, copies.enter_context(durable.scratch_for(path))
+                )
             losses += exporter.write(export, draft)
         for loss in losses:
             print(f"  not kept: {loss}", file=sys.stderr)
         if repository:
             repository.push(path)
     return losses
-
-
-def _scratch(parent: Path, name: str, stack: contextlib.ExitStack) -> Path:
-    with durable.disk_errors(f"write in {parent}"):
-        parent.mkdir(parents=True, exist_ok=True)
-        return Path(stack.enter_context(tempfile.TemporaryDirectory(dir=parent, prefix=f".{name}.")))
 
 
 def _layout_like(dataset: durable.PathLike) -> Layout:

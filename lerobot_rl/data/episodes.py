@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from lerobot_rl.data.exporters.lerobot_layout import LAYOUT, layout_of
+from lerobot_rl.data.fingerprint import noting_opened
 from lerobot_rl.data.options import ImportOptions, Report
 from lerobot_rl.data.readers import buffers, folders, registry
 from lerobot_rl.data.readers.selection import Roles
@@ -23,9 +24,14 @@ from lerobot_rl.store.episode_store import Part, SourceEdits, add_steps, may_hav
 log = logging.getLogger(__name__)
 
 
-def read_episodes(parts: Sequence[Path], options: ImportOptions, *, lenient: bool = False) -> Importer:
-    """The episodes of all parts, one after another, as they have been edited."""
-    importer = _importer(parts, options, lenient=lenient, edited_buffers=True)
+def read_episodes(
+    parts: Sequence[Path], options: ImportOptions, *, lenient: bool = False, opened: set[str] | None = None
+) -> Importer:
+    """The episodes of all parts, one after another, as they have been edited.
+
+    `opened` gains the paths that a user's own reader opens.
+    """
+    importer = _importer(parts, options, opened, lenient=lenient, edited_buffers=True)
     importer.edits = SourceEdits()
     described = describe(parts)
     migrate_edits(parts, described, options)
@@ -37,10 +43,15 @@ def read_episodes(parts: Sequence[Path], options: ImportOptions, *, lenient: boo
 
 
 def read_unedited(
-    parts: Sequence[Path], options: ImportOptions, *, lenient: bool = False, edited_buffers: bool = False
+    parts: Sequence[Path],
+    options: ImportOptions,
+    *,
+    lenient: bool = False,
+    edited_buffers: bool = False,
+    opened: set[str] | None = None,
 ) -> Importer:
     """As they were recorded, with the `contents` by which their labels find them."""
-    importer = _importer(parts, options, lenient=lenient, edited_buffers=edited_buffers)
+    importer = _importer(parts, options, opened, lenient=lenient, edited_buffers=edited_buffers)
     importer.contents = Contents()
     importer.keeps_non_finite = True
     return importer
@@ -67,7 +78,9 @@ def migrate_edits(parts: Sequence[Path], described: list[Part], options: ImportO
         log.warning("%s: %s %s.", parts[0], f"{unmatched:,}", SourceEdits.UNMATCHED)
 
 
-def _importer(parts: Sequence[Path], options: ImportOptions, *, lenient: bool, edited_buffers: bool) -> Importer:
+def _importer(
+    parts: Sequence[Path], options: ImportOptions, opened: set[str] | None, *, lenient: bool, edited_buffers: bool
+) -> Importer:
     report, passes = Report(), 0
     loaded: dict[Path, Iterable[Recording]] = {}
     strays = _Strays(parts, options)
@@ -85,6 +98,8 @@ def _importer(parts: Sequence[Path], options: ImportOptions, *, lenient: bool, e
             if isinstance(found, buffers.BufferRecordings) or (isinstance(found, list) and len(parts) == 1):
                 loaded[part] = found  # so that a second pass does not verify or unpickle it again
             notes.count("files with no steps", found == [] and part not in strays.found)
+            if opened is not None and registry.custom_reader(part):
+                found = noting_opened(found, opened)
             for recording in found:
                 if len(parts) > 1:
                     notes.expected_steps = None  # a reader knows only its own

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -63,6 +64,20 @@ class Repository:
             self._check_account(self._api.whoami())
             with contextlib.suppress(self._errors.RepositoryNotFoundError):
                 self._checked_contents()
+
+    @contextlib.contextmanager
+    def staging(self, parent: Path) -> Iterator[Path]:
+        """An empty folder for the export, which no other push to this repository can have meanwhile."""
+        folder = parent / self._id.replace("/", "--")
+        with durable.disk_errors(f"create {folder}"):
+            folder.mkdir(parents=True, exist_ok=True)
+        with durable.occupy(folder):
+            for left_over in filter(Path.is_dir, folder.iterdir()):
+                shutil.rmtree(left_over)
+            try:
+                yield folder
+            finally:
+                shutil.rmtree(folder, ignore_errors=True)
 
     def push(self, root: Path) -> None:
         """In one commit, to which the tag of the format's version then moves. LeRobot loads that tag."""

@@ -18,6 +18,7 @@ from lerobot_rl.agents.registry import is_at_hand
 from lerobot_rl.config.options import OBJECT, Origin
 from lerobot_rl.config.plain import plain
 from lerobot_rl.config.resolve import settings_in
+from lerobot_rl.data.cache_entries import is_of_an_object
 from lerobot_rl.envs.make import make_env
 from lerobot_rl.envs.traits import recipe_of
 from lerobot_rl.errors import ConfigError
@@ -115,9 +116,10 @@ def _describe_env(env: Any) -> Any:
 
 
 def _is_its_path(dataset: ExperienceReplay) -> bool:
-    """Whether a later process would get the same batches from its folder alone, which a temporary one lacks."""
+    """Whether a later process would get the same batches from its folder alone."""
     is_shaped = shaping_options(dataset) or dataset.sampling.get("weights") is not None
-    return dataset.is_as_stored and not is_shaped and durable.needs_syncs(dataset.root)
+    is_temporary = not durable.needs_syncs(dataset.root) or is_of_an_object(dataset.root)
+    return dataset.is_as_stored and not (is_shaped or is_temporary)
 
 
 def _describe_dataset(dataset: Any) -> Any:

@@ -12,7 +12,7 @@ from torchrl.data import ImmutableDatasetWriter, SliceSampler, TensorDictMaxValu
 from torchrl.envs import RewardScaling
 
 import lerobot_rl as lr
-from lerobot_rl.data import cache
+from lerobot_rl.data import cache, fingerprint
 from lerobot_rl.testing.crashes import processes
 from lerobot_rl.testing.episodes import assert_same, make_episode
 from tests.layouts import flat, save
@@ -126,7 +126,8 @@ class TestSimxarm:
     def test_the_writable_copy_outlasts_a_change_of_the_rules(self, open_xarm, monkeypatch):
         writable = open_xarm(writer=TensorDictRoundRobinWriter())
         writable.extend(writable.episodes()[0])
-        monkeypatch.setattr(cache, "RULES_VERSION", cache.RULES_VERSION + 1)
+        for module in (cache, fingerprint):
+            monkeypatch.setattr(module, "RULES_VERSION", module.RULES_VERSION + 1)
         assert len(open_xarm(writer=TensorDictRoundRobinWriter())) == 20
 
     def test_a_missing_file_or_unknown_name_says_what_to_do(self, open_xarm, tmp_path):

@@ -161,3 +161,20 @@ def test_an_empty_view_is_refused_and_transforms_are_said_to_be_lost(replay, tmp
     with pytest.raises(lr.LeRobotRLError, match="no steps to write"):
         lr.convert(replay.view(lambda episode: False), tmp_path / "export")
     assert "transforms" in lr.convert(replay.view(transform=lr.RandomShift(1)), tmp_path / "export")[0]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_success_that_is_trimmed_off_is_no_failure(replay, tmp_path, format):
+    replay.edit(0, keep=range(3))
+    assert (
+        outcomes(exported(replay, tmp_path, format))
+        == outcomes(replay)
+        == ["unjudged", "failure", "failure", "success"]
+    )
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_trimmed_and_dropped_steps_are_not_counted(replay, tmp_path, capsys, format):
+    replay.edit(2, keep=range(1, 4)), replay.edit(0, drop=True)
+    exported(replay.root, tmp_path, format)
+    assert "export: 10 steps in 3 episodes" in capsys.readouterr().err.split("not kept")[0]

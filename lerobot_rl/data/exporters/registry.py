@@ -1,10 +1,10 @@
 """The formats that `convert` writes."""
 
 import dataclasses
-import tempfile
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
+from lerobot_rl import durable
 from lerobot_rl.config.registry import Registry
 from lerobot_rl.data.dataset import load_dataset
 from lerobot_rl.data.episodes import read_episodes
@@ -56,7 +56,7 @@ def register_exporter(
     """
 
     def write_from_buffer(export: Export, draft: Path) -> list[str]:
-        with tempfile.TemporaryDirectory(dir=draft.parent, prefix=f".{export.name}.") as scratch:
+        with durable.scratch_for(draft.with_name(export.name)) as scratch:
             buffer = Path(scratch, "source")
             losses = _write_buffer(export, buffer)
             written = Path(scratch, "destination", export.name)  # by its own name: NumPy and others go by the suffix

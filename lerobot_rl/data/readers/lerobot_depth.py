@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from lerobot_rl.data.options import ImportOptions, Report
-from lerobot_rl.data.rules.images import crop_of
-from lerobot_rl.data.rules.keys import camera_name
+from lerobot_rl.data.readers.picture_columns import depth_pixels
 from lerobot_rl.errors import DatasetError
 from lerobot_rl.media.clips import Clip
 
@@ -57,11 +56,8 @@ class DepthFrames:
         options: ImportOptions,
         report: Report,
     ) -> None:
-        top, left, height, width = box = crop_of(options, camera_name(key)) or (0, 0, *size)
-        if not (0 < height <= size[0] - top and 0 < width <= size[1] - left):
-            raise DatasetError(f"crop={box} does not fit in '{key}', which is {size[0]}×{size[1]}.")
-        self.shape: tuple[int, ...] = (length, *(options.resize or (height, width)))
-        self._pixels = np.ix_(_centres(top, height, self.shape[1]), _centres(left, width, self.shape[2]))
+        self._pixels = depth_pixels(key, size, options)
+        self.shape: tuple[int, ...] = (length, *(index.size for index in self._pixels))
         self._key, self._clip, self._metres, self._report = key, clip, metres, report
 
     def __getitem__(self, rows: slice) -> np.ndarray:
@@ -72,8 +68,3 @@ class DepthFrames:
                 f"frames of '{self._key}' kept as {bits}-bit levels, whose scale is not known", bits != _BITS
             )
         return frames
-
-
-def _centres(start: int, length: int, count: int) -> np.ndarray:
-    """The pixel in the middle of each of `count` equal parts."""
-    return start + ((np.arange(count) + 0.5) * length / count).astype(np.int64)

@@ -1,12 +1,14 @@
-"""Our exports in the real LeRobot: they open, show the right frames, and replay the same motion on our emulator.
+"""Our exports in the real LeRobot: they open, show the right frames and depth, merge, load from a stand-in for the Hub,
+and replay the same motion on our emulator.
 
-    python benchmarks/lerobot_check.py PYTHON
+    python benchmarks/lerobot_check.py PYTHON [CHECK …]
 
 PYTHON is the interpreter of an environment that has `lerobot[dataset,feetech,dynamixel]`. The exit status is 1 if a
-check fails.
+check fails. The checks are named in `CHECKS`, and by default all are run.
 """
 
 import contextlib
+import http.server
 import json
 import os
 import subprocess
@@ -21,7 +23,7 @@ import torch
 
 import lerobot_rl as lr
 from lerobot_rl.emulator.server import Emulator
-from lerobot_rl.testing import lerobot_arm, videos
+from lerobot_rl.testing import hub, lerobot_arm, videos
 
 TASK = 'Wave, "gently"'
 STEPS, FPS = 120, 30
@@ -41,8 +43,63 @@ print(json.dumps({"robot": data.meta.robot_type, "names": data.meta.names["actio
 """
 
 
-def in_lerobot(python, *arguments):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {"HF_HUB_OFFLINE": "1"}
+# Four episodes whose depth, 0.5 m and up, tells each frame from every other.
+RECORD = """
+import sys, numpy as np
+from lerobot.configs import RGBEncoderConfig
+from lerobot.datasets.lerobot_dataset import LeRobotDataset
+from lerobot.utils.feature_utils import hw_to_dataset_features
+root, storage, unit = sys.argv[1:]
+joints = {f"joint_{number}.pos": float for number in range(3)}
+cameras = {"Front": (64, 96, 3), "front_depth": (64, 96, 1)}
+video = storage != "image"
+features = hw_to_dataset_features(joints | cameras, "observation", video) | hw_to_dataset_features(joints, "action")
+features["complementary_info.penalty"] = {"dtype": "float32", "shape": (1,), "names": None}
+encoder = RGBEncoderConfig(vcodec=storage) if video else None
+data = LeRobotDataset.create("local/source", 30, features, root, "so_follower", video, rgb_encoder=encoder)
+for frame in range(48):
+    metres = (0.5 + frame / 20 + np.linspace(0, 0.3, 96) * np.ones((64, 1)))[..., None].astype("f4")
+    data.add_frame({
+        "observation.state": np.full(3, frame, "f4"), "action": np.full(3, frame + 0.5, "f4"), "task": "Reach",
+        "observation.images.Front": np.full((64, 96, 3), 5 * frame, "u1"),
+        "observation.images.front_depth": metres if unit == "m" else np.rint(1000 * metres).astype("u2"),
+        "complementary_info.penalty": np.array([-frame], "f4"),
+    })
+    if frame % 12 == 11:
+        data.save_episode(parallel_encoding=False)
+data.finalize()
+"""
+
+MERGE = """
+import json, sys, numpy as np
+from lerobot.datasets.dataset_tools import merge_datasets
+from lerobot.datasets.lerobot_dataset import LeRobotDataset
+source, export, out = sys.argv[1:]
+both = [LeRobotDataset(f"local/{n}", root=root, video_backend="pyav") for n, root in enumerate((source, export))]
+merge_datasets(both, "local/merged", out)
+data = LeRobotDataset("local/merged", root=out, video_backend="pyav", depth_output_unit="mm")
+rows, depth = [data[index] for index in range(len(data))], "observation.images.front_depth"
+frames = np.array([row["observation.state"][0] for row in rows])
+millimetres = 500 + 50 * frames[:, None, None, None] + np.linspace(0, 300, 96)
+print(json.dumps({
+    "frames": frames.tolist(), "depth_keys": data.meta.depth_keys,
+    "depth_error": float(np.abs(np.stack([row[depth] for row in rows]) - millimetres).max()),
+    "level_error": float(np.abs([255 * row["observation.images.Front"].mean() for row in rows] - 5 * frames).max()),
+    "penalties": [float(row["complementary_info.penalty"]) for row in rows] == (-frames).tolist(),
+    "mean_error": float(abs(both[1].meta.stats[depth]["mean"].item() - millimetres[48:].mean())),
+}))
+"""
+
+FETCH = """
+from lerobot.datasets.lerobot_dataset import LeRobotDataset
+data = LeRobotDataset("me/pushed", video_backend="pyav")
+print(data.num_episodes, len(data), data[0]["action"].shape[0])
+"""
+
+
+def in_lerobot(python, *arguments, **variables):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment |= {"HF_HUB_OFFLINE": "1"} | variables
     done = subprocess.run([python, *map(str, arguments)], env=environment, input="", capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"LeRobot failed:\n{done.stderr[-3000:]}")
@@ -104,7 +161,7 @@ def replay(python, kind, folder):
     compared = STEPS * 3 // 4  # the last of the goals, by when the arm has left wherever LeRobot found it
     goal, position = np.abs(np.array(ours[-compared:]) - theirs[-compared:]).max(axis=(0, 2))
     described = said["tasks"], said["names"], said["robot"], len(rows["action"])
-    expected = [TASK], lerobot_arm.JOINTS, f"{kind}_follower", STEPS
+    expected = [TASK], lerobot_arm.JOINTS, {"so101": "so_follower", "koch": "koch_follower"}[kind], STEPS
     print(f"{kind}: goals within {goal} ticks of ours, and positions within {position} ({position * 360 / 4095:.1f}°)")
     return described == expected and "q99" in said["stats"] and goal <= 1 and position <= 45
 
@@ -132,9 +189,60 @@ def copied_video(python, folder):
     return all(right)
 
 
+def merges(python, folder):
+    """LeRobot records, we curate and export, and LeRobot merges the two and reads every frame back."""
+    right = []
+    for storage, unit in (("libsvtav1", "mm"), ("hevc", "m"), ("image", "mm"), ("image", "m")):
+        source, export, merged = (folder / f"{name}_{storage}_{unit}" for name in ("source", "export", "merged"))
+        in_lerobot(python, "-c", RECORD, source, storage, unit)
+        dataset = lr.load_dataset(source)
+        dataset.edit(1, drop=True), dataset.edit(2, keep=range(3, 9)), dataset.edit(3, success=False)
+        if unit == "m":  # the rewards that follow from a success are a column that the source lacks
+            dataset.edit(2, success=True)
+        lr.convert(source, export, format="lerobot", like=source if unit == "m" else None)
+        got = json.loads(in_lerobot(python, "-c", MERGE, source, export, merged).splitlines()[-1])
+        print(
+            f"{storage}, depth in {unit}: merged, with depth within {got['depth_error']:.1f} mm, its mean in the "
+            f"statistics within {got['mean_error']:.1f} mm, and brightness within {got['level_error']:.1f} levels"
+        )
+        right += [got["frames"] == [*range(48), *range(12), *range(27, 33), *range(36, 48)], got["penalties"]]
+        right += [len(got["depth_keys"]) == 1, got["depth_error"] < 3, got["mean_error"] < 3, got["level_error"] < 4]
+    return all(right)
+
+
+def pushed(python, folder):
+    """LeRobot loads what we pushed to a stand-in on loopback, and we load its download with the Hub switched off."""
+    source = lerobot_arm.write(
+        folder / "to_push", lerobot_arm.demonstrations("degrees", 3), camera="observation.images.a"
+    )
+    ours = Path(sys.executable).with_name("lerobot-rl")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), hub.Hub().handler()) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        variables = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_TOKEN": hub.TOKEN}
+        variables |= {"HF_HOME": str(folder / "hf"), "HF_LEROBOT_HOME": str(folder / "home"), "HF_HUB_OFFLINE": "0"}
+        variables |= {"HF_HUB_DISABLE_TELEMETRY": "1"}
+        for drop in ("[]", "[0]"):
+            command = [ours, "convert", source, "me/pushed", "push=true", f"drop={drop}"]
+            subprocess.run(command, env=os.environ | variables, check=True, capture_output=True)
+        loaded = in_lerobot(python, "-c", FETCH, **variables).split()[-3:]
+        server.shutdown()
+    offline = os.environ | variables | {"HF_HUB_OFFLINE": "1"}
+    found = subprocess.run([ours, "inspect", "me/pushed"], env=offline, capture_output=True, text=True)
+    print(f"After two pushes LeRobot has {loaded[0]} episodes; inspect of its download exits with {found.returncode}")
+    return loaded == ["2", "40", "6"] and not found.returncode
+
+
+CHECKS = {
+    "so101": lambda python, folder: replay(python, "so101", folder),
+    "koch": lambda python, folder: replay(python, "koch", folder),
+    "video": copied_video,
+    "merge": merges,
+    "push": pushed,
+}
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        passed = [replay(sys.argv[1], kind, Path(scratch)) for kind in ("so101", "koch")]
-        passed.append(copied_video(sys.argv[1], Path(scratch)))
-    print("All checks passed." if all(passed) else f"Failed: {passed}")
-    sys.exit(not all(passed))
+        os.environ.update(XDG_CACHE_HOME=f"{scratch}/cache", XDG_DATA_HOME=f"{scratch}/data")
+        failed = [name for name in sys.argv[2:] or CHECKS if not CHECKS[name](sys.argv[1], Path(scratch))]
+    print(f"Failed: {', '.join(failed)}" if failed else "All checks passed.")
+    sys.exit(bool(failed))

@@ -10,7 +10,7 @@ from lerobot_rl import durable
 from lerobot_rl.config.plain import plain
 from lerobot_rl.data import views
 from lerobot_rl.data.cache_entries import UPLOADS
-from lerobot_rl.data.exporters.lerobot_layout import Layout, layout_of
+from lerobot_rl.data.exporters.lerobot_layout import layout_like
 from lerobot_rl.data.exporters.registry import EXPORTERS, Export
 from lerobot_rl.data.locate import Source, cache_root, locate
 from lerobot_rl.data.options import ImportOptions
@@ -66,7 +66,7 @@ def convert(
         if repository:
             path = stack.enter_context(repository.staging(cache_root(None) / UPLOADS)) / path.name
         durable.check_new(path)  # before a download
-        export = Export([], importing, path.name, task, video, _layout_like(like) if like else None)
+        export = Export([], importing, path.name, task, video, layout_like(like) if like else None)
         has_objects = views.are_among(source)
         if not has_objects:
             export = dataclasses.replace(export, parts=locate(source, sha256=sha256, options=importing))
@@ -82,13 +82,6 @@ def convert(
         if repository:
             repository.push(path)
     return losses
-
-
-def _layout_like(dataset: durable.PathLike) -> Layout:
-    layout = layout_of(locate(dataset, options=ImportOptions.of(episodes=[])))
-    if layout is None:
-        raise ConfigError(f"like= takes a LeRobotDataset, and {dataset} is none.")
-    return layout._replace(is_binding=True)
 
 
 def _format_of(destination: Path) -> str:

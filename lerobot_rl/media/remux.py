@@ -15,7 +15,6 @@ from lerobot_rl.media.encoded import Codec, EncodedFrames
 _TAGS = {"av1": b"AV01", "h264": b"H264", "mjpeg": b"MJPG", "mpeg4": b"FMP4", "vp9": b"VP90"}
 """The codecs that are copied. HEVC is not, since its groups of pictures usually lean on each other."""
 _IVF_HEADER = struct.Struct("<4sHH4sHHIIII")
-_MOST_REORDERED = 16  # frames, as H.264 allows
 
 
 class Excerpt(NamedTuple):
@@ -24,6 +23,11 @@ class Excerpt(NamedTuple):
     clip: Clip
     order: np.ndarray  # each packet's place among them in the order of display
     first: int
+
+    @property
+    def delay(self) -> int:
+        """The frames by which decoding must run ahead of the display."""
+        return int((np.arange(len(self.order)) - self.order).max())
 
 
 def excerpt_of(frames: EncodedFrames) -> Excerpt | None:
@@ -43,9 +47,13 @@ def excerpt_of(frames: EncodedFrames) -> Excerpt | None:
 
 
 class Mp4Writer:
-    """Takes excerpts of one `stream`, and shows their frames evenly at `fps`."""
+    """Takes excerpts of one `stream`, with at most this `delay`, and shows their frames evenly at `fps`.
 
-    def __init__(self, path: Path, stream: Stream, fps: float) -> None:
+    LeRobot appends one file to another only if it has no greater delay, so that is best kept small.
+    """
+
+    def __init__(self, path: Path, stream: Stream, fps: float, delay: int) -> None:
+        self.delay = delay
         self._av = av = import_extra("av", "lerobot")
         self._path, self._tick = path, 1 / Fraction(fps).limit_denominator(1001)
         self._frames = 0
@@ -62,7 +70,7 @@ class Mp4Writer:
         for index, place in enumerate(excerpt.order.tolist()):
             packet = self._av.Packet(bytes(excerpt.clip.content(index)))
             packet.stream, packet.time_base, packet.duration = self._track, self._tick, 1
-            packet.pts, packet.dts = self._frames + place, self._frames + index - _MOST_REORDERED
+            packet.pts, packet.dts = self._frames + place, self._frames + index - self.delay
             packet.is_keyframe = bool(excerpt.clip.packets["lead"][index] == 0)
             try:
                 self._file.mux(packet)

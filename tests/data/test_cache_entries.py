@@ -9,7 +9,6 @@ from PIL import Image
 
 import lerobot_rl as lr
 from lerobot_rl.data import cache_entries
-from lerobot_rl.data.readers.registry import READERS
 from lerobot_rl.testing.crashes import processes
 from lerobot_rl.testing.episodes import make_episode
 from tests.layouts import flat, save
@@ -55,14 +54,13 @@ def test_frames_behind_a_link_are_followed_when_they_change_and_when_it_does(tmp
     assert brightest() == 3
 
 
-def test_what_a_users_reader_opens_beside_its_file_counts(tmp_path, cache, monkeypatch):
+def test_what_a_users_reader_opens_beside_its_file_counts(tmp_path, cache):
     def read(path):
         reads.append(path)
         for table in sorted((path.parent / "tables").iterdir()):
             yield {"observations": np.eye(3), "actions": np.loadtxt(table)}
 
     reads = []
-    monkeypatch.setattr(READERS, "_entries", dict(READERS._entries))
     lr.register_reader("index", ".index", read)
     (tmp_path / "tables").mkdir(), (tmp_path / "run.index").write_text("all")
 

@@ -69,6 +69,10 @@ def write_lerobot(
     if "fps" not in facts:
         raise ConfigError("A LeRobotDataset needs a frame rate, and the source has none. Pass fps=.")
     data_spec = DataSpec.from_json(facts)
+    if layout and layout.data_spec:
+        conflict = data_spec.conflict(layout.data_spec, ("the episodes", "the dataset that like= names"))
+        if conflict:
+            raise DatasetError(f"Cannot export: {conflict}. units=, fps= or crop= may make them agree.")
     columns = {key: column for key, column in split_metadata(first)[0].items() if not is_next_observation(key)}
     features = Features(columns, data_spec, layout, video)
     with contextlib.ExitStack() as stack:
@@ -96,9 +100,12 @@ def _compare(info: Mapping[str, Any], layout: Layout) -> None:
     names = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
     differing = ", ".join(names if info["fps"] == layout.fps else ["fps"])
     if differing and layout.is_binding:
-        raise DatasetError(f"The episodes differ from the dataset that like= names in {differing}.")
+        raise DatasetError(
+            f"The episodes differ from the dataset that like= names in {differing}. See keys=, resize= and fps=."
+        )
     if differing:
-        print(f"  LeRobot will not merge this with its source, since they differ in {differing}", file=sys.stderr)
+        advice = " (like=SOURCE leaves out what that lacks)" if ours.keys() - theirs.keys() else ""
+        print(f"  LeRobot will not merge this with its source: they differ in {differing}{advice}", file=sys.stderr)
 
 
 class _Export:
@@ -255,7 +262,7 @@ class _Export:
     def losses(self, data_spec: DataSpec) -> Iterator[str]:
         yield from self._ends.losses()
         if unread := self._features.unread():
-            yield f"the source's {', '.join(unread)}, which the import leaves out"
+            yield f"the source's {', '.join(unread)}, which the import leaves out unless keys= names it"
         if self._features.left_out:
             yield f"{', '.join(map(key_name, self._features.left_out))}, which the dataset in like= lacks"
         if any(files.encoded and self._fields[name].is_image for name, files in self._videos.items()):

@@ -14,8 +14,7 @@ from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.recording import natural_order
 from lerobot_rl.data.rules.described import lerobot_key
 from lerobot_rl.data.rules.keys import camera_name, role_of
-from lerobot_rl.errors import DatasetError
-from lerobot_rl.spec.data_spec import DataSpec, bare_names
+from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.spec.episode import (
     ACTION,
     DONE,
@@ -56,7 +55,6 @@ class Features:
     """
 
     def __init__(self, first: Columns, data_spec: DataSpec, layout: Layout | None, video: bool | None) -> None:
-        self._layout = layout
         self._source = layout.features if layout else {}
         self._has_its_rate = bool(layout and layout.fps == data_spec.fps)
         self._data_spec = data_spec
@@ -110,8 +108,6 @@ class Features:
         source = self._source.get(name)
         if is_camera(key, Field.of(column), source):
             self.cameras[name] = camera_for(name, column, source, self._video, has_its_rate=self._has_its_rate)
-        elif source and self._layout and self._layout.is_binding:
-            _check_dimensions(name, self._data_spec.names.get(key_name(key)), source.get("names"))
 
     def _usual_name(self, key: Key, field: Field) -> str:
         if key == ("timestamp",):  # LeRobot finds frames by its own, which must be the nominal time
@@ -168,8 +164,3 @@ def plain_rate(data_spec: DataSpec) -> float:
 
 def _part_of_action(part: slice, steps: Columns) -> np.ndarray:
     return steps[ACTION][:, part]
-
-
-def _check_dimensions(name: str, ours: list[str] | None, theirs: Any) -> None:
-    if ours and isinstance(theirs, list) and bare_names(ours) != bare_names(list(map(str, theirs))):
-        raise DatasetError(f"'{name}' is {ours!s:.200} here, but {theirs!s:.200} in the dataset that like= names.")

@@ -7,13 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lerobot_rl.data.options import ImportOptions
+from lerobot_rl.data.locate import locate
+from lerobot_rl.data.options import ImportOptions, Report
+from lerobot_rl.data.readers import lerobot
 from lerobot_rl.data.readers.arrow import column_of
 from lerobot_rl.data.readers.lerobot_listing import Listing
 from lerobot_rl.data.readers.lerobot_partial import rows_in
 from lerobot_rl.data.rules.keys import role_of
-from lerobot_rl.durable import read_json
-from lerobot_rl.errors import LeRobotRLError
+from lerobot_rl.durable import PathLike, read_json
+from lerobot_rl.errors import ConfigError, LeRobotRLError
+from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.store.episode_store import EpisodeStore
 
 LAYOUT = "lerobot_layout"
@@ -26,12 +29,17 @@ _ENCODER_SETTINGS = {f"video.{name}" for name in "g crf preset fast_decode extra
 
 
 class Layout(NamedTuple):
-    """As meta/info.json has them. An export gets no further column if the layout `is_binding`."""
+    """As meta/info.json has them. One that the user asked for has its dataset's `data_spec`, and is binding."""
 
     fps: Any
     robot_type: str | None
     features: dict[str, dict[str, Any]]
-    is_binding: bool = False
+    data_spec: DataSpec | None = None
+
+    @property
+    def is_binding(self) -> bool:
+        """Whether an export must have it, and so gets no further column."""
+        return self.data_spec is not None
 
     def to_json(self) -> dict[str, Any]:
         return {"fps": self.fps, "robot_type": self.robot_type, "features": self.features}
@@ -46,6 +54,17 @@ def layout_of(parts: Sequence[Path]) -> Layout | None:
             return None
         layouts.append(layout)
     return layouts[0] if layouts else None
+
+
+def layout_like(dataset: PathLike) -> Layout:
+    """That of a LeRobotDataset which the user names. None of its video is read, or downloaded."""
+    options = ImportOptions.of(cameras=[], partial=True)
+    parts = locate(dataset, options=options)
+    layout = layout_of(parts) if all(map(_is_lerobot, parts)) else None
+    if layout is None:
+        raise ConfigError(f"like= takes a LeRobotDataset, and {dataset} is none.")
+    data_specs = (recording.data_spec for recording in lerobot.read(parts[0], options, Report()))
+    return layout._replace(data_spec=next(data_specs, None) or DataSpec())
 
 
 def further_columns(parts: Sequence[Path], layout: Layout, options: ImportOptions) -> list[str]:

@@ -44,8 +44,10 @@ class CameraFiles:
         if excerpt and wanted and excerpt.clip.stream.codec != wanted.codec:
             excerpt = None
         stream = excerpt.clip.stream if excerpt else None
-        if self._writer is None or stream != self._copying or self._frames > SECONDS_PER_FILE * self._fps:
-            self._begin_file(stream)
+        delay = excerpt.delay if excerpt else 0
+        fits = stream == self._copying and not (isinstance(self._writer, Mp4Writer) and delay > self._writer.delay)
+        if self._writer is None or not fits or self._frames > SECONDS_PER_FILE * self._fps:
+            self._begin_file(stream, delay)
         start = self._frames
         if isinstance(self._writer, VideoWriter | AvWriter):
             for batch in batches(frames):  # type: ignore[arg-type]
@@ -77,13 +79,13 @@ class CameraFiles:
         else:
             self.close()
 
-    def _begin_file(self, stream: Stream | None) -> None:
+    def _begin_file(self, stream: Stream | None, delay: int) -> None:
         self.close()
         self._file, self._frames, self._copying = self._file + 1, 0, stream
         path = self._root / VIDEO_PATH.format(video_key=self._camera.name, **place_of(self._file))
         encoding = self._camera.encoding
         if stream:
-            self._writer = Mp4Writer(path, stream, self._fps)
+            self._writer = Mp4Writer(path, stream, self._fps, delay)
         elif encoding:
             self._writer = AvWriter(path, self._fps, encoding, self._camera.size)
         else:

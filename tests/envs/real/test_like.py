@@ -171,7 +171,8 @@ def test_a_recording_by_joints_is_exported_in_lerobots_units(rig, closing, tmp_p
         list(lr.rollout(env, lambda step: step.set("action", action), replay=replay))
     lr.convert(replay.root, tmp_path / "export", format="lerobot")
     info, rows, _ = arm.read(tmp_path / "export")
-    assert (info["robot_type"], info["features"]["observation.state"]["names"]) == (f"{kind}_follower", arm.JOINTS)
+    robot_type = "koch_follower" if kind == "koch" else "so_follower"
+    assert (info["robot_type"], info["features"]["observation.state"]["names"]) == (robot_type, arm.JOINTS)
     for name, register, tolerance in (("action", "goal", 0.06), ("observation.state", "position", 0.5)):
         assert rows[name][-1] == pytest.approx(
             arm.in_units(ticks(emulator, register), units, ranges_of(reach)), abs=tolerance

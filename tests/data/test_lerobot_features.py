@@ -98,8 +98,8 @@ def with_depth(tmp_path):
 def test_depth_video_stays_depth_with_every_value_and_statistics_in_its_unit(
     with_depth, tmp_path, options, dtype, unit
 ):
-    lr.convert(with_depth, tmp_path / "buffer")
-    assert lr.convert(tmp_path / "buffer", export := tmp_path / "export", format="lerobot", **options) == []
+    export = tmp_path / "export"
+    assert lr.convert(with_depth if options else lr.load_dataset(with_depth), export, format="lerobot", **options) == []
     feature = json.loads((export / "meta/info.json").read_text())["features"][KEY]
     assert (feature["dtype"], feature["info"]["is_depth_map"], feature["info"]["depth_unit"]) == (dtype, True, unit)
     metres = lr.load_dataset(with_depth, resize=options.get("resize"))["observation", "range"]

@@ -53,7 +53,10 @@ class AvWriter:
         self._track.pix_fmt = encoding.pixel_format
 
     def write(self, frame: np.ndarray) -> None:
-        self._encode(self._av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), format=self._given_format))
+        picture = self._av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), format=self._given_format)
+        if self._given_format == DEPTH_FORMAT:  # at 12 bits, x265's "lossless" predicted frames get some pixels wrong
+            picture.pict_type = self._av.video.frame.PictureType.I
+        self._encode(picture)
 
     def close(self) -> None:
         self._encode(None)

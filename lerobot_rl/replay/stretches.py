@@ -115,7 +115,9 @@ class Stretches:
         shown[:] = Outcome.FAILURE if among_successes and REWARD in self._keys else Outcome.UNJUDGED
         shown[self._succeeded] = Outcome.SUCCESS
         is_said = self._said.astype(bool) & (self._said != Outcome.SUCCESS) & (REWARD in self._keys)
-        return np.where(is_said | (self._outcomes != shown), self._outcomes, None)
+        judged = self._outcomes.copy()
+        judged[~is_said & (self._outcomes == shown)] = None
+        return judged
 
     def _read(self, places: np.ndarray, starts: np.ndarray, stops: np.ndarray, said: Outcome | None) -> Columns:
         storage = self._replay.storage

@@ -5,6 +5,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -16,6 +17,9 @@ from lerobot_rl.replay.sampling.one_key import steps_with_key
 from lerobot_rl.replay.sampling.transforms import RandomShift, apply_transforms, flatten
 from lerobot_rl.replay.statistics import Moments
 from lerobot_rl.spec.episode import REWARD, Key, as_key
+
+if TYPE_CHECKING:
+    from lerobot_rl.replay.mix import Dataset
 
 _TRIED_STEPS = 64  # on which a function shows what it changes
 _CHUNK_BYTES = 1 << 25
@@ -29,8 +33,9 @@ def declared_keys(replay: ExperienceReplay) -> set[Key]:
 
 
 @functools.singledispatch
-def transformed_keys(replay: ExperienceReplay) -> set[Key]:
+def transformed_keys(replay: "Dataset") -> set[Key]:
     """Those, and any that a function is seen to change. Statistics and features of what is stored do not apply."""
+    assert isinstance(replay, ExperienceReplay)
     undeclared = [each for each in flatten(replay.transform) if not (each.out_keys or isinstance(each, RandomShift))]
     if not (undeclared and len(replay)):
         return declared_keys(replay)
@@ -45,8 +50,9 @@ def transformed_keys(replay: ExperienceReplay) -> set[Key]:
 
 
 @functools.singledispatch
-def sampled_statistics(replay: ExperienceReplay, keys: Sequence[Key]) -> TensorDict:
+def sampled_statistics(replay: "Dataset", keys: Sequence[Key]) -> TensorDict:
     """As `replay.statistics(keys)`, but of the values that its batches have."""
+    assert isinstance(replay, ExperienceReplay)
     changed = transformed_keys(replay)
     stored = [key for key in keys if key not in changed]
     result = replay.statistics(stored) if stored else TensorDict()
@@ -62,8 +68,9 @@ def sampled_statistics(replay: ExperienceReplay, keys: Sequence[Key]) -> TensorD
 
 
 @functools.singledispatch
-def sampled_values(replay: ExperienceReplay, key: Key, *, most: int) -> np.ndarray | None:
+def sampled_values(replay: "Dataset", key: Key, *, most: int) -> np.ndarray | None:
     """The different values that its batches have under a small key, in order; or None if there are more than `most`."""
+    assert isinstance(replay, ExperienceReplay)
     if key in transformed_keys(replay):
         values = torch.cat([steps[key].cpu().unique() for steps in _transformed_chunks(replay)])
     else:

@@ -181,8 +181,8 @@ def _fit_env_to_data(plan: Plan) -> None:
             "The data is an arm's, so nothing is scored here. `lerobot-rl eval` with robot=NAME does that.", flush=True
         )
         plan.change(env=EnvChoice(None))
-    elif plan.role.learns and plan.dataset is not None and _is_default_env(options):
-        plan.change(env=named_by_data(options.env, recorded_data_spec(plan.dataset)))
+    elif plan.role.learns and data is not None and _is_default_env(options):
+        plan.change(env=named_by_data(options.env, recorded_data_spec(data)))
 
     candidates = [plan.checkpoint, data, plan.objects.agent, plan.init_from]
     if isinstance(plan.checkpoint, LeRobotCheckpoint):  # it knows no rate, and no units

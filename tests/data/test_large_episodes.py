@@ -28,7 +28,6 @@ def shrink_limits(patch, limit):
         "media.encoded._BATCH_BYTES",
         "store.journal._READ_BYTES",
         "store.verify._BLOCK_BYTES",
-        "store.reader._BLOCK_BYTES",
     ):
         patch.setattr(f"lerobot_rl.{name}", limit)
 

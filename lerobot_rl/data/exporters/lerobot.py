@@ -134,7 +134,7 @@ class _Export:
             sentence = task or ("" if metadata.task is None else str(metadata.task))
             steps = self._ends.as_rows(steps, metadata.values)
             frames = np.arange(len(steps[ACTION]))
-            counters = {
+            counters: Rows = {
                 "timestamp": (frames / self._fps).astype(np.float32),
                 "frame_index": frames,
                 "episode_index": np.full_like(frames, number),

@@ -47,7 +47,7 @@ class Layout(NamedTuple):
 
 def layout_of(parts: Sequence[Path]) -> Layout | None:
     """The one that all these parts have, whether they are LeRobotDatasets or buffers that were made of such."""
-    layouts = []
+    layouts: list[Layout] = []
     for part in parts:
         layout = _own_layout(part)
         if layout is None or (layouts and _compared(layout) != _compared(layouts[0])):

@@ -1,25 +1,24 @@
 """Any trained policy as a frozen base: what it sees in a batch of steps, and what it would do next."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 import xxhash
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from torch import nn
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from lerobot_rl.agents.base import Agent, Metrics
-from lerobot_rl.agents.contract import Proposal, history_of, resets_of
+from lerobot_rl.agents.contract import Move, Proposal, history_of, resets_of, stores_proposals
 from lerobot_rl.agents.make import build_agent
 from lerobot_rl.agents.registry import is_at_hand
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.agents.tasks import known_tasks
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.replay.sampling.gather import IS_INIT
-from lerobot_rl.spec.episode import ACTION, TASK_INDEX
+from lerobot_rl.spec.episode import ACTION, TASK_INDEX, Key
 
 FEATURES_OUT = "features"  # where a user's policy may leave its own features in the step
 _THUMBNAIL = 8  # pixels a side
@@ -44,12 +43,8 @@ class Base(nn.Module):
         self._spaces = spaces
         self.register_buffer("_anchor", torch.zeros(0, device=device), persistent=False)  # follows `to`
         self.eval()
-        stack = [self.observation_history] if self.observation_history else []
-        blank = {
-            key: torch.from_numpy(np.zeros((1, *stack, *field.shape), field.dtype))
-            for key, field in spaces.observations.items()
-        }
-        example = self.propose(TensorDict(blank | {TASK_INDEX: torch.zeros(1, dtype=torch.int64)}, [1]))
+        blank = spaces.blank_steps(self.observation_history)
+        example = self.propose(blank.set(TASK_INDEX, torch.zeros(1, dtype=torch.int64)))
         self.feature_size, self.chunk = example.features.shape[1], example.actions.shape[1]
 
     def train(self, mode: bool = True) -> "Base":
@@ -64,6 +59,9 @@ class Base(nn.Module):
             else:
                 features, actions = self._single_step(steps)
         return Proposal(*(part.to(self._anchor.device, torch.float32) for part in (features, actions)))
+
+    def features(self, steps: TensorDictBase) -> torch.Tensor:
+        return self.propose(steps).features
 
     def digest(self) -> str:
         """Names the weights."""
@@ -85,8 +83,39 @@ class Base(nn.Module):
         acted = self.policy(given.copy())
         features = acted.get(FEATURES_OUT, None)
         if features is None:
-            features = torch.cat([_coarse(given[key], len(steps)) for key in self._spaces.observations], 1)
+            features = _coarse_features(given, self._spaces.observations)
         return Proposal(features.flatten(1), acted[ACTION].unsqueeze(1))
+
+
+class ActingBase(nn.Module):
+    """A policy that `stores_proposals`. The features are the observed vectors, and a thumbnail of each frame."""
+
+    observation_history = None
+    known_tasks = ()
+
+    def __init__(self, policy: nn.Module, spaces: Spaces) -> None:
+        super().__init__()
+        self.policy = policy
+        self._observations = spaces.observations
+        self.feature_size = self.features(spaces.blank_steps()).shape[1]
+
+    def features(self, steps: TensorDictBase) -> torch.Tensor:
+        return _coarse_features(steps, self._observations)
+
+    def move(self, steps: TensorDictBase) -> Move:
+        return self.policy.move(steps)  # type: ignore[operator]
+
+    def digest(self) -> str:
+        """Names what the features are made from. The proposals are part of the record."""
+        return xxhash.xxh3_64_hexdigest(repr([(key, str(field)) for key, field in self._observations.items()]).encode())
+
+    def take_weights(self, agent: object) -> None:
+        """They stay in the policy's folder, or on its server."""
+
+
+def _coarse_features(steps: TensorDictBase, keys: Iterable[Key]) -> torch.Tensor:
+    """`[N, size]`, for a policy that shows no features of its own."""
+    return torch.cat([_coarse(steps[key], len(steps)) for key in keys], 1)
 
 
 def _coarse(values: torch.Tensor, count: int) -> torch.Tensor:
@@ -109,14 +138,19 @@ class PolicyOnly(Agent):
         raise ConfigError("This policy was trained elsewhere, and only acts here. To improve it, use agent=residual.")
 
 
-def make_base(given: Agent | nn.Module | Mapping[str, Any], spaces: Spaces, device: torch.device) -> Base:
+def make_base(given: Agent | nn.Module | Mapping[str, Any], spaces: Spaces, device: torch.device) -> Base | ActingBase:
     """A copy of an agent's policy or of a bare one; or, from an agent's `name` and settings, an untrained one."""
+    policy = _policy_of(given, spaces, device)
+    return ActingBase(policy.to(device), spaces) if stores_proposals(policy) else Base(policy, spaces, device)
+
+
+def _policy_of(given: Agent | nn.Module | Mapping[str, Any], spaces: Spaces, device: torch.device) -> nn.Module:
     if isinstance(given, Mapping):
         settings = dict(given)
         if not is_at_hand(name := str(settings.pop("name", None))):
             raise ConfigError(f"The base is the agent '{name}', which is never imported by itself. Import it first.")
-        return Base(build_agent(name, spaces, device, settings).policy, spaces, device)
+        return build_agent(name, spaces, device, settings).policy
     policy = given.policy if isinstance(given, Agent) else given
     if not isinstance(policy, nn.Module):
         raise ConfigError(f"A base is an agent or a policy module, not {given!r:.200}.")
-    return Base(copy.deepcopy(policy), spaces, device)
+    return copy.deepcopy(policy)

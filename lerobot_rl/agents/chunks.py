@@ -81,7 +81,7 @@ class _Overlap:
         if stale or not self._queue.shape[1]:
             self._queue, self._next = network.plan(steps, explore).actions, None
         if self._next is None and self._queue.shape[1] <= min(self.lead, network.longest_prefix):
-            self._next = _planner().submit(network.plan, steps.clone(), explore, self._queue)
+            self._next = planner().submit(network.plan, steps.clone(), explore, self._queue)
         action, self._queue = self._queue[:, 0], self._queue[:, 1:]
         return action.clone()
 
@@ -94,5 +94,5 @@ def replaced(values: torch.Tensor, rows: torch.Tensor, new: torch.Tensor) -> tor
 
 
 @functools.cache
-def _planner() -> ThreadPoolExecutor:
+def planner() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1, "lerobot_rl-planner")

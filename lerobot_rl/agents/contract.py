@@ -14,6 +14,7 @@ from lerobot_rl.spec.episode import Key
 
 HANDED_BACK: Key = ("handed_back",)  # an operator drove the step before this one
 REAL_TIME: Key = ("real_time",)  # present if the env is hardware, which does not wait for a policy
+HOLDING_ACTION: Key = ("holding_action",)  # what would keep that hardware still, if its env says
 TRAINED_ON = "trained_on"  # the attribute in which an agent's policy has the `DataSpec` of its observations and actions
 
 
@@ -22,6 +23,14 @@ class Proposal(NamedTuple):
 
     features: torch.Tensor  # [N, size]
     actions: torch.Tensor  # [N, chunk, ...]: those that it would play before planning again, as the env takes them
+
+
+class Move(NamedTuple):
+    """What a policy's `move` makes of the next step of N episodes."""
+
+    action: torch.Tensor  # [N, size]
+    proposed: torch.Tensor  # the same, unless it is held
+    is_held: bool = False  # it has no chunk to play, so the action only keeps the robot still
 
 
 def must_replan(steps: TensorDictBase) -> torch.Tensor | None:
@@ -47,6 +56,23 @@ def history_of(policy: object) -> int | None:
 def is_same_in_batches(policy: object) -> bool:
     """Whether a policy says that, when it is scored, it acts for each env of a batch as it would for that env alone."""
     return getattr(policy, "is_same_in_batches", False) is True
+
+
+def stores_proposals(policy: object) -> bool:
+    """Whether, as a base, a policy is only asked for its next `move`. Otherwise it is also run over stored steps."""
+    return getattr(policy, "stores_proposals", False) is True
+
+
+def stored_outputs(policy: object) -> tuple[Key, ...]:
+    """What a policy asks to have stored with each step, beside its action."""
+    return tuple(getattr(policy, "stored_outputs", ()))
+
+
+def prepare(policy: object) -> None:
+    """Have a policy load or connect to what it needs, before anything moves."""
+    prepare_to_act = getattr(policy, "prepare_to_act", None)
+    if prepare_to_act:
+        prepare_to_act()
 
 
 def resets_of(policy: object) -> list[Callable[[], object]]:

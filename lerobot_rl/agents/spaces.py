@@ -8,6 +8,7 @@ import gymnasium
 import numpy as np
 import numpy.typing as npt
 import torch
+from tensordict import TensorDict
 from torchrl.data import Bounded, Categorical
 from torchrl.envs import EnvBase, GymWrapper, TransformedEnv
 
@@ -37,6 +38,8 @@ from lerobot_rl.spec.episode import (
 )
 
 FEATURES: Key = ("observation", "cached_features")  # where a frozen backbone's features are in a batch
+
+ANY_SIZE = Field((3, 0, 0), np.dtype(np.uint8))  # a camera whose frames the policy takes as they were captured
 
 Bounds = tuple[list[float], list[float]]
 
@@ -112,6 +115,12 @@ class Spaces:
         """With the images at the size at which they were captured."""
         return Spaces(self.schema | self.full_size, self.bounds, self.choices, data_spec=self.data_spec)
 
+    def blank_steps(self, history: int | None = None) -> TensorDict:
+        """One step of zeros, with `history` of each observation if that is given."""
+        stack = [history] if history else []
+        arrays = {key: np.zeros((1, *stack, *field.shape), field.dtype) for key, field in self.observations.items()}
+        return TensorDict({key: torch.from_numpy(array) for key, array in arrays.items()}, [1])
+
     def framed(self, crop_resize: CropResize) -> "Spaces":
         """With the captured images cropped and resized."""
         spaces, small = self.unframed, {}
@@ -131,7 +140,8 @@ class Spaces:
 
     def check_fits(self, other: "Spaces", names: tuple[str, str], advice: str) -> None:
         """Images fit if they are alike as they are seen, or as they were captured."""
-        difference = first_difference(self.unframed.schema, other.unframed.schema, names)
+        sizes = {key: field for key, field in other.cameras.items() if self.schema.get(key) == ANY_SIZE}
+        difference = first_difference(self.unframed.schema | sizes, other.unframed.schema, names)
         ours, theirs = (each._data_spec_as_seen() if difference else each.data_spec for each in (self, other))
         ours.check_fits(theirs, names, advice)
         if self.crop_resize and other.crop_resize and self.crop_resize != other.crop_resize:

@@ -5,19 +5,30 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import gymnasium
 import numpy as np
 import torch
 from tensordict import NonTensorStack, TensorDictBase
 from tensordict.nn import TensorDictModule
 from torchrl.data import Bounded
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, TransformedEnv
 
-from lerobot_rl.agents.contract import HANDED_BACK, IS_INIT, REAL_TIME, TRAINED_ON, history_of, resets_of
+from lerobot_rl.agents.contract import (
+    HANDED_BACK,
+    HOLDING_ACTION,
+    IS_INIT,
+    REAL_TIME,
+    TRAINED_ON,
+    history_of,
+    prepare,
+    resets_of,
+    stored_outputs,
+)
 from lerobot_rl.agents.policy import NetworkPolicy
 from lerobot_rl.agents.spaces import check_typical_action
 from lerobot_rl.collect.steppers import Stepper
 from lerobot_rl.envs.batch import Members, never
-from lerobot_rl.envs.traits import check_hardware_is_alone, data_spec_of, is_hardware
+from lerobot_rl.envs.traits import check_hardware_is_alone, data_spec_of, is_hardware, layers
 from lerobot_rl.envs.wrappers.intervention import operator_drives
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.spec.data_spec import DataSpec
@@ -73,7 +84,7 @@ class PolicyCaller:
     def __init__(self, policy: Policy | None, env: EnvBase, keep: Sequence[Key]) -> None:
         self._policy = env.rand_action if policy is None else policy
         self._resets = resets_of(policy)
-        self._outputs = [*map(as_key, env.action_keys), *keep]
+        self._outputs = [*map(as_key, env.action_keys), *keep, *stored_outputs(policy)]
         self._observed = [key for key in map(as_key, env.observation_keys) if is_observation(key)]
         self._history_length = history_of(policy) or 0
         self._history: dict[Key, torch.Tensor] = {}  # [envs, length, ...]
@@ -81,11 +92,13 @@ class PolicyCaller:
         self._never = never(*self._flag_shape)
         self._counts_steps = "step_count" in env.observation_keys
         self._real_time = is_hardware(env)
+        self._holding_action = _holding_action_of(env) if self._real_time else None
         self._device = _device_of(policy)
         self._reads = None if self._history_length or keep else _names_read_by(policy)
         self._starting: list[int] = []
         self._handed_back: np.ndarray | None = None
         self.has_reset = bool(self._resets)
+        prepare(policy)
 
     def begin(self, members: Members) -> None:
         """The next call is the first of an episode in these envs."""
@@ -133,6 +146,9 @@ class PolicyCaller:
             flags[HANDED_BACK] = self._handed_back[:, None]
         if self._real_time:
             flags[REAL_TIME] = np.ones(self._flag_shape, bool)
+        holding = self._holding_action() if self._holding_action else None
+        if holding is not None:
+            flags[HOLDING_ACTION] = np.array(holding, np.float32)[None]
         if not self._counts_steps:
             flags["step_count",] = lengths()[:, None]
         return flags
@@ -154,6 +170,20 @@ class PolicyCaller:
         if self._device and self._device != home:
             return _checked(self._policy(step.to(self._device))).to(home)
         return _checked(self._policy(step))
+
+
+def _holding_action_of(env: EnvBase) -> Callable[[], np.ndarray | None] | None:
+    """A robot's `holding_action`, unless something on the way to the robot changes what an action means."""
+    while isinstance(env, TransformedEnv):
+        if env.transform.in_keys_inv:
+            return None
+        env = env.base_env
+    outermost = getattr(env, "gymnasium_env", None)
+    if outermost is None or outermost.action_space != outermost.unwrapped.action_space:
+        return None
+    if any(isinstance(layer, gymnasium.ActionWrapper) for layer in layers(outermost)):
+        return None
+    return getattr(outermost.unwrapped, "holding_action", None)
 
 
 def _names_read_by(policy: object) -> set[str] | None:

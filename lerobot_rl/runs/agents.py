@@ -10,6 +10,7 @@ from torchrl.envs import EnvBase
 
 from lerobot_rl.agents.base import Agent
 from lerobot_rl.agents.bases import PolicyOnly
+from lerobot_rl.agents.contract import prepare, stored_outputs
 from lerobot_rl.agents.make import adopt, base_for, build_agent, check_dataset, make_agent, name_of, settings_for
 from lerobot_rl.agents.registry import BASE, builder_of, takes_base
 from lerobot_rl.agents.spaces import Spaces
@@ -113,6 +114,11 @@ def for_learning(
         )
     if options.online_steps and not agent.needs_rewards:
         raise ConfigError(f"'{name_of(agent)}' only imitates, so it cannot learn online. Try agent=sac.")
+    if options.warmup_steps and stored_outputs(agent.policy):
+        raise ConfigError(
+            "This agent learns from what its base proposed at each step, which warm-up steps lack. It starts as that "
+            "base, so it needs none: set warmup_steps=0."
+        )
     for member in [] if prior is None else members_of(prior):
         check_honoured(agent, member)
     recipe = {name: value for name, value in as_dict(options.env).items() if name not in options.env.batch}
@@ -132,6 +138,7 @@ def for_playing(checkpoint: Checkpoint, env: EnvBase, device: str, kind: AgentOr
         checkpoint.spaces.check_fits(Spaces.of_env(env), ("the checkpoint", "the env"), advice)
     agent = checkpoint.load_agent(device, kind)
     check_suits(agent.policy.eval(), env)
+    prepare(agent.policy)
     return agent
 
 

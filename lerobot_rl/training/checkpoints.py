@@ -16,7 +16,8 @@ import torch
 
 from lerobot_rl import durable
 from lerobot_rl.agents.base import Agent
-from lerobot_rl.agents.lerobot import files as lerobot_files
+from lerobot_rl.agents.contract import prepare
+from lerobot_rl.agents.lerobot.find import find_policy
 from lerobot_rl.agents.make import adopt, build_agent, check_agent, name_of, place_of
 from lerobot_rl.agents.registry import is_at_hand
 from lerobot_rl.agents.spaces import Spaces
@@ -78,11 +79,12 @@ class Checkpoint:
     def load(cls, path: durable.PathLike, *, weights: bool = True) -> "Checkpoint":
         """Like `find`, with the weights in memory, so that a run that is still training can move on.
 
-        It also takes a checkpoint of LeRobot's.
+        It also takes a checkpoint of LeRobot's, or a policy file that names one or its server.
         """
-        if policy := lerobot_files.policy_folder(Path(path).expanduser()):
-            agent = {"name": "lerobot", "path": str(policy)}
-            return LeRobotCheckpoint(policy, 0, 0, agent, "lerobot", None, lerobot_files.spaces_of(policy))
+        found = find_policy(Path(path).expanduser())
+        if found:
+            agent = {"name": "lerobot", **found.settings}
+            return LeRobotCheckpoint(found.path, 0, 0, agent, "lerobot", None, found.spaces)
         for _ in range(_ATTEMPTS):
             folder = _locate(path)
             try:
@@ -150,7 +152,7 @@ class Checkpoint:
 
 
 class LeRobotCheckpoint(Checkpoint):
-    """Its agent has its weights as soon as it is made."""
+    """Its weights stay in their folder, or on their server."""
 
     def restore(self, agent: Agent) -> dict[str, Any]:
         if name_of(agent) != self.builder:
@@ -158,7 +160,7 @@ class LeRobotCheckpoint(Checkpoint):
         return {}
 
     def identity(self) -> dict[str, Any]:
-        return {"path": str(self.path), "step": None, "sha256": _sha256_of(self.path / lerobot_files.WEIGHTS)}
+        return {"path": str(self.path), "step": None, "sha256": self.agent["identity"].removeprefix("sha256:")}
 
 
 def save_agent(agent: Agent, path: durable.PathLike) -> Path:
@@ -181,7 +183,11 @@ def load_agent(
     Nothing is imported because a checkpoint names it. An agent of your own must be registered or imported already, or
     be given as `agent`: its class, "package:Class", or a new one, such as a `LossAgent`, to load the weights into.
     """
-    return Checkpoint.load(path).load_agent(device, agent)
+    checkpoint = Checkpoint.load(path)
+    loaded = checkpoint.load_agent(device, agent)
+    if isinstance(checkpoint, LeRobotCheckpoint):
+        prepare(loaded.policy)
+    return loaded
 
 
 def _write(path: Path, step: int | None, env_steps: int, agent: Agent, loop: dict[str, Any]) -> None:

@@ -1,95 +1,134 @@
-"""A LeRobot checkpoint, such as ACT, as an agent that only acts. LeRobot's own code runs it and normalises for it."""
+"""A LeRobot policy, local or served, as an agent that only acts."""
 
-import importlib
-from pathlib import Path
+import functools
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torch import nn
 
+from lerobot_rl.agents.ahead import PlanAhead
 from lerobot_rl.agents.bases import PolicyOnly
-from lerobot_rl.agents.contract import Proposal
-from lerobot_rl.agents.lerobot import files
+from lerobot_rl.agents.contract import HOLDING_ACTION, IS_INIT, REAL_TIME, Move, Proposal, must_replan
+from lerobot_rl.agents.lerobot.local import LocalModel
+from lerobot_rl.agents.lerobot.model import Model
+from lerobot_rl.agents.lerobot.served import ServedModel
+from lerobot_rl.agents.settings import LeRobotSettings
 from lerobot_rl.agents.spaces import Spaces
-from lerobot_rl.errors import ConfigError, StorageError
+from lerobot_rl.errors import LinkError
 from lerobot_rl.spec.episode import ACTION, TASK
 
 
 class LeRobotPolicy(nn.Module):
-    """Acts through the policy's `select_action`, and so with its own queue, history and temporal ensemble."""
+    """In a simulator it acts as LeRobot's own control loop does. On hardware it plans ahead, in a thread.
 
-    def __init__(self, folder: Path, device: torch.device) -> None:
+    The model is loaded, or its server joined, only when it is to act. It is no part of the `state_dict`, so a learner
+    needs neither.
+    """
+
+    stores_proposals = True  # see `contract.stores_proposals`
+    _anchor: torch.Tensor
+
+    def __init__(self, settings: LeRobotSettings, spaces: Spaces) -> None:
         super().__init__()
-        files.check_only_data(folder)
-        self._inputs = {key: name for key, (name, _) in files.features_of(folder).items() if key != ACTION}
-        self.policy, self._before, self._after = _load(folder, device)
+        self._settings = settings
+        self._observed = list(spaces.observations)
+        self._model: Model | None = None
+        self._ahead = PlanAhead()
+        self._history: list[TensorDictBase] = []
+        self._was_reset = True
+        self.register_buffer("_anchor", torch.zeros(0), persistent=False)  # follows `to`
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy loads or joins the model for itself, on its own device."""
+        return vars(self) | {"_model": None, "_history": [], "_was_reset": True}
+
+    @property
+    def held_steps(self) -> int:
+        """For which a robot was held, because a chunk was late."""
+        return self._ahead.held_steps
+
+    def prepare_to_act(self) -> None:
+        """Load the model, or join its server: again, if that was lost."""
+        try:
+            self._loaded().check()
+        except LinkError:
+            if self._model is None:
+                raise
+            self._model = None
+            self._ahead = PlanAhead()
+            self._loaded()
 
     def reset(self) -> None:
-        for part in (self.policy, self._before, self._after):
-            part.reset()
+        self._was_reset = True
 
-    @torch.no_grad()
     def forward(self, step: TensorDictBase) -> TensorDictBase:
-        actions = self._after(self.policy.eval().select_action(self._batch_of(step.reshape(-1))))
-        return step.set(ACTION, actions.reshape(*step.shape, -1).to(step[next(iter(self._inputs))].device))
+        actions = self.move(step.reshape(-1)).action
+        return step.set(ACTION, actions.reshape(*step.shape, -1).to(step[self._observed[0]].device))
 
-    def propose(self, steps: TensorDictBase) -> Proposal:
-        """The features are the normalised vectors, and what ACT decodes its first action from."""
-        config = self.policy.config
-        if config.type != "act" or config.temporal_ensemble_coeff is not None:
-            raise ConfigError(
-                f"This '{config.type}' policy cannot be a base: of LeRobot's, only ACT can, and without a "
-                "temporal_ensemble_coeff. eval and record run it as it is."
-            )
-        self.reset()  # a chunk that is still queued would keep its own state as the origin of relative actions
-        batch, decoded = self._batch_of(steps), []
-        with self.policy.model.action_head.register_forward_pre_hook(lambda _, given: decoded.append(given[0][:, 0])):
-            chunks = self.policy.predict_action_chunk(batch)[:, : config.n_action_steps]
-        vectors = [batch[name] for name in self._inputs.values() if batch[name].ndim == 2]
-        actions = torch.stack([self._after(action) for action in chunks.unbind(1)], 1)
-        return Proposal(torch.cat([*vectors, *decoded], 1), actions)
+    def move(self, steps: TensorDictBase) -> Move:
+        """For the next step of N episodes, which all start afresh if one does."""
+        model = self._loaded()
+        afresh = must_replan(steps)
+        is_afresh = self._was_reset or (afresh is not None and bool(afresh.any()))
+        self._was_reset = False
+        if model.history and steps.get(REAL_TIME, None) is not None:
+            return self._move_ahead(model, steps, is_afresh)
+        if is_afresh:
+            model.reset()
+        actions = model.select_action(steps)
+        return Move(actions, actions)
 
     def typical_action(self) -> tuple[torch.Tensor, torch.Tensor] | None:
         """The mean and the deviation of the actions that it was trained on."""
-        for step in self._after.steps:
-            if {"action.mean", "action.std"} <= (statistics := step.state_dict()).keys():
-                return statistics["action.mean"], statistics["action.std"]
-        return None
+        return self._loaded().typical_action() if self._settings.path else None
 
-    def _batch_of(self, steps: TensorDictBase) -> dict[str, Any]:
-        batch: dict[str, Any] = {}
-        for key, name in self._inputs.items():
-            batch[name] = steps[key] / 255 if steps[key].dtype == torch.uint8 else steps[key]
-        task = steps[0].get_non_tensor(TASK, None)
-        return self._before(batch | {"task": [task if isinstance(task, str) else ""] * len(steps)})
+    def _move_ahead(self, model: Model, steps: TensorDictBase, is_afresh: bool) -> Move:
+        is_first = bool(steps.get(IS_INIT, torch.tensor(is_afresh)).any())
+        if is_first:
+            self._ahead.start_episode()
+        elif is_afresh:
+            self._ahead.hand_back()
+        earlier = [] if is_afresh else self._history
+        self._history = [*earlier, steps.select(*self._observed, TASK, strict=False).clone()][-model.history :]
+        plan = functools.partial(model.chunk, self._history, is_first)
+        return self._ahead.act(plan, model.check, steps.get(HOLDING_ACTION, None))
+
+    def _loaded(self) -> Model:
+        if self._model is None and self._settings.path:
+            self._model = LocalModel(self._settings, self._anchor.device)
+        elif self._model is None:
+            self._model = ServedModel(self._settings)
+        return self._model
+
+
+class ACTWithFeatures(LeRobotPolicy):
+    """As a base it shows what its decoder sees, so it is run over each stored step, and a run keeps its weights."""
+
+    stores_proposals = False
+    _model: LocalModel
+
+    def __init__(self, settings: LeRobotSettings, spaces: Spaces, device: torch.device) -> None:
+        super().__init__(settings, spaces)
+        self._model = LocalModel(settings, device)
+        self.policy = self._model.policy
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
+    def propose(self, steps: TensorDictBase) -> Proposal:
+        return self._model.act_proposal(steps)
 
 
 class LeRobotAgent(PolicyOnly):
-    """Its weights are those in `path`."""
+    """Its weights are those in `path`, or on the server."""
 
-    def __init__(self, spaces: Spaces, device: torch.device, *, path: str) -> None:
-        super().__init__(LeRobotPolicy(Path(path), device), spaces, device)
+    policy: LeRobotPolicy
 
-
-def _load(folder: Path, device: torch.device) -> tuple[Any, Any, Any]:
-    """The policy, its preprocessor and its postprocessor."""
-    try:
-        factory = importlib.import_module("lerobot.policies.factory")
-    except ImportError as error:
-        raise ConfigError(
-            f"{folder} is a LeRobot checkpoint, which needs lerobot installed here, on Python 3.12 or later: {error}."
-        ) from error
-    try:
-        config = factory.PreTrainedConfig.from_pretrained(folder)
-        config.device = str(device)
-        if hasattr(config, "pretrained_backbone_weights"):  # a pickle to download, which the checkpoint then overwrites
-            config.pretrained_backbone_weights = None
-        policy = factory.get_policy_class(config.type).from_pretrained(folder, config=config, strict=True)
-        on_device = {"device_processor": {"device": str(device)}}
-        before, after = factory.make_pre_post_processors(config, folder, preprocessor_overrides=on_device)
-        # Or each action of a relative chunk would be added to the latest state, and the arm would run away.
-        importlib.import_module("lerobot.processor").bind_relative_anchor(policy, before)
-        return policy, before, after
-    except Exception as error:  # LeRobot, its config parser and safetensors each have errors of their own
-        raise StorageError(f"LeRobot cannot load {folder}: {' '.join(str(error).split()):.400}") from error
+    def __init__(self, spaces: Spaces, device: torch.device, **keywords: Any) -> None:
+        settings = LeRobotSettings(**keywords)
+        if settings.stores_proposals:
+            policy = LeRobotPolicy(settings, spaces)
+        else:
+            policy = ACTWithFeatures(settings, spaces, device)
+        super().__init__(policy.to(device), spaces, device)

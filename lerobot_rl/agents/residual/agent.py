@@ -11,12 +11,13 @@ from tensordict import TensorDictBase
 from torch import nn
 
 from lerobot_rl.agents.base import Agent, Metrics
-from lerobot_rl.agents.bases import make_base
+from lerobot_rl.agents.bases import ActingBase, make_base
 from lerobot_rl.agents.crop_resize import resized_view
 from lerobot_rl.agents.network_agent import adam, descend
 from lerobot_rl.agents.networks.blocks import ActionScale, Target, mlp
 from lerobot_rl.agents.residual.columns import BasePolicyColumns, BasePolicySteps
 from lerobot_rl.agents.residual.policy import ResidualPolicy
+from lerobot_rl.agents.residual.stored import StoredColumns, StoredResidualPolicy
 from lerobot_rl.agents.settings import ResidualSettings
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.agents.values import DEMONSTRATION, Transitions, report_errors
@@ -65,14 +66,18 @@ class Residual(Agent):
     """
 
     SETTINGS = ResidualSettings
-    policy: ResidualPolicy
+    policy: ResidualPolicy | StoredResidualPolicy
 
     def __init__(self, spaces: Spaces, device: torch.device, **keywords: Any) -> None:
         super().__init__(spaces, device)
         settings = ResidualSettings(**keywords)
         self._settings = settings
         _check_fits(settings, spaces)
-        self.policy = ResidualPolicy(make_base(settings.base, spaces, device), spaces, settings).to(device)
+        base = make_base(settings.base, spaces, device)
+        if isinstance(base, ActingBase):
+            self.policy = StoredResidualPolicy(base, spaces, settings).to(device)
+        else:
+            self.policy = ResidualPolicy(base, spaces, settings).to(device)
         corrector = self.policy.corrector
         inputs = self.policy.base.feature_size + 2 * corrector.size
         members = (mlp(inputs, settings.hidden, 1, layer_norm=True) for _ in range(settings.critics))
@@ -106,7 +111,7 @@ class Residual(Agent):
             bound = bound.minimum(_joint_bounds(self.spaces)).to(self.device)
             corrector.bound.copy_(bound.minimum((corrector.high - corrector.low) / 2))
         steps = dataset.view(**(self._policy_needs(dataset) | SampleOptions(seed=0))).sample(_SAMPLED_FEATURES)
-        features = torch.cat([base.propose(part).features.cpu() for part in steps.split(32)])
+        features = torch.cat([base.features(part).cpu() for part in steps.split(32)])
         actions = steps[ACTION].cpu().float()
         # Many features hardly vary in a few demonstrations, and would explode on the first new scene.
         spread = features.std(0) + features.std(0).mean().clamp_max(1) / 4
@@ -217,7 +222,8 @@ class Residual(Agent):
 
     def _base_columns(self) -> BasePolicyColumns:
         """Made when they are first needed, since naming them reads all the base's weights."""
-        self._columns = self._columns or BasePolicyColumns(self.policy)
+        kind = StoredColumns if isinstance(self.policy, StoredResidualPolicy) else BasePolicyColumns
+        self._columns = self._columns or kind(self.policy)
         return self._columns
 
 

@@ -1,13 +1,12 @@
 """What a frozen base policy sees and proposes at each stored step. It is stored, so no update runs the base."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 
 from lerobot_rl.agents.bases import Base, Proposal
-from lerobot_rl.agents.residual.policy import ResidualPolicy
 from lerobot_rl.agents.tasks import index_of
 from lerobot_rl.errors import ConfigError, SchemaError
 from lerobot_rl.replay.buffer import ExperienceReplay
@@ -16,7 +15,7 @@ from lerobot_rl.spec.episode import ACTION, INTERVENTION, TASK, TASK_INDEX, Key,
 from lerobot_rl.spec.metadata import Task
 from lerobot_rl.store.episode_store import EpisodeStore
 
-_STEPS_AT_ONCE = 32
+STEPS_AT_ONCE = 32
 _NEVER = 1_000_000  # steps; a column must be finite
 
 
@@ -36,7 +35,7 @@ class BasePolicyColumns:
     from where n-step sampling reads it at the right step.
     """
 
-    def __init__(self, policy: ResidualPolicy) -> None:
+    def __init__(self, policy: Any) -> None:
         self._base = policy.base
         self._corrector = policy.corrector
         self.observed = [as_key(key) for key in policy.in_keys]
@@ -68,26 +67,34 @@ class BasePolicyColumns:
         return BasePolicySteps(states, differences, until_intervention, next_states.flatten(0, -2).to(device))
 
     def _compute(self, store: EpisodeStore, episode: TensorDictBase) -> torch.Tensor:
-        features, chunks = self._proposals(episode, _task_of(episode, store))
+        states = self._states(store, episode)
+        proposed = states[:, -self._corrector.size :]
         interventions = episode[INTERVENTION].reshape(-1)
-        ages = _ages(interventions).to(chunks.device)
-        places = ages % self._base.chunk
-        planned_at = torch.arange(len(ages), device=chunks.device) - places
-        proposed = chunks[planned_at, places]
-        states = torch.cat([features, proposed], 1)
         clipped = self._corrector.clipped
         differences = clipped(episode[ACTION].to(proposed)) - clipped(proposed[:-1])
         until_intervention = _until_intervention(interventions)[:, None].to(proposed)
         return torch.cat([states[:-1], _means_ahead(differences, self.hold), until_intervention, states[1:]], 1)
 
+    def _states(self, store: EpisodeStore, episode: TensorDictBase) -> torch.Tensor:
+        """At each of an episode's `[T + 1]` observations, the base's features and the action that it would play."""
+        features, chunks = self._proposals(episode, _task_of(episode, store))
+        ages = _ages(episode[INTERVENTION].reshape(-1)).to(chunks.device)
+        places = ages % self._base.chunk
+        planned_at = torch.arange(len(ages), device=chunks.device) - places
+        return torch.cat([features, chunks[planned_at, places]], 1)
+
+    def _observations(self, episode: TensorDictBase) -> TensorDict:
+        observed = {key: torch.cat([episode[key], episode["next", *key][-1:]]) for key in self.observed}
+        return TensorDict(observed, [len(episode) + 1])
+
     def _proposals(self, episode: TensorDictBase, task: Task | None) -> Proposal:
         """For each of an episode's `[T + 1]` observations."""
-        observed = {key: torch.cat([episode[key], episode["next", *key][-1:]]) for key in self.observed}
+        observed = self._observations(episode)
         known = self._base.known_tasks
         parts = []
-        for times in torch.arange(len(episode) + 1).split(_STEPS_AT_ONCE):
+        for times in torch.arange(len(episode) + 1).split(STEPS_AT_ONCE):
             seen = _with_history(times, self._base)
-            steps = TensorDict({key: values[seen] for key, values in observed.items()}, [len(times)])
+            steps = TensorDict({key: observed[key][seen] for key in self.observed}, [len(times)])
             if task is not None:
                 steps.set_non_tensor(TASK, task)
             if known:

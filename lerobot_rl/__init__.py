@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from lerobot_rl.replay.sampling.samplers import EpochSampler, StepSampler, UniformSampler, WindowSampler
     from lerobot_rl.replay.sampling.transforms import RandomShift
     from lerobot_rl.runs.compare import compare
+    from lerobot_rl.runs.export import export_policy
     from lerobot_rl.runs.result import Run
     from lerobot_rl.runs.train import train
     from lerobot_rl.store.episode_store import repair
@@ -57,6 +58,7 @@ _MODULES = {
     "convert": "data.convert",
     "eval_policy": "evaluation.scores",
     "list_cache": "data.cache_entries",
+    "export_policy": "runs.export",
     "load_agent": "training.checkpoints",
     "load_classifier": "training.reward",
     "load_dataset": "data.dataset",
@@ -94,6 +96,7 @@ __all__ = [
     "compare",
     "convert",
     "eval_policy",
+    "export_policy",
     "list_cache",
     "load_agent",
     "load_classifier",

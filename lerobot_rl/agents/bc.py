@@ -34,7 +34,7 @@ class ChunkNetwork(nn.Module):
             raise ConfigError(f"'bc' acts with a vector of floats or with one int64 choice, not with {spaces.action}.")
         self.spaces = spaces
         self.shape = settings.chunk, spaces.choices or spaces.schema[ACTION].shape[0]
-        self.play = settings.chunk
+        self.chunk = self.play = settings.chunk
         self.perception = encoder
         self.head = head(encoder, settings.hidden, math.prod(self.shape))
         self.actions = Normaliser(self.shape[1:])

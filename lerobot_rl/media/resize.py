@@ -3,13 +3,16 @@
 import dataclasses
 import numbers
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lerobot_rl.errors import ConfigError, suggestion
 from lerobot_rl.spec.episode import Key, key_name
 from lerobot_rl.spec.observations import observation_name, spell
+
+if TYPE_CHECKING:
+    import torch
 
 Size = tuple[int, int]
 """Height and width."""
@@ -26,10 +29,7 @@ def resize_frames(frames: np.ndarray, size: Sequence[int] | None, box: Sequence[
     The filter is bilinear and antialiased, in integer arithmetic: a frame gives the same bits alone or in a batch,
     and in any memory layout. A transposed view of `[..., H, W, 3]` is the fastest to read.
     """
-    if box:
-        check_fits(box, frames.shape[-2:], "the frames")
-        top, left, height, width = box
-        frames = frames[..., top : top + height, left : left + width]
+    frames = _cropped(frames, box)
     if size is None or frames.shape[-2:] == tuple(size):
         return frames
     import torch  # only now, since the command's help reads the options of cameras
@@ -37,8 +37,29 @@ def resize_frames(frames: np.ndarray, size: Sequence[int] | None, box: Sequence[
     batch = frames.reshape(-1, *frames.shape[-3:])
     if not batch.flags.writeable or min(batch.strides) < 0:  # torch wraps neither
         batch = batch.copy(order="K")
-    resized = torch.nn.functional.interpolate(torch.from_numpy(batch), tuple(size), mode="bilinear", antialias=True)
-    return resized.numpy().reshape(*frames.shape[:-2], *size)
+    return resize_tensor(torch.from_numpy(batch), size).numpy().reshape(*frames.shape[:-2], *size)
+
+
+def resize_tensor(
+    frames: "torch.Tensor", size: Sequence[int] | None, box: Sequence[int] | None = None
+) -> "torch.Tensor":
+    """The same for a tensor on the CPU."""
+    import torch
+
+    frames = _cropped(frames, box)
+    if size is None or frames.shape[-2:] == tuple(size):
+        return frames
+    batch = frames.reshape(-1, *frames.shape[-3:])
+    resized = torch.nn.functional.interpolate(batch, tuple(size), mode="bilinear", antialias=True)
+    return resized.reshape(*frames.shape[:-2], *size)
+
+
+def _cropped(frames: Any, box: Sequence[int] | None) -> Any:
+    if not box:
+        return frames
+    check_fits(box, frames.shape[-2:], "the frames")
+    top, left, height, width = box
+    return frames[..., top : top + height, left : left + width]
 
 
 def check_fits(box: Sequence[int], size: Sequence[int], what: str) -> None:

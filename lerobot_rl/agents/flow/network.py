@@ -80,6 +80,7 @@ class FlowNetwork(nn.Module):
         _check_suits(spaces, settings)
         self.perception, self.projection = encoder, Projection(encoder)
         self.settings, self._bounds = settings, spaces.bounds
+        self.chunk = settings.chunk
         self.play = settings.played
         self.longest_prefix = min(self.play, settings.chunk - self.play)
         (self._action_size,) = spaces.action.shape

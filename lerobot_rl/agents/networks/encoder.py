@@ -194,7 +194,8 @@ class Encoder(nn.Module):
     def _task(self, steps: TensorDictBase, device: torch.device) -> torch.Tensor:
         if (indices := steps.get(TASK_INDEX, None)) is None:
             raise SchemaError("The agent is conditioned on tasks, but has no 'task_index'. Use agent.view(replay).")
-        if indices.is_cpu and indices.max() >= len(self.tasks):  # on another device, looking would mean waiting
+        can_look = indices.is_cpu and not torch.compiler.is_exporting()  # on another device, it would mean waiting
+        if can_look and indices.max() >= len(self.tasks):
             raise SchemaError(f"'task_index' is {int(indices.max())}, but the agent has {len(self.tasks)} tasks.")
         return (indices.reshape(-1, 1).to(device) == torch.arange(len(self.tasks), device=device)).float()
 

@@ -1,0 +1,1 @@
+"""One of our policies as a `torch.export` program, which needs only torch to run."""

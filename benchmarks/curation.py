@@ -1,6 +1,6 @@
 """What the flags are worth to a policy: a third of some demonstrations are spoiled, and three sets of them cloned.
 
-python benchmarks/curation.py [--agent bc] [--seeds 0 1 2] [--episodes 60] [--kinds jerky outlier]
+python benchmarks/curation.py [--agent bc] [--seeds 0 1 2] [--episodes 30] [--kinds jerky outlier]
 
 The demonstrations are the bundled, scripted ones of so101_lift. Each spoiled one gets one of the faults of
 benchmarks/flags.py that need no camera, drawn at random: first its kind, and then its way. The seed chooses the
@@ -39,7 +39,7 @@ def main() -> None:
     parser.add_argument("--agent", default="bc")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--kinds", nargs="+", default=KINDS, choices=KINDS)
-    parser.add_argument("--episodes", type=int, default=60)
+    parser.add_argument("--episodes", type=int, default=30)
     parser.add_argument("--updates", type=int, default=2000)
     parser.add_argument("--trials", type=int, default=100)
     given = parser.parse_args()

@@ -1,6 +1,7 @@
 """The table of episodes: its facts, its flags on planted faults, and what is kept of it."""
 
 import os
+import pickle
 import threading
 
 import numpy as np
@@ -39,6 +40,15 @@ def test_the_facts_follow_edits_and_views():
     assert replay.table().index.tolist() == [1, 2] and replay.view("success").table().index.tolist() == [1]
     replay.derive(("next", "reward"), lambda steps: torch.ones(len(steps), 1), producer="ones")
     assert replay.table()["return"].tolist() == [6, 2]
+
+
+def test_flags_are_lists_that_can_be_saved_but_not_changed_for_other_rows(tmp_path):
+    table = buffer_of(2 * reaches(3)).table()
+    table.to_parquet(tmp_path / "table.parquet")
+    for copy in pickle.loads(pickle.dumps(table)), pd.read_parquet(tmp_path / "table.parquet"):
+        assert list(map(list, copy["flags"])) == [[]] * 3 + [["duplicate"]] * 3
+    with pytest.raises(TypeError, match="cannot be changed"):
+        table["flags"][0].append("mine")
 
 
 def test_without_rewards_there_is_no_return_and_no_failure():

@@ -1,6 +1,5 @@
 """The table of episodes, as a DataFrame. `inspect`, the review page and Jupyter all show this one."""
 
-import gc
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +15,21 @@ from lerobot_rl.store.episode_store import EpisodeStore
 if TYPE_CHECKING:
     import pandas as pd
 
-_FLAGS_OF_BITS = [[flag for flag in FLAGS if bits & BITS[flag]] for bits in range(1 << len(FLAGS))]
+
+class _Flags(list):
+    """Rows share these: a new list for each would set off a garbage collection that takes longer than a table does."""
+
+    def _refuse(self, *arguments: Any, **options: Any) -> Any:
+        raise TypeError("Rows with the same flags share one list, so it cannot be changed. Change a list() of it.")
+
+    append = extend = insert = remove = pop = clear = sort = reverse = _refuse
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Flags, (list(self),)
+
+
+_FLAGS_OF_BITS = np.fromiter((_Flags(flag for flag in FLAGS if bits & BITS[flag]) for bits in range(256)), object)
 
 
 def table_of(storage: EpisodeStorage, *, dropped: bool = False, frames: bool = True) -> "pd.DataFrame":
@@ -89,7 +102,7 @@ def frame_of(
         add(place, "duplicate", f"it repeats {original}")
     for place in np.flatnonzero(np.isin(numbers, list(outliers or ()))).tolist():
         add(place, "outlier", (outliers or {})[numbers[place]])
-    columns["flags"] = _flag_lists(bits)
+    columns["flags"] = _FLAGS_OF_BITS[bits]
     columns["why"] = why
     index = pd.Index(numbers, name="episode")
     series = {name: pd.Series(column, index, column.dtype, copy=False) for name, column in columns.items()}
@@ -107,17 +120,6 @@ _FACTS = {
     "edited": bool,
 }
 _OUTCOMES = [np.array(each.value, object) for each in Outcome]
-
-
-def _flag_lists(bits: np.ndarray) -> np.ndarray:
-    """So many new lists would set off a full garbage collection, which takes longer than all the rest of a table."""
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        return np.fromiter(map(list, map(_FLAGS_OF_BITS.__getitem__, bits.tolist())), object, len(bits))
-    finally:
-        if was_collecting:
-            gc.enable()
 
 
 def _kept_originals(originals: np.ndarray, is_dropped: np.ndarray) -> np.ndarray:

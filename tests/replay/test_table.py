@@ -254,7 +254,7 @@ def test_damaged_outdated_or_foreign_files_are_computed_anew(tmp_path, monkeypat
 def test_a_read_only_folder_keeps_its_table_in_the_cache(tmp_path, monkeypatch, measured):
     buffer_of(reaches(5), tmp_path).close()
     access = os.access
-    monkeypatch.setattr(os, "access", lambda path, mode: access(path, mode) and (mode, path) != (os.W_OK, tmp_path))
+    monkeypatch.setattr(os, "access", lambda *asked, **how: asked != (tmp_path, os.W_OK) and access(*asked, **how))
     tables = [lr.ExperienceReplay(tmp_path, read_only=True).table() for _ in range(2)]
     assert tables[0].equals(tables[1]) and measured["measure"] == 5 and not (tmp_path / "derived").exists()
 

@@ -134,7 +134,7 @@ CASES = {
 
 def read(path: Path, options: dict[str, Any]) -> None:
     for recording in registry.read(path, ImportOptions.of(**options), Report()):
-        for column in filter(lambda column: hasattr(column, "shape"), recording.columns.values()):
+        for column in filter(lambda column: getattr(column, "shape", ()), recording.columns.values()):
             rows = 16 if len(column.shape) > 2 and not isinstance(column, np.ndarray) else column.shape[0]
             for start in range(0, column.shape[0], rows):
                 column[start : start + rows]

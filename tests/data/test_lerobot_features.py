@@ -1,6 +1,7 @@
 """An export has the features of its source, and depth stays depth. benchmarks/lerobot_check.py merges such exports."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 import lerobot_rl as lr
 from lerobot_rl.media.av_writer import DEPTH, AvWriter
 from lerobot_rl.testing import lerobot_arm as arm
+from tests.paths import FIXTURES
 
 KEY = "observation.images.Range"
 COUNTERS = {"timestamp": "float32"} | dict.fromkeys(("frame_index", "episode_index", "index", "task_index"), "int64")
@@ -62,6 +64,15 @@ def test_what_the_sources_columns_cannot_say_is_noted_beside_them(tmp_path):
     assert again.table()["outcome"].tolist() == ["success", "failure", "unjudged"]
     for key in ("reward", "terminated", "success"):
         assert torch.equal(again["next", key], dataset["next", key])
+
+
+def test_notes_of_version_1_apply_to_the_episodes_that_still_have_their_length(tmp_path):
+    source = recorded(tmp_path / "source")
+    notes = shutil.copy(FIXTURES / "export_ends_v1.json", source / "meta/lerobot_rl_episodes.json")
+    assert lr.load_dataset(source).table()["outcome"].tolist() == ["success", "failure", "unjudged"]
+    notes.write_text(json.dumps(json.loads(notes.read_text()) | {"success": [True]}))
+    with pytest.raises(lr.LeRobotRLError, match="damaged: 'success'"):
+        lr.load_dataset(source)
 
 
 def test_like_keeps_to_another_datasets_features_or_refuses(tmp_path):

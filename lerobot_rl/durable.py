@@ -61,7 +61,8 @@ def cache_folder() -> Path:
 
 def data_folder() -> Path:
     """The user's own, for what must last and has no other place."""
-    return Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share", "lerobot_rl").expanduser().absolute()
+    home = os.path.expanduser(os.environ.get("XDG_DATA_HOME") or "~/.local/share")  # noqa: PTH111 (there may be no home)
+    return Path(home, "lerobot_rl").absolute()
 
 
 def file_state(path: Path) -> list[int]:

@@ -45,7 +45,7 @@ def cached_buffer(
                             f"{parts[0]} changed while it was being read. Try again once it is complete."
                         )
                 Note.of(parts, opened, root).write_beside(folder)
-    EpisodeStore.without_source(folder).gather_labels(announce=is_new)
+    EpisodeStore.without_source(folder).gather_labels(is_new=is_new)
     return folder
 
 

@@ -34,7 +34,7 @@ class SharedLog:
         self._root = durable.data_folder() / "edits"
         self._steps: list[Step] = []
         self._of_others: set[int] = set()  # episodes from edits through a merge with other files
-        if not (self._root / log.LOG).exists():
+        if not os.access(self._root / log.LOG, os.F_OK):
             return
         files = set(map(path_hash, paths))
         for line in self._lines():

@@ -31,7 +31,7 @@ from lerobot_rl.store.labels.log import HEAD, LOG
 from lerobot_rl.store.labels.requests import Changed, Request, episode_numbers
 from lerobot_rl.store.layout import UNLIMITED, sender_digest
 from lerobot_rl.store.reader import read_episode
-from lerobot_rl.store.sources.kept import holds_own_edits, kept_log
+from lerobot_rl.store.sources.kept import has_kept_log, holds_own_edits
 from lerobot_rl.store.sources.labels import SourceLabels
 from lerobot_rl.store.sources.link import CONTENT, LINK, Link, Part
 from lerobot_rl.store.sources.log_file import NAME as LABELS_NAME
@@ -224,19 +224,19 @@ class EpisodeStore:
 
     def has_labels_elsewhere(self) -> bool:
         """Whether its edits are in another log than its own, or would go there. It may be damaged."""
-        return (self.root / LINK).exists() or Path(kept_log(self._id())).exists() or not holds_own_edits(self.root)
+        return (self.root / LINK).exists() or has_kept_log(self._id()) or not holds_own_edits(self.root)
 
-    def gather_labels(self, *, announce: bool = False) -> None:
+    def gather_labels(self, *, is_new: bool = False) -> None:
         """Give it, or its source, any labels that have come apart from it.
 
-        With `announce`, it warns of labels that cannot be given to its episodes.
+        If it has just been imported, it warns of labels that cannot be given to its episodes.
         """
         if self.link is None:
             editing.take_in_kept_edits(self._folder)
             return
         source = SourceLabels(self.link)
-        gather(source, is_new=announce, announce=announce)
-        if announce and not source.link.refusal and (unmatched := source.count_unmatched()):
+        gather(source, is_new=is_new, announce=is_new)
+        if is_new and not source.link.refusal and (unmatched := source.count_unmatched()):
             log.warning("%s: %s %s.", source.link.parts[0].path, f"{unmatched:,}", SourceEdits.UNMATCHED)
 
     def source_numbers(self) -> dict[int, int]:

@@ -25,8 +25,7 @@ from lerobot_rl.store.labels.columns import labelled
 from lerobot_rl.store.labels.state import NO_LABELS, LabelFollower, LabelState
 from lerobot_rl.store.layout import EMPTY_HEAD, EPISODE_RECORD, HEAD_BYTES, UNLIMITED, Head, Layout
 from lerobot_rl.store.record_file import RecordFile
-from lerobot_rl.store.sources.followed import state_of
-from lerobot_rl.store.sources.kept import KeptFollower, holds_own_edits, kept_log
+from lerobot_rl.store.sources.kept import KeptFollower, has_kept_log, holds_own_edits
 from lerobot_rl.store.sources.link import Link
 from lerobot_rl.store.sources.overlay import SourceFollower
 
@@ -202,7 +201,7 @@ class BufferFolder:
         self.labels = LabelFollower(root, self._head_file.file.is_in_place)
         if follows_source and self.link and not self.link.refusal:
             self.labels = SourceFollower(root, self._head_file.file.is_in_place, self.link)
-        elif follows_source and not self.link and (state_of(kept_log(self.id)) or not holds_own_edits(root)):
+        elif follows_source and not self.link and (has_kept_log(self.id) or not holds_own_edits(root)):
             self.labels = KeptFollower(root, self._head_file.file.is_in_place, self.id)
         self.snapshot = self._latest = _NOTHING
         self.refresh()

@@ -20,7 +20,7 @@ from lerobot_rl.store.labels import log
 from lerobot_rl.store.labels.state import NO_LABELS, LabelState, Ledger
 from lerobot_rl.store.layout import EPISODE_RECORD, UNLIMITED, Head, Layout
 from lerobot_rl.store.reader import EpisodeReader
-from lerobot_rl.store.sources.kept import kept_log
+from lerobot_rl.store.sources.kept import has_kept_log
 from lerobot_rl.store.sources.link import LINK
 from lerobot_rl.store.verify import Extent, neighbours, tolerating_loss
 
@@ -151,7 +151,7 @@ def _read_manifest(root: Path) -> dict[str, Any] | None:
 
 def _read_labels(root: Path, manifest: dict[str, Any] | None) -> tuple[LabelState, bool]:
     """What the checksums vouch for, and whether that is all."""
-    is_laid_over = (root / LINK).exists() or bool(manifest and Path(kept_log(str(manifest.get("id")))).exists())
+    is_laid_over = (root / LINK).exists() or bool(manifest and has_kept_log(str(manifest.get("id"))))
     if is_laid_over:
         with contextlib.suppress(StorageError):
             return BufferFolder(root).latest().labels, True

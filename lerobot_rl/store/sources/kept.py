@@ -2,6 +2,7 @@
 
 import collections
 import math
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,6 +21,11 @@ if TYPE_CHECKING:
 
 def kept_log(buffer_id: str) -> str:
     return str(user_folder() / f"buffer_{key_of(buffer_id)}.{log_file.NAME}")
+
+
+def has_kept_log(buffer_id: str) -> bool:
+    """Not if the user's folder is out of reach, as in a container that runs under another user."""
+    return os.access(kept_log(buffer_id), os.F_OK)
 
 
 def holds_own_edits(root: Path) -> bool:
@@ -46,6 +52,8 @@ class KeptFollower(LabelFollower):
     def latest(self, commit: "Snapshot") -> LabelState:
         with self._mutex:
             own = super().latest(commit)
+            if not (self._states or os.access(self.log.path, os.F_OK)):
+                return own
             if self._states and self._states[0] is own and state_of(self.log.path) == self.log.state:
                 return self._states[1]
             self._states = None

@@ -110,7 +110,7 @@ class Places:
         """The logs in the user's folder, under each of their two keys."""
         folder = user_folder()
         logs = collections.defaultdict(list)
-        for name in names_in(folder):
+        for name in names_in(folder) if os.access(folder, os.F_OK) else ():
             if name.endswith(log_file.NAME):
                 for key in name.partition(".")[0].split("-"):
                     logs[key].append(str(folder / name))

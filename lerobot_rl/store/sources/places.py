@@ -133,7 +133,7 @@ def appending_to(path: str) -> Iterator[log.Appender]:
 def may_write(path: str) -> bool:
     """Whether a log can be appended to, or made. Root may write anywhere, but should not where nobody else may."""
     path = path if os.access(path, os.F_OK) else os.path.dirname(path)  # noqa: PTH120
-    return os.access(path, os.W_OK, effective_ids=True) and bool(os.stat(path).st_mode & 0o222)  # noqa: PTH116
+    return os.access(path, os.W_OK) and bool(os.stat(path).st_mode & 0o222)  # noqa: PTH116
 
 
 def is_protected(path: str) -> bool:

@@ -95,3 +95,9 @@ def test_from_lerobot(devices, type_keys, tmp_path):
     info, rows, tasks = lerobot_arm.read(Path("practice"))
     assert (info["fps"], set(tasks), info["features"]["action"]["names"]) == (30, {TASK}, lerobot_arm.JOINTS)
     assert rows["next.reward"].sum() == info["total_episodes"] and "intervention" in rows
+
+
+def test_a_robot_of_your_own():
+    names = follow("own-robot.md").names
+    assert names["episodes"][0]["action"][:13, 1].tolist() == [*range(4, 45, 4), 45, 45]
+    assert names["episode"]["next", "observation", "state"][-1].tolist() == pytest.approx([60, 45], abs=4)

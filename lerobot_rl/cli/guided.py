@@ -57,7 +57,7 @@ def record_workspace(options: ArmOptions, model: str | None, tool: str) -> np.nd
     choose_backend()
 
     from lerobot_rl.emulator.scene import workspace_tour
-    from lerobot_rl.envs.real.controller import arm_kinematics
+    from lerobot_rl.robots.controller import arm_kinematics
 
     kinematics, port = arm_kinematics(options.arm, model, tool), options.port
     if kinematics is None:

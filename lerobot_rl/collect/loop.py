@@ -18,7 +18,7 @@ from lerobot_rl.collect.observer import SOLVED_AT_RESET, STOPPED, Observer, Runn
 from lerobot_rl.collect.policies import Policy, PolicyCaller, check_can_play, one_core_spared
 from lerobot_rl.collect.steppers import seed_torch, stepper_of
 from lerobot_rl.collect.stored_steps import is_set, raised
-from lerobot_rl.envs.traits import data_spec_of, is_hardware
+from lerobot_rl.envs.traits import data_spec_of, is_hardware, stop_velocities
 from lerobot_rl.envs.wrappers.intervention import OperatorLeft, intervention_wrapper_of
 from lerobot_rl.errors import ConfigError, check_count
 from lerobot_rl.replay.buffer import ExperienceReplay
@@ -306,6 +306,8 @@ class Loop:
 
     def _finish(self, member: int) -> None:
         """An interrupt anywhere in here is made good by a second call."""
+        if self._on_hardware:
+            stop_velocities(self._env)
         number = self._running[member]
         seed = self._seeds[member]
         is_stopped = member not in self._at_end

@@ -12,7 +12,6 @@ from lerobot_rl.console.cameras import CameraFeeds
 from lerobot_rl.console.controls import GONE, SILENT, Controls
 from lerobot_rl.envs.teleop.operator_ui import Driver, OperatorUI
 from lerobot_rl.errors import LeRobotRLError
-from lerobot_rl.robots.arm import Arm
 from lerobot_rl.robots.inputs import Intent, OutcomeKey
 from lerobot_rl.robots.metronome import Metronome
 from lerobot_rl.signals import StopRequest
@@ -76,7 +75,6 @@ class OperatorState(OperatorUI):
         self._pause: str | None = _READY
         self._moves_at = self._pause_ends_at = -math.inf
         self._ending: tuple[str, str] | None = None  # its kind, and what to say
-        self._arm: Arm | None = None  # kept, so that its last temperatures are shown after a fault
         self._episode: EpisodeStatus | None = None
         self._recent: collections.deque[EpisodeStatus] = collections.deque(maxlen=RECENT)
         self._finished = self._steps = self._late_steps = 0
@@ -189,7 +187,7 @@ class OperatorState(OperatorUI):
         job, episode, last = self.job, self._episode, self._last()
         recent = [*self._recent.copy(), *([last] if last and episode and last.number == episode.number else [])]
         phase, note, seconds = self._phase()
-        arm = self._arm = (self.cameras.rig and self.cameras.rig.arm) or self._arm
+        robot = self.cameras.rig.robot if self.cameras.rig else None
         return {
             "command": self._command,
             "teleop": self.teleop,
@@ -209,8 +207,8 @@ class OperatorState(OperatorUI):
             "late_steps": self._late_steps,
             "recent": [dataclasses.asdict(each) for each in recent[-RECENT:]],
             "last": last and {"number": last.number, "success": last.success},
-            "temperatures": dict(zip(arm.kind.joints, arm.temperatures, strict=False)) if arm else {},
-            "max_temperature": arm.max_temperature if arm else None,
+            "temperatures": robot.temperatures if robot else {},
+            "max_temperature": robot.max_temperature if robot else None,
             "link": job.link and job.link(),
         }
 
@@ -218,7 +216,7 @@ class OperatorState(OperatorUI):
         """Its name, a sentence on it, and the whole seconds until something moves if that is known."""
         now, driver = time.monotonic(), self.driver
         if self._ending:
-            is_lowered = self._ending[0] == "stopping" and self._arm and self._arm.powered
+            is_lowered = self._ending[0] == "stopping" and self.cameras.rig and self.cameras.rig.robot.powered
             return self._ending[0], self._ending[1] + (" The arm may still move to rest." if is_lowered else ""), None
         if not self._is_attended:
             return "connecting", "Connecting to the learner…" if self.job.link else "Connecting…", None

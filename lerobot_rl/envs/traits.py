@@ -42,6 +42,13 @@ def check_hardware_is_alone(env: EnvBase) -> None:
         raise ConfigError("Hardware cannot be batched. Pass one env.")
 
 
+def stop_velocities(env: EnvBase) -> None:
+    """Tell hardware that its episode is over. An env that could go on moving has a method of this name."""
+    outermost = None if env.ndim else getattr(env, "gymnasium_env", None)
+    if outermost is not None and hasattr(outermost.unwrapped, "stop_velocities"):
+        outermost.unwrapped.stop_velocities()
+
+
 def is_attended(env: EnvBase) -> bool:
     """Whether a person may be following a single env as it plays: it has a pace, a window or gym-hil's controls."""
     outermost = None if env.ndim else getattr(env, "gymnasium_env", None)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.demonstrated import FASTEST, SPEED_MARGIN, demonstrated_limits, has_named_actions
 from lerobot_rl.replay.sampling.gather import Pick
 from lerobot_rl.replay.transformed import declared_keys
 from lerobot_rl.spec.data_spec import DataSpec
@@ -16,8 +17,6 @@ from lerobot_rl.spec.rates import TIMESTAMP, contradicts, measured_rate
 log = logging.getLogger(__name__)
 
 _EPISODES = 100  # that are enough to find a typical start and speed
-_FASTEST = 0.999  # the quantile of the steps' speeds that counts as the top one, since a leader's reading can jump
-_SPEED_MARGIN = 1.25
 _LEAST_SPEED = 0.5  # radians a second; the gripper may go six times as fast, and so still shuts in about half a second
 _MOST_DROOP = 5  # degrees or percent; an action that is further from the state is a move
 
@@ -31,14 +30,15 @@ def recorded_data_spec(replay: ExperienceReplay) -> DataSpec:
 def as_demonstrated(data_spec: DataSpec, replay: ExperienceReplay, episode: int | None = None) -> DataSpec:
     """At the rate that its timestamps show. Where a leader drove, with the `home` and the `policy_speed` too.
 
-    All are those of its episodes, or of the one at a position.
+    Named actions also give a driver's limits. All are those of its episodes, or of the one at a position.
     """
     is_led = bool(data_spec.env.get("leader")) and STATE in replay.schema
     is_timed = bool(data_spec.fps) and TIMESTAMP in replay.store.schema
-    numbers = replay.storage.episode_numbers() if is_led or is_timed else []
+    is_named = has_named_actions(data_spec, replay.schema)
+    numbers = replay.storage.episode_numbers() if is_led or is_timed or is_named else []
     if not numbers:
         return data_spec
-    keys = [STATE, ACTION] * is_led + [TIMESTAMP] * is_timed
+    keys = [STATE] * is_led + [ACTION] * (is_led or is_named) + [TIMESTAMP] * is_timed
     chosen = numbers[:: max(len(numbers) // _EPISODES, 1)] if episode is None else [numbers[episode]]
     with replay.storage.folder.lock:
         records = replay.storage.folder.snapshot.episodes_numbered(np.array(chosen))
@@ -46,6 +46,9 @@ def as_demonstrated(data_spec: DataSpec, replay: ExperienceReplay, episode: int 
         episodes = [replay.storage.read(Pick(steps), keys=keys) for steps in runs]
     if is_timed:
         data_spec = _at_measured_rate(data_spec, episodes)
+    if is_named:
+        limits = demonstrated_limits([episode[ACTION] for episode in episodes], data_spec)
+        data_spec = dataclasses.replace(data_spec, env=data_spec.env | {"driver": limits})
     if not is_led:
         return data_spec
     found: dict[str, Any] = {"policy_speed": _speed_of(episodes, data_spec)}
@@ -90,8 +93,8 @@ def _speed_of(episodes: list[Columns], data_spec: DataSpec) -> float | None:
     turns = np.concatenate([np.abs(np.diff(episode[key], axis=0)) for episode in episodes])[:, joints]
     if not turns.size:
         return None
-    fastest = np.quantile((turns * scales[joints]).max(1), _FASTEST) * data_spec.fps
-    return round(max(_SPEED_MARGIN * float(fastest), _LEAST_SPEED), 2)
+    fastest = np.quantile((turns * scales[joints]).max(1), FASTEST) * data_spec.fps
+    return round(max(SPEED_MARGIN * float(fastest), _LEAST_SPEED), 2)
 
 
 def sampled_data_spec(replay: ExperienceReplay) -> DataSpec:

@@ -21,6 +21,7 @@ from lerobot_rl.errors import (
 from lerobot_rl.media.resize import check_size, resize_frames
 from lerobot_rl.robots.capture import Capture, Mode
 from lerobot_rl.robots.emulator_client import EmulatedCapture
+from lerobot_rl.robots.from_lerobot import LeRobotCapture, nested
 from lerobot_rl.robots.metronome import give_way
 
 _STARTUP = 30.0  # seconds to wait for a first frame
@@ -44,6 +45,29 @@ class FrameSource(Protocol):
 
     def close(self) -> None:
         """Called from another thread, it makes `grab` raise."""
+
+
+class RobotsFrames:
+    """A camera that is part of a robot, as a `FrameSource`. It is black until the robot has been observed."""
+
+    on_demand = True
+
+    def __init__(self, name: str, shape: Sequence[int]) -> None:
+        self._name, self._shape = name, tuple(shape)
+        self.show(np.zeros(shape, np.uint8))
+
+    def show(self, frame: Any) -> None:
+        frame = np.asarray(frame)
+        if (frame.shape, frame.dtype) != (self._shape, np.uint8):
+            found = f"{frame.dtype} {list(frame.shape)}"
+            raise CameraError(f"The camera '{self._name}' gave {found}, not the uint8 {list(self._shape)} declared.")
+        self._frame = Image.fromarray(frame)
+
+    def grab(self) -> tuple[Image.Image, float]:
+        return self._frame, time.monotonic()
+
+    def close(self) -> None:
+        pass
 
 
 class Camera:
@@ -138,6 +162,8 @@ class Camera:
 
     def _take(self) -> tuple[float, Image.Image, np.ndarray]:
         whole, taken = self._source.grab()
+        if self._newest and whole is self._newest[1] and self._source.on_demand:
+            return self._newest
         pixels = np.asarray(whole)
         # A picture of one flat colour has no noise to go by, as when it is overexposed.
         if self._has_noise and (not np.array_equal(pixels, self._pixels) or (pixels == pixels[0, 0]).all()):
@@ -161,7 +187,12 @@ class Camera:
 
 
 class CameraGroup:
-    """An arm's cameras, by name. Each source is a device, a video file, "emulator", or None for no such camera."""
+    """A robot's cameras, by name.
+
+    Args:
+        sources: Each a device, a video file, "emulator", the options of one of LeRobot's, or None for no such camera.
+        own: The shapes of those that come with the robot's observations. Its driver watches over them.
+    """
 
     def __init__(
         self,
@@ -170,14 +201,18 @@ class CameraGroup:
         crop: Mapping[str, Any] | None,
         max_age: float,
         capture: Mapping[str, Any] | None = None,
+        own: Mapping[str, Sequence[int]] | None = None,
     ) -> None:
         if not all(isinstance(each or {}, Mapping) for each in (sources, crop, capture)):
             raise ConfigError("On an arm, cameras, crop and capture go by name, as in cameras.front=/dev/video0.")
-        self.sources = {name: source for name, source in (sources or {}).items() if source is not None}
+        sources = camera_sources(sources or {})
+        self._own = {name: RobotsFrames(name, shape) for name, shape in (own or {}).items() if name not in sources}
+        self.sources: dict[str, Any] = dict(self._own)
+        self.sources |= {name: source for name, source in sources.items() if source is not None}
         self.crops = {name: box for name, box in (crop or {}).items() if box is not None}
         self.size = None if image_size is None else check_size(image_size, "image_size")
         self._max_age = check_number("max_frame_age", max_age, above=0)
-        self._modes = _modes(capture or {}, list(self.sources))
+        self._modes = _modes(capture or {}, [name for name in self.sources if name not in self._own])
         self.running: dict[str, Camera] = {}
         for name, box in self.crops.items():
             if name not in self.sources:
@@ -187,19 +222,37 @@ class CameraGroup:
             for part, value, least in zip(("top", "left", "height", "width"), box, (0, 0, 1, 1), strict=True):
                 check_count(f"The {part} of crop.{name}", value, least)
 
-    def start(self, port: str) -> None:
+    def start(self, ports: Mapping[str, str]) -> None:
+        """`ports` are the robot's, for an emulator's cameras, by the prefix of their names."""
         for name, source in self.sources.items():
-            mode = self._modes[name]
-            is_real = source != "emulator"  # whose noise can be turned off
-            frames = Capture(source, mode) if is_real else EmulatedCapture(port, name, mode.fps)
-            self.running[name] = Camera(name, frames, self.size, self.crops.get(name), self._max_age, has_noise=is_real)
+            noisy = name not in self._own and source != "emulator"  # whose noise can be turned off
+            frames = self._open(name, ports)
+            self.running[name] = Camera(name, frames, self.size, self.crops.get(name), self._max_age, has_noise=noisy)
+
+    def show(self, observation: Mapping[str, Any]) -> None:
+        """Take the robot's own frames from one of its observations."""
+        for name, frames in self._own.items():
+            frames.show(observation[name])
+            self.running[name].read()
 
     def read(self) -> dict[str, np.ndarray]:
         return {name: camera.read() for name, camera in self.running.items()}
 
     def check_see(self) -> None:
-        for camera in self.running.values():
-            camera.check_sees()
+        for name, camera in self.running.items():
+            if name not in self._own:
+                camera.check_sees()
+
+    def describe(self) -> dict[str, dict[str, Any]]:
+        """As a data spec has them."""
+        return {
+            name: {
+                "size": list(camera.read().shape[:2]),
+                "captured": list(camera.read_whole().size[::-1]),
+                "crop": list(map(int, self.crops.get(name, ()))) or None,
+            }
+            for name, camera in self.running.items()
+        }
 
     def stop(self) -> None:
         while self.running:
@@ -222,6 +275,27 @@ class CameraGroup:
             picture.paste(whole, (0, pitch * row))
             picture.paste(seen, (left, pitch * row))
         return picture
+
+    def _open(self, name: str, ports: Mapping[str, str]) -> FrameSource:
+        source = self.sources[name]
+        if name in self._own:
+            return self._own[name]
+        if isinstance(source, Mapping):
+            return LeRobotCapture(source)
+        if source != "emulator":
+            return Capture(source, self._modes[name])
+        if not ports:
+            raise ConfigError("The emulator's cameras need its port, as env.port=PORT.")
+        prefix = next((prefix for prefix in ports if name.startswith(prefix)), next(iter(ports)))
+        return EmulatedCapture(ports[prefix], name.removeprefix(prefix), self._modes[name].fps)
+
+
+def camera_sources(given: Mapping[str, Any]) -> dict[str, Any]:
+    """With the options of LeRobot's cameras gathered, also from {"camera.type": …} as a command line has them."""
+    configured = {name.removesuffix(".type") for name in given if str(name).endswith(".type")}
+    configured |= {name for name, source in given.items() if isinstance(source, Mapping)}
+    options = {name: value for name, value in given.items() if str(name).partition(".")[0] in configured}
+    return {name: source for name, source in given.items() if name not in options} | nested(options, "cameras")
 
 
 def capture_settings(capture: Mapping[str, Any], names: Collection[str] = ()) -> dict[str, dict[str, Any]]:

@@ -9,7 +9,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -99,6 +99,20 @@ class EmulatorClient:
     def close(self) -> None:
         self._stream.close()
         self._connection.close()
+
+
+class SharedClock:
+    """The time of emulators in lockstep, which passes in all of them alike."""
+
+    def __init__(self, emulators: Sequence[EmulatorClient]) -> None:
+        self._emulators = emulators
+
+    def monotonic(self) -> float:
+        return self._emulators[0].monotonic()
+
+    def sleep(self, seconds: float, /) -> None:
+        for emulator in self._emulators:
+            emulator.sleep(seconds)
 
 
 class EmulatedCapture:

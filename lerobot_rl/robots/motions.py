@@ -1,17 +1,19 @@
-"""What an arm does outside an episode: gliding to a pose, and letting itself down. A stop signal ends a glide."""
+"""What a robot does outside an episode: gliding to a pose, and letting arms down. A stop signal ends a glide."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from lerobot_rl import signals
 from lerobot_rl.errors import RobotError
 from lerobot_rl.robots.arm import Arm
-from lerobot_rl.robots.metronome import Metronome
+from lerobot_rl.robots.metronome import Clock, Metronome
+from lerobot_rl.robots.protocol import LimitedRobot
 
-_FPS = 30
-_GRIPPER_PACE = 6  # times the others' speed limit; a grasp must not take seconds
-_PATIENCE = 3.0  # seconds for which a glide may be held up, or a fading arm may go on sinking
+PATIENCE = 3.0  # seconds for which a glide may be held up, or a fading arm may go on sinking
+
+_FPS = 30  # of a fade
 _STILL = 0.004  # radians that a joint at rest may seem to move in `_GLANCE`
 _GLANCE = 0.1  # seconds
 _SINKING = 0.15  # radians a second, above which a fade waits for the arm
@@ -23,67 +25,69 @@ class Blocked(RobotError):
     """Something keeps a joint from its goal."""
 
 
-def max_step(arm: Arm, speed: float, fps: float) -> np.ndarray:
-    """`[N]`, how far each goal may move in one step."""
-    return np.append(np.ones(len(arm.goal) - 1), _GRIPPER_PACE) * speed / fps
-
-
-def glide(arm: Arm, destination: Callable[[], np.ndarray], speed: float, name: str) -> None:
-    """Bring the goals to a pose, which may move, in a straight line of the joints.
+def glide(robot: LimitedRobot, destination: Callable[[], np.ndarray], name: str, *, fast: bool = False) -> None:
+    """Bring the goals to a pose, which may move.
 
     Raises:
         Blocked: A joint does not follow. The error calls the pose `name`.
     """
-    beat, step = Metronome(_FPS, arm.clock), max_step(arm, speed, _FPS)
-    arm.read()
+    beat = Metronome(robot.glide_fps, robot.clock)
+    robot.get_observation()
     while not signals.stop_requested():
-        pose = destination().clip(*arm.limits.T)
-        way = pose - arm.goal
-        way[:-1] /= max(1.0, np.abs(way / step)[:-1].max())
-        arm.move(arm.allowed(arm.goal + way, step), step)
-        if np.allclose(arm.goal, pose):
+        pose = destination()
+        if robot.approach(pose, fast=fast):
             return
-        if beat.steps > _PATIENCE * _FPS and arm.stalled.max() > _PATIENCE:
-            joint = int(arm.stalled.argmax())
-            short = f"{np.degrees(abs(pose - arm.position)[joint]):.0f}° short of {name}"
-            raise Blocked(f"{arm.bus.port.path}: {arm.kind.joints[joint]} stopped {short}. Clear what is in its way.")
+        if beat.steps > PATIENCE * robot.glide_fps:
+            robot.check_follows(pose, name)
         beat.wait()
-        arm.read()
+        robot.get_observation()
 
 
-def settle(arm: Arm) -> None:
+def settle(robot: LimitedRobot) -> None:
     """Wait until the joints have caught up with their goals."""
-    for _ in range(round(_PATIENCE / _GLANCE)):
-        if signals.stop_requested() or _is_still(arm):
+
+    def read() -> np.ndarray:
+        robot.get_observation()
+        return robot.position / robot.scale
+
+    for _ in range(round(PATIENCE / _GLANCE)):
+        if signals.stop_requested() or _is_still(read, robot.clock):
             return
 
 
-def fade(arm: Arm, seconds: float) -> None:
-    """Halt, take the servos' effort away by degrees so that the arm sinks against their drag, and release it.
+def fade(arms: Sequence[Arm], seconds: float) -> None:
+    """Halt, take the servos' effort away by degrees so that each arm sinks against their drag, and release them.
 
-    A further signal, or a fault, releases it at once.
+    A further signal, or a fault, releases them at once. They have one clock.
     """
-    heard = signals.received()
-    try:
-        arm.halt()
-        left, steps = 1.0, round(seconds * _FPS)
+
+    def read() -> np.ndarray:
+        return np.concatenate([arm.read() for arm in arms])
+
+    heard, clock = signals.received(), arms[0].clock
+    with contextlib.ExitStack() as stack:
+        for arm in arms:
+            stack.callback(arm.release)
+        for arm in arms:
+            arm.halt()
+        left, steps = np.ones(len(arms)), round(seconds * _FPS)
         for _ in range(_FADE_STRETCH * steps):
-            if signals.received() > heard or left == 0:
+            if signals.received() > heard or not left.any():
                 break
-            if np.abs(arm.speed[:-1]).max() < _SINKING:
-                left = max(left - 1 / steps, 0)
-            arm.effort.limit(_BEARING * left**2)  # slowest at the end, where the arm's weight takes over
-            arm.clock.sleep(1 / _FPS)
-            arm.read()
-        arm.effort.limit(0)
-        for _ in range(round(_PATIENCE / _GLANCE)):
-            if signals.received() > heard or _is_still(arm):
+            for number, arm in enumerate(arms):
+                if np.abs(arm.speed[:-1]).max() < _SINKING:
+                    left[number] = max(left[number] - 1 / steps, 0)
+                arm.effort.limit(_BEARING * left[number] ** 2)  # slowest at the end, where its weight takes over
+            clock.sleep(1 / _FPS)
+            read()
+        for arm in arms:
+            arm.effort.limit(0)
+        for _ in range(round(PATIENCE / _GLANCE)):
+            if signals.received() > heard or _is_still(read, clock):
                 return
-    finally:
-        arm.release()
 
 
-def _is_still(arm: Arm) -> bool:
-    before = arm.read()
-    arm.clock.sleep(_GLANCE)
-    return bool(np.abs(arm.read() - before).max() < _STILL)
+def _is_still(read: Callable[[], np.ndarray], clock: Clock) -> bool:
+    before = read()
+    clock.sleep(_GLANCE)
+    return bool(np.abs(read() - before).max(initial=0) < _STILL)

@@ -1,6 +1,7 @@
 """LeRobot's units for an arm's joints: converting to and from ours, and telling from measured values which they are."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from lerobot_rl.errors import ConfigError, spelled
 from lerobot_rl.robots.calibration import Scale, calibration_path, read_calibration
 from lerobot_rl.robots.kinds import arm_kind
 from lerobot_rl.robots.servos.packets import TICKS
-from lerobot_rl.spec.data_spec import DEGREES, DEGREES_OR_PERCENT, PERCENT
+from lerobot_rl.spec.data_spec import DEGREES, DEGREES_OR_PERCENT, PERCENT, are_grippers
 
 _SPELLINGS = {"degrees": DEGREES, "degree": DEGREES, "deg": DEGREES, "percent": PERCENT, "range_m100_100": PERCENT}
 
@@ -37,11 +38,13 @@ def calibrated_ends(arm: str, calibration: PathLike | None) -> np.ndarray:
 class JointUnits:
     """Converts `[..., joints]` values between radians and LeRobot's `units`, for an arm with these `calibrated_ends`.
 
-    Zero is the middle of a joint's range in both. The gripper comes last, and runs from 0, shut, to 100.
+    Zero is the middle of a joint's range in both. A gripper runs from 0, shut, to 100. It comes last, unless the
+    joints' `names` say otherwise.
     """
 
     units: str
     ends: np.ndarray
+    names: Sequence[str] = ()
 
     @property
     def bounds(self) -> np.ndarray:
@@ -70,8 +73,8 @@ class JointUnits:
         zero, scale = (low + high) / 2, 200 / (high - low)
         if self.units == DEGREES:  # which rise with the ticks, even where a calibration reverses the joint
             scale = np.degrees(np.sign(self.ends[:, 1] - self.ends[:, 0]))
-        zero[-1], scale[-1] = low[-1], 100 / (high[-1] - low[-1])
-        return zero, scale
+        grippers = are_grippers(self.names, len(low))
+        return np.where(grippers, low, zero), np.where(grippers, 100 / (high - low), scale)
 
 
 def units_shown(states: np.ndarray) -> str:

@@ -14,7 +14,7 @@ from torchrl.envs import EnvBase
 from lerobot_rl.agents.contract import is_same_in_batches
 from lerobot_rl.agents.lerobot.agent import LeRobotAgent
 from lerobot_rl.agents.spaces import Spaces
-from lerobot_rl.config.options import OBJECT
+from lerobot_rl.config.options import OBJECT, leaves
 from lerobot_rl.data.readers import minari
 from lerobot_rl.envs.like import Like
 from lerobot_rl.envs.make import declares_hardware, make_env
@@ -22,6 +22,8 @@ from lerobot_rl.envs.registry import GYMNASIUM_EXTRAS, for_another_process, move
 from lerobot_rl.envs.traits import is_attended, is_hardware, recipe_of
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.media import jpeg
+from lerobot_rl.robots.data_spec import usual_units
+from lerobot_rl.robots.make import NAMING, is_driver, is_pair
 from lerobot_rl.runs.choices import EnvChoice, TeleopChoice
 from lerobot_rl.runs.options import CollectionOptions, RunOptions, ScoreOptions
 from lerobot_rl.spec.data_spec import DataSpec
@@ -88,17 +90,25 @@ class Envs:
         """A checkpoint or an experiment may name a device, but only a person can ask for it to be used."""
         choice = self.choice
         if hardware and not self.factory:
-            key = "port" if "port" in choice.settings else "id"
-            if not choice.was_named(key):
-                value = choice.as_dict()[key] or key.upper()
-                by_name = ", or robot=NAME" if choice.is_arm else ""
-                raise ConfigError(
-                    f"This would move an arm. To do so, name its {key} yourself: env.{key}={value}{by_name}"
-                )
+            for key in _naming_keys(choice):
+                if not choice.was_named(key):
+                    value = dict(leaves(choice.as_dict())).get(key) or key.rpartition(".")[2].upper()
+                    by_name = ", or robot=NAME" if choice.is_arm else ""
+                    raise ConfigError(
+                        f"This would move an arm. To do so, name its {key} yourself: env.{key}={value}{by_name}"
+                    )
         if choice.settings.get("teleop") and not choice.was_named("teleop"):
             raise ConfigError(
                 "The saved env has a teleoperator. Name it yourself, or leave it out with env.teleop=null."
             )
+
+
+def _naming_keys(choice: EnvChoice) -> list[str]:
+    """The settings that say which devices an env would use."""
+    if not choice.is_arm:
+        return ["port" if "port" in choice.settings else "id"]
+    named = {key: choice.settings[key] for key in NAMING if choice.settings.get(key) is not None}
+    return [key for key, _ in leaves(named)] or ["port"]
 
 
 def as_recorded(env: EnvChoice, source: Any, fps: float | None = None) -> EnvChoice:
@@ -113,7 +123,8 @@ def as_recorded(env: EnvChoice, source: Any, fps: float | None = None) -> EnvCho
         if not env.was_given(name) and env.settings.get(name) is not None:
             kept[name] = defaults[name]
     taken = kept if source is None else Like.of(source).robot_options(kept, env.spare_cameras)
-    if isinstance(source, LeRobotCheckpoint | LeRobotAgent) and not (taken.get("fps") and taken.get("units")):
+    has_units = taken.get("units") or is_driver(taken)
+    if isinstance(source, LeRobotCheckpoint | LeRobotAgent) and not (taken.get("fps") and has_units):
         raise ConfigError(
             "A LeRobot checkpoint does not say at what rate or in which units it was trained. Give the arm env.fps= "
             "and env.units=degrees or percent; or name its dataset, with like= in record and dataset.path= in train."
@@ -145,11 +156,16 @@ def for_a_new_recording(env: EnvChoice, teleop: TeleopChoice) -> EnvChoice:
     """Where a leader or its scripted stand-in drives, the arm records as it does in LeRobot, unless told otherwise."""
     if not moves_joints(teleop.name) or (env.was_given("control") and env.settings["control"] != "joints"):
         return env
-    defaults: dict[str, Any] = _AS_LEROBOT | {"units": "percent" if env.settings["arm"] == "koch" else "degrees"}
+    defaults: dict[str, Any] = _AS_LEROBOT | lerobots_units(env)
     if teleop.is_person:
         fps = env.settings["fps"] if env.was_given("fps") else _AS_LEROBOT["fps"]
         defaults["max_steps"] = round(_PERSONS_EPISODE * fps)
     return env.with_settings({name: value for name, value in defaults.items() if not env.was_given(name)})
+
+
+def lerobots_units(env: EnvChoice) -> dict[str, str]:
+    """The option that puts one of our arms in them. A pair and a driver are in them already."""
+    return {} if is_driver(env.settings) or is_pair(env.settings) else {"units": usual_units(env.settings["arm"])}
 
 
 def load_reward(options: RunOptions) -> RewardClassifier | None:

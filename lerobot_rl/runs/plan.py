@@ -199,7 +199,7 @@ def _fit_env_to_data(plan: Plan) -> None:
 
 def _is_default_env_unfit(options: TrainOptions, dataset: ExperienceReplay | None) -> bool:
     """No simulator takes an arm's joint goals. So unless an env was asked for, such data is learned without one."""
-    by_joints = dataset is not None and recorded_data_spec(dataset).env.get("control") == "joints"
+    by_joints = dataset is not None and recorded_data_spec(dataset).env.get("control") in ("joints", "velocities")
     return by_joints and not options.online_steps and _is_default_env(options)
 
 

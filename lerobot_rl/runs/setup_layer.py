@@ -1,4 +1,4 @@
-"""`robot=NAME`: the settings that an arm's saved set-up stands for."""
+"""`robot=NAME`: the settings that a robot's saved set-up stands for."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -10,6 +10,8 @@ from lerobot_rl.config.options import Origin, groups_of, options_of
 from lerobot_rl.config.resolve import Setting, chosen, last_of, value_of
 from lerobot_rl.envs.registry import ARM, is_arm, is_leader
 from lerobot_rl.errors import ConfigError
+from lerobot_rl.robots.limits import tighter_ranges, tighter_speed
+from lerobot_rl.robots.make import NAMING
 from lerobot_rl.robots.setups import PER_CAMERA, Setup, without_cameras
 from lerobot_rl.robots.workspace import check_workspace, read_workspace
 from lerobot_rl.runs.choices import EnvChoice
@@ -40,10 +42,10 @@ def with_setup(kind: type, settings: Sequence[Setting], resumed_env: Mapping[str
         own.append(Setting("teleop", "leader", Origin.SETUP))
         own += [Setting(f"teleop.{key}", value, Origin.SETUP) for key, value in setup.leader_options().items()]
     if robot.origin is Origin.USER:
-        # The arm that a person names is not redirected by a file, such as an old config. They have named its port too.
+        # The robot that a person names is not redirected by a file, such as a config. Its devices count as named.
         covered = {each.key for each in own} - {"teleop"}
         settings = [each for each in settings if each.origin is not Origin.FILE or _option_of(each) not in covered]
-        own.append(Setting("env.port", entries["port"], Origin.USER))
+        own += [Setting(f"env.{key}", entries[key], Origin.USER) for key in NAMING if key in setup.env]
     choice = [Setting("env", ARM, Origin.SETUP), Setting("env", ARM, robot.origin)]
     return [*own, *settings, *choice]
 
@@ -60,6 +62,8 @@ def without_absent_cameras(env: EnvChoice, setup: Setup) -> EnvChoice:
 def without_setup(env: Mapping[str, Any], setup: Setup) -> dict[str, Any]:
     """A run's saved options of the arm, less those that came from the set-up as it then was. Its cameras stay named."""
     own = {name: value for name, value in env.items() if setup.env.get(name, ...) != value}
+    if limits := own.get("limits"):
+        own["limits"] = {name: ends for name, ends in limits.items() if setup.env.get("limits", {}).get(name) != ends}
     for name in PER_CAMERA:
         theirs = setup.env.get(name, {})
         by_camera = (env.get(name) or {}).items()
@@ -76,7 +80,9 @@ def _resumed_on(saved: Mapping[str, Any], setup: Setup) -> dict[str, Any]:
         env[name] = (saved.get(name) or {}) | (env.get(name) or {}) or saved.get(name)
     for name in ("max_speed", "reset_speed"):
         if name in setup.env and saved.get(name):
-            env[name] = min(saved[name], setup.env[name])
+            env[name] = tighter_speed(saved[name], setup.env[name])
+    if "limits" in setup.env and saved.get("limits"):
+        env["limits"] = tighter_ranges(saved["limits"], setup.env["limits"])
     if "workspace" in setup.env and (own := saved.get("workspace")):
         own_low, own_high = read_workspace(own) if isinstance(own, str) else own
         low, high = setup.env["workspace"]
@@ -89,6 +95,10 @@ def _resumed_on(saved: Mapping[str, Any], setup: Setup) -> dict[str, Any]:
 def _to_reach_the_arm(kind: type, setup: Setup, *, leader: bool) -> list[Setting]:
     """For a command that opens an arm without an env."""
     entries = setup.leader_options() if leader else setup.env
+    if "port" not in setup.env:
+        raise ConfigError(
+            f"This command is for one of our own arms, which {setup.path} is not. Name that arm's set-up."
+        )
     if "port" not in entries:
         raise ConfigError(f"{setup.path} has no leader. Give `lerobot-rl setup` its leader.port=.")
     return [Setting(key, value, Origin.SETUP) for key, value in entries.items() if key in options_of(kind)]

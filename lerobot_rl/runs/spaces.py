@@ -15,10 +15,11 @@ from lerobot_rl.errors import ConfigError
 from lerobot_rl.media.resize import CropResize
 from lerobot_rl.replay.mix import Dataset
 from lerobot_rl.robots.data_spec import joint_units
+from lerobot_rl.robots.limits import ranges_of
 from lerobot_rl.robots.units import JointUnits, check_units
 from lerobot_rl.runs.envs import Envs
 from lerobot_rl.runs.options import TrainOptions
-from lerobot_rl.spec.data_spec import PERCENT, DataSpec
+from lerobot_rl.spec.data_spec import PERCENT, DataSpec, are_grippers
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,9 @@ def spaces_of_absent_hardware(envs: Envs, prior: Dataset | None) -> Spaces:
     units = envs.choice.settings.get("units")
     if envs.choice.is_arm and units:
         return _in_joint_units(spaces, check_units(units))
+    if envs.choice.is_arm and "driver" in spaces.data_spec.env and envs.choice.settings.get("limits"):
+        low, high = ranges_of(envs.choice.settings["limits"], spaces.data_spec.names["action"]).tolist()
+        return dataclasses.replace(spaces, bounds=(low, high))
     space = getattr(kind, "action_space", None)
     bounds = (
         (space.low, space.high) if isinstance(space, gymnasium.spaces.Box) else getattr(kind, "action_bounds", None)
@@ -57,10 +61,11 @@ def spaces_of_absent_hardware(envs: Envs, prior: Dataset | None) -> Spaces:
 def _in_joint_units(spaces: Spaces, units: str) -> Spaces:
     """Degrees end where the arm's calibration says. Without that, actions stay within the demonstrations' range."""
     data_spec, count = spaces.data_spec, spaces.action.shape[0]
-    told = joint_units([*[""] * (count - 1), "gripper"], units)
+    names = data_spec.names.get("action", [])
+    told = joint_units(np.where(are_grippers(names, count), "gripper", "").tolist(), units)
     data_spec = data_spec.completed_by(DataSpec(units=dict.fromkeys(("action", "observation.state"), told)))
     bounds = None
     if ends := data_spec.joint_limits or (units == PERCENT and [[-1.0, 1.0]] * count):
-        low, high = JointUnits(units, np.array(ends)).bounds.tolist()
+        low, high = JointUnits(units, np.array(ends), names).bounds.tolist()
         bounds = low, high
     return dataclasses.replace(spaces, bounds=bounds, data_spec=data_spec)

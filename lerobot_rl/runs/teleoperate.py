@@ -12,7 +12,7 @@ from lerobot_rl.envs.registry import is_leader
 from lerobot_rl.errors import ConfigError, check_number
 from lerobot_rl.runs.choices import EnvChoice, TeleopChoice
 from lerobot_rl.runs.console import open_console, open_env
-from lerobot_rl.runs.envs import WATCHABLE_FPS, Envs
+from lerobot_rl.runs.envs import WATCHABLE_FPS, Envs, lerobots_units
 from lerobot_rl.signals import StopRequest
 
 _ENDLESS = {"max_steps": sys.maxsize, "emulator_reward": False}
@@ -28,7 +28,9 @@ def teleoperate(
     remaining = math.inf if seconds is None else check_number("seconds", seconds, above=0)
     around: dict[str, Any] = {"fps": WATCHABLE_FPS}
     if choice.is_arm:
-        defaults = _ENDLESS | (_WITH_A_LEADER if is_leader(teleop.name) else {})
+        defaults: dict[str, Any] = _ENDLESS | (_WITH_A_LEADER if is_leader(teleop.name) else {})
+        if teleop.settings.get("lerobot") or choice.settings["limits"]:
+            defaults |= lerobots_units(choice)
         around = {name: value for name, value in defaults.items() if not choice.was_named(name)}
     around["teleop"] = teleop.as_dict() | {"drive": True}
     with (

@@ -33,6 +33,7 @@ BOUNDS = {
 }
 
 _FAMILIES = {"so": "so", "so100": "so", "so101": "so", "koch": "koch"}
+_FAMILIES |= {f"bi_{name}": f"bi_{family}" for name, family in _FAMILIES.items()}  # pairs
 _SAME_RATE = 0.005  # so that 29.97 is 30
 _SAME_LIMIT = math.radians(2)  # calibrating an arm again moves its limits by less
 _SAME_ZERO = math.radians(3)  # which is about a centimetre at the gripper
@@ -47,7 +48,7 @@ class DataSpec:
         names, units: For a dotted key, such as "observation.state", an entry for each dimension.
         cameras: For each name, the `size` of its stored frames, the `captured` size, and the `crop` of that if any.
         env: The `id` and those options of `make_env` that run the robot as the data was made; and `leader`, if
-            a leader arm drove it.
+            a leader arm drove it. Its entry `driver` has the limits and the home by name, in the actions' units.
         joint_limits: The ends of each joint's calibrated range in radians, which turn one unit into another.
         joint_zeros: The angle of each joint's encoder at which its calibration has zero, in radians.
         render_fps: The rate at which a Gymnasium env is shown, if that is not its own. Data may give either.
@@ -97,7 +98,7 @@ class DataSpec:
             raise SchemaError(f"{start}: {recalibration}.")
 
     def recalibration(self, other: "DataSpec") -> str | None:
-        """A sentence on the joint whose same angle is another pose, or None. The gripper, last, is not compared."""
+        """A sentence on the joint whose same angle is another pose, or None. A gripper is not compared."""
         if self.any_calibration or other.any_calibration:
             return None
         shifts = []
@@ -106,7 +107,10 @@ class DataSpec:
             shifts.append(np.abs((turns + math.pi) % math.tau - math.pi))
         if self.joint_limits and other.joint_limits and len(self.joint_limits) == len(other.joint_limits):
             shifts.append(np.abs(np.subtract(self.joint_limits, other.joint_limits)).max(1))
-        largest = np.max(shifts, 0)[:-1] if shifts else np.zeros(0)
+        if not shifts:
+            return None
+        largest = np.max(shifts, 0)
+        largest[are_grippers(self.names.get("action", []), len(largest))] = 0
         if not (largest > _SAME_ZERO).any():
             return None
         joint = int(largest.argmax())
@@ -211,6 +215,12 @@ def same_rate(first: float, second: float) -> bool:
 def bare_names(names: Sequence[str]) -> list[str]:
     """In one spelling: "Wrist_Roll.pos" is "wrist_roll"."""
     return [name.strip().lower().removesuffix(".pos") for name in names]
+
+
+def are_grippers(names: Sequence[str], count: int) -> np.ndarray:
+    """For each of `count` joints: those that are named so, or else the last."""
+    named = np.array(["gripper" in name.lower() for name in names], bool)
+    return named if len(named) == count and named.any() else np.arange(count) == count - 1
 
 
 def units_in_words(units: Sequence[str]) -> str:

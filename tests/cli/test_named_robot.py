@@ -85,7 +85,7 @@ def test_names_are_text_and_files_lie_beside_the_set_up(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ("version: 1", "version: 2", "version 2.*Upgrade"),
+        ("version: 1", "version: 3", "version 3.*Upgrade"),
         (
             "max_speed: 0.5",
             "max_speed: 0,5",

@@ -35,7 +35,7 @@ def device(tmp_path, monkeypatch):
         monkeypatch.setenv("IMAGEIO_FFMPEG_EXE", str(script))
         cameras = CameraGroup({"front": "/dev/null"}, None, None, 60, capture)
         try:
-            cameras.start("")
+            cameras.start({})
             cameras.read()
         finally:
             cameras.stop()

@@ -44,7 +44,8 @@ def test_an_arm_whose_positions_do_not_wrap_is_read_rightly_and_starts(arm_env):
         servo["phase"] = 0x1C
     emulator.advance()
     assert not all(0 <= servo["position"] < 4096 for servo in emulator.servos.values())
-    assert env._rig.connect(hold=False).position == pytest.approx(folded, abs=0.005)
+    env.rig.connect(hold=False)
+    assert env.arm.position == pytest.approx(folded, abs=0.005)
     assert env.reset()[0]["state"][:5] == pytest.approx(np.zeros(5), abs=0.01)
     assert {servo["phase"] for servo in emulator.servos.values()} == {0x0C}
 

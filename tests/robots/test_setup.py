@@ -14,12 +14,12 @@ from PIL import Image
 import lerobot_rl as lr
 from lerobot_rl.cli.main import main
 from lerobot_rl.emulator.server import Emulator
-from lerobot_rl.envs.real.controller import Controller
 from lerobot_rl.errors import ConfigError, LeRobotRLError, RobotError
 from lerobot_rl.media.video import VideoWriter
 from lerobot_rl.robots.arm import Arm
 from lerobot_rl.robots.calibration import Scale, calibration_path, read_calibration, write_calibration
 from lerobot_rl.robots.cameras import Camera, CameraGroup
+from lerobot_rl.robots.controller import Controller
 from lerobot_rl.robots.emulator_client import EmulatorClient
 from lerobot_rl.robots.homing import measure
 from lerobot_rl.robots.ids import assign_id
@@ -204,7 +204,7 @@ def test_a_camera_that_cannot_work_says_why(clip, tmp_path, name, crop, cause):
     (tmp_path / "text").write_text("hello")
     cameras = CameraGroup({"front": tmp_path / name if name else clip}, 16, {"front": crop}, 60)
     with pytest.raises(RobotError, match=cause):
-        cameras.start("")
+        cameras.start({})
         cameras.read()
     cameras.stop()
 

@@ -1,10 +1,12 @@
 """Serve an emulated arm on a pseudo-terminal until Ctrl-C. The first line of output ends with its port.
 
 lerobot-rl emulate
+lerobot-rl emulate pair=true
 lerobot-rl emulate volts=7.4 registers=factory image_size=[480,640]
 lerobot-rl emulate arm=koch faults.drop=0.02 fail=overheat fail_after=30
 """
 
+import contextlib
 import dataclasses
 import time
 from collections.abc import Sequence
@@ -14,12 +16,14 @@ from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.emulator.bus import FAILURES, Faults
 from lerobot_rl.emulator.server import CAMERA_LATENCY, CAMERA_NOISE, Emulator
 from lerobot_rl.errors import ConfigError, check_number, suggestion
+from lerobot_rl.robots.data_spec import SIDES
 from lerobot_rl.signals import StopRequest
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
     arm: Annotated[str, "or so100, with Feetech servos; or koch, with Dynamixels"] = "so101"
+    pair: Annotated[bool, "serve a left and a right arm, each with a line, a port and a scene of its own"] = False
     scene: Annotated[str | bool, "the SO-101, two cameras and a cube behind the servos; insert for a peg; or false"] = (
         True
     )
@@ -32,7 +36,7 @@ class Options:
     camera_latency: Annotated[float, "seconds"] = CAMERA_LATENCY
     camera_noise: Annotated[float, "its standard deviation, in levels of 255"] = CAMERA_NOISE
     faults: Faults = Faults()
-    fail: Annotated[str | None, "overheat, overload or unplug, at the elbow; or brownout"] = None
+    fail: Annotated[str | None, "overheat, overload or unplug, at the (left) elbow; or brownout"] = None
     fail_after: Annotated[float, "seconds"] = 10.0
     seed: int = 0
 
@@ -43,12 +47,16 @@ def run(arguments: Sequence[str]) -> None:
     if failure is not None and failure not in FAILURES:
         raise ConfigError(f"There is no failure '{failure}'. {suggestion(str(failure), FAILURES)}")
     settings = {name: value for name, value in vars(options).items() if not name.startswith("fail")}
-    with StopRequest() as stop, Emulator(**settings) as emulator:
-        print(f"Emulating the {options.arm} arm on {emulator.port}", flush=True)
+    names = [f"{side} {options.arm}" for side in SIDES] if settings.pop("pair") else [options.arm]
+    with StopRequest() as stop, contextlib.ExitStack() as stack:
+        seeds = range(settings.pop("seed"), options.seed + len(names))
+        emulators = [stack.enter_context(Emulator(**settings, seed=seed)) for seed in seeds]
+        for name, emulator in zip(names, emulators, strict=True):
+            print(f"Emulating the {name} arm on {emulator.port}", flush=True)
         due = time.monotonic() + delay
         while not stop:
             time.sleep(0.1)
             if failure and time.monotonic() >= due:
-                emulator.fail(failure)
+                emulators[0].fail(failure)
                 print(f"Injected: {failure}", flush=True)
                 failure = None

@@ -14,6 +14,7 @@ from lerobot_rl import durable
 from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.robots.cameras import CameraGroup
+from lerobot_rl.robots.make import ports_of
 from lerobot_rl.robots.options import Robot
 from lerobot_rl.runs.choices import EnvChoice
 
@@ -33,10 +34,8 @@ def run(arguments: Sequence[str]) -> None:
     cameras = CameraGroup(env["cameras"], env["image_size"], env["crop"], env["max_frame_age"], env["capture"])
     if not cameras.sources:
         raise ConfigError("Name a camera, as in env.cameras.front=/dev/video0.")
-    if "emulator" in cameras.sources.values() and not env["port"]:
-        raise ConfigError("The emulator's cameras need its port, as env.port=PORT.")
     try:
-        cameras.start(str(env["port"]))
+        cameras.start(ports_of(env))
         picture = cameras.preview()
         for name, camera in cameras.running.items():
             width, height = camera.read_whole().size

@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 
 from lerobot_rl import durable
-from lerobot_rl.robots.data_spec import ACTION, STATE, arm_of, joint_units
-from lerobot_rl.robots.kinds import ARMS
+from lerobot_rl.robots.data_spec import ACTION, STATE, are_joints, arm_of, joint_units
 from lerobot_rl.robots.units import units_shown
-from lerobot_rl.spec.data_spec import DEGREES_OR_PERCENT, PERCENT_OPEN, DataSpec, bare_names
+from lerobot_rl.spec.data_spec import DEGREES_OR_PERCENT, PERCENT_OPEN, DataSpec
 
 NOTES = "meta/lerobot_rl.json"
 """Where an export keeps the parts of its data spec for which LeRobot has no place."""
@@ -39,11 +38,7 @@ def describe(
         noted = DataSpec.from_json(notes, root / NOTES)
         data_spec = data_spec.completed_by(noted)
         data_spec = dataclasses.replace(data_spec, robot=noted.robot or data_spec.robot)  # LeRobot's name says less
-    joints = [
-        key
-        for key in (STATE, ACTION)
-        if sorted(bare_names(data_spec.names.get(key, ()))) == sorted(ARMS["so101"].joints)
-    ]
+    joints = [key for key in (STATE, ACTION) if are_joints(data_spec.names.get(key, ()))]
     if data_spec.units or STATE not in joints or not lengths:
         return data_spec
 

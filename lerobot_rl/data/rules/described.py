@@ -79,8 +79,9 @@ def in_units(
         )
 
     ends = np.array(data_spec.joint_limits)
-    wanted, joints = JointUnits(units, ends), data_spec.names[ACTION]
-    own = next((JointUnits(each, ends) for each in (DEGREES, PERCENT) if each in known), None)
+    joints = data_spec.names[ACTION]
+    wanted = JointUnits(units, ends, joints)
+    own = next((JointUnits(each, ends, joints) for each in (DEGREES, PERCENT) if each in known), None)
 
     def convert_state(values: np.ndarray) -> np.ndarray:
         return wanted.from_radians(own.to_radians(values) if own else values[..., : len(joints)]).astype(np.float32)

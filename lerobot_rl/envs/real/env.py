@@ -1,11 +1,11 @@
-"""A real arm and its cameras, as a plain Gymnasium env."""
+"""A real robot and its cameras, as a plain Gymnasium env."""
 
 import dataclasses
-import functools
 import logging
 import math
 import sys
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
@@ -14,47 +14,48 @@ import numpy as np
 from gymnasium import spaces
 
 from lerobot_rl import signals
-from lerobot_rl.envs.real.controller import Controller
+from lerobot_rl.envs.real.observations import Observations
 from lerobot_rl.envs.real.reset_phase import Operator, ResetPhase, announce
 from lerobot_rl.envs.real.rig import Rig
 from lerobot_rl.envs.real.start import AUTO, StartGate
 from lerobot_rl.envs.steps import Observation, Step, checked_action
-from lerobot_rl.errors import ConfigError, RenderingError, check_count, check_flag, check_number
-from lerobot_rl.robots import motions
+from lerobot_rl.errors import RenderingError, check_count, check_flag
 from lerobot_rl.robots.arm import Arm
 from lerobot_rl.robots.cameras import CameraGroup
-from lerobot_rl.robots.data_spec import arm_data_spec
+from lerobot_rl.robots.controller import Controller
+from lerobot_rl.robots.limits import Speeds
+from lerobot_rl.robots.make import make_robot
 from lerobot_rl.robots.metronome import Metronome
 from lerobot_rl.robots.options import ArmOptions, Calibration, Kind, Model, Timeout, Tool
+from lerobot_rl.robots.protocol import LimitedRobot, Robot, by_name, in_order
+from lerobot_rl.robots.serial_arm import SerialArm
 from lerobot_rl.robots.servos.bus import BAUD_RATE, TIMEOUT
-from lerobot_rl.robots.so101 import STEP_SIZE
-from lerobot_rl.robots.units import JointUnits, calibrated_ends, check_units
-from lerobot_rl.robots.workspace import read_workspace
 from lerobot_rl.spec.data_spec import DataSpec
 
 log = logging.getLogger(__name__)
 
-POLICY_SPEED, LEADER_SPEED = 1.5, 4.0  # radians a second; the latter is about all that an STS3215 makes at 5 V
+Side = Annotated[Mapping[str, Any] | None, "in place of port, each arm of a pair: env.left.port=PORT"]
+
 _EPISODE_SECONDS, _LEAST_STEPS = 10, 100
 
 
 class RobotEnv(gymnasium.Env):
-    """An SO-100, SO-101 or Koch arm. docs/robot.md explains each option.
+    """An SO-100, SO-101 or Koch arm, a pair of them, or any `Robot`. docs/robot.md explains each option.
 
-    Making it only checks that the arm and the cameras answer. `reset` waits to be told, turns the torque on, and glides
-    home. An exception in `reset` or `step` takes the torque away before it goes on. So does `close`, unless `hold`,
-    having first brought the arm to rest if nothing has gone wrong.
+    Making it moves nothing. `reset` waits to be told, turns the torque on, and glides home. An exception in `reset` or
+    `step` takes the torque away before it goes on. So does `close`, unless `hold`, having first brought the robot to
+    rest if nothing has gone wrong.
 
-    Observation: `state`, the joints in radians and then, given a model, the tool point in metres; and a uint8
-    image for each camera. Action: see `Controller`. With `units`, both are the joints as LeRobot has them. An
-    episode is truncated after `max_steps`.
+    Observation: `state`, the robot's numbers in the order of its features; and a uint8 image for each camera. Action:
+    its action features in their order. An episode is truncated after `max_steps`.
 
     The reward is 0: it is for an operator or a wrapper to say more. Only an emulator sees its own scene. It adds
     `cube_position` and `lifted` to `info` and, with `emulator_reward`, ends a lift with success and a reward of 1.
     With a peg, those are `hole_position`, `peg_position` and `inserted`.
 
     Attributes:
-        sent_action: The last step's action as the arm was given it, after the workspace and the speed limit.
+        sent_action: The last step's action as it was really sent, after every limit.
+        before_policy: Is called at the start of each episode that no person drives, with the robot in place.
     """
 
     is_hardware = True
@@ -66,10 +67,16 @@ class RobotEnv(gymnasium.Env):
         self,
         *,
         port: Annotated[str | None, "`lerobot-rl scan` lists them"] = None,
+        left: Side = None,
+        right: Side = None,
+        lerobot: Annotated[
+            Mapping[str, Any] | None, "in place of port, one of LeRobot's: env.lerobot.type=NAME"
+        ] = None,
+        driver: Annotated[Robot | None, "in Python, any object with LeRobot's Robot interface"] = None,
         arm: Kind = ArmOptions.arm,
         calibration: Calibration = None,
         cameras: Annotated[
-            Mapping[str, str | int | None] | None,
+            Mapping[str, Any] | None,
             "each a device, a video file or emulator: env.cameras.front=/dev/video0",
         ] = None,
         capture: Annotated[
@@ -79,13 +86,19 @@ class RobotEnv(gymnasium.Env):
             Mapping[str, list[int]] | None, "[top,left,height,width]: env.crop.front=[0,80,480,480]"
         ] = None,
         image_size: Annotated[int | Sequence[int] | None, "a side, [height,width], or null for as captured"] = 64,
-        control: Annotated[str, "tool moves the end effector as in so101_lift; or joints"] = "tool",
+        control: Annotated[
+            str | None, "tool, one arm's default, moves the end effector as in so101_lift; or joints"
+        ] = None,
         units: Annotated[str | None, "degrees or percent: the joints as LeRobot has them, with control=joints"] = None,
         model: Model = None,
         tool: Tool = "tool",
         workspace: Annotated[
             str | list[list[float]] | None, "a file from `lerobot-rl workspace`, or [[x,y,z],[x,y,z]]"
         ] = None,
+        limits: Annotated[
+            Mapping[str, Any] | None, "each action's range, which a driver must have: env.limits.elbow.pos=[-90,90]"
+        ] = None,
+        velocities: Annotated[list[str] | None, "a driver's actions that go to zero at a stop, if not so named"] = None,
         home: Annotated[
             list[float] | None, "radians, or in `units`; by default high in the middle of the workspace"
         ] = None,
@@ -94,9 +107,11 @@ class RobotEnv(gymnasium.Env):
         ] = None,
         fps: float = 10,
         max_steps: Annotated[int | None, "by default ten seconds' worth, and at least 100"] = None,
-        max_speed: Annotated[float | None, "radians a second; by default 1.5, and 4 while a leader drives"] = None,
-        policy_speed: Annotated[float | None, "a limit for all but a leader; by default what the data needs"] = None,
-        reset_speed: float = 0.8,
+        max_speed: Annotated[
+            Speeds, "radians a second, by default 1.5, and 4 for a leader; a driver's is in its units"
+        ] = None,
+        policy_speed: Annotated[Speeds, "a limit for all but a leader; by default what the data needs"] = None,
+        reset_speed: Annotated[Speeds, "by default 0.8 radians a second, or half of a driver's speed"] = None,
         reset_pause: Annotated[
             float | str | None,
             "seconds before each start; null waits for Enter, as auto does for an operator",
@@ -110,61 +125,55 @@ class RobotEnv(gymnasium.Env):
         timeout: Timeout = TIMEOUT,
         emulator_reward: Annotated[bool, "let the emulator reward and end a lift"] = True,
     ) -> None:
-        if not port:
-            raise ConfigError("A robot needs its `port`, which `lerobot-rl scan` lists, or its set-up's name.")
-        open_arm = functools.partial(Arm, str(port), arm, calibration, baud_rate=baud_rate, timeout=timeout)
-        open_arm = functools.partial(open_arm, max_temperature=max_temperature, p_gain=p_gain)
-        self.units = None if units is None else JointUnits(check_units(units), calibrated_ends(arm, calibration))
-        if self.units and control != "joints":
-            raise ConfigError("`units` are those of the joints, so they need control=joints.")
-        self.controller = Controller(control, arm, model, tool, workspace, self._in_radians("home", home))
-        self._rest = None if rest is None else self.controller.checked_pose("rest", self._in_radians("rest", rest))
+        options = dict(locals())  # of which each kind of robot takes its own
+        del options["self"], options["fps"]
         self.metronome = Metronome(fps)
-        self._rig = Rig(str(port), open_arm, CameraGroup(cameras, image_size, crop, max_frame_age, capture))
+        robot = make_robot(fps, options)
+        self._observations = Observations(robot.observation_features)
+        own_cameras = self._observations.cameras
+        self._rig = Rig(robot, CameraGroup(cameras, image_size, crop, max_frame_age, capture, own_cameras))
         usual_steps = max(round(_EPISODE_SECONDS * fps), _LEAST_STEPS)
         self.step_limit = check_count("max_steps", usual_steps if max_steps is None else max_steps)
-        self._speed, self._leader_speed = _speeds(max_speed, policy_speed)
-        self._reset_speed = check_number("reset_speed", reset_speed, above=0)
         self._start = StartGate(reset_pause)
         self._hold = check_flag("hold", hold)
+        self._any_calibration = check_flag("any_calibration", any_calibration)
         self.emulator_reward = check_flag("emulator_reward", emulator_reward)
         self.scene: dict[str, Any] = {}  # what an emulator last reported of it
         self._operator: Operator | None = None
         self._frames: dict[str, np.ndarray] = {}
         self._steps = 0
+        self.before_policy: Callable[[ResetPhase, Operator | None], None] | None = None
         self.needs_sight = True  # whether a black or frozen camera keeps an episode from starting
-        self.sent_action = np.zeros(self.controller.size)
+        self.sent_action = np.zeros(len(robot.action_features))
         self._failure: BaseException | None = None  # of a reset phase, for the next reset to raise
 
         self.render_mode = "rgb_array"
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": fps}
-        bounds = self.units.bounds.astype(np.float32) if self.units else self.action_bounds
-        self.action_space = spaces.Box(bounds[0], bounds[1], (self.controller.size,), np.float32)
+        low, high = robot.bounds.astype(np.float32)
+        self.action_space = spaces.Box(low, high, dtype=np.float32)
         try:
-            connected = self._rig.connect(hold=False)
-            self.limits = connected.limits
+            self._rig.connect(hold=False)
+            self._sense()
             example, self.example_info = self._observe()
-            options: dict[str, Any] = {"arm": arm, "workspace": workspace, "home": home}
-            options |= {"max_steps": self.step_limit, "max_speed": self._speed}
-            if policy_speed is not None:
-                options |= {"max_speed": self._leader_speed, "policy_speed": self._speed}
-            self.data_spec = dataclasses.replace(
-                self._describe(options, fps),
-                joint_limits=calibrated_ends(arm, calibration).tolist(),
-                joint_zeros=connected.encoder_zeros.tolist(),
-                any_calibration=check_flag("any_calibration", any_calibration),
-            )
+            self._camera_specs = self._rig.cameras.describe()
+            self.data_spec = self._describe(led=False)
         finally:
             self._rig.disconnect()  # training may come first, and takes long
-        state = spaces.Box(-np.inf, np.inf, example.pop("state").shape, np.float32)
-        images = [(name, spaces.Box(0, 255, frame.shape, np.uint8)) for name, frame in example.items()]
-        self.observation_space = spaces.Dict([("state", state), *images])
+        self.observation_space = self._observations.space_of(example)
+
+    @property
+    def robot(self) -> LimitedRobot:
+        return self._rig.robot
 
     @property
     def arm(self) -> Arm:
-        if self._rig.arm is None:
-            raise gymnasium.error.ResetNeeded("Call reset before step.")
-        return self._rig.arm
+        """The servos, where the robot is one of our arms."""
+        self._check_connected()
+        return self._serial_arm().arm
+
+    @property
+    def controller(self) -> Controller:
+        return self._serial_arm().controller
 
     @property
     def rig(self) -> Rig:
@@ -179,14 +188,15 @@ class RobotEnv(gymnasium.Env):
         """Have a person's device take part in what happens between episodes."""
         self._operator = operator
         if leads_throughout:  # a policy that imitates them needs their speed, and starts where they did
-            led = {"max_speed": self._leader_speed, "leader": True}
-            self.data_spec = dataclasses.replace(self.data_spec, env=self.data_spec.env | led)
+            self.data_spec = self._describe(led=True)
 
     def action_for(self, goal: np.ndarray) -> np.ndarray:
-        """Under `control=joints`, the action that asks for `[N]` angles in radians."""
-        low, high = self.limits.T
-        action = 2 * (goal - low) / (high - low) - 1
-        return self.units.from_action(action) if self.units else action
+        """Unless the actions move a tool, the one that asks for a pose: for an arm, `[N]` angles in radians."""
+        return self.robot.action_for(goal)
+
+    def holding_action(self) -> np.ndarray | None:
+        """The action that keeps the robot still. None with an emulator in lockstep, whose time waits for a policy."""
+        return self.robot.holding_action() if self.robot.clock is time else None
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -195,45 +205,57 @@ class RobotEnv(gymnasium.Env):
         self._raise_any_failure()
         signals.carry_on()
         with self._rig.guarded():
-            arm = self._rig.arm or self._rig.connect(hold=True)
+            robot = self.robot
+            if not self._rig.is_connected:
+                self._rig.connect(hold=True)
+            robot.stop_velocities()
             self._check_cameras()
-            reset_phase, emulated = self._reset_phase(), bool(self._rig.emulator)
-            if not self._start.wait(reset_phase, self._operator, powered=arm.powered, emulated=emulated):
+            reset_phase, emulators = self._reset_phase(), self._rig.emulators
+            if not self._start.wait(reset_phase, self._operator, powered=robot.powered, emulated=bool(emulators)):
+                self._sense()
                 return self._observe()
             self._check_cameras()
-            if not arm.powered:
-                announce("The torque comes on, and the arm moves.")
-                if self._rig.emulator:
-                    self._rig.emulator.ask("pick_up")
-                arm.power_on()
-                self._found = arm.goal
+            if not robot.powered:
+                announce(f"The torque comes on, and the {robot.noun} moves.")
+                for emulator in emulators:
+                    emulator.ask("pick_up")
+                robot.power_on()
             reset_phase.go_to_start()
-            if self._rig.emulator:
-                self._rig.emulator.ask("place_cube", seed=int(self.np_random.integers(2**32)))
-            if self._rig.emulator or self._operator:
+            for emulator in emulators:
+                emulator.ask("place_cube", seed=int(self.np_random.integers(2**32)))
+            if emulators or self._operator:
                 reset_phase.refresh()
+            if self.before_policy and not (self._operator and self._operator.drive):
+                self.before_policy(reset_phase, self._operator)
             self._steps = 0
             self._start.note_motion()
-            self.metronome.clock = arm.clock
+            self.metronome.clock = robot.clock
             self.metronome.start()
-            arm.read()
+            self._sense()
             return self._observe()
 
     def step(self, action: np.ndarray) -> Step:
-        """Send a goal, wait for the next beat, and observe."""
+        """Send an action, wait for the next beat, and observe."""
         self._raise_any_failure()
-        arm = self.arm
+        self._check_connected()
         signals.carry_on()
         with self._rig.guarded():
             self._advance(action, self.metronome)
-            self.sent_action = self._as_sent(action)
             self._steps += 1
             self._start.note_motion()
             observation, info = self._observe()
             if signals.stop_requested():
-                arm.halt()
+                self.robot.halt()
         success = info.get("success", False)
-        return observation, float(success), success, not success and self._steps >= self.step_limit, info
+        truncated = not success and self._steps >= self.step_limit
+        if success or truncated:
+            self.stop_velocities()
+        return observation, float(success), success, truncated, info
+
+    def stop_velocities(self) -> None:
+        """For whoever ends an episode from outside. An error waits for the next reset, so as not to lose the step."""
+        if self.robot.powered:
+            self._before_handing_over(self.robot.stop_velocities)
 
     def review(self, grace: float) -> None:
         """Go to the start before the last step is handed over, so that the operator can still judge it.
@@ -242,17 +264,19 @@ class RobotEnv(gymnasium.Env):
         """
         operator = self._operator
         assert operator
+        self.stop_velocities()
         self._before_handing_over(lambda: self._start.review(self._reset_phase(), operator, grace))
 
     def wait_while_held(self) -> None:
         """Keep still between two steps, for as long as the operator holds. An error waits for the next step."""
+        self.stop_velocities()
         self._before_handing_over(lambda: self._reset_phase().hold())
         self.metronome.resume()
 
     def render(self) -> np.ndarray:
         """What the policy last saw, side by side."""
         if not (frames := self._frames.values()):
-            raise RenderingError("This arm has no cameras.")
+            raise RenderingError("This robot has no cameras.")
         height = max(map(len, frames))
         return np.hstack([np.pad(frame, ((0, height - len(frame)), (0, 0), (0, 0))) for frame in frames])
 
@@ -260,12 +284,12 @@ class RobotEnv(gymnasium.Env):
         if self._failure:
             log.warning("The pause after the last episode ended with %r.", self._failure)
             self._failure = None
-        if self._hold or not (self._rig.arm and self._rig.arm.powered):
+        if self._hold or not self.robot.powered:
             self._rig.disconnect(hold=self._hold)
         elif signals.received() or _is_failing():
             self._rig.abandon()
         else:
-            self._rig.finish(self._go_to_rest)
+            self._rig.finish()
 
     def _before_handing_over(self, wait: Callable[[], None]) -> None:
         if self._failure:
@@ -281,23 +305,36 @@ class RobotEnv(gymnasium.Env):
         if failure:
             raise failure
 
+    def _check_connected(self) -> None:
+        if not self._rig.is_connected:
+            raise gymnasium.error.ResetNeeded("Call reset before step.")
+
+    def _serial_arm(self) -> SerialArm:
+        if not isinstance(self.robot, SerialArm):
+            raise AttributeError(f"This {self.robot.noun} is not one of our arms.")
+        return self.robot
+
     def _advance(self, action: np.ndarray | None, beat: Metronome) -> None:
-        """None holds the arm where it was last sent."""
-        arm, led = self.arm, self._operator and self._operator.leading
-        max_step = motions.max_step(arm, self._leader_speed if led else self._speed, 1 / beat.period)
-        goal = arm.goal
-        if action is not None:
-            action = checked_action(action, self.action_space)
-            goal = self.controller.goal(self.units.to_action(action) if self.units else action, arm, max_step)
-        arm.move(goal, max_step)
+        """None holds the robot where it was last sent."""
+        robot, names = self.robot, self.robot.action_features
+        if action is None:
+            robot.hold()
+        else:
+            robot.leading = bool(self._operator and self._operator.leading)
+            sent = robot.send_action(by_name(checked_action(action, self.action_space), names))
+            if beat is self.metronome:  # and not that of a wait between episodes
+                self.sent_action = in_order(sent, names)
         if beat.steps % math.ceil(1 / beat.period) == 0:
-            arm.check_health()
+            robot.check_health()
         beat.wait()
-        arm.read()
+        self._sense()
+
+    def _sense(self) -> None:
+        self._sensed = self.robot.get_observation()
+        self._rig.cameras.show(self._sensed)
 
     def _reset_phase(self) -> ResetPhase:
-        fps, speeds = self.metadata["render_fps"], (self._reset_speed, self._leader_speed)
-        return ResetPhase(self.arm, self.controller, self._operator, self._advance, fps, speeds)
+        return ResetPhase(self.robot, self._operator, self._advance, self.metadata["render_fps"])
 
     def _check_cameras(self) -> None:
         """Nothing moves unless they work."""
@@ -306,52 +343,13 @@ class RobotEnv(gymnasium.Env):
         else:
             self._rig.cameras.read()
 
-    def _as_sent(self, action: np.ndarray) -> np.ndarray:
-        asked = checked_action(action, self.action_space)
-        if self.controller.by_tool:
-            return asked - np.append(self.controller.held_back / STEP_SIZE, 0)
-        sent = self.action_for(self.arm.goal)
-        return np.where(np.isclose(sent, asked, atol=1e-6), asked, sent)
-
-    def _go_to_rest(self, arm: Arm) -> None:
-        """The gripper stays as it is, and keeps what it holds until the torque goes."""
-        rest = self._found if self._rest is None else self._rest
-        if self._rest is None and arm.kind.rest:
-            rest = np.array(
-                [arm.kind.rest.get(joint, now) for joint, now in zip(arm.kind.joints, arm.goal, strict=True)]
-            )
-        by_way_of = [self.controller.home] if self.controller.by_tool else []  # so as not to drag the hand over things
-        for pose in [*by_way_of, rest]:
-            motions.glide(arm, np.append(pose[:-1], arm.goal[-1]).copy, self._reset_speed, "its rest pose")
-        motions.settle(arm)
-
-    def _in_radians(self, name: str, pose: Any) -> Any:
-        if not self.units or pose is None:
-            return pose
-        try:
-            return self.units.to_radians(np.array(pose, float).clip(*self.units.bounds)).clip(-np.pi, np.pi).tolist()
-        except (TypeError, ValueError):
-            raise ConfigError(f"{name} must be a value in {self.units.units} for each joint, not {pose!r}.") from None
-
-    def _describe(self, options: dict[str, Any], fps: float) -> DataSpec:
-        """`options` are those that a run like this one takes over. A file's name is none of them."""
-        units, has_model = self.units.units if self.units else None, bool(self.controller.kinematics)
-        data_spec = arm_data_spec(
-            options["arm"], fps, by_tool=self.controller.by_tool, has_model=has_model, units=units
+    def _describe(self, *, led: bool) -> DataSpec:
+        """Its `env` has the options that a run like this one takes over. A file's name is none of them."""
+        data_spec = self.robot.describe(led=led)
+        env = {"id": "robot", "max_steps": self.step_limit} | data_spec.env | ({"leader": True} if led else {})
+        return dataclasses.replace(
+            data_spec, cameras=self._camera_specs, env=env, any_calibration=self._any_calibration
         )
-        if isinstance(options["workspace"], str):
-            options["workspace"] = read_workspace(options["workspace"])
-        env = {name: np.asarray(value).tolist() for name, value in options.items() if value is not None}
-        env = {"id": "robot"} | env | data_spec.env | ({"units": units} if units else {})
-        cameras = {
-            name: {
-                "size": list(camera.read().shape[:2]),
-                "captured": list(camera.read_whole().size[::-1]),
-                "crop": list(map(int, self._rig.cameras.crops.get(name, ()))) or None,
-            }
-            for name, camera in self._rig.cameras.running.items()
-        }
-        return dataclasses.replace(data_spec, cameras=cameras, env=env)
 
     def _scene_info(self, scene: dict[str, Any]) -> dict[str, Any]:
         """The positions and the outcome in an emulator's report."""
@@ -363,23 +361,13 @@ class RobotEnv(gymnasium.Env):
         return info
 
     def _observe(self) -> tuple[Observation, dict[str, Any]]:
-        """With the joints as they were last read."""
-        joints, emulator = self.arm.position, self._rig.emulator
-        parts = [self.units.from_radians(joints)] if self.units else [joints, self.controller.tool(joints)]
+        """With the robot as it was last sensed."""
         info = self.metronome.report()
-        if emulator:
-            self.scene = self._scene_info(emulator.ask("report"))
+        if len(self._rig.emulators) == len(self.robot.ports) == 1:  # a pair's arms have a scene each, and no one task
+            self.scene = self._scene_info(self._rig.emulators[0].ask("report"))
             info |= self.scene
         self._frames = self._rig.cameras.read()
-        return {"state": np.concatenate(parts, dtype=np.float32)} | self._frames, info
-
-
-def _speeds(max_speed: float | None, policy_speed: float | None) -> tuple[float, float]:
-    """The limits of a policy and of a leader."""
-    most = None if max_speed is None else check_number("max_speed", max_speed, above=0)
-    if policy_speed is None:
-        return most or POLICY_SPEED, most or LEADER_SPEED
-    return min(check_number("policy_speed", policy_speed, above=0), most or math.inf), most or LEADER_SPEED
+        return self._observations.of(self._sensed, self._frames), info
 
 
 def _is_failing() -> bool:

@@ -1,9 +1,9 @@
-"""When an arm may start: on a person's key or, unattended, after a countdown that comes just before the motion."""
+"""When a robot may start: on a person's key or, unattended, after a countdown that comes just before the motion."""
 
 import math
 import time
 
-from lerobot_rl.envs.real.reset_phase import Operator, ResetPhase, announce
+from lerobot_rl.envs.real.reset_phase import Operator, ResetPhase
 from lerobot_rl.errors import check_number
 
 AUTO = "auto"
@@ -35,7 +35,7 @@ class StartGate:
 
         Nothing is learned between demonstrations, so their wait is had here, and they can be redone until it ends.
         """
-        announce("Reset: the arm moves to its start.")
+        reset_phase.announce_reset()
         reset_phase.go_to_start()
         self._is_at_start = True
         seconds = self._seconds
@@ -61,7 +61,7 @@ class StartGate:
             if not (_is_fresh(self._moved_at) or reset_phase.wait_for_start(seconds)):
                 return False
             if seconds != 0:
-                announce("Reset: the arm moves to its start.")
+                reset_phase.announce_reset()
             reset_phase.go_to_start()
             self._is_at_start = True
         return reset_phase.wait_for_start(seconds)

@@ -25,8 +25,12 @@ class _Nudging(Person):
     def attach(self, env: gymnasium.Env) -> None:
         space, robot = env.action_space, env.unwrapped if isinstance(env.unwrapped, RobotEnv) else None
         self._space: spaces.Box | None = None
-        if robot and not robot.controller.by_tool and not self.drive:
-            self._usage = f"{self._usage} This arm goes by its joints, so only a leader can take over.".lstrip()
+        if robot and not robot.robot.by_tool and not self.drive:
+            self._usage = (
+                f"{self._usage} This {robot.robot.noun} goes by its joints, so only a leader can take over.".lstrip()
+            )
+        elif robot and not robot.robot.by_tool:
+            raise ConfigError("A keyboard or gamepad needs actions that are x, y, z and a gripper. Use teleop=leader.")
         elif isinstance(space, spaces.Box) and space.shape in ((2,), (3,), (4,)):
             self._space = space
         else:

@@ -16,6 +16,7 @@ from lerobot_rl.envs.sim.so101.peg import INSERTED_DEPTH
 from lerobot_rl.envs.teleop.scripted_leader import ScriptedLeader
 from lerobot_rl.errors import ConfigError, check_count, check_flag, check_number
 from lerobot_rl.robots.inputs import OutcomeKey
+from lerobot_rl.robots.serial_arm import SerialArm
 from lerobot_rl.robots.so101 import WORKSPACE
 
 _PROGRESS = 0.003  # metres
@@ -55,11 +56,12 @@ class ScriptedTeleop:
 
     def attach(self, env: gymnasium.Env) -> None:
         task = env.unwrapped
-        emulated = isinstance(task, RobotEnv) and task.example_info.keys() & {_CUBE, _HOLE}
+        is_arm = isinstance(task, RobotEnv) and isinstance(task.robot, SerialArm)
+        emulated = is_arm and task.example_info.keys() & {_CUBE, _HOLE}  # type: ignore[attr-defined]
         if not (emulated or isinstance(task, SimulatedSO101 | PandaPick)):
             raise ConfigError(
                 "The scripted operator has to see the cube or the hole, which it can in so101_lift, so101_insert, "
-                "panda_pick and the emulator. Elsewhere use teleop=keyboard, gamepad or leader."
+                "panda_pick and the emulator of one arm. Elsewhere use teleop=keyboard, gamepad or leader."
             )
         self._expert = (panda_expert if isinstance(task, PandaPick) else so101_expert).expert_action
         if isinstance(task, RobotEnv) and not task.controller.by_tool:

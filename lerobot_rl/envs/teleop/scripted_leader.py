@@ -4,9 +4,10 @@ import math
 
 import numpy as np
 
-from lerobot_rl.envs.real.controller import Controller
-from lerobot_rl.envs.real.env import POLICY_SPEED, RobotEnv
+from lerobot_rl.envs.real.env import RobotEnv
 from lerobot_rl.envs.sim.so101.lift import FPS as EXPERT_FPS
+from lerobot_rl.robots.controller import Controller
+from lerobot_rl.robots.serial_arm import POLICY_SPEED
 
 _SMOOTHING = 0.1  # seconds in which a hand changes its speed
 _WANDER = 0.5  # seconds for which its error lasts
@@ -43,6 +44,6 @@ class ScriptedLeader:
         kept = math.exp(-period / _WANDER)
         self._error = kept * self._error + math.sqrt(1 - kept**2) * robot.np_random.normal(0, self._noise, 3)
         self._velocity += -math.expm1(-period / _SMOOTHING) * (move[:3] + self._error - self._velocity)
-        max_step = period * np.append(np.full(len(robot.limits) - 1, POLICY_SPEED), _GRIPPER_SPEED)
+        max_step = period * np.append(np.full(len(robot.arm.goal) - 1, POLICY_SPEED), _GRIPPER_SPEED)
         goal = self._tool_control.goal(np.append(self._velocity * EXPERT_FPS * period, move[3]), robot.arm, max_step)
         return robot.action_for(goal)

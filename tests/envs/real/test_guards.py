@@ -58,7 +58,7 @@ def test_a_blind_camera_is_refused_before_the_torque_comes_on(robot, tmp_path, m
 def test_a_camera_that_fails_in_an_episode_lets_the_arm_down_slowly(robot, tmp_path, monkeypatch, fault):
     emulator, env = robot(cameras={"front": filmed(tmp_path / "front.mp4", NOISE)})
     faded, fade = [], motions.fade
-    monkeypatch.setattr(motions, "fade", lambda arm, seconds: faded.append(arm.powered) or fade(arm, seconds))
+    monkeypatch.setattr(motions, "fade", lambda arms, seconds: faded.append(arms[0].powered) or fade(arms, seconds))
 
     def failing(step):
         camera = env.gymnasium_env.rig.cameras.running["front"]
@@ -163,7 +163,7 @@ def test_a_policy_gets_the_speed_that_its_demonstrations_need(rig, closing, tmp_
     env = closing(lr.make_env("robot", **rig()[1], like=agent, reset_speed=20, reset_pause=0, max_steps=2))
     sent = next(lr.rollout(env, lambda step: step.set("action", 90 * torch.eye(6)[0])))["action"][:, 0]
     assert np.radians(30 * sent.diff().item()) == pytest.approx(allowed, rel=0.05)
-    assert env.gymnasium_env._leader_speed == 4
+    assert env.gymnasium_env.robot.leader_speed == 4
 
 
 @pytest.mark.parametrize(("units", "bound"), [("degrees", 5), ("percent", 100 * 5 / 180)])

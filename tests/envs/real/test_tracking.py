@@ -89,6 +89,6 @@ def test_an_arm_that_is_handed_over_does_not_sink(arm_env):
     env.reset()
     goal = env.arm.goal
     env.close()
-    arm = env._rig.connect(hold=True)
-    arm.power_on()
-    assert arm.goal == pytest.approx(goal, abs=0.002)
+    env.rig.connect(hold=True)
+    env.arm.power_on()
+    assert env.arm.goal == pytest.approx(goal, abs=0.002)

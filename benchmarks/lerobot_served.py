@@ -238,7 +238,9 @@ def check_stops(path, server):
 def check(scratch):
     torch.manual_seed(0)
     act, diffusion = scratch / "act", scratch / "diffusion"
-    save_act(act, n_action_steps=PLAYED)
+    config = save_act(act, n_action_steps=PLAYED)[0].config
+    config.pretrained_backbone_weights = None  # or the server would download them
+    config.save_pretrained(act)
     save_diffusion(diffusion, n_obs_steps=1, horizon=CHUNK, n_action_steps=CHUNK)
     threading.Thread(target=asyncio.run, args=[relay()], daemon=True).start()
     served = policy_file(scratch / "diffusion.yaml", DELAYED_PORT, "diffusion", "cameras: {top: wrist}")

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from lerobot_rl.runs.export import export_policy
     from lerobot_rl.runs.result import Run
     from lerobot_rl.runs.train import train
+    from lerobot_rl.runs.trial import eval_policies
     from lerobot_rl.store.episode_store import repair
     from lerobot_rl.training.checkpoints import load_agent, save_agent
     from lerobot_rl.training.reward import load_classifier
@@ -56,6 +57,7 @@ _MODULES = {
     "WindowSampler": "replay.sampling.samplers",
     "compare": "runs.compare",
     "convert": "data.convert",
+    "eval_policies": "runs.trial",
     "eval_policy": "evaluation.scores",
     "list_cache": "data.cache_entries",
     "export_policy": "runs.export",
@@ -95,6 +97,7 @@ __all__ = [
     "WindowSampler",
     "compare",
     "convert",
+    "eval_policies",
     "eval_policy",
     "export_policy",
     "list_cache",

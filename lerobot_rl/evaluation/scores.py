@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ from tqdm.auto import tqdm
 
 from lerobot_rl.collect.loop import Loop, LoopOptions
 from lerobot_rl.collect.observer import Observer, Running
-from lerobot_rl.collect.policies import Policy
+from lerobot_rl.collect.policies import Policy, check_can_play
 from lerobot_rl.durable import PathLike
 from lerobot_rl.envs.traits import is_hardware, reports_success, step_limit
 from lerobot_rl.errors import RobotError, check_count, check_number
@@ -85,35 +86,22 @@ def eval_policy(
     start = time.perf_counter()
     videos = (num_episodes if max_videos is None else max_videos) if save_video else 0
     filming = Filming(env, Path(video_dir or "videos").expanduser(), videos, fps, keep_first=return_first_video)
-    observer = _Trials(filming)
     options = LoopOptions(
-        num_episodes=num_episodes,
-        seed=seed,
-        max_steps=max_steps,
-        observer=observer,
-        replay=replay,
-        task=as_task(task),
-        outcomes_only=True,
+        num_episodes=num_episodes, seed=seed, max_steps=max_steps, replay=replay, task=as_task(task), outcomes_only=True
     )
-    episodes = Loop(env, policy, options).episodes()
+    check_can_play(policy, env)
     if max_steps and (limit := step_limit(env)) and limit < max_steps:
         log.warning("max_steps is %d, but the env itself ends its episodes after %d steps.", max_steps, limit)
     rows: list[Trial] = []
-    with contextlib.ExitStack() as stack:
-        stack.callback(filming.cancel)
-        stack.enter_context(_keeping(rows, start))
-        stack.enter_context(_deterministic(policy))
-        progress = stack.enter_context(tqdm(episodes, "Evaluating", num_episodes, leave=False, disable=None))
-        for number, episode_seed, episode, _ in progress:
-            row: Trial = {"episode": number, "seed": episode_seed, "video": None}
-            row |= trial_of(episode, observer.marks.pop(number, set()), env_tells_success=reports_success(env))
-            try:
-                video = filming.finish(number)
-                row["video"] = video and str(video)
-            finally:
-                rows.append(row)
-                if on_trial:
-                    on_trial(row)
+
+    def keep(row: Trial) -> None:
+        rows.append(row)
+        if on_trial:
+            on_trial(row)
+        progress.update()
+
+    with _keeping(rows, start), tqdm(None, "Evaluating", num_episodes, leave=False, disable=None) as progress:
+        play_trials(env, policy, options, filming, keep)
     if not rows:
         raise NoTrials("The operator stopped before any episode had ended, so there are no scores.")
     if reports_success(env) and not is_hardware(env):  # some envs say so only once they succeed
@@ -122,6 +110,25 @@ def eval_policy(
     if filming.first is None:
         return result
     return result, torch.from_numpy(np.stack(filming.first)).permute(0, 3, 1, 2).contiguous()
+
+
+def play_trials(
+    env: EnvBase, policy: Policy | None, options: LoopOptions, filming: Filming, keep: Callable[[Trial], None]
+) -> None:
+    """Run the loop with the policy's deterministic actions. `keep` is given a row for each episode, as it ends."""
+    observer = _Trials(filming)
+    episodes = Loop(env, policy, dataclasses.replace(options, observer=observer)).episodes()
+    with contextlib.ExitStack() as stack:
+        stack.callback(filming.cancel)
+        stack.enter_context(_deterministic(policy))
+        for number, episode_seed, episode, _ in episodes:
+            row: Trial = {"episode": number, "seed": episode_seed, "video": None}
+            row |= trial_of(episode, observer.marks.pop(number, set()), env_tells_success=reports_success(env))
+            try:
+                video = filming.finish(number)
+                row["video"] = video and str(video)
+            finally:
+                keep(row)
 
 
 @contextlib.contextmanager

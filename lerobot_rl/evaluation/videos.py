@@ -30,7 +30,10 @@ class Filming(Observer):
     Where nothing can be rendered, it says so once and writes no videos, so that the scores still come.
     """
 
-    def __init__(self, env: EnvBase, folder: Path, count: int, fps: float | None, *, keep_first: bool) -> None:
+    def __init__(
+        self, env: EnvBase, folder: Path, count: int, fps: float | None, *, keep_first: bool, first_name: int = 0
+    ) -> None:
+        self._first_name = first_name  # the number in episode 0's file name
         self._env = env
         self._folder = folder
         self._count = count
@@ -59,7 +62,7 @@ class Filming(Observer):
             self.first.append(frames[kept[0]].copy())
         for member, number in due.items():
             if number not in self._writers:
-                self._writers[number] = VideoWriter(video_path(self._folder, number), self._fps)
+                self._writers[number] = VideoWriter(video_path(self._folder, self._first_name + number), self._fps)
             self._writers[number].write(frames[member])
 
     def end(self, member: int, number: int) -> None:

@@ -16,8 +16,11 @@ from lerobot_rl import durable
 from lerobot_rl.config.options import OBJECT, leaves
 from lerobot_rl.errors import ConfigError, suggestion
 from lerobot_rl.evaluation.intervals import bootstrap_interval, interquartile_mean
+from lerobot_rl.evaluation.standings import Standings
+from lerobot_rl.evaluation.trials import Scores
 from lerobot_rl.inspection import notebook
 from lerobot_rl.inspection.summary import rounded
+from lerobot_rl.runs import evaluations
 from lerobot_rl.runs.folder import CONFIG, read_options
 from lerobot_rl.training.metrics import read_metrics
 from lerobot_rl.training.validation import VALIDATION_LOSS
@@ -96,23 +99,36 @@ class Comparison(dict[str, dict[str, Any]]):
 
 
 def compare(
-    runs: Mapping[str, Runs] | Runs, *, metric: str | None = None, plot: durable.PathLike | None = None
-) -> Comparison:
+    runs: Mapping[str, Runs | Scores] | Runs, *, metric: str | None = None, plot: durable.PathLike | None = None
+) -> Comparison | Standings:
     """Summarise groups of runs by the interquartile mean of their last scores, with a bootstrap interval over the runs.
 
     `runs` gives each group's folders, globs or `Run`s by its name. Without names, runs are grouped by their options:
     those that differ only in their seed go together. `metric` is a column of `metrics.csv`; by default the success
     rate, or else the return, or else the held-out loss. A run that lacks it is left out with a warning. `plot` names
     a PNG file for the curves.
+
+    Evaluations are compared trial by trial, as by `eval_policies`: their folders, `eval.json` files or scores, or one
+    blind trial's folder. There are no curves then. In named groups of several, or beside runs, each stands for a run.
     """
     if plot is not None and Path(plot).suffix.lower() != ".png":
         raise ConfigError(f"plot names the picture to write, which must end in .png, not '{plot}'.")
-    groups = (
-        {str(name): _find(each) for name, each in runs.items()} if isinstance(runs, Mapping) else _group(_find(runs))
-    )
-    if not groups:
+    found: dict[str, list[Any]]
+    if isinstance(runs, Mapping):
+        found = {str(name): [each] if isinstance(each, Scores) else _find(each) for name, each in runs.items()}
+    else:
+        found = {str(path): [path] for path in _find(runs)}
+    if not found:
         raise ConfigError("There are no runs to compare.")
-    tables = {name: {run: read_metrics(run) for run in members} for name, members in groups.items()}
+    if all(len(members) == 1 and evaluations.is_evaluation(members[0]) for members in found.values()):
+        if metric not in (None, "pc_success"):
+            raise ConfigError("Evaluations are compared by their successes, or else their returns. Leave out metric=.")
+        return evaluations.standings({name: members[0] for name, members in found.items()})
+    groups = found
+    if not isinstance(runs, Mapping):
+        groups = {name: members for name, members in found.items() if evaluations.is_evaluation(members[0])}
+        groups = _group([members[0] for name, members in found.items() if name not in groups]) | groups
+    tables = {name: {run: _metrics_of(run) for run in members} for name, members in groups.items()}
     metric = metric or _default_metric([rows for runs in tables.values() for rows in runs.values()])
     comparison = Comparison(_measured(metric, tables), metric)
     if plot is not None:
@@ -121,11 +137,17 @@ def compare(
     return comparison
 
 
+def _metrics_of(run: Path) -> Rows:
+    return [evaluations.as_metrics(run)] if evaluations.is_evaluation(run) else read_metrics(run)
+
+
 def _find(runs: Runs) -> list[Path]:
     patterns = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
     found = {run.resolve(): run for pattern in patterns for run in _matching(Path(pattern).expanduser())}
     if not found:
-        raise ConfigError(f"There is no training run in {', '.join(map(str, patterns)) or 'an empty list'}.")
+        raise ConfigError(
+            f"There is no training run or evaluation in {', '.join(map(str, patterns)) or 'an empty list'}."
+        )
     return list(found.values())
 
 
@@ -135,10 +157,14 @@ def _matching(pattern: Path) -> Iterator[Path]:
     if not paths:
         raise ConfigError(f"Nothing matches {pattern}.")
     for path in paths:
+        if evaluations.is_evaluation(path):
+            yield path
+            continue
         folders = [path] if (path / CONFIG).is_file() else sorted(config.parent for config in path.glob(f"*/{CONFIG}"))
         runs = [folder for folder in folders if (folder / "checkpoints").is_dir() or (folder / "metrics.csv").exists()]
+        runs = runs or list(filter(evaluations.is_evaluation, folders))
         if not runs:
-            log.warning("%s is left out, as it holds no training run.", path)
+            log.warning("%s is left out, as it holds no training run or evaluation.", path)
         yield from runs
 
 

@@ -25,7 +25,7 @@ from lerobot_rl.media import jpeg
 from lerobot_rl.robots.data_spec import usual_units
 from lerobot_rl.robots.make import NAMING, is_driver, is_pair
 from lerobot_rl.runs.choices import EnvChoice, TeleopChoice
-from lerobot_rl.runs.options import CollectionOptions, RunOptions, ScoreOptions
+from lerobot_rl.runs.options import CollectionOptions, EvalOptions, RunOptions, ScoreOptions
 from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.training.checkpoints import LeRobotCheckpoint
 from lerobot_rl.training.reward import RewardClassifier, load_classifier
@@ -191,10 +191,11 @@ def for_collecting(
     return around
 
 
-def frames_for(options: CollectionOptions, spaces: Spaces, hardware: bool) -> str | None:
+def frames_for(options: CollectionOptions | EvalOptions | None, spaces: Spaces, hardware: bool) -> str | None:
     """How new episodes' frames are stored, as a buffer takes it. JPEG is told, since it changes pixels."""
     large = any(jpeg.suits(field.shape) for field in spaces.unframed.cameras.values())
-    if not large or (options.frames or ("jpeg" if hardware else "exact")) == "exact":
+    asked = options.frames if options else None
+    if not large or (asked or ("jpeg" if hardware else "exact")) == "exact":
         return None
     print(f"Frames are stored as JPEG, at quality {jpeg.QUALITY}. frames=exact keeps every pixel.", flush=True)
     return "jpeg"

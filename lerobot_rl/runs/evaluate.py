@@ -43,9 +43,7 @@ def evaluate(options: EvalOptions) -> Scores:
     envs = Envs(options.env)
     check_workers(options, envs)
     _check_has_policy(options, declares_hardware(envs.kind))
-    has_judge = bool(judged_by(options.teleop, envs))
-    if options.teleop.name != "none" and not has_judge:
-        raise ConfigError("In eval, teleop= is a person who judges an arm. A simulator or the emulator judges itself.")
+    has_judge = check_judge(options, envs)
 
     with contextlib.ExitStack() as stack:
         operator_state = stack.enter_context(open_console(options, Role.EVAL, options.teleop.name))
@@ -128,6 +126,14 @@ class PeriodicScoring:
         return {name: scores[name] for name in names}
 
 
+def check_judge(options: EvalOptions, envs: Envs) -> bool:
+    """Whether a person judges the episodes."""
+    has_judge = bool(judged_by(options.teleop, envs))
+    if options.teleop.name != "none" and not has_judge:
+        raise ConfigError("In eval, teleop= is a person who judges an arm. A simulator or the emulator judges itself.")
+    return has_judge
+
+
 def _check_has_policy(options: EvalOptions, on_hardware: bool) -> None:
     if on_hardware and not options.checkpoint and options.policy != "random":
         raise ConfigError(
@@ -143,6 +149,7 @@ def new_scorecard(
     checkpoint: Checkpoint | None, options: EvalOptions | TrainOptions, folder: Path, env: EnvBase
 ) -> Scorecard:
     origin = {"checkpoint": checkpoint and checkpoint.identity(), "env": as_dict(options.env), "seed": options.seed}
+    origin |= {"on_hardware": is_hardware(env), "max_steps": options.eval.max_steps}
     data_spec = checkpoint.spaces.data_spec if checkpoint else None
     if data_spec and data_spec.reference_returns and data_spec.env.get("id") == str(options.env.name).split(":")[-1]:
         origin["reference_returns"] = data_spec.reference_returns

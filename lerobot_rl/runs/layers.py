@@ -18,7 +18,7 @@ from lerobot_rl.errors import ConfigError
 from lerobot_rl.robots.setups import SETUP_OPTIONS, Setup
 from lerobot_rl.runs.choices import DatasetChoice, EnvChoice
 from lerobot_rl.runs.folder import CONFIG, DEMONSTRATIONS, SETUP, read_options
-from lerobot_rl.runs.options import TrainOptions
+from lerobot_rl.runs.options import EvalOptions, TrainOptions
 from lerobot_rl.runs.setup_layer import with_setup, without_absent_cameras, without_setup
 
 # What a resumed run may change: its length, how it is watched, and where it runs.
@@ -38,6 +38,9 @@ def resolve_run(
 ) -> Options:
     """A command's typed options. `start` is the name and settings of an agent that was given as `init_from`."""
     is_resumed = may_resume and bool(value_of(kind, given, "resume"))
+    if is_resumed and kind is EvalOptions:
+        given = [*settings_in(kind, _resumed_trial(given), Origin.EARLIER_RUN), *given]
+        is_resumed = False
     if not is_resumed:
         return _resolve_checked(kind, with_layers(kind, given, start))
 
@@ -60,7 +63,7 @@ def with_layers(kind: type, given: Sequence[Setting], start: Mapping[str, Any] |
     elif init_from not in (None, OBJECT):
         earlier = _inherited_run(init_from, given)
     elif checkpoint and not (last_of(given, "env") or value_of(kind, given, "robot")):
-        earlier = _checkpoints_env(checkpoint)
+        earlier = _checkpoints_env(EvalOptions.paths_in(checkpoint)[0])
     return with_setup(kind, [*settings_in(kind, earlier, Origin.EARLIER_RUN), *given])
 
 
@@ -90,6 +93,18 @@ def _resumed_run(given: Sequence[Setting]) -> dict[str, Any]:
     if saved.get("robot") and (folder / SETUP).is_file():
         saved["env"] = without_setup(saved["env"], Setup.load(folder / SETUP))
     return saved
+
+
+def _resumed_trial(given: Sequence[Setting]) -> dict[str, Any]:
+    from lerobot_rl.evaluation.ledger import Ledger
+
+    output_dir = value_of(EvalOptions, given, "output_dir")
+    if not output_dir:
+        raise ConfigError("resume=true needs the trial's folder, as output_dir=DIR.")
+    saved = Ledger.open(Path(output_dir).expanduser()).options
+    if not saved:
+        raise ConfigError(f"The trial in {output_dir} was begun by eval_policies. Resume it with that.")
+    return {name: value for name, value in saved.items() if name in EvalOptions.TAKEN_OVER}
 
 
 def _inherited_run(path: str, given: Sequence[Setting]) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 """The options of runs. Their types, defaults and descriptions here are also the command line's. This needs no torch."""
 
 import dataclasses
+import os
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from lerobot_rl.collect.grpc.options import LinkOptions
 from lerobot_rl.console.options import ConsoleOptions
@@ -84,17 +85,56 @@ class CollectionOptions(RunOptions):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EvalOptions(RunOptions):
-    checkpoint: Annotated[str | None, "a run's folder or one checkpoint; it brings its own env"] = None
+    TAKEN_OVER: ClassVar = ("checkpoint", "env", "seed", "eval", "task", "classifier", "until_winner", "frames")
+    """By a resumed trial, unless it is told otherwise."""
+
+    checkpoint: Annotated[str | None, "a run's folder or a checkpoint, with its env; or [a,b] for a blind trial"] = None
     policy: Annotated[str | None, "random, to let an arm move without a checkpoint"] = None
     agent: OwnAgent = None
     teleop: TeleopChoice = TeleopChoice("none")  # who judges each episode on an arm, and never drives
     eval: ScoreOptions = ScoreOptions()
+    until_winner: Annotated[bool, "end a trial as soon as one checkpoint is shown to be the best"] = False
+    resume: Annotated[bool, "continue the trial in output_dir"] = False
+    frames: Annotated[str | None, "jpeg or exact, for the frames of a trial's episodes, as in record"] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_known([self.policy or "random"], ["random"], "There is no policy")
         if self.policy and self.checkpoint:
             raise ConfigError("policy=random and checkpoint= are two policies. Leave one out.")
+        check_known([self.frames or "exact"], ("exact", "jpeg"), "Frames cannot be stored as")
+        paths = self.checkpoints
+        if len(paths) == 1:
+            object.__setattr__(self, "checkpoint", paths[0])
+        for name in ("until_winner", "resume"):
+            if check_flag(name, getattr(self, name)) and len(paths) < 2:
+                raise ConfigError(f"{name}=true is for a trial of several checkpoints, as in checkpoint=[a,b].")
+        if len(paths) > 1 and (self.source.workers or (self.eval.num_envs or 1) > 1):
+            raise ConfigError("A trial plays one env, in this process. Leave out source=ray and eval.num_envs.")
+
+    @property
+    def checkpoints(self) -> list[str]:
+        return self.paths_in(self.checkpoint)
+
+    @staticmethod
+    def paths_in(checkpoint: str | None) -> list[str]:
+        """One path, or those in "[a,b]". One that holds a comma is quoted there."""
+        if not checkpoint:
+            return []
+        if not (checkpoint[0] == "[" or "," in checkpoint) or os.path.exists(os.path.expanduser(checkpoint)):  # noqa: PTH110, PTH111 (which do not raise at a long list)
+            return [checkpoint]
+        found = re.findall(
+            r"""\s*(?:"([^"]*)"|'([^']*)'|([^,]*?))\s*(?:,|$)""", checkpoint.strip().removeprefix("[").removesuffix("]")
+        )
+        paths = [path for path in map("".join, found) if path]
+        if not paths:
+            raise ConfigError(f"checkpoint={checkpoint} names none. For a trial, write checkpoint=[runs/a,runs/b].")
+        return paths
+
+    @staticmethod
+    def listing(paths: list[str]) -> str:
+        """What `paths_in` reads."""
+        return "[" + ",".join(f"'{path}'" if '"' in path else f'"{path}"' for path in paths) + "]"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from typing import Any
 from lerobot_rl import durable
 from lerobot_rl.evaluation.trials import Scores, Trial, corrected, summarise
 
-_FILE = "eval.json"
+SCORES = "eval.json"
 _SAVING_SHARE = 0.02  # of the time between a simulator's trials, which can be played again, that goes on saving them
 
 
@@ -24,7 +24,7 @@ class Scorecard:
     """
 
     def __init__(self, folder: Path, origin: dict[str, Any], planned: int, *, on_hardware: bool) -> None:
-        self.path = folder / _FILE
+        self.path = folder / SCORES
         self._origin: dict[str, Any] = origin | {"planned": planned}
         self._on_hardware = on_hardware
         self._trials: list[Trial] = []
@@ -92,6 +92,6 @@ def print_scores(scores: Scores, policy: object, folder: Path) -> None:
         print(f"Return:  {scores['avg_sum_reward']:.2f} on average")
     if "normalized_score" in scores:
         print(f"Score:   {scores['normalized_score']:.1f}, where the dataset has 0 for random and 100 for an expert")
-    print(f"Scores:  {folder / _FILE}")
+    print(f"Scores:  {folder / SCORES}")
     if episodes[0]["video"]:
         print(f"Videos:  {folder / 'videos'}")

@@ -2,8 +2,11 @@
 
 lerobot-rl compare runs/sac_* runs/iql_*
 lerobot-rl compare MULTIRUN_FOLDER metric=avg_sum_reward plot=returns.png
+lerobot-rl compare EVAL_FOLDER EVAL_FOLDER2
+lerobot-rl compare TRIAL_FOLDER
 
-Runs that differ only in their seed are one group.
+Runs that differ only in their seed are one group. Evaluations are compared trial by trial, with an interval for each
+difference.
 """
 
 import dataclasses
@@ -27,8 +30,9 @@ def run(arguments: Sequence[str]) -> None:
     if not paths:
         raise ConfigError("Name the runs: lerobot-rl compare runs/sac_* runs/iql_*")
 
-    from lerobot_rl.runs.compare import compare
+    from lerobot_rl.runs.compare import Comparison, compare
 
-    print(compare(paths, metric=options.metric, plot=options.plot))
-    if options.plot:
+    result = compare(paths, metric=options.metric, plot=options.plot)
+    print(result)
+    if options.plot and isinstance(result, Comparison):
         print(f"\nCurves: {options.plot}")

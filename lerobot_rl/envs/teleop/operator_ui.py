@@ -2,7 +2,9 @@
 
 import enum
 import sys
+from collections.abc import Mapping
 
+import numpy as np
 from tqdm import tqdm
 
 from lerobot_rl.robots.inputs import Intent, OutcomeKey
@@ -82,6 +84,12 @@ class OperatorUI:
             self.say(f"Set the scene and stand clear, {until}. The arm is then powered, and moves.")
         else:
             self.say(f"Put the scene back, {until}.{offer}")
+
+    def show_scene(self, note: str | None, overlays: Mapping[str, np.ndarray], *, pause: bool = True) -> None:
+        """Each camera's uint8 `[H, W, 3]` frame, laid over what it should show. A `note` of None ends that.
+
+        With `pause`, nothing is to move until the operator has answered. A terminal shows no pictures.
+        """
 
     def settle(self, *, stopping: bool) -> None:
         """The take, if there is one, is handed over with its outcome."""

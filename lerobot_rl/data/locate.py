@@ -10,7 +10,7 @@ import urllib.parse
 import urllib.request
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from tqdm.auto import tqdm
 
@@ -56,7 +56,7 @@ def name_of(source: Source) -> str:
     return ", ".join(str(one) if _is_name(one) else f"The {type(one).__name__}" for one in _sources(source))
 
 
-def _is_name(source: Source) -> bool:
+def _is_name(source: Source) -> TypeGuard[durable.PathLike]:
     return isinstance(source, str | os.PathLike)
 
 

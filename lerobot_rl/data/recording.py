@@ -81,6 +81,7 @@ class Recording:
     decisions: Mapping[str, int] = dataclasses.field(default_factory=dict)  # the reader's, with counts for the report
     metadata: EpisodeMetadata = NO_METADATA  # of one of our own episodes
     tasks: np.ndarray | None = None  # of several of our own that were joined
+    file_is_numbered: bool = False  # its file is named as one episode, such as "episode_3.npz"
     timing: Timing | None = None  # as its format declares; otherwise its keys and values must show it
     pictures: Collection[str] | None = None  # the keys that are, if its format declares each key's dtype
     keys: Mapping[str, str | None] | None = None  # what is left of `keys=`, if the reader has joined columns by it

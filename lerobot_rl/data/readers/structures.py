@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,7 @@ class _Search:
         self._source = source
         self._container = container
         self._roles = roles
+        self._file_is_numbered = bool(_NUMBERED.fullmatch(PurePath(source).stem))
         self._field_names: list[str] = []  # of the file's tuples
 
     def visit(self, value: Any, place: _Place) -> Iterator[Recording]:
@@ -218,6 +220,7 @@ class _Search:
         columns = {name: column for name, column in columns.items() if not name.endswith(BATCH_SIZE)}
         recording = Recording(source, f"{layout} ({self._container})", columns, place.whole)
         recording.per_step, recording.numbered = layout == "list of steps", bool(_NUMBERED.fullmatch(place.name))
+        recording.file_is_numbered = self._file_is_numbered
         used = {
             _EPISODE_ENDS,
             BATCH_SIZE,

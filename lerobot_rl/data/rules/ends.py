@@ -91,7 +91,7 @@ def _shows_every_end(table: Table, is_end: np.ndarray) -> bool:
     """A long log may have its only flag where the logging stopped. A short one is an episode's own file."""
     if table.next_observations or table.spare or table.recording.whole or len(table.stops) > 1:
         return True
-    is_short_episode = is_end[-1] and table.length < _SHORT_LOG
+    is_short_episode = (is_end[-1] or table.recording.file_is_numbered) and table.length < _SHORT_LOG
     return bool(is_short_episode or table.roles.keys() & {"episode", "first"} or table.sets("truncated", slice(-1)))
 
 

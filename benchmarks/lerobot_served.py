@@ -191,7 +191,9 @@ def check_same_actions(folder):
 def check_rate(path):
     policy = lr.load_agent(path).policy
     with contextlib.closing(robot_env(STEPS)) as env:
+        idle = next(lr.rollout(env, lambda step: step.set("action", torch.zeros(2)), max_steps=STEPS // 3))
         episode = next(lr.rollout(env, policy))
+    print(f"with no policy at all, this machine misses {late_steps(idle)} of {len(idle)} beats")
     missed, held = late_steps(episode), policy.held_steps
     first = int(episode["action"].any(1).int().argmax())
     rate = (len(episode) - 1) / float(episode["timestamp"][-1] - episode["timestamp"][0])

@@ -160,6 +160,7 @@ def install(monkeypatch):
             "make_pre_post_processors": processors,
         },
         "policies": {"QueueSnapshot": lambda *parts: None},
+        "utils.import_utils": {"register_third_party_plugins": lambda: None},
         "processor": {"bind_relative_anchor": lambda policy, before: None},
         "inference": {
             "RemoteInferenceConfig": SimpleNamespace,

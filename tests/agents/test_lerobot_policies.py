@@ -176,6 +176,38 @@ def test_a_lost_server_holds_the_robot_and_stops_it(fake, served, fault):
     assert desk.sent[-1] == 3
 
 
+class Cart:
+    """A joint and a wheel, with LeRobot's interface."""
+
+    def __init__(self):
+        self.action_features = {"a.pos": float, "b.vel": float}
+        self.observation_features = self.action_features | {"front": (12, 16, 3)}
+        self.sent = [dict.fromkeys(self.action_features, 0.0)]
+        self.connect = self.disconnect = lambda **options: None
+
+    def get_observation(self):
+        return self.sent[-1] | {"front": np.zeros((12, 16, 3), "u1")}
+
+    def send_action(self, action):
+        self.sent.append(dict(action))
+        return action
+
+
+def test_a_late_chunk_stops_the_wheels_and_keeps_the_joints_under_a_residual_too(fake, local, monkeypatch):
+    cart, limits = Cart(), {"a.pos": (-90, 90), "b.vel": (-50, 50)}
+    env = lr.make_env("robot", driver=cart, fps=100, limits=limits, max_speed=900, reset_pause=0)
+    agent = lr.make_agent("residual", env, init_from=lr.load_agent(local), bound=0.5)
+    chunk = LocalModel.chunk
+    monkeypatch.setattr(LocalModel, "chunk", lambda *given: time.sleep(0.15) or chunk(*given))
+    late = agent.policy.base.policy
+    episode = next(lr.rollout(env, agent.policy, stop=lambda: late.held_steps == 3))
+    env.close()
+    joint, wheel = episode["action"].T
+    assert joint[-1] == joint[-2] == joint[-3] > CHUNK - 1
+    assert wheel[-3] > 0 == wheel[-2] == wheel[-1]
+    assert torch.equal(episode["action"][-2:], episode["base_action"][-2:])
+
+
 def test_a_server_that_is_down_or_has_other_weights_is_refused_before_anything_moves(fake, served):
     policy, desk = Checkpoint.load(served).load_agent("cpu").policy, RealDesk()
     fake.server.weights = "sha256:2"

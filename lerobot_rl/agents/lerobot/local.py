@@ -130,7 +130,9 @@ def _load(folder: Path, device: torch.device) -> tuple[Any, Any, Any]:
     needed_by = f"{folder} is a LeRobot checkpoint, which"
     factory = import_lerobot("policies.factory", needed_by)
     processor = import_lerobot("processor", needed_by)
+    packages = import_lerobot("utils.import_utils", needed_by)
     try:
+        packages.register_third_party_plugins()  # those that are installed, whatever the checkpoint names
         config = factory.PreTrainedConfig.from_pretrained(folder)
         config.device = str(device)
         if hasattr(config, "pretrained_backbone_weights"):  # a pickle to download, which the checkpoint then overwrites

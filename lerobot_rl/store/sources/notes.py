@@ -24,6 +24,7 @@ class Note(NamedTuple):
     path: str
     inode: int
     places: list[tuple[str, str]]
+    is_alike: bool  # or else only its inode is the same
 
 
 def remember(parts: Iterable[Part]) -> None:
@@ -32,31 +33,43 @@ def remember(parts: Iterable[Part]) -> None:
         if not (part.is_buffer or part.is_bundled or is_protected(part.path)):
             with contextlib.suppress(OSError):
                 inode = os.stat(part.path).st_ino  # noqa: PTH116
-                file = folder / key_for(part) / key_of(f"{inode} {part.path}")
-                if not file.exists():
-                    file.parent.mkdir(parents=True, exist_ok=True)
-                    note = {"path": part.path, "inode": inode, "places": part.places}
-                    file.write_text(json.dumps({"format": FORMAT, "version": VERSION} | note))
+                for key in keys_for(part, inode):
+                    file = folder / key / key_of(f"{inode} {part.path}")
+                    if not file.exists():
+                        file.parent.mkdir(parents=True, exist_ok=True)
+                        note = {"path": part.path, "inode": inode, "places": part.places}
+                        file.write_text(json.dumps({"format": FORMAT, "version": VERSION} | note))
 
 
-def key_for(part: Part) -> str:
-    """A file is known by its bytes. A folder takes its log along, so it is known by the path at which it had one."""
-    return key_of(part.path) if part.places[0][0].startswith(part.path + os.sep) else part.digest
+def keys_for(part: Part, inode: int) -> list[str]:
+    """A file is known by its bytes and, if its log is its own, by its inode, in case those have changed.
+
+    A folder takes its log along, so it is known by the path at which it had one.
+    """
+    log, name = part.places[0]
+    if log.startswith(part.path + os.sep):
+        return [key_of(part.path)]
+    return [part.digest] if name else [part.digest, key_of(f"inode {inode}")]
 
 
-def notes_on(parts: Iterable[Part]) -> dict[str, list[Note]]:
-    """By `key_for` these parts."""
-    folder = user_folder() / "seen"
-    notes: dict[str, list[Note]] = {}
-    with contextlib.suppress(StorageError):
-        for key in set(map(key_for, parts)) & set(names_in(folder)):
-            for name in names_in(folder / key):
+class Notes:
+    def __init__(self) -> None:
+        self._folder = user_folder() / "seen"
+        self._keys: set[str] = set()
+        with contextlib.suppress(StorageError):
+            self._keys = set(names_in(self._folder))
+
+    def on(self, part: Part) -> list[Note]:
+        """Those that may be of it, the likeliest first."""
+        notes = []
+        keys = keys_for(part, Path(part.path).stat().st_ino) if self._keys else []
+        for key in filter(self._keys.__contains__, keys):
+            for file in (self._folder / key).glob("*"):
                 with contextlib.suppress(StorageError, KeyError):
-                    file = folder / key / name
                     record = durable.read_json(file)
                     durable.check_version(record, FORMAT, VERSION, file)
-                    notes.setdefault(key, []).append(Note(file, record["path"], record["inode"], record["places"]))
-    return notes
+                    notes.append(Note(file, record["path"], record["inode"], record["places"], key == keys[0]))
+        return notes
 
 
 def forget(note: Note) -> None:

@@ -39,7 +39,7 @@ def find_strays(places: Places, *, is_new: bool, announce: bool = False) -> list
     """`is_new` if the parts have just been read. With `announce`, it warns of labels that seem to be lost."""
     strays = [stray for place in places for stray in _kept_for(place, places.parts)]
     strays += [stray for place in places for stray in _kept_for_objects(place)] if is_new else []
-    noted = notes.notes_on(places.parts)
+    noted = notes.Notes()
     orphans_in = functools.cache(_orphans_in)
     doubts = []
     for index, part in enumerate(places.parts):
@@ -47,14 +47,17 @@ def find_strays(places: Places, *, is_new: bool, announce: bool = False) -> list
         if own is None or part.is_buffer:
             continue
         has_log = any(os.access(path, os.F_OK) for path, _ in part.places)
-        for note in noted.get(notes.key_for(part), ()):
-            traced = list(_traced(note, part, own, places.home_of(index), has_log=has_log))
-            strays += traced
-            if announce and not (has_log or traced or own.kept_by_content):
-                doubts.append(_doubt(note, part))
-        if not has_log and not own.path.startswith(part.path + os.sep):
-            orphans = orphans_in(os.path.dirname(part.path))  # noqa: PTH120
-            strays += [Stray(orphan, own, made_at(part.path), least_found=0.5) for orphan in orphans]
+        own_notes = noted.on(part)
+        traced = [stray for note in own_notes for stray in _traced(note, part, own, places.home_of(index), has_log)]
+        strays += [stray for stray in traced if stray.before == math.inf] or traced
+        if has_log or traced:
+            continue
+        if not own.path.startswith(part.path + os.sep):
+            paths = [part.path, *(note.path for note in own_notes if note.inode == Path(part.path).stat().st_ino)]
+            orphans = [orphan for folder in set(map(os.path.dirname, paths)) for orphan in orphans_in(folder)]
+            strays += [Stray(orphan, own, made_at(part.path), least_found=0.5) for orphan in sorted(orphans)]
+        if announce and not own.kept_by_content:
+            doubts += [_doubt(note, part) for note in own_notes if note.is_alike]
     if not strays and (doubt := next(filter(None, doubts), None)):
         log.warning("%s", doubt)
     return strays
@@ -96,13 +99,17 @@ def _kept_for_objects(place: Place) -> Iterator[Stray]:
         yield from (Stray(path, place, least_found=_ANY) for path in place.kept_for_objects)
 
 
-def _traced(note: notes.Note, part: Part, own: Place, home: Place, *, has_log: bool) -> Iterator[Stray]:
+def _traced(note: notes.Note, part: Part, own: Place, home: Place, has_log: bool) -> Iterator[Stray]:
     """The logs of a file with the same bytes, if this part is that file: renamed, moved or linked."""
     is_same = note.inode == Path(part.path).stat().st_ino
     is_gone = not os.path.lexists(note.path)
     if note.path == part.path and not (is_same or has_log) and Path(part.path).is_dir():
         yield from _set_aside(note, own)
     if note.path == part.path or not (is_same or (is_gone and not has_log)):
+        return
+    if not note.is_alike:  # it was changed and moved, or else a deleted file's inode has been used again
+        if is_gone and not has_log and os.access(note.places[0][0], os.F_OK):
+            yield Stray(note.places[0][0], own, least_found=_ANY)
         return
     for path, name in note.places:
         if all(path != ours for ours, _ in part.places) and os.access(path, os.F_OK):

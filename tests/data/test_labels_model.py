@@ -154,7 +154,7 @@ class World:
         shutil.rmtree(os.environ["XDG_CACHE_HOME"], ignore_errors=True)
 
 
-@pytest.mark.parametrize("seed", [0, 1, 29, 31])
+@pytest.mark.parametrize("seed", [0, 29, 31, 69])
 def test_labels_stay_with_their_episodes(tmp_path, no_syncs, seed):
     world = World(tmp_path, seed)
     actions = [world.edit] * 4 + [world.undo, world.undo, world.redo, world.move, world.copy, world.clear_cache]

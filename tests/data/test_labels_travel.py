@@ -355,6 +355,13 @@ def test_a_damaged_log_is_refused_and_left_as_it_is(source, tmp_path, damage):
     assert log.read_bytes() == damaged
 
 
+def test_a_damaged_log_of_a_deleted_file_does_not_keep_out_its_neighbours(source, caplog):
+    source.unlink()
+    source.with_name(LOG).write_bytes(b"")
+    assert tags(save(source.with_name("other.pkl"), [8])) == [8]
+    assert "may be another dataset's" in caplog.text
+
+
 def test_what_a_killed_edit_left_is_not_taken(source):
     with source.with_name(LOG).open("ab") as log:
         log.write(b"0123456789abcdef edits {")

@@ -6,6 +6,7 @@ A note holds no label, and losing it loses none.
 import contextlib
 import json
 import os
+import stat
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -21,8 +22,10 @@ VERSION = 1
 
 class Note(NamedTuple):
     file: Path  # the note's own
+    written: int
     path: str
     inode: int
+    modified: int
     places: list[tuple[str, str]]
     is_alike: bool  # or else only its inode is the same
 
@@ -32,12 +35,14 @@ def remember(parts: Iterable[Part]) -> None:
     for part in parts:
         if not (part.is_buffer or part.is_bundled or is_protected(part.path)):
             with contextlib.suppress(OSError):
-                inode = os.stat(part.path).st_ino  # noqa: PTH116
+                status = Path(part.path).stat()
+                inode = status.st_ino
+                modified = status.st_mtime_ns if stat.S_ISREG(status.st_mode) else 0  # a folder's changes with its log
                 for key in keys_for(part, inode):
-                    file = folder / key / key_of(f"{inode} {part.path}")
+                    file = folder / key / key_of(f"{inode} {modified} {part.path}")
                     if not file.exists():
                         file.parent.mkdir(parents=True, exist_ok=True)
-                        note = {"path": part.path, "inode": inode, "places": part.places}
+                        note = {"path": part.path, "inode": inode, "modified": modified, "places": part.places}
                         file.write_text(json.dumps({"format": FORMAT, "version": VERSION} | note))
 
 
@@ -65,10 +70,11 @@ class Notes:
         keys = keys_for(part, Path(part.path).stat().st_ino) if self._keys else []
         for key in filter(self._keys.__contains__, keys):
             for file in (self._folder / key).glob("*"):
-                with contextlib.suppress(StorageError, KeyError):
+                with contextlib.suppress(StorageError, KeyError, OSError):
                     record = durable.read_json(file)
                     durable.check_version(record, FORMAT, VERSION, file)
-                    notes.append(Note(file, record["path"], record["inode"], record["places"], key == keys[0]))
+                    fields = [record[name] for name in ("path", "inode", "modified", "places")]
+                    notes.append(Note._make([file, file.stat().st_mtime_ns, *fields, key == keys[0]]))
         return notes
 
 

@@ -69,8 +69,14 @@ def adopt(source: SourceLabels, strays: Sequence[Stray]) -> None:
     for stray in strays:
         groups.setdefault((stray.place, stray.path), []).append(stray)
     for (place, path), group in groups.items():
-        lines = _lines_for(group, read(path))
         least_found = min(stray.least_found for stray in group)
+        try:
+            lines = _lines_for(group, read(path))
+        except StorageError as error:
+            if not least_found:
+                raise
+            log.warning("%s They may be another dataset's, so this one loads without them.", error)
+            continue
         if lines and least_found:
             found = source.matcher(place).match(np.concatenate(list(map(log_file.marks_in, lines))))
             lines = lines if np.mean(found != UNMATCHED) >= least_found else []
@@ -101,7 +107,9 @@ def _kept_for_objects(place: Place) -> Iterator[Stray]:
 
 def _traced(note: notes.Note, part: Part, own: Place, home: Place, has_log: bool) -> Iterator[Stray]:
     """The logs of a file with the same bytes, if this part is that file: renamed, moved or linked."""
-    is_same = note.inode == Path(part.path).stat().st_ino
+    status = Path(part.path).stat()
+    is_as_old = note.modified in (0, status.st_mtime_ns)  # as after a move, even to another disk
+    is_same = note.inode == status.st_ino and is_as_old
     is_gone = not os.path.lexists(note.path)
     if note.path == part.path and not (is_same or has_log) and Path(part.path).is_dir():
         yield from _set_aside(note, own)
@@ -112,6 +120,8 @@ def _traced(note: notes.Note, part: Part, own: Place, home: Place, has_log: bool
             yield Stray(note.places[0][0], own, least_found=_ANY)
         return
     for path, name in note.places:
+        if name and not is_as_old:  # files come and go in a folder, so a gone one alone shows no move
+            continue
         if all(path != ours for ours, _ in part.places) and os.access(path, os.F_OK):
             before = math.inf if is_same else made_at(part.path)
             is_left_behind = is_same and is_gone and not name and own.is_writable
@@ -130,7 +140,7 @@ def _set_aside(note: notes.Note, own: Place) -> Iterator[Stray]:
 
 def _doubt(note: notes.Note, part: Part) -> str | None:
     path = note.places[0][0]
-    if note.path != part.path and note.file.stat().st_mtime_ns > made_at(part.path):
+    if note.path != part.path and note.written > made_at(part.path):
         return None  # it was a copy already
     if not any(os.access(each, os.F_OK) for each, _ in note.places):
         notes.forget(note)

@@ -26,6 +26,7 @@ from lerobot.processor import AbsoluteActionsProcessorStep, RelativeActionsProce
 
 import lerobot_rl as lr
 from lerobot_rl.agents.lerobot.local import LocalModel
+from lerobot_rl.agents.lerobot.source import source_at
 from lerobot_rl.agents.settings import LeRobotSettings
 from lerobot_rl.cli.main import main as command
 
@@ -170,7 +171,7 @@ def check_same_noise(what, folder, parts):
 
 def check_chunks(what, folder, parts):
     """Whether the chunks that are planned ahead, each from the last few observations alone, are those of its loop."""
-    model = LocalModel(LeRobotSettings(path=str(folder), stores_proposals=True), torch.device("cpu"))
+    model = LocalModel(source_at(folder), LeRobotSettings(path=str(folder), stores_proposals=True), torch.device("cpu"))
     episode = next(lr.rollout(lr.make_env("Joints-v0"), seed=0))
     steps = episode.split(1)
     torch.manual_seed(1)

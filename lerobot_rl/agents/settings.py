@@ -1,11 +1,10 @@
 """The settings of our own agents. This needs no torch, so that the command's help can list them."""
 
 import dataclasses
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any
 
-from lerobot_rl.errors import ConfigError, check_count, check_flag, check_known, check_number
+from lerobot_rl.errors import ConfigError, check_count, check_flag, check_number
 
 DEFAULT_BACKBONE = "microsoft/resnet-18"
 SIMPLEX = 8  # the size of each group in TD-MPC2's latent
@@ -105,28 +104,9 @@ class FlowSettings(CloningSettings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LeRobotSettings:
-    path: Annotated[str | None, "the folder with the policy's config.json"] = None
-    cameras: Annotated[Mapping[str, str] | None, "for each of the env's cameras, the policy's name for it"] = None
-    endpoint: Annotated[str | None, "of LeRobot's policy server, in place of a path: tcp/HOST:PORT"] = None
-    deployment: Annotated[str | None, "the name under which it serves the policy"] = None
-    semantics: Annotated[str | None, "if given, the server must declare the same"] = None
-    timeout: Annotated[float, "seconds without a chunk, after which the server is lost"] = 5.0
-    encoding: Annotated[str, "of the frames that are sent: raw or jpeg"] = "raw"
-    zenoh_config: Annotated[str | None, "a Zenoh file with TLS settings"] = None
-    zenoh_mode: Annotated[str, "peer, or client if the endpoint is a router"] = "peer"
+    path: Annotated[str, "the folder with the policy's config.json, or a policy file"]
     identity: Annotated[str | None, "the digest of its weights"] = None
     stores_proposals: Annotated[bool, "as a base; else it is an ACT that is run over each stored step"] = False
-
-    def __post_init__(self) -> None:
-        if bool(self.path) == bool(self.endpoint):
-            raise ConfigError("A LeRobot policy has either a path, or the endpoint and the deployment of a server.")
-        if self.endpoint and not re.fullmatch(r"[a-z-]+/\S+", self.endpoint):
-            raise ConfigError(f"endpoint is written as tcp/HOST:PORT or tls/HOST:PORT, not {self.endpoint!r}.")
-        if self.endpoint and not self.deployment:
-            raise ConfigError("With an endpoint, name the deployment too, as the server's config does.")
-        check_number("timeout", self.timeout, above=0)
-        check_known([self.encoding], ("raw", "jpeg"), "There is no encoding")
-        check_known([self.zenoh_mode], ("peer", "client"), "There is no zenoh_mode")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

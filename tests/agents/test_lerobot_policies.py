@@ -3,6 +3,7 @@
 import gc
 import itertools
 import time
+import weakref
 from concurrent.futures import Future
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 import lerobot_rl as lr
 from lerobot_rl.agents import ahead
 from lerobot_rl.agents.lerobot.local import LocalModel
+from lerobot_rl.agents.lerobot.source import source_at
 from lerobot_rl.agents.settings import LeRobotSettings
 from lerobot_rl.training.checkpoints import Checkpoint
 from tests import fake_lerobot
@@ -25,8 +27,8 @@ RESIDUAL = {"name": "residual", "bound": 0.5, "hold": 3, "actor_after": 2}
 
 @pytest.fixture
 def fake(monkeypatch):
-    yield fake_lerobot.install(monkeypatch)
-    gc.collect()  # which ends any session
+    monkeypatch.setattr("lerobot_rl.agents.lerobot.served._sessions", weakref.WeakValueDictionary())
+    return fake_lerobot.install(monkeypatch)
 
 
 @pytest.fixture
@@ -90,7 +92,7 @@ def test_a_bad_policy_file_is_refused(served, text, message):
 
 def test_a_chunk_from_the_last_observations_is_the_one_that_the_policy_would_play(fake, local):
     episode = next(lr.rollout(lr.make_env(Desk), lr.load_agent(local).policy))
-    model = LocalModel(LeRobotSettings(path=str(local), stores_proposals=True), torch.device("cpu"))
+    model = LocalModel(source_at(local), LeRobotSettings(path=str(local), stores_proposals=True), torch.device("cpu"))
     fake.log.clear()
     chunk = model.chunk(episode[CHUNK - 1 : CHUNK + 1].split(1), False)
     assert torch.equal(chunk[0, :4], episode["action"][CHUNK:])
@@ -242,6 +244,19 @@ def test_a_residual_learns_from_stored_proposals_without_its_base(request, tmp_p
     torch.testing.assert_close(steps.differences[starts], (batch["action"] - batch["base_action"])[starts])
     assert agent.update(batch)["critic_loss"] > 0
     assert not any(name.startswith("base.") for name in agent.policy.state_dict())
+
+
+def test_a_saved_residual_follows_its_policy_file_to_another_address(tmp_path, fake, served):
+    env = lr.make_env(Desk)
+    agent = lr.make_agent("residual", env, init_from=Checkpoint.load(served).load_agent("cpu"), bound=1)
+    saved = lr.save_agent(agent, tmp_path / "saved")
+    served.write_text(SERVED.replace("7447", "7448"))
+    policy = lr.load_agent(saved).policy
+    next(lr.rollout(env, policy))
+    assert fake.server.owner.config.endpoint == "tcp/127.0.0.1:7448"
+    served.write_text(SERVED.replace("7447", "7448").replace("front", "top"))
+    with pytest.raises(lr.LeRobotRLError, match="now takes .*top"):
+        lr.rollout(env, lr.load_agent(saved).policy)
 
 
 def test_a_residual_refuses_a_warm_up_and_a_base_whose_weights_have_changed(tmp_path, fake, local):

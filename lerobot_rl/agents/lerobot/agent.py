@@ -1,6 +1,7 @@
 """A LeRobot policy, local or served, as an agent that only acts."""
 
 import functools
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,9 +14,10 @@ from lerobot_rl.agents.contract import HOLDING_ACTION, IS_INIT, REAL_TIME, Move,
 from lerobot_rl.agents.lerobot.local import LocalModel
 from lerobot_rl.agents.lerobot.model import Model
 from lerobot_rl.agents.lerobot.served import ServedModel
+from lerobot_rl.agents.lerobot.source import source_at
 from lerobot_rl.agents.settings import LeRobotSettings
 from lerobot_rl.agents.spaces import Spaces
-from lerobot_rl.errors import LinkError
+from lerobot_rl.errors import ConfigError, LinkError
 from lerobot_rl.spec.episode import ACTION, TASK
 
 
@@ -81,7 +83,7 @@ class LeRobotPolicy(nn.Module):
 
     def typical_action(self) -> tuple[torch.Tensor, torch.Tensor] | None:
         """The mean and the deviation of the actions that it was trained on."""
-        return self._loaded().typical_action() if self._settings.path else None
+        return self._loaded().typical_action()
 
     def _move_ahead(self, model: Model, steps: TensorDictBase, is_afresh: bool) -> Move:
         is_first = bool(steps.get(IS_INIT, torch.tensor(is_afresh)).any())
@@ -95,11 +97,20 @@ class LeRobotPolicy(nn.Module):
         return self._ahead.act(plan, model.check, steps.get(HOLDING_ACTION, None))
 
     def _loaded(self) -> Model:
-        if self._model is None and self._settings.path:
-            self._model = LocalModel(self._settings, self._anchor.device)
-        elif self._model is None:
-            self._model = ServedModel(self._settings)
-        return self._model
+        if self._model is not None:
+            return self._model
+        settings = self._settings
+        source = source_at(Path(settings.path))
+        model: Model
+        if source.path:
+            model = LocalModel(source, settings, self._anchor.device)
+        else:
+            model = ServedModel(source, settings.identity)
+        missing = [key[-1] for key in model.inputs if key not in self._observed]
+        if missing:
+            raise ConfigError(f"The policy in {settings.path} now takes {missing}, which this agent was made without.")
+        self._model = model
+        return model
 
 
 class ACTWithFeatures(LeRobotPolicy):
@@ -110,7 +121,7 @@ class ACTWithFeatures(LeRobotPolicy):
 
     def __init__(self, settings: LeRobotSettings, spaces: Spaces, device: torch.device) -> None:
         super().__init__(settings, spaces)
-        self._model = LocalModel(settings, device)
+        self._model = LocalModel(source_at(Path(settings.path)), settings, device)
         self.policy = self._model.policy
 
     def __getstate__(self) -> dict[str, Any]:

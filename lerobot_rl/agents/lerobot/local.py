@@ -12,6 +12,7 @@ from tensordict import TensorDictBase
 from lerobot_rl.agents.contract import Proposal
 from lerobot_rl.agents.lerobot import files
 from lerobot_rl.agents.lerobot.model import import_lerobot, in_one_line, instructions_of
+from lerobot_rl.agents.lerobot.source import PolicySource
 from lerobot_rl.agents.settings import LeRobotSettings
 from lerobot_rl.errors import StorageError
 from lerobot_rl.spec.episode import ACTION
@@ -22,13 +23,14 @@ _MEMORIES = ("use_visual_memory", "use_proprioceptive_memory")
 class LocalModel:
     """A `Model` that acts through the policy's `select_action`, and so with its own queue, history and ensemble."""
 
-    def __init__(self, settings: LeRobotSettings, device: torch.device) -> None:
-        folder = Path(str(settings.path))
+    def __init__(self, source: PolicySource, settings: LeRobotSettings, device: torch.device) -> None:
+        folder = source.path
+        assert folder
         files.check_only_data(folder)
         if settings.identity and settings.identity != files.weights_digest(folder):
             raise StorageError(f"{folder} has other weights than this run began with. Put those back.")
-        features = files.features_of(folder, settings.cameras, renamed=settings.stores_proposals)
-        self._inputs = {key: name for key, (name, _) in features.items() if key != ACTION}
+        features = files.features_of(folder, source.cameras, renamed=settings.stores_proposals)
+        self.inputs = {key: name for key, (name, _) in features.items() if key != ACTION}
         self.policy, self._before, self._after = _load(folder, device)
         self.history = _history_of(self.policy.config)
         self._lock = threading.RLock()  # a chunk may still be under way when the next rollout begins
@@ -91,7 +93,7 @@ class LocalModel:
 
     def _batch_of(self, steps: TensorDictBase) -> dict[str, Any]:
         batch: dict[str, Any] = {"task": instructions_of(steps)}
-        for key, name in self._inputs.items():
+        for key, name in self.inputs.items():
             batch[name] = steps[key] / 255 if steps[key].dtype == torch.uint8 else steps[key]
         return self._before(batch)
 

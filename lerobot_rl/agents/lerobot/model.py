@@ -9,16 +9,18 @@ import torch
 from tensordict import TensorDictBase
 
 from lerobot_rl.errors import ConfigError
-from lerobot_rl.spec.episode import TASK
+from lerobot_rl.spec.episode import TASK, Key
 
 
 class Model(Protocol):
     """Actions are in the env's units.
 
     Attributes:
+        inputs: By our key, each observation's name in LeRobot.
         history: How many of the latest steps a chunk is planned from. 0 if it must see every step as it acts.
     """
 
+    inputs: dict[Key, str]
     history: int
 
     def check(self) -> None:

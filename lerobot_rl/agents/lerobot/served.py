@@ -18,7 +18,7 @@ from tensordict import TensorDictBase
 
 from lerobot_rl.agents.lerobot import files
 from lerobot_rl.agents.lerobot.model import import_lerobot, in_one_line, instructions_of
-from lerobot_rl.agents.settings import LeRobotSettings
+from lerobot_rl.agents.lerobot.source import PolicySource
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.errors import LeRobotRLError, LinkError
 from lerobot_rl.spec.data_spec import DataSpec
@@ -30,11 +30,11 @@ _AS_SERVED = "as served"  # LeRobot's config wants semantics before the server h
 _sessions: "weakref.WeakValueDictionary[tuple[Any, ...], _Session]" = weakref.WeakValueDictionary()
 
 
-def describe(settings: LeRobotSettings) -> tuple[Spaces, str]:
+def describe(source: PolicySource) -> tuple[Spaces, str]:
     """What the server's policy takes and gives, and the digest of its weights. The server stays free."""
-    with _link_errors(f"Cannot reach {_name_of(settings)}"), contextlib.closing(_connect(settings)) as client:
+    with _link_errors(f"Cannot reach {_name_of(source)}"), contextlib.closing(_connect(source)) as client:
         capabilities = client.capabilities
-        features = _features_of(capabilities, settings)
+        features = _features_of(capabilities, source)
         by_name = {feature.name: feature for feature in (*capabilities.features, capabilities.action_feature)}
         names = {key_name(key): list(by_name[name].names) for key, (name, _) in features.items() if by_name[name].names}
         data_spec = DataSpec(round(1 / capabilities.action_interval, 6), names=names)
@@ -46,10 +46,10 @@ class ServedModel:
 
     history = 1
 
-    def __init__(self, settings: LeRobotSettings) -> None:
-        self._session = _Session.shared(settings)
-        features = _features_of(self._session.client.capabilities, settings)
-        self._inputs = {key: name for key, (name, _) in features.items() if key != ACTION}
+    def __init__(self, source: PolicySource, identity: str | None) -> None:
+        self._session = _Session.shared(source, identity)
+        features = _features_of(self._session.client.capabilities, source)
+        self.inputs = {key: name for key, (name, _) in features.items() if key != ACTION}
         self._queue: list[torch.Tensor] = []
         self._is_first = True
 
@@ -72,7 +72,7 @@ class ServedModel:
             self._session.reset()
         chunks = []
         for row, instruction in enumerate(instructions_of(steps)):
-            observation = {name: steps[key][row].numpy(force=True) for key, name in self._inputs.items()}
+            observation = {name: steps[key][row].numpy(force=True) for key, name in self.inputs.items()}
             chunks.append(self._session.infer(observation, instruction))
         return torch.stack(chunks)
 
@@ -83,30 +83,30 @@ class ServedModel:
 class _Session:
     """A server admits one client at a time, so the policies of a process share it until the last one is gone."""
 
-    def __init__(self, settings: LeRobotSettings) -> None:
-        self._name = _name_of(settings)
+    def __init__(self, source: PolicySource, identity: str | None) -> None:
+        self._name = _name_of(source)
         self._lock = threading.Lock()
         self._is_lost = False
         self._inference = import_lerobot("inference", _NEEDED_BY)
         self._policies = import_lerobot("policies", _NEEDED_BY)
         with _link_errors(f"Cannot use {self._name}"):
-            self.client = _connect(settings)
+            self.client = _connect(source)
             self._close = weakref.finalize(self, _close, self.client)
             try:
-                self._admit(settings)
+                self._admit(source, identity)
             except BaseException:
                 self._close()
                 raise
 
     @classmethod
-    def shared(cls, settings: LeRobotSettings) -> "_Session":
-        key = settings.endpoint, settings.deployment, settings.identity
+    def shared(cls, source: PolicySource, identity: str | None) -> "_Session":
+        key = source.endpoint, source.deployment, identity
         session = _sessions.get(key)
         if session is not None and not session._is_alive():
             session._close()
             session = None
         if session is None:
-            session = _sessions[key] = cls(settings)
+            session = _sessions[key] = cls(source, identity)
         return session
 
     def check(self) -> None:
@@ -141,15 +141,15 @@ class _Session:
     def _is_alive(self) -> bool:
         return not self._is_lost and self.client.present
 
-    def _admit(self, settings: LeRobotSettings) -> None:
+    def _admit(self, source: PolicySource, identity: str | None) -> None:
         """The env was checked against these features, rate and names when the policy was described."""
         client = self.client
-        if settings.identity not in (None, client.artifact_identity):
+        if identity not in (None, client.artifact_identity):
             raise ValueError("it now serves other weights or settings than this run began with")
         client.admit(
             features=client.capabilities.features,
             action_feature=client.capabilities.action_feature,
-            semantics=settings.semantics or client.descriptor["semantics"],
+            semantics=source.semantics or client.descriptor["semantics"],
             action_interval=client.capabilities.action_interval,
             mode="chunk",
         )
@@ -167,16 +167,16 @@ class _Session:
                 raise
 
 
-def _connect(settings: LeRobotSettings) -> Any:
+def _connect(source: PolicySource) -> Any:
     config = import_lerobot("inference", _NEEDED_BY).RemoteInferenceConfig(
-        endpoint=settings.endpoint,
-        deployment=settings.deployment,
-        semantics=settings.semantics or _AS_SERVED,
+        endpoint=source.endpoint,
+        deployment=source.deployment,
+        semantics=source.semantics or _AS_SERVED,
         chunk_merge="append",  # we align chunks ourselves, which asks nothing of the server
-        action_timeout_s=settings.timeout,
-        encoding=settings.encoding,
-        zenoh_config_path=settings.zenoh_config,
-        zenoh_mode=settings.zenoh_mode,
+        action_timeout_s=source.timeout,
+        encoding=source.encoding,
+        zenoh_config_path=source.zenoh_config,
+        zenoh_mode=source.zenoh_mode,
     )
     return import_lerobot("remote_inference", _NEEDED_BY).RemoteClient.connect(config)
 
@@ -186,13 +186,13 @@ def _close(client: Any) -> None:
         client.close()
 
 
-def _features_of(capabilities: Any, settings: LeRobotSettings) -> files.Features:
+def _features_of(capabilities: Any, source: PolicySource) -> files.Features:
     action = capabilities.action_feature
     features = {ACTION: (action.name, Field(action.shape, np.dtype("f4")))}
     for feature in capabilities.features:
         key, field = files.key_and_field(feature.name, feature.shape)
         features[key] = feature.name, field
-    return files.with_cameras(features, settings.cameras or {})
+    return files.with_cameras(features, source.cameras)
 
 
 def _as_served(values: np.ndarray, feature: Any) -> np.ndarray:
@@ -201,8 +201,8 @@ def _as_served(values: np.ndarray, feature: Any) -> np.ndarray:
     return values.astype(feature.dtype).reshape(feature.shape)
 
 
-def _name_of(settings: LeRobotSettings) -> str:
-    return f"the policy server '{settings.deployment}' at {settings.endpoint}"
+def _name_of(source: PolicySource) -> str:
+    return f"the policy server '{source.deployment}' at {source.endpoint}"
 
 
 @contextlib.contextmanager

@@ -172,5 +172,12 @@ class ArmPair(LimitedRobot):
             raise
 
 
+def arms_of(robot: LimitedRobot) -> list[SerialArm]:
+    """Those of our own arms that a robot consists of, in the order of its `ports`."""
+    if isinstance(robot, ArmPair):
+        return list(robot.arms)
+    return [robot] if isinstance(robot, SerialArm) else []
+
+
 def _prefixed(halves: list[Any]) -> dict[str, Any]:
     return {f"{side}_{name}": value for side, half in zip(SIDES, halves, strict=True) for name, value in half.items()}

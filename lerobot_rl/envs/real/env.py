@@ -51,7 +51,7 @@ class RobotEnv(gymnasium.Env):
 
     The reward is 0: it is for an operator or a wrapper to say more. Only an emulator sees its own scene. It adds
     `cube_position` and `lifted` to `info` and, with `emulator_reward`, ends a lift with success and a reward of 1.
-    With a peg, those are `hole_position`, `peg_position` and `inserted`.
+    With a peg, those are `hole_position`, `peg_position` and `inserted`. A pair's positions begin with their side.
 
     Attributes:
         sent_action: The last step's action as it was really sent, after every limit.
@@ -351,20 +351,25 @@ class RobotEnv(gymnasium.Env):
             data_spec, cameras=self._camera_specs, env=env, any_calibration=self._any_calibration
         )
 
-    def _scene_info(self, scene: dict[str, Any]) -> dict[str, Any]:
-        """The positions and the outcome in an emulator's report."""
-        info = {name: np.array(value, np.float32) for name, value in scene.items() if name.endswith("_position")}
-        for outcome in scene.keys() & {"lifted", "inserted"}:
-            info[outcome] = scene[outcome]
+    def _scene_info(self) -> dict[str, Any]:
+        """The positions in the emulators' reports, and the outcome, which takes both arms of a pair."""
+        scenes = [emulator.ask("report") for emulator in self._rig.emulators]
+        info: dict[str, Any] = {}
+        for prefix, scene in zip(self.robot.ports, scenes, strict=True):
+            info |= {
+                prefix + name: np.array(at, np.float32) for name, at in scene.items() if name.endswith("_position")
+            }
+        for outcome in {"lifted", "inserted"}.intersection(*scenes):
+            info[outcome] = all(scene[outcome] for scene in scenes)
             if self.emulator_reward:
-                info["success"] = scene[outcome]
+                info["success"] = info[outcome]
         return info
 
     def _observe(self) -> tuple[Observation, dict[str, Any]]:
         """With the robot as it was last sensed."""
         info = self.metronome.report()
-        if len(self._rig.emulators) == len(self.robot.ports) == 1:  # a pair's arms have a scene each, and no one task
-            self.scene = self._scene_info(self._rig.emulators[0].ask("report"))
+        if len(self._rig.emulators) == len(self.robot.ports) > 0:
+            self.scene = self._scene_info()
             info |= self.scene
         self._frames = self._rig.cameras.read()
         return self._observations.of(self._sensed, self._frames), info

@@ -11,7 +11,7 @@ from lerobot_rl.robots.arm import Arm
 from lerobot_rl.robots.data_spec import ACTION, units_of
 from lerobot_rl.robots.driver import without_calibrating
 from lerobot_rl.robots.inputs import InputError, Intent, Keyboard, OutcomeKey
-from lerobot_rl.robots.pair import ArmPair
+from lerobot_rl.robots.pair import arms_of
 from lerobot_rl.robots.protocol import LimitedRobot
 from lerobot_rl.robots.serial_arm import SerialArm
 
@@ -34,7 +34,7 @@ class LeaderArms:
             on_failure.pop_all()
 
     def lead(self, robot: LimitedRobot) -> None:
-        followers = robot.arms if isinstance(robot, ArmPair) else [robot] if isinstance(robot, SerialArm) else []
+        followers = arms_of(robot)
         if not followers:
             raise ConfigError("A driver has its own units, so its leader must be LeRobot's: leader.lerobot.type=NAME.")
         if len(followers) != len(self.arms):

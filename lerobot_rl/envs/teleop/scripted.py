@@ -16,7 +16,7 @@ from lerobot_rl.envs.sim.so101.peg import INSERTED_DEPTH
 from lerobot_rl.envs.teleop.scripted_leader import ScriptedLeader
 from lerobot_rl.errors import ConfigError, check_count, check_flag, check_number
 from lerobot_rl.robots.inputs import OutcomeKey
-from lerobot_rl.robots.serial_arm import SerialArm
+from lerobot_rl.robots.pair import arms_of
 from lerobot_rl.robots.so101 import WORKSPACE
 
 _PROGRESS = 0.003  # metres
@@ -33,7 +33,7 @@ class ScriptedTeleop:
 
     On the emulator under `control=joints` it stands in for a person with a leader arm. It counts in tenths of a second
     in place of steps. Its success key is then the only reward, and it presses the failure key if the cube is lost
-    or a policy's time is up.
+    or a policy's time is up. With a pair, each arm has its own cube, and both must be lifted.
     """
 
     def __init__(
@@ -51,21 +51,23 @@ class ScriptedTeleop:
         self._noise = check_number("noise", noise, least=0)
         self.drive = check_flag("drive", drive)
         self._robot: RobotEnv | None = None
-        self._leader: ScriptedLeader | None = None
+        self._leaders: dict[str, ScriptedLeader] = {}  # by the prefix of each arm's names
         self.begin()
 
     def attach(self, env: gymnasium.Env) -> None:
         task = env.unwrapped
-        is_arm = isinstance(task, RobotEnv) and isinstance(task.robot, SerialArm)
-        emulated = is_arm and task.example_info.keys() & {_CUBE, _HOLE}  # type: ignore[attr-defined]
+        arms = dict(zip(task.robot.ports, arms_of(task.robot), strict=False)) if isinstance(task, RobotEnv) else {}
+        seen = getattr(task, "example_info", {})
+        emulated = arms and all(side + _CUBE in seen or side + _HOLE in seen for side in arms)
         if not (emulated or isinstance(task, SimulatedSO101 | PandaPick)):
             raise ConfigError(
                 "The scripted operator has to see the cube or the hole, which it can in so101_lift, so101_insert, "
-                "panda_pick and the emulator of one arm. Elsewhere use teleop=keyboard, gamepad or leader."
+                "panda_pick and the emulator. Elsewhere use teleop=keyboard, gamepad or leader."
             )
         self._expert = (panda_expert if isinstance(task, PandaPick) else so101_expert).expert_action
-        if isinstance(task, RobotEnv) and not task.controller.by_tool:
-            self._robot, self._leader = task, ScriptedLeader(task, self._noise)
+        if isinstance(task, RobotEnv) and not task.robot.by_tool:
+            self._robot = task
+            self._leaders = {side: ScriptedLeader(task, arm, self._noise) for side, arm in arms.items()}
             task.emulator_reward = False
             steps_a_tenth = 1 / (FPS * task.metronome.period)
             self._patience, self._steps = (max(round(n * steps_a_tenth), 1) for n in (self._patience, self._steps))
@@ -80,23 +82,19 @@ class ScriptedTeleop:
         self._in_control = False
 
     def act(self, observation: Any, info: dict[str, Any]) -> np.ndarray | None:
-        state = self._leader.state() if self._leader else observation["state"]
-        if _HOLE in info:
-            remaining = float(np.linalg.norm(info[_HOLE] - (0, 0, INSERTED_DEPTH) - info[_PEG]))
-        else:
-            remaining = float(np.linalg.norm(state[-3:] - info[_CUBE]) - info[_CUBE][2])
+        states = {side: leader.state() for side, leader in self._leaders.items()} or {"": observation["state"]}
+        scenes = {side: {name: info.get(side + name) for name in (_CUBE, _HOLE, _PEG)} for side in states}
+        remaining = sum(_remaining(states[side], scenes[side]) for side in states)
         was_in_control, self._in_control = self._in_control, self._helps(remaining)
         if not self._in_control:
             return None
-        if _HOLE in info:
-            move = insert_expert.expert_action(state, info[_HOLE], info[_PEG])
-        else:
-            move = self._expert(state, info[_CUBE])
-        if self._leader is None:
-            return move
+        moves = {side: self._move(states[side], scenes[side]) for side in states}
+        if not self._leaders:
+            return moves[""]
         if not was_in_control:
-            self._leader.take_hold()
-        return self._leader.action(move)
+            for leader in self._leaders.values():
+                leader.take_hold()
+        return np.concatenate([leader.action(moves[side]) for side, leader in self._leaders.items()])
 
     def outcome_key(self, ended: bool) -> OutcomeKey | None:
         if self._robot is None:
@@ -105,12 +103,18 @@ class ScriptedTeleop:
         self._succeeding = self._succeeding + 1 if scene.get("lifted") or scene.get("inserted") else 0
         if self._succeeding >= round(_REACTION / self._robot.metronome.period) + 1 or (ended and self._succeeding):
             return OutcomeKey.SUCCESS
-        if (ended and not self.drive) or (_CUBE in scene and _is_out_of_reach(scene[_CUBE])):
+        cubes = [position for name, position in scene.items() if name.endswith(_CUBE)]
+        if (ended and not self.drive) or any(map(_is_out_of_reach, cubes)):
             return OutcomeKey.FAILURE
         return None
 
     def close(self) -> None:
         pass
+
+    def _move(self, state: np.ndarray, scene: dict[str, Any]) -> np.ndarray:
+        if scene[_HOLE] is not None:
+            return insert_expert.expert_action(state, scene[_HOLE], scene[_PEG])
+        return self._expert(state, scene[_CUBE])
 
     def _helps(self, remaining: float) -> bool:
         if remaining < self._best - _PROGRESS or self._succeeding:
@@ -124,6 +128,12 @@ class ScriptedTeleop:
             return False
         self._best, self._helping = math.inf, max(0, self._helping - 1)  # the policy starts afresh afterwards
         return True
+
+
+def _remaining(state: np.ndarray, scene: dict[str, Any]) -> float:
+    if scene[_HOLE] is not None:
+        return float(np.linalg.norm(scene[_HOLE] - (0, 0, INSERTED_DEPTH) - scene[_PEG]))
+    return float(np.linalg.norm(state[-3:] - scene[_CUBE]) - scene[_CUBE][2])
 
 
 def _is_out_of_reach(cube: np.ndarray) -> bool:

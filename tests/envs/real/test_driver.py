@@ -1,6 +1,8 @@
 """Any robot with LeRobot's interface: its limits, its velocities, and its ways of failing."""
 
+import shutil
 import signal
+import sys
 import time
 
 import numpy as np
@@ -14,9 +16,11 @@ from lerobot_rl.envs.teleop.operator_ui import OperatorUI
 from lerobot_rl.errors import ConfigError, RobotError, SchemaError
 from lerobot_rl.robots.limits import is_velocity
 from lerobot_rl.robots.protocol import Robot
+from lerobot_rl.robots.setups import setup_path
 from lerobot_rl.testing import lerobot_arm
 from lerobot_rl.testing.robots import JOINTS, LIMITS, FakeLeader, FakeRobot
 from lerobot_rl.testing.waiting import until
+from tests.paths import FIXTURES
 
 FPS = 500
 QUICK = {"fps": FPS, "limits": LIMITS, "max_speed": 2 * FPS, "reset_pause": 0, "max_steps": 20}
@@ -174,6 +178,17 @@ def test_velocities_are_zero_throughout_a_pause(driven, type_keys, monkeypatch):
     assert len(seen) > 2 and not any(action["x.vel"] for action in seen[1:])
 
 
+def test_two_envs_take_turns_at_one_driver_without_dropping_it(driven):
+    robot, first = driven()
+    _, second = driven(robot)
+    first.reset()
+    robot.faults["disconnect"] = lambda: pytest.fail("It was dropped.")
+    next(lr.rollout(second, playing(ONWARD))), next(lr.rollout(first, playing(ONWARD)))
+    robot.faults.clear()
+    first.close()
+    assert not robot.is_connected
+
+
 def test_a_driver_that_cannot_be_stopped_says_so(driven):
     robot, env = driven()
     with pytest.raises(RobotError, match=r"fake_robot.send_action\(\) failed: ZeroDivisionError") as raised:
@@ -272,3 +287,19 @@ def test_a_fake_robot_goes_from_recording_to_a_policy_that_reaches_the_demonstra
     (episode,) = lr.rollout(closing(lr.make_env("robot", driver=fresh, like=agent, reset_pause=0)), agent.policy.eval())
     assert episode["observation", "state"][0, :3].max() < 30
     assert [fresh.state[name] for name in JOINTS] == pytest.approx(target, abs=4)
+
+
+def test_a_file_alone_neither_imports_nor_moves_one_of_lerobots(cli, tmp_path, monkeypatch):
+    """A package of that name stands in for LeRobot, and only notes that it was imported."""
+    (tmp_path / "lerobot.py").write_text("open('imported', 'w').close()")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "lerobot", raising=False)
+    shutil.copytree(FIXTURES / "robot_v2", setup_path("lab").parent)
+    for text in ("robot: lab", "env: {id: robot, lerobot: {type: so101_follower, port: nowhere}}"):
+        (tmp_path / "mine.yaml").write_text(f"{text}\nagent: sac\ndataset: none\nonline_steps: 5\n")
+        assert "This would move" in cli("train", "experiment=mine.yaml", status=1)
+    assert "its lerobot.port" in cli("train", "experiment=mine.yaml", "env.lerobot.type=so101_follower", status=1)
+    assert not (tmp_path / "imported").exists()
+    assert "need `lerobot`" in cli("record", "robot=lab", "policy=random", status=1)
+    assert (tmp_path / "imported").exists()
+    del sys.modules["lerobot"]

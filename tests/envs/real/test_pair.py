@@ -116,6 +116,13 @@ def test_a_non_finite_action_for_one_arm_moves_neither(arms, closing):
     assert abs(left.mechanism.angles[0]) < 0.005 and not is_powered(left) and not is_powered(right)
 
 
+@pytest.mark.slow
+def test_the_scripted_operator_lifts_a_cube_with_each_arm(arms, cli):
+    arms(*[{"workspace": WORKSPACE.tolist()}] * 2, scene=True)
+    output = cli("record", "robot=pair", "teleop=scripted", "env.reset_speed=3", "episodes=2", "output_dir=demos")
+    assert "2 of them successful" in output and lr.load_dataset("demos").schema["action",].shape == (12,)
+
+
 def test_what_is_no_pair_is_refused(arms, cli, rig):
     arms()
     assert "both on" in cli("setup", "twice", "left=desk", "right=desk", status=1)

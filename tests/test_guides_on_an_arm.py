@@ -97,7 +97,8 @@ def test_from_lerobot(devices, type_keys, tmp_path):
     assert rows["next.reward"].sum() == info["total_episodes"] and "intervention" in rows
 
 
-def test_a_robot_of_your_own():
+def test_a_robot_of_your_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     names = follow("own-robot.md").names
     assert names["episodes"][0]["action"][:13, 1].tolist() == [*range(4, 45, 4), 45, 45]
     assert names["episode"]["next", "observation", "state"][-1].tolist() == pytest.approx([60, 45], abs=4)

@@ -6,7 +6,7 @@ import dataclasses
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, SupportsFloat
+from typing import TYPE_CHECKING, Any, SupportsFloat
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -98,6 +98,12 @@ def summarise(
     return Summary(name, table, {title: lines for title, lines in sections.items() if lines})
 
 
+def _action_units(facts: dict[str, Any]) -> list[str]:
+    """A driver's may have no name, but are not ±1 for that."""
+    unnamed = ["the driver's"] if "driver" in facts.get("env", {}) else []
+    return facts.get("units", {}).get("action", unnamed)
+
+
 def _read(importer: Importer, checks: Checks, episodes: PassingEpisodes) -> Schema:
     """Each frame is decoded once, for the warnings and the table alike."""
     fields: Schema = {}
@@ -105,7 +111,7 @@ def _read(importer: Importer, checks: Checks, episodes: PassingEpisodes) -> Sche
         for group in importer.groups():
             steps = {key: column for key, column in group.columns.items() if not is_metadata(key, column)}
             fields = {key: Field.of(column) for key, column in steps.items() if not is_next_observation(key)}
-            checks.add_steps(steps, importer.report.facts.get("units", {}).get("action", ()))
+            checks.add_steps(steps, _action_units(importer.report.facts))
             cameras = [key for key, field in fields.items() if field.is_image and is_observation(key)]
             footage = []
             for number, episode in Group(group.numbers, steps).episodes() if cameras else ():

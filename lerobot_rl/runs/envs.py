@@ -91,6 +91,8 @@ class Envs:
         choice = self.choice
         if hardware and not self.factory:
             for key in _naming_keys(choice):
+                if key == "driver" and not choice.was_named(key):
+                    raise ConfigError("This env's driver is a Python object. Give it again, or pass robot=NAME.")
                 if not choice.was_named(key):
                     value = dict(leaves(choice.as_dict())).get(key) or key.rpartition(".")[2].upper()
                     by_name = ", or robot=NAME" if choice.is_arm else ""

@@ -29,7 +29,9 @@ ONWARD = [30, 20, 50, 0.2]
 
 
 @pytest.fixture
-def driven(closing):
+def driven(closing, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
     def make(robot=None, **options):
         robot = robot or FakeRobot()
         return robot, closing(lr.make_env("robot", driver=robot, **QUICK | options))
@@ -117,6 +119,13 @@ def test_the_stored_action_is_the_one_that_the_driver_says_it_sent(driven):
     robot, env = driven(FakeRobot(lead=1.5))
     (episode,) = lr.rollout(env, playing([500, 0, 0, 7]))
     assert episode["action"].numpy() == pytest.approx(sent(robot)[-21:-1]) and episode["action"][0, 0] == 1.5
+
+
+def test_inspect_does_not_hold_a_drivers_actions_to_one(driven, cli):
+    with lr.ExperienceReplay("demos", 100) as demos:
+        list(lr.rollout(driven()[1], playing(ONWARD), replay=demos))
+    report = cli("inspect", "demos")
+    assert "fake_robot" in report and "out of bounds" not in report
 
 
 def test_a_blocked_glide_ends(driven, monkeypatch):

@@ -160,7 +160,6 @@ def test_a_cut_file_costs_only_its_last_episode(tmp_path):
 def test_a_copy_holds_far_less_than_an_episode(tmp_path, monkeypatch, options):
     for name in (
         "verify._BLOCK",
-        "reader._BLOCK",
         "copying.files._BLOCK",
         "copying.target.PIECE",
     ):

@@ -95,5 +95,7 @@ class BrowserTeleop(_Nudging):
 
     def attach(self, env: gymnasium.Env) -> None:
         if not self.ui.has_controls:
-            raise ConfigError("teleop=browser needs the page that record, teleoperate, eval, actor and hil serve.")
+            raise ConfigError(
+                "teleop=browser needs the page that record, teleoperate, eval, train, actor and hil serve."
+            )
         super().attach(env)

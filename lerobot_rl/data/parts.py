@@ -9,8 +9,8 @@ from pathlib import Path
 from lerobot_rl.data.limits import MAX_NESTING
 from lerobot_rl.data.readers import folders, foreign, lerobot_v1, ros_files, table_files
 from lerobot_rl.data.readers.registry import custom_reader, is_dataset
-from lerobot_rl.data.recording import natural_order
 from lerobot_rl.errors import DatasetError
+from lerobot_rl.spec.names import natural_order
 from lerobot_rl.store.episode_store import is_labels_file
 
 DataFiles = Callable[[Path], list[Path]]

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import io
 import math
-import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -277,14 +276,6 @@ def shape_of(value: Any) -> tuple[int, ...]:
     if isinstance(value, list | tuple):
         return (len(value), *(shape_of(value[0]) if value else ()))
     return tuple(getattr(value, "shape", ()))
-
-
-def natural_order(name: object) -> list[tuple[int, str]]:
-    """A sort key that puts "transitions_2" before "transitions_10"."""
-    return [
-        (len(part.lstrip("0")), part.lstrip("0")) if part.isdigit() else (0, part)
-        for part in re.split(r"(\d+)", str(name))
-    ]
 
 
 class StepList:

@@ -1,6 +1,7 @@
 """Gymnasium envs that are reset and stepped together, as arrays in the episode layout. One env is a batch of one."""
 
 import abc
+import dataclasses
 import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -9,7 +10,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from lerobot_rl.envs.conversion import Actions, Observations
+from lerobot_rl.envs.actions import actions_of
+from lerobot_rl.envs.conversion import Observations
 from lerobot_rl.envs.display import Display
 from lerobot_rl.envs.info import SUCCESS_NAMES, InfoReader, info_fields, succeeded, tells_success, with_plain_keys
 from lerobot_rl.envs.operator_reports import REPORT, REPORTING_NAMES, TELLS_SUCCESS, operator_report
@@ -63,21 +65,19 @@ class EnvBatch(abc.ABC):
     clips_actions = False
     reports_sent_action = False
     step_limit: int | None = None
-    data_spec = DataSpec()
     metadata: dict[str, Any]
 
     def __init__(self, size: int, observation_space: spaces.Space, action_space: spaces.Space) -> None:
         self.size = size
         self.observations = Observations(observation_space)
-        self.actions = Actions(action_space)
+        self.actions = actions_of(action_space)
+        self.data_spec = DataSpec(names={"action": self.actions.names} if self.actions.names else {})
         self.now: Columns = {}
         self.tasks: list[Task | None] = [None] * size
         self.reports_success = False
         self._info = InfoReader({})
         self._plain_names: set[Any] = set()  # the keys of `info` that are known to be no enums
-        self._neutral = np.zeros((size, *self.actions.shape))
-        if isinstance(action_space, spaces.Box):
-            self._neutral = self._neutral.clip(action_space.low, action_space.high)
+        self._neutral = np.broadcast_to(self.actions.neutral, (size, *self.actions.shape))
 
     @abc.abstractmethod
     def reset(self, members: Members, seeds: Seeds, *, whole: bool, **options: Any) -> None:
@@ -153,6 +153,8 @@ class EnvBatch(abc.ABC):
         columns[_EXECUTED] = actions.astype(np.float32, copy=False)
         if not names.isdisjoint(REPORTING_NAMES):
             reports = list(map(operator_report, infos, self.actions.for_each(actions)))
+            for report in reports:
+                report["teleop_action"] = self.actions.as_reported(report["teleop_action"])
             for key in (_INTERVENED, _DISCARDED, _EXECUTED):
                 columns[key] = np.array([report[key[1]] for report in reports], columns[key].dtype)
         if self.actions.starts_elsewhere:
@@ -182,7 +184,8 @@ class EnvList(EnvBatch):
         self.metadata = first.metadata
         self.is_hardware = is_hardware(first)
         self.step_limit = step_limit(first)
-        self.data_spec = data_spec_of(first)
+        said = data_spec_of(first)
+        self.data_spec = dataclasses.replace(said, names=said.names | self.data_spec.names)
         self.clips_actions = getattr(first.unwrapped, "clips_actions", False)
         self.reports_sent_action = action_as_sent(first) is not None
         self.tasks = [_task_of(env, {}) for env in envs]

@@ -1,4 +1,4 @@
-"""Between the values of Gymnasium's spaces and our arrays, for many envs at once."""
+"""From the values of Gymnasium's observation spaces to our arrays, for many envs at once."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from gymnasium import spaces
-from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, TensorSpec, Unbounded
+from torchrl.data import Categorical, TensorSpec, Unbounded
 
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.spec.episode import Columns, Field, Key, Schema
@@ -23,7 +23,7 @@ from lerobot_rl.spec.observations import (
     standardise,
 )
 
-_NO_BOUND = 1e9  # some envs write the largest float in place of infinity
+NO_BOUND = 1e9  # some envs write the largest float in place of infinity
 _LEAST_BARE_SIDE = 16  # a smaller table from 0 to 1, with no name, may well be normalised positions
 
 _Shades = tuple[np.ndarray, np.ndarray]
@@ -94,37 +94,6 @@ class Observations:
         return columns
 
 
-class Actions:
-    """Our actions, as envs with this `space` take them."""
-
-    def __init__(self, space: spaces.Space) -> None:
-        self.spec = _action_spec(space)
-        self.shape = space.shape or ()
-        self.first_choice = getattr(space, "start", 0)  # ours are numbered from 0
-        self.starts_elsewhere = bool(np.any(self.first_choice))
-        self._is_choice = isinstance(space, spaces.Discrete)
-        self._dtype = np.dtype(space.dtype)
-        self._bounds = None
-        # The spec of a Box that is open on one side lacks even the bounds that it has.
-        if isinstance(space, spaces.Box) and not (self._dtype.kind == "f" and space.is_bounded()):
-            self._bounds = (space.low, space.high)
-
-    def for_envs(self, actions: np.ndarray) -> np.ndarray:
-        """A copy of `[envs, ...]` actions. Where envs take whole numbers, the nearest allowed ones."""
-        actions = actions.reshape(len(actions), *self.shape)
-        if self._dtype.kind != "f":
-            actions = np.rint(actions.astype(np.float64)) + self.first_choice
-        if self._bounds:
-            actions = actions.clip(*self._bounds)
-        return actions.astype(self._dtype)
-
-    def for_each(self, actions: np.ndarray) -> Sequence[Any]:
-        """The result of `for_envs`, by env."""
-        if self._is_choice:
-            return actions.tolist()
-        return [actions[row, ...] for row in range(len(actions))]
-
-
 def as_array(values: Any) -> np.ndarray:
     return values.numpy(force=True) if isinstance(values, torch.Tensor) else np.asarray(values)
 
@@ -175,7 +144,7 @@ def _shades(name: str, space: spaces.Space) -> _Shades | None:
     if not isinstance(space, spaces.Box) or space.dtype == np.uint8:
         return None
     low, high = space.low.astype(np.float64), space.high.astype(np.float64)
-    if max(-low.min(), high.max()) < _NO_BOUND:
+    if max(-low.min(), high.max()) < NO_BOUND:
         return low, 255 / np.where(high > low, high - low, 1)
     if space.low.dtype.kind != "f":
         return np.zeros(()), np.ones(())
@@ -183,16 +152,3 @@ def _shades(name: str, space: spaces.Space) -> _Shades | None:
         f"The env's '{name}' is a float image {list(space.shape)} without bounds, so it cannot be scaled to uint8. "
         "Give its Box the values of black and white as low and high, or another name if it is not an image."
     )
-
-
-def _action_spec(space: spaces.Space) -> TensorSpec:
-    if isinstance(space, spaces.Box):
-        low, high = (torch.tensor(bound, dtype=torch.float32).reshape(-1) for bound in (space.low, space.high))
-        return Bounded(low, high) if max(-low.min(), high.max()) < _NO_BOUND else Unbounded(low.shape)
-    if isinstance(space, spaces.Discrete):
-        return Categorical(int(space.n))
-    if isinstance(space, spaces.MultiDiscrete):
-        return MultiCategorical(space.nvec.tolist())
-    if isinstance(space, spaces.MultiBinary):
-        return Binary(shape=space.shape)
-    raise ConfigError(f"An action space of {space} is not supported. Wrap the env to take one array.")

@@ -25,7 +25,9 @@ def operator_report(info: Mapping[str, Any], action: Any) -> dict[str, Any]:
     serl = info.get("intervene_action")
     intervened = is_set(info.get("is_intervention", serl is not None))
     reported = info.get("teleop_action", serl)
-    if reported is not None:
+    if isinstance(action, Mapping | tuple):  # in parts, which are checked as they are joined
+        action = reported if intervened and reported is not None else action
+    elif reported is not None:
         theirs = numbers_in(reported)
         if theirs is not None and theirs.size == np.size(action):
             action = theirs.reshape(np.shape(action))

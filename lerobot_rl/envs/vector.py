@@ -62,7 +62,8 @@ class VectorBatch(EnvBatch):
         self._ended = np.zeros(self.size, bool)  # and not yet reset
         if info:
             first = self._by_env(env.reset()[1])[0]
-            second = self._by_env(env.step(self.actions.for_envs(self._neutral))[4])[0]
+            neutral = self.actions.for_batch(self.actions.for_envs(self._neutral))
+            second = self._by_env(env.step(neutral)[4])[0]
             self._carry_info(info_fields(first, _without_finals(second)))
 
     def reset(self, members: Members, seeds: Seeds, *, whole: bool, **options: Any) -> None:
@@ -89,7 +90,7 @@ class VectorBatch(EnvBatch):
             idle = np.flatnonzero(self._ended).tolist()
             self.reset(idle, [None] * len(idle), whole=False)
         actions = self.actions.for_envs(actions)
-        observation, rewards, terminated, truncated, info = self._env.step(actions)
+        observation, rewards, terminated, truncated, info = self._env.step(self.actions.for_batch(actions))
         observed = self.observations.of_batch(observation)
         infos = self._by_env(info)
         outcome = [as_array(part) for part in (rewards, terminated, truncated)]

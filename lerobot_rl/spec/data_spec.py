@@ -34,6 +34,7 @@ BOUNDS = {
 
 _FAMILIES = {"so": "so", "so100": "so", "so101": "so", "koch": "koch"}
 _FAMILIES |= {f"bi_{name}": f"bi_{family}" for name, family in _FAMILIES.items()}  # pairs
+_IN_A_PART = re.compile(r"(^|\.)\d+(\.|$)")
 _SAME_RATE = 0.005  # so that 29.97 is 30
 _SAME_LIMIT = math.radians(2)  # calibrating an arm again moves its limits by less
 _SAME_ZERO = math.radians(3)  # which is about a centimetre at the gripper
@@ -238,9 +239,9 @@ def _differences(ours: DataSpec, theirs: DataSpec) -> Iterator[tuple[str, str, s
         yield "the actions are for", f"control={controls[0]}", f"control={controls[1]}"
     for key in sorted(ours.names.keys() & theirs.names.keys()):
         here, there = bare_names(ours.names[key]), bare_names(theirs.names[key])
-        only_count = sorted(here) != sorted(there) and (_count_places(here) or _count_places(there))
-        if here != there and len(here) == len(there) and not only_count:
-            what = f"the order of '{key}' is" if sorted(here) == sorted(there) else f"the names in '{key}' are"
+        if len(here) == len(there) and _names_differ(here, there):
+            is_order = sorted(_undotted(here)) == sorted(_undotted(there))
+            what = f"the order of '{key}' is" if is_order else f"the names in '{key}' are"
             yield what, f"[{', '.join(here):.200}]", f"[{', '.join(there):.200}]"
     for key in sorted(ours.units.keys() & theirs.units.keys()):
         if not all(map(_may_be_equal, ours.units[key], theirs.units[key])):
@@ -248,6 +249,23 @@ def _differences(ours: DataSpec, theirs: DataSpec) -> Iterator[tuple[str, str, s
     for name in sorted(ours.cameras.keys() & theirs.cameras.keys()):
         if _crops_differ(ours.cameras[name], theirs.cameras[name]):
             yield f"the crop of '{name}' is", _crop_in_words(ours.cameras[name]), _crop_in_words(theirs.cameras[name])
+
+
+def _names_differ(here: Sequence[str], there: Sequence[str]) -> bool:
+    """Those of parts, such as "arm.0", say nothing against those of single joints, but for the names that both have."""
+    ours, theirs = _undotted(here), _undotted(there)
+    if sorted(ours) == sorted(theirs):
+        return ours != theirs
+    if _count_places(here) or _count_places(there):
+        return False
+    if any(map(_IN_A_PART.search, here)) == any(map(_IN_A_PART.search, there)):
+        return True
+    return any(name != other and name in theirs for name, other in zip(ours, theirs, strict=True))
+
+
+def _undotted(names: Sequence[str]) -> list[str]:
+    """A table's "arm_0" is an env's "arm.0"."""
+    return [name.replace(".", "_") for name in names]
 
 
 def _count_places(names: Sequence[str]) -> bool:

@@ -11,7 +11,6 @@ import numpy as np
 from lerobot_rl.data.exporters.lerobot_cameras import Camera, camera_for, is_camera
 from lerobot_rl.data.exporters.lerobot_layout import COUNTERS, NUMBERS, Layout
 from lerobot_rl.data.options import ImportOptions
-from lerobot_rl.data.recording import natural_order
 from lerobot_rl.data.rules.described import lerobot_key
 from lerobot_rl.data.rules.keys import camera_name, role_of
 from lerobot_rl.spec.data_spec import DataSpec
@@ -30,6 +29,7 @@ from lerobot_rl.spec.episode import (
     is_observation,
     key_name,
 )
+from lerobot_rl.spec.names import natural_order
 from lerobot_rl.spec.observations import spell
 
 Rows = dict[str, np.ndarray]

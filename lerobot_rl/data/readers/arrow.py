@@ -11,10 +11,11 @@ import numpy as np
 
 from lerobot_rl.data.limits import check_nesting, check_size, size_limit
 from lerobot_rl.data.options import ImportOptions
-from lerobot_rl.data.recording import Recording, StepList, check_is_data, flatten, naming, natural_order
+from lerobot_rl.data.recording import Recording, StepList, check_is_data, flatten, naming
 from lerobot_rl.data.rules.keys import ATTRIBUTES
 from lerobot_rl.durable import read_json
 from lerobot_rl.errors import DatasetError, import_extra
+from lerobot_rl.spec.names import natural_order
 
 _PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 MAGICS = (_PARQUET, _ARROW_FILE, _ARROW_STREAM)

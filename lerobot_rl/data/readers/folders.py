@@ -17,12 +17,12 @@ from lerobot_rl.data.recording import (
     flatten,
     is_mapping,
     naming,
-    natural_order,
     plain,
     text_or_bytes,
 )
 from lerobot_rl.durable import read_json
 from lerobot_rl.errors import LeRobotRLError
+from lerobot_rl.spec.names import natural_order
 from lerobot_rl.store.episode_store import is_labels_file
 
 _EPISODE = re.compile(rf"(.*[\s_-])?{EPISODE_WORDS}[\s_-]?\d.*|[\d\s_:.T-]+", re.IGNORECASE)

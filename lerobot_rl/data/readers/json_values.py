@@ -11,8 +11,9 @@ import numpy as np
 from lerobot_rl.data.limits import check_nesting
 from lerobot_rl.data.readers import arrow
 from lerobot_rl.data.readers.tables import Tables
-from lerobot_rl.data.recording import flatten, natural_order, shape_of
+from lerobot_rl.data.recording import flatten, shape_of
 from lerobot_rl.errors import DatasetError, import_extra
+from lerobot_rl.spec.names import natural_order
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _SPACE = re.compile(r"\s*")

@@ -16,10 +16,11 @@ from lerobot_rl.data.readers.arrow import read_table
 from lerobot_rl.data.readers.foreign import check_no_pointers
 from lerobot_rl.data.readers.lerobot_video import VideoSpan
 from lerobot_rl.data.readers.unfinished_parquet import is_unfinished
-from lerobot_rl.data.recording import naming, natural_order
+from lerobot_rl.data.recording import naming
 from lerobot_rl.data.rules.keys import role_of, wants_camera
 from lerobot_rl.durable import read_json
 from lerobot_rl.errors import DatasetError, LeRobotRLError
+from lerobot_rl.spec.names import natural_order
 
 _WHOLE_FILE = VideoSpan(0, math.inf)
 _EPISODE_FIELDS = ("episode_index", "episode_id", "episode_idx", "episode", "ep_idx")

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lerobot_rl.data.recording import Recording
+from lerobot_rl.data.recording import Recording, SideBySide
 from lerobot_rl.durable import read_json
 from lerobot_rl.errors import DatasetError
 from lerobot_rl.spec.data_spec import DataSpec
@@ -58,8 +58,11 @@ def data_spec_of(part: Path, first: Recording) -> DataSpec | None:
 
 
 def completed(recording: Recording, data_spec: DataSpec) -> Recording:
-    """With a Tuple observation's parts named as in HDF5, whichever way it was stored."""
+    """With a Tuple observation's parts named as in HDF5, whichever way it was stored. A matrix is one action."""
     columns = {re.sub(r"^(observations\b.*\.)(\d+)$", r"\1_index_\2", name): c for name, c in recording.columns.items()}
+    for name, column in columns.items():
+        if name.partition(".")[0] == "actions" and len(getattr(column, "shape", ())) > 2:
+            columns[name] = SideBySide([column])
     return dataclasses.replace(recording, columns=columns, data_spec=data_spec)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from lerobot_rl.data.limits import check_nesting
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.readers import joining, tuples
+from lerobot_rl.data.readers.action_tuples import with_numbered_parts
 from lerobot_rl.data.readers.batches import batch_size, episode_of, is_chunk
 from lerobot_rl.data.readers.instances import Instance
 from lerobot_rl.data.readers.numbered import EPISODE_WORDS, split_numbered
@@ -23,12 +24,12 @@ from lerobot_rl.data.recording import (
     flatten,
     is_mapping,
     naming,
-    natural_order,
     plain,
     shape_of,
 )
 from lerobot_rl.data.rules.keys import ATTRIBUTES
 from lerobot_rl.errors import DatasetError
+from lerobot_rl.spec.names import natural_order
 
 _NUMBERED = re.compile(rf"{EPISODE_WORDS}[_-]?\d+", re.IGNORECASE)
 _EPISODE_ENDS = "meta.episode_ends"
@@ -90,7 +91,7 @@ class _Search:
         elif is_mapping(first) and self._are_steps(items):
             if (odd := next((step for step, item in enumerate(items) if not is_mapping(item)), None)) is not None:
                 raise DatasetError(f"step {odd} is a {type(items[odd]).__name__}, not a dict.")
-            yield from self._visit_columns(flatten(items), place, "list of steps")
+            yield from self._visit_columns(self._columns(flatten(items)), place, "list of steps")
         elif tuples.are_one_step_episodes(items):
             raise DatasetError(
                 "it holds episodes of one step each, as tuples of unnamed lists, which are too short to tell what is "
@@ -112,7 +113,7 @@ class _Search:
         if items and isinstance(first := plain(items[0]), list) and first and tuples.is_step(first[0]):
             steps = itertools.chain.from_iterable(item for item in map(plain, items) if isinstance(item, list))
             self._named(tuples.as_columns(list(itertools.islice(steps, tuples.SAMPLE))))  # one episode may not tell
-        joinable = len(items) >= joining.FEWEST and is_mapping(items[0]) and self._is_short_episode(flatten(items[0]))
+        joinable = len(items) >= joining.FEWEST and is_mapping(items[0]) and self._is_joinable(items[0])
         yield from self._joined(len(items), by_key if joinable else None, visit_one, place, "list of trajectories")
 
     def _joined(
@@ -133,7 +134,11 @@ class _Search:
             else:
                 yield from itertools.chain.from_iterable(map(visit_one, range(start, stop)))
 
-    def _is_short_episode(self, columns: dict[str, Any]) -> bool:
+    def _is_joinable(self, episode: Any) -> bool:
+        """Whether it is short, and plain columns. Joining would make matrices of Tuple actions."""
+        if with_numbered_parts(episode, self._roles) is not episode:
+            return False
+        columns = flatten(episode)
         has_actions = bool(shape_of(self._roles.find(columns, "action")))
         has_envs = shape_of(self._roles.find(columns, "reward", "done", "terminal", "terminated"))[1:2] > (1,)
         return has_actions and not has_envs and joining.are_short(columns) and not batch_size(columns, self._roles)
@@ -143,7 +148,7 @@ class _Search:
         if not holders:
             if not value and isinstance(value, Instance):
                 raise NoStepsError(f"it holds a {value.kind} with no fields.")
-            yield from self._visit_columns(flatten(value), place)  # whose missing action is reported later
+            yield from self._visit_columns(self._columns(value), place)  # whose missing action is reported later
             return
         place = place.past(_entries({name: child for name, child in value.items() if name not in holders}))
         for name in sorted(holders, key=natural_order):
@@ -240,7 +245,10 @@ class _Search:
 
     def _named(self, fields: list[Any]) -> dict[str, Any]:
         self._field_names = self._field_names or tuples.field_names(fields, self._roles)
-        return tuples.named(fields, self._field_names, self._roles)
+        return self._columns(tuples.named(fields, self._field_names, self._roles))
+
+    def _columns(self, value: Any) -> dict[str, Any]:
+        return flatten(with_numbered_parts(value, self._roles))
 
     def _names_an_action(self, value: Any) -> bool:
         """Directly, or through a key mapping that reaches into a nested dict. Statistics and settings do not count."""
@@ -268,7 +276,7 @@ class _Search:
         if self._are_steps_of_envs(items):
             return True
         for item in items[:99]:
-            columns = flatten(item)
+            columns = self._columns(item)
             action, outcome = find(columns, "action"), find(columns, "reward", "done", "terminal")
             if action is None:
                 return False

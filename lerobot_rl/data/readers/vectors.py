@@ -9,9 +9,10 @@ import re
 from collections.abc import Mapping, Sequence
 
 from lerobot_rl.data.options import ImportOptions
-from lerobot_rl.data.recording import NoStepsError, natural_order
+from lerobot_rl.data.recording import NoStepsError
 from lerobot_rl.data.rules.keys import role_of
 from lerobot_rl.errors import DatasetError, spelled
+from lerobot_rl.spec.names import natural_order
 from lerobot_rl.spec.observations import spell
 
 _NO_OPTIONS = ImportOptions()

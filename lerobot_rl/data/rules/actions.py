@@ -5,10 +5,11 @@ import math
 import numpy as np
 
 from lerobot_rl.data.options import ImportOptions, Report
-from lerobot_rl.data.recording import Array, FileColumn, OneOfEach, Recording, SideBySide, filled, natural_order
-from lerobot_rl.data.rules.keys import UMI_POSE, role_of
+from lerobot_rl.data.recording import Array, FileColumn, OneOfEach, Recording, SideBySide, filled
+from lerobot_rl.data.rules.keys import UMI_POSE, mapped, role_of
 from lerobot_rl.data.rules.observed import Names, Observed
 from lerobot_rl.errors import DatasetError, suggestion
+from lerobot_rl.spec.actions import PartPath, dimension_names, part_order, part_path
 from lerobot_rl.spec.observations import spell
 
 _LEAST_HORIZON = 4  # fewer vectors at a step may as well be one for each arm or agent
@@ -17,12 +18,20 @@ _SAMPLED_ROWS = 64
 
 def action_parts(recording: Recording, names: Names, options: ImportOptions, report: Report) -> list[FileColumn]:
     """The action; or else its parts in the order of their names, which is the same in every kind of file."""
-    paths = [()] if () in names else sorted(names, key=lambda path: list(map(natural_order, path)))
+    paths = [()] if () in names else sorted(names, key=lambda path: part_order(part_path(path)))
     parts = [FileColumn.of(names[path], filled(recording.columns[names[path]])) for path in paths]
-    parts = [_first_of_chunks(part, recording, options, report) for part in parts]
-    if len(parts) > 1:
+    if len(parts) == 1:
+        parts = [_whole_action(parts[0], recording, options, report)]
+    else:
+        parts = _without_chunks(parts, options, report)
         report.count(f"actions joined from {_widths(parts)}, in that order (keys= gives another)", _length(parts))
     return parts
+
+
+def names_of(parts: list[FileColumn], options: ImportOptions) -> list[str]:
+    """Of the dimensions of an action in parts, as an env's are named. Empty if it is whole."""
+    sizes = [(_path_of(part.name, options), math.prod(part.values.shape[1:])) for part in parts]
+    return dimension_names(sizes) if all(path for path, _ in sizes) else []
 
 
 def stand_in_names(recording: Recording, options: ImportOptions) -> list[str]:
@@ -66,6 +75,15 @@ def joined(parts: list[FileColumn]) -> FileColumn:
     return FileColumn(" + ".join(part.name for part in parts), SideBySide([part.values for part in parts]))
 
 
+def _path_of(name: str, options: ImportOptions) -> PartPath:
+    """A key that `keys=` only gives a place in the action keeps its own name."""
+    path = role_of(name, options)[1]
+    if not (mapped(name, options)[1] and path and path[0].isdigit()):
+        return part_path(path)
+    role, within = role_of(name, ImportOptions())
+    return part_path(within if role == "action" and within else [name])
+
+
 def _state_named(name: str, recording: Recording, observed: Observed) -> FileColumn:
     """By the file's name, or by ours."""
     for key, source in observed.now.items():
@@ -78,7 +96,7 @@ def _state_named(name: str, recording: Recording, observed: Observed) -> FileCol
     return FileColumn.of(own, recording.columns[own])
 
 
-def _first_of_chunks(part: FileColumn, recording: Recording, options: ImportOptions, report: Report) -> FileColumn:
+def _whole_action(part: FileColumn, recording: Recording, options: ImportOptions, report: Report) -> FileColumn:
     """Samples for a chunked policy hold `[horizon, size]` at each step. Only the first of those was taken there."""
     shape = part.values.shape[1:]
     if options.chunks is False and len(shape) > 1:
@@ -93,9 +111,25 @@ def _first_of_chunks(part: FileColumn, recording: Recording, options: ImportOpti
                 f"'{part.name}' has shape {list(shape)} at each step, but an action is a vector. Pass chunks=True if "
                 "those are the next few actions, of which the first is kept, or chunks=False to join them into one."
             )
-    decision = f"chunks of {shape[0]} actions, of which the first is kept (chunks=False joins them into one)"
-    report.count(decision, part.values.shape[0])
+    _report_chunks(part, report)
     return FileColumn(part.name, OneOfEach(part.values, 0))
+
+
+def _without_chunks(parts: list[FileColumn], options: ImportOptions, report: Report) -> list[FileColumn]:
+    """A part may well be a matrix, so only `chunks=True` or an overlap shows that it is a chunk."""
+    matrices = [part for part in parts if len(part.values.shape) == 3 and part.values.shape[1] > 1]
+    chunked = [part for part in matrices if options.chunks or (options.chunks is None and _overlap(part.values))]
+    if not chunked:
+        return parts
+    _report_chunks(chunked[0], report)
+    horizon = chunked[0].values.shape[1:2]
+    firsts = {part.name: OneOfEach(part.values, 0) for part in parts if part.values.shape[1:2] == horizon}
+    return [FileColumn(part.name, firsts.get(part.name, part.values)) for part in parts]
+
+
+def _report_chunks(part: FileColumn, report: Report) -> None:
+    rows, horizon = part.values.shape[:2]
+    report.count(f"chunks of {horizon} actions, of which the first is kept (chunks=False joins them into one)", rows)
 
 
 def _overlap(chunks: Array) -> bool:

@@ -21,7 +21,7 @@ from lerobot_rl.spec.episode import ACTION, Columns
 class _Source:
     """What is done to each episode of one source."""
 
-    given: tuple[DataSpec | None, float | None]
+    given: tuple[DataSpec | None, float | None, list[str]]
     data_spec: DataSpec  # afterwards
     changes: Changes
     ratio: float  # of its rate to the import's
@@ -41,7 +41,7 @@ class Conformer:
 
     def rearrange(self, table: Table, columns: Columns) -> Columns:
         """Steps from this table, in the import's units and order."""
-        given = table.recording.data_spec, self._rate_of(table)
+        given = self._given_by(table)
         if self._source is None or self._source.given != given:
             self._source = self._admit(table, columns)
         for name, change in self._source.changes:
@@ -70,6 +70,9 @@ class Conformer:
         self._report.count(f"episodes resampled from {source.given[1]:g} fps, with {steps} steps made into one")
         return resample(episode, source.ratio, source.kinds)
 
+    def _given_by(self, table: Table) -> tuple[DataSpec | None, float | None, list[str]]:
+        return table.recording.data_spec, self._rate_of(table), table.action_names
+
     def _rate_of(self, table: Table) -> float | None:
         if self._rated is None or self._rated[0]() is not table:
             self._rated = weakref.ref(table), self._rates.of(table.recording)
@@ -92,7 +95,7 @@ class Conformer:
         for field in dataclasses.fields(DataSpec):
             self._report.facts.pop(field.name, None)
         self._report.facts |= self._shared.to_json()
-        return _Source((table.recording.data_spec, self._rate_of(table)), data_spec, changes, ratio)
+        return _Source(self._given_by(table), data_spec, changes, ratio)
 
     def _at_rate(self, data_spec: DataSpec) -> tuple[DataSpec, float]:
         own, wanted = data_spec.fps, self._options.fps

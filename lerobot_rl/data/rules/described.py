@@ -47,7 +47,12 @@ def table_data_spec(table: Table, columns: Columns, fps: float | None, options: 
             names[ours] = said.names[source.name]
         if field.shape == (len(said.units.get(source.name, ())),):
             units[ours] = said.units[source.name]
-    action_is_its_own = table.roles["action"].name in (ACTION, "actions")
+    if columns[episode.ACTION].shape[1:] == (len(table.action_names),):
+        names.setdefault(ACTION, table.action_names)
+    parts = table.roles["action"].name.split(" + ")
+    action_is_its_own = parts in ([ACTION], ["actions"]) or (
+        not options.keys and all(part.startswith("actions.") for part in parts)  # as Minari has a Dict or a Tuple
+    )
     env = said.env if action_is_its_own and not table.action_is_next_state else {}
     found = {"names": names, "units": units, "cameras": cameras, "env": env, "features": features}
     return dataclasses.replace(said, fps=fps, render_fps=None, **found)  # type: ignore[arg-type]

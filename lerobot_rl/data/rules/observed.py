@@ -14,12 +14,12 @@ from lerobot_rl.data.recording import (
     Recording,
     SideBySide,
     is_text,
-    natural_order,
     shape_of,
 )
 from lerobot_rl.data.rules.keys import camera_name, clash, is_dropped_by_name, is_info, role_of, wants_camera
 from lerobot_rl.data.rules.pictures import Pictures
 from lerobot_rl.errors import DatasetError, suggestion
+from lerobot_rl.spec.names import natural_order
 from lerobot_rl.spec.observations import Named, is_rgb, named_as, observation_name
 
 Names = dict[tuple[str, ...], str]

@@ -40,6 +40,7 @@ class Table:
     human_actions: list[Any] | None  # for each step, the action during an intervention or None
     timing: Timing = ALIGNED
     action_is_next_state: bool = False
+    action_names: list[str] = dataclasses.field(default_factory=list)  # of its dimensions, if it is in parts
     marks: dict[str, str] = dataclasses.field(default_factory=dict)  # its keys for `discount`, `step_type`, `valids`
     _read: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
@@ -132,10 +133,12 @@ def make_table(
     now, later, stacked = observed
     if not now:
         raise lacks("observation", recording)
+    action_names: list[str] = []
     if stand_ins:
         action_parts = actions.next_states(recording, stand_ins, observed, report)
     else:
         action_parts = actions.action_parts(recording, found["action"], options, report)
+        action_names = actions.names_of(action_parts, options)
     roles = {"action": actions.joined(action_parts)}
     found.pop("action", None)
     rewards = [recording.columns[name] for name in choose("next reward", "reward").values()]
@@ -170,6 +173,7 @@ def make_table(
         roles["first"] = FileColumn(roles["reward"].name, starts)
 
     table.action_is_next_state = bool(stand_ins)
+    table.action_names = action_names
     table.timing = timing(table, options)
     _apply_timing(table, report)
 

@@ -54,6 +54,7 @@ class Agent(abc.ABC):
     policy: nn.Module
 
     agent_spec: AgentSpec | None = None  # unless it was constructed directly
+    first_frames: Mapping[str, Any] = {}  # by camera, of a robot's demonstrations
     env_recipe: dict[str, Any] | None = None  # of the env that it was made for, where that is known
 
     def __init__(self, spaces: Spaces, device: str | torch.device = "cpu") -> None:

@@ -11,6 +11,7 @@ from torchrl.envs import EnvBase
 from lerobot_rl.agents.base import Agent, AgentSpec
 from lerobot_rl.agents.contract import TRAINED_ON
 from lerobot_rl.agents.crop_resize import frame_policy, resized_view
+from lerobot_rl.agents.first_frames import first_frames_of
 from lerobot_rl.agents.network_agent import NetworkAgent
 from lerobot_rl.agents.registry import BASE, builder_of, is_at_hand, settings_of, takes_base
 from lerobot_rl.agents.spaces import Spaces, check_typical_action
@@ -60,6 +61,7 @@ def make_agent(
     agent.env_recipe = recipe_of(env)
     agent.leaves_out = tuple(leaves_out)
     check_dataset(agent, dataset)
+    agent.first_frames = first_frames_of(dataset, agent.spaces) or (init_from or agent).first_frames
     if dataset is not None:
         normalise(agent, dataset, init_from)
     elif isinstance(agent, NetworkAgent) and agent.needs_rewards and not agent.spaces.bounds:

@@ -1,5 +1,6 @@
 """Playing a blind trial: every policy from each start, in an order that only the ledger knows."""
 
+import contextlib
 import dataclasses
 import itertools
 import sys
@@ -31,7 +32,7 @@ class BlindTrial:
         policies: In the order of the ledger's names.
         filmed: The number of starts whose episodes have videos.
         until_winner: Stop at the first start after which there is one.
-        show_start: Before each turn, is given the episode whose start is to be matched, or None for a new start.
+        showing_start: Goes around a turn, with the number of the episode whose start a person is to match.
     """
 
     env: EnvBase
@@ -44,7 +45,7 @@ class BlindTrial:
     task: Task | None
     filmed: int
     until_winner: bool
-    show_start: Callable[[int | None], None] = lambda episode: None
+    showing_start: Callable[[int], contextlib.AbstractContextManager] = contextlib.nullcontext
 
     def play(self) -> None:
         """The turns that are left, or until the operator stops."""
@@ -62,9 +63,8 @@ class BlindTrial:
                     awaits_winner = False
                 while ledger.whole_starts == start:
                     turn = ledger.turn
-                    if is_watched:
-                        self._announce(turn)
-                    self._play_turn(turn, seed)
+                    with self._announced(turn) if is_watched else contextlib.nullcontext():
+                        self._play_turn(turn, seed)
                     if ledger.turn == turn or operator_has_left(self.env):
                         return
                     progress.update()
@@ -72,7 +72,7 @@ class BlindTrial:
     def _has_winner(self, starts: int) -> bool:
         return starts % max(starts // _LOOKS, 1) == 0 and self.ledger.standings()["winner"] is not None
 
-    def _announce(self, turn: int) -> None:
+    def _announced(self, turn: int) -> contextlib.AbstractContextManager:
         count = len(self.policies)
         start, position = divmod(turn, count)
         earlier = [row["episode"] for row in self.ledger.rows if row["turn"] >= start * count]
@@ -80,7 +80,7 @@ class BlindTrial:
         if is_hardware(self.env):
             text += " Put the scene exactly as it was at this start." if earlier else " Set a new scene, and mark it."
         _say(text)
-        self.show_start(earlier[0] if earlier else None)
+        return self.showing_start(earlier[0]) if earlier else contextlib.nullcontext()
 
     def _play_turn(self, turn: int, seed: int) -> None:
         env = self.env

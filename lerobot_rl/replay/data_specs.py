@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from lerobot_rl.replay.demonstrated import FASTEST, SPEED_MARGIN, demonstrated_l
 from lerobot_rl.replay.sampling.gather import Pick
 from lerobot_rl.replay.transformed import declared_keys
 from lerobot_rl.spec.data_spec import DataSpec
-from lerobot_rl.spec.episode import ACTION, STATE, Columns, key_name
+from lerobot_rl.spec.episode import ACTION, STATE, Columns, Key, key_name
 from lerobot_rl.spec.rates import TIMESTAMP, contradicts, measured_rate
 
 log = logging.getLogger(__name__)
@@ -55,6 +56,16 @@ def as_demonstrated(data_spec: DataSpec, replay: ExperienceReplay, episode: int 
     if data_spec.env.get("control") == "joints":
         found["home"] = _home_of(episodes, data_spec)
     return dataclasses.replace(data_spec, env=data_spec.env | {name: value for name, value in found.items() if value})
+
+
+def first_steps(replay: ExperienceReplay, keys: Sequence[Key], episodes: Sequence[int]) -> Columns:
+    """The first step of each of these episodes, by number, as it was recorded."""
+    if not (episodes and keys):
+        return {}
+    with replay.storage.folder.lock:
+        starts = replay.storage.folder.snapshot.episodes_numbered(np.array(episodes))["start"]
+        columns = replay.storage.read(Pick(np.array(starts)), keys=keys, next_keys=False)
+    return {key: columns[key] for key in keys}
 
 
 def _at_measured_rate(data_spec: DataSpec, episodes: list[Columns]) -> DataSpec:

@@ -132,10 +132,18 @@ def for_acting(options: TrainOptions, spaces: Spaces, dataset: Dataset | None, s
     return build_agent(name, spaces, options.device, settings_for(name, options.agent.settings, dataset, start))
 
 
-def for_playing(checkpoint: Checkpoint, env: EnvBase, device: str, kind: AgentOrKind | None) -> Agent:
+def for_playing(
+    checkpoint: Checkpoint, env: EnvBase, device: str, kind: AgentOrKind | None, *, spare_cameras: bool = False
+) -> Agent:
+    """With `spare_cameras`, the env may have some that the checkpoint does not use."""
     if checkpoint.spaces.schema:
         advice = "Use the env it was trained for."
-        checkpoint.spaces.check_fits(Spaces.of_env(env), ("the checkpoint", "the env"), advice)
+        offered = Spaces.of_env(env)
+        if spare_cameras:
+            unused = offered.cameras.keys() - checkpoint.spaces.cameras.keys()
+            used = {key: field for key, field in offered.schema.items() if key not in unused}
+            offered = dataclasses.replace(offered, schema=used)
+        checkpoint.spaces.check_fits(offered, ("the checkpoint", "the env"), advice)
     agent = checkpoint.load_agent(device, kind)
     check_suits(agent.policy.eval(), env)
     prepare(agent.policy)

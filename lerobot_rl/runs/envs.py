@@ -45,6 +45,7 @@ class Envs:
     choice: EnvChoice
     factory: Callable[..., Any] | None = None
     ready: EnvBase | None = None
+    guard: Callable[[EnvBase], contextlib.AbstractContextManager] = contextlib.nullcontext  # around each that is open
 
     @property
     def kind(self) -> Any:
@@ -76,9 +77,10 @@ class Envs:
     def open(self, **around: Any) -> Iterator[EnvBase]:
         """An env for a while. One that was given ready stays open for its owner."""
         if self.ready is not None and not around:
-            yield self.ready
+            with self.guard(self.ready):
+                yield self.ready
         else:
-            with contextlib.closing(self.make(**around)) as env:
+            with contextlib.closing(self.make(**around)) as env, self.guard(env):
                 yield env
 
     def for_workers(self, **around: Any) -> Callable[[], EnvBase]:

@@ -26,6 +26,7 @@ _CHANGEABLE = {
     *("offline_steps", "online_steps", "log_every", "checkpoint_every", "eval", "reward", "task"),
     *("logger", "console", "console_host", "console_port", "countdown", "insecure"),
     *("device", "compile", "source", "link", "teleop", "fps", "frames", "robot", "classifier", "random_warmup"),
+    "scene",
     *("resume", "output_dir", "config_dir", "dataset.path", "dataset.root", "env.port"),
     *("unfinished", "env.num_envs", "env.parallel"),
     "init_from",  # since its weights come from its own checkpoint
@@ -86,6 +87,7 @@ def _resumed_run(given: Sequence[Setting]) -> dict[str, Any]:
     if not (folder / CONFIG).is_file():
         raise ConfigError(f"There is no run to resume in {folder}: it has no {CONFIG}.")
     saved = read_options(folder, filled_in=False)
+    saved.pop("scene", None)  # which may lift a guard, and so is said anew at each start
     name = str(saved["agent"].get("name"))
     if name not in (_named_agent(given), OBJECT) and not is_at_hand(name):
         advice = f"If you trust it, pass agent={name}." if ":" in name else "Register it, and resume from Python."

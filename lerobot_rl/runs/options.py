@@ -60,6 +60,9 @@ class RunOptions(ConsoleOptions):
     device: Annotated[str, "or cpu, cuda, cuda:1"] = "auto"
     output_dir: Annotated[str | None, "by default a new folder under runs/"] = None
     classifier: Annotated[str | None, "a reward classifier's folder, to judge episodes by"] = None
+    scene: Annotated[
+        str | None, "a dataset whose first frames a robot's cameras must match, or off; by default the policy's own"
+    ] = None
     task: Annotated[str | None, "a sentence or an id for the episodes; by default the data's, if it has one"] = None
 
     def __post_init__(self) -> None:

@@ -37,6 +37,7 @@ from lerobot_rl.runs.envs import (
     rewarded_by,
 )
 from lerobot_rl.runs.options import RunOptions, TrainOptions
+from lerobot_rl.runs.scene import SceneCheck, robot_env_of
 from lerobot_rl.runs.sources import check_workers
 from lerobot_rl.runs.spaces import agents_spaces, spaces_of_absent_hardware
 from lerobot_rl.training.checkpoints import Checkpoint, LeRobotCheckpoint
@@ -78,6 +79,7 @@ class Plan(Generic[Options]):
 
     Attributes:
         options: With all that was left to the data and to the agent.
+        scene_check: Keeps each of the run's robots waiting while its cameras differ from the demonstrations'.
         checkpoint: The policy that is scored or recorded.
         init_from: The agent that training starts from.
         dataset: The prior data; or, in a recording, the episodes that the new ones must be like.
@@ -91,6 +93,7 @@ class Plan(Generic[Options]):
     role: Role
     options: Options
     objects: Objects
+    scene_check: SceneCheck
     checkpoint: Checkpoint | None = None
     init_from: Agent | None = None
     dataset: Dataset | None = None
@@ -106,8 +109,8 @@ class Plan(Generic[Options]):
         """Makes more envs of the run's kind."""
         env = self.objects.env
         if isinstance(env, EnvBase):
-            return Envs(self.options.env, ready=env)
-        return Envs(self.options.env, factory=env)
+            return Envs(self.options.env, ready=env, guard=self.scene_check.guarding)
+        return Envs(self.options.env, factory=env, guard=self.scene_check.guarding)
 
     def change(self, **options: Any) -> None:
         self.options = dataclasses.replace(self.options, **options)
@@ -121,7 +124,7 @@ def make_plan(
     console: OperatorState | None = None,
 ) -> Plan[Options]:
     """`stack` closes the env. With a `console`, the env is shown and controlled there."""
-    plan = Plan(role, options, objects)
+    plan = Plan(role, options, objects, SceneCheck(options, in_output_dir=role is not Role.RECORD))
     check_workers(options, plan.envs)
     _load_trained_policy(plan)
     _load_dataset(plan)
@@ -133,6 +136,7 @@ def make_plan(
         _make_agent(plan)
     else:
         _load_agent(plan, env_spaces)
+    _expect_scene(plan)
     return plan
 
 
@@ -268,3 +272,10 @@ def _load_agent(plan: Plan, env_spaces: Spaces | None) -> None:
     plan.spaces = env_spaces
     if plan.checkpoint:
         plan.agent = agents.for_playing(plan.checkpoint, plan.env, plan.options.device, plan.options.agent)
+
+
+def _expect_scene(plan: Plan) -> None:
+    if not (plan.agent and plan.env is not None and robot_env_of(plan.env)):
+        return
+    earlier = plan.checkpoint.path if plan.checkpoint else getattr(plan.options, "init_from", None)
+    plan.scene_check.expect(plan.agent, plan.dataset, earlier, plan.init_from)

@@ -19,6 +19,9 @@ from lerobot_rl.collect.policies import Policy, check_can_play
 from lerobot_rl.config.options import as_dict, leaves
 from lerobot_rl.console.operator_state import Job
 from lerobot_rl.data.readers.registry import is_buffer
+from lerobot_rl.envs.real.env import RobotEnv
+from lerobot_rl.envs.real.start_overlay import overlaying
+from lerobot_rl.envs.teleop.operator_ui import OperatorUI
 from lerobot_rl.envs.traits import data_spec_of, is_hardware, recipe_of, step_limit
 from lerobot_rl.envs.wrappers.intervention import unaided
 from lerobot_rl.errors import ConfigError, check_count, check_flag
@@ -26,15 +29,18 @@ from lerobot_rl.evaluation.blind import BlindTrial
 from lerobot_rl.evaluation.ledger import EPISODES, REPORT, Ledger
 from lerobot_rl.evaluation.standings import Standings
 from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.data_specs import first_steps
 from lerobot_rl.runs.agents import for_playing
 from lerobot_rl.runs.console import correct_in, open_console
 from lerobot_rl.runs.envs import Envs, frames_for
 from lerobot_rl.runs.evaluate import check_judge
 from lerobot_rl.runs.folder import check_new, claim, new_folder
 from lerobot_rl.runs.options import EvalOptions
-from lerobot_rl.runs.plan import Role, make_plan
-from lerobot_rl.runs.shared_env import shared_env
+from lerobot_rl.runs.plan import Plan, Role, make_plan
+from lerobot_rl.runs.scene import robot_env_of
+from lerobot_rl.runs.shared_env import shared_env, with_most_cameras
 from lerobot_rl.signals import StopRequest
+from lerobot_rl.spec.episode import is_observation
 from lerobot_rl.spec.metadata import Task, as_task
 from lerobot_rl.store.episode_store import UNLIMITED
 from lerobot_rl.training.checkpoints import Checkpoint
@@ -53,14 +59,15 @@ def run_trial(options: EvalOptions) -> Standings:
     with contextlib.ExitStack() as stack:
         operator_state = stack.enter_context(open_console(options, Role.EVAL, options.teleop.name))
         in_one_env = shared_env(options.env, dict(zip(names, checkpoints, strict=True)))
-        first = str(checkpoints[0].path)
-        for_first = dataclasses.replace(options, env=in_one_env, checkpoint=first, resume=False, until_winner=False)
-        plan = make_plan(Role.EVAL, for_first, stack, console=operator_state)
+        lead = with_most_cameras(checkpoints)
+        alone = dataclasses.replace(
+            options, env=in_one_env, checkpoint=str(lead.path), resume=False, until_winner=False
+        )
+        plan = make_plan(Role.EVAL, alone, stack, console=operator_state)
         options = dataclasses.replace(options, env=plan.options.env)
         env = plan.env
         assert env is not None
-        assert plan.agent
-        agents = [plan.agent, *(for_playing(each, env, options.device, options.agent) for each in checkpoints[1:])]
+        agents = [_entered(checkpoint, plan, is_lead=checkpoint is lead) for checkpoint in checkpoints]
         if has_judge:
             stack.enter_context(unaided(env))
 
@@ -81,10 +88,12 @@ def run_trial(options: EvalOptions) -> Standings:
             until_winner=options.until_winner,
         )
         turns = len(names) * trial.starts
-        if operator_state:  # which is told of no crop, since that may be one policy's alone
+        if operator_state:
             correct = functools.partial(correct_in, replay.root)
             left = max(turns - ledger.turn, 0)
             operator_state.job = Job("The policy", options.task, replay.episodes_written, left, correct)
+            if robot := robot_env_of(env):
+                trial.showing_start = functools.partial(_start_shown, robot, operator_state, replay)
         stop = stack.enter_context(StopRequest())
         try:
             with stop.at_once():
@@ -98,6 +107,26 @@ def run_trial(options: EvalOptions) -> Standings:
                 more = "" if ledger.turn < turns else f" eval.episodes={2 * ledger.whole_starts}"
                 print(f"To continue, run it again with {shlex.quote(f'output_dir={folder}')} resume=true{more}")
         return standings
+
+
+def _entered(checkpoint: Checkpoint, plan: Plan[EvalOptions], *, is_lead: bool) -> Agent:
+    """The plan has loaded the lead's."""
+    assert plan.agent
+    assert plan.env is not None
+    if is_lead:
+        return plan.agent
+    agent = for_playing(checkpoint, plan.env, plan.options.device, plan.options.agent, spare_cameras=True)
+    if robot_env_of(plan.env):
+        plan.scene_check.expect(agent, None, checkpoint.path)
+    return agent
+
+
+def _start_shown(
+    robot: RobotEnv, ui: OperatorUI, replay: ExperienceReplay, episode: int
+) -> contextlib.AbstractContextManager:
+    cameras = [key for key, field in replay.store.schema.items() if field.is_image and is_observation(key)]
+    first = first_steps(replay, cameras, [episode] if episode in replay.episode_numbers() else [])
+    return overlaying(robot, ui, {key[-1]: frames[0] for key, frames in first.items()})
 
 
 def eval_policies(
@@ -126,7 +155,7 @@ def eval_policies(
     entrants = _by_name(policies)
     checkpoints = [Checkpoint.load(each) if _is_path(each) else None for each in entrants.values()]
     players = [
-        _policy_of(for_playing(checkpoint, env, "auto", None) if checkpoint else entrant, env)
+        _policy_of(for_playing(checkpoint, env, "auto", None, spare_cameras=True) if checkpoint else entrant, env)
         for checkpoint, entrant in zip(checkpoints, entrants.values(), strict=True)
     ]
     place = output_dir and os.fspath(output_dir)

@@ -115,6 +115,8 @@ class Checkpoint:
         policy, training, _ = self._contents
         try:
             agent.load_state_dict(training["agent"] | {"policy": policy})
+            if "first_frames" in training:
+                agent.first_frames = {name: frames.numpy() for name, frames in training["first_frames"].items()}
             return training["loop"]
         except (KeyError, RuntimeError, ValueError) as error:
             reason = " ".join(str(error).split())
@@ -207,9 +209,12 @@ def _write(path: Path, step: int | None, env_steps: int, agent: Agent, loop: dic
         if OBJECT not in record["agent"].values():
             own = agent.agent_spec.build.__module__.startswith("lerobot_rl.")
             record["builder"] = agent.agent_spec.name if own else place_of(agent.agent_spec.build)
+    training = {"agent": state, "loop": loop}
+    if agent.first_frames:
+        training["first_frames"] = {name: torch.tensor(frames) for name, frames in agent.first_frames.items()}
     with durable.atomic_path(path, replace=True) as draft:
         save_state(draft / _POLICY, state.pop("policy"))
-        save_state(draft / _TRAINING, {"agent": state, "loop": loop})
+        save_state(draft / _TRAINING, training)
         durable.write_json(draft / _RECORD, record)
 
 

@@ -123,6 +123,53 @@ def test_a_slow_approach_and_an_episode_that_never_moves_are_not_trimmed():
     assert buffer_of(episodes).edit(range(21), trim_idle=True) == []
 
 
+def eased_reaches(length):
+    """With the least jerk, so that they set out and arrive ever more slowly."""
+    time = np.linspace(0, 1, length)[:, None]
+    share = 10 * time**3 - 15 * time**4 + 6 * time**5
+    ends = np.random.default_rng(0).uniform(-1, 1, (20, 2, 3))
+    paths = [np.float32(start + (goal - start) * share) for start, goal in ends]
+    return [{ACTION: path, STATE: path.copy()} for path in paths]
+
+
+@pytest.mark.parametrize("length", [30, 100])
+@pytest.mark.parametrize("wait", [0, 15])
+def test_a_move_that_eases_in_and_out_is_kept_whole(length, wait):
+    replay = buffer_of(waiting(rows, wait, wait, False) for rows in eased_reaches(length))
+    assert len(replay.edit(range(20), trim_idle=True)) == (20 if wait else 0)
+    for number in range(20 if wait else 0):
+        kept = replay.labels(number).keep
+        assert (kept.start, kept.stop) == pytest.approx((wait, wait + length), abs=1 + length // 100)
+
+
+@pytest.mark.parametrize("noise", [0, 0.001])
+def test_a_small_push_after_a_pause_is_kept(noise):
+    episodes = reaches(12)
+    count = len(episodes[0][ACTION])
+    episodes[0] = waiting(episodes[0], 0, 40, False, noise)
+    for key in ACTION, STATE:
+        episodes[0][key][-20:, 2] += 0.012 * np.minimum(np.arange(1, 21) / 5, 1, dtype="f4")
+    replay = buffer_of(episodes)
+    replay.edit(0, trim_idle=True)
+    assert replay.labels(0).keep.stop - count in (23, 24, 25)
+
+
+@pytest.mark.parametrize(
+    ("key", "steps", "kept"), [("reward", slice(-9, None), 12), ("reward", -9, 13), ("success", 3, 0)]
+)
+def test_a_reward_or_a_success_that_comes_during_a_wait_is_kept(key, steps, kept):
+    replay = lr.ExperienceReplay(None, 1000)
+    for rows in reaches(5):
+        episode = episode_of(waiting(rows, 10, 20, False))
+        episode["next", "reward"] = torch.zeros(len(episode), 1)
+        episode["next", "success"] = torch.zeros(len(episode), 1, dtype=torch.bool)
+        episode["next", key][steps] = 1
+        replay.extend(episode)
+    replay.edit(range(5), trim_idle=True)
+    assert all(episode["next", key].sum() == 1 for episode in replay.episodes())
+    assert replay.labels(4).keep.stop == len(episode) - 20 + kept
+
+
 def test_trimming_keeps_each_outcome_and_its_reward():
     replay = lr.ExperienceReplay(None, 1000)
     for rows, end in zip(reaches(5), ["key", "held", "failure", "reward", "unflagged"], strict=True):

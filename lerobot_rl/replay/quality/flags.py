@@ -73,6 +73,8 @@ class _Judging:
         self._least = least
         self._steps = measures["steps"]
         self._usual_steps = peers.usual(self._steps)
+        # Where few episodes tell what is usual for many entries, one entry of any episode stands out by chance.
+        self._doubt = 1 + max(15, entries.width) / len(self._steps)
         self.bits = np.zeros(len(self._steps), np.uint8)
         self.reasons: dict[int, list[str]] = collections.defaultdict(list)
 
@@ -129,17 +131,17 @@ class _Judging:
         self._flag("long", self._peers.standing(steps, deviations=2.3, ratio=1.5, slack=1).is_high, length)
         self._flag("long", is_slow & (steps > 1.25 * usual), lambda at: f"{length(at)}, and it moves slowly")
         is_whole = self._measures["is_whole"]
-        is_unfinished = self._peers.standing(self._measures["ending"], deviations=3, ratio=2, slack=1).is_high
-        is_unfinished &= is_whole & (1.25 * steps < usual)
+        is_unfinished = self._peers.standing(self._measures["ending"], deviations=3, ratio=1.6, slack=1).is_high
+        is_unfinished &= is_whole & (1.15 * steps < usual)
         self._flag("short", self._peers.standing(steps, deviations=2.7, ratio=1.5, slack=1).is_low & is_whole, length)
         self._flag("short", is_unfinished, lambda at: f"{length(at)}, and it ends where others do not")
 
     def reach(self) -> np.ndarray:
         beyond, offsets = self._measures["reach"].T
         names = np.array(self._entries.names or [""], object)[self._measures["reach_at"]]
-        doubt = 1 + 15 / len(beyond)  # in the usual bounds and spreads themselves
-        is_far = self._peers.standing(beyond, deviations=3.5, ratio=1.5, slack=1).is_high & (beyond > doubt / 2)
+        is_far = self._peers.standing(beyond, deviations=3.5, ratio=1.5, slack=1).is_high & (beyond > self._doubt / 2)
         self._flag("outlier", is_far, lambda at: f"{names[at, 0]} is {beyond[at]:.2g} usual ranges out of its range")
+        doubt = 1 + 15 / len(offsets)  # in the spreads themselves
         is_off = self._peers.standing(offsets, deviations=3, ratio=2.2, slack=1).is_high & (offsets > 4.5 * doubt)
         self._flag("outlier", is_off, lambda at: f"the mean of {names[at, 1]} is {offsets[at]:.2g} deviations off")
         return beyond
@@ -149,7 +151,7 @@ class _Judging:
         is_unexplained = (self.bits & (BITS["idle"] | BITS["jerky"] | BITS["frozen"])) == 0
         usual, is_high, _ = self._peers.standing(means, deviations=4, ratio=2, slack=0.05)
         ratios = (means + 0.05) / (usual + 0.05)
-        is_high &= ratios > 2 + 25 / len(ratios)  # a fit to few episodes suits some of them too well
+        is_high &= ratios > 1 + self._doubt + 10 / len(ratios)  # a fit to few episodes suits some of them too well
         reason = "the state strays from what the actions do {:.2g} times as far as usual"
         self._flag("outlier", is_high & is_unexplained, lambda at: reason.format(ratios[at]))
         jumps = self._peers.standing(worst, deviations=4, ratio=3, slack=1).is_high

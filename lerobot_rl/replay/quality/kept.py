@@ -16,7 +16,7 @@ from lerobot_rl.store.layout import Head
 log = logging.getLogger(__name__)
 
 FORMAT = "lerobot_rl episode table"
-VERSION = 1
+VERSION = 2
 """Raise it whenever a measure or a rule changes."""
 
 Arrays = dict[str, np.ndarray]

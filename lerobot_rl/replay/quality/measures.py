@@ -11,6 +11,7 @@ from lerobot_rl.replay.quality.steps import Spans
 Measures = dict[str, np.ndarray]
 """Arrays with a row for each episode."""
 
+ROUNDING = 1e-5  # of an entry's span; a smaller move is none, even where there is no noise
 _WILDEST = 1e6  # ranges; further values are clipped, so that no sum overflows
 _BURST_STEPS = 10
 _JERK_ENTRIES = 64
@@ -119,10 +120,18 @@ def _stuck(scaled: np.ndarray, changes: np.ndarray, spans: Spans, scales: Scales
         is_key = int(name >= scales.entries.width)
         if not is_key:  # a joint may well stay at its limit
             is_same[row] &= (scaled[name] > scales.limits[0, name]) & (scaled[name] < scales.limits[1, name])
+            is_same[row] &= ~_has_settled(changes[name], spans)
         steps = spans.longest(is_same[row], moves)
         which[steps > longest[:, is_key], is_key] = name
         longest[:, is_key] = np.maximum(longest[:, is_key], steps)
     return {"stuck": longest, "stuck_at": which}
+
+
+def _has_settled(changes: np.ndarray, spans: Spans) -> np.ndarray:
+    """At each step, whether an entry's latest change was a rounding's worth: it came to rest, and did not freeze."""
+    is_news = (changes != 0) | (spans.remaining == 0)
+    latest = changes[np.maximum.accumulate(np.where(is_news, np.arange(len(changes)), 0))]
+    return (latest != 0) & (np.abs(latest) < ROUNDING)
 
 
 def _cameras(marks: np.ndarray, moves: np.ndarray, spans: Spans) -> Measures:

@@ -9,13 +9,16 @@ from lerobot_rl.replay.filters import Runs
 from lerobot_rl.replay.idle import WithoutIdleStart
 from lerobot_rl.replay.outcomes import judgements
 from lerobot_rl.replay.quality.frames import UNSEEN
-from lerobot_rl.replay.quality.measures import pauses, scaled_values
+from lerobot_rl.replay.quality.measures import ROUNDING, pauses, scaled_values
+from lerobot_rl.replay.quality.scales import Scales
 from lerobot_rl.replay.quality.steps import Spans, blocks
 from lerobot_rl.replay.quality.stored import Extents, read_values, scales_of
 from lerobot_rl.replay.storage import EpisodeStorage
-from lerobot_rl.spec.episode import REWARD, SUCCESS, TERMINATED, Outcome
+from lerobot_rl.spec.episode import REWARD, SUCCESS, TERMINATED, Columns, Outcome
 from lerobot_rl.store.episode_store import Request
-from lerobot_rl.store.folder import BufferFolder, Snapshot
+from lerobot_rl.store.folder import Snapshot
+
+_NUDGE = 0.005  # of an entry's span, beyond which a move during the last wait is part of the episode
 
 
 def with_idle_trimmed(storage: EpisodeStorage, numbers: Sequence[int], request: Request) -> dict[int, Request]:
@@ -45,7 +48,8 @@ def idle_trims(storage: EpisodeStorage, numbers: Sequence[int]) -> dict[int, Req
         snapshot = folder.snapshot
         extents = Extents.of(snapshot)
         runs = Runs(*extents[:3]).where(np.isin(extents.numbers, numbers))
-        starts, stops = _moving(folder, snapshot, runs)
+        scales = scales_of(folder, snapshot)
+        starts, stops = _moving(snapshot, runs, scales)
         if waits:  # with a sensor's noise, and at the start as agents leave it out
             before_wait = runs.stops - waits.waits_at_ends(folder, runs)
             stops = np.where(before_wait > starts, np.minimum(stops, before_wait), stops)
@@ -55,16 +59,18 @@ def idle_trims(storage: EpisodeStorage, numbers: Sequence[int]) -> dict[int, Req
 
     requests = {}
     for place in np.flatnonzero((starts > runs.starts) | (stops < runs.stops)).tolist():
-        number = int(runs.numbers[place])
-        stop, request = _end(snapshot, int(stops[place]), int(runs.stops[place]), said[place])
-        first = int(snapshot.table["start"][number])
-        requests[number] = request._replace(keep=range(int(starts[place]) - first, stop - first))
+        old = range(runs.starts[place], runs.stops[place])
+        start = _start(snapshot, scales, range(old.start, starts[place] + 1), old)
+        stop, request = _stop(snapshot, scales, range(stops[place] - 1, old.stop), said[place])
+        if range(start, stop) != old:
+            number = int(runs.numbers[place])
+            first = int(snapshot.table["start"][number])
+            requests[number] = request._replace(keep=range(start - first, stop - first))
     return requests
 
 
-def _moving(folder: BufferFolder, snapshot: Snapshot, runs: Runs) -> tuple[np.ndarray, np.ndarray]:
+def _moving(snapshot: Snapshot, runs: Runs, scales: Scales) -> tuple[np.ndarray, np.ndarray]:
     """Each run without the steps at its ends that are as good as constant. Where all are, it stays whole."""
-    scales = scales_of(folder, snapshot)
     starts = runs.starts.copy()
     stops = runs.stops.copy()
     for block in blocks(stops - starts, scales.entries.width):
@@ -79,22 +85,72 @@ def _moving(folder: BufferFolder, snapshot: Snapshot, runs: Runs) -> tuple[np.nd
     return starts, stops
 
 
-def _end(snapshot: Snapshot, stop: int, old_stop: int, said: Outcome | None) -> tuple[int, Request]:
-    """Where an episode that is still from `stop` on may end, and what must be said for that end to mean the same."""
-    if stop == old_stop:
-        return stop, Request()
-    slots = snapshot.slots(np.arange(stop - 1, old_stop))
-    tail = {
-        key: snapshot.labelled[key].take(slots)[:, 0]
-        for key in (REWARD, SUCCESS, TERMINATED)
-        if key in snapshot.columns
-    }
+def _start(snapshot: Snapshot, scales: Scales, wait: range, episode: range) -> int:
+    """The first step to keep of an episode that is all but still in the steps of `wait`."""
+    if len(wait) <= scales.least:
+        return wait.start
+    still = _before_the_move(*_distances(snapshot, scales, wait), scales.least)
+    if still < scales.least:
+        return wait.start
+    first = min(still + 1, len(wait) - 1)
+    succeeded = _outcomes_at(snapshot, episode)[SUCCESS]
+    if succeeded.any() and not succeeded[first:].any():
+        first = int(succeeded.argmax())
+    return wait[first]
+
+
+def _stop(snapshot: Snapshot, scales: Scales, wait: range, said: Outcome | None) -> tuple[int, Request]:
+    """Where an episode that is all but still in `wait` may end, and what must be said for that end to mean the same."""
+    if len(wait) < scales.least:
+        return wait.stop, Request()
+    distances, noise = _distances(snapshot, scales, wait[::-1])
+    still = _before_the_move(distances, noise, scales.least)
+    is_away = distances[: still + 1] > np.maximum(5 * noise, _NUDGE)
+    nudges = np.flatnonzero((is_away[:-1] & is_away[1:]).any(1))
+    if len(nudges):
+        still = int(nudges[0]) - 1
+    if still + 1 < scales.least:
+        return wait.stop, Request()
+    return _end(snapshot, wait[-still - 1 :], said)
+
+
+def _distances(snapshot: Snapshot, scales: Scales, wait: range) -> tuple[np.ndarray, np.ndarray]:
+    """`[T, entries]`, in spans, from where each rests as the wait begins; and the deviation of each one's noise."""
+    scaled = scaled_values(read_values(snapshot, scales.entries, np.array(wait)), scales)
+    rows = scaled[np.isfinite(scales.quiet[:, 0])].T  # without clocks
+    changes = np.diff(rows[: max(len(rows) * 3 // 4, 3)], axis=0)  # the last of them may be the move's
+    is_noisy = (changes > 0).any(0) & (changes < 0).any(0)
+    noise = is_noisy * np.sqrt(np.square(np.diff(changes, axis=0)).mean(0) / 6)
+    rest = np.where(is_noisy, np.median(rows[: scales.least], axis=0), rows[0])
+    return np.abs(rows - rest), noise
+
+
+def _before_the_move(distances: np.ndarray, noise: np.ndarray, least: int) -> int:
+    """The last of a wait's steps before any entry sets out on the move that ends it, however slowly."""
+    earlier = distances[np.maximum(np.arange(len(distances)) - least, 0)]
+    is_leaving = (distances > 3 * noise + ROUNDING) & (distances > earlier + noise)
+    has_left = np.logical_and.accumulate(is_leaving[::-1]).any(1)
+    return len(distances) - 1 - int(has_left.sum())
+
+
+def _end(snapshot: Snapshot, wait: range, said: Outcome | None) -> tuple[int, Request]:
+    """The wait's first step is the last, unless a later one brings the success, or changes a sparse reward."""
+    tail = _outcomes_at(snapshot, wait)
+    rewards = tail.get(REWARD, np.zeros(len(wait)))
+    paid = np.flatnonzero(np.diff(rewards)) + 1 if len(np.unique(rewards)) <= 2 else np.empty(0, np.int64)
+    last = int(paid.max(initial=0))
     if tail[SUCCESS].any():
         first = int(tail[SUCCESS].argmax())
-        if first == len(slots) - 1:  # it was marked as it ended, so the mark moves
-            return stop, Request(success=True, reward=float(tail[REWARD][-1]) if REWARD in tail else None)
-        return stop + first, Request(success=True if tail[TERMINATED][-1] else None)
+        if first == len(wait) - 1 and len(paid) <= 1:  # it was marked as it ended, so the mark moves
+            return wait.start + 1, Request(success=True, reward=float(rewards[-1]) if REWARD in tail else None)
+        last = max(first, last)
+        return wait[last] + 1, Request(success=True if tail[TERMINATED][-1] and tail[SUCCESS][last] else None)
     if said == Outcome.FAILURE:
-        return stop, Request(success=False)
-    has_last_reward = REWARD in tail and tail[REWARD][-1] != tail[REWARD][-2] and np.ptp(tail[REWARD][:-1]) == 0
-    return old_stop if tail[TERMINATED][-1] or has_last_reward else stop, Request()
+        return wait.start + 1, Request(success=False)
+    return wait.stop if tail[TERMINATED][-1] else wait[last] + 1, Request()
+
+
+def _outcomes_at(snapshot: Snapshot, steps: range) -> Columns:
+    slots = snapshot.slots(np.arange(steps.start, steps.stop))
+    keys = [key for key in (REWARD, SUCCESS, TERMINATED) if key in snapshot.columns]
+    return {key: snapshot.labelled[key].take(slots)[:, 0] for key in keys}

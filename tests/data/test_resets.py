@@ -44,6 +44,20 @@ def test_rollouts_of_several_lengths_are_split_if_each_leaps_back_to_the_start(l
     assert lengths(load(log_of(*map(drifting, range(4), [150, 211, 98, 170])))) == [150, 211, 98, 170]
 
 
+def test_two_rollouts_of_unequal_length_are_split_if_one_step_comes_home(load):
+    def falling(seed, steps):
+        """Ever faster, so that the reset is no great leap."""
+        start = np.random.default_rng(seed).normal(0, 0.001, 8)
+        return start + np.arange(1, 9) * (1.5 ** np.arange(steps) - 1)[:, None] / 1.5**steps
+
+    assert lengths(load(log_of(falling(0, 23), falling(1, 31)))) == [23, 31]
+
+
+def test_two_rollouts_from_scattered_starts_are_refused(load):
+    with pytest.raises(lr.LeRobotRLError, match="into the rows 80, .*episode_length=130"):
+        load(log_of(drifting(0, 80), drifting(1, 50) + np.array([3, -2, 1, -4])))
+
+
 def test_time_limits_are_found_in_a_log_that_flags_only_its_terminals(load):
     rows = [50, 50, 21, 50, 50, 50, 50, 50, 30]
     log = log_of(*map(drifting, range(9), rows)) | {"terminals": np.arange(sum(rows)) == 120}
@@ -74,6 +88,10 @@ HONEST = {
     "an angle that wraps": np.hstack([TIME % 100, np.sin(2 * np.pi * TIME / 100), np.cos(2 * np.pi * TIME / 100)]),
     "reaches from home": np.sin(np.pi * (TIME % 100) / 100) * np.repeat(NOISE[:12], 100, axis=0),
     "a gap": np.delete(drifting(0, 1300), slice(517, 617), axis=0),
+    "short gaps": np.delete(drifting(0, 1280), np.add.outer([200, 450, 700, 1100], range(20)).ravel(), axis=0),
+    "a quaternion that changes its sign": np.hstack(
+        [drifting(0, 1200)[:, :3], np.cos(TIME / 2000 + np.arange(4)) * np.where(TIME % 470 < 200, 1, -1)]
+    ),
     "a glitch": drifting(0, 1200) * (TIME % 300 != 0),
     "noise": NOISE,
 }

@@ -1,8 +1,9 @@
 """Rollouts that were joined with no end flag, found by the resets between them.
 
-Two things show a reset. Most of the state *leaps* in one step, far more than in the steps around it. Or, where any
-step is as large as a leap, scattered states *collapse* onto the first one. Periodic motion does neither: it comes
-back to its start smoothly, and from the same place each time.
+Three things show a reset. Most of the state *leaps* in one step, far more than in the steps around it. Or, where any
+step is as large as a leap, scattered states *collapse* onto the first one. Or one step takes most of it *home*, from
+afar to almost the first state. Periodic motion does none of these: it comes back to its start smoothly, and from the
+same place each time.
 
 A row's *surprise* is minus the logarithm of the share of rows that leap as far, or lie as near to the first. It is
 about 1 for a row that is picked blindly, so the sum over evenly spaced rows says how likely they are by chance.
@@ -25,6 +26,12 @@ _ALIKE = 0.02  # of a dimension's spread, below which a difference is as good as
 _LIKELY, _CLEAR = 4.5, 12.0  # minus the logarithm of the chance
 _MARGIN = 0.75  # of surprise; the most surprising rows differ by less from one to the next
 _SUSPECTS = 8
+_HOME, _CLEARLY_HOME = 6, 20  # times nearer to the first state, after one step
+_FAR_LEAP = 4  # which, if it also crosses the state's spread, is more than a short gap
+_FLIP = 0.1  # of a step, by which a value that only changed its sign may differ in size
+_AFAR = 0.5  # of a dimension's spread
+_ABRUPT = 1.15  # times the longest step around it, which a glitch's way back equals
+_MANY_DIMENSIONS = 6  # in which noise does not come home by chance
 
 
 def unflagged_ends(table: Table, rows: range) -> np.ndarray:
@@ -56,17 +63,28 @@ class _Log:
     def __init__(self, states: np.ndarray) -> None:
         self.states = states
         self.length = len(states)
-        steps = np.abs(np.diff(states, axis=0, prepend=states[:1]))
-        around = np.broadcast_to(steps.mean(axis=0) / 2, steps.shape).copy()
-        for offset in range(1, _AROUND + 1):
-            np.maximum(around[offset:], steps[:-offset], out=around[offset:])
-            np.maximum(around[:-offset], steps[offset:], out=around[:-offset])
-        ratios = steps / around
+        self.steps = _step_sizes(states)
+        ratios = _against_neighbours(self.steps)
         # An impact changes the velocities and not the positions, and an angle that wraps changes alone.
         middle = (states.shape[1] - 1) // 2
         self.leaps = np.partition(ratios, middle, axis=1)[:, middle]
         self.leap_surprise = _surprise(-np.log1p(ratios).mean(axis=1))
         self.near_surprise = _surprise(np.log(np.abs(states - states[0]) + _ALIKE).mean(axis=1))
+
+    def homecomings(self) -> tuple[np.ndarray, np.ndarray]:
+        """The rows that one abrupt step brings home, and how many times nearer to the first state each is then."""
+        distances = np.linalg.norm(self.states - self.states[0], axis=1)
+        rows = np.flatnonzero(distances[:-1] > _HOME * distances[1:]) + 1
+        rows = rows[(rows >= _SHORTEST) & (rows < self.length - _AROUND)]
+        if not len(rows):
+            return rows, np.zeros(0)
+        size = self.states.shape[1]
+        abruptness = _against_neighbours(np.linalg.norm(self.steps, axis=1))
+        is_abrupt = abruptness[rows] > (_ABRUPT if size >= _MANY_DIMENSIONS else _LEAP)
+        moved = np.count_nonzero(self.steps[rows] > _AFAR, axis=1)
+        is_most = moved > max(min(size, _MANY_DIMENSIONS) // 2, 2)  # an angle that wraps comes home alone
+        rows = rows[is_abrupt & is_most]
+        return rows, distances[rows - 1] / np.maximum(distances[rows], _ALIKE)
 
     def candidate_lengths(self) -> list[int]:
         """The divisors of the number of rows and, for a last rollout that was cut short, those of some suspects."""
@@ -130,6 +148,26 @@ def _moving_states(table: Table, rows: range) -> np.ndarray | None:
     return states[:, moves] / spread[moves] if np.count_nonzero(moves) > 1 else None
 
 
+def _step_sizes(states: np.ndarray) -> np.ndarray:
+    """Into each row. A quaternion that changes its sign has not moved, though most of a pose then seems to leap."""
+    before = np.concatenate([states[:1], states[:-1]])
+    steps = np.abs(states - before)
+    mirrored = np.abs(states + before)
+    flips = mirrored < _FLIP * steps
+    rows = np.flatnonzero(np.count_nonzero(flips, axis=1) >= 3)
+    steps[rows] = np.where(flips[rows], mirrored[rows], steps[rows])
+    return steps
+
+
+def _against_neighbours(steps: np.ndarray) -> np.ndarray:
+    """Each step's size, over the largest of those around it, or half the mean if that is more."""
+    around = np.broadcast_to(steps.mean(axis=0) / 2, steps.shape).copy()
+    for offset in range(1, _AROUND + 1):
+        np.maximum(around[offset:], steps[:-offset], out=around[offset:])
+        np.maximum(around[:-offset], steps[offset:], out=around[:-offset])
+    return steps / around
+
+
 def _surprise(values: np.ndarray) -> np.ndarray:
     """For each, of being so small. The first row is no candidate, and is left at 0."""
     as_small = np.searchsorted(np.sort(values[1:]), values[1:], side="right")
@@ -143,19 +181,30 @@ def _evidence(surprises: np.ndarray) -> float:
 
 
 def _irregular_ends(log: _Log, rows: range, total: int) -> np.ndarray:
-    """Of rollouts that differ in length. A gap in a log leaps too, but lands anywhere."""
+    """Of rollouts that differ in length. A gap in a log leaps too, but not far, and lands anywhere."""
     starts = np.flatnonzero(log.leaps > _LEAP)
-    great = np.count_nonzero(log.leaps > _GREAT_LEAP)
+    is_great = log.leaps[starts] > _GREAT_LEAP
+    all_are_great = len(starts) > 0 and is_great.all()
     near_start = _evidence(log.near_surprise[starts])
-    if (
-        len(rows) == total
-        and great == len(starts)
-        and near_start >= 1.5 * _LIKELY
-        and log.near_surprise[starts].min() > 2
-    ):
-        return starts - 1
-    if great > 2 or near_start >= _LIKELY or (great == len(starts) > 0 and log.near_surprise[starts].min() > 3):
-        listed = ", ".join(map(str, starts[:5] + rows.start)) + (", …" if len(starts) > 5 else "")
+    farthest = log.near_surprise[starts].min(initial=np.inf)
+    homes, nearer = log.homecomings()
+    if len(rows) == total:
+        if all_are_great and near_start >= 1.5 * _LIKELY and farthest > 2:
+            return starts - 1
+        if len(homes) and np.isin(starts, homes).all() and nearer.min() > _CLEARLY_HOME:
+            return homes - 1
+
+    suspects = np.union1d(starts, homes)
+    lengths = np.unique(np.diff(suspects, prepend=0, append=log.length))
+    if len(suspects) and len(lengths) == 1 and lengths[0] >= _SHORTEST:
+        raise _refusal(f"it seems to be {len(suspects) + 1} rollouts of {lengths[0]:,} rows", lengths[0], total)
+    reach = np.sqrt(np.square(log.steps[starts]).mean(axis=1))  # in spreads
+    is_inside = (starts >= _SHORTEST) & (starts <= log.length - _SHORTEST)
+    crosses = (is_inside & (log.leaps[starts] > _FAR_LEAP) & (reach > 1)).any()
+    leaps_often = np.count_nonzero(is_great & (reach > _AFAR)) > 2
+    lands_near = near_start >= _LIKELY or (all_are_great and farthest > 3)
+    if crosses or leaps_often or lands_near or len(homes):
+        listed = ", ".join(map(str, suspects[:5] + rows.start)) + (", …" if len(suspects) > 5 else "")
         raise _refusal(f"its state leaps, as at a reset, into the rows {listed}", "N", total)
     return np.zeros(0, np.int64)
 

@@ -321,3 +321,44 @@ def test_mutated_bags_load_or_give_a_clean_error(tmp_path, container, rounds=40)
         with contextlib.suppress(lr.LeRobotRLError):
             loaded += bool(list(read_episodes([path], ImportOptions.of(keys=KEYS if number % 4 else None, fps=10))))
     assert 0 < loaded < rounds
+
+
+def with_outcomes(path, outcomes, **options):
+    """Two seconds at 10 Hz, beside each role's (time, value) messages."""
+    ros = BagWriter("mcap")
+    messages = [(n / 10, topic, ros.array([n, n])) for n in range(21) for topic in ("/state", "/command")]
+    for role, values in outcomes.items():
+        kind = "std_msgs/Float64" if role == "reward" else "std_msgs/Bool"
+        messages += [(time, f"/{role}", ros.message(kind, value)) for time, value in values]
+    bag = ros.write(path, sorted(messages, key=lambda message: message[0]))
+    keys = {"/state": "state", "/command": "action"} | {f"/{role}": role for role in outcomes}
+    return lr.load_dataset(bag, keys=keys, **options)
+
+
+@pytest.mark.parametrize("fps", [2, 10, 50])
+def test_each_reward_is_paid_once_at_any_rate(tmp_path, fps):
+    rewards = [(0.31, 1.0), (0.32, 0.0), (0.33, 4.0), (1.2, -2.0)]
+    paid = with_outcomes(tmp_path / "run", {"reward": rewards}, fps=fps)["next", "reward"][:, 0]
+    assert paid.sum() == 3
+    assert paid[int(np.ceil(1.2 * fps))] == -2
+
+
+@pytest.mark.parametrize(("true_until", "steps"), [(1.1, [6, 14]), (3, [21])])
+def test_an_end_that_stays_true_on_a_slow_topic_is_one_end(tmp_path, true_until, steps):
+    flags = [(n / 4, 0.4 < n / 4 < true_until) for n in range(9)]
+    data = with_outcomes(tmp_path / "run", {"terminated": flags}, fps=10)
+    assert list(map(len, data.episodes())) == steps
+    assert data["next", "terminated"].sum() == 1
+
+
+def test_the_listing_gives_outcomes_their_roles_and_falls_back_on_transforms(tmp_path):
+    ros = BagWriter("mcap")
+    rotation = ros.message("geometry_msgs/Quaternion", 0, 0, 0, 1)
+    messages = []
+    for n in range(11):
+        transform = ros.message("geometry_msgs/Transform", ros.message("geometry_msgs/Vector3", n, 0, 0), rotation)
+        frames = [ros.message("geometry_msgs/TransformStamped", "tool", transform)]
+        messages.append((n / 10, "/tf", ros.message("tf2_msgs/TFMessage", frames)))
+        messages += [(n / 10, "/env/reward", ros.message("std_msgs/Float64", 1.0))] * (n % 5 == 0)
+    with pytest.raises(lr.LeRobotRLError, match="keys={'/tf': 'state', '/env/reward': 'reward'}, fps=11, action_from"):
+        lr.load_dataset(ros.write(tmp_path / "run", messages))

@@ -10,7 +10,7 @@ from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.readers import ros_files, ros_listing
 from lerobot_rl.data.readers.picture_columns import DecodedRows, reframed_depth
 from lerobot_rl.data.readers.ros_files import Bag, Topic
-from lerobot_rl.data.readers.ros_tracks import Clock, Column, Frames, Track, track_for
+from lerobot_rl.data.readers.ros_tracks import Clock, Column, Ends, Events, Frames, Numbers, Rewards, Track, track_for
 from lerobot_rl.data.readers.vectors import sources_by_target
 from lerobot_rl.data.recording import ALIGNED, Recording, naming
 from lerobot_rl.data.rules.keys import role_of
@@ -18,8 +18,9 @@ from lerobot_rl.errors import DatasetError, VideoError, suggestion
 from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.spec.observations import spell
 
-_EVENTS = {"done", "terminal", "terminated", "truncated", "success", "first"}
-_OPTIONAL = {"reward", "intervention", "task", *_EVENTS}  # the steps do not wait for their first message
+_EVENTS: dict[str, type[Track]] = {"reward": Rewards, "success": Events, "first": Events}
+_EVENTS |= dict.fromkeys(("done", "terminal", "terminated", "truncated"), Ends)
+_OPTIONAL = {"intervention", "task", *_EVENTS}  # the steps do not wait for their first message
 _STEPS_PER_MESSAGE = 100
 _GAP = 2.5  # times a topic's usual interval, or a step if that is longer
 
@@ -90,9 +91,8 @@ def _follow(bag: Bag, sources: list[_Source], clock: Clock) -> np.ndarray:
             for source in by_connection[connection.id]:
                 if source.track is None:
                     deserialize = bag.deserializer(source.topic)
-                    source.track = track_for(
-                        source.key, source.path, deserialize, data, is_event=source.role in _EVENTS
-                    )
+                    kind = _EVENTS.get(source.role, Numbers)
+                    source.track = track_for(source.key, source.path, deserialize, data, kind)
                     if clock.start is None and all(each.track for each in awaited):
                         clock.start = end
                 source.track.take(step, end, data)

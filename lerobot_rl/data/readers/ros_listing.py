@@ -33,7 +33,7 @@ def listing(bag: Bag, path: Path) -> str:
     keys = _likely_keys(bag)
     if not keys:
         return f"{text}\nNone of them has numbers that can be read."
-    fps = suggested_fps(bag, [bag.topics[name] for name in keys])
+    fps = suggested_fps(bag, [bag.topics[name] for name in keys if not _outcome_role(bag.topics[name])])
     written = ",".join(f"{name}:{role}" for name, role in keys.items())
     words = ["lerobot-rl", "inspect", str(path), f"keys={{{written}}}", f"fps={fps}"]
     arguments = f"keys={keys}, fps={fps}"
@@ -60,10 +60,14 @@ def _likely_keys(bag: Bag) -> dict[str, str]:
     vectors.sort(key=lambda each: (each.kind != "joints", not _STATE.search(each.topic.name), -each.topic.count))
     commands = [each.topic for each in vectors if _COMMAND.search(each.topic.name.removesuffix("/state"))]
     commands.sort(key=lambda topic: (topic.name.endswith(("state", "joy")), -topic.count))
-    states = [each.topic for each in vectors if each.topic not in commands]
+    states = [each.topic for each in vectors if each.topic not in commands and not _outcome_role(each.topic)]
+    if not states:  # the frames of its transforms will do
+        states = [topic for topic in bag.topics.values() if topic.type_name.endswith("TFMessage") and topic.count > 1]
     keys = {topic.name: "state" for topic in states[:1]} | {topic.name: "action" for topic in commands[:1]}
     if not keys:
         return {}
+    outcomes = {_outcome_role(each.topic): each.topic.name for each in vectors}
+    keys |= {name: role for role, name in outcomes.items() if role}
     cameras = [each.topic for each in found if each.kind == "camera"]
     for topic in sorted(cameras, key=lambda topic: "Compressed" not in topic.type_name):
         words = [word for word in re.split("[/_]", topic.name.lower()) if word and word not in _CAMERA_WORDS]
@@ -71,6 +75,11 @@ def _likely_keys(bag: Bag) -> dict[str, str]:
         if role not in keys.values():  # else it is the same camera, sent both raw and compressed
             keys[topic.name] = role
     return dict.fromkeys(keys, "state") if list(keys.values()) == ["action"] else keys
+
+
+def _outcome_role(topic: Topic) -> str | None:
+    name = topic.name.rpartition("/")[2].lower()
+    return name if name in ("reward", "done", "terminated", "truncated", "success") else None
 
 
 def _kind(bag: Bag, topic: Topic) -> str | None:

@@ -103,7 +103,7 @@ class Track:
 
 
 class Numbers(Track):
-    """Poses, twists, arrays and single numbers. Before its first message, a reward or a flag is 0."""
+    """Poses, twists, arrays and single numbers. Before its first message, an intervention is 0."""
 
     _names: list[str] | None = None
 
@@ -125,20 +125,50 @@ class Numbers(Track):
 
 
 class Events(Track):
-    """An end flag or a success, which is set in the step that a true message falls in, or else in the last."""
+    """A success. Each message counts once: in the first step at or after it, or else in the last."""
 
     def take(self, step: int, time: int, data: bytes) -> None:
         numbers = ros_messages.numbers(self._value(data))
         if len(numbers) != 1:
-            raise DatasetError(f"a message has {len(numbers):,} numbers, but a flag has one.")
-        if numbers[0]:
-            self._samples.steps.append(step)
+            raise DatasetError(f"a message has {len(numbers):,} numbers, but a reward or a flag has one.")
+        self._samples.steps.append(step)
+        self._samples.values.append(numbers[0])
 
     def finish(self) -> None:
         pass
 
     def column(self, steps: np.ndarray) -> Column:
-        return Column(np.isin(steps, np.minimum(self._samples.steps, steps[-1])), np.zeros(0, np.int64))
+        return Column(self._combined(np.asarray(self._samples.values), steps), np.zeros(0, np.int64))
+
+    def _combined(self, values: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        return self._sums(values != 0, steps) > 0
+
+    def _sums(self, values: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """For each step. Of the messages up to the first, only the latest counts."""
+        rows = np.clip(np.asarray(self._samples.steps) - steps[0], 0, len(steps) - 1)
+        first = max(np.count_nonzero(rows == 0) - 1, 0)
+        return np.bincount(rows[first:], values[first:], len(steps))
+
+
+class Rewards(Events):
+    """The messages within a step add up, so the return is the same at any rate."""
+
+    def _combined(self, values: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        return self._sums(values, steps)
+
+
+class Ends(Events):
+    """A topic that also sends false tells a state, so a run of true messages is one end."""
+
+    def _combined(self, values: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        is_true = values != 0
+        if is_true.all():
+            return self._sums(is_true, steps) > 0
+        repeats = is_true & np.append(False, is_true[:-1])
+        flags = self._sums(is_true & ~repeats, steps) > 0
+        if repeats[-1] and flags.any():  # it stays true, so what follows is no further episode
+            flags[np.flatnonzero(flags)[-1] :] = True
+        return flags
 
 
 class Texts(Track):
@@ -239,8 +269,8 @@ class Frames(Track):
         return pixels.transpose(2, 0, 1) if pixels.ndim == 3 else pixels  # as it is stored, which saves a copy
 
 
-def track_for(name: str, path: tuple[str, ...], deserialize: Deserialize, data: bytes, *, is_event: bool) -> Track:
-    """By the topic's first message."""
+def track_for(name: str, path: tuple[str, ...], deserialize: Deserialize, data: bytes, numbers: type[Track]) -> Track:
+    """By the topic's first message. `numbers` is the kind that its role calls for, if it holds plain numbers."""
     message = deserialize(data)
     if ros_messages.is_partial(message):
         return Joints(name, path, deserialize)
@@ -249,4 +279,4 @@ def track_for(name: str, path: tuple[str, ...], deserialize: Deserialize, data: 
         return Frames(name, path, deserialize, value)
     if isinstance(getattr(value, "data", value), str) and not isinstance(value, np.ndarray):
         return Texts(name, path, deserialize)
-    return (Events if is_event else Numbers)(name, path, deserialize)
+    return numbers(name, path, deserialize)

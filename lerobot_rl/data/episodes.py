@@ -15,7 +15,7 @@ from lerobot_rl.data.readers.selection import Roles
 from lerobot_rl.data.recording import NoStepsError, Recording, shape_of
 from lerobot_rl.data.rules.contents import Contents
 from lerobot_rl.data.rules.importer import Importer
-from lerobot_rl.data.rules.table import lacks
+from lerobot_rl.data.rules.missing_keys import lacks
 from lerobot_rl.data.sources import describe, link_of
 from lerobot_rl.errors import DatasetError
 from lerobot_rl.migrations.edits import SharedLog
@@ -29,7 +29,7 @@ def read_episodes(
 ) -> Importer:
     """The episodes of all parts, one after another, as they have been edited.
 
-    `opened` gains the paths that a user's own reader opens.
+    `opened` gains the paths that a user's own reader opens, and the pictures that tables name.
     """
     importer = _importer(parts, options, opened, lenient=lenient, edited_buffers=True)
     importer.edits = SourceEdits()
@@ -103,6 +103,8 @@ def _importer(
             for recording in found:
                 if len(parts) > 1:
                     notes.expected_steps = None  # a reader knows only its own
+                if opened is not None:
+                    opened.update(recording.files)
                 recording.own_number = recording.number
                 yield recording if len(parts) == 1 else dataclasses.replace(recording, number=None, part=index)
         if len(strays.found) == len(parts):

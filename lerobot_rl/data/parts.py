@@ -2,16 +2,23 @@
 
 import contextlib
 import glob
+import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
 
 from lerobot_rl.data.limits import MAX_NESTING
+from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.readers import folders, foreign, lerobot_v1, ros_files, table_files
 from lerobot_rl.data.readers.registry import custom_reader, is_dataset
+from lerobot_rl.data.readers.selection import Roles
 from lerobot_rl.errors import DatasetError
 from lerobot_rl.spec.names import natural_order
 from lerobot_rl.store.episode_store import is_labels_file
+
+log = logging.getLogger(__name__)
+
+_MOST_PEEKS = 20
 
 DataFiles = Callable[[Path], list[Path]]
 """Lists the files of a folder that count."""
@@ -34,9 +41,32 @@ def find_parts(source: str | os.PathLike[str]) -> list[Path]:
 def _parts_of(path: Path) -> list[Path]:
     """Bags count only where there are no arrays, and text only where there is neither, since it may be their notes."""
     for data_files in (folders.data_files, _bag_files):
-        with contextlib.suppress(DatasetError):
-            return _expand(path, 0, data_files)
+        try:
+            parts = _expand(path, 0, data_files)
+        except DatasetError:
+            continue
+        if parts != [path]:
+            _check_no_other_steps(path, parts)
+        return parts
     return _expand(path, 0, table_files.text_files)
+
+
+def _check_no_other_steps(folder: Path, parts: list[Path]) -> None:
+    """Tables of steps beside arrays or bags may be further episodes, copies of those, or the only data."""
+    names = set(parts)
+    tables = [file for file in table_files.text_files(folder) if file not in names]
+    tables = [file for file in tables[:_MOST_PEEKS] if table_files.seems_to_hold_steps(file)]
+    if not tables:
+        return
+    stems = {part.stem for part in parts}
+    others = [file for file in tables if file.stem not in stems]
+    pattern = folder / f"*{(others or tables)[0].suffix}"
+    if others:
+        raise DatasetError(
+            f"{folder} holds tables of steps, such as {others[0].name}, beside {parts[0].name}. Name those that are "
+            f"the data, as in '{pattern}', or give a list of both."
+        )
+    log.warning("%s: tables that are named as its other files are taken for copies. '%s' reads them.", folder, pattern)
 
 
 def _bag_files(folder: Path) -> list[Path]:
@@ -54,7 +84,7 @@ def _expand(path: Path, depth: int, data_files: DataFiles, *, is_episode: bool =
     children = folders.listing(path)
     known = data_files(path)
     custom = [child for child in children if child.is_file() and custom_reader(child)]
-    if known and not custom and data_files is not _bag_files and (is_episode or folders.has_a_file_per_key(known)):
+    if known and not custom and data_files is not _bag_files and (is_episode or _has_a_file_per_key(path, known)):
         return [path]
     if custom:
         known = [file for file in known if file.suffix.lower() in folders.SUFFIXES]
@@ -80,6 +110,14 @@ def _expand(path: Path, depth: int, data_files: DataFiles, *, is_episode: bool =
     foreign.check_no_pointers(path)
     hint = f" Name one of its folders: {', '.join(folder.name for folder in inner[:10])}." if inner else ""
     raise DatasetError(f"{path} holds no dataset file of a known kind.{hint}")
+
+
+def _has_a_file_per_key(folder: Path, files: list[Path]) -> bool:
+    """Beside observations.npy, the actions may be a table."""
+    roles = Roles(ImportOptions())
+    if any(roles.of(file.stem) in ("now", "loose now") for file in files[:_MOST_PEEKS]):
+        files = list({*files, *table_files.text_files(folder)})
+    return folders.has_a_file_per_key(files)
 
 
 def _series_within(inner: list[Path], depth: int) -> list[Path]:

@@ -84,6 +84,7 @@ class Recording:
     timing: Timing | None = None  # as its format declares; otherwise its keys and values must show it
     pictures: Collection[str] | None = None  # the keys that are, if its format declares each key's dtype
     keys: Mapping[str, str | None] | None = None  # what is left of `keys=`, if the reader has joined columns by it
+    files: Collection[str] = ()  # that it reads outside its own path, for the cache to watch
     part: int = 0  # its place among the files of the import
     own_number: int | None = None  # the `number` that its reader gave it, which a merge replaces
 

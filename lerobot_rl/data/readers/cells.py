@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from lerobot_rl.data.readers.frame_paths import PICTURE_PATH
 from lerobot_rl.errors import DatasetError, import_extra
 
 _WORDS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
@@ -23,6 +24,8 @@ def has_numbers(column: Any) -> bool:
     """Whether it is a column of numbers or lists, perhaps with faults in it, rather than one of words."""
     compute = import_extra("pyarrow.compute", "tables")
     cells = column[:1000].drop_null()
+    if len(cells) and PICTURE_PATH.search(cells[0].as_py()):  # whose name may begin with its number
+        return False
     matches = compute.match_substring_regex(cells, f"({_NUMBER})|({_LIST})")
     return 2 * (compute.sum(matches).as_py() or 0) >= len(cells) > 0
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -59,16 +59,20 @@ def has_a_file_per_key(files: Collection[Path]) -> bool:
     return len(files) > 1 and any(roles.of(file.stem) == "action" for file in files)
 
 
-def read(folder: Path, files: list[Path], load: Callable[[Path], Any], options: ImportOptions) -> list[Recording]:
-    """`files` are those of its files that `load` reads."""
-    roles, values = Roles(options), {file: plain(load(file)) for file in files}
+def read(
+    folder: Path, contents: dict[Path, Any], options: ImportOptions, used: Collection[Path] = ()
+) -> list[Recording]:
+    """From the `contents` of its data files. Those name the pictures in the inner folders that are `used`."""
+    roles = Roles(options)
+    files = list(contents)
+    values = {file: plain(content) for file, content in contents.items()}
     families = [family_of(file) for file in files]
     series = max(filter(None, families), key=families.count, default=None)
     if families.count(series) > 1 and series and not has_a_file_per_key(files):  # a file for each step
         steps = [values.pop(file) for file, family in zip(files, families, strict=True) if family == series]
         values[folder / "steps"] = steps
 
-    beside = _other_entries(folder, files)
+    beside = _other_entries(folder, [*files, *used])
     has_frames = any(isinstance(entry, StepList) for entry in beside.values())
     tree: dict[str, Any] = {}
     for file, value in values.items():

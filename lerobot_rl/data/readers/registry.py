@@ -118,13 +118,11 @@ def _first_bytes(path: Path) -> bytes:
 def _read_file_per_key(path: Path, options: ImportOptions) -> Iterable[Recording]:
     foreign.check_no_pointers(path)
     files = folders.data_files(path)
-    if not files and table_files.text_files(path):
-        return table_files.read_folder(path, options)
-    if not files:
+    if not files and not table_files.text_files(path):
         raise DatasetError(
             f"{path} holds no dataset file, unlike the folders beside it. Remove it, or name them by a glob."
         )
-    return folders.read(path, files, _load, options)
+    return table_files.read_folder(path, {file: _load(file) for file in files}, options)
 
 
 def _load(path: Path) -> Any:

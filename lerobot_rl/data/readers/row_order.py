@@ -6,11 +6,15 @@ from typing import Any
 import numpy as np
 
 from lerobot_rl.data.readers.selection import Roles
+from lerobot_rl.data.recording import is_text
 from lerobot_rl.data.rules.keys import mapped
 from lerobot_rl.errors import DatasetError, spelled
 
 _ENV = re.compile(r"env(_?(id|ids|idx|index))?")
+# These may as well be something that one robot observes or chooses, so they count only if rows share their times.
+_AGENT = re.compile(r"agent|(environment|agent|arena|worker|actor|robot|vehicle|drone)_?(id|ids|idx|index|name)")
 _COUNTER = re.compile(r"(episode_|ep_)?(step|time_?step|frame)(_?(index|idx|id|num|number))?")
+_FEWEST_STEPS = 10  # fewer may be the phases of a task
 _TIME = re.compile(r"t|(time|time_?stamp|stamp|sim_time|elapsed|elapsed_time)(_?[\[(]?(s|sec|seconds|ms|us|ns)[\])]?)?")
 
 
@@ -19,20 +23,30 @@ def put_in_order(columns: dict[str, Any], roles: Roles, restarts: np.ndarray) ->
 
     Returns what was done, for the report.
     """
-    paths = {name: mapped(name, roles.options)[0] for name in columns}
-    scalars = {name: ".".join(paths[name]) for name, column in columns.items() if _is_number_per_row(column)}
-    envs = next((columns[name] for name, path in scalars.items() if _ENV.fullmatch(path)), None)
+    paths = {name: ".".join(mapped(name, roles.options)[0]) for name in columns}
+    scalars = {name: paths[name] for name, column in columns.items() if _is_number_per_row(column)}
+    counter = next((name for name, path in scalars.items() if _COUNTER.fullmatch(path)), None)
+    clock = counter or next((name for name, path in scalars.items() if _TIME.fullmatch(path)), None)
+    episode = next((name for name in scalars if roles.of(name) == "episode"), None)
+    apart = [name for name, path in paths.items() if _ENV.fullmatch(path)]
+    agents = [name for name, path in paths.items() if _AGENT.fullmatch(path)]
+    if agents and clock and _share_times(columns[clock], columns[episode] if episode else None):
+        apart += agents
+    for name in apart:
+        if isinstance(columns[name], list) and is_text(columns[name]):
+            columns[name] = np.unique(np.asarray(columns[name], str), return_inverse=True)[1]
     decisions = {}
-    if envs is not None and np.diff(envs).any():
+    envs = _envs([columns[name] for name in apart])
+    if envs is not None:
         by_env = np.argsort(envs, kind="stable")
         _reorder(columns, by_env)
         restarts = restarts[by_env] | np.append(False, np.diff(envs[by_env]) != 0)
         decisions["envs kept apart"] = len(np.unique(envs))
-    counter = next((name for name, path in scalars.items() if _COUNTER.fullmatch(path)), None)
-    clock = counter or next((name for name, path in scalars.items() if _TIME.fullmatch(path)), None)
-    ids = roles.find({name: columns[name] for name in scalars}, "episode")
+    ids = columns[episode] if episode else None
     episodes = np.zeros(len(restarts)) if ids is None else ids
 
+    if counter and "step" in paths[counter]:  # a frame may well last for several steps
+        _check_one_row_per_step(counter, columns[counter], episodes)
     order = None if restarts.any() else _sorting(episodes, columns[clock] if clock else None)
     if order is not None:
         _reorder(columns, order)
@@ -58,6 +72,29 @@ def is_clock(name: str) -> bool:
 
 def _is_number_per_row(column: Any) -> bool:
     return isinstance(column, np.ndarray) and column.ndim == 1 and column.dtype.kind in "iuf"
+
+
+def _share_times(clock: np.ndarray, episodes: np.ndarray | None) -> bool:
+    moments = clock if episodes is None else np.stack([episodes, clock], axis=1)
+    return 3 * len(np.unique(moments, axis=0)) <= 2 * len(clock)
+
+
+def _envs(columns: list[Any]) -> np.ndarray | None:
+    """A number for each row, by the columns that number an env or an agent. None if there is only one."""
+    changing = [column for column in columns if _is_number_per_row(column) and np.diff(column).any()]
+    return np.unique(np.stack(changing, axis=1), axis=0, return_inverse=True)[1].reshape(-1) if changing else None
+
+
+def _check_one_row_per_step(name: str, steps: np.ndarray, episodes: np.ndarray) -> None:
+    """A counter that runs 0, 0, 1, 1 shows several robots, whose rows would be taken for one's."""
+    ticks = np.diff(steps)[np.diff(episodes) == 0]
+    repeats = np.count_nonzero(ticks == 0)
+    rises = np.count_nonzero(ticks > 0)
+    if repeats >= rises >= _FEWEST_STEPS:
+        raise DatasetError(
+            f"several of its rows have the same '{name}', as when agents or envs are logged in turns. Name the column "
+            f"that tells them apart, as in keys={{'name': 'env_id'}}. If each row is a step, keys={{'{name}': None}}."
+        )
 
 
 def _sorting(episodes: np.ndarray, clock: np.ndarray | None) -> np.ndarray | None:

@@ -13,6 +13,7 @@ from lerobot_rl.data.limits import check_size, size_limit
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.readers import arrow, delimited, folders, json_values
 from lerobot_rl.data.readers.foreign import is_text
+from lerobot_rl.data.readers.selection import Roles
 from lerobot_rl.data.readers.structures import recordings_in
 from lerobot_rl.data.readers.tables import Tables
 from lerobot_rl.data.recording import Recording, naming
@@ -22,6 +23,8 @@ SUFFIXES = {".csv", ".tsv", ".json", ".jsonl", ".ndjson"}
 _NOTE = re.compile("args|calib|config|info|manifest|meta|param|setting|stats|statistics|summary", re.IGNORECASE)
 _PICKLE = b"\x80"
 _GZIP = b"\x1f\x8b"
+_PEEK = 1 << 12
+_DIMENSION = re.compile(r"_?\d+$|_[xyz]$")
 _JSON = re.compile(rb"\s*(\{|\[\s*[\[{\]\d\"-])")
 
 
@@ -44,16 +47,35 @@ def text_files(folder: Path) -> list[Path]:
 
 
 def read_text(path: Path, options: ImportOptions) -> list[Recording]:
-    tables = Tables(options)
+    tables = Tables(options, path.parent)
     container, value = _load(path, tables)
     return tables.described(recordings_in(value, str(path), container, tables.options))
 
 
-def read_folder(folder: Path, options: ImportOptions) -> list[Recording]:
-    """One recording's files: a table beside folders of frames, or a file for each key."""
-    tables = Tables(options)
-    values = {file: _load(file, tables, is_one_key=_is_key(file, tables))[1] for file in text_files(folder)}
-    return tables.described(folders.read(folder, list(values), values.__getitem__, tables.options))
+def read_folder(folder: Path, arrays: dict[Path, Any], options: ImportOptions) -> list[Recording]:
+    """One recording's files: a table beside folders of frames, or a file for each key.
+
+    Beside the contents of its files of `arrays`, a table counts only as a key that they lack, such as rewards.csv.
+    """
+    tables = Tables(options, folder)
+    files = text_files(folder)
+    if arrays:
+        stems = {file.stem for file in arrays}
+        is_by_key = any(_is_key(file, tables) for file in arrays)
+        files = [file for file in files if is_by_key and _is_key(file, tables) and file.stem not in stems]
+    if not files:
+        return folders.read(folder, arrays, options)
+    values = {file: _load(file, tables, is_one_key=_is_key(file, tables))[1] for file in files}
+    return tables.described(folders.read(folder, arrays | values, tables.options, tables.picture_folders))
+
+
+def seems_to_hold_steps(path: Path) -> bool:
+    """Whether an observation and an action are named near its start."""
+    with naming(str(path)), path.open("rb") as file:
+        start = file.read(_PEEK).decode(errors="replace")
+    roles = Roles(ImportOptions())
+    found = {roles.of(_DIMENSION.sub("", name)) for name in set(re.findall(r"[A-Za-z][\w./]*", start))}
+    return "action" in found and not found.isdisjoint({"now", "loose now"})
 
 
 def read_arrow(path: Path, options: ImportOptions) -> list[Recording]:

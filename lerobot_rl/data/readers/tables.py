@@ -4,27 +4,27 @@ import collections
 import dataclasses
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lerobot_rl.data.limits import MAX_COLUMNS, check_nesting
 from lerobot_rl.data.options import ImportOptions
-from lerobot_rl.data.readers import arrow, cells
+from lerobot_rl.data.readers import arrow, cells, frame_paths
 from lerobot_rl.data.readers.numbered import EPISODE_WORDS
 from lerobot_rl.data.readers.row_order import is_clock, put_in_order
 from lerobot_rl.data.readers.selection import Roles
 from lerobot_rl.data.readers.vectors import Holds, Vector, find_vectors, in_numeric_order
-from lerobot_rl.data.recording import Recording, Timing, flatten
+from lerobot_rl.data.recording import Recording, Timing, flatten, naming
 from lerobot_rl.data.rules.keys import mapped
 from lerobot_rl.errors import DatasetError, import_extra, spelled
 from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.spec.observations import spell
 
 _EPISODE_COLUMN = re.compile(rf"(?:{EPISODE_WORDS}|run)(_?(id|idx|index|no|nr|num|number|name))?")
-_UNNAMED = re.compile(
-    r"|Unnamed: \d+|__index_level_\d+__"
-)  # an index, or what a spreadsheet saves beyond the last column
+# An index, or what a spreadsheet saves beyond the last column.
+_UNNAMED = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
 _NUMBER_TYPES = ("int", "uint", "float", "double", "halffloat", "bool", "decimal", "null")
 _FLAGS = {"done", "terminal", "terminated", "truncated", "success", "intervention", "first"}
 _NUMERIC = {"action", "reward", "mask", "countdown", *_FLAGS}
@@ -33,8 +33,11 @@ _NUMERIC = {"action", "reward", "mask", "countdown", *_FLAGS}
 class Tables:
     """Joins the columns of a file's tables, and then tells the recordings that are found in it what was done."""
 
-    def __init__(self, options: ImportOptions) -> None:
+    def __init__(self, options: ImportOptions, folder: Path | None = None) -> None:
+        """`folder` is where the pictures that cells name are looked for."""
         self._options = options
+        self._folder = folder
+        self.picture_folders: set[Path] = set()  # those in which some were found
         self.decimal_point = "."  # of numbers that are still text
         self._has_discrete_actions = False
         self._keys = dict(options.keys or {})
@@ -53,6 +56,8 @@ class Tables:
         for recording in recordings:
             recording.keys = self._keys
             recording.data_spec = data_spec
+            if self.picture_folders:
+                _with_frames(recording)
             if self._has_discrete_actions:
                 _fill_discrete_actions(recording, Roles(self.options))
         if recordings:
@@ -80,6 +85,8 @@ class Tables:
             raise DatasetError(f"it has {len(names):,} columns, over the limit of {MAX_COLUMNS:,}.")
         own = {name: array for name, array in zip(names, arrays, strict=True) if not _UNNAMED.fullmatch(name)}
         found = _without_structs(own)
+        unfilled = dict.fromkeys(name for name, array in found.items() if name not in own and _is_unfilled(array))
+        found = {name: array for name, array in found.items() if name not in unfilled}
         contents = {name: _holds(array) if name in own else Holds.OTHER for name, array in found.items()}
         vectors, keys = find_vectors(contents, self._options)
         roles = self._roles(keys, found)
@@ -96,7 +103,7 @@ class Tables:
         columns: dict[str, Any] = {vector.key: None for vector in vectors}  # so that unused ones are listed once
         columns |= {vector.key: self._joined(vector, found) for vector in used}
         columns |= {name: self._column(name, array, roles) for name, array in found.items() if name not in joined}
-        columns = flatten(columns)
+        columns = flatten(columns | unfilled)
         if rows:
             restarts = np.zeros(length, bool) if restarts is None else restarts
             self.decisions.update(put_in_order(columns, roles, restarts[rows.start : rows.stop]))
@@ -148,7 +155,13 @@ class Tables:
         if not _is_used(role) and not _is_text(array) and not _is_number(array) and "string" in str(array.type):
             return arrow.column_of(name, array)
         if _is_text(array) and role not in _NUMERIC and not (_is_used(role) and _holds(array) is not Holds.WORDS):
-            return _texts(array)
+            return self._paths_or_texts(name, _texts(array))
+        if role == "action" and _holds(array) is Holds.WORDS:
+            words = sorted(set(filter(None, _texts(array[:1000]))))
+            raise DatasetError(
+                f"'{name}' holds words ({', '.join(words):.100}), and only the env knows their numbers. Replace them "
+                f"by those, as with a DataFrame's map, or leave it out with keys={{'{name}': None}}."
+            )
         column = self._numbers(name, array)
         if role == "action" and array.null_count and str(array.type).startswith(("int", "uint")):
             self._has_discrete_actions = True
@@ -156,6 +169,13 @@ class Tables:
         if role in _FLAGS and is_float and not (column == 0).any():  # a flag that is written only where it is set
             return np.nan_to_num(column)
         return column
+
+    def _paths_or_texts(self, name: str, texts: list[str | None]) -> list[Any]:
+        paths = frame_paths.located(name, texts, self._folder) if self._folder else None
+        if paths is None:
+            return texts
+        self.picture_folders.update(paths[0].parents)
+        return paths
 
     def _numbers(self, name: str, array: Any) -> Any:
         """An empty cell is NaN, and a date is the seconds since the first."""
@@ -186,6 +206,22 @@ def _without_structs(arrays: dict[str, Any], depth: int = 0) -> dict[str, Any]:
         else:
             flat[name] = array
     return flat
+
+
+def _is_unfilled(array: Any) -> bool:
+    """A logger may write a field for every sensor that a robot could have, with null or [] for those that it lacks."""
+    return str(array.type) in ("null", "list<item: null>")
+
+
+def _with_frames(recording: Recording) -> None:
+    """In place of its columns of paths."""
+    files: list[str] = []
+    for name, column in recording.columns.items():
+        if isinstance(column, list) and column and isinstance(column[0], Path):
+            with naming(recording.source):
+                recording.columns[name] = frame_paths.frames(name, column)
+            files += map(str, column)
+    recording.files = files
 
 
 def _check_distinct(names: Sequence[str], needed: set[str]) -> None:

@@ -19,6 +19,9 @@ _NO_OPTIONS = ImportOptions()
 _VECTOR_ROLES = {"action", "now", "next", "loose now", "loose next", "goal now", "goal next"}
 _UNIT = re.compile(r"\s*[\[(](?!\d+[\])])[^\[\]()]*[\])]$")
 _LAST_NUMBER = re.compile(r"(.*?)[\s_./-]*[\[(]?(\d{1,9})[\])]?(\D*)", re.DOTALL)
+_BRACKETS = re.compile(r"(\[[^\]]*\])")
+_NUMBER_RANGE = re.compile(r"\[(\d{1,4})-(\d{1,4})\]")
+_NEXT_FORMS = ("next_{}", "{}_next", "new_{}", "{}_new", "{}'", "{}_prime")
 _PART_OF_ACTION = re.compile(r"action\.\d+")
 # After "action_" or "state_", these words say something about the vector, and are no dimension of it.
 _ABOUT = (
@@ -70,14 +73,14 @@ def find_vectors(columns: Mapping[str, Holds], options: ImportOptions) -> tuple[
     named = _named({name: holds for name, holds in free.items() if name not in taken}, names, numbered)
     taken = {member for vector in named for member in vector.members}
     found = named + [vector for vector in numbered if taken.isdisjoint(vector.members)]
-    return _by_target(chosen + found, names, keys), keys
+    return _with_next(_by_target(chosen + found, names, keys), names, keys), keys
 
 
 def _as_asked(names: Sequence[str], keys: dict[str, str | None]) -> list[Vector]:
     """For each pattern in `keys`, such as "joint*_pos", the columns that it matches."""
     vectors = []
     for pattern in [key for key in keys if re.search(r"[*?\[]", key) and key not in names]:
-        members = [name for name in names if fnmatch.fnmatchcase(spelled(name), spelled(pattern)) and name not in keys]
+        members = [name for name in _matching(pattern, names) if name not in keys]
         if not members:
             raise NoStepsError(f"none of its columns ({', '.join(names):.300}) matches '{pattern}', which keys= names.")
         if keys[pattern] is None:
@@ -86,6 +89,19 @@ def _as_asked(names: Sequence[str], keys: dict[str, str | None]) -> list[Vector]
         else:
             vectors.append(Vector(pattern, in_numeric_order(members)))
     return vectors
+
+
+def _matching(pattern: str, names: Sequence[str]) -> list[str]:
+    """As a shell would, in any spelling; but `[8-11]` is those four numbers."""
+    pieces = _BRACKETS.split(pattern)
+    pieces[::2] = map(spelled, pieces[::2])
+    patterns = ["".join(pieces).lower()]
+    if numbers := _NUMBER_RANGE.search(patterns[0]):
+        before, _, after = patterns[0].partition(numbers[0])
+        digits = len(numbers[1]) if numbers[1].startswith("0") else 1
+        patterns = [f"{before}{number:0{digits}}{after}" for number in range(int(numbers[1]), int(numbers[2]) + 1)]
+    matches = re.compile("|".join(map(fnmatch.translate, patterns)) or "(?!)").match
+    return [name for name in names if matches(spelled(name))]
 
 
 def _numbered(free: dict[str, Holds], names: Sequence[str], asked: set[tuple[str, ...]]) -> list[Vector]:
@@ -199,6 +215,29 @@ def _by_target(vectors: list[Vector], names: Sequence[str], keys: dict[str, str 
             for source in sources:
                 del keys[source]
             keys[vectors[-1].key] = target
+    return vectors
+
+
+def _with_next(vectors: list[Vector], names: Sequence[str], keys: dict[str, str | None]) -> list[Vector]:
+    """Where `keys` makes an observation of `x` and `y`, `next_x` and `next_y` are the next one. Updates `keys`."""
+    roles = {source: role_of(target, _NO_OPTIONS)[0] for source, target in keys.items() if target}
+    if not {"now", "loose now"} & set(roles.values()) or {"next", "loose next"} & set(roles.values()):
+        return vectors
+    members = {spell(name): [name] for name in names} | {spell(vector.key): vector.members for vector in vectors}
+    free = {spelled(name): name for name in names if name not in keys}
+    following = {}
+    for source in [source for source, role in roles.items() if role in ("now", "loose now")]:
+        own = members.get(spell(source), [])
+        candidates = [[free.get(form.format(spelled(name)), "") for name in own] for form in _NEXT_FORMS]
+        later = next(filter(all, candidates), None)
+        if not later or not set(later).isdisjoint(own):
+            return vectors
+        following[f"next_{keys[source]}"] = later
+    for target, later in following.items():
+        vectors = [vector for vector in vectors if set(later).isdisjoint(vector.members)]
+        if len(later) > 1:
+            vectors.append(Vector(target, later))
+        keys[target if len(later) > 1 else later[0]] = target
     return vectors
 
 

@@ -14,7 +14,18 @@ UMI_POSE = re.compile(r"robot(\d+)_(eef_pos|eef_rot_axis_angle|gripper_width)")
 """UMI's zarr has these for each gripper, and no action."""
 
 _OBSERVATION = {"observation", "observations", "obs", "ob", "obses", "obss", "obs1"}
-_NEXT = {"obs2": "next_obs", "obs_tp1": "next_obs", "state2": "next_state", "obs_t": "obs"}
+_RARER_SPELLINGS = {  # which give way to the usual one, if a file has both
+    "obs": "obs_t current_obs current_observation",
+    "next_obs": "obs2 obs_tp1",
+    "state": "current_state",
+    "next_state": "state2",
+    "action": "chosen_action selected_action",
+    "reward": "step_reward instant_reward immediate_reward",
+    "done": "is_done",
+    "terminated": "is_terminated",
+    "truncated": "is_truncated",
+}
+_USUAL = {rare: usual for usual, spellings in _RARER_SPELLINGS.items() for rare in spellings.split()}
 # These count as the observation only if nothing above does: beside `obs`, robomimic's `states` is the simulator's.
 _LOOSE_OBSERVATION = {"state", "states", "image", "images", "pixels", "rgb", "agent_pos", "environment_state"}
 _LOOSE_OBSERVATION |= {"vector"}  # DreamerV3's
@@ -134,7 +145,7 @@ def _is_success(path: tuple[str, ...]) -> bool:
 
 def _undecorated(name: str) -> str:
     bare = _DECORATED.fullmatch(name)[1]  # type: ignore[index]
-    return _NEXT.get(bare, bare)
+    return _USUAL.get(bare, bare)
 
 
 def preference(name: str, options: ImportOptions) -> int:

@@ -13,6 +13,7 @@ from lerobot_rl.data.recording import ALIGNED, FileColumn, Recording, Timing, fi
 from lerobot_rl.data.rules import actions, markers
 from lerobot_rl.data.rules.keys import END_FLAGS, FROM_INFO, SPELLINGS, UNCLAIMED, clash, mapped, preference, role_of
 from lerobot_rl.data.rules.metadata import Constant, as_constant, find_constants, is_number_per_step
+from lerobot_rl.data.rules.missing_keys import lacks
 from lerobot_rl.data.rules.observed import Names, find_observations
 from lerobot_rl.data.rules.pictures import Pictures
 from lerobot_rl.errors import DatasetError
@@ -217,16 +218,6 @@ def _is_renamed_field(name: str, options: ImportOptions) -> bool:
     """Whether one of our own further tensors, such as `reward_buffer`, only looks like another library's key."""
     path, renamed = mapped(name, options)
     return not renamed and bool(path) and (preference(name, options) != 0 or path[0] == "collector")
-
-
-def lacks(what: str, recording: Recording) -> DatasetError:
-    several = ""
-    if what == "action":
-        several = " Several keys are joined in the order given. If it has none, action_from=state takes the next state."
-    return DatasetError(
-        f"none of its keys ({', '.join(list(recording.columns)[:30])}) is the {what}. "
-        f"Say which is, as in keys={{'name': '{what}'}}.{several} It was read as: {recording.layout}."
-    )
 
 
 def _listed_stops(

@@ -25,18 +25,26 @@ class CameraFeeds:
 
     Attributes:
         is_wanted: Whether a page has asked for pictures since `shown` was set.
-        framing: An agent's own crop of the env's frames.
+        overlays: By camera, the pictures that take the place of its frames for now.
+        crop_resize: An agent's own crop of the env's frames.
     """
 
     def __init__(self) -> None:
         self.rig: Rig | None = None
         self.shown: Mapping[str, np.ndarray] = {}
+        self.overlays: Mapping[str, np.ndarray] = {}
         self.is_wanted = False
+        self.shows_agents_crop = True
         self.crop_resize: CropResize | None = None
         self._encoded: dict[str, tuple[Any, bytes]] = {}
 
     def pictures(self) -> list[Picture]:
         """Without waiting for any camera."""
+        pictures = {picture.name: picture for picture in self._frames()}
+        pictures |= {name: Picture(name, overlay, None) for name, overlay in self.overlays.items()}
+        return list(pictures.values())
+
+    def _frames(self) -> list[Picture]:
         if not self.rig:
             shown = self.shown
             return [
@@ -70,7 +78,9 @@ class CameraFeeds:
 
     def _crop(self, name: str, names: list[str], box: np.ndarray, observed: Any) -> list[float] | None:
         """`box` is the env's share of the picture, which it gives as a frame of the `observed` width and height."""
-        boxes = self.crop_resize.boxes([("observation", each) for each in names]) if self.crop_resize else {}
+        boxes = {}
+        if self.crop_resize and self.shows_agents_crop:
+            boxes = self.crop_resize.boxes([("observation", each) for each in names])
         if inner := boxes.get(("observation", name)):
             top, left, height, width = inner
             scale = box[2:] / observed

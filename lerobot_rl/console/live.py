@@ -86,7 +86,7 @@ class _Socket(Guarded, tornado.websocket.WebSocketHandler):
     def _take(self, message: Any) -> None:
         match message:
             case {"move": move}:
-                self._operator_state.controls.steer(self, move)
+                self._operator_state.controls.steer(self, move, message.get("engaged") is True)
             case {"press": button}:
                 self._operator_state.press(self, button)
             case {"correct": int(number), "success": bool(success)}:

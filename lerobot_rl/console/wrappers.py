@@ -80,6 +80,8 @@ class ConsoleWrapper(gymnasium.Wrapper):
             self._robot.rig if self._robot else None,
             step_limit(env),
         )
+        if self._robot and operator_state.teleop != "leader":  # keys and sticks move an end effector
+            operator_state.can_drive = self._robot.robot.by_tool
         operator_state.metronomes = [layer.metronome for layer in layers(env) if isinstance(layer, Paced)]
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:

@@ -24,16 +24,20 @@ from lerobot_rl.collect.grpc.protocol import describe
 from lerobot_rl.collect.grpc.server import LinkSource
 from lerobot_rl.collect.grpc.upload_queue import UploadQueue
 from lerobot_rl.collect.policies import one_core_spared
-from lerobot_rl.console.operator_state import Job, OperatorState
+from lerobot_rl.console.episode_log import Job
+from lerobot_rl.console.operator_state import OperatorState
+from lerobot_rl.envs.real.env import RobotEnv
+from lerobot_rl.envs.registry import is_leader
 from lerobot_rl.envs.traits import is_hardware
 from lerobot_rl.errors import ConfigError, LinkError
 from lerobot_rl.host import environment
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.runs.console import open_console
-from lerobot_rl.runs.envs import Envs, frames_for, pace_of
+from lerobot_rl.runs.envs import frames_for, pace_of
 from lerobot_rl.runs.folder import SPOOL, new_folder
 from lerobot_rl.runs.options import TrainOptions
 from lerobot_rl.runs.plan import Role, make_plan
+from lerobot_rl.runs.progress import ProgressMeter
 from lerobot_rl.runs.sources import Collection, check_has_reward, check_random_warmup
 from lerobot_rl.runs.training_run import check_startable, run_training
 from lerobot_rl.signals import StopRequest
@@ -57,7 +61,7 @@ def act(options: TrainOptions, stop: StopRequest) -> None:
 
 def _act(
     options: TrainOptions, stop: StopRequest, operator_state: OperatorState | None, *, learner_is_starting: bool
-) -> None:
+) -> Actor:
     link = options.link
     link.check_private(insecure=options.insecure)
     if link.warmup == "operator" and options.teleop.name == "none":
@@ -72,6 +76,8 @@ def _act(
         env: Any = plan.env
         assert agent
         check_has_reward(env)
+        if link.warmup == "operator":
+            _check_can_drive(options, env)
         frames = frames_for(options, spaces, is_hardware(env))
         is_stored_as_seen = not (frames or spaces.crop_resize)
         features = is_stored_as_seen and bool(frozen_backbone(agent.policy))
@@ -101,13 +107,29 @@ def _act(
             )
             if operator_state:
                 operator_state.job = Job(
-                    "The policy", options.task, first=1, correct=actor.correct, link=actor.link_report
+                    task=options.task,
+                    correct=actor.correct,
+                    link=actor.link_report,
+                    progress=actor.progress,
+                    number_of=actor.number_of,
+                    is_over=actor.is_finished,
                 )
                 operator_state.cameras.crop_resize = spaces.crop_resize
             try:
                 actor.run(describe(agent), stop, learner_is_starting=learner_is_starting)
             finally:
                 print(f"Played {actor.episodes:,} episodes. {len(upload_queue):,} wait in {folder}.", flush=True)
+    return actor
+
+
+def _check_can_drive(options: TrainOptions, env: Any) -> None:
+    """Where the operator gives no action, the warm-up's random one would be played."""
+    hardware = env.gymnasium_env.unwrapped
+    by_keys = options.teleop.is_person and not is_leader(options.teleop.name)
+    if by_keys and isinstance(hardware, RobotEnv) and not hardware.robot.by_tool:
+        raise ConfigError(
+            f"This {hardware.robot.noun} goes by its joints, so link.warmup=operator needs teleop=leader."
+        )
 
 
 def learn_and_act(options: TrainOptions, report: Callable[..., int]) -> None:
@@ -131,8 +153,10 @@ def _learn_and_act(
         learner.start()
     try:
         _once_ended(learner, stop.set)
-        _act(options, stop, operator_state, learner_is_starting=True)
+        actor = _act(options, stop, operator_state, learner_is_starting=True)
         with stop:
+            if operator_state:
+                actor.follow_learner(stop.__bool__)
             while not stop:
                 learner.join(0.1)
     finally:
@@ -146,14 +170,12 @@ def _learn_and_act(
         raise LinkError("The learner has failed, so the actor has stopped too.")
 
 
-def _listen(
-    options: TrainOptions, envs: Envs, agent: Agent, stop: StopRequest, stack: contextlib.ExitStack
-) -> Collection:
-    source = stack.enter_context(contextlib.closing(LinkSource(options.link, describe(agent))))
+def _listen(options: TrainOptions, agent: Agent, meter: ProgressMeter, stack: contextlib.ExitStack) -> Collection:
+    source = stack.enter_context(contextlib.closing(LinkSource(options.link, describe(agent), meter.read)))
     print(f"Listening on {dataclasses.replace(options.link, port=source.port).address}", flush=True)
 
     def start(replay: ExperienceReplay) -> LinkSource:
-        source.folder = replay.root
+        source.replay = replay
         return source
 
     return Collection(start)
@@ -164,7 +186,14 @@ def _learn_apart(options: TrainOptions, report: Callable[..., int]) -> None:
     os.setsid()
     if parent := multiprocessing.parent_process():
         _once_ended(parent, lambda: os.kill(os.getpid(), signal.SIGTERM))
-    sys.exit(report(learn, options))
+    sys.exit(report(_learn_beside_an_actor, options))
+
+
+def _learn_beside_an_actor(options: TrainOptions) -> None:
+    try:
+        learn(options)
+    except KeyboardInterrupt:  # of which the actor tells
+        sys.exit(130)
 
 
 def _once_ended(process: BaseProcess, action: Callable[[], None]) -> None:

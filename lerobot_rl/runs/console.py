@@ -48,7 +48,7 @@ def open_env(envs: Envs, around: dict[str, Any], operator_state: OperatorState |
             yield env
         return
     if "num_envs" in around:
-        raise ConfigError("The console shows one env. Leave out eval.num_envs.")
+        raise ConfigError("The console shows one env. Leave out env.num_envs and eval.num_envs.")
     settings = {**envs.choice.settings, **around}
     teleoperator = make_teleop(settings.get("teleop") or "none")
     person = teleoperator if isinstance(teleoperator, Person) else Spectator(teleoperator)

@@ -15,7 +15,8 @@ from lerobot_rl.collect.policies import Policy
 from lerobot_rl.collect.ray.player import play
 from lerobot_rl.collect.ray.workers import Workers
 from lerobot_rl.collect.rollout import rollout
-from lerobot_rl.console.operator_state import Job, OperatorState
+from lerobot_rl.console.episode_log import Job
+from lerobot_rl.console.operator_state import OperatorState
 from lerobot_rl.data.dataset import load_dataset
 from lerobot_rl.envs.like import Like
 from lerobot_rl.envs.traits import data_spec_of, is_hardware, reports_success
@@ -43,6 +44,7 @@ def record(options: RecordOptions) -> None:
     if not continuing:
         check_new(options.output_dir)
 
+    corrections: dict[int, bool] = {}  # by position among the new episodes
     with contextlib.ExitStack() as stack:
         operator_state = stack.enter_context(open_console(options, Role.RECORD, options.teleop.name))
         plan = make_plan(Role.RECORD, options, stack, console=operator_state)
@@ -68,7 +70,7 @@ def record(options: RecordOptions) -> None:
         with ExperienceReplay(folder, capacity, frames=frames) as replay, StopRequest() as stop:
             replay.admit([data_spec_of(env)], "the env")
             if operator_state:
-                _describe(operator_state, options, replay, policy, plan.checkpoint)
+                _describe(operator_state, options, replay, policy, plan.checkpoint, corrections)
             if workers is not None:
                 episodes = _record_on(workers, replay, options, stop)
                 successes = demonstrations.follow_recording(episodes, options.episodes)
@@ -77,7 +79,8 @@ def record(options: RecordOptions) -> None:
                     env, policy, replay, options.episodes, options.seed, stop, options.task
                 )
         judged = any(successes) or reports_success(env) or options.classifier or options.teleop.name != "none"
-    outcomes = f", {successes.count(True)} of them successful" if judged else ""
+    successes = [corrections.get(position, success) for position, success in enumerate(successes)]
+    outcomes = f", {successes.count(True)} of them successful" if judged or corrections else ""
     if judged and None in successes:
         outcomes += f" and {successes.count(None)} unjudged"
     print(f"Recorded {len(successes)} episodes{outcomes}.")
@@ -92,10 +95,16 @@ def _describe(
     replay: ExperienceReplay,
     policy: Policy | None,
     checkpoint: Checkpoint | None,
+    corrections: dict[int, bool],
 ) -> None:
     first = replay.episodes_written
+
+    def correct(number: int, success: bool) -> None:
+        correct_in(replay.root, number, success)
+        corrections[number - first] = success
+
     name = "The scripted expert" if isinstance(policy, demonstrations.ScriptedOperator) else name_of_policy(checkpoint)
-    operator_state.job = Job(name, options.task, first, options.episodes, functools.partial(correct_in, replay.root))
+    operator_state.job = Job(name, options.task, first, options.episodes, correct)
     operator_state.cameras.crop_resize = checkpoint.spaces.crop_resize if checkpoint else None
 
 

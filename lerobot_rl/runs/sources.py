@@ -13,10 +13,12 @@ from lerobot_rl.collect.ray.player import check_unattended
 from lerobot_rl.collect.ray.source import RaySource
 from lerobot_rl.collect.ray.workers import Workers
 from lerobot_rl.collect.source import EpisodeSource
+from lerobot_rl.console.operator_state import OperatorState
 from lerobot_rl.envs.traits import check_hardware_is_alone, is_attended, is_hardware, lacks_reward, step_limit
 from lerobot_rl.envs.wrappers.intervention import intervention_wrapper_of
 from lerobot_rl.errors import ConfigError, check_count
 from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.runs.console import open_env
 from lerobot_rl.runs.envs import NEEDS_ENV, Envs, for_collecting, load_reward, pace_of
 from lerobot_rl.runs.options import CollectionOptions, RunOptions, TrainOptions
 from lerobot_rl.signals import StopRequest
@@ -37,6 +39,7 @@ def prepare_source(
     stop: StopRequest,
     stack: contextlib.ExitStack,
     scored_in: EnvBase | None,
+    console: OperatorState | None = None,
 ) -> Collection:
     """Whatever can be refused is refused here, before the run has a folder. `stack` closes the source."""
     if scored_in is None:
@@ -48,7 +51,7 @@ def prepare_source(
     seed = (options.seed + COLLECTION_SEEDS) % 2**32
     workers = start_workers(options, envs, around, agent.policy, stack)
     if workers is None:
-        return _in_this_process(options, stack.enter_context(envs.open(**around)), seed, stop)
+        return _in_this_process(options, stack.enter_context(open_env(envs, around, console)), seed, stop)
 
     own_size = 1 if options.eval.num_envs else scored_in.batch_size.numel()  # a function may make a vector env
     size = check_count("num_envs", around.get("num_envs", own_size))

@@ -2,14 +2,19 @@
 
 import contextlib
 import dataclasses
+import functools
 import shlex
 from collections.abc import Callable, Iterator
 from pathlib import Path
+
+from torchrl.envs import EnvBase
 
 from lerobot_rl.agents.base import Agent
 from lerobot_rl.agents.make import check_dataset, name_of, normalise
 from lerobot_rl.agents.tasks import index_of, known_tasks
 from lerobot_rl.config.options import OBJECT, as_dict
+from lerobot_rl.console.episode_log import Job
+from lerobot_rl.console.operator_state import OperatorState
 from lerobot_rl.data.readers.registry import is_buffer
 from lerobot_rl.envs.make import declares_hardware
 from lerobot_rl.envs.traits import is_hardware, reports_success, step_limit, tasks_of
@@ -17,8 +22,8 @@ from lerobot_rl.errors import ConfigError, StorageError
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.mix import Dataset
 from lerobot_rl.runs import datasets
+from lerobot_rl.runs.console import correct_in, open_console, open_env
 from lerobot_rl.runs.envs import (
-    Envs,
     batched_for_scoring,
     frames_for,
     judged_by,
@@ -28,6 +33,7 @@ from lerobot_rl.runs.folder import DEMONSTRATIONS, check_new, claim, save_option
 from lerobot_rl.runs.hindsight import prepare_hindsight
 from lerobot_rl.runs.options import TrainOptions
 from lerobot_rl.runs.plan import Objects, Plan, Role, make_plan
+from lerobot_rl.runs.progress import ProgressMeter
 from lerobot_rl.runs.result import Run
 from lerobot_rl.runs.sources import Collection, prepare_source
 from lerobot_rl.signals import StopRequest
@@ -39,7 +45,7 @@ from lerobot_rl.training.metrics import TABLE, MetricsLog
 from lerobot_rl.training.reward_convention import with_reward
 from lerobot_rl.training.validation import VALIDATION_LOSS, Validation, check_validates
 
-Prepare = Callable[[TrainOptions, Envs, Agent, StopRequest, contextlib.ExitStack], Collection]
+Prepare = Callable[[TrainOptions, Agent, ProgressMeter, contextlib.ExitStack], Collection]
 
 _CHANGED = "Its dataset or its arm has changed. Put that back, or start a new run."
 
@@ -50,17 +56,20 @@ def run_training(options: TrainOptions, objects: Objects = Objects(), *, for_act
     After a signal, the run is saved and `KeyboardInterrupt` is raised.
     """
     role = Role.LEARNER if for_actors else Role.TRAIN
-    if options.console and role is Role.TRAIN:
-        raise ConfigError("train has no console. Use hil for one, or watch the run with `lerobot-rl view`.")
     if options.unfinished and (for_actors or options.source.workers):
         raise ConfigError("Actors and Ray workers send whole episodes, so leave out unfinished=true.")
     check_startable(options)
     check_logger(options.logger)
     stop = StopRequest()
+    meter = ProgressMeter()
 
     with contextlib.ExitStack() as stack:
+        console = None if for_actors else stack.enter_context(open_console(options, role, options.teleop.name, stop))
+        if console:
+            console.job = Job(progress=meter.read)
+
         # Whatever can be refused is refused before anything is written.
-        plan = make_plan(role, options, stack, objects)
+        plan = make_plan(role, options, stack, objects, console if _only_scores_hardware(options, objects) else None)
         options = plan.options
         agent = plan.agent
         assert agent
@@ -71,14 +80,10 @@ def run_training(options: TrainOptions, objects: Objects = Objects(), *, for_act
             demonstrate = datasets.prepare_demonstrations(options, plan.envs, stack)
         collection = None
         if options.online_steps and for_actors:
-            collection = for_actors(options, plan.envs, agent, stop, stack)
+            collection = for_actors(options, agent, meter, stack)
         elif options.online_steps:
-            collection = prepare_source(options, plan.envs, agent, stop, stack, plan.env)
-        scoring_env = plan.env
-        if collection and judged_by(options.teleop, plan.envs):
-            scoring_env = collection.env  # which has the operator
-        elif scoring_env is not None:
-            scoring_env = batched_for_scoring(scoring_env, plan.envs, agent.policy, options.eval, stack)
+            collection = prepare_source(options, plan.envs, agent, stop, stack, plan.env, console)
+        scoring_env = _env_for_scoring(plan, agent, collection, console, stack)
 
         # The folder, and the data in it.
         folder = stack.enter_context(claim(options, role, resume=options.resume, filled_in=plan.filled_in))
@@ -101,6 +106,8 @@ def run_training(options: TrainOptions, objects: Objects = Objects(), *, for_act
         scoring = None
         if scoring_env is not None:
             scoring = PeriodicScoring(scoring_env, agent, options, folder, stop, source, source_env)
+        if console:
+            _describe(console, plan, replay)
         logger = stack.enter_context(open_logger(options.logger, folder, as_dict(options)))
         metrics = MetricsLog(folder, logger)
         schedule = options if prior is not None else dataclasses.replace(options, offline_steps=0)
@@ -112,7 +119,7 @@ def run_training(options: TrainOptions, objects: Objects = Objects(), *, for_act
             prior=prior,
             replay=replay,
             source=source,
-            evaluate=scoring,
+            evaluate=scoring and functools.partial(_score_in_sight, scoring, meter, console),
             eval_every=options.eval.every,
             has_success=lambda: bool(options.classifier) or any(map(reports_success, envs)),
             callback=objects.callback,
@@ -125,7 +132,7 @@ def run_training(options: TrainOptions, objects: Objects = Objects(), *, for_act
         save_options(_with_chosen_settings(options, agent), folder, plan.filled_in)  # a resume may have changed them
         _announce(name_of(agent), schedule, prior, learner)
         try:
-            with stop:
+            with stop, meter.follow(learner, schedule, replay):
                 checkpoint = learner.run(stop)
         finally:
             if stop:
@@ -143,6 +150,52 @@ def run_training(options: TrainOptions, objects: Objects = Objects(), *, for_act
 def check_startable(options: TrainOptions) -> None:
     if not options.resume:
         check_new(options.output_dir, ", or continue that run with resume=true")
+
+
+def _only_scores_hardware(options: TrainOptions, objects: Objects) -> bool:
+    return not options.online_steps and declares_hardware(objects.env or options.env.name)
+
+
+def _env_for_scoring(
+    plan: Plan[TrainOptions],
+    agent: Agent,
+    collection: Collection | None,
+    console: OperatorState | None,
+    stack: contextlib.ExitStack,
+) -> EnvBase | None:
+    """Hardware is scored with its operator and their console, and a simulator by itself."""
+    env = plan.env
+    has_console = bool(console) and env is not None and is_hardware(env)
+    if collection and (has_console or judged_by(plan.options.teleop, plan.envs)):
+        return collection.env
+    if has_console and not _only_scores_hardware(plan.options, plan.objects):  # as only the env itself could say
+        return stack.enter_context(open_env(plan.envs, plan.wrappers, console))
+    if env is None:
+        return None
+    return batched_for_scoring(env, plan.envs, agent.policy, plan.options.eval, stack)
+
+
+def _describe(console: OperatorState, plan: Plan[TrainOptions], replay: ExperienceReplay | None) -> None:
+    job = dataclasses.replace(console.job, task=plan.options.task)
+    if replay is not None:
+        job = dataclasses.replace(
+            job, first=replay.episodes_written, correct=functools.partial(correct_in, replay.root)
+        )
+    console.job = job
+    console.cameras.crop_resize = plan.spaces.crop_resize
+
+
+def _score_in_sight(
+    scoring: PeriodicScoring, meter: ProgressMeter, console: OperatorState | None, checkpoint: Checkpoint, last: bool
+) -> dict[str, float]:
+    """The trials that a console shows are not among the buffer's episodes."""
+    with meter.scoring(), contextlib.ExitStack() as stack:
+        if console and is_hardware(scoring.env):
+            trials = Job(
+                task=console.job.task, count=scoring.options.eval.episodes, progress=meter.read, is_scoring=True
+            )
+            stack.enter_context(console.apart(trials))
+        return scoring(checkpoint, last)
 
 
 def _check_can_finish(plan: Plan[TrainOptions], agent: Agent) -> None:

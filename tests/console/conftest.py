@@ -5,6 +5,7 @@ import pytest
 from lerobot_rl.console.review import viewing
 from lerobot_rl.testing import console
 from lerobot_rl.testing.waiting import PATIENCE
+from tests.console.running import Job
 
 
 @pytest.fixture
@@ -17,6 +18,20 @@ def arm(rig):
         return emulator, ["env=robot", *(f"env.{name}={value}" for name, value in (reach | quick).items())]
 
     return make
+
+
+@pytest.fixture
+def start(capsys, tmp_path, monkeypatch, closing):
+    """Starts a command, and returns it with a page that has seen it wait."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, phase="ready"):
+        job = Job(capsys, [*arguments])
+        page = closing(console.Socket(job.address))
+        page.wait_for(phase=phase)
+        return job, page
+
+    return run
 
 
 @pytest.fixture
@@ -36,11 +51,14 @@ def browser():
 @pytest.fixture
 def tab(browser):
     """Opens an address, and afterwards checks that no script failed and that nothing was asked of another place."""
-    context, troubles = browser.new_context(viewport=console.LAPTOP), []
-    context.set_default_timeout(1000 * PATIENCE)
+    contexts, troubles = {}, []
 
-    def open_(address, script=""):
-        page, home = context.new_page(), address.partition("?")[0]
+    def open_(address, script="", *, phone=False):
+        if phone not in contexts:
+            size = console.PHONE if phone else console.LAPTOP
+            contexts[phone] = browser.new_context(viewport=size, is_mobile=phone, has_touch=phone)
+            contexts[phone].set_default_timeout(1000 * PATIENCE)
+        page, home = contexts[phone].new_page(), address.partition("?")[0]
         page.on("pageerror", troubles.append)
         page.on("request", lambda request: request.url.startswith((home, "data:")) or troubles.append(request.url))
         page.add_init_script(script)
@@ -48,5 +66,6 @@ def tab(browser):
         return page
 
     yield open_
-    context.close()
+    for context in contexts.values():
+        context.close()
     assert not troubles

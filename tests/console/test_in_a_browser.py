@@ -216,17 +216,17 @@ def test_a_gamepad_takes_over_on_an_actor_whose_learner_is_corrected_and_then_lo
         page.evaluate(f"pad.buttons[{button}].value = 0")
 
     with holding(1):
-        you.sees("POLICY", 1)
+        you.sees("POLICY", 0)
     with holding(5):
         page.evaluate("pad.axes[1] = -1")
-        you.sees("YOU", 1)
+        you.sees("YOU", 0)
         you.steps_pass()
         page.evaluate("dispatchEvent(new Event('blur'))")
         assert "lost the focus" in you.wait_for(lambda state: state["phase"] == "paused")["note"]
     page.evaluate("pad.axes[1] = 0; dispatchEvent(new Event('focus'))")
-    you.sees("POLICY", 1)
+    you.sees("POLICY", 0)
     with holding(0):
-        you.sees("POLICY", 2)
+        you.sees("POLICY", 1)
 
     replay = lr.ExperienceReplay(tmp_path / "run/replay", read_only=True)
     (episode,) = until(replay.episodes)
@@ -235,7 +235,7 @@ def test_a_gamepad_takes_over_on_an_actor_whose_learner_is_corrected_and_then_lo
     you.wait_for(lambda state: state["last"]["success"])
     assert replay.episodes()[0]["next", "success"][-1]
 
-    assert page.inner_text("#link") == "linked"
+    assert page.inner_text("#link") == "idle"
     learner.process.kill()
     page.wait_for_selector("#link:has-text('NO LINK')")
     page.click("#correct")

@@ -6,72 +6,19 @@ import re
 import socket
 import struct
 import sys
-import threading
-from concurrent.futures import Future
 
 import numpy as np
 import PIL.Image
 import pytest
 
 import lerobot_rl as lr
-from lerobot_rl.cli.main import main
 from lerobot_rl.console.cameras import CameraFeeds
 from lerobot_rl.console.server import MESSAGE_BYTES, Server
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.media.resize import CropResize
 from lerobot_rl.testing.console import Socket, fetch, save_test_card
-from lerobot_rl.testing.waiting import PATIENCE, until
-from tests.console.endless import ARGUMENTS
-
-SIM = [*ARGUMENTS, "countdown=0", "console=true"]
-
-
-class Job:
-    """A command on a thread of this process."""
-
-    def __init__(self, capsys, arguments):
-        self._capsys, self._printed, self._status = capsys, "", Future()
-        capsys.readouterr()
-        threading.Thread(target=self._run, args=[arguments], daemon=True).start()
-        until(lambda: "\n" in self.output() or (self._status.done() and self.finish()))
-        self.address = re.match(r"The console is at (\S+)\n", self.output())[1]
-
-    def _run(self, arguments):
-        try:
-            self._status.set_result(main(arguments))
-        except BaseException as error:
-            self._status.set_exception(error)
-
-    def output(self):
-        self._printed += "".join(self._capsys.readouterr())
-        return self._printed
-
-    def finish(self, status=0):
-        assert self._status.result(PATIENCE) == status, self.output()
-        return self.output()
-
-
-@pytest.fixture
-def start(capsys, tmp_path, monkeypatch, closing):
-    """Starts a command, and returns it with a page that has seen it wait."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments, phase="ready"):
-        job = Job(capsys, [*arguments])
-        page = closing(Socket(job.address))
-        page.wait_for(phase=phase)
-        return job, page
-
-    return run
-
-
-def steps_pass(page, count=3):
-    before = page.wait_for()["steps"]
-    return page.wait_for(lambda state: state["steps"] >= before + count)
-
-
-def playing(page, number):
-    return page.wait_for(lambda state: state["episode"]["number"] == number and state["episode"]["steps"] > 1)
+from lerobot_rl.testing.waiting import until
+from tests.console.running import SIM, playing, steps_pass
 
 
 def test_nothing_moves_before_start_and_a_stop_then_leaves_no_step(start, arm):
@@ -251,7 +198,8 @@ def test_an_actor_that_has_no_learner_yet_is_connecting_and_can_be_stopped(start
 
 
 def test_what_cannot_have_a_console_says_so(cli, monkeypatch):
-    assert "train has no console" in cli("train", "console=true", status=1)
+    batch = ["agent=sac", "dataset=none", "online_steps=9", "env.num_envs=2"]
+    assert "one env" in cli("train", *SIM, *batch, status=1)
     assert "not Ray's" in cli("record", "console=true", "source=ray", status=1)
     assert "one env" in cli("eval", "console=true", "eval.num_envs=2", status=1)
     assert "from 0 to 65535" in cli("record", "console=true", "console_port=70000", status=1)

@@ -1,7 +1,7 @@
 """An actor: the rollout loop, between a learner's weights and an upload queue."""
 
-import collections
 import contextlib
+import dataclasses
 import logging
 import secrets
 import statistics
@@ -18,11 +18,13 @@ from tqdm.auto import tqdm
 
 from lerobot_rl.agents.policy import add_features
 from lerobot_rl.agents.spaces import FEATURES
+from lerobot_rl.collect.episodes import is_unjudged
 from lerobot_rl.collect.grpc import link_pb2 as messages
 from lerobot_rl.collect.grpc.client import LearnerClient, Weights
 from lerobot_rl.collect.grpc.options import LinkOptions
 from lerobot_rl.collect.grpc.staging import EpisodeStaging
 from lerobot_rl.collect.grpc.upload_queue import UploadQueue
+from lerobot_rl.collect.progress import Progress
 from lerobot_rl.collect.rollout import late_steps, rollout
 from lerobot_rl.collect.source import POLICY_VERSION, WARM_UP, Exploring
 from lerobot_rl.collect.wire import load_weights
@@ -38,6 +40,14 @@ log = logging.getLogger(__name__)
 
 _RECENT_EPISODES = 20
 _PATIENCE_IF_STOPPED, _PATIENCE_IF_FINISHED = 2.0, 300.0  # seconds in which to send what is left
+
+
+@dataclasses.dataclass
+class _Played:
+    origin: EpisodeOrigin  # by which the learner knows it
+    reward: float
+    success: bool | None  # None if it is unjudged
+    intervention: float  # the share of its steps
 
 
 class Actor:
@@ -67,22 +77,63 @@ class Actor:
         self._takes = EpisodeStaging(upload_queue, frames)
         self._sends_features = send_features
         self._timing: dict[str, float] = {}  # of the last one
-        self._recent: collections.deque[tuple[float, float, float]] = collections.deque(maxlen=_RECENT_EPISODES)
         self._too_slow = False
         self._connection: LearnerClient | None = None
-        self._origins: list[EpisodeOrigin] = []  # by which the learner knows each episode
-        self.episodes = 0
+        self._played: list[_Played] = []
+
+    @property
+    def episodes(self) -> int:
+        return len(self._played)
+
+    # For any thread.
+
+    def number_of(self, position: int) -> int | None:
+        """The number in the learner's buffer of this actor's episode at that position, from 0, or of a coming one.
+
+        Until the episode has arrived, it is the number that it gets unless another actor's comes first.
+        """
+        connection = self._connection
+        if connection is None:
+            return None
+        if position < self.episodes and self._played[position].origin in connection.numbers:
+            return connection.numbers[self._played[position].origin]
+        if connection.next_number is None:
+            return None
+        unsent = position
+        while unsent and not (unsent <= self.episodes and self._played[unsent - 1].origin in connection.numbers):
+            unsent -= 1
+        return connection.next_number + self._upload_queue.count_inherited() + position - unsent
 
     def correct(self, number: int, success: bool) -> None:
-        """Change the success of this actor's episode, counted from 1, in the learner's buffer."""
+        """Change the success of one of this actor's episodes, by its number in the learner's buffer."""
         assert self._connection
-        self._connection.correct(self._origins[number - 1], success)
+        positions = reversed(range(self.episodes))
+        played = next((self._played[each] for each in positions if self.number_of(each) == number), None)
+        if played is None:
+            raise LinkError("The learner has not corrected that episode. It has not arrived yet. Try again.")
+        self._connection.correct(played.origin, success)
+        if played.reward == bool(played.success):  # and so is only the outcome's
+            played.reward = float(success)
+        played.success = success
 
     def link_report(self) -> dict[str, Any]:
-        """The link's `state`, the `backlog`, and the learner's `updates_per_s`. Any thread may ask."""
-        connection = self._connection
-        state, rate = (connection.state, connection.learner_status.updates_per_s) if connection else ("connecting", 0.0)
-        return {"state": state, "backlog": len(self._upload_queue), "updates_per_s": round(rate)}
+        """The link's `state`, and the `backlog` of episodes."""
+        state = self._connection.state if self._connection else "connecting"
+        return {"state": state, "backlog": len(self._upload_queue)}
+
+    def progress(self) -> Progress | None:
+        return self._connection.progress if self._connection else None
+
+    def is_finished(self) -> bool:
+        """Whether the learner has all the steps that it wants."""
+        return bool(self._connection and self._connection.is_finished)
+
+    # For the thread that plays.
+
+    def follow_learner(self, is_done: Callable[[], bool]) -> None:
+        """After `run`, keep `progress` up to date until `is_done()`."""
+        assert self._connection
+        self._connection.follow(is_done)
 
     def run(self, description: dict[str, str], stop: StopRequest, *, learner_is_starting: bool = False) -> None:
         """Until the learner has enough, or `stop`. However it ends, the env is closed before any wait for the link."""
@@ -90,7 +141,7 @@ class Actor:
         self._connection = connection
 
         def halted() -> bool:
-            return bool(stop or connection.error or connection.learner_status.phase == messages.LearnerStatus.FINISHED)
+            return bool(stop or connection.error or connection.is_finished)
 
         interval = 0.5 if sys.stderr.isatty() else 30
         try:
@@ -101,14 +152,15 @@ class Actor:
                     line.update(0)
 
                 while not halted():
-                    if self._play(connection, show, halted):
+                    if self._play(connection, show, halted) and not connection.is_finished:
                         stop.set()
+                show()
         finally:
             try:
                 with contextlib.closing(self._takes):
                     self._env.close()
             finally:
-                finished = connection.learner_status.phase == messages.LearnerStatus.FINISHED and not stop
+                finished = connection.is_finished and not stop
                 with stop.at_once():
                     connection.close(_PATIENCE_IF_FINISHED if finished else _PATIENCE_IF_STOPPED)
         if connection.error:
@@ -149,13 +201,12 @@ class Actor:
                     features = add_features(self._policy, episode).select(FEATURES, ("next", *FEATURES))
                     extra.update(to_columns(features))
                 self._review(episode, policy.seconds if self._weights else [])
-                self._origins.append(self._takes.origin)
         return operator_has_left(self._env)
 
     def _review(self, episode: TensorDictBase, seconds: list[float]) -> None:
-        self.episodes += 1
-        metrics = episode[REWARD].sum(), episode[SUCCESS].any(), episode[INTERVENTION].float().mean()
-        self._recent.append((float(metrics[0]), float(metrics[1]), float(metrics[2])))
+        success = None if is_unjudged(episode) else bool(episode[SUCCESS].any())
+        intervention = float(episode[INTERVENTION].float().mean())
+        self._played.append(_Played(self._takes.origin, float(episode[REWARD].sum()), success, intervention))
         timing = {} if (late := late_steps(episode)) is None else {"late_rate": 100 * late / len(episode)}
         if seconds:
             slow_hz = 1 / float(np.quantile(seconds, 0.9))
@@ -176,13 +227,16 @@ class Actor:
         return messages.ActorStatus(backlog=len(self._upload_queue), weight_age=age, **self._timing)
 
     def _status_line(self, connection: LearnerClient) -> str:
-        status, parts = self._status(), [f"episode {self.episodes + 1}"]
-        if self._recent:
-            reward, success, intervention = (sum(values) / len(values) for values in zip(*self._recent, strict=True))
-            parts.append(f"return {reward:.2f}")
-            if success or reports_success(self._env):
-                parts.append(f"success {success:.0%}")
-            parts.append(f"intervention {intervention:.0%}")
+        status = self._status()
+        number = self.number_of(self.episodes)
+        parts = [] if number is None or connection.is_finished else [f"episode {number}"]
+        recent = self._played[-_RECENT_EPISODES:]
+        if recent:
+            parts.append(f"return {statistics.fmean(each.reward for each in recent):.2f}")
+            successes = [each.success for each in recent if each.success is not None]
+            if any(successes) or (successes and reports_success(self._env)):
+                parts.append(f"success {statistics.fmean(successes):.0%}")
+            parts.append(f"intervention {statistics.fmean(each.intervention for each in recent):.0%}")
         if status.HasField("policy_hz"):
             parts.append(f"policy {status.policy_hz:.0f} Hz (slow {status.policy_slow_hz:.0f})")
         if self._weights:
@@ -193,6 +247,10 @@ class Actor:
                 if connection.learner_status.phase == messages.LearnerStatus.WARM_UP
                 else "waiting for weights"
             )
-        rate = f"{connection.learner_status.updates_per_s:.0f} updates/s"
-        link = {"connecting": "connecting", "connected": rate, "lost": "NO LINK"}[connection.state]
-        return ", ".join([*parts, f"backlog {status.backlog}", link])
+        parts.append(f"backlog {status.backlog}")
+        progress = connection.progress
+        if progress:
+            parts.append(f"{progress.env_steps:,} of {progress.online_steps:,} steps, learner {progress}")
+        else:
+            parts.append("NO LINK" if connection.state == "lost" else connection.state)
+        return ", ".join(parts)

@@ -1,6 +1,7 @@
 """The actor's end of the link: two threads, so that the control loop never waits for the network."""
 
 import contextlib
+import dataclasses
 import itertools
 import logging
 import threading
@@ -16,6 +17,7 @@ from lerobot_rl.collect.grpc import link_pb2_grpc as service
 from lerobot_rl.collect.grpc import protocol
 from lerobot_rl.collect.grpc.options import LinkOptions
 from lerobot_rl.collect.grpc.upload_queue import UploadQueue
+from lerobot_rl.collect.progress import Activity, Progress
 from lerobot_rl.errors import LinkError
 from lerobot_rl.spec.episode import EpisodeOrigin
 
@@ -24,6 +26,7 @@ log = logging.getLogger(__name__)
 _HOPELESS = (StatusCode.UNAUTHENTICATED, StatusCode.FAILED_PRECONDITION, StatusCode.UNIMPLEMENTED)
 _UNFIT = (StatusCode.INVALID_ARGUMENT, StatusCode.OUT_OF_RANGE)
 _START_SECONDS, _CORRECTION_SECONDS = 60.0, 10.0
+_LOOK_EVERY = 0.5  # seconds, after leaving
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 3.0  # seconds between attempts
 
 
@@ -38,6 +41,9 @@ class LearnerClient:
 
     It reconnects by itself.
     If either thread meets something that trying again cannot mend, it leaves that in `error`.
+
+    Attributes:
+        numbers: By origin, each sent episode's in the learner's buffer. None if the learner refused it, or did not say.
     """
 
     def __init__(
@@ -54,25 +60,15 @@ class LearnerClient:
         self._link, self._description, self._upload_queue, self._status = link, description, upload_queue, status
         self.learner_status = messages.LearnerStatus()
         self.weights: Weights | None = None
+        self.numbers: dict[EpisodeOrigin, int | None] = {}
+        self._next_number = 0  # as far as receipts tell
         self.error: BaseException | None = None
         self.connected = threading.Event()  # the last handshake passed
         self._has_connected = False
         self._closing, self._complained = threading.Event(), False
         self._quiet_until = time.monotonic() + (_START_SECONDS if quiet else 0)
         self._metadata = (protocol.VERSION_KEY, protocol.VERSION), (protocol.TOKEN_KEY, link.secret)
-        options: list[tuple[str, int | str]] = [
-            *protocol.KEEPALIVE,
-            ("grpc.enable_http_proxy", 0),
-            ("grpc.initial_reconnect_backoff_ms", 100),
-        ]
-        options += [("grpc.max_reconnect_backoff_ms", int(1000 * _LONGEST_PAUSE))]
-        if link.certificate:
-            credentials = grpc.ssl_channel_credentials(protocol.read_pem(link.certificate))
-            if link.host == "localhost":  # which `address` gives as a number
-                options.append(("grpc.ssl_target_name_override", link.host))
-            self._channel = grpc.secure_channel(link.address, credentials, options)
-        else:
-            self._channel = grpc.insecure_channel(link.address, options)
+        self._channel = _open_channel(link)
         self._learner = service.LinkStub(self._channel)
         self._threads = [
             threading.Thread(target=self._keep_at, args=[job], daemon=True) for job in (self._sync, self._upload)
@@ -82,10 +78,33 @@ class LearnerClient:
 
     @property
     def state(self) -> str:
-        """One of "connecting", "connected" and "lost". Only a link that there has been can be lost."""
+        """One of "connecting", "connected", "lost" and "closed". Only a link that there has been can be lost."""
+        if self._closing.is_set():
+            return "closed"
         if self.connected.is_set():
             return "connected"
         return "lost" if self._has_connected else "connecting"
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the learner has all the steps that it wants."""
+        return self.learner_status.phase == messages.LearnerStatus.FINISHED
+
+    @property
+    def progress(self) -> Progress | None:
+        """None while the learner is not heard, and from one that is too old to tell."""
+        status = self.learner_status
+        if self.state == "lost" or not status.HasField("progress"):
+            return None
+        return Progress(**{field.name: getattr(status.progress, field.name) for field in dataclasses.fields(Progress)})
+
+    @property
+    def next_number(self) -> int | None:
+        """The one that the next episode to arrive gets, from whichever actor."""
+        status = self.learner_status
+        if not status.HasField("progress") or status.progress.activity == Activity.PREPARING:
+            return None
+        return max(status.progress.episodes, self._next_number)
 
     def correct(self, origin: EpisodeOrigin, success: bool) -> None:
         """Change the success of an episode that the learner has. This waits, so it is not for the control loop."""
@@ -111,6 +130,16 @@ class LearnerClient:
             self._channel.close()
             for thread in self._threads:
                 thread.join()
+
+    def follow(self, is_done: Callable[[], bool]) -> None:
+        """After `close`, keep `progress` up to date until `is_done()`. The learner does not wait for such an actor."""
+        with _open_channel(self._link) as channel:
+            learner = service.LinkStub(channel)
+            while not is_done():
+                with contextlib.suppress(grpc.RpcError):
+                    for answer in learner.Sync(self._hello(leaving=True), timeout=1, metadata=self._metadata):
+                        self.learner_status = answer.learner_status
+                time.sleep(_LOOK_EVERY)
 
     def _keep_at(self, job: Callable[[], None]) -> None:
         pause = 0.0
@@ -166,10 +195,28 @@ class LearnerClient:
         label = messages.Piece(label=messages.Label(sender=entry.sender, sequence=entry.sequence, episode=envelope))
         chunks = (messages.Piece(chunk=chunk) for chunk in protocol.chunks_of(payload))
         try:
-            self._learner.Upload(itertools.chain([label], chunks), metadata=self._metadata)
+            receipt = self._learner.Upload(itertools.chain([label], chunks), metadata=self._metadata)
         except grpc.RpcError as error:
             if error.code() not in _UNFIT:
                 raise
+            self.numbers[entry.sender, entry.sequence] = None
             self._upload_queue.set_aside(entry, error.details())
         else:
+            self.numbers[entry.sender, entry.sequence] = receipt.episode if receipt.HasField("episode") else None
             self._upload_queue.remove(entry)
+            self._next_number = max(self._next_number, receipt.episode + 1)
+
+
+def _open_channel(link: LinkOptions) -> grpc.Channel:
+    options: list[tuple[str, int | str]] = [
+        *protocol.KEEPALIVE,
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", int(1000 * _LONGEST_PAUSE)),
+    ]
+    if not link.certificate:
+        return grpc.insecure_channel(link.address, options)
+    credentials = grpc.ssl_channel_credentials(protocol.read_pem(link.certificate))
+    if link.host == "localhost":  # which `address` gives as a number
+        options.append(("grpc.ssl_target_name_override", link.host))
+    return grpc.secure_channel(link.address, credentials, options)

@@ -59,7 +59,7 @@ class Answer(_message.Message):
     def __init__(self, learner_status: _Optional[_Union[LearnerStatus, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
 
 class LearnerStatus(_message.Message):
-    __slots__ = ("phase", "snapshot", "version", "weights", "updates_per_s")
+    __slots__ = ("phase", "snapshot", "version", "weights", "updates_per_s", "progress")
     class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         WAIT: _ClassVar[LearnerStatus.Phase]
@@ -75,12 +75,32 @@ class LearnerStatus(_message.Message):
     VERSION_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     UPDATES_PER_S_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
     phase: LearnerStatus.Phase
     snapshot: int
     version: int
     weights: Envelope
     updates_per_s: float
-    def __init__(self, phase: _Optional[_Union[LearnerStatus.Phase, str]] = ..., snapshot: _Optional[int] = ..., version: _Optional[int] = ..., weights: _Optional[_Union[Envelope, _Mapping]] = ..., updates_per_s: _Optional[float] = ...) -> None: ...
+    progress: Progress
+    def __init__(self, phase: _Optional[_Union[LearnerStatus.Phase, str]] = ..., snapshot: _Optional[int] = ..., version: _Optional[int] = ..., weights: _Optional[_Union[Envelope, _Mapping]] = ..., updates_per_s: _Optional[float] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
+
+class Progress(_message.Message):
+    __slots__ = ("activity", "updates", "updates_due", "updates_per_s", "env_steps", "online_steps", "episodes")
+    ACTIVITY_FIELD_NUMBER: _ClassVar[int]
+    UPDATES_FIELD_NUMBER: _ClassVar[int]
+    UPDATES_DUE_FIELD_NUMBER: _ClassVar[int]
+    UPDATES_PER_S_FIELD_NUMBER: _ClassVar[int]
+    ENV_STEPS_FIELD_NUMBER: _ClassVar[int]
+    ONLINE_STEPS_FIELD_NUMBER: _ClassVar[int]
+    EPISODES_FIELD_NUMBER: _ClassVar[int]
+    activity: str
+    updates: int
+    updates_due: int
+    updates_per_s: float
+    env_steps: int
+    online_steps: int
+    episodes: int
+    def __init__(self, activity: _Optional[str] = ..., updates: _Optional[int] = ..., updates_due: _Optional[int] = ..., updates_per_s: _Optional[float] = ..., env_steps: _Optional[int] = ..., online_steps: _Optional[int] = ..., episodes: _Optional[int] = ...) -> None: ...
 
 class Piece(_message.Message):
     __slots__ = ("label", "chunk")
@@ -111,5 +131,7 @@ class Correction(_message.Message):
     def __init__(self, sender: _Optional[str] = ..., sequence: _Optional[int] = ..., success: bool = ...) -> None: ...
 
 class Receipt(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("episode",)
+    EPISODE_FIELD_NUMBER: _ClassVar[int]
+    episode: int
+    def __init__(self, episode: _Optional[int] = ...) -> None: ...

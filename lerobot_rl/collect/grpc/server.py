@@ -1,6 +1,7 @@
 """The learner's end of the link."""
 
 import contextlib
+import dataclasses
 import hmac
 import logging
 import queue
@@ -9,7 +10,7 @@ import socket
 import ssl
 import threading
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from lerobot_rl.collect.grpc import link_pb2 as messages
 from lerobot_rl.collect.grpc import link_pb2_grpc as service
 from lerobot_rl.collect.grpc import protocol
 from lerobot_rl.collect.grpc.options import LinkOptions
+from lerobot_rl.collect.progress import Progress
 from lerobot_rl.collect.source import EpisodeSource, Write
 from lerobot_rl.collect.wire import decode_episode, encode_weights
 from lerobot_rl.errors import ConfigError, LeRobotRLError, LinkError, SchemaError
@@ -46,10 +48,13 @@ class LinkSource(EpisodeSource, service.LinkServicer):
     An actor uploads one episode at a time, so the learner holds at most one of each in memory.
     """
 
-    def __init__(self, link: LinkOptions, description: dict[str, str]) -> None:
+    def __init__(
+        self, link: LinkOptions, description: dict[str, str], progress: Callable[[], Progress] | None = None
+    ) -> None:
         link.check_guarded()
         self._link, self._description = link, description
-        self.folder: Path | None = None  # the buffer's, in which operators' corrections are made
+        self._progress = progress
+        self.replay: ExperienceReplay | None = None  # which numbers the episodes, and takes operators' corrections
         self._snapshot = _Snapshot(messages.LearnerStatus())
         self._changed = threading.Condition()  # guards `_snapshot` and `_actors`
         self._published_at = -link.publish_every
@@ -70,21 +75,16 @@ class LinkSource(EpisodeSource, service.LinkServicer):
         return time.monotonic() - self._published_at >= self._link.publish_every
 
     def publish(self, policy: torch.nn.Module | None, version: int) -> None:
-        last, now = self._snapshot.learner_status, time.monotonic()
-        rate, self._published_at = max(version - last.version, 0) / (now - self._published_at), now
+        last = self._snapshot.learner_status
+        self._published_at = time.monotonic()
         if policy is None:
             self._announce(messages.LearnerStatus(phase=messages.LearnerStatus.WARM_UP, version=version))
         elif (last.phase, last.version) != (messages.LearnerStatus.ACT, version):
             weights = encode_weights(policy)
             self._link.check_size(len(weights), "A policy")
-            if last.phase != messages.LearnerStatus.ACT:  # there is no earlier snapshot to measure from
-                rate = 0.0
             envelope = protocol.envelope_of(weights)
             self._announce(
-                messages.LearnerStatus(
-                    phase=messages.LearnerStatus.ACT, version=version, weights=envelope, updates_per_s=rate
-                ),
-                weights,
+                messages.LearnerStatus(phase=messages.LearnerStatus.ACT, version=version, weights=envelope), weights
             )
 
     def poll(self, write: Write, idle: bool) -> None:
@@ -129,11 +129,18 @@ class LinkSource(EpisodeSource, service.LinkServicer):
         with self._changed:
             if hello.leaving:
                 self._actors.pop(hello.actor, None)
-                return
-            self._actors[hello.actor] = time.monotonic(), hello.status
-            fresh = self._changed.wait_for(lambda: self._snapshot.learner_status.snapshot != hello.snapshot, _HEARTBEAT)
+                fresh = False
+            else:
+                self._actors[hello.actor] = time.monotonic(), hello.status
+                fresh = self._changed.wait_for(
+                    lambda: self._snapshot.learner_status.snapshot != hello.snapshot, _HEARTBEAT
+                )
             learner_status, weights = self._snapshot
         answer = messages.Answer(learner_status=learner_status)
+        if self._progress:
+            progress = self._progress()
+            answer.learner_status.progress.CopyFrom(messages.Progress(**dataclasses.asdict(progress)))
+            answer.learner_status.updates_per_s = progress.updates_per_s
         if not fresh:
             answer.learner_status.ClearField("weights")
         yield answer
@@ -159,12 +166,13 @@ class LinkSource(EpisodeSource, service.LinkServicer):
                 raise grpc.RpcError  # nobody is there to be answered
         if reason := refusal.result():
             context.abort(StatusCode.INVALID_ARGUMENT, reason[:1000])
-        return messages.Receipt()
+        numbers = [] if self.replay is None else self.replay.store.find((label.sender, label.sequence))
+        return messages.Receipt(episode=min(numbers, default=None))
 
     def Correct(self, correction: messages.Correction, context: grpc.ServicerContext) -> messages.Receipt:
         self._admit(context)
         try:
-            is_found = self.folder and _correct(self.folder, correction)
+            is_found = self.replay is not None and _correct(self.replay.root, correction)
         except LeRobotRLError as error:
             _refuse(context, StatusCode.ABORTED, str(error)[:1000])
         if not is_found:

@@ -61,6 +61,11 @@ class UploadQueue:
         with self._changed:
             return sum(self._sizes.values()) / 1e6
 
+    def count_inherited(self) -> int:
+        """How many of the episodes that wait were left by an earlier actor."""
+        with self._changed:
+            return sum(entry.sender != self.sender for entry in self._sizes)
+
     def next_sequence(self) -> int:
         """A number for the next episode, with room after it for the parts that the episode may be cut into."""
         self._sequence = max(self._sequence + _MOST_PARTS, time.time_ns())

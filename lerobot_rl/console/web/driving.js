@@ -14,7 +14,7 @@ const PAD_STICKS = [1, 0, 3]; // for x, y and z; each reads negative toward ahea
 const DEAD_ZONE = 0.15;
 const BEAT = 25; // milliseconds; the server stops the arm if a few in a row are missing
 
-// The keyboard and the gamepad as a teleoperator. `send` goes to the server, and `press` clicks one of the page's buttons.
+// The keyboard, the touch buttons and the gamepad as a teleoperator. `send` goes to the server, and `press` clicks one of the page's buttons.
 class Driving {
   isOn = false;
   #held = new Set();
@@ -33,26 +33,49 @@ class Driving {
     addEventListener("pagehide", () => this.#leave(true));
     addEventListener("contextmenu", () => this.#held.size && this.#leave(false)); // a menu swallows releases
     addEventListener("gamepaddisconnected", () => this.#leave(false));
+    for (const button of document.querySelectorAll("#touch button")) this.#listenTo(button);
     setInterval(() => this.#beat(), BEAT);
+  }
+
+  // A touch button is its key, for as long as that finger is down. Several can be held at once.
+  #listenTo(button) {
+    const { code, grip } = button.dataset;
+    button.onpointerdown = (event) => {
+      button.setPointerCapture(event.pointerId);
+      button.classList.add("held");
+      if (this.isOn) this.#engage(code, grip);
+    };
+    button.onlostpointercapture = () => {
+      button.classList.remove("held");
+      this.#held.delete(code);
+      this.#beat();
+    };
+    button.oncontextmenu = (event) => {
+      event.preventDefault(); // which a long press would open
+      event.stopPropagation();
+    };
   }
 
   // Returns whether the key is one of its own.
   keyDown(event) {
     const grip = GRIPS[event.key.toLowerCase()];
     if (!this.isOn || !(grip || MOVES[event.code])) return false;
-    if (event.repeat) return true;
+    if (!event.repeat) this.#engage(event.code, grip);
+    return true;
+  }
+
+  #engage(code, grip) {
     this.#isAway = false;
     this.send({ press: "take" });
     if (grip) this.send({ press: grip });
-    else this.#held.add(event.code);
+    else this.#held.add(code);
     this.#beat();
-    return true;
   }
 
   #leave(staysAway) {
     this.#held.clear();
     this.#isAway = staysAway;
-    this.#pad.wasAtRest = false;
+    this.#pad = { pressed: new Set(), wasAtRest: false };
     this.send({ away: true });
   }
 
@@ -60,7 +83,8 @@ class Driving {
     if (!this.isOn || this.#isAway || document.hidden || !document.hasFocus()) return;
     const move = this.#readPad();
     for (const [axis, direction] of [...this.#held].map((code) => MOVES[code])) move[axis] += direction;
-    this.send({ move: move.map((part) => Math.max(-1, Math.min(part, 1))) }, { droppable: true });
+    const engaged = this.#held.size > 0 || this.#pad.pressed.has(PAD_TAKEOVER);
+    this.send({ move: move.map((part) => Math.max(-1, Math.min(part, 1))), engaged }, { droppable: true });
   }
 
   // A pad counts only once it has been seen at rest, so one that drifts or lies on its sticks moves nothing.

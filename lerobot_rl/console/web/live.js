@@ -44,7 +44,7 @@ function take(state) {
 }
 
 function goOffline(reason) {
-  const note = reason || "No word from the program, so this page cannot see or stop the arm. Check its terminal.";
+  const note = reason || "No word from the program, so this page cannot see or stop the robot. Check its terminal.";
   const offline = { phase: "offline", note, countdown: null };
   if (link.state) take({ ...link.state, ...offline });
   else showBanner(offline);

@@ -47,7 +47,7 @@ function cuesBetween(before, now) {
   if (now.notice[0] !== before.notice[0]) cues.push(now.notice[1] === "error" ? "failure" : now.notice[1]);
   if (isDriving(now) && (!isDriving(before) || now.episode.steps < before.episode.steps)) cues.push("start");
   else if (now.phase !== before.phase) {
-    const cue = { you: "takeover", policy: "handback", paused: "pause", fault: "fault", offline: "fault" }[now.phase];
+    const cue = { you: "takeover", policy: "handback", paused: "pause", scene: "pause", fault: "fault", offline: "fault" }[now.phase];
     if (cue) cues.push(cue);
     else if (now.phase === "reset" && !cues.length) cues.push("reset");
   }

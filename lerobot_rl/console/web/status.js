@@ -1,7 +1,8 @@
 "use strict";
 
-const WORDS = { policy: "POLICY", you: "YOU", reset: "RESET", countdown: "RESET", offline: "OFFLINE" };
-const LINK_WORDS = { connecting: "connecting", connected: "linked", lost: "NO LINK" };
+const WORDS = { policy: "POLICY", you: "YOU", reset: "RESET", countdown: "RESET", learning: "LEARNING", scene: "SCENE", offline: "OFFLINE" };
+const LINK_WORDS = { connecting: "connecting", connected: "linked", lost: "NO LINK", closed: "done" };
+const ACTIVITIES = { offline: "updating", waiting: "idle", scoring: "evaluating", saving: "finishing" };
 const OVER = ["stopping", "ended", "fault", "offline"];
 const OUTCOMES = { true: "good", false: "bad", null: "unjudged" };
 const RECENT = 20; // episodes, as on the board
@@ -25,25 +26,38 @@ function showState(state) {
   for (const node of document.querySelectorAll(".judged")) node.hidden = !isJudged;
   byId("takeover-card").hidden = !isJudged || state.drives_throughout || !state.may_drive;
   const place = state.to_go ? ` · ${state.to_go} to go` : "";
-  byId("clock").hidden = OVER.includes(state.phase);
-  setText("number", isJudged ? `Episode ${episode.number}` : "Not recording");
-  setText("place", place);
+  byId("clock").hidden = OVER.includes(state.phase) || state.phase === "learning";
+  setText("number", isJudged ? `${state.is_scoring ? "Trial" : "Episode"} ${episode.number ?? "–"}` : "Not recording");
+  setText("place", (isAided(state, episode) ? " · aided" : "") + place);
   setText("time", `${Math.floor(seconds / 60)}:${String(Math.floor(seconds % 60)).padStart(2, "0")}`);
-  byId("progress").style.width = percent(state.step_limit ? Math.min(episode.steps / state.step_limit, 1) : 0);
+  const [done, due] = state.phase === "learning" ? [state.learner.updates, state.learner.updates_due] : [episode.steps, state.step_limit];
+  byId("progress").style.width = percent(due ? Math.min(done / due, 1) : 0);
   Object.assign(setText("task", task ?? ""), { hidden: task === null, title: task ?? "" });
   showRates(state);
   showHealth(state);
+  showLearner(state);
+  showUnanswered(state);
   showButtons(state, isJudged);
 }
 
-function showRates({ recent, episode }) {
-  const counted = recent.some((each) => each.number === episode.number) ? recent : [...recent, episode];
+// A trial in which the operator drove says nothing of the policy.
+const isAided = (state, episode) => state.is_scoring && episode.taken_over > 0;
+
+function showUnanswered({ unanswered, phase }) {
+  const when = phase === "learning" ? "the updates end" : "this move ends";
+  const text = unanswered ? `${byId(unanswered).firstChild.textContent}: waiting until ${when}` : "";
+  setText("unanswered", text).hidden = !unanswered;
+}
+
+function showRates(state) {
+  const { recent, episode } = state;
+  const counted = recent.some((each) => each.position === episode.position) ? recent : [...recent, episode];
   const sum = (episodes, name) => episodes.reduce((total, each) => total + each[name], 0);
   const steps = sum(counted, "steps");
-  const judged = recent.filter((each) => each.success !== null);
+  const judged = recent.filter((each) => each.success !== null && !isAided(state, each));
   setText("success-rate", judged.length ? percent(sum(judged, "success") / judged.length) : "–");
   setText("takeover-rate", steps ? percent(sum(counted, "taken_over") / steps) : "–");
-  showHistory("outcomes", recent, (each) => ({ class: OUTCOMES[each.success] }));
+  showHistory("outcomes", recent, (each) => ({ class: isAided(state, each) ? "aided" : OUTCOMES[each.success] }));
   showHistory("takeovers", recent, (each) => ({ class: "warm", style: `--share: ${percent(each.taken_over / each.steps)}` }));
 }
 
@@ -58,8 +72,9 @@ function showHistory(id, episodes, attributesOf) {
   }
 }
 
-function showHealth({ steps, late_steps: late, fps, temperatures, max_temperature: limit, link }) {
-  setText("late", late.toLocaleString("en")).className = late > 0.01 * steps ? "warm" : "";
+function showHealth({ steps, late_steps: late, fps, temperatures, max_temperature: limit }) {
+  byId("late-card").hidden = late === null;
+  setText("late", late?.toLocaleString("en") ?? "").className = late > 0.01 * steps ? "warm" : "";
   setText("late-of", `of ${steps.toLocaleString("en")}` + (fps ? ` at ${fps} fps` : ""));
 
   const [motors, key] = [Object.entries(temperatures), JSON.stringify(temperatures)];
@@ -72,13 +87,19 @@ function showHealth({ steps, late_steps: late, fps, temperatures, max_temperatur
     setText("heat", `${hottest} °C`).className = heatOf(hottest);
     for (const [joint, degrees] of motors) add(byId("motors"), "span", { title: joint, class: heatOf(degrees) }, `${degrees}°`);
   }
+}
 
-  byId("link-card").hidden = !link;
-  if (!link) return;
-  byId("link-card").classList.toggle("lost", link.state === "lost");
-  setText("link", LINK_WORDS[link.state]).className = link.state === "connected" ? "good" : "";
-  const rate = link.state === "connected" ? `${link.updates_per_s} updates/s, ` : "";
-  setText("link-detail", `${rate}${plural(link.backlog, "episode")} to send`);
+function showLearner({ link, learner }) {
+  byId("link-card").hidden = !(link || learner);
+  if (!(link || learner)) return;
+  const isLost = link?.state === "lost";
+  const word = learner ? (ACTIVITIES[learner.activity] ?? learner.activity) : LINK_WORDS[link.state];
+  byId("link-card").classList.toggle("lost", isLost);
+  setText("link", word).className = learner ? "good" : "";
+  const backlog = link && (link.backlog || isLost) ? [`${plural(link.backlog, "episode")} to send`] : [];
+  const steps = learner?.online_steps ? [learner.env_steps, learner.online_steps].map(grouped) : [];
+  setText("link-detail", ["offline", "updating"].includes(learner?.activity) ? learner.text : "");
+  setText("collected", [...(steps.length ? [`${steps.join(" of ")} steps`] : []), ...backlog].join(", "));
 }
 
 function showButtons(state, isJudged) {
@@ -86,19 +107,19 @@ function showButtons(state, isJudged) {
   const isLive = !OVER.includes(phase);
   const isDriving = ["you", "policy"].includes(phase);
   const enabled = {
-    start: ["ready", "paused", "reset"].includes(phase),
+    start: ["ready", "paused", "reset", "scene"].includes(phase),
     success: state.can_judge,
     failure: state.can_judge,
     rerecord: state.can_judge,
-    pause: isDriving || ["reset", "countdown"].includes(phase),
+    pause: isDriving || ["reset", "countdown"].includes(phase) || (phase === "learning" && !state.link && state.steps > 0),
     stop: true,
     takeover: isDriving,
-    correct: true,
+    correct: !state.is_winding_down,
   };
   for (const [id, value] of Object.entries(enabled)) byId(id).disabled = !(isLive && value);
   byId("takeover").hidden = !state.may_drive || state.drives_throughout || !["browser", "keyboard", "leader"].includes(state.teleop);
   setText("takeover-label", phase === "you" ? "Hand back" : "Take over");
   byId("correct").hidden = !(isJudged && last);
-  if (last) setText("correct-label", `Make episode ${last.number} a ${last.success ? "failure" : "success"}`);
-  byId("keys").hidden = state.teleop !== "browser" || !state.may_drive;
+  if (last) setText("correct-label", `Make ${state.is_scoring ? "trial" : "episode"} ${last.number} a ${last.success ? "failure" : "success"}`);
+  byId("keys").hidden = byId("touch").hidden = state.teleop !== "browser" || !state.may_drive;
 }

@@ -106,15 +106,25 @@ def test_an_operators_warm_up_is_refused_where_their_keys_cannot_move_the_arm(ar
 
 
 @pytest.mark.slow
-def test_hil_tells_of_its_learner_from_the_offline_updates_to_a_normal_end(arm, cli, closing, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    options = [*arm()[1], "env.reset_pause=auto"]
-    cli("record", *options, "env.reset_pause=0", "env.max_steps=9", "policy=random", "episodes=1", "output_dir=demos")
-    options += ["teleop=browser", "countdown=0", "link.port=" + str(free_port()), "output_dir=run"]
-    data = ["dataset.path=demos", "keep_unjudged=true", "offline_steps=250", "online_steps=40", "replay_ratio=5"]
-    hil = closing(Command("hil", *options, *SAC, *data))
+def test_hil_shows_its_offline_updates_and_says_once_that_it_was_interrupted(cli, closing, tmp_path):
+    demos = tmp_path / "demos"
+    cli("record", *SIM[:2], "+env.max_episode_steps=9", "policy=random", "episodes=1", f"output_dir={demos}")
+    options = [f"dataset.path={demos}", "keep_unjudged=true", "offline_steps=1000000", "online_steps=9"]
+    hil = closing(Command("hil", *RUN, *options, f"link.port={free_port()}", f"output_dir={tmp_path / 'run'}"))
     page = closing(Socket(hil.address))
-    assert "offline update" in page.wait_for(is_doing("offline"), phase="learning")["note"]
+    state = page.wait_for(lambda state: is_doing("offline")(state) and state["learner"]["updates_per_s"])
+    assert state["phase"] == "learning" and "of 1,000,000" in state["note"]
+    page.send(press="stop")
+    assert hil.finish(130).count("Interrupted.") == 1
+
+
+@pytest.mark.slow
+def test_hil_has_the_stored_numbers_and_ends_by_itself_when_its_learner_has(arm, closing, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    options = [*arm()[1], "env.reset_pause=auto", "teleop=browser", "countdown=0", "output_dir=run"]
+    options += [f"link.port={free_port()}"]
+    hil = closing(Command("hil", *options, *SAC, "dataset=none", "online_steps=40", "replay_ratio=8"))
+    page = closing(Socket(hil.address))
     state = page.wait_for(is_doing("waiting"), phase="ready")
     assert (state["learner"]["updates_per_s"], state["learner"]["online_steps"]) == (0, 40)
     page.send(press="start")
@@ -126,8 +136,7 @@ def test_hil_tells_of_its_learner_from_the_offline_updates_to_a_normal_end(arm, 
     page.wait_for(last={"number": 0, "success": True})
     assert outcomes("run/replay") == ["success"]
     page.send(press="stop")
-    output = hil.finish(130)
-    assert output.count("Interrupted.") == 1 and "success 100%" in output
+    assert "success 100%" in hil.finish(130)
 
     hil = closing(Command("hil", *options, "resume=true"))
     page = closing(Socket(hil.address))

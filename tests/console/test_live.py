@@ -198,7 +198,7 @@ def test_an_actor_that_has_no_learner_yet_is_connecting_and_can_be_stopped(start
 
 
 def test_what_cannot_have_a_console_says_so(cli, monkeypatch):
-    batch = ["agent=sac", "dataset=none", "online_steps=9", "env.num_envs=2"]
+    batch = ["agent=sac", "dataset=none", "online_steps=9", "+env.num_envs=2"]
     assert "one env" in cli("train", *SIM, *batch, status=1)
     assert "not Ray's" in cli("record", "console=true", "source=ray", status=1)
     assert "one env" in cli("eval", "console=true", "eval.num_envs=2", status=1)

@@ -97,7 +97,7 @@ class _View:
         return Motion(*(float(np.asarray(each)[best]) for each in self._aligner.motions))
 
     def _within(self, sizes: npt.ArrayLike) -> np.ndarray:
-        return (_sizes(self._aligner.motions) <= sizes).all(-1)
+        return np.asarray((_sizes(self._aligner.motions) <= sizes).all(-1))
 
 
 class Scene:

@@ -35,9 +35,9 @@ from lerobot_rl.runs.console import correct_in, open_console
 from lerobot_rl.runs.envs import Envs, frames_for
 from lerobot_rl.runs.evaluate import check_judge
 from lerobot_rl.runs.folder import check_new, claim, new_folder
-from lerobot_rl.runs.options import EvalOptions
+from lerobot_rl.runs.options import EvalOptions, RunOptions
 from lerobot_rl.runs.plan import Plan, Role, make_plan
-from lerobot_rl.runs.scene import robot_env_of
+from lerobot_rl.runs.scene import SceneCheck, robot_env_of
 from lerobot_rl.runs.shared_env import shared_env, with_most_cameras
 from lerobot_rl.signals import StopRequest
 from lerobot_rl.spec.episode import is_observation
@@ -141,31 +141,38 @@ def eval_policies(
     seed: int = 0,
     max_videos: int = 0,
     task: Task | None = None,
+    scene: durable.PathLike | None = None,
 ) -> Standings:
     """Play every policy from each of `num_episodes` starts, in a hidden order, and say how they compare.
 
     `policies` has a policy, an agent, a `Run` or a checkpoint's path under each name; or it is a list of paths.
     The episodes and the report go to `output_dir`, by default a new folder under runs/. With `resume`, the trial there
     goes on until it has `num_episodes` starts. The intervals hold whenever one stops, so `until_winner` may.
+    A robot's cameras are checked against each agent's demonstrations, or the dataset in `scene`, unless that is "off".
     An operator's stop key ends it early. An interrupt or an error loses no trial: `compare(output_dir)` reports them.
     """
+    if not isinstance(env, EnvBase) or env.ndim:
+        raise ConfigError("A trial plays one env from make_env, and not a batch.")
     check_count("num_episodes", num_episodes)
     check_count("max_videos", max_videos, least=0)
     options = LoopOptions(seed=check_count("seed", seed, least=0), max_steps=max_steps, task=as_task(task))
     entrants = _by_name(policies)
     checkpoints = [Checkpoint.load(each) if _is_path(each) else None for each in entrants.values()]
+    place = os.fspath(output_dir) if output_dir else None
+    scene_check = SceneCheck(
+        RunOptions(output_dir=place, scene=os.fspath(scene) if scene else None), in_output_dir=True
+    )
     players = [
-        _policy_of(for_playing(checkpoint, env, "auto", None, spare_cameras=True) if checkpoint else entrant, env)
-        for checkpoint, entrant in zip(checkpoints, entrants.values(), strict=True)
+        _player(entrant, checkpoint, env, scene_check)
+        for entrant, checkpoint in zip(entrants.values(), checkpoints, strict=True)
     ]
-    place = output_dir and os.fspath(output_dir)
     if check_flag("resume", resume) and not place:
         raise ConfigError("resume=True needs the trial's folder, as output_dir.")
     if not resume:
         check_new(place, ", or continue that trial with resume=True")
     folder = Path(str(place)).expanduser() if resume else new_folder(place, Role.EVAL)
 
-    with durable.occupy(folder):
+    with durable.occupy(folder), scene_check.guarding(env):
         conditions = _conditions(env, checkpoints, seed, max_steps, options.task) | {"policies": list(entrants)}
         ledger = _open_ledger(folder, list(entrants), conditions, resume, {})
         with _open_episodes(folder, env, None) as replay:
@@ -203,12 +210,14 @@ def _by_name(policies: Any) -> dict[str, Any]:
     return {str(name): each for name, each in policies.items()}
 
 
-def _policy_of(entrant: Any, env: EnvBase) -> Policy | None:
+def _player(entrant: Any, checkpoint: Checkpoint | None, env: EnvBase, scene_check: SceneCheck) -> Policy | None:
     """Checked now, since a refusal at its first turn would come after the robot has moved."""
-    if env.ndim:
-        raise ConfigError("A trial plays one env, not a batch.")
+    if checkpoint:
+        entrant = for_playing(checkpoint, env, "auto", None, spare_cameras=True)
     policy = entrant.policy if isinstance(entrant, Agent) else entrant
     check_can_play(policy, env)
+    if isinstance(entrant, Agent) and robot_env_of(env):
+        scene_check.expect(entrant, None, checkpoint.path if checkpoint else None)
     return policy
 
 

@@ -4,6 +4,8 @@ import contextlib
 import json
 import os
 import shutil
+import socket
+import subprocess
 import sys
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from lerobot_rl.emulator.server import Emulator
 from lerobot_rl.envs.real.env import RobotEnv
 from lerobot_rl.envs.teleop.operator_ui import OperatorUI
 from lerobot_rl.statefile import load_state, save_state
+from lerobot_rl.testing.console import COMMAND, Command, Socket
 from lerobot_rl.testing.scenes import bumped
 
 pytestmark = pytest.mark.slow
@@ -133,3 +136,53 @@ def test_a_trial_on_the_arm_names_no_policy_and_resumes_within_a_start(lab, cli,
     starts = [episode["observation", "front"][0].float() for episode in lr.load_dataset("trial/episodes").episodes()]
     gaps = [(starts[first] - starts[second]).abs().gt(60).sum() for first, second in ((0, 1), (2, 3), (1, 2))]
     assert max(gaps[:2]) < gaps[2] / 2
+
+
+def test_a_swap_is_caught_in_python_too(lab, cli, steps, nobody, monkeypatch, closing):
+    emulator, arm, folder = lab
+    reach = dict(argument.removeprefix("env.").split("=") for argument in arm[1:3])
+    agent = lr.load_agent(folder / "both")
+    env = closing(lr.make_env("robot", **reach, cameras=CAMERAS, like=agent, reset_pause=0, reset_speed=20, timeout=1))
+    frame = emulator._frame
+    monkeypatch.setattr(emulator, "_frame", lambda camera: frame({"front": "wrist", "wrist": "front"}[camera]))
+    with pytest.raises(lr.LeRobotRLError, match="nobody is there"):
+        lr.eval_policies(env, {"ours": agent, "random": env.rand_action}, 1)
+    with pytest.raises(lr.LeRobotRLError, match="nobody is there"):
+        lr.train("bc", env, folder / "both_demos", offline_steps=1, batch_size=2)
+    assert not steps
+
+
+def test_an_actor_waits_too(lab, tmp_path):
+    emulator, arm, folder = lab
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        link = f"link.port={free.getsockname()[1]}"
+    learning = "agent=residual", f"init_from={folder}/both", "offline_steps=0", "online_steps=3", "batch_size=2"
+    with bumped(emulator, "front", [0, 0, 1], 5):
+        command = [*COMMAND, "hil", *learning, *arm, link, "env.reset_pause=0", "output_dir=run"]
+        hil = subprocess.run(command, cwd=tmp_path, input="", capture_output=True, text=True, timeout=120, check=False)
+    assert hil.returncode == 1 and "'front' has moved" in hil.stderr, hil.stderr
+    assert "Played 0 episodes" in hil.stdout
+
+
+def test_the_console_holds_a_trial_for_a_bump_and_overlays_the_start_to_match(lab, closing, tmp_path):
+    emulator, arm, folder = lab
+    trial = f"checkpoint=[{folder}/front,{folder}/both]", "eval.episodes=1", "env.emulator_reward=false"
+    watched = "teleop=browser", "countdown=0", "console_port=0"
+    command = closing(Command("eval", *trial, *watched, *arm, "output_dir=trial", cwd=tmp_path))
+    page = closing(Socket(command.address))
+
+    def wait_for(words):
+        state = page.wait_for(lambda state: words in state["note"])
+        assert str(folder) not in json.dumps(state)
+        return state
+
+    wait_for("until you press Start")
+    with bumped(emulator, "wrist", [1, 0, 0], 5):
+        page.send(press="start")
+        assert wait_for("'wrist' has moved")["steps"] == 0
+    assert wait_for("now match")["steps"] == 0
+    for words in ("a success or a failure", "as it was at this start", "a success or a failure"):
+        page.send(press="success" if "as it was" in words else "start")
+        wait_for(words)
+    page.send(press="failure")
+    assert "over 1 matched start" in command.finish()

@@ -91,7 +91,7 @@ def run_trial(options: EvalOptions) -> Standings:
         if operator_state:
             correct = functools.partial(correct_in, replay.root)
             left = max(turns - ledger.turn, 0)
-            operator_state.job = Job("The policy", options.task, replay.episodes_written, left, correct)
+            operator_state.job = Job("The policy", options.task, replay.episodes_written, left, correct, is_blind=True)
             if robot := robot_env_of(env):
                 trial.showing_start = functools.partial(_start_shown, robot, operator_state, replay)
         stop = stack.enter_context(StopRequest())

@@ -11,8 +11,13 @@ import pytest
 import torch
 
 import lerobot_rl as lr
+from lerobot_rl.agents.spaces import Spaces
+from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.evaluation.ledger import Ledger
 from lerobot_rl.runs.options import EvalOptions
+from lerobot_rl.runs.shared_env import shared_env
+from lerobot_rl.spec.data_spec import DataSpec
+from lerobot_rl.training.checkpoints import Checkpoint
 from tests.paths import FIXTURES
 
 played = []
@@ -171,3 +176,23 @@ def test_a_list_of_paths_is_read_as_it_is_written(paths):
 def test_version_1_gives_the_same_order(tmp_path):
     ledger = Ledger.open(shutil.copytree(FIXTURES / "trial_v1", tmp_path / "trial"))
     assert [each["successes"] for each in ledger.standings()["policies"].values()] == [6, 0]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_robot_gets_what_any_checkpoint_needs_within_what_the_user_allows(order):
+    def trained(limits, speed, home, steps, fps=30):
+        driver = {
+            "limits": {"a.pos": limits, "b.pos": limits},
+            "policy_speed": {"a.pos": speed},
+            "home": {"a.pos": home},
+        }
+        data_spec = DataSpec(fps=fps, env={"id": "robot", "driver": driver, "max_steps": steps})
+        return Checkpoint(Path(), 0, 0, {}, None, None, Spaces({}, data_spec=data_spec))
+
+    env = compose(EvalOptions, ["env=robot", "env.lerobot.type=any", "env.limits={b.pos: [0, 1]}"]).env
+    checkpoints = {"old": trained([-5, 2], 10, 0, 300), "new": trained([-1, 7], 30, 1, 200)}
+    shared = shared_env(env, dict(list(checkpoints.items())[::order])).settings
+    assert shared["limits"] == {"a.pos": [-5, 7], "b.pos": [0, 1]}
+    assert (shared["policy_speed"], shared["home"], shared["max_steps"]) == ({"a.pos": 30}, {"a.pos": 0.5}, 300)
+    with pytest.raises(lr.LeRobotRLError, match="fps is 30 for old but 10 for new"):
+        shared_env(env, checkpoints | {"new": trained([-5, 2], 10, 0, 300, fps=10)})

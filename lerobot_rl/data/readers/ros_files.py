@@ -8,6 +8,7 @@ from typing import Any
 
 from lerobot_rl.data.limits import check_size, size_limit
 from lerobot_rl.data.readers import ros_types
+from lerobot_rl.data.readers.ros_unpacking import Unpacker, limit_mcap_chunks
 from lerobot_rl.data.recording import check_is_data
 from lerobot_rl.errors import DatasetError, import_extra
 
@@ -36,8 +37,14 @@ class Topic:
 class Bag:
     """Its times are those at which the recorder received the messages, in nanoseconds."""
 
-    def __init__(self, reader: Any, container: str) -> None:
+    def __init__(self, reader: Any, container: str, limit: int) -> None:
         self._reader = reader
+        self._limit = limit
+        self._has_packed_messages = getattr(getattr(reader, "metadata", None), "compression_mode", None) == "message"
+        if self._has_packed_messages:  # which are then left to us
+            reader.metadata = reader.metadata._replace(compression_mode=None)
+        if container == "ROS 1 bag":
+            Unpacker(limit).limit_ros1_chunks(reader)
         self.container = container
         self.topics: dict[str, Topic] = {}
         for connection in sorted(reader.connections, key=lambda connection: str(connection.topic)):
@@ -57,7 +64,11 @@ class Bag:
     def messages(self, topics: Sequence[Topic]) -> Iterator[tuple[Any, int, bytes]]:
         """Each one's connection, time and bytes, in order of time."""
         with _library_errors():
-            yield from self._reader.messages([connection for topic in topics for connection in topic.connections])
+            messages = self._reader.messages([connection for topic in topics for connection in topic.connections])
+            if self._has_packed_messages:
+                unpacker = Unpacker(self._limit)
+                messages = ((connection, time, unpacker.unpack("zstd", data)) for connection, time, data in messages)
+            yield from messages
 
 
 @contextlib.contextmanager
@@ -70,16 +81,20 @@ def opened(path: Path) -> Iterator[Bag]:
             raise DatasetError(
                 f"its last messages are still in {log.name}. Stop recording, and run `ros2 bag reindex`."
             )
+    limit = size_limit(sum(file.stat().st_size for file in files))
+    limit_mcap_chunks()
     with _library_errors():
+        unpacker = Unpacker(limit)
+        for file in filter(Path.is_file, files):
+            unpacker.check_file(file)
         reader = reader_class(path)
         reader.open()
     with contextlib.closing(reader):
-        limit = size_limit(sum(file.stat().st_size for file in files))
         for storage in getattr(reader, "storages", [reader]):
             sizes = [getattr(chunk, "uncompressed_size", 0) for chunk in getattr(storage, "chunks", ())]
             check_size("its contents", sum(sizes), limit)
         with _library_errors():
-            bag = Bag(reader, container)
+            bag = Bag(reader, container, limit)
         yield bag
 
 
@@ -99,6 +114,8 @@ def _reader_of(path: Path) -> tuple[str, str, str]:
 def _library_errors() -> Iterator[None]:
     try:
         yield
+    except DatasetError:
+        raise
     except Exception as error:  # beside its own errors, it lets out those of asserts, struct, SQLite and each codec
         if "Profile is not ros2" in str(error):
             raise DatasetError("it is an MCAP file of other messages than ROS 2's, which are not read.") from error

@@ -167,6 +167,31 @@ def release_memory() -> None:
     ctypes.CDLL(None).malloc_trim(0)
 
 
+def measure_data_frame(steps: int) -> None:
+    """Its bare read is pyarrow's conversion. It has no reader of its own, since it is saved as a file first."""
+    frame = table(steps)
+
+    def load_frame(path: Path) -> None:
+        with contextlib.redirect_stderr(io.StringIO()):
+            load_dataset(frame, path.with_name("cache"))
+
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "data")
+        release_memory()
+        with PeakMemory() as memory:
+            load_frame(path)
+        stored = sum(file.stat().st_blocks * 512 for file in Path(scratch, "cache").rglob("*"))
+        actions = [
+            (lambda path: pyarrow.Table.from_pandas(frame), path),
+            (load_frame, path),
+            (write_bytes, path, stored),
+        ]
+        bare, whole, writing = np.min([[cpu_seconds(*action) for action in actions] for _ in range(3)], axis=0)
+    times = f"{bare:.3f} s | | {whole / bare:.1f}× | {writing / bare:.1f}×"
+    size = frame.memory_usage().sum()
+    print(f"| DataFrame | {steps:,} | {size / 1e6:.0f} MB | {times} | {memory.megabytes:.0f} MB |", flush=True)
+
+
 def measure(name: str, case: Case, steps: int) -> None:
     options = case.options or {}
     with tempfile.TemporaryDirectory() as scratch:
@@ -182,11 +207,18 @@ def measure(name: str, case: Case, steps: int) -> None:
     print(f"| {name} | {steps:,} | {size / 1e6:.0f} MB | {times} | {memory.megabytes:.0f} MB |", flush=True)
 
 
+def is_chosen(name: str) -> bool:
+    return not sys.argv[1:] or any(word.lower() in name.lower() for word in sys.argv[1:])
+
+
 if __name__ == "__main__":
     logging.disable()
     print(machine())
     print("| Format | Steps | Size | Bare read | Reader | Import | Bare write | Import's memory |")
     for name, case in CASES.items():
-        if not sys.argv[1:] or any(word.lower() in name.lower() for word in sys.argv[1:]):
+        if is_chosen(name):
             for steps in (case.steps, 10 * case.steps):
                 measure(name, case, steps)
+    if is_chosen("DataFrame"):
+        for steps in (30_000, 300_000):
+            measure_data_frame(steps)

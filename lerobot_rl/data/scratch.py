@@ -3,6 +3,7 @@
 import math
 import os
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
@@ -20,14 +21,22 @@ def scratch_file() -> IO[bytes]:
     return tempfile.TemporaryFile(dir=_folder())
 
 
-def empty_array(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """As `np.empty`, but a large one is mapped from a scratch file."""
+def joined_rows(pieces: Iterable[np.ndarray], shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An array of this shape from pieces in order. A large one is mapped from a scratch file."""
     size = math.prod(shape) * dtype.itemsize
     if size <= _LARGEST_IN_MEMORY:
-        return np.empty(shape, dtype)
-    durable.check_room(_folder(), size, "Reading a long episode", ADVICE)  # a full disk would kill a write to a map
+        rows = np.empty(shape, dtype)
+        start = 0
+        for piece in pieces:
+            rows[start : start + len(piece)] = piece
+            start += len(piece)
+        return rows
+    durable.check_room(_folder(), size, "Reading a long episode", ADVICE)
     with scratch_file() as file:
-        return np.asarray(np.memmap(file, dtype, "w+", shape=shape))
+        for piece in pieces:  # filling a map instead would fault on every page
+            file.write(np.ascontiguousarray(piece, dtype).data)
+        file.flush()
+        return np.asarray(np.memmap(file, dtype, "r+", shape=shape))
 
 
 def _folder() -> Path:

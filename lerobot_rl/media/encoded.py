@@ -62,17 +62,13 @@ class EncodedFrames:
     @classmethod
     def concatenate(cls, parts: Sequence["EncodedFrames"]) -> Self:
         """The rows of parts of one size, with the chunks that they use. A chunk that they share is listed once."""
-        chunks: list[Chunk] = []
-        listed: dict[int, int] = {}
-        numbers = []
-        for part in parts:
-            for chunk in map(part.chunks.__getitem__, part.numbers.tolist()):
-                if id(chunk) not in listed:
-                    listed[id(chunk)] = len(chunks)
-                    chunks.append(chunk)
-                numbers.append(listed[id(chunk)])
+        by_row = [part.chunks[number] for part in parts for number in part.numbers.tolist()]
+        identities = list(map(id, by_row))
+        chunks = dict(zip(identities, by_row, strict=True))
+        number_of = dict(zip(chunks, itertools.count()))
+        numbers = np.fromiter(map(number_of.__getitem__, identities), np.int64, len(by_row))
         positions = np.concatenate([part.positions for part in parts])
-        return cls(parts[0].shape[2:], chunks, np.array(numbers, np.int64), positions)
+        return cls(parts[0].shape[2:], list(chunks.values()), numbers, positions)
 
     def __len__(self) -> int:
         return self.shape[0]

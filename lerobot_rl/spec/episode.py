@@ -102,9 +102,18 @@ def first_difference(ours: Mapping[Key, Field], theirs: Mapping[Key, Field], nam
     return None
 
 
+_TESTED_BYTES = 1 << 20
+
+
 def first_non_finite(column: np.ndarray) -> int | None:
     """The first row that holds a NaN or an infinity."""
     if column.dtype.kind != "f":
+        return None
+    if column.nbytes > _TESTED_BYTES and len(column) > 1:  # a long episode's depth may not fit in memory
+        rows = max(_TESTED_BYTES * len(column) // column.nbytes, 1)
+        for start in range(0, len(column), rows):
+            if (row := first_non_finite(column[start : start + rows])) is not None:
+                return start + row
         return None
     finite = np.isfinite(column)
     if np.count_nonzero(finite) == finite.size:

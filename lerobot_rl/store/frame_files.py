@@ -25,6 +25,7 @@ from lerobot_rl.store.paging import Pages
 from lerobot_rl.store.record_file import write_at
 
 _LARGE_FILE = 1 << 24
+_WRITE_BYTES = 1 << 19
 _LARGEST_CHUNK = 2**32 - 1
 
 
@@ -118,29 +119,50 @@ class ChunkWriter:
     def __init__(self, descriptor: int, end: int = ID_BYTES, written: frozenset[Place] = frozenset()) -> None:
         self._descriptor = descriptor
         self.end = end
-        self.used: set[Place] = set()
         self._offsets = {place[1:]: place.offset for place in written}
+        self._places: dict[int, tuple[int, int, int, int]] = {}  # by a chunk's id, so that each is hashed once
+        self._chunks: list[Chunk] = []  # which keeps those ids from being reused
+        self._waiting: list[bytes | memoryview] = []
+        self._waiting_from = end
+
+    @property
+    def used(self) -> set[Place]:
+        return set(map(Place._make, self._places.values()))
 
     def write(self, frames: EncodedFrames) -> np.ndarray:
         """Returns their references, with the episode left at 0."""
         numbers, by_row = np.unique(frames.numbers, return_inverse=True)
-        places = [self._place(frames.chunks[number]) for number in numbers.tolist()]
+        chunks = map(frames.chunks.__getitem__, numbers.tolist())
+        places = [self._places.get(id(chunk)) or self._place(chunk) for chunk in chunks]
+        self._flush()
         references = np.zeros(len(frames), FRAME_REFERENCE)
         references["position"] = frames.positions
         for name, values in zip(Place._fields, np.array(places, np.uint64).T, strict=True):
             references[name] = values[by_row]
         return references
 
-    def _place(self, chunk: Chunk) -> Place:
-        if len(chunk.data) > _LARGEST_CHUNK:
-            raise SchemaError(f"A clip of {len(chunk.data):,} bytes is over 4 GiB. Cut the episode into shorter ones.")
-        identity = (len(chunk.data), xxhash.xxh3_64_intdigest(chunk.data), int(chunk.codec))
+    def _place(self, chunk: Chunk) -> tuple[int, int, int, int]:
+        size = len(chunk.data)
+        if size > _LARGEST_CHUNK:
+            raise SchemaError(f"A clip of {size:,} bytes is over 4 GiB. Cut the episode into shorter ones.")
+        identity = (size, xxhash.xxh3_64_intdigest(chunk.data), int(chunk.codec))
         if identity not in self._offsets:
-            write_at(self._descriptor, chunk.data, self.end)
+            if self.end + size - self._waiting_from > _WRITE_BYTES:
+                self._flush()
+            self._waiting.append(chunk.data)
             self._offsets[identity] = self.end
-            self.end += len(chunk.data)
-        self.used.add(place := Place(self._offsets[identity], *identity))
+            self.end += size
+        self._chunks.append(chunk)
+        place = self._places[id(chunk)] = (self._offsets[identity], *identity)
         return place
+
+    def _flush(self) -> None:
+        """Small chunks are written together, since the kernel takes longer over each write than a copy takes."""
+        if self._waiting:
+            content = b"".join(self._waiting) if len(self._waiting) > 1 else self._waiting[0]
+            write_at(self._descriptor, content, self._waiting_from)
+        self._waiting = []
+        self._waiting_from = self.end
 
 
 def chunks_are_intact(path: Path, references: np.ndarray) -> bool:

@@ -60,11 +60,13 @@ def in_pieces(episode: Columns) -> Iterator[Columns]:
         for key, column in episode.items()
         if isinstance(column, LazyFrames) and not is_next_observation(key)
     }
-    maps = [column for column in episode.values() if isinstance(column, np.ndarray) and column.ndim > 2]
-    large = [*lazy.values(), *(column for column in maps if column.nbytes > 8 * BATCH_BYTES)]  # such as depth
-    if not large:
+    arrays = {key: column for key, column in episode.items() if isinstance(column, np.ndarray)}
+    maps = {key: column for key, column in arrays.items() if column.ndim > 2 and column.nbytes > 8 * BATCH_BYTES}
+    # Pieces are staged, which writes them twice. The writer compares two views of one array without reading them.
+    if not lazy and all(np.may_share_memory(maps[key], maps[key[1:]]) for key in maps if is_next_observation(key)):
         yield episode
         return
+    large = [*lazy.values(), *maps.values()]  # such as depth
     count = max(BATCH_BYTES // sum(Field.of(column).nbytes for column in large), 1)
     # A next observation is the observation a step later, so each frame is read once for both.
     streams = {key: itertools.chain(column, episode["next", *key][-1:]) for key, column in lazy.items()}

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from lerobot_rl.data.rules.ends import chunks
-from lerobot_rl.data.rules.lazy import BATCH_BYTES
 from lerobot_rl.data.rules.spans import EpisodeBounds
 from lerobot_rl.data.rules.table import Table
 from lerobot_rl.errors import DatasetError, number_ranges
@@ -17,7 +16,6 @@ from lerobot_rl.spec.episode import (
     ACTION,
     REWARD,
     Columns,
-    Field,
     Key,
     first_non_finite,
     is_next_observation,
@@ -44,7 +42,8 @@ def zero_non_finite(spans: EpisodeBounds, columns: Columns, counts: np.ndarray, 
     starts = np.cumsum(counts) - counts
     faults = dict(_faults_in_frames(spans, counts, cameras))
     for key, column in columns.items():
-        if _is_finite(column):
+        is_shared = is_next_observation(key) and not table.next_observations and len(spans) == 1 and not faults
+        if first_non_finite(column[-1:] if is_shared else column) is None:  # its other rows were tested as observations
             continue
         is_finite = np.isfinite(column)
         columns[key] = np.where(is_finite, column, column.dtype.type(0))
@@ -61,13 +60,6 @@ def zero_non_finite(spans: EpisodeBounds, columns: Columns, counts: np.ndarray, 
                     table.recording.keys is not None,
                 )
     return faults
-
-
-def _is_finite(column: np.ndarray) -> bool:
-    """Tested a part at a time, since a long episode's depth may not fit in memory."""
-    rows = max(BATCH_BYTES // max(Field.of(column).nbytes, 1), 1)
-    parts = (column[start : start + rows] for start in range(0, len(column), rows))
-    return column.dtype.kind != "f" or all(first_non_finite(part) is None for part in parts)
 
 
 def _faults_in_frames(spans: EpisodeBounds, counts: np.ndarray, cameras: set[str]) -> Iterator[tuple[int, Fault]]:

@@ -110,10 +110,8 @@ class StepReader:
         if source.is_camera:
             return self._cameras.pixels(key, source, rows)
         field = source.standard_field(key)
-        result = scratch.empty_array((len(rows), *field.shape), field.dtype)
-        for first, end in chunks(source, 0, len(rows)):
-            result[first:end] = standardise(key, _take(source, rows[first:end]))
-        return result
+        pieces = (standardise(key, _take(source, rows[first:end])) for first, end in chunks(source, 0, len(rows)))
+        return scratch.joined_rows(pieces, (len(rows), *field.shape), field.dtype)
 
 
 def _shift_in_words(table: Table) -> str:

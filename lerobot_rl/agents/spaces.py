@@ -61,6 +61,7 @@ class Spaces:
     def of_env(cls, env: EnvBase) -> "Spaces":
         specs = {as_key(key): spec for key, spec in env.observation_spec_unbatched.items(True, True)}
         _check_none_is_lost(env)
+        _check_action_is_whole(env)
         specs = {key: spec for key, spec in specs.items() if is_observation(key)}
         specs[ACTION] = action = env.action_spec_unbatched
         schema = {key: Field.of(torch.zeros(0, *spec.shape, dtype=spec.dtype).numpy()) for key, spec in specs.items()}
@@ -193,6 +194,16 @@ def _check_none_is_lost(env: EnvBase) -> None:
                 f"The env's '{name}' is outside its 'observation', so no agent would see it. Give the Gymnasium env "
                 "to make_env, which keeps every entry; or join them with CatTensors, or drop it with ExcludeTransform."
             )
+
+
+def _check_action_is_whole(env: EnvBase) -> None:
+    """A stock env has each entry of a Dict action at the top of its steps."""
+    keys = list(map(as_key, env.action_keys))
+    if ACTION not in keys:
+        raise ConfigError(
+            f"The env takes its action as {', '.join(map(key_name, keys))}, but an agent gives one 'action'. "
+            "Give the Gymnasium env to make_env, which joins the parts into one vector."
+        )
 
 
 def _concerns_an_agent(key: Key) -> bool:

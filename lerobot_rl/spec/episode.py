@@ -42,6 +42,8 @@ BOOKKEEPING: dict[Key, frozenset[str]] = {
 EpisodeOrigin = tuple[str | bytes, int]
 """Who sent an episode, by name or by the digest that a buffer's record has, and the sender's sequence number for it."""
 
+_TESTED_BYTES = 1 << 20
+
 
 class Outcome(enum.StrEnum):
     SUCCESS = "success"
@@ -100,9 +102,6 @@ def first_difference(ours: Mapping[Key, Field], theirs: Mapping[Key, Field], nam
             here, there = (str(schema.get(key, "missing")) for schema in (ours, theirs))
             return f"'{key_name(key)}' is {here} in {names[0]} but {there} in {names[1]}"
     return None
-
-
-_TESTED_BYTES = 1 << 20
 
 
 def first_non_finite(column: np.ndarray) -> int | None:

@@ -14,6 +14,7 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
+from torchrl.envs import GymWrapper
 
 import lerobot_rl as lr
 from lerobot_rl.agents.spaces import Spaces
@@ -30,6 +31,7 @@ MIXED = spaces.Dict(
         ("grid", spaces.Box(0, 9, (4, 2), np.uint8)),
     ]
 )
+pytestmark = pytest.mark.filterwarnings("ignore:.*Casting input x")  # a vector env gives a 0-d Box as a scalar
 SPACES = {
     "mixed": MIXED,
     "scalars": spaces.Dict([("y", spaces.Box(-1, 1, ())), ("x", spaces.Discrete(4))]),
@@ -279,3 +281,26 @@ def test_a_step_that_lacks_a_part_is_refused(tmp_path):
     episode["actions"][3] = episode["actions"][3][:1]
     with pytest.raises(DatasetError, match=r"'actions.1' is missing at step 3"):
         lr.load_dataset(episode, tmp_path)
+
+
+def test_a_stock_env_with_a_dict_action_is_sent_to_make_env():
+    with pytest.raises(ConfigError, match="make_env, which joins"):
+        Spaces.of_env(GymWrapper(Echo(spaces.Dict(arm=ARM, base=ARM))))
+
+
+def test_a_matrix_beside_a_number_is_no_episode_of_its_own(tmp_path):
+    action = {"grid": np.ones((4, 2)), "mode": 2}
+    steps = [{"obs": np.full(4, step), "action": action, "reward": 0.5, "done": step == 5} for step in range(STEPS)]
+    assert lr.load_dataset(steps, tmp_path)[:]["action"].tolist() == [[1] * 8 + [2]] * STEPS
+
+
+def test_a_matrix_that_is_the_only_part_is_not_guessed_to_be_a_chunk(tmp_path):
+    episode = play(spaces.Dict(grid=spaces.Box(0, 1, (4, 2))))
+    with pytest.raises(DatasetError, match="chunks=False"):
+        lr.load_dataset(episode, tmp_path)
+
+
+def test_a_tables_struct_is_a_dict_whatever_the_order_of_its_fields(tmp_path):
+    columns = {"observation": [[0.0], [1.0]], "action": [{"y": 1.0, "x": 2}] * 2, "done": [False, True]}
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "data.parquet")
+    assert lr.load_dataset(tmp_path / "data.parquet", tmp_path / "cache")[:]["action"].tolist() == [[2, 1]] * 2

@@ -1,5 +1,6 @@
 """Tuple actions in pickles, JSON and memory, told from the tuples that hold steps or episodes."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,8 @@ def _could_be_parts(value: list[Any] | tuple[Any, ...]) -> bool:
     if len(value) > _MOST_PARTS:
         return False
     if isinstance(value, list):
-        return len({(is_mapping(part), shape_of(part)) for part in value}) > 1
+        kinds = {(is_mapping(part), shape_of(part)) for part in value}
+        return len(kinds) > 1 and any(is_dict or math.prod(shape) > 1 for is_dict, shape in kinds)
     return any(is_mapping(part) or shape_of(part) for part in value)
 
 

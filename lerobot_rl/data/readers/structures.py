@@ -281,6 +281,9 @@ class _Search:
             if action is None:
                 return False
             shape = shape_of(action)
+            lengths = {shape_of(part)[:1] for name, part in columns.items() if self._roles.of(name) == "action"}
+            if len(lengths) > 1 and outcome is not None and not shape_of(outcome):  # parts, which share no time axis
+                return True
             if len(shape) > 1:
                 if is_chunk(shape, shape_of(find(columns, "now", "loose now"))) and not shape_of(outcome):
                     return True

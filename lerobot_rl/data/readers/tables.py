@@ -19,6 +19,7 @@ from lerobot_rl.data.readers.vectors import Holds, Vector, find_vectors, in_nume
 from lerobot_rl.data.recording import Recording, Timing, flatten, naming
 from lerobot_rl.data.rules.keys import mapped
 from lerobot_rl.errors import DatasetError, import_extra, spelled
+from lerobot_rl.spec.actions import part_order, part_path
 from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.spec.observations import spell
 
@@ -84,7 +85,7 @@ class Tables:
         if len(names) > MAX_COLUMNS:
             raise DatasetError(f"it has {len(names):,} columns, over the limit of {MAX_COLUMNS:,}.")
         own = {name: array for name, array in zip(names, arrays, strict=True) if not _UNNAMED.fullmatch(name)}
-        found = _without_structs(own)
+        found = _without_structs(own, self.roles)
         unfilled = dict.fromkeys(name for name, array in found.items() if name not in own and _is_unfilled(array))
         found = {name: array for name, array in found.items() if name not in unfilled}
         contents = {name: _holds(array) if name in own else Holds.OTHER for name, array in found.items()}
@@ -195,14 +196,16 @@ class Tables:
         return arrow.column_of(name, array)
 
 
-def _without_structs(arrays: dict[str, Any], depth: int = 0) -> dict[str, Any]:
-    """By dotted key. A struct with `bytes` is an image."""
+def _without_structs(arrays: dict[str, Any], roles: Roles, depth: int = 0) -> dict[str, Any]:
+    """By dotted key. A struct with `bytes` is an image, and an action's is a dict, whose order means nothing."""
     check_nesting(depth)
     flat: dict[str, Any] = {}
     for name, array in arrays.items():
         if str(array.type).startswith("struct") and array.type.get_field_index("bytes") < 0:
             fields = {f"{name}.{field.name}": part for field, part in zip(array.type, array.flatten(), strict=True)}
-            flat |= _without_structs(fields, depth + 1)
+            if roles.of(name) == "action":
+                fields = {key: fields[key] for key in sorted(fields, key=lambda key: part_order(part_path([key])))}
+            flat |= _without_structs(fields, roles, depth + 1)
         else:
             flat[name] = array
     return flat

@@ -106,7 +106,7 @@ def _whole_action(part: FileColumn, recording: Recording, options: ImportOptions
     if not (options.chunks or _overlap(part.values)):
         if shape[1] == 1:
             return part
-        if shape[0] < _LEAST_HORIZON:
+        if shape[0] < _LEAST_HORIZON or _path_of(part.name, options):  # a Dict's only part may be a matrix
             raise DatasetError(
                 f"'{part.name}' has shape {list(shape)} at each step, but an action is a vector. Pass chunks=True if "
                 "those are the next few actions, of which the first is kept, or chunks=False to join them into one."

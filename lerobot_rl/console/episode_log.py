@@ -14,7 +14,7 @@ RECENT = 20  # episodes that the rates cover
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """What a command says of its episodes. The server's thread calls its functions.
+    """What a command says of its episodes. Any thread may call its functions.
 
     Attributes:
         policy: Who drives when the operator does not, to start a sentence with.
@@ -23,6 +23,7 @@ class Job:
         link: An actor's `link_report`.
         number_of: Where another program numbers the episodes: the number of this one's n-th, if that is known.
         is_over: Whether a learner wants no more episodes.
+        is_warming_up: Whether the episode that begins has random actions in place of the policy's.
         is_scoring: Whether the episodes are trials, of which an aided one does not count.
         is_blind: Whether the page must show nothing that could tell one policy from another.
     """
@@ -36,6 +37,7 @@ class Job:
     progress: Callable[[], Progress | None] = lambda: None
     number_of: Callable[[int], int | None] | None = None
     is_over: Callable[[], bool] = bool
+    is_warming_up: Callable[[], bool] = bool
     is_scoring: bool = False
     is_blind: bool = False
 

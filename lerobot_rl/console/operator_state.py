@@ -57,6 +57,7 @@ class OperatorState(OperatorUI):
         self._is_attended = self._has_started = False  # by the control loop; by the operator
         self._is_asking = False  # for an outcome
         self._has_just_begun = False
+        self._policy = self.job.policy  # of this episode
         self._pause: str | None = _READY
         self._scene: str | None = None  # what is said of the overlays
         self._scene_holds = False
@@ -122,6 +123,7 @@ class OperatorState(OperatorUI):
 
     def begin(self, driver: Driver) -> None:
         self._log.begin()
+        self._policy = "The warm-up's random policy" if self.job.is_warming_up() else self.job.policy
         self._pause_ends_at = -math.inf
         self._has_just_begun = True
         super().begin(driver)
@@ -266,7 +268,7 @@ class OperatorState(OperatorUI):
         if driver is Driver.YOU:
             return "you", "You are in control.", None
         if driver:
-            name = "The scripted operator" if driver is Driver.SCRIPTED else self.job.policy
+            name = "The scripted operator" if driver is Driver.SCRIPTED else self._policy
             return "policy", f"{name} is in control.", None
         if self._is_asking and not self.outcome_key:
             return "reset", "Was that a success or a failure? Start leaves it unjudged.", None

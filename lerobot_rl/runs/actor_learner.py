@@ -113,6 +113,7 @@ def _act(
                     progress=actor.progress,
                     number_of=actor.number_of,
                     is_over=actor.is_finished,
+                    is_warming_up=actor.is_warming_up,
                 )
                 operator_state.cameras.crop_resize = spaces.crop_resize
             try:

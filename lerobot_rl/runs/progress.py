@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 
 from lerobot_rl.collect.progress import Activity, Progress
+from lerobot_rl.collect.source import EpisodeSource
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.training.learner import Learner
 from lerobot_rl.training.options import Schedule
@@ -19,14 +20,22 @@ class ProgressMeter:
 
     def __init__(self) -> None:
         self._followed: tuple[Learner, Schedule, ExperienceReplay | None] | None = None
+        self._turns_with: EpisodeSource | None = None
         self._last = Progress()
         self._is_scoring = False
         self._readings: collections.deque[tuple[float, int]] = collections.deque()  # when, and the updates by then
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
-    def follow(self, learner: Learner, schedule: Schedule, replay: ExperienceReplay | None) -> Iterator[None]:
-        """Afterwards it keeps its last reading, since the buffer may be closed."""
+    def follow(
+        self,
+        learner: Learner,
+        schedule: Schedule,
+        replay: ExperienceReplay | None,
+        turns_with: EpisodeSource | None = None,
+    ) -> Iterator[None]:
+        """No update is made during an episode of `turns_with`. The last reading is kept, as the buffer may be closed."""
+        self._turns_with = turns_with
         self._followed = learner, schedule, replay
         try:
             yield
@@ -58,6 +67,8 @@ class ProgressMeter:
         elif updates < schedule.offline_steps:
             activity = Activity.OFFLINE
             due = schedule.offline_steps
+        elif self._turns_with and self._turns_with.is_mid_episode():
+            activity = Activity.WAITING
         elif updates < due:
             activity = Activity.UPDATING
         elif env_steps < schedule.online_steps:

@@ -132,7 +132,10 @@ def run_training(options: TrainOptions, objects: Objects = Objects(), *, for_act
         save_options(_with_chosen_settings(options, agent), folder, plan.filled_in)  # a resume may have changed them
         _announce(name_of(agent), schedule, prior, learner)
         try:
-            with stop, meter.follow(learner, schedule, replay):
+            with (
+                stop,
+                meter.follow(learner, schedule, replay, None if collection and collection.unfinished else source),
+            ):
                 checkpoint = learner.run(stop)
         finally:
             if stop:
@@ -179,7 +182,10 @@ def _describe(console: OperatorState, plan: Plan[TrainOptions], replay: Experien
     job = dataclasses.replace(console.job, task=plan.options.task)
     if replay is not None:
         job = dataclasses.replace(
-            job, first=replay.episodes_written, correct=functools.partial(correct_in, replay.root)
+            job,
+            first=replay.episodes_written,
+            correct=functools.partial(correct_in, replay.root),
+            is_warming_up=lambda: replay.write_count < plan.options.warmup_steps,
         )
     console.job = job
     console.cameras.crop_resize = plan.spaces.crop_resize

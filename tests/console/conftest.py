@@ -5,7 +5,7 @@ import pytest
 from lerobot_rl.console.review import viewing
 from lerobot_rl.testing import console
 from lerobot_rl.testing.waiting import PATIENCE
-from tests.console.running import Job
+from tests.console.running import Running
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def start(capsys, tmp_path, monkeypatch, closing):
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments, phase="ready"):
-        job = Job(capsys, [*arguments])
+        job = Running(capsys, [*arguments])
         page = closing(console.Socket(job.address))
         page.wait_for(phase=phase)
         return job, page

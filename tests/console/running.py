@@ -11,7 +11,7 @@ from tests.console.endless import ARGUMENTS
 SIM = [*ARGUMENTS, "countdown=0", "console=true"]
 
 
-class Job:
+class Running:
     """A command on a thread of this process."""
 
     def __init__(self, capsys, arguments):

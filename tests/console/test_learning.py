@@ -27,14 +27,15 @@ def is_doing(activity):
 
 
 def test_train_waits_for_start_stores_corrections_and_resumes_at_the_stored_number(start):
-    job, page = start("train", *RUN, "dataset=none", "online_steps=100000")
+    job, page = start("train", *RUN, "dataset=none", "online_steps=100000", "warmup_steps=1")
     learner = page.wait_for()["learner"]
     assert (learner["activity"], learner["env_steps"], learner["online_steps"]) == ("waiting", 0, 100_000)
     page.send(press="start")
-    playing(page, 0)
+    assert "random policy" in playing(page, 0)["note"]
     page.send(press="failure")
     state = playing(page, 1)
-    assert state["learner"]["updates"] == state["recent"][0]["steps"]
+    assert (state["note"], state["learner"]["activity"]) == ("The policy is in control.", "waiting")
+    assert state["learner"]["updates"] == state["recent"][0]["steps"] - 1
     page.send(correct=0, success=True)
     page.wait_for(last={"number": 0, "success": True})
     page.send(press="stop")
@@ -119,11 +120,14 @@ def test_hil_shows_its_offline_updates_and_says_once_that_it_was_interrupted(cli
 
 
 @pytest.mark.slow
-def test_hil_has_the_stored_numbers_and_ends_by_itself_when_its_learner_has(arm, closing, tmp_path, monkeypatch):
+def test_hil_has_the_stored_numbers_and_ends_by_itself_when_its_learner_has(arm, cli, closing, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    options = [*arm()[1], "env.reset_pause=auto", "teleop=browser", "countdown=0", "output_dir=run"]
+    options = arm()[1]
+    cli("record", *options, "env.max_steps=9", "policy=random", "episodes=1", "output_dir=demos")
+    options += ["env.reset_pause=auto", "teleop=browser", "countdown=0", "output_dir=run"]
     options += [f"link.port={free_port()}"]
-    hil = closing(Command("hil", *options, *SAC, "dataset=none", "online_steps=40", "replay_ratio=8"))
+    data = ["dataset.path=demos", "keep_unjudged=true", "offline_steps=0"]
+    hil = closing(Command("hil", *options, *SAC, *data, "online_steps=40", "replay_ratio=8"))
     page = closing(Socket(hil.address))
     state = page.wait_for(is_doing("waiting"), phase="ready")
     assert (state["learner"]["updates_per_s"], state["learner"]["online_steps"]) == (0, 40)

@@ -16,7 +16,7 @@ from lerobot_rl.console.cameras import CameraFeeds
 from lerobot_rl.console.server import MESSAGE_BYTES, Server
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.media.resize import CropResize
-from lerobot_rl.testing.console import Socket, fetch, save_test_card
+from lerobot_rl.testing.console import Command, Socket, fetch, save_test_card
 from lerobot_rl.testing.waiting import until
 from tests.console.running import SIM, playing, steps_pass
 
@@ -268,3 +268,43 @@ def test_the_page_says_that_an_arm_whose_port_is_lost_may_still_be_powered(start
     emulator.close()
     assert "Switch its power off" in page.wait_for(phase="fault")["note"]
     job.finish(status=1)
+
+
+def test_keys_just_after_a_simulators_episode_are_meant_for_that_episode(start):
+    job, page = start("record", *SIM, "teleop=browser", "teleop.grace=60", "policy=random", "output_dir=demos")
+    page.send(press="start")
+    for first, second, kept in (("success", "success", 1), ("failure", "rerecord", 1)):
+        page.wait_for(lambda state: state["phase"] == "policy" and state["episode"]["steps"])
+        page.send(press=first)
+        steps = page.wait_for(lambda state: "can still judge" in state["note"])["steps"]
+        page.send(press=second)
+        assert page.wait_for()["steps"] == page.wait_for()["steps"] == steps
+        page.send(press="pause")
+        page.wait_for(phase="paused")
+        page.send(press="start")
+        assert len(page.wait_for(phase="policy")["recent"]) == kept
+    page.send(press="rerecord")
+    page.send(press="stop")
+    job.finish()
+    assert list(lr.ExperienceReplay("demos").table()["outcome"]) == ["success"]
+
+
+def test_the_terminals_counts_follow_a_correction_that_comes_during_the_next_episode(start):
+    job, page = start("record", *SIM, "teleop=browser", "teleop.grace=0", "policy=random", "episodes=2")
+    page.send(press="start")
+    playing(page, 0)
+    page.send(press="failure")
+    playing(page, 1)
+    page.send(correct=0, success=True)
+    page.wait_for(last={"number": 0, "success": True})
+    page.send(press="success")
+    assert "Recorded 2 episodes, 2 of them successful" in job.finish()
+
+
+@pytest.mark.slow
+def test_a_signal_before_start_begins_no_take(closing, tmp_path):
+    recording = closing(Command("record", *SIM, "teleop=browser", f"output_dir={tmp_path / 'demos'}"))
+    closing(Socket(recording.address)).wait_for(phase="ready")
+    recording.process.terminate()
+    output = recording.finish(130)
+    assert "go." not in output and "Recorded 0 episodes" in output

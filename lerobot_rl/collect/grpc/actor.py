@@ -124,6 +124,9 @@ class Actor:
     def progress(self) -> Progress | None:
         return self._connection.progress if self._connection else None
 
+    def is_warming_up(self) -> bool:
+        return self._weights is None
+
     def is_finished(self) -> bool:
         """Whether the learner has all the steps that it wants."""
         return bool(self._connection and self._connection.is_finished)
@@ -181,7 +184,7 @@ class Actor:
             show()
             time.sleep(0.05)
             return False
-        self._warming_up(not self._weights)
+        self._warming_up(self.is_warming_up())
         policy = (
             Exploring(self._policy, self._weights.version)
             if self._weights

@@ -34,7 +34,7 @@ class ProgressMeter:
         replay: ExperienceReplay | None,
         turns_with: EpisodeSource | None = None,
     ) -> Iterator[None]:
-        """No update is made during an episode of `turns_with`. The last reading is kept, as the buffer may be closed."""
+        """No update is made during an episode of `turns_with`. The last reading outlasts the buffer."""
         self._turns_with = turns_with
         self._followed = learner, schedule, replay
         try:

@@ -127,7 +127,7 @@ def test_hil_has_the_stored_numbers_and_ends_by_itself_when_its_learner_has(arm,
     options += ["env.reset_pause=auto", "teleop=browser", "countdown=0", "output_dir=run"]
     options += [f"link.port={free_port()}"]
     data = ["dataset.path=demos", "keep_unjudged=true", "offline_steps=0"]
-    hil = closing(Command("hil", *options, *SAC, *data, "online_steps=40", "replay_ratio=8"))
+    hil = closing(Command("hil", *options, *SAC, *data, "online_steps=40", "replay_ratio=25"))
     page = closing(Socket(hil.address))
     state = page.wait_for(is_doing("waiting"), phase="ready")
     assert (state["learner"]["updates_per_s"], state["learner"]["online_steps"]) == (0, 40)
@@ -150,7 +150,7 @@ def test_hil_has_the_stored_numbers_and_ends_by_itself_when_its_learner_has(arm,
     page.send(press="failure")
     seen = []
     until(lambda: seen.append(page.wait_for()) or seen[-1]["phase"] == "ended", pause=0)  # with no further key
-    assert any(state["phase"] == "learning" and "at update" in state["note"] for state in seen)
+    assert len({state["note"] for state in seen if state["phase"] == "learning"}) > 1, seen[-9:]
     assert all(state["link"]["state"] != "lost" for state in seen)
     assert "Interrupted" not in hil.finish(0)
     assert outcomes("run/replay") == ["success", "failure"]

@@ -1,11 +1,13 @@
 """`load_dataset`: any dataset as a read-only buffer."""
 
+import dataclasses
 import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 
@@ -14,10 +16,11 @@ from lerobot_rl.data.cache import cached_buffer
 from lerobot_rl.data.locate import Source, cache_root, locate, name_of
 from lerobot_rl.data.options import IMPORT_OPTIONS, ImportOptions
 from lerobot_rl.data.readers.registry import is_buffer
-from lerobot_rl.data.rules.non_finite import refuse_non_finite
+from lerobot_rl.data.rules.non_finite import refuse_non_finite, zeroed_episodes
 from lerobot_rl.durable import PathLike
-from lerobot_rl.errors import TO_GET_REWARDS, check_known
+from lerobot_rl.errors import TO_GET_REWARDS, check_known, number_ranges
 from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.filters import RunFilter, Runs
 from lerobot_rl.replay.outcomes import AS_JUDGED
 from lerobot_rl.replay.sampling.options import SampleOptions, check_options
 from lerobot_rl.spec.episode import DONE, REWARD, SUCCESS
@@ -36,6 +39,8 @@ def load_dataset(
     """
     dataset = open_dataset(path, root, sha256, **plain(options))
     refuse_non_finite(dataset.store)
+    if zeroed := zeroed_episodes(dataset.store):
+        dataset = dataset.narrowed(_WithoutNonFinite(zeroed))
     if dataset.has_rewards or not len(dataset):
         return dataset
     if any(edit.success for edit in dataset.store.edits.values()):
@@ -45,6 +50,20 @@ def load_dataset(
     else:
         log.warning("%s has no rewards, so it serves imitation only. %s", name_of(path), TO_GET_REWARDS)
     return dataset
+
+
+@dataclasses.dataclass(frozen=True)
+class _WithoutNonFinite(RunFilter):
+    """These were dropped when the dataset was loaded. Any process may bring them back, with zeros for their NaNs."""
+
+    numbers: tuple[int, ...]
+
+    def narrow(self, folder: object, runs: Runs) -> Runs:
+        is_zeroed = np.isin(runs.numbers, self.numbers)
+        if is_zeroed.any():
+            restored = number_ranges(runs.numbers[is_zeroed].tolist())
+            log.warning("Episodes %s have a NaN or an infinity, so they stay left out. Drop them again.", restored)
+        return runs.where(~is_zeroed)
 
 
 def _sparse_reward(steps: TensorDictBase) -> torch.Tensor:

@@ -17,6 +17,7 @@ from lerobot_rl.data.rules.contents import Contents
 from lerobot_rl.data.rules.importer import Importer
 from lerobot_rl.data.rules.missing_keys import lacks
 from lerobot_rl.data.sources import describe, link_of
+from lerobot_rl.data.successes import RecordedSuccesses
 from lerobot_rl.errors import DatasetError
 from lerobot_rl.migrations.edits import SharedLog
 from lerobot_rl.store.episode_store import Part, SourceEdits, add_steps, may_have_labels
@@ -114,7 +115,9 @@ def _importer(
     layout = layout_of(parts)
     if layout:
         report.facts[LAYOUT] = layout.to_json()
-    return Importer(recordings, options, report, lenient=lenient)
+    importer = Importer(recordings, options, report, lenient=lenient)
+    importer.stays_unjudged = RecordedSuccesses(parts, options).are_only_elsewhere
+    return importer
 
 
 class _Strays:

@@ -45,7 +45,6 @@ def with_parts(export: Export, source: Source, sha256: str | None, scratch: Path
     for replay in replays:
         replay.store.check_integrity()
     chosen = {id(replay): Stretches(replay, keys, selection.wants) for replay in replays if len(replay)}
-    has_success = any(stretches.has_success for stretches in chosen.values())
     parts: list[Path] = []
     copies = []
     for place, one in enumerate(sources):
@@ -54,7 +53,7 @@ def with_parts(export: Export, source: Source, sha256: str | None, scratch: Path
         elif chosen.get(id(one)):
             copy = scratch / str(place) / one.root.name
             durable.check_room(copy, chosen[id(one)].nbytes, "Copying the view")
-            _write(one, chosen[id(one)].writes(among_successes=has_success), copy)
+            _write(one, chosen[id(one)].writes(), copy)
             parts.append(copy)
             copies.append(copy)
     if not parts:

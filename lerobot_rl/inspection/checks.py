@@ -11,6 +11,7 @@ from lerobot_rl.spec.data_spec import BOUNDS, DataSpec, units_in_words
 from lerobot_rl.spec.episode import ACTION, Columns, Field, Key, is_next_observation, key_name
 
 _FROZEN_STEPS = 10  # a real sensor's noise changes some pixel in every frame
+_FOLDED_ROWS = 64
 
 
 class Checks:
@@ -33,9 +34,9 @@ class Checks:
             self._out_of_bounds += int(outside.any(axis=1).sum())
         for key, column in steps.items():
             if not (is_next_observation(key) or Field.of(column).is_image or column.dtype.kind == "b"):
-                values = np.reshape(column, (len(column), -1))
+                least, most = _extremes(np.reshape(column, (len(column), -1)))
                 low, high = self.ranges.get(key, (np.nan, np.nan))
-                self.ranges[key] = np.fmin(low, values.min(0)), np.fmax(high, values.max(0))
+                self.ranges[key] = np.fmin(low, least), np.fmax(high, most)
 
     def add_footage(self, number: int, cameras: Mapping[Key, Footage]) -> None:
         for key, (marks, _) in cameras.items():
@@ -66,3 +67,12 @@ class Checks:
                 if names := data_spec.names.get(key_name(key)):
                     where += f" ({', '.join(names[dimension] for dimension in constant):.200})"
                 yield f"'{key_name(key)}' is constant{where}"
+
+
+def _extremes(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of each column of `[T, D]`. NumPy is far quicker over long rows, so several are first laid side by side."""
+    count = len(values) // _FOLDED_ROWS * _FOLDED_ROWS
+    if count and values.size:
+        folded = values[:count].reshape(count // _FOLDED_ROWS, _FOLDED_ROWS, -1)
+        values = np.concatenate([folded.min(0), folded.max(0), values[count:]])
+    return values.min(0), values.max(0)

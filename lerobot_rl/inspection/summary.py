@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from lerobot_rl.data.episodes import read_episodes
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.readers.registry import is_buffer
-from lerobot_rl.data.rules.importer import Group, Importer
+from lerobot_rl.data.rules.importer import DAMAGED, Group, Importer
 from lerobot_rl.data.rules.non_finite import NON_FINITE
 from lerobot_rl.errors import LeRobotRLError, number_ranges
 from lerobot_rl.inspection import table_text
@@ -73,10 +73,12 @@ def summarise(
     decisions = importer.report.lines()
     warnings = [*_non_finite_warnings(non_finite), *checks.warnings(data_spec)]
     is_edited = bool(importer.edits)
+    has_passed = not (importer.report.counts.get(DAMAGED) or options.drop) and options.episodes is None
     for store in (EpisodeStore(part) for part in parts if is_buffer(part)):
         is_edited |= bool(store.edits)
         decisions += [f"originally, {line}" for line in store.metadata.get("import", [])]
-        if damaged := store.verify():
+        damaged = [] if has_passed and not store.edits else store.verify()  # what was read has been verified
+        if damaged:
             warnings.insert(0, f"episodes {number_ranges(damaged)} of {store.root} are damaged: their checksums fail")
     if is_edited and open_dataset:
         table = _stored_table(open_dataset, table)

@@ -10,6 +10,7 @@ import numpy as np
 from lerobot_rl.replay.filters import RunFilter, Runs
 from lerobot_rl.replay.storage import EpisodeStorage
 from lerobot_rl.spec.episode import INTERVENTION, JUDGEMENT, REWARD, SUCCESS, TERMINATED, Columns, Key, Outcome, Schema
+from lerobot_rl.spec.judgements import AS_IN_SOURCE
 from lerobot_rl.store.folder import BufferFolder, Snapshot
 
 AS_JUDGED = "as judged"
@@ -27,35 +28,57 @@ def outcomes(folder: BufferFolder, numbers: np.ndarray, succeeded: np.ndarray) -
     snapshot = folder.snapshot
     if not len(numbers):
         return np.empty(0, object)
-    said = judgements(folder, numbers)
+    given = _given(snapshot, numbers)
     stored = np.arange(snapshot.first_episode, snapshot.head.episodes)
     is_unmarked = snapshot.labels.edits.rules(numbers)["success"] < 0
     has_successes = _at_last_steps(snapshot, SUCCESS, stored).any() or (succeeded & is_unmarked).any()
-    result = np.empty(len(numbers), object)
-    result[:] = Outcome.FAILURE if REWARD in snapshot.columns and has_successes else Outcome.UNJUDGED
-    judged = np.flatnonzero(said.astype(bool))
-    result[judged] = said[judged]
+    said = _judgements(folder, numbers, given)
+    result = _decided(said, given, succeeded, tells_failures=REWARD in snapshot.columns and bool(has_successes))
     is_trimmed_off = ~succeeded & is_unmarked & _at_last_steps(snapshot, SUCCESS, numbers)
     result[is_trimmed_off] = Outcome.UNJUDGED
+    return result
+
+
+def unstored_outcomes(last_steps: Columns, given: np.ndarray, succeeded: np.ndarray, is_of_an_arm: bool) -> np.ndarray:
+    """As `outcomes`, of a whole dataset that is in no buffer. `given` has each episode's `judgement`, or None."""
+    said = recorded_judgements(last_steps, given, is_of_an_arm)
+    return _decided(said, given, succeeded, tells_failures=REWARD in last_steps and bool(succeeded.any()))
+
+
+def _decided(said: np.ndarray, given: np.ndarray, succeeded: np.ndarray, *, tells_failures: bool) -> np.ndarray:
+    result = np.empty(len(said), object)
+    result[:] = Outcome.FAILURE if tells_failures else Outcome.UNJUDGED
+    for outcome, text in AS_IN_SOURCE.items():
+        result[given == text] = outcome
+    judged = np.flatnonzero(said.astype(bool))
+    result[judged] = said[judged]
     result[succeeded & (said != Outcome.FAILURE)] = Outcome.SUCCESS
     return result
 
 
 def judgements(folder: BufferFolder, numbers: np.ndarray) -> np.ndarray:
     """For each episode an `Outcome`, or None where no person had to judge, so that its rewards and flags stand."""
+    return _judgements(folder, numbers, _given(folder.snapshot, numbers))
+
+
+def _judgements(folder: BufferFolder, numbers: np.ndarray, given: np.ndarray) -> np.ndarray:
     snapshot = folder.snapshot
     keys = [key for key in (SUCCESS, REWARD, INTERVENTION, TERMINATED) if key in snapshot.columns]
     last_steps = {key: _at_last_steps(snapshot, key, numbers)[:, None] for key in keys}
-    said = implied_judgements(last_steps, is_of_an_arm=_is_of_an_arm(folder))
-    labels = snapshot.labels
-    for place in np.flatnonzero(np.isin(numbers, list(labels.episodes_with_values()))):
-        value = labels.metadata(int(numbers[place])).values.get(JUDGEMENT)
-        if isinstance(value, str) and value in tuple(Outcome):
-            said[place] = Outcome(value)
-    edited = labels.edits.rules(numbers)["success"]
+    said = recorded_judgements(last_steps, given, _is_of_an_arm(folder))
+    edited = snapshot.labels.edits.rules(numbers)["success"]
     said[edited == 1] = Outcome.SUCCESS
     said[edited == 0] = Outcome.FAILURE
     return said
+
+
+def _given(snapshot: Snapshot, numbers: np.ndarray) -> np.ndarray:
+    given = np.full(len(numbers), None, object)
+    for place in np.flatnonzero(np.isin(numbers, list(snapshot.labels.episodes_with_values()))):
+        value = snapshot.labels.metadata(int(numbers[place])).values.get(JUDGEMENT)
+        if isinstance(value, str):
+            given[place] = value
+    return given
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,8 +113,8 @@ class WithoutUnjudged(RunFilter):
         return runs.where(kept)
 
 
-def implied_judgements(last_steps: Columns, is_of_an_arm: bool) -> np.ndarray:
-    """As `judgements`, from the record alone: each episode's last step. An arm is one that we recorded ourselves."""
+def recorded_judgements(last_steps: Columns, given: np.ndarray, is_of_an_arm: bool) -> np.ndarray:
+    """As `judgements`, from each episode's last step and its `judgement`. An arm is one that we recorded ourselves."""
     succeeded = last_steps[SUCCESS][:, 0]
     said = np.full(len(succeeded), None, object)
     if REWARD not in last_steps:
@@ -101,6 +124,9 @@ def implied_judgements(last_steps: Columns, is_of_an_arm: bool) -> np.ndarray:
         unrewarded = ~succeeded & (last_steps[REWARD][:, 0] == 0)
         said[unrewarded & last_steps[INTERVENTION][:, 0]] = Outcome.UNJUDGED
         said[unrewarded & last_steps[TERMINATED][:, 0]] = Outcome.FAILURE
+    places = np.flatnonzero(given.astype(bool))
+    for outcome in Outcome:
+        said[places[given[places] == outcome.value]] = outcome
     return said
 
 

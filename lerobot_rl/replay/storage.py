@@ -14,6 +14,7 @@ from lerobot_rl.replay.sampling.gather import OLDEST_READ, ONE_STEP, SEQUENCE_KE
 from lerobot_rl.replay.sampling.ranges import Bounds, StepRanges
 from lerobot_rl.replay.unfinished import UnfinishedSteps
 from lerobot_rl.spec.episode import PER_EPISODE, TASK, Columns, Key, as_key, is_next_observation
+from lerobot_rl.spec.judgements import own_values
 from lerobot_rl.store.column import BatchColumns, Column
 from lerobot_rl.store.derived.column import Compute, DerivedColumn
 from lerobot_rl.store.derived.fingerprint import fingerprint
@@ -178,7 +179,7 @@ class EpisodeStorage(StorageBase):
         episode, metadata = to_tensordict(columns, columns.pop(("index",)).shape), labels.metadata(number)
         if labels.task_count and TASK not in columns:
             episode.set_non_tensor(TASK, metadata.task)
-        for name, value in metadata.values.items():
+        for name, value in own_values(metadata.values).items():
             if isinstance(value, str):
                 episode.set((PER_EPISODE, name), NonTensorData(value, batch_size=episode.shape))
             else:

@@ -23,6 +23,7 @@ from lerobot_rl.spec.episode import (
     Outcome,
     Schema,
 )
+from lerobot_rl.spec.judgements import AS_IN_SOURCE
 from lerobot_rl.spec.metadata import EpisodeMetadata
 from lerobot_rl.store.column import EncodedColumn
 
@@ -35,13 +36,6 @@ def served_fields(replay: ExperienceReplay) -> Schema:
         replay.storage.refresh()
         columns = replay.storage.columns()
     return {key: column.field for key, column in columns.items() if key not in (*INDEX_COLUMNS, TASK_INDEX)}
-
-
-def has_recorded_success(replay: ExperienceReplay) -> bool:
-    """At any stored episode's end, whatever edits say."""
-    snapshot = replay.storage.folder.latest()
-    lasts = snapshot.table["stop"][snapshot.first_episode :] - 1
-    return bool(len(lasts) and snapshot.columns[SUCCESS].take(lasts - snapshot.ring_wrap).any())
 
 
 def sparse_reward(steps: Columns) -> np.ndarray:
@@ -79,7 +73,6 @@ class Stretches:
         self._encoded = [key for key, column in self._columns.items() if isinstance(column, EncodedColumn)]
         self._step_bytes = sum(c.field.nbytes for key, c in self._columns.items() if key not in self._encoded)
 
-        self.has_success = bool(succeeded[self._places].any())
         self._outcomes[~succeeded & ~flags[DONE][ends - 1, 0]] = Outcome.UNJUDGED  # it lacks its episode's end
         self._succeeded = succeeded
 
@@ -91,13 +84,13 @@ class Stretches:
     def __len__(self) -> int:
         return len(self._places)
 
-    def writes(self, *, among_successes: bool) -> Iterator[Columns]:
-        """Long ones come in pieces, and short ones together. A copy is `among_successes` if it will hold any."""
+    def writes(self) -> Iterator[Columns]:
+        """Long ones come in pieces, and short ones together."""
         lengths = (self._stops - self._starts)[self._places]
         most = max(_PIECE_BYTES // self._step_bytes, 1)
         is_alone = np.isin(self._numbers[self._places], list(self._labels.episodes_with_values()))
         is_alone |= (lengths > most) | bool(self._encoded)
-        judged = self._judgements(among_successes)
+        judged = self._judgements()
         breaks = is_alone[:-1] | is_alone[1:] | (np.diff(np.cumsum(lengths) // most) > 0)
         breaks |= judged[self._places[:-1]] != judged[self._places[1:]]
         for places in np.split(self._places, np.flatnonzero(breaks) + 1):
@@ -109,17 +102,20 @@ class Stretches:
             for start in range(self._starts[places[0]], stop, most):
                 yield self._read(places, np.array([start]), np.array([min(start + most, stop)]), said)
 
-    def _judgements(self, among_successes: bool) -> np.ndarray:
+    def _judgements(self) -> np.ndarray:
         """Each outcome that a person gave, or that the copy's flags and rewards would not show; else None."""
+        has_success = self._succeeded[self._places].any()
         shown = np.empty(len(self._outcomes), object)
-        shown[:] = Outcome.FAILURE if among_successes and REWARD in self._keys else Outcome.UNJUDGED
+        shown[:] = Outcome.FAILURE if has_success and REWARD in self._keys else Outcome.UNJUDGED
         shown[self._succeeded] = Outcome.SUCCESS
-        is_said = self._said.astype(bool) & (self._said != Outcome.SUCCESS) & (REWARD in self._keys)
+        is_said = self._said.astype(bool) & (self._said != Outcome.SUCCESS)
         judged = self._outcomes.copy()
-        judged[~is_said & (self._outcomes == shown)] = None
+        for outcome, text in AS_IN_SOURCE.items():
+            judged[~is_said & (self._outcomes == outcome)] = text
+        judged[(self._outcomes == shown) & ~(is_said & (REWARD in self._keys))] = None
         return judged
 
-    def _read(self, places: np.ndarray, starts: np.ndarray, stops: np.ndarray, said: Outcome | None) -> Columns:
+    def _read(self, places: np.ndarray, starts: np.ndarray, stops: np.ndarray, said: str | None) -> Columns:
         storage = self._replay.storage
         lengths = stops - starts
         ends = np.cumsum(lengths)
@@ -146,7 +142,7 @@ class Stretches:
         sides = [*self._encoded, *(("next", *key) for key in self._encoded)]
         return {key: column for key, column in (stored or {}).items() if key in sides}
 
-    def _metadata(self, places: np.ndarray, lengths: np.ndarray, said: Outcome | None) -> Columns:
+    def _metadata(self, places: np.ndarray, lengths: np.ndarray, said: str | None) -> Columns:
         """Several together have the same judgement, and no other value."""
         values = dict(self._labels.metadata(int(self._numbers[places[0]])).values)
         values.pop(JUDGEMENT, None)

@@ -20,6 +20,7 @@ from lerobot_rl.store.copying.backup import back_up
 from lerobot_rl.store.copying.files import record_files
 from lerobot_rl.store.copying.merge import Selection
 from lerobot_rl.store.copying.repair import repair
+from lerobot_rl.store.copying.source import SourceFolder
 from lerobot_rl.store.copying.target import Draft
 from lerobot_rl.store.copying.verified import VerifiedEpisodes
 from lerobot_rl.store.folder import MANIFEST, BufferFolder
@@ -153,6 +154,11 @@ class EpisodeStore:
     def salvaged_data_spec(self) -> DataSpec:
         """As `data_spec`, of a folder that may be damaged."""
         return merge.stored_data_spec(self.root)
+
+    def has_recorded_success(self) -> bool:
+        """At any stored step, whatever edits say. It may be damaged."""
+        source = SourceFolder.indexed(self.root)
+        return bool(source and source.has_success(source.extents()))
 
     # Integrity
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import lerobot_rl as lr
+from lerobot_rl.replay.leaving_out import leaving_out
 from lerobot_rl.testing import lerobot_arm as arm
 from lerobot_rl.testing import videos
 from lerobot_rl.testing.episodes import assert_same, make_episode
@@ -178,3 +179,42 @@ def test_trimmed_and_dropped_steps_are_not_counted(replay, tmp_path, capsys, for
     replay.edit(2, keep=range(1, 4)), replay.edit(0, drop=True)
     exported(replay.root, tmp_path, format)
     assert "export: 10 steps in 3 episodes" in capsys.readouterr().err.split("not kept")[0]
+
+
+def simulated(folder, kind, succeeded):
+    """Three episodes that run to a time limit. With `succeeded=None` they have no flags of success."""
+    folder.mkdir()
+    last = np.arange(6) == 5
+    flags = {} if succeeded is None else {"success": np.outer(succeeded, last)}
+    path = pickled(folder, 3, rewards=np.outer(succeeded or [0] * 3, last) * 1.0, truncated=[last] * 3, **flags)
+    if kind == "file":
+        return path
+    lr.convert(path, folder / "buffer")
+    return lr.load_dataset(folder / "buffer").view([0, 1, 2]) if kind == "view" else folder / "buffer"
+
+
+def trained_on(dataset):
+    return leaving_out(dataset, ["failures", "unjudged"]).num_episodes
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("kind", ["file", "buffer", "view"])
+def test_failures_that_are_copied_without_a_success_are_still_failures_and_nobodys_word(tmp_path, kind, format):
+    export = exported(simulated(tmp_path / "a", kind, [False, True, False]), tmp_path, format, drop=[1])
+    assert (outcomes(export), trained_on(export)) == (["failure", "failure"], 2)
+
+
+@pytest.mark.parametrize("format", [*FORMATS, None])
+@pytest.mark.parametrize("kinds", [("file", "file"), ("buffer", "buffer"), ("view", "file"), ("file", "buffer")])
+def test_a_merge_makes_no_failure_of_an_episode_that_nobody_judged(tmp_path, kinds, format):
+    if format is None and "view" in kinds:
+        kinds = "buffer", "file"
+    sources = [simulated(tmp_path / "a", kinds[0], None), simulated(tmp_path / "b", kinds[1], [False, True, False])]
+    merged = exported(sources, tmp_path, format) if format else lr.load_dataset(sources)
+    assert outcomes(merged) == [*["unjudged"] * 3, "failure", "success", "failure"]
+    assert trained_on(merged) == 6
+
+
+def test_views_of_the_failures_and_of_the_successes_merge_as_they_were(replay, tmp_path):
+    export = exported([replay.view([1, 2]), replay.view("success")], tmp_path, "buffer")
+    assert outcomes(export) == ["failure", "failure", "success", "success"]

@@ -62,3 +62,18 @@ def test_a_pixel_counts_too(tmp_path, row, episode, step):
         lr.load_dataset(path)
     open_dataset(path).edit(episode, drop=True)
     assert lr.load_dataset(path).num_episodes == 1
+
+
+def test_a_loaded_dataset_never_serves_one_whose_drop_is_undone(tmp_path, caplog):
+    path = save(tmp_path / "data.pkl", "actions", [8])
+    editor = open_dataset(path)
+    editor.edit(1, drop=True)
+    dataset = lr.load_dataset(path, batch_size=500)
+    view = dataset.view(n_step=2)
+    editor.undo()
+    for each in dataset, view, pickle.loads(pickle.dumps(dataset)):
+        assert each.sample()["episode"].unique().tolist() == [0, 2, 3, 4]
+    assert "Episodes 1 have a NaN" in caplog.text
+    lr.convert(dataset, tmp_path / "out")
+    assert len(lr.load_dataset(tmp_path / "out")) == 24
+    assert dataset.edit("outlier", drop=True) == [1]

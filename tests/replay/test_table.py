@@ -278,3 +278,12 @@ def test_threads_get_tables_while_a_ring_is_written():
     for thread in threads:
         thread.join()
     assert not failures and replay.table()["steps"].sum() == 200
+
+
+def test_a_joint_that_glides_to_rest_is_not_frozen_but_one_that_stops_dead_is():
+    episodes = spoiling.reaches(20)
+    for number, fading in (3, 0.3), (7, 0.0):
+        joint = episodes[number][STATE][:, 1]
+        joint[15:] = joint[15] + 0.02 * (1 - fading ** np.arange(len(joint) - 15)) * bool(fading)
+    flags = spoiling.buffer_of(episodes).table()["flags"]
+    assert [number for number, own in flags.items() if "frozen" in own] == [7]

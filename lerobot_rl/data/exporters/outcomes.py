@@ -5,8 +5,6 @@ flags and rewards would say otherwise than the source does, the episode gets a `
 """
 
 import contextlib
-import dataclasses
-import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -14,25 +12,25 @@ from pathlib import Path
 import numpy as np
 
 from lerobot_rl.data.episodes import read_episodes
-from lerobot_rl.data.options import ImportOptions, Report
+from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.readers import registry
 from lerobot_rl.data.rules.importer import NO_REWARDS, Importer
-from lerobot_rl.data.rules.survey import Survey
+from lerobot_rl.data.successes import RecordedSuccesses
 from lerobot_rl.errors import LeRobotRLError
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.outcomes import implied_judgements
-from lerobot_rl.replay.stretches import has_recorded_success, sparse_reward
+from lerobot_rl.replay.outcomes import recorded_judgements
+from lerobot_rl.replay.stretches import sparse_reward
 from lerobot_rl.spec.episode import (
     DONE,
     INTERVENTION,
     JUDGEMENT,
-    PER_EPISODE,
     REWARD,
     SUCCESS,
     TERMINATED,
     Columns,
     Outcome,
 )
+from lerobot_rl.spec.judgements import AS_IN_SOURCE, given_judgements
 from lerobot_rl.spec.metadata import EpisodeMetadata
 
 
@@ -44,36 +42,40 @@ def with_outcomes(
     edits = [edit for buffer in buffers for edit in buffer.store.edits.values()]
     gains_successes = any(edit.success for edit in edits) or bool(importer.edits and importer.edits.has_success)
     is_changed = bool(edits or importer.edits or options.drop or options.episodes is not None)
-    tells_apart = is_changed and (any(map(has_recorded_success, buffers)) or _files_have_a_success(parts, options))
+    tells_apart = is_changed and RecordedSuccesses(parts, options).exist
     loses_successes = tells_apart and not _keeps_a_success(parts, options)
 
     for columns in groups:
         has_rewards = REWARD in columns
-        otherwise = None
-        if gains_successes and not (has_rewards and tells_apart):
+        otherwise: str | None = None
+        if gains_successes and not has_rewards:
             otherwise = Outcome.UNJUDGED
+        elif gains_successes and not tells_apart:
+            otherwise = AS_IN_SOURCE[Outcome.UNJUDGED]
         elif loses_successes and has_rewards:
-            otherwise = Outcome.FAILURE
+            otherwise = AS_IN_SOURCE[Outcome.FAILURE]
         if gains_successes and not has_rewards:
             columns = columns | {REWARD: sparse_reward(columns)}
             importer.report.counts.pop(NO_REWARDS, None)
             importer.report.count("successes given a reward of 1", int(columns[REWARD].sum()))
         is_of_an_arm = has_rewards and "joint_limits" in importer.report.facts
-        if (PER_EPISODE, JUDGEMENT) in columns or not (otherwise or is_of_an_arm):
-            yield columns
-        else:
+        if otherwise or is_of_an_arm:
             yield from _judged(columns, otherwise, is_of_an_arm)
+        else:
+            yield columns
         del columns  # before the next episode is read
 
 
-def _judged(columns: Columns, otherwise: Outcome | None, is_of_an_arm: bool) -> Iterator[Columns]:
+def _judged(columns: Columns, otherwise: str | None, is_of_an_arm: bool) -> Iterator[Columns]:
     """Split where the judgement changes. `otherwise` is for those of which nothing else is known."""
     stops = np.flatnonzero(columns[DONE]) + 1
     starts = np.append(0, stops[:-1])
     last_steps = {key: columns[key][stops - 1] for key in (SUCCESS, REWARD, INTERVENTION, TERMINATED)}
-    said = implied_judgements(last_steps, is_of_an_arm)
+    given = given_judgements(columns, starts)
+    said = recorded_judgements(last_steps, given, is_of_an_arm)
+    said = np.where(said.astype(bool), said, given)
     said[~said.astype(bool)] = otherwise
-    said[np.logical_or.reduceat(columns[SUCCESS][:, 0], starts)] = None
+    said[np.logical_or.reduceat(columns[SUCCESS][:, 0], starts) & ~given.astype(bool)] = None
     edges = [0, *(np.flatnonzero(said[:-1] != said[1:]) + 1), len(said)]
     for first, end in itertools.pairwise(edges):
         steps = slice(starts[first], stops[end - 1])
@@ -88,20 +90,6 @@ def _sound_buffers(parts: Sequence[Path]) -> list[ExperienceReplay]:
         with contextlib.suppress(LeRobotRLError):
             buffers.append(ExperienceReplay(part, read_only=True))
     return buffers
-
-
-def _files_have_a_success(parts: Sequence[Path], options: ImportOptions) -> bool:
-    """In any episode that can be read, wanted or not. No frame is read."""
-    everything = dataclasses.replace(options, episodes=None, drop=None, partial=True)
-    for part in itertools.filterfalse(registry.is_read_as_buffer, parts):
-        with contextlib.suppress(LeRobotRLError):
-            survey = Survey(functools.partial(registry.read, part, everything, Report()), everything)
-            for spans in itertools.chain.from_iterable(survey.runs(Report())):
-                if "success" not in spans.table.roles:
-                    return False
-                if spans.table.sets("success"):
-                    return True
-    return False
 
 
 def _keeps_a_success(parts: Sequence[Path], options: ImportOptions) -> bool:

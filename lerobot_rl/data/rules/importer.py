@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -36,11 +36,13 @@ from lerobot_rl.spec.episode import (
     first_difference,
     key_name,
 )
+from lerobot_rl.spec.judgements import as_in_source
 from lerobot_rl.spec.metadata import EpisodeMetadata
 from lerobot_rl.spec.observations import spell
 from lerobot_rl.store.episode_store import SourceEdits, damage_error
 
 NO_REWARDS = "episodes without rewards, for imitation only (mark successes with `edit`, or set final_reward=1)"
+DAMAGED = "damaged episodes left out"
 
 GROUP_BYTES = 1 << 22
 """Short episodes are read together, up to about this size."""
@@ -85,6 +87,7 @@ class Importer:
         self._schema: Schema = {}
         self.report = report
         self.keeps_non_finite = False
+        self.stays_unjudged: Callable[[Table], bool] = lambda table: False  # beside other parts' successes
         self.edits: SourceEdits | None = None
         self.contents: Contents | None = None  # to be filled, for finding the episodes' labels
         self.numbers: list[int] = []  # of the episodes that were yielded
@@ -110,7 +113,7 @@ class Importer:
             self.report.count("episodes left out as asked", len(numbers) - len(wanted))
             if len(wanted) and recording.damaged_in:
                 damaged[int(numbers[0])] = recording.damaged_in
-                self.report.count("damaged episodes left out")
+                self.report.count(DAMAGED)
             if recording.damaged_in or (damaged and not self._lenient):  # the rest is only searched for more damage
                 continue
             for chosen in self._batches(run, wanted):
@@ -192,6 +195,8 @@ class Importer:
             columns = parts[0] if len(run) == 1 else {key: np.concatenate([p[key] for p in parts]) for key in parts[0]}
             columns |= self._given(run[0], counts[0], lengths)
             self._end(columns, lengths, terminal[kept], run[0].judged_failures())
+            if REWARD in columns and not self._options.success and self.stays_unjudged(run[0].table):
+                columns = as_in_source(columns, Outcome.UNJUDGED)
             if (edited := self._edited(columns)) is None:
                 return
             columns = self._conformer.resample(edited)

@@ -108,6 +108,11 @@ def refusal(episodes: Mapping[int, Mapping]) -> DatasetError:
     )
 
 
+def zeroed_episodes(store: EpisodeStore) -> tuple[int, ...]:
+    """By their stored numbers."""
+    return tuple(entry["stored_as"] for entry in store.metadata.get(NON_FINITE, {}).values())
+
+
 def refuse_non_finite(store: EpisodeStore) -> None:
     """Unless all such episodes are dropped."""
     listed = store.metadata.get(NON_FINITE, {})

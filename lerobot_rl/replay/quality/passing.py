@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lerobot_rl.durable import disk_errors
-from lerobot_rl.replay.outcomes import implied_judgements
+from lerobot_rl.replay.outcomes import unstored_outcomes
 from lerobot_rl.replay.quality.flags import NO_VERDICTS, judge
 from lerobot_rl.replay.quality.frames import Footage, joined_footage
 from lerobot_rl.replay.quality.measures import joined, measure
@@ -18,8 +18,6 @@ from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.spec.episode import (
     DONE,
     INTERVENTION,
-    JUDGEMENT,
-    PER_EPISODE,
     REWARD,
     SUCCESS,
     TASK,
@@ -27,8 +25,8 @@ from lerobot_rl.spec.episode import (
     Columns,
     Field,
     Key,
-    Outcome,
 )
+from lerobot_rl.spec.judgements import given_judgements
 from lerobot_rl.spec.metadata import as_task, is_metadata
 
 if TYPE_CHECKING:
@@ -66,8 +64,8 @@ class PassingEpisodes:
                 "return": spans.sums(rewards, np.float64),
                 "succeeded": spans.highest(columns[SUCCESS][:, 0]),
                 "interventions": spans.sums(columns[INTERVENTION][:, 0], np.int64),
-                "task": _given(columns, TASK, spans),
-                "judgement": _given(columns, (PER_EPISODE, JUDGEMENT), spans),
+                "task": _tasks(columns, spans),
+                "judgement": given_judgements(columns, spans.firsts),
             }
         )
 
@@ -78,7 +76,8 @@ class PassingEpisodes:
         facts = joined(self._facts)
         last_steps = {key: np.concatenate([each[key] for each in self._last_steps]) for key in self._last_steps[0]}
         facts["terminated"] = last_steps[TERMINATED][:, 0]
-        facts["outcome"] = _outcomes(facts, last_steps, data_spec)
+        is_of_an_arm = data_spec.joint_limits is not None
+        facts["outcome"] = unstored_outcomes(last_steps, facts["judgement"], facts["succeeded"], is_of_an_arm)
         facts["dropped"] = facts["edited"] = np.zeros(len(facts["steps"]), bool)
         return frame_of(facts["numbers"], facts, self._verdicts(facts, data_spec), outliers)
 
@@ -108,20 +107,9 @@ class PassingEpisodes:
         return judge(measures, tasks, entries, scales.least)
 
 
-def _given(columns: Columns, key: Key, spans: Spans) -> np.ndarray:
+def _tasks(columns: Columns, spans: Spans) -> np.ndarray:
     """Each episode's text or id, or None."""
-    given = np.full(len(spans.lengths), None)
-    if key in columns and is_metadata(key, columns[key]) and (key == TASK or columns[key].dtype.kind in "OU"):
-        given[:] = list(map(as_task, columns[key][spans.firsts]))
-    return given
-
-
-def _outcomes(facts: dict[str, np.ndarray], last_steps: Columns, data_spec: DataSpec) -> np.ndarray:
-    """As `outcomes` would have them, once these episodes were stored."""
-    said = implied_judgements(last_steps, is_of_an_arm=data_spec.joint_limits is not None)
-    for outcome in Outcome:
-        said[facts["judgement"] == outcome.value] = outcome
-    tells_failures = REWARD in last_steps and facts["succeeded"].any()
-    said[facts["succeeded"] & (said != Outcome.FAILURE)] = Outcome.SUCCESS
-    said[~said.astype(bool)] = Outcome.FAILURE if tells_failures else Outcome.UNJUDGED
-    return said
+    tasks = np.full(len(spans.lengths), None)
+    if TASK in columns and is_metadata(TASK, columns[TASK]):
+        tasks[:] = list(map(as_task, columns[TASK][spans.firsts]))
+    return tasks

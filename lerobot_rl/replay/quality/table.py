@@ -65,8 +65,11 @@ def table_of(storage: EpisodeStorage, *, dropped: bool = False, frames: bool = T
     in_source = EpisodeStore(folder.root, folder).source_numbers()
     if list(in_source) != list(in_source.values()):
         facts["source_episode"] = np.array([in_source[number] for number in extents.numbers.tolist()])
-    table = frame_of(extents.numbers, facts, verdicts, _non_finite_reasons(folder.metadata))
+    non_finite = _non_finite_reasons(folder.metadata)
+    table = frame_of(extents.numbers, facts, verdicts, non_finite)
     is_shown = ~extents.is_dropped if selected is None else np.isin(extents.numbers, selected)
+    if not storage.has_own_filter:  # such an episode is never served, but must be seen until it is dropped
+        is_shown |= np.isin(extents.numbers, list(non_finite)) & ~extents.is_dropped
     if dropped:
         is_shown |= extents.is_dropped
     return table if is_shown.all() else table[is_shown]

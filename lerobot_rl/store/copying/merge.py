@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from lerobot_rl import durable
 from lerobot_rl.errors import DatasetError, StorageError, number_ranges
 from lerobot_rl.spec.data_spec import DataSpec
-from lerobot_rl.spec.episode import first_difference, key_name
+from lerobot_rl.spec.episode import REWARD, Outcome, first_difference, key_name
 from lerobot_rl.store import recovery
 from lerobot_rl.store.copying.backup import back_up, side_files
 from lerobot_rl.store.copying.source import SourceFolder
@@ -131,6 +131,7 @@ def _copy_episodes(
         TargetFolder(draft, UNLIMITED, list(used)) as target,
         progress_bar(f"Copying {label}", [extent for _, extent in chosen.values()]) as progress,
     ):
+        target.outcomes = _outcomes_at_stake(used) if REWARD in schema else {}
         numbers = iter(chosen)
         groups = ((source, group) for source, extents in used.items() for group in source.groups(extents))
         for source, group in groups:
@@ -152,6 +153,13 @@ def _copy_episodes(
     if lost := origins - target.origins:
         losses.append(f"the origins of {len(lost):,} episodes that are left out or evicted")
     return losses + [loss for root in dict.fromkeys(source.root for source in sources) for loss in _left_behind(root)]
+
+
+def _outcomes_at_stake(used: dict[SourceFolder, list[Extent]]) -> dict[SourceFolder, Outcome]:
+    """An episode without a success is a failure if its dataset has any, in which a source and the copy may differ."""
+    if any(source.has_success(extents) for source, extents in used.items()):
+        return {source: Outcome.UNJUDGED for source in used if not source.has_success(source.extents())}
+    return {source: Outcome.FAILURE for source in used if source.has_success(source.extents())}
 
 
 def _merged_metadata(sources: Sequence[SourceFolder], fps: float | None) -> tuple[dict[str, Any], list[str]]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from lerobot_rl import durable
 from lerobot_rl.errors import SchemaError, StorageError
-from lerobot_rl.spec.episode import FLAGS, INDEX_COLUMNS, EpisodeOrigin
+from lerobot_rl.spec.episode import FLAGS, INDEX_COLUMNS, SUCCESS, EpisodeOrigin
 from lerobot_rl.store import layout as formats
 from lerobot_rl.store.checks import infer_schema
 from lerobot_rl.store.folder import MANIFEST, BufferFolder, Files, check_needs
@@ -118,6 +118,16 @@ class SourceFolder:
         may_join = by_number.keys() - self.origins.keys()
         runs = self.runs(lambda number: number in may_join)
         return [[by_number[number] for number in run] for run in runs if run[0] in by_number]
+
+    def has_success(self, extents: Sequence[Extent]) -> bool:
+        """Whether any step of these episodes was recorded as one."""
+        slots = self.slots(self.layout)
+        if not (slots and extents):
+            return False
+        flagged = np.flatnonzero(self.files.rows.cover(slots)[:slots][self.layout.names[SUCCESS]])
+        flagged = np.append(flagged, flagged + min(self.files.rows.limit, slots))  # an episode may go round the ring
+        starts, lengths = np.array([(extent.slot, extent.length) for extent in extents]).T
+        return bool((flagged.searchsorted(starts) < flagged.searchsorted(starts + lengths)).any())
 
     def has_evicted(self, extent: Extent) -> bool:
         """Whether a writer has begun to overwrite an episode since this was opened. Ask after reading it."""

@@ -10,7 +10,18 @@ from tqdm.auto import tqdm
 from lerobot_rl.errors import StorageError
 from lerobot_rl.media import jpeg
 from lerobot_rl.media.encoded import Codec, EncodedFrames
-from lerobot_rl.spec.episode import DONE, FRAME_ID, TASK, TRUNCATED, Columns, EpisodeOrigin, Key, is_observation
+from lerobot_rl.spec.episode import (
+    DONE,
+    FRAME_ID,
+    TASK,
+    TRUNCATED,
+    Columns,
+    EpisodeOrigin,
+    Key,
+    Outcome,
+    is_observation,
+)
+from lerobot_rl.spec.judgements import as_in_source
 from lerobot_rl.store import commit
 from lerobot_rl.store.copying.source import SourceFolder
 from lerobot_rl.store.folder import BufferFolder
@@ -70,6 +81,7 @@ class TargetFolder(Draft):
         all_jpeg = all(source.manifest and source.manifest.get("frames") == "jpeg" for source in sources)
         super().__init__(draft, capacity, "jpeg" if all_jpeg and not would_encode_more else None)
         self.origins: set[EpisodeOrigin] = set()
+        self.outcomes: dict[SourceFolder, Outcome] = {}  # of those without a success, if the copy would differ
         self._edits: dict[int, Edit] = {}
 
     def copy(self, source: SourceFolder, extent: Extent, origin: EpisodeOrigin | None) -> bool:
@@ -96,7 +108,7 @@ class TargetFolder(Draft):
                 piece[DONE][-1] = piece[TRUNCATED][-1] = True
             for key in self._encoded - set(source.layout.encoded):
                 _wrap_exact_frames(piece, key)
-            self.write(piece, origin)
+            self.write(self._with_outcome(piece, source), origin)
         if origin:
             self.origins.add(origin)
         if edit := source.labels.edits[extent.number]:
@@ -114,13 +126,16 @@ class TargetFolder(Draft):
         if any(task is not None for task in tasks):
             steps[TASK] = tasks.repeat([extent.length for extent in group])
         first = self.folder.head.episodes
-        self.write(steps)
+        self.write(self._with_outcome(steps, source))
         for number, extent in enumerate(group, first):
             edit = source.labels.edits[extent.number]
             if edit:
                 evicted = extent.start - int(source.table["start"][extent.number])
                 self._edits[number] = edit.shifted(evicted, extent.length)
         return True
+
+    def _with_outcome(self, steps: Columns, source: SourceFolder) -> Columns:
+        return as_in_source(steps, self.outcomes[source]) if source in self.outcomes else steps
 
     def __exit__(self, *exception: object) -> None:
         super().__exit__(*exception)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from lerobot_rl.errors import ConfigError, StorageError
+from lerobot_rl.spec.judgements import own_values
 from lerobot_rl.spec.metadata import Task, Value
 from lerobot_rl.store.folder import BufferFolder
 from lerobot_rl.store.labels import log
@@ -36,7 +37,7 @@ def labels_of(folder: BufferFolder, number: int) -> Labels:
     every_step = range(int(record["stop"] - record["start"]))
     kept = every_step[edit.start : edit.stop]
     keep = None if kept == every_step else kept
-    return Labels(metadata.task, edit.success, edit.reward, edit.dropped, keep, dict(metadata.values))
+    return Labels(metadata.task, edit.success, edit.reward, edit.dropped, keep, own_values(metadata.values))
 
 
 def change(folder: BufferFolder, requests: Mapping[int, Request]) -> Changed:

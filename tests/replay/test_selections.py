@@ -140,6 +140,7 @@ def test_a_move_that_eases_in_and_out_is_kept_whole(length, wait):
     for number in range(20 if wait else 0):
         kept = replay.labels(number).keep
         assert (kept.start, kept.stop) == pytest.approx((wait, wait + length), abs=1 + length // 100)
+        assert kept.start <= wait + length // 100
 
 
 @pytest.mark.parametrize("noise", [0, 0.001])

@@ -14,7 +14,7 @@ from lerobot_rl.replay.quality.scales import Scales
 from lerobot_rl.replay.quality.steps import Spans, blocks
 from lerobot_rl.replay.quality.stored import Extents, read_values, scales_of
 from lerobot_rl.replay.storage import EpisodeStorage
-from lerobot_rl.spec.episode import REWARD, SUCCESS, TERMINATED, Columns, Outcome
+from lerobot_rl.spec.episode import REWARD, SUCCESS, TERMINATED, Outcome
 from lerobot_rl.store.episode_store import Request
 from lerobot_rl.store.folder import Snapshot
 
@@ -89,11 +89,14 @@ def _start(snapshot: Snapshot, scales: Scales, wait: range, episode: range) -> i
     """The first step to keep of an episode that is all but still in the steps of `wait`."""
     if len(wait) <= scales.least:
         return wait.start
-    still = _before_the_move(*_distances(snapshot, scales, wait), scales.least)
+    distances, noise = _distances(snapshot, scales, wait)
+    still = _before_the_move(distances, noise, scales.least)
     if still < scales.least:
         return wait.start
     first = min(still + 1, len(wait) - 1)
-    succeeded = _outcomes_at(snapshot, episode)[SUCCESS]
+    if (distances[first] > 3 * noise + ROUNDING)[scales.entries.state].any():
+        first = still  # whose action has moved the state
+    succeeded = snapshot.labelled[SUCCESS].take(_slots(snapshot, episode))
     if succeeded.any() and not succeeded[first:].any():
         first = int(succeeded.argmax())
     return wait[first]
@@ -117,11 +120,11 @@ def _stop(snapshot: Snapshot, scales: Scales, wait: range, said: Outcome | None)
 def _distances(snapshot: Snapshot, scales: Scales, wait: range) -> tuple[np.ndarray, np.ndarray]:
     """`[T, entries]`, in spans, from where each rests as the wait begins; and the deviation of each one's noise."""
     scaled = scaled_values(read_values(snapshot, scales.entries, np.array(wait)), scales)
-    rows = scaled[np.isfinite(scales.quiet[:, 0])].T  # without clocks
+    rows = (scaled * np.isfinite(scales.quiet)).T  # a clock never rests
     changes = np.diff(rows[: max(len(rows) * 3 // 4, 3)], axis=0)  # the last of them may be the move's
     is_noisy = (changes > 0).any(0) & (changes < 0).any(0)
     noise = is_noisy * np.sqrt(np.square(np.diff(changes, axis=0)).mean(0) / 6)
-    rest = np.where(is_noisy, np.median(rows[: scales.least], axis=0), rows[0])
+    rest = np.where(is_noisy, rows[: scales.least].mean(0), rows[0])
     return np.abs(rows - rest), noise
 
 
@@ -135,9 +138,11 @@ def _before_the_move(distances: np.ndarray, noise: np.ndarray, least: int) -> in
 
 def _end(snapshot: Snapshot, wait: range, said: Outcome | None) -> tuple[int, Request]:
     """The wait's first step is the last, unless a later one brings the success, or changes a sparse reward."""
-    tail = _outcomes_at(snapshot, wait)
+    slots = _slots(snapshot, wait)
+    keys = [key for key in (REWARD, SUCCESS, TERMINATED) if key in snapshot.columns]
+    tail = {key: snapshot.labelled[key].take(slots)[:, 0] for key in keys}
     rewards = tail.get(REWARD, np.zeros(len(wait)))
-    paid = np.flatnonzero(np.diff(rewards)) + 1 if len(np.unique(rewards)) <= 2 else np.empty(0, np.int64)
+    paid = np.flatnonzero(np.diff(rewards)) + 1 if len(set(rewards.tolist())) <= 2 else np.empty(0, np.int64)
     last = int(paid.max(initial=0))
     if tail[SUCCESS].any():
         first = int(tail[SUCCESS].argmax())
@@ -150,7 +155,5 @@ def _end(snapshot: Snapshot, wait: range, said: Outcome | None) -> tuple[int, Re
     return wait.stop if tail[TERMINATED][-1] else wait[last] + 1, Request()
 
 
-def _outcomes_at(snapshot: Snapshot, steps: range) -> Columns:
-    slots = snapshot.slots(np.arange(steps.start, steps.stop))
-    keys = [key for key in (REWARD, SUCCESS, TERMINATED) if key in snapshot.columns]
-    return {key: snapshot.labelled[key].take(slots)[:, 0] for key in keys}
+def _slots(snapshot: Snapshot, steps: range) -> np.ndarray:
+    return snapshot.slots(np.arange(steps.start, steps.stop))

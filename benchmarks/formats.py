@@ -96,8 +96,10 @@ def bag_case(container: str, camera: str | None, steps: int) -> Case:
     ros = BagWriter(container)
 
     def messages(steps: int) -> Iterator[tuple[float, str, Any]]:
+        picture = jpeg(480, 640)
         frames = {
-            "jpeg": [ros.compressed(jpeg(480, 640), "jpeg") for _ in range(9)],
+            # What follows a JPEG's end makes each distinct, since the cache would store equal ones once.
+            "jpeg": [ros.compressed(picture + step.to_bytes(4), "jpeg") for step in range(steps * (camera == "jpeg"))],
             "raw": [ros.image(RANDOM.integers(256, size=(240, 320, 3), dtype=np.uint8), "bgr8")],
             "depth": [ros.image(RANDOM.integers(4000, size=(240, 320), dtype=np.uint16), "16UC1")],
         }.get(camera or "")
@@ -107,7 +109,7 @@ def bag_case(container: str, camera: str | None, steps: int) -> Case:
             if tick % 6 == 0:
                 yield tick / 300, "/command", ros.array(RANDOM.random(7))
             if tick % 10 == 0 and frames:
-                yield tick / 300, "/camera", frames[tick % len(frames)]
+                yield tick / 300, "/camera", frames[tick // 10 % len(frames)]
 
     keys = VECTORS | ({"/camera": "front"} if camera else {})
     return Case(lambda path, steps: ros.write(path, messages(steps)), read_bag, steps, {"keys": keys, "fps": 30})

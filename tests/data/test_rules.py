@@ -162,7 +162,7 @@ def nan_at(step, shape):
 def test_bad_data_is_named_by_file_key_and_step(load, tmp_path, value, options, message):
     with pytest.raises(lr.LeRobotRLError, match=f"data.pkl.*{message}"):
         load(value, root=tmp_path / "cache", **options)
-    caches = [path for path in (tmp_path / "cache").iterdir() if path.suffix != ".lock"]
+    caches = [path for path in (tmp_path / "cache").iterdir() if path.suffix not in (".lock", ".json")]
     assert len(caches) == ("not finite" in message)  # that one is kept, so that its episode can be dropped
 
 

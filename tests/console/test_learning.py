@@ -59,6 +59,7 @@ def test_train_shows_its_offline_updates_and_can_be_stopped_in_them(start, cli):
     assert "resume=true" in job.finish(130)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("operator", [["teleop=browser", "teleop.grace=0"], ["console=true"]], ids=["browser", "none"])
 def test_train_scores_an_arm_on_the_page_and_counts_those_trials_apart(start, arm, tmp_path, operator):
     options = [*arm(scene=True)[1], *operator, *(each for each in SAC if "teleop" not in each), "countdown=0"]
@@ -73,6 +74,7 @@ def test_train_scores_an_arm_on_the_page_and_counts_those_trials_apart(start, ar
     assert outcomes("run/replay") == ["failure"]
 
 
+@pytest.mark.slow
 def test_a_clone_is_scored_on_an_arm_only_after_start(start, arm, cli, tmp_path):
     emulator, options = arm()
     cli("record", *options, "env.max_steps=3", "policy=random", "episodes=1", "output_dir=demos")

@@ -1,6 +1,7 @@
 """The errors that a user can cause. The command line prints these without a traceback."""
 
 import difflib
+import functools
 import importlib
 import inspect
 import itertools
@@ -94,6 +95,7 @@ def check_flag(name: str, value: object) -> bool:
     return value
 
 
+@functools.lru_cache(4096)  # each of a dataset's many files has the same keys
 def spelled(name: str) -> str:
     """As we write it: "Batch-Size" and "batchSize" are "batch_size"."""
     return re.sub(r"(?<=[a-z])(?=[A-Z])|[\s-]+", "_", name.strip()).lower()

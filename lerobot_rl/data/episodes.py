@@ -4,13 +4,17 @@ import collections
 import contextlib
 import dataclasses
 import logging
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+
+import numpy as np
 
 from lerobot_rl.data.exporters.lerobot_layout import LAYOUT, layout_of
 from lerobot_rl.data.fingerprint import noting_opened
 from lerobot_rl.data.options import ImportOptions, Report
 from lerobot_rl.data.readers import buffers, folders, registry
+from lerobot_rl.data.readers.neighbours import neighbours_of
 from lerobot_rl.data.readers.selection import Roles
 from lerobot_rl.data.recording import NoStepsError, Recording, shape_of
 from lerobot_rl.data.rules.contents import Contents
@@ -23,6 +27,8 @@ from lerobot_rl.migrations.edits import SharedLog
 from lerobot_rl.store.episode_store import Part, SourceEdits, add_steps, may_have_labels
 
 log = logging.getLogger(__name__)
+
+_KEPT_BYTES = float(1 << 25)  # of small files, between one pass and the next
 
 
 def read_episodes(
@@ -82,14 +88,17 @@ def migrate_edits(parts: Sequence[Path], described: list[Part], options: ImportO
 def _importer(
     parts: Sequence[Path], options: ImportOptions, opened: set[str] | None, *, lenient: bool, edited_buffers: bool
 ) -> Importer:
-    report, passes = Report(), 0
+    report = Report()
+    passes = 0
+    room = _KEPT_BYTES
     loaded: dict[Path, Iterable[Recording]] = {}
     strays = _Strays(parts, options)
 
     def recordings() -> Iterator[Recording]:
-        nonlocal passes
+        nonlocal passes, room
         passes += 1
-        notes = report if passes == 1 else Report()
+        is_first_pass = passes == 1
+        notes = report if is_first_pass else Report()
         # Episodes keep their own numbers unless several parts are merged, where those would clash.
         own_options = options if len(parts) == 1 else dataclasses.replace(options, episodes=None, drop=None)
         for index, part in enumerate(parts):
@@ -98,6 +107,9 @@ def _importer(
             found = loaded.get(part) or strays.read(part, own_options, notes)
             if isinstance(found, buffers.BufferRecordings) or (isinstance(found, list) and len(parts) == 1):
                 loaded[part] = found  # so that a second pass does not verify or unpickle it again
+            elif not is_first_pass and part not in loaded and (size := _size_in_memory(part, found)) <= room:
+                loaded[part] = found  # a survey runs ahead of the first pass, which then need not read it again
+                room -= size
             notes.count("files with no steps", found == [] and part not in strays.found)
             if opened is not None and registry.custom_reader(part):
                 found = noting_opened(found, opened)
@@ -118,6 +130,17 @@ def _importer(
     importer = Importer(recordings, options, report, lenient=lenient)
     importer.stays_unjudged = RecordedSuccesses(parts, options).are_only_elsewhere
     return importer
+
+
+def _size_in_memory(part: Path, found: Iterable[Recording]) -> float:
+    """Infinite unless it is plain arrays, and its reader has nothing of its own to report."""
+    if not isinstance(found, list) or not part.is_file() or neighbours_of(part):
+        return math.inf
+    values = [value for recording in found for value in (*recording.columns.values(), *recording.beside.values())]
+    if not all(isinstance(value, np.ndarray | str | float | int | None) for value in values):
+        return math.inf
+    arrays = [value for value in values if isinstance(value, np.ndarray)]
+    return part.stat().st_size + sum(array.nbytes for array in arrays)  # which may be views of all the file holds
 
 
 class _Strays:

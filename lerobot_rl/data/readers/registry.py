@@ -34,8 +34,15 @@ Read = Callable[[Path, ImportOptions, Report], Iterable[Recording]]
 
 @dataclasses.dataclass(frozen=True)
 class Reader:
-    matches: Matches
+    matches: "Matches | _ByContent"
     read: Read
+
+
+@dataclasses.dataclass(frozen=True)
+class _ByContent:
+    """A test of a file by its path and its first bytes, which `_last_match` reads once for all such tests."""
+
+    test: Callable[[Path, bytes], bool]
 
 
 def register_reader(
@@ -86,8 +93,17 @@ def is_read_as_buffer(path: Path) -> bool:
 
 
 def _last_match(path: Path, names: Iterable[str]) -> Reader | None:
-    readers = [READERS[name] for name in names]
-    return next((reader for reader in reversed(readers) if reader.matches(path)), None)
+    start = None
+    for reader in reversed([READERS[name] for name in names]):
+        if not isinstance(reader.matches, _ByContent):
+            is_match = reader.matches(path)
+        else:
+            if start is None:
+                start = _first_bytes(path) if path.is_file() else b""
+            is_match = bool(start) and reader.matches.test(path, start)
+        if is_match:
+            return reader
+    return None
 
 
 def _has_suffix(suffix: str) -> Matches:
@@ -95,11 +111,7 @@ def _has_suffix(suffix: str) -> Matches:
 
 
 def _file_reader(matches: Callable[[Path, bytes], bool], read: Callable[..., Iterable[Recording]]) -> Reader:
-    """`matches` gets the path and the file's first bytes."""
-    return Reader(
-        lambda path: path.is_file() and matches(path, _first_bytes(path)),
-        lambda path, options, report: read(path, options),
-    )
+    return Reader(_ByContent(matches), lambda path, options, report: read(path, options))
 
 
 def _folder_reader(matches: Matches, read: Callable[..., Iterable[Recording]]) -> Reader:

@@ -84,7 +84,7 @@ def _expand(path: Path, depth: int, data_files: DataFiles, *, is_episode: bool =
     children = folders.listing(path)
     known = data_files(path)
     custom = [child for child in children if child.is_file() and custom_reader(child)]
-    if known and not custom and data_files is not _bag_files and (is_episode or _has_a_file_per_key(path, known)):
+    if known and not custom and data_files is not _bag_files and (is_episode or _is_one_recording(path, known)):
         return [path]
     if custom:
         known = [file for file in known if file.suffix.lower() in folders.SUFFIXES]
@@ -112,8 +112,10 @@ def _expand(path: Path, depth: int, data_files: DataFiles, *, is_episode: bool =
     raise DatasetError(f"{path} holds no dataset file of a known kind.{hint}")
 
 
-def _has_a_file_per_key(folder: Path, files: list[Path]) -> bool:
-    """Beside observations.npy, the actions may be a table."""
+def _is_one_recording(folder: Path, files: list[Path]) -> bool:
+    """With a file for each step, or for each key. Beside observations.npy, the actions may be a table."""
+    if folders.has_a_file_per_step(files):
+        return True
     roles = Roles(ImportOptions())
     if any(roles.of(file.stem) in ("now", "loose now") for file in files[:_MOST_PEEKS]):
         files = list({*files, *table_files.text_files(folder)})

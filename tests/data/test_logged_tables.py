@@ -174,3 +174,45 @@ def test_tables_of_steps_beside_arrays_are_never_passed_over_in_silence(tmp_path
     with pytest.raises(lr.LeRobotRLError, match=r"tuesday.csv, beside monday.npz.*run/\*.csv"):
         lr.load_dataset(folder)
     assert len(lr.load_dataset([folder / "monday.npz", folder / "tuesday.csv"])) == 48
+
+
+@pytest.mark.parametrize(
+    ("now", "later"),
+    [("state", "state_prime"), ("obs_before", "obs_after"), ("state_t", "state_t+1"), ("state", "nextstate")],
+)
+@pytest.mark.parametrize("dimensions", [["_0", "_1"], [""]])
+def test_the_next_state_never_joins_the_state(read, now, later, dimensions):
+    columns = {"action": ROWS % 2}
+    for place, dimension in enumerate(dimensions):
+        columns |= {now + dimension: VALUES[:24, place], later + dimension: VALUES[1:, place]}
+    data = read(columns)
+    assert np.allclose(data["observation", "state"], VALUES[:24, : len(dimensions)])
+    assert np.allclose(data["next", "observation", "state"], VALUES[1:, : len(dimensions)])
+
+
+def test_an_action_between_two_states_is_refused_until_keys_says_which_it_follows(read):
+    columns = {"prev_state_0": ROWS, "prev_state_1": ROWS, "action": 0.5, "state_0": ROWS + 1, "state_1": ROWS + 1}
+    with pytest.raises(lr.LeRobotRLError, match="between 'prev_state' and 'state'"):
+        read(columns)
+    assert read(columns, keys={"prev_state": "state", "state": "next_state"})["observation", "state"][0, 0] == 0
+    assert read(columns, keys={"prev_state": None})["observation", "state"][0, 0] == 1
+
+
+def test_a_policys_statistics_are_no_dimensions_of_its_action(read):
+    data = read({"state": ROWS, "action_0": 0.5, "action_mu_0": 0.4, "action_sigma_0": 0.1, "action_gripper": 1.0})
+    assert data["action"][0].tolist() == [0.5, 1]
+
+
+def test_end_flags_split_a_run_of_many_episodes(read):
+    data = read({"run_id": ROWS // 12, "state": ROWS, "action": 0.5, "terminated": ROWS % 4 == 3})
+    assert list(map(len, data.episodes())) == [4] * 6
+
+
+def test_a_folder_with_a_file_for_each_step_is_one_episode(tmp_path):
+    for name, step in (("steps", 1), ("snapshots", 1000)):
+        (tmp_path / name).mkdir()
+        for row in range(6):
+            values = {"state": VALUES[row, :7].tolist(), "action": VALUES[row, 7:].tolist()}
+            (tmp_path / name / f"step_{row * step}.json").write_text(json.dumps(values))
+    assert np.allclose(lr.load_dataset(tmp_path / "steps")["action"], VALUES[:5, 7:])
+    assert lr.load_dataset(tmp_path / "snapshots").num_episodes == 6

@@ -26,6 +26,8 @@ from lerobot_rl.spec.names import natural_order
 from lerobot_rl.store.episode_store import is_labels_file
 
 _EPISODE = re.compile(rf"(.*[\s_-])?{EPISODE_WORDS}[\s_-]?\d.*|[\d\s_:.T-]+", re.IGNORECASE)
+_STEP = re.compile(r"(?:step|timestep|frame)[_-]?(\d{1,9})\.(?:pkl|pickle|npz|npy|pt|json)", re.IGNORECASE)
+_FEWEST_STEPS = 5
 _IMAGES = {".jpg", ".jpeg", ".png"}
 _LONGEST_NOTE = 1 << 20
 SUFFIXES = {".pkl", ".pickle", ".p", ".gz", ".pt", ".pth", ".npz", ".npy", ".h5", ".hdf5", ".hdf"}
@@ -57,6 +59,13 @@ def family_of(path: Path) -> str | None:
 def has_a_file_per_key(files: Collection[Path]) -> bool:
     roles = Roles(ImportOptions())
     return len(files) > 1 and any(roles.of(file.stem) == "action" for file in files)
+
+
+def has_a_file_per_step(files: Collection[Path]) -> bool:
+    """As step_0.pkl, step_1.pkl and so on. Snapshots of a buffer are named so too, but skip numbers."""
+    matches = [_STEP.fullmatch(file.name) for file in files]
+    numbers = {int(match[1]) for match in matches if match}
+    return len(numbers) >= _FEWEST_STEPS and max(numbers) - min(numbers) < len(numbers)
 
 
 def read(

@@ -14,6 +14,7 @@ _ENV = re.compile(r"env(_?(id|ids|idx|index))?")
 # These may as well be something that one robot observes or chooses, so they count only if rows share their times.
 _AGENT = re.compile(r"agent|(environment|agent|arena|worker|actor|robot|vehicle|drone)_?(id|ids|idx|index|name)")
 _COUNTER = re.compile(r"(episode_|ep_)?(step|time_?step|frame)(_?(index|idx|id|num|number))?")
+_RUN = re.compile("run|game")  # which may be one episode, or many
 _FEWEST_STEPS = 10  # fewer may be the phases of a task
 _TIME = re.compile(r"t|(time|time_?stamp|stamp|sim_time|elapsed|elapsed_time)(_?[\[(]?(s|sec|seconds|ms|us|ns)[\])]?)?")
 
@@ -35,7 +36,7 @@ def put_in_order(columns: dict[str, Any], roles: Roles, restarts: np.ndarray) ->
     for name in apart:
         if isinstance(columns[name], list) and is_text(columns[name]):
             columns[name] = np.unique(np.asarray(columns[name], str), return_inverse=True)[1]
-    decisions = {}
+    decisions: dict[str, int] = {}
     envs = _envs([columns[name] for name in apart])
     if envs is not None:
         by_env = np.argsort(envs, kind="stable")
@@ -54,10 +55,15 @@ def put_in_order(columns: dict[str, Any], roles: Roles, restarts: np.ndarray) ->
     changes = np.append(True, np.diff(episodes) != 0)
     if clock:
         restarts = restarts | _restarts(clock, columns[clock], changes | restarts)
-    restarts = restarts & ~changes
-    if not restarts.any() or roles.find(columns, "first") is not None:
+    if roles.find(columns, "first") is not None:
         return decisions
     flagged = _after_flags(columns, roles, len(restarts))
+    if episode and _RUN.match(spelled(episode)) and np.count_nonzero(flagged & ~changes) > np.count_nonzero(changes):
+        restarts = restarts | flagged  # which the rules would otherwise ignore, as flags inside an episode
+        decisions[f"end flags that end an episode within a '{episode}'"] = np.count_nonzero(flagged & ~changes)
+    restarts = restarts & ~changes
+    if not restarts.any():
+        return decisions
     marks_sessions = ids is None and 2 * np.count_nonzero(flagged & restarts) < np.count_nonzero(flagged)
     columns["is_first"] = restarts | flagged if marks_sessions else restarts
     return decisions or {

@@ -15,7 +15,7 @@ from lerobot_rl.data.readers import arrow, cells, frame_paths
 from lerobot_rl.data.readers.numbered import EPISODE_WORDS
 from lerobot_rl.data.readers.row_order import is_clock, put_in_order
 from lerobot_rl.data.readers.selection import Roles
-from lerobot_rl.data.readers.vectors import Holds, Vector, find_vectors, in_numeric_order
+from lerobot_rl.data.readers.vectors import Holds, Vector, check_which_state_came_first, find_vectors, in_numeric_order
 from lerobot_rl.data.recording import Recording, Timing, flatten, naming
 from lerobot_rl.data.rules.keys import mapped
 from lerobot_rl.errors import DatasetError, import_extra, spelled
@@ -23,7 +23,7 @@ from lerobot_rl.spec.actions import part_order, part_path
 from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.spec.observations import spell
 
-_EPISODE_COLUMN = re.compile(rf"(?:{EPISODE_WORDS}|run)(_?(id|idx|index|no|nr|num|number|name))?")
+_EPISODE_COLUMN = re.compile(rf"(?:{EPISODE_WORDS}|run|game)(_?(id|idx|index|no|nr|num|number|name))?")
 # An index, or what a spreadsheet saves beyond the last column.
 _UNNAMED = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
 _NUMBER_TYPES = ("int", "uint", "float", "double", "halffloat", "bool", "decimal", "null")
@@ -89,6 +89,7 @@ class Tables:
         unfilled = dict.fromkeys(name for name, array in found.items() if name not in own and _is_unfilled(array))
         found = {name: array for name, array in found.items() if name not in unfilled}
         contents = {name: _holds(array) if name in own else Holds.OTHER for name, array in found.items()}
+        check_which_state_came_first(list(found), self._options)
         vectors, keys = find_vectors(contents, self._options)
         roles = self._roles(keys, found)
         used = [each for each in vectors if _is_used(roles.of(each.key)) or roles.stands_for_action(each.key)]

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.data.recording import NoStepsError
-from lerobot_rl.data.rules.keys import role_of
+from lerobot_rl.data.rules.keys import mapped, role_of
 from lerobot_rl.errors import DatasetError, spelled
 from lerobot_rl.spec.names import natural_order
 from lerobot_rl.spec.observations import spell
@@ -21,12 +21,15 @@ _UNIT = re.compile(r"\s*[\[(](?!\d+[\])])[^\[\]()]*[\])]$")
 _LAST_NUMBER = re.compile(r"(.*?)[\s_./-]*[\[(]?(\d{1,9})[\])]?(\D*)", re.DOTALL)
 _BRACKETS = re.compile(r"(\[[^\]]*\])")
 _NUMBER_RANGE = re.compile(r"\[(\d{1,4})-(\d{1,4})\]")
+_AT_THE_NEXT_STEP = re.compile(r"(?:(?<=state)|(?<=obs)|(?<=observation))(_(tp1|t\+1|prime|after)|')(?![a-z])")
+_AT_THIS_STEP = re.compile(r"(?:(?<=state)|(?<=obs)|(?<=observation))_(t|before)(?=_)")
+_EARLIER = re.compile(r"(prev|previous|last|old)_(state|obs|observation)")
 _NEXT_FORMS = ("next_{}", "{}_next", "new_{}", "{}_new", "{}'", "{}_prime")
 _PART_OF_ACTION = re.compile(r"action\.\d+")
 # After "action_" or "state_", these words say something about the vector, and are no dimension of it.
 _ABOUT = (
     "count dim entropy id idx index is label logit logits logp logprob logprobs mask mean name noise norm prob probs "
-    "repeat source stamp std time timestamp type valid value values"
+    "repeat source stamp std time timestamp type valid value values confidence logstd loss mu penalty sigma variance"
 )
 # And these name another version of it.
 _VERSIONS = "agent best clipped expert human last noisy old optimal policy pred predicted prev previous random raw"
@@ -74,6 +77,21 @@ def find_vectors(columns: Mapping[str, Holds], options: ImportOptions) -> tuple[
     taken = {member for vector in named for member in vector.members}
     found = named + [vector for vector in numbered if taken.isdisjoint(vector.members)]
     return _with_next(_by_target(chosen + found, names, keys), names, keys), keys
+
+
+def check_which_state_came_first(names: Sequence[str], options: ImportOptions) -> None:
+    """In `prev_state, action, state`, the action was probably taken from the first. Or that may be only history."""
+    stems = [_stem(name) or name for name in names]
+    roles = [role_of(stem, options)[0].removeprefix("loose ") for stem in stems]
+    earlier = [stem for stem in stems if _EARLIER.fullmatch(spelled(stem)) and not mapped(stem, options)[1]]
+    if not earlier or "next" in roles or not {"action", "now"} <= set(roles):
+        return
+    if stems.index(earlier[0]) < roles.index("action") < roles.index("now"):
+        later = stems[roles.index("now")]
+        raise DatasetError(
+            f"its action lies between '{earlier[0]}' and '{later}'. If it led from one to the other, pass keys="
+            f"{{'{earlier[0]}': 'state', '{later}': 'next_state'}}; if it follows both, keys={{'{earlier[0]}': None}}."
+        )
 
 
 def _as_asked(names: Sequence[str], keys: dict[str, str | None]) -> list[Vector]:
@@ -169,7 +187,7 @@ def _keep_likely_suffixes(families: dict[str, dict[str, str]], names: Sequence[s
 @functools.lru_cache(4096)  # the files of a folder have the same columns
 def _split_role(name: str) -> tuple[str, str] | None:
     """The vector that a name begins or ends with, and the rest of the name."""
-    plain = spelled(_UNIT.sub("", name))
+    plain = _AT_THIS_STEP.sub("", _AT_THE_NEXT_STEP.sub("_next", spelled(_UNIT.sub("", name))))
     words = re.findall(r"[^\W\d_]+|\d+", plain)
     is_next = "next" in words or words[:1] == ["new"]
     words = [word for place, word in enumerate(words) if word != "next" and (place or word != "new")]

@@ -15,12 +15,12 @@ UMI_POSE = re.compile(r"robot(\d+)_(eef_pos|eef_rot_axis_angle|gripper_width)")
 
 _OBSERVATION = {"observation", "observations", "obs", "ob", "obses", "obss", "obs1"}
 _RARER_SPELLINGS = {  # which give way to the usual one, if a file has both
-    "obs": "obs_t current_obs current_observation",
-    "next_obs": "obs2 obs_tp1",
-    "state": "current_state",
-    "next_state": "state2",
+    "obs": "obs_t obs_before current_obs current_observation",
+    "next_obs": "obs2 obs_tp1 obs_t+1 obs' obs_prime obs_after nextobs nextobservation",
+    "state": "state1 state_t state_before current_state",
+    "next_state": "state2 state_tp1 state_t+1 state' state_prime state_after nextstate",
     "action": "chosen_action selected_action",
-    "reward": "step_reward instant_reward immediate_reward",
+    "reward": "reward_t step_reward instant_reward immediate_reward",
     "done": "is_done",
     "terminated": "is_terminated",
     "truncated": "is_truncated",

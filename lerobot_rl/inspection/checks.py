@@ -1,7 +1,8 @@
 """Faults in recorded data that ruin training without raising an error."""
 
 import collections
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -17,14 +18,17 @@ _FOLDED_ROWS = 64
 class Checks:
     """Keeps only ranges and episode numbers. Unlike a flag, a warning holds even if every episode has the fault."""
 
-    def __init__(self, action_bound: float) -> None:
+    def __init__(self, action_bound: float | None) -> None:
         self._bound = action_bound
         self.ranges: dict[Key, tuple[np.ndarray, np.ndarray]] = {}
         self._cameras: dict[tuple[Key, str], list[int]] = collections.defaultdict(list)
         self._out_of_bounds = self._steps = 0
 
-    def add_steps(self, steps: Columns, units: Sequence[str] = ()) -> None:
-        """`units` are those of the action's dimensions, if they are known."""
+    def add_steps(self, steps: Columns, facts: Mapping[str, Any]) -> None:
+        """`facts` are the data spec, as far as it has been read."""
+        units = facts.get("units", {}).get("action", ())
+        if self._bound is None:  # a robot's or a LeRobotDataset's actions have units, even where we do not know them
+            self._bound = np.inf if facts.get("robot") or "action" in facts.get("names", {}) else 1.0
         self._steps += len(steps[ACTION])
         if steps[ACTION].dtype.kind == "f":
             bounds = [BOUNDS.get(unit, (-np.inf, np.inf)) for unit in units] or [(-self._bound, self._bound)]

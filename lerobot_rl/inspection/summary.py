@@ -6,7 +6,7 @@ import dataclasses
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, SupportsFloat
+from typing import TYPE_CHECKING, SupportsFloat
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -55,7 +55,7 @@ def summarise(
     name: str,
     parts: Sequence[Path],
     options: ImportOptions,
-    action_bound: float,
+    action_bound: float | None,
     open_dataset: Callable[[], ExperienceReplay] | None = None,
 ) -> Summary:
     """Reads the source itself rather than a cache, so that it can describe data that would be refused.
@@ -100,12 +100,6 @@ def summarise(
     return Summary(name, table, {title: lines for title, lines in sections.items() if lines})
 
 
-def _action_units(facts: dict[str, Any]) -> list[str]:
-    """A driver's may have no name, but are not ±1 for that."""
-    unnamed = ["the driver's"] if "driver" in facts.get("env", {}) else []
-    return facts.get("units", {}).get("action", unnamed)
-
-
 def _read(importer: Importer, checks: Checks, episodes: PassingEpisodes) -> Schema:
     """Each frame is decoded once, for the warnings and the table alike."""
     fields: Schema = {}
@@ -113,7 +107,7 @@ def _read(importer: Importer, checks: Checks, episodes: PassingEpisodes) -> Sche
         for group in importer.groups():
             steps = {key: column for key, column in group.columns.items() if not is_metadata(key, column)}
             fields = {key: Field.of(column) for key, column in steps.items() if not is_next_observation(key)}
-            checks.add_steps(steps, _action_units(importer.report.facts))
+            checks.add_steps(steps, importer.report.facts)
             cameras = [key for key, field in fields.items() if field.is_image and is_observation(key)]
             footage = []
             for number, episode in Group(group.numbers, steps).episodes() if cameras else ():

@@ -20,7 +20,7 @@ from lerobot_rl.runs.choices import LoadOptions
 class Options(LoadOptions):
     html: Annotated[str | None, "write a self-contained page: html=report.html"] = None
     html_episodes: Annotated[int, "how many episodes get a video and plots in it"] = 50
-    action_bound: Annotated[float, "warn of actions beyond this, where their units are not known"] = 1.0
+    action_bound: Annotated[float | None, "warn of actions in unknown units beyond this; 1 for unnamed ones"] = None
 
 
 def run(arguments: Sequence[str]) -> None:

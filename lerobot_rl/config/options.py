@@ -87,8 +87,10 @@ class Choice:
         return name or "none"
 
     def origin_of(self, setting: str) -> Origin:
-        whole = setting.partition(".")[0]
-        return self.origins.get(setting) or self.origins.get(whole, Origin.DEFAULT)
+        """That of the setting itself, or else of the nearest mapping that it was given in."""
+        while setting and setting not in self.origins:
+            setting = setting.rpartition(".")[0]
+        return self.origins.get(setting, Origin.DEFAULT)
 
     def with_settings(self, settings: Mapping[str, Any]) -> Self:
         return dataclasses.replace(self, settings={**self.settings, **settings})

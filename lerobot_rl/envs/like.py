@@ -6,9 +6,8 @@ from typing import Any, NamedTuple, Self
 from lerobot_rl.errors import ConfigError, spelled
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.data_specs import as_demonstrated, recorded_data_spec
-from lerobot_rl.robots.cameras import camera_sources
 from lerobot_rl.robots.data_spec import arm_of, is_of_pair
-from lerobot_rl.robots.from_lerobot import nested
+from lerobot_rl.robots.from_lerobot import camera_sources, nested
 from lerobot_rl.robots.limits import is_velocity
 from lerobot_rl.robots.make import NAMING, is_driver, is_pair
 from lerobot_rl.robots.serial_arm import LEADER_SPEED, POLICY_SPEED

@@ -1,8 +1,9 @@
 """Cameras that are read, cropped and resized in the background, so that a control loop only picks up the result."""
 
+import math
 import threading
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -21,14 +22,16 @@ from lerobot_rl.errors import (
 from lerobot_rl.media.resize import check_size, resize_frames
 from lerobot_rl.robots.capture import Capture, Mode
 from lerobot_rl.robots.emulator_client import EmulatedCapture
-from lerobot_rl.robots.from_lerobot import LeRobotCapture, nested
+from lerobot_rl.robots.from_lerobot import LeRobotCapture, camera_sources
 from lerobot_rl.robots.metronome import give_way
 
 _STARTUP = 30.0  # seconds to wait for a first frame
 _PATIENCE = 2.0  # seconds for which a picture may stay the same to the bit, or black as its exposure is found
 _BLACK = 16  # the level that nearly all of a black picture is below
 _PREVIEW = 360  # pixels
-_FROZEN = "is frozen: it sends the same picture again and again. Plug it in again."
+_FROZEN = "is frozen: it sends the same picture again and again."
+_DEVICE_ADVICE = "Plug it in again."
+_DRIVER_ADVICE = "Is the connection to the robot lost? If it is simulated, pass noiseless=true."
 _FORMATS = {"mjpg": "mjpeg", "yuyv": "yuyv422", "yuy2": "yuyv422"}  # ffmpeg's names for what V4L2 and OpenCV say
 
 
@@ -48,13 +51,17 @@ class FrameSource(Protocol):
 
 
 class RobotsFrames:
-    """A camera that is part of a robot, as a `FrameSource`. It is black until the robot has been observed."""
+    """A camera that is part of a robot, as a `FrameSource`. It is black until the robot has been observed.
+
+    A frame comes with the time at which it was shown, since a driver does not say when it was taken.
+    """
 
     on_demand = True
 
     def __init__(self, name: str, shape: Sequence[int]) -> None:
         self._name, self._shape = name, tuple(shape)
-        self.show(np.zeros(shape, np.uint8))
+        self._frame = Image.fromarray(np.zeros(shape, np.uint8))
+        self._shown_at = -math.inf
 
     def show(self, frame: Any) -> None:
         frame = np.asarray(frame)
@@ -62,9 +69,10 @@ class RobotsFrames:
             found = f"{frame.dtype} {list(frame.shape)}"
             raise CameraError(f"The camera '{self._name}' gave {found}, not the uint8 {list(self._shape)} declared.")
         self._frame = Image.fromarray(frame)
+        self._shown_at = time.monotonic()
 
     def grab(self) -> tuple[Image.Image, float]:
-        return self._frame, time.monotonic()
+        return self._frame, self._shown_at
 
     def close(self) -> None:
         pass
@@ -95,6 +103,9 @@ class Camera:
         resize_frames(np.zeros((3, 1, 1), np.uint8), self._size)  # its first call is slow, and must not age a frame
         self._newest: tuple[float, Image.Image, np.ndarray] | None = None
         self._has_noise = has_noise
+        # A robot's frames have no age but the time for which they have been the same.
+        self._longest_still = max_age if source.on_demand else _PATIENCE
+        self._frozen = f"{_FROZEN} {_DRIVER_ADVICE if source.on_demand else _DEVICE_ADVICE}"
         self._pixels = np.empty(0)  # of the newest whole frame
         self._changes, self._changed_at = 0, time.monotonic()
         self._error: Exception | None = None
@@ -111,14 +122,20 @@ class Camera:
         """The frame as the source gave it."""
         return self._fresh()[0]
 
-    def check_sees(self) -> None:
-        """Before an episode. It waits for a new camera to show that it is neither black nor frozen."""
+    def check_sees(self, refresh: Callable[[], None] = lambda: None) -> None:
+        """Before an episode. It waits for a new camera to show that it is neither black nor frozen.
+
+        `refresh` has a robot's own camera shown its next frame.
+        """
+        refresh()
         self.read()  # its first frame may take longer than all that
         deadline = time.monotonic() + _PATIENCE
         while (fault := self._blindness()) and time.monotonic() < deadline:
             time.sleep(0.02)
+            refresh()
         if fault:
-            raise CameraError(f"The camera '{self._name}' {fault} Check it with `lerobot-rl preview`.")
+            tool = "teleoperate console=true" if isinstance(self._source, RobotsFrames) else "preview"
+            raise CameraError(f"The camera '{self._name}' {fault} Check it with `lerobot-rl {tool}`.")
 
     def peek(self) -> Image.Image | None:
         """The newest whole frame, however old, if there has been one. Any thread may ask, and none waits."""
@@ -137,12 +154,18 @@ class Camera:
     def _blindness(self) -> str | None:
         if np.quantile(self.read(), 0.99) < _BLACK:
             return "is black. Is its lens covered, or the light off?"
-        return _FROZEN if self._has_noise and self._changes < 2 else None
+        return self._frozen if self._has_noise and self._changes < 2 else None
 
     def _fresh(self) -> tuple[Image.Image, np.ndarray]:
         if self._source.on_demand:
-            self._newest = self._take()
-            return self._newest[1:]
+            taken, whole, image = self._newest = self._take()
+        else:
+            taken, whole, image = self._from_thread()
+        if self._changes > 1 and taken - self._changed_at > self._longest_still:
+            raise CameraError(f"The camera '{self._name}' {self._frozen}")
+        return whole, image
+
+    def _from_thread(self) -> tuple[float, Image.Image, np.ndarray]:
         self._started.wait(_STARTUP)
         if isinstance(self._error, LeRobotRLError):
             raise CameraError(f"The camera '{self._name}' failed: {self._error}") from self._error
@@ -150,15 +173,13 @@ class Camera:
             raise self._error
         if self._newest is None:
             raise CameraError(f"The camera '{self._name}' gave no frame in {_STARTUP:g} s. Check its cable.")
-        taken, whole, image = self._newest
-        if (age := time.monotonic() - taken) > self._max_age:
+        newest = self._newest
+        if (age := time.monotonic() - newest[0]) > self._max_age:
             raise CameraError(
                 f"The camera '{self._name}' is stale: its newest frame is {age:.1f} s old. Check its cable, give "
                 "each camera a USB controller of its own, or ask less of it with `capture`."
             )
-        if self._changes > 1 and taken - self._changed_at > _PATIENCE:
-            raise CameraError(f"The camera '{self._name}' {_FROZEN}")
-        return whole, image
+        return newest
 
     def _take(self) -> tuple[float, Image.Image, np.ndarray]:
         whole, taken = self._source.grab()
@@ -166,7 +187,8 @@ class Camera:
             return self._newest
         pixels = np.asarray(whole)
         # A picture of one flat colour has no noise to go by, as when it is overexposed.
-        if self._has_noise and (not np.array_equal(pixels, self._pixels) or (pixels == pixels[0, 0]).all()):
+        is_judged = self._has_noise and math.isfinite(taken)
+        if is_judged and (not np.array_equal(pixels, self._pixels) or (pixels == pixels[0, 0]).all()):
             self._changes += 1
             self._changed_at = taken
         self._pixels = pixels
@@ -191,7 +213,8 @@ class CameraGroup:
 
     Args:
         sources: Each a device, a video file, "emulator", the options of one of LeRobot's, or None for no such camera.
-        own: The shapes of those that come with the robot's observations. Its driver watches over them.
+        own: The shapes of those that come with the robot's observations.
+        noiseless: Whether those may repeat to the bit, as a simulator's do.
     """
 
     def __init__(
@@ -202,11 +225,14 @@ class CameraGroup:
         max_age: float,
         capture: Mapping[str, Any] | None = None,
         own: Mapping[str, Sequence[int]] | None = None,
+        *,
+        noiseless: bool = False,
     ) -> None:
         if not all(isinstance(each or {}, Mapping) for each in (sources, crop, capture)):
             raise ConfigError("On an arm, cameras, crop and capture go by name, as in cameras.front=/dev/video0.")
         sources = camera_sources(sources or {})
         self._own = {name: RobotsFrames(name, shape) for name, shape in (own or {}).items() if name not in sources}
+        self._noiseless = noiseless
         self.sources: dict[str, Any] = dict(self._own)
         self.sources |= {name: source for name, source in sources.items() if source is not None}
         self.crops = {name: box for name, box in (crop or {}).items() if box is not None}
@@ -225,7 +251,7 @@ class CameraGroup:
     def start(self, ports: Mapping[str, str]) -> None:
         """`ports` are the robot's, for an emulator's cameras, by the prefix of their names."""
         for name, source in self.sources.items():
-            noisy = name not in self._own and source != "emulator"  # whose noise can be turned off
+            noisy = source != "emulator" and not (self._noiseless and name in self._own)  # whose noise can be off
             frames = self._open(name, ports)
             self.running[name] = Camera(name, frames, self.size, self.crops.get(name), self._max_age, has_noise=noisy)
 
@@ -242,6 +268,11 @@ class CameraGroup:
         for name, camera in self.running.items():
             if name not in self._own:
                 camera.check_sees()
+
+    def check_own_see(self, observe: Callable[[], None]) -> None:
+        """Once the robot is connected. `observe` calls `show`."""
+        for name in self._own:
+            self.running[name].check_sees(observe)
 
     def describe(self) -> dict[str, dict[str, Any]]:
         """As a data spec has them."""
@@ -288,14 +319,6 @@ class CameraGroup:
             raise ConfigError("The emulator's cameras need its port, as env.port=PORT.")
         prefix = next((prefix for prefix in ports if name.startswith(prefix)), next(iter(ports)))
         return EmulatedCapture(ports[prefix], name.removeprefix(prefix), self._modes[name].fps)
-
-
-def camera_sources(given: Mapping[str, Any]) -> dict[str, Any]:
-    """With the options of LeRobot's cameras gathered, also from {"camera.type": …} as a command line has them."""
-    configured = {name.removesuffix(".type") for name in given if str(name).endswith(".type")}
-    configured |= {name for name, source in given.items() if isinstance(source, Mapping)}
-    options = {name: value for name, value in given.items() if str(name).partition(".")[0] in configured}
-    return {name: source for name, source in given.items() if name not in options} | nested(options, "cameras")
 
 
 def capture_settings(capture: Mapping[str, Any], names: Collection[str] = ()) -> dict[str, dict[str, Any]]:

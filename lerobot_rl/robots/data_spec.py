@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lerobot_rl.robots.checked_driver import name_of
 from lerobot_rl.robots.kinds import ARMS, arm_kind
 from lerobot_rl.spec.data_spec import (
     DEGREES,
@@ -43,9 +44,8 @@ def driver_data_spec(
     names = {STATE: state, ACTION: actions} if state else {ACTION: actions}
     units = units_of(driver)
     measures = {key: joint_units(each, units) for key, each in names.items() if units and are_joints(each)}
-    robot = getattr(driver, "name", None) or type(driver).__name__
     env = {"control": "velocities" if options["velocities"] else "joints", "driver": dict(options)}
-    return DataSpec(fps, str(robot), names, measures, env=env)
+    return DataSpec(fps, name_of(driver), names, measures, env=env)
 
 
 def units_of(device: Any) -> str | None:

@@ -1,21 +1,21 @@
 """Any robot with LeRobot's interface, kept within limits."""
 
-import inspect
 import logging
 import math
-import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from lerobot_rl import signals
 from lerobot_rl.errors import ConfigError, RobotError, SchemaError
+from lerobot_rl.robots.checked_driver import CheckedDriver
 from lerobot_rl.robots.data_spec import driver_data_spec
 from lerobot_rl.robots.limits import NoLimits, Speeds, for_each_action, ranges_of, speeds_of, velocities_among
 from lerobot_rl.robots.motions import PATIENCE, Blocked
 from lerobot_rl.robots.protocol import LimitedRobot, Robot, by_name, in_order
 from lerobot_rl.robots.serial_arm import POLICY_SPEED
+from lerobot_rl.robots.silence import Silence
 from lerobot_rl.robots.watchdog import Watchdog
 from lerobot_rl.spec.data_spec import DataSpec
 
@@ -23,7 +23,8 @@ log = logging.getLogger(__name__)
 
 _STALL, _STALL_PERIODS = 0.2, 2.5  # a velocity lasts for the longer of so many seconds and so many periods
 _PROGRESS = 0.1  # seconds' worth of a glide, short of which a goal has not moved
-_MEMBERS = ("observation_features", "action_features", "connect", "get_observation", "send_action", "disconnect")
+_NOTICEABLE_SHARE, _NOTICEABLE_SECONDS = 0.1, 0.2  # of an action's range, and at its speed: the larger must show
+_STOP_ATTEMPTS = 3  # since a packet may be lost
 
 
 class LimitedDriver(LimitedRobot):
@@ -31,6 +32,7 @@ class LimitedDriver(LimitedRobot):
 
     A position's goal stays within its range, and within a step of the last one. One that is found outside its range
     only ever moves toward it. A velocity stays within its range and its speed, and is zero whenever no action is due.
+    The driver's answer can hold a goal back, but never moves it anywhere that it was not asked to go.
 
     Args:
         limits: For every action, its lowest and its highest value.
@@ -55,15 +57,18 @@ class LimitedDriver(LimitedRobot):
         rest: Any = None,
         ports: Mapping[str, str] | None = None,
     ) -> None:
-        self.driver, self.glide_fps = driver, fps
-        self.action_features, self.observation_features = features_of(driver)
-        self.ports, self.devices = ports or {}, [id(driver)]
-        self._name = str(getattr(driver, "name", None) or type(driver).__name__)
+        self.driver = driver
+        self.glide_fps = fps
+        self._checked = checked = CheckedDriver(driver)
+        self.action_features = checked.action_features
+        self.observation_features = checked.observation_features
+        self.ports = ports or {}
+        self.devices = [id(driver)]
+        self._name = checked.name
         self._names = names = list(self.action_features)
         self.is_velocity = velocities_among(names, velocities)
         self._is_position = ~self.is_velocity
         self._positions = [name for name, is_position in zip(names, self._is_position, strict=True) if is_position]
-        self._numbers = [name for name, kind in self.observation_features.items() if isinstance(kind, type)]
 
         self.bounds = ranges_of(limits, names)
         most = speeds_of("max_speed", max_speed, names)
@@ -76,12 +81,14 @@ class LimitedDriver(LimitedRobot):
         self.scale = self._speed[self._is_position] / POLICY_SPEED
         self.is_gripper = np.array(["gripper" in name.lower() for name in self._positions], bool)
 
-        self._lock = threading.RLock()  # around the driver, which the watchdog's thread uses too
         self._watchdog = Watchdog(self._stop_stalled, max(_STALL, _STALL_PERIODS / fps))
-        self._powered = self._has_connected = False
+        self._powered = False
         self._warning: str | None = None
         self._failure: RobotError | None = None  # that the watchdog met
-        self._sent = np.zeros(len(names))
+        self._goal = np.zeros(len(self._positions))
+        self._sent = np.zeros(len(names))  # as the driver says
+        self._is_under_way = False  # until the driver has taken an action whose velocities are zero
+        self._found: np.ndarray | None = None
         self._position = self._speed_seen = np.zeros(len(self._positions))
         self._read_at = -math.inf
         self._progress = self._position, 0.0  # the goal when a glide last moved it, and the time
@@ -92,7 +99,7 @@ class LimitedDriver(LimitedRobot):
 
     @property
     def goal(self) -> np.ndarray:
-        return self._sent[self._is_position]
+        return self._goal
 
     @property
     def position(self) -> np.ndarray:
@@ -111,16 +118,15 @@ class LimitedDriver(LimitedRobot):
 
     def power_on(self) -> None:
         signals.watch()
-        if not self._is_connected():
-            self._has_connected = True  # even a connection that fails halfway is to be undone
-            self._call("connect", **without_calibrating(self.driver))
-        if not getattr(self.driver, "is_calibrated", True):
-            raise RobotError(f"{self._name} is not calibrated. Run `lerobot-calibrate` for it, with the same id.")
-        self._sent = self.action_for(np.nan_to_num(self._home))
+        is_new = self._checked.connect()
+        self._goal = np.nan_to_num(self._home)  # where the positions that it does not observe are taken to be
+        self._silence = Silence(self._noticeable())
         self._read()
-        self._found = self._position
-        self.home = self._within_range(np.where(np.isnan(self._home), self._found, self._home))
-        self._sent = self.action_for(self._found)
+        self._goal = self._position
+        self._sent = self.action_for(self._goal)
+        if is_new or self._found is None:  # and not left there by another env, with which this one takes turns
+            self._found = self._within_range(self._position)
+        self.home = np.where(np.isnan(self._home), self._found, self._home)
         self._powered = True
         self.start()
         if self.is_velocity.any():
@@ -128,29 +134,44 @@ class LimitedDriver(LimitedRobot):
 
     def get_observation(self) -> dict[str, Any]:
         """Zeros until it is powered."""
-        if self._powered:
-            return self._read()
-        features = self.observation_features.items()
-        return {name: 0.0 if isinstance(kind, type) else np.zeros(kind, np.uint8) for name, kind in features}
+        if not self._powered:
+            features = self.observation_features.items()
+            return {name: 0.0 if isinstance(kind, type) else np.zeros(kind, np.uint8) for name, kind in features}
+        self._raise_any_failure()
+        observation = self._read()
+        readings = [observation[name] for name in self._checked.numbers]
+        if self._silence.has_lasted(readings, self._sent, self.clock.monotonic()):
+            raise RobotError(
+                f"{self._name} gives the same readings again and again, whatever it is sent. Its connection is lost, "
+                "its power is off, or something blocks it."
+            )
+        return observation
 
     def send_action(self, action: Mapping[str, float]) -> dict[str, float]:
-        self._send(in_order(action, self._names), self._leader_speed if self.leading else self._speed)
-        return by_name(self._sent, self._names)
+        asked = in_order(action, self._names)
+        if not np.isfinite(asked).all():
+            raise SchemaError(f"An action must be {len(asked)} finite numbers, not {asked.tolist()}.")
+        speed = self._leader_speed if self.leading else self._speed
+        reach = np.where(self._is_position, speed / self.glide_fps, speed)
+        with self._checked.lock:
+            self._raise_any_failure()
+            centre = self.action_for(self._goal)
+            self._transmit(asked.clip(*self.bounds).clip(centre - reach, centre + reach))
+            return by_name(self._sent, self._names)
 
     def hold(self) -> None:
         """The last goal is sent as it is, even where the robot was found outside its range."""
-        with self._lock:
-            self._transmit(self.action_for(self.goal))
+        with self._checked.lock:
+            self._transmit(self.action_for(self._goal))
 
     def stop_velocities(self) -> None:
-        with self._lock:
-            if self._powered and self._is_under_way():
+        with self._checked.lock:
+            if self._powered and self._is_under_way:
                 self.hold()
 
     def halt(self) -> None:
         self.stop_velocities()
-        if getattr(self.driver, "supports_command_hold", False):
-            self._call("hold")
+        self._checked.hold()
 
     def let_down(self, seconds: float) -> None:
         """What becomes of its torque is the driver's matter."""
@@ -160,9 +181,7 @@ class LimitedDriver(LimitedRobot):
         try:
             self._let_go()
         finally:
-            if self._has_connected or self._is_connected():
-                self._has_connected = False
-                self._try("disconnect", lambda: self._call("disconnect"))
+            self._try("disconnect", self._checked.disconnect)
 
     def disconnect(self, *, hold: bool = False) -> None:
         if hold:
@@ -171,13 +190,11 @@ class LimitedDriver(LimitedRobot):
             self.release()
 
     def approach(self, pose: np.ndarray, *, fast: bool) -> bool:
-        """A glide may leave the range only toward where the robot was found, so that it can be folded again."""
         speed = self._leader_speed if fast else self._reset_speed
-        low, high = self.bounds[:, self._is_position]
-        pose = pose.clip(np.minimum(low, self._found), np.maximum(high, self._found))
+        pose = self._within_range(pose)
         way = pose - self.goal
         steps = np.abs(way / speed[self._is_position]).max(initial=0) * self.glide_fps
-        with self._lock:
+        with self._checked.lock:
             self._transmit(self.action_for(pose if steps <= 1 else self.goal + way / steps))
         return steps <= 1 or bool(np.allclose(self.goal, pose))
 
@@ -194,6 +211,7 @@ class LimitedDriver(LimitedRobot):
         self._progress = np.full(len(self._positions), np.inf), 0.0
 
     def way_to_rest(self) -> list[np.ndarray]:
+        assert self._found is not None
         self.start()
         rest = np.where(np.isnan(self._rest), self._found, self._rest)
         return [np.where(self.is_gripper, self.goal, rest)]
@@ -215,90 +233,84 @@ class LimitedDriver(LimitedRobot):
             "velocities": [name for name in self._names if name not in self._positions],
             "home": {name: at for name, at in by_name(self._home, self._positions).items() if not math.isnan(at)},
         }
-        return driver_data_spec(self.driver, self.glide_fps, self._numbers, self._names, options)
-
-    def _send(self, action: np.ndarray, speed: np.ndarray) -> None:
-        if not np.isfinite(action).all():
-            raise SchemaError(f"An action must be {len(action)} finite numbers, not {action.tolist()}.")
-        with self._lock:
-            centre = np.where(self._is_position, self._sent, 0)
-            reach = np.where(self._is_position, speed / self.glide_fps, speed)
-            self._transmit(action.clip(*self.bounds).clip(centre - reach, centre + reach))
+        return driver_data_spec(self.driver, self.glide_fps, self._checked.numbers, self._names, options)
 
     def _transmit(self, action: np.ndarray) -> None:
-        """Every action reaches the driver through here, under the lock."""
-        if self._failure:
-            raise self._failure
+        """Every action reaches the driver through here, under its lock."""
         if not self._powered:
             raise RobotError(f"{self._name} is switched off. Reset the env first.")
-        self._sent = action  # it may have got through, even if the call fails
-        asked = by_name(action, self._names)
-        answer = self._call("send_action", dict(asked))
+        before = self._goal
+        goal = action[self._is_position]
+        moves = bool(action[self.is_velocity].any())
+        self._goal = goal  # it may get through, even if the call fails
+        self._is_under_way |= moves
+        self._sent = self._checked.send_action(action)
         self._watchdog.feed()
-        if isinstance(answer, Mapping):
-            self._sent = self._finite({**asked, **answer}, self._names, "send_action")
+        self._is_under_way = moves or bool(self._sent[self.is_velocity].any())
+        answer = self._sent[self._is_position]
+        self._check_answer(answer, goal)
+        self._goal = answer.clip(np.minimum(before, goal), np.maximum(before, goal))
+
+    def _check_answer(self, answer: np.ndarray, goal: np.ndarray) -> None:
+        """It is stored, and gives later runs their limits. A second's travel is allowed for a joint that is pushed."""
+        sound = np.stack([*self.bounds[:, self._is_position], goal, self._position])
+        excess = np.abs(answer - answer.clip(sound.min(0), sound.max(0)))
+        for place in np.flatnonzero(excess > self._leader_speed[self._is_position]):
+            raise RobotError(
+                f"{self._name}.send_action() was given {goal[place]:g} for {self._positions[place]}, and says that it "
+                f"sent {answer[place]:g}, far outside its limits. It must answer in the units that it takes."
+            )
 
     def _read(self) -> dict[str, Any]:
-        observation = self._call("get_observation")
-        if missing := [name for name in self.observation_features if name not in (observation or ())]:
-            raise RobotError(f"{self._name}.get_observation() lacks {', '.join(missing)}.")
-        seen = by_name(self._finite(observation, self._numbers, "get_observation"), self._numbers)
+        observation = self._checked.get_observation()
+        seen = {name: observation[name] for name in self._checked.numbers}
         position = in_order(by_name(self.goal, self._positions) | seen, self._positions)
         now = self.clock.monotonic()
         if now > self._read_at:
             self._speed_seen = (position - self._position) / (now - self._read_at)
-        self._position, self._read_at = position, now
-        return dict(observation)
+        self._position = position
+        self._read_at = now
+        return observation
 
-    def _call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
-        try:
-            with self._lock:
-                return getattr(self.driver, method)(*arguments, **keywords)
-        except Exception as error:
-            raise RobotError(f"{self._name}.{method}() failed: {type(error).__name__}: {error}") from error
-
-    def _finite(self, values: Mapping[str, Any], names: Sequence[str], method: str) -> np.ndarray:
-        for name in names:
-            try:
-                is_finite = math.isfinite(values[name])
-            except (TypeError, ValueError):
-                is_finite = False
-            if not is_finite:
-                raise RobotError(f"{self._name}.{method}() gave {values[name]!r:.100} for {name}, not a finite number.")
-        return np.array([float(values[name]) for name in names])
-
-    def _is_connected(self) -> bool:
-        return bool(getattr(self.driver, "is_connected", self._has_connected))
-
-    def _is_under_way(self) -> bool:
-        return bool(self._sent[self.is_velocity].any())
+    def _noticeable(self) -> np.ndarray:
+        """For `Silence`. A gripper that holds something is still, whatever its goal."""
+        noticeable = _NOTICEABLE_SHARE * np.ptp(self.bounds, axis=0)
+        travel = np.where(self.is_gripper, np.inf, _NOTICEABLE_SECONDS * self._speed[self._is_position])
+        noticeable = np.maximum(noticeable, self.action_for(travel))
+        return np.where(np.isin(self._names, self._checked.numbers), noticeable, np.inf)
 
     def _stop_stalled(self) -> None:
-        """In the watchdog's thread, whose failure the next action raises."""
+        """In the watchdog's thread, which tries until it succeeds. The control loop then raises any failure."""
         try:
-            with self._lock:
+            with self._checked.lock:
                 if self._watchdog.is_overdue():
                     self.stop_velocities()
         except RobotError as error:
             self._failure = error
 
+    def _raise_any_failure(self) -> None:
+        if self._failure:
+            raise self._failure
+
     def _let_go(self) -> None:
         """After a failure, the velocities are zeroed whatever is believed to have been sent."""
-        self._failure = None
         try:
             if self._powered and self.is_velocity.any():
-                self._try("stop", self.hold)
+                self._try("stop", self.hold, _STOP_ATTEMPTS)
         finally:
             self._powered = False
             self._watchdog.stop()
 
-    def _try(self, what: str, attempt: Any) -> None:
+    def _try(self, what: str, attempt: Callable[[], None], attempts: int = 1) -> None:
         """It warns, so as not to hide the error that led here."""
-        try:
-            attempt()
-        except RobotError as error:
-            self._warning = f"{self._name} did not {what}, and may still be moving or holding. Switch its power off."
-            log.warning("%s %s", error, self._warning)
+        for _ in range(attempts):
+            try:
+                return attempt()
+            except RobotError as error:
+                failure = error
+        self._warning = f"{self._name} did not {what}, and may still be moving or holding. Switch its power off."
+        log.warning("%s %s", failure, self._warning)
+        return None
 
     def _within_range(self, pose: np.ndarray) -> np.ndarray:
         return pose.clip(*self.bounds[:, self._is_position])
@@ -331,25 +343,7 @@ class LimitedDriver(LimitedRobot):
         if (restless := names[self.is_velocity & ((self.bounds[0] > 0) | (self.bounds[1] < 0))]).size:
             raise ConfigError(f"{restless[0]} is a velocity, so its limits must include 0, at which it stops.")
         for name, start in zip(self._positions, self._home, strict=True):
-            if name not in self._numbers and math.isnan(start):
+            if name not in self._checked.numbers and math.isnan(start):
                 raise ConfigError(
                     f"{self._name} does not observe {name}, so nothing tells where that starts. Give it as home.{name}."
                 )
-
-
-def features_of(driver: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A driver's action features and observation features."""
-    if missing := [member for member in _MEMBERS if not hasattr(driver, member)]:
-        raise ConfigError(f"A driver needs LeRobot's Robot interface, but {driver!r:.100} lacks {', '.join(missing)}.")
-    actions, observations = dict(driver.action_features), dict(driver.observation_features)
-    if not actions or not all(isinstance(kind, type) for kind in actions.values()):
-        raise ConfigError(f"action_features must name each number, as in {{'elbow.pos': float}}; not {actions!r:.200}.")
-    for name, kind in observations.items():
-        if not isinstance(kind, type | tuple | list):
-            raise ConfigError(f"observation_features must give float or a shape for '{name}', not {kind!r:.100}.")
-    return actions, observations
-
-
-def without_calibrating(device: Any) -> dict[str, bool]:
-    """The keywords with which `connect` does not start to ask a person for poses."""
-    return {"calibrate": False} if "calibrate" in inspect.signature(device.connect).parameters else {}

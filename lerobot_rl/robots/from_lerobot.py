@@ -55,6 +55,20 @@ def nested(options: Any, name: str) -> dict[str, Any]:
     return {key: value for key, value in tree.items() if value is not None}
 
 
+def camera_sources(given: Mapping[str, Any]) -> dict[str, Any]:
+    """With the options of LeRobot's cameras gathered, also from {"camera.type": …} as a command line has them."""
+    configured = {name.removesuffix(".type") for name in given if str(name).endswith(".type")}
+    configured |= {name for name, source in given.items() if isinstance(source, Mapping)}
+    options = {name: value for name, value in given.items() if str(name).partition(".")[0] in configured}
+    return {name: source for name, source in given.items() if name not in options} | nested(options, "cameras")
+
+
+def lerobot_cameras(given: Any) -> dict[str, Any]:
+    """The options of those among some cameras that LeRobot would open."""
+    sources = camera_sources(given) if isinstance(given, Mapping) else {}
+    return {name: source for name, source in sources.items() if isinstance(source, Mapping)}
+
+
 class LeRobotCapture:
     """One of LeRobot's cameras, as a `FrameSource`."""
 

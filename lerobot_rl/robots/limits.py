@@ -11,7 +11,9 @@ from lerobot_rl.errors import ConfigError, check_known, check_number, spelled
 
 Speeds = float | Mapping[str, float] | None
 
-_POSITION = re.compile(r"pos|position|q|angle|joint\d*|j\d+|gripper|ee")
+_MEASURE = re.compile(r"pos|position|q|angle")  # which says that it is a position
+_PART = re.compile(r"joint\d*|j\d+|gripper|ee")  # which does unless more is said, as in joint_1.pwm
+_WHICH = re.compile(r"\d+|[wr]?[xyz]|roll|pitch|yaw|left|right")
 _VELOCITY = re.compile(r"vel|velocity|speed|twist|delta|dq|torque|tau|effort|force|throttle|[vd][xyz]")
 
 
@@ -21,12 +23,15 @@ class NoLimits(ConfigError):
 
 def is_velocity(name: str) -> bool | None:
     """Whether an action of this name moves a robot for as long as it is not zero. None if the name does not say."""
-    words = re.split(r"[._/]", spelled(name))
-    if words[-1] == "pos":
+    if spelled(name).endswith(".pos"):
         return False
+    words = re.split(r"[._/]", spelled(name))
+    has_measure = any(map(_MEASURE.fullmatch, words))
     if any(map(_VELOCITY.fullmatch, words)):
-        return True
-    return False if any(map(_POSITION.fullmatch, words)) else None
+        return None if has_measure else True
+    telling = [word for word in words if not _WHICH.fullmatch(word)]
+    is_position = telling and (_MEASURE.fullmatch(telling[-1]) or _PART.fullmatch(telling[-1]))
+    return False if is_position else None
 
 
 def velocities_among(names: Sequence[str], velocities: Any) -> np.ndarray:

@@ -205,7 +205,7 @@ class SerialArm(LimitedRobot):
         if self._rest is None and kind.rest:
             rest = np.array([kind.rest.get(joint, now) for joint, now in zip(kind.joints, goal, strict=True)])
         by_way_of = [self.home] if self.by_tool else []  # so as not to drag the hand over things
-        return [np.append(pose[:-1], goal[-1]) for pose in [*by_way_of, rest]]
+        return [self._within_limits(np.append(pose[:-1], goal[-1])) for pose in [*by_way_of, rest]]
 
     def admits(self, pose: np.ndarray) -> bool:
         return self.controller.admits(pose)

@@ -1,5 +1,7 @@
 """A thread that acts when the control loop has gone quiet."""
 
+import atexit
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -8,7 +10,10 @@ _GLANCES = 10  # in each wait
 
 
 class Watchdog:
-    """Between `start` and `stop`, calls `act` again and again while it has not been fed for `seconds`."""
+    """Between `start` and `stop`, calls `act` again and again while it has not been fed for `seconds`.
+
+    It also does so when the program exits, since its thread does not outlive that.
+    """
 
     def __init__(self, act: Callable[[], None], seconds: float) -> None:
         self._act, self._seconds = act, seconds
@@ -19,6 +24,7 @@ class Watchdog:
         self.feed()
         self._stopped = threading.Event()
         threading.Thread(target=self._watch, args=[self._stopped], name="lerobot_rl-watchdog", daemon=True).start()
+        atexit.register(self._expire)
 
     def feed(self) -> None:
         self._fed_at = time.monotonic()
@@ -28,6 +34,11 @@ class Watchdog:
 
     def stop(self) -> None:
         self._stopped.set()
+        atexit.unregister(self._expire)
+
+    def _expire(self) -> None:
+        self._fed_at = -math.inf
+        self._act()
 
     def _watch(self, stopped: threading.Event) -> None:
         while not stopped.wait(self._seconds / _GLANCES):

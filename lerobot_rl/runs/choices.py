@@ -7,9 +7,11 @@ from typing import Annotated, Any
 
 from lerobot_rl.agents.registry import agent_names, settings_of
 from lerobot_rl.collect.ray.options import WorkerOptions
-from lerobot_rl.config.options import REQUIRED, Choice, Origin
+from lerobot_rl.config.options import REQUIRED, Choice, Origin, leaves
 from lerobot_rl.data.options import ImportOptions
 from lerobot_rl.envs.registry import ENVS, TELEOPERATORS, is_arm, is_person, load
+from lerobot_rl.errors import ConfigError
+from lerobot_rl.robots.from_lerobot import lerobot_cameras
 
 GYM = "gym"  # the kind of every env that is not registered with us
 _BATCH = ("num_envs", "parallel")
@@ -80,6 +82,10 @@ class EnvChoice(Choice):
         names = cameras if isinstance(cameras, Mapping) else ()
         return {name for name in names if self.origin_of(f"cameras.{name}") is Origin.SETUP}
 
+    def check_cameras_named(self) -> None:
+        if self.is_arm:
+            _check_named(self, "env", {"cameras": lerobot_cameras(self.settings.get("cameras"))})
+
 
 @dataclasses.dataclass(frozen=True)
 class TeleopChoice(Choice):
@@ -94,6 +100,11 @@ class TeleopChoice(Choice):
     @property
     def is_person(self) -> bool:
         return is_person(self.name)
+
+    def for_env(self) -> dict[str, Any]:
+        """As `make_env` takes it."""
+        _check_named(self, "teleop", {"lerobot": self.settings.get("lerobot")})
+        return self.as_dict()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,6 +175,16 @@ class DatasetChoice(Choice):
     @property
     def options(self) -> DatasetOptions:
         return ScriptedOptions(**self.settings) if self.is_scripted else DatasetOptions(**self.settings)
+
+
+def _check_named(choice: Choice, group: str, devices: Mapping[str, Any]) -> None:
+    """LeRobot's devices import it and its plug-ins, so their options must be a person's, or of a set-up they named."""
+    for key, value in leaves(devices):
+        if value and choice.origin_of(key) not in (Origin.SETUP, Origin.USER):
+            raise ConfigError(
+                "Only a file names this device of LeRobot's, so it is not opened. To use it, give each of its options "
+                f"yourself, as in {group}.{key}={value}, or name a set-up that has it with robot=NAME."
+            )
 
 
 def _keywords(kind: Callable[..., Any], but: str = "") -> list[inspect.Parameter]:

@@ -35,7 +35,11 @@ WATCHABLE_FPS = 10
 _AS_LEROBOT: dict[str, Any] = {"control": "joints", "fps": 30, "image_size": None}
 _SCORED_AT_ONCE = 10  # envs; with more, making them costs more than the policy's calls save
 _PERSONS_EPISODE = 30  # seconds
-_NEVER_INHERITED = ("reset_pause", "any_calibration")  # from a run or a checkpoint, since each lifts a guard
+_NEVER_INHERITED = (
+    "reset_pause",
+    "any_calibration",
+    "noiseless",
+)  # from a run or checkpoint: each lifts a guard
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,6 +105,7 @@ class Envs:
                     raise ConfigError(
                         f"This would move an arm. To do so, name its {key} yourself: env.{key}={value}{by_name}"
                     )
+            choice.check_cameras_named()
         if choice.settings.get("teleop") and not choice.was_named("teleop"):
             raise ConfigError(
                 "The saved env has a teleoperator. Name it yourself, or leave it out with env.teleop=null."
@@ -189,7 +194,7 @@ def for_collecting(
     """Options of `make_env`. With `drive`, the teleoperator is in control throughout, and not only in interventions."""
     around = rewarded_by(reward)
     if options.teleop.name != "none":
-        around["teleop"] = options.teleop.as_dict() | {"drive": drive}
+        around["teleop"] = options.teleop.for_env() | {"drive": drive}
     if (fps := pace_of(options)) != options.env.settings.get("fps"):
         around["fps"] = fps
     return around
@@ -221,7 +226,7 @@ def batched_for_scoring(
 
 def judged_by(teleop: TeleopChoice, envs: Envs) -> dict[str, Any]:
     """Options of `make_env` for scoring. Hardware cannot tell a success, so a person who is there does."""
-    return {"teleop": teleop.as_dict()} if teleop.is_person and declares_hardware(envs.kind) else {}
+    return {"teleop": teleop.for_env()} if teleop.is_person and declares_hardware(envs.kind) else {}
 
 
 def rewarded_by(reward: RewardClassifier | None, *, only_hardware: bool = False) -> dict[str, Any]:

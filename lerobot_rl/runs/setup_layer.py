@@ -10,6 +10,7 @@ from lerobot_rl.config.options import Origin, groups_of, options_of
 from lerobot_rl.config.resolve import Setting, chosen, last_of, value_of
 from lerobot_rl.envs.registry import ARM, is_arm, is_leader
 from lerobot_rl.errors import ConfigError
+from lerobot_rl.robots.from_lerobot import lerobot_cameras
 from lerobot_rl.robots.limits import tighter_ranges, tighter_speed
 from lerobot_rl.robots.make import NAMING
 from lerobot_rl.robots.setups import PER_CAMERA, Setup, without_cameras
@@ -40,7 +41,12 @@ def with_setup(kind: type, settings: Sequence[Setting], resumed_env: Mapping[str
     own = [Setting(f"env.{key}", entries[key], Origin.SETUP) for key in setup.env]
     if "teleop" in groups and is_leader(chosen(kind, "teleop", settings).value):
         own.append(Setting("teleop", "leader", Origin.SETUP))
-        own += [Setting(f"teleop.{key}", value, Origin.SETUP) for key, value in setup.leader_options().items()]
+        for key, value in setup.leader_options().items():
+            is_unasked = key == "lerobot" and robot.origin is not Origin.USER
+            own.append(Setting(f"teleop.{key}", value, Origin.FILE if is_unasked else Origin.SETUP))
+    for camera, source in lerobot_cameras(entries["cameras"] if "cameras" in setup.env else None).items():
+        if robot.origin is not Origin.USER or camera not in setup.env["cameras"]:  # so it has only a file's word
+            own.append(Setting(f"env.cameras.{camera}", source, Origin.FILE))
     if robot.origin is Origin.USER:
         # The robot that a person names is not redirected by a file, such as a config. Its devices count as named.
         covered = {each.key for each in own} - {"teleop"}

@@ -32,7 +32,7 @@ def teleoperate(
         if teleop.settings.get("lerobot") or choice.settings["limits"]:
             defaults |= lerobots_units(choice)
         around = {name: value for name, value in defaults.items() if not choice.was_named(name)}
-    around["teleop"] = teleop.as_dict() | {"drive": True}
+    around["teleop"] = teleop.for_env() | {"drive": True}
     with (
         open_console(page, "teleoperate", teleop.name) as operator_state,
         open_env(Envs(choice), around, operator_state) as made,

@@ -31,6 +31,7 @@ def run(arguments: Sequence[str]) -> None:
     env, path = options.env.settings, Path(options.path).expanduser()
     if "crop" not in env:
         raise ConfigError("preview shows the cameras of env=robot.")
+    options.env.check_cameras_named()
     cameras = CameraGroup(env["cameras"], env["image_size"], env["crop"], env["max_frame_age"], env["capture"])
     if not cameras.sources:
         raise ConfigError("Name a camera, as in env.cameras.front=/dev/video0.")

@@ -22,9 +22,9 @@ from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.errors import ConfigError, StorageError, spelled
 from lerobot_rl.robots.arm import Arm
 from lerobot_rl.robots.calibration import calibration_path, known_calibrations, read_calibration
-from lerobot_rl.robots.cameras import CameraGroup, camera_sources, capture_settings
+from lerobot_rl.robots.cameras import CameraGroup, capture_settings
 from lerobot_rl.robots.data_spec import SIDES, usual_units
-from lerobot_rl.robots.from_lerobot import lerobot_robot, lerobot_teleoperator, nested
+from lerobot_rl.robots.from_lerobot import camera_sources, lerobot_robot, lerobot_teleoperator, nested
 from lerobot_rl.robots.homing import holds
 from lerobot_rl.robots.kinds import arm_kind
 from lerobot_rl.robots.limits import NoLimits

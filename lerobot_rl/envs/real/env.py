@@ -119,6 +119,7 @@ class RobotEnv(gymnasium.Env):
         p_gain: Annotated[int | None, "a Feetech's stiffness; by default LeRobot's 16. The factory's is 32"] = None,
         max_temperature: Annotated[float, "degrees Celsius"] = 65,
         max_frame_age: Annotated[float, "seconds"] = 0.5,
+        noiseless: Annotated[bool, "a driver's pictures may repeat to the bit, as a simulator's do"] = False,
         hold: Annotated[bool, "keep the torque on after an orderly end"] = False,
         any_calibration: Annotated[bool, "accept a policy or data from an arm with other zeros"] = False,
         baud_rate: int = BAUD_RATE,
@@ -131,7 +132,9 @@ class RobotEnv(gymnasium.Env):
         robot = make_robot(fps, options)
         self._observations = Observations(robot.observation_features)
         own_cameras = self._observations.cameras
-        self._rig = Rig(robot, CameraGroup(cameras, image_size, crop, max_frame_age, capture, own_cameras))
+        check_flag("noiseless", noiseless)
+        group = CameraGroup(cameras, image_size, crop, max_frame_age, capture, own_cameras, noiseless=noiseless)
+        self._rig = Rig(robot, group)
         usual_steps = max(round(_EPISODE_SECONDS * fps), _LEAST_STEPS)
         self.step_limit = check_count("max_steps", usual_steps if max_steps is None else max_steps)
         self._start = StartGate(reset_pause)
@@ -220,6 +223,7 @@ class RobotEnv(gymnasium.Env):
                 for emulator in emulators:
                     emulator.ask("pick_up")
                 robot.power_on()
+                self._check_cameras()  # a driver's own have only now come on
             reset_phase.go_to_start()
             for emulator in emulators:
                 emulator.ask("place_cube", seed=int(self.np_random.integers(2**32)))
@@ -331,17 +335,21 @@ class RobotEnv(gymnasium.Env):
 
     def _sense(self) -> None:
         self._sensed = self.robot.get_observation()
-        self._rig.cameras.show(self._sensed)
+        if self.robot.powered:
+            self._rig.cameras.show(self._sensed)
 
     def _reset_phase(self) -> ResetPhase:
         return ResetPhase(self.robot, self._operator, self._advance, self.metadata["render_fps"])
 
     def _check_cameras(self) -> None:
         """Nothing moves unless they work."""
-        if self.needs_sight:
-            self._rig.cameras.check_see()
-        else:
-            self._rig.cameras.read()
+        cameras = self._rig.cameras
+        if not self.needs_sight:
+            cameras.read()
+            return
+        cameras.check_see()
+        if self.robot.powered:
+            cameras.check_own_see(self._sense)
 
     def _describe(self, *, led: bool) -> DataSpec:
         """Its `env` has the options that a run like this one takes over. A file's name is none of them."""

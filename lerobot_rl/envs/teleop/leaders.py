@@ -8,8 +8,8 @@ import numpy as np
 
 from lerobot_rl.errors import ConfigError, RobotError
 from lerobot_rl.robots.arm import Arm
+from lerobot_rl.robots.checked_driver import flag_of, name_of, without_calibrating
 from lerobot_rl.robots.data_spec import ACTION, units_of
-from lerobot_rl.robots.driver import without_calibrating
 from lerobot_rl.robots.inputs import InputError, Intent, Keyboard, OutcomeKey
 from lerobot_rl.robots.pair import arms_of
 from lerobot_rl.robots.protocol import LimitedRobot
@@ -71,7 +71,7 @@ class LeRobotLeader:
         if missing := [name for name in ("connect", "get_action", "disconnect") if not hasattr(device, name)]:
             raise ConfigError(f"A leader needs LeRobot's Teleoperator interface, but this lacks {', '.join(missing)}.")
         self.device = device
-        self._name = getattr(device, "name", None) or type(device).__name__
+        self._name = name_of(device)
         self._is_connected = False
 
     def lead(self, robot: LimitedRobot) -> None:
@@ -80,10 +80,10 @@ class LeRobotLeader:
         ours, theirs = units_of(self.device), robot.describe(led=True).units.get(ACTION)
         if ours and theirs and ours not in theirs:
             raise ConfigError(f"{self._name} counts in {ours}, but the {robot.noun} in {theirs[0]}. Set use_degrees.")
-        if not getattr(self.device, "is_connected", False):
+        if not flag_of(self.device, "is_connected", default=False):
             self._call("connect", **without_calibrating(self.device))
         self._is_connected = True
-        if not getattr(self.device, "is_calibrated", True):
+        if not flag_of(self.device, "is_calibrated", default=True):
             raise ConfigError(f"{self._name} is not calibrated. Run `lerobot-calibrate` for it, with the same id.")
 
         given = self._call("get_action")

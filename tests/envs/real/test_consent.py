@@ -1,0 +1,52 @@
+"""A file alone never imports or opens one of LeRobot's devices, even beside a robot that a person has named."""
+
+import sys
+
+import pytest
+
+from lerobot_rl.robots.setups import setup_path
+
+CAMERA, LEADER = "{top: {type: plug_in}}", "{type: plug_in, port: nowhere}"
+REFUSAL = "Only a file names this device"
+
+
+@pytest.fixture
+def imported(tmp_path, monkeypatch):
+    """A module of that name stands in for LeRobot, and only notes that it was imported."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "lerobot.py").write_text("open('imported', 'w').close()")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "lerobot", raising=False)
+    yield tmp_path / "imported"
+    sys.modules.pop("lerobot", None)
+
+
+def write_setup(text, port="nowhere"):
+    setup_path("lab").parent.mkdir(parents=True, exist_ok=True)
+    setup_path("lab").write_text(f"port: {port}\n{text}\n")
+
+
+@pytest.mark.parametrize(
+    ("experiment", "setup", "typed"),
+    [
+        (f"env: {{id: robot, cameras: {CAMERA}}}", "", "env.port=nowhere"),
+        (f"env: {{id: robot, cameras: {CAMERA}}}", "", "robot=lab"),
+        ("robot: lab", f"cameras: {CAMERA}", "env.port=nowhere"),
+        (f"teleop: {{name: leader, lerobot: {LEADER}}}", "", "robot=lab"),
+        ("robot: lab\nteleop: leader", f"leader: {{lerobot: {LEADER}}}", "env.port=nowhere"),
+    ],
+)
+def test_an_experiment_opens_no_camera_or_leader(cli, rig, imported, experiment, setup, typed):
+    _, reach = rig("so101", False)
+    write_setup(f"calibration: {reach['calibration']}\n{setup}", reach["port"])
+    typed = typed.replace("nowhere", reach["port"])
+    imported.with_name("mine.yaml").write_text(f"{experiment}\nagent: sac\ndataset: none\nonline_steps: 5\n")
+    assert REFUSAL in cli("train", "experiment=mine.yaml", typed, status=1)
+    assert not imported.exists()
+
+
+@pytest.mark.parametrize("typed", ["robot=lab", "env.cameras.top.type=plug_in", "env.cameras.top={type:plug_in}"])
+def test_a_person_may_name_a_camera(cli, imported, typed):
+    write_setup(f"cameras: {CAMERA}")
+    assert "need `lerobot`" in cli("preview", typed.replace(":", ": "), status=1)
+    assert imported.exists()

@@ -75,7 +75,7 @@ class Driving {
   #leave(staysAway) {
     this.#held.clear();
     this.#isAway = staysAway;
-    this.#pad = { pressed: new Set(), wasAtRest: false };
+    this.#pad.wasAtRest = false;
     this.send({ away: true });
   }
 
@@ -83,7 +83,7 @@ class Driving {
     if (!this.isOn || this.#isAway || document.hidden || !document.hasFocus()) return;
     const move = this.#readPad();
     for (const [axis, direction] of [...this.#held].map((code) => MOVES[code])) move[axis] += direction;
-    const engaged = this.#held.size > 0 || this.#pad.pressed.has(PAD_TAKEOVER);
+    const engaged = this.#held.size > 0 || (this.#pad.wasAtRest && this.#pad.pressed.has(PAD_TAKEOVER));
     this.send({ move: move.map((part) => Math.max(-1, Math.min(part, 1))), engaged }, { droppable: true });
   }
 

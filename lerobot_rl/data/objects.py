@@ -17,6 +17,7 @@ from tensordict import TensorDictBase
 
 from lerobot_rl import durable
 from lerobot_rl.errors import ConfigError, DatasetError, import_extra
+from lerobot_rl.replay.storage import EpisodeSequence
 
 FOLDER = "objects"
 """Within the cache."""
@@ -24,7 +25,7 @@ FOLDER = "objects"
 
 def saved(value: Any, cache: Path) -> Path:
     """The file that holds this object."""
-    if isinstance(value, Iterator):  # it can be gone through only once
+    if isinstance(value, Iterator | EpisodeSequence):  # which are read as they are gone through
         value = list(value)
     save, suffix = (_save_table, ".arrow") if is_table(value) else (_save_pickle, ".pkl")
     checksum = _Checksum()
@@ -96,6 +97,8 @@ def _series_as_array(column: Any) -> Any:
 def _save_pickle(value: Any, file: IO[bytes] | _Checksum) -> None:
     try:
         _Pickler(file, protocol=5).dump(value)
+    except ConfigError:
+        raise
     except (pickle.PicklingError, AttributeError, RecursionError, TypeError, ValueError) as error:
         raise DatasetError(
             f"The {type(value).__name__} holds something that is not data ({error!s:.100}). "

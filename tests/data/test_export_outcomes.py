@@ -218,3 +218,9 @@ def test_a_merge_makes_no_failure_of_an_episode_that_nobody_judged(tmp_path, kin
 def test_views_of_the_failures_and_of_the_successes_merge_as_they_were(replay, tmp_path):
     export = exported([replay.view([1, 2]), replay.view("success")], tmp_path, "buffer")
     assert outcomes(export) == ["failure", "failure", "success", "success"]
+
+
+def test_a_buffers_episodes_are_a_dataset_but_the_buffer_is_one_already(replay):
+    assert torch.equal(lr.load_dataset(replay.view([0, 2]).episodes())["action"], replay.view([0, 2])["action"])
+    with pytest.raises(lr.LeRobotRLError, match=r"^This ExperienceReplay is a dataset already"):
+        lr.load_dataset(replay)

@@ -287,3 +287,14 @@ def test_a_joint_that_glides_to_rest_is_not_frozen_but_one_that_stops_dead_is():
         joint[15:] = joint[15] + 0.02 * (1 - fading ** np.arange(len(joint) - 15)) * bool(fading)
     flags = spoiling.buffer_of(episodes).table()["flags"]
     assert [number for number, own in flags.items() if "frozen" in own] == [7]
+
+
+def test_among_few_episodes_of_many_entries_one_skewed_entry_is_no_outlier():
+    random = np.random.default_rng(0)
+    episodes = reaches(20)
+    for rows in episodes:
+        swings = np.sin(np.linspace(0, 2 * np.pi, len(rows[STATE])))[:, None] * random.lognormal(0, 0.5, 100)
+        rows[STATE] = np.hstack([rows[STATE], swings], dtype=np.float32)
+    episodes[4][STATE] *= 57.3
+    episodes[9][STATE][:, -1] *= 6 / episodes[9][STATE][:, -1].max()
+    assert [number for number, flags in flagged(buffer_of(episodes)).items() if "outlier" in flags] == [4]

@@ -89,3 +89,13 @@ def test_what_is_not_data_is_refused():
         lr.load_dataset(flat() | {"guard": threading.Lock()})
     with pytest.raises(lr.LeRobotRLError, match="ExperienceReplay is a dataset already"):
         lr.load_dataset(lr.load_dataset(flat()))
+
+
+def test_a_datasets_own_steps_load_again():
+    states = np.arange(12.0).reshape(2, 6, 1)
+    data = lr.load_dataset([{"observations": each, "actions": each[1:], "rewards": each[1:, 0]} for each in states])
+    again = lr.load_dataset(data[:])
+    assert again.num_episodes == 2
+    assert again["next", "observation", "state"].equal(data["next", "observation", "state"])
+    with pytest.raises(lr.LeRobotRLError, match="mean the same"):
+        lr.load_dataset({"obs": states[0], "action": states[0], "episode": [0] * 6, "traj_id": [0, 0, 0, 1, 1, 1]})

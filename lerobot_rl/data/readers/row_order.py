@@ -60,7 +60,7 @@ def put_in_order(columns: dict[str, Any], roles: Roles, restarts: np.ndarray) ->
     flagged = _after_flags(columns, roles, len(restarts))
     if episode and _RUN.match(spelled(episode)) and np.count_nonzero(flagged & ~changes) > np.count_nonzero(changes):
         restarts = restarts | flagged  # which the rules would otherwise ignore, as flags inside an episode
-        decisions[f"end flags that end an episode within a '{episode}'"] = np.count_nonzero(flagged & ~changes)
+        decisions[f"end flags that end an episode within a '{episode}'"] = int(np.sum(flagged & ~changes))
     restarts = restarts & ~changes
     if not restarts.any():
         return decisions

@@ -208,10 +208,19 @@ def _by_role(recording: Recording, options: ImportOptions) -> dict[str, Names]:
             role, path = "extra", tuple(name.split("."))
         first = found.setdefault(role, {}).setdefault(path, name)
         if first != name and not role.startswith(("dropped", "other", "about", "goal", "nested")):
-            if preference(first, options) == preference(name, options):
+            is_tie = preference(first, options) == preference(name, options)
+            if is_tie and not (role == "episode" and _change_together(recording.columns[first], column)):
                 raise clash(first, name)
             found[role][path] = min(first, name, key=lambda name: preference(name, options))
     return found
+
+
+def _change_together(first: Any, second: Any) -> bool:
+    """Whether two columns of episode numbers, such as ours and TorchRL's, mark the same episodes."""
+    if not (shape_of(first) and shape_of(second)):
+        return False
+    changes = [np.diff(np.asarray(FileColumn.of("episode", ids).values[:]).ravel()) != 0 for ids in (first, second)]
+    return np.array_equal(*changes)
 
 
 def _is_renamed_field(name: str, options: ImportOptions) -> bool:

@@ -98,7 +98,7 @@ class Editor:
                 raise ConfigError("trim_idle= chooses the steps to keep, so it cannot go with keep=.")
             alike.setdefault(request, []).append(number)
         for request, stored in alike.items():
-            requests |= with_idle_trimmed(self._dataset.storage, stored, request)
+            requests |= with_idle_trimmed(self._dataset, stored, request)
         return self._in_source(self._store.edit(requests, shown_as=self._shown_as))
 
     def describe(self, numbers: Iterable[int]) -> list[str]:

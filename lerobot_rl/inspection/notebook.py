@@ -79,7 +79,7 @@ def buffer_html(replay: ExperienceReplay) -> str:
 
 def _table_if_quick(replay: ExperienceReplay) -> tuple["pd.DataFrame | None", str]:
     """With a remark on what was left for `table()` to do."""
-    steps = replay.storage.folder.head.stop - replay.storage.folder.head.start
+    steps = replay.store.num_steps
     if steps > TABULATED_STEPS:
         return None, "<p>table() has the outcomes and the flags of so many steps.</p>"
     if steps * sum(field.nbytes for field in replay.store.schema.values() if field.is_image) <= _MOST_DECODED_BYTES:

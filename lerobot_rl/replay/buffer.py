@@ -333,7 +333,7 @@ class ExperienceReplay(BufferBase):
         )
         numbers = select_episodes(self, episodes, dropped=reset is True or drop is False)
         if check_flag("trim_idle", trim_idle):
-            return self.store.edit(with_idle_trimmed(self._steps, numbers, request))
+            return self.store.edit(with_idle_trimmed(self, numbers, request))
         return self.store.edit(dict.fromkeys(numbers, request.checked()))
 
     def undo(self) -> list[int]:

@@ -123,6 +123,12 @@ class EpisodeStore:
         return range(snapshot.first_episode, snapshot.head.episodes)
 
     @property
+    def num_steps(self) -> int:
+        """With those that edits leave out."""
+        head = self._folder.latest().head
+        return head.stop - head.start
+
+    @property
     def revision(self) -> str:
         """Changes whenever an episode comes, goes or is edited."""
         snapshot = self._folder.latest()

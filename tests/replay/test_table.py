@@ -296,5 +296,5 @@ def test_among_few_episodes_of_many_entries_one_skewed_entry_is_no_outlier():
         swings = np.sin(np.linspace(0, 2 * np.pi, len(rows[STATE])))[:, None] * random.lognormal(0, 0.5, 100)
         rows[STATE] = np.hstack([rows[STATE], swings], dtype=np.float32)
     episodes[4][STATE] *= 57.3
-    episodes[9][STATE][:, -1] *= 6 / episodes[9][STATE][:, -1].max()
+    episodes[9][STATE][:, -1] *= 8 / episodes[9][STATE][:, -1].max()
     assert [number for number, flags in flagged(buffer_of(episodes)).items() if "outlier" in flags] == [4]

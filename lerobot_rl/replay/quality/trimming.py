@@ -1,6 +1,7 @@
 """The edits that take the idle steps off the start and the end of episodes."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,15 +17,18 @@ from lerobot_rl.replay.quality.stored import Extents, read_values, scales_of
 from lerobot_rl.replay.storage import EpisodeStorage
 from lerobot_rl.spec.episode import REWARD, SUCCESS, TERMINATED, Outcome
 from lerobot_rl.store.episode_store import Request
-from lerobot_rl.store.folder import Snapshot
+from lerobot_rl.store.folder import BufferFolder, Snapshot
+
+if TYPE_CHECKING:
+    from lerobot_rl.replay.buffer import ExperienceReplay
 
 _NUDGE = 0.005  # of an entry's span, beyond which a move during the last wait is part of the episode
 
 
-def with_idle_trimmed(storage: EpisodeStorage, numbers: Sequence[int], request: Request) -> dict[int, Request]:
+def with_idle_trimmed(replay: "ExperienceReplay", numbers: Sequence[int], request: Request) -> dict[int, Request]:
     """For these episodes, what `request` asks, if anything, and their trims."""
     if request == Request():
-        return idle_trims(storage, numbers)
+        return _idle_trims(replay.storage.folder, numbers)
     request = request.checked()
     if request._replace(task=None, drop=None, success=None, reward=None) != Request():
         raise ConfigError(
@@ -33,13 +37,12 @@ def with_idle_trimmed(storage: EpisodeStorage, numbers: Sequence[int], request: 
     asked = {name: value for name, value in request._asdict().items() if value is not None}
     if request.success is not None:
         asked["reward"] = request.reward
-    trims = idle_trims(storage, numbers)
+    trims = _idle_trims(replay.storage.folder, numbers)
     return {number: trims.get(number, Request())._replace(**asked) for number in numbers}
 
 
-def idle_trims(storage: EpisodeStorage, numbers: Sequence[int]) -> dict[int, Request]:
+def _idle_trims(folder: BufferFolder, numbers: Sequence[int]) -> dict[int, Request]:
     """A request for each of these episodes that waits at either end. None loses its outcome, or all of its steps."""
-    folder = storage.folder
     if not len(numbers):
         return {}
     with folder.lock:

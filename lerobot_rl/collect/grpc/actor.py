@@ -6,8 +6,9 @@ import logging
 import secrets
 import statistics
 import sys
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -146,18 +147,11 @@ class Actor:
         def halted() -> bool:
             return bool(stop or connection.error or connection.is_finished)
 
-        interval = 0.5 if sys.stderr.isatty() else 30
         try:
-            with tqdm(bar_format="{desc}", mininterval=interval, miniters=0) as line:
-
-                def show(*_: object) -> None:
-                    line.set_description_str(self._status_line(connection), refresh=False)
-                    line.update(0)
-
+            with self._showing_status(connection):
                 while not halted():
-                    if self._play(connection, show, halted) and not connection.is_finished:
+                    if self._play(connection, halted) and not connection.is_finished:
                         stop.set()
-                show()
         finally:
             try:
                 with contextlib.closing(self._takes):
@@ -169,7 +163,27 @@ class Actor:
         if connection.error:
             raise connection.error
 
-    def _play(self, connection: LearnerClient, show: Callable[..., None], halted: Callable[[], bool]) -> bool:
+    @contextlib.contextmanager
+    def _showing_status(self, connection: LearnerClient) -> Iterator[None]:
+        """From a thread, so that the line stays true while the control loop waits for its operator."""
+        interval = 0.5 if sys.stderr.isatty() else 30  # seconds; in a log file, each refresh stays
+        is_over = threading.Event()
+
+        def keep_showing() -> None:
+            with tqdm(desc=self._status_line(connection), bar_format="{desc}") as line:
+                while not is_over.wait(interval):
+                    line.set_description_str(self._status_line(connection))
+                line.set_description_str(self._status_line(connection), refresh=False)
+
+        thread = threading.Thread(target=keep_showing, name="lerobot_rl-status", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            is_over.set()
+            thread.join()
+
+    def _play(self, connection: LearnerClient, halted: Callable[[], bool]) -> bool:
         """One episode, or a short wait if it is not yet time for one. Returns whether the operator asked to stop."""
         if (newest := connection.weights) is not self._weights and newest:
             load_weights(self._policy, newest.payload)
@@ -181,7 +195,6 @@ class Actor:
                 f"link.spool_mb={self._link.spool_mb:g}. They are safe, and are sent when this actor is started again."
             )
         if full or not (self._weights or connection.learner_status.phase == messages.LearnerStatus.WARM_UP):
-            show()
             time.sleep(0.05)
             return False
         self._warming_up(self.is_warming_up())
@@ -193,7 +206,6 @@ class Actor:
         seed = secrets.randbits(32)  # drawn afresh, so that no restart or second actor repeats a start
         options: dict[str, Any] = {
             "task": self._task,
-            "watch": show,
             "stop": halted,
             "keep": [POLICY_VERSION],
             "frames": self._sends_features,

@@ -78,7 +78,7 @@ class Spaces:
             data_spec = functools.reduce(DataSpec.shared_with, (spaces.data_spec for spaces in each))
             choices = max(spaces.choices or 0 for spaces in each) or each[0].choices
             return dataclasses.replace(each[0], choices=choices, data_spec=data_spec)
-        single = dataset.view(seed=0, frame_stack=None, offsets=None, delta_timestamps=None, hindsight=None)
+        single = dataset.view(seed=0, frame_stack=None, offsets=None, delta_timestamps=None, hindsight=None, flat=False)
         excluded = dataset.sampling.get("exclude") or ()
         example = {as_key(key): value for key, value in single[:1].cpu().exclude(*excluded).items(True, True)}
         schema = {key: Field.of(value.numpy()) for key, value in example.items() if _concerns_an_agent(key)}

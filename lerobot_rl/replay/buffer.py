@@ -24,6 +24,7 @@ from lerobot_rl.replay.quality.selection import Selection, filter_of, select_epi
 from lerobot_rl.replay.quality.table import table_of
 from lerobot_rl.replay.quality.trimming import with_idle_trimmed
 from lerobot_rl.replay.sampling import sampler_state
+from lerobot_rl.replay.sampling.flat import flat_steps, is_flat_observation
 from lerobot_rl.replay.sampling.one_key import steps_with_key
 from lerobot_rl.replay.sampling.options import SampleOptions, check_options, gather_options, to_device
 from lerobot_rl.replay.sampling.pipeline import Pipeline
@@ -431,6 +432,8 @@ class ExperienceReplay(BufferBase):
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, str) or (isinstance(index, tuple) and all(isinstance(part, str) for part in index)):
+            if self._options.get("flat") and is_flat_observation(as_key(index), self.schema):
+                return self._read_at(slice(None), numbered=True)[index]
             return self._deliver(steps_with_key(self._steps, self.transform, as_key(index)))[index]
         return self._read_at(index, numbered=True)
 
@@ -647,7 +650,12 @@ class ExperienceReplay(BufferBase):
             batch = self.collate_fn(batch)
         if self.has_transforms:
             batch = apply_transforms(self.transform, batch)
-        return self._deliver(batch)
+        return self._deliver(self._flat(batch))
+
+    def _flat(self, batch: Any) -> Any:
+        if not self._options.get("flat"):
+            return batch
+        return flat_steps(batch, {key: len(field.shape) for key, field in self.schema.items()})
 
     def _deliver(self, batch: Any) -> Any:
         if self._pin:

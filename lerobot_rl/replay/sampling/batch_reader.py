@@ -13,9 +13,19 @@ from lerobot_rl.replay.sampling.gather import Pick, Plan, gather
 from lerobot_rl.replay.sampling.hindsight import Hindsight, Relabelling
 from lerobot_rl.replay.sampling.offsets import Offsets, by_column, in_steps, parse_offsets, shift
 from lerobot_rl.replay.sampling.ranges import StepRanges
-from lerobot_rl.replay.sampling.returns import RETURN_TO_GO, ReturnsToGo
+from lerobot_rl.replay.sampling.returns import CONTINUED, RETURN_TO_GO, ReturnsToGo
 from lerobot_rl.replay.storage import EpisodeStorage
-from lerobot_rl.spec.episode import EPISODE, REWARD, TASK_INDEX, Columns, Key, as_key, is_observation, key_name
+from lerobot_rl.spec.episode import (
+    EPISODE,
+    REWARD,
+    TASK_INDEX,
+    TERMINATED,
+    Columns,
+    Key,
+    as_key,
+    is_observation,
+    key_name,
+)
 from lerobot_rl.spec.metadata import Task
 from lerobot_rl.store.column import BatchColumns, Column
 from lerobot_rl.store.folder import Snapshot
@@ -36,7 +46,7 @@ class GatherOptions:
     action_chunk: int | None = None
     offsets: Mapping[Any, Any] | None = None
     delta_timestamps: Mapping[Any, Any] | None = None
-    returns_to_go: bool = False
+    returns_to_go: bool | str = False
     hindsight: Hindsight | None = None
     task_order: Sequence[Task] | None = None
     exclude: Collection[Any] | None = None
@@ -44,7 +54,7 @@ class GatherOptions:
     @property
     def needs_ends(self) -> bool:
         """Whether a sample depends on the whole rest of its episode."""
-        return self.returns_to_go or self.hindsight is not None
+        return bool(self.returns_to_go) or self.hindsight is not None
 
     def __post_init__(self) -> None:
         check_count("n_step", self.n_step, most=LONGEST_SPAN)
@@ -56,7 +66,10 @@ class GatherOptions:
         for name in ("offsets", "delta_timestamps"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, parse_offsets(name, getattr(self, name)))
-        check_flag("returns_to_go", self.returns_to_go)
+        if self.returns_to_go != CONTINUED:
+            check_flag("returns_to_go", self.returns_to_go)
+        elif self.gamma == 1:
+            raise ConfigError(f"returns_to_go='{CONTINUED}' has no end, so it needs a gamma below 1.")
         if not isinstance(self.hindsight, Hindsight | None):
             raise ConfigError(f"hindsight must be a lerobot_rl.Hindsight, not {self.hindsight!r:.80}.")
         if not isinstance(self.task_order, list | tuple | None):
@@ -147,7 +160,8 @@ class BatchReader:
             raise ConfigError(f"returns_to_go needs rewards, and this data has none. {TO_GET_REWARDS}")
         if self._returns is None or self._revision != storage.revision:
             self._returns, self._revision = ReturnsToGo(self._options.gamma, storage.folder.capacity), storage.revision
-        return self._returns.catch_up(snapshot, columns[REWARD])
+        terminated = columns[TERMINATED] if self._options.returns_to_go == CONTINUED else None
+        return self._returns.catch_up(snapshot, columns[REWARD], terminated)
 
 
 def task_positions(tasks: Sequence[Task | None], order: Sequence[Task], *, is_given: bool = True) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import torch
 from tensordict import TensorDictBase
@@ -31,12 +31,13 @@ class SampleOptions(TypedDict, total=False):
     action_chunk: int | None
     offsets: Mapping[Any, Collection[int]] | None
     delta_timestamps: Mapping[Any, Collection[float]] | None
-    returns_to_go: bool
+    returns_to_go: bool | Literal["continued"]
     unfinished: bool
     weights: Any
     hindsight: Hindsight | None
     task_order: Sequence[Task] | None
     exclude: Collection[Any] | None
+    flat: bool
     sample_unit: stock.SampleUnit | None
     transform: Transform | Callable[[TensorDictBase], TensorDictBase] | None
     collate_fn: Callable[[TensorDictBase], Any] | None
@@ -50,6 +51,8 @@ def check_options(options: SampleOptions) -> None:
     check_known(options, SampleOptions.__annotations__)
     gathering = gather_options(options)
     check_flag("unfinished", options.get("unfinished", False))
+    if check_flag("flat", options.get("flat", False)) and options.get("collate_fn") is not None:
+        raise ConfigError("A collate_fn lays out the batch itself, so it cannot be had with flat=True.")
     _check_sample_unit(options.get("sample_unit"))
     if options.get("seed") is not None:
         check_seed(options["seed"])

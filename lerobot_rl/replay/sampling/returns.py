@@ -8,6 +8,7 @@ from lerobot_rl.store.column import Column
 from lerobot_rl.store.folder import Snapshot
 
 RETURN_TO_GO: Key = ("return_to_go",)
+CONTINUED = "continued"  # the option's value for returns that go on past a time limit
 
 _STEPS_AT_ONCE = 1 << 16
 
@@ -20,7 +21,8 @@ class ReturnsToGo:
         self._values = np.zeros((0, 1), np.float32)  # by slot
         self._stop = 0  # the steps before this have theirs
 
-    def catch_up(self, snapshot: Snapshot, reward: Column) -> Column:
+    def catch_up(self, snapshot: Snapshot, reward: Column, terminated: Column | None = None) -> Column:
+        """With `terminated`, the last reward of an episode that ended in any other way is repeated for ever."""
         head = snapshot.head
         if len(self._values) < min(head.stop, self._capacity):
             known, self._values = self._values, np.zeros((min(2 * head.stop, self._capacity), 1), np.float32)
@@ -29,7 +31,12 @@ class ReturnsToGo:
         for stop in range(head.stop, oldest := max(self._stop, head.start), -_STEPS_AT_ONCE):
             steps = np.arange(max(stop - _STEPS_AT_ONCE, oldest), stop)
             ends = snapshot.episodes_numbered(Slots(snapshot, steps).index_column(EPISODE))["stop"]
-            returns = self._sum(reward.take(steps - snapshot.ring_wrap)[:, 0], steps + 1 < ends, later)
+            slots = steps - snapshot.ring_wrap
+            rewards = reward.take(slots)[:, 0]
+            goes_on = steps + 1 < ends
+            if terminated is not None:
+                rewards = np.where(goes_on | terminated.take(slots)[:, 0], rewards, rewards / (1 - self._gamma))
+            returns = self._sum(rewards, goes_on, later)
             self._values[steps % self._capacity, 0], later = returns, returns[0]
         self._stop = head.stop
         return Column(self._values)

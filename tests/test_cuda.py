@@ -20,6 +20,9 @@ AGENTS = {
     "flow": {"hidden": [32, 32], "lr": 5e-3, "chunk": 2, "history": 2, "keypoints": 4, "decay_steps": 300},
     "sac": VALUES,
     "iql": VALUES | {"beta": 10},
+    "rebrac": VALUES,
+    "calql": VALUES | {"actor_lr": 3e-3, "temperature": 0.1, "min_q_weight": 0.1, "n_actions": 2},
+    "fql": VALUES | {"chunk": 2, "alpha": 0.1, "flow_steps": 2},
     "tdmpc2": VALUES | {"critics": 2, "latent": 16, "horizon": 2, "samples": 32, "iterations": 2},
 }
 GOOD_RETURN = -0.8  # in `Reach`, where random play earns about -2, and the best 0

@@ -12,6 +12,7 @@ from lerobot_rl.agents.contract import history_of
 from lerobot_rl.agents.crop_resize import resized_view
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.agents.tasks import numbering_for
+from lerobot_rl.errors import ConfigError
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.leaving_out import leaving_out
 from lerobot_rl.replay.mix import Dataset
@@ -73,6 +74,14 @@ class Agent(abc.ABC):
     @abc.abstractmethod
     def update(self, batch: TensorDictBase) -> Mapping[str, Any]:
         """Learn from one batch, and return metrics. Setting the batch's `td_error` updates its priorities."""
+
+    def q(self, batch: TensorDictBase) -> torch.Tensor:
+        """The critics' mean estimate of the return after each step's recorded action, as `[*batch.shape, 1]`."""
+        raise ConfigError(f"{type(self).__name__} has no critics, so it has no action values.")
+
+    def value(self, batch: TensorDictBase) -> torch.Tensor:
+        """Their estimate of the return from each step's observation, if the policy acts from there."""
+        raise ConfigError(f"{type(self).__name__} has no critics, so it has no values.")
 
     def view(self, replay: ExperienceReplay, **options: Unpack[SampleOptions]) -> ExperienceReplay:
         """A view of a buffer whose batches suit this agent."""

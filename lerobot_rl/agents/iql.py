@@ -7,13 +7,13 @@ from tensordict import TensorDictBase
 from torch import nn
 
 from lerobot_rl.agents.base import Metrics
-from lerobot_rl.agents.network_agent import NetworkAgent, adam, descend
+from lerobot_rl.agents.network_agent import adam, descend
 from lerobot_rl.agents.networks.blocks import ActionScale, Target, log_density
 from lerobot_rl.agents.networks.encoder import Encoder, Features, head
 from lerobot_rl.agents.policy import NetworkPolicy
 from lerobot_rl.agents.settings import IQLSettings
 from lerobot_rl.agents.spaces import Spaces
-from lerobot_rl.agents.values import Critics, Transitions, report_errors, returns_for
+from lerobot_rl.agents.values import CriticAgent, Critics, Transitions, report_errors, returns_for
 
 _MAX_WEIGHT = 100.0
 
@@ -36,7 +36,7 @@ class GaussianActor(nn.Module):
         return mean + torch.randn_like(mean) * log_std.exp() if explore else mean
 
 
-class IQL(NetworkAgent):
+class IQL(CriticAgent):
     """The three losses share one pass through the cameras. The tests compare them with TorchRL's `IQLLoss`."""
 
     SETTINGS = IQLSettings
@@ -90,3 +90,6 @@ class IQL(NetworkAgent):
             "actor_loss": transitions.mean(-exp_advantage * log_prob),
         }
         return losses, q
+
+    def _v(self, features: Features) -> torch.Tensor:
+        return self._value(features)

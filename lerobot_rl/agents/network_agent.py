@@ -33,44 +33,21 @@ class NetworkAgent(Agent):
 
     def __init__(self, spaces: Spaces, device: torch.device, settings: Settings) -> None:
         super().__init__(spaces, device)
-        name = DEFAULT_BACKBONE if settings.backbone is True else settings.backbone
-        backbone = Pretrained(name, settings.stages) if name else None
-        self._encoder = Encoder(
-            spaces.observations,
-            backbone,
-            settings.freeze,
-            device,
-            history=settings.history,
-            tasks=settings.tasks or (),
-            keypoints=settings.keypoints,
-            flatten=settings.flatten,
-        ).to(device)
+        self._encoder = encoder_for(spaces, device, settings)
         self._updates = 0
         self._parts: dict[str, nn.Module | torch.optim.Optimizer] = {}  # what is saved beside the policy
-        if settings.shift and not self._encoder.frozen and any(f.is_image for f in spaces.observations.values()):
-            self.sampling["transform"] = RandomShift(settings.shift)
+        self.sampling |= shifts_for(self._encoder, settings)
 
     def update(self, batch: TensorDictBase) -> Metrics:
         """One gradient step. The metrics stay on the device. A prioritized batch is given its `td_error`."""
-        task = batch.get(TASK_INDEX, None) if self._encoder.tasks else None
-        if task is not None:
-            batch.set(("next", *TASK_INDEX), task)  # the networks see either side alone
+        tell_next_task(self._encoder, batch)
         metrics = self._update(batch)
         self._updates += 1
         return {name: value.detach() for name, value in metrics.items()}
 
     def view(self, replay: ExperienceReplay, **options: Unpack[SampleOptions]) -> ExperienceReplay:
         """A view of a buffer whose batches suit this agent, and carry the features of its frozen backbone."""
-        sampling = self.sampling.copy()
-        shift = sampling.pop("transform", None)
-        options = self._policy_needs(replay) | sampling | options
-        if self._encoder.frozen:
-            options = self._with_features_for(self._encoder.cameras, replay, options)
-        view = resized_view(self.spaces, self.steps_to_learn(replay)).view(**options)
-        if isinstance(shift, RandomShift):  # after the buffer's own transforms, and with draws of its own
-            view.append_transform(RandomShift(shift.pixels))
-        self._encoder.serve_features(view)
-        return view
+        return encoder_view(self, self._encoder, replay, options)
 
     def normalise_by(self, dataset: Dataset) -> None:
         self._encoder.fit(dataset)
@@ -95,6 +72,49 @@ class NetworkAgent(Agent):
 
     def _fit_actions(self, statistics: TensorDictBase) -> None:
         self.policy.module.actions.fit(statistics)
+
+
+def encoder_for(spaces: Spaces, device: torch.device, settings: Settings) -> Encoder:
+    name = DEFAULT_BACKBONE if settings.backbone is True else settings.backbone
+    return Encoder(
+        spaces.observations,
+        Pretrained(name, settings.stages) if name else None,
+        settings.freeze,
+        device,
+        history=settings.history,
+        tasks=settings.tasks or (),
+        keypoints=settings.keypoints,
+        flatten=settings.flatten,
+    ).to(device)
+
+
+def shifts_for(encoder: Encoder, settings: Settings) -> SampleOptions:
+    if settings.shift and not encoder.frozen and any(field.is_image for field in encoder.fields.values()):
+        return SampleOptions(transform=RandomShift(settings.shift))
+    return SampleOptions()
+
+
+def encoder_view(agent: Agent, encoder: Encoder, replay: ExperienceReplay, options: SampleOptions) -> ExperienceReplay:
+    """The `view` of an agent whose observations go through this encoder."""
+    sampling = agent.sampling.copy()
+    shift = sampling.pop("transform") if isinstance(sampling.get("transform"), RandomShift) else None
+    options = agent._policy_needs(replay) | sampling | options
+    if replay.sampling.get("flat"):
+        options["flat"] = False
+    if encoder.frozen:
+        options = agent._with_features_for(encoder.cameras, replay, options)
+    view = resized_view(agent.spaces, agent.steps_to_learn(replay)).view(**options)
+    if isinstance(shift, RandomShift):  # after the buffer's own transforms, and with draws of its own
+        view.append_transform(RandomShift(shift.pixels))
+    encoder.serve_features(view)
+    return view
+
+
+def tell_next_task(encoder: Encoder, batch: TensorDictBase) -> None:
+    """The encoder sees either side of a batch alone."""
+    task = batch.get(TASK_INDEX, None) if encoder.tasks else None
+    if task is not None:
+        batch.set(("next", *TASK_INDEX), task)
 
 
 def adam(lr: float, *parts: nn.Module) -> torch.optim.Adam:

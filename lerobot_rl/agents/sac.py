@@ -5,20 +5,20 @@ HIL-SERL's (Luo et al. 2024, arXiv:2410.21845).
 """
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from tensordict import TensorDictBase
 from torch import nn
 
 from lerobot_rl.agents.base import Metrics
-from lerobot_rl.agents.network_agent import NetworkAgent, adam, descend
+from lerobot_rl.agents.network_agent import adam, descend
 from lerobot_rl.agents.networks.blocks import ActionScale, Target, gaussian_of, squashed_sample
 from lerobot_rl.agents.networks.encoder import Encoder, Features, head
 from lerobot_rl.agents.policy import NetworkPolicy
 from lerobot_rl.agents.settings import SACSettings
 from lerobot_rl.agents.spaces import Spaces
-from lerobot_rl.agents.values import Critics, Transitions, report_errors, returns_for
+from lerobot_rl.agents.values import CriticAgent, Critics, Transitions, report_errors, returns_for
 from lerobot_rl.errors import ConfigError
 
 _GRIPPER_EXPLORATION = 0.05  # the share of random gripper commands
@@ -50,17 +50,17 @@ class SoftActor(nn.Module):
         return torch.cat([action, command - 1], 1)
 
 
-class SAC(NetworkAgent):
+class SAC(CriticAgent):
     """Written directly, because that is faster than TorchRL's `SACLoss`, with which the tests compare it.
 
     Only the critics train the cameras' trunk: an actor's gradients would unsettle what the critics rely on.
     """
 
-    SETTINGS = SACSettings
-    _LOSSES = ("_critic_loss", "_actor_losses")
+    SETTINGS: ClassVar[type[SACSettings]] = SACSettings
+    _LOSSES: ClassVar[tuple[str, ...]] = ("_critic_loss", "_actor_losses")
 
     def __init__(self, spaces: Spaces, device: torch.device, **keywords: Any) -> None:
-        settings = SACSettings(**keywords)
+        settings = self.SETTINGS(**keywords)
         super().__init__(spaces, device, settings)
         self._settings = settings
         actor = SoftActor(self._encoder, spaces, settings).to(device)
@@ -91,9 +91,9 @@ class SAC(NetworkAgent):
         features = self._encoder(batch)
         loss, q = self._critic_loss(features, transitions, target_q)
         metrics = {"critic_loss": loss, "value": q.mean()}
-        if self._actor.gripper:
-            metrics["gripper_loss"] = self._gripper_loss(features, next_features, transitions)
-            loss = loss + metrics["gripper_loss"]
+        for name, term in self._further_losses(batch, features, next_features, transitions, q).items():
+            metrics[name] = term
+            loss = loss + term
         report_errors(batch, q - target_q)
         descend(self._critic_optimiser, loss)
         self._targets.follow()
@@ -121,6 +121,22 @@ class SAC(NetworkAgent):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         q = self._critics(features, transitions.action[:, : self._actor.size])
         return transitions.mean((q - target_q).square()), q
+
+    def _further_losses(
+        self,
+        batch: TensorDictBase,
+        features: Features,
+        next_features: Features,
+        transitions: Transitions,
+        q: torch.Tensor,
+    ) -> Metrics:
+        """Those that are minimised together with the critics' temporal differences."""
+        if self._actor.gripper:
+            return {"gripper_loss": self._gripper_loss(features, next_features, transitions)}
+        return {}
+
+    def _q(self, features: Features, action: torch.Tensor) -> torch.Tensor:
+        return super()._q(features, action[:, : self._actor.size])
 
     def _actor_losses(
         self, features: Features, transitions: Transitions

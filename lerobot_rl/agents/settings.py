@@ -163,6 +163,89 @@ class IQLSettings(ValueSettings):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class ReBRACSettings(ValueSettings):
+    hidden: Annotated[Sequence[int], "the sizes of the layers"] = (256, 256, 256)
+    discount: float = 0.99
+    n_step: Annotated[int, "steps of reward before bootstrapping"] = 1
+    layer_norm: Annotated[bool, "in the critics"] = True
+    actor_bc_coef: Annotated[float, "how hard the actor is pulled toward the recorded action"] = 0.1
+    critic_bc_coef: Annotated[float, "the same penalty on the target's next action, in units of reward"] = 0.01
+    alpha: Annotated[float | None, "use TD3+BC's actor loss with this weight on Q, and no actor_bc_coef"] = None
+    policy_noise: Annotated[float, "added to the target's next action, where actions are within ±1"] = 0.2
+    noise_clip: Annotated[float, "the most of that noise"] = 0.5
+    exploration_noise: Annotated[float, "added to the actions that it collects"] = 0.1
+    actor_every: Annotated[int, "critic updates per update of the actor and the targets"] = 2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("n_step", self.n_step, most=_LONGEST_SEQUENCE)
+        check_count("actor_every", self.actor_every)
+        for name in ("actor_bc_coef", "critic_bc_coef", "policy_noise", "noise_clip", "exploration_noise"):
+            check_number(name, getattr(self, name), least=0)
+        if self.alpha is not None:
+            check_number("alpha", self.alpha, least=0)
+        if self.alpha is not None and self.actor_bc_coef != ReBRACSettings.actor_bc_coef:
+            raise ConfigError("With alpha, the actor's loss is TD3+BC's, which has no actor_bc_coef. Give only one.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TD3BCSettings(ReBRACSettings):
+    hidden: Annotated[Sequence[int], "the sizes of the layers"] = (256, 256)
+    layer_norm: Annotated[bool, "in the critics"] = False
+    critic_bc_coef: Annotated[float, "ReBRAC's penalty on the target's next action, in units of reward"] = 0.0
+    alpha: Annotated[float | None, "the weight of the normalised Q against behaviour cloning"] = 2.5
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CalQLSettings(SACSettings):
+    discount: float = 0.99
+    layer_norm: bool = False
+    actor_every: Annotated[int, "critic updates per actor update"] = 1
+    actor_lr: Annotated[float, "the actor's and the temperature's learning rate"] = 1e-4
+    temperature: Annotated[float, "at first; it is learned"] = 1.0
+    target_entropy: Annotated[float | None, "by default minus the number of actions"] = None
+    min_q_weight: Annotated[float, "of the conservative penalty"] = 5.0
+    n_actions: Annotated[int, "that the penalty draws from each of its three proposals"] = 10
+    max_target_backup: Annotated[bool, "back up the best of n_actions next actions"] = True
+    calibrate: Annotated[bool, "push no value below the recorded return; false gives CQL"] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("actor_lr", self.actor_lr, above=0)
+        check_number("min_q_weight", self.min_q_weight, least=0)
+        check_count("n_actions", self.n_actions, most=_LONGEST_SEQUENCE)
+        if self.discrete_gripper:
+            raise ConfigError("The conservative penalty does not cover a discrete_gripper. Only 'sac' has one.")
+        if self.calibrate and self.discount == 1:
+            raise ConfigError("calibrate continues returns past a time limit, which needs a discount below 1.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CQLSettings(CalQLSettings):
+    max_target_backup: Annotated[bool, "back up the best of n_actions next actions"] = False
+    calibrate: Annotated[bool, "push no value below the recorded return; true gives Cal-QL"] = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FQLSettings(ValueSettings):
+    hidden: Annotated[Sequence[int], "the sizes of the layers"] = (256, 256, 256)
+    discount: Annotated[float, "for each step, and not each chunk"] = 0.99
+    chunk: Annotated[int, "actions that are scored as one, and played before the next plan; 1 for plain FQL"] = 5
+    alpha: Annotated[float, "how hard the one-step policy is pulled toward the flow that imitates the data"] = 10.0
+    normalize_q_loss: Annotated[bool, "divide Q by its mean size, so that alpha suits any scale of reward"] = True
+    q_agg: Annotated[str, "of the target critics: mean or min"] = "mean"
+    flow_steps: Annotated[int, "Euler steps from noise to a chunk"] = 10
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("chunk", self.chunk, most=_LONGEST_SEQUENCE)
+        check_count("flow_steps", self.flow_steps)
+        check_number("alpha", self.alpha, least=0)
+        if self.q_agg not in ("mean", "min"):
+            raise ConfigError(f"q_agg must be mean or min, not {self.q_agg!r}.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class TDMPC2Settings(ValueSettings):
     tau: float = 0.01
     critics: int = 5

@@ -18,13 +18,13 @@ from torchrl.objectives.tdmpc2 import symlog_two_hot_cross_entropy
 
 from lerobot_rl.agents.base import Metrics
 from lerobot_rl.agents.contract import must_replan
-from lerobot_rl.agents.network_agent import NetworkAgent, adam, descend
+from lerobot_rl.agents.network_agent import adam, descend
 from lerobot_rl.agents.networks.blocks import ActionScale, gaussian_of, mlp, squashed_sample
-from lerobot_rl.agents.networks.encoder import Encoder, Projection
+from lerobot_rl.agents.networks.encoder import Encoder, Features, Projection
 from lerobot_rl.agents.policy import NetworkPolicy
 from lerobot_rl.agents.settings import SIMPLEX, TDMPC2Settings
 from lerobot_rl.agents.spaces import Spaces
-from lerobot_rl.agents.values import PRIORITY_WEIGHT, Transitions, report_errors
+from lerobot_rl.agents.values import PRIORITY_WEIGHT, CriticAgent, Transitions, report_errors
 from lerobot_rl.errors import SchemaError
 from lerobot_rl.replay.sampling.gather import MASK
 from lerobot_rl.replay.sampling.prioritized import PrioritizedSampler
@@ -102,7 +102,7 @@ class PlanningPolicy(NetworkPolicy):
         return model.actions.inverse(query["action"])
 
 
-class TDMPC2(NetworkAgent):
+class TDMPC2(CriticAgent):
     """The prior's loss is TorchRL's. The model's is ours, since TorchRL's neither takes nor gives priorities."""
 
     SETTINGS = TDMPC2Settings
@@ -184,7 +184,19 @@ class TDMPC2(NetworkAgent):
         return (importance * mask / mask.sum(0).clamp_min(1) * rho)[..., None]
 
     def _encode(self, steps: TensorDictBase) -> torch.Tensor:
-        return self._world.encoder.module(self._model.projection(self._encoder(steps)))
+        return self._latent(self._encoder(steps))
+
+    def _latent(self, features: Features) -> torch.Tensor:
+        return self._world.encoder.module(self._model.projection(features))
+
+    def _q(self, features: Features, action: torch.Tensor) -> torch.Tensor:
+        steps = TensorDict(latent=self._latent(features), action=action, batch_size=[len(action)])
+        return symlog_two_hot_decode(self._critics(steps)["q_logits"], *_BINS).mean(1)
+
+    def _v(self, features: Features) -> torch.Tensor:
+        """At the mean action of the prior, since the planner's is random."""
+        mean, _ = gaussian_of(nn.Sequential.forward(self._prior.module, self._latent(features)))
+        return self._q(features, mean.tanh())
 
     def _imagine(self, latent: torch.Tensor, actions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         latents = [latent]

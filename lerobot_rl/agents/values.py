@@ -1,12 +1,14 @@
-"""What agents that learn action values share: their settings, their view of a batch, and their critics."""
+"""What agents that learn action values share: their view of a batch, their critics, and the reading of those."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase
 from torch import nn
 
+from lerobot_rl.agents.crop_resize import framed
+from lerobot_rl.agents.network_agent import NetworkAgent
 from lerobot_rl.agents.networks.blocks import ActionScale, mlp
 from lerobot_rl.agents.networks.encoder import Encoder, Features, Projection
 from lerobot_rl.agents.settings import ValueSettings
@@ -55,6 +57,12 @@ class Transitions(NamedTuple):
         return (losses * self.weight).sum()
 
 
+def typical_size(q: torch.Tensor, transitions: Transitions) -> torch.Tensor:
+    """The mean of |Q|. An actor's loss that is divided by it does not depend on the scale of the rewards."""
+    size = transitions.mean(q.detach().abs()) / transitions.weight.sum()
+    return size.clamp_min(torch.finfo(size.dtype).eps)
+
+
 def returns_for(n_step: int, discount: float) -> SampleOptions:
     """An agent that was given no `n_step` of its own takes that of the buffer."""
     return SampleOptions(gamma=discount) if n_step == 1 else SampleOptions(gamma=discount, n_step=n_step)
@@ -83,3 +91,36 @@ class Critics(nn.Module):
         return torch.stack(
             [self.members[n](inputs) for n in (range(len(self.members)) if members is None else members)]
         )
+
+    def of_several(self, features: Features, actions: torch.Tensor) -> torch.Tensor:
+        """`[members, K, N, 1]`, of `[K, N, A]` actions. Each observation is projected once."""
+        projected = self.projection(features).expand(len(actions), -1, -1)
+        inputs = torch.cat([projected, actions], 2)
+        return torch.stack([member(inputs) for member in self.members])
+
+
+class CriticAgent(NetworkAgent):
+    """An agent whose critics can be read, on any batch of `view`. The results are on its device."""
+
+    _critics: Any
+
+    @torch.no_grad()
+    def q(self, batch: TensorDictBase) -> torch.Tensor:
+        features = self._encoder(framed(self.spaces, batch))
+        return self._q(features, self._recorded_action(batch, features)).reshape(*batch.shape, 1)
+
+    @torch.no_grad()
+    def value(self, batch: TensorDictBase) -> torch.Tensor:
+        return self._v(self._encoder(framed(self.spaces, batch))).reshape(*batch.shape, 1)
+
+    def _q(self, features: Features, action: torch.Tensor) -> torch.Tensor:
+        return self._critics(features, action).mean(0)
+
+    def _v(self, features: Features) -> torch.Tensor:
+        return self._q(features, self.policy.module.act(features, explore=False))
+
+    def _recorded_action(self, batch: TensorDictBase, features: Features) -> torch.Tensor:
+        action = batch.get(ACTION, None)
+        if action is None:
+            raise SchemaError("q scores a batch's 'action', and this one has none. `value` needs only observations.")
+        return self.policy.module.actions(action.reshape(batch.numel(), -1).to(self.device))

@@ -118,6 +118,10 @@ def test_so_do_all_other_kinds(tmp_path):
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
     transformers.ViTModel(transformers.ViTConfig(**sizes, image_size=32, patch_size=8)).save_pretrained(vit)
     cases = [
+        ("rebrac", {}, {"history": 2}),
+        ("calql", {"camera": False}, {}),
+        ("fql", {}, {"chunk": 4, "tasks": True}),
+        ("fql", {"camera": False}, {"chunk": 3, "base": {"hold": 2}}),
         ("bc", {"choices": 9}, {"chunk": 2}),
         ("bc", {}, {"backbone": resnet, "history": 2, "resize": 32}),
         ("bc", {}, {"backbone": vit, "tasks": ["push"]}),

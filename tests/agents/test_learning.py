@@ -20,6 +20,9 @@ SMALL = {"hidden": [32, 32], "lr": 3e-3, "discount": 0.5, "tau": 0.1}
 AGENTS = {
     "sac": SMALL | {"critics": 3, "n_step": 1},
     "iql": SMALL | {"beta": 10},
+    "rebrac": SMALL,
+    "calql": SMALL | {"actor_lr": 3e-3, "temperature": 0.1, "min_q_weight": 0.1, "n_actions": 2},
+    "fql": SMALL | {"chunk": 2, "alpha": 0.1, "flow_steps": 2},
     "tdmpc2": SMALL | {"critics": 2, "latent": 16, "horizon": 2, "samples": 32, "iterations": 2},
 }
 every_agent = pytest.mark.parametrize("name", AGENTS)
@@ -46,6 +49,13 @@ def test_it_learns_a_tiny_task_from_random_play(name, play):
     train(agent, play, 250)
     assert lr.eval_policy(env, agent.policy, 20)["avg_sum_reward"] > -0.7
 
+    batch = agent.view(play).sample(256)
+    q, value = agent.q(batch), agent.value(batch)
+    assert q.shape == value.shape == batch["next", "reward"].shape
+    assert torch.corrcoef(torch.stack([q.flatten(), batch["next", "reward"].flatten()]))[0, 1] > 0.8
+    assert value.mean() > q.mean() + 0.1  # the policy does better than random play
+    assert torch.equal(value, agent.value(batch.select("observation")))
+
 
 @every_agent
 def test_it_learns_from_pixels_alone(name, tmp_path):
@@ -71,7 +81,7 @@ def test_a_saved_agent_goes_on_exactly_as_the_original(name, play, tmp_path):
     assert torch.equal(*actions)
 
 
-@pytest.mark.parametrize("name", ["sac", "iql"])
+@pytest.mark.parametrize("name", ["sac", "iql", "rebrac", "calql", "fql"])
 def test_it_explores_within_bounds_and_is_deterministic_when_asked(name, play):
     policy, steps = lr.make_agent(name, lr.make_env(Reach), **AGENTS[name]).policy, play[:]
 
@@ -88,7 +98,7 @@ def test_it_explores_within_bounds_and_is_deterministic_when_asked(name, play):
 
 
 @pytest.mark.parametrize("n_step", [1, 3])
-@pytest.mark.parametrize("name", ["sac", "iql"])
+@pytest.mark.parametrize("name", ["sac", "iql", "rebrac", "fql"])
 @pytest.mark.parametrize(("ending", "value"), [("timeouts", 2.0), ("terminals", 1.0)])
 def test_values_go_on_through_a_time_limit_but_not_a_termination(name, n_step, ending, value, tmp_path):
     """A reward of 1 for ever is worth 2 at a discount of a half. Every step here is the last of its episode."""
@@ -96,8 +106,10 @@ def test_values_go_on_through_a_time_limit_but_not_a_termination(name, n_step, e
     episode["next", "observation"], episode["next", "reward"] = episode["observation"], torch.ones(1, 1)
     replay = lr.ExperienceReplay(tmp_path, capacity=9)
     replay.extend(episode)
-    agent = lr.make_agent(name, dataset=replay, **(AGENTS[name] | {"n_step": n_step, "lr": 1e-2}))
+    steps = {"chunk" if name == "fql" else "n_step": n_step}
+    agent = lr.make_agent(name, dataset=replay, **(AGENTS[name] | steps | {"lr": 1e-2}))
     assert train(agent, replay, 200)["value"].item() == pytest.approx(value, abs=0.25)
+    assert agent.q(agent.view(replay)[:]).item() == pytest.approx(value, abs=0.25)
 
 
 def test_the_gripper_is_used_where_it_pays_and_its_penalty_stops_it_elsewhere(tmp_path):
@@ -188,6 +200,10 @@ def test_frames_from_0_to_1_are_not_taken_for_bytes(tmp_path):
         ("sac", {"layer_norm": "no"}, "true or false"),
         ("sac", {"discrete_gripper": True}, "there is no other"),
         ("iql", {"backbone": True}, "needs cameras"),
+        ("td3_bc", {"actor_bc_coef": 1}, "Give only one"),
+        ("calql", {"discount": 1}, "discount below 1"),
+        ("cql", {"discrete_gripper": True}, "Only 'sac'"),
+        ("fql", {"q_agg": "max"}, "mean or min"),
         ("tdmpc2", {"latent": 20}, "multiple of 8"),
     ],
 )
@@ -230,7 +246,7 @@ def test_off_the_cpu_batches_are_drawn_ahead_and_arrive_whole_and_priorities_com
     with pytest.raises(NotImplementedError, match="meta"):  # it is copied to the CPU, as only a real device can be
         batches.update_priorities(torch.ones(8, agent._settings.horizon, device="meta"))
     batches.update_priorities(torch.full((8, agent._settings.horizon), 99.0))
-    assert batches._views["prior"].sampler.state_dict()["weights"].max() > 10
+    assert batches._priors[0].sampler.state_dict()["weights"].max() > 10
 
 
 @pytest.mark.parametrize("actions", [np.arange(50) % 3 - 1, np.arange(50, dtype="i1") % 2 - 2])

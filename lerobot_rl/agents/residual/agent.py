@@ -166,6 +166,19 @@ class Residual(Agent):
             metrics |= {"actor_loss": actor_loss, "correction": corrections.abs().mean()}
         return {name: value.detach() for name, value in metrics.items()}
 
+    @torch.no_grad()
+    def q(self, batch: TensorDictBase) -> torch.Tensor:
+        steps = self._base_columns().read(batch, self.device)
+        q = self._q(self.critics, steps.states, self.policy.corrector.in_bounds(steps.differences))
+        return q.mean(0).reshape(*batch.shape, 1)
+
+    @torch.no_grad()
+    def value(self, batch: TensorDictBase) -> torch.Tensor:
+        corrector = self.policy.corrector
+        states = self._base_columns().read(batch, self.device).states
+        q = self._q(self.critics, states, corrector.effective(states, corrector(states)))
+        return q.mean(0).reshape(*batch.shape, 1)
+
     def compile(self) -> None:
         for name in ("_critic_loss", "_actor_loss"):
             setattr(self, name, torch.compile(getattr(self, name)))

@@ -10,6 +10,7 @@ from lerobot_rl.errors import LeRobotRLError
 if TYPE_CHECKING:
     from lerobot_rl.agents.base import Agent
     from lerobot_rl.agents.loss_agent import LossAgent
+    from lerobot_rl.agents.loss_inputs import make_encoder
     from lerobot_rl.agents.make import make_agent
     from lerobot_rl.agents.registry import register_agent
     from lerobot_rl.collect.ray.sampler import RemoteSampler
@@ -65,6 +66,7 @@ _MODULES = {
     "load_classifier": "training.reward",
     "load_dataset": "data.dataset",
     "make_agent": "agents.make",
+    "make_encoder": "agents.loss_inputs",
     "make_env": "envs.make",
     "make_expert": "envs.make",
     "prune_cache": "data.cache_entries",
@@ -105,6 +107,7 @@ __all__ = [
     "load_classifier",
     "load_dataset",
     "make_agent",
+    "make_encoder",
     "make_env",
     "make_expert",
     "prune_cache",

@@ -11,6 +11,7 @@ from lerobot_rl.spec.episode import is_observation
 _LARGEST_SIDE = 256  # that is learned from as it is, which leaves room for the 224 of pretrained backbones
 _SHORT_SIDE = 96
 _FULL_SIZE = "_full_size"
+_IS_FRAMED = "_is_framed"
 
 
 def size_for(spaces: Spaces) -> Size | None:
@@ -46,7 +47,8 @@ def resized_view(spaces: Spaces, replay: ExperienceReplay) -> ExperienceReplay:
 
 def frame_policy(spaces: Spaces, policy: torch.nn.Module) -> None:
     """Have any policy take full-size frames too. Hooks do that and leave its class and its weights' names alone."""
-    if spaces.crop_resize:
+    if spaces.crop_resize and not hasattr(policy, _IS_FRAMED):
+        setattr(policy, _IS_FRAMED, True)
         hooks = _Hooks(spaces)
         policy.register_forward_pre_hook(hooks.before)
         policy.register_forward_hook(hooks.after, always_call=True)

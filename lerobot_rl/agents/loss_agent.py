@@ -6,13 +6,19 @@ from typing import Any, Unpack
 import torch
 from tensordict import TensorDictBase
 from torch import nn
+from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules import AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModule
+from torchrl.objectives import DDPGLoss, DQNLoss
 
 from lerobot_rl.agents.base import Agent, Metrics
+from lerobot_rl.agents.loss_inputs import AdaptedPolicy, EncodingPolicy, FlatPolicy, ObservationEncoder
+from lerobot_rl.agents.make import adopt
 from lerobot_rl.agents.n_step import discounting_by_steps, one_discount
+from lerobot_rl.agents.network_agent import encoder_view
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.errors import ConfigError, check_number
 from lerobot_rl.replay.buffer import ExperienceReplay
+from lerobot_rl.replay.mix import Dataset
 from lerobot_rl.replay.sampling.options import SampleOptions, check_options
 from lerobot_rl.spec.episode import as_key
 
@@ -28,7 +34,9 @@ class LossAgent(Agent):
         optimiser: One, or several that share the loss's parameters between them.
         updater: What moves the target networks after each update, such as `SoftUpdate`.
         max_grad_norm: Clip the gradients to this norm.
+        encoder: From `make_encoder`. The policy and the loss are given its output as their "observation".
         sampling: Options of `ExperienceReplay.view`, such as `n_step` or `sampler`. Their `gamma` is the loss's.
+            With `flat`, the policy too is given flat observations.
     """
 
     def __init__(
@@ -39,6 +47,7 @@ class LossAgent(Agent):
         updater: Any = None,
         *,
         max_grad_norm: float | None = None,
+        encoder: ObservationEncoder | None = None,
         **sampling: Unpack[SampleOptions],
     ) -> None:
         self.optimisers = list(optimiser) if isinstance(optimiser, Sequence) else [optimiser]
@@ -54,14 +63,36 @@ class LossAgent(Agent):
         self.needs_rewards = not inputs or "reward" in inputs
         if sampling.get("n_step", 1) > 1:
             self.sampling |= one_discount(loss, sampling)
+        if encoder is not None:
+            _check_encoder(encoder, self.optimisers, sampling)
+            self.policy = EncodingPolicy(policy, encoder)
+            self.sampling = encoder.sampling | self.sampling
+            adopt(self, encoder.spaces)
+        elif sampling.get("flat"):
+            self.policy = FlatPolicy(policy, sampling.get("exclude") or ())
+
+    @property
+    def _encoder(self) -> ObservationEncoder | None:
+        return self.policy.encoder if isinstance(self.policy, EncodingPolicy) else None
+
+    def normalise_by(self, dataset: Dataset) -> None:
+        if self._encoder is not None:
+            self._encoder.perception.fit(dataset)
 
     def view(self, replay: ExperienceReplay, **options: Unpack[SampleOptions]) -> ExperienceReplay:
         asked = replay.sampling | self.sampling | options
-        return super().view(replay, **options | (one_discount(self.loss, asked) if asked.get("n_step", 1) > 1 else {}))
+        if asked.get("n_step", 1) > 1:
+            options |= one_discount(self.loss, asked)
+        if self._encoder is None:
+            return super().view(replay, **options)
+        return encoder_view(self, self._encoder.perception, replay, options)
 
     def update(self, batch: TensorDictBase) -> Metrics:
-        with discounting_by_steps(self.loss, batch):
-            outputs = self.loss(batch)
+        inputs = batch if self._encoder is None else self._encoder.transitions(batch)
+        with discounting_by_steps(self.loss, inputs):
+            outputs = self.loss(inputs)
+        if inputs is not batch:
+            batch.update(inputs.select("td_error", strict=False))
         losses = {name: value.mean() for name, value in outputs.items() if name.startswith("loss")}
         if not losses:
             raise ConfigError(
@@ -69,9 +100,13 @@ class LossAgent(Agent):
             )
         for optimiser in self.optimisers:
             optimiser.zero_grad()
-        torch.stack(list(losses.values())).sum().backward()
+        if self._encoder is None:
+            torch.stack(list(losses.values())).sum().backward()
+        else:
+            self._backward_sparing_encoder(losses, list(self._encoder.parameters()))
         if self.max_grad_norm:
-            nn.utils.clip_grad_norm_(self.loss.parameters(), self.max_grad_norm)
+            encoder_weights = () if self._encoder is None else self._encoder.parameters()
+            nn.utils.clip_grad_norm_([*self.loss.parameters(), *encoder_weights], self.max_grad_norm)
         for optimiser in self.optimisers:
             optimiser.step()
         if self.updater is not None:
@@ -85,3 +120,53 @@ class LossAgent(Agent):
 
     def compile(self) -> None:
         self.loss.compile()
+
+    @torch.no_grad()
+    def q(self, batch: TensorDictBase) -> torch.Tensor:
+        critic, members = self._critics()
+        steps = batch.to(self.device)
+        if isinstance(self.policy, AdaptedPolicy):
+            steps = self.policy.inputs(steps)
+        estimates = []
+        for weights in members:
+            with weights.to_module(critic):
+                outputs = critic(steps.copy())
+            if "action_value" in critic.out_keys:  # one for each choice
+                estimates.append(outputs["action_value"].gather(-1, steps["action"].reshape(*steps.shape, 1)))
+            else:
+                estimates.append(outputs[critic.out_keys[-1]].reshape(*steps.shape, 1))
+        return torch.stack(estimates).mean(0)
+
+    @torch.no_grad()
+    def value(self, batch: TensorDictBase) -> torch.Tensor:
+        with set_exploration_type(ExplorationType.DETERMINISTIC):
+            return self.q(self.policy(batch.to(self.device).copy()))
+
+    def _backward_sparing_encoder(self, losses: Metrics, encoder_weights: list[nn.Parameter]) -> None:
+        """An actor's loss would teach the encoder to show the critics whatever they value most, so only others do."""
+        of_actor = [loss for name, loss in losses.items() if "actor" in name]
+        others = [loss for name, loss in losses.items() if "actor" not in name]
+        if of_actor and others:
+            spared = set(encoder_weights)
+            groups = [group["params"] for optimiser in self.optimisers for group in optimiser.param_groups]
+            weights = [weight for group in groups for weight in group if weight.requires_grad and weight not in spared]
+            torch.stack(of_actor).sum().backward(inputs=weights, retain_graph=True)
+        torch.stack(others or of_actor).sum().backward()
+
+    def _critics(self) -> tuple[Any, Sequence[TensorDictBase]]:
+        """The loss's network of action values, and the weights of each member of its ensemble."""
+        name = "value_network" if isinstance(self.loss, DDPGLoss | DQNLoss) else "qvalue_network"
+        weights = getattr(self.loss, f"{name}_params", None)
+        if weights is None:
+            raise ConfigError(f"{type(self.loss).__name__} has no critics of actions that LossAgent can read.")
+        return getattr(self.loss, name), weights.data.unbind(0) if weights.ndim else [weights.data]
+
+
+def _check_encoder(encoder: object, optimisers: Sequence[torch.optim.Optimizer], sampling: SampleOptions) -> None:
+    if not isinstance(encoder, ObservationEncoder):
+        raise ConfigError(f"encoder must come from lerobot_rl.make_encoder, unlike {type(encoder).__name__}.")
+    if sampling.get("flat"):
+        raise ConfigError("An encoder already gives the loss a bare 'observation', so leave out flat=True.")
+    optimised = {weight for each in optimisers for group in each.param_groups for weight in group["params"]}
+    if any(weight.requires_grad and weight not in optimised for weight in encoder.parameters()):
+        raise ConfigError("The encoder would never learn. Give the optimiser encoder.parameters() too.")

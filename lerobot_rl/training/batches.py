@@ -32,6 +32,11 @@ def shaping_options(view: ExperienceReplay) -> SampleOptions:
 
 def check_honoured(agent: Agent, prior: ExperienceReplay) -> None:
     """Refuse a view that asks for other batches than the agent does."""
+    if prior.sampling.get("flat") and not agent.sampling.get("flat"):
+        raise ConfigError(
+            "The dataset is a view with flat=True, but the agent's policy would be given nested observations. "
+            "Give flat=True to LossAgent, or leave it out of the view."
+        )
     ours, theirs = agent.sampling, shaping_options(prior)
     for name in sorted(ours.keys() & theirs.keys()):
         mine, asked = ours.get(name), theirs.get(name)

@@ -9,9 +9,11 @@ from typing import Any
 
 import pandas as pd
 
+from lerobot_rl.agents.base import Agent
 from lerobot_rl.errors import ConsoleError, LeRobotRLError
 from lerobot_rl.inspection.details import details_of, write_film
 from lerobot_rl.inspection.listing import episodes_in_words, history_json, shown_table, table_json
+from lerobot_rl.inspection.values import EpisodeValues
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.robots.metronome import give_way
 from lerobot_rl.spec.metadata import Task
@@ -31,7 +33,8 @@ class ReviewedEpisodes:
         id: New for each, so that a page cannot edit a dataset that has replaced the one that it shows.
     """
 
-    def __init__(self, replay: ExperienceReplay) -> None:
+    def __init__(self, replay: ExperienceReplay, agent: Agent | None = None) -> None:
+        self._values = EpisodeValues(agent, replay) if agent else None
         self.id = secrets.token_hex(4)
         self.replay = replay
         self._store = replay.store
@@ -57,7 +60,9 @@ class ReviewedEpisodes:
             return listing | {"table": table, "history": history_json(self.replay)}
 
     def details(self, number: int) -> dict[str, Any]:
-        return details_of(self.replay, *self._stored_as([number]))
+        (stored,) = self._stored_as([number])
+        details = details_of(self.replay, stored)
+        return self._values.added_to(details, stored) if self._values else details
 
     def film(self, number: int, path: Path) -> None:
         (stored,) = self._stored_as([number])

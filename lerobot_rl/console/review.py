@@ -10,6 +10,7 @@ from typing import Any
 
 import tornado.web
 
+from lerobot_rl.agents.base import Agent
 from lerobot_rl.console.episodes import ReviewedEpisodes
 from lerobot_rl.console.options import LOOPBACK, check_port
 from lerobot_rl.console.review_target import ReviewTarget
@@ -18,6 +19,7 @@ from lerobot_rl.data.locate import locate
 from lerobot_rl.durable import PathLike
 from lerobot_rl.errors import check_known
 from lerobot_rl.inspection.page import REVIEW, assemble
+from lerobot_rl.inspection.values import check_has_critics
 
 _EDITS = ("success", "drop", "keep", "task", "reset", "success_at", "trim_idle")
 _EDIT_BYTES = 2**24  # enough to name two million episodes
@@ -26,11 +28,22 @@ _FORM = 'An edit is JSON, as in {"episodes": [3], "keep": [30, 400]}.'
 
 @contextlib.contextmanager
 def viewing(
-    path: PathLike, host: str = LOOPBACK, port: int = 0, *, insecure: bool = False, **loading: Any
+    path: PathLike,
+    host: str = LOOPBACK,
+    port: int = 0,
+    *,
+    insecure: bool = False,
+    agent: Agent | None = None,
+    **loading: Any,
 ) -> Iterator[str]:
-    """Serve the page, and give its address, which is printed before any import. `loading` is for `load_dataset`."""
+    """Serve the page, and give its address, which is printed before any import. `loading` is for `load_dataset`.
+
+    The values of an `agent` are plotted along each episode.
+    """
     check_port("port", port)
-    with contextlib.closing(ReviewTarget(path, loading)) as target:
+    if agent:
+        check_has_critics(agent)
+    with contextlib.closing(ReviewTarget(path, loading, agent)) as target:
         if not target.is_run:
             locate(path, sha256=loading.get("sha256"))  # a wrong path is refused before there is a page
         arguments: dict[str, Any] = {"target": target}

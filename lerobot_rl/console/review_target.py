@@ -12,11 +12,13 @@ from typing import Any
 import numpy as np
 
 from lerobot_rl import durable
+from lerobot_rl.agents.base import Agent
 from lerobot_rl.console.episodes import ReviewedEpisodes
 from lerobot_rl.data.dataset import open_dataset
 from lerobot_rl.data.readers.registry import is_buffer
 from lerobot_rl.errors import ConsoleError, StorageError
 from lerobot_rl.inspection.details import plot_of
+from lerobot_rl.inspection.values import check_fits
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.training.metrics import TABLE, read_metrics
@@ -42,7 +44,8 @@ class ReviewTarget:
     Whatever later replaces it under its name is followed too. `loading` is for `open_dataset`.
     """
 
-    def __init__(self, path: durable.PathLike, loading: Mapping[str, Any]) -> None:
+    def __init__(self, path: durable.PathLike, loading: Mapping[str, Any], agent: Agent | None = None) -> None:
+        self._agent = agent
         self._name = os.fspath(path)
         self._loading = loading
         self._path = Path(path).expanduser()
@@ -60,7 +63,10 @@ class ReviewTarget:
 
     def open(self) -> None:
         """Import the dataset, if it needs that."""
-        self._episodes = ReviewedEpisodes(open_dataset(self._name, **self._loading))
+        replay = open_dataset(self._name, **self._loading)
+        if self._agent and len(replay):
+            check_fits(self._agent, replay)
+        self._episodes = ReviewedEpisodes(replay, self._agent)
         self._is_importing = False
 
     def close(self) -> None:
@@ -130,7 +136,7 @@ class ReviewTarget:
             if replay is None:
                 self._episodes = None
             elif not (shown and shown.replay.root == replay.root and shown.replay.store.is_in_place()):
-                self._episodes = ReviewedEpisodes(replay)
+                self._episodes = ReviewedEpisodes(replay, self._agent)
             return self._episodes
 
     def _open_again(self) -> ExperienceReplay | None:

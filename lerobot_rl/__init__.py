@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from lerobot_rl.runs.result import Run
     from lerobot_rl.runs.train import train
     from lerobot_rl.runs.trial import eval_policies
-    from lerobot_rl.store.episode_store import repair
+    from lerobot_rl.store.copying.repair import repair
     from lerobot_rl.training.checkpoints import load_agent, save_agent
     from lerobot_rl.training.reward import load_classifier
     from lerobot_rl.training.reward_training import train_classifier
@@ -74,7 +74,7 @@ _MODULES = {
     "register_env": "envs.registry",
     "register_exporter": "data.exporters.registry",
     "register_reader": "data.readers.registry",
-    "repair": "store.episode_store",
+    "repair": "store.copying.repair",
     "rollout": "collect.rollout",
     "save_agent": "training.checkpoints",
     "train": "runs.train",

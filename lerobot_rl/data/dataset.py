@@ -20,8 +20,8 @@ from lerobot_rl.data.rules.non_finite import refuse_non_finite, zeroed_episodes
 from lerobot_rl.durable import PathLike
 from lerobot_rl.errors import TO_GET_REWARDS, check_known, number_ranges
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.filters import RunFilter, Runs
 from lerobot_rl.replay.outcomes import AS_JUDGED
+from lerobot_rl.replay.runs import RunFilter, Runs
 from lerobot_rl.replay.sampling.options import SampleOptions, check_options
 from lerobot_rl.spec.episode import DONE, REWARD, SUCCESS
 

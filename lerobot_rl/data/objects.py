@@ -13,11 +13,9 @@ from typing import IO, Any
 import numpy as np
 import torch
 import xxhash
-from tensordict import TensorDictBase
 
 from lerobot_rl import durable
 from lerobot_rl.errors import ConfigError, DatasetError, import_extra
-from lerobot_rl.replay.storage import EpisodeSequence
 
 FOLDER = "objects"
 """Within the cache."""
@@ -25,7 +23,7 @@ FOLDER = "objects"
 
 def saved(value: Any, cache: Path) -> Path:
     """The file that holds this object."""
-    if isinstance(value, Iterator | EpisodeSequence):  # which are read as they are gone through
+    if isinstance(value, Iterator) or _is_instance(value, "lerobot_rl.replay.storage", "EpisodeSequence"):
         value = list(value)
     save, suffix = (_save_table, ".arrow") if is_table(value) else (_save_pickle, ".pkl")
     checksum = _Checksum()
@@ -118,7 +116,7 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, torch.Tensor):  # torch would save each slice with all of the tensor that it is from
             tensor = value.float() if value.dtype == torch.bfloat16 else value
             return tensor.numpy(force=True).__reduce_ex__(5)
-        if isinstance(value, TensorDictBase):
+        if _is_instance(value, "tensordict", "TensorDictBase"):
             return _as_dict(value.to_dict() | {"_batch_size": list(value.batch_size)})
         if _is_instance(value, "pandas", "DataFrame"):
             return _as_dict({name: column.to_numpy() for name, column in value.items()})

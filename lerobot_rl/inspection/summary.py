@@ -19,7 +19,6 @@ from lerobot_rl.data.rules.non_finite import NON_FINITE
 from lerobot_rl.errors import LeRobotRLError, number_ranges
 from lerobot_rl.inspection import table_text
 from lerobot_rl.inspection.checks import Checks
-from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.quality.frames import look_at
 from lerobot_rl.replay.quality.passing import PassingEpisodes
 from lerobot_rl.spec.data_spec import DataSpec
@@ -29,6 +28,8 @@ from lerobot_rl.store.episode_store import EpisodeStore
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from lerobot_rl.replay.buffer import ExperienceReplay
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ def summarise(
     parts: Sequence[Path],
     options: ImportOptions,
     action_bound: float | None,
-    open_dataset: Callable[[], ExperienceReplay] | None = None,
+    open_dataset: Callable[[], "ExperienceReplay"] | None = None,
 ) -> Summary:
     """Reads the source itself rather than a cache, so that it can describe data that would be refused.
 
@@ -120,7 +121,7 @@ def _read(importer: Importer, checks: Checks, episodes: PassingEpisodes) -> Sche
     return fields
 
 
-def _stored_table(open_dataset: Callable[[], ExperienceReplay], as_read: "pd.DataFrame") -> "pd.DataFrame":
+def _stored_table(open_dataset: Callable[[], "ExperienceReplay"], as_read: "pd.DataFrame") -> "pd.DataFrame":
     try:
         table = open_dataset().table()
     except LeRobotRLError as error:

@@ -18,11 +18,12 @@ from lerobot_rl.durable import PathLike
 from lerobot_rl.errors import ConfigError, EmptyBufferError, check_count, check_flag
 from lerobot_rl.media.resize import CropResize
 from lerobot_rl.replay.admission import admit
-from lerobot_rl.replay.filters import AnyFilter, BySplit, ByTask, Filter, RunFilter
+from lerobot_rl.replay.filters import AnyFilter, BySplit, ByTask, Filter
 from lerobot_rl.replay.parts import Parts, sampler_for, unfinished_steps, with_advice
 from lerobot_rl.replay.quality.selection import Selection, filter_of, select_episodes
 from lerobot_rl.replay.quality.table import table_of
 from lerobot_rl.replay.quality.trimming import with_idle_trimmed
+from lerobot_rl.replay.runs import RunFilter
 from lerobot_rl.replay.sampling import sampler_state
 from lerobot_rl.replay.sampling.flat import flat_steps, is_flat_observation
 from lerobot_rl.replay.sampling.one_key import steps_with_key

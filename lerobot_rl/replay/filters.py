@@ -1,6 +1,5 @@
 """Which steps a view keeps. Our own filters judge many episodes in one pass; a user's function sees them one by one."""
 
-import abc
 import dataclasses
 import itertools
 import logging
@@ -11,8 +10,9 @@ import numpy as np
 from tensordict import TensorDict
 
 from lerobot_rl.errors import ConfigError, suggestion
+from lerobot_rl.replay.runs import RunFilter, Runs
 from lerobot_rl.replay.sampling.gather import gather_episode
-from lerobot_rl.spec.episode import INTERVENTION, SUCCESS, Key, Schema
+from lerobot_rl.spec.episode import INTERVENTION, SUCCESS, Key
 from lerobot_rl.spec.metadata import Task, as_task
 from lerobot_rl.store.column import BatchColumns, Column
 from lerobot_rl.store.folder import BufferFolder, Snapshot
@@ -79,29 +79,6 @@ class ByFlag:
 
     key: Key
     whole: bool
-
-
-class Runs(NamedTuple):
-    """For each of some episodes, the consecutive steps that are kept."""
-
-    numbers: np.ndarray
-    starts: np.ndarray
-    stops: np.ndarray
-
-    def where(self, chosen: np.ndarray) -> "Runs":
-        return Runs(self.numbers[chosen], self.starts[chosen], self.stops[chosen])
-
-
-class RunFilter(abc.ABC):
-    """Drops episodes, or their first steps, by what is stored of them."""
-
-    @abc.abstractmethod
-    def narrow(self, folder: BufferFolder, runs: Runs) -> Runs:
-        """The caller holds the folder's lock."""
-
-    def keeps_unfinished(self, folder: BufferFolder, schema: Schema) -> bool:
-        """Whether it would keep all of any episode of this schema that is under way."""
-        return False
 
 
 AnyFilter = ByTask | BySplit | ByNumber | ByFlag | RunFilter | Filter

@@ -1,17 +1,19 @@
 """What counts as still, and the wait at the start of a demonstration, which a policy learns to make for ever."""
 
 import dataclasses
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from lerobot_rl.replay.filters import RunFilter, Runs
-from lerobot_rl.replay.storage import EpisodeStorage
+from lerobot_rl.replay.runs import RunFilter, Runs
 from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.spec.episode import ACTION, Field, Key, is_observation
 from lerobot_rl.store.column import Column
 from lerobot_rl.store.episode_store import EpisodeStore
 from lerobot_rl.store.folder import BufferFolder
+
+if TYPE_CHECKING:
+    from lerobot_rl.replay.storage import EpisodeStorage
 
 _TOLERANCE = 0.02  # of an entry's range, within which it counts as still
 _SETTLING = 12  # tolerances, which is about a quarter of the range
@@ -44,7 +46,7 @@ class WithoutIdleStart(RunFilter):
     _latest: dict[bytes, np.ndarray] = dataclasses.field(default_factory=dict, repr=False)
 
     @classmethod
-    def of(cls, storage: EpisodeStorage) -> Self | None:
+    def of(cls, storage: "EpisodeStorage") -> Self | None:
         """None if nothing can tell a wait. Where only cameras are observed, the action alone does."""
         folder = storage.folder
         with folder.lock:

@@ -4,14 +4,17 @@ A person's word comes first, whether it was a key as the episode ended or an edi
 """
 
 import dataclasses
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lerobot_rl.replay.filters import RunFilter, Runs
-from lerobot_rl.replay.storage import EpisodeStorage
+from lerobot_rl.replay.runs import RunFilter, Runs
 from lerobot_rl.spec.episode import INTERVENTION, JUDGEMENT, REWARD, SUCCESS, TERMINATED, Columns, Key, Outcome, Schema
 from lerobot_rl.spec.judgements import AS_IN_SOURCE
 from lerobot_rl.store.folder import BufferFolder, Snapshot
+
+if TYPE_CHECKING:
+    from lerobot_rl.replay.storage import EpisodeStorage
 
 AS_JUDGED = "as judged"
 """Starts the producer of a derived reward that says no more of an unjudged episode than the record does."""
@@ -94,7 +97,7 @@ class WithoutUnjudged(RunFilter):
     """Leaves out the demonstrations that have no reward only because nobody has judged them."""
 
     @staticmethod
-    def applies_to(storage: EpisodeStorage) -> bool:
+    def applies_to(storage: "EpisodeStorage") -> bool:
         """Not where a classifier or the user's own function gives every episode its rewards."""
         derived = storage.derived.get(REWARD)
         return derived is None or derived.producer.startswith(AS_JUDGED)

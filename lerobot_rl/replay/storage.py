@@ -9,7 +9,8 @@ from tensordict import NonTensorData, TensorDict
 
 from lerobot_rl.errors import StorageError
 from lerobot_rl.migrations.derived import upgrade_column
-from lerobot_rl.replay.filters import AnyFilter, RunFilter, select
+from lerobot_rl.replay.filters import AnyFilter, select
+from lerobot_rl.replay.runs import RunFilter
 from lerobot_rl.replay.sampling.gather import OLDEST_READ, ONE_STEP, SEQUENCE_KEYS, Pick, Plan, gather, gather_episode
 from lerobot_rl.replay.sampling.ranges import Bounds, StepRanges
 from lerobot_rl.replay.unfinished import UnfinishedSteps

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from lerobot_rl.media.resize import Box, CropResize, Size, resize_frames
-from lerobot_rl.replay.filters import AnyFilter, ByFlag, ByTask, RunFilter
+from lerobot_rl.replay.filters import AnyFilter, ByFlag, ByTask
+from lerobot_rl.replay.runs import RunFilter
 from lerobot_rl.replay.sampling.ranges import Bounds
 from lerobot_rl.spec.episode import Field, Key
 from lerobot_rl.spec.metadata import Task

@@ -6,7 +6,7 @@ import logging
 import shutil
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,13 +15,8 @@ from lerobot_rl.errors import StorageError
 from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.spec.episode import Columns, EpisodeOrigin, Key, Schema
 from lerobot_rl.spec.metadata import Task
-from lerobot_rl.store.copying import merge
-from lerobot_rl.store.copying.backup import back_up
 from lerobot_rl.store.copying.files import record_files
-from lerobot_rl.store.copying.merge import Selection
-from lerobot_rl.store.copying.repair import repair
-from lerobot_rl.store.copying.source import SourceFolder
-from lerobot_rl.store.copying.target import Draft
+from lerobot_rl.store.copying.source import SourceFolder, stored_data_spec
 from lerobot_rl.store.copying.verified import VerifiedEpisodes
 from lerobot_rl.store.folder import MANIFEST, BufferFolder
 from lerobot_rl.store.integrity import check_integrity
@@ -41,6 +36,10 @@ from lerobot_rl.store.sources.overlay import SourceFollower
 from lerobot_rl.store.sources.source import SourceEdits, add_steps, gather, may_have_labels, state_of_logs
 from lerobot_rl.store.verify import damage_error, damaged_episodes
 
+if TYPE_CHECKING:
+    from lerobot_rl.store.copying.merge import Selection
+    from lerobot_rl.store.copying.target import Draft
+
 __all__ = [
     "CONTENT",
     "LABELS_NAME",
@@ -56,7 +55,6 @@ __all__ = [
     "damage_error",
     "is_labels_file",
     "may_have_labels",
-    "repair",
     "state_of_logs",
 ]
 
@@ -159,7 +157,7 @@ class EpisodeStore:
 
     def salvaged_data_spec(self) -> DataSpec:
         """As `data_spec`, of a folder that may be damaged."""
-        return merge.stored_data_spec(self.root)
+        return stored_data_spec(self.root)
 
     def has_recorded_success(self) -> bool:
         """At any stored step, whatever edits say. It may be damaged."""
@@ -270,25 +268,36 @@ class EpisodeStore:
         return ""
 
     # Making one. Each of these writes a draft, which the caller makes durable.
+    # They import the writer only now, since that needs TorchRL, which takes seconds to import.
 
-    def draft(self) -> Draft:
+    def draft(self) -> "Draft":
+        from lerobot_rl.store.copying.target import Draft
+
         return Draft(self.root)
 
     def copy_to(self, draft: Path, label: str) -> None:
         """File by file."""
+        from lerobot_rl.store.copying.backup import back_up
+
         back_up(self._folder, draft, label)
 
     @staticmethod
     def can_merge(parts: Sequence[Path], fps: float | None) -> bool:
-        return merge.are_copyable(parts, fps)
+        from lerobot_rl.store.copying.merge import are_copyable
 
-    def merge(self, parts: Sequence[Path], label: str, selection: Selection, fps: float | None) -> list[str]:
+        return are_copyable(parts, fps)
+
+    def merge(self, parts: Sequence[Path], label: str, selection: "Selection", fps: float | None) -> list[str]:
         """Make this a copy of the selected episodes of other buffers, exactly. Returns what was not kept."""
-        return merge.copy_buffers(parts, self.root, label, selection, fps)
+        from lerobot_rl.store.copying.merge import copy_buffers
+
+        return copy_buffers(parts, self.root, label, selection, fps)
 
     def lacks_of(self, part: Path) -> list[str]:
         """In words, what this lacks of a buffer that it was imported from."""
-        return merge.changed_by_import(part, self.root)
+        from lerobot_rl.store.copying.merge import changed_by_import
+
+        return changed_by_import(part, self.root)
 
     def record_files(self) -> list[Path]:
         """Those that hold its commits, without any that an edit changes."""

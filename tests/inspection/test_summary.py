@@ -1,6 +1,8 @@
 """`inspect` reads a source without importing it, and still shows the table that the loaded dataset has."""
 
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -74,3 +76,9 @@ def test_an_episode_with_a_nan_is_an_outlier_until_it_is_dropped(tmp_path, episo
     assert main(["edit", str(source), "drop=[1]"]) == 0
     text = inspect(source)
     assert "Flags none Warnings none" in text and "match no episode" not in text
+
+
+def test_the_command_does_not_wait_for_torchrl():
+    script = "import sys; from lerobot_rl.cli.main import main; "
+    script += "assert main(['inspect', 'so101_lift']) == 0; assert 'tensordict' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)

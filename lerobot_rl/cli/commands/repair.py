@@ -25,7 +25,7 @@ def run(arguments: Sequence[str]) -> None:
     if len(paths) != 2:
         raise ConfigError("repair needs a buffer's folder and a new one: lerobot-rl repair FOLDER DESTINATION.")
 
-    from lerobot_rl.store.episode_store import repair
+    from lerobot_rl import repair
 
     losses = repair(paths[0], paths[1], keep_terminals=options.keep_terminals)
     print(f"Wrote {paths[1]}." if losses else f"Wrote {paths[1]}. Nothing was lost.")

@@ -8,12 +8,12 @@ import numpy as np
 
 from lerobot_rl.durable import disk_errors
 from lerobot_rl.replay.outcomes import unstored_outcomes
+from lerobot_rl.replay.quality.dataframe import frame_of
 from lerobot_rl.replay.quality.flags import NO_VERDICTS, judge
 from lerobot_rl.replay.quality.frames import Footage, joined_footage
 from lerobot_rl.replay.quality.measures import joined, measure
 from lerobot_rl.replay.quality.scales import sampled_scales
 from lerobot_rl.replay.quality.steps import Entries, Spans, blocks
-from lerobot_rl.replay.quality.table import frame_of
 from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.spec.episode import (
     DONE,

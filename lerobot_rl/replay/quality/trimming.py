@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lerobot_rl.errors import ConfigError
-from lerobot_rl.replay.filters import Runs
 from lerobot_rl.replay.idle import WithoutIdleStart
 from lerobot_rl.replay.outcomes import judgements
 from lerobot_rl.replay.quality.frames import UNSEEN
@@ -14,6 +13,7 @@ from lerobot_rl.replay.quality.measures import ROUNDING, pauses, scaled_values
 from lerobot_rl.replay.quality.scales import Scales
 from lerobot_rl.replay.quality.steps import Spans, blocks
 from lerobot_rl.replay.quality.stored import Extents, read_values, scales_of
+from lerobot_rl.replay.runs import Runs
 from lerobot_rl.replay.storage import EpisodeStorage
 from lerobot_rl.spec.episode import REWARD, SUCCESS, TERMINATED, Outcome
 from lerobot_rl.store.episode_store import Request

@@ -13,7 +13,7 @@ from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.spec.episode import REWARD, Outcome, first_difference, key_name
 from lerobot_rl.store import recovery
 from lerobot_rl.store.copying.backup import back_up, side_files
-from lerobot_rl.store.copying.source import SourceFolder
+from lerobot_rl.store.copying.source import SourceFolder, stored_data_spec
 from lerobot_rl.store.copying.target import TargetFolder, bytes_to_copy, progress_bar
 from lerobot_rl.store.folder import BufferFolder
 from lerobot_rl.store.layout import UNLIMITED
@@ -40,12 +40,6 @@ def are_copyable(parts: Sequence[Path], fps: float | None) -> bool:
         if data_spec not in data_specs:  # each pair is compared
             data_specs.append(data_spec)
     return not any(first.conflict(second, ("", "")) for first, second in itertools.combinations(data_specs, 2))
-
-
-def stored_data_spec(part: Path) -> DataSpec:
-    """Of a buffer that may be damaged."""
-    source = SourceFolder.indexed(part)
-    return DataSpec.from_json((source and source.metadata) or {}, part / "metadata.json")
 
 
 def copy_buffers(parts: Sequence[Path], draft: Path, label: str, options: Selection, fps: float | None) -> list[str]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from lerobot_rl import durable
 from lerobot_rl.errors import SchemaError, StorageError
+from lerobot_rl.spec.data_spec import DataSpec
 from lerobot_rl.spec.episode import FLAGS, INDEX_COLUMNS, SUCCESS, EpisodeOrigin
 from lerobot_rl.store import layout as formats
 from lerobot_rl.store.checks import infer_schema
@@ -145,6 +146,12 @@ class SourceFolder:
         digest = files.first_digest.copy()
         digest.update(self.table[: self.head.episodes].view(np.uint8).data)
         return digest.intdigest() == self.head.digest or not self.head.episodes
+
+
+def stored_data_spec(part: Path) -> DataSpec:
+    """Of a buffer that may be damaged."""
+    source = SourceFolder.indexed(part)
+    return DataSpec.from_json((source and source.metadata) or {}, part / "metadata.json")
 
 
 def _read_manifest(root: Path) -> dict[str, Any] | None:

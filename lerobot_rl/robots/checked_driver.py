@@ -82,9 +82,9 @@ class CheckedDriver:
 
     def _finite(self, values: Mapping[str, Any], names: Sequence[str], method: str) -> np.ndarray:
         numbers = np.array([_number(values[name]) for name in names], dtype=np.float64)
-        for place in np.flatnonzero(~np.isfinite(numbers)):
-            name = names[place]
-            raise RobotError(f"{self.name}.{method}() gave {values[name]!r:.100} for {name}, not a finite number.")
+        for name, number in zip(names, numbers, strict=True):
+            if not math.isfinite(number):
+                raise RobotError(f"{self.name}.{method}() gave {values[name]!r:.100} for {name}, not a finite number.")
         return numbers
 
 

@@ -297,6 +297,9 @@ class LimitedDriver(LimitedRobot):
         try:
             if self._powered and self.is_velocity.any():
                 self._try("stop", self.hold, _STOP_ATTEMPTS)
+        except KeyboardInterrupt:  # a second signal tends to come just after the first
+            self._try("stop", self.hold)
+            raise
         finally:
             self._powered = False
             self._watchdog.stop()

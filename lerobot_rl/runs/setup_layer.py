@@ -44,9 +44,11 @@ def with_setup(kind: type, settings: Sequence[Setting], resumed_env: Mapping[str
         for key, value in setup.leader_options().items():
             is_unasked = key == "lerobot" and robot.origin is not Origin.USER
             own.append(Setting(f"teleop.{key}", value, Origin.FILE if is_unasked else Origin.SETUP))
-    for camera, source in lerobot_cameras(entries["cameras"] if "cameras" in setup.env else None).items():
-        if robot.origin is not Origin.USER or camera not in setup.env["cameras"]:  # so it has only a file's word
-            own.append(Setting(f"env.cameras.{camera}", source, Origin.FILE))
+    if "cameras" in setup.env:  # one of LeRobot's that no person has asked for has only a file's word
+        asked_for = lerobot_cameras(setup.env["cameras"]) if robot.origin is Origin.USER else {}
+        for camera, source in lerobot_cameras(entries["cameras"]).items():
+            if source != asked_for.get(camera):
+                own.append(Setting(f"env.cameras.{camera}", source, Origin.FILE))
     if robot.origin is Origin.USER:
         # The robot that a person names is not redirected by a file, such as a config. Its devices count as named.
         covered = {each.key for each in own} - {"teleop"}

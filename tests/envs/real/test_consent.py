@@ -4,7 +4,12 @@ import sys
 
 import pytest
 
+from lerobot_rl.config.options import Origin
+from lerobot_rl.config.resolve import Setting, resolve
+from lerobot_rl.errors import ConfigError
 from lerobot_rl.robots.setups import setup_path
+from lerobot_rl.runs.options import TrainOptions
+from lerobot_rl.runs.setup_layer import with_setup
 
 CAMERA, LEADER = "{top: {type: plug_in}}", "{type: plug_in, port: nowhere}"
 REFUSAL = "Only a file names this device"
@@ -50,3 +55,15 @@ def test_a_person_may_name_a_camera(cli, imported, typed):
     write_setup(f"cameras: {CAMERA}")
     assert "need `lerobot`" in cli("preview", typed.replace(":", ": "), status=1)
     assert imported.exists()
+
+
+@pytest.mark.parametrize("saved", [{"side": {"type": "other"}}, {"top.type": "other"}])
+def test_a_resumed_run_adds_no_camera_to_a_named_set_up(saved):
+    def resumed_with(cameras):
+        settings = with_setup(TrainOptions, [Setting("robot", "lab", Origin.USER)], {"cameras": cameras})
+        return resolve(TrainOptions, settings).env
+
+    write_setup(f"cameras: {CAMERA}")
+    resumed_with({"top": None}).check_cameras_named()
+    with pytest.raises(ConfigError, match=REFUSAL):
+        resumed_with({"top": None} | saved).check_cameras_named()

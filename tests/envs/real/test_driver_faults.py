@@ -154,6 +154,20 @@ def test_a_stop_that_is_lost_is_sent_again(env_of, ending):
     assert robot.state["x.vel"] == 0 and not env.robot.warning
 
 
+def test_a_signal_during_the_last_stop_does_not_leave_a_velocity_on(env_of):
+    env = env_of(robot := FakeRobot(), hold=True, fps=10)
+    env.reset(), env.step(ONWARD)
+
+    def interrupt():
+        robot.faults.clear()
+        raise KeyboardInterrupt
+
+    robot.faults["send_action"] = interrupt
+    with pytest.raises(KeyboardInterrupt):
+        env.close()
+    assert robot.state["x.vel"] == 0
+
+
 @pytest.mark.slow
 def test_a_program_that_exits_without_closing_leaves_no_velocity_on():
     program = f"""

@@ -58,7 +58,8 @@ class CalQL(SAC):
         if not settings.max_target_backup:
             return super()._target_q(next_features, transitions)
         next_actions, next_log_probs = self._proposals(next_features)
-        ensemble_q = self._targets.network[0].of_several(next_features, next_actions)
+        target_critics: Any = self._targets.network[0]
+        ensemble_q = target_critics.of_several(next_features, next_actions)
         subset = torch.randperm(settings.critics)[: settings.target_critics].tolist()
         next_q, best = ensemble_q[subset].amin(0).max(0)
         if settings.entropy_backup:

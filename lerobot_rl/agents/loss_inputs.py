@@ -88,7 +88,7 @@ class AdaptedPolicy(TensorDictModuleBase):
     def __init__(self, policy: nn.Module) -> None:
         super().__init__()
         self.module = policy
-        self.in_keys = [OBSERVATION]
+        self.in_keys: list[Any] = [OBSERVATION]
         self.out_keys = [key for key in getattr(policy, "out_keys", ["action"]) if not is_observation(as_key(key))]
         for name in _DECLARED:
             if hasattr(policy, name):

@@ -63,7 +63,7 @@ def with_layers(kind: type, given: Sequence[Setting], start: Mapping[str, Any] |
         earlier = _inherited_agent(start, start["name"], given)
     elif init_from not in (None, OBJECT):
         earlier = _inherited_run(init_from, given)
-    elif checkpoint and not (last_of(given, "env") or value_of(kind, given, "robot")):
+    elif checkpoint and "env" in groups_of(kind) and not (last_of(given, "env") or value_of(kind, given, "robot")):
         earlier = _checkpoints_env(EvalOptions.paths_in(checkpoint)[0])
     return with_setup(kind, [*settings_in(kind, earlier, Origin.EARLIER_RUN), *given])
 

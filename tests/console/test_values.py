@@ -1,6 +1,7 @@
 """The values that the review page plots along an episode."""
 
 import base64
+import contextlib
 
 import numpy as np
 import pytest
@@ -9,7 +10,9 @@ import torch
 import lerobot_rl as lr
 from lerobot_rl.console.episodes import ReviewedEpisodes
 from lerobot_rl.console.review import viewing
+from lerobot_rl.testing.console import Command
 from lerobot_rl.testing.envs import Reach, random_play
+from tests.console.test_review import Client
 
 
 def plotted(details):
@@ -51,3 +54,17 @@ def test_an_agent_without_critics_or_for_other_data_is_refused(tmp_path):
         with pytest.raises(lr.LeRobotRLError, match=message), viewing(tmp_path, agent=agent):
             pass
     assert "does not fit" in ReviewedEpisodes(data, other).details(0)["note"]  # as in a run whose episodes come later
+
+
+@pytest.mark.slow
+def test_the_command_takes_a_checkpoint(tmp_path):
+    env = lr.make_env(Reach)
+    data = random_play(tmp_path / "data", env, 2)
+    agent = lr.make_agent("rebrac", env, data, hidden=[8])
+    saved = lr.save_agent(agent, tmp_path / "saved")
+    with contextlib.closing(Command("view", data.root, f"checkpoint={saved}")) as command:
+        page = Client(command.address)
+        while page.listing["is_importing"]:
+            page.refresh()
+        values = plotted(page.ask("/episodes/0"))
+    np.testing.assert_allclose(values[:, 1:], agent.q(data.episodes()[0]), atol=1e-5)

@@ -84,7 +84,7 @@ def test_a_failure_between_the_commits_of_one_call_stores_no_staged_step_twice(t
 @pytest.mark.parametrize("frames", [None, "jpeg"])
 def test_power_loss_at_each_write_and_sync_loses_and_tears_nothing(tmp_path, frames):
     replay = filled(tmp_path / "live", 6, frames)
-    with PowerLoss(replay.root, promised=5, cuts=1 if frames else 3) as disk:
+    with PowerLoss(replay.root, promised=5, cuts=2 if frames else 3) as disk:
         for tag in range(6, 11):
             replay.extend(make_episode(tag, length_of(tag), width=WIDE if frames else 7))
             disk.promise(tag)

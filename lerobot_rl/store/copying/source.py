@@ -125,8 +125,9 @@ class SourceFolder:
         slots = self.slots(self.layout)
         if not (slots and extents):
             return False
-        flagged = np.flatnonzero(self.files.rows.cover(slots)[:slots][self.layout.names[SUCCESS]])
-        flagged = np.append(flagged, flagged + min(self.files.rows.limit, slots))  # an episode may go round the ring
+        rows = self.files_for(self.layout, self.files.rows.limit).rows  # whose map, and descriptor, go on return
+        flagged = np.flatnonzero(rows.cover(slots)[:slots][self.layout.names[SUCCESS]])
+        flagged = np.append(flagged, flagged + min(rows.limit, slots))  # an episode may go round the ring
         starts, lengths = np.array([(extent.slot, extent.length) for extent in extents]).T
         return bool((flagged.searchsorted(starts) < flagged.searchsorted(starts + lengths)).any())
 

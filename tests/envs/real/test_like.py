@@ -102,7 +102,7 @@ def test_commands_take_the_arms_options_from_the_data_and_refuse_others(rig, cli
     cli(*record, "output_dir=demos")
     cli(*record, "like=demos", "output_dir=more")
     cli("train", "dataset.path=demos", "env=none", "offline_steps=1", "batch_size=2", "output_dir=run")
-    cli("eval", "checkpoint=run", *bare, "eval.episodes=1", "eval.videos=0", "output_dir=scores")
+    cli("eval", "checkpoint=run", *bare, "eval.episodes=1", "eval.videos=0", "scene=off", "output_dir=scores")
     assert "Played 3 of 3" in cli("replay", "demos", *words(reach))
     demos, more = (lr.ExperienceReplay(tmp_path / name) for name in ("demos", "more"))
     assert (len(demos), demos.tasks, more.metadata) == (6, [arm.TASKS[1]], demos.metadata)

@@ -41,7 +41,7 @@ def test_the_stored_outputs_are_small_pictures_without_this_machines_paths(path)
 
 def test_looking_and_sampling(tmp_path):
     dataset, episode, view, trained = execute("1_look_and_sample", tmp_path)
-    assert "2,098 steps in 100 episodes" in dataset and "100% of episodes" in dataset
+    assert "2,098 steps in 100 episodes" in dataset and "100.0% of episodes" in dataset
     assert "Episode 0: 21 steps, return 1, terminated, success" in episode
     assert "in 10 episodes" in view
     assert "bc, 500 updates" in trained and success(trained) >= 50

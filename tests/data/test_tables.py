@@ -282,3 +282,13 @@ def test_mutated_tables_load_or_give_a_clean_error(tmp_path, rounds=8):
         with contextlib.suppress(lr.LeRobotRLError):
             loaded += bool(list(read_episodes([path], ImportOptions())))
     assert 0 < loaded < 30 * rounds
+
+
+def test_an_outer_loop_that_turns_within_one_episode_number_must_be_explained():
+    log = WIDE.drop(columns="terminated").assign(episode=0, iteration=CLOCK["episode"])
+    with pytest.raises(lr.LeRobotRLError, match="'iteration' changes in row 6"):
+        lr.load_dataset(log)
+    assert lr.load_dataset(log, keys={"iteration": "env_id"}).num_episodes == 2
+    assert lr.load_dataset(log, keys={"iteration": None}).num_episodes == 1
+    assert lr.load_dataset(log.assign(episode=CLOCK["episode"])).num_episodes == 2
+    assert lr.load_dataset(log.assign(iteration=range(12))).num_episodes == 1

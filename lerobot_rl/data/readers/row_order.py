@@ -15,6 +15,7 @@ _ENV = re.compile(r"env(_?(id|ids|idx|index))?")
 _AGENT = re.compile(r"agent|(environment|agent|arena|worker|actor|robot|vehicle|drone)_?(id|ids|idx|index|name)")
 _COUNTER = re.compile(r"(episode_|ep_)?(step|time_?step|frame)(_?(index|idx|id|num|number))?")
 _RUN = re.compile("run|game")  # which may be one episode, or many
+_OUTER_LOOP = re.compile("iter|iteration|epoch|generation|seed")
 _FEWEST_STEPS = 10  # fewer may be the phases of a task
 _TIME = re.compile(r"t|(time|time_?stamp|stamp|sim_time|elapsed|elapsed_time)(_?[\[(]?(s|sec|seconds|ms|us|ns)[\])]?)?")
 
@@ -58,6 +59,10 @@ def put_in_order(columns: dict[str, Any], roles: Roles, restarts: np.ndarray) ->
     if roles.find(columns, "first") is not None:
         return decisions
     flagged = _after_flags(columns, roles, len(restarts))
+    if episode and not clock:
+        for name, path in scalars.items():
+            if _OUTER_LOOP.fullmatch(path):
+                _check_within_episodes(name, columns[name], changes | restarts | flagged)
     if episode and _RUN.match(spelled(episode)) and np.count_nonzero(flagged & ~changes) > np.count_nonzero(changes):
         restarts = restarts | flagged  # which the rules would otherwise ignore, as flags inside an episode
         decisions[f"end flags that end an episode within a '{episode}'"] = int(np.sum(flagged & ~changes))
@@ -100,6 +105,17 @@ def _check_one_row_per_step(name: str, steps: np.ndarray, episodes: np.ndarray) 
         raise DatasetError(
             f"several of its rows have the same '{name}', as when agents or envs are logged in turns. Name the column "
             f"that tells them apart, as in keys={{'name': 'env_id'}}. If each row is a step, keys={{'{name}': None}}."
+        )
+
+
+def _check_within_episodes(name: str, rounds: np.ndarray, starts: np.ndarray) -> None:
+    """An episode's number may begin anew in each round of an outer loop, or the episode may outlast the round."""
+    turns = np.append(False, np.diff(rounds) != 0)
+    unexplained = np.flatnonzero(turns & ~starts)
+    if len(unexplained) and 2 * np.count_nonzero(turns) < len(rounds):  # else it counts the steps
+        raise DatasetError(
+            f"'{name}' changes in row {unexplained[0] + 1:,} of the data, but the episode's number does not. If an "
+            f"episode begins there, pass keys={{'{name}': 'env_id'}}; if not, keys={{'{name}': None}}."
         )
 
 

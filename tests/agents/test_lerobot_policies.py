@@ -186,9 +186,10 @@ class Cart:
         self.observation_features = self.action_features | {"front": (12, 16, 3)}
         self.sent = [dict.fromkeys(self.action_features, 0.0)]
         self.connect = self.disconnect = lambda **options: None
+        self.noise = np.random.default_rng(0)
 
     def get_observation(self):
-        return self.sent[-1] | {"front": np.zeros((12, 16, 3), "u1")}
+        return self.sent[-1] | {"front": self.noise.integers(256, size=(12, 16, 3), dtype="u1")}
 
     def send_action(self, action):
         self.sent.append(dict(action))

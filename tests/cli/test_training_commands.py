@@ -162,6 +162,10 @@ def test_help_lists_commands_and_options(cli):
     assert "Did you mean 'train'" in cli("trian", status=1)
     assert all(
         word in cli("train", "--help")
-        for word in ("offline_steps", "episodes=50", "agent=bc|flow|iql|residual|sac|tdmpc2")
+        for word in (
+            "offline_steps",
+            "episodes=50",
+            "agent=bc|calql|cql|flow|fql|iql|rebrac|residual|sac|td3_bc|tdmpc2",
+        )
     )
     assert "final_reward" in cli("convert", "-h")

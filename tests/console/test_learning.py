@@ -13,6 +13,7 @@ from lerobot_rl.testing.console import Command, Socket
 from lerobot_rl.testing.waiting import until
 from lerobot_rl.training.options import Schedule
 from tests.console.running import SIM, playing
+from tests.paths import ROOT
 
 SAC = ["agent=sac", "agent.hidden=[8]", "batch_size=4", "teleop.grace=0", "eval.episodes=1", "eval.videos=0"]
 RUN = [*SIM, "teleop=browser", *SAC, "eval.max_steps=3", "output_dir=run"]
@@ -109,7 +110,8 @@ def test_an_operators_warm_up_is_refused_where_their_keys_cannot_move_the_arm(ar
 
 
 @pytest.mark.slow
-def test_hil_shows_its_offline_updates_and_says_once_that_it_was_interrupted(cli, closing, tmp_path):
+def test_hil_shows_its_offline_updates_and_says_once_that_it_was_interrupted(cli, closing, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))  # for the env's module
     demos = tmp_path / "demos"
     cli("record", *SIM[:2], "+env.max_episode_steps=9", "policy=random", "episodes=1", f"output_dir={demos}")
     options = [f"dataset.path={demos}", "keep_unjudged=true", "offline_steps=1000000", "online_steps=9"]
@@ -129,7 +131,8 @@ def test_hil_has_the_stored_numbers_and_ends_by_itself_when_its_learner_has(arm,
     options += ["env.reset_pause=auto", "teleop=browser", "countdown=0", "output_dir=run"]
     options += [f"link.port={free_port()}"]
     data = ["dataset.path=demos", "keep_unjudged=true", "offline_steps=0"]
-    hil = closing(Command("hil", *options, *SAC, *data, "online_steps=40", "replay_ratio=25"))
+    schedule = ["online_steps=40", "replay_ratio=150"]  # so that the learner outlasts its actor by several heartbeats
+    hil = closing(Command("hil", *options, *SAC, *data, *schedule))
     page = closing(Socket(hil.address))
     state = page.wait_for(is_doing("waiting"), phase="ready")
     assert (state["learner"]["updates_per_s"], state["learner"]["online_steps"]) == (0, 40)

@@ -13,7 +13,9 @@ from pathlib import Path
 from commands import command_once, minutes_of
 
 LIFT_DATA = "dataset.count=6 dataset.noise=0.2 dataset.misjudge=0.012"  # that of so101_clone
-METAWORLD = ("assembly", "box-close", "coffee-push")
+TUNED_ON = ("assembly", "box-close", "coffee-push")
+HELD_OUT = ("hammer", "peg-insert-side", "stick-pull")  # named before any run of them; never tune on these
+METAWORLD = TUNED_ON + HELD_OUT
 
 # In the arguments, {name} stands for the folder of that run with the same seed.
 RUNS = {

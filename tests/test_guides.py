@@ -44,7 +44,22 @@ def test_curating_a_dataset():
         "inspect"
     )
     curated = lr.load_dataset("demos").table()
-    assert not {4, 9, 30} & set(curated.index) and curated["steps"][0] == 16 and curated["task"].isna().all()
+    assert set(curated.index) == set(flags.index[~flags.map(bool)])
+    assert curated["steps"][0] == 16
+    assert followed.names["quick_first"].sample(64).shape == (64,)
+
+
+def test_training_on_many_envs(monkeypatch):
+    train, briefly = lr.train, {"online_steps": 160, "eval": {"episodes": 2, "videos": 0}}
+    monkeypatch.setattr(lr, "train", lambda *arguments, **options: train(*arguments, **options | briefly))
+    short = {"train": "online_steps=1408 eval.episodes=2 eval.videos=0"}
+    names = follow("many-envs.md", extra=short).names
+    assert Path("runs/batch/checkpoints/step_00000016").is_dir()  # 8 updates after each step beyond the warm-up
+    assert lr.ExperienceReplay(names["run"].folder / "replay").num_episodes == 16
+    alone = lr.eval_policy(lr.make_env("Pendulum-v1"), names["policy"], num_episodes=2, seed=0)
+    returns = [episode["sum_reward"] for episode in names["scores"]["episodes"][:2]]
+    assert returns == pytest.approx([episode["sum_reward"] for episode in alone["episodes"]], rel=1e-3)
+    assert lr.ExperienceReplay("runs/own_loop").table()["steps"].tolist() == [200] * 32
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-slow lint dataset proto
+.PHONY: demo test test-slow lint docs dataset proto
 
 demo: .venv/installed
 	$(BIN)/lerobot-rl train
@@ -19,6 +19,10 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The manual and the reference, as a site in build/docs/html.
+docs: .venv/installed
+	$(BIN)/python docs/build.py
 
 # Remakes the bundled demonstrations.
 dataset: .venv/installed

@@ -1,7 +1,8 @@
 """What programs may rely on, against its record. `python -m tests.test_public_surface` writes the record anew.
 
 A line may gain an optional argument or an option, and lines may be added. Any other change needs an upgrade step in
-CHANGELOG.md. Of a class's members, only those that the manual shows are recorded.
+CHANGELOG.md. A class's member is recorded once the manual shows it. It then stays, since the reference shows all
+that are recorded.
 """
 
 import inspect
@@ -38,7 +39,8 @@ def signature(name, member):
 
 
 def members(kind, shown):
-    for name in sorted(vars(kind).keys() & shown):
+    recorded = re.findall(rf"^{kind.__name__}\.(\w+)", RECORD.read_text(), re.M)
+    for name in sorted(vars(kind).keys() & {*shown, *recorded}):
         member = getattr(kind, name)
         is_torchrls = issubclass(kind, lr.StepSampler | lr.RandomShift) and name in STOCK
         if not (name.startswith("_") or is_torchrls) and (callable(member) or isinstance(member, property)):

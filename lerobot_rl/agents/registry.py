@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from lerobot_rl.agents import settings as own
+from lerobot_rl.agents.residual.settings import ResidualSettings
 from lerobot_rl.config.registry import Lazy, Registry, load
 from lerobot_rl.errors import ConfigError, search_working_directory, suggestion
 
@@ -30,7 +31,7 @@ AGENTS = Registry(
         "fql": AgentEntry("lerobot_rl.agents.fql:FQL", own.FQLSettings),
         "iql": AgentEntry("lerobot_rl.agents.iql:IQL", own.IQLSettings),
         "rebrac": AgentEntry("lerobot_rl.agents.rebrac:ReBRAC", own.ReBRACSettings),
-        "residual": AgentEntry("lerobot_rl.agents.residual.agent:Residual", own.ResidualSettings),
+        "residual": AgentEntry("lerobot_rl.agents.residual.agent:Residual", ResidualSettings),
         "sac": AgentEntry("lerobot_rl.agents.sac:SAC", own.SACSettings),
         "td3_bc": AgentEntry("lerobot_rl.agents.rebrac:TD3BC", own.TD3BCSettings),
         "tdmpc2": AgentEntry("lerobot_rl.agents.tdmpc2:TDMPC2", own.TDMPC2Settings),

@@ -17,8 +17,8 @@ from lerobot_rl.agents.network_agent import adam, descend
 from lerobot_rl.agents.networks.blocks import ActionScale, Target, mlp
 from lerobot_rl.agents.residual.columns import BasePolicyColumns, BasePolicySteps
 from lerobot_rl.agents.residual.policy import ResidualPolicy
+from lerobot_rl.agents.residual.settings import ResidualSettings
 from lerobot_rl.agents.residual.stored import StoredColumns, StoredResidualPolicy
-from lerobot_rl.agents.settings import ResidualSettings
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.agents.values import DEMONSTRATION, Transitions, report_errors
 from lerobot_rl.errors import ConfigError

@@ -12,7 +12,7 @@ from lerobot_rl.agents.chunks import replaced
 from lerobot_rl.agents.contract import is_same_in_batches, must_replan
 from lerobot_rl.agents.networks.blocks import Normaliser, mlp
 from lerobot_rl.agents.policy import is_exploring
-from lerobot_rl.agents.settings import ResidualSettings
+from lerobot_rl.agents.residual.settings import ResidualSettings
 from lerobot_rl.agents.spaces import Spaces
 
 

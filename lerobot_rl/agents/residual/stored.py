@@ -13,7 +13,7 @@ from lerobot_rl.agents.contract import must_replan, prepare
 from lerobot_rl.agents.policy import is_exploring
 from lerobot_rl.agents.residual.columns import STEPS_AT_ONCE, BasePolicyColumns
 from lerobot_rl.agents.residual.policy import Corrector
-from lerobot_rl.agents.settings import ResidualSettings
+from lerobot_rl.agents.residual.settings import ResidualSettings
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.spec.episode import ACTION, Key
 from lerobot_rl.store.episode_store import EpisodeStore

@@ -4,6 +4,9 @@
 
 Episodes have 50 steps. They end in lockstep, or with `staggered` a fiftieth of the envs end at each step. Contenders
 take turns, and are timed once their rings are full. A figure is the median of the turns.
+
+A step has 48 floats of state and 12 of action, and with `frames` a 64 px image. Times are CPU time on one thread. Stock
+never syncs; a durable buffer of ours does at each commit, so its wall time is given too.
 """
 
 import argparse

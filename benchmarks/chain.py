@@ -3,6 +3,9 @@
     python benchmarks/chain.py [classifier] [arm] [--folder runs/benchmarks]
 
 The classifier learns from episodes of the simulator, whose scene the emulator shares, because those need no real time.
+
+The classifier gets 600 episodes, most of them failures of the scripted operator. `experiment=robot_hil` then learns
+from two 64 px cameras and 20 demonstrations, and the emulator judges the final score.
 """
 
 import argparse

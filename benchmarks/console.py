@@ -1,6 +1,12 @@
 """The operator's pages, against the emulator and in headless Chromium. Without arguments, every part runs.
 
 python benchmarks/console.py [rate] [stop] [review]
+
+rate    The page drives the ideal arm at 30 fps while two 640×480 H.264 videos are recorded as its cameras. A second
+        client asks for pictures and reads none.
+stop    A scripted page drives the heavy arm sideways at 7 cm/s and 10 fps, and then goes silent or loses the focus.
+        Times are from its last message until the arm is within 1 mm of rest, at the worst of six trials.
+review  The time until the review page shows each action's result, with 100,000 episodes of 20 steps.
 """
 
 import contextlib

@@ -1,6 +1,10 @@
 """The simulators' speed and their experts' scores; and, given its buffer.pkl, xarm_lift beside xarm_lift_medium.
 
 python benchmarks/envs.py [BUFFER.pkl]
+
+Speeds are steps per second of CPU time, with the resets and the expert. The comparison replays two episodes' actions
+from the recorded start of the hand. The data lacks the cube's position, so that was estimated from the first frame, and
+ranges are over five starts within 1 mm of the estimate on each axis.
 """
 
 import contextlib

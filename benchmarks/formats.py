@@ -5,6 +5,9 @@ python benchmarks/formats.py [NAME ...]
 "Reader" finds the steps' columns and reads them all; "import" is all of `load_dataset`, which also applies the rules,
 and writes and syncs the cache; "bare write" only writes and syncs as many bytes.
 Times are CPU seconds, the least of three rounds in which they take turns.
+
+The bare read is pyarrow's `read_csv`, `read_json` or `Table.from_pandas`, `json.loads`, the `tfrecord` package's
+loader, or `rosbags` deserialising every message.
 """
 
 import contextlib

@@ -3,6 +3,15 @@
 python benchmarks/frames.py FOOTAGE PYTHON [--episodes 50] [--seconds 30]
 
 FOOTAGE is a folder with 30 fps videos as LeRobot encodes them, and PYTHON an interpreter that has lerobot[dataset].
+
+The videos' packets are repeated into a LeRobotDataset of two 640×480 AV1 cameras, with a key frame every 2. A second
+dataset has the same footage encoded at 96 px with LeRobot's defaults. The run needs about 5 GB of temporary space.
+
+LeRobot gets its fastest setting for each dataset: a warm `DataLoader` that returns uint8, the better of torchcodec and
+PyAV, and the better of no workers and one for each core. Our sample is a transition, with the frames before and after
+the step. LeRobot is timed for that, and for its usual row, which has half the frames; the manual's ratios are against
+rows. Contenders take three turns on a warm page cache, and may use every core. LeRobot's epoch is at full size, and is
+extrapolated from a sample whose size is printed.
 """
 
 import argparse

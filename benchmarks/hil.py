@@ -3,6 +3,8 @@
     python benchmarks/hil.py [so101_hil] [panda_hil] [--folder runs/benchmarks] [--chart docs/images/hil.png]
 
 Runs that the folder already holds are only reported.
+
+Scores are unaided, over 50 unseen starts. The two processes keep no fixed order, so a rerun differs.
 """
 
 import argparse

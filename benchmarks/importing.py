@@ -2,6 +2,9 @@
 
 python benchmarks/importing.py
 python benchmarks/importing.py short    # many short episodes against a few long ones
+
+The data is generated, at the size of xarm_lift_medium. Memory is the peak of anonymous memory. The peer copies each
+episode into a stock memmap TensorDict, with no checks or syncs.
 """
 
 import concurrent.futures

@@ -5,6 +5,9 @@ and replay the same motion on our emulator.
 
 PYTHON is the interpreter of an environment that has `lerobot[dataset,feetech,dynamixel]`. The exit status is 1 if a
 check fails. The checks are named in `CHECKS`, and by default all are run.
+
+The replay is of 120 steps by joints, on an SO-101 and a Koch arm. It is compared over the last 90, since LeRobot starts
+wherever it finds the arm.
 """
 
 import contextlib

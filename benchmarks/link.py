@@ -1,6 +1,10 @@
 """The link between actors and a learner, on loopback. Without arguments, every part runs.
 
 python benchmarks/link.py [delivery] [actors] [kills]
+
+delivery  100 steps of two 128 px cameras, with no disk, beside `torch.save` of float32 step dicts on the same channel.
+actors    The learner's memory and backlog while eight actors with cameras play at 10 Hz for two minutes.
+kills     20 kills of either side, over a link that is cut and slowed. Each finished episode must be stored once.
 """
 
 import contextlib

@@ -1,6 +1,9 @@
 """Filters, splits, edits, the table and `inspect` on 100,000 short episodes, beside a full read of its state.
 
 python benchmarks/many_episodes.py
+
+An episode has 20 steps with 31 floats of state, and one of 50 tasks. A figure is the least CPU time of five interleaved
+runs, but `table()` is timed once in each condition.
 """
 
 import contextlib

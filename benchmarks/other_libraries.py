@@ -6,6 +6,10 @@
 `write` feeds seeded steps to each library, and keeps the episodes that should come back in FOLDER/expected.json.
 LeRobot and older releases, such as d3rlpy 1, need environments of their own; their files can share the folder.
 `write` does not import lerobot_rl, and `check` imports none of the others.
+
+Replay buffers are written part full, full and wrapped, with one env and with three. The versions checked are
+Stable-Baselines3 2.2.1 and 2.9.2, Tianshou 0.5.1 and 2.1.0, TorchRL 0.15, d3rlpy 1.1.1 and 2.8.1, Minari 0.5.4,
+imitation 1.0.1, zarr 2.18 and 3.1, and a killed recording of LeRobot 0.7.1.
 """
 
 import argparse

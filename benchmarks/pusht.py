@@ -5,6 +5,9 @@
 
 It needs the pusht extra. Each run has one thread. The score that counts is the last checkpoint's, and the times
 include the evaluations.
+
+The manual's run from state adds `eval.every=null`. That from images adds `--images agent.history=1 agent.draws=4
+batch_size=64 offline_steps=30000 eval.every=10000`. Success is covering 95% of the goal.
 """
 
 import argparse

@@ -3,6 +3,8 @@
 python benchmarks/ray_faults.py [--steps 5000] [--seed 0]
 
 The cluster is on loopback. Both kills strike a worker in mid-episode.
+
+It counts the stored episodes that start as their seed says: a lost or repeated one would shift all the later ones.
 """
 
 import argparse

@@ -3,6 +3,11 @@
 OMP_NUM_THREADS=1 python benchmarks/ray_scaling.py
 
 Every rate is of episodes committed to a buffer, after the workers have started and played once.
+
+The policy's weights are sent anew for every episode, and the workers' rates with cameras are medians of three
+alternating turns. Ingest is all that the learner does for an episode without updating. One thread does both, so if it
+ingests I steps or makes U updates a second, it takes in 1 / (1/I + replay_ratio/U) steps a second. Divided by one
+worker's rate, that is the number of workers that it keeps busy.
 """
 
 import contextlib

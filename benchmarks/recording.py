@@ -3,6 +3,8 @@
 python benchmarks/recording.py VIDEO [VIDEO] [--seconds 300]
 
 Each VIDEO stands in for a camera, and is played in a loop at 30 fps.
+
+Frames are stored as JPEG. Memory is the peak beyond that of the arm and the cameras.
 """
 
 import argparse

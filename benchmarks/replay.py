@@ -4,6 +4,15 @@
 
 Needs the `bench` extra, and 14 GB of memory for `cameras`. Each contender has one thread, except that "ours" copies
 frames on two.
+
+Every buffer gets the same episodes, from workloads.py, and its public `sample` is timed by the clock. A figure is the
+median of 15 rounds' means, so work done ahead is counted. Stock is `TensorDictReplayBuffer` on `LazyMemmapStorage`, and
+its `SliceSampler` has `cache_values` on. The bare gather copies the same bytes from our files into reused arrays, which
+is the limit.
+
+On `lean`, stock holds only the keys that TorchRL's losses need, while ours serves every flag. All episodes of a
+workload have one length, which spares our windows a search. Our second thread helps only on a free core: torch's own
+threads spin for a while after each operation.
 """
 
 import argparse

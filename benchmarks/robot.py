@@ -1,6 +1,14 @@
 """The servo buses and the robot env against the emulator. Without arguments, every part runs.
 
 python benchmarks/robot.py [faults] [takeovers] [cycle] [rate] [sequence]
+
+faults     10,000 sync reads of six moving joints, with 5% of replies dropped, corrupted, echoed or late.
+takeovers  The share of steps that the scripted operator takes from each of three policies, over 20 episodes.
+cycle      Reading six positions and writing six goals, beside the makers' SDKs. It includes the emulator's time, and
+           no wire's.
+rate       30 Hz on the ideal arm, with two 640×480 H.264 videos as cameras, end-effector control and a small CNN.
+sequence   60 scripted demonstrations from two 64 px cameras, `bc` on them, and its score, on the heavy arm in real
+           time.
 """
 
 import contextlib

@@ -1,6 +1,9 @@
 """How sampling, reopening and memory behave as a buffer grows.
 
 python benchmarks/scale.py
+
+It times the first sample of state after a write, from a full ring. Memory is anonymous memory beyond the imports. Our
+restore reopens the buffer where it is, while stock `loads` copies it from another folder.
 """
 
 import concurrent.futures

@@ -1,6 +1,9 @@
 """How the controller holds and tracks on the emulator's heavy arm, in lockstep, so that no figure depends on the CPU.
 
 python benchmarks/tracking.py [tool] [leader]
+
+It runs at 10 and 30 fps. Drift is the most in 10 s of zero actions. A move is five steps of 7 mm, each way along each
+axis. Lag is the most by which any of five joints trails a scripted leader that sweeps it at 1.8 rad/s, at 30 fps.
 """
 
 import contextlib

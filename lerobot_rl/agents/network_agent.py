@@ -1,7 +1,7 @@
 """What our own agents share: the encoder, the order of an update, and optimisers."""
 
 import abc
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Unpack
 
 import torch
@@ -12,15 +12,18 @@ from lerobot_rl.agents.base import Agent, Metrics
 from lerobot_rl.agents.crop_resize import resized_view
 from lerobot_rl.agents.networks.backbone import Pretrained
 from lerobot_rl.agents.networks.encoder import Encoder
+from lerobot_rl.agents.networks.ensemble import Ensemble
+from lerobot_rl.agents.networks.precision import has_fast_bfloat16, reduced_precision
 from lerobot_rl.agents.policy import NetworkPolicy
-from lerobot_rl.agents.settings import DEFAULT_BACKBONE, Settings
+from lerobot_rl.agents.settings import DEFAULT_BACKBONE, CloningSettings, Settings
 from lerobot_rl.agents.spaces import Spaces
+from lerobot_rl.migrations.ensembles import stack_moments
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.mix import Dataset
 from lerobot_rl.replay.sampling.options import SampleOptions
 from lerobot_rl.replay.sampling.transforms import RandomShift
 from lerobot_rl.replay.transformed import sampled_statistics
-from lerobot_rl.spec.episode import ACTION, TASK_INDEX
+from lerobot_rl.spec.episode import ACTION, TASK_INDEX, Key
 
 
 class NetworkAgent(Agent):
@@ -34,14 +37,17 @@ class NetworkAgent(Agent):
     def __init__(self, spaces: Spaces, device: torch.device, settings: Settings) -> None:
         super().__init__(spaces, device)
         self._encoder = encoder_for(spaces, device, settings)
+        _keep_freed_memory()
         self._updates = 0
+        self._bfloat16 = settings.bfloat16 and has_fast_bfloat16(self.device)
         self._parts: dict[str, nn.Module | torch.optim.Optimizer] = {}  # what is saved beside the policy
         self.sampling |= shifts_for(self._encoder, settings)
 
     def update(self, batch: TensorDictBase) -> Metrics:
         """One gradient step. The metrics stay on the device. A prioritized batch is given its `td_error`."""
         tell_next_task(self._encoder, batch)
-        metrics = self._update(batch)
+        with reduced_precision(self._bfloat16):
+            metrics = self._update(batch)
         self._updates += 1
         return {name: value.detach() for name, value in metrics.items()}
 
@@ -74,6 +80,15 @@ class NetworkAgent(Agent):
         self.policy.module.actions.fit(statistics)
 
 
+def _keep_freed_memory() -> None:
+    """Spare each update the page faults of memory that the one before it gave back to the system.
+
+    glibc keeps twice the largest block that was ever freed, up to 32 MiB (M_MMAP_THRESHOLD in `man mallopt`). This
+    block is never touched, so it costs nothing elsewhere.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8)
+
+
 def encoder_for(spaces: Spaces, device: torch.device, settings: Settings) -> Encoder:
     name = DEFAULT_BACKBONE if settings.backbone is True else settings.backbone
     return Encoder(
@@ -88,9 +103,17 @@ def encoder_for(spaces: Spaces, device: torch.device, settings: Settings) -> Enc
     ).to(device)
 
 
+class _ShiftOfObservations(RandomShift):
+    """For an agent that never looks at the next frames."""
+
+    def _sides(self, key: Key) -> list[Key]:
+        return [key]
+
+
 def shifts_for(encoder: Encoder, settings: Settings) -> SampleOptions:
     if settings.shift and not encoder.frozen and any(field.is_image for field in encoder.fields.values()):
-        return SampleOptions(transform=RandomShift(settings.shift))
+        kind = _ShiftOfObservations if isinstance(settings, CloningSettings) else RandomShift
+        return SampleOptions(transform=kind(settings.shift))
     return SampleOptions()
 
 
@@ -105,7 +128,7 @@ def encoder_view(agent: Agent, encoder: Encoder, replay: ExperienceReplay, optio
         options = agent._with_features_for(encoder.cameras, replay, options)
     view = resized_view(agent.spaces, agent.steps_to_learn(replay)).view(**options)
     if isinstance(shift, RandomShift):  # after the buffer's own transforms, and with draws of its own
-        view.append_transform(RandomShift(shift.pixels))
+        view.append_transform(type(shift)(shift.pixels))
     encoder.serve_features(view)
     return view
 
@@ -118,8 +141,26 @@ def tell_next_task(encoder: Encoder, batch: TensorDictBase) -> None:
 
 
 def adam(lr: float, *parts: nn.Module) -> torch.optim.Adam:
-    parameters: Iterable[nn.Parameter] = (parameter for part in parts for parameter in part.parameters())
-    return torch.optim.Adam(parameters, lr, fused=True)
+    return _Adam(parts, lr)
+
+
+class _Adam(torch.optim.Adam):
+    def __init__(self, parts: Sequence[nn.Module], lr: float) -> None:
+        super().__init__([weight for part in parts for weight in part.parameters()], lr, fused=True)
+        self._blocks = [block for part in parts for block in _blocks_of(part)]
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(stack_moments(state_dict, self._blocks))
+
+
+def _blocks_of(module: nn.Module) -> Iterator[tuple[int, int]]:
+    """For each run of its weights in order, the size of their ensemble or 0, and their number."""
+    if isinstance(module, Ensemble):
+        yield module.size, len(list(module.parameters()))
+        return
+    yield 0, len(list(module.parameters(recurse=False)))
+    for child in module.children():
+        yield from _blocks_of(child)
 
 
 def descend(optimiser: torch.optim.Optimizer, loss: torch.Tensor, max_norm: float | None = None) -> None:

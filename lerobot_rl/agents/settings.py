@@ -23,6 +23,7 @@ class Settings:
     history: Annotated[int, "of the latest observations that it sees"] = 1
     tasks: Annotated[Any, "that it is conditioned on: a list, or false; by default the data's, if several"] = None
     flatten: Annotated[bool, "give stacked, grey and depth frames no CNN, as if they were state"] = False
+    bfloat16: Annotated[bool, "for the large products of updates, on a CPU that has it natively"] = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.hidden, Sequence):

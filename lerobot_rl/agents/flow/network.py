@@ -11,6 +11,7 @@ from lerobot_rl.agents.contract import Proposal
 from lerobot_rl.agents.networks.augmentation import UNCHANGED, Augmentation
 from lerobot_rl.agents.networks.blocks import Normaliser
 from lerobot_rl.agents.networks.encoder import Encoder, Projection
+from lerobot_rl.agents.networks.precision import HiddenLinear, Linear
 from lerobot_rl.agents.settings import FlowSettings
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.errors import ConfigError
@@ -52,13 +53,13 @@ class Velocity(nn.Module):
     def __init__(self, features: int, chunk: int, actions: int, hidden: Sequence[int]) -> None:
         super().__init__()
         width = hidden[0]
-        self.context = nn.Sequential(nn.Linear(features, width), nn.SiLU(), nn.Linear(width, width))
-        self.entry = nn.Linear(chunk * (actions + 1) + 2 * _OCTAVES, width)
+        self.context = nn.Sequential(HiddenLinear(features, width), nn.SiLU(), Linear(width, width))
+        self.entry = Linear(chunk * (actions + 1) + 2 * _OCTAVES, width)
         self.blocks = nn.ModuleList(
-            nn.Sequential(nn.LayerNorm(width), nn.Linear(width, size), nn.SiLU(), nn.Linear(size, width))
+            nn.Sequential(nn.LayerNorm(width), HiddenLinear(width, size), nn.SiLU(), Linear(size, width))
             for size in hidden
         )
-        self.exit = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, chunk * actions))
+        self.exit = nn.Sequential(nn.LayerNorm(width), Linear(width, chunk * actions))
         self.register_buffer("frequencies", math.pi / 2 * 2.0 ** torch.arange(_OCTAVES), persistent=False)
 
     def forward(

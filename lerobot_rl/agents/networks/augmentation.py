@@ -17,9 +17,10 @@ class Augmentation(NamedTuple):
         """From 0 to 255, with their channels mixed and offset at random."""
         if not self.recolour:
             return frames
-        pixels = frames.unflatten(0, (-1, history)).flatten(3) - _GREY
+        pixels = frames.unflatten(0, (-1, history)).flatten(3).float()
         drawn = self.recolour * (2 * torch.rand(len(pixels), 1, 3, 4, device=frames.device) - 1)
-        mixture, offset = torch.eye(3, device=frames.device) + drawn[..., :3], _GREY * (1 + drawn[..., 3:])
+        mixture = torch.eye(3, device=frames.device) + drawn[..., :3]
+        offset = _GREY * (1 + drawn[..., 3:] - mixture.sum(-1, keepdim=True))  # the mixing is about grey
         return (mixture @ pixels).add_(offset).clamp_(0, 255).reshape(frames.shape)
 
     def vectors(self, normalised: torch.Tensor, history: int) -> torch.Tensor:

@@ -9,6 +9,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import nn
 
+from lerobot_rl.agents.networks.precision import HiddenLinear, Linear
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.spec.episode import ACTION
@@ -38,6 +39,10 @@ class Normaliser(nn.Module):
 
     def forward(self, values: torch.Tensor) -> torch.Tensor:
         return (values.float() - self.mean).div_(self.std)
+
+    def in_place(self, values: torch.Tensor) -> torch.Tensor:
+        """For frames, of which a further copy would not fit in the processor's cache."""
+        return values.sub_(self.mean).div_(self.std)
 
     def inverse(self, values: torch.Tensor) -> torch.Tensor:
         return values * self.std + self.mean
@@ -85,12 +90,12 @@ class ActionScale(nn.Module):
 def mlp(inputs: int, hidden: Sequence[int], outputs: int, *, layer_norm: bool = False) -> nn.Sequential:
     layers: list[nn.Module] = []
     for size in hidden:
-        layers.append(nn.Linear(inputs, size))
+        layers.append(HiddenLinear(inputs, size))
         if layer_norm:
             layers.append(nn.LayerNorm(size))
         layers.append(nn.ReLU(inplace=True))
         inputs = size
-    return nn.Sequential(*layers, nn.Linear(inputs, outputs))
+    return nn.Sequential(*layers, Linear(inputs, outputs))
 
 
 def squashed_sample(outputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -15,6 +15,7 @@ from lerobot_rl.agents.networks.backbone import Backbone, FrozenBackbone, Pretra
 from lerobot_rl.agents.networks.blocks import Normaliser, mlp
 from lerobot_rl.agents.networks.frame_layout import FrameLayout
 from lerobot_rl.agents.networks.keypoints import Keypoints
+from lerobot_rl.agents.networks.precision import HiddenConv2d, Linear
 from lerobot_rl.agents.spaces import FEATURES
 from lerobot_rl.errors import ConfigError, SchemaError, StorageError
 from lerobot_rl.replay.buffer import ExperienceReplay
@@ -78,12 +79,14 @@ class Encoder(nn.Module):
         for key, normaliser, trunk in zip(self.keys, self.normalisers, self.trunks, strict=True):
             inputs = frozen_features[key] if key in frozen_features else self._read(steps, key)
             inputs = inputs.to(device)
+            assert isinstance(normaliser, Normaliser)
             if self.fields[key].is_image and key not in frozen_features:
-                inputs = vary.frames(inputs, self.history)
-            values = normaliser(inputs)
+                values = normaliser.in_place(vary.frames(inputs, self.history).float())  # a copy, as they were uint8
+            else:
+                values = normaliser(inputs)
             values = trunk(values if key in self.cameras or key in self.layouts else vary.vectors(values, self.history))
             values = self.backbone(values) if self.backbone and key in self.cameras else values
-            features.append(values.reshape(steps.numel(), -1))
+            features.append(values.reshape(steps.numel(), -1).float())
         if self.tasks:
             features.append(self._task(steps, device))
         return features
@@ -230,9 +233,7 @@ class Projection(nn.Module):
         parts = [(size, key in projected) for size, key in itertools.zip_longest(encoder.sizes, encoder.keys)]
         self.size = sum(_PER_CAMERA if camera else size for size, camera in parts)
         self.parts = nn.ModuleList(
-            nn.Sequential(nn.Linear(size, _PER_CAMERA), nn.LayerNorm(_PER_CAMERA), nn.Tanh())
-            if camera
-            else nn.Identity()
+            nn.Sequential(Linear(size, _PER_CAMERA), nn.LayerNorm(_PER_CAMERA), nn.Tanh()) if camera else nn.Identity()
             for size, camera in parts
         )
 
@@ -248,9 +249,9 @@ def head(encoder: Encoder, hidden: Sequence[int], outputs: int, *, layer_norm: b
 
 def _cnn(shape: tuple[int, ...]) -> tuple[int, nn.Sequential]:
     """Strided throughout, which is what makes it affordable on a CPU. Larger frames get more layers."""
-    layers: list[nn.Module] = [nn.Conv2d(shape[0], 16, 5, stride=4, padding=2), nn.ReLU()]
+    layers: list[nn.Module] = [HiddenConv2d(shape[0], 16, 5, stride=4, padding=2), nn.ReLU()]
     channels, height, width = 16, math.ceil(shape[1] / 4), math.ceil(shape[2] / 4)
     while max(height, width) > 6:
-        layers += [nn.Conv2d(channels, 32, 3, stride=2, padding=1), nn.ReLU()]
+        layers += [HiddenConv2d(channels, 32, 3, stride=2, padding=1), nn.ReLU()]
         channels, height, width = 32, math.ceil(height / 2), math.ceil(width / 2)
     return channels * height * width, nn.Sequential(*layers)

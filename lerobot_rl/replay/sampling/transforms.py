@@ -103,7 +103,7 @@ class RandomShift(Transform):
         for key in keys:
             if tensordict.get(key, None) is None:
                 raise SchemaError(f"RandomShift did not find '{key_name(key)}'.")
-            for side in (key, ("next", *key)):
+            for side in self._sides(key):
                 if (images := tensordict.get(side, None)) is not None:
                     samples = len(images) if tensordict.ndim else 1
                     tensordict.set(side, torch.from_numpy(self._shift(images.cpu().numpy(), samples)).to(images.device))
@@ -114,6 +114,9 @@ class RandomShift(Transform):
 
     def set_extra_state(self, state: Any) -> None:
         self._generator.bit_generator.state = state
+
+    def _sides(self, key: Key) -> list[Key]:
+        return [key, ("next", *key)]
 
     def _shift(self, images: np.ndarray, samples: int) -> np.ndarray:
         # Picking one crop per sample from a view of all crops copies whole rows of bytes, with no interpolation.

@@ -1,4 +1,9 @@
-"""A derived column of version 1, which has no checksums, becomes a build of version 2."""
+"""A derived column of version 1, which has no checksums, becomes a build of version 2.
+
+It is a folder named by the hash of its key and producer alone, with no seals or inputs. Its values move at its first
+use, if its files are long enough and it is not ahead of the buffer. They are served unchecked until a function is
+given, which computes them again.
+"""
 
 import contextlib
 from collections.abc import Iterator

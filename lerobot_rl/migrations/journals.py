@@ -1,4 +1,10 @@
-"""Journals of versions 1 and 2, which hold one episode each as a series of blocks. The next writer commits them."""
+"""Journals of versions 1 and 2, which hold one episode each as a series of blocks. The next writer commits them.
+
+The episode's sender is the journal's `ID`. Its steps are blocks of `ID.steps` without the top bit: the observation that
+follows them, as in `finals.bin`, and then each step's fields but the index columns, in the rows' order without padding.
+A block with the top bit, which version 1 lacks, is its `task` and `values`. Its frames are in `ID.frames`, unless a
+commit that was cut short had renamed that file into `frames/`.
+"""
 
 import itertools
 import json

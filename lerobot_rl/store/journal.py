@@ -3,6 +3,26 @@
 Steps are written straight into mapped files that are laid out as a buffer's are, so any number of streams share a few
 descriptors. Each slot says which episode and time it holds, and the slot for the following time has the next
 observation. A step is sealed with a checksum once it has been staged for a while; only then does it outlast its writer.
+
+The format (version 3). A writer has one journal in `unfinished/`, which it deletes at `flush` or `close`. Its `ID` is
+16 bytes: the time in nanoseconds, big-endian, and then a name. Its episodes are numbered from 2**31.
+
+- `ID.steps` holds blocks, each a 64-bit size, an XXH3-64 seeded with the block's offset, and JSON. The first has
+  `format`, `version` and `schema`. Later ones have the top bit of their size and seed set, and give episodes' `task`
+  and `values` by number.
+- `ID.rows` and `ID.fN` hold slots, as `rows.bin` and `fN.bin` do, but in any order. The slot after an episode's latest
+  step has only its `episode`, its `frame_id` and the observation.
+- `ID.E.frames` holds the encoded frames of episode number E. Its commit links the file into `frames/`, or copies it on
+  a file system without links.
+
+New steps are sealed every half second, and another thread syncs the files. The seal is the row's checksum: XXH3-64,
+seeded with 0 and chained over the row, its large fields and each field of the next observation. Slots are filled with
+zeros before use, so a full disk is an error. On a copy-on-write file system it can still end the process.
+
+The next writer commits each episode from its step 0, as far as seals and chunks match. The episode's record has -1 as
+its sequence number, and as its sender the `ID` with the episode's number added to the time, so it is never stored
+twice. A discard zeroes the `episode` of step 0, and syncs that. A journal that cannot be committed, as on a full disk,
+stays for a later writer.
 """
 
 import itertools

@@ -1,4 +1,18 @@
-"""Episodes on an actor's disk, from when they have ended until the learner has them."""
+"""Episodes on an actor's disk, from when they have ended until the learner has them.
+
+The format (version 3). `spool.json` has the format and version. Each episode is a file
+`SEQUENCE_SENDER_CHECKSUM.safetensors`, synced and then renamed into place. The first two parts are its origin, and the
+third is the XXH3-64 of its bytes, which are what the transport sends.
+
+Each tensor is named by its key as a JSON list. An observation has T + 1 rows, unless its key under `next` is there too.
+Encoded frames are four arrays, each named `{"frames": KEY, "array": NAME}`: the `size`, each chunk's codec and length,
+each row's chunk and position, and the `data`. A task and per-episode values are JSON in the bytes of `{"given": 1}`,
+which version 2 lacks.
+
+The episode under way is a buffer, `SEQUENCE_SENDER.take`. A thread packs it into such a file once it has ended, or the
+next actor does after a kill. One that fails its checksums is renamed to `.damaged`. `refused/` holds what the learner
+would not take, each beside a `.txt` with the reason. Version 1 has neither `.take` buffers nor encoded frames.
+"""
 
 import logging
 import re

@@ -20,10 +20,34 @@ from lerobot_rl.store.verify import Extent, is_intact, read_records
 
 
 def repair(folder: durable.PathLike, destination: durable.PathLike, *, keep_terminals: bool = False) -> list[str]:
-    """Copy a buffer's sound episodes, in order, to a new folder. Returns, and prints, what was lost.
+    """Copy a damaged buffer's intact episodes, in order, to a new folder.
 
-    Any file of `folder` may be cut, zeroed or missing, and none is changed. An episode whose final observation alone
-    is lost is kept without its last step. With `keep_terminals`, a terminal step stays and repeats its observation.
+    The copy keeps the capacity, metadata, labels, origins and encoded bytes. Unfinished episodes become truncated ones,
+    and all are renumbered. A checkpoint of the damaged buffer loads with a warning, and its priorities start anew.
+
+    | Cut, zeroed or missing | What is lost |
+    |---|---|
+    | Part of `rows.bin`, of a field's file or of `frames/` | The episodes that it touched |
+    | Part of `finals.bin` or `episodes.bin` | Those episodes' last steps; with `episodes.bin`, their origins too |
+    | `buffer.json` | `frames="jpeg"`, and the capacity unless the buffer was full |
+    | Part of `labels.log` | The tasks and edits on the lines that it touched |
+    | `head` | Nothing, though episodes that `empty()` removed may come back |
+    | `labels.head`, `schema.json` | Nothing. Version 1 needs the `schema.json` of a buffer that was recorded alike. |
+
+    Args:
+        folder: The damaged buffer, which is not changed.
+        destination: A path that does not exist yet.
+        keep_terminals: Keep a terminal step whose final observation is lost, with its own observation as the next one.
+            With a sparse reward, that step matters most.
+
+    Returns:
+        Phrases that say what was lost, which are also printed.
+
+    Example:
+        ```python
+        lr.convert({"observations": [[0.0], [0.1], [0.3]], "actions": [[0.1], [0.2]]}, "demos")
+        lost = lr.repair("demos", "repaired")
+        ```
     """
     root, destination = (Path(path).expanduser().absolute() for path in (folder, destination))
     check_flag("keep_terminals", keep_terminals)

@@ -7,6 +7,15 @@ since another process may be serving it for the data that it does belong to.
 
 An episode that is edited is computed again in place. It is first marked as unfinished, so a crash cannot leave values
 that pass for those of other labels.
+
+The format (version 2). Each build is a folder in `derived/`, named by the hash of its key and producer and a random id.
+
+- `steps.bin` and `finals.bin` hold the values, in the buffer's slots.
+- `seals.bin` has two 32-bit numbers for each slot: the step's checksum, and the low half of the value's XXH3-64. On an
+  episode's last step, those of the final observation and its value are added.
+- `column.json` is written after the others are synced. It has the field, a hash of the `function` unless its producer
+  is trusted, how many episodes are done, each key that the function read with the build that supplied it, a hash of the
+  `edits` that each edited episode was computed under, the other files' inodes, sizes and times, and its own checksum.
 """
 
 import contextlib

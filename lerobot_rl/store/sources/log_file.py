@@ -1,4 +1,13 @@
-"""A dataset's log of labels. It is a buffer's log in one file, whose first line is the head, so it travels whole."""
+"""A dataset's log of labels. It is a buffer's log in one file, whose first line is the head, so it travels whole.
+
+The format (version 1). The head is in hex. An `edits` line has a list of `edits`, without `last`, `terminal` and
+`ceiling`, and in base64 the `marks` of their episodes: eleven 64-bit hashes each, of the file, the place in it and the
+content, from the strictest to the loosest. `marks.py` and `data/rules/contents.py` define them. All the logs that serve
+a file add up in the order of their lines' times.
+
+A cache holds no edit. Its `source.link` (version 1) names its files and their logs, and `source.episodes` has each
+episode's hashes.
+"""
 
 import base64
 import contextlib

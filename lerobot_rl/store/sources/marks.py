@@ -2,6 +2,10 @@
 
 An episode has several marks, from the strictest to the loosest. Each is 0 where it could be mistaken for another
 episode's. They are stored, so no hash here may change without a new version of the log.
+
+So an edit stays with its episode when others are added, removed or reordered, and two equal episodes are told apart by
+their order. It no longer applies once the episode's values change. If the file has changed and is also loaded with
+other `keys=`, an episode is known by its actions and task alone.
 """
 
 import functools

@@ -1,4 +1,17 @@
-"""Where a dataset's labels are kept: with its files or, if those are not to be written beside, in the user's folder."""
+"""Where a dataset's labels are kept: with its files or, if those are not to be written beside, in the user's folder.
+
+A file's log is beside it. A folder or a glob has one in the folder, and a LeRobotDataset in `meta/`. Each source of a
+list has its own, but more than 16 files of one folder share that folder's.
+
+The user's folder is `~/.local/share/lerobot_rl`, or under `XDG_DATA_HOME`:
+
+- `labels/BYTES-PATH.lerobot_rl.labels` is the log of a source that is read-only, in the Hub's cache, downloaded,
+  bundled or in memory. Either hash finds it.
+- `labels/buffer_ID.lerobot_rl.labels` is that of a read-only buffer. Its lines are a buffer's, with the `commit` that
+  they were made at.
+- `labels/seen/` has notes (version 1) of where datasets with labels were, to trace one that has lost its log.
+- `edits/` has the first release's one log for all imports, which is only read, and marks of what was `migrated`.
+"""
 
 import collections
 import contextlib

@@ -1,8 +1,7 @@
 """Recording episodes into a buffer, and a scripted operator that may be made as poor as a person."""
 
-import itertools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import torch
 from tensordict import TensorDictBase
@@ -64,13 +63,9 @@ def record(
     task: Task | None = None,
 ) -> list[bool | None]:
     """Add `count` episodes with starts that the buffer has not had, step by step. Returns their successes."""
-    seed = next(unused_seeds(replay, seed))
+    seed = next(episode_seeds(seed, first=replay.episodes_written))
     episodes = rollout(env, policy, count, seed=seed, stop=lambda: bool(stop), replay=replay, frames=False, task=task)
     return follow_recording(episodes, count)
-
-
-def unused_seeds(replay: ExperienceReplay, seed: int) -> Iterator[int]:
-    return itertools.islice(episode_seeds(seed), replay.episodes_written, None)
 
 
 def follow_recording(episodes: Iterable[TensorDictBase], count: int) -> list[bool | None]:

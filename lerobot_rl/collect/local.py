@@ -1,7 +1,5 @@
 """Collecting in the learner's own process."""
 
-import itertools
-
 from torchrl.envs import EnvBase
 
 from lerobot_rl.collect.loop import Loop, LoopOptions
@@ -38,7 +36,7 @@ class LocalSource(EpisodeSource):
         self._published: Policy | None = None
         self._exploring = Exploring(env.rand_action, WARM_UP)
         options = LoopOptions(
-            seed=next(itertools.islice(episode_seeds(seed), replay.episodes_written, None)),
+            seed=next(episode_seeds(seed, first=replay.episodes_written)),
             should_stop=stop.__bool__,
             keep=[(POLICY_VERSION,)],
             replay=replay,

@@ -1,6 +1,7 @@
 """`rollout`: whole episodes, in order, from the loop."""
 
 import contextlib
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 
@@ -82,10 +83,11 @@ def _steps_of(loop: Loop) -> Iterator[TensorDictBase]:
         yield from map(operator.attrgetter("steps"), episodes)  # which, unlike a loop, holds none while the next plays
 
 
-def episode_seeds(seed: int) -> Iterator[int]:
-    """The seed of each episode in turn. It is the chain by which TorchRL seeds the members of a batch."""
-    while True:
-        yield seed
+def episode_seeds(seed: int, *, first: int = 0) -> Iterator[int]:
+    """The seed of each episode from number `first` on. It is the chain by which TorchRL seeds a batch's members."""
+    for number in itertools.count():
+        if number >= first:
+            yield seed
         seed = next_seed(seed)
 
 

@@ -14,7 +14,7 @@ from lerobot_rl.collect import demonstrations, wire
 from lerobot_rl.collect.policies import Policy
 from lerobot_rl.collect.ray.player import play
 from lerobot_rl.collect.ray.workers import Workers
-from lerobot_rl.collect.rollout import rollout
+from lerobot_rl.collect.rollout import episode_seeds, rollout
 from lerobot_rl.console.episode_log import Job
 from lerobot_rl.console.operator_state import OperatorState
 from lerobot_rl.data.dataset import load_dataset
@@ -116,7 +116,7 @@ def _check_alike(env: Spaces, dataset: ExperienceReplay, path: str) -> None:
 def _record_on(
     workers: Workers, replay: ExperienceReplay, options: RecordOptions, stop: StopRequest
 ) -> Iterator[TensorDictBase]:
-    seeds = itertools.islice(demonstrations.unused_seeds(replay, options.seed), options.episodes)
+    seeds = itertools.islice(episode_seeds(options.seed, first=replay.episodes_written), options.episodes)
     jobs = (functools.partial(play, seed=each, frames=replay.frames, task=options.task) for each in seeds)
     for payload in map(wire.decode_episode, workers.map(jobs, lambda: bool(stop))):
         payload.write_to(replay, None)

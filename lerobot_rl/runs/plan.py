@@ -17,6 +17,7 @@ from lerobot_rl.console.operator_state import OperatorState
 from lerobot_rl.data.dataset import load_dataset
 from lerobot_rl.data.readers.registry import is_buffer
 from lerobot_rl.envs.make import declares_hardware
+from lerobot_rl.envs.registry import ARM
 from lerobot_rl.envs.traits import is_hardware
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.data_specs import recorded_data_spec
@@ -202,9 +203,13 @@ def _fit_env_to_data(plan: Plan) -> None:
 
 
 def _is_default_env_unfit(options: TrainOptions, dataset: ExperienceReplay | None) -> bool:
-    """No simulator takes an arm's joint goals. So unless an env was asked for, such data is learned without one."""
-    by_joints = dataset is not None and recorded_data_spec(dataset).env.get("control") in ("joints", "velocities")
-    return by_joints and not options.online_steps and _is_default_env(options)
+    """Unless an env was asked for, a robot's data is learned without one: a simulator's score says nothing of it."""
+    if dataset is None or options.online_steps or not _is_default_env(options):
+        return False
+    recorded = recorded_data_spec(dataset).env
+    if recorded.get("control") in ("joints", "velocities"):  # which no simulator takes
+        return True
+    return recorded.get("id") == ARM and options.env.origin_of("id") is not Origin.EARLIER_RUN
 
 
 def _is_default_env(options: TrainOptions) -> bool:

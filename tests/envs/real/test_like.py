@@ -92,6 +92,16 @@ def test_units_that_the_data_does_not_show_are_asked_for(rig, closing, tmp_path,
     assert lr.make_agent("bc", told, demos).spaces.data_spec.units["action"][0] == "percent"
 
 
+def test_an_arms_data_meets_a_simulator_only_if_one_is_named(rig, cli, tmp_path):
+    _, reach = rig()
+    cli("record", "env=robot", *words(reach, max_steps=3), "policy=random", "episodes=1", "output_dir=demos")
+    assert lr.load_dataset("demos").metadata["env"]["control"] != "joints"
+    training = "train", "dataset.path=demos", "offline_steps=1", "batch_size=2"
+    assert "nothing is scored here" in cli(*training, "output_dir=run")
+    assert not (tmp_path / "run/eval.json").exists()
+    assert "does not fit the env" in cli(*training, "env=so101_lift", "output_dir=scored", status=1)
+
+
 def test_commands_take_the_arms_options_from_the_data_and_refuse_others(rig, cli, tmp_path, still):
     _, reach = rig()
     video = videos.encode(tmp_path / "camera.mp4", videos.moving(10))

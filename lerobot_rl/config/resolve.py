@@ -52,11 +52,15 @@ def resolve(kind: type[Options], settings: Sequence[Setting]) -> Options:
 
 
 def layer(kind: type, settings: Sequence[Setting]) -> Layered:
-    """Lay settings over the defaults, by their origins. Of two with one origin, the later wins."""
+    """Lay settings over the defaults, by their origins. Of two with one origin, the later wins.
+
+    `kind.OF_ANY_KIND` may list settings that a group takes whatever is chosen in it. They have a value only if given.
+    """
     settings = sorted(settings, key=lambda setting: setting.origin)
     groups = groups_of(kind)
     layered = Layered(options_of(kind), {}, {})
     layered.values.update({key: option.default for key, option in layered.options.items()})
+    layered.options.update(getattr(kind, "OF_ANY_KIND", {}))
     for group, default in groups.items():
         choice = chosen(kind, group, settings)
         own_options = default.options_of(choice.value, f"{group}.")
@@ -173,7 +177,7 @@ def _assign(setting: Setting, layered: Layered, groups: Mapping[str, Choice]) ->
             del origins[entry]
     else:
         advice = f" To pass it to the env anyway, write +{key}=..." if key.startswith("env.") else ""
-        raise ConfigError(f"There is no option '{key}'. {_hint(key, list(values))}{advice}")
+        raise ConfigError(f"There is no option '{key}'. {_hint(key, list(values | options))}{advice}")
     origins[key] = setting.origin
 
 

@@ -25,6 +25,18 @@ def collected():
     return lr.ExperienceReplay("run/replay", read_only=True)
 
 
+@pytest.mark.parametrize("option", ["env.num_envs=3", "+env.num_envs=3"])
+def test_the_command_collects_in_a_batch(option, cli):
+    brief = "online_steps=12", "agent.hidden=[8]", "eval.episodes=1", "eval.videos=0", "eval.max_steps=2"
+    cli("train", "experiment=pendulum_sac", option, *brief, "warmup_steps=0", "output_dir=run")
+    assert [len(episode) for episode in collected().episodes()] == [4, 4, 4]
+
+
+def test_only_the_command_that_collects_in_a_batch_offers_to(cli):
+    assert "env.num_envs=N" in cli("train", "--help")
+    assert "Did you mean 'eval.num_envs'?" in cli("eval", "env.num_envs=3", status=1)
+
+
 @pytest.mark.parametrize(
     "make",
     [

@@ -31,27 +31,16 @@ def rollout(
     frames: bool = True,
     task: Task | None = None,
 ) -> Iterator[TensorDictBase]:
-    """Yield whole episodes, in order; for ever if `num_episodes` is None. Without a policy, actions are random.
+    """Yield whole episodes, in order. The env moves only while an episode is awaited.
 
-    Hardware refuses that, unless its operator drives throughout; `env.rand_action` is the policy that asks for it.
+    A policy is any function from a step's TensorDict to that with an `action`. The step has `is_init` at an episode's
+    start, and `handed_back` after each step that an operator drove. At both moments a policy's `reset()` is called, if
+    it has one. The step has `real_time` only on hardware. A policy with `observation_history = n` is given each
+    observation as its last n, oldest first, as `view(frame_stack=n)` gives them. One with `is_same_in_batches = True`
+    takes a batch and draws nothing at random when it is scored, so a run may score it in a batch.
 
-    The env moves only while an episode is awaited; in a batch, an env that ends takes the next episode at once. With a
-    `seed`, episode i starts the same way at any batch size, and torch's global random state is left as it was.
-    `max_steps` cuts episodes as truncated.
-    Once `stop()` is true, so are the episodes under way, and no other begins. Hardware takes no further step.
-    `watch` is called after each reset and step, with the numbers of its episodes by position in the env's batch.
-
-    A policy is any function from a step's TensorDict to that with an `action`; `keep` names its other outputs to store.
-    The step has `is_init` at an episode's start, and `handed_back` after each step that an operator drove. At both
-    moments a policy's `reset()` is called, if it has one. With `observation_history = n`, a policy is given each
-    observation as its last n, oldest first, as `view(frame_stack=n)` gives them.
-
-    `task` is a sentence or an id. Each step that the policy is given has it as "task", and so has each episode. By
-    default it is the env's own, if that gives one: as `info["task"]` in a reset, or as its `task_description`.
-
-    A single env's steps go to `replay` as they happen, and each episode is durable when it is yielded. An episode holds
-    each frame once: its images and those under "next" share their memory. With `frames=False` episodes are yielded
-    without their images, so that no length of them fills the memory.
+    An episode holds each frame once: its images and those under "next" share their memory, so `clone` it before you
+    change them in place. With TorchRL's `native_autoreset=True`, its last observation is NaN, as the env shows none.
 
     Before anything moves, an agent's policy or a `replay` whose data spec conflicts with the env's is refused: another
     rate, unit, crop or order of joints. An arm's action is stored as it was sent, after its limits.
@@ -59,6 +48,30 @@ def rollout(
     Where an operator intervenes, the stored action is theirs, and `intervention` is set. An episode that they discard
     is run again, and never yielded; their stop key acts as `stop` does. If anything raises in mid-episode, the steps
     so far are yielded as truncated, and the error comes with the request for the next episode.
+
+    Args:
+        env: One env or a batch. In a batch, an env that ends takes the next episode at once.
+        policy: None acts at random. Hardware refuses that, unless its operator drives throughout; `env.rand_action` is
+            the policy that asks for it.
+        num_episodes: None goes on for ever.
+        seed: With one, episode i starts the same way at any batch size, and torch's global random state is left as
+            it was.
+        max_steps: Cut episodes at this length, as truncated.
+        watch: Is called after each reset and step, with the numbers of its episodes by position in the env's batch.
+        stop: Once it returns true, the episodes under way are cut and no other begins. Hardware takes no further step.
+        keep: The policy's other outputs to store.
+        replay: A buffer to write to. A single env's steps go there as they happen. Each episode is durable when it is
+            yielded.
+        frames: False yields episodes without their images, so that no length of them fills the memory.
+        task: A sentence or an id, which each episode and each step that the policy is given has as "task". By default
+            it is the env's own: `info["task"]` in a reset, or its `task_description`.
+
+    Example:
+        ```python
+        env = lr.make_env("so101_lift")
+        for episode in lr.rollout(env, lr.make_expert("so101_lift"), num_episodes=2, seed=0):
+            print(len(episode), episode["next", "reward"].sum())
+        ```
     """
     if isinstance(keep, str):
         keep = [keep]

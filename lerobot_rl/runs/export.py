@@ -12,11 +12,24 @@ from lerobot_rl.training.checkpoints import Checkpoint
 
 
 def export_policy(agent: Agent | Run | durable.PathLike, path: durable.PathLike) -> Path:
-    """Write a policy as a `torch.export` file, which runs on the CPU with only torch. An earlier export is replaced.
+    """Write a policy as a `torch.export` file, which runs on the CPU with only torch.
 
-    `agent` may also be a `Run`, a run's folder or a checkpoint. The program takes one step's observations by name, as
-    the env gives them, and returns the whole chunk of actions in the env's units: the crop, the resize and the
-    normalisation are inside. Its extra file "policy.json" has the inputs, the output, the rate and the names.
+    The program takes one step's observations by name, as the env gives them, and returns the whole chunk of actions in
+    the env's units. The crop, the resize and the normalisation are inside; a robot's limits are not. Its extra file
+    "policy.json" has the `inputs`, the `output`, the `fps`, the `robot` and the `tasks`.
+
+    Args:
+        agent: An agent, a `Run`, a run's folder or a checkpoint.
+        path: A name that ends in .pt2. An earlier export is replaced.
+
+    Example:
+        ```python
+        import torch
+
+        demos = lr.load_dataset("so101_lift")
+        lr.export_policy(lr.make_agent("bc", dataset=demos), "policy.pt2")
+        chunk = torch.export.load("policy.pt2").module()(**demos[0]["observation"])
+        ```
     """
     path = Path(path).expanduser().absolute()
     if path.suffix != ".pt2" or path.is_dir():

@@ -143,13 +143,32 @@ def eval_policies(
     task: Task | None = None,
     scene: durable.PathLike | None = None,
 ) -> Standings:
-    """Play every policy from each of `num_episodes` starts, in a hidden order, and say how they compare.
+    """Play every policy from the same starts, in a hidden order, and say how they compare.
 
-    `policies` has a policy, an agent, a `Run` or a checkpoint's path under each name; or it is a list of paths.
-    The episodes and the report go to `output_dir`, by default a new folder under runs/. With `resume`, the trial there
-    goes on until it has `num_episodes` starts. The intervals hold whenever one stops, so `until_winner` may.
-    A robot's cameras are checked against each agent's demonstrations, or the dataset in `scene`, unless that is "off".
     An operator's stop key ends it early. An interrupt or an error loses no trial: `compare(output_dir)` reports them.
+
+    Args:
+        env: One env from `make_env`.
+        policies: A policy, an agent, a `Run` or a checkpoint's path under each name; or a list of paths.
+        num_episodes: The number of starts.
+        max_steps: Cut episodes at this length.
+        output_dir: For the episodes and the report; by default a new folder under runs/.
+        resume: Go on with the trial in `output_dir`, until it has `num_episodes` starts.
+        until_winner: End as soon as there is a winner. The intervals hold whenever one stops.
+        seed: Gives the starts, and not the order.
+        max_videos: The number of starts whose trials are filmed.
+        task: Is given to the policies, as by `rollout`.
+        scene: A dataset to check a robot's cameras against, or "off". By default, each agent's demonstrations.
+
+    Returns:
+        The report, which prints as text: a dict with the `policies`, their `differences`, and any `winner`.
+
+    Example:
+        ```python
+        env = lr.make_env("so101_lift")
+        policies = {"expert": lr.make_expert("so101_lift"), "random": env.rand_action}
+        print(lr.eval_policies(env, policies, num_episodes=2, max_steps=40))
+        ```
     """
     if not isinstance(env, EnvBase) or env.ndim:
         raise ConfigError("A trial plays one env from make_env, and not a batch.")

@@ -35,11 +35,31 @@ EnvRecipe = str | Mapping[str, Any] | Callable[[], Any]
 
 
 class RemoteSampler:
-    """Plays `policy`, as it is when each episode is asked for, on Ray workers, and writes the episodes to `replay`.
+    """Plays a policy on Ray workers, and writes the episodes to a buffer.
 
-    `env` is an id, a mapping of `id` and the options of `make_env`, or a function that makes an env. Without a policy,
-    actions are random. `min_steps` is enough to train on; by default, the buffer's batch size. Ray and the workers
-    start with the first `sample`, and again with the first after `close` or `load_state_dict`.
+    Ray and the workers start with the first `sample`, and again with the first after `close` or `load_state_dict`. If
+    you have called `ray.init` yourself, that connection is used and left open.
+
+    Args:
+        env: An id, a mapping of `id` and the options of `make_env`, or a function that makes an env.
+        policy: Any picklable callable, or None for random actions. Each episode has a module's `state_dict` as it was
+            when the episode was asked for. Anything else, such as `eval` mode, stays as it was when workers started.
+        replay: The buffer.
+        min_steps: Enough steps to train on; by default, the buffer's batch size.
+        seed: Of the first episode, from which the others follow.
+        workers: Each has its own env and its own copy of the policy.
+        address: "HOST:PORT" or "auto" joins a cluster. Without it, a Ray is started on loopback.
+        cpus: Reserved for each worker. A fraction suits an env that mostly waits.
+        gpus: Reserved for each worker. With any, its policy runs on CUDA.
+        ahead: How many episodes may be asked for and not yet written; by default two for each worker.
+        episode_timeout: The seconds after which a worker counts as hung. Its first episode includes making the env.
+
+    Example:
+        ```python
+        replay = lr.ExperienceReplay("remote", capacity=10_000, batch_size=256)
+        with lr.RemoteSampler("so101_lift", None, replay, workers=2) as sampler:
+            print(sampler.get_diagnostics())  # sampler.sample() would start the workers, and wait for 256 steps
+        ```
     """
 
     def __init__(
@@ -81,8 +101,12 @@ class RemoteSampler:
     def sample(self, timeout: float | None = 0) -> int:
         """Write the episodes that have ended, in the order of their seeds, and ask for as many more.
 
-        If none has, it waits up to `timeout` seconds for one, or with None for as long as it takes. Whatever the
-        timeout, it waits while the buffer has fewer than `min_steps`. Returns the number of episodes written.
+        Args:
+            timeout: If none has ended, the seconds to wait for one, or None for as long as it takes. Whatever the
+                timeout, it waits while the buffer has fewer than `min_steps`.
+
+        Returns:
+            The number of episodes written.
         """
         deadline = time.monotonic() + (math.inf if timeout is None else check_number("timeout", timeout, least=0))
         workers, source, _ = self._running or self._start()

@@ -89,7 +89,27 @@ def is_of_an_object(folder: Path) -> bool:
 
 
 def list_cache(root: durable.PathLike | None = None) -> list[CacheEntry]:
-    """What `load_dataset` keeps under `root`, which is ~/.cache/lerobot_rl by default."""
+    """List what `load_dataset` keeps in its cache, apart from downloads from the Hub and derived columns.
+
+    Args:
+        root: The folder of the cache, by default `~/.cache/lerobot_rl`.
+
+    Returns:
+        Entries, each with its `path`, `kind`, `state`, `nbytes`, `sources` and `in_use`. The state is one of these.
+
+        - "current": it would be used again.
+        - "outdated": its source or the import's rules have changed.
+        - "source gone": its source was moved, deleted or unmounted, or was data in memory. The next import may remove
+          it.
+        - "left over": a job was killed.
+
+    Example:
+        ```python
+        demos = lr.load_dataset({"observations": [[0.0], [0.1]], "actions": [[0.1]]}, root="cache")
+        for entry in lr.list_cache("cache"):
+            print(entry.kind, entry.state, entry.nbytes)
+        ```
+    """
     cache = cache_root(root)
     gc.collect()  # a buffer that is no longer referred to may still hold its folder
     with durable.disk_errors(f"list {cache}"):
@@ -105,7 +125,21 @@ def list_cache(root: durable.PathLike | None = None) -> list[CacheEntry]:
 
 
 def prune_cache(root: durable.PathLike | None = None, *, all: bool = False) -> list[CacheEntry]:
-    """Remove the entries that are not current, or with `all` those too; but none that is in use. Returns them."""
+    """Remove the cache's entries that are not current. One that any process has open is never removed.
+
+    Args:
+        root: The folder of the cache, by default `~/.cache/lerobot_rl`.
+        all: Removes the current entries too, and downloads from URLs.
+
+    Returns:
+        The removed entries, as `list_cache` describes them.
+
+    Example:
+        ```python
+        lr.load_dataset({"observations": [[0.0], [0.1]], "actions": [[0.1]]}, root="cache")
+        freed = sum(entry.nbytes for entry in lr.prune_cache("cache"))
+        ```
+    """
     check_flag("all", all)
     unwanted = [entry for entry in list_cache(root) if (all or entry.state != CURRENT) and not entry.in_use]
     return [entry for entry in unwanted if _remove(entry)]

@@ -37,17 +37,41 @@ def convert(
     replace: bool = False,
     **options: Any,
 ) -> list[str]:
-    """Write one or several datasets, merged in order, to a new path. Returns, and prints, what could not be kept.
+    """Write one or several datasets, merged in order, to a new path, which appears whole or not at all.
 
-    A source is whatever `load_dataset` takes, a buffer, a view or a `Mix`.
-    `format` is "buffer", "xarm" (the default for a ".pkl" name), "lerobot" or one from `register_exporter`.
-    `options` are those of the import. `fps` resamples, or gives a rate to a source that has none. `task` replaces
-    every episode's.
-    A LeRobotDataset needs a rate. Video is copied into it and frames become H.264, or all PNG with `video=False`.
-    It has the features of its source, or of the LeRobotDataset in `like`, so that LeRobot can merge the two.
-    Buffers become a buffer exactly as they are, unless an option other than `episodes` or `drop` is given.
-    With `push`, the destination is an id on the Hugging Face Hub, such as "me/lift_cube". A public repository
-    needs `private=False`, and one that holds anything but an earlier push needs `replace=True`.
+    One buffer is copied to a buffer exactly, with its capacity, numbering, edits and unfinished episodes. A merge or a
+    selection of buffers keeps every key, encoded byte and edit. With any other option, or into another format, the
+    import's rules apply and edits are built in.
+
+    A view gives the steps that it selects, with its derived columns and its size of frames, but not its sampling
+    options or transforms. Each stretch of consecutive steps becomes an episode. A `Mix` gives each member that has a
+    share, once. Both are first copied to a temporary buffer beside the destination, which needs that much more disk.
+
+    Args:
+        source: Whatever `load_dataset` takes, a buffer, a view, a `Mix`, or a list of those.
+        destination: A path that does not exist yet; or with `push`, an id such as "me/lift_cube".
+        format: "buffer", "xarm", "lerobot" or a name from `register_exporter`. By default a ".pkl" name means "xarm",
+            and a folder "buffer".
+        fps: Resamples, or gives a rate to a source that has none. A LeRobotDataset needs a rate.
+        task: Replaces every episode's task.
+        video: Whether a LeRobotDataset's cameras are video or PNG images. By default, those of a LeRobotDataset stay as
+            they were, and other frames become H.264.
+        sha256: The checksum of a source that is a URL.
+        like: A LeRobotDataset whose features the export must have, so that LeRobot can merge the two.
+        push: Uploads a LeRobotDataset to the Hugging Face Hub.
+        private: False allows a push to a public repository, and makes a new one public. A private one stays private.
+        replace: Allows a push to delete the files of a repository that holds anything but an earlier push.
+        **options: The import's options, as for `load_dataset`.
+
+    Returns:
+        Phrases that say what could not be kept, which are also printed.
+
+    Example:
+        ```python
+        log = {"observations": [[0.0], [0.1], [0.3]], "actions": [[0.1], [0.2]]}
+        lr.convert(log, "demos", success=True)
+        lr.convert("demos", "buffer.pkl")
+        ```
     """
     for name, flag in {"push": push, "private": private, "replace": replace}.items():
         check_flag(name, flag)

@@ -31,11 +31,55 @@ log = logging.getLogger(__name__)
 def load_dataset(
     path: Source, root: PathLike | None = None, *, sha256: str | None = None, **options: Any
 ) -> ExperienceReplay:
-    """Open a file, folder, glob, URL (with `sha256`), Hub id or "so101_lift", in a format of docs/datasets.md.
+    """Open a dataset, in almost any format, as a read-only `ExperienceReplay`.
 
-    It is converted once, into a cache under `root`; one of our own buffers is opened where it is. A list is merged.
-    Whatever a file could hold, or a DataFrame, may be given in memory instead.
-    `options` are those of the import (`keys`, `cameras`, `episodes`, …) and of sampling (`batch_size`, `sampler`, …).
+    It is converted once into a cache, and the import prints what it found and decided. One of our own buffers is opened
+    where it is, unless an import option is given.
+
+    Args:
+        path: A file, folder, glob or URL; a Hub or Minari id; "so101_lift", for the bundled demonstrations; or a list
+            of sources to merge. It may also be data in memory, such as a dict of arrays or a DataFrame, which is
+            copied.
+        root: The folder of the cache, by default `~/.cache/lerobot_rl`.
+        sha256: The checksum of a download, which a URL needs.
+        **options: The sampling options of `ExperienceReplay`, and the import's options.
+
+    Keyword Args:
+        keys: Gives a key a role, keeps it under a new name, or drops it: `{"u": "action", "obs.depth": None}`. Keys
+            that are given one role are joined in the order written. `{"attrs.x": "per_episode.x"}` keeps a per-episode
+            value.
+        cameras: Keeps only these cameras. With `[]`, no video is needed.
+        episodes: Keeps only these episodes, by the numbers that `inspect` shows. A merge counts from 0 through all its
+            sources.
+        drop: Leaves these episodes out.
+        split: The split of an RLDS dataset, by default "train".
+        partial: Loads the complete episodes of an interrupted LeRobotDataset, or the RLDS shards that are there.
+        crop: `[top, left, height, width]` for all cameras, or a dict of those by camera.
+        resize: `[height, width]`, after the crop. With either, video is decoded and only the raw result is stored.
+        image_max: 1 or 255. Says that numbers in a picture's shape are a picture, on this scale.
+        bgr: Whether the frames are stored with red and blue swapped.
+        episode_length: Ends an episode after this many rows, counted from the start or from a flagged end, and turns
+            off the search for resets. If each episode has a final observation, it is the number of actions.
+        late: Which of "action" and "reward" are stored a row after their observation.
+        early: Which of them are stored a row before it.
+        action_from: For a file without actions, the keys whose next values are the action, such as "state".
+        chunks: Whether several vectors at a step are a chunk of actions, of which the first is taken, or one action.
+        ends: "terminated" or "truncated", for the episode ends that the file does not explain.
+        success: Makes each episode's last step a terminal success, with a reward of 1 if the episode has none.
+        autoreset: Whether the row after each end is only the env's reset.
+        final_reward: The reward of each last step, in a dataset without rewards. RL usually needs `ends="terminated"`
+            too.
+        units: "degrees" or "percent", for an arm's joints where the data does not show which. Our own recordings by
+            joints are converted to it.
+        fps: Resamples to this lower rate, gives a rate to data that has none, or accepts the one that timestamps show.
+        relative: For `fps`, the action's dimensions that add up, or `[]` for none.
+
+    Example:
+        ```python
+        log = {"observations": [[0.0], [0.1], [0.3]], "u": [[0.1], [0.2]]}
+        demos = lr.load_dataset(log, keys={"u": "action"}, success=True, batch_size=4)
+        batch = demos.sample()
+        ```
     """
     dataset = open_dataset(path, root, sha256, **plain(options))
     refuse_non_finite(dataset.store)

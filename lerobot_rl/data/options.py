@@ -15,7 +15,7 @@ from lerobot_rl.robots.units import check_units
 
 @dataclasses.dataclass(frozen=True)
 class ImportOptions:
-    """docs/datasets.md describes each. They are part of the cache's key."""
+    """`load_dataset` describes each. They are part of the cache's key."""
 
     keys: Annotated[Mapping[str, str | None] | None, "rename or drop the file's keys: keys.u=action"] = None
     cameras: Annotated[Sequence[str] | None, "keep only these: cameras=[front,wrist]"] = None

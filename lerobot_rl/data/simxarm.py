@@ -24,10 +24,34 @@ _OPTIONS = ImportOptions(ends="truncated")  # these envs never terminate, which 
 
 
 class SimxarmExperienceReplay(ExperienceReplay):
-    """`root/dataset_id/buffer.pkl` (by default under "data") as a buffer, cached beside that file.
+    """One of the [FOWM project](https://github.com/fyhMer/fowm)'s four xArm datasets, as a buffer.
 
-    It samples uniformly or, with `shuffle=False`, goes through the steps in order. A round-robin `writer` makes it
-    writable: episodes are then added to a copy beside the cache, which is kept and reopened.
+    It reads `root/dataset_id/buffer.pkl`, which you download yourself, and caches it beside that file unless the folder
+    is read-only.
+
+    Args:
+        dataset_id: One of `available_datasets`, such as "xarm_lift_medium".
+        batch_size: The default size of a batch.
+        shuffle: True samples uniformly, and False goes through the steps in order.
+        root: The folder of the datasets, by default "data".
+        pin_memory: Pins batches, for faster copies to a GPU.
+        prefetch: How many batches to prepare on a thread.
+        sampler: A sampler, in place of the one that `shuffle` chooses.
+        collate_fn: Is applied to each batch, before the transform.
+        writer: A TorchRL `RoundRobinWriter` makes it writable. Episodes are then added to a copy beside the cache,
+            which is kept and reopened.
+        transform: Is applied to each batch.
+
+    Example:
+        ```python
+        from pathlib import Path
+
+        file = Path("data/xarm_lift_medium/buffer.pkl")  # a tiny file in place of the download
+        file.parent.mkdir(parents=True)
+        lr.convert({"observations": [[0.0], [0.1], [0.3]], "actions": [[0.1], [0.2]]}, file, success=True)
+
+        batch = lr.SimxarmExperienceReplay("xarm_lift_medium", batch_size=4).sample()
+        ```
     """
 
     available_datasets: ClassVar[list[str]] = [

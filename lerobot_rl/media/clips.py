@@ -1,7 +1,12 @@
 """A stretch of video as its codec's own packets, with a table of which frame each row shows.
 
-A clip is one self-contained byte string, described in docs/format.md. No container is parsed to read it, so a random
-frame costs only its decoding, and nothing in it can name a file or an address.
+A clip is one self-contained byte string. No container is parsed to read it, so a random frame costs only its decoding,
+and nothing in it can name a file or an address.
+
+The format (version 1) is little-endian. A 36-byte header has `clip`, the version (32 bits), the codec's name (8 bytes),
+the height, the width and FFmpeg's codes for colour space and range (16 bits each), and the numbers of packets, rows and
+setup bytes (32 bits each). Then comes a `PACKET` for each packet, in decoding order; the packet that each row shows (32
+bits); the codec's setup bytes; and the packets. Those reach back to the key frame before the first row.
 """
 
 import struct

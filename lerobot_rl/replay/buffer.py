@@ -1,4 +1,8 @@
-"""`ExperienceReplay`: a folder of episodes behind TorchRL's replay buffer interface."""
+"""`ExperienceReplay`: a folder of episodes behind TorchRL's replay buffer interface.
+
+`ExperienceReplay` is the interface to four parts: the `store` has the episodes and their labels, the writer adds to
+them, the storage selects steps and serves their columns, and the pipeline samples those.
+"""
 
 import numbers
 import threading
@@ -60,17 +64,66 @@ _INDEX: Key = ("index",)
 
 
 class ExperienceReplay(BufferBase):
-    """Episodes in a memmapped folder that survives any crash, with each observation stored once.
+    """A TorchRL replay buffer whose episodes are in a memory-mapped folder that survives crashes.
 
-    With a `capacity` in steps, the folder is created if need be and its write lock is taken at once. Without one, an
-    existing folder is opened, and the lock is taken only by a first write; so any process can watch a running one.
-    With None for `root`, the folder is a temporary one that is never synced, and goes when the buffer and its views do.
+    One process at a time holds the write lock. Any number may read, and they see each new episode.
 
-    With `frames="jpeg"`, a new buffer stores images over 128 px on their longer side as JPEG. Without it pixels stay
-    exact. An existing buffer keeps its own setting.
+    Indexing applies every option but the sampler and `collate_fn`. `replay["action"]` reads one key of every step, and
+    `replay[batch["index"]]` reads a batch's steps again: `index` holds step numbers, which are never reused. Where a
+    filter or an edit leaves steps out, an int, a slice or a mask means positions, and an array means step numbers.
 
-    It is the interface to four parts: the `store` has the episodes and their labels, the writer adds to them, the
-    storage selects steps and serves their columns, and the pipeline samples those.
+    Args:
+        root: The folder. None makes a temporary one under `TMPDIR`, which is never synced. That is deleted with the
+            buffer and its views, but a kill leaves it behind.
+        capacity: The most steps that it keeps. With one, the folder is created if need be and the write lock is taken
+            at once. Without one, the folder must exist, and the first write takes the lock.
+        read_only: Refuses to write steps, and never takes the lock.
+        frames: "jpeg" makes a new buffer store images over 128 px on their longer side as JPEG. Without it, pixels stay
+            exact. An existing buffer keeps its own setting.
+        **options: The sampling options, which `view` and `load_dataset` take too.
+
+    Keyword Args:
+        batch_size: The default size of a batch.
+        sampler: One of ours or of TorchRL's, by default `UniformSampler()`. TorchRL's `SliceSampler` needs whole
+            episodes.
+        seed: Fixes the draws. By default it comes from torch's global generator.
+        n_step: Puts `next` up to this many steps ahead, with the discounted reward and `steps_to_next_obs`.
+        gamma: The discount for `n_step` and `returns_to_go`, by default 0.99.
+        offsets: For each key or branch, the relative steps at which to read it: `{"action": range(16)}`. It gains a
+            dimension, and a mask `KEY_is_pad` that is true where the episode's edge is repeated. The next observation
+            gets the same offsets. With `n_step`, the reward and the flags take none.
+        delta_timestamps: As `offsets`, but in seconds. As in LeRobot, a time more than 0.1 ms from a step is refused.
+        frame_stack: Stacks this many of each observation, ending with the current one, and without masks.
+        action_chunk: Adds this many next actions as `action_chunk`, with the mask `action_is_pad`.
+        returns_to_go: True adds the discounted `return_to_go`, which takes 4 to 8 bytes of memory a step. With
+            "continued", an episode that did not terminate repeats its last reward for ever.
+        unfinished: Also draws from the episodes that this buffer object has under way, with our uniform, window and
+            prioritized samplers or TorchRL's `RandomSampler`. `len` counts those steps; indexing, `episodes`,
+            `statistics` and DataLoaders' workers do not. They have a provisional `index`, `episode` and, for a new
+            task, `task_index`. `prefetch` does nothing while there are any.
+        weights: Fixed sampling weights; see `view`.
+        hindsight: A `Hindsight`, which relabels goals.
+        task_order: Numbers `task_index` by this list, with -1 for any other task.
+        exclude: Keys to leave out of batches, under `next` too. They are not read.
+        flat: Joins the vector observations, in the order of their names, into one float32 "observation" after any
+            transform. Cameras stand beside it, and a lone camera is the "observation".
+        transform: A TorchRL transform, which also applies to its keys under `next`; or a function of the batch.
+        collate_fn: Is applied to each batch, before the transform.
+        prefetch: How many batches to prepare on a thread. They may predate the latest writes.
+        pin_memory: Pins batches, for faster copies to a GPU.
+        device: Where batches are delivered.
+
+    Example:
+        ```python
+        episode = next(lr.rollout(lr.make_env("Pendulum-v1"), max_steps=10))
+        with lr.ExperienceReplay("replay", capacity=1000, batch_size=4, n_step=3) as replay:
+            replay.extend(episode, task="Swing up")
+            batch = replay.sample()
+
+        first = replay.episodes()[0]
+        spread = replay.statistics()["action", "std"]
+        assert replay.labels(0).task == "Swing up" and not replay.verify()
+        ```
     """
 
     def __init__(
@@ -123,10 +176,12 @@ class ExperienceReplay(BufferBase):
 
     @property
     def root(self) -> Path:
+        """The buffer's folder."""
         return self.store.root
 
     @property
     def capacity(self) -> int:
+        """The most steps that it keeps. Beyond that, the oldest are evicted."""
         return self._steps.folder.capacity
 
     @property
@@ -146,6 +201,7 @@ class ExperienceReplay(BufferBase):
 
     @property
     def has_rewards(self) -> bool:
+        """Whether its steps have rewards, recorded or derived. Without them, it serves only for imitation."""
         return REWARD in self.schema or REWARD in self._steps.derived
 
     @property
@@ -191,11 +247,12 @@ class ExperienceReplay(BufferBase):
 
     @property
     def num_episodes(self) -> int:
+        """How many finished episodes it serves."""
         return len(self.episode_numbers())
 
     @property
     def episodes_written(self) -> int:
-        """Ever, the evicted ones too. So it is the number that the next episode gets."""
+        """How many episodes were ever stored, including evicted ones. So it is the next episode's number."""
         return self._steps.folder.head.episodes
 
     def episode_numbers(self) -> Sequence[int]:
@@ -207,14 +264,39 @@ class ExperienceReplay(BufferBase):
         return EpisodeSequence(self._steps, self.episode_numbers())
 
     def statistics(self, keys: Sequence[str | Key] | None = None) -> TensorDict:
-        """The exact `mean`, `std`, `min` and `max` over the steps, under each key; for images, per channel."""
+        """The exact `mean`, `std`, `min` and `max` over the steps, under each key; for images, per channel.
+
+        Args:
+            keys: Limits it to these keys.
+        """
         return statistics(self._steps, None if keys is None else [as_key(key) for key in keys])
 
     def table(self, dropped: bool = False, *, frames: bool = True) -> "pd.DataFrame":
-        """A row for each episode, by its number: what happened, measures of its quality, its `flags` and `why`.
+        """A pandas DataFrame with a row for each episode, by its number. It is computed once and kept.
 
-        It is computed once and kept. With `dropped`, those episodes have rows too. With `frames=False` no frame is
-        decoded, so cameras count only where an earlier call has looked at them.
+        Args:
+            dropped: Gives dropped episodes rows too.
+            frames: False decodes no frame, so cameras count only where an earlier call has looked at them.
+
+        Returns:
+            A DataFrame with these columns.
+
+            - `steps`, `interventions`: the steps that its edit keeps, and how many of them an operator drove.
+            - `return` (NaN without rewards), `outcome`, `terminated`, `task`, `edited` and `dropped`.
+            - `idle`: the share of its steps in pauses, which last at least 0.3 s and three steps.
+            - `jerk`: the size of the action's third differences; 1 is usual.
+            - `frozen`: the longest time for which a camera or a key is stuck while the rest moves, as a share.
+            - `black`: the share of its steps at which a camera shows nothing.
+            - `reach`: how far a value leaves the range that four episodes in five stay in, in widths of that range.
+            - `mismatch`: how far the state strays from a linear fit of what the actions do; 1 is usual.
+            - `flags`, `why`: a list of flags, and their reasons.
+            - `source_episode`: its number in the source, only where that differs.
+
+        Example:
+            ```python
+            table = lr.load_dataset("so101_lift", episodes=range(4), cameras=[]).table()
+            print(table[["steps", "outcome", "flags"]])
+            ```
         """
         return table_of(self._steps, dropped=check_flag("dropped", dropped), frames=check_flag("frames", frames))
 
@@ -230,8 +312,33 @@ class ExperienceReplay(BufferBase):
     ) -> torch.Tensor:
         """Write one step, or one step per env. Its episode becomes durable and visible with the step that is `done`.
 
-        Until then a kill costs at most its last second: the next writer keeps the rest as truncated. Row i of a batch
-        continues env i's episode, unless it is false in `("collector", "mask")`.
+        Until then the step is staged on disk, and a kill costs at most the last second: the next writer keeps the rest
+        as truncated. If more steps would be staged than the capacity, the longest episodes are stored as truncated and
+        go on as new ones.
+
+        Args:
+            data: A step, or `[envs]` steps. Row i continues env i's episode, unless it is false in `("collector",
+                "mask")`. A collector's trajectory ids take the place of the rows.
+            stream: Any name that keeps this source's episodes apart from others'.
+            task: The episode's task, a sentence or an integer. The latest value counts.
+            per_episode: Arrays, numbers or texts by name, which are stored once for the episode.
+
+        Returns:
+            The numbers of the steps that were committed.
+
+        Example:
+            ```python
+            episode = next(lr.rollout(lr.make_env("Pendulum-v1"), max_steps=10))
+            replay = lr.ExperienceReplay(None, capacity=1000)
+            for stream in ("left", "middle", "right"):
+                replay.add(episode[0], stream=stream)
+
+            replay.discard("left")
+            replay.cut("middle")
+            replay.flush()
+            assert replay.num_episodes == 2
+            replay.close()
+            ```
         """
         return self._episode_writer.add(self._untransformed(data), stream, EpisodeMetadata.of(task, per_episode))
 
@@ -245,11 +352,26 @@ class ExperienceReplay(BufferBase):
         per_episode: Mapping[str, Any] | None = None,
         update_priority: bool | None = None,  # part of TorchRL's signature; new steps always get the top priority
     ) -> torch.Tensor:
-        """Write `[T]` or `[envs, T]` steps. Episodes that end are durable on return; the rest is staged per `stream`.
+        """Write consecutive steps. Episodes that end are durable on return, and the rest is staged as by `add`.
 
-        Each episode among them gets the `task`, a sentence or an id, and the arrays or texts in `per_episode`.
-        Returns the numbers of the committed steps: none if this `origin`, a `(sender, sequence)`, was stored before.
-        An episode from `rollout`, even sliced or joined, brings its env's data spec, which must fit the buffer's.
+        The first episode fixes the schema. Keys, shapes, dtypes and finiteness are checked before anything changes.
+        After a `KeyboardInterrupt` or a disk error the buffer still works, and uncommitted steps stay staged.
+
+        Where a next observation differs from the following step's observation, the episode is cut as truncated, with a
+        warning. An env that resets itself may give NaN as the last next observation. A terminated step then gets its
+        own observation there; a truncated one is left out, since a loss would bootstrap from it.
+
+        Args:
+            tensordicts: `[T]` or `[envs, T]` steps. An episode from `rollout`, even sliced or joined, brings its env's
+                data spec, which must fit the buffer's. For a task in each env, set `steps["task"]`.
+            stream: Any name that keeps this source's episodes apart from others'.
+            origin: `(sender, sequence)`. An episode with an origin is stored only once, even after its eviction.
+            task: The task of each of these episodes, a sentence or an integer.
+            per_episode: Arrays, numbers or texts by name, which are stored once for each episode.
+            update_priority: Is ignored. New steps always get the highest priority.
+
+        Returns:
+            The numbers of the steps that were committed: none if this `origin` was stored before.
         """
         specs = tagged_specs(tensordicts) if isinstance(tensordicts, TensorDictBase) else []
         if specs:
@@ -268,11 +390,19 @@ class ExperienceReplay(BufferBase):
         admit(self.store, specs, source)
 
     def cut(self, stream: Hashable) -> None:
-        """Commit a stream's unfinished episode, or that of each env in it, as truncated."""
+        """Commit a stream's unfinished episode, or that of each env in it, as truncated.
+
+        Args:
+            stream: As it was given to `add` or `extend`.
+        """
         self._episode_writer.cut(stream)
 
     def discard(self, stream: Hashable = None) -> None:
-        """Drop a stream's unfinished episode, or that of each env in it, so that nothing is left even after a kill."""
+        """Drop a stream's unfinished episode, or that of each env in it, so that nothing is left even after a kill.
+
+        Args:
+            stream: As it was given to `add` or `extend`.
+        """
         self._episode_writer.discard(stream)
 
     def flush(self) -> None:
@@ -282,12 +412,22 @@ class ExperienceReplay(BufferBase):
     def close(self) -> None:
         """Commit unfinished episodes as truncated and give up the write lock, which ends its clients' writing too.
 
-        Reading still works.
+        Reading still works. Leaving a `with` block, dropping the buffer and a normal exit all close it. A signal
+        handler may call `close`, `flush` or `discard`; if it interrupts a write, the call runs when that ends.
         """
         self._episode_writer.close()
 
     def share(self, shared: bool = True) -> Self:
-        """Let copies of this buffer in other processes write as its clients. Stock collectors call this themselves."""
+        """Let copies of this buffer in other processes write as its clients. Stock collectors call this themselves.
+
+        Args:
+            shared: As in TorchRL. False does not close the clients that exist.
+
+        Example:
+            ```python
+            replay = lr.ExperienceReplay("replay", capacity=1000).share()
+            ```
+        """
         if not shared:
             return super().share(False)
         if not self._episode_writer.refusal:
@@ -304,7 +444,11 @@ class ExperienceReplay(BufferBase):
     # Labels and derived columns
 
     def labels(self, episode: int) -> Labels:
-        """The task, the per-episode values and the edits of the episode with this number, even if it is dropped."""
+        """An episode's `task` and `per_episode` values, and its edits: `success`, `reward`, `dropped` and `keep`.
+
+        Args:
+            episode: Its number. It may be a dropped one.
+        """
         return self.store.labels(episode)
 
     def edit(
@@ -320,15 +464,41 @@ class ExperienceReplay(BufferBase):
         trim_idle: bool = False,
         reset: bool = False,
     ) -> Changed:
-        """Correct episodes, as one edit, and return those that changed. This is durable on return, and every process
-        sees it in its next batch. No step is rewritten, so it needs no write lock and works on a read-only buffer.
+        """Correct episodes, as one atomic edit. It is durable on return, and every process sees it in its next batch.
 
-        `episodes` are numbers, of which -1 is the latest; a flag, "flagged" or "unflagged"; or a mask over `table`.
+        No step is rewritten, so it needs no write lock and works on a read-only buffer or a view.
 
-        `success` sets the flags, the end's kind and a sparse reward; `success_at` does so at a recorded
-        `frame_id`, and ends the episode there. `reward` sets the last step's. `keep` is a range of recorded
-        `frame_id`s, and `trim_idle` finds one without the waits at either end. `task=""` removes the task, and
-        `reset` takes back all earlier edits.
+        Rewards are sparse if an episode's ordinary steps all have 0, or all -1, and there is at most one other value. A
+        success then pays that value; failing that, what the buffer's successes most often paid; or else 1 more than an
+        ordinary step. Dense rewards are left alone, with a warning.
+
+        Args:
+            episodes: Episode numbers, of which -1 is the latest; a flag, "flagged" or "unflagged"; or a mask over
+                `table`. After a drop or an eviction, the numbers differ from positions in `episodes()`.
+            success: True makes the last step a terminal success, with the sparse reward. False clears success and that
+                reward on every step, and a successful end becomes truncated.
+            success_at: Ends the episode at this recorded `frame_id`, as a success.
+            reward: The last step's reward.
+            drop: True leaves the episodes out of `len`, batches, statistics and exports. False brings them back.
+            keep: The recorded `frame_id`s to keep. A new end is truncated, so add `success=True` if it trims off a
+                success.
+            task: The new task. "" removes it.
+            trim_idle: Trims off the waits at the start and the end.
+            reset: First takes back all earlier edits.
+
+        Returns:
+            The episodes that changed.
+
+        Example:
+            ```python
+            replay = lr.ExperienceReplay("replay", capacity=1000)
+            replay.extend(next(lr.rollout(lr.make_env("Pendulum-v1"), max_steps=10)))
+
+            replay.edit(0, keep=range(2, 8), task="Swing up")
+            replay.undo()
+            replay.redo()
+            assert len(replay) == 6 and replay.history()[0].in_force
+            ```
         """
         request = Request(
             task=task, success=success, reward=reward, drop=drop, keep=keep, reset=reset, success_at=success_at
@@ -363,16 +533,36 @@ class ExperienceReplay(BufferBase):
         per_step: bool = False,
         trust_producer: bool = False,
     ) -> None:
-        """Serve a column that is computed once, kept on disk under `producer`, and extended as episodes arrive.
+        """Serve a column that is computed once, kept on disk, and extended as episodes arrive or are edited.
 
-        For a key under "observation", `compute` gets an episode's `[T + 1]` observations, and batches get the result
-        on both sides. For any other key it gets the `[T]` episode. A recorded key is shadowed, never changed.
-        `compute` sees the columns that were derived before this one, and only the keys that it uses are read.
-        `per_step` promises that each row of the result depends on its own row alone, so that a long episode can be
-        given in pieces, and short ones together.
+        A recorded key of the same name is shadowed, never changed. Views serve their buffer's columns, but one that is
+        derived on a view is served only there. A read-only folder's columns go to `~/.cache/lerobot_rl/derived`.
 
-        The column is computed again if the function's code, or a constant or weight that it refers to, has changed.
-        `trust_producer` promises that `producer` changes with all of those, so they are not looked at.
+        The column is computed again if the function's code, or a constant or weight that it refers to, has changed;
+        installed libraries and files that it reads are not looked at. The function runs on the thread that next reads
+        the buffer, and may not read the buffer itself, so fetch things like `statistics()` beforehand.
+
+        Args:
+            key: Under "observation", `compute` gets an episode's `[T + 1]` observations, and batches get the result on
+                both sides. For any other key it gets the `[T]` episode.
+            compute: Returns a row for each step. It sees edits, the view's resized frames and earlier columns, but
+                never one of its own key. Only the keys that it uses are read; indexing or copying the episode uses them
+                all. Without it, only stored values are served.
+            producer: The name under which the column is kept.
+            per_step: Promises that each row of the result depends on its own step alone, so that a long episode can be
+                given in pieces, and short ones together.
+            trust_producer: Promises that `producer` changes whenever the function does, so the function is not looked
+                at.
+
+        Example:
+            ```python
+            replay = lr.ExperienceReplay("replay", capacity=1000)
+            replay.extend(next(lr.rollout(lr.make_env("Pendulum-v1"), max_steps=10)))
+
+            replay.derive("effort", lambda episode: episode["action"].square(), producer="squared torque")
+            effort = replay.sample(4)["effort"]
+            replay.delete_derived("effort", producer="squared torque")
+            ```
         """
         self._steps.derive(as_key(key), compute, producer, per_step=per_step, trusted=trust_producer)
 
@@ -381,6 +571,12 @@ class ExperienceReplay(BufferBase):
         return column.arguments if column else None
 
     def delete_derived(self, key: str | Key, *, producer: str) -> None:
+        """Stop serving a derived column, and delete it from the disk. Other processes follow at the next episode.
+
+        Args:
+            key: As it was given to `derive`.
+            producer: As it was given to `derive`.
+        """
         self._steps.delete_derived(as_key(key), producer)
 
     # Sampling
@@ -395,7 +591,20 @@ class ExperienceReplay(BufferBase):
         timeout: float | None = None,
         cancel_event: threading.Event | None = None,
     ) -> Any:
-        """A batch of `[batch_size]` steps, or `[batch_size, length]` with a window sampler, that the caller owns."""
+        """Draw a batch of `[batch_size]` steps, or `[batch_size, length]` with a window sampler.
+
+        The batch is yours to keep. In windows, a camera's `observation` and `next` share their frames, so clone one
+        before you change it in place. Batches also have the `is_init`, `step_count` and `("collector", "traj_ids")`
+        that TorchRL's transforms and collectors would add.
+
+        Args:
+            batch_size: By default, the buffer's.
+            return_info: Also returns a dict of `index` and whatever else the sampler added.
+            include_info: False leaves those keys out of the batch.
+            wait: Waits until there is something to sample, rather than raising an error.
+            timeout: The most seconds to wait, after which it raises `TimeoutError`.
+            cancel_event: Ends the wait when it is set.
+        """
         count = self._count(batch_size)
         # Given an event, TorchRL polls, which notices other processes' writes too.
         if wait and not self.wait_until_sampleable(count, timeout, cancel_event or threading.Event()):
@@ -443,7 +652,18 @@ class ExperienceReplay(BufferBase):
         return self._read_at(positions, numbered=False)
 
     def as_dataset(self, *, num_batches: int | None = None) -> BatchDataset:
-        """For `DataLoader(…, batch_size=None)`: `num_batches` among its workers, or an epoch, or batches for ever."""
+        """The sampler's batches as an iterable dataset, for `DataLoader(…, batch_size=None)`.
+
+        Args:
+            num_batches: How many, among all its workers. By default one epoch, or batches for ever if there are no
+                epochs.
+
+        Example:
+            ```python
+            demos = lr.load_dataset({"observations": [[0.0], [0.1]], "actions": [[0.1]]}, batch_size=4)
+            batches = list(demos.as_dataset(num_batches=2))
+            ```
+        """
         self._count(None)
         count = None if num_batches is None else check_count("num_batches", num_batches, least=0)
         return BatchDataset(self, count)
@@ -453,6 +673,14 @@ class ExperienceReplay(BufferBase):
 
         Its `add`, `extend`, `discard`, `flush` and `close` make the same promises as this buffer's own, for as long as
         a writer has the folder open. Each copy stages its own unfinished episodes.
+
+        Example:
+            ```python
+            replay = lr.ExperienceReplay("replay", capacity=1000)
+            with replay.client() as client:  # usually in another process
+                client.extend(next(lr.rollout(lr.make_env("Pendulum-v1"), max_steps=10)))
+            assert len(replay) == 10
+            ```
         """
         self._episode_writer.admit_clients()
         inverted = [each.clone() for each in flatten(self.transform) if getattr(each, "in_keys_inv", None)]
@@ -462,7 +690,23 @@ class ExperienceReplay(BufferBase):
     # Priorities
 
     def update_priority(self, index: Any, priority: Any) -> None:
-        """Set priorities by a batch's `index`. A window takes the highest of its steps' priorities."""
+        """Set priorities, if the sampler takes them. Those of steps that have since been evicted are ignored.
+
+        Args:
+            index: A batch's `index`.
+            priority: One for each sample. A window takes the highest of its steps'.
+
+        Example:
+            ```python
+            log = {"observations": [[0.0], [0.1], [0.3]], "actions": [[0.1], [0.2]]}
+            demos = lr.load_dataset(log, sampler=lr.PrioritizedSampler())
+            batch = demos.sample(4)
+            batch["td_error"] = batch["action"].abs()
+
+            demos.update_priority(batch["index"], batch["td_error"])
+            demos.update_tensordict_priority(batch)  # the same
+            ```
+        """
         sampler = self.sampler
         if not takes_priorities(sampler):
             return
@@ -473,7 +717,11 @@ class ExperienceReplay(BufferBase):
         self._pipeline.update_priority(sampler, index, priority)
 
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
-        """Take priorities from the `td_error` that TorchRL's losses write into a batch."""
+        """Take priorities from the `td_error` that TorchRL's losses write into a batch.
+
+        Args:
+            data: The batch, with its `index`.
+        """
         if takes_priorities(self.sampler):
             self.update_priority(data["index"], masked_priority(data, self.priority_key))
 
@@ -488,17 +736,33 @@ class ExperienceReplay(BufferBase):
         crop: Sequence[int] | Mapping[Any, Any] | None = None,
         **options: Unpack[SampleOptions],
     ) -> "ExperienceReplay":
-        """A read-only buffer over the same files that follows later writes.
+        """A read-only buffer over the same files, which follows later writes.
 
-        It starts with this buffer's options and priorities.
+        It starts with this buffer's options and priorities. Windows, later offsets and n-step returns stay within
+        consecutive selected steps. Earlier offsets, burn-in, returns-to-go and goals use the whole episode.
 
-        `where` is "intervention", "success", or a function from an episode without its frames to one bool, or one
-        per step. Windows, chunks and n-step returns stay within consecutive selected steps. `task` keeps the
-        episodes of one task, or of any in a list. A flag, "flagged", "unflagged" or a mask over `table` keeps the
-        episodes that it selects now. `weights` has a number for each step or each episode, to sample in proportion to.
+        Args:
+            where: "intervention", "success", or a function from an episode without its frames to one bool, or one per
+                step. The names are far quicker. A flag, "flagged", "unflagged", episode numbers or a mask over `table`
+                keeps the episodes that it selects now.
+            task: Keeps the episodes of one task, or of any in a list.
+            resize: `[height, width]`, or one number for a square. Frames then come from a raw copy at that size, which
+                is built now, kept on disk, and extended as episodes arrive.
+            crop: `[top, left, height, width]`, or a dict of those by camera, which is applied before `resize`.
+            **options: The sampling options of `ExperienceReplay`.
 
-        With `resize=[height, width]` or `crop=[top, left, height, width]`, which may be a dict by camera, frames come
-        from a raw copy at that size. The copy is built now, kept on disk, and extended as episodes arrive.
+        Keyword Args:
+            weights: Draws each step in proportion to its weight: a Series by episode number, or an array with an entry
+                for each row of `table()` or for each step. Steps that are written later are never drawn. It needs the
+                uniform or the window sampler, and does not affect `statistics`. Further views inherit it, unless they
+                are given None.
+
+        Example:
+            ```python
+            demos = lr.load_dataset("so101_lift", episodes=range(4), cameras=[])
+            batch = demos.view("success", action_chunk=8).sample(16)
+            training, validation = demos.split(0.25)
+            ```
         """
         filters = [] if where is None else [filter_of(self, where)]
         if task is not None:
@@ -547,7 +811,12 @@ class ExperienceReplay(BufferBase):
         return options
 
     def split(self, validation: float, *, seed: int = 0) -> tuple["ExperienceReplay", "ExperienceReplay"]:
-        """Training and validation views that share no episode. An episode stays on its side as the buffer grows."""
+        """Training and validation views that share no episode. An episode stays on its side as the buffer grows.
+
+        Args:
+            validation: The share of episodes to hold out. They are evenly spaced.
+            seed: Chooses which.
+        """
         if not (isinstance(validation, numbers.Real) and 0 < validation < 1):
             raise ConfigError(f"validation must be a share between 0 and 1, not {validation!r}.")
         phase = np.random.default_rng(check_seed(seed)).random()
@@ -557,18 +826,48 @@ class ExperienceReplay(BufferBase):
     # State, and other processes
 
     def state_dict(self) -> dict[str, Any]:
-        """The sampling state and a reference to the folder. No step is copied: the folder is already durable."""
+        """The sampling state and a reference to the folder. No step is copied: the folder is already durable.
+
+        Example:
+            ```python
+            demos = lr.load_dataset({"observations": [[0.0], [0.1], [0.3]], "actions": [[0.1], [0.2]]})
+            state = demos.state_dict()
+            demos.dumps("sampling")
+            drawn = demos.sample(8)["index"]
+
+            demos.load_state_dict(state)
+            assert demos.sample(8)["index"].equal(drawn)
+            demos.loads("sampling")
+            assert demos.sample(8)["index"].equal(drawn)
+            ```
+        """
         return sampler_state.capture(self, self._pipeline, self._stock_generator)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Restore sampling, keeping any later episodes. A new, empty buffer first copies the steps referred to."""
+        """Restore sampling, keeping any later episodes.
+
+        A new, empty buffer of the same capacity first copies the steps referred to, if none has been evicted. With
+        `prefetch`, the sampled steps are restored exactly, but a random transform's draws are not.
+
+        Args:
+            state_dict: From a buffer with the same kind of sampler, filter and transform.
+        """
         sampler_state.restore(self, self._pipeline, self._stock_generator, state_dict)
 
     def dumps(self, path: PathLike) -> None:
-        """Save `state_dict`. A temporary buffer's steps would not outlast it, so those are copied too."""
+        """Save `state_dict`. A temporary buffer's steps would not outlast it, so those are copied too.
+
+        Args:
+            path: The folder to save it in.
+        """
         sampler_state.write(Path(path), self.state_dict(), self._steps.folder)
 
     def loads(self, path: PathLike) -> None:
+        """Restore what `dumps` saved, as `load_state_dict` does.
+
+        Args:
+            path: The folder that it was saved in.
+        """
         self.load_state_dict(sampler_state.read(Path(path)))
 
     def set_sampler(self, sampler: stock.Sampler) -> stock.Sampler:

@@ -28,10 +28,27 @@ _IMPLIED: dict[Key, int] = {("priority_weight",): 1, STEPS_TO_NEXT: 1, MASK: Tru
 
 
 class Mix:
-    """Samples `members` in the proportions `shares`, which may be assigned at any time.
+    """Samples several buffers in exact proportions, such as half demonstrations and half online data.
 
-    A batch holds the members' samples in order, with the keys they all have and `member`, the position of each
-    sample's buffer. A member with nothing to sample yields its share to the others.
+    A batch holds the members' samples in order, with the keys they all have and `member`, the position of each sample's
+    buffer. A member with nothing to sample yields its share to the others.
+
+    Args:
+        members: Buffers or views with the same observations and actions.
+        shares: Their proportions, by default equal. Counts are rounded so that these are exact over time.
+        batch_size: The default size of a batch.
+
+    Example:
+        ```python
+        demos = lr.load_dataset("so101_lift", episodes=range(4), cameras=[])
+        mix = lr.Mix([demos.view([0, 1]), demos.view([2, 3])], shares=[0.75, 0.25])
+        batch = mix.view(n_step=3).sample(8)
+        assert batch["member"].sum() == 2
+
+        training, validation = mix.split(0.5)
+        mean = training.statistics()["action", "mean"]
+        mix.load_state_dict(mix.state_dict())
+        ```
     """
 
     def __init__(
@@ -57,6 +74,7 @@ class Mix:
 
     @property
     def shares(self) -> Sequence[float]:
+        """The members' proportions, which add up to 1. They may be assigned at any time."""
         return tuple(self._shares.tolist())
 
     @shares.setter
@@ -80,6 +98,7 @@ class Mix:
 
     @property
     def num_episodes(self) -> int:
+        """How many episodes the members have together."""
         return sum(member.num_episodes for member in members_of(self))
 
     @property
@@ -87,7 +106,11 @@ class Mix:
         return any(member.has_transforms for member in members_of(self))
 
     def view(self, **options: Any) -> "Mix":
-        """A mix of the members' views with these options, in the same shares. Each gets a `seed` of its own."""
+        """A mix of the members' views, in the same shares.
+
+        Args:
+            **options: As for `ExperienceReplay.view`. Each member gets a `seed` of its own.
+        """
         views = []
         for number, member in enumerate(members_of(self)):
             own = options if options.get("seed") is None else options | {"seed": options["seed"] + number}
@@ -95,7 +118,14 @@ class Mix:
         return Mix(views, self.shares, batch_size=options.get("batch_size", self.batch_size))
 
     def split(self, validation: float, *, seed: int = 0) -> tuple["Mix", "Mix"]:
-        """As a buffer's. A member with too few episodes for both sides has them all on the training side."""
+        """Training and validation mixes that share no episode.
+
+        A member with too few episodes for both sides has them all on the training side.
+
+        Args:
+            validation: The share of each member's episodes to hold out.
+            seed: Chooses which.
+        """
         sides = []
         for member in members_of(self):
             training, held_out = member.split(validation, seed=seed)
@@ -104,7 +134,11 @@ class Mix:
         return Mix(trainings, self.shares, batch_size=self.batch_size), Mix(held_outs, self.shares)
 
     def statistics(self, keys: Sequence[str | Key] | None = None) -> TensorDict:
-        """As a buffer's, with each member counted by its share."""
+        """As a buffer's, with each member counted by its share.
+
+        Args:
+            keys: Limits it to these keys.
+        """
         return _mixed_statistics(self, lambda member: member.statistics(keys))
 
     def __len__(self) -> int:
@@ -118,6 +152,11 @@ class Mix:
         return f"Mix({list(self.members)}, shares={[round(share, 4) for share in self.shares]})"
 
     def sample(self, batch_size: int | None = None) -> TensorDictBase:
+        """Draw a batch, of which each member supplies its share.
+
+        Args:
+            batch_size: By default, the mix's.
+        """
         total = self.batch_size if batch_size is None else batch_size
         check_count("batch_size", total)
         assert total
@@ -138,13 +177,27 @@ class Mix:
         return type(parts[0][1])(joined, batch_size=(total, *shapes.pop()), device=parts[0][1].device)
 
     def update_tensordict_priority(self, batch: TensorDictBase) -> None:
-        """Send each sample's `td_error` to the buffer that it came from."""
+        """Send each sample's `td_error` to the buffer that it came from.
+
+        Args:
+            batch: A batch of this mix, with its `index` and `member`.
+
+        Example:
+            ```python
+            demos = lr.load_dataset({"observations": [[0.0], [0.1], [0.3]], "actions": [[0.1], [0.2]]})
+            mix = lr.Mix([demos, demos.view(sampler=lr.PrioritizedSampler())])
+            batch = mix.sample(4)
+            batch["td_error"] = batch["action"].abs()
+            mix.update_tensordict_priority(batch)
+            ```
+        """
         origins = batch["member"].reshape(len(batch), -1)[:, 0]
         for number, member in enumerate(self.members):
             if (own := origins == number).any():
                 member.update_tensordict_priority(batch.select("index", member.priority_key, MASK, strict=False)[own])
 
     def state_dict(self) -> dict[str, Any]:
+        """The shares, the order of the tasks, and each member's sampling state."""
         members = [member.state_dict() for member in self.members]
         return {
             "shares": self._shares.tolist(),
@@ -154,6 +207,11 @@ class Mix:
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restore the shares and each member's sampling.
+
+        Args:
+            state_dict: From a mix with as many members.
+        """
         if len(state_dict["members"]) != len(self.members):
             raise ConfigError(f"This state has {len(state_dict['members'])} members, not {len(self.members)}.")
         for member, state in zip(self.members, state_dict["members"], strict=True):

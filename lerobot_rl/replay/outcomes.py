@@ -1,6 +1,16 @@
 """The one definition of an episode's outcome: success, failure or unjudged.
 
 A person's word comes first, whether it was a key as the episode ended or an edit afterwards. Then the record decides.
+The first of these that applies counts:
+
+1. An edit's `success`.
+2. The per-episode value `judgement`, if it is "success" or "failure" from an operator's key.
+3. A success flag on a step that is kept.
+4. It is unjudged if its success was trimmed off, or its `judgement` says so because the hardware could not tell.
+5. An arm's recording without a `judgement` that ends unrewarded is a person's failure if it is terminated, and unjudged
+   if they were driving.
+6. An episode of an export or a merge keeps the outcome that it had in its source.
+7. It is a failure if the data has rewards and some loaded episode was recorded as a success, and otherwise unjudged.
 """
 
 import dataclasses

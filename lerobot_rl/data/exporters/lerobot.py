@@ -1,4 +1,14 @@
-"""Episodes as a LeRobotDataset v3.0."""
+"""Episodes as a LeRobotDataset v3.0.
+
+Two files of ours, both of version 1, hold what the format has no place for. LeRobot ignores them.
+
+- `meta/lerobot_rl.json` has the data spec's `units`, `cameras`, `env`, `joint_limits` and `joint_zeros`, and `robot` if
+  that is not the `robot_type`.
+- `meta/lerobot_rl_episodes.json` has lists with an entry for each episode: `length`, and any of `terminated`, `success`
+  and `judgement` that the columns do not show. An entry applies only to an episode of that length.
+
+A buffer that was made from a LeRobotDataset keeps that dataset's features under `lerobot_layout` in its metadata.
+"""
 
 import contextlib
 import dataclasses

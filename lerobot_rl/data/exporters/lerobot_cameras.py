@@ -1,4 +1,8 @@
-"""How a colour or depth camera is stored in a LeRobotDataset: as video or as images, and in which unit."""
+"""How a colour or depth camera is stored in a LeRobotDataset: as video or as images, and in which unit.
+
+Depth from LeRobot's depth video becomes lossless 12-bit video with the source's range, or with `video=False` images in
+metres. Any other depth, which is an `[H, W]` observation with "depth" in its name, becomes lossless images.
+"""
 
 import dataclasses
 import io

@@ -1,4 +1,8 @@
-"""One camera's video files in a LeRobotDataset. Imported video is copied, and all other frames are encoded."""
+"""One camera's video files in a LeRobotDataset. Imported video is copied, and all other frames are encoded.
+
+Imported video is re-encoded only if it was resampled, is HEVC, or is cut between frames that depend on each other.
+Video with an odd side is written as 4:4:4, which LeRobot reads but some players do not.
+"""
 
 from pathlib import Path
 from typing import Any

@@ -2,6 +2,10 @@
 
 Whether an episode without a success is a failure depends on the rest of its dataset. So wherever the export's own
 flags and rewards would say otherwise than the source does, the episode gets a `judgement`.
+
+Where no person judged, its text is "failure in its source" or "unjudged in its source". A buffer keeps it as a
+per-episode value, an xArm pickle as `["per_episode"]["judgement"]` with a text for each step, and a LeRobotDataset in
+`meta/lerobot_rl_episodes.json`.
 """
 
 import contextlib

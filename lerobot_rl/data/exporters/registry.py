@@ -49,10 +49,26 @@ class Exporter:
 def register_exporter(
     name: str, write: Callable[[ExperienceReplay, Path], Iterable[str] | None], *, suffix: str | None = None
 ) -> None:
-    """Teach `convert` a format, which is chosen by `format=name` or by a destination that ends with `suffix`.
+    """Teach `convert` to write a format.
 
-    `write(dataset, path)` gets the sources as one read-only buffer, and makes a file or a folder at `path`. It may
-    return phrases that say what it could not keep. The destination appears only once `write` has returned.
+    Args:
+        name: Chooses it, as `format=name`.
+        write: `write(dataset, path)` gets the sources as one read-only buffer, with the import's options applied, and
+            makes a file or a folder at `path`. It may return phrases that say what it could not keep. The destination
+            appears only once it has returned.
+        suffix: A destination whose name ends with this gets the format by default.
+
+    Example:
+        ```python
+        import numpy as np
+
+        def write_actions(dataset, path):
+            np.savetxt(path, dataset["action"])
+            return ["everything but the actions"]
+
+        lr.register_exporter("actions", write_actions, suffix=".actions")
+        lr.convert({"observations": [[0.0], [0.1]], "actions": [[0.1]]}, "demos.actions")
+        ```
     """
 
     def write_from_buffer(export: Export, draft: Path) -> list[str]:

@@ -1,4 +1,7 @@
-"""Episodes as the flat dict of arrays that the xArm datasets use."""
+"""Episodes as the flat dict of arrays that the xArm datasets use.
+
+The layout stores each frame twice and raw, and needs as much disk again while it is written.
+"""
 
 import contextlib
 import itertools

@@ -1,4 +1,8 @@
-"""CSV and TSV as loggers and spreadsheets save them. The first lines show the dialect, and pyarrow parses the rest."""
+"""CSV and TSV as loggers and spreadsheets save them. The first lines show the dialect, and pyarrow parses the rest.
+
+Cells may be separated by commas, semicolons, tabs, bars or spaces. A file may have decimal commas, an unnamed index,
+titles, a row of units and empty rows. A repeated header begins a new episode.
+"""
 
 import collections
 import csv

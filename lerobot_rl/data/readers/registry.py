@@ -52,13 +52,28 @@ def register_reader(
     *,
     metadata: Metadata | None = None,
 ) -> None:
-    """Teach `load_dataset` a format. `matches` is a suffix such as ".csv", or a test of a file or folder.
+    """Teach `load_dataset` to read a format. Your readers are tried before the built-in ones, the latest first.
 
-    `read(path)` yields one dict of arrays per episode, in any spelling that a pickle could have, and may be called
-    more than once. The name is part of the cache's key: change it when the reader changes.
+    Args:
+        name: Is part of the cache's key, so change it when the reader changes.
+        matches: A suffix such as ".log", or a function that tests the path of a file or folder.
+        read: `read(path)` yields a dict of arrays for each episode, with any keys that a pickle could have. It may be
+            called more than once. In a folder, it must skip the file `lerobot_rl.labels`.
+        metadata: A dict, or a function from the path to one, with any of `fps`, `robot`, `names` and `units`. The last
+            two are dicts by the episodes' own keys, with an entry for each dimension; one unit may stand for all.
 
-    `metadata` is a dict, or a function from the path to one, with any of `fps`, `robot`, `names` and `units`. The
-    last two are dicts by the episodes' own keys, with an entry for each dimension; one unit may stand for all.
+    Example:
+        ```python
+        import numpy as np
+
+        def read_run(path):
+            table = np.loadtxt(path)
+            yield {"observations": table[:, :2], "actions": table[:, 2:]}
+
+        lr.register_reader("lab run", ".labrun", read_run, metadata={"fps": 30, "units": {"actions": "degrees"}})
+        np.savetxt("first.labrun", np.arange(12).reshape(4, 3))
+        demos = lr.load_dataset("first.labrun")
+        ```
     """
     test = _has_suffix(matches) if isinstance(matches, str) else matches
     READERS.register(name, Reader(test, CustomReader(name, read, metadata)))

@@ -1,6 +1,8 @@
 """Replay buffers as libraries save them: allocated in full, written in a circle, and by several envs at once.
 
 The rules go by what the fields are called and what the rows hold, never by the buffer's class.
+
+Stable-Baselines3's `optimize_memory_usage` overwrites the observation after each end, and does not mark time limits.
 """
 
 import numbers

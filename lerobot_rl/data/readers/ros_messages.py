@@ -1,4 +1,8 @@
-"""What a ROS message holds for a step: named numbers, or a picture. Its fields decide, so custom types work too."""
+"""What a ROS message holds for a step: named numbers, or a picture. Its fields decide, so custom types work too.
+
+A message with joint names gives their positions, and a trajectory those of its last point. A `TFMessage` gives each
+child frame's translation and rotation from its parent. Any other gives all its numbers but the header and covariances.
+"""
 
 import dataclasses
 import functools

@@ -1,4 +1,8 @@
-"""A table with a column for each dimension, whichever file held it, as the columns that the import's rules know."""
+"""A table with a column for each dimension, whichever file held it, as the columns that the import's rules know.
+
+A file is read whole. An empty cell in a column that is used is refused, except for the action and reward of a row that
+holds only the first or the final observation, and a flag that is written only where it is set.
+"""
 
 import collections
 import dataclasses

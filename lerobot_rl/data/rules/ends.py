@@ -1,4 +1,15 @@
-"""Where episodes end, and whether by a true terminal or a time limit."""
+"""Where episodes end, and whether by a true terminal or a time limit.
+
+An episode ends at an end flag, at a change of episode, and at a jump, where a next observation differs from the
+following observation. A flag inside an episode is ignored if it is in a run of flags that reaches the last step; if the
+source numbers its episodes or shows their changes; or if the next observation carries on, in one trajectory of a list
+or in a file where most jumps are flagged. Any other flag ends the episode, because D4RL's `qlearning_dataset` and
+others carry on across a true terminal.
+
+A terminal is shown by the first of these that the file has: `terminated`, or `terminals` beside another end flag; a 0
+in `masks` or `not_dones`; the lack of `timeouts` or `truncated`; a success. `survey` decides the other ends. An end at
+a jump is always truncated. LeRobot 1.x sets `next.done` at every end, so there it counts as no flag.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 

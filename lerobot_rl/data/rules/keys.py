@@ -1,4 +1,9 @@
-"""Which of a recording's keys means what."""
+"""Which of a recording's keys means what.
+
+Keys may be singular or plural, in any case, dotted or nested. Single letters, such as `s`, `a` and `r`, are not
+trusted; the error offers the `keys=` for them. SERL's `intervene_action` becomes the action and marks an intervention,
+as does being in a `demo_buffer` folder.
+"""
 
 import functools
 import re

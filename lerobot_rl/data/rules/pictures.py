@@ -1,4 +1,15 @@
-"""Whether a column is a picture. The user's option decides, then what the file declares, then what the values prove."""
+"""Whether a column is a picture. The user's option decides, then what the file declares, then what the values prove.
+
+For values in a picture's shape, the first of these that applies decides:
+
+1. uint8 or an encoded image is a picture.
+2. What is named as a measurement, such as `points` or `tactile`, stays numbers.
+3. With `image_max=`, it is a picture.
+4. What the file declares with another dtype than `image` or `video`, or one of our buffers holds, stays numbers.
+5. What is named as a picture is one, and is refused unless it runs from 0 to 1 or to 255.
+6. What is named as a viewpoint, such as `wrist`, is a picture if it runs from 0 to 1 or to 255.
+7. Anything else is a picture if each value is one of a byte's 256 shades, so that nothing is rounded.
+"""
 
 import numpy as np
 

@@ -2,6 +2,13 @@
 
 A column that is stored a row late has no true value in an episode's first row. Most formats put a filler there, a
 zero or a NaN, and that is the evidence. `steps` applies the result.
+
+- DrQ, ExORL, V-D4RL and DreamerV2 have `discount` or `step_type`, and fillers as the first action and reward. Both are
+  late. Other logs of dm_env have a filler as the first reward only, and only that is late.
+- DreamerV3 has `is_first`, `is_last` and `is_terminal`, no `discount`, and a first reward of 0. The reward is late.
+- TD-MPC2 has fillers as every first action and reward, and as no other action. Both are late.
+- LIBERO is known by its attributes. Both are late with no filler, so the first action is left out.
+- In OGBench's compact layout and TF-Agents neither is late, but the last row holds only the final observation.
 """
 
 import dataclasses

@@ -1,4 +1,9 @@
-"""From the episodes' measures to their flags, each with its reason. docs/guides/curate.md states the rules."""
+"""From the episodes' measures to their flags, each with its reason.
+
+An episode stands out if a measure is both some robust deviations from the median of its task and some ratio of it; each
+rule below gives its two numbers. Each entry is measured in its own range, so units do not matter. Dropped episodes
+still count towards what is usual, so dropping the flagged ones flags no others. Depth and point maps are not judged.
+"""
 
 import collections
 import json

@@ -1,4 +1,8 @@
-"""What has been worked out for a buffer's table, on disk. Whatever is missing, damaged or outdated is computed anew."""
+"""What has been worked out for a buffer's table, on disk. Whatever is missing, damaged or outdated is computed anew.
+
+The files are `NAME.frames.npz`, `NAME.measures.npz` and `NAME.flags.npz`, beside the derived columns. The `stamp` in
+each is JSON, with the format, its version, and the buffer's id and commit.
+"""
 
 import json
 import logging

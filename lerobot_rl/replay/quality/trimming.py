@@ -1,4 +1,9 @@
-"""The edits that take the idle steps off the start and the end of episodes."""
+"""The edits that take the idle steps off the start and the end of episodes.
+
+A pause in the middle stays, and so does an episode that never moves. A success that was marked at the last step moves
+to the new end, with its reward. Only the action and the state are judged, so a wait in which just a camera sees
+movement is trimmed.
+"""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING

@@ -30,18 +30,32 @@ _OUTCOMES = (REWARD, SUCCESS, TERMINATED, TRUNCATED, DONE)
 
 
 class Hindsight:
-    """Gives `share` of the samples a goal that was achieved in their episode, and the reward for that goal.
+    """Hindsight experience replay: gives some samples a goal that their episode achieved, and that goal's reward.
+
+    Nothing is stored. The reward is summed over `n_step` up to any new termination, and the sample is a success if it
+    is as high as at the goal itself. A recorded termination stays, unless it came from reaching the old goal, when it
+    becomes a truncation. A window or a stack has one goal throughout. It cannot be combined with `returns_to_go`.
 
     Args:
         reward: A Gymnasium goal env, wrapped or from `make_env`, whose `compute_reward` and `compute_terminated` are
-            used. Or a function: of `(achieved, desired)`, which gets tensors, or of Gymnasium's
-            `(achieved, desired, info)`, which gets NumPy arrays and the action in `info`. It is given whole batches,
-            or single steps if it cannot answer for each step of a batch.
-        share: Of the samples, on average.
-        strategy: Where the goal is from: a "future" step, the "final" one, or any of the "episode".
+            used. Or a function: of `(achieved, desired)`, which gets tensors, or of Gymnasium's `(achieved, desired,
+            info)`, which gets NumPy arrays and the action in `info`. It is given whole batches, or single steps if it
+            cannot answer for each step of a batch.
+        share: The share of the samples that are relabelled, on average.
+        strategy: Where the goal is from: this or a "future" step, the "final" one, or any of the "episode".
         terminated: A function like `reward`, for a task that ends at its goal.
-        achieved: The observation that says which goal has been reached.
+        achieved: The observation that says which goal has been reached. It may be derived.
         desired: The observation that is replaced.
+
+    Example:
+        ```python
+        def reward(achieved, desired):
+            return -(achieved - desired).norm(dim=-1)
+
+        goals = {"achieved_goal": [[0.0], [0.1], [0.3]], "desired_goal": [[1.0]] * 3}
+        log = {"observations": goals, "actions": [[0.1], [0.2]], "rewards": [-0.9, -0.7]}
+        batch = lr.load_dataset(log, hindsight=lr.Hindsight(reward, strategy="final")).sample(4)
+        ```
     """
 
     def __init__(

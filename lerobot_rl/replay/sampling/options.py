@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class SampleOptions(TypedDict, total=False):
-    """How a buffer samples. None of it is stored in the folder. docs/replay.md describes each option."""
+    """How a buffer samples. None of it is stored in the folder. `ExperienceReplay` describes each option."""
 
     batch_size: int | None
     sampler: stock.Sampler | None

@@ -18,10 +18,26 @@ FIRST_WEIGHT = 1.0  # of new steps, while no other is stored
 
 
 class PrioritizedSampler(StepSampler):
-    """Draws a step, or with `length` the window that starts at it, in proportion to `(priority + eps) ** alpha`.
+    """Draws a step, or the window that starts at it, in proportion to `(priority + eps) ** alpha`.
 
     New steps get the highest priority that is still stored. Batches carry the importance weight `(P / min P) ** -beta`
-    as `priority_weight`, which TorchRL's losses apply. `beta` may be changed at any time.
+    as `priority_weight`, which TorchRL's losses apply.
+
+    Args:
+        alpha: How strongly priorities count; 0 is uniform.
+        beta: How fully the importance weights correct for that. The attribute may be changed at any time.
+        length: Draws windows of this many steps.
+        pad: Lets any step start a window, as in `WindowSampler`.
+        burn_in: The steps to put before each window, as in `WindowSampler`.
+        eps: Keeps every step's chance above zero.
+
+    Example:
+        ```python
+        log = {"observations": [[0.0], [0.1], [0.3]], "actions": [[0.1], [0.2]]}
+        demos = lr.load_dataset(log, sampler=lr.PrioritizedSampler(alpha=0.6, beta=0.4))
+        batch = demos.sample(4)
+        demos.update_priority(batch["index"], batch["action"].abs())
+        ```
     """
 
     _tree: SumTree
@@ -46,7 +62,13 @@ class PrioritizedSampler(StepSampler):
         self.beta = beta
 
     def update_priority(self, index: Any, priority: Any, *, storage: Any = None) -> None:
-        """Set the priorities of steps by their numbers. Steps that have since been evicted are ignored."""
+        """Set the priorities of steps. Steps that have since been evicted are ignored.
+
+        Args:
+            index: The steps' numbers, as in a batch's `index`.
+            priority: One for each step.
+            storage: Is part of TorchRL's signature, and is not used.
+        """
         steps, priorities = checked_priorities(index, priority)
         self.set_weights(steps, self.weights_of(priorities))
 

@@ -21,15 +21,41 @@ Draw = tuple[np.ndarray, Columns]
 
 
 class StepSampler(SamplerBase):
-    """The base of samplers, which choose the steps that a batch starts from. With a `length`, each starts a window.
+    """The base of samplers, which choose the steps that a batch starts from.
 
     A subclass defines `choose`. What it learns of a buffer it sets up in `reset`, and saves by extending `state_dict`
     and `load_state_dict`. With an `update_priority(index, priority)`, it is given priorities by step number.
+
+    Args:
+        length: Makes each chosen step start a window of this many steps.
+        pad: Lets any step start a window, as in `WindowSampler`.
+        burn_in: The steps to put before each window, as in `WindowSampler`.
 
     Attributes:
         starts: The steps that may be drawn now, in order of age: their `len`, `members()` for all their numbers,
             `draw(fractions)` for those at fractions of the way from the oldest, and `holds(steps)`.
         generator: NumPy's, seeded by the buffer.
+
+    Example:
+        ```python
+        class MoreAndMoreRecent(lr.StepSampler):
+            def reset(self):
+                self.draws = 0
+
+            def choose(self, count):
+                self.draws += 1
+                return self.starts.draw(self.generator.random(count) ** (1 / (1 + self.draws / 1000)))
+
+            def state_dict(self):
+                return super().state_dict() | {"draws": self.draws}
+
+            def load_state_dict(self, state_dict):
+                super().load_state_dict(state_dict)
+                self.draws = state_dict["draws"]
+
+        log = {"observations": [[0.0], [0.1], [0.3]], "actions": [[0.1], [0.2]]}
+        batch = lr.load_dataset(log, sampler=MoreAndMoreRecent()).sample(4)
+        ```
     """
 
     starts: StepRanges
@@ -50,7 +76,15 @@ class StepSampler(SamplerBase):
         return 1 if self.pad else self.length or 1
 
     def choose(self, count: int) -> np.ndarray | tuple[np.ndarray, Mapping[Any, np.ndarray]]:
-        """`count` step numbers from `starts`; or those, and arrays with a row for each to add to the batch."""
+        """Choose the steps of a batch.
+
+        Args:
+            count: How many.
+
+        Returns:
+            Step numbers from `starts`; or a pair of those and a dict of arrays, with a row for each, to add to the
+            batch.
+        """
         return self.starts.draw(self.generator.random(count)), {}
 
     def reset(self) -> None:
@@ -81,7 +115,11 @@ class StepSampler(SamplerBase):
         self._checked = False
 
     def draw(self, count: int) -> Draw:
-        """The caller holds the folder's lock and has refreshed it. A draw of nothing only marks an epoch's end."""
+        """Call `choose` and check its steps. The buffer calls this, having locked and refreshed its folder.
+
+        Args:
+            count: How many steps. A draw that gives none only marks an epoch's end.
+        """
         if not len(self.starts.update()):
             head = self.starts.folder.snapshot.head
             if head.stop == head.start or self.pad or not self.length:
@@ -131,9 +169,15 @@ class StepSampler(SamplerBase):
             return len(self.starts.update()) + under_way >= self._needed(batch_size)
 
     def state_dict(self) -> dict[str, Any]:
+        """The random state, and whatever else is needed to continue the same draws."""
         return {"generator": self.generator.bit_generator.state}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Continue from a saved state.
+
+        Args:
+            state_dict: From the same kind of sampler.
+        """
         self.generator.bit_generator.state = state_dict["generator"]
         self.restart()
 
@@ -149,7 +193,14 @@ class StepSampler(SamplerBase):
 
 
 class UniformSampler(StepSampler):
-    """Every stored step is equally likely, with replacement. This is the default."""
+    """Every stored step is equally likely, with replacement. This is the default.
+
+    Example:
+        ```python
+        log = {"observations": [[0.0], [0.1], [0.3]], "actions": [[0.1], [0.2]]}
+        batch = lr.load_dataset(log, sampler=lr.UniformSampler()).sample(4)
+        ```
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -158,11 +209,19 @@ class UniformSampler(StepSampler):
 class WindowSampler(StepSampler):
     """Batches of `[B, length]` consecutive steps of one episode, uniform over the valid starts.
 
-    With `pad`, every step is a valid start. Positions past the episode's end are filled from its last step, and are
-    false in `("collector", "mask")`.
+    Args:
+        length: The steps in a window.
+        pad: Makes every step a valid start. Positions past the episode's end repeat its last step, and are false in
+            `("collector", "mask")`, which TorchRL's losses respect.
+        burn_in: The steps to put before each window, to warm up a recurrent state. They are false in the mask too.
+            Those that would precede the episode repeat its first step, whose `is_init` resets the state.
 
-    With `burn_in`, that many steps come before each window, to warm up a recurrent state. They are false in the mask
-    too. Those that would precede the episode repeat its first step, so any step can still start a window.
+    Example:
+        ```python
+        log = {"observations": [[0.0], [0.1], [0.3]], "actions": [[0.1], [0.2]]}
+        windows = lr.load_dataset(log, sampler=lr.WindowSampler(8, pad=True, burn_in=4)).sample(16)
+        assert windows.shape == (16, 12)
+        ```
     """
 
     def __init__(self, length: int, *, pad: bool = False, burn_in: int = 0) -> None:
@@ -174,11 +233,25 @@ class EpochSampler(StepSampler):
     """Every step (or window) once per epoch. Iterating over the buffer goes through one epoch.
 
     An epoch covers the steps stored when it began, less any that are evicted before their turn.
-    Its last batch is short, or with `drop_last` left out.
 
-    With `world_size`, each `rank` gets its own share, and all shares are equally long: fewer than `world_size` steps
-    are left over. The workers of a DataLoader divide their rank's share. Shares follow from `seed` and `epoch` alone,
-    so processes agree on them whatever else they have drawn.
+    Args:
+        shuffle: False goes through the steps in order.
+        drop_last: Leaves out an epoch's last batch if it is short.
+        length: Draws windows of this many steps.
+        pad: Lets any step start a window, as in `WindowSampler`.
+        burn_in: The steps to put before each window, as in `WindowSampler`.
+        rank: Which share of each epoch this process gets. The workers of a DataLoader divide their rank's share.
+        world_size: The number of shares. All are equally long, so fewer than this many steps are left over.
+        seed: Shares follow from this and the epoch alone, so processes agree on them whatever else they have drawn.
+
+    Example:
+        ```python
+        log = {"observations": [[0.0], [0.1], [0.3], [0.6]], "actions": [[0.1], [0.2], [0.3]]}
+        demos = lr.load_dataset(log, batch_size=2, sampler=lr.EpochSampler())
+        for epoch in range(2):
+            demos.sampler.set_epoch(epoch)
+            assert [len(batch) for batch in demos] == [2, 1]
+        ```
     """
 
     def __init__(
@@ -212,7 +285,11 @@ class EpochSampler(StepSampler):
         return self._drop_last
 
     def set_epoch(self, epoch: int) -> None:
-        """Begin that epoch next. A DataLoader's workers keep their shares until they are started after this."""
+        """Begin that epoch next. A DataLoader's workers keep their shares until they are started after this.
+
+        Args:
+            epoch: Its number, from 0.
+        """
         has_begun = len(self._remaining) and self.epoch == epoch + 1  # as it has where batches are prefetched
         if not has_begun:
             self.epoch = check_count("epoch", epoch, least=0)

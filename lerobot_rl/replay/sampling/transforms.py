@@ -79,10 +79,23 @@ def _narrowed(transform: Transform, keys: list[Key], kept: list[Key]) -> Transfo
 
 
 class RandomShift(Transform):
-    """Shift uint8 images by up to `pixels` each way, repeating their edges. It does nothing in an env.
+    """A transform that shifts uint8 images at random, repeating their edges. It does nothing in an env.
 
     Each sample, camera and side (`observation`, `next`) has its own shift, which all frames of its window or stack
-    share. `keys` defaults to every image in the observation.
+    share.
+
+    Args:
+        pixels: The largest shift, each way.
+        keys: The images to shift, by default all those in the observation.
+        seed: Fixes the shifts. By default it comes from torch's global generator.
+
+    Example:
+        ```python
+        import numpy as np
+
+        log = {"observations": np.zeros((3, 32, 32, 3), np.uint8), "actions": [[0.1], [0.2]]}
+        batch = lr.load_dataset(log, transform=lr.RandomShift(4)).sample(4)
+        ```
     """
 
     def __init__(self, pixels: int = 4, *, keys: Sequence[str | Key] | None = None, seed: int | None = None) -> None:

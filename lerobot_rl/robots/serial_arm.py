@@ -57,7 +57,7 @@ class SerialArm(LimitedRobot):
         rest: Any = None,
         max_speed: float | None = None,
         policy_speed: float | None = None,
-        reset_speed: float = RESET_SPEED,
+        reset_speed: float | None = None,
         p_gain: int | None = None,
         max_temperature: float = 65,
         baud_rate: int = BAUD_RATE,
@@ -74,6 +74,8 @@ class SerialArm(LimitedRobot):
         self.by_tool = self.controller.by_tool
         self._rest = None if rest is None else self.controller.checked_pose("rest", self._in_radians("rest", rest))
         self._speed, self.leader_speed = _speeds(max_speed, policy_speed)
+        if reset_speed is None:
+            reset_speed = min(RESET_SPEED, self.leader_speed)
         self._reset_speed = check_number("reset_speed", reset_speed, above=0)
         self._has_policy_speed = policy_speed is not None
         workspace = read_workspace(workspace) if isinstance(workspace, str) else workspace

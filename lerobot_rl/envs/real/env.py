@@ -111,7 +111,9 @@ class RobotEnv(gymnasium.Env):
             Speeds, "radians a second, by default 1.5, and 4 for a leader; a driver's is in its units"
         ] = None,
         policy_speed: Annotated[Speeds, "a limit for all but a leader; by default what the data needs"] = None,
-        reset_speed: Annotated[Speeds, "by default 0.8 radians a second, or half of a driver's speed"] = None,
+        reset_speed: Annotated[
+            Speeds, "by default 0.8 radians a second, or max_speed if lower; or half of a driver's speed"
+        ] = None,
         reset_pause: Annotated[
             float | str | None,
             "seconds before each start; null waits for Enter, as auto does for an operator",

@@ -60,6 +60,15 @@ def test_a_reset_glides(robot, monkeypatch):
     assert np.abs(np.diff([np.zeros(6), *goals], axis=0)).max() <= 3 / 30 + 0.003
 
 
+@pytest.mark.parametrize(("max_speed", "expected"), [(0.4, 0.4), (3, 0.8), (None, 0.8)])
+def test_by_default_no_glide_is_faster_than_max_speed(arm_env, monkeypatch, max_speed, expected):
+    _, env = arm_env(max_speed=max_speed, control="joints", home=[0.2, 0, 0, 0, 0, 0], reset_pause=0, hold=True)
+    goals, move = [], Arm.move
+    monkeypatch.setattr(Arm, "move", lambda arm, *given: move(arm, *given) or goals.append(arm.goal[0]))
+    env.reset()
+    assert 30 * np.diff(goals).max() == pytest.approx(expected, rel=0.01)
+
+
 @pytest.mark.parametrize(
     ("arm", "control", "workspace"),
     [("so101", "tool", WORKSPACE), ("so101", "joints", WORKSPACE), ("koch", "joints", None)],

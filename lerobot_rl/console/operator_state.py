@@ -110,12 +110,15 @@ class OperatorState(OperatorUI):
             self._halt(_LEFT)
         if by_page and (move := controls.take_move()) is not None:
             intent.move = move
-        if by_page and (self.holds() or controls.silence() > SILENT):
+        if by_page and controls.silence() > SILENT:
             intent.move = 0 * intent.move
+        if self._is_paused():  # a key of any device would otherwise take effect at the next Start
+            intent.move = 0 * intent.move
+            intent.grip = None
 
     def holds(self) -> bool:
         is_silent = self._is_driven_by_page() and self.controls.silence() > SILENT
-        return bool(self._pause) or time.monotonic() < self._moves_at or is_silent
+        return self._is_paused() or is_silent
 
     def resume(self) -> None:
         for metronome in self.metronomes:
@@ -298,6 +301,10 @@ class OperatorState(OperatorUI):
     def _file(self) -> None:
         self.driver, self._is_asking = None, False
         self._log.file(self.outcome_key)
+
+    def _is_paused(self) -> bool:
+        """The countdown after a Start is part of the pause."""
+        return bool(self._pause) or time.monotonic() < self._moves_at
 
     def _lets_drive(self) -> bool:
         return self.may_drive and self.can_drive

@@ -43,6 +43,32 @@ def test_a_drivers_camera_is_shown_and_its_wheel_stands_still_in_a_pause(capsys,
             playing_it.join(PATIENCE)
 
 
+def test_a_pause_that_comes_during_the_scene_check_holds_back_the_first_step(capsys, closing):
+    robot = FakeRobot()
+    envs = Envs(EnvChoice(None), lambda: RobotEnv(driver=robot, limits=LIMITS, max_speed=200, max_steps=100_000))
+    with (
+        open_console(ConsoleOptions(countdown=0), "record", "browser") as console,
+        open_env(envs, {"teleop": "browser"}, console) as env,
+    ):
+        page = closing(Socket(capsys.readouterr().out.split()[-1]))
+        env.gymnasium_env.unwrapped.before_policy = lambda *_: console.press(page, "pause")
+        onward = env.action_spec.zero() + 0.2
+        playing_it = threading.Thread(target=list, args=[lr.rollout(env, lambda step: step.set("action", onward))])
+        playing_it.start()
+        try:
+            page.wait_for(phase="ready")
+            page.send(press="start")
+            page.wait_for(phase="paused")
+            sent = len(robot.sent)
+            until(lambda: len(robot.sent) > sent + 2)  # a paused robot is sent its last goal at each beat
+            assert not any(value for action in robot.sent for value in action.values())
+            page.send(press="start")
+            until(lambda: robot.state["x.vel"] > 0)
+        finally:
+            page.send(press="stop")
+            playing_it.join(PATIENCE)
+
+
 @pytest.mark.slow
 def test_a_pair_shows_every_motor_and_a_fault_in_one_arm_stops_both(rig, cli, start):
     emulators = []

@@ -6,14 +6,18 @@ import re
 import socket
 import struct
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import PIL.Image
 import pytest
+from gymnasium.spaces import Box
 
 import lerobot_rl as lr
 from lerobot_rl.console.cameras import CameraFeeds
+from lerobot_rl.console.operator_state import OperatorState
 from lerobot_rl.console.server import MESSAGE_BYTES, Server
+from lerobot_rl.envs.teleop.devices import KeyboardTeleop
 from lerobot_rl.errors import ConfigError
 from lerobot_rl.media.resize import CropResize
 from lerobot_rl.testing.console import Command, Socket, fetch, save_test_card
@@ -107,6 +111,21 @@ def test_a_pause_records_nothing_and_a_discarded_take_leaves_nothing(start):
     first = lr.ExperienceReplay("demos").episodes()[0]
     assert first["next", "terminated"][-1] and not first["next", "success"].any()
     assert first["timestamp"].diff(dim=0)[paused["episode"]["steps"]] > 0.4
+
+
+def test_keys_typed_in_the_terminal_during_a_pause_move_nothing_afterwards(closing, type_keys):
+    console = closing(OperatorState("record", countdown=0))
+    person = closing(KeyboardTeleop(drive=True))
+    person.ui = console
+    person.attach(SimpleNamespace(action_space=Box(-1, 1, (4,)), unwrapped=None))
+    gripping = {"teleop_action": np.array([0, 0, 0, 1])}
+    assert not person.is_leaving() and person.holds()
+    type_keys("wo")
+    assert not person.is_leaving()
+    console.press(None, "start")
+    assert person.act(None, gripping).tolist() == [0, 0, 0, 1]
+    type_keys("wo")
+    assert person.act(None, gripping) == pytest.approx([0.7, 0, 0, -1])
 
 
 def test_a_silent_page_stops_the_arm_and_never_hands_it_to_the_policy(start, arm):

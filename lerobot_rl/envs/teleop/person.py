@@ -49,8 +49,7 @@ class Person:
 
     def begin(self) -> None:
         self._listen()
-        if not self._robot:  # an arm has waited within its reset
-            self.wait_while_held()
+        self.wait_while_held()  # on a robot too, since a pause may have come after the last wait of its reset
         self.leading = False
         self.stopping = self._intent.stop or signals.stop_requested()
         self._intent = Intent()  # nothing that was pressed is meant for this episode

@@ -60,7 +60,8 @@ class Scale:
 def calibration_path(name: durable.PathLike | None, kind: ArmKind, *, leader: bool = False) -> Path:
     """Where a calibration is or would be, given a JSON file's path, an id in LeRobot's folders, or None.
 
-    None means the only one there is for this kind of arm, or else the id "default".
+    None means the only one there is for this kind of arm, or else the id "default". As in LeRobot, those folders
+    are under `HF_LEROBOT_CALIBRATION`, `HF_LEROBOT_HOME` or `HF_HOME`.
     """
     if name is not None and (os.sep in str(name) or str(name).lower().endswith(".json")):
         return Path(name).expanduser()

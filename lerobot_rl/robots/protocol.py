@@ -16,7 +16,11 @@ Features = Mapping[str, Any]
 
 @runtime_checkable
 class Robot(Protocol):
-    """The shape of LeRobot's `Robot`. Any object with these members will do, and none needs `lerobot`."""
+    """The shape of LeRobot's `Robot`. Any object with these members will do, and none needs `lerobot`.
+
+    These are used if it has them: `name`; `is_connected`; `is_calibrated`, which must then be true; a `calibrate`
+    argument of `connect`, which is given False; and, with `supports_command_hold`, `hold()` at a stop signal.
+    """
 
     @property
     def observation_features(self) -> Features: ...

@@ -1,4 +1,7 @@
-"""Whether the cameras see what they saw at the start of the demonstrations. Things in the scene may lie elsewhere."""
+"""Whether the cameras see what they saw at the start of the demonstrations. Things in the scene may lie elsewhere.
+
+Where the demonstrations share too few edges, as when each is of another room, only a swap is caught.
+"""
 
 import functools
 import math

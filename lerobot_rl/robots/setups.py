@@ -1,4 +1,9 @@
-"""A robot's set-up, saved under a name: how it is reached, its limits, its cameras and its leader."""
+"""A robot's set-up, saved under a name: how it is reached, its limits, its cameras and its leader.
+
+It is a YAML file in `lerobot_rl/robots` under `XDG_CONFIG_HOME`, or anywhere if it is named by its path. `_LAYOUT` has
+its keys, of which it needs only `port`, or `left` and `right`, or `lerobot`. A relative path starts from its folder.
+Saving it drops a person's comments. A file with a pair, `limits` or anything of LeRobot's is version 2.
+"""
 
 import dataclasses
 import os

@@ -1,4 +1,7 @@
-"""The box in which an arm's tool point must stay."""
+"""The box in which an arm's tool point must stay: x ahead, y left and z up from its base, in metres.
+
+Its file is `{"format": "lerobot_rl.workspace", "version": 1, "low": [x, y, z], "high": [x, y, z]}`.
+"""
 
 from pathlib import Path
 from typing import Any

@@ -40,7 +40,7 @@ _EPISODE_SECONDS, _LEAST_STEPS = 10, 100
 
 
 class RobotEnv(gymnasium.Env):
-    """An SO-100, SO-101 or Koch arm, a pair of them, or any `Robot`. docs/robot.md explains each option.
+    """An SO-100, SO-101 or Koch arm, a pair of them, or any `Robot`. `make_env("robot", ...)` makes one.
 
     Making it moves nothing. `reset` waits to be told, turns the torque on, and glides home. An exception in `reset` or
     `step` takes the torque away before it goes on. So does `close`, unless `hold`, having first brought the robot to
@@ -53,9 +53,78 @@ class RobotEnv(gymnasium.Env):
     `cube_position` and `lifted` to `info` and, with `emulator_reward`, ends a lift with success and a reward of 1.
     With a peg, those are `hole_position`, `peg_position` and `inserted`. A pair's positions begin with their side.
 
+    Args:
+        port: One arm's serial port. Give this, or `left` and `right`, or `lerobot`, or `driver`.
+        left: The options of a pair's left arm, such as its `port`. Of its limit and the pair's, the tighter holds.
+        right: Those of its right arm. Both are SO arms, or both are Koch arms.
+        lerobot: The `type` and the options of one of LeRobot's robots.
+        driver: Any object with LeRobot's `Robot` interface.
+        arm: "so101", "so100" or "koch".
+        calibration: An id in LeRobot's folders, or a JSON file. It must be the one that the servos hold.
+        cameras: By name, a device, a video file, "emulator" or LeRobot's options. None leaves out a driver's own.
+        capture: By camera, the `size`, `fps` and `format` to ask of its device.
+        crop: By camera, `[top, left, height, width]`.
+        image_size: Of the observed frames: a side, `[height, width]`, or None for as captured.
+        control: "tool", one arm's default, moves the end effector as in `so101_lift`. "joints" sets each joint's goal.
+        units: "degrees" or "percent", for the joints as LeRobot has them. Otherwise an arm's actions are within ±1,
+            and its state is the joints in radians and then, if there is a model, the end effector in metres.
+        model: An MJCF or URDF file whose joints have the arm's order, zeros and directions. SO arms have one.
+        tool: The model's site or link that is the end effector. It keeps the orientation that it has at `home`.
+        workspace: The end effector's box, as a low and a high corner in metres or as a file. It must contain `home`.
+        limits: By action, `[lowest, highest]`. A driver must have them, and an arm takes them with `units`.
+        velocities: A driver's actions that go to zero at a stop, where their names do not say so.
+        home: The pose in which episodes start. A driver needs it for each position that it does not observe.
+        rest: The pose after a run. By default an SO arm folds, and any other robot goes where it was found.
+        fps: Steps a second.
+        max_steps: By default ten seconds' worth, and at least 100.
+        max_speed: An arm's is in radians a second, by default 1.5, and 4 for a leader. A driver's is in its units, as
+            one number or by action, and also caps its velocities.
+        policy_speed: A lower limit for all but a leader.
+        reset_speed: Of the glides. By default 0.8 radians a second or a lower `max_speed`; or half of a driver's speed.
+        reset_pause: Seconds of countdown before each start, or None to wait for Enter. "auto" waits for an operator if
+            there is one, and otherwise counts down from 3.
+        p_gain: A Feetech servo's stiffness, by default LeRobot's 16.
+        max_temperature: Degrees Celsius above which the torque is cut. It is checked each second of a step or a wait.
+        max_frame_age: Seconds after which a camera's frame is stale, which is a fault.
+        noiseless: Whether a driver's frames may repeat to the bit, as a simulator's do.
+        hold: Keep the torque on, or the driver connected, after an orderly end.
+        any_calibration: Accept a policy or data from an arm with other zeros.
+        baud_rate: The servos'.
+        timeout: Seconds to wait for a servo's reply. It doubles in each of six attempts.
+        emulator_reward: Let the emulator reward and end a lift.
+
     Attributes:
         sent_action: The last step's action as it was really sent, after every limit.
         before_policy: Is called at the start of each episode that no person drives, with the robot in place.
+
+    Example:
+        ```python
+        import torch
+
+
+        class Turret:
+            observation_features = action_features = {"pan.pos": float}
+
+            def connect(self):
+                self.angles = {"pan.pos": 0.0}
+
+            def get_observation(self):
+                return self.angles
+
+            def send_action(self, action):
+                self.angles = action
+                return action
+
+            def disconnect(self):
+                pass
+
+
+        limits = {"pan.pos": (-90, 90)}
+        env = lr.make_env("robot", driver=Turret(), fps=30, limits=limits, max_speed=60, max_steps=3, reset_pause=0)
+        (episode,) = lr.rollout(env, lambda step: step.set("action", torch.tensor([45.0])))
+        env.close()
+        assert episode["action"].flatten().tolist() == [2, 4, 6]  # 60 degrees a second
+        ```
     """
 
     is_hardware = True

@@ -65,7 +65,10 @@ class LeaderArms:
 
 
 class LeRobotLeader:
-    """Its actions are the robot's, by name. A velocity that it lacks is zero."""
+    """Any object with `connect`, `get_action` and `disconnect`.
+
+    Its actions are the robot's, by name, with or without LeKiwi's `arm_`. A velocity that it lacks is zero.
+    """
 
     def __init__(self, device: Any) -> None:
         if missing := [name for name in ("connect", "get_action", "disconnect") if not hasattr(device, name)]:

@@ -1,4 +1,7 @@
-"""Feetech's STS servos. A frame is FF FF, id, length, body, and the inverted sum of all but the header."""
+"""Feetech's STS servos. A frame is FF FF, id, length, body, and the inverted sum of all but the header.
+
+That checksum has 8 bits: it catches any one changed byte, but misses about one in 256 packets with worse damage.
+"""
 
 from lerobot_rl.robots.servos.packets import Packet, Protocol, Register, Status
 

@@ -1,4 +1,4 @@
-"""The motor in a servo, as seen from its shaft. docs/emulator.md gives each constant's source."""
+"""The motor in a servo, as seen from its shaft. `lerobot_rl.emulator` gives each constant's source."""
 
 import math
 from typing import NamedTuple

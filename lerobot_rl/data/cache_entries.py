@@ -91,17 +91,15 @@ def is_of_an_object(folder: Path) -> bool:
 def list_cache(root: durable.PathLike | None = None) -> list[CacheEntry]:
     """List what `load_dataset` keeps in its cache, apart from downloads from the Hub and derived columns.
 
+    Each entry has its `path`, `kind`, `state`, `nbytes`, `sources` and `in_use`. The state is one of these:
+
+    - "current": it would be used again.
+    - "outdated": its source or the import's rules have changed.
+    - "source gone": its source was moved, deleted or unmounted, or was data in memory. The next import may remove it.
+    - "left over": a job was killed.
+
     Args:
         root: The folder of the cache, by default `~/.cache/lerobot_rl`.
-
-    Returns:
-        Entries, each with its `path`, `kind`, `state`, `nbytes`, `sources` and `in_use`. The state is one of these.
-
-        - "current": it would be used again.
-        - "outdated": its source or the import's rules have changed.
-        - "source gone": its source was moved, deleted or unmounted, or was data in memory. The next import may remove
-          it.
-        - "left over": a job was killed.
 
     Example:
         ```python

@@ -274,23 +274,22 @@ class ExperienceReplay(BufferBase):
     def table(self, dropped: bool = False, *, frames: bool = True) -> "pd.DataFrame":
         """A pandas DataFrame with a row for each episode, by its number. It is computed once and kept.
 
+        It has these columns:
+
+        - `steps`, `interventions`: the steps that its edit keeps, and how many of them an operator drove.
+        - `return` (NaN without rewards), `outcome`, `terminated`, `task`, `edited` and `dropped`.
+        - `idle`: the share of its steps in pauses, which last at least 0.3 s and three steps.
+        - `jerk`: the size of the action's third differences; 1 is usual.
+        - `frozen`: the longest time for which a camera or a key is stuck while the rest moves, as a share.
+        - `black`: the share of its steps at which a camera shows nothing.
+        - `reach`: how far a value leaves the range that four episodes in five stay in, in widths of that range.
+        - `mismatch`: how far the state strays from a linear fit of what the actions do; 1 is usual.
+        - `flags`, `why`: a list of flags, and their reasons.
+        - `source_episode`: its number in the source, only where that differs.
+
         Args:
             dropped: Gives dropped episodes rows too.
             frames: False decodes no frame, so cameras count only where an earlier call has looked at them.
-
-        Returns:
-            A DataFrame with these columns.
-
-            - `steps`, `interventions`: the steps that its edit keeps, and how many of them an operator drove.
-            - `return` (NaN without rewards), `outcome`, `terminated`, `task`, `edited` and `dropped`.
-            - `idle`: the share of its steps in pauses, which last at least 0.3 s and three steps.
-            - `jerk`: the size of the action's third differences; 1 is usual.
-            - `frozen`: the longest time for which a camera or a key is stuck while the rest moves, as a share.
-            - `black`: the share of its steps at which a camera shows nothing.
-            - `reach`: how far a value leaves the range that four episodes in five stay in, in widths of that range.
-            - `mismatch`: how far the state strays from a linear fit of what the actions do; 1 is usual.
-            - `flags`, `why`: a list of flags, and their reasons.
-            - `source_episode`: its number in the source, only where that differs.
 
         Example:
             ```python

@@ -82,8 +82,7 @@ class StepSampler(SamplerBase):
             count: How many.
 
         Returns:
-            Step numbers from `starts`; or a pair of those and a dict of arrays, with a row for each, to add to the
-            batch.
+            Step numbers from `starts`; or those and a dict of arrays, with a row for each, to add to the batch.
         """
         return self.starts.draw(self.generator.random(count)), {}
 

@@ -1,4 +1,7 @@
-"""`rosbags` decompresses whatever it is given, so these stop at the limit on a bag's contents in its place."""
+"""`rosbags` decompresses whatever it is given, so these stop at the limit on a bag's contents in its place.
+
+They reach into that library, so check them at each of its releases.
+"""
 
 import bz2
 import functools

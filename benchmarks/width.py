@@ -8,8 +8,9 @@ ours and the peer take in turn. Commands run in this process, but for the two th
 A bare peer moves the same bytes with no checks, checksums or syncs. So a ratio shows where to look, and need not be 1.
 Growth is the time at the large size over that at the small one, and should be 1 or 10, as the table says.
 
-Left out, since they need an arm, an operator, Ray or a browser: `RemoteSampler`, `view`, `hil`, `learner`, `actor` and
-the arm's commands. `register_agent` and `register_env` are part of the operations that use them.
+Left out, since they need an arm, an operator, Ray, a browser or the Hub: `RemoteSampler`, `view`, `hil`, `learner`,
+`actor`, `push=true` and the arm's commands. `register_agent` and `register_env` are part of the operations that use
+them. formats.py times RLDS and bags.
 """
 
 import argparse
@@ -35,7 +36,10 @@ from typing import Any, NamedTuple
 import gymnasium
 import h5py
 import numpy as np
+import pandas as pd
 import pyarrow as pa
+import pyarrow.csv
+import pyarrow.json
 import pyarrow.parquet as pq
 import torch
 import zarr
@@ -210,6 +214,7 @@ def extend_all(data: Data) -> Pair:
 
 @operation("add, an episode of 1 env", "TorchRL", FLAT, 1)
 @operation("add, an episode of 64 envs", "TorchRL", FLAT, 64)
+@operation("add, an episode of 1,000 envs", "TorchRL", FLAT, 1000)
 def add(data: Data, envs: int) -> Pair:
     replay = data.new_buffer()
     stock = data.new_stock()
@@ -242,6 +247,7 @@ def distance(achieved: torch.Tensor, desired: torch.Tensor) -> torch.Tensor:
 @operation("sample, n_step", "TorchRL, plain", FLAT, n_step=3)
 @operation("sample, offsets", "TorchRL, plain", FLAT, frame_stack=3, action_chunk=8)
 @operation("sample, returns_to_go", "TorchRL, plain", FLAT, returns_to_go=True)
+@operation("sample, flat", "TorchRL, plain", FLAT, flat=True)
 @operation("sample, StepSampler", "TorchRL, plain", FLAT, sampler=Recent())
 def sample(data: Data, **options: Any) -> Pair:
     return data.replay.view(batch_size=BATCH, **options).sample, data.new_stock(batch_size=BATCH).sample
@@ -264,6 +270,12 @@ def sample_by_priority(data: Data) -> Pair:
     view = data.replay.view(batch_size=BATCH, sampler=lr.PrioritizedSampler())
     stock = data.new_stock(batch_size=BATCH)
     return lambda: view.update_priority(view.sample()["index"], torch.rand(BATCH)), stock.sample
+
+
+@operation("sample, weights", "TorchRL, plain", FLAT)
+def sample_by_weight(data: Data) -> Pair:
+    view = data.replay.view(batch_size=BATCH, weights=torch.rand(data.episodes))
+    return view.sample, data.new_stock(batch_size=BATCH).sample
 
 
 @operation("sample, Hindsight", "TorchRL, plain", FLAT)
@@ -307,6 +319,18 @@ def write_and_sample(data: Data, where: str | None = None, **options: Any) -> Pa
     view = replay.view(where, batch_size=BATCH, **options)
     episode = make_episodes(1)
     return in_turn(lambda: replay.extend(episode), view.sample), stock_write_and_sample(data)
+
+
+@operation("sample after each step of 64 envs, unfinished", "TorchRL", FLAT)
+def step_and_sample(data: Data) -> Pair:
+    replay = data.new_buffer()
+    view = replay.view(batch_size=BATCH, unfinished=True)
+    stock = data.new_stock(batch_size=BATCH)
+    steps = make_episodes(64).reshape(64, LENGTH).unbind(1)
+    return (
+        lambda: [(replay.add(step), view.sample()) for step in steps],
+        lambda: [(stock.extend(step), stock.sample()) for step in steps],
+    )
 
 
 def stock_write_and_sample(data: Data) -> Job:
@@ -367,6 +391,30 @@ def statistics(data: Data) -> Pair:
 @operation("a buffer in Jupyter", "NumPy's moments", LINEAR)
 def show(data: Data) -> Pair:
     return data.replay._repr_html_, lambda: moments(data)
+
+
+def summarise_episodes(data: Data) -> pd.DataFrame:
+    steps = pd.DataFrame(np.diff(data.arrays["actions"], axis=0, prepend=0)).assign(reward=data.arrays["rewards"])
+    return steps.groupby(np.arange(data.steps) // LENGTH).agg(["sum", "std"])
+
+
+@operation("table(), computed", "pandas' groupby", LINEAR)
+def compute_table(data: Data) -> Pair:
+    root = data.new_buffer().root
+
+    def ours() -> None:
+        shutil.rmtree(root / "derived", ignore_errors=True)
+        lr.ExperienceReplay(root, read_only=True).table()
+
+    return ours, lambda: summarise_episodes(data)
+
+
+@operation("table(), kept", "pandas' read_parquet", LINEAR)
+def read_table(data: Data) -> Pair:
+    root = data.new_buffer().root
+    path = data.new_path(".parquet")
+    lr.ExperienceReplay(root, read_only=True).table().to_parquet(path)
+    return lambda: lr.ExperienceReplay(root, read_only=True).table(), lambda: pd.read_parquet(path)
 
 
 @operation("view, success", "NumPy mask", LINEAR, lambda replay: [replay.view("success")])
@@ -480,6 +528,28 @@ def edit_and_undo(data: Data) -> Pair:
     return ours, in_turn(edit, data.new_stock(batch_size=BATCH).sample, edit)
 
 
+@operation("edit, undo, redo and history", "SQLite", FLAT)
+def redo(data: Data) -> Pair:
+    replay = data.new_buffer()
+    edit = sqlite_edit(data, 1)
+    ours = in_turn(lambda: replay.edit(3, drop=True), replay.undo, replay.redo, replay.undo, replay.history)
+    return ours, in_turn(edit, edit, edit, edit)
+
+
+@operation("edit, trim_idle of all episodes", "pandas' groupby and SQLite", LINEAR)
+def trim_idle(data: Data) -> Pair:
+    replay = data.new_buffer()
+    peer = in_turn(lambda: summarise_episodes(data), sqlite_edit(data, data.episodes))
+    return lambda: replay.edit(range(data.episodes), trim_idle=True), peer
+
+
+@operation("edit an import, and undo", "SQLite", FLAT)
+def edit_import(data: Data) -> Pair:
+    demos = lr.load_dataset(shutil.copy(data.pickled, data.new_path(".pkl")), data.new_path())
+    edit = sqlite_edit(data, 1)
+    return in_turn(lambda: demos.edit(3, drop=True), demos.undo), in_turn(edit, edit)
+
+
 @operation("edit and sample, in a ring with many evicted edits", "SQLite and TorchRL", FLAT)
 def edit_in_a_ring(data: Data) -> Pair:
     replay = lr.ExperienceReplay(data.new_path(), 100 * LENGTH)
@@ -552,6 +622,39 @@ def lerobot_folder(data: Data) -> tuple[Path, Callable]:
     return path, read
 
 
+def table_of_steps(data: Data) -> pd.DataFrame:
+    """A tenth of them, since text is slow to write."""
+    rows = slice(data.steps // 10)
+    states = pd.DataFrame(data.arrays["observations"][rows]).add_prefix("state_")
+    actions = pd.DataFrame(data.arrays["actions"][rows]).add_prefix("action_")
+    return states.join(actions).assign(reward=data.arrays["rewards"][rows], done=data.arrays["dones"][rows])
+
+
+def columns_of(table: pa.Table) -> dict[str, np.ndarray]:
+    return {name: table[name].to_numpy() for name in table.column_names}
+
+
+def csv_file(data: Data) -> tuple[Path, Callable]:
+    path = data.new_path(".csv")
+    pyarrow.csv.write_csv(pa.Table.from_pandas(table_of_steps(data)), path)
+    return path, lambda: columns_of(pyarrow.csv.read_csv(path))
+
+
+def json_lines(data: Data) -> tuple[Path, Callable]:
+    path = data.new_path(".jsonl")
+    table_of_steps(data).to_json(path, orient="records", lines=True)
+    return path, lambda: columns_of(pyarrow.json.read_json(path))
+
+
+def data_frame(data: Data) -> tuple[pd.DataFrame, Callable]:
+    frame = table_of_steps(data)
+    return frame, lambda: {name: frame[name].to_numpy() for name in frame}
+
+
+def arrays_in_memory(data: Data) -> tuple[dict[str, np.ndarray], Callable]:
+    return data.arrays, lambda: data.arrays
+
+
 def own_format(data: Data) -> tuple[Path, Callable]:
     def read(path: Path) -> Iterator[dict[str, np.ndarray]]:
         for table in np.fromfile(path, np.float32).reshape(-1, LENGTH, WIDTH + 4):
@@ -569,6 +672,10 @@ def own_format(data: Data) -> tuple[Path, Callable]:
 @operation("load_dataset, HDF5", "h5py, then np.savez", LINEAR, hdf5_file)
 @operation("load_dataset, zarr", "zarr, then np.savez", LINEAR, zarr_store)
 @operation("load_dataset, LeRobotDataset", "pyarrow, then np.savez", LINEAR, lerobot_folder)
+@operation("load_dataset, CSV", "pyarrow, then np.savez", LINEAR, csv_file)
+@operation("load_dataset, JSON Lines", "pyarrow, then np.savez", LINEAR, json_lines)
+@operation("load_dataset, DataFrame", "np.savez", LINEAR, data_frame)
+@operation("load_dataset, arrays in memory", "np.savez", LINEAR, arrays_in_memory)
 @operation("load_dataset, register_reader", "np.fromfile, then np.savez", LINEAR, own_format)
 def load(data: Data, make_file: Callable) -> Pair:
     path, read = make_file(data)
@@ -599,6 +706,19 @@ def load_xarm(data: Data) -> Pair:
 def copy(data: Data, ours: Callable) -> Pair:
     root = data.replay.root
     return lambda: ours(root, data.new_path()), lambda: shutil.copytree(root, data.new_path())
+
+
+@operation("convert, a view", "shutil.copytree", LINEAR)
+def copy_view(data: Data) -> Pair:
+    view = data.replay.view("success")
+    return lambda: lr.convert(view, data.new_path()), lambda: shutil.copytree(data.replay.root, data.new_path())
+
+
+@operation("list_cache and prune_cache", "the files' sizes", FLAT)
+def look_at_cache(data: Data) -> Pair:
+    root = data.new_path()
+    lr.load_dataset(data.pickled, root)
+    return lambda: (lr.list_cache(root), lr.prune_cache(root)), lambda: [path.stat() for path in root.rglob("*")]
 
 
 @operation("convert, drop, with a camera", "shutil.copytree", LINEAR)
@@ -681,6 +801,14 @@ def play(data: Data, ours: Callable) -> Pair:
     env = lr.make_env(ENV)
     policy = TensorDictModule(MLP(3, 1, num_cells=HIDDEN), [STATE], ["action"])
     return lambda: ours(env, policy, data.plays), stock_rollouts(data)
+
+
+@operation("eval_policies, of two", "TorchRL", LINEAR)
+def trial(data: Data) -> Pair:
+    env = lr.make_env(ENV)
+    policies = {name: TensorDictModule(MLP(3, 1, num_cells=HIDDEN), [STATE], ["action"]) for name in "ab"}
+    peer = stock_rollouts(data)
+    return lambda: lr.eval_policies(env, policies, data.plays, output_dir=data.new_path()), in_turn(peer, peer)
 
 
 @operation("rollout, make_expert", "TorchRL", LINEAR)
@@ -795,6 +923,27 @@ def save_agent(data: Data) -> Pair:
         torch.load(path)
 
     return lambda: lr.load_agent(lr.save_agent(agent, data.new_path())), peer
+
+
+@operation("export_policy", "torch.export of an MLP", FLAT)
+def export_policy(data: Data) -> Pair:
+    agent = lr.load_agent(data.run)
+    network = MLP(3, 1, num_cells=HIDDEN)
+
+    def peer() -> None:
+        torch.export.save(torch.export.export(network, (torch.zeros(3),)), data.new_path(".pt2"))
+
+    return lambda: lr.export_policy(agent, data.new_path(".pt2")), peer
+
+
+@operation("agent.q and agent.value", "an MLP for each of their passes", FLAT)
+def estimate(data: Data) -> Pair:
+    agent = lr.load_agent(data.run)
+    batch = lr.ExperienceReplay(data.run / "replay", read_only=True).sample(BATCH)
+    network = MLP(3, 1, num_cells=HIDDEN)
+    passes = 5  # two critics for each, and the actor
+    peer = torch.no_grad()(lambda: [network(batch[STATE]) for _ in range(passes)])
+    return lambda: (agent.q(batch), agent.value(batch)), peer
 
 
 @operation("compare", "csv and a NumPy bootstrap", LINEAR, plot=False)

@@ -15,6 +15,7 @@ from lerobot_rl.collect.rollout import episode_seeds
 from lerobot_rl.envs.traits import is_attended, is_hardware, reports_success
 from lerobot_rl.envs.wrappers.intervention import operator_has_left
 from lerobot_rl.evaluation.ledger import VIDEOS, Ledger
+from lerobot_rl.evaluation.protocol import EvalProtocol
 from lerobot_rl.evaluation.scores import play_trials
 from lerobot_rl.evaluation.trials import Trial
 from lerobot_rl.evaluation.videos import Filming
@@ -45,6 +46,7 @@ class BlindTrial:
     task: Task | None
     filmed: int
     until_winner: bool
+    protocol: EvalProtocol = dataclasses.field(default_factory=EvalProtocol)
     showing_start: Callable[[int], contextlib.AbstractContextManager] = contextlib.nullcontext
 
     def play(self) -> None:
@@ -96,7 +98,7 @@ class BlindTrial:
                 self.filmed = 0
             self.ledger.add(row | {"episode": number, "env_judges": reports_success(env) and not is_hardware(env)})
 
-        play_trials(env, self.policies[self.ledger.player_at(turn)], options, filming, keep)
+        play_trials(env, self.policies[self.ledger.player_at(turn)], options, self.protocol, filming, keep)
 
 
 def _say(text: str) -> None:

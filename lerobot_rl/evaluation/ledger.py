@@ -17,7 +17,7 @@ from lerobot_rl.collect.observer import STOPPED
 from lerobot_rl.data.readers.registry import is_buffer
 from lerobot_rl.errors import ConfigError, StorageError
 from lerobot_rl.evaluation.standings import Standings
-from lerobot_rl.evaluation.trials import AIDED, MARKS, Trial, corrected, failed_unless_judged
+from lerobot_rl.evaluation.trials import AIDED, MARKS, Trial, corrected, failed_unless_judged, protocol_notes
 from lerobot_rl.store.episode_store import EpisodeStore
 
 FORMAT = "lerobot_rl trial"
@@ -124,7 +124,7 @@ class Ledger:
             if edit and edit.dropped:
                 row = row | {"dropped": True}
             by_policy[self.names[self.player_at(row["turn"])]].append(row)
-        return Standings(by_policy)
+        return Standings(by_policy, notes=protocol_notes(self.conditions, rows))
 
     def write_report(self) -> Standings:
         standings = self.standings()

@@ -31,9 +31,12 @@ class Standings(dict[str, Any]):
         measure: "success"; or "return" where nothing was judged. Then a difference is the share of starts at which the
             first had the higher return, less the share at which the second had.
         starts, matched: How many each policy was played from, and whether they were the same for all.
+        notes: How they were scored, where that is not the default or not the same for all.
     """
 
-    def __init__(self, trials: Mapping[str, Sequence[Trial]], *, matched: bool = True) -> None:
+    def __init__(
+        self, trials: Mapping[str, Sequence[Trial]], *, matched: bool = True, notes: Sequence[str] = ()
+    ) -> None:
         """`trials` has each policy's rows, in which the same position is the same start."""
         rows = [row for each in trials.values() for row in each]
         is_judged = any(row["outcome"] != Outcome.UNJUDGED for row in rows)
@@ -47,6 +50,7 @@ class Standings(dict[str, Any]):
             measure=measure,
             starts=min(map(len, trials.values())),
             matched=matched,
+            notes=list(notes),
             differences=differences,
             policies={name: _tally(each, measure) for name, each in trials.items()},
         )
@@ -54,6 +58,7 @@ class Standings(dict[str, Any]):
     def __str__(self) -> str:
         width = max(map(len, self["policies"]))
         lines = [f"{name:<{width}}  {self._score(each)}" for name, each in self["policies"].items()]
+        lines += self["notes"]
         lines.append("")
         lines += map(self._gap, self["differences"])
         holds = "The interval holds" if len(self["differences"]) == 1 else "The intervals hold together"

@@ -1,144 +1,172 @@
-"""`compare`: groups of runs, summarised over their seeds."""
+"""`compare`: from folders to methods, tasks and one metric."""
 
+import dataclasses
 import glob
-import io
-import json
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
-from matplotlib.figure import Figure
+from typing import Any
 
 from lerobot_rl import durable
-from lerobot_rl.config.options import OBJECT, leaves
-from lerobot_rl.errors import ConfigError, suggestion
-from lerobot_rl.evaluation.intervals import bootstrap_interval, interquartile_mean
+from lerobot_rl.errors import ConfigError, check_known, suggestion
+from lerobot_rl.evaluation.comparison import Comparison, Seeds, TaskComparison
+from lerobot_rl.evaluation.protocol import checked_references, normalized_score
 from lerobot_rl.evaluation.standings import Standings
 from lerobot_rl.evaluation.trials import Scores
-from lerobot_rl.inspection import notebook
-from lerobot_rl.inspection.summary import rounded
-from lerobot_rl.runs import evaluations
-from lerobot_rl.runs.folder import CONFIG, read_options
-from lerobot_rl.training.metrics import read_metrics
+from lerobot_rl.runs import evaluations, grouping
+from lerobot_rl.runs.folder import CONFIG
+from lerobot_rl.runs.grouping import REFERENCES, Entry, grouped
 from lerobot_rl.training.validation import VALIDATION_LOSS
 
 log = logging.getLogger(__name__)
 
 Runs = durable.PathLike | Iterable[durable.PathLike]
-Rows = list[dict[str, float]]
-
-# Runs that differ only in these are repeats of one experiment.
-_INCIDENTAL = {"seed", "output_dir", "resume", "config_dir", "logger", "link", "device", "compile"}
-_INCIDENTAL |= {"checkpoint_every", "log_every"}
-_CURVE_POINTS = 200
-
-
-class Curve(NamedTuple):
-    x: np.ndarray
-    mean: np.ndarray
-    low: np.ndarray
-    high: np.ndarray
-
-
-class Comparison(dict[str, dict[str, Any]]):
-    """For each group: its `runs`, their last `values` at their `steps`, the `iqm` of those, and its 95% `ci`.
-
-    `print` gives a table, and Jupyter shows that with the curves. With one run there is no interval, and `ci` is None.
-    """
-
-    def __init__(self, measured: Mapping[str, Mapping[Path, Rows]], metric: str) -> None:
-        self.metric = metric
-        online = all(_advances(rows, "env_steps") for runs in measured.values() for rows in runs.values())
-        self._along = "env_steps" if online else "step"
-        self._curves = {name: _curve(list(runs.values()), self._along, metric) for name, runs in measured.items()}
-        for name, runs in measured.items():
-            values = [rows[-1][metric] for rows in runs.values()]
-            self[name] = {
-                "runs": list(map(str, runs)),
-                "steps": [rows[-1]["step"] for rows in runs.values()],
-                "values": values,
-                "iqm": float(interquartile_mean(np.array(values))),
-                "ci": list(map(float, bootstrap_interval(np.array(values)))) if len(values) > 1 else None,
-            }
-
-    def __str__(self) -> str:
-        table = self._table()
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
-
-    def _repr_html_(self) -> str:
-        return notebook.comparison_html(self._table(), self._plot())
-
-    def _table(self) -> list[list[str]]:
-        table = [["", "runs", "updates", f"{self.metric} (IQM)", "95% interval"]]
-        for name, group in self.items():
-            steps = " to ".join(f"{step:,}" for step in sorted({min(group["steps"]), max(group["steps"])}))
-            interval = " to ".join(map(rounded, group["ci"])) if group["ci"] else "needs more runs"
-            table.append([name, str(len(group["runs"])), steps, rounded(group["iqm"]), interval])
-        return table
-
-    def _plot(self) -> bytes:
-        figure = Figure(figsize=(7, 4), layout="constrained")
-        axes = figure.add_subplot(xlabel="env steps" if self._along == "env_steps" else "updates")
-        axes.set_ylabel(f"{self.metric}: IQM and 95% interval", parse_math=False)
-        lines = []
-        for number, curve in enumerate(self._curves.values()):
-            lines += axes.plot(curve.x, curve.mean, "o-" if len(curve.x) < 20 else "-", color=f"C{number}")
-            if len(curve.x) == 1:
-                axes.vlines(curve.x, curve.low, curve.high, color=f"C{number}", alpha=0.4, linewidth=6)
-            else:
-                axes.fill_between(curve.x, curve.low, curve.high, color=f"C{number}", alpha=0.2, linewidth=0)
-        for text in axes.legend(lines, list(self), frameon=False).get_texts():
-            text.set_parse_math(False)
-        axes.grid(alpha=0.3)
-        figure.savefig(file := io.BytesIO(), format="png", dpi=100)
-        return file.getvalue()
 
 
 def compare(
-    runs: Mapping[str, Runs | Scores] | Runs, *, metric: str | None = None, plot: durable.PathLike | None = None
-) -> Comparison | Standings:
-    """Summarise groups of runs by the interquartile mean of their last scores, with a bootstrap interval over the runs.
+    runs: Mapping[str, Runs | Scores | Mapping[str, Runs]] | Runs,
+    *,
+    metric: str | None = None,
+    plot: durable.PathLike | None = None,
+    tasks: str | Sequence[str] | None = None,
+    reference_returns: Mapping[str, Sequence[float]] | Sequence[float] | None = None,
+) -> Comparison | TaskComparison | Standings:
+    """Compare methods by their runs' last scores, on one task or across several.
 
-    `runs` gives each group's folders, globs or `Run`s by its name. Without names, runs are grouped by their options:
-    those that differ only in their seed go together. `metric` is a column of `metrics.csv`; by default the success
-    rate, or else the return, or else the held-out loss. A run that lacks it is left out with a warning. `plot` names
-    a PNG file for the curves.
+    Each method gets the interquartile mean (IQM) of its runs, with a 95% bootstrap interval. If a method has runs on
+    several tasks, the table is of tasks by methods, with the IQM and the mean over the tasks that all methods have.
+    Each task weighs the same, and runs are resampled within their task (Agarwal et al. 2021). Each interval is
+    the percentile interval of 10,000 resamples, and is too narrow with few seeds.
 
-    Evaluations are compared trial by trial, as by `eval_policies`: their folders, `eval.json` files or scores, or one
-    blind trial's folder. There are no curves then. In named groups of several, or beside runs, each stands for a run.
+    Runs that were scored differently are never pooled. Where methods were scored differently, the result's `notes` and
+    its table say so. A run that lacks the metric is left out with a warning.
+
+    Single evaluations of one task are compared trial by trial instead, as by `eval_policies`.
+
+    Args:
+        runs: Folders, globs or `Run`s, which are grouped by their options: those that differ only in their seed go
+            together. Or a dict of them by method, or by method and then by task. An evaluation is a folder of `eval`,
+            an `eval.json` or the result of `eval_policy`. A blind trial's folder is given alone.
+        metric: A column of `metrics.csv`. By default the first that the runs have of `normalized_score`, `pc_success`,
+            `avg_sum_reward` and the held-out loss. Only the first two are aggregated over tasks.
+        plot: A PNG file for the curves.
+        tasks: The options that tell tasks apart, such as `["env", "dataset"]` or `"env.g"`. By default the env and,
+            if there are several envs and a method has several datasets in one, the dataset too.
+        reference_returns: A random policy's return and an expert's, to normalise the runs' returns by. For several
+            tasks, a dict of such pairs by the task's name or its env's id.
+
+    Returns:
+        A dict that prints as a table. For each method it has the `iqm` and its `ci`, the `mean`, and either the
+        `runs` and their `values` or, under `tasks`, all of those for each task.
+
+    Example:
+        ```python
+        env = lr.make_env("so101_lift")
+        policies = {"scripted": lr.make_expert("so101_lift"), "random": None}
+        print(lr.compare({name: lr.eval_policy(env, policy, 2, max_steps=40) for name, policy in policies.items()}))
+        ```
     """
     if plot is not None and Path(plot).suffix.lower() != ".png":
         raise ConfigError(f"plot names the picture to write, which must end in .png, not '{plot}'.")
-    found: dict[str, list[Any]]
-    if isinstance(runs, Mapping):
-        found = {str(name): [each] if isinstance(each, Scores) else _find(each) for name, each in runs.items()}
-    else:
-        found = {str(path): [path] for path in _find(runs)}
-    if not found:
-        raise ConfigError("There are no runs to compare.")
-    if all(len(members) == 1 and evaluations.is_evaluation(members[0]) for members in found.values()):
+    found = _by_method_and_task(runs)
+    is_named = isinstance(runs, Mapping)
+    if tasks is None and reference_returns is None and _are_rival_evaluations(found, is_named):
         if metric not in (None, "pc_success"):
             raise ConfigError("Evaluations are compared by their successes, or else their returns. Leave out metric=.")
-        return evaluations.standings({name: members[0] for name, members in found.items()})
-    groups = found
-    if not isinstance(runs, Mapping):
-        groups = {name: members for name, members in found.items() if evaluations.is_evaluation(members[0])}
-        groups = _group([members[0] for name, members in found.items() if name not in groups]) | groups
-    tables = {name: {run: _metrics_of(run) for run in members} for name, members in groups.items()}
-    metric = metric or _default_metric([rows for runs in tables.values() for rows in runs.values()])
-    comparison = Comparison(_measured(metric, tables), metric)
+        return evaluations.standings({method: members[0] for (method, _), members in found.items()})
+
+    entries = [
+        dataclasses.replace(evaluations.entry_of(run), method=method if is_named else "", task=task)
+        for (method, task), members in found.items()
+        for run in members
+    ]
+    grouping.name_tasks(entries, tasks)
+    if not is_named:
+        _name_methods(entries)
+    _normalise(entries, reference_returns)
+    metric = metric or _default_metric(entries)
+    comparison = _summarised(_measured(metric, entries), metric)
     if plot is not None:
         with durable.atomic_path(Path(plot).expanduser()) as draft:
-            draft.write_bytes(comparison._plot())
+            draft.write_bytes(comparison.png())
     return comparison
 
 
-def _metrics_of(run: Path) -> Rows:
-    return [evaluations.as_metrics(run)] if evaluations.is_evaluation(run) else read_metrics(run)
+def _by_method_and_task(runs: Any) -> dict[tuple[str, str], list[Any]]:
+    """A task that the caller has not named is "", and a run that they have not grouped is under its own path."""
+    found: dict[tuple[str, str], list[Any]] = {}
+    if not isinstance(runs, Mapping):
+        return {(str(path), ""): [path] for path in _find(runs)}
+    for method, given in runs.items():
+        by_task = given if isinstance(given, Mapping) and not isinstance(given, Scores) else {"": given}
+        for task, each in by_task.items():
+            found[str(method), str(task)] = [each] if isinstance(each, Scores) else _find(each)
+    if not found:
+        raise ConfigError("There are no runs to compare.")
+    return found
+
+
+def _are_rival_evaluations(found: Mapping[tuple[str, str], list[Any]], is_named: bool) -> bool:
+    """Otherwise each evaluation stands for a run."""
+    if any(
+        task or len(members) > 1 or not evaluations.is_evaluation(members[0]) for (_, task), members in found.items()
+    ):
+        return False
+    return is_named or not evaluations.are_of_runs_on_several_tasks([members[0] for members in found.values()])
+
+
+def _name_methods(entries: list[Entry]) -> None:
+    """Evaluations of checkpoints are grouped as their runs would be, unless they stand beside runs."""
+    runs = [entry for entry in entries if not evaluations.is_evaluation(entry.path)]
+    if not runs and all("agent.name" in entry.options for entry in entries):
+        runs = entries
+    if runs:
+        grouping.name_methods(runs)
+    if runs is entries:
+        evaluations.check_are_of_distinct_runs(entries)
+    for entry in entries:
+        entry.method = entry.method or str(entry.path)
+
+
+def _normalise(entries: list[Entry], given: Any) -> None:
+    """From each run's returns, so that its whole curve is on the scale of its latest references."""
+    if isinstance(given, Mapping):
+        check_known(given, {name for entry in entries for name in _names_of_task(entry)}, "There is no task")
+    elif given is not None and len({entry.task for entry in entries}) > 1:
+        listing = ", ".join(dict.fromkeys(entry.task for entry in entries))
+        raise ConfigError(f"Each task needs its own reference_returns, under its name: {listing}.")
+    for entry in entries:
+        pair = given
+        if isinstance(given, Mapping):
+            pair = next((given[name] for name in _names_of_task(entry) if name in given), None)
+        references = checked_references(entry.options.get(REFERENCES) if pair is None else pair)
+        entry.options[REFERENCES] = references
+        for row in entry.rows:
+            if references and "avg_sum_reward" in row:
+                row["normalized_score"] = normalized_score(row["avg_sum_reward"], references)
+
+
+def _names_of_task(entry: Entry) -> list[str]:
+    """The most particular comes first."""
+    ids = [entry.options.get(key) for key in reversed(grouping.ENV)]
+    return [entry.task, *(str(each).rpartition(":")[2] for each in ids if each)]
+
+
+def _summarised(entries: list[Entry], metric: str) -> Comparison | TaskComparison:
+    grouping.check_comparable(entries, metric)
+    methods = grouped(entries, lambda entry: entry.method)
+    cells = {name: grouped(members, lambda entry: entry.task) for name, members in methods.items()}
+    by_task = any(len(tasks) > 1 for tasks in cells.values())
+    notes = grouping.notes_on(entries, metric, by_task=by_task)
+    if not by_task:
+        return Comparison({name: _seeds(members) for name, members in methods.items()}, metric, notes)
+    table = {name: {task: _seeds(members) for task, members in tasks.items()} for name, tasks in cells.items()}
+    return TaskComparison(table, metric, notes)
+
+
+def _seeds(entries: list[Entry]) -> Seeds:
+    return {entry.path: entry.rows for entry in entries}
 
 
 def _find(runs: Runs) -> list[Path]:
@@ -168,83 +196,33 @@ def _matching(pattern: Path) -> Iterator[Path]:
         yield from runs
 
 
-def _group(runs: list[Path]) -> dict[str, list[Path]]:
-    """Each group is named by the options in which it differs from the others."""
-    options = {
-        run: {key: value for key, value in leaves(read_options(run)) if key.partition(".")[0] not in _INCIDENTAL}
-        for run in runs
-    }
-    keys = dict.fromkeys(key for each in options.values() for key in each)
-    telling = [key for key in keys if len({json.dumps(each.get(key)) for each in options.values()}) > 1]
-    telling.sort(key=lambda key: not (key == "experiment" or key.endswith((".name", ".id"))))
-    groups: dict[str, list[Path]] = {"": runs}
-    for key in telling:  # only those that split a group further, so that agent=sac is not followed by all its settings
-        split: dict[str, list[Path]] = {}
-        for name, members in groups.items():
-            values = {run: options[run].get(key) for run in members}
-            differ = len(set(map(json.dumps, values.values()))) > 1
-            for run, value in values.items():
-                label = f"{name} {key.removesuffix('.name')}={value}".strip() if differ else name
-                split.setdefault(label, []).append(run)
-        groups = split
-    for members in groups.values():
-        if OBJECT in options[members[0]].values():
-            _check_are_seeds(members)
-    return {name or str(options[runs[0]]["agent.name"]): members for name, members in groups.items()}
-
-
-def _check_are_seeds(runs: list[Path]) -> None:
-    """Runs that look alike and share a seed must differ in a Python object, and would be averaged as one method."""
-    seeds = [read_options(run).get("seed") for run in runs]
-    if len(set(seeds)) < len(seeds):
-        raise ConfigError(
-            f"{', '.join(map(str, runs)):.300} were given Python objects, which their options do not tell apart. "
-            "Name the groups in a dict: compare({'mine': [...], 'baseline': [...]})."
-        )
-    if len(runs) > 1:
-        log.warning("Runs that were given Python objects are taken for one method's seeds. A dict names other groups.")
-
-
-def _default_metric(tables: list[Rows]) -> str:
+def _default_metric(entries: list[Entry]) -> str:
     """Where nothing ever succeeded, the return says more. Runs with no env have only a loss on held-out episodes."""
-    scored = [rows for rows in tables if any("avg_sum_reward" in row for row in rows)]
-    if not scored and any(VALIDATION_LOSS in row for rows in tables for row in rows):
+    scored = [entry for entry in entries if _column(entry, "avg_sum_reward")]
+    if not scored and any(_column(entry, VALIDATION_LOSS) for entry in entries):
         return VALIDATION_LOSS
-    successes = [[row["pc_success"] for row in rows if "pc_success" in row] for rows in scored]
+    if scored and all(_column(entry, "normalized_score") for entry in scored):
+        return "normalized_score"
+    successes = [_column(entry, "pc_success") for entry in scored]
     return "pc_success" if all(successes) and any(map(any, successes)) else "avg_sum_reward"
 
 
-def _measured(metric: str, groups: Mapping[str, Mapping[Path, Rows]]) -> dict[str, dict[Path, Rows]]:
-    """The rows that have the metric. A run with none, such as one that is still training, is left out."""
-    measured: dict[str, dict[Path, Rows]] = {}
-    lacking = []
-    for name, runs in groups.items():
-        for run, rows in runs.items():
-            if kept := [row for row in rows if metric in row]:
-                measured.setdefault(name, {})[run] = kept
-            else:
-                lacking.append(run)
-    if not measured:
-        known = {name for runs in groups.values() for rows in runs.values() for row in rows for name in row} - {"step"}
+def _column(entry: Entry, metric: str) -> list[float]:
+    return [row[metric] for row in entry.rows if metric in row]
+
+
+def _measured(metric: str, entries: list[Entry]) -> list[Entry]:
+    """With only the rows that have the metric. A run with none, such as one that is still training, is left out."""
+    if not any(_column(entry, metric) for entry in entries):
+        known = {name for entry in entries for row in entry.rows for name in row} - {"step"}
         advice = f"For metric=: {suggestion(metric, known)}" if known else "Nothing has been logged yet."
+        if known and metric == "normalized_score":
+            advice = "Give compare the reference_returns: a random policy's and an expert's."
         raise ConfigError(f"No run has '{metric}' in its metrics. {advice}")
-    for run in lacking:
-        log.warning("%s is left out, as it has no '%s' in its metrics.", run, metric)
+    measured = []
+    for entry in entries:
+        if rows := [row for row in entry.rows if metric in row]:
+            measured.append(dataclasses.replace(entry, rows=rows))
+        else:
+            log.warning("%s is left out, as it has no '%s' in its metrics.", entry.path, metric)
     return measured
-
-
-def _advances(rows: Rows, name: str) -> bool:
-    return all(name in row for row in rows) and bool((np.diff([0, *(row[name] for row in rows)]) > 0).all())
-
-
-def _curve(runs: list[Rows], along: str, metric: str) -> Curve:
-    """Over the stretch that every run covers, or else at their last points."""
-    xs, ys = ([np.array([row[name] for row in rows]) for rows in runs] for name in (along, metric))
-    first, last = max(x[0] for x in xs), min(x[-1] for x in xs)
-    if first < last:
-        grid = np.linspace(first, last, min(max(map(len, xs)), _CURVE_POINTS))
-        values = np.stack([np.interp(grid, x, y) for x, y in zip(xs, ys, strict=True)], 1)
-    else:
-        grid, values = np.array([np.mean([x[-1] for x in xs])]), np.array([[y[-1] for y in ys]])
-    low, high = np.array([bootstrap_interval(point) for point in values]).T
-    return Curve(grid, interquartile_mean(values), low, high)

@@ -121,9 +121,10 @@ class PeriodicScoring:
             return {}
         if not last:
             success = f"{scores['pc_success']:.0f}% success, " if scores.has_success else ""
-            tqdm.write(f"Update {checkpoint.step:,}: {success}return {scores['avg_sum_reward']:.2f}")
-        names = ("pc_success", "avg_sum_reward") if scores.has_success else ("avg_sum_reward",)
-        return {name: scores[name] for name in names}
+            normalised = f", score {scores['normalized_score']:.1f}" if "normalized_score" in scores else ""
+            tqdm.write(f"Update {checkpoint.step:,}: {success}return {scores['avg_sum_reward']:.2f}{normalised}")
+        metrics = {name: scores[name] for name in ("avg_sum_reward", "normalized_score") if name in scores}
+        return {"pc_success": scores["pc_success"], **metrics} if scores.has_success else metrics
 
 
 def check_judge(options: EvalOptions, envs: Envs) -> bool:
@@ -149,18 +150,20 @@ def new_scorecard(
     checkpoint: Checkpoint | None, options: EvalOptions | TrainOptions, folder: Path, env: EnvBase
 ) -> Scorecard:
     origin = {"checkpoint": checkpoint and checkpoint.identity(), "env": as_dict(options.env), "seed": options.seed}
-    origin |= {"on_hardware": is_hardware(env), "max_steps": options.eval.max_steps}
-    data_spec = checkpoint.spaces.data_spec if checkpoint else None
-    if data_spec and data_spec.reference_returns and data_spec.env.get("id") == str(options.env.name).split(":")[-1]:
-        origin["reference_returns"] = data_spec.reference_returns
-    return Scorecard(folder, origin, options.eval.episodes, on_hardware=is_hardware(env))
+    # A run that learns in a simulator is scored by the simulator's own reward.
+    classifier = options.classifier if isinstance(options, EvalOptions) or is_hardware(env) else None
+    origin |= {"on_hardware": is_hardware(env), "max_steps": options.eval.max_steps, "classifier": classifier}
+    protocol = options.eval.protocol
+    if checkpoint and not classifier:
+        protocol = protocol.or_references_of(checkpoint.spaces.data_spec, options.env.name, options.eval.max_steps)
+    return Scorecard(folder, origin, options.eval.episodes, protocol, on_hardware=is_hardware(env))
 
 
 def score(scoring: Evaluate, card: Scorecard, options: EvalOptions | TrainOptions, videos: Path) -> None:
     """Evaluate into the card, and write the videos. The caller saves the card, however this ends."""
     wanted = options.eval
-    filming = {"video_dir": videos, "max_videos": wanted.videos}
+    keywords = {"video_dir": videos, "max_videos": wanted.videos, **card.protocol.as_dict()}
     scores = scoring(
-        wanted.episodes, wanted.max_steps, seed=options.seed, task=options.task, on_trial=card.add, **filming
+        wanted.episodes, wanted.max_steps, seed=options.seed, task=options.task, on_trial=card.add, **keywords
     )
     card.replace(scores["episodes"])

@@ -5,16 +5,22 @@ from pathlib import Path
 from typing import Any
 
 from lerobot_rl import durable
+from lerobot_rl.config.options import leaves
 from lerobot_rl.envs.registry import is_arm
 from lerobot_rl.errors import ConfigError, StorageError
 from lerobot_rl.evaluation.ledger import PLAN, Ledger
+from lerobot_rl.evaluation.protocol import ANY, EvalProtocol
 from lerobot_rl.evaluation.standings import Standings
-from lerobot_rl.evaluation.trials import MARKS, Scores
+from lerobot_rl.evaluation.trials import ENDED_AT_SUCCESS, MARKS, Scores, protocol_notes
+from lerobot_rl.runs.folder import CONFIG, read_options
+from lerobot_rl.runs.grouping import Entry, grouped
 from lerobot_rl.runs.scorecard import SCORES
+from lerobot_rl.training.metrics import read_metrics
 
 Evaluation = Path | Scores
 
 _IN_EVERY_ROW = {"seed", "outcome", "success", "sum_reward", *MARKS}
+_DEFAULT_SCORING = {"max_steps": None, **vars(EvalProtocol())}
 
 
 def is_evaluation(given: Evaluation) -> bool:
@@ -40,16 +46,59 @@ def standings(evaluations: Mapping[str, Evaluation]) -> Standings:
     # On hardware a person sets the scene, and no seed does.
     on_hardware = any(each.get("on_hardware", is_arm(each.get("env", {}).get("id"))) for each in records.values())
     episodes = {name: record["episodes"] for name, record in records.items()}
-    return Standings(episodes, matched=same_seeds and not on_hardware)
+    return Standings(episodes, matched=same_seeds and not on_hardware, notes=_notes(records))
 
 
-def as_metrics(evaluation: Evaluation) -> dict[str, float]:
-    """As the last row of a run's metrics."""
-    if isinstance(evaluation, Scores):
+def entry_of(given: Evaluation) -> Entry:
+    """A training run; or an evaluation, as the last row of a run with the options of its checkpoint's."""
+    if isinstance(given, Scores):
         raise ConfigError("Scores are compared with other scores, one under each name, and not with groups of runs.")
-    record = _read(evaluation)
-    row = {"step": (record.get("checkpoint") or {}).get("step") or 0, "avg_sum_reward": record["avg_sum_reward"]}
-    return row | ({"pc_success": record["pc_success"]} if record["counted"] else {})
+    if is_evaluation(given):
+        record = _read(given)
+        row = {"step": (record.get("checkpoint") or {}).get("step") or 0, "avg_sum_reward": record["avg_sum_reward"]}
+        rows = [row | ({"pc_success": record["pc_success"]} if record["counted"] else {})]
+        run = _run_of(record)
+        options = read_options(run) if run else {}
+    else:
+        record = _last_evaluation(given)
+        rows = read_metrics(given)
+        options = read_options(given)
+    # A run that was resumed, or evaluated again, may have been scored in another way than its options say.
+    scoring = _DEFAULT_SCORING | options.get("eval", {})
+    if record:
+        scoring |= {name: record.get(name, default) for name, default in _DEFAULT_SCORING.items()}
+        options |= {name: record[name] for name in ("env", "classifier") if name in record}
+    return Entry(given, rows, dict(leaves(options | {"eval": scoring})), record.get(ENDED_AT_SUCCESS, 0))
+
+
+def are_of_runs_on_several_tasks(evaluations: list[Path]) -> bool:
+    if any(map(_is_trial, evaluations)):
+        return False
+    records = list(map(_read, evaluations))
+    return len(set(map(_env_of, records))) > 1 and all(map(_run_of, records))
+
+
+def check_are_of_distinct_runs(entries: list[Entry]) -> None:
+    """Two evaluations of one run are not two seeds."""
+    for same in grouped(entries, lambda entry: (entry.method, entry.task, _run_of(_read(entry.path)))).values():
+        if len(same) > 1:
+            raise ConfigError(f"{same[0].path} and {same[1].path} score the same run on one task. Leave one out.")
+
+
+def _run_of(record: dict[str, Any]) -> Path | None:
+    """The training run that the scored checkpoint lies in, if it is still there."""
+    checkpoints = Path((record.get("checkpoint") or {}).get("path", "")).parent
+    return checkpoints.parent if checkpoints.name == "checkpoints" and (checkpoints.parent / CONFIG).is_file() else None
+
+
+def _last_evaluation(run: Path) -> dict[str, Any]:
+    record = durable.read_json(run / SCORES) if (run / SCORES).is_file() else {}
+    return record if isinstance(record, dict) else {}
+
+
+def _env_of(record: dict[str, Any]) -> str:
+    env = record.get("env", {})
+    return " ".join(str(env[key]) for key in ("id", "name") if env.get(key))
 
 
 def _is_trial(evaluation: Evaluation) -> bool:
@@ -71,9 +120,29 @@ def _read(evaluation: Evaluation) -> dict[str, Any]:
 
 def _check_same_task(records: Mapping[str, dict[str, Any]]) -> None:
     told = {name: record for name, record in records.items() if "env" in record}
-    ids = {name: record["env"].get("id") for name, record in told.items()}
-    limits = {name: record["max_steps"] for name, record in told.items() if "max_steps" in record}
-    for option, values in (("env", ids), ("eval.max_steps", limits)):
+    compared: dict[str, dict[str, Any]] = {
+        "env": {name: _env_of(record) for name, record in told.items()},
+        "eval.max_steps": {name: record["max_steps"] for name, record in told.items() if "max_steps" in record},
+        "eval.success_at": {name: record.get("success_at", ANY) for name, record in records.items()},
+    }
+    for option, values in compared.items():
         if len(set(values.values())) > 1:
-            listing = " but ".join(f"{value} in {name}" for name, value in values.items())
-            raise ConfigError(f"These evaluations had different tasks: {option} is {listing}.")
+            raise ConfigError(f"These evaluations had different tasks: {option} is {_listing(values)}.")
+
+
+def _notes(records: Mapping[str, dict[str, Any]]) -> list[str]:
+    """A policy may well be compared with itself when it samples, or under another judge."""
+    compared: dict[str, dict[str, Any]] = {
+        "eval.stochastic": {name: record.get("stochastic", False) for name, record in records.items()},
+        "classifier": {name: record["classifier"] for name, record in records.items() if "classifier" in record},
+    }
+    shared = {**next(iter(records.values())), "stochastic": all(compared["eval.stochastic"].values())}
+    notes = protocol_notes(shared, [row for record in records.values() for row in record["episodes"]])
+    for option, values in compared.items():
+        if len(set(values.values())) > 1:
+            notes.append(f"They were not scored alike: {option} is {_listing(values)}.")
+    return notes
+
+
+def _listing(values: Mapping[str, Any]) -> str:
+    return " but ".join(f"{value} in {name}" for name, value in values.items())

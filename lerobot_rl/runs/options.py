@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar
 from lerobot_rl.collect.grpc.options import LinkOptions
 from lerobot_rl.console.options import ConsoleOptions
 from lerobot_rl.errors import ConfigError, check_count, check_flag, check_known, check_number
+from lerobot_rl.evaluation.protocol import EvalProtocol
 from lerobot_rl.media.resize import CropResize
 from lerobot_rl.robots.options import Robot
 from lerobot_rl.runs.choices import (
@@ -30,6 +31,9 @@ class ScoreOptions:
     max_steps: Annotated[int | None, "cut episodes short of the env's own limit"] = None
     num_envs: Annotated[int | None, "by default up to 10 simulators, if that leaves the scores the same"] = None
     parallel: Annotated[bool, "run those envs in processes of their own"] = False
+    success_at: Annotated[str, "any: a success at any step counts; last: only one at the episode's last"] = "any"
+    stochastic: Annotated[bool, "play the policy as it explores, and not its deterministic actions"] = False
+    reference_returns: Annotated[Any, "[random,expert], for a normalised score; by default the dataset's"] = None
 
     def __post_init__(self) -> None:
         check_count("eval.episodes", self.episodes)
@@ -39,6 +43,13 @@ class ScoreOptions:
         check_flag("eval.parallel", self.parallel)
         if self.max_steps is not None:
             check_count("eval.max_steps", self.max_steps)
+        object.__setattr__(self, "reference_returns", self.protocol.reference_returns)
+        if self.stochastic and self.num_envs is None:  # in a batch, an episode's noise depends on the other envs
+            object.__setattr__(self, "num_envs", 1)
+
+    @property
+    def protocol(self) -> EvalProtocol:
+        return EvalProtocol(self.success_at, self.stochastic, self.reference_returns)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -114,6 +125,8 @@ class EvalOptions(RunOptions):
                 raise ConfigError(f"{name}=true is for a trial of several checkpoints, as in checkpoint=[a,b].")
         if len(paths) > 1 and (self.source.workers or (self.eval.num_envs or 1) > 1):
             raise ConfigError("A trial plays one env, in this process. Leave out source=ray and eval.num_envs.")
+        if len(paths) > 1 and self.eval.reference_returns:
+            raise ConfigError("A trial counts wins, and has no normalised score. Leave out eval.reference_returns.")
 
     @property
     def checkpoints(self) -> list[str]:

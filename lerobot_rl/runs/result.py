@@ -14,11 +14,20 @@ from lerobot_rl.inspection.summary import rounded
 class Run:
     """A finished training run. Jupyter shows its curves, its scores and its videos.
 
-    Attributes:
+    `train` makes it. It stands for its folder wherever a path is taken.
+
+    Args:
         agent: As it was after the last update.
         scores: What `eval_policy` gave for the last checkpoint. None if the run had no env.
         metrics: The rows of `metrics.csv`, each a dict of its `step` and what was measured there.
         folder: Where the options, checkpoints, metrics, videos and collected episodes are.
+
+    Example:
+        ```python
+        run = lr.train("bc", None, lr.load_dataset("so101_lift"), offline_steps=20)
+        print(run.metrics[-1], run.folder)
+        agent = lr.load_agent(run)
+        ```
     """
 
     agent: Agent
@@ -36,6 +45,8 @@ class Run:
             facts.append(f"{self.scores['pc_success']:.0f}% success")
         if self.scores:
             facts.append(f"return {rounded(self.scores['avg_sum_reward'])}")
+        if self.scores and "normalized_score" in self.scores:
+            facts.append(f"score {self.scores['normalized_score']:.1f}")
         return f"Run({str(self.folder)!r}, {', '.join(facts)})"
 
     def _repr_html_(self) -> str:

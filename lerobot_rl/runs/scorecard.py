@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lerobot_rl import durable
+from lerobot_rl.evaluation.protocol import EvalProtocol
 from lerobot_rl.evaluation.trials import Scores, Trial, corrected, summarise
 
 SCORES = "eval.json"
@@ -23,7 +24,10 @@ class Scorecard:
         on_hardware: Then each trial is saved at once, and an earlier evaluation's file is kept as `eval.N.json`.
     """
 
-    def __init__(self, folder: Path, origin: dict[str, Any], planned: int, *, on_hardware: bool) -> None:
+    def __init__(
+        self, folder: Path, origin: dict[str, Any], planned: int, protocol: EvalProtocol, *, on_hardware: bool
+    ) -> None:
+        self.protocol = protocol
         self.path = folder / SCORES
         self._origin: dict[str, Any] = origin | {"planned": planned}
         self._on_hardware = on_hardware
@@ -56,10 +60,8 @@ class Scorecard:
             if not self._trials:
                 return None
             began = time.perf_counter()
-            scores = summarise(list(map(self._as_corrected, self._trials)), self._ended - self._began)
-            if "reference_returns" in self._origin:
-                random, expert = self._origin["reference_returns"]
-                scores["normalized_score"] = 100 * (scores["avg_sum_reward"] - random) / (expert - random)
+            trials = list(map(self._as_corrected, self._trials))
+            scores = summarise(trials, self._ended - self._began, self.protocol)
             self._keep_earlier_file()
             durable.write_json(self.path, self._origin | {"has_success": scores.has_success} | scores)
             self._due = began + (time.perf_counter() - began) / _SAVING_SHARE
@@ -91,7 +93,10 @@ def print_scores(scores: Scores, policy: object, folder: Path) -> None:
     if not all(episode["stopped"] or episode["aided"] for episode in episodes):
         print(f"Return:  {scores['avg_sum_reward']:.2f} on average")
     if "normalized_score" in scores:
-        print(f"Score:   {scores['normalized_score']:.1f}, where the dataset has 0 for random and 100 for an expert")
+        random, expert = scores["reference_returns"]
+        print(f"Score:   {scores['normalized_score']:.1f}, where a return of {random:g} is 0 and {expert:g} is 100")
+    for note in scores.notes:
+        print(f"Note:    {note}")
     print(f"Scores:  {folder / SCORES}")
     if episodes[0]["video"]:
         print(f"Videos:  {folder / 'videos'}")

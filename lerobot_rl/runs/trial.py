@@ -27,6 +27,7 @@ from lerobot_rl.envs.wrappers.intervention import unaided
 from lerobot_rl.errors import ConfigError, check_count, check_flag
 from lerobot_rl.evaluation.blind import BlindTrial
 from lerobot_rl.evaluation.ledger import EPISODES, REPORT, Ledger
+from lerobot_rl.evaluation.protocol import EvalProtocol
 from lerobot_rl.evaluation.standings import Standings
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.data_specs import first_steps
@@ -73,6 +74,7 @@ def run_trial(options: EvalOptions) -> Standings:
 
         folder = stack.enter_context(claim(options, Role.EVAL, resume=options.resume))
         conditions = _conditions(env, checkpoints, options.seed, options.eval.max_steps, options.task)
+        conditions |= options.eval.protocol.departures()
         ledger = _open_ledger(folder, names, conditions, options.resume, _for_a_resume(options, checkpoints))
         replay = stack.enter_context(_open_episodes(folder, env, options))
         trial = BlindTrial(
@@ -86,6 +88,7 @@ def run_trial(options: EvalOptions) -> Standings:
             task=options.task,
             filmed=options.eval.episodes if options.eval.videos is None else options.eval.videos,
             until_winner=options.until_winner,
+            protocol=options.eval.protocol,
         )
         turns = len(names) * trial.starts
         if operator_state:
@@ -142,6 +145,8 @@ def eval_policies(
     max_videos: int = 0,
     task: Task | None = None,
     scene: durable.PathLike | None = None,
+    success_at: str = "any",
+    stochastic: bool = False,
 ) -> Standings:
     """Play every policy from the same starts, in a hidden order, and say how they compare.
 
@@ -159,6 +164,8 @@ def eval_policies(
         max_videos: The number of starts whose trials are filmed.
         task: Is given to the policies, as by `rollout`.
         scene: A dataset to check a robot's cameras against, or "off". By default, each agent's demonstrations.
+        success_at: "any" step or the "last", as in `eval_policy`.
+        stochastic: Play the policies as they explore, as in `eval_policy`.
 
     Returns:
         The report, which prints as text: a dict with the `policies`, their `differences`, and any `winner`.
@@ -175,6 +182,7 @@ def eval_policies(
     check_count("num_episodes", num_episodes)
     check_count("max_videos", max_videos, least=0)
     options = LoopOptions(seed=check_count("seed", seed, least=0), max_steps=max_steps, task=as_task(task))
+    protocol = EvalProtocol(success_at, stochastic)
     entrants = _by_name(policies)
     checkpoints = [Checkpoint.load(each) if _is_path(each) else None for each in entrants.values()]
     place = os.fspath(output_dir) if output_dir else None
@@ -193,6 +201,7 @@ def eval_policies(
 
     with durable.occupy(folder), scene_check.guarding(env):
         conditions = _conditions(env, checkpoints, seed, max_steps, options.task) | {"policies": list(entrants)}
+        conditions |= protocol.departures()
         ledger = _open_ledger(folder, list(entrants), conditions, resume, {})
         with _open_episodes(folder, env, None) as replay:
             trial = BlindTrial(
@@ -206,6 +215,7 @@ def eval_policies(
                 task=options.task,
                 filmed=max_videos,
                 until_winner=check_flag("until_winner", until_winner),
+                protocol=protocol,
             )
             try:
                 trial.play()

@@ -7,6 +7,7 @@ import gymnasium
 import pytest
 
 import lerobot_rl as lr
+from lerobot_rl.evaluation.protocol import EvalProtocol
 from lerobot_rl.runs.scorecard import Scorecard
 from lerobot_rl.testing.envs import Countdown, scripted
 
@@ -63,7 +64,7 @@ def test_an_env_that_reports_only_its_successes_has_failures_too():
 def test_an_arms_earlier_evaluation_is_never_overwritten(tmp_path, on_hardware, files):
     trials = lr.eval_policy(lr.make_env(Countdown), scripted, 2)["episodes"]
     for _ in range(2):
-        card = Scorecard(tmp_path, {}, 2, on_hardware=on_hardware)
+        card = Scorecard(tmp_path, {}, 2, EvalProtocol(), on_hardware=on_hardware)
         for trial in trials:
             card.add(trial)
     assert sorted(path.name for path in tmp_path.iterdir()) == files

@@ -1,5 +1,6 @@
 """Sweeps, and comparing their runs."""
 
+import itertools
 import os
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 import yaml
 
 import lerobot_rl as lr
-from lerobot_rl.evaluation.intervals import bootstrap_interval, interquartile_mean
+from lerobot_rl.evaluation.intervals import across_tasks, bootstrap_interval, interquartile_mean, stratified_interval
 from lerobot_rl.training.validation import VALIDATION_LOSS
 from tests.commands import compose
 
@@ -99,3 +100,106 @@ def test_runs_that_differ_only_in_a_python_object_are_not_taken_for_seeds():
     with pytest.raises(lr.LeRobotRLError, match="Name the groups"):
         lr.compare(list(runs.values()))
     assert "first" in str(lr.compare(runs))
+
+
+def naive_iqm(values):
+    cut = len(values) // 4
+    return np.mean(sorted(values)[cut : len(values) - cut])
+
+
+def on(env):
+    return "env=gym", f"env.id={env}"
+
+
+def fake_table(scores, *options):
+    for (agent, env), values in scores.items():
+        for seed, value in enumerate(values):
+            fake_run(f"runs/{agent}_{env}_{seed}", [0, value], f"agent={agent}", *on(env), f"seed={seed}", *options)
+
+
+def test_the_aggregate_is_that_of_all_scores_with_each_task_weighing_the_same():
+    random = np.random.default_rng(0)
+    even = list(random.normal(size=(5, 3)))
+    assert across_tasks(even, trimmed=True) == pytest.approx(naive_iqm(np.concatenate(even)))
+    few, many = random.normal(size=2), random.normal(size=6)
+    assert across_tasks([few, many], trimmed=True) == pytest.approx(naive_iqm([*few, *few, *few, *many]))
+    assert across_tasks([few, many], trimmed=False) == pytest.approx((few.mean() + many.mean()) / 2)
+
+
+def test_runs_are_resampled_only_within_their_task():
+    random = np.random.default_rng(1)
+    tasks = [centre + random.normal(size=5) for centre in (0, 30, 60, 90)]
+    resampled = [naive_iqm([value for task in tasks for value in random.choice(task, 5)]) for _ in range(3000)]
+    low, high = stratified_interval(tasks, trimmed=True)
+    assert [low, high] == pytest.approx(np.percentile(resampled, [2.5, 97.5]), abs=0.08)
+    assert high - low < 2
+
+
+def test_runs_in_several_envs_make_a_table_of_tasks_by_methods(cli):
+    scores = {("iql", "A-v0"): [10, 20, 60], ("iql", "B-v0"): [70, 80, 100], ("iql", "C-v0"): [0, 0]}
+    fake_table(scores | {("bc", "A-v0"): [0, 10, 20], ("bc", "B-v0"): [50]})
+    found = lr.compare("runs")
+    iql = found["agent=iql"]
+    assert (found.tasks, found.aggregated) == (["A-v0", "B-v0", "C-v0"], ["A-v0", "B-v0"])
+    assert (iql["iqm"], iql["mean"]) == pytest.approx((57.5, 340 / 6))
+    assert iql["ci"][0] < iql["iqm"] < iql["ci"][1] and found["agent=bc"]["ci"] is None
+    assert (iql["tasks"]["A-v0"]["values"], iql["tasks"]["A-v0"]["std"]) == ([10, 20, 60], pytest.approx(700**0.5))
+    printed = cli("compare", "runs")
+    assert "30 ± 26.46 (3)" in printed and "no run of: C-v0" in printed
+    assert Path("compare.png").read_bytes().startswith(b"\x89PNG")
+    named = lr.compare({"mine": {"first": "runs/iql_A*", "second": "runs/iql_B*"}})
+    assert (named["mine"]["iqm"], named.tasks) == (iql["iqm"], ["first", "second"])
+    assert lr.compare({"mine": "runs/iql_[AB]*"})["mine"]["ci"] == iql["ci"]
+    assert len(lr.compare("runs", tasks=[])) == 5
+    with pytest.raises(lr.LeRobotRLError, match="not scored alike: env.id is"):
+        lr.compare({"mine": "runs/iql_*"}, tasks=[])
+
+
+def test_returns_are_aggregated_only_once_they_are_normalised(cli):
+    fake_table({("iql", "A-v0"): [10, 30]}, "eval.reference_returns=[-40,0]")
+    fake_table({("iql", "B-v0"): [100, 300]})
+    raw = lr.compare("runs", metric="avg_sum_reward")
+    assert raw["iql"]["iqm"] is None and "reference_returns" in str(raw)
+    found = lr.compare("runs", reference_returns={"B-v0": [-400, -200]})
+    assert [task["values"] for task in found["iql"]["tasks"].values()] == [[75, 25], [150, 50]]
+    assert (found.metric, found["iql"]["iqm"]) == ("normalized_score", 62.5)
+    assert str(found) in cli("compare", "runs", "reference_returns.B-v0=[-400,-200]", "plot=null")
+    assert "its own reference_returns" in cli("compare", "runs", "reference_returns=[0,1]", status=1)
+    assert "Did you mean 'B-v0'" in cli("compare", "runs", "reference_returns.B-v1=[0,1]", status=1)
+    fake_table({("bc", "A-v0"): [10]}, "eval.reference_returns=[-80,0]")
+    assert "different scales" in cli("compare", "runs/*A-v0*", status=1)
+
+
+def test_a_dataset_names_a_task_only_among_several_envs_or_if_asked():
+    for agent, env, data in itertools.product(["bc", "iql"], ["A-v0", "B-v0"], ["medium", "expert"]):
+        tuned = f"batch_size={8 if env == 'A-v0' else 16}"
+        fake_run(f"runs/{env}_{agent}_{data}", [50], f"agent={agent}", *on(env), f"dataset.path=/d/{env}/{data}", tuned)
+    found = lr.compare("runs")
+    assert list(found) == ["agent=bc", "agent=iql"]
+    assert found.tasks == ["A-v0 A-v0/expert", "A-v0 A-v0/medium", "B-v0 B-v0/expert", "B-v0 B-v0/medium"]
+    assert "The runs of agent=bc differ in batch_size." in found.notes
+    assert len(lr.compare("runs/A*")) == 4
+    assert lr.compare("runs/A*", tasks="dataset").tasks == ["expert", "medium"]
+
+
+@pytest.mark.parametrize("option", ["eval.stochastic=true", "eval.success_at=last", "eval.max_steps=5"])
+def test_runs_that_were_scored_differently_are_never_mixed_in_silence(option):
+    key = option.partition("=")[0]
+    fake_run("runs/iql_0", [10], "agent=iql")
+    fake_run("runs/sac_0", [20], "agent=sac", option)
+    assert f"not scored alike: {key} is" in str(lr.compare("runs"))
+    fake_run("runs/sac_1", [30], "agent=sac", "seed=1")
+    assert len(lr.compare("runs")) == 3
+    with pytest.raises(lr.LeRobotRLError, match=f"not scored alike: {key} is"):
+        lr.compare({"sac": "runs/sac_*"})
+    fake_run("runs/elsewhere", [30], "agent=iql", *on("A-v0"), option)
+    assert f"differ in {key}" in str(lr.compare(["runs/iql_0", "runs/elsewhere"]))
+
+
+def test_evaluations_of_runs_on_several_tasks_are_grouped_as_their_runs(cli):
+    for env in ("Pendulum-v1", "MountainCarContinuous-v0"):
+        cli("train", *TINY, f"env.id={env}", f"output_dir=runs/{env}")
+        cli("eval", f"checkpoint=runs/{env}", "eval.episodes=2", "eval.videos=0", f"output_dir=evals/{env}")
+    assert lr.compare("evals").tasks == ["MountainCarContinuous-v0", "Pendulum-v1"]
+    cli("eval", "checkpoint=runs/Pendulum-v1", "eval.episodes=2", "eval.videos=0", "seed=1", "output_dir=evals/again")
+    assert "the same run" in cli("compare", "evals", status=1)

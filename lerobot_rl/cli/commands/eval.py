@@ -1,6 +1,7 @@
 """Score and film a checkpoint or, without one, a random policy.
 
 lerobot-rl eval checkpoint=DIR eval.episodes=50 seed=1 output_dir=DIR2
+lerobot-rl eval checkpoint=DIR eval.success_at=last eval.stochastic=true eval.reference_returns=[-1200,-150]
 lerobot-rl eval checkpoint=DIR robot=desk teleop=keyboard
 lerobot-rl eval checkpoint=DIR source=ray source.workers=8
 lerobot-rl eval checkpoint=[runs/a,runs/b] robot=desk teleop=keyboard

@@ -274,6 +274,14 @@ def test_training_and_evaluation_match_local_ones_though_a_worker_and_a_node_are
     assert videos == ["spread/videos/eval_episode_0.mp4", "spread/videos/eval_episode_1.mp4", None]
     assert Path(videos[0]).read_bytes() == Path(here["episodes"][0]["video"]).read_bytes()
 
+    protocol = ["eval.stochastic=true", "eval.success_at=last", "eval.reference_returns=[0,2]", "eval.videos=0"]
+    pendulum = lr.make_agent("sac", lr.make_env("Pendulum-v1"), hidden=[8])
+    cli("eval", f"checkpoint={lr.save_agent(pendulum, 'sac')}", "output_dir=sampled", *scoring, *protocol, *on_ray)
+    sampled = json.loads(Path("sampled/eval.json").read_text())
+    keywords = {"stochastic": True, "success_at": "last", "reference_returns": [0, 2]}
+    expected = lr.eval_policy(lr.make_env("Pendulum-v1"), pendulum.policy, 3, 10, **keywords)
+    assert (sampled["episodes"], sampled["normalized_score"]) == (expected["episodes"], expected["normalized_score"])
+
 
 def test_each_worker_plays_a_batch_from_the_seeds_that_one_env_would_have(cli, on_ray):
     env = ("env=gym", "env.id=Pendulum-v1", "+env.max_episode_steps=4")

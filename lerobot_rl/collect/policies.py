@@ -23,6 +23,7 @@ from lerobot_rl.agents.contract import (
     prepare,
     resets_of,
     stored_outputs,
+    stores_proposals,
 )
 from lerobot_rl.agents.policy import NetworkPolicy
 from lerobot_rl.agents.spaces import check_typical_action
@@ -31,7 +32,7 @@ from lerobot_rl.envs.batch import Members, never
 from lerobot_rl.envs.traits import check_hardware_is_alone, data_spec_of, is_hardware, layers
 from lerobot_rl.envs.wrappers.intervention import operator_drives
 from lerobot_rl.errors import ConfigError
-from lerobot_rl.spec.data_spec import DataSpec
+from lerobot_rl.spec.data_spec import OF_RANGE, DataSpec
 from lerobot_rl.spec.episode import INTERVENTION, TASK, Columns, Key, as_key, is_observation, key_name
 from lerobot_rl.spec.metadata import Task
 from lerobot_rl.upstream import has_entry
@@ -76,6 +77,11 @@ def check_suits(policy: Policy | None, env: EnvBase) -> None:
         if typical:
             mean, std = (part.numpy(force=True) for part in typical)
             check_typical_action(mean, std, (spec.low.tolist(), spec.high.tolist()), "the policy")
+        elif stores_proposals(module) and is_hardware(env) and set(data_spec.units.get("action", ())) == {OF_RANGE}:
+            raise ConfigError(
+                "This LeRobot policy does not say its units, and the arm takes ±1 for the ends of each joint's range. "
+                "Give the env units='degrees' or units='percent', as the policy was trained."
+            )
 
 
 class PolicyCaller:

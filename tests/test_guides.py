@@ -6,10 +6,13 @@ import re
 import sys
 from pathlib import Path
 
+import gymnasium
+import numpy as np
 import pytest
 
 import lerobot_rl as lr
 from tests.guides import GUIDES, follow
+from tests.layouts import save_hdf5
 
 
 @pytest.fixture(autouse=True)
@@ -60,6 +63,47 @@ def test_training_on_many_envs(monkeypatch):
     returns = [episode["sum_reward"] for episode in names["scores"]["episodes"][:2]]
     assert returns == pytest.approx([episode["sum_reward"] for episode in alone["episodes"]], rel=1e-3)
     assert lr.ExperienceReplay("runs/own_loop").table()["steps"].tolist() == [200] * 32
+
+
+def save_as_minari(folder, env_id):
+    """Five random steps, whose references put a return of 0 at 100, and one of -100 at 0."""
+    random = np.random.default_rng(0)
+    episode = {
+        "observations": random.random((6, *gymnasium.make(env_id).observation_space.shape)),
+        "actions": random.random((5, 1)),
+        "rewards": -random.random(5),
+        "terminations": np.zeros(5, bool),
+        "truncations": np.arange(5) == 4,
+    }
+    env = json.loads(gymnasium.spec(env_id).to_json()) | {"max_episode_steps": 5}
+    about = {"env_spec": json.dumps(env), "ref_min_score": -100.0, "ref_max_score": 0.0}
+    (folder / "data").mkdir(parents=True)
+    save_hdf5(folder / "data/main_data.hdf5", {"episode_0": episode})
+    (folder / "data/metadata.json").write_text(json.dumps(about))
+
+
+@pytest.mark.slow
+def test_comparing_offline_rl_methods(monkeypatch, tmp_path):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    save_as_minari(tmp_path / "D4RL/pen/human-v2", "Pendulum-v1")
+    save_as_minari(tmp_path / "D4RL/door/human-v2", "MountainCarContinuous-v0")
+    short = {
+        "record": "episodes=3",
+        "train": "offline_steps=2 batch_size=8 eval.episodes=1 eval.videos=0 eval.max_steps=5",
+    }
+    followed = follow("offline-rl.md", extra=short)
+
+    results = followed.names["results"]
+    assert list(results) == ["agent=bc", "agent=iql", "agent=rebrac"]
+    assert results.metric == "normalized_score"
+    for result in results.values():
+        assert [len(task["runs"]) for task in result["tasks"].values()] == [3, 3]
+    assert all(word in followed.output_of("compare runs/paper") for word in ("so101_lift", "so101_insert", "±", "IQM"))
+    assert Path("scores.png").exists()
+
+    returns = [scores(run)["avg_sum_reward"] for run in Path("runs/d4rl").glob("agent=iql,*")]
+    assert len(returns) == 6
+    assert lr.compare("runs/d4rl")["agent=iql"]["mean"] == pytest.approx(100 + np.mean(returns))
 
 
 @pytest.mark.slow

@@ -11,10 +11,11 @@ from tests.notebooks import EXAMPLES, as_stored, run
 pytestmark = pytest.mark.slow
 
 
-def execute(notebook, folder):
-    """The HTML that it displays."""
+def execute(notebook, folder, then=""):
+    """The HTML that it displays. `then` is the code of one more cell, which can check the notebook's variables."""
     if isinstance(notebook, str):
         notebook = nbformat.read(EXAMPLES / f"{notebook}.ipynb", 4)
+    notebook.cells.append(nbformat.v4.new_code_cell(then))
     run(notebook, folder)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert not [output.text for output in outputs if "Warning" in output.get("text", "")]
@@ -40,15 +41,20 @@ def test_the_stored_outputs_are_small_pictures_without_this_machines_paths(path)
 
 
 def test_looking_and_sampling(tmp_path):
-    dataset, episode, view, trained = execute("1_look_and_sample", tmp_path)
+    dataset, episode, table, view, trained = execute("1_look_and_sample", tmp_path)
     assert "2,098 steps in 100 episodes" in dataset and "100.0% of episodes" in dataset
     assert "Episode 0: 21 steps, return 1, terminated, success" in episode
+    assert table.count("<td>success</td>") == 5 and "<th>flags</th>" in table
     assert "in 10 episodes" in view
     assert "bc, 500 updates" in trained and success(trained) >= 50
 
 
 def test_offline_to_online(tmp_path):
-    offline, online, replay, episode = execute("2_offline_to_online", tmp_path)
+    values_rise = """
+for values in run.agent.value(episode), run.agent.q(episode):
+    assert values[-1] > values[0] + 0.3
+"""
+    offline, online, replay, episode = execute("2_offline_to_online", tmp_path, values_rise)
     assert "iql, 1,000 updates" in offline and "iql, 1,500 updates" in online
     assert 500 <= int(re.search(r"(\d+) steps in", replay)[1]) < 600
     assert success(online) >= 50 and online.count("<video") == 1
@@ -59,9 +65,10 @@ def test_offline_to_online(tmp_path):
 
 
 def test_bringing_your_own(tmp_path):
-    dataset, scores = execute("3_bring_your_own", tmp_path)
+    dataset, scores, of_a_batch = execute("3_bring_your_own", tmp_path, "assert envs.batch_size == (16,)")
     assert "in 10 episodes" in dataset
     assert success(scores) >= 70
+    assert success(of_a_batch) >= 70 and "in 48 episodes" in of_a_batch
 
 
 def test_cells_that_open_a_buffer_or_an_env_can_be_run_again(tmp_path):

@@ -23,6 +23,7 @@ BUILD = ROOT / "build/docs"
 PAGES = BUILD / "pages"
 OBJECTS = {name: f"lerobot_rl.{name}" for name in lr.__all__}
 OBJECTS["RewardClassifier"] = "lerobot_rl.training.reward.RewardClassifier"  # which `load_classifier` returns
+OBJECTS["RobotEnv"] = "lerobot_rl.envs.real.env.RobotEnv"  # whose arguments are those of `make_env("robot")`
 
 
 def write(name: str, content: str | bytes) -> str:

@@ -12,6 +12,8 @@ nav:
       - docs/guides/real-arm.md
       - docs/guides/own-robot.md
       - docs/guides/improve-a-clone.md
+      - docs/guides/many-envs.md
+      - docs/guides/offline-rl.md
       - docs/guides/own-agent.md
       - docs/guides/torchrl.md
   - Manual:
@@ -76,6 +78,7 @@ plugins:
           paths: [../..]
           options:
             docstring_style: google
+            docstring_options: {warn_missing_types: false}  # of the keys of **options
             docstring_section_style: list
             heading_level: 1
             line_length: 88

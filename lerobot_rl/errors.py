@@ -18,7 +18,16 @@ LONGEST_SPAN = 100_000  # steps that one sample may reach over, as a window, a s
 
 
 class LeRobotRLError(Exception):
-    """Base of every error that comes from input, settings or the machine rather than from a bug."""
+    """Base of every error that comes from input, settings or the machine rather than from a bug.
+
+    Example:
+        ```python
+        try:
+            lr.load_dataset("missing.pkl")
+        except lr.LeRobotRLError as error:
+            print(error)
+        ```
+    """
 
 
 class ConfigError(LeRobotRLError, ValueError):

@@ -79,6 +79,9 @@ class JoinedActions(Actions):
     """A Dict's or a Tuple's parts as one vector, which is laid out as `spec.actions` says.
 
     A Discrete that is the only part stays a choice, as a dataset's one whole number is.
+
+    This is not the layout of `gymnasium.spaces.flatten`, which makes a choice one-hot. Agents treat a choice among
+    other parts as an amount, which suits ordered ones such as open, stay and close.
     """
 
     def __init__(self, space: spaces.Dict | spaces.Tuple) -> None:

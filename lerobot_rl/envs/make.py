@@ -58,20 +58,36 @@ def make_env(
     like: Any = None,
     **options: Any,
 ) -> EnvBase:
-    """A TorchRL env for one of our own names, a Gymnasium id, a Gymnasium env or vector env, or what makes one.
+    """A TorchRL env whose observations are named and laid out as a dataset's are.
 
-    `options` go to the env's constructor. `num_envs` gives a batch, in processes of their own if `parallel`.
-    To learn the keys of `info`, the env is reset and given one neutral action, unless `info=False` or the env
-    has `is_hardware = True`, as our "robot" has.
+    Wrappers go around the env in this order, from the inside out: `fps`, `wrap`, `teleop` and `transform`.
 
-    Around the env go, from the inside out: pacing at `fps` steps a second; whatever `wrap` adds, such as a learned
-    reward; and intervention by `teleop`: a teleoperator or what `make_teleop` takes, which is closed with the env.
+    A picture that is not uint8 is scaled from its Box's bounds to 0–255. Other arrays keep their values: without a
+    name, a small matrix is flattened into `state`, and a larger one is `map`. Where an env takes whole numbers,
+    policies act in floats, which are rounded and clipped for the env; episodes keep the floats.
 
-    The "robot" takes the `name` of an arm from `lerobot-rl setup`, for its port, calibration, cameras, workspace and
-    leader. An option that is given as well wins.
+    Args:
+        env: One of our names or a registered one; a Gymnasium id, as "package:Id" if a package registers it; a
+            Gymnasium env or vector env; or a function that makes one.
+        num_envs: Make a batch of this many. Hardware and teleoperators are never batched.
+        parallel: Run each env of that batch in a process of its own.
+        transform: A TorchRL transform, of which the env gets a copy.
+        info: Carry the numbers in the env's `info` under "info"; buffers do not store them. To learn its keys, the env
+            is reset and given one neutral action, unless it has `is_hardware = True`, as our "robot" has.
+        fps: Pace the env in real time, at this many steps a second.
+        wrap: A function that adds Gymnasium wrappers, such as a reward classifier's `wrap`.
+        teleop: Lets an operator intervene: a teleoperator, its name, or a mapping of `name` and its options. It is
+            closed with the env.
+        like: A dataset or an agent. The "robot" takes each option that is left out from it: its kind of arm, control,
+            units, rate, cameras' sizes and crops. Any env that conflicts with it is refused.
+        **options: For the env's constructor. The "robot" takes the `name` of an arm from `lerobot-rl setup`, for its
+            port, calibration, cameras, workspace and leader. An option that is given as well wins.
 
-    `like` is a dataset or an agent. The "robot" takes each option that is left out from it: its kind of arm, control,
-    units, rate, cameras' sizes and crops. Any env that conflicts with it is refused.
+    Example:
+        ```python
+        env = lr.make_env("Pendulum-v1", num_envs=4)
+        print(env.reset()["observation", "state"].shape)  # [4, 3]
+        ```
     """
     choose_backend()
     options, teleop = plain(options), plain(teleop)
@@ -118,7 +134,19 @@ def make_env(
 
 
 def make_expert(env: str = "so101_lift") -> TensorDictModule:
-    """The scripted policy that solves a registered env, single or batched."""
+    """The scripted policy that solves a registered env, single or batched.
+
+    It reads positions from `info`, so it also works where the env observes only cameras.
+
+    Args:
+        env: The name of one of our envs, or of one that was registered with an expert.
+
+    Example:
+        ```python
+        (episode,) = lr.rollout(lr.make_env("so101_lift"), lr.make_expert("so101_lift"), seed=0)
+        print(episode["next", "success"][-1])
+        ```
+    """
     spec = spec_of(env)
     if spec is None or spec.expert is None:
         with_experts = [name for name, each in ENVS.items() if each.expert]

@@ -75,12 +75,25 @@ TELEOPERATORS = Registry(
 def register_env(
     name: str, env: Callable[..., Any], *, expert: Callable[..., Any] | None = None, privileged: Sequence[str] = ()
 ) -> None:
-    """Let `make_env`, `make_expert` and `train` know an env by a name. Registering a name again replaces it.
+    """Let `make_env`, `make_expert` and `train` know an env by a name.
 
     Args:
+        name: Any but "gym" and "none". Registering a name again replaces it.
         env: A Gymnasium env's class, or a function that makes one. Its keywords become the env's options.
         expert: A scripted policy, for `make_expert` and `dataset="scripted"`. It is given the `state` observation and
             then each `privileged` entry of `info`, as NumPy vectors, and returns the action.
+        privileged: The names of those entries.
+
+    Example:
+        ```python
+        import gymnasium
+
+        def moon_pendulum(gravity=1.6):
+            return gymnasium.make("Pendulum-v1", g=gravity)
+
+        lr.register_env("moon_pendulum", moon_pendulum)
+        env = lr.make_env("moon_pendulum", gravity=2.0)
+        ```
     """
     if not callable(env) or not (expert is None or callable(expert)):
         raise ConfigError(f"register_env takes a class or a function for the env and its expert, not {env!r}.")

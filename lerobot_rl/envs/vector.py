@@ -40,6 +40,9 @@ class VectorBatch(EnvBatch):
 
     An env that has ended is reset by a `reset_mask` where that is known to work. Many native vector envs ignore one,
     and some wrappers refuse it, so theirs restart as the autoreset mode says.
+
+    In `NEXT_STEP`, a step that only resets an env is not stored. In `SAME_STEP`, Gymnasium resets an env without
+    copying its last observation, so an env that reuses its arrays needs another mode or a bare `SyncVectorEnv`.
     """
 
     def __init__(self, env: VectorEnv, *, info: bool = True) -> None:

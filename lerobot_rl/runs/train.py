@@ -47,17 +47,41 @@ def train(
 ) -> Run:
     """Do what `lerobot-rl train` does: learn offline, online or both, with checkpoints, scores and videos.
 
+    What is left out has the command's default or, with `resume=True`, the value that the run in `output_dir` saved.
+    An interrupt saves the run before `KeyboardInterrupt` is raised.
+
+    An env object is used as it is. Its teleoperator does not drive in evaluations, but can still stop hardware and
+    judge success. An evaluation in that same object cuts the episodes under way. `teleop`, `fps`, `classifier`,
+    `eval.num_envs` and Ray make envs of their own, so they need an id, a function, or an env that `make_env` made from
+    an id without `wrap`, `transform`, `teleop` or `fps`.
+
+    A view keeps its sampler, priorities, `batch_size`, `seed` and options such as `n_step`, and collected episodes are
+    sampled in the same way, but for its transforms. The shares of a `Mix` divide the prior data's part of each batch,
+    and weight the statistics that normalise the agent's inputs.
+
+    A Python object that options cannot describe, such as a view, a `Mix` or a dataset from memory, is saved as
+    `<object>`. Pass it again to resume.
+
     Args:
         agent: A name, such as "sac" or "package:Class"; `{"name": "sac", "lr": 1e-3}`; a class; or an agent.
         env: An id; `{"id": "so101_lift", "cameras": True}`; an env; a function that makes one; or None for no env.
             A batch collects with `"num_envs": 64` in that dict, or as a vector env or a batched TorchRL env.
         dataset: A path; "scripted"; `{"path": "demos.pkl", "resize": 64}`; a buffer, a view or a `Mix`; or None.
-        callback: Is given each row of metrics, with its `step`. If it returns True, the run is saved, scored and ended.
-        options: The command's, such as `output_dir`, `online_steps`, `seed`, `eval={"episodes": 20}`, `source="ray"`.
-            `init_from` also takes a `Run`, an agent, or a policy module.
+        callback: Is given each row of metrics, with its `step`. Only an evaluation's row has scores. If it returns
+            True, the run is saved, scored and ended. If it raises, the run is saved first.
+        **options: Those of `lerobot-rl train --help`, such as `output_dir`, `online_steps`, `seed`,
+            `eval={"episodes": 20}` or `source="ray"`. `init_from` also takes a `Run`, an agent or a policy module, and
+            `hindsight` a `Hindsight`.
 
-    What is left out has the command's default or, with `resume=True`, the value that the run in `output_dir` saved.
-    An interrupt saves the run before `KeyboardInterrupt` is raised.
+    Returns:
+        The trained `agent`, its last `scores`, the `metrics` and the run's `folder`.
+
+    Example:
+        ```python
+        demos = lr.load_dataset("so101_lift")
+        run = lr.train("bc", "so101_lift", demos, offline_steps=20, eval={"episodes": 1, "videos": 0})
+        print(run.scores["pc_success"], run.folder)
+        ```
     """
     if options.get("experiment") or options.get("config_dir"):
         raise ConfigError("Experiment files are for the command line. Give train their options as keywords.")

@@ -26,6 +26,9 @@ class MetaWorld(gymnasium.Env):
 
     The reward is 1, and the episode terminates, at the first success; otherwise it is 0. An episode is truncated after
     `MAX_STEPS`. `info` always holds `success`, and `scripted_action`, which is what Meta-World's own script would do.
+
+    It runs at 80 Hz. Each start is drawn anew from the seed, and not from Meta-World's list of 50. Meta-World itself
+    allows 500 steps.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 80}  # noqa: RUF012 (Gymnasium's own declaration)

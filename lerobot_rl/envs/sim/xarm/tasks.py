@@ -147,6 +147,9 @@ class XArmPush(XArmTask):
 
     Action, `[3]`, clipped to ±1: the hand's move along x, y and z. `info` holds `success`, `cube_position` and
     `goal_position`.
+
+    The starts and formulas are those that gym-xarm lists. Each of a step's two rewards is minus the sum of the cube's
+    distance from the goal and 0.15 × the action's squared length.
     """
 
     scene = "push"

@@ -65,7 +65,8 @@ def write_command_page(name: str) -> str:
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         if run_command([name, "--help"]) != 0:
             sys.exit(f"lerobot-rl {name} --help failed.")
-    return write(f"commands/{name}.md", f"# lerobot-rl {name}\n\n````text\n{printed.getvalue()}````\n")
+    page = f"# lerobot-rl {name}\n\n````text\n{printed.getvalue()}````\n"
+    return write(f"commands/{name}.md", f"---\nhide: [toc]\n---\n{page}")
 
 
 def listed_pages(nav: str | list | dict) -> Iterator[str]:
@@ -80,6 +81,7 @@ def main() -> int:
     shutil.rmtree(BUILD, ignore_errors=True)
     config = yaml.safe_load((ROOT / "docs/site.yml").read_text())
     manual = [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/**/*.md")]
+    write("docs/site.css", (ROOT / "docs/site.css").read_text())
     copied = {copy_page(page) for page in manual}
     if differing := copied ^ set(listed_pages(config["nav"])):
         sys.exit(f"The nav in docs/site.yml must list every page, and no other: {', '.join(sorted(differing))}")

@@ -58,6 +58,7 @@ theme:
   palette:
     - {media: "(prefers-color-scheme: light)", scheme: default}
     - {media: "(prefers-color-scheme: dark)", scheme: slate}
+extra_css: [docs/site.css]
 
 validation:
   invalid_links: true
@@ -71,7 +72,8 @@ markdown_extensions:
   - toc: {permalink: true}
 
 plugins:
-  - search
+  - search:
+      separator: '[\s\-,:!=\[\]()"`/.]+'  # not the underscore, so that n_step is one word
   - mkdocstrings:
       handlers:
         python:

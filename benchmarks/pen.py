@@ -69,6 +69,7 @@ def main() -> None:
                     output_dir=Path(folder, "run"),
                 )
             scores.append(100 * (run.scores["avg_sum_reward"] - RANDOM_RETURN) / (EXPERT_RETURN - RANDOM_RETURN))
+            print(f"{name}, seed {seed}: {scores[-1]:.1f}", flush=True)
         minutes = (time.process_time() - started) / 60 / arguments.seeds
         each = ", ".join(f"{score:.0f}" for score in scores)
         rows.append(f"| `{name}` | {statistics.mean(scores):.1f} | {each} | {CORL.get(name, '')} | {minutes:.1f} |")

@@ -59,9 +59,8 @@ class CalQL(SAC):
             return super()._target_q(next_features, transitions)
         next_actions, next_log_probs = self._proposals(next_features)
         target_critics: Any = self._targets.network[0]
-        ensemble_q = target_critics.of_several(next_features, next_actions)
-        subset = torch.randperm(settings.critics)[: settings.target_critics].tolist()
-        next_q, best = ensemble_q[subset].amin(0).max(0)
+        ensemble_q = target_critics.of_several(next_features, next_actions, self._target_subset())
+        next_q, best = ensemble_q.amin(0).max(0)
         if settings.entropy_backup:
             next_q = next_q - self._log_alpha[0].exp() * next_log_probs.gather(0, best[None])[0]
         return transitions.reward + transitions.discount * next_q

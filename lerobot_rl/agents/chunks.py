@@ -48,6 +48,9 @@ class OverlappingPolicy(QueuedPolicy):
     """On hardware, plans each chunk in a thread while the end of the last one plays.
 
     The network is told those last actions, so the new chunk continues them. It takes up to `longest_prefix` of them.
+
+    With `play` equal to `chunk`, nothing is planned ahead. An episode's first plan, and the plan at each step of an
+    intervention, are made in the control loop.
     """
 
     def __init__(self, network: nn.Module) -> None:

@@ -26,7 +26,10 @@ _ANNEALED = AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModul
 
 
 class LossAgent(Agent):
-    """Minimises the sum of a TorchRL loss's `loss*` outputs.
+    """An agent that minimises the sum of a TorchRL loss's `loss*` outputs.
+
+    With `n_step`, the loss's estimator, which must be TD(0), is told how many steps the rewards covered. A loss of your
+    own must read the batch's `steps_to_next_obs`.
 
     Args:
         policy: What acts, with any exploration module. That is annealed by one step for each update.
@@ -34,9 +37,23 @@ class LossAgent(Agent):
         optimiser: One, or several that share the loss's parameters between them.
         updater: What moves the target networks after each update, such as `SoftUpdate`.
         max_grad_norm: Clip the gradients to this norm.
-        encoder: From `make_encoder`. The policy and the loss are given its output as their "observation".
-        sampling: Options of `ExperienceReplay.view`, such as `n_step` or `sampler`. Their `gamma` is the loss's.
+        encoder: From `make_encoder`. The policy and the loss are given its output as their "observation". A loss with
+            "actor" in its name does not train it, unless there is no other.
+        **sampling: Options of `ExperienceReplay.view`, such as `n_step` or `sampler`. Their `gamma` is the loss's.
             With `flat`, the policy too is given flat observations.
+
+    Example:
+        ```python
+        import torch
+        from torchrl.modules import MLP, QValueActor
+        from torchrl.objectives import DQNLoss, SoftUpdate
+
+        env = lr.make_env("CartPole-v1")
+        actor = QValueActor(MLP(4, 2, num_cells=[32]), spec=env.action_spec, action_space="categorical")
+        loss = DQNLoss(actor, action_space="categorical")
+        agent = lr.LossAgent(actor, loss, torch.optim.Adam(loss.parameters()), SoftUpdate(loss, tau=0.02), flat=True)
+        run = lr.train(agent, env, online_steps=40, warmup_steps=30, eval={"episodes": 1, "videos": 0})
+        ```
     """
 
     def __init__(

@@ -67,9 +67,24 @@ def make_encoder(
     crop: Sequence[int] | Mapping[str, Any] | None = None,
     **settings: Any,
 ) -> ObservationEncoder:
-    """The encoder that our own agents have, for `LossAgent(..., encoder=)`. A dataset's statistics normalise it.
+    """The encoder that our own agents have, for `LossAgent(..., encoder=)`.
 
-    `settings` are theirs too: backbone, stages, freeze, shift, keypoints, history, tasks and flatten.
+    It makes one vector of `encoder.size` from the state and the cameras. Give the optimiser its `parameters()` too.
+
+    Args:
+        env: From `make_env`. Give this, the dataset, or both.
+        dataset: Its statistics normalise the inputs.
+        device: Where the encoder is to be.
+        resize: The `[height, width]` at which it sees frames.
+        crop: The `[top, left, height, width]` of the frames that it sees, or one for each camera.
+        **settings: Those of our agents: backbone, stages, freeze, shift, keypoints, history, tasks and flatten.
+
+    Example:
+        ```python
+        demos = lr.load_dataset("so101_lift")
+        encoder = lr.make_encoder(dataset=demos)
+        print(encoder(demos.sample(8))["observation"].shape)  # [8, encoder.size]
+        ```
     """
     check_known(settings, _SETTINGS, "An encoder has no setting")
     if not isinstance(env, EnvBase | Spaces | None) or not isinstance(dataset, Dataset | None):

@@ -1,7 +1,6 @@
 """What our own agents share: the encoder, the order of an update, and optimisers."""
 
 import abc
-from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Unpack
 
 import torch
@@ -10,14 +9,13 @@ from torch import nn
 
 from lerobot_rl.agents.base import Agent, Metrics
 from lerobot_rl.agents.crop_resize import resized_view
+from lerobot_rl.agents.networks.adam import Adam
 from lerobot_rl.agents.networks.backbone import Pretrained
 from lerobot_rl.agents.networks.encoder import Encoder
-from lerobot_rl.agents.networks.ensemble import Ensemble
 from lerobot_rl.agents.networks.precision import has_fast_bfloat16, reduced_precision
 from lerobot_rl.agents.policy import NetworkPolicy
 from lerobot_rl.agents.settings import DEFAULT_BACKBONE, CloningSettings, Settings
 from lerobot_rl.agents.spaces import Spaces
-from lerobot_rl.migrations.ensembles import stack_moments
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.mix import Dataset
 from lerobot_rl.replay.sampling.options import SampleOptions
@@ -140,27 +138,8 @@ def tell_next_task(encoder: Encoder, batch: TensorDictBase) -> None:
         batch.set(("next", *TASK_INDEX), task)
 
 
-def adam(lr: float, *parts: nn.Module) -> torch.optim.Adam:
-    return _Adam(parts, lr)
-
-
-class _Adam(torch.optim.Adam):
-    def __init__(self, parts: Sequence[nn.Module], lr: float) -> None:
-        super().__init__([weight for part in parts for weight in part.parameters()], lr, fused=True)
-        self._blocks = [block for part in parts for block in _blocks_of(part)]
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(stack_moments(state_dict, self._blocks))
-
-
-def _blocks_of(module: nn.Module) -> Iterator[tuple[int, int]]:
-    """For each run of its weights in order, the size of their ensemble or 0, and their number."""
-    if isinstance(module, Ensemble):
-        yield module.size, len(list(module.parameters()))
-        return
-    yield 0, len(list(module.parameters(recurse=False)))
-    for child in module.children():
-        yield from _blocks_of(child)
+def adam(lr: float, *parts: nn.Module) -> Adam:
+    return Adam(parts, lr)
 
 
 def descend(optimiser: torch.optim.Optimizer, loss: torch.Tensor, max_norm: float | None = None) -> None:
@@ -171,4 +150,7 @@ def descend(optimiser: torch.optim.Optimizer, loss: torch.Tensor, max_norm: floa
         weight.grad = None if gradient is None else gradient.contiguous()
     if max_norm:
         nn.utils.clip_grad_norm_(weights, max_norm)
-    optimiser.step()
+    if isinstance(optimiser, Adam):
+        optimiser.step_directly()
+    else:
+        optimiser.step()

@@ -43,9 +43,29 @@ AGENTS = Registry(
 
 
 def register_agent(name: str, agent: Callable[..., Any]) -> None:
-    """Let `make_agent`, `train` and `load_agent` know an agent by a name. Registering a name again replaces it.
+    """Let `make_agent`, `train` and `load_agent` know an agent by a name.
 
-    `agent` is a subclass of `Agent`, or a function from `spaces`, `device` and settings to an agent.
+    Args:
+        name: Registering a name again replaces it.
+        agent: A subclass of `Agent`, or a function from `spaces`, `device` and settings to an agent.
+
+    Example:
+        ```python
+        from tensordict.nn import TensorDictModule
+
+        class Still(lr.Agent):
+            needs_rewards = False
+
+            def __init__(self, spaces, device):
+                super().__init__(spaces, device)
+                self.policy = TensorDictModule(lambda state: state[..., :4] * 0, [("observation", "state")], ["action"])
+
+            def update(self, batch):
+                return {}
+
+        lr.register_agent("still", Still)
+        agent = lr.make_agent("still", dataset=lr.load_dataset("so101_lift"))
+        ```
     """
     if not callable(agent):
         raise ConfigError(f"register_agent takes a name and a class, not {agent!r}.")

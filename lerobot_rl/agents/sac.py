@@ -15,6 +15,7 @@ from lerobot_rl.agents.base import Metrics
 from lerobot_rl.agents.network_agent import adam, descend
 from lerobot_rl.agents.networks.blocks import ActionScale, Target, gaussian_of, squashed_sample
 from lerobot_rl.agents.networks.encoder import Encoder, Features, head
+from lerobot_rl.agents.networks.ensemble import Members
 from lerobot_rl.agents.policy import NetworkPolicy
 from lerobot_rl.agents.settings import SACSettings
 from lerobot_rl.agents.spaces import Spaces
@@ -90,7 +91,7 @@ class SAC(CriticAgent):
 
         features = self._encoder(batch)
         loss, q = self._critic_loss(features, transitions, target_q)
-        metrics = {"critic_loss": loss, "value": q.mean()}
+        metrics = {"critic_loss": loss, "value": q.detach().mean()}
         for name, term in self._further_losses(batch, features, next_features, transitions, q).items():
             metrics[name] = term
             loss = loss + term
@@ -110,11 +111,16 @@ class SAC(CriticAgent):
         settings = self._settings
         target_critics = self._targets.network[0]
         next_action, next_log_prob = squashed_sample(self._actor.head(next_features))
-        subset = torch.randperm(settings.critics)[: settings.target_critics].tolist()
-        next_q = target_critics(next_features, next_action, subset).amin(0)
+        next_q = target_critics(next_features, next_action, self._target_subset()).amin(0)
         if settings.entropy_backup:
             next_q = next_q - self._log_alpha[0].exp() * next_log_prob
         return transitions.reward + transitions.discount * next_q
+
+    def _target_subset(self) -> Members:
+        settings = self._settings
+        if settings.target_critics == settings.critics:
+            return None
+        return torch.randperm(settings.critics)[: settings.target_critics].tolist()
 
     def _critic_loss(
         self, features: Features, transitions: Transitions, target_q: torch.Tensor
@@ -154,8 +160,9 @@ class SAC(CriticAgent):
             squared_error = (mean.tanh() - transitions.action[:, : self._actor.size]).square()
             bc_loss = transitions.mean(squared_error * transitions.demonstration)
             actor_loss = actor_loss + self._settings.imitation * bc_loss
-        alpha_loss = transitions.mean(-log_alpha * (log_prob.detach() + self._target_entropy))
-        return actor_loss, alpha_loss, -log_prob.mean()
+        entropy = -log_prob.detach()
+        alpha_loss = log_alpha * transitions.mean(entropy - self._target_entropy)
+        return actor_loss, alpha_loss, entropy.mean()
 
     def _gripper_loss(self, features: Features, next_features: Features, transitions: Transitions) -> torch.Tensor:
         """Double DQN. The penalty follows from the action alone, so it holds for every source of data."""

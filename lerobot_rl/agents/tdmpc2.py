@@ -11,7 +11,7 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch import nn
 from torchrl.envs import ExplorationType, set_exploration_type
-from torchrl.modules import SimplicialNormalization, TdMpc2Planner, TdMpc2QEnsemble, WorldModel
+from torchrl.modules import SimplicialNormalization, TdMpc2Planner, WorldModel
 from torchrl.modules.models.tdmpc2 import symlog_two_hot_decode
 from torchrl.objectives import TdMpc2Loss
 from torchrl.objectives.tdmpc2 import symlog_two_hot_cross_entropy
@@ -21,6 +21,7 @@ from lerobot_rl.agents.contract import must_replan
 from lerobot_rl.agents.network_agent import adam, descend
 from lerobot_rl.agents.networks.blocks import ActionScale, gaussian_of, mlp, squashed_sample
 from lerobot_rl.agents.networks.encoder import Encoder, Features, Projection
+from lerobot_rl.agents.networks.q_ensemble import QEnsemble
 from lerobot_rl.agents.policy import NetworkPolicy
 from lerobot_rl.agents.settings import SIMPLEX, TDMPC2Settings
 from lerobot_rl.agents.spaces import Spaces
@@ -71,7 +72,7 @@ class Model(nn.Module):
         self.planner = TdMpc2Planner(
             world,
             TensorDictModule(prior, ["latent"], list(_Prior.OUTPUTS)),
-            TdMpc2QEnsemble(critics, num_bins=bins, vmin=low, vmax=high),
+            QEnsemble(critics, num_bins=bins, vmin=low, vmax=high),
             horizon=settings.horizon,
             discount=settings.discount,
             num_samples=settings.samples,

@@ -1,6 +1,5 @@
 """What agents that learn action values share: their view of a batch, their critics, and the reading of those."""
 
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +8,9 @@ from torch import nn
 
 from lerobot_rl.agents.crop_resize import framed
 from lerobot_rl.agents.network_agent import NetworkAgent
-from lerobot_rl.agents.networks.blocks import ActionScale, mlp
+from lerobot_rl.agents.networks.blocks import ActionScale
 from lerobot_rl.agents.networks.encoder import Encoder, Features, Projection
+from lerobot_rl.agents.networks.ensemble import Ensemble, Members
 from lerobot_rl.agents.settings import ValueSettings
 from lerobot_rl.errors import TO_GET_REWARDS, SchemaError
 from lerobot_rl.replay.sampling.gather import MASK, STEPS_TO_NEXT
@@ -33,10 +33,11 @@ class Transitions(NamedTuple):
     @classmethod
     def of(cls, batch: TensorDictBase, actions: ActionScale, discount: float) -> "Transitions":
         count = batch.numel()
+        device = actions.low.device
 
         def column(key: Key) -> torch.Tensor | None:
             values = batch.get(key, None)
-            return None if values is None else values.reshape(count, -1).to(actions.low.device).float()
+            return None if values is None else values.reshape(count, -1).to(device, torch.float32)
 
         action = column(ACTION)
         reward = column(REWARD)
@@ -80,23 +81,17 @@ class Critics(nn.Module):
     def __init__(self, encoder: Encoder, actions: int, settings: ValueSettings, layer_norm: bool) -> None:
         super().__init__()
         self.projection = Projection(encoder)
-        self.members = nn.ModuleList(
-            mlp(self.projection.size + actions, settings.hidden, 1, layer_norm=layer_norm)
-            for _ in range(settings.critics)
-        )
+        inputs = self.projection.size + actions
+        self.members = Ensemble(settings.critics, inputs, settings.hidden, 1, layer_norm=layer_norm)
 
-    def forward(self, features: Features, action: torch.Tensor, members: Iterable[int] | None = None) -> torch.Tensor:
+    def forward(self, features: Features, action: torch.Tensor, members: Members = None) -> torch.Tensor:
         """`[members, N, 1]`. Members that are not asked for cost nothing."""
-        inputs = torch.cat([self.projection(features), action], 1)
-        return torch.stack(
-            [self.members[n](inputs) for n in (range(len(self.members)) if members is None else members)]
-        )
+        return self.members(torch.cat([self.projection(features), action], 1), members)
 
-    def of_several(self, features: Features, actions: torch.Tensor) -> torch.Tensor:
+    def of_several(self, features: Features, actions: torch.Tensor, members: Members = None) -> torch.Tensor:
         """`[members, K, N, 1]`, of `[K, N, A]` actions. Each observation is projected once."""
         projected = self.projection(features).expand(len(actions), -1, -1)
-        inputs = torch.cat([projected, actions], 2)
-        return torch.stack([member(inputs) for member in self.members])
+        return self.members(torch.cat([projected, actions], 2), members)
 
 
 class CriticAgent(NetworkAgent):

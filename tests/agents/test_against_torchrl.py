@@ -1,5 +1,7 @@
 """Each update that is written directly gives the losses that TorchRL's gives, on the same batch and weights."""
 
+import copy
+
 import gymnasium
 import pytest
 import torch
@@ -35,9 +37,15 @@ class Calling(nn.Module):
 
 def stock_critics(agent, state=STATE):
     def call(member, state, action):
-        return member(torch.cat([state, action], -1))
+        return member(torch.cat([state, action], -1))[0]
 
-    return [ValueOperator(Calling(member, call), in_keys=[state, "action"]) for member in agent._critics.members]
+    ensemble = agent._critics.members
+    members = [copy.deepcopy(ensemble) for _ in range(ensemble.size)]
+    for number, member in enumerate(members):
+        member.size = 1
+        for weight in member.parameters():
+            weight.data = weight.data[number : number + 1]
+    return [ValueOperator(Calling(member, call), in_keys=[state, "action"]) for member in members]
 
 
 def stock_actor(network, call, distribution, state=STATE):
@@ -201,7 +209,7 @@ def test_calql_is_cql_above_the_recorded_return_and_pushes_nothing_down_below_it
         torch.manual_seed(0)
         agent = lr.make_agent(name, lr.make_env(Drift), **FROZEN, max_target_backup=False, min_q_weight=1)
         batch = agent.view(drift)[:64].set("return_to_go", torch.full((64, 1), mc_return))
-        return agent.update(batch), agent._critics.members[0][-1].bias.grad
+        return agent.update(batch), agent._critics.members.layers[-1].bias.grad[0]
 
     cql, cql_slope = update("cql", 0.0)
     torch.testing.assert_close(update("calql", -100.0), (cql, cql_slope))

@@ -13,6 +13,7 @@ from lerobot_rl.agents.bc import chunks_in, decayed
 from lerobot_rl.agents.chunks import OverlappingPolicy
 from lerobot_rl.agents.flow.network import FlowNetwork
 from lerobot_rl.agents.network_agent import NetworkAgent, descend
+from lerobot_rl.agents.networks.adam import Adam
 from lerobot_rl.agents.networks.augmentation import Augmentation
 from lerobot_rl.agents.settings import FlowSettings
 from lerobot_rl.agents.spaces import Spaces
@@ -41,9 +42,7 @@ class Flow(NetworkAgent):
         self._settings = settings
         self._network = FlowNetwork(self._encoder, spaces, settings).to(device)
         self.policy = OverlappingPolicy(self._network)
-        self._optimiser = torch.optim.AdamW(
-            self._network.parameters(), settings.lr, (0.9, 0.99), weight_decay=settings.weight_decay, fused=True
-        )
+        self._optimiser = Adam([self._network], settings.lr, (0.9, 0.99), settings.weight_decay)
         self._parts["optimiser"] = self._optimiser
         if settings.chunk > 1:
             self.sampling["action_chunk"] = settings.chunk

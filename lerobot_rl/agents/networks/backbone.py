@@ -27,7 +27,10 @@ class Pretrained(NamedTuple):
 
 
 class Backbone(nn.Module):
-    """A `transformers` vision model, from `[N, 3, H, W]` frames in 0–255 to its last feature map, flattened."""
+    """A `transformers` vision model, from `[N, 3, H, W]` frames in 0–255 to its last feature map, flattened.
+
+    Frames keep their size and get ImageNet's normalisation. The feature map is pooled to at most 4 × 4.
+    """
 
     mean: torch.Tensor
     std: torch.Tensor

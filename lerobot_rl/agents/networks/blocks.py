@@ -114,7 +114,7 @@ def gaussian_of(outputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 def log_density(noise: torch.Tensor, log_std: torch.Tensor) -> torch.Tensor:
     """Of a normal distribution, at `noise` standard deviations from its mean."""
-    return -noise.square() / 2 - log_std - _LOG_SQRT_2_PI
+    return torch.addcmul(-_LOG_SQRT_2_PI - log_std, noise, noise, value=-0.5)
 
 
 class Target(Generic[Module]):

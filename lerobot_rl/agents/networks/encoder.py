@@ -238,7 +238,8 @@ class Projection(nn.Module):
         )
 
     def forward(self, features: Features) -> torch.Tensor:
-        return torch.cat([part(values) for part, values in zip(self.parts, features, strict=True)], 1)
+        parts = [part(values) for part, values in zip(self.parts, features, strict=True)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
 
 def head(encoder: Encoder, hidden: Sequence[int], outputs: int, *, layer_norm: bool = False) -> nn.Sequential:

@@ -23,14 +23,7 @@ class StackedLinear(nn.Module):
         self.bias = nn.Parameter(torch.empty(members, 1, outputs).uniform_(-bound, bound))
 
     def forward(self, inputs: torch.Tensor, members: Members) -> torch.Tensor:
-        weight = _chosen(self.weight, members)
-        bias = _chosen(self.bias, members)
-        count, width, outputs = weight.shape
-        if is_worth_reducing(count * inputs.shape[1], width, outputs):
-            return torch.baddbmm(bias.bfloat16(), inputs.bfloat16(), weight.bfloat16())
-        if outputs == 1:  # BLAS is several times as fast with one row as with one column
-            return torch.baddbmm(bias, weight.mT, inputs.float().mT).mT
-        return torch.baddbmm(bias, inputs.float(), weight)
+        return stacked_linear(inputs, chosen(self.weight, members), chosen(self.bias, members))
 
 
 class StackedLayerNorm(nn.Module):
@@ -40,10 +33,7 @@ class StackedLayerNorm(nn.Module):
         self.bias = nn.Parameter(torch.zeros(members, 1, size))
 
     def forward(self, inputs: torch.Tensor, members: Members) -> torch.Tensor:
-        normalised = nn.functional.layer_norm(inputs, inputs.shape[-1:])
-        weight = _chosen(self.weight, members).to(inputs.dtype)
-        bias = _chosen(self.bias, members).to(inputs.dtype)
-        return torch.addcmul(bias, normalised, weight)
+        return stacked_layer_norm(inputs, chosen(self.weight, members), chosen(self.bias, members))
 
 
 class StackedReLU(nn.Module):
@@ -84,5 +74,25 @@ class Ensemble(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
 
-def _chosen(weights: torch.Tensor, members: Members) -> torch.Tensor:
+def stacked_linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    """Of `[members, N, inputs]`, `[members, inputs, outputs]` and `[members, 1, outputs]`. It may be bfloat16."""
+    count, width, outputs = weight.shape
+    if is_worth_reducing(count * inputs.shape[1], width, outputs):
+        return torch.baddbmm(bias.bfloat16(), inputs.bfloat16(), weight.bfloat16())
+    if outputs == 1:  # for which BLAS is several times as slow
+        return (inputs.float() * weight.mT).sum(-1, keepdim=True) + bias
+    return torch.baddbmm(bias, inputs.float(), weight)
+
+
+def stacked_layer_norm(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    """Of `[members, N, size]` inputs, with a `[members, 1, size]` weight and bias."""
+    size = inputs.shape[-1:]
+    if not inputs.is_cpu:
+        return torch.addcmul(bias, nn.functional.layer_norm(inputs, size), weight)
+    # A CPU is limited by its passes over memory, not by launches, and this kernel scales and shifts in the same pass.
+    members = zip(inputs.unbind(), weight.squeeze(1).unbind(), bias.squeeze(1).unbind(), strict=True)
+    return torch.stack([nn.functional.layer_norm(values, size, scale, shift) for values, scale, shift in members])
+
+
+def chosen(weights: torch.Tensor, members: Members) -> torch.Tensor:
     return weights if members is None else weights[list(members)]

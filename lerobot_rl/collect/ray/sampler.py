@@ -107,6 +107,16 @@ class RemoteSampler:
 
         Returns:
             The number of episodes written.
+
+        Example:
+            ```python
+            def learn(agent, replay, updates):
+                sampler = lr.RemoteSampler("so101_lift", agent.policy, replay)
+                for _ in range(updates):
+                    sampler.sample()
+                    agent.update(replay.sample())
+                sampler.close()
+            ```
         """
         deadline = time.monotonic() + (math.inf if timeout is None else check_number("timeout", timeout, least=0))
         workers, source, _ = self._running or self._start()
@@ -134,6 +144,18 @@ class RemoteSampler:
         return {"format": FORMAT, "version": VERSION} | self._state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore the counters and the next seed. Any workers end, and the next `sample` starts new ones.
+
+        Args:
+            state: From `state_dict`.
+
+        Example:
+            ```python
+            replay = lr.ExperienceReplay("remote", capacity=10_000)
+            state = lr.RemoteSampler("so101_lift", None, replay).state_dict()
+            lr.RemoteSampler("so101_lift", None, replay).load_state_dict(state)
+            ```
+        """
         durable.check_version(state, FORMAT, VERSION, "The sampler's state")
         if missing := self._state.keys() - state.keys():
             raise StorageError(f"The sampler's state is damaged: it has no {', '.join(sorted(missing))}.")

@@ -72,6 +72,12 @@ def private_cache(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
+def on_cpu(monkeypatch):
+    """Has `device="auto"` pass over a GPU: for a test that computes with an agent's parts, or that resumes exactly."""
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+
+
+@pytest.fixture
 def cli(capsys, tmp_path, monkeypatch):
     """Runs a command in a scratch folder, checks its exit status, and returns its output or else its error."""
     from lerobot_rl.cli.main import main

@@ -69,7 +69,7 @@ class Policy:
     def predict_action_chunk(self, batch):
         self.log.append({"frames": batch[CAMERA].shape[-2:], "task": batch["task"]})
         speed = self.states[-1] - self.states[0] + 1
-        return self.states[-1][:, None] + speed[:, None] * torch.arange(1, CHUNK + 1)[:, None]
+        return self.states[-1][:, None] + speed[:, None] * torch.arange(1, CHUNK + 1, device=speed.device)[:, None]
 
     def count_queued_actions(self):
         return len(self.actions)

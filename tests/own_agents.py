@@ -16,10 +16,11 @@ class Weighted(lr.Agent):
 
     def __init__(self, spaces, device, *, width: int = 8, rate=1e-2):
         super().__init__(spaces, device)
-        network = MLP(spaces.observations[STATE].shape[0], spaces.action.shape[0], num_cells=[width])
+        network = MLP(spaces.observations[STATE].shape[0], spaces.action.shape[0], num_cells=[width]).to(device)
         self.policy = TensorDictModule(network, [STATE], ["action"])
         self.optimisers = [torch.optim.Adam(network.parameters(), rate)]
-        self.baseline, self.updates = torch.zeros(()), 0
+        self.baseline = torch.zeros((), device=device)
+        self.updates = 0
 
     def update(self, batch):
         self.updates += 1

@@ -72,7 +72,7 @@ def test_an_agent_with_a_base_gets_the_clone_and_its_dataset_and_keeps_it(clone)
 def test_a_users_module_is_a_base():
     module = TensorDictModule(torch.nn.Linear(1, 1), [STATE], ["action"])
     run = lr.train(OnTop, Reach, None, init_from=module, online_steps=3, **SMALL)
-    assert torch.equal(run.agent.policy.base.policy.module.weight, module.module.weight)
+    assert torch.equal(run.agent.policy.base.policy.module.weight.cpu(), module.module.weight)
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,7 @@ def test_observations_are_scaled_by_a_warm_up_that_ends_in_mid_episode():
     run = lr.train(AGENT, env, None, online_steps=16, warmup_steps=10, normalise_by_warmup=True, **QUICK)
     mean = torch.cat(list(collected().episodes())[:4])[STATE].mean(0)
     means = [value for name, value in run.agent.policy.state_dict().items() if name.endswith("mean")]
-    assert any(value.shape == mean.shape and torch.allclose(value, mean, atol=1e-5) for value in means)
+    assert any(value.shape == mean.shape and torch.allclose(value.cpu(), mean, atol=1e-5) for value in means)
 
 
 @pytest.mark.parametrize(("reward", "versions"), [("recorded", [3, 5, 7, 9]), ({"scale": 2}, [3, 3, 3, 3])], ids=str)

@@ -66,6 +66,7 @@ def test_a_task_in_each_member_makes_an_agent_with_both(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("is_online", [False, True])
+@pytest.mark.usefixtures("on_cpu")
 def test_a_run_on_a_mix_resumes_exactly_and_only_with_that_mix(pair, is_online):
     def train(dataset, steps, **options):
         schedule = {"offline_steps": 3, "online_steps": steps} if is_online else {"offline_steps": steps}

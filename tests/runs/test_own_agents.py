@@ -62,6 +62,7 @@ def test_stock_dqn_learns_discrete_actions_and_explores_only_while_collecting():
     assert run.agent.policy[1].eps == pytest.approx(0.1)
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_a_subclass_resumes_with_every_attribute(cli):
     lr.register_agent("mine", own_agents.Weighted)
     agent = {"name": "mine", "width": 4}

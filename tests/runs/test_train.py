@@ -47,6 +47,7 @@ def test_a_run_holds_the_trained_agent_and_shows_itself(curves):
     assert "&lt;b&gt;" in html and "sac, 10 updates" in html and html.count("<img") == 2 and "<video" in html
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_a_callback_sees_the_metrics_and_can_end_the_run():
     seen = []
 
@@ -61,6 +62,7 @@ def test_a_callback_sees_the_metrics_and_can_end_the_run():
     assert weights(lr.train(env=Reach, output_dir="run", resume=True, online_steps=18)) == weights(whole)
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_python_and_the_command_resume_each_others_runs(cli):
     lr.train(SAC, lr.make_env("Reach-v0"), online_steps=6, output_dir="run", **SMALL)
     cli("train", "output_dir=run", "resume=true", "online_steps=12")

@@ -205,7 +205,7 @@ def test_normalisation_and_bounds_are_of_the_transformed_data(transform):
 
     declared = ObservationNorm(loc=100, scale=1, in_keys=["action", STATE])
     demos = sparse_data([0, 0, 0, 1]).view(transform=shifted if transform == "function" else declared)
-    network = lr.make_agent("iql", None, demos).policy.module
+    network = lr.make_agent("iql", None, demos).policy.module.cpu()
     assert torch.allclose(network.perception.normalisers[0].mean, demos[:][STATE].mean(0))
     assert torch.equal(network.actions.low, demos[:]["action"].amin(0))
     with pytest.raises(SchemaError, match="far outside the env's bounds"):

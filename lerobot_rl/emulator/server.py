@@ -158,7 +158,7 @@ class Emulator(VirtualBus):
                 case "clock":
                     if self.lockstep:
                         self.run(check_number("seconds", given.get("seconds", 0), least=0))
-                    return {"lockstep": self.lockstep}
+                    return {"lockstep": self.lockstep, "seconds": self.time}
                 case "limits":
                     return {"limits": self._end_stops(), "rest": self._resting_pose()}
                 case "pose":

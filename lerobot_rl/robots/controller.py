@@ -40,6 +40,7 @@ class Controller:
     Attributes:
         size: Of an action.
         home: `[N]`, the pose in which episodes start.
+        orientation: Under tool control, the quaternion at which the tool is held.
         target: Under tool control, the point to which the actions so far lead.
         held_back: Under tool control, the metres of the last move that the target did not follow.
         droop: The metres by which the tool is seen to rest below its goal.
@@ -62,7 +63,7 @@ class Controller:
         self._workspace = None if workspace is None else check_workspace(workspace)
         self._chain = slice(len(kinematics.joint_names) if kinematics else 0)
 
-        self._orientation = HAND_DOWN if model is None else None
+        self.orientation = HAND_DOWN if model is None else None
         self.home = self._default_home() if home is None else self.checked_pose("home", home)
         self.target, self.droop, self._time = self.tool(self.home), 0.0, 0.0
         self.held_back = np.zeros(3)
@@ -72,7 +73,7 @@ class Controller:
                 "Set `home` to angles that put it inside, or record a workspace that the arm can reach."
             )
         if kinematics and model is not None:
-            self._orientation = kinematics.orientation(self.home[self._chain])
+            self.orientation = kinematics.orientation(self.home[self._chain])
 
     def checked_pose(self, name: str, angles: Any) -> np.ndarray:
         numeric = isinstance(angles, list | tuple | np.ndarray) and all(isinstance(a, int | float) for a in angles)
@@ -98,7 +99,7 @@ class Controller:
             assert self.kinematics
             self._aim(STEP_SIZE * action[:3], arm)
             wanted = self.home.copy()
-            wanted[self._chain] = self.kinematics.inverse(self.target, arm.goal[self._chain], self._orientation)
+            wanted[self._chain] = self.kinematics.inverse(self.target, arm.goal[self._chain], self.orientation)
             wanted[-1] = np.interp(action[3], (-1, 1), (GRIPPER_OPEN, GRIPPER_CLOSED))
         else:
             low, high = arm.limits.T
@@ -151,6 +152,6 @@ class Controller:
         home = np.append(np.zeros(len(self.kind.joints) - 1), GRIPPER_OPEN)
         if self.kinematics and self._workspace is not None:
             point = self._workspace[0] + (self._workspace[1] - self._workspace[0]) * (0.5, 0.5, 0.8)
-            start = home[self._chain] if self._orientation is None else ELBOW_UP
-            home[self._chain] = self.kinematics.inverse(point, start, self._orientation)
+            start = home[self._chain] if self.orientation is None else ELBOW_UP
+            home[self._chain] = self.kinematics.inverse(point, start, self.orientation)
         return home

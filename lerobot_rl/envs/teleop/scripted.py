@@ -1,5 +1,6 @@
 """A scripted operator who watches a policy lift the cube or insert the peg, and helps when it gets nowhere."""
 
+import collections
 import math
 from typing import Annotated, Any
 
@@ -13,6 +14,7 @@ from lerobot_rl.envs.sim.so101 import expert as so101_expert
 from lerobot_rl.envs.sim.so101 import insert_expert
 from lerobot_rl.envs.sim.so101.lift import FPS, SimulatedSO101
 from lerobot_rl.envs.sim.so101.peg import INSERTED_DEPTH
+from lerobot_rl.envs.teleop.scripted_habits import DECISION, Habits
 from lerobot_rl.envs.teleop.scripted_leader import ScriptedLeader
 from lerobot_rl.errors import ConfigError, check_count, check_flag, check_number
 from lerobot_rl.robots.inputs import OutcomeKey
@@ -34,6 +36,8 @@ class ScriptedTeleop:
     On the emulator under `control=joints` it stands in for a person with a leader arm. It counts in tenths of a second
     in place of steps. Its success key is then the only reward, and it presses the failure key if the cube is lost
     or a policy's time is up. With a pair, each arm has its own cube, and both must be lifted.
+
+    With `humanlike`, it has the `Habits` of a person, and takes longer to take over, to let go and to press a key.
     """
 
     def __init__(
@@ -43,12 +47,15 @@ class ScriptedTeleop:
         patience: Annotated[int, "steps that it may go without progress; by joints, tenths of a second"] = 8,
         steps: Annotated[int, "the length of an episode's first intervention; the second is twice that, and so on"] = 5,
         noise: Annotated[float, "by joints, how far its hand's speed wanders, as a share of 10 cm/s"] = 0.1,
+        humanlike: Annotated[bool, "by joints, wait, pause, react late, grasp in two ways, and sometimes fail"] = False,
         drive: bool = False,
     ) -> None:
         self._stray = check_number("stray", stray, above=0)
         self._patience = check_count("patience", patience)
         self._steps = check_count("steps", steps)
         self._noise = check_number("noise", noise, least=0)
+        self._is_humanlike = check_flag("humanlike", humanlike)
+        self._reaction = DECISION if humanlike else _REACTION
         self.drive = check_flag("drive", drive)
         self._robot: RobotEnv | None = None
         self._leaders: dict[str, ScriptedLeader] = {}  # by the prefix of each arm's names
@@ -71,6 +78,8 @@ class ScriptedTeleop:
             task.emulator_reward = False
             steps_a_tenth = 1 / (FPS * task.metronome.period)
             self._patience, self._steps = (max(round(n * steps_a_tenth), 1) for n in (self._patience, self._steps))
+        if self._is_humanlike and not (list(self._leaders) == [""] and _CUBE in seen):
+            raise ConfigError("teleop.humanlike=true is for one emulated arm that lifts the cube, with control=joints.")
 
     @property
     def gives_reward(self) -> bool:
@@ -80,20 +89,30 @@ class ScriptedTeleop:
         self._best = math.inf
         self._stalled = self._helping = self._interventions = self._succeeding = 0
         self._in_control = False
+        self._habits: Habits | None = None
+        self._decisions: collections.deque[bool] = collections.deque()  # whether to help, in the steps to come
+        if self._is_humanlike and self._robot:
+            period = self._robot.metronome.period
+            self._habits = Habits(self._robot.np_random, period, is_demonstration=self.drive)
+            self._decisions.extend([self.drive] * round(DECISION / period))
 
     def act(self, observation: Any, info: dict[str, Any]) -> np.ndarray | None:
         states = {side: leader.state() for side, leader in self._leaders.items()} or {"": observation["state"]}
         scenes = {side: {name: info.get(side + name) for name in (_CUBE, _HOLE, _PEG)} for side in states}
         remaining = sum(_remaining(states[side], scenes[side]) for side in states)
-        was_in_control, self._in_control = self._in_control, self._helps(remaining)
+        self._decisions.append(self._helps(remaining))
+        was_in_control, self._in_control = self._in_control, self._decisions.popleft()
+        if self._habits:
+            self._habits.watch(states[""], scenes[""][_CUBE])
         if not self._in_control:
             return None
+        if not was_in_control:
+            self._take_hold()
+        if self._habits:
+            return self._leaders[""].action(*self._habits.motion())
         moves = {side: self._move(states[side], scenes[side]) for side in states}
         if not self._leaders:
             return moves[""]
-        if not was_in_control:
-            for leader in self._leaders.values():
-                leader.take_hold()
         return np.concatenate([leader.action(moves[side]) for side, leader in self._leaders.items()])
 
     def outcome_key(self, ended: bool) -> OutcomeKey | None:
@@ -101,15 +120,22 @@ class ScriptedTeleop:
             return None
         scene = self._robot.scene
         self._succeeding = self._succeeding + 1 if scene.get("lifted") or scene.get("inserted") else 0
-        if self._succeeding >= round(_REACTION / self._robot.metronome.period) + 1 or (ended and self._succeeding):
+        if self._succeeding >= round(self._reaction / self._robot.metronome.period) + 1 or (ended and self._succeeding):
             return OutcomeKey.SUCCESS
         cubes = [position for name, position in scene.items() if name.endswith(_CUBE)]
-        if (ended and not self.drive) or any(map(_is_out_of_reach, cubes)):
+        gives_up = self._habits is not None and self._habits.gives_up and not self._succeeding
+        if (ended and not self.drive) or gives_up or any(map(_is_out_of_reach, cubes)):
             return OutcomeKey.FAILURE
         return None
 
     def close(self) -> None:
         pass
+
+    def _take_hold(self) -> None:
+        for leader in self._leaders.values():
+            leader.take_hold()
+            if self._habits:
+                self._habits.take_hold(leader.turn())
 
     def _move(self, state: np.ndarray, scene: dict[str, Any]) -> np.ndarray:
         if scene[_HOLE] is not None:

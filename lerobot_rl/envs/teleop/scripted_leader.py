@@ -2,12 +2,14 @@
 
 import math
 
+import mujoco
 import numpy as np
 
 from lerobot_rl.envs.real.env import RobotEnv
 from lerobot_rl.envs.sim.so101.lift import FPS as EXPERT_FPS
 from lerobot_rl.robots.controller import Controller
 from lerobot_rl.robots.serial_arm import POLICY_SPEED, SerialArm
+from lerobot_rl.robots.so101 import HAND_DOWN
 
 _SMOOTHING = 0.1  # seconds in which a hand changes its speed
 _WANDER = 0.5  # seconds for which its error lasts
@@ -34,19 +36,35 @@ class ScriptedLeader:
         joints = self._arm.position
         return np.concatenate([joints, self._tool_control.tool(joints)])
 
+    def turn(self) -> float:
+        """The angle about the vertical from the hand's usual orientation to that of the arm's last goal."""
+        assert self._tool_control.kinematics
+        orientation = self._tool_control.kinematics.orientation(self._arm.goal[:-1])
+        w, _, _, z = _product(orientation, HAND_DOWN * (1, -1, -1, -1))
+        return math.remainder(2 * math.atan2(z, w), 2 * math.pi)
+
     def take_hold(self) -> None:
         self._tool_control.start(self._arm.arm)
         self._velocity = np.zeros(3)
         self._error = self._robot.np_random.normal(0, self._noise, 3)
 
-    def action(self, move: np.ndarray) -> np.ndarray:
-        """The arm's action for `[4]`, an action of `so101_lift`."""
+    def action(self, move: np.ndarray, turn: float = 0.0, is_resting: bool = False) -> np.ndarray:
+        """The arm's action for `[4]`, an action of `so101_lift`. A hand that rests does not wander."""
+        self._tool_control.orientation = _product(np.array([math.cos(turn / 2), 0, 0, math.sin(turn / 2)]), HAND_DOWN)
         robot, period = self._robot, self._period
         kept = math.exp(-period / _WANDER)
         self._error = kept * self._error + math.sqrt(1 - kept**2) * robot.np_random.normal(0, self._noise, 3)
-        self._velocity += -math.expm1(-period / _SMOOTHING) * (move[:3] + self._error - self._velocity)
+        wanted = move[:3] if is_resting else move[:3] + self._error
+        self._velocity += -math.expm1(-period / _SMOOTHING) * (wanted - self._velocity)
         max_step = period * np.append(np.full(len(self._arm.goal) - 1, POLICY_SPEED), _GRIPPER_SPEED)
         goal = self._tool_control.goal(
             np.append(self._velocity * EXPERT_FPS * period, move[3]), self._arm.arm, max_step
         )
         return self._arm.action_for(goal)
+
+
+def _product(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Of two quaternions."""
+    product = np.empty(4)
+    mujoco.mju_mulQuat(product, first, second)
+    return product

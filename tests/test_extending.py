@@ -55,7 +55,7 @@ class Linear(lr.Agent):
 
     def __init__(self, spaces, device, rate: float = 0.0):
         super().__init__(spaces, device)
-        self.policy = TensorDictModule(torch.nn.Linear(1, 1), [STATE], ["action"])
+        self.policy = TensorDictModule(torch.nn.Linear(1, 1, device=device), [STATE], ["action"])
         self.optimiser = torch.optim.SGD(self.policy.parameters(), rate)
 
     @classmethod

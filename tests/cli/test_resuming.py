@@ -54,6 +54,7 @@ def interrupted(cli, monkeypatch):
 
 
 @pytest.mark.parametrize("agent", [("agent=bc",), ("agent=sac",), ("agent=iql",), ("agent=tdmpc2", *PLANNER)])
+@pytest.mark.usefixtures("on_cpu")
 def test_an_offline_run_that_is_stopped_and_resumed_ends_with_the_same_weights(cli, interrupted, agent):
     random_play("frames", lr.make_env(Reach, camera=True), 9).close()  # so that random shifts have a state too
     arguments = (*agent, "dataset.path=frames", "env=none", "offline_steps=20", *SMALL)
@@ -65,6 +66,7 @@ def test_an_offline_run_that_is_stopped_and_resumed_ends_with_the_same_weights(c
     assert column("run é", "step") == ["5", "7", "10", "15", "20"]
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_so_does_an_online_run_however_often_it_is_evaluated(cli, interrupted):
     random_play("prior", lr.make_env(Reach), 4).close()
     arguments = (*ONLINE, "dataset.path=prior", "offline_steps=5")
@@ -76,6 +78,7 @@ def test_so_does_an_online_run_however_often_it_is_evaluated(cli, interrupted):
     assert_same(lr.load_dataset("moved/replay")[:], lr.load_dataset("whole/replay")[:])
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_a_finished_run_can_be_extended_and_taken_online(cli):
     arguments = ("agent=iql", "offline_steps=10", *SMALL, "online_steps=1")
     cli("train", *arguments, "output_dir=whole")

@@ -54,7 +54,7 @@ def test_a_chunk_does_not_outlive_a_takeover(wrapped):
     env = lr.make_env(Helped)
     policy = lr.make_agent("bc", env, chunk=6, hidden=[8]).policy
     episode = next(lr.rollout(env, (lambda step: policy(step)) if wrapped else policy))
-    plans = policy.module.plan(episode, explore=False).actions.detach()
+    plans = policy.module.plan(episode, explore=False).actions.detach().cpu()
     torch.testing.assert_close(episode["action"][:2], plans[0, :2])
     torch.testing.assert_close(episode["action"][4:], plans[4, :2])
 

@@ -34,7 +34,7 @@ def test_each_kept_step_has_the_agents_values(tmp_path, name, settings):
     data.edit(0, drop=True)
     data.edit(2, keep=range(1, 3))
     kept = agent.view(data)[-2:]
-    expected = torch.cat([agent.value(kept), agent.q(kept)], 1)
+    expected = torch.cat([agent.value(kept), agent.q(kept)], 1).cpu()
     if name != "residual":
         agent.sampling["transform"] = lr.RandomShift(4)
 

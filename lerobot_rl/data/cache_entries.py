@@ -109,7 +109,14 @@ def list_cache(root: durable.PathLike | None = None) -> list[CacheEntry]:
         ```
     """
     cache = cache_root(root)
-    gc.collect()  # a buffer that is no longer referred to may still hold its folder
+    entries = _entries_in(cache)
+    if not any(entry.in_use for entry in entries):
+        return entries
+    gc.collect()  # slow, but a buffer that is no longer referred to may still hold its folder
+    return _entries_in(cache)
+
+
+def _entries_in(cache: Path) -> list[CacheEntry]:
     with durable.disk_errors(f"list {cache}"):
         entries = [entry for folder in _imports(cache) for entry in _entries_of(folder)]
         used = {source.parent for entry in entries if entry.in_use for source in entry.sources}

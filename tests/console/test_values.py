@@ -67,4 +67,4 @@ def test_the_command_takes_a_checkpoint(tmp_path):
         while page.listing["is_importing"]:
             page.refresh()
         values = plotted(page.ask("/episodes/0"))
-    np.testing.assert_allclose(values[:, 1:], agent.q(data.episodes()[0]), atol=1e-5)
+    np.testing.assert_allclose(values[:, 1:], agent.q(data.episodes()[0]).cpu(), atol=1e-5)

@@ -31,7 +31,7 @@ from lerobot_rl.runs.options import TrainOptions
 
 STATE = ("observation", "state")
 EPISODE = 200  # steps of Pendulum-v1, which are one turn
-TURNS = 3
+TURNS = 9
 
 CLONE = {"keypoints": 16, "hidden": [128, 128], "shift": 1, "recolour": 0.35, "state_noise": 0.5}
 AGENTS = {  # each with its settings, whether it sees two 64 × 64 cameras, and its updates in a turn
@@ -39,7 +39,7 @@ AGENTS = {  # each with its settings, whether it sees two 64 × 64 cameras, and 
     **{name: ({"name": name}, False, 3) for name in ("calql", "fql", "tdmpc2")},
     "flow from cameras": ({"name": "flow", "draws": 4}, True, 15),
     "flow, as in so101_insert_clone": ({"name": "flow", "draws": 4, **CLONE}, True, 15),
-    "bc from cameras": ({"name": "bc"}, True, 15),
+    "bc, with those settings": ({"name": "bc", **CLONE}, True, 15),
 }
 
 

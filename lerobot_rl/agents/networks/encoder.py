@@ -13,9 +13,10 @@ from tqdm.auto import tqdm
 from lerobot_rl.agents.networks.augmentation import UNCHANGED, Augmentation
 from lerobot_rl.agents.networks.backbone import Backbone, FrozenBackbone, Pretrained
 from lerobot_rl.agents.networks.blocks import Normaliser, mlp
+from lerobot_rl.agents.networks.convolution import HiddenConv2d, MapReLU
 from lerobot_rl.agents.networks.frame_layout import FrameLayout
 from lerobot_rl.agents.networks.keypoints import Keypoints
-from lerobot_rl.agents.networks.precision import HiddenConv2d, Linear
+from lerobot_rl.agents.networks.precision import Linear
 from lerobot_rl.agents.spaces import FEATURES
 from lerobot_rl.errors import ConfigError, SchemaError, StorageError
 from lerobot_rl.replay.buffer import ExperienceReplay
@@ -250,9 +251,9 @@ def head(encoder: Encoder, hidden: Sequence[int], outputs: int, *, layer_norm: b
 
 def _cnn(shape: tuple[int, ...]) -> tuple[int, nn.Sequential]:
     """Strided throughout, which is what makes it affordable on a CPU. Larger frames get more layers."""
-    layers: list[nn.Module] = [HiddenConv2d(shape[0], 16, 5, stride=4, padding=2), nn.ReLU()]
+    layers: list[nn.Module] = [HiddenConv2d(shape[0], 16, 5, stride=4, padding=2), MapReLU()]
     channels, height, width = 16, math.ceil(shape[1] / 4), math.ceil(shape[2] / 4)
     while max(height, width) > 6:
-        layers += [HiddenConv2d(channels, 32, 3, stride=2, padding=1), nn.ReLU()]
+        layers += [HiddenConv2d(channels, 32, 3, stride=2, padding=1), MapReLU()]
         channels, height, width = 32, math.ceil(height / 2), math.ceil(width / 2)
     return channels * height * width, nn.Sequential(*layers)

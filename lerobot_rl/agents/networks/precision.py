@@ -48,6 +48,10 @@ def reduced_precision(enabled: bool = True) -> Iterator[None]:
         _mode.is_reduced = before
 
 
+def is_reduced() -> bool:
+    return _mode.is_reduced
+
+
 def is_worth_reducing(rows: int, inputs: int, outputs: int) -> bool:
     """Whether the product of `[rows, inputs]` and `[inputs, outputs]` is now to be in bfloat16."""
     if not _mode.is_reduced:
@@ -72,20 +76,3 @@ class Linear(HiddenLinear):
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         outputs = super().forward(inputs)
         return outputs.float() if _mode.is_reduced else outputs
-
-
-class HiddenConv2d(nn.Conv2d):
-    """Its result has its channels last in memory, which is the faster layout, and may be bfloat16."""
-
-    def forward(self, frames: torch.Tensor) -> torch.Tensor:
-        if not _mode.is_reduced:
-            return super().forward(frames.contiguous(memory_format=torch.channels_last))
-        assert self.bias is not None
-        return self._conv_forward(_channels_last(frames.bfloat16()), self.weight.bfloat16(), self.bias.bfloat16())
-
-
-def _channels_last(frames: torch.Tensor) -> torch.Tensor:
-    """For a few channels, stacking is faster than `contiguous`."""
-    if frames.permute(0, 2, 3, 1).is_contiguous():
-        return frames
-    return torch.stack(frames.unbind(1), -1).permute(0, 3, 1, 2)

@@ -26,7 +26,9 @@ class NetworkPolicy(TensorDictModule):
 
     @torch.no_grad()
     def forward(self, step: TensorDictBase) -> TensorDictBase:
-        actions = self.act(step.reshape(-1), is_exploring(self))
+        # Reshaping a TensorDict takes as long as a small network, and this class's own `act` takes any batch size.
+        is_ready = step.ndim == 1 or type(self).act is NetworkPolicy.act
+        actions = self.act(step if is_ready else step.reshape(-1), is_exploring(self))
         return step.set("action", actions.reshape(step.shape + actions.shape[1:]).to(step[self.in_keys[0]].device))
 
     def act(self, steps: TensorDictBase, explore: bool) -> torch.Tensor:

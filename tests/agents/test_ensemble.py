@@ -24,8 +24,9 @@ def separate(size, outputs=1, layer_norm=True):
     return members
 
 
-@pytest.mark.parametrize(("outputs", "layer_norm"), [(1, True), (3, False)])
-def test_it_computes_what_separate_networks_do(outputs, layer_norm):
+@pytest.mark.parametrize(("outputs", "layer_norm", "is_cpu"), [(1, True, True), (1, True, False), (3, False, True)])
+def test_it_computes_what_separate_networks_do(monkeypatch, outputs, layer_norm, is_cpu):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", is_cpu)  # a GPU's layer norm is batched too
     members = separate(3, outputs, layer_norm)
     ensemble = Ensemble(3, 4, [8, 8], outputs, layer_norm=layer_norm)
     ensemble.load_state_dict(members.state_dict())

@@ -10,6 +10,7 @@ import torch
 from torchrl.envs import ExplorationType, set_exploration_type
 
 import lerobot_rl as lr
+from lerobot_rl.agents.networks.adam import Adam
 from lerobot_rl.statefile import load_state, save_state
 from lerobot_rl.testing.envs import Reach, countdown, random_play
 from lerobot_rl.testing.episodes import make_episode
@@ -135,9 +136,9 @@ def test_imitation_pulls_the_actor_toward_demonstrations_only(play):
 
 def test_the_target_is_the_minimum_of_a_random_subset(play):
     agent = lr.make_agent("sac", dataset=play, hidden=[4], critics=5, discount=1.0, lr=1e-12, tau=1e-12)
-    for number, critic in enumerate(agent._targets.network[0].members):
-        torch.nn.init.zeros_(critic[-1].weight)
-        torch.nn.init.constant_(critic[-1].bias, 100.0 * number)
+    last_layer = agent._targets.network[0].members.layers[-1]
+    last_layer.weight.zero_()
+    last_layer.bias[:, 0, 0] = 100.0 * torch.arange(5)
     batch = play.sample(4).set("priority_weight", torch.ones(4))
     targets = [round(agent.update(batch) and batch["td_error"].mean().item() / 100) for _ in range(200)]
     np.testing.assert_allclose(np.bincount(targets, minlength=5) / 200, [0.4, 0.3, 0.2, 0.1, 0], atol=0.1)
@@ -146,7 +147,7 @@ def test_the_target_is_the_minimum_of_a_random_subset(play):
 @every_agent
 def test_nothing_is_left_on_the_cpu_when_the_agent_is_elsewhere(name, tmp_path, monkeypatch):
     """The meta device stands in for a GPU: like one, it refuses to meet a CPU tensor."""
-    monkeypatch.setattr(torch.optim, "Adam", functools.partial(lambda adam, *a, fused: adam(*a), torch.optim.Adam))
+    monkeypatch.setattr(Adam, "step_directly", lambda optimiser: None)  # which has no kernel for it
     env = lr.make_env(Reach, camera=True, gripper=True)
     replay = random_play(tmp_path, env, 3)
     settings = AGENTS[name] | ({"discrete_gripper": True, "entropy_backup": True} if name == "sac" else {})

@@ -75,12 +75,12 @@ class Encoder(nn.Module):
 
     def forward(self, steps: TensorDictBase, *, acting: bool = False, vary: Augmentation = UNCHANGED) -> Features:
         """On this module's device. A frozen backbone runs only if `steps` do not carry its features."""
-        device, features = next(self.buffers()).device, []
+        features = []
         frozen_features = self._features(steps, self.frozen, acting) if self.frozen else {}
         for key, normaliser, trunk in zip(self.keys, self.normalisers, self.trunks, strict=True):
             inputs = frozen_features[key] if key in frozen_features else self._read(steps, key)
-            inputs = inputs.to(device)
             assert isinstance(normaliser, Normaliser)
+            inputs = inputs.to(normaliser.mean.device)
             if self.fields[key].is_image and key not in frozen_features:
                 values = normaliser.in_place(vary.frames(inputs, self.history).float())  # a copy, as they were uint8
             else:
@@ -89,7 +89,7 @@ class Encoder(nn.Module):
             values = self.backbone(values) if self.backbone and key in self.cameras else values
             features.append(values.reshape(steps.numel(), -1).float())
         if self.tasks:
-            features.append(self._task(steps, device))
+            features.append(self._task(steps, features[0].device))
         return features
 
     def fit(self, dataset: Dataset) -> None:
@@ -168,7 +168,7 @@ class Encoder(nn.Module):
 
     def _features(self, steps: TensorDictBase, frozen: FrozenBackbone, acting: bool) -> dict[Key, torch.Tensor]:
         cached = {camera: steps.get(self._features_key(camera), None) for camera in self.cameras}
-        features = {camera: values.flatten(0, -2) for camera, values in cached.items() if values is not None}
+        features = {camera: each.reshape(-1, each.shape[-1]) for camera, each in cached.items() if each is not None}
         # Cameras of one size go through together: two frames cost hardly more than one.
         for _, group in itertools.groupby([c for c in self.cameras if c not in features], self.fields.get):
             cameras = list(group)

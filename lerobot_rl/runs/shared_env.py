@@ -8,11 +8,14 @@ import numpy as np
 
 from lerobot_rl.config.options import as_dict
 from lerobot_rl.errors import ConfigError
+from lerobot_rl.robots.make import is_driver
+from lerobot_rl.robots.serial_arm import POLICY_SPEED
 from lerobot_rl.runs.choices import EnvChoice
 from lerobot_rl.runs.envs import as_recorded
 from lerobot_rl.training.checkpoints import Checkpoint
 
-_ROOM_FOR_EACH = ("max_steps", "max_speed", "policy_speed")
+_SPEEDS = ("max_speed", "policy_speed")
+_ROOM_FOR_EACH = ("max_steps", *_SPEEDS)
 _OF_CAMERAS = ("cameras", "capture", "crop", "image_size")
 
 
@@ -34,6 +37,8 @@ def shared_env(env: EnvChoice, checkpoints: Mapping[str, Checkpoint]) -> EnvChoi
         is_settled = option in _OF_CAMERAS if env.is_arm else env.was_given(option)
         if is_settled or _are_equal(values.values()):
             continue
+        if env.is_arm and option in _SPEEDS and not is_driver(env.settings):
+            values = {name: values[name] or _speed_needed(each) for name, each in asked.items()}
         try:
             shared[option] = _merged(option if env.is_arm else "", list(values.values()))
         except ValueError:
@@ -51,6 +56,11 @@ def _asked_by(checkpoint: Checkpoint, env: EnvChoice) -> dict[str, Any]:
         return {"id": env.name, **env.settings}
     defaults = {name: option.default for name, option in env.options_of(checkpoint.env.get("id")).items()}
     return defaults | checkpoint.env
+
+
+def _speed_needed(asked: Mapping[str, Any]) -> Any:
+    """By a policy on one of our arms, which may have only one of the two limits, or neither."""
+    return asked.get("policy_speed") or asked.get("max_speed") or POLICY_SPEED
 
 
 def _are_equal(values: Iterable[Any]) -> bool:

@@ -14,6 +14,7 @@ import lerobot_rl as lr
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.cli.config.compose import compose
 from lerobot_rl.evaluation.ledger import Ledger
+from lerobot_rl.runs.envs import as_recorded
 from lerobot_rl.runs.options import EvalOptions
 from lerobot_rl.runs.shared_env import shared_env
 from lerobot_rl.spec.data_spec import DataSpec
@@ -196,3 +197,21 @@ def test_a_robot_gets_what_any_checkpoint_needs_within_what_the_user_allows(orde
     assert (shared["policy_speed"], shared["home"], shared["max_steps"]) == ({"a.pos": 30}, {"a.pos": 0.5}, 300)
     with pytest.raises(lr.LeRobotRLError, match="fps is 30 for old but 10 for new"):
         shared_env(env, checkpoints | {"new": trained([-5, 2], 10, 0, 300, fps=10)})
+
+
+@pytest.mark.parametrize(
+    ("clone", "other", "expected"),
+    [
+        ({"policy_speed": 1.9}, {"max_speed": 4.0, "policy_speed": 1.9}, (4.0, 1.9)),  # as after fine-tuning
+        ({"policy_speed": 1.9}, {"max_speed": 1.0}, (1.9, 1.9)),
+        ({}, {"max_speed": 1.0}, (1.5, None)),
+    ],
+)
+def test_an_arm_gets_the_speed_of_a_checkpoint_that_leaves_a_limit_to_its_default(clone, other, expected):
+    def trained(speeds):
+        return Checkpoint(Path(), 0, 0, {}, None, None, Spaces({}, data_spec=DataSpec(env={"id": "robot", **speeds})))
+
+    env = compose(EvalOptions, ["env=robot", "env.port=nowhere"]).env
+    checkpoints = {"clone": trained(clone), "other": trained(other)}
+    shared = as_recorded(shared_env(env, checkpoints), checkpoints["clone"]).settings  # as the trial's plan does
+    assert (shared["max_speed"], shared["policy_speed"]) == expected

@@ -103,7 +103,7 @@ class ScriptedTeleop:
         self._decisions.append(self._helps(remaining))
         was_in_control, self._in_control = self._in_control, self._decisions.popleft()
         if self._habits:
-            self._habits.watch(states[""], scenes[""][_CUBE])
+            self._habits.watch(states[""], info[_CUBE])
         if not self._in_control:
             return None
         if not was_in_control:

@@ -1,7 +1,8 @@
-"""The CPU time of learning, on one core.
+"""The CPU time of learning on one core, and what bfloat16 does to a learning curve.
 
     python benchmarks/updates.py step                        a whole step of SAC, beside SBX's (pip install sbx-rl)
     python benchmarks/updates.py agents [--before CHECKOUT]  each agent's sample and update, at its defaults
+    python benchmarks/updates.py precision                   SAC's learning curves, with and without bfloat16
     python benchmarks/updates.py torchrl                     an update of SAC, beside TorchRL's `SACLoss`
     python benchmarks/updates.py backbone                    cached features, beside running the backbone
 
@@ -11,6 +12,9 @@ and also updates the critics and the actor once for each step. Its compilation i
 """
 
 import argparse
+import contextlib
+import io
+import itertools
 import tempfile
 import time
 from pathlib import Path
@@ -31,12 +35,12 @@ from lerobot_rl.runs.options import TrainOptions
 
 STATE = ("observation", "state")
 EPISODE = 200  # steps of Pendulum-v1, which are one turn
-TURNS = 9
+TURNS = 7
 
 CLONE = {"keypoints": 16, "hidden": [128, 128], "shift": 1, "recolour": 0.35, "state_noise": 0.5}
 AGENTS = {  # each with its settings, whether it sees two 64 × 64 cameras, and its updates in a turn
-    **{name: ({"name": name}, False, 20) for name in ("sac", "iql", "rebrac", "td3_bc", "bc", "flow")},
-    **{name: ({"name": name}, False, 3) for name in ("calql", "fql", "tdmpc2")},
+    **{name: ({"name": name}, False, 12) for name in ("sac", "iql", "rebrac", "td3_bc", "bc", "flow")},
+    **{name: ({"name": name}, False, 2) for name in ("calql", "fql", "tdmpc2")},
     "flow from cameras": ({"name": "flow", "draws": 4}, True, 15),
     "flow, as in so101_insert_clone": ({"name": "flow", "draws": 4, **CLONE}, True, 15),
     "bc, with those settings": ({"name": "bc", **CLONE}, True, 15),
@@ -180,6 +184,25 @@ def time_agents(arguments):
         report(agent, {name: 1000 * each / AGENTS[agent][2] for name, each in seconds.items()})
 
 
+def compare_precisions(arguments):
+    """The mean return over 20 starts after each 1,000 steps of `experiment=pendulum_sac`."""
+    for seed, bfloat16 in itertools.product(range(3), (True, False)):
+        rows = []
+        with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
+            lr.train(
+                pendulum_sac() | {"bfloat16": bfloat16},
+                "Pendulum-v1",
+                online_steps=6000,
+                seed=seed,
+                eval={"episodes": 20, "every": 1000, "videos": 0},
+                device="cpu",
+                output_dir=Path(scratch, "run"),
+                callback=rows.append,
+            )
+        returns = [round(row["avg_sum_reward"]) for row in rows if "avg_sum_reward" in row]
+        print(f"Seed {seed}, bfloat16={bfloat16}: {returns}", flush=True)
+
+
 def time_torchrl(arguments):
     with tempfile.TemporaryDirectory() as scratch:
         env, replay, agent = set_up("pendulum_sac", None, 5, Path(scratch, "state"))
@@ -203,7 +226,13 @@ def time_backbone(arguments):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     serve(globals())
-    parts = {"step": time_step, "agents": time_agents, "torchrl": time_torchrl, "backbone": time_backbone}
+    parts = {
+        "step": time_step,
+        "agents": time_agents,
+        "precision": compare_precisions,
+        "torchrl": time_torchrl,
+        "backbone": time_backbone,
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--before", type=Path, help="a checkout of another commit, to time beside this one")

@@ -25,6 +25,8 @@ from lerobot_rl.testing.envs import countdown, random_play
 STATE = ("observation", "state")
 FROZEN = {"hidden": [16], "lr": 1e-30, "discount": 0.9}  # so that each loss of an update sees the same weights
 
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
 
 class Calling(nn.Module):
     def __init__(self, network, call):

@@ -41,7 +41,7 @@ def test_it_changes_what_a_clone_learns_from_and_never_what_it_acts_on(tmp_path,
         actions.append(next(lr.rollout(env, agent.policy.eval(), seed=0))["action"])
         with pytest.MonkeyPatch.context() as patch:  # so that flow's own noise is the same both times
             patch.setattr(torch, "randn_like", torch.ones_like)
-            patch.setattr(torch, "rand", lambda *shape, device: torch.ones(shape))
+            patch.setattr(torch, "rand", lambda *shape, device: torch.ones(shape, device=device))
             losses.append(agent.loss_on(batch))
     assert torch.equal(*actions) and losses[0] != losses[1]
 

@@ -42,7 +42,7 @@ def test_each_envs_queue_is_played_in_order_and_cleared_on_its_reset():
     def at(value, counts):
         return TensorDict({STATE: torch.full((2, 2), value), "step_count": torch.tensor(counts)[:, None]}, [2])
 
-    plans = [policy.propose(at(float(value), [0, 0])).actions[0].detach() for value in range(4)]
+    plans = [policy.propose(at(float(value), [0, 0])).actions[0].detach().cpu() for value in range(4)]
     actions = [
         policy(at(float(value), counts))["action"] for value, counts in enumerate([[0, 0], [1, 0], [2, 1], [3, 2]])
     ]

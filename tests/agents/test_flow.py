@@ -81,7 +81,7 @@ def test_flow_keeps_both_modes_where_bc_averages_them(two_ways, clone):
 
 def test_in_evaluation_it_takes_one_of_the_modes_and_always_the_same(clone):
     steps = TensorDict({STATE: torch.linspace(-8, 8, 400)[:, None]}, [400])
-    first, again = (clone.policy.propose(steps).actions[:, 0] - steps[STATE] for _ in range(2))
+    first, again = (clone.policy.propose(steps).actions[:, 0].cpu() - steps[STATE] for _ in range(2))
     assert torch.equal(first, again)
     assert (first.abs() > 0.5).float().mean() > 0.9
 
@@ -116,10 +116,10 @@ def test_a_plan_under_way_does_not_hold_up_a_step_and_is_dropped_after_a_takeove
 
     monkeypatch.setattr(FlowNetwork, "plan", held_back)
     played = [policy(at(0.0, is_init=not number))["action"] for number in range(4)]
-    torch.testing.assert_close(torch.stack(played), policy.propose(at(0.0)[None]).actions[0])
+    torch.testing.assert_close(torch.stack(played), policy.propose(at(0.0)[None]).actions[0].cpu())
     played = [policy(at(5.0, handed_back=not number))["action"] for number in range(4)]
     released.set()
-    torch.testing.assert_close(torch.stack(played), policy.propose(at(5.0)[None]).actions[0])
+    torch.testing.assert_close(torch.stack(played), policy.propose(at(5.0)[None]).actions[0].cpu())
 
 
 def test_a_history_shows_which_way_it_was_going(two_ways):

@@ -53,7 +53,7 @@ def test_it_learns_a_tiny_task_from_random_play(name, play):
     batch = agent.view(play).sample(256)
     q, value = agent.q(batch), agent.value(batch)
     assert q.shape == value.shape == batch["next", "reward"].shape
-    assert torch.corrcoef(torch.stack([q.flatten(), batch["next", "reward"].flatten()]))[0, 1] > 0.8
+    assert torch.corrcoef(torch.stack([q.flatten().cpu(), batch["next", "reward"].flatten()]))[0, 1] > 0.8
     assert value.mean() > q.mean() + 0.1  # the policy does better than random play
     assert torch.equal(value, agent.value(batch.select("observation")))
 

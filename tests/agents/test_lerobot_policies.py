@@ -238,7 +238,7 @@ def test_a_residual_learns_from_stored_proposals_without_its_base(request, tmp_p
     assert 0 < corrections.abs().max() <= 0.5
     torch.testing.assert_close(corrections, corrections[::3].repeat_interleave(3, 0))
 
-    batch = agent.view(replay, sampler=lr.EpochSampler()).sample(len(replay))
+    batch = agent.view(replay, sampler=lr.EpochSampler()).sample(len(replay)).to(agent.device)
     steps = agent._base_columns().read(batch, agent.device)
     assert torch.equal(steps.states[:, -2:], batch["base_action"])
     starts = batch["frame_id"].reshape(-1) % 3 == 0

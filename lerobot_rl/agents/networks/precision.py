@@ -33,7 +33,9 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     """Other processors emulate it, which is slower. On a GPU, networks this small wait for launches, not products."""
     if device.type != "cpu" or not torch.backends.mkldnn.is_available():
         return False
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()  # an older torch cannot say
+    if not hasattr(torch.cpu, "get_capabilities"):  # an older torch cannot say
+        return False
+    capabilities = torch.cpu.get_capabilities()
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
 
 

@@ -5,7 +5,7 @@ from torchrl.envs import EnvBase
 from lerobot_rl.collect.loop import Loop, LoopOptions
 from lerobot_rl.collect.policies import Policy
 from lerobot_rl.collect.rollout import episode_seeds
-from lerobot_rl.collect.source import POLICY_VERSION, WARM_UP, EpisodeSource, Exploring, Write
+from lerobot_rl.collect.source import POLICY_VERSION, WARM_UP, EpisodeSource, Exploring, Write, stamp
 from lerobot_rl.collect.wire import EpisodePayload
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.signals import StopRequest
@@ -35,6 +35,7 @@ class LocalSource(EpisodeSource):
         self._step_by_step = step_by_step
         self._published: Policy | None = None
         self._exploring = Exploring(env.rand_action, WARM_UP)
+        self._began_with: dict[int, int] = {}  # the version, by episode
         options = LoopOptions(
             seed=next(episode_seeds(seed, first=replay.episodes_written)),
             should_stop=stop.__bool__,
@@ -62,9 +63,13 @@ class LocalSource(EpisodeSource):
         if not idle:
             return
         self._exploring.seconds.clear()
-        for played in self._loop.play(one_step=self._step_by_step).values():
+        begun = self._loop.episodes_begun
+        ended = self._loop.play(one_step=self._step_by_step)
+        self._began_with |= dict.fromkeys(range(begun, self._loop.episodes_begun), self._exploring.version)
+        for number, played in ended.items():
+            version = self._began_with.pop(number)
             if not played.is_stopped:  # part of an episode says nothing of its return or its success
-                write(EpisodePayload(played.steps), None)
+                write(EpisodePayload(stamp(played.steps, version)), None)
         if self._loop.error:
             raise self._loop.error
         if self._loop.operator_left:
@@ -72,6 +77,10 @@ class LocalSource(EpisodeSource):
 
     def is_mid_episode(self) -> bool:
         return self._loop.is_mid_episode
+
+    def oldest_version(self) -> int | None:
+        oldest = self._loop.oldest_under_way
+        return None if oldest is None else self._began_with[oldest]
 
     def interrupt(self) -> None:
         self._loop.stop_episodes()

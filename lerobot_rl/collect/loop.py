@@ -131,6 +131,15 @@ class Loop:
     def is_mid_episode(self) -> bool:
         return bool(self._running)
 
+    @property
+    def episodes_begun(self) -> int:
+        return self._next.number
+
+    @property
+    def oldest_under_way(self) -> int | None:
+        """An episode's number."""
+        return min(self._running.values(), default=None)
+
     def episodes(self) -> Generator[Played, None, None]:
         """In the order of their numbers. Nothing moves but while the next one is awaited."""
         waiting: dict[int, Played] = {}

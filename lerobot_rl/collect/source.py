@@ -44,6 +44,10 @@ class EpisodeSource(abc.ABC):
         """Whether it has written steps of episodes that have not ended."""
         return False
 
+    def oldest_version(self) -> int | None:
+        """With which the oldest episode under way began, if others that began later may be written before it."""
+        return None
+
     def interrupt(self) -> None:  # noqa: B027 (optional)
         """Something else is about to use the env or the policy, so end any episodes that are under way in them."""
 

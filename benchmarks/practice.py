@@ -1,9 +1,10 @@
-"""Clone a few demonstrations, improve the clone by practice, and print every seed's curve with its wall and CPU time.
+"""Clone a few demonstrations, fine-tune the clone by RL, and print every seed's curve with its wall and CPU time.
 
     python benchmarks/practice.py [NAME …] [--seeds 0 1 2] [--folder runs/practice]
 
-Each score is over 50 starts that no demonstration or practice had, and the last is that of the last checkpoint. Each
-run has one thread. Runs that the folder holds are only reported, and those that a run starts from are made first.
+Each score is over 50 starts that no demonstration or training episode had, and the last is that of the last
+checkpoint. Each run has one thread. Runs that the folder holds are only reported, and those that a run starts from are
+made first.
 """
 
 import argparse
@@ -12,20 +13,18 @@ from pathlib import Path
 
 from commands import command_once, minutes_of
 
-LIFT_DATA = "dataset.count=6 dataset.noise=0.2 dataset.misjudge=0.012"  # that of so101_clone
 TUNED_ON = ("assembly", "box-close", "coffee-push")
 HELD_OUT = ("hammer", "peg-insert-side", "stick-pull")  # named before any run of them; never tune on these
 METAWORLD = TUNED_ON + HELD_OUT
+INSERT = "train experiment=so101_insert_improve init_from={insert_clone}"
 
 # In the arguments, {name} stands for the folder of that run with the same seed.
 RUNS = {
     "clone": "train experiment=so101_clone",
     "improve": "train experiment=so101_improve init_from={clone}",
-    "sac": f"train experiment=so101_cameras {LIFT_DATA} eval.every=4000",
     "insert_clone": "train experiment=so101_insert_clone",
-    "insert_operator": "train experiment=so101_insert_improve init_from={insert_clone} teleop=scripted",
-    "insert_alone": "train experiment=so101_insert_improve init_from={insert_clone}",
-    "insert_clone_again": "train init_from={insert_clone} dataset.path={insert_operator}/replay batch_size=32",
+    "insert_operator": f"{INSERT} teleop=scripted online_steps=6000",
+    "insert_alone": INSERT,
 }
 for task in METAWORLD:
     RUNS[f"{task}_clone"] = f"train experiment=metaworld_clone env.name={task}-v3"

@@ -2,6 +2,3 @@
 # Practice for the clone of so101_insert_clone in init_from=RUN. Add teleop=scripted for an operator.
 defaults:
   - so101_improve
-
-agent:
-  feature_noise: 0.25

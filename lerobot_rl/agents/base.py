@@ -46,6 +46,37 @@ class Agent(abc.ABC):
         follows_schedule: The settings among its `defaults` that depend on a run's length, and not on its weights.
             A resumed run may change them, and `init_from` does not pass them on.
         validation_share: Of the episodes, which a run holds out by default if no env scores it.
+
+    Args:
+        spaces: Of the env or the dataset. `make_agent` and `train` pass them.
+        device: Where the networks are to be.
+
+    Example:
+        ```python
+        import torch
+        from tensordict.nn import TensorDictModule
+
+        class Linear(lr.Agent):
+            needs_rewards = False
+
+            def __init__(self, spaces, device):
+                super().__init__(spaces, device)
+                state = ("observation", "state")
+                layer = torch.nn.Linear(spaces.observations[state].shape[0], spaces.action.shape[0], device=device)
+                self.policy = TensorDictModule(layer, [state], ["action"])
+                self.optimiser = torch.optim.Adam(layer.parameters())
+
+            def update(self, batch):
+                loss = (self.policy(batch.exclude("action"))["action"] - batch["action"]).square().mean()
+                self.optimiser.zero_grad()
+                loss.backward()
+                self.optimiser.step()
+                return {"loss": loss}
+
+        demos = lr.load_dataset("so101_lift")
+        agent = lr.make_agent(Linear, dataset=demos, device="cpu")
+        agent.update(agent.view(demos).sample(64))
+        ```
     """
 
     needs_rewards = True
@@ -68,23 +99,86 @@ class Agent(abc.ABC):
         """What a training run takes for the options that the user left alone: "batch_size", and "agent.SETTING".
 
         `schedule` has the run's `offline_steps`, `online_steps`, `warmup_steps` and `replay_ratio`.
+
+        Args:
+            spaces: The run's observations and action.
+            schedule: The run's length and pace.
+
+        Example:
+            ```python
+            class SmallBatches(lr.Agent):
+                @classmethod
+                def defaults(cls, spaces, schedule):
+                    return {"batch_size": 32, "agent.decay_steps": schedule.offline_steps}
+            ```
         """
         return {}
 
     @abc.abstractmethod
     def update(self, batch: TensorDictBase) -> Mapping[str, Any]:
-        """Learn from one batch, and return metrics. Setting the batch's `td_error` updates its priorities."""
+        """Learn from one batch, and return metrics.
+
+        Args:
+            batch: From a `view`. Setting its `td_error` updates its priorities. Ours also apply `priority_weight`.
+
+        Example:
+            ```python
+            demos = lr.load_dataset("so101_lift")
+            agent = lr.make_agent("iql", dataset=demos)
+            print(agent.update(agent.view(demos).sample(64)))
+            ```
+        """
 
     def q(self, batch: TensorDictBase) -> torch.Tensor:
-        """The critics' mean estimate of the return after each step's recorded action, as `[*batch.shape, 1]`."""
+        """The critics' mean estimate of the return after each step's recorded action, as `[*batch.shape, 1]`.
+
+        For `fql` that action is the recorded chunk, and for `residual` the recorded correction. SAC's discrete gripper
+        does not count.
+
+        Args:
+            batch: From a `view`.
+
+        Example:
+            ```python
+            demos = lr.load_dataset("so101_lift")
+            agent = lr.make_agent("iql", dataset=demos)
+            print(agent.q(agent.view(demos)[:5]))
+            ```
+        """
         raise ConfigError(f"{type(self).__name__} has no critics, so it has no action values.")
 
     def value(self, batch: TensorDictBase) -> torch.Tensor:
-        """Their estimate of the return from each step's observation, if the policy acts from there."""
+        """The critics' estimate of the return from each step's observation, with the policy's deterministic action.
+
+        `iql` gives its V network's, and `tdmpc2` uses its prior's mean action.
+
+        Args:
+            batch: From a `view`.
+
+        Example:
+            ```python
+            demos = lr.load_dataset("so101_lift")
+            agent = lr.make_agent("iql", dataset=demos)
+            steps = agent.view(demos)[:5]
+            advantage = agent.q(steps) - agent.value(steps)
+            ```
+        """
         raise ConfigError(f"{type(self).__name__} has no critics, so it has no values.")
 
     def view(self, replay: ExperienceReplay, **options: Unpack[SampleOptions]) -> ExperienceReplay:
-        """A view of a buffer whose batches suit this agent."""
+        """A view of a buffer whose batches suit this agent, without what it `leaves_out`.
+
+        Args:
+            replay: A buffer or a view.
+            **options: Sampling options, which override the agent's `sampling`.
+
+        Example:
+            ```python
+            demos = lr.load_dataset("so101_lift")
+            agent = lr.make_agent("sac", dataset=demos, n_step=3)
+            batch = agent.view(demos).sample(64)
+            ```
+        """
         steps = resized_view(self.spaces, self.steps_to_learn(replay))
         return steps.view(**(self._policy_needs(replay) | self.sampling | options))
 
@@ -94,7 +188,15 @@ class Agent(abc.ABC):
         return leaving_out(replay, [name for name in concerns_it if name in self.leaves_out])
 
     def chosen_settings(self) -> dict[str, Any]:
-        """Those that it took from its data, and that a person should know. A run prints and saves them."""
+        """Those that it took from its data, and that a person should know. A run prints and saves them.
+
+        Example:
+            ```python
+            demos = lr.load_dataset("so101_lift")
+            agent = lr.make_agent("bc", dataset=demos)
+            print(agent.chosen_settings())
+            ```
+        """
         return {}
 
     def _with_features_for(
@@ -112,16 +214,48 @@ class Agent(abc.ABC):
         return stacking | numbering_for(self.policy, replay)
 
     def normalise_by(self, dataset: Dataset) -> None:  # noqa: B027 (optional)
-        """Called once with the prior data, if there is any, before the first update."""
+        """Called once with the prior data, if there is any, before the first update.
+
+        Keep the statistics in `policy`, since remote actors get only that.
+
+        Args:
+            dataset: A buffer, a view or a `Mix`.
+
+        Example:
+            ```python
+            agent = lr.make_agent("bc", lr.make_env("so101_lift"))
+            agent.normalise_by(lr.load_dataset("so101_lift"))
+            ```
+        """
 
     def start_from(self, other: "Agent") -> None:
-        """Called once for `init_from`: take a trained agent's weights and normalisation, but not its optimisers."""
+        """Called once for `init_from`: take a trained agent's weights and normalisation, but not its optimisers.
+
+        Args:
+            other: The trained agent.
+
+        Example:
+            ```python
+            demos = lr.load_dataset("so101_lift")
+            agent = lr.make_agent("bc", dataset=demos)
+            lr.make_agent("bc", dataset=demos).start_from(agent)
+            ```
+        """
         own, theirs = self.state_dict(), other.state_dict()
         modules = [name for name, part in own.items() if isinstance(part, dict) and "param_groups" not in part]
-        self.load_state_dict(own | {name: theirs[name] for name in modules})
+        unset = [name for name in theirs if name not in own and getattr(self, name, False) is None]
+        self.load_state_dict(own | {name: theirs[name] for name in modules + unset})
 
     def compile(self) -> None:
-        """Speed up `update` with `torch.compile`."""
+        """Speed up `update` with `torch.compile`.
+
+        Example:
+            ```python
+            demos = lr.load_dataset("so101_lift")
+            agent = lr.make_agent("bc", dataset=demos)
+            agent.compile()  # the first update then takes up to a minute
+            ```
+        """
         self.update = torch.compile(self.update)  # type: ignore[method-assign]
 
     def state_dict(self) -> dict[str, Any]:
@@ -129,6 +263,18 @@ class Agent(abc.ABC):
         return {name: part.state_dict() for name, part in _parts_of(self)} | _values_of(self)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore everything, optimisers included.
+
+        Args:
+            state: From `state_dict` of an agent with the same settings.
+
+        Example:
+            ```python
+            demos = lr.load_dataset("so101_lift")
+            agent = lr.make_agent("bc", dataset=demos)
+            lr.make_agent("bc", dataset=demos).load_state_dict(agent.state_dict())
+            ```
+        """
         for name, part in _parts_of(self):
             part.load_state_dict(state[name])
         for name, value in _values_of(self).items():

@@ -13,7 +13,8 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from lerobot_rl.agents.base import Agent, Metrics
 from lerobot_rl.agents.contract import Move, Proposal, history_of, resets_of, stores_proposals
 from lerobot_rl.agents.make import build_agent
-from lerobot_rl.agents.registry import is_at_hand
+from lerobot_rl.agents.registry import builder_of, is_at_hand
+from lerobot_rl.agents.settings import CloningSettings
 from lerobot_rl.agents.spaces import Spaces
 from lerobot_rl.agents.tasks import known_tasks
 from lerobot_rl.errors import ConfigError
@@ -142,6 +143,13 @@ def make_base(given: Agent | nn.Module | Mapping[str, Any], spaces: Spaces, devi
     """A copy of an agent's policy or of a bare one; or, from an agent's `name` and settings, an untrained one."""
     policy = _policy_of(given, spaces, device)
     return ActingBase(policy.to(device), spaces) if stores_proposals(policy) else Base(policy, spaces, device)
+
+
+def is_retrainable(given: object) -> bool:
+    """Whether a base is one of our imitation agents, whose policy holds all that their training needs."""
+    if not (isinstance(given, Mapping) and is_at_hand(str(given.get("name")))):
+        return False
+    return issubclass(getattr(builder_of(given["name"]), "SETTINGS", object), CloningSettings)
 
 
 def _policy_of(given: Agent | nn.Module | Mapping[str, Any], spaces: Spaces, device: torch.device) -> nn.Module:

@@ -42,11 +42,26 @@ def make_agent(
 ) -> Agent:
     """An untrained agent for an env, a dataset, or both, in which case they must fit.
 
-    `name` is one of ours, a registered one, "package:Class", or a subclass of `Agent` itself.
-    The dataset's exact statistics normalise the agent's inputs; the env's bounds limit its actions.
-    With `resize` or `crop`, or a dataset that is such a view, it learns from small frames and acts on full-size ones.
-    `init_from` is a trained agent: one of the same kind, whose weights, settings and normalisation it then has, or
-    the base of an agent that learns on top of one. `leaves_out` is as an `Agent` has it.
+    Args:
+        name: One of ours, a registered one, "package:Class", or a subclass of `Agent` itself.
+        env: From `make_env`. Its bounds limit the actions; without it, the dataset's range of actions does.
+        dataset: Its exact statistics, after its transforms, normalise the agent's inputs.
+        device: "auto" is CUDA if there is one.
+        compile: Compile the losses, which can take a minute.
+        resize: The `[height, width]` at which it learns from frames. It still acts on full-size ones. A dataset that
+            is a resized view has the same effect.
+        crop: The `[top, left, height, width]` of the frames that it sees, or one for each camera.
+        init_from: A trained agent: one of the same kind, whose weights, settings and normalisation it then has, or
+            the base policy of an agent that learns on top of one.
+        leaves_out: What its views lack, of "failures", "idle" and "unjudged", as an `Agent` has it. `()` keeps all.
+        **settings: The agent's own, which `lerobot-rl train agent=NAME --help` lists.
+
+    Example:
+        ```python
+        demos = lr.load_dataset("so101_lift")
+        agent = lr.make_agent("sac", lr.make_env("so101_lift"), demos, n_step=3)
+        metrics = agent.update(agent.view(demos).sample(64))
+        ```
     """
     check_known(leaves_out, Agent.leaves_out, "An agent cannot leave out")
     if not isinstance(env, EnvBase | Spaces | None) or not isinstance(dataset, Dataset | None):

@@ -21,9 +21,8 @@ from lerobot_rl.replay.mix import Dataset, members_of
 from lerobot_rl.runs.options import TrainOptions
 from lerobot_rl.training.batches import check_honoured
 from lerobot_rl.training.checkpoints import AgentOrKind, Checkpoint
+from lerobot_rl.training.interventions import INTERVENTION_SHARE
 from lerobot_rl.training.options import BATCH_SIZE
-
-_INTERVENTION_SHARE = 0.5  # of the batches of a BC policy that is trained further
 
 
 def load_init_from(options: TrainOptions, ready: Agent | torch.nn.Module | None) -> Agent | None:
@@ -51,7 +50,7 @@ def starting_from(start: Agent, options: TrainOptions) -> TrainOptions:
         base = base_for(name, start)
         changes["agent"] = options.agent.with_settings({BASE: base if isinstance(base, dict) else OBJECT})
     elif options.takeover_share is None and not start.needs_rewards:
-        changes["takeover_share"] = _INTERVENTION_SHARE
+        changes["takeover_share"] = INTERVENTION_SHARE
     return dataclasses.replace(options, **changes)
 
 

@@ -77,6 +77,8 @@ def evaluate(options: EvalOptions) -> Scores:
                 operator_state.finish_corrections()
             if scores := card.save():
                 print_scores(scores, checkpoint.path if checkpoint else "random", folder)
+                if checkpoint and checkpoint.plays:
+                    print(f"Plays:   {checkpoint.plays}")
         assert scores
         return scores
 

@@ -17,10 +17,11 @@ class Run:
     `train` makes it. It stands for its folder wherever a path is taken.
 
     Args:
-        agent: As it was after the last update.
+        agent: As the last checkpoint has it.
         scores: What `eval_policy` gave for the last checkpoint. None if the run had no env.
         metrics: The rows of `metrics.csv`, each a dict of its `step` and what was measured there.
         folder: Where the options, checkpoints, metrics, videos and collected episodes are.
+        plays: After fine-tuning, which of its policies `agent` has, and the evidence for that one.
 
     Example:
         ```python
@@ -34,6 +35,7 @@ class Run:
     scores: Scores | None
     metrics: list[dict[str, float]]
     folder: Path
+    plays: str | None = None
 
     def __fspath__(self) -> str:
         """So that a run stands for its folder in `load_agent` and `compare`."""

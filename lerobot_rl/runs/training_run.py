@@ -97,7 +97,7 @@ def run_training(options: TrainOptions, objects: Objects = Objects(), *, for_act
         if collection:
             replay = stack.enter_context(_open_replay(plan, folder / "replay", resumed, collection.unfinished))
         if resumed:  # already, since what an agent samples can depend on its weights
-            resumed.restore(agent)
+            resumed.resume(agent)
 
         # The learner.
         source_env = collection.env if collection else None
@@ -143,11 +143,13 @@ def run_training(options: TrainOptions, objects: Objects = Objects(), *, for_act
 
     if stop:
         raise KeyboardInterrupt
+    if checkpoint.plays:
+        print(f"Plays:   {checkpoint.plays}")
     if held_out is not None and VALIDATION_LOSS in metrics.latest:
         print(f"Loss:    {metrics.latest[VALIDATION_LOSS]:.3g} on {held_out.num_episodes:,} held-out episodes")
     if scoring is None:
         print(f"Policy:  {checkpoint.path}")
-    return Run(agent, scoring.latest if scoring else None, metrics.rows, folder)
+    return Run(agent, scoring.latest if scoring else None, metrics.rows, folder, checkpoint.plays)
 
 
 def check_startable(options: TrainOptions) -> None:

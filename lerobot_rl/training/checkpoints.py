@@ -1,6 +1,7 @@
 """Checkpoints: a folder of JSON and safetensors that appears whole or not at all."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import hashlib
@@ -32,7 +33,15 @@ BEST = "best"
 _RECORD, _POLICY, _TRAINING = "checkpoint.json", "policy.safetensors", "training.safetensors"
 _ATTEMPTS = 5  # at reading the latest checkpoint of a run that keeps replacing it
 
+State = dict[str, Any]
 AgentOrKind = Agent | str | Callable[..., Agent]
+
+
+class Played(NamedTuple):
+    """Which of a fine-tuning run's policies a checkpoint has as its agent. Only `resume` gives the latest one."""
+
+    description: str
+    state: State | None  # of the agent, unless that is its present one
 
 
 class _Contents(NamedTuple):
@@ -50,12 +59,15 @@ class Checkpoint:
     builder: str | None  # what `make_agent` would take; None if only the user's own code can make the agent again
     env: dict[str, Any] | None  # its `id` and its options
     spaces: Spaces
+    plays: str | None = None  # see `Played`
 
     @classmethod
-    def save(cls, run: Path, step: int, env_steps: int, agent: Agent, loop: dict[str, Any]) -> "Checkpoint":
+    def save(
+        cls, run: Path, step: int, env_steps: int, agent: Agent, loop: dict[str, Any], played: Played | None = None
+    ) -> "Checkpoint":
         """Replace the run's earlier checkpoints. `loop` is the learner's own state, kept beside the optimisers."""
         path = run / "checkpoints" / f"step_{step:08d}"
-        _write(path, step, env_steps, agent, loop)
+        _write(path, step, env_steps, agent, loop, played)
         for old in [*_steps_in(path.parent)[:-1], *path.parent.glob(".*.draft")]:
             shutil.rmtree(old, ignore_errors=True)
         return cls.find(path)
@@ -69,9 +81,8 @@ class Checkpoint:
         try:
             record = upgrade_checkpoint(record)
             spaces = Spaces.from_json(record["spaces"])
-            return cls(
-                path, record["step"], record["env_steps"], record["agent"], record["builder"], record["env"], spaces
-            )
+            fields = {name: record[name] for name in ("step", "env_steps", "agent", "builder", "env")}
+            return cls(path, spaces=spaces, plays=record.get("plays"), **fields)
         except (KeyError, TypeError, ValueError) as error:
             raise StorageError(f"{path / _RECORD} is damaged: {error!r}.") from error
 
@@ -112,9 +123,21 @@ class Checkpoint:
 
     def restore(self, agent: Agent) -> dict[str, Any]:
         """Load every part of the agent, or raise. Returns the learner's own state."""
+        return self._restore(agent, self.agent_state)
+
+    def resume(self, agent: Agent) -> dict[str, Any]:
+        """Like `restore`, but with the agent as it was learning, where the checkpoint plays an earlier policy."""
+        return self._restore(agent, self._contents.training.get("learning") or self.agent_state)
+
+    @property
+    def agent_state(self) -> State:
         policy, training, _ = self._contents
+        return training.get("agent", {}) | {"policy": policy}
+
+    def _restore(self, agent: Agent, state: State) -> dict[str, Any]:
+        training = self._contents.training
         try:
-            agent.load_state_dict(training["agent"] | {"policy": policy})
+            agent.load_state_dict(copy.deepcopy(state))  # an optimiser keeps the tensors that it is given
             if "first_frames" in training:
                 agent.first_frames = {name: frames.numpy() for name, frames in training["first_frames"].items()}
             return training["loop"]
@@ -166,7 +189,18 @@ class LeRobotCheckpoint(Checkpoint):
 
 
 def save_agent(agent: Agent, path: durable.PathLike) -> Path:
-    """Save an agent, with its optimisers, as a checkpoint's folder. An agent that was saved there is replaced."""
+    """Save an agent, with its optimisers, as a checkpoint's folder. An agent that was saved there is replaced.
+
+    Args:
+        agent: Any agent, including one of your own.
+        path: The folder.
+
+    Example:
+        ```python
+        agent = lr.make_agent("bc", dataset=lr.load_dataset("so101_lift"))
+        lr.save_agent(agent, "policy")
+        ```
+    """
     check_agent(agent)
     path = Path(path).expanduser().absolute()
     with durable.disk_errors(f"write {path}"):
@@ -180,10 +214,19 @@ def save_agent(agent: Agent, path: durable.PathLike) -> Path:
 def load_agent(
     path: durable.PathLike, *, device: str | torch.device = "auto", agent: AgentOrKind | None = None
 ) -> Agent:
-    """The trained agent in a checkpoint, or in the latest checkpoint of a run's folder. Either may be LeRobot's.
+    """The trained agent in a checkpoint. Nothing is imported because a checkpoint names it.
 
-    Nothing is imported because a checkpoint names it. An agent of your own must be registered or imported already, or
-    be given as `agent`: its class, "package:Class", or a new one, such as a `LossAgent`, to load the weights into.
+    Args:
+        path: A checkpoint, or a run's folder for its latest, even while the run trains. Either may be LeRobot's.
+        device: "auto" is CUDA if there is one.
+        agent: For an agent of your own that is not registered or imported already: its class or "package:Class". For
+            a `LossAgent`, or an agent with a Python object among its settings, a new one to load the weights into.
+
+    Example:
+        ```python
+        lr.save_agent(lr.make_agent("bc", dataset=lr.load_dataset("so101_lift")), "policy")
+        agent = lr.load_agent("policy", device="cpu")
+        ```
     """
     checkpoint = Checkpoint.load(path)
     loaded = checkpoint.load_agent(device, agent)
@@ -192,8 +235,11 @@ def load_agent(
     return loaded
 
 
-def _write(path: Path, step: int | None, env_steps: int, agent: Agent, loop: dict[str, Any]) -> None:
-    state = dict(agent.state_dict())
+def _write(
+    path: Path, step: int | None, env_steps: int, agent: Agent, loop: dict[str, Any], played: Played | None = None
+) -> None:
+    earlier = played.state if played else None
+    state = dict(earlier or agent.state_dict())
     record: dict[str, Any] = {
         "format": FORMAT,
         "version": VERSION,
@@ -210,6 +256,10 @@ def _write(path: Path, step: int | None, env_steps: int, agent: Agent, loop: dic
             own = agent.agent_spec.build.__module__.startswith("lerobot_rl.")
             record["builder"] = agent.agent_spec.name if own else place_of(agent.agent_spec.build)
     training = {"agent": state, "loop": loop}
+    if played:
+        record["plays"] = played.description
+    if earlier:
+        training["learning"] = agent.state_dict()
     if agent.first_frames:
         training["first_frames"] = {name: torch.tensor(frames) for name, frames in agent.first_frames.items()}
     with durable.atomic_path(path, replace=True) as draft:

@@ -12,6 +12,8 @@ from lerobot_rl.replay.mix import Dataset, Mix, members_of, shares_of
 from lerobot_rl.replay.sampling.options import SampleOptions
 from lerobot_rl.spec.episode import INTERVENTION
 
+INTERVENTION_SHARE = 0.5  # of the batches of a BC policy that is trained further
+
 _REACTION_SECONDS = 0.75  # before an intervention, in which the policy was already going wrong
 _UNKNOWN_FPS = 10
 

@@ -1,7 +1,10 @@
 """The one learner loop."""
 
+import contextlib
+import copy
+import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +14,7 @@ from tqdm.auto import tqdm
 
 from lerobot_rl.agents.base import Agent
 from lerobot_rl.agents.crop_resize import resized_view
+from lerobot_rl.agents.fine_tuner import FineTuner
 from lerobot_rl.agents.policy import take_features
 from lerobot_rl.collect.episodes import is_unjudged
 from lerobot_rl.collect.source import WARM_UP, EpisodeSource
@@ -22,7 +26,8 @@ from lerobot_rl.replay.sampling.hindsight import Hindsight
 from lerobot_rl.signals import StopRequest
 from lerobot_rl.spec.episode import INTERVENTION, REWARD, SUCCESS, EpisodeOrigin
 from lerobot_rl.training.batches import TrainingBatches
-from lerobot_rl.training.checkpoints import BEST, Checkpoint
+from lerobot_rl.training.checkpoints import BEST, Checkpoint, Played
+from lerobot_rl.training.fine_tuning import FineTuning
 from lerobot_rl.training.metrics import MetricsLog
 from lerobot_rl.training.options import Schedule
 from lerobot_rl.training.reward_convention import SparseRewardCheck, with_reward
@@ -81,7 +86,8 @@ class Learner:
         self._failure: Exception | None = None  # the callback's, or the rewards'
         self._reported: dict[str, float] = {}  # what the callback was given last
         self._validate = validate
-        self._batches = TrainingBatches(
+        self._make_batches = functools.partial(
+            TrainingBatches,
             agent,
             prior,
             None if replay is None else with_reward(replay, reward, "the env", has_success),
@@ -90,6 +96,10 @@ class Learner:
             hindsight,
             schedule.takeover_share or 0,
         )
+        self._batches = self._make_batches()
+        self.fine_tuning: FineTuning | None = None
+        if isinstance(agent, FineTuner) and agent.rounds.trial_episodes and replay is not None:
+            self.fine_tuning = FineTuning(agent, prior, replay, self._judges_success)
         self._check_reward = None
         if prior is not None and replay is not None and not isinstance(reward, str):
             self._check_reward = SparseRewardCheck(prior, **reward or {})
@@ -103,10 +113,13 @@ class Learner:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Everything or nothing: whatever is missing raises, and the learner must then not be run."""
-        loop = checkpoint.restore(self._agent)
+        loop = checkpoint.resume(self._agent)
         try:
             self._batches.load_state_dict(loop["batches"])
             self._metrics.load_state_dict(loop["metrics"])
+            if self.fine_tuning and "fine_tuning" in loop:
+                self._saw_success = loop["saw_success"]
+                self.fine_tuning.load_state_dict(loop["fine_tuning"], checkpoint.agent_state)
             torch.set_rng_state(loop["random"])
             if self._agent.device.type == "cuda" and loop["cuda_random"] is not None:
                 torch.cuda.set_rng_state(loop["cuda_random"], self._agent.device)
@@ -121,6 +134,9 @@ class Learner:
         """Until the schedule or the callback ends the run, which is then scored, or `stop`. Returns the checkpoint."""
         schedule = self._schedule
         self._batches.follow()
+        if self.fine_tuning and self.fine_tuning.owes_retraining:
+            self._advance_fine_tuning(stop)
+            self._checkpoint = None  # which is of the same step, but has the earlier base
         self._save_and_score(stop)  # a resumed run may have been cut off in this very evaluation
         latest: dict[str, float] = {}
         is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
@@ -134,6 +150,7 @@ class Learner:
                 if needs_steps or self._ends_early:
                     continue
                 self._update()
+                self._advance_fine_tuning(stop)
                 bar.update()
                 if self.step % schedule.log_every == 0:
                     latest |= {name: value for name, value in self._log().items() if name in _ON_THE_BAR}
@@ -141,6 +158,8 @@ class Learner:
                 if self.step % schedule.checkpoint_every == 0 or self._evaluation_is_due():
                     self._save_and_score(stop)
         checkpoint = self._save_and_score(stop, last=not self._failure)
+        if self.fine_tuning:
+            checkpoint.restore(self._agent)
         if self._failure:
             raise self._failure
         return checkpoint
@@ -157,13 +176,43 @@ class Learner:
                 self._source.interrupt()
             self._agent.normalise_by(resized_view(self._agent.spaces, self._normalising))
         batch = self._batches.sample(online=self.step >= self._schedule.offline_steps)
-        self._metrics.add(self._agent.update(batch))
+        self._metrics.add((self.fine_tuning or self._agent).update(batch))
         self.step += 1
         td_error = batch.get("td_error", None)
         if td_error is not None:
             if not td_error.isfinite().all():
                 raise self._diverged("td_error")
             self._batches.update_priorities(td_error)
+
+    def _advance_fine_tuning(self, stop: StopRequest) -> None:
+        def may_go_on() -> bool:
+            if self._source:  # actors play on meanwhile
+                self._source.poll(self._write, False)
+            return not stop
+
+        rebase = self.fine_tuning.advance(self.step, may_go_on) if self.fine_tuning else None
+        if rebase:
+            drawn = self._batches.state_dict()
+            rebase()
+            self._batches = self._make_batches()
+            self._batches.load_state_dict(drawn)
+            self._batches.follow()
+
+    @contextlib.contextmanager
+    def _as_saved(self, checkpoint: Checkpoint) -> Iterator[None]:
+        """An agent that cannot be made again from its checkpoint is scored itself, so it must play what that plays."""
+        if not self.fine_tuning or checkpoint.builder:
+            yield
+            return
+        learning = copy.deepcopy(self._agent.state_dict())
+        checkpoint.restore(self._agent)
+        try:
+            yield
+        finally:
+            self._agent.load_state_dict(learning)
+
+    def _judges_success(self) -> bool:
+        return self._saw_success or self._has_success()
 
     def _collect(self, needs_steps: bool) -> bool:
         """Publish the policy and write what has arrived, waiting if `needs_steps`. Returns whether more may come."""
@@ -201,9 +250,11 @@ class Learner:
         succeeded = bool(episode[SUCCESS].any())
         self._saw_success |= succeeded
         self._metrics.add({"episode_return": episode[REWARD].sum()})
-        if (self._saw_success or self._has_success()) and not is_unjudged(episode):
+        if self._judges_success() and not is_unjudged(episode):
             self._metrics.add({"episode_success": 100 if succeeded else 0})
         self._metrics.add({"takeover_rate": 100 * episode[INTERVENTION].float().mean()})
+        if self.fine_tuning and self._source:
+            self.fine_tuning.add(episode, self._source.oldest_version())
 
     def _check_rewards(self, episode: TensorDictBase) -> None:
         try:
@@ -219,6 +270,8 @@ class Learner:
     def _log(self) -> dict[str, float]:
         self._check_finite({})
         collection = {"env_steps": self.env_steps, **self._source.metrics()} if self._source else {}
+        if self.fine_tuning:
+            collection |= self.fine_tuning.metrics()
         return self._report(collection | self._validate())
 
     def _report(self, values: dict[str, float]) -> dict[str, float]:
@@ -243,7 +296,7 @@ class Learner:
         if self._evaluate and not stop and (last or self._evaluation_is_due()):
             self._metrics.write()
             # Its own random state, so that how often a run is evaluated does not change what it learns.
-            with stop.at_once(), torch.random.fork_rng():
+            with stop.at_once(), torch.random.fork_rng(), self._as_saved(self._checkpoint):
                 scores = self._evaluate(self._checkpoint, last)
             if scores:
                 self._checkpoint.keep_if_best([scores.get("pc_success", 0.0), scores["avg_sum_reward"]])
@@ -255,13 +308,18 @@ class Learner:
         self._log()
         self._check_finite(self._agent.state_dict())
         on_cuda = self._agent.device.type == "cuda"
-        loop = {
+        loop: dict[str, Any] = {
             "random": torch.get_rng_state(),
             "cuda_random": torch.cuda.get_rng_state(self._agent.device) if on_cuda else None,
             "batches": self._batches.state_dict(),
             "metrics": self._metrics.state_dict(),
         }
-        return Checkpoint.save(self._folder, self.step, self.env_steps, self._agent, loop)
+        played = None
+        if self.fine_tuning:
+            loop |= {"fine_tuning": self.fine_tuning.state_dict(), "saw_success": self._saw_success}
+            selection = self.fine_tuning.selection
+            played = Played(selection.in_words(), selection.best_state())
+        return Checkpoint.save(self._folder, self.step, self.env_steps, self._agent, loop, played)
 
     def _check_finite(self, state: dict[str, Any]) -> None:
         """Of the metrics since the last row, and of `state`. Checking each update would make it wait for the device."""

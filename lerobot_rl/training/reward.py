@@ -37,13 +37,43 @@ class RewardClassifier:
     frames: int
 
     def wrap(self, env: gymnasium.Env) -> gymnasium.Env:
-        """For `make_env(..., wrap=classifier.wrap)`."""
+        """For `make_env(..., wrap=classifier.wrap)`.
+
+        Args:
+            env: A Gymnasium env with the cameras that it was trained on.
+
+        Example:
+            ```python
+            def judged_env(folder):
+                classifier = lr.load_classifier(folder)
+                return lr.make_env("so101_lift", cameras=True, wrap=lambda env: classifier.wrap(env))
+            ```
+        """
         seen = DataSpec(cameras=self._agent.spaces.data_spec.cameras)
         seen.check_fits(data_spec_of(env), ("the reward classifier", "the env"), "Crop as its frames were cropped.")
         return LearnedReward(env, self._judge, self.frames)
 
     def relabel(self, replay: ExperienceReplay) -> None:
-        """Have a buffer serve this classifier's reward and success as derived columns. What was recorded stays."""
+        """Have a buffer serve this classifier's reward and success as derived columns. What was recorded stays.
+
+        Args:
+            replay: A buffer or a dataset with the cameras that it was trained on.
+
+        Example:
+            ```python
+            import numpy as np
+
+            frames = np.zeros((80, 32, 32, 3), np.uint8)  # eight episodes; the successful ones end brightly
+            success = np.arange(80) % 20 == 19
+            next_frames = frames + np.uint8(255) * success[:, None, None, None]
+            steps = {"observations": {"front": frames}, "next_observations": {"front": next_frames}}
+            steps |= {"actions": np.zeros((80, 2)), "success": success}
+            judged = lr.load_dataset(steps, episode_length=10)
+            lr.train_classifier(judged, "reward", steps=5, frames=1, doubt=0, backbone=None)
+            lr.load_classifier("reward").relabel(judged)
+            print(judged[:10]["next", "reward"])
+            ```
+        """
         producer = f"classifier {self._weights}, {self.frames} frames above {self.threshold!r}, v1"
         replay.derive(REWARD, lambda episode: self._successes(episode).float(), producer=producer, trust_producer=True)
         replay.derive(SUCCESS, self._successes, producer=producer, trust_producer=True)
@@ -76,7 +106,25 @@ def confidence(agent: Agent, episode: TensorDictBase, frames: int) -> torch.Tens
 
 
 def load_classifier(path: durable.PathLike, *, device: str | torch.device = "auto") -> RewardClassifier:
-    """The reward classifier in a folder that `train_classifier` or `lerobot-rl classifier` wrote."""
+    """A trained reward classifier, with `wrap` for `make_env` and `relabel` for a buffer.
+
+    Args:
+        path: A folder that `train_classifier` or `lerobot-rl classifier` wrote.
+        device: "auto" is CUDA if there is one.
+
+    Example:
+        ```python
+        import numpy as np
+
+        frames = np.zeros((80, 32, 32, 3), np.uint8)  # eight episodes, of which every other one ends in a bright frame
+        success = np.arange(80) % 20 == 19
+        next_frames = frames + np.uint8(255) * success[:, None, None, None]
+        steps = {"observations": {"front": frames}, "next_observations": {"front": next_frames}}
+        judged = lr.load_dataset(steps | {"actions": np.zeros((80, 2)), "success": success}, episode_length=10)
+        lr.train_classifier(judged, "reward", steps=5, frames=1, doubt=0, backbone=None)
+        lr.load_classifier("reward").relabel(judged)
+        ```
+    """
     record_path = Path(path).expanduser() / RECORD
     if not record_path.exists():
         raise StorageError(f"{path} is not a finished reward classifier: it has no {RECORD}. Train it again.")

@@ -56,10 +56,37 @@ def train_classifier(
     backbone: str | bool | None = ClassifierOptions.backbone,
     stages: int | None = None,
 ) -> dict[str, Any]:
-    """Train on a dataset's cameras and `success` flags, write the classifier to a new folder, and return its report.
+    """Train a reward classifier on a dataset's cameras and `success` flags.
 
-    The threshold lets through the share `false_positives` of failed episodes. The `doubt` frames before an episode's
-    first success count as neither, since nobody flags the very first.
+    Half of the episodes train it, a quarter set its threshold, and a quarter test it.
+
+    Args:
+        dataset: With at least four successful and four failed episodes.
+        folder: A new one, for the classifier, its report `classifier.json` and `mistakes.png`.
+        false_positives: The share of failed episodes that may count as successes. Confirming it takes about
+            4 / `false_positives` failed episodes. With fewer, it warns, and sets the threshold above all that it saw.
+        frames: How many in a row must look like success. If an env terminates by itself, its last frame decides.
+        doubt: How many frames before an episode's first success count as neither, since nobody flags the very first.
+        steps: The number of updates.
+        seed: Of the split and the weights.
+        device: "auto" is CUDA if there is one.
+        backbone: True for ResNet-18, a Hub name or a folder, or None for a small CNN.
+        stages: Keep only a ResNet's first stages. With the agent's backbone and stages, one pass serves both.
+
+    Returns:
+        The report: the `threshold`, and the test episodes that it got wrong.
+
+    Example:
+        ```python
+        import numpy as np
+
+        frames = np.zeros((80, 32, 32, 3), np.uint8)  # eight episodes, of which every other one ends in a bright frame
+        success = np.arange(80) % 20 == 19
+        next_frames = frames + np.uint8(255) * success[:, None, None, None]
+        steps = {"observations": {"front": frames}, "next_observations": {"front": next_frames}}
+        judged = lr.load_dataset(steps | {"actions": np.zeros((80, 2)), "success": success}, episode_length=10)
+        report = lr.train_classifier(judged, "reward", steps=5, frames=1, doubt=0, backbone=None)
+        ```
     """
     options = ClassifierOptions(
         false_positives=false_positives, frames=frames, doubt=doubt, steps=steps, backbone=backbone, stages=stages

@@ -1,4 +1,4 @@
-"""Improving a frozen clone by practice."""
+"""The residual agent. test_fine_tuning.py has its trials and the retraining of its base."""
 
 import functools
 import shutil
@@ -23,6 +23,7 @@ from lerobot_rl.collect.ray.player import Player, play, portable
 from lerobot_rl.errors import ConfigError, SchemaError
 from lerobot_rl.runs.options import TrainOptions
 from lerobot_rl.testing.envs import Reach, random_play
+from lerobot_rl.training.checkpoints import Checkpoint
 
 STATE = ("observation", "state")
 SMALL = {"batch_size": 8, "eval": {"episodes": 1, "videos": 0}}
@@ -113,6 +114,7 @@ def test_each_of_a_batch_of_envs_has_its_own_chunks_and_corrections():
 
 
 @pytest.mark.parametrize("kind", CLONES)
+@pytest.mark.usefixtures("on_cpu")
 def test_the_buffer_has_the_states_and_corrections_that_the_policy_had(kind, monkeypatch):
     env = lr.make_env(Slide, taken_over=(4, 5))
     _, residual = pair(kind, env, hold=1, bound=2.0, n_step=2)
@@ -188,6 +190,7 @@ def test_an_operators_corrections_are_learned_without_any_reward():
     assert after < before / 4
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_the_steps_that_lead_to_a_takeover_are_credited_with_less():
     env = lr.make_env(Slide, taken_over=(0, 4, 5, 8))
     replay = recorded("helped", env, biased(11), 1)
@@ -203,6 +206,7 @@ def test_the_steps_that_lead_to_a_takeover_are_credited_with_less():
     torch.testing.assert_close(targets[1], targets[0] * torch.where(led_there, 0.25, 1))
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_feature_noise_is_scaled_to_the_features_and_spares_the_clones_action():
     env = lr.make_env(Slide)
     replay = recorded("demos", env, biased(11), 2)
@@ -248,9 +252,10 @@ def clone():
 TYPED = ("agent=residual", "init_from=clone", "agent.actor_after=2", "batch_size=8", "eval.episodes=1", "eval.videos=0")
 
 
-def test_a_run_keeps_its_clone_frozen_and_resumes_exactly_without_its_folder(cli, clone):
-    cli("train", *TYPED, "offline_steps=4", "online_steps=18", "output_dir=whole")
-    cli("train", *TYPED, "offline_steps=4", "online_steps=9", "output_dir=halves")
+@pytest.mark.usefixtures("on_cpu")
+def test_a_run_without_trials_keeps_its_clone_frozen_and_resumes_exactly_without_its_folder(cli, clone):
+    cli("train", *TYPED, "agent.trial_episodes=0", "offline_steps=4", "online_steps=18", "output_dir=whole")
+    cli("train", *TYPED, "agent.trial_episodes=0", "offline_steps=4", "online_steps=9", "output_dir=halves")
     shutil.rmtree("clone")
     columns = set(Path("halves/replay/derived").iterdir())
     cli("train", "resume=true", "online_steps=18", "output_dir=halves")
@@ -260,6 +265,42 @@ def test_a_run_keeps_its_clone_frozen_and_resumes_exactly_without_its_folder(cli
     torch.testing.assert_close(whole.policy.base.policy.state_dict(), clone.agent.policy.state_dict(), atol=0, rtol=0)
     assert whole.online_updates == 18 and whole.policy.corrector.network[-1].weight.any()
     cli("eval", "checkpoint=halves", "eval.episodes=1", "eval.videos=0")
+
+
+def test_a_clone_from_cameras_is_trained_again_with_its_encoder_and_eval_says_what_it_plays(cli, clone):
+    rounds = ("agent.trial_episodes=2", "agent.retrain_steps=3", "offline_steps=0", "online_steps=45")
+    assert "Plays:   the " in cli("train", *TYPED, *rounds, "output_dir=run")
+    assert "Plays:   the " in cli("eval", "checkpoint=run", "eval.episodes=1", "eval.videos=0")
+    agent = lr.load_agent("run")
+    Checkpoint.load("run").resume(agent)
+    before, after = (
+        policy.module.perception.trunks.parameters() for policy in (clone.agent.policy, agent.policy.base.policy)
+    )
+    assert [torch.equal(*pair) for pair in zip(before, after, strict=True)].count(False) > 0
+
+
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize(("bound", "is_whole"), [(30.0, True), (1.0, False)])
+def test_a_wide_correction_is_scored_as_the_whole_action_whatever_the_base_proposed(bound, is_whole):
+    env = lr.make_env(Slide)
+    first = lr.make_agent("residual", env, recorded("demos", env, biased(11), 4), base=biased(11), bound=bound)
+    states = torch.tensor([[0.0, 40, 0, 10], [0, 40, 0, 10.5]])
+    for agent in (first, lr.make_agent("residual", env, init_from=first)):
+        q = agent._q(agent.critics, states, torch.tensor([[0.5], [0.0]]) / bound)
+        assert torch.allclose(q[:, 0], q[:, 1], atol=1e-5) == is_whole
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_the_normalisation_follows_the_batches_only_until_a_correction_is_learned():
+    corrector = lr.make_agent("residual", lr.make_env(Slide), base=biased(11), bound=0.004).policy.corrector
+    states = torch.randn(64, 4) * torch.tensor([1, 300, 0, 0.002])
+    for _ in range(4000):
+        corrector.follow_statistics(states)
+    assert corrector.normaliser(states).std(0).tolist() == pytest.approx([1, 1, 0, 1], abs=0.05)
+    torch.nn.init.ones_(corrector.network[-1].weight)
+    before = corrector(states)
+    corrector.follow_statistics(100 * states)
+    assert torch.equal(corrector(states), before)
 
 
 def test_an_experiment_takes_from_the_clone_what_it_does_not_set(clone):

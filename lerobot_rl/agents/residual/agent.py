@@ -1,4 +1,4 @@
-"""RL fine-tuning of a frozen base policy, by a bounded correction of its actions.
+"""RL fine-tuning of a base policy, by a bounded correction of its actions.
 
 It is residual policy learning (Silver et al. 2018, arXiv:1812.06298) with TD3 (Fujimoto et al. 2018, arXiv:1802.09477).
 """
@@ -11,10 +11,13 @@ from tensordict import TensorDictBase
 from torch import nn
 
 from lerobot_rl.agents.base import Agent, Metrics
-from lerobot_rl.agents.bases import ActingBase, make_base
+from lerobot_rl.agents.bases import ActingBase, is_retrainable, make_base
 from lerobot_rl.agents.crop_resize import resized_view
+from lerobot_rl.agents.fine_tuner import FineTuner
+from lerobot_rl.agents.make import build_agent
 from lerobot_rl.agents.network_agent import adam, descend
-from lerobot_rl.agents.networks.blocks import ActionScale, Target, mlp
+from lerobot_rl.agents.networks.blocks import ActionScale, Target
+from lerobot_rl.agents.networks.ensemble import Ensemble
 from lerobot_rl.agents.residual.columns import BasePolicyColumns, BasePolicySteps
 from lerobot_rl.agents.residual.policy import ResidualPolicy
 from lerobot_rl.agents.residual.settings import ResidualSettings
@@ -28,9 +31,11 @@ from lerobot_rl.replay.sampling.offsets import ACTION_CHUNK
 from lerobot_rl.replay.sampling.options import SampleOptions
 from lerobot_rl.spec.episode import ACTION, INTERVENTION
 
-_CORRECTIONS_AN_EPISODE = 50  # at least, in a demonstration of the mean length, unless it has fewer steps
+_CORRECTIONS_AN_EPISODE = 50  # at most, in a demonstration of the mean length
 _BOUND_IN_CHANGES = 3  # times the root mean square of how far the demonstrations' action moves in one hold
 _LARGEST_TURN = math.radians(5)  # by which a joint's target is corrected, unless `bound` says otherwise
+_WIDE = 0.5  # of an action's deviation in the demonstrations: the least bound that counts as wide
+_FEATURE_NOISE_WITH_CAMERAS = 0.2
 _SAMPLED_ACTIONS = 4096
 _SAMPLED_FEATURES = 256
 
@@ -59,7 +64,7 @@ class ValueRange(nn.Module):
         return values.clamp(self.lowest, self.highest)
 
 
-class Residual(Agent):
+class Residual(FineTuner):
     """The critics score a correction that is held for `hold` steps, so a long episode is as few decisions as a short.
 
     The actor is regularised toward no correction at all and, during an intervention, toward the operator's.
@@ -80,16 +85,50 @@ class Residual(Agent):
             self.policy = ResidualPolicy(base, spaces, settings).to(device)
         corrector = self.policy.corrector
         inputs = self.policy.base.feature_size + 2 * corrector.size
-        members = (mlp(inputs, settings.hidden, 1, layer_norm=True) for _ in range(settings.critics))
-        self.critics = nn.ModuleList(members).to(device)
+        self.critics = Ensemble(settings.critics, inputs, settings.hidden, 1, layer_norm=True).to(device)
         self._target = Target(self.critics, settings.tau)
         self.targets = self._target.network
         self.value_range = ValueRange().to(device)
         self.critic_optimiser = adam(settings.lr, self.critics)
         self.actor_optimiser = adam(settings.actor_lr, corrector)
         self.online_updates = 0
+        self.is_wide: torch.Tensor | None = None  # for each action; see `_q`
         self._action_scale = ActionScale(spaces).to(device)
         self._columns: BasePolicyColumns | None = None
+        self._retrained_columns: BasePolicyColumns | None = None
+
+    @classmethod
+    def defaults(cls, spaces: Spaces, schedule: Any) -> dict[str, Any]:
+        return {"batch_size": 128}
+
+    @property
+    def rounds(self) -> ResidualSettings:
+        return self._settings
+
+    @property
+    def is_warm(self) -> bool:
+        return self.online_updates > self._settings.actor_after
+
+    @property
+    def can_retrain(self) -> bool:
+        return bool(self._settings.retrain_steps) and is_retrainable(self._settings.base)
+
+    def base_to_retrain(self, noise_scale: float) -> Agent:
+        settings = dict(self._settings.base)
+        settings["decay_steps"] = self._settings.retrain_steps
+        settings["state_noise"] = noise_scale * settings.get("state_noise", 0.0)
+        agent = build_agent(settings.pop("name"), self.spaces, self.device, settings)
+        agent.policy.load_state_dict(self.policy.base.policy.state_dict())
+        agent.leaves_out = self.leaves_out
+        return agent
+
+    def take_base(self, retrained: Agent) -> None:
+        """It has learned what the corrections did, so they start from zero again. The critics are kept."""
+        if self._retrained_columns:  # unlike those of the first base, no other run can be reading them
+            self._retrained_columns.delete()
+        self.start_from(retrained)
+        self.policy.corrector.clear()
+        self._retrained_columns = self._base_columns()
 
     def start_from(self, other: Agent) -> None:
         self.policy.base.take_weights(other)
@@ -105,7 +144,7 @@ class Residual(Agent):
         corrector = self.policy.corrector
         base = self.policy.base
         if self._settings.hold is None:
-            corrector.hold.fill_(max(len(dataset) // dataset.num_episodes // _CORRECTIONS_AN_EPISODE, 1))
+            corrector.hold.fill_(math.ceil(len(dataset) / dataset.num_episodes / _CORRECTIONS_AN_EPISODE))
         if self._settings.bound is None:
             bound = _BOUND_IN_CHANGES * _typical_change(dataset, self.spaces, int(corrector.hold))
             bound = bound.minimum(_joint_bounds(self.spaces)).to(self.device)
@@ -116,6 +155,7 @@ class Residual(Agent):
         # Many features hardly vary in a few demonstrations, and would explode on the first new scene.
         spread = features.std(0) + features.std(0).mean().clamp_max(1) / 4
         corrector.normaliser.fit(torch.cat([features, actions], 1).mean(0), torch.cat([spread, actions.std(0)]))
+        self.is_wide = corrector.bound >= _WIDE * actions.std(0).to(self.device)
         self._columns = None
 
     def chosen_settings(self) -> dict[str, Any]:
@@ -141,10 +181,14 @@ class Residual(Agent):
         return view
 
     def update(self, batch: TensorDictBase) -> Metrics:
+        return self.update_with_caution(batch, 1.0)
+
+    def update_with_caution(self, batch: TensorDictBase, caution: float) -> Metrics:
         settings = self._settings
         corrector = self.policy.corrector
         steps = self._base_columns().read(batch, self.device)
-        steps = steps._replace(states=corrector.jittered(steps.states, settings.feature_noise))
+        corrector.follow_statistics(steps.states)
+        steps = steps._replace(states=corrector.jittered(steps.states, self._feature_noise()))
         transitions = Transitions.of(batch, self._action_scale, self._step_discount())
         self.value_range.widen(transitions)
 
@@ -157,11 +201,11 @@ class Residual(Agent):
         is_offline = DEMONSTRATION in batch.keys(True) and "member" not in batch
         if not is_offline:  # demonstrations alone do not show what another action would have led to
             self.online_updates += 1
-        critics_are_warm = self.online_updates > settings.actor_after
-        if critics_are_warm and self.online_updates % settings.actor_every == 0:
+        if caution < math.inf and self.is_warm and self.online_updates % settings.actor_every == 0:
             intervened = batch[INTERVENTION].reshape(-1, 1).to(self.device)
             corrections = corrector(steps.states)
-            actor_loss = self._actor_loss(steps, corrections, intervened, transitions, self._regularisation())
+            regularisation = caution * self._regularisation()
+            actor_loss = self._actor_loss(steps, corrections, intervened, transitions, regularisation)
             descend(self.actor_optimiser, actor_loss)
             metrics |= {"actor_loss": actor_loss, "correction": corrections.abs().mean()}
         return {name: value.detach() for name, value in metrics.items()}
@@ -225,10 +269,25 @@ class Residual(Agent):
         since_warm_up = self.online_updates - settings.actor_after
         return torch.tensor(settings.pull * max(settings.ease_in / since_warm_up, 1))
 
-    def _q(self, critics: nn.ModuleList, states: torch.Tensor, corrections: torch.Tensor) -> torch.Tensor:
-        """`[members, N, 1]`."""
-        inputs = torch.cat([self.policy.corrector.normaliser(states), corrections], 1)
-        return torch.stack([critic(inputs) for critic in critics])
+    def _q(self, critics: Ensemble, states: torch.Tensor, corrections: torch.Tensor) -> torch.Tensor:
+        """`[members, N, 1]`.
+
+        An action whose bound is wide is scored whole, so that what the critics learn of it holds whatever the base
+        proposed. A narrow correction, as of a joint's target, would be lost in that sum, and is given beside it.
+        """
+        corrector = self.policy.corrector
+        features, proposed = corrector.normaliser(states).tensor_split([-corrector.size], 1)
+        if self.is_wide is not None:
+            whole = proposed + corrections * (corrector.bound / corrector.normaliser.std[-corrector.size :])
+            corrections = whole.where(self.is_wide, corrections)
+            proposed = proposed * ~self.is_wide
+        return critics(torch.cat([features, proposed, corrections], 1))
+
+    def _feature_noise(self) -> float:
+        """It keeps the critics from telling scenes apart by their look, but would blur a precise state."""
+        if self._settings.feature_noise is not None:
+            return self._settings.feature_noise
+        return _FEATURE_NOISE_WITH_CAMERAS if self.spaces.cameras else 0.0
 
     def _step_discount(self) -> float:
         return math.pow(self._settings.discount, 1 / self._base_columns().hold)

@@ -1,6 +1,7 @@
 """What a frozen base policy sees and proposes at each stored step. It is stored, so no update runs the base."""
 
 import functools
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -42,13 +43,16 @@ class BasePolicyColumns:
         self.hold = int(policy.corrector.hold)
         self._key: Key = (f"clone_{policy.base.digest()}_hold_{self.hold}",)
         self._width = policy.base.feature_size + policy.corrector.size  # of a state
+        self._producer = f"residual within {self._corrector.low.tolist()} to {self._corrector.high.tolist()}, v2"
+        self._served: dict[Path, ExperienceReplay] = {}
 
     def serve(self, view: ExperienceReplay) -> None:
         """Have a view keep the columns up to date."""
         changed = [key_name(key) for key in (*self.observed, ACTION) if key in transformed_keys(view)]
         if changed:
             raise ConfigError(f"'residual' runs its clone on the stored steps, so no transform may change {changed}.")
-        producer = f"residual within {self._corrector.low.tolist()} to {self._corrector.high.tolist()}, v2"
+        producer = self._producer
+        self._served[view.root] = view
         view.derive(self._key, functools.partial(self._compute, view.store), producer=producer, trust_producer=True)
         view.derive(
             ("next", *self._key),
@@ -56,6 +60,12 @@ class BasePolicyColumns:
             producer=producer,
             trust_producer=True,
         )
+
+    def delete(self) -> None:
+        """From the disk, for each buffer that has been served."""
+        for view in self._served.values():
+            for key in (("next", *self._key), self._key):
+                view.delete_derived(key, producer=self._producer)
 
     def read(self, batch: TensorDictBase, device: torch.device) -> BasePolicySteps:
         rows = batch.get(self._key, None)

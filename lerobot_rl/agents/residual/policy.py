@@ -1,4 +1,4 @@
-"""A frozen base policy, and a small network that corrects its actions."""
+"""A base policy, and a small network that corrects its actions."""
 
 import math
 
@@ -14,6 +14,9 @@ from lerobot_rl.agents.networks.blocks import Normaliser, mlp
 from lerobot_rl.agents.policy import is_exploring
 from lerobot_rl.agents.residual.settings import ResidualSettings
 from lerobot_rl.agents.spaces import Spaces
+
+_FOLLOWING = 0.005  # of the way to a batch's statistics, in each update
+_LEAST_VARIANCE = 1e-3  # and less for an action in small units
 
 
 class Corrector(nn.Module):
@@ -37,14 +40,34 @@ class Corrector(nn.Module):
         (self.size,) = spaces.action.shape
         self.normaliser = Normaliser([features + self.size])
         self.network = mlp(features + self.size, settings.hidden, self.size, layer_norm=True)
-        for weight in self.network[-1].parameters():
-            nn.init.zeros_(weight)
+        self.clear()
         low, high = spaces.bounds or ([-math.inf] * self.size, [math.inf] * self.size)
         self.register_buffer("low", torch.tensor(low, dtype=torch.float32), persistent=False)
         self.register_buffer("high", torch.tensor(high, dtype=torch.float32), persistent=False)
         self.register_buffer("bound", torch.zeros(self.size))
         self.register_buffer("hold", torch.tensor(1))
         self.follow(settings)
+
+    def clear(self) -> None:
+        """Make every correction zero."""
+        for weight in self.network[-1].parameters():
+            nn.init.zeros_(weight)
+
+    def follow_statistics(self, states: torch.Tensor) -> None:
+        """Move the normalisation toward a batch's, unless that would change a correction that has been learned.
+
+        A feature that hardly varies in a few demonstrations, such as an object's tilt, can be thousands of their
+        deviations away once the policy errs, and would drown all others.
+        """
+        normaliser = self.normaliser
+        is_zero = ~next(self.network[-1].parameters()).any()
+        least = torch.full_like(normaliser.std, _LEAST_VARIANCE)
+        of_actions = (self.bound / 8).square().clamp_max(_LEAST_VARIANCE)
+        least[-self.size :] = of_actions.where(self.bound > 0, _LEAST_VARIANCE)
+        variance = (states - normaliser.mean).square().mean(0).maximum(least)
+        std = torch.lerp(normaliser.std.square(), variance, _FOLLOWING).sqrt()
+        normaliser.std.copy_(std.where(is_zero, normaliser.std))
+        normaliser.mean.lerp_(states.mean(0), _FOLLOWING * is_zero)
 
     def follow(self, settings: ResidualSettings) -> None:
         """Take `bound` and `hold` from the settings, where they are given."""

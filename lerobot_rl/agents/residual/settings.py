@@ -14,14 +14,17 @@ class ResidualSettings:
     hold: Annotated[int | None, "steps for which a correction is kept; by default a demonstration's 50th"] = None
     bound: Annotated[Any, "the largest correction in the actions' units, or one each; by default from the data"] = None
     noise: Annotated[float, "of exploration: its standard deviation, as a share of the bound"] = 0.2
-    feature_noise: Annotated[float, "added to the base's features in updates, in their standard deviations"] = 0.0
+    feature_noise: Annotated[float | None, "on the base's features in updates, in deviations; 0.2 with cameras"] = None
     pull: Annotated[float, "how hard the correction is pulled toward none"] = 0.005
     ease_in: Annotated[int, "updates after actor_after, over which the pull falls from far higher to `pull`"] = 20000
     imitation: Annotated[float, "how hard it is pulled toward an operator's, where one took over"] = 0.2
     takeover_cost: Annotated[float, "the share of what follows an intervention that is not credited to the policy"] = (
         0.5
     )
-    actor_after: Annotated[int, "online updates in which the critics warm up, before the actor starts"] = 4000
+    actor_after: Annotated[int, "online updates in which the critics warm up, before the actor starts"] = 2000
+    trial_episodes: Annotated[int, "by which a policy is judged; with 0, checkpoints play the latest one"] = 16
+    retrain_after: Annotated[int, "new episodes with a success or an intervention, before the base learns them"] = 15
+    retrain_steps: Annotated[int, "updates of the base each time; 0 keeps it frozen"] = 2000
     actor_every: Annotated[int, "critic updates per actor update"] = 2
     discount: Annotated[float, "for each correction, and so for `hold` steps"] = 0.97
     n_step: Annotated[int, "corrections' worth of reward before bootstrapping"] = 3
@@ -33,13 +36,14 @@ class ResidualSettings:
 
     def __post_init__(self) -> None:
         ValueSettings(hidden=self.hidden, lr=self.lr, discount=self.discount, tau=self.tau, critics=self.critics)
-        for name in ("actor_every", "n_step"):
+        for name in ("actor_every", "n_step", "retrain_after"):
             check_count(name, getattr(self, name))
-        for name in ("actor_after", "ease_in"):
+        for name in ("actor_after", "ease_in", "trial_episodes", "retrain_steps"):
             check_count(name, getattr(self, name), least=0)
         check_number("actor_lr", self.actor_lr, above=0)
-        for name in ("noise", "feature_noise", "pull", "imitation"):
+        for name in ("noise", "pull", "imitation"):
             check_number(name, getattr(self, name), least=0)
+        check_number("feature_noise", self.feature_noise or 0, least=0)
         check_number("takeover_cost", self.takeover_cost, least=0, most=1)
         if self.hold is not None:
             check_count("hold", self.hold)

@@ -28,7 +28,7 @@ from lerobot_rl.migrations.states import upgrade_checkpoint
 from lerobot_rl.statefile import load_state, save_state
 
 FORMAT = "lerobot_rl checkpoint"
-VERSION = 2
+VERSION = 3
 BEST = "best"
 _RECORD, _POLICY, _TRAINING = "checkpoint.json", "policy.safetensors", "training.safetensors"
 _ATTEMPTS = 5  # at reading the latest checkpoint of a run that keeps replacing it

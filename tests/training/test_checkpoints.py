@@ -9,6 +9,7 @@ from tensordict import TensorDict
 import lerobot_rl as lr
 from lerobot_rl.signals import StopRequest
 from lerobot_rl.testing.episodes import make_episode
+from lerobot_rl.training.checkpoints import Checkpoint
 from lerobot_rl.training.learner import Learner
 from lerobot_rl.training.metrics import MetricsLog
 from lerobot_rl.training.options import Schedule
@@ -74,6 +75,17 @@ def test_a_damaged_or_newer_checkpoint_is_refused(run, name, harm, message):
     path.write_bytes(harm(path.read_bytes()))
     with pytest.raises(lr.LeRobotRLError, match=message):
         lr.load_agent(path.parent)
+
+
+def test_format_version_3_opens_whole():
+    folder = FIXTURES / "checkpoint_v3"
+    expected = json.loads((folder / "expected.json").read_text())
+    agent, checkpoint = lr.load_agent(folder), Checkpoint.load(folder)
+    assert checkpoint.plays.startswith("the base policy")
+    for name, load in (("played", checkpoint.restore), ("learning", checkpoint.resume)):
+        load(agent)
+        step = TensorDict({("observation", "state"): torch.tensor([[0.5, 0.0]])}, [1])
+        assert agent.policy.eval()(step)["action"].item() == pytest.approx(expected[name], abs=1e-4)
 
 
 def test_format_version_2_opens_whole():

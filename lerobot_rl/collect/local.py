@@ -36,6 +36,7 @@ class LocalSource(EpisodeSource):
         self._published: Policy | None = None
         self._exploring = Exploring(env.rand_action, WARM_UP)
         self._began_with: dict[int, int] = {}  # the version, by episode
+        self._cut = range(0)  # of versions, when episodes were last stopped
         options = LoopOptions(
             seed=next(episode_seeds(seed, first=replay.episodes_written)),
             should_stop=stop.__bool__,
@@ -66,6 +67,9 @@ class LocalSource(EpisodeSource):
         begun = self._loop.episodes_begun
         ended = self._loop.play(one_step=self._step_by_step)
         self._began_with |= dict.fromkeys(range(begun, self._loop.episodes_begun), self._exploring.version)
+        stopped = [self._began_with[number] for number, played in ended.items() if played.is_stopped]
+        if stopped:
+            self._cut = range(min(stopped), self._exploring.version + 1)
         for number, played in ended.items():
             version = self._began_with.pop(number)
             if not played.is_stopped:  # part of an episode says nothing of its return or its success
@@ -81,6 +85,9 @@ class LocalSource(EpisodeSource):
     def oldest_version(self) -> int | None:
         oldest = self._loop.oldest_under_way
         return None if oldest is None else self._began_with[oldest]
+
+    def was_cut(self, version: int) -> bool:
+        return version in self._cut
 
     def interrupt(self) -> None:
         self._loop.stop_episodes()

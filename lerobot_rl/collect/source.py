@@ -48,6 +48,10 @@ class EpisodeSource(abc.ABC):
         """With which the oldest episode under way began, if others that began later may be written before it."""
         return None
 
+    def was_cut(self, version: int) -> bool:
+        """Whether episodes that began as early were stopped under way, so that only the quick ones were written."""
+        return False
+
     def interrupt(self) -> None:  # noqa: B027 (optional)
         """Something else is about to use the env or the policy, so end any episodes that are under way in them."""
 

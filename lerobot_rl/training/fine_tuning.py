@@ -21,7 +21,7 @@ from tqdm.auto import tqdm
 from lerobot_rl.agents.base import Metrics
 from lerobot_rl.agents.fine_tuner import FineTuner
 from lerobot_rl.collect.episodes import is_unjudged
-from lerobot_rl.collect.source import POLICY_VERSION
+from lerobot_rl.collect.source import POLICY_VERSION, WARM_UP, EpisodeSource
 from lerobot_rl.replay.buffer import ExperienceReplay
 from lerobot_rl.replay.mix import Dataset
 from lerobot_rl.spec.episode import INTERVENTION, REWARD, SUCCESS
@@ -81,7 +81,7 @@ class FineTuning:
         caution = self._progress.caution if self.selection.on_trial is None else math.inf
         return self._agent.update_with_caution(batch, caution)
 
-    def add(self, episode: TensorDictBase, oldest_under_way: int | None) -> None:
+    def add(self, episode: TensorDictBase, source: EpisodeSource, step: int) -> None:
         """Count an episode that has ended, once all have that began with the same policy or an earlier one.
 
         Successes end sooner than failures, so in a batch of envs the first episodes to end would flatter a policy.
@@ -89,11 +89,14 @@ class FineTuning:
         is_aided = bool(episode[INTERVENTION].any())
         succeeded = bool(episode[SUCCESS].any())
         self._progress.imitable += is_aided or succeeded
-        if is_aided or not is_unjudged(episode):
-            version = int(episode[POLICY_VERSION].min()) if POLICY_VERSION in episode else -1
+        version = int(episode[POLICY_VERSION].min()) if POLICY_VERSION in episode else WARM_UP
+        is_of_lost_policy = version > step  # an actor's, from before a resume
+        if not is_of_lost_policy and (is_aided or not is_unjudged(episode)):
             episode_return = None if is_aided else float(episode[REWARD].sum())
             self._waiting.append(_Ended(version, float(succeeded and not is_aided), episode_return))
-        self._count_before(math.inf if oldest_under_way is None else oldest_under_way)
+        self._waiting = [each for each in self._waiting if not source.was_cut(each.version)]
+        oldest = source.oldest_version()
+        self._count_before(math.inf if oldest is None else oldest)
 
     def advance(self, step: int, may_go_on: Callable[[], bool]) -> Rebase | None:
         """Between updates, go on to the next stage if it is time. The caller must make any change that is returned.

@@ -254,7 +254,7 @@ class Learner:
             self._metrics.add({"episode_success": 100 if succeeded else 0})
         self._metrics.add({"takeover_rate": 100 * episode[INTERVENTION].float().mean()})
         if self.fine_tuning and self._source:
-            self.fine_tuning.add(episode, self._source.oldest_version())
+            self.fine_tuning.add(episode, self._source, self.step)
 
     def _check_rewards(self, episode: TensorDictBase) -> None:
         try:

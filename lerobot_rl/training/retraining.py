@@ -1,6 +1,7 @@
 """Training a base policy again, on the demonstrations, its own successes and the operator's interventions."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 
 import torch
@@ -8,10 +9,11 @@ from tensordict import TensorDictBase
 from torch import nn
 
 from lerobot_rl.agents.base import Agent
+from lerobot_rl.agents.crop_resize import resized_view
 from lerobot_rl.agents.networks.blocks import Normaliser
 from lerobot_rl.errors import TrainingError
 from lerobot_rl.replay.buffer import ExperienceReplay
-from lerobot_rl.replay.mix import Dataset, Mix, members_of, shares_of
+from lerobot_rl.replay.mix import Dataset, Mix, for_each_member, members_of, shares_of
 from lerobot_rl.replay.sampling.transforms import fresh_seed
 from lerobot_rl.spec.episode import INTERVENTION, SUCCESS
 from lerobot_rl.training.batches import TrainingBatches, shaping_options
@@ -61,17 +63,28 @@ def _widen_normalisation(base: Agent, replay: ExperienceReplay) -> None:
 
 
 def to_imitate(base: Agent, prior: Dataset | None, replay: ExperienceReplay) -> Dataset:
-    """Each step is equally likely, but for the shares that a `Mix` of demonstrations has among themselves."""
+    """Each step is equally likely, but for the shares that a `Mix` of demonstrations has among themselves.
+
+    From now on `base` leaves out no judged failure: those of the demonstrations are gone, and in the run's own
+    episodes it is to see the interventions, and how far its inputs vary.
+    """
     # Left alone, a view's seed would depend on how many were made before it, which a resume does not repeat.
-    own = base.steps_to_learn(replay.view(_is_exemplary, seed=fresh_seed()))
+    own = replay.view(_is_exemplary, seed=fresh_seed())
+    if prior is not None:
+        prior = for_each_member(prior.view(seed=fresh_seed()), functools.partial(_as_learned, base))
+    base.leaves_out = [name for name in base.leaves_out if name != "failures"]
+    own = _as_learned(base, own)
     if prior is None:
         return own
-    prior = prior.view(seed=fresh_seed())
     if not len(own):
         return prior
     own = own.view(**shaping_options(members_of(prior)[0]))
     shares = [len(prior) * share for share in shares_of(prior)]
     return Mix([*members_of(prior), own], [*shares, len(own)])
+
+
+def _as_learned(base: Agent, replay: ExperienceReplay) -> ExperienceReplay:
+    return resized_view(base.spaces, base.steps_to_learn(replay))
 
 
 def _is_exemplary(episode: TensorDictBase) -> torch.Tensor:

@@ -161,6 +161,27 @@ def test_the_base_learns_the_demonstrations_its_successes_and_interventions_but_
     assert (counts / 4000).tolist() == pytest.approx([40 / 43, 2 / 43, 1 / 43], abs=0.01)
 
 
+def test_episodes_that_a_person_failed_still_teach_their_interventions_and_their_inputs(demos):
+    played = lr.ExperienceReplay("played", capacity=100)
+    (episode,) = lr.rollout(lr.make_env(Aim), aiming(1.0), 1, seed=1)
+    played.extend(episode.set("intervention", torch.tensor([[True], [False]])))
+    played.edit(0, success=False)
+    demos.edit(0, success=False)
+    base = cloned(demos, 1)
+    dataset = retraining.to_imitate(base, demos, played)
+    assert len(dataset) == 38 + 1
+    assert retraining.retrain(base, dataset, played, 1, lambda: True)
+    assert base.policy.module.perception.normalisers[0].std[1] > 1
+
+
+def test_a_saved_agent_keeps_the_critics_inputs_that_it_was_trained_with(demos):
+    without = lr.make_agent("residual", lr.make_env(Aim), base=aiming(), bound=2.0)
+    fitted = lr.make_agent("residual", lr.make_env(Aim), demos, base=aiming(), bound=2.0)
+    assert fitted.is_wide.all()
+    fitted.load_state_dict(without.state_dict())
+    assert fitted.is_wide is None
+
+
 @pytest.mark.parametrize("kind", ["bc", "flow"])
 def test_an_input_that_only_failures_move_no_longer_throws_the_base_off(demos, kind):
     base = lr.make_agent(kind, None, demos, hidden=[16], device="cpu")
@@ -172,7 +193,8 @@ def test_an_input_that_only_failures_move_no_longer_throws_the_base_off(demos, k
     assert base.policy.propose(knocked_over).features.abs().max() < 4
 
 
-def test_in_a_batch_of_envs_quick_successes_do_not_count_before_the_failures_that_began_with_them(demos):
+@pytest.mark.parametrize(("steps", "least"), [(12, 32), (8, 0)], ids=["whole", "cut by the run's end"])
+def test_in_a_batch_of_envs_quick_successes_count_only_with_the_failures_that_began_with_them(demos, steps, least):
     class Hasty(Aim):
         """A success takes two steps, and a failure goes on for ten steps."""
 
@@ -183,9 +205,9 @@ def test_in_a_batch_of_envs_quick_successes_do_not_count_before_the_failures_tha
 
     env = gymnasium.vector.SyncVectorEnv([Hasty] * 32, autoreset_mode="SameStep")
     agent = ROUNDS | {"bound": 0.1, "trial_episodes": 8}
-    run = lr.train(agent, env, demos, init_from=aiming(), online_steps=32 * 12, replay_ratio=0.1, **QUICK)
+    run = lr.train(agent, env, demos, init_from=aiming(), online_steps=32 * steps, replay_ratio=0.1, **QUICK)
     successes, episodes = map(int, run.plays.split("(")[1].split()[0:3:2])
-    assert episodes >= 32 and successes / episodes < 0.45
+    assert episodes >= least and successes <= 0.45 * episodes
 
 
 def test_without_trials_a_checkpoint_plays_the_latest_policy(demos):

@@ -64,6 +64,14 @@ class Slide(gymnasium.Env):
         return {"is_success": success, "is_intervention": helped, "teleop_action": np.float32([self.goal])}
 
 
+class Aided(Reach):
+    """An operator takes every step, and does as the policy would."""
+
+    def step(self, action):
+        *outcome, info = super().step(action)
+        return *outcome, info | {"is_intervention": True, "teleop_action": action}
+
+
 class Biased(torch.nn.Module):
     """Glides to 8 degrees beyond the goal."""
 
@@ -277,6 +285,14 @@ def test_a_clone_from_cameras_is_trained_again_with_its_encoder_and_eval_says_wh
         policy.module.perception.trunks.parameters() for policy in (clone.agent.policy, agent.policy.base.policy)
     )
     assert [torch.equal(*pair) for pair in zip(before, after, strict=True)].count(False) > 0
+
+
+def test_a_clone_is_trained_again_on_demonstrations_that_are_a_resized_view(clone):
+    agent = {"name": "residual", "actor_after": 2, "trial_episodes": 2, "retrain_steps": 2}
+    demos = lr.load_dataset("demos").view(resize=16)
+    options = SMALL | {"offline_steps": 0, "online_steps": 45}
+    run = lr.train(agent, functools.partial(Aided, camera=True), demos, init_from=clone, **options)
+    assert run.metrics[-1]["retrainings"] == 1
 
 
 @pytest.mark.usefixtures("on_cpu")

@@ -135,6 +135,7 @@ class Residual(FineTuner):
         self._columns = None
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.is_wide = None  # unless the state has it, since the critics were trained with that
         super().load_state_dict(state)
         self.policy.corrector.follow(self._settings)  # which differ if a residual is trained further
         self._columns = None

@@ -105,6 +105,16 @@ def test_a_merge_holds_no_descriptor_for_each_of_its_sources(tmp_path, buffers, 
     assert name.endswith(".pkl") or merged.labels(-1).per_episode == {"seed": 5}
 
 
+def test_an_export_of_more_buffers_than_can_be_open_at_once_has_the_last_ones_edit(tmp_path):
+    rows = {"observations": np.arange(8.0).reshape(4, 2), "actions": np.ones((4, 1)), "timeouts": np.arange(4) == 3}
+    lr.convert(rows, tmp_path / "one")
+    parts = [shutil.copytree(tmp_path / "one", tmp_path / f"part{number}") for number in range(20)]
+    lr.load_dataset(parts[-1]).edit(0, success=True)
+    with spare_descriptors(40):
+        lr.convert(parts, tmp_path / "merged.pkl")
+    assert lr.load_dataset(tmp_path / "merged.pkl")[:]["next", "reward"].sum() == 1
+
+
 def step_cost(steps):
     return steps["next", "reward"] - 1
 

@@ -42,8 +42,7 @@ def with_outcomes(
     groups: Iterable[Columns], importer: Importer, parts: Sequence[Path], options: ImportOptions
 ) -> Iterator[Columns]:
     """Groups without rewards gain them once an edit marks a success, as in `load_dataset`."""
-    buffers = _sound_buffers(parts)
-    edits = [edit for buffer in buffers for edit in buffer.store.edits.values()]
+    edits = [edit for buffer in _sound_buffers(parts) for edit in buffer.store.edits.values()]
     gains_successes = any(edit.success for edit in edits) or bool(importer.edits and importer.edits.has_success)
     is_changed = bool(edits or importer.edits or options.drop or options.episodes is not None)
     tells_apart = is_changed and RecordedSuccesses(parts, options).exist
@@ -87,13 +86,11 @@ def _judged(columns: Columns, otherwise: str | None, is_of_an_arm: bool) -> Iter
         yield {key: column[steps] for key, column in columns.items()} | metadata.columns(steps.stop - steps.start)
 
 
-def _sound_buffers(parts: Sequence[Path]) -> list[ExperienceReplay]:
-    """The importer tells of any damage."""
-    buffers = []
+def _sound_buffers(parts: Sequence[Path]) -> Iterator[ExperienceReplay]:
+    """One at a time, since each holds several files open. The importer tells of any damage."""
     for part in filter(registry.is_read_as_buffer, dict.fromkeys(parts)):
         with contextlib.suppress(LeRobotRLError):
-            buffers.append(ExperienceReplay(part, read_only=True))
-    return buffers
+            yield ExperienceReplay(part, read_only=True)
 
 
 def _keeps_a_success(parts: Sequence[Path], options: ImportOptions) -> bool:

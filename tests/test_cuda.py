@@ -126,6 +126,7 @@ def test_a_residual_corrects_a_clone_resumes_and_loads_on_a_cpu(base, device, tm
         {"name": base, **AGENTS[base]}, env, data, offline_steps=300, output_dir=tmp_path / "clone", **options
     )
     agent = {"name": "residual", **VALUES, "actor_lr": 3e-3, "actor_after": 50, "bound": 1.0, "noise": 0.5, "n_step": 1}
+    agent["trial_episodes"] = 0  # its 50 episodes are too few to show anything better than the base
     options |= lengths("residual", 400) | {"init_from": clone.folder, "output_dir": tmp_path / "run"}
     lr.train(agent, env, data, callback=lambda row: row["step"] >= 200, **options)
     run = lr.train(agent, env, data, resume=True, **options)

@@ -15,9 +15,9 @@ import pytest
 import ray
 import torch
 from tensordict.nn import TensorDictModule
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import lerobot_rl as lr
+from lerobot_rl.agents.sac import SAC
 from lerobot_rl.collect.ray.options import WorkerOptions
 from lerobot_rl.collect.ray.source import RaySource
 from lerobot_rl.collect.ray.workers import Workers
@@ -250,15 +250,17 @@ def test_training_and_evaluation_match_local_ones_though_a_worker_and_a_node_are
     cli(*run, "output_dir=here")
     seen, steps = [], itertools.count()
 
-    def sabotage(*arguments):
+    def sabotage(*arguments, update=SAC.update):
         """Once for each worker, while the learner is busy with the first episode that it played."""
-        if next(steps) % 5 == 0 and len(seen) < 2:
+        if next(steps) % 2 == 0 and len(seen) < 2:
             for process, node in workers_of(cluster):
                 if process not in seen:
                     seen.append(process)
                     process.kill() if len(seen) == 1 else cluster.remove_node(node, allow_graceful=False)
+        return update(*arguments)
 
-    with register_optimizer_step_post_hook(sabotage):
+    with monkeypatch.context() as patch:
+        patch.setattr(SAC, "update", sabotage)
         cli(*run, "output_dir=there", *on_ray, "source.workers=1", "source.ahead=1")
     assert list(csv.DictReader(Path("there/metrics.csv").read_text().splitlines()))[-1]["workers_replaced"] == "2"
     assert len(cluster.worker_nodes) == 2

@@ -330,7 +330,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seed", type=int, default=0, help="of the emulator, the demonstrations, training and starts")
     parser.add_argument("--lerobot", metavar="PYTHON", help="of an environment with lerobot, to open the export with")
-    parser.add_argument("--demonstrations", type=int, default=30)
+    parser.add_argument("--demonstrations", type=int, default=10)
     parser.add_argument("--image-size", type=int, nargs=2, default=[240, 320], metavar=("HEIGHT", "WIDTH"))
     parser.add_argument("--minutes", type=float, default=12, help="of practice; the resets add about half as much")
     parser.add_argument("--starts", type=int, default=50, help="of the blind trial")

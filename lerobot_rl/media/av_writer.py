@@ -49,8 +49,9 @@ class AvWriter:
         self._file = self._av.open(f"file:{path}", "w", "mp4")
         rate = Fraction(fps).limit_denominator(1001)
         self._track = self._file.add_stream(encoder, rate, options | {"g": str(KEYFRAMES)})
-        self._track.height, self._track.width = size
-        self._track.pix_fmt = encoding.pixel_format
+        context = self._track.codec_context
+        context.height, context.width = size
+        context.pix_fmt = encoding.pixel_format
 
     def write(self, frame: np.ndarray) -> None:
         picture = self._av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), format=self._given_format)

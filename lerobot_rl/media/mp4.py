@@ -76,10 +76,12 @@ def _video_track(path: Path) -> Iterator[Any]:
     # Naming the container stops a playlist posing as a video. With no protocol allowed, nothing else can be opened;
     # and FFmpeg may try a decoder only for MPEG-4 Part 2, whose frame size it does not take from the container.
     limits = {"protocol_whitelist": "none", "codec_whitelist": "mpeg4", "probesize": "32"}
+    # Before version 19, which has no such argument, PyAV refuses a file whose tags are not UTF-8.
+    lenient = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
         with (
             path.open("rb") as file,
-            av.open(file, "r", "mp4", container_options=limits, metadata_errors="ignore") as container,
+            av.open(file, "r", "mp4", container_options=limits, **lenient) as container,
         ):
             if not container.streams.video or container.streams.video[0].codec_context is None:
                 raise VideoError("it has no video track of a known codec.")

@@ -62,6 +62,14 @@ def test_frames_that_an_edit_list_hides_are_not_counted(path, tmp_path):
     assert np.array_equal(list(whole(trimmed).frames()), videos.decode(path)[5:])
 
 
+def test_tags_that_are_not_utf_8_are_no_obstacle(path, tmp_path):
+    videos.ffmpeg("-i", path, "-c", "copy", "-metadata", "title=cafe", tagged := tmp_path / "tagged.mp4")
+    content = tagged.read_bytes()
+    assert content.count(b"cafe") == 1
+    tagged.write_bytes(content.replace(b"cafe", "café".encode("latin-1")))
+    assert np.array_equal(list(whole(tagged).frames()), videos.decode(path))
+
+
 def test_only_needed_packets_are_kept_and_decoded(path, monkeypatch):
     clip, fed, feed = whole(path), [], Clip._feed
     assert len(clip.data) < path.stat().st_size

@@ -184,6 +184,7 @@ def check_residual(folder):
     """Whether a residual that is loaded again has learned a correction within its bound."""
     schedule = ["offline_steps=0", "online_steps=21", "batch_size=8", "agent.actor_after=2", f"output_dir={folder}_run"]
     data = [f"dataset.path={folder.with_name('queued_episodes')}", "agent.bound=5"]
+    schedule.append("agent.trial_episodes=0")  # or so short a run would still play its base
     trained = run("train", "agent=residual", f"init_from={folder}", *ENV, *data, *schedule, *SCORING)
     env, policies = lr.make_env("Joints-v0"), (lr.load_agent(path).policy.eval() for path in (folder, f"{folder}_run"))
     clone, corrected = (next(lr.rollout(env, policy, seed=0, max_steps=PLAYED))["action"] for policy in policies)

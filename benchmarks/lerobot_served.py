@@ -203,7 +203,7 @@ def check_rate(path):
 
 
 def train_residual(path, run):
-    agent = {"name": "residual", "bound": 2, "hold": 5, "actor_after": 20}
+    agent = {"name": "residual", "bound": 2, "hold": 5, "actor_after": 20, "trial_episodes": 0}  # plays the latest
     scoring = {"episodes": 1, "videos": 0}
     env = lambda: Rewarded(robot_env(90).gymnasium_env)  # noqa: E731
     lr.train(agent, env, init_from=str(path), offline_steps=0, online_steps=180, eval=scoring, output_dir=run)
